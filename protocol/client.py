@@ -1,0 +1,152 @@
+"""Typed calls to `codex app-server`."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from protocol.connection import Connection, NotificationHandler, RequestHandler, open_connection
+from protocol.errors import ProtocolViolation
+from protocol.messages import ImageInput, ServerInfo, StoredItem, TextInput, Thread, Turn
+from protocol.refusals import refuse
+from protocol.transports.base import Opener
+from protocol.transports.stdio import stdio
+
+T = TypeVar("T")
+Input: TypeAlias = str | Sequence[TextInput | ImageInput]
+
+CLIENT_INFO = {"name": "midturn", "title": "Midturn", "version": "0.1.0"}
+
+
+class _ThreadReply(msgspec.Struct):
+    thread: Thread
+
+
+class _TurnReply(msgspec.Struct):
+    turn: Turn
+
+
+class _Page(msgspec.Struct, Generic[T], rename="camel"):
+    data: list[T]
+    next_cursor: str | None = None
+
+
+class CodexClient:
+    """An initialised connection. Open one with `connect`.
+
+    Every call raises a `CodexError`. `options` are further parameters, spelled as Codex spells
+    them; those that are `None` are left out.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.server = ServerInfo()
+
+    async def request(
+        self, method: str, params: Any = None, *, timeout_s: float | None = None
+    ) -> Any:
+        """Call any method, and return its result as plain JSON values."""
+        result = await self.connection.request(method, params, timeout_s=timeout_s)
+        return msgspec.json.decode(result)
+
+    async def start_thread(self, **options: Any) -> Thread:
+        return (await self._call("thread/start", _ThreadReply, **options)).thread
+
+    async def resume_thread(self, thread_id: str, **options: Any) -> Thread:
+        """Load a stored thread, without its turns. Raises `ThreadGone` or `ThreadBusy`."""
+        options = {"threadId": thread_id, "excludeTurns": True, **options}
+        return (await self._call("thread/resume", _ThreadReply, **options)).thread
+
+    async def read_thread(self, thread_id: str, *, include_turns: bool = False) -> Thread:
+        options = {"threadId": thread_id, "includeTurns": include_turns}
+        return (await self._call("thread/read", _ThreadReply, **options)).thread
+
+    async def list_items(
+        self, thread_id: str, *, cursor: str | None = None, limit: int = 100
+    ) -> tuple[list[StoredItem], str | None]:
+        """One page of a thread's stored items, newest first, and the cursor for the next."""
+        options = {"threadId": thread_id, "cursor": cursor, "limit": limit, "sortDirection": "desc"}
+        page = await self._call("thread/items/list", _Page[StoredItem], **options)
+        return page.data, page.next_cursor
+
+    async def last_turn(self, thread_id: str) -> Turn | None:
+        """The newest turn, without its items."""
+        options = {"limit": 1, "sortDirection": "desc", "itemsView": "notLoaded"}
+        page = await self._call("thread/turns/list", _Page[Turn], threadId=thread_id, **options)
+        return page.data[0] if page.data else None
+
+    async def compact_thread(self, thread_id: str) -> None:
+        """Returns at once, without a turn id. On a busy thread this kills the running turn."""
+        await self.request("thread/compact/start", {"threadId": thread_id})
+
+    async def start_turn(
+        self, thread_id: str, input: Input, *, client_id: str | None = None, **options: Any
+    ) -> Turn:
+        """On a busy thread this steers the running turn. `input=[]` continues the history."""
+        options |= {"threadId": thread_id, "input": _parts(input), "clientUserMessageId": client_id}
+        return (await self._call("turn/start", _TurnReply, **options)).turn
+
+    async def steer_turn(
+        self, thread_id: str, turn_id: str, input: Input, *, client_id: str | None = None
+    ) -> None:
+        """Success means buffered, no more. Raises a `SteerRefused`.
+
+        A `userMessage` item that carries `client_id` says when the input entered the history.
+        """
+        options = {"expectedTurnId": turn_id, "input": _parts(input)}
+        await self._call(
+            "turn/steer", msgspec.Raw, threadId=thread_id, clientUserMessageId=client_id, **options
+        )
+
+    async def interrupt_turn(self, thread_id: str, turn_id: str) -> None:
+        """Use the id from `turn/started`. Buffered steers are discarded; commands run on."""
+        await self.request("turn/interrupt", {"threadId": thread_id, "turnId": turn_id})
+
+    async def start_review(self, thread_id: str, instructions: str = "") -> Turn:
+        """Review as instructed, or else the uncommitted changes."""
+        custom = {"type": "custom", "instructions": instructions}
+        target = custom if instructions else {"type": "uncommittedChanges"}
+        options = {"threadId": thread_id, "target": target, "delivery": "inline"}
+        return (await self._call("review/start", _TurnReply, **options)).turn
+
+    async def _call(self, method: str, reply: type[T], /, **params: Any) -> T:
+        params = {key: value for key, value in params.items() if value is not None}
+        result = await self.connection.request(method, params)
+        try:
+            return msgspec.json.decode(result, type=reply)
+        except msgspec.ValidationError as error:
+            raise ProtocolViolation(f"Codex's reply to {method} is malformed: {error}") from error
+
+
+def _parts(input: Input) -> Sequence[TextInput | ImageInput]:
+    return [TextInput(input)] if isinstance(input, str) else input
+
+
+@asynccontextmanager
+async def connect(
+    transport: Opener | None = None,
+    *,
+    on_notification: NotificationHandler = lambda _: None,
+    on_request: RequestHandler = refuse,
+    timeout_s: float = 30,
+) -> AsyncIterator[CodexClient]:
+    """Open `transport` (by default a child Codex), shake hands, and yield a client.
+
+    `on_notification` runs on the reading task and must not block. `on_request` answers the
+    server's requests, each on a task of its own; by default all are refused. `timeout_s` is the
+    deadline of each request.
+    """
+    async with (
+        transport or stdio() as opened,
+        open_connection(
+            opened, on_notification=on_notification, on_request=on_request, timeout_s=timeout_s
+        ) as connection,
+    ):
+        client = CodexClient(connection)
+        # Host tools, and ending the commands of an interrupted turn, are experimental methods.
+        client.server = await client._call(
+            "initialize", ServerInfo, clientInfo=CLIENT_INFO, capabilities={"experimentalApi": True}
+        )
+        await connection.notify("initialized")
+        yield client

@@ -1,0 +1,233 @@
+"""JSON-RPC over a transport, as Codex speaks it: one object a frame, with no `jsonrpc` member.
+
+One task reads and never waits for anything else. Notifications go to a plain callback on that task,
+so they keep their order; requests from the server each get a task of their own.
+"""
+
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeAlias
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from protocol import errors
+from protocol.messages import Notification, ServerRequest
+from protocol.refusals import refuse
+from protocol.tasks import background
+from protocol.transports.base import MAX_FRAME_BYTES, Transport
+
+NotificationHandler: TypeAlias = Callable[[Notification], object]
+RequestHandler: TypeAlias = Callable[[ServerRequest], Awaitable[Any]]
+
+MAX_IN_FLIGHT = 64
+"""Codex answers 100 requests at once, but of 400 it drops about a quarter without a word."""
+
+_MAX_SERVER_REQUESTS = 4096
+_NULL = msgspec.Raw(b"null")
+log = logging.getLogger("midturn.protocol")
+
+
+class _Error(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+    data: Any = None
+
+
+class _Frame(msgspec.Struct, gc=False):
+    method: str | None = None
+    params: msgspec.Raw = _NULL
+    id: int | str | None = None
+    result: msgspec.Raw = _NULL
+    error: _Error | None = None
+
+
+_decode = msgspec.json.Decoder(_Frame).decode
+
+
+def _encode(frame: dict[str, Any]) -> bytes:
+    """Codex never answers a line that it cannot parse, so such a line must fail here."""
+    try:
+        data = msgspec.json.encode(frame)
+    except (UnicodeError, TypeError) as error:
+        raise errors.InvalidRequest(f"cannot be sent as JSON: {error}") from error
+    if len(data) > MAX_FRAME_BYTES:
+        raise errors.InvalidRequest(f"the frame is over the limit of {MAX_FRAME_BYTES:,} bytes")
+    return data
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.done = anyio.Event()
+        self.reply: _Frame | None = None
+
+
+class Connection:
+    """Requests with deadlines, in both directions. Open one with `open_connection`."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        tasks: TaskGroup,
+        on_notification: NotificationHandler,
+        on_request: RequestHandler,
+        timeout_s: float,
+    ) -> None:
+        self.failure: errors.CodexError | None = None
+        """Why the connection ended, once it has."""
+        self._transport = transport
+        self._tasks = tasks
+        self._on_notification = on_notification
+        self._on_request = on_request
+        self._timeout_s = timeout_s
+        self._ids = itertools.count(1)
+        self._calls: dict[int | str, _Call] = {}
+        self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
+        self._serving: dict[int | str, anyio.CancelScope] = {}
+        self._closed = anyio.Event()
+        # Only one task writes, so a cancelled caller cannot leave half a frame on the wire.
+        self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](2 * MAX_IN_FLIGHT)
+
+    async def request(
+        self, method: str, params: Any = None, *, timeout_s: float | None = None
+    ) -> msgspec.Raw:
+        """Return the undecoded result. An overloaded server is asked again until the deadline."""
+        timeout_s = self._timeout_s if timeout_s is None else timeout_s
+        pause_s = 0.05
+        with anyio.move_on_after(timeout_s) as scope:
+            while True:
+                try:
+                    async with self._slots:
+                        return await self._call(method, {} if params is None else params)
+                except errors.Overloaded:
+                    if anyio.current_time() + 2 * pause_s >= scope.deadline:
+                        raise
+                await anyio.sleep(pause_s)
+                pause_s = min(2 * pause_s, 2.0)
+        diagnostics = getattr(self._transport, "diagnostics", str)()
+        raise errors.RequestTimeout(
+            f"Codex did not answer {method} in {timeout_s:g} s{diagnostics}"
+        )
+
+    async def notify(self, method: str) -> None:
+        await self._send(_encode({"method": method}))
+
+    def withdraw(self, request_id: int | str) -> None:
+        """Cancel the handler of a server request that no longer needs an answer."""
+        if scope := self._serving.get(request_id):
+            scope.cancel()
+
+    async def wait_closed(self) -> errors.CodexError:
+        await self._closed.wait()
+        assert self.failure
+        return self.failure
+
+    def close(self, failure: errors.CodexError) -> None:
+        """End the connection: every request in flight, and every later one, raises `failure`."""
+        if self.failure:
+            return
+        self.failure = failure
+        self._closed.set()
+        self._outbox.close()
+        self._unsent.close()
+        for call in self._calls.values():
+            call.done.set()
+        for scope in self._serving.values():
+            scope.cancel()
+
+    async def _call(self, method: str, params: Any) -> msgspec.Raw:
+        request_id = next(self._ids)
+        frame = _encode({"id": request_id, "method": method, "params": params})
+        call = self._calls[request_id] = _Call()
+        try:
+            await self._send(frame)
+            await call.done.wait()
+        finally:
+            del self._calls[request_id]
+        if call.reply is None:
+            raise await self.wait_closed()
+        if error := call.reply.error:
+            raise errors.rpc_error(error.code, error.message, error.data)
+        return call.reply.result
+
+    async def _send(self, frame: bytes) -> None:
+        try:
+            try:
+                self._outbox.send_nowait(frame)
+            except anyio.WouldBlock:
+                await self._outbox.send(frame)
+        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+            raise await self.wait_closed() from None
+
+    async def _write(self) -> None:
+        try:
+            with suppress(anyio.ClosedResourceError):
+                async for frame in self._unsent:
+                    await self._transport.send(frame)
+        except errors.CodexError as error:
+            self.close(error)
+
+    async def _read(self) -> None:
+        try:
+            while not self.failure:
+                for line in await self._transport.receive():
+                    try:
+                        frame = _decode(line)
+                    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                        log.warning("skipped a line from Codex (%s): %.200r", error, line)
+                        continue
+                    if self.failure:
+                        return
+                    if frame.id is not None:
+                        self._dispatch(frame.id, frame)
+                    elif frame.method is not None:
+                        self._on_notification(Notification(frame.method, frame.params))
+        except errors.CodexError as error:
+            self.close(error)
+
+    def _dispatch(self, frame_id: int | str, frame: _Frame) -> None:
+        if frame.method is None:
+            if call := self._calls.get(frame_id):
+                call.reply = frame
+                call.done.set()
+            return
+        if len(self._serving) >= _MAX_SERVER_REQUESTS:
+            raise errors.ProtocolViolation(f"Codex has {_MAX_SERVER_REQUESTS} requests open")
+        params = msgspec.json.decode(frame.params)
+        request = ServerRequest(frame_id, frame.method, params if isinstance(params, dict) else {})
+        scope = self._serving[frame_id] = anyio.CancelScope()
+        self._tasks.start_soon(self._serve, request, scope)
+
+    async def _serve(self, request: ServerRequest, scope: anyio.CancelScope) -> None:
+        with scope, suppress(errors.CodexError):
+            try:
+                frame = _encode({"id": request.id, "result": await self._on_request(request)})
+            except Exception as error:
+                if not isinstance(error, errors.RpcError):
+                    log.exception("the handler for %s failed", request.method)
+                code = error.code if isinstance(error, errors.RpcError) else -32603
+                frame = _encode({"id": request.id, "error": _Error(code, ascii(error))})
+            await self._send(frame)
+        self._serving.pop(request.id, None)
+
+
+@asynccontextmanager
+async def open_connection(
+    transport: Transport,
+    *,
+    on_notification: NotificationHandler = lambda _: None,
+    on_request: RequestHandler = refuse,
+    timeout_s: float = 30,
+) -> AsyncIterator[Connection]:
+    """A connection that has not shaken hands yet. Most programs want `protocol.connect`."""
+    async with background() as tasks:
+        connection = Connection(transport, tasks, on_notification, on_request, timeout_s)
+        tasks.start_soon(connection._read)
+        tasks.start_soon(connection._write)
+        try:
+            yield connection
+        finally:
+            connection.close(errors.ConnectionClosed("the connection to Codex was closed"))

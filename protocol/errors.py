@@ -1,0 +1,107 @@
+"""One error tree for everything that can go wrong between a client and `codex app-server`."""
+
+import re
+from typing import Any
+
+
+class CodexError(Exception):
+    """The root of the tree."""
+
+
+class BinaryNotFound(CodexError):
+    """There is no Codex executable to start."""
+
+
+class ConnectionClosed(CodexError):
+    """The server is gone. A request that was in flight may or may not have taken effect."""
+
+
+class FrameTooLarge(ConnectionClosed):
+    """The server sent a frame past the limit, and the stream cannot be trusted after it."""
+
+
+class ProtocolViolation(CodexError):
+    """The server sent something that the protocol does not allow."""
+
+
+class InvalidRequest(CodexError):
+    """We were asked to send something that cannot go on the wire. Nothing was sent."""
+
+
+class RequestTimeout(CodexError):
+    """No reply came in time. The request may still take effect, so do not simply repeat it."""
+
+
+class RpcError(CodexError):
+    """The server answered a request with an error."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.data = data
+
+
+class Overloaded(RpcError):
+    """The server turned the request away unread, on every try until the deadline."""
+
+
+class SteerRefused(RpcError):
+    """The input was not taken, and will never reach the model."""
+
+
+class NotSteerable(SteerRefused):
+    """The running turn is a review or a compaction."""
+
+    @property
+    def kind(self) -> str:
+        """`review` or `compact`. `turn/start` names it in the text only."""
+        found = re.search("review|compact", f"{self.data} {self.message}".lower())
+        return found[0] if found else "not_steerable"
+
+
+class NoActiveTurn(SteerRefused):
+    """The thread has no running turn to steer or interrupt."""
+
+
+class WrongTurn(SteerRefused):
+    """Another turn is running than the one that the request named."""
+
+
+class InputTooLarge(SteerRefused):
+    """The request holds more characters than Codex takes at once."""
+
+
+class ThreadNotLoaded(RpcError):
+    """This server has not loaded the thread: resume it first."""
+
+
+class ThreadGone(RpcError):
+    """Nothing is stored for the thread, so it can never be resumed."""
+
+
+class ThreadBusy(RpcError):
+    """Another live server holds the thread."""
+
+
+OVERLOADED = -32001
+
+# Codex gives nearly every refusal the same code, so the text is all that tells them apart.
+_BY_TEXT: tuple[tuple[str, type[RpcError]], ...] = (
+    ("activeturnnotsteerable", NotSteerable),
+    ("input_too_large", InputTooLarge),
+    ("no active turn", NoActiveTurn),
+    ("expected active turn id", WrongTurn),
+    ("no rollout found", ThreadGone),
+    ("already has an active writer", ThreadBusy),
+    ("thread not found", ThreadNotLoaded),
+)
+
+
+def rpc_error(code: int, message: str, data: Any = None) -> RpcError:
+    """Build the most specific error for an error reply."""
+    if code == OVERLOADED:
+        return Overloaded(code, message, data)
+    text = f"{message} {data}".lower()
+    kind = next((kind for sign, kind in _BY_TEXT if sign in text), RpcError)
+    return kind(code, message, data)

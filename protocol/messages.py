@@ -1,0 +1,230 @@
+"""The part of the app-server protocol that Midturn reads, as types.
+
+Unknown fields are ignored, and enumerations are plain strings, so that a newer Codex still decodes.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from protocol.errors import ProtocolViolation
+
+MAX_INPUT_CHARS = 1_048_576
+"""What Codex takes in one `turn/start` or `turn/steer`, summed over its text parts."""
+
+
+class _Wire(Struct, rename="camel"):
+    pass
+
+
+class TextInput(_Wire, tag="text", tag_field="type"):
+    text: str
+
+
+class ImageInput(_Wire, tag="image", tag_field="type"):
+    url: str
+    """A data URL. Codex refuses any other."""
+
+
+class ServerInfo(_Wire):
+    user_agent: str = ""
+    codex_home: str | None = None
+
+    @property
+    def version(self) -> str:
+        """Codex's version, which it reports as `client/VERSION (platform)`."""
+        return self.user_agent.partition("/")[2].partition(" ")[0] or "unknown"
+
+
+class FileChange(_Wire):
+    path: str
+    diff: str = ""
+
+
+class Item(_Wire):
+    """One entry of a thread. `type` says which of the other fields mean anything."""
+
+    type: str = ""
+    id: str = ""
+    client_id: str | None = None
+    text: str = ""
+    phase: str | None = None
+    status: str | None = None
+    command: str = ""
+    process_id: str | None = None
+    aggregated_output: str | None = None
+    exit_code: int | None = None
+    changes: list[FileChange] = []
+    tool: str = ""
+    arguments: Any = None
+    review: str = ""
+
+
+def parse_item(raw: dict[str, Any]) -> Item:
+    """An item of a kind that we do not know may use our field names for other things."""
+    try:
+        return msgspec.convert(raw, Item)
+    except msgspec.ValidationError:
+        return Item(type=str(raw.get("type", "")), id=str(raw.get("id", "")))
+
+
+class TurnError(_Wire):
+    message: str = ""
+    codex_error_info: Any = None
+
+
+class Turn(_Wire):
+    id: str
+    status: str = "inProgress"
+    error: TurnError | None = None
+    items: list[dict[str, Any]] = []
+
+
+class ThreadStatus(_Wire):
+    type: str = "idle"
+
+
+class Thread(_Wire):
+    id: str
+    status: ThreadStatus = field(default_factory=ThreadStatus)
+    parent_thread_id: str | None = None
+    turns: list[Turn] = []
+
+
+class StoredItem(_Wire):
+    turn_id: str
+    raw: dict[str, Any] = field(name="item")
+
+    @property
+    def item(self) -> Item:
+        return parse_item(self.raw)
+
+
+class ThreadEvent(_Wire):
+    """What every notification about a thread has."""
+
+    thread_id: str
+
+
+class TurnStarted(ThreadEvent):
+    turn: Turn
+
+
+class TurnCompleted(ThreadEvent):
+    turn: Turn
+
+
+class _ItemEvent(ThreadEvent):
+    turn_id: str
+    raw: dict[str, Any] = field(name="item")
+
+    @property
+    def item(self) -> Item:
+        return parse_item(self.raw)
+
+
+class ItemStarted(_ItemEvent):
+    pass
+
+
+class ItemCompleted(_ItemEvent):
+    pass
+
+
+class TextDelta(ThreadEvent, gc=False):
+    turn_id: str
+    item_id: str
+    delta: str
+
+
+class ReasoningDelta(ThreadEvent, gc=False):
+    turn_id: str
+    item_id: str
+    delta: str
+
+
+class PlanStep(_Wire):
+    step: str
+    status: str = ""
+
+
+class PlanUpdated(ThreadEvent):
+    turn_id: str
+    plan: list[PlanStep]
+    explanation: str | None = None
+
+
+class DiffUpdated(ThreadEvent):
+    turn_id: str
+    diff: str
+
+
+class Tokens(_Wire):
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class TokenUsage(_Wire):
+    last: Tokens
+
+
+class UsageUpdated(ThreadEvent):
+    turn_id: str
+    token_usage: TokenUsage
+
+
+class ErrorReported(ThreadEvent):
+    turn_id: str
+    error: TurnError
+    will_retry: bool = False
+
+
+class RequestResolved(ThreadEvent):
+    request_id: int | str
+
+
+NOTIFICATIONS: dict[str, type[ThreadEvent]] = {
+    "turn/started": TurnStarted,
+    "turn/completed": TurnCompleted,
+    "turn/plan/updated": PlanUpdated,
+    "turn/diff/updated": DiffUpdated,
+    "item/started": ItemStarted,
+    "item/completed": ItemCompleted,
+    "item/agentMessage/delta": TextDelta,
+    "item/reasoning/summaryTextDelta": ReasoningDelta,
+    "item/reasoning/textDelta": ReasoningDelta,
+    "thread/tokenUsage/updated": UsageUpdated,
+    "serverRequest/resolved": RequestResolved,
+    "error": ErrorReported,
+}
+_DECODERS = {method: msgspec.json.Decoder(kind).decode for method, kind in NOTIFICATIONS.items()}
+
+
+class Notification(Struct, gc=False):
+    """A notification as it arrived. It is decoded only when someone asks."""
+
+    method: str
+    raw: msgspec.Raw
+
+    @property
+    def params(self) -> Any:
+        """Everything that the server sent, as plain JSON values."""
+        return msgspec.json.decode(self.raw)
+
+    def typed(self) -> ThreadEvent | None:
+        """The typed form, or `None` for a method that has none. Raises `ProtocolViolation`."""
+        decode = _DECODERS.get(self.method)
+        try:
+            return decode(self.raw) if decode else None
+        except msgspec.ValidationError as error:
+            raise ProtocolViolation(f"Codex sent a malformed {self.method}: {error}") from error
+
+
+class ServerRequest(Struct):
+    """A request from the server, such as an approval. Its ids are its own, counted from 0."""
+
+    id: int | str
+    method: str
+    params: dict[str, Any]

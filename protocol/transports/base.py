@@ -1,0 +1,45 @@
+"""The transport interface, and the framing that byte streams share."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol, TypeAlias
+
+from protocol.errors import FrameTooLarge
+
+MAX_FRAME_BYTES = 128 * 1024 * 1024
+
+
+class Transport(Protocol):
+    """Carries frames: one JSON object each, without a line end.
+
+    One task sends and one receives. Both calls raise `ConnectionClosed` once the peer is gone.
+    """
+
+    async def send(self, frame: bytes) -> None: ...
+
+    async def receive(self) -> Sequence[bytes]:
+        """Wait for a frame, then return every frame that has arrived."""
+
+
+Opener: TypeAlias = AbstractAsyncContextManager[Transport]
+
+
+class LineSplitter:
+    """Cuts a byte stream into frames, in time linear in their size."""
+
+    def __init__(self, limit_bytes: int = MAX_FRAME_BYTES) -> None:
+        self._limit_bytes = limit_bytes
+        self._partial = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """Return the lines that `chunk` completes. Raises `FrameTooLarge` past the limit."""
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
+        if len(self._partial) + len(lines[0] if lines else rest) > self._limit_bytes:
+            raise FrameTooLarge(f"a frame is larger than the limit of {self._limit_bytes:,} bytes")
+        if lines and self._partial:
+            self._partial += lines[0]
+            lines[0] = bytes(self._partial)
+            self._partial.clear()
+        self._partial += rest
+        return lines

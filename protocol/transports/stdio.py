@@ -1,0 +1,128 @@
+"""A child `codex app-server`, spoken to over its standard streams."""
+
+import os
+import re
+import shutil
+import signal
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import anyio
+from anyio.abc import ByteReceiveStream, Process
+
+from protocol.errors import BinaryNotFound, ConnectionClosed
+from protocol.tasks import background
+from protocol.transports.base import MAX_FRAME_BYTES, LineSplitter, Transport
+
+STDERR_KEPT_BYTES = 8 * 1024
+_EXIT_WAIT_S = 2.0
+_BROKEN = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_REMEDY = "install Midturn's `codex` extra, put `codex` on PATH, or give its path"
+
+
+def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
+    """The given executable, else the packaged one, else the one on PATH."""
+    if binary is None:
+        with suppress(ImportError, FileNotFoundError):
+            from codex_cli_bin import bundled_codex_path
+
+            return Path(bundled_codex_path())
+    found = shutil.which(os.path.expanduser(binary or "codex"))
+    if found is None:
+        raise BinaryNotFound(f"no Codex executable at {os.fspath(binary or 'codex')!r}: {_REMEDY}")
+    return Path(found).absolute()
+
+
+class _Child:
+    def __init__(self, process: Process, limit_bytes: int) -> None:
+        assert process.stdin and process.stdout
+        self._process = process
+        self._stdin = process.stdin
+        self._stdout = process.stdout
+        self._lines = LineSplitter(limit_bytes)
+        self._log = b""
+        self._log_ended = anyio.Event()
+
+    async def send(self, frame: bytes) -> None:
+        try:
+            await self._stdin.send(frame + b"\n")
+        except _BROKEN as error:
+            raise await self._obituary() from error
+
+    async def receive(self) -> Sequence[bytes]:
+        try:
+            while not (frames := self._lines.feed(await self._stdout.receive(256 * 1024))):
+                pass
+        except _BROKEN as error:
+            raise await self._obituary() from error
+        return frames
+
+    async def keep_log(self, stderr: ByteReceiveStream) -> None:
+        with suppress(*_BROKEN):
+            async for chunk in stderr:
+                self._log = (self._log + chunk)[-STDERR_KEPT_BYTES:]
+        self._log_ended.set()
+
+    def diagnostics(self) -> str:
+        """The end of the child's stderr, for error messages to quote."""
+        log = _COLOURS.sub("", self._log.decode(errors="replace")).strip()
+        return f"; its stderr ends with:\n{log}" if log else ""
+
+    async def _obituary(self) -> ConnectionClosed:
+        with anyio.move_on_after(_EXIT_WAIT_S):
+            await self._log_ended.wait()
+            await self._process.wait()
+        code = self._process.returncode
+        ending = "closed its pipes" if code is None else f"exited with status {code}"
+        return ConnectionClosed(f"Codex {ending}{self.diagnostics()}")
+
+    async def end(self) -> None:
+        """End of input lets Codex end its commands itself. Killing is for one that hangs."""
+        with anyio.move_on_after(_EXIT_WAIT_S), suppress(*_BROKEN):
+            await self._stdin.aclose()
+            async for _ in self._stdout:
+                pass
+            await self._process.wait()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with anyio.move_on_after(_EXIT_WAIT_S):
+            await self._process.aclose()
+
+
+@asynccontextmanager
+async def stdio(
+    binary: str | os.PathLike[str] | None = None,
+    *,
+    home: str | os.PathLike[str] | None = None,
+    args: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    max_frame_bytes: int = MAX_FRAME_BYTES,
+) -> AsyncIterator[Transport]:
+    """Run `codex app-server ARGS` for the length of the block.
+
+    `home` is its `CODEX_HOME`, and `env` adds to its environment. It never inherits a `MIDTURN_`
+    variable, since those hold secrets that the agent's commands must not read. It gets a session
+    of its own, so that Ctrl-C in a terminal reaches the host alone.
+    """
+    path = find_codex(binary)
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("MIDTURN_")}
+    environment.update(env or {})
+    if home is not None:
+        environment["CODEX_HOME"] = os.path.abspath(os.path.expanduser(home))
+    try:
+        process = await anyio.open_process(
+            [path, "app-server", *args], env=environment, start_new_session=True
+        )
+    except OSError as error:
+        raise BinaryNotFound(f"cannot run {path}: {error.strerror}; {_REMEDY}") from error
+    child = _Child(process, max_frame_bytes)
+    try:
+        async with background() as tasks:
+            assert process.stderr
+            tasks.start_soon(child.keep_log, process.stderr)
+            yield child
+    finally:
+        with anyio.CancelScope(shield=True):
+            await child.end()
