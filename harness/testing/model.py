@@ -1,0 +1,206 @@
+"""A Responses endpoint on loopback that follows a script."""
+
+import itertools
+import json
+import re
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+import h11
+from anyio.abc import SocketAttribute, SocketStream
+
+from harness.testing.script import (
+    WAIT_S,
+    Call,
+    Fail,
+    Gate,
+    Pause,
+    Prompt,
+    Responder,
+    Response,
+    Say,
+    Step,
+)
+from protocol.tasks import background
+
+# With this, Codex connects to the model's port and to nothing else.
+_CONFIG = """\
+model = "scripted"
+model_provider = "local"
+check_for_update_on_startup = false
+[analytics]
+enabled = false
+[features]
+plugins = false
+apps = false
+remote_plugin = false
+shell_snapshot = false
+[model_providers.local]
+name = "local"
+base_url = "{base_url}"
+wire_api = "responses"
+request_max_retries = 0
+stream_max_retries = 0
+"""
+_HUNG_UP = (anyio.BrokenResourceError, anyio.EndOfStream, h11.RemoteProtocolError, OSError)
+
+
+class _Exchange:
+    """One HTTP request, and its answer as an error or a stream of events."""
+
+    def __init__(self, stream: SocketStream) -> None:
+        self._stream = stream
+        self._http = h11.Connection(h11.SERVER)
+        self.streaming = False
+
+    async def read(self) -> tuple[bytes, bytes]:
+        target, body = b"", bytearray()
+        while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
+            if isinstance(event, h11.Request):
+                target = event.target
+            elif isinstance(event, h11.Data):
+                body += event.data
+            else:
+                self._http.receive_data(await self._stream.receive(1 << 20))
+        return target, bytes(body)
+
+    async def fail(self, failure: Fail) -> None:
+        error = {"message": failure.message, "type": failure.code, "code": failure.code}
+        if self.streaming:
+            await self.event("response.failed", response={"status": "failed", "error": error})
+        else:
+            await self._head(failure.status, "application/json")
+            await self._send(h11.Data(json.dumps({"error": error}).encode()))
+        await self.end()
+
+    async def event(self, kind: str, **fields: Any) -> None:
+        if not self.streaming:
+            self.streaming = True
+            await self._head(200, "text/event-stream")
+            await self.event("response.created", response={"id": "resp"})
+        data = json.dumps({"type": kind, **fields})
+        await self._send(h11.Data(f"event: {kind}\ndata: {data}\n\n".encode()))
+
+    async def end(self) -> None:
+        await self._send(h11.EndOfMessage())
+
+    async def cancel_on_hang_up(self, scope: anyio.CancelScope) -> None:
+        with suppress(*_HUNG_UP):
+            await self._stream.receive()
+        scope.cancel()
+
+    async def _head(self, status: int, content_type: str) -> None:
+        headers = [("content-type", content_type), ("connection", "close")]
+        await self._send(h11.Response(status_code=status, headers=headers))
+
+    async def _send(self, event: h11.Event) -> None:
+        if data := self._http.send(event):
+            await self._stream.send(data)
+
+
+class ScriptedModel(anyio.AsyncContextManagerMixin):
+    """Answers each request with the next response of its script, and records the prompts.
+
+    A response is a step, a list of steps, or a function from the prompt to either. When the script
+    has run out, `default` answers. Inside `async with`, give `home` to Codex, or `base_url` to any
+    Responses client.
+    """
+
+    base_url: str
+    home: Path
+    """A throwaway `CODEX_HOME` that points at this model."""
+    cwd: Path
+    """A throwaway, empty folder for the agent to work in."""
+
+    def __init__(self, *script: Response | Responder, default: Response | Responder = "OK") -> None:
+        self.prompts: list[Prompt] = []
+        self.default = default
+        self._script = deque(script)
+        self._ids = itertools.count(1)
+
+    def add(self, *script: Response | Responder) -> None:
+        """Append responses to the script."""
+        self._script.extend(script)
+
+    async def prompt(self, index: int) -> Prompt:
+        """Wait for request number `index`, from 0. Raises `TimeoutError` after a minute."""
+        with anyio.fail_after(WAIT_S):
+            while len(self.prompts) <= index:
+                await self._asked.wait()
+        return self.prompts[index]
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        self._asked = anyio.Event()
+        with tempfile.TemporaryDirectory(prefix="midturn-", ignore_cleanup_errors=True) as folder:
+            listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
+            async with listener, background() as tasks:
+                self.base_url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}/v1"
+                self.home, self.cwd = (Path(folder).resolve() / name for name in ("home", "work"))
+                self.home.mkdir()
+                self.cwd.mkdir()
+                (self.home / "config.toml").write_text(_CONFIG.format(base_url=self.base_url))
+                tasks.start_soon(listener.serve, self._serve)
+                yield self
+
+    async def _serve(self, stream: SocketStream) -> None:
+        exchange = _Exchange(stream)
+        with suppress(*_HUNG_UP):
+            async with stream, background() as tasks:
+                target, body = await exchange.read()
+                tasks.start_soon(exchange.cancel_on_hang_up, tasks.cancel_scope)
+                if target.endswith(b"/responses"):
+                    await self._respond(exchange, self._next(Prompt(json.loads(body))))
+                else:
+                    await exchange.fail(Fail(404, "the scripted model serves /v1/responses only"))
+
+    def _next(self, prompt: Prompt) -> Sequence[Step]:
+        self.prompts.append(prompt)
+        self._asked.set()
+        self._asked = anyio.Event()
+        response = self._script.popleft() if self._script else self.default
+        if callable(response):
+            response = response(prompt)
+        return [response] if isinstance(response, Step) else response
+
+    async def _respond(self, exchange: _Exchange, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Gate():
+                    await step._hold()
+                case Pause():
+                    await anyio.sleep(step.seconds)
+                case Fail():
+                    return await exchange.fail(step)
+                case Call():
+                    await self._call(exchange, step)
+                case _:
+                    await self._say(exchange, Say(step) if isinstance(step, str) else step)
+        usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
+        response = {"id": f"resp_{next(self._ids)}", "status": "completed", "usage": usage}
+        await exchange.event("response.completed", response=response)
+        return await exchange.end()
+
+    async def _call(self, exchange: _Exchange, call: Call) -> None:
+        text = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
+        item = {"type": "function_call", "call_id": f"call_{next(self._ids)}", "name": call.name}
+        await exchange.event("response.output_item.done", item={**item, "arguments": text})
+
+    async def _say(self, exchange: _Exchange, say: Say) -> None:
+        item = {"type": "message", "role": "assistant", "id": f"msg_{next(self._ids)}"}
+        if say.phase:
+            item["phase"] = say.phase
+        await exchange.event("response.output_item.added", item={**item, "content": []})
+        for index, word in enumerate(re.findall(r"\S+\s*|\s+", say.text)):
+            await exchange.event("response.output_text.delta", item_id=item["id"], delta=word)
+            if say.gate and index == 0:
+                await say.gate._hold()
+            if say.word_delay_s:
+                await anyio.sleep(say.word_delay_s)
+        content = [{"type": "output_text", "text": say.text}]
+        await exchange.event("response.output_item.done", item={**item, "content": content})

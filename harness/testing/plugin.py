@@ -1,0 +1,1 @@
+"""Pytest fixtures for testing a gateway."""

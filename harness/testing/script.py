@@ -1,0 +1,130 @@
+"""What a scripted model is told to do, and what it was asked."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import anyio
+
+WAIT_S = 60.0
+"""How long a test waits for the model to reach a gate or get a prompt."""
+
+# Codex adds user messages of its own. They are not what a person wrote.
+_INJECTED = ("<environment_context>", "<turn_aborted>", "# AGENTS.md", "<user_instructions>")
+
+
+class Gate:
+    """Holds a response where it stands in the script, until the test releases it."""
+
+    def __init__(self) -> None:
+        self._reached = anyio.Event()
+        self._released = anyio.Event()
+
+    async def reached(self) -> None:
+        """Wait until a response is held here. Raises `TimeoutError` after a minute."""
+        with anyio.fail_after(WAIT_S):
+            await self._reached.wait()
+
+    def release(self) -> None:
+        self._released.set()
+
+    async def _hold(self) -> None:
+        self._reached.set()
+        await self._released.wait()
+
+
+@dataclass(frozen=True)
+class Say:
+    """Stream an assistant message, word by word. A plain string in a script means the same."""
+
+    text: str
+    phase: str | None = None
+    """`commentary`, `final_answer`, or none, as most providers send."""
+    gate: Gate | None = None
+    """Holds the message after its first word."""
+    word_delay_s: float = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """Call a tool. A string as `arguments` is sent as it is, valid JSON or not."""
+
+    name: str
+    arguments: Mapping[str, Any] | str = field(default_factory=dict)
+
+
+def shell(command: str, **arguments: Any) -> Call:
+    """Call Codex's shell tool."""
+    return Call("exec_command", {"cmd": command, "login": False, **arguments})
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Answer with an HTTP error or, once output has begun, with `response.failed`.
+
+    `Fail(429, code="usage_limit_reached")` is a usage limit, and `Fail(401)` a failed login.
+    """
+
+    status: int = 500
+    message: str = "scripted failure"
+    code: str = "server_error"
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Stay silent for a time. Tests want a `Gate`; this is for demonstrations and load."""
+
+    seconds: float = math.inf
+
+
+Step: TypeAlias = str | Say | Call | Fail | Gate | Pause
+Response: TypeAlias = Step | Sequence[Step]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One request to the model: the ground truth for what it saw."""
+
+    body: dict[str, Any]
+
+    @property
+    def input(self) -> list[dict[str, Any]]:
+        return list(self.body.get("input", []))
+
+    @property
+    def thread(self) -> str | None:
+        """The conversation that asked, as its prompt cache key names it."""
+        return self.body.get("prompt_cache_key")
+
+    @property
+    def user_messages(self) -> list[list[str]]:
+        """The text parts of each user message, without the ones that Codex adds itself."""
+        texts = ([p["text"] for p in parts if "text" in p] for parts in self._user_parts())
+        return [parts for parts in texts if parts and not parts[0].startswith(_INJECTED)]
+
+    @property
+    def user_texts(self) -> list[str]:
+        """`user_messages`, flattened."""
+        return [text for parts in self.user_messages for text in parts]
+
+    @property
+    def images(self) -> list[str]:
+        return [p["image_url"] for parts in self._user_parts() for p in parts if "image_url" in p]
+
+    @property
+    def tool_results(self) -> list[str]:
+        outputs = (item["output"] for item in self.input if "output" in item)
+        return [output if isinstance(output, str) else json.dumps(output) for output in outputs]
+
+    def count(self, text: str) -> int:
+        """How often `text` stands in the user messages."""
+        return sum(part.count(text) for part in self.user_texts)
+
+    def _user_parts(self) -> list[list[dict[str, Any]]]:
+        contents = (item["content"] for item in self.input if item.get("role") == "user")
+        return [[{"text": parts}] if isinstance(parts, str) else parts for parts in contents]
+
+
+Responder: TypeAlias = Callable[[Prompt], Response]
