@@ -1,0 +1,191 @@
+"""What happens in a session, the same on every runtime. `msgspec.json.encode` gives the JSON form."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from harness.queue.model import Fallback, Route, RunKind, State, Via
+
+
+class _Event(Struct, kw_only=True, tag_field="type"):
+    session: str = ""
+    seq: int | None = None
+    """Rises across all sessions, and over restarts with a state directory. Deltas have none."""
+    at: float | None = None
+    """Unix time. Deltas have none."""
+    run: str | None = None
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class ReceiptChanged(_Event, tag="receipt", kw_only=True):
+    """A message's receipt, whole, each time that it changes."""
+
+    id: str
+    state: State
+    via: Via | None = None
+    fallback: Fallback | None = None
+    code: str | None = None
+    reason: str | None = None
+    reply: str | None = None
+    in_history: bool = False
+    redelivered: bool = False
+    preview: str = ""
+    """The first 1,000 characters of the message."""
+    sender: str | None = None
+    route: Route | None = None
+
+
+class DeliveryMade(_Event, tag="delivery", kw_only=True):
+    """These messages are about to go to the runtime as one request."""
+
+    id: str
+    via: Via
+    messages: tuple[str, ...]
+
+
+class RunStarted(_Event, tag="run.started", kw_only=True):
+    kind: RunKind
+
+
+class RunEnded(_Event, tag="run.ended", kw_only=True):
+    status: Literal["completed", "interrupted", "failed"]
+    reason: str | None = None
+    finished_tools: tuple[str, ...] = ()
+    changed_files: tuple[str, ...] = ()
+
+
+class TextDelta(_Event, tag="text.delta", kw_only=True):
+    """More of a message that ends as `reply`, `commentary` or `reply.superseded`."""
+
+    text: str
+
+
+class ReasoningDelta(_Event, tag="reasoning.delta", kw_only=True):
+    text: str
+
+
+class Answered(Struct, frozen=True):
+    id: str
+    sender: str | None = None
+    route: Route | None = None
+
+
+class Reply(_Event, tag="reply", kw_only=True):
+    text: str
+    messages: tuple[Answered, ...] = ()
+    routes: tuple[Route, ...] = ()
+    """The distinct routes of `messages`, oldest first."""
+
+
+class ReplySuperseded(_Event, tag="reply.superseded", kw_only=True):
+    """The text that was streaming was cut off, and will never be a reply."""
+
+    text: str
+
+
+class Commentary(_Event, tag="commentary", kw_only=True):
+    """What the agent said on its way to a tool call. It answers nobody."""
+
+    text: str
+
+
+class ToolStarted(_Event, tag="tool.started", kw_only=True):
+    call: str
+    name: str
+    detail: str = ""
+    """The command, the paths or the arguments."""
+
+
+ToolStatus: TypeAlias = Literal["completed", "failed", "skipped", "declined", "cancelled"]
+
+
+class ToolEnded(_Event, tag="tool.ended", kw_only=True):
+    call: str
+    name: str
+    status: ToolStatus
+    detail: str = ""
+    output: str = ""
+    """The first 4,000 characters."""
+    changed_files: tuple[str, ...] = ()
+
+
+class Question(Struct, frozen=True):
+    id: str
+    text: str
+    options: tuple[str, ...] = ()
+    secret: bool = False
+
+
+class ApprovalRequested(_Event, tag="approval.requested", kw_only=True):
+    kind: Literal["command", "file_change", "permissions", "question", "elicitation"]
+    summary: str
+    detail: str = ""
+    """The command, the diff or the permissions, whole."""
+    questions: tuple[Question, ...] = ()
+    """When there are any, settle the request with `answer` rather than `approve`."""
+    request_id: str = ""
+    sender: str | None = None
+    """Who started the run."""
+    route: Route | None = None
+    timeout_s: float = 0
+
+
+Outcome: TypeAlias = Literal["approved", "denied", "answered", "expired", "withdrawn", "skipped"]
+
+
+class ApprovalResolved(_Event, tag="approval.resolved", kw_only=True):
+    request_id: str
+    outcome: Outcome
+
+
+class Notice(_Event, tag="notice", kw_only=True):
+    """Something that the people in the session should be told."""
+
+    code: str
+    text: str
+
+
+class PlanStep(Struct, frozen=True):
+    text: str
+    status: str
+
+
+class PlanUpdated(_Event, tag="plan", kw_only=True):
+    steps: tuple[PlanStep, ...]
+    explanation: str | None = None
+
+
+class DiffUpdated(_Event, tag="diff", kw_only=True):
+    diff: str
+
+
+class Usage(_Event, tag="usage", kw_only=True):
+    """The tokens of one model call."""
+
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+
+
+Event: TypeAlias = (
+    ReceiptChanged
+    | DeliveryMade
+    | RunStarted
+    | RunEnded
+    | TextDelta
+    | ReasoningDelta
+    | Reply
+    | ReplySuperseded
+    | Commentary
+    | ToolStarted
+    | ToolEnded
+    | ApprovalRequested
+    | ApprovalResolved
+    | Notice
+    | PlanUpdated
+    | DiffUpdated
+    | Usage
+)

@@ -1,0 +1,165 @@
+"""The contract between the harness and a runtime.
+
+A runtime carries out runs and reports facts. It holds no message queue and knows no mode. It gets
+steering in one of two ways:
+
+- **Pushed to**: it calls `run.accept_steers(send)`, and the harness calls `send` whenever a quiet
+  window closes.
+- **Asking**: it calls `run.take()` at each of its boundaries. No timer is involved.
+
+For each delivery it reports `entered` once that is in the history, and `seen` when the model next
+produces output. The harness derives every outcome from those two facts and the run's `Ending`: a
+delivery that never entered is delivered again; one that entered but was not seen gets a
+continuation, which is a turn whose `input` is `None`.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from harness.events import ApprovalRequested, Event, Outcome
+from harness.queue.model import Delivery, Ending, Fallback, RunKind
+from harness.runtimes.tools import Tool, ToolResult
+
+SKIPPED = "Skipped due to queued user message."
+
+
+class SteerRefused(Exception):
+    """Raised by a `send` callback: this run takes no steering, and the delivery was not taken."""
+
+    def __init__(self, fallback: Fallback) -> None:
+        super().__init__(fallback)
+        self.fallback = fallback
+
+
+class InvalidDelivery(Exception):
+    """Raised by a `send` callback: the delivery was refused for what it holds."""
+
+
+class Decision(Struct, frozen=True):
+    outcome: Outcome
+    answers: dict[str, list[str]] = {}
+    """By question id, when the outcome is `answered`."""
+
+
+class Transcript(Protocol):
+    """A session's history, for a runtime that has no storage of its own. `/new` empties it.
+
+    Writes are stored in order with the facts that the runtime reports, so a crash keeps a prefix.
+    """
+
+    async def load(self) -> list[bytes]: ...
+
+    def append(self, *items: bytes) -> None: ...
+
+    def replace(self, items: Sequence[bytes]) -> None: ...
+
+    async def flush(self) -> None:
+        """Return once everything written so far would survive a crash."""
+
+
+class Run(Protocol):
+    """One run, as the harness offers it to the runtime. Valid until `Runtime.run` returns."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def session(self) -> str: ...
+
+    @property
+    def kind(self) -> RunKind: ...
+
+    @property
+    def input(self) -> Delivery | None:
+        """What opens the run; `None` for a continuation and for a recovery.
+
+        A review's one part holds its instructions, which may be empty, as a compaction's always is.
+        Report `entered` and `seen` for both, as for any delivery.
+        """
+
+    @property
+    def thread(self) -> str | None:
+        """The runtime's own name for the conversation, or `None` for a fresh one."""
+
+    @property
+    def transcript(self) -> Transcript: ...
+
+    @property
+    def stopping(self) -> bool:
+        """The run must end: stop the model and the tools, then return."""
+
+    async def wait_stopping(self) -> None: ...
+
+    async def bind(self, thread: str | None) -> None:
+        """Store the conversation's name for later runs."""
+
+    def accept_steers(self, send: Callable[[Delivery], Awaitable[None]]) -> None:
+        """From now on, push steers through `send`, one at a time.
+
+        `send` returns once the delivery is taken, or raises `SteerRefused` or `InvalidDelivery`.
+        If it cannot tell, it waits: it is cancelled when the run ends.
+        """
+
+    async def take(self) -> Delivery | None:
+        """The steering that should enter at this boundary, if any."""
+
+    async def checkpoint(self) -> bool:
+        """Whether a tool that is about to start must be skipped, because a steer is waiting.
+
+        For a runtime that is pushed to, this closes the quiet window and sends the steer first.
+        """
+
+    def pending(self) -> list[str]:
+        """The ids of the deliveries whose messages have no outcome yet, oldest first.
+
+        A `recover` run reports `entered`, `seen` or `missing` for each, and ends as `End.LOST`.
+        """
+
+    def entered(self, delivery_id: str) -> None:
+        """The delivery is in the history."""
+
+    def missing(self, delivery_id: str) -> None:
+        """The delivery is not in the stored history, whatever was reported before."""
+
+    def seen(self) -> None:
+        """The model produced output with everything that has entered in view. Cheap to repeat."""
+
+    def text(self, delta: str) -> None: ...
+
+    def reasoning(self, delta: str) -> None: ...
+
+    def reply(self, text: str) -> None:
+        """A whole answer to what has been seen. Report it before the next `seen`."""
+
+    def emit(self, event: Event) -> None:
+        """Publish a tool, commentary, plan, diff, usage, notice or `reply.superseded` event.
+
+        The harness fills in `session`, `run`, `seq` and `at`, and ends any tool that the run
+        leaves open as `cancelled`.
+        """
+
+    async def ask(self, request: ApprovalRequested, *, yield_to_steer: bool = False) -> Decision:
+        """Put a request to the session. Cancelling the call withdraws it.
+
+        With `yield_to_steer`, a waiting steer settles it as `skipped`.
+        """
+
+    async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
+        """Run a host tool whose arguments have been checked, as work nested in this run."""
+
+
+class Runtime(Protocol):
+    """Carries out the runs of many sessions at once, one at a time for each."""
+
+    @property
+    def max_input_chars(self) -> int:
+        """The most text that one delivery may hold."""
+
+    def open(self, tools: Sequence[Tool]) -> AbstractAsyncContextManager[object]:
+        """Own every task and process for the length of the block. Raises `StartupError`."""
+
+    async def run(self, run: Run) -> Ending:
+        """Return only when the run has really ended: nothing of it may still act or be heard."""
