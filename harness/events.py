@@ -1,4 +1,4 @@
-"""What happens in a session, the same on every runtime. `msgspec.json.encode` gives the JSON form."""
+"""What happens in a session, the same on every runtime. `msgspec.json.encode` gives the JSON."""
 
 from typing import Literal, TypeAlias
 

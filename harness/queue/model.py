@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Route(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Where a reply goes. Messages are batched into a later run only when their routes are equal."""
+    """Where a reply goes. Messages share a later run only when their routes are equal."""
 
     channel: str | None = None
     account: str | None = None
