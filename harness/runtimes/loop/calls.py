@@ -1,0 +1,170 @@
+"""Carries out the tool calls of one model message: prepare, check for a steer, execute, record."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from harness.events import ToolEnded, ToolStarted, ToolStatus
+from harness.runtimes.contract import SKIPPED, Run
+from harness.runtimes.loop.history import History, storable
+from harness.runtimes.loop.model import ToolCall, ToolMessage
+from harness.runtimes.tools import Tool, ToolResult, check_arguments
+
+NOT_STARTED = "Cancelled: the run was stopped before this call started."
+CANCELLED = "Cancelled: the run was stopped while this call ran. It may have had some effect."
+WITHHELD = "The call finished, but its result was withheld"
+_MAX_EVENT_CHARS = 4000
+
+
+class ToolUse(Struct, frozen=True, kw_only=True):
+    """A call whose arguments have passed the tool's schema, as the hooks see it."""
+
+    session: str
+    call: str
+    name: str
+    arguments: dict[str, Any]
+
+
+BeforeTool = Callable[[ToolUse], Awaitable[str | None]]
+AfterTool = Callable[[ToolUse, ToolResult], Awaitable[ToolResult | None]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    execution: Literal["sequential", "parallel"]
+    on_steer: Literal["skip", "finish"]
+    before: BeforeTool | None
+    after: AfterTool | None
+
+
+async def unless_stopping(run: Run) -> None:
+    """Start nothing in the moment between a stop and the cancellation that it brings."""
+    if run.stopping:
+        await anyio.sleep_forever()
+
+
+@dataclass
+class _Slot:
+    call: ToolCall
+    announced: bool = False
+    done: bool = False
+    if_stopped: tuple[ToolStatus, str] = ("cancelled", NOT_STARTED)
+
+
+class Batch:
+    """However it ends, each call has had one start event, one end event and one result."""
+
+    def __init__(
+        self,
+        run: Run,
+        history: History,
+        tools: Mapping[str, Tool],
+        policy: Policy,
+        calls: Sequence[ToolCall],
+    ) -> None:
+        self._run = run
+        self._history = history
+        self._tools = tools
+        self._policy = policy
+        self._slots = [_Slot(call) for call in calls]
+
+    def refuse(self, status: ToolStatus, text: str) -> None:
+        """Settle every call that has no result yet."""
+        for slot in self._slots:
+            if not slot.done:
+                self._record(slot, status, text)
+
+    async def execute(self, *, steerable: bool) -> None:
+        parallel = self._policy.execution == "parallel"
+        skips = steerable and self._policy.on_steer == "skip"
+        try:
+            for group in [self._slots] if parallel else [[slot] for slot in self._slots]:
+                ready = [(slot, use) for slot in group if (use := await self._prepare(slot))]
+                if not ready:
+                    continue
+                await self._run.transcript.flush()
+                if skips and await self._run.checkpoint():
+                    return self.refuse("skipped", SKIPPED)
+                async with anyio.create_task_group() as tasks:
+                    for slot, use in ready:
+                        tasks.start_soon(self._invoke, slot, use)
+        finally:
+            for slot in self._slots:
+                if not slot.done:
+                    self._record(slot, *slot.if_stopped)
+
+    async def _prepare(self, slot: _Slot) -> ToolUse | None:
+        """Look the tool up, check the arguments and ask the hook. `None` if that refuses it."""
+        await unless_stopping(self._run)
+        self._announce(slot)
+        call = slot.call
+        status: ToolStatus = "failed"
+        if (tool := self._tools.get(call.name)) is None:
+            fault: str | None = (
+                f"Unknown tool {call.name}. Tools: {', '.join(self._tools) or 'none'}."
+            )
+        else:
+            try:
+                arguments = msgspec.json.decode(call.arguments.strip() or "{}")
+                fault = check_arguments(tool, arguments)
+            except (msgspec.DecodeError, RecursionError) as error:
+                fault = f"Invalid arguments for {call.name}: {error}"
+        if fault is None:
+            use = ToolUse(
+                session=self._run.session, call=call.id, name=call.name, arguments=arguments
+            )
+            try:
+                reason = await self._policy.before(use) if self._policy.before else None
+            except Exception as error:
+                reason = f"the before_tool hook raised {type(error).__name__}: {error}"
+            if reason is None:
+                return use
+            status, fault = "declined", f"Blocked: {reason}"
+        self._record(slot, status, fault)
+        return None
+
+    async def _invoke(self, slot: _Slot, use: ToolUse) -> None:
+        await unless_stopping(self._run)
+        slot.if_stopped = ("cancelled", CANCELLED)
+        result = await self._run.invoke(self._tools[use.name], use.arguments)
+        if self._policy.after:
+            # The hook may be there to redact, so a result that it has not passed is never shown.
+            status = _status(result)
+            slot.if_stopped = (status, f"{WITHHELD}: the run was stopped.")
+            try:
+                text, failed = await self._policy.after(use, result) or result
+                result = ToolResult(str(text), bool(failed))
+            except Exception as error:
+                cause = f"the after_tool hook raised {type(error).__name__}"
+                return self._record(slot, status, f"{WITHHELD}: {cause}.")
+        return self._record(slot, _status(result), result.text)
+
+    def _announce(self, slot: _Slot) -> None:
+        if not slot.announced:
+            slot.announced = True
+            call = slot.call
+            detail = call.arguments[:_MAX_EVENT_CHARS]
+            self._run.emit(ToolStarted(call=call.id, name=call.name, detail=detail))
+
+    def _record(self, slot: _Slot, status: ToolStatus, text: str) -> None:
+        self._announce(slot)
+        slot.done = True
+        call, text = slot.call, storable(text)
+        self._history.add(ToolMessage(call.id, text, failed=status != "completed"))
+        self._run.emit(
+            ToolEnded(
+                call=call.id,
+                name=call.name,
+                status=status,
+                detail=call.arguments[:_MAX_EVENT_CHARS],
+                output=text[:_MAX_EVENT_CHARS],
+            )
+        )
+
+
+def _status(result: ToolResult) -> ToolStatus:
+    return "failed" if result.failed else "completed"

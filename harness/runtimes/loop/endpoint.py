@@ -1,0 +1,211 @@
+"""What the two HTTP models share: the connection pool, the event stream, retries and the key."""
+
+import math
+import random
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+from urllib.parse import urlsplit
+
+import anyio
+import msgspec
+
+from harness.errors import ConfigError
+from harness.runtimes.loop.failures import Transient, failure, retry_after_s
+from harness.runtimes.loop.model import (
+    AssistantMessage,
+    ModelError,
+    ModelRequest,
+    ModelStream,
+    ToolCall,
+)
+
+if TYPE_CHECKING:
+    import httpx
+
+_CONNECT_S = 30
+_TAIL_S = 2
+"""How long to wait for what follows the end of an answer, and for the body of an error."""
+_MAX_ERROR_CHARS = 1000
+
+
+class Reader(ABC):
+    """Builds one message from the events of one response."""
+
+    def __init__(self, stream: ModelStream) -> None:
+        self.stream = stream
+        self.spoke = False
+        """Something has been streamed, so a retry would repeat it."""
+        self.complete = False
+
+    def text(self, delta: str) -> None:
+        self.spoke = True
+        self.stream.text(delta)
+
+    def reasoning(self, delta: str) -> None:
+        self.spoke = True
+        self.stream.reasoning(delta)
+
+    @abstractmethod
+    def feed(self, data: str) -> None:
+        """Take one event. Raises `ModelError`, or `msgspec.DecodeError` for a malformed one."""
+
+    @abstractmethod
+    def message(self) -> AssistantMessage: ...
+
+
+def replayable_arguments(call: ToolCall) -> str:
+    """Servers that parse old calls for their chat template refuse a history with broken JSON."""
+    try:
+        msgspec.json.decode(call.arguments, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return "{}"
+    return call.arguments
+
+
+class HttpModel(ABC):
+    _path: ClassVar[str]
+    _reader: ClassVar[type[Reader]]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str,
+        api_key: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        max_retries: int = 3,
+    ) -> None:
+        """`options` are further fields for the body of each request, such as `temperature`."""
+        self._key = (api_key or "").strip()
+        if not re.fullmatch(r"[!-~]*", self._key):
+            raise ConfigError("api_key holds a space, or a character that is not printable ASCII")
+        try:
+            url = urlsplit(base_url)
+            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ConfigError("base_url must be an http or https URL: https://api.openai.com/v1")
+        if max_retries < 0:
+            raise ConfigError(f"max_retries must be 0 or more, not {max_retries}")
+        self.name = name
+        self._url = url._replace(path=url.path.rstrip("/") + self._path).geturl()
+        self._host = url.netloc.rpartition("@")[2]
+        self._options = dict(options or {})
+        self._max_retries = max_retries
+        self._users = 0
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} at {self._host}>"
+
+    async def __aenter__(self) -> Self:
+        """Keep connections open between calls, until the last user leaves."""
+        import httpx
+
+        if not self._users:
+            headers = {"content-type": "application/json", "accept": "text/event-stream"}
+            if self._key:
+                headers["authorization"] = f"Bearer {self._key}"
+            # A model may think in silence, and the lanes already bound the calls in flight.
+            self._client = httpx.AsyncClient(
+                headers=headers,
+                timeout=httpx.Timeout(None, connect=_CONNECT_S),
+                limits=httpx.Limits(max_connections=None),
+            )
+        self._users += 1
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._users -= 1
+        if not self._users:
+            with anyio.move_on_after(_TAIL_S, shield=True):
+                await self._client.aclose()
+
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
+        body = {"model": self.name, **self._body(request), **self._options, "stream": True}
+        content = msgspec.json.encode({k: v for k, v in body.items() if v is not None})
+        async with self:
+            attempt = 0
+            while True:
+                reader = self._reader(stream)
+                error = await self._post(content, reader)
+                if error is None:
+                    return reader.message()
+                if not isinstance(error, Transient) or reader.spoke or attempt == self._max_retries:
+                    break
+                backoff_s = min(0.5 * 2**attempt, 8) * random.uniform(0.75, 1)
+                await anyio.sleep(backoff_s if error.retry_after_s is None else error.retry_after_s)
+                attempt += 1
+        # A new error, with no cause: the provider's words and httpx's objects may hold the key.
+        raise ModelError(self._without_key(str(error))[:_MAX_ERROR_CHARS], error.kind)
+
+    @abstractmethod
+    def _body(self, request: ModelRequest) -> dict[str, Any]:
+        """The request's fields. One that is `None` is left out."""
+
+    async def _post(self, content: bytes, reader: Reader) -> ModelError | None:
+        import httpx
+
+        try:
+            async with self._client.stream("POST", self._url, content=content) as response:
+                if not response.is_success:
+                    return await _refusal(response)
+                if error := await _read(response, reader):
+                    return error
+            cause = "the server closed it"
+        except httpx.HTTPError as broken:
+            cause = str(broken) or type(broken).__name__
+            if isinstance(broken, httpx.ConnectError | httpx.ConnectTimeout):
+                return Transient(f"Cannot reach the model at {self._host}: {cause}")
+        if reader.complete:
+            return None
+        return Transient(f"The model's stream was cut before its end: {cause}")
+
+    def _without_key(self, text: str) -> str:
+        if not self._key:
+            return text
+        # A stand-in key such as "x" would otherwise be found inside ordinary words.
+        edge = r"\b" if len(self._key) < 8 and self._key.isalnum() else ""
+        return re.sub(edge + re.escape(self._key) + edge, "[key]", text)
+
+
+async def _refusal(response: "httpx.Response") -> ModelError:
+    error: object = response.reason_phrase
+    with anyio.move_on_after(_TAIL_S):
+        await response.aread()
+        try:
+            body = msgspec.json.decode(response.content, type=dict)
+            error = body.get("error") or body
+        except msgspec.DecodeError:
+            error = response.text or error
+    return failure(error, response.status_code, retry_after_s(response.headers))
+
+
+async def _read(response: "httpx.Response", reader: Reader) -> ModelError | None:
+    from httpx_sse import EventSource
+
+    content_type = response.headers.get("content-type", "no content type")
+    if "text/event-stream" not in content_type:
+        return ModelError(f"The server sent {content_type}, not an event stream. Check base_url.")
+    error = None
+    # Reading ends by cancellation or with the body, never by `break`: that would leave httpx's
+    # inner generators to the garbage collector, and the connection unfit for the next call.
+    with anyio.CancelScope() as scope:
+        async with aclosing(EventSource(response).aiter_sse()) as events:
+            async for event in events:
+                if error or not event.data:
+                    continue
+                try:
+                    reader.feed(event.data)
+                except ModelError as reported:
+                    error = reported
+                except msgspec.DecodeError as malformed:
+                    error = ModelError(f"The model's stream holds a malformed event: {malformed}")
+                if error:
+                    scope.cancel()
+                elif reader.complete and scope.deadline == math.inf:
+                    scope.deadline = anyio.current_time() + _TAIL_S
+    return error

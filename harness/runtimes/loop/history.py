@@ -1,0 +1,178 @@
+"""A session's conversation, and the log that it is stored as.
+
+The log only grows, until a compaction replaces it. A result is written the moment its tool ends,
+so that a crash keeps it, and taking something back is a record of its own. Playing the log back
+gives the messages, with the results in the order of their calls.
+"""
+
+from collections.abc import Collection
+from enum import IntEnum
+from typing import Self, TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from harness.errors import StoreError
+from harness.queue.model import Part
+from harness.runtimes.contract import Transcript
+from harness.runtimes.loop.model import (
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
+
+VERSION = 1
+LOST = "The host stopped before this call's result was recorded. It may or may not have run."
+REMOVED = "[Removed: the provider rejected this.]"
+IMAGE_REMOVED = "[Image removed: the provider rejected it.]"
+
+
+class Cut(IntEnum):
+    """How much to leave out for a provider that rejects the history. Each includes the last."""
+
+    UNANSWERED_IMAGES = 1
+    IMAGES_AND_STATE = 2
+    UNANSWERED_TEXT = 3
+
+
+class Withdrawn(Struct, tag="withdrawn"):
+    deliveries: tuple[str, ...]
+
+
+class Pared(Struct, tag="pared"):
+    cut: Cut
+    spared: tuple[str, ...]
+
+
+Entry: TypeAlias = Message | Withdrawn | Pared
+
+
+class _Record(Struct):
+    version: int
+    entry: Raw
+
+
+_entries: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
+
+
+def _encode(entry: Entry) -> bytes:
+    return msgspec.json.encode({"version": VERSION, "entry": entry})
+
+
+def _decode(item: bytes) -> Entry:
+    try:
+        record = msgspec.json.decode(item, type=_Record)
+        if record.version == VERSION:
+            return _entries.decode(record.entry)
+        fault = f"has format version {record.version}, and this Midturn reads {VERSION}"
+    except msgspec.DecodeError as error:
+        fault = f"is damaged ({error})"
+    raise StoreError(f"The stored conversation {fault}. /new starts a fresh one.")
+
+
+def storable(text: str) -> str:
+    """Text from a hook or a user's model, without the lone surrogates that JSON cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def note(text: str) -> UserMessage:
+    """A user message that is not from a user."""
+    return UserMessage((Part(storable(text)),))
+
+
+class History:
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self.messages: list[Message] = []
+
+    @classmethod
+    async def load(cls, transcript: Transcript) -> Self:
+        """Read the log, and give a result to every call that a crash left without one."""
+        history = cls(transcript)
+        for item in await transcript.load():
+            history._apply(_decode(item))
+        answered = {m.call for m in history._tail() if isinstance(m, ToolMessage)}
+        for call in history._last_calls():
+            if call.id not in answered:
+                history.add(ToolMessage(call.id, LOST, failed=True))
+        return history
+
+    def add(self, entry: Entry) -> None:
+        self._transcript.append(_encode(entry))
+        self._apply(entry)
+
+    def restart(self, message: UserMessage) -> None:
+        self._transcript.replace([_encode(message)])
+        self.messages = [message]
+
+    def deliveries(self) -> dict[str, bool]:
+        """Each delivery in the history, and whether the model has spoken since."""
+        start = self._tail_start()
+        return {
+            message.delivery: index < start
+            for index, message in enumerate(self.messages)
+            if isinstance(message, UserMessage) and message.delivery
+        }
+
+    def pared(self, cut: Cut, spared: Collection[str]) -> list[Message]:
+        """The messages after `cut`, which leaves the deliveries in `spared` whole."""
+        start = self._tail_start()
+        return [
+            message
+            if isinstance(message, UserMessage) and message.delivery in spared
+            else _pare(message, cut, unanswered=index >= start)
+            for index, message in enumerate(self.messages)
+        ]
+
+    def _apply(self, entry: Entry) -> None:
+        match entry:
+            case Withdrawn():
+                self.messages = [
+                    message
+                    for message in self.messages
+                    if not (
+                        isinstance(message, UserMessage) and message.delivery in entry.deliveries
+                    )
+                ]
+            case Pared():
+                self.messages = self.pared(entry.cut, entry.spared)
+            case ToolMessage():
+                order = [call.id for call in self._last_calls()]
+                earlier = set(order[: order.index(entry.call)])
+                ahead = sum(isinstance(m, ToolMessage) and m.call in earlier for m in self._tail())
+                self.messages.insert(self._tail_start() + ahead, entry)
+            case _:
+                self.messages.append(entry)
+
+    def _tail_start(self) -> int:
+        """Where the messages begin that the model has not answered."""
+        index = len(self.messages)
+        while index and not isinstance(self.messages[index - 1], AssistantMessage):
+            index -= 1
+        return index
+
+    def _tail(self) -> list[Message]:
+        return self.messages[self._tail_start() :]
+
+    def _last_calls(self) -> tuple[ToolCall, ...]:
+        start = self._tail_start()
+        last = self.messages[start - 1] if start else None
+        return last.calls if isinstance(last, AssistantMessage) else ()
+
+
+def _pare(message: Message, cut: Cut, *, unanswered: bool) -> Message:
+    blank = unanswered and cut >= Cut.UNANSWERED_TEXT
+    match message:
+        case UserMessage() if blank and message.delivery:
+            return replace(message, parts=(Part(REMOVED),))
+        case UserMessage() if unanswered or cut >= Cut.IMAGES_AND_STATE:
+            parts = (Part(f"{p.text}\n{IMAGE_REMOVED}") if p.images else p for p in message.parts)
+            return replace(message, parts=tuple(parts))
+        case ToolMessage() if blank:
+            return replace(message, text=REMOVED)
+        case AssistantMessage() if cut >= Cut.IMAGES_AND_STATE:
+            return replace(message, state={})
+    return message

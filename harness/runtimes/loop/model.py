@@ -1,0 +1,88 @@
+"""What the loop needs of a model: one method, and the messages that go in and out of it."""
+
+from typing import Any, Literal, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from harness.errors import MidturnError
+from harness.queue.model import Part
+from harness.runtimes.tools import Tool
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    """The loop replaces one that is empty, or that the conversation has used before."""
+    name: str
+    arguments: str
+    """JSON text, as the model wrote it."""
+
+
+class UserMessage(Struct, frozen=True, omit_defaults=True, tag="user"):
+    parts: tuple[Part, ...]
+    """One for each chat message, with its `text` and its `images` as data URLs."""
+    delivery: str | None = None
+    """`None` when the loop wrote the message itself."""
+
+
+class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag="assistant"):
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    cut_short: str | None = None
+    """Why the model stopped early, if it did. The calls of such a message are not run."""
+    state: dict[str, Any] = {}
+    """JSON that the model wants back in later requests, such as encrypted reasoning."""
+
+
+class ToolMessage(Struct, frozen=True, omit_defaults=True, tag="tool"):
+    call: str
+    """The id of the call that this answers."""
+    text: str
+    failed: bool = False
+
+
+Message: TypeAlias = UserMessage | AssistantMessage | ToolMessage
+
+
+class ModelRequest(Struct, frozen=True, kw_only=True):
+    messages: tuple[Message, ...]
+    """Each call is followed by its one result, in the order of the calls."""
+    tools: tuple[Tool, ...] = ()
+    instructions: str = ""
+    conversation: str = ""
+    """A random name that stays the same until `/new`: a key for prompt caches."""
+
+
+class ModelStream(Protocol):
+    """Where a model reports while it works. Using it is optional."""
+
+    def text(self, delta: str) -> None: ...
+
+    def reasoning(self, delta: str) -> None: ...
+
+    def commentary(self, text: str) -> None:
+        """The text streamed so far was an aside, and is no part of the message's `text`."""
+
+    def usage(self, *, input_tokens: int, output_tokens: int, cached_input_tokens: int = 0) -> None:
+        """The tokens of the whole call."""
+
+
+class Model(Protocol):
+    """One that is also an async context manager is entered for as long as the harness is open."""
+
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
+        """Raises `ModelError`. Is cancelled when the run is stopped, and shared by all sessions."""
+
+
+FailureKind: TypeAlias = Literal["failed", "blocked", "rejected", "overflow"]
+
+
+class ModelError(MidturnError):
+    """A model call failed. The message is shown to the people in the session.
+
+    `kind` is `blocked` for a usage limit or a bad key, `rejected` when the provider will not take
+    something in the messages, and `overflow` when they do not fit its context.
+    """
+
+    def __init__(self, message: str, kind: FailureKind = "failed") -> None:
+        super().__init__(message)
+        self.kind = kind

@@ -1,0 +1,80 @@
+"""One call to the model, relayed to the run as it streams."""
+
+import secrets
+
+from msgspec.structs import replace
+
+from harness.events import Commentary, ReplySuperseded, Usage
+from harness.runtimes.contract import Run
+from harness.runtimes.loop.calls import unless_stopping
+from harness.runtimes.loop.history import storable
+from harness.runtimes.loop.model import (
+    AssistantMessage,
+    Model,
+    ModelRequest,
+    ToolCall,
+    ToolMessage,
+)
+
+
+class Relay:
+    """A `ModelStream`. A `quiet` one keeps the model's words out of the session."""
+
+    def __init__(self, run: Run, *, quiet: bool = False) -> None:
+        self._run = run
+        self._quiet = quiet
+        self._streamed: list[str] = []
+        self.seen = False
+
+    async def call(self, model: Model, request: ModelRequest) -> AssistantMessage:
+        await self._run.transcript.flush()
+        await unless_stopping(self._run)
+        try:
+            message = _tidy(await model.respond(request, self), request)
+        except BaseException:
+            if self._streamed:
+                self._run.emit(ReplySuperseded(text="".join(self._streamed)))
+            raise
+        self._see()
+        return message
+
+    def text(self, delta: str) -> None:
+        if delta and self._see():
+            self._streamed.append(storable(delta))
+            self._run.text(self._streamed[-1])
+
+    def reasoning(self, delta: str) -> None:
+        if delta and self._see():
+            self._run.reasoning(storable(delta))
+
+    def commentary(self, text: str) -> None:
+        self._streamed.clear()
+        if text and self._see():
+            self._run.emit(Commentary(text=storable(text)))
+
+    def usage(self, *, input_tokens: int, output_tokens: int, cached_input_tokens: int = 0) -> None:
+        self._run.emit(
+            Usage(
+                input_tokens=input_tokens,
+                cached_input_tokens=cached_input_tokens,
+                output_tokens=output_tokens,
+            )
+        )
+
+    def _see(self) -> bool:
+        """Note that the model has produced output. Returns whether to pass it on."""
+        if not self.seen:
+            self.seen = True
+            self._run.seen()
+        return not self._quiet
+
+
+def _tidy(message: AssistantMessage, request: ModelRequest) -> AssistantMessage:
+    """Give each call an id of its own, since results are paired by it."""
+    used = {"", *(m.call for m in request.messages if isinstance(m, ToolMessage))}
+    calls = []
+    for call in message.calls:
+        call_id = f"call_{secrets.token_hex(8)}" if call.id in used else call.id
+        used.add(call_id)
+        calls.append(ToolCall(call_id, storable(call.name), storable(call.arguments)))
+    return replace(message, text=storable(message.text), calls=tuple(calls))

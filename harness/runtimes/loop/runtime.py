@@ -1,0 +1,131 @@
+"""The loop as a `Runtime`: its settings, and how a run begins and ends."""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Literal
+
+import anyio
+
+from harness.errors import ConfigError, StoreError
+from harness.queue.model import End, Ending, RunKind
+from harness.runtimes.contract import Run
+from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
+from harness.runtimes.loop.compaction import compact
+from harness.runtimes.loop.history import History, note, storable
+from harness.runtimes.loop.model import Model, ModelError, ModelRequest
+from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
+from harness.runtimes.tools import Tool
+from protocol.tasks import background
+
+logger = logging.getLogger(__name__)
+
+# Without this, the next run would read the stopped request as one that still stands.
+STOPPED = "<turn_aborted>The work above was stopped. Take it up again only if asked.</turn_aborted>"
+
+
+class LoopRuntime:
+    """An agent loop in this process, over any `Model` and the harness's tools.
+
+    `before_tool` may block a call by returning a reason, and `after_tool` may replace its result.
+    `follow_up` is given the session when the loop is about to stop, and text that it returns
+    continues the same run. `max_steps` bounds the model calls of a run.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        execution: Literal["sequential", "parallel"] = "sequential",
+        on_steer: Literal["skip", "finish"] = "skip",
+        instructions: str = "",
+        max_steps: int = 100,
+        before_tool: BeforeTool | None = None,
+        after_tool: AfterTool | None = None,
+        follow_up: FollowUp | None = None,
+    ) -> None:
+        if not callable(getattr(model, "respond", None)):
+            raise ConfigError("model must be a ResponsesModel, a ChatModel, or have `respond`")
+        if execution not in ("sequential", "parallel"):
+            raise ConfigError(f"execution must be sequential or parallel, not {execution!r}")
+        if on_steer not in ("skip", "finish"):
+            raise ConfigError(f"on_steer must be skip or finish, not {on_steer!r}")
+        if not isinstance(max_steps, int) or max_steps < 1:
+            raise ConfigError(f"max_steps must be a whole number from 1, not {max_steps!r}")
+        policy = Policy(execution, on_steer, before_tool, after_tool)
+        self._agent = Agent(model, policy, follow_up, max_steps)
+        self._instructions = instructions
+        self._tools: tuple[Tool, ...] = ()
+
+    @property
+    def max_input_chars(self) -> int:
+        """The same as Codex's, so that a batch is split alike on both runtimes."""
+        return 1 << 20
+
+    @asynccontextmanager
+    async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
+        self._tools = tuple(tools)
+        async with AsyncExitStack() as stack:
+            if isinstance(self._agent.model, AbstractAsyncContextManager):
+                await stack.enter_async_context(self._agent.model)
+            yield
+
+    async def run(self, run: Run) -> Ending:
+        try:
+            history = await History.load(run.transcript)
+        except StoreError as error:
+            status = End.ABANDONED if run.kind is RunKind.RECOVER else End.FAILED
+            return Ending(status, str(error))
+        if run.kind is RunKind.RECOVER:
+            return _recover(run, history)
+
+        length = len(history.messages)
+        ending = None
+        async with background() as tasks:
+            tasks.start_soon(_cancel_on_stop, run, tasks.cancel_scope)
+            if not run.stopping:
+                ending = await self._play(run, history)
+        if ending is None and len(history.messages) > length:
+            history.add(note(STOPPED))
+        return ending or Ending(End.INTERRUPTED)
+
+    async def _play(self, run: Run, history: History) -> Ending:
+        if (conversation := run.thread) is None:
+            conversation = secrets.token_hex(16)
+            await run.bind(conversation)
+        request = ModelRequest(
+            messages=(),
+            tools=self._tools,
+            instructions=self._instructions,
+            conversation=conversation,
+        )
+        try:
+            if run.kind is RunKind.COMPACT:
+                await compact(self._agent.model, run, history, conversation)
+                return Ending(End.COMPLETED)
+            return await Turn(self._agent, run, history, request).play()
+        except ModelError as error:
+            status = End.BLOCKED if error.kind == "blocked" else End.FAILED
+            return Ending(status, storable(explain(error)))
+        except Exception as error:  # From a user's model or hook: it fails this run, and no other.
+            logger.exception("Run %s failed", run.id)
+            return Ending(End.FAILED, storable(f"{type(error).__name__}: {error}"))
+
+
+async def _cancel_on_stop(run: Run, scope: anyio.CancelScope) -> None:
+    await run.wait_stopping()
+    scope.cancel()
+
+
+def _recover(run: Run, history: History) -> Ending:
+    """Loading has paired the calls. `seen` covers all that has entered, so those go first."""
+    answered = history.deliveries()
+    for delivery_id in sorted(run.pending(), key=lambda each: not answered.get(each)):
+        if delivery_id not in answered:
+            run.missing(delivery_id)
+            continue
+        run.entered(delivery_id)
+        if answered[delivery_id]:
+            run.seen()
+    return Ending(End.LOST, "The host stopped during the run.")

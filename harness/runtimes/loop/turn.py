@@ -1,0 +1,197 @@
+"""The loop itself: call the model, run its tools, ask for steering, and again."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from harness.events import Commentary, Notice
+from harness.queue.model import Delivery, End, Ending, Part, RunKind
+from harness.runtimes.contract import Run
+from harness.runtimes.loop.calls import Batch, Policy, unless_stopping
+from harness.runtimes.loop.history import Cut, History, Pared, Withdrawn, note
+from harness.runtimes.loop.model import (
+    AssistantMessage,
+    Message,
+    Model,
+    ModelError,
+    ModelRequest,
+    UserMessage,
+)
+from harness.runtimes.loop.relay import Relay
+
+FollowUp = Callable[[str], Awaitable[str | None]]
+
+_REVIEW = (
+    "Review the work done so far, and change nothing. Report each fault that you find, the most "
+    "serious first, with where it is and why it matters. If you find none, say so."
+)
+_CUT_SHORT = "Not run: your message was cut short, so the arguments may be incomplete."
+_PARED = {
+    Cut.UNANSWERED_IMAGES: "an earlier message's images",
+    Cut.IMAGES_AND_STATE: "earlier images and stored reasoning",
+    Cut.UNANSWERED_TEXT: "earlier images, and the tool results and messages not yet answered",
+}
+
+
+@dataclass(frozen=True)
+class Agent:
+    model: Model
+    policy: Policy
+    follow_up: FollowUp | None
+    max_steps: int
+
+
+class Turn:
+    """A turn, a continuation or a review. `request` holds all but the messages."""
+
+    def __init__(self, agent: Agent, run: Run, history: History, request: ModelRequest) -> None:
+        self._agent = agent
+        self._run = run
+        self._history = history
+        self._request = request
+        self._steerable = run.kind is RunKind.TURN
+        self._unseen: list[str] = []
+        """The deliveries that entered in this run since the model last produced output."""
+
+    async def play(self) -> Ending:
+        run = self._run
+        if opening := run.input:
+            if run.kind is RunKind.REVIEW:
+                opening = replace(opening, parts=(Part(_REVIEW), *opening.parts))
+            self._enter(opening)
+        try:
+            return await self._loop()
+        except ModelError as error:
+            if not (opening and opening.id in self._unseen and _blames_input(error)):
+                raise
+            self._withdraw()
+            return Ending(End.INVALID, explain(error))
+
+    async def _loop(self) -> Ending:
+        limit = self._agent.max_steps
+        working = True
+        for step in range(limit):
+            steered = step > 0 and await self._boundary(working=working)
+            if not (working or steered):
+                break
+            message = await self._ask(steered=steered, working=working)
+            if message is None:
+                break
+            await self._act(message)
+            working = bool(message.calls)
+        if working:
+            return Ending(End.FAILED, f"The run reached max_steps: {limit} model calls.")
+        return Ending(End.COMPLETED)
+
+    async def _boundary(self, *, working: bool) -> bool:
+        """Let in the waiting steers or, at the end, the hook's text. Did anything enter?"""
+        if await self._take():
+            return True
+        if working or self._run.kind is not RunKind.TURN or not self._agent.follow_up:
+            return False
+        if text := await self._agent.follow_up(self._run.session):
+            self._history.add(note(text))
+            return True
+        return await self._take()  # One may have come while the hook ran.
+
+    async def _take(self) -> bool:
+        await unless_stopping(self._run)
+        if self._steerable and (delivery := await self._run.take()):
+            self._enter(delivery)
+            return True
+        return False
+
+    def _enter(self, delivery: Delivery) -> None:
+        self._history.add(UserMessage(delivery.parts, delivery.id))
+        self._run.entered(delivery.id)
+        self._unseen.append(delivery.id)
+
+    def _withdraw(self) -> None:
+        self._history.add(Withdrawn(tuple(self._unseen)))
+        for delivery_id in self._unseen:
+            self._run.missing(delivery_id)
+        self._unseen.clear()
+
+    async def _ask(self, *, steered: bool, working: bool) -> AssistantMessage | None:
+        """Call the model. `None` if a steer was all there was to answer, and it was withdrawn.
+
+        A steer that the provider will not take must not end the work that it joined. It goes back
+        to the queue, to be judged as a run of its own, and no later steer may overtake it.
+        """
+        if steered and self._unseen:
+            try:
+                return await self._call(self._history.messages)
+            except ModelError as error:
+                if not (self._unseen and _blames_input(error)):
+                    raise
+            self._withdraw()
+            self._steerable = False
+            if not working:
+                return None
+        try:
+            return await self._call(self._history.messages)
+        except ModelError as error:
+            if error.kind == "rejected" and (message := await self._call_with_less(error)):
+                return message
+            raise
+
+    async def _call_with_less(self, rejection: ModelError) -> AssistantMessage | None:
+        """Offer less and less of what came before. Only a cut that helps is kept."""
+        answered = self._history.deliveries()
+        spared = tuple(each for each in self._run.pending() if answered.get(each) is False)
+        offered = self._history.messages
+        for cut in Cut:
+            if (fewer := self._history.pared(cut, spared)) == offered:
+                continue
+            offered = fewer
+            try:
+                message = await self._call(offered)
+            except ModelError as error:
+                if error.kind != "rejected":
+                    raise
+            else:
+                self._history.add(Pared(cut, spared))
+                text = f"Removed from the conversation: {_PARED[cut]}. {rejection}"
+                self._run.emit(Notice(code="history_pared", text=text))
+                return message
+        return None
+
+    async def _call(self, messages: Sequence[Message]) -> AssistantMessage:
+        relay = Relay(self._run)
+        try:
+            request = replace(self._request, messages=tuple(messages))
+            return await relay.call(self._agent.model, request)
+        except ModelError as error:
+            if relay.seen and error.kind == "rejected":
+                raise ModelError(str(error)) from error  # It read the input, so that stays.
+            raise
+        finally:
+            if relay.seen:
+                self._unseen.clear()
+
+    async def _act(self, message: AssistantMessage) -> None:
+        run = self._run
+        self._history.add(message)
+        if message.text and message.calls:
+            run.emit(Commentary(text=message.text))
+        elif message.text:
+            run.reply(message.text)
+        tools = {tool.name: tool for tool in self._request.tools}
+        batch = Batch(run, self._history, tools, self._agent.policy, message.calls)
+        if message.cut_short:
+            text = f"The model's message was cut short ({message.cut_short})."
+            run.emit(Notice(code="cut_short", text=text))
+            batch.refuse("failed", _CUT_SHORT)
+        else:
+            await batch.execute(steerable=self._steerable)
+
+
+def _blames_input(error: ModelError) -> bool:
+    return error.kind in ("rejected", "overflow")
+
+
+def explain(error: ModelError) -> str:
+    """The error, with what to do about it."""
+    advice = " Send less, or make room with /compact or /new." if error.kind == "overflow" else ""
+    return f"{error}{advice}"
