@@ -1,0 +1,98 @@
+"""Which waiting messages travel together, and how many of them fit."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import astuple
+
+from harness.queue import prompt
+from harness.queue.entry import Entry, Kind
+from harness.queue.model import Part
+from harness.queue.settings import Mode
+
+MAX_BATCH_IMAGE_CHARS = 32 * 1024 * 1024
+"""Of data URLs in one delivery. Codex echoes them, and the echo must fit in a frame."""
+
+_MERGING = (Mode.STEER, Mode.STEER_BACKLOG)
+
+
+class Batch(NamedTuple):
+    entries: list[Entry]
+    parts: tuple[Part, ...]
+
+
+def _merges(entry: Entry) -> bool:
+    return entry.mode in _MERGING and not entry.alone
+
+
+def steer_candidates(steers: Iterable[Entry]) -> Iterator[Entry]:
+    """The first steer, and all that follow until one that must go by itself."""
+    rest = iter(steers)
+    first = next(rest)
+    yield first
+    for entry in rest:
+        if not (_merges(first) and _merges(entry)):
+            return
+        yield entry
+
+
+def run_candidates(waiting: Iterable[Entry]) -> Iterator[Entry]:
+    """The first message, and those of its route that may join its run without breaking order."""
+    rest = iter(waiting)
+    first = next(rest)
+    yield first
+    collects = first.mode is Mode.COLLECT and not first.alone
+    if not (collects or _merges(first)):
+        return
+    for entry in rest:
+        if collects and entry.own_run:
+            return
+        if entry.message.route != first.message.route or not (collects or entry.mode.steers):
+            continue
+        joins = entry.mode is Mode.COLLECT and not entry.alone if collects else _merges(entry)
+        if not joins or entry.message.lane != first.message.lane:
+            return
+        yield entry
+
+
+def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_chars: int) -> Batch:
+    """Take candidates in order while they fit: at most `room`, in `max_chars`.
+
+    The summary leads, and subagent results close the batch as one part. Whatever comes first is
+    always taken, so the queue moves.
+    """
+    entries = [summary] if summary else []
+    parts = [prompt.summary_part(summary)] if summary else []
+    chars = sum(len(part.text) for part in parts)
+    image_chars = 0
+    results = []
+    for entry in candidates:
+        if entry.kind is Kind.RESULT:
+            results.append(entry)
+            continue
+        part = Part(entry.message.text) if entry.own_run else prompt.chat_part(entry.message)
+        chars += len(part.text)
+        image_chars += sum(map(len, part.images))
+        if entries and (room == 0 or chars > max_chars or image_chars > MAX_BATCH_IMAGE_CHARS):
+            break
+        entries.append(entry)
+        parts.append(part)
+        room -= 1
+
+    sections: list[str] = []
+    left = min(prompt.MAX_MERGED_CHARS, max_chars - chars) - len(prompt.RESULTS_HEADER)
+    for entry in sorted(results, key=_result_order)[:room]:
+        section = prompt.result_section(entry.message)
+        left -= len(section) + 2
+        if entries and left < 0:
+            break
+        entries.append(entry)
+        sections.append(section)
+    if sections:
+        parts.append(prompt.results_part(sections))
+    return Batch(entries, tuple(parts))
+
+
+def _result_order(entry: Entry) -> tuple[object, ...]:
+    assert entry.message.result
+    return astuple(entry.message.result)
