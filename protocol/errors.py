@@ -67,6 +67,11 @@ class NoActiveTurn(SteerRefused):
 class WrongTurn(SteerRefused):
     """Another turn is running than the one that the request named."""
 
+    @property
+    def active_turn_id(self) -> str | None:
+        found = re.search(r"but found `?([\w-]+)", self.message)
+        return found[1] if found else None
+
 
 class InputTooLarge(SteerRefused):
     """The request holds more characters than Codex takes at once."""

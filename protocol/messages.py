@@ -59,6 +59,8 @@ class Item(_Wire):
     tool: str = ""
     arguments: Any = None
     review: str = ""
+    receiver_thread_ids: list[str] = []
+    agent_thread_id: str | None = None
 
 
 def parse_item(raw: dict[str, Any]) -> Item:

@@ -13,8 +13,9 @@ delivery that never entered is delivered again; one that entered but was not see
 continuation, which is a turn whose `input` is `None`.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -96,6 +97,9 @@ class Run(Protocol):
     async def bind(self, thread: str | None) -> None:
         """Store the conversation's name for later runs."""
 
+    def watch_files(self, folder: Path) -> None:
+        """Name the local folder that the run works in, so that `/stop` can say what changed."""
+
     def accept_steers(self, send: Callable[[Delivery], Awaitable[None]]) -> None:
         """From now on, push steers through `send`, one at a time.
 
@@ -124,8 +128,14 @@ class Run(Protocol):
     def missing(self, delivery_id: str) -> None:
         """The delivery is not in the stored history, whatever was reported before."""
 
-    def seen(self) -> None:
-        """The model produced output with everything that has entered in view. Cheap to repeat."""
+    def seen(self, only: Collection[str] | None = None) -> None:
+        """The model produced output with everything that has entered in view. Cheap to repeat.
+
+        When going through stored history, name the deliveries that stand before that output.
+        """
+
+    def answered(self, delivery_id: str) -> bool:
+        """Whether a reply to the delivery has been reported, in this process or an earlier one."""
 
     def text(self, delta: str) -> None: ...
 

@@ -1,0 +1,142 @@
+"""Answers the server's requests: approvals, questions and calls of host tools."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+
+from harness.events import ApprovalRequested, Question
+from harness.runtimes.codex.narrator import Narrator
+from harness.runtimes.contract import SKIPPED, Decision, Run
+from harness.runtimes.tools import Tool, ToolResult, check_arguments
+from protocol import ServerRequest, refuse
+
+
+def tool_spec(tool: Tool) -> dict[str, Any]:
+    fields = {"name": tool.name, "description": tool.description}
+    return {"type": "function", **fields, "inputSchema": dict(tool.parameters)}
+
+
+async def answer(
+    request: ServerRequest, run: Run, narrator: Narrator, tools: Mapping[str, Tool], guard: bool
+) -> Any:
+    params = request.params
+    if request.method == "item/tool/call" and params.get("tool") in tools:
+        result = await _call(tools[params["tool"]], params, run, narrator, guard)
+        content = [{"type": "inputText", "text": result.text}]
+        return {"success": not result.failed, "contentItems": content}
+    approval = _describe(request, narrator)
+    if approval is None:
+        return await refuse(request)
+    narrator.calling_tool()
+    decision = await run.ask(approval, yield_to_steer=guard)
+    if decision.outcome == "withdrawn":
+        # Declining would let the model go on. The interrupt withdraws the request instead.
+        await anyio.sleep_forever()
+    if decision.outcome == "skipped":
+        narrator.skipped.add(params.get("itemId", ""))
+    if decision.outcome not in ("approved", "answered"):
+        return await refuse(request)
+    return _grant(approval, params, decision)
+
+
+async def _call(
+    tool: Tool, params: dict[str, Any], run: Run, narrator: Narrator, guard: bool
+) -> ToolResult:
+    if complaint := check_arguments(tool, params.get("arguments")):
+        return ToolResult(complaint, failed=True)
+    if guard and await run.checkpoint():
+        narrator.skipped.add(params.get("callId", ""))
+        return ToolResult(SKIPPED, failed=True)
+    if run.stopping:
+        await anyio.sleep_forever()
+    return await run.invoke(tool, params["arguments"])
+
+
+def _describe(request: ServerRequest, narrator: Narrator) -> ApprovalRequested | None:
+    params = request.params
+
+    def summary(what: str) -> str:
+        return f"{what}: {params['reason']}" if params.get("reason") else what
+
+    match request.method:
+        case "item/commandExecution/requestApproval":
+            extras = {
+                key: params.get(key) for key in ("additionalPermissions", "networkApprovalContext")
+            }
+            lines = (f"{key}: {json.dumps(value)}" for key, value in extras.items() if value)
+            detail = "\n".join(filter(None, (params.get("command"), *lines)))
+            return ApprovalRequested(
+                kind="command", summary=summary("Run a command"), detail=detail
+            )
+        case "item/fileChange/requestApproval":
+            item = narrator.open_tools.get(params.get("itemId", ""))
+            diffs = [f"--- {change.path}\n{change.diff}" for change in item.changes] if item else []
+            if params.get("grantRoot"):
+                diffs.append(f"Also allows writing under {params['grantRoot']}")
+            detail = "\n".join(diffs)
+            return ApprovalRequested(
+                kind="file_change", summary=summary("Edit files"), detail=detail
+            )
+        case "item/permissions/requestApproval":
+            detail = json.dumps(params.get("permissions"), indent=2)
+            return ApprovalRequested(
+                kind="permissions", summary=summary("Grant permissions for this run"), detail=detail
+            )
+        case "item/tool/requestUserInput":
+            questions = tuple(map(_question, params.get("questions", ())))
+            text = " ".join(question.text for question in questions)
+            return ApprovalRequested(kind="question", summary=text, questions=questions)
+        case "mcpServer/elicitation/request":
+            questions = tuple(_field(name, spec) for name, spec in _form(params).items())
+            text = f"{params.get('serverName')}: {params.get('message') or params.get('title')}"
+            return ApprovalRequested(
+                kind="elicitation", summary=text, detail=params.get("url", ""), questions=questions
+            )
+    return None
+
+
+def _question(raw: dict[str, Any]) -> Question:
+    options = tuple(option["label"] for option in raw.get("options") or ())
+    return Question(raw["id"], raw["question"], options, bool(raw.get("isSecret")))
+
+
+def _form(params: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return dict((params.get("requestedSchema") or {}).get("properties") or {})
+
+
+def _field(name: str, spec: dict[str, Any]) -> Question:
+    choices = spec.get("items", spec)
+    titled = choices.get("oneOf") or choices.get("anyOf") or ()
+    options = choices.get("enum") or [option.get("const") for option in titled]
+    if spec.get("type") == "boolean":
+        options = ["true", "false"]
+    text = spec.get("description") or spec.get("title") or name
+    return Question(name, text, tuple(map(str, options)))
+
+
+def _grant(approval: ApprovalRequested, params: dict[str, Any], decision: Decision) -> Any:
+    answers = decision.answers
+    match approval.kind:
+        case "permissions":
+            return {"permissions": params["permissions"], "scope": "turn"}
+        case "question":
+            return {"answers": {key: {"answers": values} for key, values in answers.items()}}
+        case "elicitation":
+            form = _form(params)
+            content = {key: _typed(form[key], values) for key, values in answers.items() if values}
+            return {"action": "accept", "content": content}
+    return {"decision": "accept"}
+
+
+def _typed(spec: dict[str, Any], values: list[str]) -> Any:
+    """Answers are text, and a form wants each in its field's type. It is the judge of a bad one."""
+    if spec.get("type") == "array":
+        return values
+    if spec.get("type") in ("boolean", "integer", "number"):
+        try:
+            return json.loads(values[0].lower())
+        except ValueError:
+            pass
+    return values[0]

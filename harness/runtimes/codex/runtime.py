@@ -1,0 +1,151 @@
+"""`CodexRuntime`: many sessions' runs on one supervised app-server."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import protocol
+from harness.errors import ConfigError, HarnessClosed, StartupError
+from harness.queue.model import Ending
+from harness.runtimes.codex.guard import Guard, open_guard
+from harness.runtimes.codex.launch import Launcher, PathLike
+from harness.runtimes.codex.requests import tool_spec
+from harness.runtimes.codex.runner import Runner, ThreadOptions
+from harness.runtimes.codex.server import Supervisor, Upkeep
+from harness.runtimes.codex.switchboard import Switchboard
+from harness.runtimes.contract import Run
+from harness.runtimes.tools import Tool
+from protocol.messages import MAX_INPUT_CHARS
+from protocol.tasks import background
+
+if TYPE_CHECKING:
+    from protocol.cassettes import Player, Recorder
+
+_SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
+_REMOTE_OUTAGE_S = 60
+
+
+class CodexRuntime:
+    """Starts Codex, or with `url` connects to one that runs already.
+
+    A setting that is `None` is left to the user's own Codex configuration. `config` holds further
+    keys of that configuration. With `guard`, no tool starts while a steer is waiting.
+    `on_notification` gets every notification as it arrives, and must not block.
+    """
+
+    max_input_chars = MAX_INPUT_CHARS
+
+    def __init__(
+        self,
+        *,
+        binary: PathLike | None = None,
+        home: PathLike | None = None,
+        cwd: PathLike | None = None,
+        model: str | None = None,
+        sandbox: str | None = None,
+        approval_policy: str | Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+        url: str | None = None,
+        token: str | None = None,
+        guard: bool = False,
+        record: "PathLike | Recorder | None" = None,
+        replay: "PathLike | Player | None" = None,
+        on_notification: Callable[[protocol.Notification], object] | None = None,
+        request_timeout_s: float = 30,
+        interrupt_timeout_s: float = 10,
+        restart_wait_s: float = 120,
+        probe_s: float = 15,
+        idle_s: float = 600,
+    ) -> None:
+        if sandbox not in (None, *_SANDBOXES):
+            raise ConfigError(f"unknown sandbox {sandbox!r}; choose {', '.join(_SANDBOXES)}")
+        if guard and any("hooks" in key.split(".")[:2] for key in config or ()):
+            raise ConfigError(
+                "with guard, set hooks in Codex's own files: config would replace ours"
+            )
+        folder = (
+            Path(cwd) if url and cwd else None if url else Path(cwd or "").expanduser().resolve()
+        )
+        self._launcher = Launcher(binary, home, folder, url, token, record, replay)
+        self._guard = guard
+        self._options = {
+            "cwd": str(folder) if folder else None,
+            "model": model,
+            "sandbox": sandbox,
+            "approvalPolicy": approval_policy,
+        }
+        self._config = dict(config or {})
+        self._on_notification = on_notification
+        self._request_timeout_s = request_timeout_s
+        self._interrupt_timeout_s = interrupt_timeout_s
+        # Upkeep happens at times that no replay could reproduce.
+        self._upkeep = Upkeep(
+            probe_s=None if replay else probe_s,
+            idle_s=None if record or replay else idle_s,
+            restart_wait_s=restart_wait_s,
+            outage_s=_REMOTE_OUTAGE_S if url and not replay else 0,
+        )
+        self._runner: Runner | None = None
+
+    @property
+    def restarts(self) -> int:
+        """How often Codex has been started, or connected to, again."""
+        return self._runner.supervisor.restarts if self._runner else 0
+
+    async def request(self, method: str, params: Any = None) -> Any:
+        """Call any method of the running app-server, such as `account/read`."""
+        link = await self._open_runner().supervisor.link()
+        return await link.client.request(method, params)
+
+    async def run(self, run: Run) -> Ending:
+        return await self._open_runner().run(run)
+
+    @asynccontextmanager
+    async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
+        launcher = self._launcher
+        if self._guard and launcher.url:
+            raise StartupError("the tool guard cannot be installed on a remote Codex")
+        if launcher.local and launcher.cwd and not launcher.cwd.is_dir():
+            raise StartupError(f"the working folder {launcher.cwd} does not exist")
+        launcher.prepare()
+        board = Switchboard(tools, self._guard, self._on_notification)
+        options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
+        async with AsyncExitStack() as stack:
+            guard = None
+            if self._guard and launcher.local:
+                guard = await stack.enter_async_context(open_guard(board.must_skip))
+            supervisor = board.supervisor = Supervisor(
+                lambda: self._connect(board, guard, options), launcher.is_final, self._upkeep
+            )
+            folder = launcher.cwd if launcher.local else None
+            tasks = await stack.enter_async_context(background())
+            try:
+                await tasks.start(supervisor.run)
+            except protocol.CodexError as error:
+                raise StartupError(str(error)) from error
+            self._runner = Runner(supervisor, board, options, folder, self._interrupt_timeout_s)
+            try:
+                yield
+            finally:
+                self._runner = None
+        launcher.finish()
+
+    @asynccontextmanager
+    async def _connect(
+        self, board: Switchboard, guard: Guard | None, options: ThreadOptions
+    ) -> AsyncIterator[protocol.CodexClient]:
+        async with protocol.connect(
+            self._launcher.connection(guard.args if guard else ()),
+            on_notification=board.hear,
+            on_request=board.answer,
+            timeout_s=self._request_timeout_s,
+        ) as client:
+            if guard and self._launcher.cwd:
+                options.config = self._config | await guard.trust(client, self._launcher.cwd)
+            yield client
+
+    def _open_runner(self) -> Runner:
+        if self._runner is None:
+            raise HarnessClosed("the runtime is not open")
+        return self._runner

@@ -1,0 +1,298 @@
+"""One run on one thread: starts its turn, follows it, steers it and stops it."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+import protocol
+from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
+from harness.runtimes.codex import history, stopping
+from harness.runtimes.codex.items import is_tool
+from harness.runtimes.codex.narrator import Narrator
+from harness.runtimes.codex.server import Link
+from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
+from protocol import ImageInput, TextInput, messages
+from protocol.tasks import background
+
+_ECHO_WAIT_S = 2
+_COMMANDS_WAIT_S = 2
+_BUSY_RETRY_S = 0.5
+_MAX_EARLY_EVENTS = 100_000
+_BLOCKING = ("usageLimitExceeded", "unauthorized")
+
+
+class Ignored(Exception):
+    """The turn did not end when it was told to."""
+
+
+class Turn:
+    def __init__(self, run: Run, interrupt_timeout_s: float) -> None:
+        self.run = run
+        self.narrator = Narrator(run)
+        self.link: Link | None = None
+        self.thread = ""
+        self.id: str | None = None
+        """`None` while events cannot be attributed yet. They wait in `_early`."""
+        self.requests: set[int | str] = set()
+        """The server's requests that are being answered."""
+        self._interrupt_timeout_s = interrupt_timeout_s
+        self._early: deque[messages.ThreadEvent] = deque(maxlen=_MAX_EARLY_EVENTS)
+        self._adopts_id = self._steerable = self._echoed = False
+        self._interrupt_id: str | None = None
+        self._result: Ending | Exception | None = None
+        self._moved = anyio.Event()
+
+    def attach(self, link: Link, thread: str) -> None:
+        """Begin to hear a connection. Whatever an earlier one left undecided is dropped."""
+        self.detach()
+        self.link, self.thread = link, thread
+
+    def detach(self) -> None:
+        self._withdraw_requests()
+        self.link = self.id = self._result = None
+        self._adopts_id = False
+        self._early.clear()
+
+    def hear(self, event: messages.ThreadEvent) -> None:
+        if isinstance(event, messages.TurnStarted):
+            # A review has two ids. This one is good for an interrupt, and for nothing else.
+            self._interrupt_id = event.turn.id
+            if self._adopts_id and self.id is None:
+                self._identify(event.turn.id)
+            self._offer_steering()
+        elif self.id is None:
+            self._early.append(event)
+        elif isinstance(event, messages.TurnCompleted):
+            if event.turn.id == self.id:
+                self._settle(_ending(event.turn))
+        elif getattr(event, "turn_id", None) == self.id:
+            # Not an earlier turn's: its commands complete under its own id, at any time.
+            if isinstance(event, messages.TextDelta):
+                return self.narrator.text(event.delta)
+            self.narrator.tell(event)
+            if isinstance(event, messages.ItemCompleted):
+                self._echoed = True
+                self._offer_steering()
+        return self._wake()
+
+    async def begin(self) -> Ending:
+        """Raises a `CodexError` if the turn's fate is unknown, and `Ignored`."""
+        self._adopts_id = self.run.kind is not RunKind.REVIEW
+        async with background() as tasks:
+            tasks.start_soon(self._start)
+            return await self._follow()
+
+    async def pick_up(self, reason: str) -> Ending:
+        """Find out what happened while we were away, and follow the turn if it has survived."""
+        assert self.link
+        client, run = self.link.client, self.run
+        active = (await client.read_thread(self.thread)).status.type == "active"
+        items = await history.read_back(client, self.thread, run.pending())
+        last = await client.last_turn(self.thread) if active or items else None
+        for item in filter(is_tool, items):
+            if item.status != "inProgress":
+                self.narrator.completed(item)
+        self.narrator.forget_held()
+        ending = _ending(last) if last and not active else None
+        completed = ending is not None and ending.status is End.COMPLETED
+        history.retell(run, items, turn_completed=completed)
+        if active and last:
+            self._resume_hearing(last.id, items)
+            return await self._follow()
+        history.report_missing(run, items)
+        self.narrator.finish(completed=False)
+        if run.stopping:
+            await self._end_work()
+        return (
+            ending if ending and ending.status is not End.INTERRUPTED else Ending(End.LOST, reason)
+        )
+
+    def _resume_hearing(self, turn_id: str, stored: Sequence[messages.Item]) -> None:
+        """Events that came while the history was read may repeat the end of it."""
+        known, early = {item.id for item in stored}, self._early
+        repeats = (
+            place
+            for place, event in enumerate(early, 1)
+            if isinstance(event, messages.ItemCompleted) and event.item.id in known
+        )
+        for _ in range(max(repeats, default=0)):
+            early.popleft()
+        if stored and stored[-1].type == "agentMessage" and not stored[-1].phase:
+            self.narrator.completed(stored[-1])
+        self._echoed, self._interrupt_id = True, self._interrupt_id or turn_id
+        self._identify(turn_id)
+        self._offer_steering()
+
+    async def _start(self) -> None:
+        assert self.link
+        try:
+            while not await self._request_start(self.link.client):
+                await anyio.sleep(_BUSY_RETRY_S)
+                if self.run.stopping:
+                    return self._settle(Ending(End.INTERRUPTED))
+        except (protocol.InputTooLarge, protocol.InvalidRequest) as error:
+            self._settle(Ending(End.INVALID, str(error)))
+        except protocol.CodexError as error:
+            refused = isinstance(error, protocol.RpcError)
+            if refused and not isinstance(error, protocol.ThreadNotLoaded):
+                self._settle(Ending(End.FAILED, f"Codex did not start the run: {error}"))
+            elif self.id is None:
+                self._settle(error)
+        return None
+
+    async def _request_start(self, client: protocol.CodexClient) -> bool:
+        """False if the request was not taken, and may be made again."""
+        run, delivery = self.run, self.run.input
+        try:
+            if run.kind is RunKind.COMPACT:
+                await client.compact_thread(self.thread)
+                return True
+            if delivery and run.kind is RunKind.REVIEW:
+                turn = await client.start_review(self.thread, delivery.parts[0].text)
+            else:
+                client_id = delivery.id if delivery else None
+                turn = await client.start_turn(self.thread, _input(delivery), client_id=client_id)
+        except (protocol.NotSteerable, protocol.Overloaded):
+            return False
+        if self.id is None:
+            self._identify(turn.id)
+            self._offer_steering()
+        return True
+
+    def _identify(self, turn_id: str) -> None:
+        self.id = turn_id
+        if self.run.input and self.run.kind is not RunKind.TURN:
+            self.run.entered(self.run.input.id)
+        while self._early:
+            self.hear(self._early.popleft())
+        self._wake()
+
+    def _offer_steering(self) -> None:
+        if self.id and (self._interrupt_id or self._echoed) and not self._steerable:
+            self._steerable = True
+            self.run.accept_steers(self._steer)
+
+    async def _steer(self, delivery: Delivery) -> None:
+        while not (self.link and self.id) or self.link.client.connection.failure:
+            await self._moved.wait()
+        link = self.link
+        try:
+            if self._result:
+                raise SteerRefused(Fallback.TURN_ENDED)
+            await link.client.steer_turn(
+                self.thread, self.id, _input(delivery), client_id=delivery.id
+            )
+        except protocol.NotSteerable as error:
+            known = error.kind in (Fallback.REVIEW, Fallback.COMPACT)
+            raise SteerRefused(Fallback(error.kind) if known else Fallback.REFUSED) from error
+        except (protocol.NoActiveTurn, protocol.WrongTurn) as error:
+            raise SteerRefused(Fallback.TURN_ENDED) from error
+        except (protocol.InputTooLarge, protocol.InvalidRequest) as error:
+            raise InvalidDelivery(str(error)) from error
+        except protocol.RpcError as error:
+            raise SteerRefused(Fallback.REFUSED) from error
+        except protocol.CodexError:
+            # Codex may have it, and would double it. Its echo or the turn's end will tell.
+            link.suspect.set()
+            await anyio.sleep_forever()
+
+    async def _follow(self) -> Ending:
+        assert self.link
+        async with background() as tasks:
+            tasks.start_soon(self._watch_connection, self.link)
+            tasks.start_soon(self._stop_on_request, self.link)
+            while self._result is None:
+                await self._moved.wait()
+        if isinstance(self._result, Exception):
+            raise self._result
+        ending = self._result
+        self.link.proven = True
+        if self.run.stopping or ending.status is End.INTERRUPTED:
+            await self._end_work()
+        elif self.narrator.open_tools:
+            self.link.lingering.setdefault(self.thread, set()).update(self.narrator.open_tools)
+        return ending
+
+    async def _watch_connection(self, link: Link) -> None:
+        self._settle(await link.client.connection.wait_closed())
+
+    async def _stop_on_request(self, link: Link) -> None:
+        await self.run.wait_stopping()
+        self._withdraw_requests()
+        # Interrupted before its echo, the opening message may or may not be in the history.
+        with anyio.move_on_after(_ECHO_WAIT_S):
+            needs_echo = self.run.input and self.run.kind is not RunKind.COMPACT
+            while not (self._interrupt_id and (self._echoed or not needs_echo)):
+                await self._moved.wait()
+        with anyio.move_on_after(self._interrupt_timeout_s):
+            await stopping.interrupt(link, self.thread, lambda: self._interrupt_id or self.id)
+            await anyio.sleep_forever()
+        self._settle(Ignored())
+
+    async def _end_work(self) -> None:
+        """A command that was just being started is not listed yet, so ask until all have ended."""
+        assert self.link
+        for subagent in self.narrator.subagents:
+            await stopping.end_subagent(self.link, subagent)
+        with suppress(protocol.RpcError):
+            await stopping.end_commands(self.link, self.thread)
+            deadline = anyio.current_time() + _COMMANDS_WAIT_S
+            while self._commands_run() and anyio.current_time() < deadline:
+                with anyio.move_on_after(0.25) as wait:
+                    while self._commands_run():
+                        await self._moved.wait()
+                if wait.cancelled_caught:
+                    await stopping.end_commands(self.link, self.thread)
+
+    def _commands_run(self) -> bool:
+        """A review's commands end with it, and so do those of a server that died."""
+        running = any(item.process_id for item in self.narrator.open_tools.values())
+        return running and self.id is not None and self.run.kind is not RunKind.REVIEW
+
+    def _withdraw_requests(self) -> None:
+        for request_id in self.requests:
+            assert self.link
+            self.link.client.connection.withdraw(request_id)
+        self.requests.clear()
+
+    def _settle(self, result: Ending | Exception) -> None:
+        if self._result is not None:
+            return
+        self._result = result
+        if isinstance(result, Ending):
+            completed = result.status is End.COMPLETED
+            if completed and self.run.kind in (RunKind.REVIEW, RunKind.COMPACT):
+                self.run.seen()
+            self.narrator.finish(completed=completed)
+        self._wake()
+
+    def _wake(self) -> None:
+        self._moved.set()
+        self._moved = anyio.Event()
+
+
+def _input(delivery: Delivery | None) -> list[TextInput | ImageInput]:
+    inputs: list[TextInput | ImageInput] = []
+    for part in delivery.parts if delivery else ():
+        inputs += [TextInput(part.text)] if part.text else []
+        inputs += map(ImageInput, part.images)
+    return inputs
+
+
+def _ending(turn: messages.Turn) -> Ending:
+    if turn.status in ("interrupted", "inProgress"):
+        return Ending(End.INTERRUPTED)
+    if turn.error is None and turn.status != "failed":
+        return Ending(End.COMPLETED)
+    error = turn.error or messages.TurnError("the turn failed")
+    return Ending(End.BLOCKED if _blocks(error.codex_error_info) else End.FAILED, error.message)
+
+
+def _blocks(info: Any) -> bool:
+    """A failed login with an API key is reported as a failed connection with status 401."""
+    if isinstance(info, dict):
+        return any(isinstance(v, dict) and v.get("httpStatusCode") == 401 for v in info.values())
+    return info in _BLOCKING
