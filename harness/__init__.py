@@ -1,1 +1,52 @@
-"""Midturn."""
+"""Plug Codex into a chat gateway, and give every message one true outcome."""
+
+from harness.agent import Harness
+from harness.errors import (
+    ConfigError,
+    EventsMissed,
+    HarnessClosed,
+    MidturnError,
+    StartupError,
+    StoreError,
+    UnknownRequest,
+)
+from harness.events import Event
+from harness.lanes import Lane
+from harness.queue.model import Fallback, Priority, Route, State, Via
+from harness.queue.settings import Drop, Mode, QueueSettings
+from harness.receipts import Receipt
+from harness.run import current_session
+from harness.runtimes.codex import CodexRuntime
+from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
+from harness.runtimes.tools import Tool
+from harness.status import Status, StopReport
+
+__all__ = [
+    "ChatModel",
+    "CodexRuntime",
+    "ConfigError",
+    "Drop",
+    "Event",
+    "EventsMissed",
+    "Fallback",
+    "Harness",
+    "HarnessClosed",
+    "Lane",
+    "LoopRuntime",
+    "MidturnError",
+    "Mode",
+    "Priority",
+    "QueueSettings",
+    "Receipt",
+    "ResponsesModel",
+    "Route",
+    "StartupError",
+    "State",
+    "Status",
+    "StopReport",
+    "StoreError",
+    "Tool",
+    "UnknownRequest",
+    "Via",
+    "current_session",
+]

@@ -1,0 +1,117 @@
+"""A caller's view of one message."""
+
+from typing import Self
+
+import anyio
+
+from harness.errors import MidturnError
+from harness.events import ReceiptChanged
+from harness.queue.entry import Entry, Message
+from harness.queue.model import Fallback, State, Via
+
+PREVIEW_CHARS = 1000
+
+
+class Receipt:
+    """Follows a message to its outcome. It never shows a state that a crash could take back."""
+
+    __slots__ = ("_error", "_latest", "_settled")
+
+    def __init__(self, latest: ReceiptChanged) -> None:
+        self._latest = latest
+        self._settled: anyio.Event | None = None
+        self._error: MidturnError | None = None
+
+    @property
+    def id(self) -> str:
+        return self._latest.id
+
+    @property
+    def session(self) -> str:
+        return self._latest.session
+
+    @property
+    def state(self) -> State:
+        return self._latest.state
+
+    @property
+    def via(self) -> Via | None:
+        return self._latest.via
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """Why it did not steer, when it was meant to."""
+        return self._latest.fallback
+
+    @property
+    def reason(self) -> str | None:
+        """Why it was not answered, in words."""
+        return self._latest.reason
+
+    @property
+    def code(self) -> str | None:
+        """The same, for programs: `queue_full`, `too_large`, `stopped` and so on."""
+        return self._latest.code
+
+    @property
+    def reply(self) -> str | None:
+        return self._latest.reply
+
+    @property
+    def in_history(self) -> bool:
+        """Whether later runs will read it."""
+        return self._latest.in_history
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether it was sent again after a crash: the only way that it can stand there twice."""
+        return self._latest.redelivered
+
+    def snapshot(self) -> ReceiptChanged:
+        """The receipt as it stands, in the form of its latest event."""
+        return self._latest
+
+    async def wait(self) -> Self:
+        """Wait for the outcome.
+
+        Raises `HarnessClosed` if the harness closes and keeps the message for its next start, and
+        `StoreError` if the store fails first.
+        """
+        if not (self.state.final or self._error):
+            self._settled = self._settled or anyio.Event()
+            await self._settled.wait()
+        if self._error:
+            raise self._error
+        return self
+
+    def __repr__(self) -> str:
+        detail = self.reason or self.fallback or self.via
+        return f"<Receipt {self.id} {self.state}{f' ({detail})' if detail else ''}>"
+
+    def _update(self, latest: ReceiptChanged, error: MidturnError | None = None) -> None:
+        self._latest, self._error = latest, error
+        if self._settled and (error or latest.state.final):
+            self._settled.set()
+
+
+def describe(entry: Entry) -> ReceiptChanged:
+    message, reason = entry.message, entry.reason
+    return ReceiptChanged(
+        session=message.session,
+        id=message.id,
+        state=entry.state,
+        via=entry.via,
+        fallback=entry.fallback,
+        code=reason.code if reason else None,
+        reason=reason.text if reason else None,
+        reply=entry.reply if entry.outcome else None,
+        in_history=entry.in_history,
+        redelivered=entry.redelivered,
+        preview=preview(message),
+        sender=message.sender,
+        route=message.route,
+    )
+
+
+def preview(message: Message) -> str:
+    return message.text[:PREVIEW_CHARS]
