@@ -47,7 +47,11 @@ class Pared(Struct, tag="pared"):
     spared: tuple[str, ...]
 
 
-Entry: TypeAlias = Message | Withdrawn | Pared
+class Stopped(Struct, tag="stopped"):
+    """A run was stopped here."""
+
+
+Entry: TypeAlias = Message | Withdrawn | Pared | Stopped
 
 
 class _Record(Struct):
@@ -87,6 +91,8 @@ class History:
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
         self.messages: list[Message] = []
+        self.stopped = False
+        """The last thing that happened is that a run was stopped."""
 
     @classmethod
     async def load(cls, transcript: Transcript) -> Self:
@@ -128,7 +134,10 @@ class History:
         ]
 
     def _apply(self, entry: Entry) -> None:
+        self.stopped = isinstance(entry, Stopped)
         match entry:
+            case Stopped():
+                pass
             case Withdrawn():
                 self.messages = [
                     message

@@ -13,16 +13,13 @@ from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.contract import Run
 from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
 from harness.runtimes.loop.compaction import compact
-from harness.runtimes.loop.history import History, note, storable
+from harness.runtimes.loop.history import History, Stopped, storable
 from harness.runtimes.loop.model import Model, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.tools import Tool
 from protocol.tasks import background
 
 logger = logging.getLogger(__name__)
-
-# Without this, the next run would read the stopped request as one that still stands.
-STOPPED = "<turn_aborted>The work above was stopped. Take it up again only if asked.</turn_aborted>"
 
 
 class LoopRuntime:
@@ -87,7 +84,7 @@ class LoopRuntime:
             if not run.stopping:
                 ending = await self._play(run, history)
         if ending is None and len(history.messages) > length:
-            history.add(note(STOPPED))
+            history.add(Stopped())
         return ending or Ending(End.INTERRUPTED)
 
     async def _play(self, run: Run, history: History) -> Ending:
@@ -119,13 +116,17 @@ async def _cancel_on_stop(run: Run, scope: anyio.CancelScope) -> None:
 
 
 def _recover(run: Run, history: History) -> Ending:
-    """Loading has paired the calls. `seen` covers all that has entered, so those go first."""
+    """Loading has paired the calls. What is left is to say where each delivery stands."""
     answered = history.deliveries()
-    for delivery_id in sorted(run.pending(), key=lambda each: not answered.get(each)):
-        if delivery_id not in answered:
+    entered = []
+    for delivery_id in run.pending():
+        if delivery_id in answered:
+            run.entered(delivery_id)
+            entered.append(delivery_id)
+        else:
             run.missing(delivery_id)
-            continue
-        run.entered(delivery_id)
-        if answered[delivery_id]:
-            run.seen()
-    return Ending(End.LOST, "The host stopped during the run.")
+    # `seen` speaks for all of them. If the last is unanswered, what is known of the earlier ones
+    # was stored before it was.
+    if entered and all(answered[each] for each in entered):
+        run.seen()
+    return Ending(End.LOST, "the host stopped during the run")

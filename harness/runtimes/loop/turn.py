@@ -26,6 +26,8 @@ _REVIEW = (
     "Review the work done so far, and change nothing. Report each fault that you find, the most "
     "serious first, with where it is and why it matters. If you find none, say so."
 )
+# Without this, the next run would read the stopped request as one that still stands.
+_STOPPED = "<turn_aborted>The work above was stopped. Resume it only if asked.</turn_aborted>"
 _CUT_SHORT = "Not run: your message was cut short, so the arguments may be incomplete."
 _PARED = {
     Cut.UNANSWERED_IMAGES: "an earlier message's images",
@@ -51,11 +53,14 @@ class Turn:
         self._history = history
         self._request = request
         self._steerable = run.kind is RunKind.TURN
-        self._unseen: list[str] = []
-        """The deliveries that entered in this run since the model last produced output."""
+        answered = history.deliveries()
+        self._unseen = [each for each in run.pending() if answered.get(each) is False]
+        """The deliveries that wait in the history for the model's next output."""
 
     async def play(self) -> Ending:
         run = self._run
+        if self._history.stopped and not self._unseen:
+            self._history.add(note(_STOPPED))
         if opening := run.input:
             if run.kind is RunKind.REVIEW:
                 opening = replace(opening, parts=(Part(_REVIEW), *opening.parts))
@@ -65,17 +70,20 @@ class Turn:
         except ModelError as error:
             if not (opening and opening.id in self._unseen and _blames_input(error)):
                 raise
-            self._withdraw()
+            self._withdraw([opening.id])
             return Ending(End.INVALID, explain(error))
 
     async def _loop(self) -> Ending:
         limit = self._agent.max_steps
-        working = True
+        # Whether the model owes an answer to anything but a steer.
+        working = self._run.input is not None or not self._unseen
         for step in range(limit):
-            steered = step > 0 and await self._boundary(working=working)
-            if not (working or steered):
-                break
-            message = await self._ask(steered=steered, working=working)
+            if step and not await self._take() and not working:
+                working = await self._follow_up()
+                # A steer may have come while the hook ran.
+                if not (working or await self._take()):
+                    break
+            message = await self._ask(working=working)
             if message is None:
                 break
             await self._act(message)
@@ -84,16 +92,12 @@ class Turn:
             return Ending(End.FAILED, f"The run reached max_steps: {limit} model calls.")
         return Ending(End.COMPLETED)
 
-    async def _boundary(self, *, working: bool) -> bool:
-        """Let in the waiting steers or, at the end, the hook's text. Did anything enter?"""
-        if await self._take():
-            return True
-        if working or self._run.kind is not RunKind.TURN or not self._agent.follow_up:
-            return False
-        if text := await self._agent.follow_up(self._run.session):
+    async def _follow_up(self) -> bool:
+        hook = self._agent.follow_up
+        if hook and self._run.kind is RunKind.TURN and (text := await hook(self._run.session)):
             self._history.add(note(text))
             return True
-        return await self._take()  # One may have come while the hook ran.
+        return False
 
     async def _take(self) -> bool:
         await unless_stopping(self._run)
@@ -107,25 +111,26 @@ class Turn:
         self._run.entered(delivery.id)
         self._unseen.append(delivery.id)
 
-    def _withdraw(self) -> None:
-        self._history.add(Withdrawn(tuple(self._unseen)))
-        for delivery_id in self._unseen:
+    def _withdraw(self, deliveries: Sequence[str]) -> None:
+        self._history.add(Withdrawn(tuple(deliveries)))
+        for delivery_id in deliveries:
+            self._unseen.remove(delivery_id)
             self._run.missing(delivery_id)
-        self._unseen.clear()
 
-    async def _ask(self, *, steered: bool, working: bool) -> AssistantMessage | None:
+    async def _ask(self, *, working: bool) -> AssistantMessage | None:
         """Call the model. `None` if a steer was all there was to answer, and it was withdrawn.
 
         A steer that the provider will not take must not end the work that it joined. It goes back
         to the queue, to be judged as a run of its own, and no later steer may overtake it.
         """
-        if steered and self._unseen:
+        opening = self._run.input.id if self._run.input else None
+        if steers := [each for each in self._unseen if each != opening]:
             try:
                 return await self._call(self._history.messages)
             except ModelError as error:
                 if not (self._unseen and _blames_input(error)):
                     raise
-            self._withdraw()
+            self._withdraw(steers)
             self._steerable = False
             if not working:
                 return None
@@ -138,8 +143,7 @@ class Turn:
 
     async def _call_with_less(self, rejection: ModelError) -> AssistantMessage | None:
         """Offer less and less of what came before. Only a cut that helps is kept."""
-        answered = self._history.deliveries()
-        spared = tuple(each for each in self._run.pending() if answered.get(each) is False)
+        spared = tuple(self._unseen)
         offered = self._history.messages
         for cut in Cut:
             if (fewer := self._history.pared(cut, spared)) == offered:
