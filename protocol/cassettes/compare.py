@@ -1,0 +1,84 @@
+"""Where a frame differs from the recorded one, and how to say so."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from protocol.cassettes.scrub import SECRET
+
+ABSENT: Any = object()
+_FRAME_CHARS = 600
+_VALUE_CHARS = 120
+_FIELDS_SHOWN = 5
+# Upgrading the client must not spoil its cassettes.
+_NEVER_COMPARED = {"params.clientInfo.version"}
+
+
+@dataclass(frozen=True)
+class Difference:
+    field: str
+    expected: Any
+    actual: Any
+
+    def __str__(self) -> str:
+        expected, actual = self.expected, self.actual
+        if isinstance(expected, str) and isinstance(actual, str):
+            pairs = enumerate(zip_longest(expected, actual))
+            skip = next((at for at, (old, new) in pairs if old != new), 0) - _VALUE_CHARS // 4
+            if skip > 0 and max(len(expected), len(actual)) > _VALUE_CHARS - 2:
+                expected, actual = f"...{expected[skip:]}", f"...{actual[skip:]}"
+        return (
+            f"{show(self.field, _VALUE_CHARS)[1:].removesuffix(chr(34))}: "
+            f"expected {show(expected, _VALUE_CHARS)}, got {show(actual, _VALUE_CHARS)}"
+        )
+
+
+def differences(
+    expected: Any, actual: Any, scrub: Callable[[str], str], field: str = ""
+) -> Iterator[Difference]:
+    """`actual` has been through `scrub`, which may hide more here than it did when recording."""
+    if field in _NEVER_COMPARED:
+        return
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        for key in expected | actual:
+            pair = expected.get(key, ABSENT), actual.get(key, ABSENT)
+            yield from differences(*pair, scrub, f"{field}.{key}" if field else key)
+    elif isinstance(expected, list) and isinstance(actual, list):
+        for index, (old, new) in enumerate(zip_longest(expected, actual, fillvalue=ABSENT)):
+            yield from differences(old, new, scrub, f"{field}[{index}]")
+    elif isinstance(expected, str) and isinstance(actual, str):
+        if not _fits(expected, actual) and not _fits(scrub(expected), actual):
+            yield Difference(field, expected, actual)
+    elif expected != actual or isinstance(expected, bool) != isinstance(actual, bool):
+        yield Difference(field, expected, actual)
+
+
+def _fits(expected: str, actual: str) -> bool:
+    """Equality, where `<secret>` stands for any text."""
+    if SECRET not in expected:
+        return expected == actual
+    first, *middle, last = expected.split(SECRET)
+    at = len(first)
+    for part in middle:
+        if (found := actual.find(part, at)) < 0:
+            return False
+        at = found + len(part)
+    return actual.startswith(first) and actual.endswith(last, at)
+
+
+def show(value: Any, limit_chars: int = _FRAME_CHARS) -> str:
+    """JSON on one line, cut short, with nothing in it that a terminal would act on."""
+    if value is ABSENT:
+        return "nothing"
+    text = json.dumps(value, ensure_ascii=False)
+    text = text if len(text) <= limit_chars else f"{text[:limit_chars]}..."
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def explain(expected: Any, actual: Any, found: list[Difference]) -> str:
+    # Two frames with different methods differ in nearly every other field as well.
+    found = [one for one in found if one.field == "method"] or found
+    lines = [f"  expected: {show(expected)}", f"  actual:   {show(actual)}"]
+    return "\n".join([*lines, *(f"  differs:  {one}" for one in found[:_FIELDS_SHOWN])])

@@ -1,0 +1,11 @@
+"""What recording and replay raise."""
+
+from protocol.errors import CodexError
+
+
+class CassetteError(CodexError):
+    """A cassette cannot be read or written. For a damaged one, the message names the line."""
+
+
+class ReplayMismatch(CassetteError):
+    """The client did not do what the cassette recorded: it sent another frame, or left some out."""

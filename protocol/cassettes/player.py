@@ -1,0 +1,230 @@
+"""Plays a cassette as a transport. This adds the clock; `playback` has the rules."""
+
+import math
+import os
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+import msgspec
+
+from protocol.cassettes.compare import show
+from protocol.cassettes.errors import ReplayMismatch
+from protocol.cassettes.format import load
+from protocol.cassettes.frames import Frame, decode, is_request, thread_of
+from protocol.cassettes.playback import Playback
+from protocol.cassettes.scrub import Filter, Paths, Scrubber
+from protocol.cassettes.take import Sent
+from protocol.cassettes.tracks import Step
+from protocol.errors import ConnectionClosed
+from protocol.transports.base import Transport
+
+_LOOSEN_AFTER_S = 1.0
+_AFTER_REPLY_S = 0.001
+
+
+@dataclass(frozen=True)
+class _Released:
+    due_s: float
+    frame: Frame
+    step: Step | None = None
+
+
+class Player:
+    """Stands in for the Codex that the cassette at `path` recorded. Raises `CassetteError`.
+
+    With `speed=None` recorded pauses take no time; `1` is real time, and `2` twice as fast.
+    `filters` and `paths` are as for `Recorder`. A client that keeps a turn or a request waiting for
+    a recorded frame has `patience_s` longer to send it than it took when it was recorded.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        speed: float | None = None,
+        filters: Iterable[Filter] = (),
+        paths: Paths | None = None,
+        patience_s: float = 5,
+    ) -> None:
+        if speed is not None and not speed > 0:
+            raise ValueError(f"speed must be above 0, not {speed}")
+        if not patience_s > 0:
+            raise ValueError(f"patience_s must be above 0, not {patience_s}")
+        self.path = Path(path)
+        cassette = load(path)
+        self._speed = speed
+        self._patience_s = patience_s
+        self._ignore = cassette.header.ignore
+        self._recorded = max((entry.connection for entry in cassette.entries.values()), default=1)
+        self._scrubber = Scrubber(filters, paths)
+        self._playback = Playback(cassette, self._scrubber, str(self.path))
+        self._lines: dict[int, _Line] = defaultdict(lambda: _Line(self))
+        self._opened = 0
+        self._failure: ReplayMismatch | None = None
+        self._busy_until_s = -math.inf
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Transport]:
+        """The next recorded connection. Its `send` and `receive` raise `ReplayMismatch`."""
+        if self._opened >= self._recorded:
+            self._fail(f"{self.path}: the client connects again, which was not recorded")
+        self._check()
+        self._opened += 1
+        line = self._lines[self._opened]
+        line.number = self._opened
+        self._advance()
+        try:
+            yield line
+        finally:
+            line.closed = "the replayed connection was closed"
+            self._playback.end(line.number)
+            self._advance()
+
+    def finish(self) -> None:
+        """Raise `ReplayMismatch` if there was one, or if frames are left unplayed."""
+        self._check()
+        left = self._playback.unplayed()
+        if self._speed:
+            # A client may leave before news that it does not wait for, such as a thread's status.
+            late = (one.step for line in self._lines.values() for one in line.inbox if one.step)
+            left += [step for step in late if step.method == "turn/completed"]
+        if left:
+            first = min(left, key=lambda step: (not step.from_client, step.line))
+            count = "1 frame was" if len(left) == 1 else f"{len(left)} frames were"
+            raise ReplayMismatch(
+                f"{self.path}, line {first.line}: {count} left unplayed\n"
+                f"  expected: {show(first.frame)}\n  actual:   the client left"
+            )
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _fail(self, message: str) -> None:
+        self._failure = self._failure or ReplayMismatch(message)
+        self._wake()
+
+    def _wake(self) -> None:
+        for line in self._lines.values():
+            if line.changed:
+                line.changed.set()
+
+    def _accept(self, connection: int, frame: Frame, method: str) -> None:
+        try:
+            self._playback.accept(Sent(connection, frame, self._scrubber.frame(frame, method)))
+        except ReplayMismatch as mismatch:
+            self._fail(str(mismatch))
+        self._check()
+        self._advance()
+
+    def _advance(self) -> None:
+        self._busy_until_s = max(self._busy_until_s, anyio.current_time())
+        for step, frame in self._playback.release():
+            if self._speed:
+                self._busy_until_s += step.pause_ms / 1000 / self._speed
+            released = _Released(self._busy_until_s, frame, step)
+            self._lines[step.entry.connection].inbox.append(released)
+        self._wake()
+
+    def _watch_silence(self, waiting: bool) -> float:
+        """Act on a client that is late with a frame. Returns when to look again."""
+        step = self._playback.awaited()
+        if step is None or not waiting:
+            return math.inf
+        loose = self._playback.loose
+        allowed_s = step.pause_ms / 1000 + (self._patience_s if loose else _LOOSEN_AFTER_S)
+        deadline_s = self._busy_until_s + allowed_s
+        if anyio.current_time() < deadline_s:
+            return deadline_s
+        if loose:
+            self._fail(
+                f"{self.path}, line {step.line}: the client did not send a recorded frame\n"
+                f"  expected: {show(step.frame)}\n  actual:   nothing for {allowed_s:.1f} s"
+            )
+        else:
+            silent_since_s, self._playback.loose = self._busy_until_s, True
+            self._advance()
+            if not any(line.inbox for line in self._lines.values()):
+                self._busy_until_s = silent_since_s
+        return -math.inf
+
+
+class _Line:
+    """One connection."""
+
+    def __init__(self, player: Player) -> None:
+        self.number = 0
+        self.inbox: deque[_Released] = deque()
+        self.closed: str | None = None
+        self.changed: anyio.Event | None = None
+        self._player = player
+        self._requests: set[int | str] = set()
+        self._turns: set[str | None] = set()
+        self._asked: dict[int | str, str] = {}
+        self._replied = False
+
+    async def send(self, frame: bytes) -> None:
+        await anyio.lowlevel.checkpoint()
+        self._check()
+        sent = decode(frame)
+        last = self.inbox[-1].step if self.inbox else None
+        if sent is None or (last and last.entry.closed is not None):
+            return
+        method = sent["method"] if "method" in sent else self._asked.pop(sent["id"], "")
+        if sent.get("method") not in self._player._ignore:
+            if is_request(sent):
+                self._requests.add(sent["id"])
+            self._player._accept(self.number, sent, method)
+        elif "id" in sent:
+            error = {"code": -32600, "message": f"{method} was left out of the cassette"}
+            self.inbox.appendleft(_Released(-math.inf, {"id": sent["id"], "error": error}))
+            self._player._wake()
+
+    async def receive(self) -> Sequence[bytes]:
+        # Whoever made a request gets to act on its reply before the frames that follow it.
+        await anyio.sleep(_AFTER_REPLY_S if self._replied else 0)
+        self._replied = False
+        while True:
+            self._check()
+            if frames := self._due():
+                return frames
+            self._check()
+            if self.inbox:
+                wake_s = self.inbox[0].due_s
+            else:
+                wake_s = self._player._watch_silence(bool(self._requests or self._turns))
+            self.changed = anyio.Event()
+            with anyio.CancelScope(deadline=wake_s):
+                await self.changed.wait()
+
+    def _check(self) -> None:
+        self._player._check()
+        if self.closed is not None:
+            raise ConnectionClosed(self.closed)
+
+    def _due(self) -> list[bytes]:
+        frames: list[bytes] = []
+        now_s = anyio.current_time()
+        while self.inbox and self.inbox[0].due_s <= now_s and not self._replied:
+            step, frame = self.inbox[0].step, self.inbox[0].frame
+            if step and step.entry.closed is not None:
+                if not frames:
+                    self.closed = step.entry.closed
+                break
+            self.inbox.popleft()
+            frames.append(msgspec.json.encode(frame))
+            match frame:
+                case {"method": str(method), "id": request_id}:
+                    self._asked[request_id] = method
+                case {"id": request_id}:
+                    self._requests.discard(request_id)
+                    self._replied = True
+                case {"method": "turn/started"}:
+                    self._turns.add(thread_of(frame))
+                case {"method": "turn/completed"}:
+                    self._turns.discard(thread_of(frame))
+        return frames

@@ -1,0 +1,204 @@
+"""Writes a cassette of whatever passes through a transport."""
+
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Literal
+
+import anyio
+import msgspec
+
+from protocol.cassettes.errors import CassetteError
+from protocol.cassettes.format import Entry, Header
+from protocol.cassettes.frames import Frame, decode, text_at, thread_of
+from protocol.cassettes.scrub import Filter, Paths, Scrubber
+from protocol.errors import ConnectionClosed
+from protocol.messages import ServerInfo
+from protocol.transports.base import Opener, Transport
+
+MAX_HELD_ENTRIES = 50_000
+"""Entries wait in memory behind a text that is still streaming, up to this many."""
+
+
+class Recorder:
+    """Records connections into the cassette at `path`, replacing any file there.
+
+    Each of `filters` is a compiled pattern, whose matches become `<secret>`, or a function from
+    frame to frame. `paths` names folders to scrub, besides the working, home and temporary ones.
+    `ignore` names client methods to leave out, with their replies.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        filters: Iterable[Filter] = (),
+        paths: Paths | None = None,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        self.path = Path(path)
+        self._scrubber = Scrubber(filters, paths)
+        self._ignore = list(ignore)
+        self._connections = 0
+        self._started_s = 0.0
+        self._codex: str | None = None
+        self._has_header = False
+        self._held: deque[tuple[Entry, _Stream | None]] = deque()
+        self._streams: dict[tuple[int, str | None, str | None, str], _Stream] = {}
+
+    @asynccontextmanager
+    async def wrap(self, opener: Opener) -> AsyncIterator[Transport]:
+        """`opener`, recorded as the cassette's next connection. Raises `CassetteError`."""
+        async with opener as transport:
+            if not self._connections:
+                self._started_s = anyio.current_time()
+                self._write(b"", "wb")
+            self._connections += 1
+            number = self._connections
+            try:
+                yield _Tap(self, transport, number)
+            finally:
+                self._codex = self._codex or "unknown"
+                self._end_streams(number)
+                self._flush()
+
+    def _now_ms(self) -> int:
+        return round(1000 * (anyio.current_time() - self._started_s))
+
+    def _add(self, number: int, side: Literal["client", "server"], raw: Frame, method: str) -> None:
+        clean = self._scrubber.frame(raw, method)
+        if side == "client":
+            self._held.append((Entry(self._now_ms(), number, client=clean), None))
+            return
+        if "method" not in raw and not self._codex:
+            self._codex = ServerInfo(text_at(raw, "result", "userAgent") or "").version
+        thread, stream = thread_of(raw), None
+        if "method" in raw and all(text_at(f, "params", "delta") is not None for f in (raw, clean)):
+            key = (number, thread, text_at(raw, "params", "itemId"), method)
+            stream = self._streams.get(key)
+            if stream is None or stream.ended:
+                stream = self._streams[key] = _Stream(raw, self._scrubber)
+            stream.add(raw, clean)
+        elif method in ("item/completed", "turn/completed"):
+            item = text_at(raw, "params", "item", "id")
+            self._end_streams(*((number, thread, item) if item else (number, thread)))
+        self._held.append((Entry(self._now_ms(), number, server=clean), stream))
+
+    def _add_closed(self, number: int, error: ConnectionClosed) -> None:
+        # Codex's log follows the semicolon. It is about this machine, and no part of the protocol.
+        reason = self._scrubber.text(str(error).partition(";")[0])
+        self._held.append((Entry(self._now_ms(), number, closed=reason), None))
+
+    def _end_streams(self, *start: object) -> None:
+        for key in [key for key in self._streams if key[: len(start)] == start]:
+            self._streams.pop(key).end()
+
+    def _flush(self) -> None:
+        """Write all that is final, so that a recording which is killed still leaves a cassette."""
+        ready: list[Header | Entry] = []
+        if not self._has_header:
+            if not self._codex and len(self._held) <= MAX_HELD_ENTRIES:
+                return
+            ready.append(Header(1, self._codex or "unknown", self._ignore))
+            self._has_header = True
+        while self._held:
+            if (stream := self._held[0][1]) and not stream.ended:
+                if len(self._held) <= MAX_HELD_ENTRIES:
+                    break
+                stream.end()
+            ready.append(self._held.popleft()[0])
+        if ready:
+            self._write(msgspec.json.Encoder().encode_lines(ready), "ab")
+
+    def _write(self, data: bytes, mode: Literal["wb", "ab"]) -> None:
+        try:
+            if mode == "wb":
+                self.path = self.path.absolute()
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open(mode) as file:
+                file.write(data)
+        except OSError as error:
+            raise CassetteError(
+                f"cannot write the cassette {self.path}: {error.strerror}"
+            ) from error
+
+
+class _Stream:
+    """The deltas of one text. A secret may be split across them, so it is scrubbed whole."""
+
+    def __init__(self, first: Frame, scrubber: Scrubber) -> None:
+        self.ended = False
+        self._first = first
+        self._scrubber = scrubber
+        self._pieces: list[str] = []
+        self._params: deque[dict[str, str]] = deque()
+
+    def add(self, raw: Frame, clean: Frame) -> None:
+        self._pieces.append(raw["params"]["delta"])
+        self._params.append(clean["params"])
+
+    def end(self) -> None:
+        """Keep the deltas at either end that are right, and merge the others into one."""
+        if self.ended:
+            return
+        self.ended = True
+        joined = self._first | {"params": self._first["params"] | {"delta": "".join(self._pieces)}}
+        whole = text_at(self._scrubber.frame(joined, joined["method"]), "params", "delta") or ""
+        wrong, start, end = self._params, 0, len(whole)
+        while len(wrong) > 1 and whole.startswith(wrong[0]["delta"], start):
+            start += len(wrong.popleft()["delta"])
+        while len(wrong) > 1 and whole.endswith(wrong[-1]["delta"], start, end):
+            end -= len(wrong.pop()["delta"])
+        for params in wrong:
+            params["delta"] = ""
+        wrong[0]["delta"] = whole[start:end]
+
+
+class _Tap:
+    """One connection. The client and Codex get each other's frames untouched."""
+
+    def __init__(self, recorder: Recorder, transport: Transport, number: int) -> None:
+        self.diagnostics = getattr(transport, "diagnostics", str)
+        self._recorder = recorder
+        self._transport = transport
+        self._number = number
+        self._closed = False
+        self._asked: dict[tuple[str, int | str], str] = {}
+
+    async def send(self, frame: bytes) -> None:
+        self._note("client", [frame])
+        with self._noting_closure():
+            await self._transport.send(frame)
+
+    async def receive(self) -> Sequence[bytes]:
+        with self._noting_closure():
+            frames = await self._transport.receive()
+        self._note("server", frames)
+        return frames
+
+    def _note(self, side: Literal["client", "server"], lines: Sequence[bytes]) -> None:
+        if self._closed:
+            return
+        for frame in filter(None, map(decode, lines)):
+            if "method" in frame:
+                asker, method = side, frame["method"]
+                if "id" in frame:
+                    self._asked[side, frame["id"]] = method
+            else:
+                asker = "server" if side == "client" else "client"
+                method = self._asked.pop((asker, frame["id"]), "")
+            if asker == "server" or method not in self._recorder._ignore:
+                self._recorder._add(self._number, side, frame, method)
+        self._recorder._flush()
+
+    @contextmanager
+    def _noting_closure(self) -> Iterator[None]:
+        try:
+            yield
+        except ConnectionClosed as error:
+            if not self._closed:
+                self._closed = True
+                self._recorder._add_closed(self._number, error)
+            raise

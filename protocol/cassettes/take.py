@@ -1,0 +1,183 @@
+"""One track as it is being played, with the ids that this run uses in place of the recorded."""
+
+import re
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from protocol.cassettes.compare import Difference, differences
+from protocol.cassettes.frames import Frame, dig, is_request, text_at
+from protocol.cassettes.scrub import Scrubber
+from protocol.cassettes.tracks import Step, Track
+
+MESSAGE_ID = "clientUserMessageId"
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Aliases:
+    """What the client knows the server's ids as. It is a permutation, so no two ever collide."""
+
+    def __init__(self, other: "Aliases | None" = None) -> None:
+        self.live: dict[Any, Any] = dict(other.live) if other else {}
+        self.recorded: dict[Any, Any] = dict(other.recorded) if other else {}
+
+    def learn(self, recorded: Any, live: Any, key: str = "") -> None:
+        """Pair the ids of a recorded value with those of the one that the client got instead."""
+        if isinstance(recorded, dict) and isinstance(live, dict):
+            for name in recorded:
+                self.learn(recorded[name], live.get(name), name)
+        elif _is_id(key, recorded) and _is_id(key, live):
+            old, other = self.live.get(recorded, recorded), self.recorded.get(live, live)
+            if old != live:
+                self.live |= {recorded: live, other: old}
+                self.recorded |= {live: recorded, old: other}
+
+
+def _is_id(key: str, value: Any) -> bool:
+    if key == "requestId":
+        return isinstance(value, int | str)
+    named = key == "id" or (key.endswith("Id") and key not in ("clientId", MESSAGE_ID))
+    return named and isinstance(value, str)
+
+
+@dataclass(frozen=True)
+class Sent:
+    """A frame from the client."""
+
+    connection: int
+    raw: Frame
+    clean: Frame
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A sent frame, held against one recorded frame."""
+
+    step: Step
+    expected: Frame
+    differences: list[Difference]
+
+
+class Take:
+    def __init__(self, track: Track, scrubber: Scrubber) -> None:
+        self.track = track
+        self.pending = OrderedDict((step.line, step) for step in track)
+        self.unsent = [step for step in track if step.from_client]
+        self.log: list[Sent | tuple[Step, Frame]] = []
+        """What the client has sent and been given here, in order."""
+        self._scrubber = scrubber
+        self._request_ids: dict[Step, int | str] = {}
+        self._message_ids: dict[str, str] = {}
+        self._work: str | None = None
+
+    def attempts(self, sent: Sent, aliases: Aliases) -> Iterator[Attempt]:
+        """Hold `sent` against each recorded frame that it could be."""
+        method = sent.raw.get("method")
+        for step in self.unsent:
+            if step.entry.connection != sent.connection:
+                continue
+            if _drives_turn(method) and _drives_turn(step.frame.get("method")):
+                yield self.attempt(step, sent, aliases)
+                return
+            if step.frame.get("method") == method:
+                yield self.attempt(step, sent, aliases)
+
+    def attempt(self, step: Step, sent: Sent, aliases: Aliases) -> Attempt:
+        expected = self._render(step, aliases, restore=False)
+        if is_request(expected) and is_request(sent.raw):
+            expected["id"] = sent.raw["id"]
+        recorded, live = (text_at(f, "params", MESSAGE_ID) for f in (step.frame, sent.raw))
+        if recorded and live:
+            fresh = recorded not in self._message_ids and live not in self._message_ids.values()
+            if fresh or self._message_ids.get(recorded) == live:
+                expected["params"][MESSAGE_ID] = dig(sent.clean, "params", MESSAGE_ID)
+            else:
+                expected["params"][MESSAGE_ID] = self._message_ids.get(recorded, "<a new id>")
+        return Attempt(step, expected, list(differences(expected, sent.clean, self._scrubber.text)))
+
+    def accept(self, sent: Sent, aliases: Aliases) -> bool:
+        """Mark the recorded frame that `sent` is as sent, if there is one."""
+        step = next((a.step for a in self.attempts(sent, aliases) if not a.differences), None)
+        if step is None:
+            return False
+        del self.pending[step.line]
+        self.unsent.remove(step)
+        self.log.append(sent)
+        if is_request(sent.raw):
+            self._request_ids[step] = sent.raw["id"]
+        recorded, live = (text_at(f, "params", MESSAGE_ID) for f in (step.frame, sent.raw))
+        if recorded and live:
+            self._message_ids[recorded] = live
+        if (work := text_at(sent.raw, "params", "cwd")) and work.startswith("/"):
+            self._work = work.rstrip("/")
+        return True
+
+    def play(self, step: Step, aliases: Aliases) -> Frame:
+        """Mark a server frame as played, and return it as the client is to get it."""
+        del self.pending[step.line]
+        frame = self._render(step, aliases, restore=True)
+        self.log.append((step, frame))
+        return frame
+
+    def moved_to(self, track: Track, aliases: Aliases) -> "Take | None":
+        """This take as if it had been of `track` all along, if the client's frames fit that too.
+
+        Each server frame that the client was given stands for the next of its kind in `track`, and
+        `aliases` learns their ids.
+        """
+        take = Take(track, self._scrubber)
+        alike: dict[object, deque[Step]] = defaultdict(deque)
+        for step in track:
+            if not step.from_client:
+                alike[_kind(step)].append(step)
+        for event in self.log:
+            if isinstance(event, Sent):
+                if not take.accept(event, aliases):
+                    return None
+                continue
+            take.log.append(event)
+            given, frame = event
+            steps = alike[_kind(given)]
+            if steps and not (take.unsent and take.unsent[0].line < steps[0].line):
+                step = take.pending.pop(steps.popleft().line)
+                for part in ("params", "result"):
+                    aliases.learn(step.frame.get(part), frame.get(part))
+                if is_request(frame):
+                    aliases.learn(step.frame["id"], frame["id"], "requestId")
+            elif "id" in frame or given.method == "turn/completed":
+                return None
+        return take
+
+    def _render(self, step: Step, aliases: Aliases, *, restore: bool) -> Frame:
+        def render(key: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {render("", k): render(k, v) for k, v in value.items()}
+            if isinstance(value, list):
+                return [render(key, item) for item in value]
+            if _is_id(key, value) and value in aliases.live:
+                return aliases.live[value]
+            if not isinstance(value, str):
+                return value
+            if key == "clientId":
+                return self._message_ids.get(value, value)
+            if aliases.live:
+                value = _UUID.sub(lambda found: str(aliases.live.get(found[0], found[0])), value)
+            return self._scrubber.restore(value, self._work) if restore else value
+
+        frame = {k: v if k == "id" else render(k, v) for k, v in step.frame.items()}
+        if step.request in self._request_ids:
+            frame["id"] = self._request_ids[step.request]
+        elif "id" in frame and not (step.request or step).from_client:
+            frame["id"] = render("requestId", frame["id"])
+        return frame
+
+
+def _drives_turn(method: str | None) -> bool:
+    """These must come in their recorded order. Other requests of a thread may race with them."""
+    return (method or "").startswith(("turn/", "review/", "thread/compact/"))
+
+
+def _kind(step: Step) -> object:
+    item = text_at(step.frame, "params", "item", "type")
+    return step.entry.connection, step.method, item, tuple(sorted(step.frame.keys()))
