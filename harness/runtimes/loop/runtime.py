@@ -19,7 +19,7 @@ from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.tools import Tool
 from protocol.tasks import background
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("midturn")
 
 
 class LoopRuntime:
@@ -105,8 +105,10 @@ class LoopRuntime:
         except ModelError as error:
             status = End.BLOCKED if error.kind == "blocked" else End.FAILED
             return Ending(status, storable(explain(error)))
+        except StoreError:
+            raise
         except Exception as error:  # From a user's model or hook: it fails this run, and no other.
-            logger.exception("Run %s failed", run.id)
+            log.exception("a run failed in session %r", run.session)
             return Ending(End.FAILED, storable(f"{type(error).__name__}: {error}"))
 
 
@@ -118,15 +120,7 @@ async def _cancel_on_stop(run: Run, scope: anyio.CancelScope) -> None:
 def _recover(run: Run, history: History) -> Ending:
     """Loading has paired the calls. What is left is to say where each delivery stands."""
     answered = history.deliveries()
-    entered = []
     for delivery_id in run.pending():
-        if delivery_id in answered:
-            run.entered(delivery_id)
-            entered.append(delivery_id)
-        else:
-            run.missing(delivery_id)
-    # `seen` speaks for all of them. If the last is unanswered, what is known of the earlier ones
-    # was stored before it was.
-    if entered and all(answered[each] for each in entered):
-        run.seen()
+        (run.entered if delivery_id in answered else run.missing)(delivery_id)
+    run.seen(only={delivery_id for delivery_id, spoke in answered.items() if spoke})
     return Ending(End.LOST, "the host stopped during the run")
