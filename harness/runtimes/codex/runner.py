@@ -10,7 +10,7 @@ import anyio
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import history
+from harness.runtimes.codex import history, strays
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
 from harness.runtimes.codex.switchboard import Switchboard
 from harness.runtimes.codex.turn import Ignored, Turn
@@ -53,8 +53,16 @@ class Runner:
         self._interrupt_timeout_s = interrupt_timeout_s
 
     async def run(self, run: Run) -> Ending:
-        if self._folder:
-            run.watch_files(self._folder)
+        if self._folder is None:
+            return await self._run(run)
+        run.watch_files(self._folder)
+        began = strays.now_ticks()
+        ending = await self._run(run)
+        if run.thread and (run.stopping or ending.status in (End.LOST, End.ABANDONED)):
+            await anyio.to_thread.run_sync(strays.end_strays, run.thread, began)
+        return ending
+
+    async def _run(self, run: Run) -> Ending:
         turn = Turn(run, self._interrupt_timeout_s)
         if run.kind is RunKind.RECOVER:
             return await self._recover(turn, "the host ended during the run", had_context=True)
