@@ -22,6 +22,7 @@ from protocol.errors import (
 )
 from protocol.messages import ImageInput, Notification, ServerRequest, TextInput
 from protocol.refusals import refuse
+from protocol.strict import validated
 from protocol.transports.base import Transport
 from protocol.transports.memory import memory_pair
 from protocol.transports.stdio import find_codex, stdio
@@ -55,4 +56,5 @@ __all__ = [
     "memory_pair",
     "refuse",
     "stdio",
+    "validated",
 ]

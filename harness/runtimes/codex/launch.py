@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from harness.errors import ConfigError
-from protocol import CodexError, ConnectionClosed, stdio
+from protocol import CodexError, ConnectionClosed, ProtocolViolation, stdio, validated
 from protocol.transports.base import Opener
 
 if TYPE_CHECKING:
@@ -28,12 +28,15 @@ class Launcher:
     token: str | None = field(repr=False)
     record: "PathLike | Recorder | None"
     replay: "PathLike | Player | None"
+    strict: bool = False
     _recorder: "Recorder | None" = None
     _player: "Player | None" = None
 
     def __post_init__(self) -> None:
         if self.record and self.replay:
             raise ConfigError("give either record or replay, not both")
+        if self.strict and not self.local:
+            raise ConfigError("strict needs the binary's own schemas, so not url or replay")
         if self.url and (self.binary or self.home):
             raise ConfigError(
                 "url names a server that runs already, so binary and home cannot apply"
@@ -69,10 +72,14 @@ class Launcher:
             opener = websocket(self.url, token=self.token)
         else:
             opener = stdio(self.binary, home=self.home, args=args)
-        return self._recorder.wrap(opener) if self._recorder else opener
+        if self._recorder:
+            opener = self._recorder.wrap(opener)
+        return validated(opener, self.binary) if self.strict else opener
 
     def is_final(self, failure: CodexError) -> bool:
-        """A replay that has gone wrong cannot be mended by connecting again."""
+        """A replay that has gone wrong, or a frame that strict mode refuses, would only recur."""
+        if self.strict:
+            return isinstance(failure, ProtocolViolation)
         return self._player is not None and not isinstance(failure, ConnectionClosed)
 
     def finish(self) -> None:

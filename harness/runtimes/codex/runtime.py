@@ -31,6 +31,7 @@ class CodexRuntime:
 
     A setting that is `None` is left to the user's own Codex configuration. `config` holds further
     keys of that configuration. With `guard`, no tool starts while a steer is waiting.
+    With `strict`, a frame that breaks the binary's own schemas fails this and every later run.
     `on_notification` gets every notification as it arrives, and must not block.
     """
 
@@ -49,6 +50,7 @@ class CodexRuntime:
         url: str | None = None,
         token: str | None = None,
         guard: bool = False,
+        strict: bool = False,
         record: "PathLike | Recorder | None" = None,
         replay: "PathLike | Player | None" = None,
         on_notification: Callable[[protocol.Notification], object] | None = None,
@@ -67,7 +69,7 @@ class CodexRuntime:
         folder = (
             Path(cwd) if url and cwd else None if url else Path(cwd or "").expanduser().resolve()
         )
-        self._launcher = Launcher(binary, home, folder, url, token, record, replay)
+        self._launcher = Launcher(binary, home, folder, url, token, record, replay, strict)
         self._guard = guard
         self._options = {
             "cwd": str(folder) if folder else None,
