@@ -38,6 +38,7 @@ def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
 class _Child:
     def __init__(self, process: Process, limit_bytes: int) -> None:
         assert process.stdin and process.stdout
+        self.pid = process.pid
         self._process = process
         self._stdin = process.stdin
         self._stdout = process.stdout

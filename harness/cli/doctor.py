@@ -1,0 +1,32 @@
+"""`midturn doctor`: what is wrong with this installation, and how to mend it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import typer
+
+from harness.conformance.diagnosis import diagnose
+from harness.conformance.report import printable
+from harness.store import default_state_dir
+
+_COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
+
+
+def command(
+    codex: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
+    ] = None,
+    home: Annotated[Path | None, typer.Option(help="Its CODEX_HOME. Default: your own.")] = None,
+    state_dir: Annotated[Path | None, typer.Option(help="Default: Midturn's own.")] = None,
+) -> None:
+    """Check the binary, version, login, sandbox, drift and state directory.
+
+    Exits 1 if any has a problem. No model is called.
+    """
+    findings = anyio.run(diagnose, codex, home, state_dir or default_state_dir())
+    for topic, level, text, remedy in findings:
+        typer.echo(f"{typer.style(f'{level:8}', _COLOURS[level])}{topic:9}{printable(text)}")
+        if remedy:
+            typer.echo(f"{'':17}-> {printable(remedy)}")
+    raise typer.Exit(1 if any(finding.level == "problem" for finding in findings) else 0)

@@ -1,0 +1,266 @@
+"""What a protocol check works with: a Codex of its own, a scripted model, and every frame."""
+
+import json
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+
+from harness.conformance.drift import relied_on
+from harness.conformance.suite import WAIT_S, Failed, expect, poll, same, within
+from harness.testing import Call, Gate, Prompt, ScriptedModel, shell
+from harness.testing.script import Response
+from protocol import CodexClient, RpcError, ServerRequest, Transport, connect, stdio
+from protocol.client import Input
+from protocol.strict import FrameChecker, ProtocolSchema, Side, Tap
+from protocol.transports.base import Opener
+
+T = TypeVar("T")
+E = TypeVar("E", bound=RpcError)
+Json: TypeAlias = dict[str, Any]
+Layer: TypeAlias = Callable[[Opener], Opener]
+
+PIXEL = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ"
+    "/pLvAAAAAElFTkSuQmCC"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The binary under test."""
+
+    binary: Path
+    schema: ProtocolSchema
+    wait_s: float = WAIT_S
+
+
+@dataclass
+class Asked:
+    """A request from the server, open until the check answers it."""
+
+    request: ServerRequest
+    result: Json | None = None
+
+
+@dataclass
+class Bench:
+    """Its methods act on the newest thread and the newest turn."""
+
+    target: Target
+    model: ScriptedModel
+    layer: Layer
+    """What stands between the client and each server: the recorder, for one."""
+    thread: str = ""
+    turn: str = ""
+    notes: list[tuple[str, Json]] = field(default_factory=list)
+    asked: list[Asked] = field(default_factory=list)
+    replied: set[object] = field(default_factory=set)
+    """The ids of the requests that the server has answered."""
+    violations: list[str] = field(default_factory=list)
+    rude: bool = False
+    """The check sends bad frames on purpose. The server's frames are still validated."""
+    client: CodexClient = field(init=False)
+    servers: AsyncExitStack = field(default_factory=AsyncExitStack)
+    _pid: int = field(init=False)
+    _wire: Transport = field(init=False)
+    _look: Callable[[Side, bytes], None] = field(init=False)
+
+    async def launch(self) -> None:
+        """Start a server on this bench's `CODEX_HOME`. Any earlier one stays alive."""
+        self.client = await self.servers.enter_async_context(
+            connect(
+                self._validated(self.layer(self._child())),
+                on_notification=lambda note: self.notes.append((note.method, note.params)),
+                on_request=self._hold_request,
+                timeout_s=self.target.wait_s,
+            )
+        )
+
+    async def restart(self, *, kill: bool = False) -> None:
+        if kill:
+            os.killpg(self._pid, signal.SIGKILL)
+        await self.servers.aclose()
+        await self.launch()
+
+    async def new_thread(self, **options: Any) -> None:
+        # The only commands are the checks' own, and many CI containers cannot run a sandbox.
+        usual = {"sandbox": "danger-full-access", "approvalPolicy": "never"}
+        thread = await self.client.start_thread(cwd=str(self.model.cwd), **usual | options)
+        self.thread = thread.id
+
+    async def start(self, input: Input, *script: Response, id: str | None = None) -> None:
+        """Start a turn that the model answers with `script`, and wait until it runs."""
+        self.model.add(*script)
+        if not self.thread:
+            await self.new_thread()
+        earlier = len(self.all("turn/started"))
+        self.turn = (await self.client.start_turn(self.thread, input, client_id=id)).id
+        await self.until(lambda: self.all("turn/started")[earlier:], "turn/started")
+
+    async def run(self, input: Input, *script: Response, id: str | None = None) -> Prompt:
+        """Run a whole turn, and return its last prompt."""
+        earlier = len(self.model.prompts)
+        await self.start(input, *script, id=id)
+        await self.ended()
+        expect(self.model.prompts[earlier:], "the turn ended without a call to the model")
+        return self.model.prompts[-1]
+
+    async def hold(self, kind: str = "turn") -> Gate:
+        """Start a `turn`, a `review` or a `compact`, and hold it in its first model call."""
+        gate = Gate()
+        if kind == "turn":
+            await self.start("first", [gate, "held answer"], id="first")
+        else:
+            await self.run("first")
+            self.model.add([gate, "held answer"])
+            if kind == "review":
+                self.turn = (await self.client.start_review(self.thread, "look closely")).id
+            else:
+                await self.client.compact_thread(self.thread)
+            started = await self.until(lambda: self.all("turn/started")[1:], "turn/started")
+            if kind == "compact":
+                self.turn = started[0]["turn"]["id"]
+        await self.reach(gate)
+        return gate
+
+    async def reach(self, gate: Gate) -> None:
+        with within(self.target.wait_s, "a call to the model"):
+            await gate.reached()
+
+    async def hold_command(self) -> None:
+        """Start a turn whose command runs until `hold` is removed, and then writes `done`."""
+        self.file("hold").touch()
+        await self.start("first", _HELD_COMMAND, id="first")
+        await self.until(self.file("began").exists, "the command to start")
+        await self.until(lambda: self.items("commandExecution", "started"), "the command's item")
+
+    async def steer(self, input: Input, id: str = "steer") -> None:
+        await self.client.steer_turn(self.thread, self.turn, input, client_id=id)
+
+    async def interrupt(self) -> None:
+        """Interrupt by the id from `turn/started`, and wait for the end."""
+        await self.client.interrupt_turn(self.thread, self.all("turn/started")[-1]["turn"]["id"])
+        await self.ended("interrupted")
+
+    async def ended(self, status: str | None = "completed") -> Json:
+        """Wait for the turn to end, as `status` unless that is `None`."""
+        turns = await self.until(
+            lambda: [p["turn"] for p in self.all("turn/completed") if p["turn"]["id"] == self.turn],
+            "turn/completed",
+        )
+        turn: Json = turns[0]
+        if status:
+            cause = f" ({turn['error']['message']})" if turn.get("error") else ""
+            same(f"the turn's status{cause}", turn["status"], status)
+        return turn
+
+    async def request(self, method: str) -> Asked:
+        """Wait for a request from the server. Set its `result` to answer it."""
+        await self.until(lambda: self.asked or self.all("turn/completed"), method)
+        same("the server's requests", [asked.request.method for asked in self.asked], [method])
+        same("the request's threadId", self.asked[0].request.params["threadId"], self.thread)
+        return self.asked[0]
+
+    async def send_raw(self, frames: list[Json]) -> None:
+        """Write frames in one piece, past the client and its limits."""
+        self.rude = True
+        lines = [json.dumps(frame).encode() for frame in frames]
+        for line in lines:
+            self._look("Client", line)
+        await self._wire.send(b"\n".join(lines))
+
+    async def until(self, find: Callable[[], T | None], what: str) -> T:
+        def look() -> T | None:
+            if self.client.connection.failure:
+                raise self.client.connection.failure
+            expect(not self.violations, "".join(self.violations[:1]))
+            return find()
+
+        with within(self.target.wait_s, what):
+            return await poll(look)
+
+    def all(self, method: str) -> list[Json]:
+        """The parameters of each such notification about the thread."""
+        return [p for m, p in self.notes if m == method and p.get("threadId") == self.thread]
+
+    def items(self, type: str, stage: str = "completed") -> list[Json]:
+        return [p["item"] for p in self.all(f"item/{stage}") if p["item"]["type"] == type]
+
+    def echoes(self) -> list[str | None]:
+        """The client id of each user message that has entered the history."""
+        return [item.get("clientId") for item in self.items("userMessage")]
+
+    def file(self, name: str) -> Path:
+        return self.model.cwd / name
+
+    async def _hold_request(self, request: ServerRequest) -> Json:
+        self.asked.append(asked := Asked(request))
+        return await poll(lambda: asked.result)
+
+    @asynccontextmanager
+    async def _child(self) -> AsyncIterator[Transport]:
+        direct = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        async with stdio(self.target.binary, home=self.model.home, env=direct) as child:
+            self._pid = child.pid  # type: ignore[attr-defined]
+            yield child
+
+    @asynccontextmanager
+    async def _validated(self, opener: Opener) -> AsyncIterator[Transport]:
+        checkers = {
+            "its own schema": FrameChecker(self.target.schema),
+            "Midturn's schema": FrameChecker(relied_on(), complete=False),
+        }
+
+        def look(sender: Side, frame: bytes) -> None:
+            for name, checker in checkers.items():
+                problem = checker.problem(sender, frame)
+                if problem and not (self.rude and sender == "Client"):
+                    self.violations.append(f"by {name}, the {sender.lower()} sent {problem}")
+            if sender == "Server" and not self.violations:
+                self.replied.add(json.loads(frame).get("id"))
+
+        async with opener as opened:
+            self._wire, self._look = opened, look
+            yield Tap(opened, look)
+
+
+# Waiting for a file to go, rather than to come, ends the command with its folder at the latest.
+_HELD_COMMAND: Call = shell(
+    "touch began; while [ -e hold ]; do sleep 0.05; done; echo finished | tee done",
+    yield_time_ms=30_000,
+)
+
+
+@asynccontextmanager
+async def open_bench(target: Target, layer: Layer) -> AsyncIterator[Bench]:
+    async with ScriptedModel() as model:
+        bench = Bench(target, model, layer)
+        with within(6 * target.wait_s, "the check to end"):
+            async with bench.servers:
+                await bench.launch()
+                yield bench
+        expect(not bench.violations, "".join(bench.violations[:1]))
+
+
+async def refused(kind: type[E], call: Awaitable[object]) -> E:
+    """Require an error reply that the client recognises as `kind`."""
+    try:
+        await call
+    except kind as error:
+        return error
+    except RpcError as error:
+        raise Failed(f"the refusal is not recognised as {kind.__name__}: {error}") from error
+    raise Failed(f"the request was accepted; expected {kind.__name__}")
+
+
+async def answered(call: Awaitable[object], wait_s: float) -> bool:
+    """Whether any reply came in time, a result or an error."""
+    with anyio.move_on_after(wait_s) as scope, suppress(RpcError):
+        await call
+    return not scope.cancelled_caught

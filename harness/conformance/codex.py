@@ -1,0 +1,68 @@
+"""Run the protocol checks on a Codex binary."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness.conformance.bench import Bench, Layer, Target, open_bench
+from harness.conformance.checks import CHECKS
+from harness.conformance.report import Report, Result, Status
+from harness.conformance.suite import Check, Progress, judge, run_suite, select
+from harness.errors import ConfigError
+from harness.testing import ScriptedModel
+from protocol import connect, find_codex, stdio
+from protocol.cassettes import Recorder
+from protocol.strict import generate_schema
+
+
+async def check_codex(
+    binary: str | os.PathLike[str] | None = None,
+    *,
+    only: Collection[str] = (),
+    baseline: Collection[str] = (),
+    cassettes: str | os.PathLike[str] | None = None,
+    on_result: Progress = lambda _: None,
+) -> Report:
+    """Check a binary against a scripted model, with no account.
+
+    `only` holds ids, areas or globs. `baseline` holds the ids of known failures. The folder
+    `cassettes` gets a recording of each failed check. Raises `CodexError` if the binary does not
+    start, and `ConfigError` for an id that does not exist.
+    """
+    checks = select(CHECKS, only)
+    if unknown := sorted(set(baseline) - {check.id for check in CHECKS}):
+        raise ConfigError(f"the baseline names {unknown[0]!r}, which is no check's id")
+    path = find_codex(binary)
+    target = Target(path, await generate_schema(path))
+    async with ScriptedModel() as model, connect(stdio(path, home=model.home)) as client:
+        subject = f"Codex {client.server.version}"
+    kept = None if cassettes is None else Path(cassettes)
+    return await run_suite(
+        subject,
+        checks,
+        lambda check: run_check(check, target, kept),
+        baseline=baseline,
+        on_result=on_result,
+    )
+
+
+async def run_check(
+    check: Check[Bench], target: Target, kept: Path | None, layer: Layer = lambda opener: opener
+) -> Result:
+    """`layer` stands in front of the binary, and counts as part of it."""
+    if kept is None:
+        return await judge(check, open_bench(target, layer))
+    with tempfile.TemporaryDirectory(prefix="midturn-") as folder:
+        recorder = Recorder(Path(folder, f"{check.id}.jsonl"))
+        result = await judge(check, open_bench(target, lambda o: recorder.wrap(layer(o))))
+        if result.status is not Status.FAILED or not recorder.path.exists():
+            return result
+        try:
+            kept.mkdir(parents=True, exist_ok=True)
+            return replace(result, cassette=str(shutil.copy(recorder.path, kept)))
+        except OSError as error:
+            return replace(result, detail=f"{result.detail} (no cassette was kept: {error})")

@@ -1,0 +1,137 @@
+"""Is this machine ready to run Midturn on Codex? Nothing here calls a model."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from harness.conformance.drift import find_drift
+from harness.errors import StoreError
+from harness.store.sqlite import FILE_NAME, open_store
+from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
+from protocol.strict import generate_schema
+
+OLDEST_SUPPORTED = "0.144.4"
+NEWEST_CHECKED = "0.169.0"
+
+_INSTALL = "pip install --upgrade 'midturn[codex]' openai-codex-cli-bin, or give --codex PATH"
+_SANDBOX = (
+    "On Linux, install bubblewrap and allow unprivileged user namespaces. In a container that is "
+    "itself the boundary, set the sandbox to danger-full-access."
+)
+
+
+class Finding(NamedTuple):
+    topic: str
+    level: Literal["ok", "note", "problem"]
+    text: str
+    remedy: str = ""
+
+
+async def diagnose(binary: str | None, home: Path | None, state_dir: Path) -> list[Finding]:
+    """One finding each for binary, version, login, sandbox, drift and state directory."""
+    found: dict[str, Finding] = {}
+    try:
+        path = find_codex(binary)
+    except CodexError as error:
+        found["binary"] = Finding("binary", "problem", str(error).rpartition(": ")[0], _INSTALL)
+    else:
+        found["binary"] = Finding("binary", "ok", str(path))
+        found["drift"] = await _drift(path)
+        found |= {finding.topic: finding for finding in await _ask_server(path, home)}
+    found["state"] = _state(state_dir)
+    return [
+        found.get(topic, Finding(topic, "note", "not checked", "Mend the problem above first."))
+        for topic in ("binary", "version", "login", "sandbox", "drift", "state")
+    ]
+
+
+async def _ask_server(path: Path, home: Path | None) -> list[Finding]:
+    findings = []
+    try:
+        async with connect(stdio(path, home=home)) as client:
+            findings.append(judge_version(client.server.version))
+            findings.append(await _login(client, path))
+            findings.append(await _sandbox(client))
+    except CodexError as error:
+        topic = ("version", "login", "sandbox")[len(findings)]
+        remedy = "Check that the binary is Codex, and that its home and config.toml are sound."
+        findings.append(Finding(topic, "problem", str(error), remedy))
+    return findings
+
+
+def judge_version(version: str) -> Finding:
+    def numbers(text: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", text)[:3]]
+
+    if numbers(version) < numbers(OLDEST_SUPPORTED):
+        text = f"{version}; Midturn needs {OLDEST_SUPPORTED} or later"
+        return Finding("version", "problem", text, _INSTALL)
+    if numbers(version) > numbers(NEWEST_CHECKED):
+        text = f"{version} is newer than any that Midturn was checked on ({NEWEST_CHECKED})"
+        return Finding("version", "note", text, "Run `midturn conformance`.")
+    return Finding("version", "ok", version)
+
+
+async def _login(client: CodexClient, path: Path) -> Finding:
+    reply = await client.request("account/read", {"refreshToken": False})
+    if account := reply.get("account"):
+        return Finding("login", "ok", f"credentials are stored ({account.get('type')}), not tried")
+    if reply.get("requiresOpenaiAuth"):
+        remedy = f"Run `CODEX_HOME={client.server.codex_home} {path} login`."
+        return Finding("login", "problem", "not logged in", remedy)
+    return Finding("login", "ok", "the configured provider needs no OpenAI login")
+
+
+async def _sandbox(client: CodexClient) -> Finding:
+    """A sandbox works if a command can write inside its workspace, and cannot write outside."""
+    with tempfile.TemporaryDirectory(prefix="midturn-") as folder:
+        work = Path(folder, "work")
+        work.mkdir()
+        policy = {
+            "type": "workspaceWrite",
+            "writableRoots": [str(work)],
+            "excludeSlashTmp": True,
+            "excludeTmpdirEnvVar": True,
+        }
+        command = ["/bin/sh", "-c", "touch inside; touch ../outside"]
+        params = {"command": command, "cwd": str(work), "sandboxPolicy": policy}
+        try:
+            said = (await client.request("command/exec", params)).get("stderr")
+        except RpcError as error:
+            said = error.message
+        if not (work / "inside").exists():
+            return Finding("sandbox", "problem", f"it cannot run a command: {said}", _SANDBOX)
+        if (work.parent / "outside").exists():
+            return Finding("sandbox", "problem", "a command wrote outside its workspace", _SANDBOX)
+    return Finding("sandbox", "ok", "a command can write in its workspace, and not outside")
+
+
+async def _drift(path: Path) -> Finding:
+    try:
+        lines = find_drift(await generate_schema(path))
+    except CodexError as error:
+        return Finding("drift", "problem", str(error), _INSTALL)
+    if lines:
+        remedy = f"Upgrade Midturn, or pip install openai-codex-cli-bin=={NEWEST_CHECKED}"
+        return Finding("drift", "problem", "; ".join(lines), remedy)
+    return Finding("drift", "ok", "its schemas hold all that Midturn relies on")
+
+
+def _state(folder: Path) -> Finding:
+    """Makes nothing: a directory with no database yet need only be writable."""
+    folder = folder.expanduser().absolute()
+    if not os.path.exists(folder / FILE_NAME):
+        nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+        if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
+            return Finding("state", "ok", f"{folder} holds nothing yet, and can be written")
+        text = f"{nearest} is not a directory that you can write"
+        return Finding("state", "problem", text, "Mend its permissions, or use another directory.")
+    try:
+        with open_store(folder):
+            return Finding("state", "ok", f"{folder} holds a sound database")
+    except StoreError as error:
+        text, _, remedy = str(error).rpartition("; ")
+        in_use = text.endswith("in use by another Midturn")
+        return Finding("state", "note" if in_use else "problem", text, remedy)

@@ -1,0 +1,98 @@
+"""The results of a suite, and their forms: text, JSON and JUnit XML."""
+
+from collections import Counter
+from enum import StrEnum
+from xml.etree import ElementTree
+
+import msgspec
+from msgspec import Struct
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    KNOWN = "known"
+    """Failed, and the baseline says that it would."""
+    PRESENT = "present"
+    ABSENT = "absent"
+    NOT_SEEN = "not-seen"
+    """A quirk that is a race did not show in this run. That does not prove it absent."""
+
+
+class Result(Struct, frozen=True):
+    id: str
+    title: str
+    status: Status
+    detail: str = ""
+    duration_s: float = 0
+    cassette: str | None = None
+    """The recording of a failed check."""
+
+
+class Report(Struct, frozen=True):
+    subject: str
+    """What was checked, such as `Codex 0.167.0`."""
+    results: tuple[Result, ...]
+    duration_s: float
+
+    @property
+    def failures(self) -> list[Result]:
+        """The failed checks that no baseline excuses."""
+        return [result for result in self.results if result.status is Status.FAILED]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def summary(self) -> str:
+        """One line of counts."""
+        counts = Counter(result.status for result in self.results)
+        parts = (f"{counts[status]} {_COUNTED[status]}" for status in Status if counts[status])
+        return f"{self.subject}: {', '.join(parts)} in {self.duration_s:.0f} s"
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"{r.id}: {r.detail}" for r in self.failures), self.summary()])
+
+    def to_json(self) -> str:
+        document = {"version": 1, "ok": self.ok, **msgspec.structs.asdict(self)}
+        return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
+
+    def to_junit(self) -> str:
+        """A known failure is a skipped test. A quirk passes, with its status as the output."""
+        root = ElementTree.Element("testsuites")
+        suite = ElementTree.SubElement(
+            root,
+            "testsuite",
+            name=self.subject,
+            tests=str(len(self.results)),
+            failures=str(len(self.failures)),
+            errors="0",
+            skipped=str(sum(result.status is Status.KNOWN for result in self.results)),
+            time=f"{self.duration_s:.3f}",
+        )
+        for result in self.results:
+            area, seconds = result.id.partition(".")[0], f"{result.duration_s:.3f}"
+            case = ElementTree.SubElement(
+                suite, "testcase", classname=area, name=result.id, time=seconds
+            )
+            if tag := {Status.FAILED: "failure", Status.KNOWN: "skipped"}.get(result.status):
+                ElementTree.SubElement(case, tag, message=result.detail)
+            lines = (f"{result.status}: {result.title}", result.detail, result.cassette)
+            ElementTree.SubElement(case, "system-out").text = "\n".join(filter(None, lines))
+        ElementTree.indent(root)
+        return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+_COUNTED = {
+    Status.PASSED: "passed",
+    Status.FAILED: "failed",
+    Status.KNOWN: "known to fail",
+    Status.PRESENT: "quirks present",
+    Status.ABSENT: "quirks absent",
+    Status.NOT_SEEN: "races not seen",
+}
+
+
+def printable(text: str) -> str:
+    """A peer's words as one line that is safe in a terminal and in XML."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))

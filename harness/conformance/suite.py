@@ -1,0 +1,152 @@
+"""What the two suites share: checks with ids, ways to judge and to wait, and the runner."""
+
+import inspect
+import reprlib
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from harness.conformance.report import Report, Result, Status, printable
+from harness.errors import ConfigError
+
+B = TypeVar("B")
+T = TypeVar("T")
+
+WAIT_S = 20.0
+"""The deadline of each wait. On a healthy peer none comes near it, even on a busy machine."""
+
+JOBS = 4
+_POLL_S = 0.005
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 120
+_brief.maxlist = 12
+
+
+class Failed(Exception):
+    """The peer did not do what the check requires."""
+
+
+class Race(NamedTuple):
+    """How often a quirk that depends on timing showed."""
+
+    hits: int
+    tries: int
+
+
+Body: TypeAlias = Callable[[B], Awaitable[bool | Race | None]]
+Progress: TypeAlias = Callable[[Result], object]
+
+
+@dataclass(frozen=True)
+class Check(Generic[B]):
+    """A requirement returns nothing. A quirk returns whether it is present, or a `Race`."""
+
+    id: str
+    title: str
+    body: Body[B]
+
+
+class Checks(list[Check[B]]):
+    def add(self, id: str) -> Callable[[Body[B]], Body[B]]:
+        """Register a function as a check. The first line of its docstring is the title."""
+
+        def register(body: Body[B]) -> Body[B]:
+            self.append(Check(id, (inspect.getdoc(body) or id).partition("\n")[0], body))
+            return body
+
+        return register
+
+
+def expect(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Failed(otherwise)
+
+
+def same(what: str, actual: object, expected: object) -> None:
+    if actual != expected:
+        raise Failed(f"{what}: expected {_brief.repr(expected)}, got {_brief.repr(actual)}")
+
+
+@contextmanager
+def within(wait_s: float, what: str) -> Iterator[None]:
+    with anyio.move_on_after(wait_s) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise Failed(f"waited {wait_s:g} s for {what}")
+
+
+async def poll(find: Callable[[], T | None]) -> T:
+    """Wait until `find` returns something. Frames, prompts and files are all watched this way."""
+    while not (found := find()):
+        await anyio.sleep(_POLL_S)
+    return found
+
+
+def select(checks: Sequence[Check[B]], only: Collection[str]) -> list[Check[B]]:
+    """The checks that match any pattern: an id, an area such as `steer`, or a glob."""
+
+    def matches(check: Check[B], pattern: str) -> bool:
+        return fnmatchcase(check.id, pattern) or check.id.startswith(f"{pattern}.")
+
+    for pattern in only:
+        if not any(matches(check, pattern) for check in checks):
+            areas = ", ".join(dict.fromkeys(check.id.partition(".")[0] for check in checks))
+            raise ConfigError(f"no check matches {pattern!r}; the areas are {areas}")
+    return [check for check in checks if not only or any(matches(check, p) for p in only)]
+
+
+async def judge(check: Check[B], bench: AbstractAsyncContextManager[B]) -> Result:
+    """Whatever keeps a check from reaching its verdict fails it, a quirk too. Nothing skips."""
+    began, detail = anyio.current_time(), ""
+    try:
+        async with bench as opened:
+            verdict = await check.body(opened)
+    except Exception as error:
+        status, detail = Status.FAILED, printable(_describe(error))[:2000]
+    else:
+        if isinstance(verdict, Race):
+            status = Status.PRESENT if verdict.hits else Status.NOT_SEEN
+            detail = f"a race: {verdict.hits} of {verdict.tries}"
+        else:
+            status = {None: Status.PASSED, True: Status.PRESENT, False: Status.ABSENT}[verdict]
+    return Result(check.id, check.title, status, detail, round(anyio.current_time() - began, 3))
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(_describe, error.exceptions))
+    return str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
+
+
+async def run_suite(
+    subject: str,
+    checks: Sequence[Check[B]],
+    run: Callable[[Check[B]], Awaitable[Result]],
+    *,
+    baseline: Collection[str],
+    on_result: Progress,
+) -> Report:
+    began = anyio.current_time()
+    results: dict[str, Result] = {}
+    waiting = iter(checks)
+
+    async def work() -> None:
+        for check in waiting:
+            result = await run(check)
+            if check.id in baseline and result.status is Status.FAILED:
+                result = replace(result, status=Status.KNOWN)
+            elif check.id in baseline:
+                result = replace(result, detail="no longer fails: take it out of the baseline")
+            results[check.id] = result
+            on_result(result)
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(JOBS):
+            tasks.start_soon(work)
+    ordered = tuple(results[check.id] for check in checks)
+    return Report(printable(subject), ordered, round(anyio.current_time() - began, 3))

@@ -1,0 +1,217 @@
+"""Each requirement fails, for its own reason, on a server that breaks it. Each quirk can flip."""
+
+import copy
+from dataclasses import replace
+
+import anyio
+import pytest
+
+from harness.conformance import Status
+from harness.conformance.checks import CHECKS, quirks
+from harness.conformance.codex import run_check
+from harness.conformance.suite import run_suite
+from tests.conformance.broken import (
+    Copies,
+    Early,
+    EndsCommands,
+    Fault,
+    Pretend,
+    Repeats,
+    Sub,
+    accepts,
+    completed,
+    echo,
+    layer,
+    refuses,
+)
+
+STEER = '"turn/steer"'
+CLEAN = "backgroundTerminals/clean"
+NO_CLIENT_ID = Sub(r'"clientId":"[^"]+"', '"clientId":null')
+NO_INPUT = Sub(r'"input":\[\]', '"input":[{"type":"text","text":"first"}]', up=True)
+OTHER_INPUT = Sub('"text":"first"', '"text":"other"', up=True)
+RESUMES_ANYTHING = Sub('"thread/resume".*', '"thread/start","params":{}}', up=True)
+ENDS_COMPLETED = Sub('"status":"interrupted"', '"status":"completed"')
+
+
+def command_ended(params):
+    item = {"id": "call", "command": "", "commandActions": [], "cwd": "/", "status": "failed"}
+    return completed(params, type="commandExecution", **item)
+
+
+def answer_ended(params):
+    return completed(params, type="agentMessage", id="msg_1", text="a long answer")
+
+
+# id: (what the failure must say, the faults)
+BROKEN = {
+    "schema.drift": ("turn/steer: the method is gone",),
+    "handshake.version": ("no version", Sub(r'"userAgent":"[^"]+"', '"userAgent":"codex"')),
+    "handshake.experimental": ("experimentalApi", Sub('Api":true', 'Api":false', up=True)),
+    "handshake.unknown-method": ("was accepted", accepts("noSuchMethod")),
+    "turn.lifecycle": ("ids in turn/completed", Copies('"turn/completed"', 2)),
+    "turn.input": ("the prompt", Sub("naïve", "naive", up=True)),
+    "turn.image": ("images in the prompt", Sub(r',\{"type":"image"[^}]+\}', "", up=True)),
+    "turn.echo": ("the echoes", NO_CLIENT_ID),
+    "turn.stream": ("the deltas", Copies('"delta":"two ', 0)),
+    "turn.phase": ("the phases", Sub('"phase":"commentary"', '"phase":null')),
+    "turn.usage": ("the tokens", Sub('"outputTokens":5', '"outputTokens":0')),
+    "turn.history": ("the prompt", OTHER_INPUT),
+    "turn.continue": ("got ['first', 'first']", NO_INPUT),
+    "turn.isolation": ("the other thread's", Sub('"text":"other"', '"text":"first"', up=True)),
+    "turn.failure": ("the reason is missing", Sub("the model broke", "")),
+    "turn.usage-limit": ("codexErrorInfo", Sub("usageLimitExceeded", "other")),
+    "turn.login-failure": ("no sign", Sub("401|[Uu]nauthorized", "500", where='"error":{')),
+    "turn.review": ("the instructions", Sub("look closely", "glance", up=True)),
+    "turn.compact": ("contextCompaction items", Copies('"type":"contextCompaction"', 0)),
+    "steer.delivered": ("expected ['note'], got []", accepts(STEER, then=echo)),
+    "steer.order": (
+        "got ['C', 'B', 'A']",
+        Sub('"text":"[AC]"', lambda m: m[0].translate(str.maketrans("AC", "CA")), up=True),
+    ),
+    "steer.batch": ("the parts", Sub(r',\{"type":"text","text":"B"\}', "", up=True)),
+    "steer.echo-position": (
+        "the output after the echo",
+        Repeats('"delta":"without ', after='"clientId":"steer"'),
+    ),
+    "steer.during-command": ("the prompt", accepts(STEER, then=echo)),
+    "steer.failed-turn": ("1 echoes of the steer, but 0", accepts(STEER, then=echo)),
+    "refusal.idle": ("not recognised as NoActiveTurn", Sub("no active turn", "nothing")),
+    "refusal.wrong-turn": ("was accepted", accepts(STEER)),
+    "refusal.review": ("was accepted", accepts(STEER)),
+    "refusal.compact": ("the kind of turn", Sub("compact", "review", where="NotSteerable")),
+    "refusal.empty": ("was accepted", accepts(STEER)),
+    "interrupt.turn": ("expected 'interrupted'", ENDS_COMPLETED),
+    "interrupt.steer": ("1 echoes of the steer, but 0", accepts(STEER, then=echo)),
+    "interrupt.review": ("WrongTurn", refuses("turn/interrupt", "expected active turn id x")),
+    "interrupt.commands": ("the command ran on", Pretend(CLEAN, result={}, then=command_ended)),
+    "interrupt.one-command": (
+        "the command ran on",
+        Pretend("backgroundTerminals/terminate", result={"terminated": True}, then=command_ended),
+    ),
+    "approval.accept": ("the server's requests", Sub('"untrusted"', '"never"', up=True)),
+    "approval.decline": ("the declined command ran", Sub('"decline"', '"accept"', up=True)),
+    "approval.file-change": ("was not made", Sub('"accept"', '"decline"', up=True)),
+    "approval.steer": ("the prompt", accepts(STEER, then=echo)),
+    "approval.withdrawn": ("the withdrawn ids", Sub('"requestId":0', '"requestId":7')),
+    "tool.command": ("its exit code", Sub('"exitCode":3', '"exitCode":0')),
+    "tool.host": ("did not get the result", Sub('"seven"', '""', up=True)),
+    "tool.guard": ("in spite of the hook", Sub('"enabled":true', '"enabled":false', up=True)),
+    "resume.history": ("ThreadGone", refuses("thread/resume", "no rollout found")),
+    "resume.stored-ids": ("the stored client ids", NO_CLIENT_ID),
+    "resume.last-turn": ("the last turn", Sub('"desc"', '"asc"', up=True)),
+    "resume.unknown": ("not recognised as ThreadGone", Sub("no rollout found", "oops")),
+    "resume.not-loaded": ("not recognised as ThreadNotLoaded", Sub("thread not found", "oops")),
+    "limit.largest-input": ("no prompt holds", Sub("éx", "é", up=True)),
+    "limit.input-too-large": ("was accepted", Sub("x{1000,}", "x", up=True)),
+    "limit.in-flight": ("too many", refuses("thread/read", "too many", skip=60)),
+}
+
+# The pinned Codex has every quirk, so these faults are cures.
+MENDED = {
+    "quirk.steer-discarded": Early(STEER, echo),
+    "quirk.steer-repeated": accepts(STEER, skip=1),
+    "quirk.answer-cut-off": Early(STEER, answer_ended),
+    "quirk.failed-turn-echo": accepts(STEER),
+    "quirk.start-steers": refuses('"turn/start"', skip=1),
+    "quirk.review-two-ids": Sub(r'"id":"[^"]+"', '"id":"one"', where="turn/started|reviewThreadId"),
+    "quirk.compact-kills-turn": refuses("thread/compact/start"),
+    "quirk.second-interrupt": refuses("turn/interrupt", skip=1),
+    "quirk.command-outlives": EndsCommands(),
+    "quirk.unused-thread-lost": RESUMES_ANYTHING,
+    "quirk.thread-locked": RESUMES_ANYTHING,
+    "quirk.bad-line-ignored": Sub(r"\\ud800", "?", up=True),
+}
+
+# id: (a fault that makes every try hit, one that makes none hit)
+RACES = {
+    "quirk.steer-unseen": (accepts(STEER, then=echo), refuses(STEER, "no active turn")),
+    "quirk.early-interrupt": (
+        refuses("turn/interrupt", "no active turn"),
+        Pretend("turn/interrupt", result={}),
+    ),
+    "quirk.flood-dropped": (Copies('"id":"raw-', 0), Fault()),
+}
+
+BY_ID = {check.id: check for check in CHECKS}
+
+
+def run_all(faults_by_id, target):
+    """One batch, several at a time as in a real run, keeps the whole proof quick."""
+
+    async def run(check):
+        tested = target
+        if check.id == "schema.drift":
+            schema = copy.copy(target.schema)
+            schema.frames = {k: v for k, v in schema.frames.items() if k[1] != "turn/steer"}
+            tested = replace(target, schema=schema)
+        return await run_check(check, tested, None, layer(*faults_by_id[check.id]))
+
+    async def main():
+        checks = [BY_ID[id] for id in faults_by_id]
+        return await run_suite("broken", checks, run, baseline=(), on_result=lambda _: None)
+
+    return {result.id: result for result in anyio.run(main).results}
+
+
+@pytest.fixture(scope="module")
+def results(target):
+    return run_all(
+        {id: case[1:] for id, case in BROKEN.items()} | {id: [cure] for id, cure in MENDED.items()},
+        target,
+    )
+
+
+def test_every_check_has_a_broken_server():
+    assert sorted([*BROKEN, *MENDED, *RACES]) == sorted(check.id for check in CHECKS)
+
+
+@pytest.mark.parametrize("id", BROKEN)
+def test_a_requirement_fails_on_a_server_that_breaks_it(id, results):
+    assert results[id].status is Status.FAILED
+    assert BROKEN[id][0] in results[id].detail
+
+
+@pytest.mark.parametrize("id", MENDED)
+def test_a_quirk_is_absent_from_a_server_that_mends_it(id, results):
+    assert results[id].status is Status.ABSENT, results[id].detail
+
+
+@pytest.mark.parametrize(("case", "status", "hits"), [(0, "present", 3), (1, "not-seen", 0)])
+def test_a_race_is_counted_and_never_called_absent(case, status, hits, target, monkeypatch):
+    monkeypatch.setattr(quirks, "TRIES", dict.fromkeys(quirks.TRIES, 3))
+    found = run_all({id: [faults[case]] for id, faults in RACES.items()}, target)
+    assert {id: (r.status, r.detail) for id, r in found.items()} == dict.fromkeys(
+        RACES, (status, f"a race: {hits} of 3")
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        (
+            Sub('"delta":"OK"', '"delta":7'),
+            "its own schema, the server sent a malformed item/agentMessage/delta: $.params.delta",
+        ),
+        (
+            Sub("thread/status/changed", "thread/mood"),
+            "thread/mood, which is no ServerNotification",
+        ),
+        (Copies('"result":{"turn"', 2), "which no open request has"),
+    ],
+)
+def test_a_frame_that_breaks_the_schema_fails_whichever_check_meets_it(fault, says, target):
+    result = run_all({"turn.echo": [fault]}, target)["turn.echo"]
+    assert result.status is Status.FAILED
+    assert says in result.detail
+
+
+def test_a_quirk_that_cannot_be_probed_fails(target):
+    id = "quirk.steer-repeated"
+    assert run_all({id: [refuses(STEER)]}, target)[id].status is Status.FAILED
+
+
+def test_a_server_that_falls_silent_fails_with_what_was_awaited(target):
+    silent = {"turn.echo": [Copies('"turn/started"', 0)]}
+    result = run_all(silent, replace(target, wait_s=3))["turn.echo"]
+    assert (result.status, result.detail) == (Status.FAILED, "waited 3 s for turn/started")

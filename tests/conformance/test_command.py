@@ -1,0 +1,97 @@
+import json
+import os
+from xml.etree import ElementTree
+
+import pytest
+
+from harness.cli.conformance import command
+from harness.conformance import Report, Result, Status
+from harness.conformance.checks import CHECKS
+from harness.conformance.report import printable
+from tests.conformance.cli import filtered, invoke, script
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def broken(target, tmp_path):
+    """It fails `turn.echo`, and passes `turn.stream`."""
+    codex = filtered(tmp_path / "codex", target.binary, 's/"mine"/"[red]theirs"/')
+    return "--codex", codex, "--only", "turn.echo", "--only", "turn.str*"
+
+
+def test_the_real_codex_meets_every_requirement(tmp_path):
+    result = invoke(command, "--json", "-")
+    report = json.loads(result.stdout)
+    assert [r for r in report["results"] if r["status"] == "failed"] == []
+    assert (result.exit_code, report["ok"], report["version"]) == (0, True, 1)
+    assert [r["id"] for r in report["results"]] == [check.id for check in CHECKS]
+    for each in report["results"]:
+        assert (each["status"] == "passed") != each["id"].startswith("quirk.")
+    assert f"[{len(CHECKS)}/{len(CHECKS)}]" in result.stderr
+    assert list(tmp_path.iterdir()) == []
+    if "MIDTURN_TEST_CODEX" not in os.environ:
+        assert [r["id"] for r in report["results"] if r["status"] == "absent"] == []
+
+
+def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, tmp_path):
+    result = invoke(command, *broken, "--json", "out/r.json", "--junit", "out/r.xml")
+    assert result.exit_code == 1
+    assert "failed turn.echo: the echoes: expected ['mine'], got ['[red]theirs']" in result.stdout
+    failed, passed = json.loads((tmp_path / "out/r.json").read_text())["results"]
+    assert (failed["status"], passed["status"], passed["cassette"]) == ("failed", "passed", None)
+    assert list(tmp_path.glob("conformance-failures/*")) == [tmp_path / failed["cassette"]]
+    assert '"clientId":"[red]theirs"' in (tmp_path / failed["cassette"]).read_text()
+    suite = ElementTree.parse(tmp_path / "out/r.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert suite.find("testcase[@name='turn.echo']/failure").get("message") == failed["detail"]
+
+
+def test_a_baseline_excuses_its_failures_and_points_out_those_that_are_gone(broken, tmp_path):
+    text = "\ufeff# known\r\n\r\n turn.echo  # reported\r\nturn.stream"
+    (tmp_path / "known").write_bytes(text.encode())
+    result = invoke(command, *broken, "--baseline", "known", "--junit", "-")
+    assert result.exit_code == 0
+    known, mended = ElementTree.fromstring(result.stdout).iter("testcase")
+    assert known.find("skipped") is not None
+    assert "take it out of the baseline" in mended.find("system-out").text
+
+
+@pytest.mark.parametrize(
+    ("args", "says"),
+    [
+        (["--codex", "nothing"], "no Codex executable"),
+        (["--codex", "./other"], "gave no usable schemas"),
+        (["--codex", "./dies"], "exited with status 3"),
+        (["--only", "stear"], "no check matches 'stear'; the areas are schema, handshake"),
+        (["--baseline", "nothing"], "No such file"),
+        (["--baseline", "typo"], "the baseline names 'turn.eco'"),
+        (["--baseline", "utf16"], "not UTF-8"),
+        (["--json", "-", "--junit", "-"], "different files"),
+        (["--json", "typo/report.json"], "typo"),
+    ],
+)
+def test_a_run_that_cannot_start_exits_2_with_one_line(args, says, target, tmp_path):
+    script(tmp_path / "other", "echo hello")
+    script(tmp_path / "dies", f'[ -z "$2" ] && exit 3; exec \'{target.binary}\' "$@"')
+    (tmp_path / "typo").write_text("turn.eco")
+    (tmp_path / "utf16").write_text("turn.echo", encoding="utf-16")
+    result = invoke(command, *args)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert says in result.stderr
+
+
+def test_an_area_selects_its_checks():
+    lines = invoke(command, "--list", "--only", "limit").stdout.splitlines()
+    ids = ["limit.largest-input", "limit.input-too-large", "limit.in-flight"]
+    assert [line.split()[0] for line in lines] == ids
+
+
+def test_a_peers_control_characters_reach_neither_a_terminal_nor_xml():
+    detail = printable("a\x1b[2J\x00\nb\ud800")
+    assert detail == r"a\x1b[2J\x00 b\ud800"
+    report = Report("Codex", (Result("a.b", "<title>", Status.FAILED, detail),), 0)
+    assert ElementTree.fromstring(report.to_junit()).find(".//failure").get("message") == detail

@@ -1,0 +1,76 @@
+"""Each change is made to the real binary's schemas."""
+
+import json
+
+import pytest
+
+from harness.conformance.drift import find_drift
+from protocol.strict import ProtocolSchema
+
+
+def drift_after(change, target):
+    definitions = json.loads(json.dumps(target.schema.resolve("#/definitions")))
+    change(definitions["v2"] | definitions)
+    found = find_drift(ProtocolSchema({"definitions": definitions}))
+    return set(found) - set(find_drift(target.schema))
+
+
+def variant(union, tag, key="type"):
+    return next(each for each in union["oneOf"] if each["properties"][key]["enum"] == [tag])
+
+
+def drop(union, tag, key="type"):
+    union["oneOf"].remove(variant(union, tag, key))
+
+
+CHANGES = {
+    "turn/steer: the method is gone": lambda d: drop(d["ClientRequest"], "turn/steer", "method"),
+    "turn/steer params.clientUserMessageId: the field is gone": (
+        lambda d: d["TurnSteerParams"]["properties"].pop("clientUserMessageId")
+    ),
+    "turn/steer params.reason: is now required": (
+        lambda d: d["TurnSteerParams"]["required"].append("reason")
+    ),
+    "turn/start params.input[]: the type 'image' is gone": lambda d: drop(d["UserInput"], "image"),
+    "turn/start result.turn: may now be left out": (
+        lambda d: d["TurnStartResponse"]["required"].remove("turn")
+    ),
+    "item/completed params.item<userMessage>.clientId: the field is gone": (
+        lambda d: variant(d["ThreadItem"], "userMessage")["properties"].pop("clientId")
+    ),
+    "turn/completed params.turn.status: the value 'interrupted' is gone": (
+        lambda d: d["TurnStatus"]["enum"].remove("interrupted")
+    ),
+    "error params.error.codexErrorInfo: the value 'usageLimitExceeded' is gone": (
+        lambda d: d["CodexErrorInfo"].update(oneOf=[{"enum": ["unauthorized"]}], anyOf=None)
+    ),
+    "item/agentMessage/delta params.delta: is now null or string, not string": (
+        lambda d: d["AgentMessageDeltaNotification"]["properties"]["delta"].update(
+            type=["string", "null"]
+        )
+    ),
+    "turn/interrupt params.turnId: is now integer, not string": (
+        lambda d: d["TurnInterruptParams"]["properties"]["turnId"].update(type="integer")
+    ),
+    "item/fileChange/requestApproval result.decision: the value 'decline' is gone": (
+        lambda d: d["FileChangeApprovalDecision"].update(oneOf=[{"enum": ["accept"]}])
+    ),
+}
+
+
+@pytest.mark.parametrize("line", CHANGES)
+def test_a_loss_or_a_change_is_named(line, target):
+    assert line in drift_after(CHANGES[line], target)
+
+
+def test_additions_and_changes_to_what_midturn_ignores_are_no_drift(target):
+    def change(d):
+        d["TurnStatus"]["enum"].append("paused")
+        d["TurnSteerParams"]["properties"]["reason"] = {"type": "string"}
+        d["TurnSteerParams"]["required"].remove("expectedTurnId")
+        d["TurnInterruptParams"]["properties"]["turnId"]["type"] = ["string", "null"]
+        d["ThreadItem"]["oneOf"].append({"type": "object", "properties": {"type": {"enum": ["x"]}}})
+        d["Thread"]["properties"].pop("preview")
+        drop(d["ClientRequest"], "thread/fork", "method")
+
+    assert drift_after(change, target) == set()
