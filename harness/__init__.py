@@ -1,6 +1,7 @@
 """Plug Codex into a chat gateway, and give every message one true outcome."""
 
 from harness.agent import Harness
+from harness.config import Config, load_config
 from harness.errors import (
     ConfigError,
     EventsMissed,
@@ -24,6 +25,7 @@ from harness.status import Status, StopReport
 __all__ = [
     "ChatModel",
     "CodexRuntime",
+    "Config",
     "ConfigError",
     "Drop",
     "Event",
@@ -49,4 +51,5 @@ __all__ = [
     "UnknownRequest",
     "Via",
     "current_session",
+    "load_config",
 ]

@@ -1,0 +1,172 @@
+"""The flags that `chat` and `serve` share, and the open `Harness` that they describe.
+
+```
+@with_options
+def command(options: Options, port: int = 8080) -> None:
+    with reporting("serve"):
+        anyio.run(serve, options, port)  # async with open_agent(options) as opened: ...
+```
+"""
+
+import inspect
+import shlex
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from msgspec.structs import replace
+
+from harness.agent import Harness
+from harness.cli.text import plain
+from harness.config import Config
+from harness.config.layers import SETTINGS, layered
+from harness.errors import ConfigError, MidturnError, StartupError
+from harness.runtimes.codex import CodexRuntime
+from protocol import CodexError, find_codex
+
+_NOT_SCRIPTED = ("cwd", "model", "url", "base_url", "api")
+
+
+def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    """`None` leaves a setting to the environment, and then to the config file."""
+
+    config: Annotated[Path | None, _flag("Options", "FILE", "A TOML or OpenClaw file.")] = None
+    scripted: Annotated[
+        bool, _flag("Options", None, "Try it on a scripted model, with no account.", "--scripted")
+    ] = False
+    runtime: Annotated[str | None, _flag("Options", "NAME", "codex (default) or loop.")] = None
+    model: Annotated[str | None, _flag("Options", "NAME", "The model.", "--model")] = None
+    state_dir: Annotated[
+        Path | None, _flag("Options", "DIR", "Keep messages and threads over restarts.")
+    ] = None
+    mode: Annotated[
+        str | None,
+        _flag(
+            "Queue", "NAME", "steer (default), queue, steer-backlog, followup, collect, interrupt."
+        ),
+    ] = None
+    debounce: Annotated[str | None, _flag("Queue", "TIME", "The quiet window: 500ms, 2s.")] = None
+    cwd: Annotated[str | None, _flag("Codex", "DIR", "The folder that the agent works in.")] = None
+    sandbox: Annotated[
+        str | None, _flag("Codex", "NAME", "read-only, workspace-write or danger-full-access.")
+    ] = None
+    approval_policy: Annotated[
+        str | None, _flag("Codex", "NAME", "untrusted, on-request or never.")
+    ] = None
+    guard: Annotated[
+        bool | None,
+        _flag("Codex", None, "Start no tool while a steer waits.", "--guard/--no-guard"),
+    ] = None
+    codex: Annotated[str | None, _flag("Codex", "PATH", "The Codex executable.")] = None
+    url: Annotated[
+        str | None,
+        _flag("Codex", "ADDRESS", "A running app-server. Its token: MIDTURN_CODEX_TOKEN."),
+    ] = None
+    base_url: Annotated[
+        str | None, _flag("Loop", "URL", "The model's endpoint. Its key: MIDTURN_API_KEY.")
+    ] = None
+    api: Annotated[str | None, _flag("Loop", "NAME", "responses (default) or chat.")] = None
+
+    def load(self) -> Config:
+        """Raises `ConfigError`, also for a flag that would have no effect."""
+        given = {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+        config = layered(self.config, given, _spell)
+        other = "loop" if config.runtime == "codex" else "codex"
+        for name in given:
+            if name != "model" and SETTINGS[name].startswith(f"{other}."):
+                raise ConfigError(f"{_spell(name)} is for --runtime {other}, not {config.runtime}")
+        return config
+
+
+def _spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the shared flags, which it gets as its first argument."""
+    shared = inspect.signature(Options).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*shared.values(), *own)]
+
+    @wraps(command)
+    def flagged(**values: Any) -> None:
+        command(
+            Options(**{field.name: values.pop(field.name) for field in fields(Options)}), **values
+        )
+
+    flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flagged.__annotations__ = {each.name: each.annotation for each in parameters}
+    return flagged
+
+
+@contextmanager
+def reporting(command: str) -> Iterator[None]:
+    """An expected failure becomes a line on stderr, and status 2 for a bad setting or else 1."""
+    try:
+        yield
+    except* (MidturnError, CodexError) as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        typer.echo(f"midturn {command}: {plain(str(error))}", err=True)
+        raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
+
+
+@dataclass(frozen=True)
+class Opened:
+    agent: Harness
+    config: Config
+    folder: Path | None
+    """Where the agent works, when that is on this machine."""
+
+
+@asynccontextmanager
+async def open_agent(
+    options: Options, *, default_state_dir: Path | None = None, **arguments: Any
+) -> AsyncIterator[Opened]:
+    """`arguments` go to `Harness`. A scripted trial never uses `default_state_dir`.
+
+    Raises `ConfigError`, `StoreError`, and `StartupError`, which includes a missing login.
+    """
+    config = options.load()
+    async with AsyncExitStack() as stack:
+        if options.scripted:
+            from harness.cli.scripted import scripted_trial
+
+            if unused := [_spell(name) for name in _NOT_SCRIPTED if getattr(options, name)]:
+                typer.echo(f"A scripted trial does not use {', '.join(unused)}.", err=True)
+            trial = await stack.enter_async_context(scripted_trial(config, **arguments))
+            yield Opened(await stack.enter_async_context(trial.agent), config, trial.folder)
+            return
+        if default_state_dir and not config.state_dir:
+            config = replace(config, state_dir=str(default_state_dir))
+        agent = await stack.enter_async_context(config.make_harness(**arguments))
+        folder = None
+        if isinstance(agent.runtime, CodexRuntime):
+            await _check_login(agent.runtime, config)
+            if not config.codex.url:
+                folder = Path(config.codex.cwd or "").expanduser().resolve()
+        yield Opened(agent, config, folder)
+
+
+async def _check_login(runtime: CodexRuntime, config: Config) -> None:
+    reply = await runtime.request("account/read", {})
+    if reply.get("account") or not reply.get("requiresOpenaiAuth"):
+        return
+    codex = config.codex
+    login = "`codex login` on the server's machine"
+    if not codex.url:
+        home = f"CODEX_HOME={shlex.quote(codex.home)} " if codex.home else ""
+        login = f"`{home}{shlex.quote(str(find_codex(codex.binary)))} login`"
+    raise StartupError(f"Codex is not logged in: run {login}, or try --scripted")

@@ -1,0 +1,181 @@
+"""A model to try by hand: it works slowly, and then quotes what it has read.
+
+Every command that it runs is a constant of this module, and none holds a word that a user typed.
+"""
+
+import json
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import anyio
+
+from harness.agent import Harness
+from harness.config import Config
+from harness.errors import StartupError
+from harness.events import ApprovalRequested, Question
+from harness.queue.prompt import clip
+from harness.run import current_run
+from harness.runtimes import Decision
+from harness.runtimes.codex import CodexRuntime
+from harness.runtimes.loop import ResponsesModel
+from harness.runtimes.tools import Tool
+from harness.testing import Call, Pause, Prompt, Say, ScriptedModel, shell
+from harness.testing.script import Response
+
+APPROVAL_PHRASE = "ask for approval"
+QUESTION_PHRASE = "ask me a question"
+QUICK_PHRASE = "answer now"
+
+SLOW_COMMAND = "sleep 4; echo 3 tests passed"
+APPROVAL_COMMAND = "echo approved | tee approved.txt"
+
+_WHY = "Write approved.txt in the trial's own folder"
+_QUESTION = Question("colour", "Which colour should the button be?", ("Green", "Blue"))
+_ASIDE = "I will run the tests first. Send more while they run, and I will read it next."
+_SUMMARY = "A summary of a scripted conversation."
+_LABEL = re.compile(r"\A\[midturn message .*\n")
+_WORD_DELAY_S = 0.06
+_QUOTED = 20
+
+_Item: TypeAlias = dict[str, Any]
+
+
+def respond(prompt: Prompt) -> Response:
+    """The next step follows from the prompt alone, so any number of sessions can share it."""
+    if not prompt.body.get("tools"):
+        return [Pause(3), _SUMMARY]
+    unanswered = _since_last(prompt.input, _is_answer)
+    fresh = _since_last(unanswered, lambda item: "output" in item)
+    asked = " ".join(_texts(fresh)).lower()
+    if APPROVAL_PHRASE in asked:
+        return shell(APPROVAL_COMMAND, sandbox_permissions="require_escalated", justification=_WHY)
+    if QUESTION_PHRASE in asked:
+        options = [{"label": label, "description": label} for label in _QUESTION.options]
+        question = {"id": _QUESTION.id, "header": "Colour", "question": _QUESTION.text}
+        return Call("request_user_input", {"questions": [question | {"options": options}]})
+    results = Prompt({"input": unanswered}).tool_results
+    if not results and QUICK_PHRASE not in asked:
+        return [Say(_ASIDE, "commentary", word_delay_s=_WORD_DELAY_S), shell(SLOW_COMMAND)]
+    texts = _texts(unanswered)
+    lines = [f"I read {len(texts)} message{'' if len(texts) == 1 else 's'} for this answer:"]
+    lines += [f'{n}. "{_short(text)}"' for n, text in enumerate(texts[:_QUOTED], 1)]
+    lines += [f"and {len(texts) - _QUOTED} more."] if len(texts) > _QUOTED else []
+    if results:
+        lines.append("My tool said: " + _short(results[-1].strip().rpartition("\n")[2]))
+    return Say("\n".join(lines), "final_answer", word_delay_s=_WORD_DELAY_S)
+
+
+def _is_answer(item: _Item) -> bool:
+    """A compaction's summary counts, since it stands for the answers that it replaced."""
+    text = json.dumps(item.get("content"))
+    return _ASIDE not in text if item.get("role") == "assistant" else _SUMMARY in text
+
+
+def _since_last(items: list[_Item], marks: Callable[[_Item], bool]) -> list[_Item]:
+    return items[max((n + 1 for n, item in enumerate(items) if marks(item)), default=0) :]
+
+
+def _texts(items: list[_Item]) -> list[str]:
+    return [unlabelled(text) for text in Prompt({"input": items}).user_texts]
+
+
+def unlabelled(text: str) -> str:
+    """A message of a prompt, without the line that names its sender and route."""
+    return _LABEL.sub("", text)
+
+
+def _short(text: str) -> str:
+    return clip(" ".join(text[:1000].split()), 160)
+
+
+def shell_tool(folder: Path, *commands: str) -> Tool:
+    """Codex's shell tool for the loop, which has no sandbox: it runs these commands, no others."""
+
+    async def run(arguments: dict[str, Any]) -> str:
+        command = arguments["cmd"]
+        if why := arguments.get("justification"):
+            summary = f"Run a command: {why}"
+            decision = await _ask(kind="command", summary=summary, detail=command)
+            if decision.outcome != "approved":
+                raise PermissionError(f"the request was {decision.outcome}")
+        done = await anyio.run_process(command, cwd=folder, start_new_session=True)
+        return done.stdout.decode()
+
+    schema = {"type": "object", "properties": {"cmd": {"enum": [*commands]}}, "required": ["cmd"]}
+    return Tool("exec_command", "Run a shell command.", schema, run)
+
+
+async def _ask_question(arguments: dict[str, Any]) -> str:
+    decision = await _ask(kind="question", summary=_QUESTION.text, questions=(_QUESTION,))
+    return json.dumps({"answers": decision.answers})
+
+
+async def _ask(**request: Any) -> Decision:
+    run = current_run.get()
+    assert run
+    return await run.ask(ApprovalRequested(**request))
+
+
+class _HomedCodex(CodexRuntime):
+    """Codex in a home that outlives the model's port."""
+
+    def __init__(self, template: Path, home: Path, **arguments: Any) -> None:
+        super().__init__(home=home, **arguments)
+        self._template, self._home = template, home
+
+    @asynccontextmanager
+    async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
+        # Only now is the state directory known to be ours, and not another live trial's.
+        self._home.mkdir(exist_ok=True)
+        (self._home / "config.toml").write_bytes((self._template / "config.toml").read_bytes())
+        async with super().open(tools):
+            yield
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A harness, not yet open, and the only folder in which it works."""
+
+    agent: Harness
+    folder: Path
+
+
+@asynccontextmanager
+async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Trial]:
+    """Of the runtime's settings, only those that cannot reach a real model or folder apply."""
+
+    def forgetfully(prompt: Prompt) -> Response:
+        model.prompts.clear()
+        return respond(prompt)
+
+    async with ScriptedModel(default=forgetfully) as model:
+        state, home, folder = None, model.home, model.cwd
+        if config.state_dir:
+            base = Path(config.state_dir).expanduser().resolve()
+            state = base / f"scripted-{config.runtime}"
+            home, folder = state / "codex-home", state / "work"
+            try:
+                for path in (base, state, folder):
+                    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                raise StartupError(f"cannot use {error.filename}: {error.strerror}") from error
+        arguments["state_dir"] = state
+        if config.runtime == "loop":
+            question = Tool(
+                "request_user_input", "Ask the user.", {"type": "object"}, _ask_question
+            )
+            tools = [shell_tool(folder, SLOW_COMMAND, APPROVAL_COMMAND), question]
+            endpoint = ResponsesModel("scripted", base_url=model.base_url)
+            loop = config.make_runtime(model=endpoint)
+            yield Trial(config.make_harness(loop, tools=tools, **arguments), folder)
+            return
+        settings = {"sandbox": "workspace-write", "approval_policy": "on-request"}
+        settings |= config.codex.given("home", "url", "cwd", "model", "config")
+        features = {"features.default_mode_request_user_input": True}
+        features["suppress_unstable_features_warning"] = True
+        runtime = _HomedCodex(model.home, home, cwd=folder, config=features, **settings)
+        yield Trial(config.make_harness(runtime, **arguments), folder)

@@ -1,0 +1,104 @@
+"""Reads Midturn's TOML file, and the queue block of an OpenClaw file."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness.config.checking import check_keys, check_section, check_table, check_value
+from harness.config.model import FORMAT_VERSION, Config, QueueSection
+from harness.errors import ConfigError
+
+MAX_FILE_BYTES = 1024 * 1024
+
+_OPENCLAW = {"mode": "mode", "debounceMs": "debounce_ms", "cap": "cap", "drop": "drop"}
+_OPENCLAW_BY_CHANNEL = {"byChannel": "mode", "debounceMsByChannel": "debounce_ms"}
+
+
+def read_files(path: Path) -> list[dict[str, Any]]:
+    """The checked settings of this file and of the one that it names, weakest first."""
+    if path.suffix.lower() in (".json", ".json5"):
+        return [_read_openclaw(path)]
+    values = _read_toml(path)
+    return [_read_openclaw(Path(values["openclaw"])), values] if "openclaw" in values else [values]
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    with _naming(path):
+        table = tomllib.loads(_read_text(path))
+        version = table.get("version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ConfigError(
+                f"version {version} is newer than this Midturn reads ({FORMAT_VERSION}); "
+                "upgrade Midturn"
+            )
+        values = check_section(Config, table)
+        if "main" in values.get("lanes", {}) and "max_concurrent" in values.get("limits", {}):
+            raise ConfigError("lanes.main and limits.max_concurrent set the same limit; keep one")
+    _anchor(values, path.absolute().parent)
+    return values
+
+
+def _anchor(values: dict[str, Any], folder: Path) -> None:
+    """A relative path means the same wherever the command is run."""
+    codex = values.get("codex", {})
+    paths = [(values, "state_dir"), (values, "openclaw"), (codex, "home")]
+    if "url" not in codex:  # A remote server's folder is not ours to resolve.
+        paths.append((codex, "cwd"))
+    if os.sep in codex.get("binary", ""):  # A bare name is looked up on PATH.
+        paths.append((codex, "binary"))
+    for table, key in paths:
+        if key in table:
+            table[key] = str(folder / os.path.expanduser(table[key]))
+
+
+def _read_openclaw(path: Path) -> dict[str, Any]:
+    import json5
+
+    with _naming(path):
+        table: Any = json5.loads(_read_text(path))
+        if not isinstance(table, dict):
+            raise ConfigError("this is not an OpenClaw config: it holds no object")
+        for name in ("messages", "queue"):
+            if name not in table and "$include" in table:
+                raise ConfigError("$include is not followed; put messages.queue in this file")
+            table = check_table(table.get(name, {}), name)
+        if not table:
+            raise ConfigError("it has no messages.queue block; Midturn's own settings are TOML")
+        queue: dict[str, Any] = {}
+        channels: dict[str, dict[str, Any]] = {}
+        known = [*_OPENCLAW, *_OPENCLAW_BY_CHANNEL]
+        for name, value in check_keys(table, known, "messages.queue").items():
+            key = f"messages.queue.{name}"
+            if ours := _OPENCLAW.get(name):
+                queue[ours] = check_value(QueueSection, ours, value, key)
+                continue
+            ours = _OPENCLAW_BY_CHANNEL[name]
+            for channel, setting in check_table(value, key).items():
+                checked = check_value(QueueSection, ours, setting, f"{key}.{channel}")
+                channels.setdefault(channel, {})[ours] = checked
+    return {"queue": queue, "channels": channels}
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError("it is larger than 1 MiB, so it is no config file")
+    return data.decode("utf-8-sig")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ConfigError(f"{path}: it is not UTF-8 text; save it as UTF-8") from error
+    except RecursionError:
+        raise ConfigError(f"{path}: it is nested too deeply") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {str(error).replace('<string>:', 'line ')}") from error

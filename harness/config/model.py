@@ -1,0 +1,156 @@
+"""The config file's shape. A key that is left out keeps the default of the class that takes it."""
+
+import os
+from typing import Annotated, Any, Literal, TypeAlias
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct, structs
+
+from harness.agent import Harness
+from harness.errors import ConfigError
+from harness.lanes import Lane
+from harness.queue.settings import MAX_CAP, Drop, Mode, QueueSettings
+from harness.runtimes import Runtime
+from harness.runtimes.codex import CodexRuntime
+from harness.runtimes.loop import ChatModel, LoopRuntime, Model, ResponsesModel
+
+FORMAT_VERSION = 1
+API_KEY_VARIABLE = "MIDTURN_API_KEY"
+TOKEN_VARIABLE = "MIDTURN_CODEX_TOKEN"
+
+_OPENAI = "https://api.openai.com/v1"
+_YEAR_S = 365 * 86_400
+
+Text: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]+$", description="text that is not empty")]
+Count: TypeAlias = Annotated[int, Meta(ge=1, description="a whole number from 1")]
+Tries: TypeAlias = Annotated[int, Meta(ge=0, description="a whole number from 0")]
+Seconds: TypeAlias = Annotated[
+    float, Meta(gt=0, le=_YEAR_S, description="a number of seconds, above 0 and up to a year")
+]
+Wait: TypeAlias = Annotated[
+    float, Meta(ge=0, le=_YEAR_S, description="a number of seconds, from 0 up to a year")
+]
+Duration: TypeAlias = (
+    Annotated[float, Meta(ge=0, description="milliseconds")]
+    | Annotated[str, Meta(description="a number with ms, s, m, h or d")]
+)
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def given(self, *but: str) -> dict[str, Any]:
+        """The keys that are set, as keyword arguments."""
+        values = structs.asdict(self).items()
+        return {key: value for key, value in values if value is not None and key not in but}
+
+
+class QueueSection(Section, frozen=True):
+    """What happens to a message that arrives while its session is busy."""
+
+    mode: Mode | None = None
+    debounce_ms: Duration | None = None
+    max_wait_ms: Duration | None = None
+    cap: Annotated[int, Meta(ge=1, le=MAX_CAP)] | None = None
+    drop: Drop | None = None
+
+
+class LaneSection(Section, frozen=True):
+    """How many runs a lane holds at once, and how long each may take."""
+
+    limit: Count
+    timeout_s: Seconds | None = None
+
+
+class LimitsSection(Section, frozen=True):
+    """Bounds on the harness as a whole."""
+
+    max_concurrent: Count | None = None
+    run_timeout_s: Seconds | None = None
+    approval_timeout_s: Seconds | None = None
+    ageing_s: Seconds | None = None
+    drain_s: Wait | None = None
+    keep_events: Count | None = None
+
+
+class CodexSection(Section, frozen=True):
+    """The Codex runtime. What is left out comes from Codex's own configuration."""
+
+    binary: Text | None = None
+    home: Text | None = None
+    url: Text | None = None
+    cwd: Text | None = None
+    model: Text | None = None
+    sandbox: Literal["read-only", "workspace-write", "danger-full-access"] | None = None
+    approval_policy: Literal["untrusted", "on-request", "never"] | dict[str, Any] | None = None
+    guard: bool | None = None
+    config: dict[str, Any] | None = None
+    request_timeout_s: Seconds | None = None
+    interrupt_timeout_s: Seconds | None = None
+    restart_wait_s: Seconds | None = None
+    probe_s: Seconds | None = None
+    idle_s: Seconds | None = None
+
+
+class LoopSection(Section, frozen=True):
+    """The in-process loop, and its model."""
+
+    model: Text | None = None
+    api: Literal["responses", "chat"] = "responses"
+    base_url: Text = _OPENAI
+    options: dict[str, Any] | None = None
+    max_retries: Tries | None = None
+    instructions: str | None = None
+    execution: Literal["sequential", "parallel"] | None = None
+    on_steer: Literal["skip", "finish"] | None = None
+    max_steps: Count | None = None
+
+
+class Config(Section, frozen=True):
+    """Midturn's settings."""
+
+    version: Literal[1] = 1
+    runtime: Literal["codex", "loop"] = "codex"
+    state_dir: Text | None = None
+    openclaw: Text | None = None
+    queue: QueueSection = QueueSection()
+    channels: dict[str, QueueSection] = {}
+    lanes: dict[str, Count | LaneSection] = {}
+    limits: LimitsSection = LimitsSection()
+    codex: CodexSection = CodexSection()
+    loop: LoopSection = LoopSection()
+
+    def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
+        """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""
+        settings = {
+            "queue": QueueSettings(**self.queue.given()),
+            "channels": {name: channel.given() for name, channel in self.channels.items()},
+            "lanes": {
+                name: lane if isinstance(lane, int) else Lane(**lane.given())
+                for name, lane in self.lanes.items()
+            },
+            "state_dir": self.state_dir,
+            **self.limits.given(),
+        }
+        return Harness(runtime or self.make_runtime(), **settings | arguments)
+
+    def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime:
+        """`arguments` go to the runtime's class and win. Secrets are read here, and never kept."""
+        if self.runtime == "codex":
+            token = os.environ.get(TOKEN_VARIABLE) or None if self.codex.url else None
+            return CodexRuntime(**{"token": token, **self.codex.given()} | arguments)
+        settings = self.loop.given("model", "api", "base_url", "options", "max_retries")
+        model = arguments.pop("model", None) or _make_model(self.loop)
+        return LoopRuntime(model, **settings | arguments)
+
+
+def _make_model(loop: LoopSection) -> Model:
+    if loop.model is None:
+        raise ConfigError("the loop needs a model: give --model, or set model under [loop]")
+    key = os.environ.get(API_KEY_VARIABLE)
+    # OpenAI's key is for OpenAI alone, whatever else `base_url` is pointed at.
+    if not key and urlsplit(loop.base_url)[:2] == urlsplit(_OPENAI)[:2]:
+        key = os.environ.get("OPENAI_API_KEY")
+        if not key:
+            raise ConfigError(f"the loop needs a key: set {API_KEY_VARIABLE} or OPENAI_API_KEY")
+    kind = ResponsesModel if loop.api == "responses" else ChatModel
+    settings = loop.given("model", "api", "instructions", "execution", "on_steer", "max_steps")
+    return kind(loop.model, api_key=key, **settings)
