@@ -1,0 +1,146 @@
+"""Kills Codex and its host at random moments, then holds the receipts against the prompts.
+
+python -m tests.trials.chaos [--seed N] [--messages N] [--sessions N] [--kills N]
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import signal
+import sys
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from harness import Harness, Mode
+from harness.testing import Pause, Say, ScriptedModel, shell
+from tests.rig import WAIT_S, codex_children, codex_on, eventually
+
+MODES = [*Mode, Mode.STEER, Mode.STEER, Mode.QUEUE, Mode.COLLECT]
+NEVER_READ = ("cancelled", "dropped", "summarized", "rejected")
+
+
+class Host:
+    def __init__(self, model, state_dir):
+        self.arguments = [model.home, model.cwd, state_dir]
+
+    async def start(self):
+        command = [sys.executable, "-m", "tests.trials.chaos_host", *self.arguments]
+        with (self.arguments[0] / "host.log").open("a") as log:
+            self.process = await anyio.open_process(
+                command, stderr=log, cwd=Path(__file__).parents[2]
+            )
+        self.lines = BufferedByteReceiveStream(self.process.stdout)
+
+    async def send(self, message):
+        await self.process.stdin.send(json.dumps(message).encode() + b"\n")
+
+    async def acknowledged(self):
+        with anyio.fail_after(WAIT_S):
+            await self.lines.receive_until(b"\n", 100)
+
+    async def kill(self):
+        self.process.kill()
+        await self.process.aclose()
+
+    async def kill_codex(self):
+        for pid in await eventually(lambda: codex_children(self.process.pid)):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+async def trial(seed, messages, sessions, kills):
+    """Return the faults found, and a tally of what happened."""
+    rng, script = random.Random(seed), random.Random(seed + 1)
+    sent = [
+        (f"s{rng.randrange(sessions)}", f"m{n}", rng.choice(MODES), rng.choice("aab"))
+        for n in range(messages)
+    ]
+    blows = dict(
+        zip(rng.sample(range(5, messages), 2 * kills), ["host", "codex"] * kills, strict=True)
+    )
+
+    def respond(_):
+        steps = [Pause(script.uniform(0, 0.6))]
+        if script.random() < 0.15:
+            return [*steps, shell("sleep 0.2")]
+        return [*steps, Say("It is done now.", word_delay_s=0.05)]
+
+    async with ScriptedModel(default=respond) as model:
+        state_dir = model.home.parent / "state"
+        host = Host(model, state_dir)
+        await host.start()
+        try:
+            for number, message in enumerate(sent):
+                await anyio.sleep(rng.expovariate(sessions / 1.5))
+                await host.send(message)
+                if blow := blows.get(number):
+                    await anyio.sleep(rng.uniform(0, 0.05))
+                if blow == "host":
+                    await host.kill()
+                    await host.start()
+                    await host.send(message)  # Unacknowledged, so a gateway would send it again.
+                elif blow == "codex":
+                    await host.kill_codex()
+                await host.acknowledged()
+            await host.process.stdin.aclose()
+            with anyio.fail_after(180):
+                await host.process.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                await host.kill()
+        prompts = list(model.prompts)
+        async with (
+            Harness(codex_on(model), state_dir=state_dir, drain_s=0) as agent,
+            agent.events(after=0) as events,
+        ):
+            receipts = {id: await agent.receipt(session, id) for session, id, *_ in sent}
+            last, outcomes = await agent.submit("end", "/status"), Counter()
+            async for event in events:
+                if event.type == "receipt" and event.id == last.id:
+                    break
+                outcomes[getattr(event, "id", "")] += event.type == "receipt" and event.state.final
+    return judge(sent, receipts, outcomes, prompts)
+
+
+def judge(sent, receipts, outcomes, prompts):
+    faults, tally, copies = [], Counter(), Counter()
+    kinds = {id: (session, mode, topic) for session, id, mode, topic in sent}
+    for prompt in prompts:
+        ids = [id for text in prompt.user_texts for id in re.findall(r"\n<(m\d+)>\Z", text)]
+        copies |= Counter(ids)
+        groups = defaultdict(list)
+        for id in dict.fromkeys(ids):
+            groups[kinds[id]].append(int(id[1:]))
+        faults += [f"out of order: {group}" for group in groups.values() if group != sorted(group)]
+        if len({kinds[id][0] for id in ids}) > 1:
+            faults.append(f"sessions mixed: {ids}")
+    for id, receipt in receipts.items():
+        if receipt is None or outcomes[id] != 1:
+            faults.append(f"{id} has {outcomes[id]} outcomes: {receipt}")
+            continue
+        tally[receipt.state + (f" ({receipt.code})" if receipt.state == "failed" else "")] += 1
+        tally["redelivered"] += receipt.redelivered
+        planned = 2 if kinds[id][1] is Mode.STEER_BACKLOG and receipt.via == "steer" else 1
+        tally["doubled, and marked"] += copies[id] > planned and receipt.redelivered
+        if copies[id] > planned and not receipt.redelivered:
+            faults.append(f"{id} stands {copies[id]} times in a prompt, unmarked: {receipt}")
+        if receipt.state == "answered" and not copies[id]:
+            faults.append(f"{id} is answered, and the model never saw it")
+        if receipt.state in NEVER_READ and copies[id]:
+            faults.append(f"{id} is {receipt.state}, and the model saw it")
+    return sorted(set(faults)), tally
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"seed": 1, "messages": 2000, "sessions": 20, "kills": 25}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    faults, tally = anyio.run(trial, *vars(parser.parse_args()).values())
+    print(*faults, dict(tally), f"{len(faults)} faults", sep="\n")
+    sys.exit(bool(faults))

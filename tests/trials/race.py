@@ -1,0 +1,42 @@
+"""Aims steers at the last milliseconds of real turns: `python -m tests.trials.race [COUNT]`."""
+
+import random
+import sys
+from collections import Counter
+
+import anyio
+
+from harness.testing import Gate
+from tests.rig import codex_on, rig
+
+
+async def trial(count, seed=0):
+    """Count how each steer got through, and how often it stands in the prompt that answered it."""
+    rng, tally, aim_s = random.Random(seed), Counter(), 0.005
+    async with rig(codex_on) as r:
+        for number in range(count):
+            session, marker, gate = f"s{number // 10}", f"<steer {number}>", Gate()
+            r.model.add(["Done.", gate])
+            runs = len(r.all("run.started"))
+            first = await r.say("Work.", session)
+            await gate.reached()
+            await r.reach(first, "seen")
+            gate.release()
+            await anyio.sleep(aim_s * rng.uniform(0.5, 1.5))
+            steer = await r.say(marker, session)
+            await r.settled(first, steer)
+            continued = steer.via == "steer" and len(r.all("run.started")) - runs > 1
+            tally["continuation" if continued else str(steer.via)] += 1
+            # Home in on the end of the turn: later after a hit, earlier after a miss.
+            aim_s *= 1 if continued else 1.2 if steer.via == "steer" else 0.85
+            copies = r.model.prompts[-1].count(marker)
+            tally["once" if copies == 1 and steer.state == "answered" else "wrong"] += 1
+        for prompt in r.model.prompts:
+            tally["wrong"] += any(n > 1 for t, n in Counter(prompt.user_texts).items() if "<" in t)
+    return tally
+
+
+if __name__ == "__main__":
+    result = anyio.run(trial, int(sys.argv[1]) if sys.argv[1:] else 300)
+    print(dict(result))
+    sys.exit(bool(result["wrong"]))
