@@ -1,134 +1,39 @@
-"""Both HTTP models, against events shaped as the providers document them."""
+"""What both HTTP models send, and how they read an answer."""
 
 import json
 import subprocess
 import sys
-import time
-import traceback
-from email.utils import formatdate
 
-import anyio
-import httpx
 import pytest
-import respx
-from trio.testing import MockClock
 
 from harness.errors import ConfigError
-from harness.queue.model import Part
 from harness.runtimes.loop import (
     AssistantMessage,
     ChatModel,
-    ModelError,
     ModelRequest,
     ResponsesModel,
     ToolCall,
     ToolMessage,
-    UserMessage,
 )
-from harness.runtimes.tools import Tool
 from harness.testing import Call, Fail, Say, ScriptedModel
+from tests.loop.wire import (
+    CONVERSATION,
+    HELLO,
+    IMAGE,
+    KEY,
+    SCHEMA,
+    URL,
+    Heard,
+    answer,
+    ask,
+    chunk,
+    done,
+    fragment,
+    sent,
+    sse,
+)
 
 pytestmark = pytest.mark.anyio
-
-URL = "https://model.test/v1"
-KEY = "sk-test-0123456789"
-IMAGE = "data:image/png;base64,AAAA"
-HELLO = ModelRequest(messages=(UserMessage((Part("hello"),)),))
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
-CONVERSATION = ModelRequest(
-    instructions="Be brief.",
-    conversation="c1",
-    tools=(Tool("weather", "Look it up", SCHEMA, anyio.sleep),),
-    messages=(
-        UserMessage((Part("here?", (IMAGE,)), Part("or Oslo?"))),
-        AssistantMessage(
-            "Looking.", (ToolCall("a", "weather", '{"city":"Oslo"}'), ToolCall("b", "weather", "{"))
-        ),
-        ToolMessage("a", "rain"),
-        ToolMessage("b", "bad JSON", failed=True),
-        UserMessage((Part("one"),)),
-        UserMessage((Part("two"),)),
-    ),
-)
-both = pytest.mark.parametrize("kind", [ResponsesModel, ChatModel])
-virtual_time = pytest.mark.parametrize(
-    "anyio_backend", [("trio", {"clock": MockClock(autojump_threshold=0)})], ids=["virtual"]
-)
-
-
-class Heard:
-    def __init__(self):
-        self.texts, self.thoughts, self.asides, self.tokens = [], [], [], []
-        self.text = self.texts.append
-        self.reasoning = self.thoughts.append
-        self.commentary = self.asides.append
-
-    def usage(self, **tokens):
-        self.tokens.append(tokens)
-
-
-@pytest.fixture
-def route():
-    with respx.mock(assert_all_called=False) as router:
-        yield router.post(url__regex=rf"{URL}/(responses|chat/completions)$")
-
-
-def sse(*events, then=None):
-    """The events in pieces that split lines and characters. `then` raises, or hangs, after them."""
-    lines = (e if isinstance(e, str) else json.dumps(e, ensure_ascii=False) for e in events)
-    data = (": keep-alive\n\n" + "".join(f"data: {line}\r\n\r\n" for line in lines)).encode()
-
-    async def pieces():
-        for start in range(0, len(data), 7):
-            await anyio.lowlevel.checkpoint()
-            yield data[start : start + 7]
-        if then == "hang":
-            await anyio.sleep_forever()
-        if then:
-            raise then
-
-    return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=pieces())
-
-
-def chunk(finish=None, **delta):
-    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}], "usage": None}
-
-
-def fragment(index=None, id=None, **function):
-    return chunk(tool_calls=[{"index": index, "id": id, "function": function}])
-
-
-def done(**item):
-    return {"type": "response.output_item.done", "item": item}
-
-
-def answer(kind, text):
-    """The first event holds the text, and the last ones end the response."""
-    if kind is ChatModel:
-        return [chunk(content=text), chunk("stop"), "[DONE]"]
-    return [
-        {"type": "response.output_text.delta", "delta": text},
-        done(type="message", content=[{"type": "output_text", "text": text}]),
-        {"type": "response.completed", "response": {}},
-    ]
-
-
-def refusal(status, message="no", headers=None, **error):
-    return httpx.Response(status, json={"error": {"message": message, **error}}, headers=headers)
-
-
-async def ask(kind, request=HELLO, heard=None, **settings):
-    return await kind("m", base_url=URL, api_key=KEY, **settings).respond(request, heard or Heard())
-
-
-async def failure(kind, **settings):
-    with pytest.raises(ModelError) as caught:
-        await ask(kind, **settings)
-    return caught.value
-
-
-def sent(route):
-    return json.loads(route.calls.last.request.content)
 
 
 async def test_responses_request_carries_the_whole_conversation(route):
@@ -292,119 +197,6 @@ async def test_an_answer_that_hit_the_token_limit_says_so(route):
     ]
     assert await ask(ResponsesModel) == AssistantMessage("ha", cut_short="max_output_tokens")
     assert await ask(ChatModel) == AssistantMessage("ha", cut_short="length")
-
-
-@both
-@virtual_time
-@pytest.mark.parametrize(
-    ("status", "headers", "least_s", "most_s"),
-    [
-        (429, {"retry-after": "7"}, 7, 7.01),
-        (429, {"retry-after-ms": "1500", "retry-after": "2"}, 1.5, 1.51),
-        (503, {"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0, 0.01),
-        (503, {"retry-after": "soon"}, 0.37, 0.5),
-        (500, {}, 0.37, 0.5),
-    ],
-)
-async def test_a_retry_waits_as_long_as_asked(route, kind, status, headers, least_s, most_s):
-    route.side_effect = [refusal(status, headers=headers), sse(*answer(kind, "hi"))]
-    start = anyio.current_time()
-    assert (await ask(kind)).text == "hi"
-    assert least_s - 1e-6 <= anyio.current_time() - start <= most_s
-
-
-@both
-@virtual_time
-@pytest.mark.parametrize(
-    ("outcome", "words"),
-    [
-        (httpx.Response(502, text="<html>Bad gateway</html>"), "(HTTP 502): <html>Bad gateway"),
-        (refusal(429, "Rate limit reached", code="rate_limit_exceeded"), "Rate limit reached"),
-        (httpx.ConnectError("refused"), "Cannot reach the model at model.test: refused"),
-    ],
-)
-async def test_retries_are_bounded(route, kind, outcome, words):
-    route.side_effect = [outcome] * 9
-    error = await failure(kind, max_retries=2)
-    assert (route.call_count, error.kind) == (3, "failed")
-    assert words in str(error)
-
-
-@both
-async def test_a_long_retry_after_is_a_usage_limit(route, kind):
-    route.return_value = refusal(429, headers={"retry-after": formatdate(time.time() + 9000)})
-    assert ((await failure(kind)).kind, route.call_count) == ("blocked", 1)
-
-
-@pytest.mark.parametrize(
-    ("response", "expected"),
-    [
-        (refusal(401, code="invalid_api_key"), "blocked"),
-        (refusal(429, type="insufficient_quota", code="credit_balance_exhausted"), "blocked"),
-        (refusal(429, type="usage_limit_reached"), "blocked"),
-        (refusal(402), "blocked"),
-        (refusal(400, code="context_length_exceeded", param="input"), "overflow"),
-        (refusal(400, "request exceeds the available context size", code=400), "overflow"),
-        (httpx.Response(400, json={"message": "maximum context length is 4096"}), "overflow"),
-        (refusal(400, code="image_parse_error"), "rejected"),
-        (refusal(400, type="invalid_request_error", param="messages[2].content"), "rejected"),
-        (refusal(500, "image input is not supported", type="server_error"), "rejected"),
-        (httpx.Response(413, text="Too large"), "rejected"),
-        (refusal(400, code="unsupported_parameter", param="temperature"), "failed"),
-        (httpx.Response(404, json={"error": "model 'm' not found"}), "failed"),
-        (httpx.Response(200, html="<p>Sign in</p>"), "failed"),
-    ],
-)
-async def test_a_lasting_error_is_named_and_not_retried(route, response, expected):
-    route.return_value = response
-    assert ((await failure(ChatModel)).kind, route.call_count) == (expected, 1)
-
-
-@pytest.mark.parametrize(
-    ("kind", "event", "expected"),
-    [
-        (ResponsesModel, {"type": "error", "code": "insufficient_quota"}, "blocked"),
-        (ResponsesModel, {"type": "error", "error": {"code": "invalid_prompt"}}, "rejected"),
-        (
-            ResponsesModel,
-            {"type": "response.failed", "response": {"error": {"code": "context_length_exceeded"}}},
-            "overflow",
-        ),
-        (ResponsesModel, {"type": "response.output_text.delta", "delta": 5}, "failed"),
-        (ChatModel, {"error": {"code": 402, "message": "no credit"}}, "blocked"),
-        (ChatModel, "{not json", "failed"),
-    ],
-)
-async def test_an_error_inside_the_stream_ends_the_call_at_once(route, kind, event, expected):
-    route.return_value = sse(event, then="hang")
-    assert (await failure(kind)).kind == expected
-
-
-@both
-@pytest.mark.parametrize("then", [None, httpx.ReadError("reset")])
-async def test_a_stream_cut_after_output_is_an_error_and_is_not_repeated(route, kind, then):
-    route.return_value = sse(answer(kind, "half")[0], then=then)
-    assert "stream was cut" in str(await failure(kind))
-    assert route.call_count == 1
-
-
-@both
-@virtual_time
-async def test_a_stream_cut_before_output_is_retried_and_one_left_open_is_let_go(route, kind):
-    route.side_effect = [sse(), sse(*answer(kind, "hi"), then="hang")]
-    assert (await ask(kind)).text == "hi"
-
-
-@both
-async def test_the_key_is_in_no_error_and_no_repr(route, kind):
-    route.return_value = refusal(401, f"Incorrect API key provided: {KEY}.")
-    error = await failure(kind)
-    assert "Incorrect API key provided: [key]." in str(error)
-    assert KEY not in "".join(traceback.format_exception(error))
-    assert KEY not in repr(kind("m", base_url=f"https://me:{KEY}@model.test/?k={KEY}", api_key=KEY))
-    with pytest.raises(ConfigError, match="api_key") as caught:
-        kind("m", base_url=URL, api_key=f"{KEY}\nmore")
-    assert KEY not in str(caught.value)
 
 
 async def test_a_local_server_needs_no_key(route):

@@ -10,13 +10,13 @@ import pytest
 
 from harness.runtimes.loop.history import LOST
 from harness.store.sqlite import FILE_NAME
-from harness.testing import Gate, Say
+from harness.testing import Call, Gate, Say
 from tests.loop.rig import hold, rig, shape, work
 
 pytestmark = pytest.mark.anyio
 
 HOST = """
-import sys, anyio
+import os, sys, anyio
 from harness import Harness, LoopRuntime, ResponsesModel, Tool
 
 async def work(arguments):
@@ -25,6 +25,7 @@ async def work(arguments):
 async def main(base_url, state_dir):
     runtime = LoopRuntime(ResponsesModel("m", base_url=base_url), execution="parallel")
     tools = [Tool("work", "", {}, work), Tool("hold", "", {}, lambda _: anyio.sleep_forever())]
+    tools.append(Tool("die", "", {}, lambda _: os._exit(9)))
     async with Harness(runtime, tools=tools, state_dir=state_dir) as agent:
         async with agent.events("s") as events:
             await agent.submit("s", "go", message_id="task")
@@ -68,6 +69,16 @@ async def test_a_kill_among_tools_keeps_finished_results_and_pairs_the_rest(tmp_
     task, steer, prompt = await crash_and_restart(tmp_path, [hold("a"), work("b")])
     assert prompt == ["go", "call", "call", f"result:{LOST}", "result:b", "steer"]
     assert (task.state, task.in_history, steer.state) == ("failed", True, "answered")
+
+
+async def test_a_call_is_on_disk_before_its_tool_starts(tmp_path):
+    async with rig(Call("die")) as old:
+        command = [sys.executable, "-c", HOST, old.model.base_url, str(tmp_path)]
+        assert (await anyio.run_process(command, check=False)).returncode == 9
+    async with rig(state_dir=tmp_path) as new:
+        await (task := await new.agent.receipt("s", "task")).wait()
+        await new.ask("next")
+    assert (task.state, new.last) == ("failed", ["go", "call", f"result:{LOST}", "next"])
 
 
 async def test_a_steer_that_entered_before_the_kill_is_read_once_and_answered(tmp_path):
