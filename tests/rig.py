@@ -31,6 +31,7 @@ class Watch:
     def __init__(self, agent):
         self.agent = agent
         self.events = []
+        self.wait_s = WAIT_S
         self._changed = anyio.Event()
 
     async def collect(self, events):
@@ -46,9 +47,9 @@ class Watch:
             if event.type == type and all(getattr(event, k) == v for k, v in fields.items())
         ]
 
-    async def event(self, type, count=1, wait_s=WAIT_S, **fields):
+    async def event(self, type, count=1, **fields):
         """Wait for the `count`th such event."""
-        with anyio.fail_after(wait_s):
+        with anyio.fail_after(self.wait_s):
             while len(found := self.all(type, **fields)) < count:
                 await self._changed.wait()
         return found[count - 1]
@@ -61,7 +62,7 @@ class Watch:
 
     async def settled(self, *receipts):
         """Wait for the outcomes and their events, and return the states."""
-        with anyio.fail_after(WAIT_S):
+        with anyio.fail_after(self.wait_s):
             for receipt in receipts:
                 await self.reach(receipt, (await receipt.wait()).state)
         return [receipt.state for receipt in receipts]
@@ -75,6 +76,11 @@ async def watching(runtime, **options):
             watch = Watch(agent)
             tasks.start_soon(watch.collect, events)
             yield watch
+
+
+def texts(prompt):
+    """What people wrote, without the labels."""
+    return [text.rpartition("\n")[2] for text in prompt.user_texts]
 
 
 @asynccontextmanager

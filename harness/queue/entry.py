@@ -79,6 +79,8 @@ class Entry(Struct, eq=False, omit_defaults=True):
     """`steer-backlog` has steered with it, and now owes it a run."""
     tries: int = 0
     redelivered: bool = False
+    doubted: bool = False
+    """It was on its way during a crash, and the model may have read it without leaving a trace."""
     withdrawn: Reason | None = None
     """Its run was told to stop. The outcome waits for what the runtime did with it."""
     in_history: bool = False

@@ -47,7 +47,8 @@ class Flight:
             entry.in_history = entry.second_pass
             if entry.stage is not Stage.SEEN:
                 entry.stage = min(entry.stage, Stage.SENT)
-                entry.redelivered = not entry.withdrawn
+                entry.doubted = True
+                entry.redelivered |= not entry.withdrawn
         return entries
 
     def mark_seen(self, only: Collection[str] | None) -> list[Entry]:

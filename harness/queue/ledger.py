@@ -18,6 +18,8 @@ UNSEEN_PER_CAP = 5
 MAX_PREVIEWS = 100
 MAX_WAITING_RESULTS = 1000
 
+_DOUBT = "the runtime had been given it and left no record, so it may stand in the history"
+
 
 class Ledger:
     def __init__(self, new_id: Callable[[], str], max_chars: int, cap: int) -> None:
@@ -111,8 +113,11 @@ class Ledger:
         """`cancelled` and `rejected` promise that the model never reads the message."""
         assert entry.outcome is None
         entry.outcome, entry.reason = outcome
-        if entry.in_history and entry.outcome in (State.CANCELLED, State.REJECTED):
-            entry.outcome = State.INTERRUPTED
+        if entry.outcome in (State.CANCELLED, State.REJECTED):
+            if entry.in_history or entry.doubted:
+                entry.outcome = State.INTERRUPTED
+            if entry.doubted and entry.reason and not entry.in_history:
+                entry.reason = Reason(entry.reason.code, f"{entry.reason.text}; {_DOUBT}")
         self.touch([entry])
 
     def touch(self, entries: list[Entry]) -> list[Entry]:

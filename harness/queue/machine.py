@@ -279,7 +279,8 @@ class Machine:
         if now >= run.lease_at and run.unacknowledged:
             expired = self._take_back(run.unacknowledged)
             for entry in expired:
-                entry.redelivered, entry.tries = True, entry.tries + 1
+                entry.redelivered = entry.doubted = True
+                entry.tries += 1
             self.ledger.requeue(expired, None)
         if self.window_open:
             first = next(iter(self.waiting.steers.values()))

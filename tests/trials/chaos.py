@@ -100,15 +100,16 @@ async def trial(seed, messages, sessions, kills):
             agent.events(after=0) as events,
         ):
             receipts = {id: await agent.receipt(session, id) for session, id, *_ in sent}
-            last, outcomes = await agent.submit("end", "/status"), Counter()
+            last, trails = await agent.submit("end", "/status"), defaultdict(list)
             async for event in events:
-                if event.type == "receipt" and event.id == last.id:
+                if event.type == "receipt":
+                    trails[event.id].append(event)
+                if last.id in trails:
                     break
-                outcomes[getattr(event, "id", "")] += event.type == "receipt" and event.state.final
-    return judge(sent, receipts, outcomes, prompts)
+    return judge(sent, receipts, trails, prompts)
 
 
-def judge(sent, receipts, outcomes, prompts):
+def judge(sent, receipts, trails, prompts):
     faults, tally, copies = [], Counter(), Counter()
     kinds = {id: (session, mode, topic) for session, id, mode, topic in sent}
     for prompt in prompts:
@@ -121,20 +122,31 @@ def judge(sent, receipts, outcomes, prompts):
         if len({kinds[id][0] for id in ids}) > 1:
             faults.append(f"sessions mixed: {ids}")
     for id, receipt in receipts.items():
-        if receipt is None or outcomes[id] != 1:
-            faults.append(f"{id} has {outcomes[id]} outcomes: {receipt}")
+        trail = [f"{e.state}{'*' * e.redelivered} {e.code or e.via or ''}" for e in trails[id]]
+        if fault := fault_of(receipt, trails[id], kinds[id][1], copies[id]):
+            faults.append(f"{id} ({kinds[id][1]}) {fault}: {trail}")
             continue
         tally[receipt.state + (f" ({receipt.code})" if receipt.state == "failed" else "")] += 1
         tally["redelivered"] += receipt.redelivered
-        planned = 2 if kinds[id][1] is Mode.STEER_BACKLOG and receipt.via == "steer" else 1
-        tally["doubled, and marked"] += copies[id] > planned and receipt.redelivered
-        if copies[id] > planned and not receipt.redelivered:
-            faults.append(f"{id} stands {copies[id]} times in a prompt, unmarked: {receipt}")
-        if receipt.state == "answered" and not copies[id]:
-            faults.append(f"{id} is answered, and the model never saw it")
-        if receipt.state in NEVER_READ and copies[id]:
-            faults.append(f"{id} is {receipt.state}, and the model saw it")
+        tally["doubled, and marked"] += copies[id] > planned(receipt, kinds[id][1])
     return sorted(set(faults)), tally
+
+
+def planned(receipt, mode):
+    return 2 if mode is Mode.STEER_BACKLOG and receipt.via == "steer" else 1
+
+
+def fault_of(receipt, trail, mode, copies):
+    outcomes = sum(event.state.final for event in trail)
+    if receipt is None or outcomes != 1:
+        return f"has {outcomes} outcomes"
+    if copies > planned(receipt, mode) and not receipt.redelivered:
+        return f"stands {copies} times in a prompt, unmarked"
+    if receipt.state == "answered" and not copies:
+        return "is answered, and the model never saw it"
+    if receipt.state in NEVER_READ and copies:
+        return f"is {receipt.state}, and the model saw it"
+    return None
 
 
 if __name__ == "__main__":
