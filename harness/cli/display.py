@@ -1,0 +1,104 @@
+"""What `demo` and `chat` draw alike. Nothing here is read as markup or as an escape sequence."""
+
+import io
+import json
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import PurePath
+
+from rich.console import Console
+from rich.text import Text
+
+from harness.cli.text import plain
+from harness.events import ReceiptChanged, ToolEnded, ToolStarted
+from harness.queue.model import Fallback, State, Via
+from harness.queue.prompt import clip
+
+NO_STEER = {
+    Fallback.REVIEW: "a review cannot be steered",
+    Fallback.COMPACT: "a compaction cannot be steered",
+    Fallback.TURN_ENDED: "the run ended first",
+    Fallback.REFUSED: "the steer was refused",
+    Fallback.BEHIND_EARLIER: "an earlier message was waiting",
+    Fallback.RUNTIME_LOST: "the runtime was lost",
+}
+_VIA = {Via.STEER: "as a steer", Via.FOLLOWUP: "as a followup", Via.COLLECT: "in a collected run"}
+_STYLES = {
+    State.QUEUED: "yellow",
+    State.SENT: "cyan",
+    State.SEEN: "blue",
+    State.ANSWERED: "green",
+    State.HANDLED: "green",
+    State.FAILED: "red",
+    State.REJECTED: "red",
+}
+_MIN_BODY_CELLS = 8
+
+
+class Page(Console):
+    """Standard output."""
+
+    def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        super().__init__(markup=False, emoji=False, highlight=False)
+
+    def on_broken_pipe(self) -> None:
+        """Rich would exit from inside a task. As an error, this closes the harness in order."""
+        self.quiet = True
+        raise BrokenPipeError(32, "Broken pipe")
+
+    def rows(self, gutter: Text, body: Text, again: Text | None = None) -> list[Text]:
+        """`body` beside `gutter`, wrapped in a terminal. Later rows get `again`, or blanks."""
+        again = again or Text(" " * gutter.cell_len)
+        if self.is_terminal:
+            rows = body.wrap(self, max(self.width - gutter.cell_len - 1, _MIN_BODY_CELLS))
+        else:
+            rows = body.split(allow_blank=True)
+        return [Text.assemble(again if n else gutter, row) for n, row in enumerate(rows)]
+
+    def put(self, gutter: Text, body: Text, again: Text | None = None) -> None:
+        self.print(Text("\n").join(self.rows(gutter, body, again)), soft_wrap=True)
+
+
+def safe(text: str, style: str = "") -> Text:
+    return Text(plain(text), style)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    return clip(" ".join(plain(text[: 4 * limit]).split()), limit)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def state_style(state: State) -> str:
+    return _STYLES.get(state, "yellow")
+
+
+def outcome(receipt: ReceiptChanged) -> Text:
+    """Where a message stands, how it went to the model, and why."""
+    text = Text.assemble((receipt.state, state_style(receipt.state)))
+    if receipt.via in _VIA and not receipt.reason and receipt.state is not State.QUEUED:
+        text.append(f" {_VIA[receipt.via]}")
+    if why := receipt.reason or (receipt.fallback and NO_STEER[receipt.fallback]):
+        text.append(f": {plain(why)}")
+    if receipt.reason and receipt.in_history:
+        text.append(" (later runs will still read it)")
+    if receipt.redelivered:
+        text.append(" (sent again after a crash)")
+    return text
+
+
+def tool_label(tool: ToolStarted | ToolEnded) -> str:
+    """A shell command as a person would type it, or else the tool and its detail."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(tool.detail) if tool.name == "exec_command" else None:
+            case {"cmd": str(command)}:
+                return one_line(command)
+        match shlex.split(tool.detail[:4000]) if tool.name == "shell" else None:
+            case [shell, "-c" | "-lc", command] if PurePath(shell).name in ("sh", "bash", "zsh"):
+                return one_line(command)
+    return one_line(tool.detail if tool.name == "shell" else f"{tool.name} {tool.detail}")
