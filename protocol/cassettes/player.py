@@ -24,6 +24,7 @@ from protocol.transports.base import Transport
 
 _LOOSEN_AFTER_S = 1.0
 _AFTER_REPLY_S = 0.001
+_STARTS = ("turn/start", "review/start", "thread/compact/start")
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,38 @@ class Player:
         self._speed = speed
         self._patience_s = patience_s
         self._ignore = cassette.header.ignore
-        self._recorded = max((entry.connection for entry in cassette.entries.values()), default=1)
+        self.connections = max((one.connection for one in cassette.entries.values()), default=1)
         self._scrubber = Scrubber(filters, paths)
         self._playback = Playback(cassette, self._scrubber, str(self.path))
         self._lines: dict[int, _Line] = defaultdict(lambda: _Line(self))
         self._opened = 0
         self._failure: ReplayMismatch | None = None
+        self._blocks: list[anyio.CancelScope] = []
         self._busy_until_s = -math.inf
+
+    @asynccontextmanager
+    async def playing(self) -> AsyncIterator[None]:
+        """A block that a mismatch cancels at once, and that ends with `finish`.
+
+        It raises the mismatch in place of whatever error that caused. Of nested blocks, only the
+        outermost minds unplayed frames, since a later client may yet play them.
+        """
+        scope = anyio.CancelScope()
+        self._blocks.append(scope)
+        try:
+            with scope:
+                yield
+        except Exception:
+            self._check()
+            raise
+        finally:
+            self._blocks.remove(scope)
+        self.finish()
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Transport]:
         """The next recorded connection. Its `send` and `receive` raise `ReplayMismatch`."""
-        if self._opened >= self._recorded:
+        if self._opened >= self.connections:
             self._fail(f"{self.path}: the client connects again, which was not recorded")
         self._check()
         self._opened += 1
@@ -87,6 +108,8 @@ class Player:
     def finish(self) -> None:
         """Raise `ReplayMismatch` if there was one, or if frames are left unplayed."""
         self._check()
+        if self._blocks:
+            return
         left = self._playback.unplayed()
         if self._speed:
             # A client may leave before news that it does not wait for, such as a thread's status.
@@ -100,12 +123,19 @@ class Player:
                 f"  expected: {show(first.frame)}\n  actual:   the client left"
             )
 
+    def hang_up(self) -> None:
+        """The client will send no more. Its connection closes once it has had what is due."""
+        self._lines[self._opened].hung_up = True
+        self._wake()
+
     def _check(self) -> None:
         if self._failure:
             raise self._failure
 
     def _fail(self, message: str) -> None:
         self._failure = self._failure or ReplayMismatch(message)
+        for scope in self._blocks:
+            scope.cancel()
         self._wake()
 
     def _wake(self) -> None:
@@ -131,11 +161,13 @@ class Player:
         self._wake()
 
     def _watch_silence(self, waiting: bool) -> float:
-        """Act on a client that is late with a frame. Returns when to look again."""
-        step = self._playback.awaited()
-        if step is None or not waiting:
+        """Act on a client that is late with a frame. Returns when to look again.
+
+        Only one that is `waiting` for us can be too late. An idle one may take all day.
+        """
+        step, loose = self._playback.awaited(), self._playback.loose
+        if step is None or (loose and not waiting):
             return math.inf
-        loose = self._playback.loose
         allowed_s = step.pause_ms / 1000 + (self._patience_s if loose else _LOOSEN_AFTER_S)
         deadline_s = self._busy_until_s + allowed_s
         if anyio.current_time() < deadline_s:
@@ -160,10 +192,13 @@ class _Line:
         self.number = 0
         self.inbox: deque[_Released] = deque()
         self.closed: str | None = None
+        self.hung_up = False
         self.changed: anyio.Event | None = None
         self._player = player
-        self._requests: set[int | str] = set()
+        self._requests: dict[int | str, Frame] = {}
         self._turns: set[str | None] = set()
+        """The threads on which the client waits for the end of a turn."""
+        self._ended: set[str | None] = set()
         self._asked: dict[int | str, str] = {}
         self._replied = False
 
@@ -177,7 +212,9 @@ class _Line:
         method = sent["method"] if "method" in sent else self._asked.pop(sent["id"], "")
         if sent.get("method") not in self._player._ignore:
             if is_request(sent):
-                self._requests.add(sent["id"])
+                self._requests[sent["id"]] = sent
+                if method in _STARTS:
+                    self._ended.discard(thread_of(sent))
             self._player._accept(self.number, sent, method)
         elif "id" in sent:
             error = {"code": -32600, "message": f"{method} was left out of the cassette"}
@@ -192,6 +229,8 @@ class _Line:
             self._check()
             if frames := self._due():
                 return frames
+            if self.hung_up:
+                self.closed = self.closed or "the client hung up"
             self._check()
             if self.inbox:
                 wake_s = self.inbox[0].due_s
@@ -221,10 +260,13 @@ class _Line:
                 case {"method": str(method), "id": request_id}:
                     self._asked[request_id] = method
                 case {"id": request_id}:
-                    self._requests.discard(request_id)
+                    request = self._requests.pop(request_id, {})
+                    if request.get("method") in _STARTS and "result" in frame:
+                        self._turns |= {thread_of(request)} - self._ended
                     self._replied = True
                 case {"method": "turn/started"}:
                     self._turns.add(thread_of(frame))
                 case {"method": "turn/completed"}:
                     self._turns.discard(thread_of(frame))
+                    self._ended.add(thread_of(frame))
         return frames

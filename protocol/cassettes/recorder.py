@@ -40,13 +40,17 @@ class Recorder:
     ) -> None:
         self.path = Path(path)
         self._scrubber = Scrubber(filters, paths)
-        self._ignore = list(ignore)
+        self._ignore = set(ignore)
         self._connections = 0
         self._started_s = 0.0
         self._codex: str | None = None
         self._has_header = False
         self._held: deque[tuple[Entry, _Stream | None]] = deque()
         self._streams: dict[tuple[int, str | None, str | None, str], _Stream] = {}
+
+    def leave_out(self, method: str) -> None:
+        """Add to `ignore`, before the first connection."""
+        self._ignore.add(method)
 
     @asynccontextmanager
     async def wrap(self, opener: Opener) -> AsyncIterator[Transport]:
@@ -101,7 +105,7 @@ class Recorder:
         if not self._has_header:
             if not self._codex and len(self._held) <= MAX_HELD_ENTRIES:
                 return
-            ready.append(Header(1, self._codex or "unknown", self._ignore))
+            ready.append(Header(1, self._codex or "unknown", sorted(self._ignore)))
             self._has_header = True
         while self._held:
             if (stream := self._held[0][1]) and not stream.ended:
