@@ -83,8 +83,10 @@ def outcome(receipt: ReceiptChanged) -> Text:
     text = Text.assemble((receipt.state, state_style(receipt.state)))
     if receipt.via in _VIA and not receipt.reason and receipt.state is not State.QUEUED:
         text.append(f" {_VIA[receipt.via]}")
-    if why := receipt.reason or (receipt.fallback and NO_STEER[receipt.fallback]):
-        text.append(f": {plain(why)}")
+    if receipt.reason:
+        text.append(f": {plain(receipt.reason)}")
+    elif receipt.fallback:
+        text.append(f", because {NO_STEER[receipt.fallback]}")
     if receipt.reason and receipt.in_history:
         text.append(" (later runs will still read it)")
     if receipt.redelivered:

@@ -1,0 +1,203 @@
+"""Turns a session's events into the chat's lines.
+
+The agent's words are always indented, and every line of Midturn's own starts with a mark in the
+first column, so the agent cannot draw a receipt or an approval.
+"""
+
+import secrets
+from collections.abc import Callable
+
+from rich.text import Text
+
+from harness import events
+from harness.cli.display import NO_STEER, Page, one_line, outcome, safe, state_style, tool_label
+from harness.queue.model import RunKind, State
+from harness.queue.prompt import clip
+
+AGENT = Text("  ")
+_BAR = Text("│ ", "yellow")
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_PLAN_MARKS = {"completed": "[x]", "inProgress": "[>]"}
+_DOING = {
+    RunKind.TURN: "working",
+    RunKind.REVIEW: "reviewing",
+    RunKind.COMPACT: "compacting",
+    RunKind.RECOVER: "recovering",
+}
+_JOBS = {RunKind.REVIEW: "The review", RunKind.COMPACT: "The compaction"}
+_ECHO_CHARS = 2000
+_OUTPUT_LINES = 3
+
+
+class Transcript:
+    """Finished lines go to `write`. What is still changing is in `partial` and `activity()`."""
+
+    def __init__(self, page: Page, write: Callable[[Text], None]) -> None:
+        self._page = page
+        self._write = write
+        # An id must differ from every id of an earlier start, or it would count as a duplicate.
+        self._prefix = f"{secrets.token_hex(4)}#"
+        self._numbered = 0
+        self._written: list[str] = []
+        self._block = ""
+        self._run: RunKind | None = None
+        self._job: str | None = None
+        """The id of the review or the compaction that runs."""
+        self._tools: dict[str, str] = {}
+        self.unsettled: dict[str, events.ReceiptChanged] = {}
+        self.partial = ""
+        """The line that the agent is writing."""
+
+    # The user's side
+
+    def next_id(self) -> str:
+        self._numbered += 1
+        return self.full_id(str(self._numbered))
+
+    def full_id(self, number: str) -> str:
+        return f"{self._prefix}{number}"
+
+    def short(self, text: str) -> str:
+        """With this chat's ids as `#1`, `#2` and so on."""
+        return text.replace(self._prefix, "#")
+
+    def typed(self, text: str, id: str | None = None) -> None:
+        gutter = Text.assemble(("> ", "bold cyan"), (f"{self.short(id)} " if id else "", "cyan"))
+        self._put("typed", gutter, safe(clip(text, _ECHO_CHARS), "bold"))
+
+    def note(self, text: str, style: str = "") -> None:
+        self._put("midturn", Text("· ", style or "dim"), safe(text, style), Text("· ", "dim"))
+
+    def request(self, request: events.ApprovalRequested) -> None:
+        """The whole of the command or the diff, since that is what is approved."""
+        title = "A question" if request.kind == "question" else request.summary
+        self._block = ""
+        self._put("request", Text("┌ ", "yellow"), safe(title, "bold yellow"), _BAR)
+        for line in request.detail.removesuffix("\n").split("\n") if request.detail else ():
+            style = _DIFF_STYLES.get(line[:1], "") if request.kind == "file_change" else ""
+            self._put("request", _BAR, safe(line, style), _BAR)
+        if not request.questions:
+            lines = request.detail.count("\n") + 1
+            what = f"all {lines:,} lines above" if lines > 10 else "this"
+            self._ask(f"Allow {what}? Enter y or n. Anything else is sent as a message.")
+
+    def question(self, question: events.Question) -> None:
+        self._put("request", _BAR, safe(question.text, "bold"), _BAR)
+        for number, option in enumerate(question.options, 1):
+            self._put("request", _BAR, safe(f"{number}. {option}"), _BAR)
+        how = "a number or your own words" if question.options else "your answer"
+        self._ask(f"Enter {how}. /deny declines.")
+
+    def _ask(self, text: str) -> None:
+        self._put("request", Text("└ ", "yellow"), Text(text, "yellow"))
+
+    # The session's side
+
+    def show(self, event: events.Event) -> None:
+        match event:
+            case events.TextDelta() if self._run is RunKind.TURN:
+                *lines, self.partial = (self.partial + event.text).split("\n")
+                self._written += lines
+                self._say(lines)
+            case events.Reply() | events.Commentary():
+                self._end_message(event.text)
+            case events.ReplySuperseded():
+                self._cut_off()
+            case events.ReceiptChanged():
+                self._receipt(event)
+            case events.RunStarted():
+                self._run = event.kind
+            case events.DeliveryMade() if self._run in _JOBS and self._job is None:
+                self._job = event.messages[0]
+            case events.RunEnded():
+                self._cut_off()
+                self._run = self._job = None
+            case events.ToolStarted():
+                self._tools[event.call] = tool_label(event)
+            case events.ToolEnded():
+                self._tools.pop(event.call, None)
+                self._tool(event)
+            case events.PlanUpdated():
+                steps = (f"{_PLAN_MARKS.get(s.status, '[ ]')} {s.text}" for s in event.steps)
+                self.note("\n".join(("Plan:", *steps)))
+            case events.Notice():
+                self.note(event.text, "yellow")
+
+    @property
+    def running(self) -> bool:
+        return self._run is not None
+
+    @property
+    def mid_message(self) -> bool:
+        return self._block == "agent"
+
+    def activity(self) -> list[tuple[str, str]]:
+        """What goes on, and where each unsettled message stands, as styles and words."""
+        parts = [("", _DOING[self._run])] if self._run else []
+        for state in State.SEEN, State.SENT, State.QUEUED:
+            here = (r for r in self.unsettled.values() if r.state is state and r.id != self._job)
+            if names := " ".join(map(self._name, here)):
+                parts.append((state_style(state), f"{names} {state}"))
+        return parts + [("", f"$ {label}") for label in self._tools.values()]
+
+    def _receipt(self, receipt: events.ReceiptChanged) -> None:
+        before = self.unsettled.get(receipt.id)
+        name = self._name(receipt)
+        if receipt.state is State.HANDLED:
+            self.note(self.short(receipt.reply or ""))
+        elif receipt.state.final:
+            self.unsettled.pop(receipt.id, None)
+            mark = "✓ " if receipt.state is State.ANSWERED else "✗ "
+            body = Text.assemble(f"{name} ", outcome(receipt))
+            if receipt.id == self._job and self._run:
+                done = receipt.state is State.ANSWERED
+                body = Text.assemble(
+                    _JOBS[self._run], " is done." if done else ": " + outcome(receipt).plain
+                )
+            self._put("midturn", Text(mark, state_style(receipt.state)), body)
+        else:
+            self.unsettled[receipt.id] = receipt
+            if receipt.fallback and not (before and before.fallback):
+                self.note(f"{name} waits for the next run: {NO_STEER[receipt.fallback]}", "yellow")
+
+    def _name(self, receipt: events.ReceiptChanged) -> str:
+        """A review, a compaction and a message from before a restart have no number."""
+        if receipt.id.startswith(self._prefix):
+            return self.short(receipt.id)
+        return f'"{one_line(receipt.preview, 30)}"' if receipt.preview else one_line(receipt.id)
+
+    def _tool(self, tool: events.ToolEnded) -> None:
+        line = Text(tool_label(tool), "blue")
+        if tool.status != "completed":
+            why = ": a message was waiting" if tool.status == "skipped" else ""
+            line.append(f"  ({tool.status}{why})", "red" if tool.status == "failed" else "yellow")
+        self._put("tool", Text("$ ", "blue"), line)
+        lines = tool.output.strip().splitlines() if tool.status != "skipped" else []
+        shown = [one_line(line) for line in lines[:_OUTPUT_LINES]]
+        if len(lines) > _OUTPUT_LINES:
+            shown.append("…")
+        if shown:
+            self._put("tool", AGENT, Text("\n".join(shown), "dim"))
+
+    def _end_message(self, text: str) -> None:
+        """The text is the authority: it need not have been streamed, or not like this."""
+        lines, written = text.split("\n"), self._written
+        self._written, self.partial = [], ""
+        rest = lines[len(written) :] if lines[: len(written)] == written else lines
+        self._say(rest if rest and rest[-1] else rest[:-1])
+
+    def _cut_off(self) -> None:
+        if self._written or self.partial:
+            self._put("agent", AGENT, safe(self.partial).append(" [cut off]", "dim"))
+            self._written, self.partial = [], ""
+
+    def _say(self, lines: list[str]) -> None:
+        if lines:
+            self._put("agent", AGENT, safe("\n".join(line.removesuffix("\r") for line in lines)))
+
+    def _put(self, block: str, gutter: Text, body: Text, again: Text | None = None) -> None:
+        """A blank line sets each kind of block apart, but a command keeps its response close."""
+        if block != self._block and (self._block, block) != ("typed", "midturn"):
+            self._write(Text())
+        self._block = block
+        self._write(Text("\n").join(self._page.rows(gutter, body, again)))
