@@ -1,11 +1,13 @@
 """A harness on a scripted model, on either runtime, with its events collected."""
 
 import functools
+import io
 import os
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
+import PIL.Image
 import trio.testing
 
 from harness import CodexRuntime, Harness, LoopRuntime, QueueSettings, ResponsesModel, Tool
@@ -60,6 +62,12 @@ class Watch:
     async def say(self, text, session="s", **options):
         return await self.agent.submit(session, text, **options)
 
+    async def handed_over(self, *receipts):
+        """Wait until Codex has these steers. The loop asks for them at its next boundary."""
+        if isinstance(self.agent.runtime, CodexRuntime):
+            for receipt in receipts:
+                await self.reach(receipt, "sent")
+
     async def settled(self, *receipts):
         """Wait for the outcomes and their events, and return the states."""
         with anyio.fail_after(self.wait_s):
@@ -99,6 +107,21 @@ async def rig(make_runtime, *script, default="OK", **options):
     ):
         watch.model, watch.hold = model, hold
         yield watch
+
+
+@asynccontextmanager
+async def busy(make_runtime, *script, **options):
+    """A rig whose session is in the middle of a tool call, for the message `rig.first`."""
+    async with rig(make_runtime, HOLD, *script, **options) as watch:
+        watch.first = await watch.say("start")
+        await watch.hold.reached()
+        yield watch
+
+
+def picture(colour="red", format="PNG"):
+    data = io.BytesIO()
+    PIL.Image.new("RGB", (8, 8), colour).save(data, format)
+    return data.getvalue()
 
 
 def virtual_time(test):
