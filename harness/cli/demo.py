@@ -10,10 +10,10 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
+from harness.cli.demo_story import SESSION, Story
+from harness.cli.demo_timeline import Timeline
 from harness.cli.display import Page, one_line
 from harness.cli.options import reporting
-from harness.cli.story import SESSION, Story
-from harness.cli.timeline import Timeline
 from harness.config import Config
 from harness.config.checking import check_value
 from harness.errors import ConfigError, MidturnError
