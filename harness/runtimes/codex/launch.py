@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -37,6 +38,8 @@ class Launcher:
             raise ConfigError("give either record or replay, not both")
         if self.strict and not self.local:
             raise ConfigError("strict needs the binary's own schemas, so not url or replay")
+        if self.token and not (self.url or self.replay):
+            raise ConfigError("token is for a server that runs already, so it needs a url")
         if self.url and (self.binary or self.home):
             raise ConfigError(
                 "url names a server that runs already, so binary and home cannot apply"
@@ -56,6 +59,7 @@ class Launcher:
         paths = {name: Path(path) for name, path in named.items() if path}
         if isinstance(self.record, Recorder):
             self._recorder = self.record
+            self._recorder.leave_out(PROBE)
         elif self.record:
             self._recorder = Recorder(self.record, paths=paths, ignore=[PROBE])
         if isinstance(self.replay, Player):
@@ -81,6 +85,10 @@ class Launcher:
         if self.strict:
             return isinstance(failure, ProtocolViolation)
         return self._player is not None and not isinstance(failure, ConnectionClosed)
+
+    def playing(self) -> AbstractAsyncContextManager[None]:
+        """A replay that goes wrong cancels this block, and raises from it."""
+        return self._player.playing() if self._player else nullcontext()
 
     def finish(self) -> None:
         if self._player:

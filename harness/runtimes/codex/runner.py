@@ -1,7 +1,7 @@
 """Takes a run from wanting a server to its end, through crashes and lost connections."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import anyio
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import history, strays
+from harness.runtimes.codex import history, stopping, strays
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
 from harness.runtimes.codex.switchboard import Switchboard
 from harness.runtimes.codex.turn import Ignored, Turn
@@ -20,6 +20,7 @@ from protocol.tasks import background
 
 _TRIES = 8
 _BUSY_WAIT_S = 15
+_POLL_S = 0.2
 
 
 @dataclass
@@ -63,7 +64,11 @@ class Runner:
         return ending
 
     async def _run(self, run: Run) -> Ending:
-        turn = Turn(run, self._interrupt_timeout_s)
+        async with background() as tasks:
+            return await self._carry_out(Turn(run, tasks, self._interrupt_timeout_s))
+
+    async def _carry_out(self, turn: Turn) -> Ending:
+        run = turn.run
         if run.kind is RunKind.RECOVER:
             return await self._recover(turn, "the host ended during the run", had_context=True)
         had_context = run.thread is not None
@@ -103,10 +108,11 @@ class Runner:
             return False
         owed = [id for id in run.pending() if not (run.input and id == run.input.id)]
         stored: set[str | None] = set()
-        if run.thread and await self._resume(link, run, had_context=True):
-            stored = {
-                item.client_id for item in await history.read_back(link.client, run.thread, owed)
-            }
+        if run.thread and (resumed := await self._resume(link, run, had_context=True)):
+            if resumed.busy:
+                await self._end_leftover(link, run.thread)
+            items = await history.read_back(link.client, run.thread, owed)
+            stored = {item.client_id for _, item in items}
         if lost := [id for id in owed if id not in stored]:
             for delivery_id in lost:
                 run.missing(delivery_id)
@@ -116,29 +122,43 @@ class Runner:
             await run.bind((await link.client.start_thread(**self._options.to_start())).id)
         return False
 
-    async def _resume(self, link: Link, run: Run, had_context: bool) -> bool:
-        """False if the thread is gone for good. Any other error leaves the session its thread."""
+    async def _end_leftover(self, link: Link, thread: str) -> None:
+        """A remote server may still run a turn that we gave up on. New input would steer it."""
+        with anyio.move_on_after(self._interrupt_timeout_s), suppress(RpcError):
+            async with background() as tasks:
+                if last := await link.client.last_turn(thread):
+                    tasks.start_soon(stopping.interrupt, link, thread, lambda: last.id)
+                while (await link.client.read_thread(thread)).status.type == "active":
+                    await anyio.sleep(_POLL_S)
+            return await stopping.end_commands(link, thread)
+        if (await link.client.read_thread(thread)).status.type == "active":
+            raise Unavailable("it is still running an earlier turn, which it would not stop")
+        return None
+
+    async def _resume(
+        self, link: Link, run: Run, had_context: bool, *, with_turn: bool = False
+    ) -> history.Resumed | None:
+        """`None` if the thread is gone for good. Any other error leaves the session its thread."""
         assert run.thread
         if releasing := link.releasing.get(run.thread):
             await releasing.wait()
         deadline = anyio.current_time() + _BUSY_WAIT_S
+        options = self._options.to_resume()
         while True:
             try:
-                await link.client.resume_thread(run.thread, **self._options.to_resume())
+                return await history.resume(link.client, run.thread, options, with_turn=with_turn)
             except ThreadGone:
                 await _forget_thread(run, "Codex no longer has its thread" if had_context else None)
-                return False
+                return None
             except ThreadBusy:
                 # The server of a host that was killed takes a moment to exit.
                 if anyio.current_time() > deadline:
                     raise
-                await anyio.sleep(0.2)
-            else:
-                return True
+                await anyio.sleep(_POLL_S)
 
     async def _recover(self, turn: Turn, reason: str, had_context: bool) -> Ending:
-        run, ignored = turn.run, 0
-        for _ in range(_TRIES):
+        run, tries, ignored = turn.run, 0, 0
+        while (tries := tries + 1) <= _TRIES:
             if run.thread is None:
                 history.report_missing(run, ())
                 turn.narrator.finish(completed=False)
@@ -146,17 +166,25 @@ class Runner:
             try:
                 link = await self.supervisor.link()
             except Unavailable as error:
+                turn.narrator.finish(completed=False)
                 return Ending(End.ABANDONED, str(error))
             try:
                 with self._hearing(turn, link):
-                    if await self._resume(link, run, had_context):
-                        return await turn.pick_up(reason)
+                    resumed = await self._resume(link, run, had_context, with_turn=True)
+                    if resumed and (resumed.running or not resumed.busy):
+                        return await turn.pick_up(resumed.running, reason)
+                if resumed:
+                    # A turn is just starting, or just ending. Until it has, the thread is not idle.
+                    link.idle_threads.pop(resumed.thread.id, None)
+                    await anyio.sleep(_POLL_S * tries)
             except RpcError as error:
                 return Ending(End.ABANDONED, f"{reason}; the thread could not be read: {error}")
             except (CodexError, Ignored) as error:
                 if isinstance(error, Ignored) and (ignored := ignored + 1) > 1:
                     await _forget_thread(run, "Codex would not stop the run, which may still go on")
                     return Ending(End.ABANDONED, "Codex would not stop the run")
+                if turn.survived and not run.stopping:
+                    tries = 0
                 reason = await self._let_go(link, error)
         return Ending(End.ABANDONED, f"the thread could not be read in {_TRIES} tries: {reason}")
 

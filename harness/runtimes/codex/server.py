@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -128,11 +128,14 @@ class Supervisor:
     async def _serve(self, on_ready: Callable[[], object]) -> tuple[CodexError, bool]:
         try:
             async with self._connect() as client, background() as tasks:
-                link = self.current = Link(client)
+                link = Link(client)
+                if self.current:
+                    link.lingering = self.current.lingering
+                self.current = link
                 healthy_at = anyio.current_time() + _HEALTHY_AFTER_S
                 on_ready()
                 self._announce(self._verdict)
-                chores: list[Callable[[Link], Awaitable[None]]]
+                chores: list[Callable[[Link], Coroutine[None, None, None]]]
                 chores = [self._probe, self._release_idle, self._retire]
                 for chore in chores:
                     tasks.start_soon(chore, link)

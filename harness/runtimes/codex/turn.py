@@ -1,20 +1,21 @@
 """One run on one thread: starts its turn, follows it, steers it and stops it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 import protocol
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.codex import history, stopping
-from harness.runtimes.codex.items import is_tool
-from harness.runtimes.codex.narrator import Narrator
+from harness.runtimes.codex.answers import Answers
+from harness.runtimes.codex.reteller import Reteller
 from harness.runtimes.codex.server import Link
 from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
-from protocol import ImageInput, TextInput, messages
+from protocol import ImageInput, ServerRequest, TextInput, messages
 from protocol.tasks import background
 
 _ECHO_WAIT_S = 2
@@ -22,6 +23,7 @@ _COMMANDS_WAIT_S = 2
 _BUSY_RETRY_S = 0.5
 _MAX_EARLY_EVENTS = 100_000
 _BLOCKING = ("usageLimitExceeded", "unauthorized")
+_OWN_RUNS = (RunKind.REVIEW, RunKind.COMPACT)
 
 
 class Ignored(Exception):
@@ -29,26 +31,33 @@ class Ignored(Exception):
 
 
 class Turn:
-    def __init__(self, run: Run, interrupt_timeout_s: float) -> None:
+    def __init__(self, run: Run, tasks: TaskGroup, interrupt_timeout_s: float) -> None:
+        """`tasks` must end with the run."""
         self.run = run
-        self.narrator = Narrator(run)
+        self.narrator = Reteller(run)
         self.link: Link | None = None
         self.thread = ""
         self.id: str | None = None
         """`None` while events cannot be attributed yet. They wait in `_early`."""
         self.requests: set[int | str] = set()
         """The server's requests that are being answered."""
+        self.survived = False
+        """It was found running, when this connection took over from an earlier one."""
+        self._answers = Answers(tasks)
         self._interrupt_timeout_s = interrupt_timeout_s
         self._early: deque[messages.ThreadEvent] = deque(maxlen=_MAX_EARLY_EVENTS)
         self._adopts_id = self._steerable = self._echoed = False
         self._interrupt_id: str | None = None
         self._result: Ending | Exception | None = None
         self._moved = anyio.Event()
+        self._last_id: str | None = None
+        self._unsent: str | None = None
+        tasks.start_soon(self._drop_answers_on_stop)
 
     def attach(self, link: Link, thread: str) -> None:
         """Begin to hear a connection. Whatever an earlier one left undecided is dropped."""
         self.detach()
-        self.link, self.thread = link, thread
+        self.link, self.thread, self.survived = link, thread, False
 
     def detach(self) -> None:
         self._withdraw_requests()
@@ -68,6 +77,8 @@ class Turn:
         elif isinstance(event, messages.TurnCompleted):
             if event.turn.id == self.id:
                 self._settle(_ending(event.turn))
+            elif self.survived:
+                self._settle(Ending(End.LOST, "the review could not be followed to its end"))
         elif getattr(event, "turn_id", None) == self.id:
             # Not an earlier turn's: its commands complete under its own id, at any time.
             if isinstance(event, messages.TextDelta):
@@ -78,6 +89,19 @@ class Turn:
                 self._offer_steering()
         return self._wake()
 
+    async def answer(self, request: ServerRequest, respond: Callable[[], Awaitable[Any]]) -> Any:
+        """Call `respond` once for a request, on however many connections it comes."""
+        assert self.link
+        connection = self.link.client.connection
+        self.requests.add(request.id)
+        try:
+            # An approval shows the diff of an item that a pick-up may not have told yet.
+            while self.id is None:
+                await self._moved.wait()
+            return await self._answers.get(request, connection, respond)
+        finally:
+            self.requests.discard(request.id)
+
     async def begin(self) -> Ending:
         """Raises a `CodexError` if the turn's fate is unknown, and `Ignored`."""
         self._adopts_id = self.run.kind is not RunKind.REVIEW
@@ -85,44 +109,45 @@ class Turn:
             tasks.start_soon(self._start)
             return await self._follow()
 
-    async def pick_up(self, reason: str) -> Ending:
-        """Find out what happened while we were away, and follow the turn if it has survived."""
+    async def pick_up(self, running: messages.Turn | None, reason: str) -> Ending:
+        """Tell what happened while we were away, and follow the turn if it is still running."""
         assert self.link
         client, run = self.link.client, self.run
-        active = (await client.read_thread(self.thread)).status.type == "active"
-        items = await history.read_back(client, self.thread, run.pending())
-        last = await client.last_turn(self.thread) if active or items else None
-        for item in filter(is_tool, items):
-            if item.status != "inProgress":
-                self.narrator.completed(item)
-        self.narrator.forget_held()
-        ending = _ending(last) if last and not active else None
-        completed = ending is not None and ending.status is End.COMPLETED
-        history.retell(run, items, turn_completed=completed)
-        if active and last:
-            self._resume_hearing(last.id, items)
+        items = await history.read_back(client, self.thread, run.pending(), running)
+        if running:
+            # The id that a review's events carry is not the one that Codex lists as running.
+            turn_id = (run.kind is RunKind.REVIEW and self._last_id) or running.id
+            self.narrator.retell(items, turn_id, failed=False)
+            self._resume_hearing(turn_id, running.id, items)
             return await self._follow()
-        history.report_missing(run, items)
-        self.narrator.finish(completed=False)
-        if run.stopping:
-            await self._end_work()
-        return (
-            ending if ending and ending.status is not End.INTERRUPTED else Ending(End.LOST, reason)
-        )
+        if run.kind in _OWN_RUNS and self._last_id:
+            items = await history.recent_turn(client, self.thread, self._last_id)
+        ending = _stored_ending(run, items) or Ending(End.LOST, reason)
+        completed = ending.status is End.COMPLETED
+        # Without an input, the newest of `items` may belong to the turn before this one.
+        ours = self._last_id or (items[-1].turn.id if items and run.input else None)
+        self.narrator.retell(items, ours, failed=not completed)
+        if not (completed and run.kind in _OWN_RUNS):
+            history.report_missing(run, items, self._unsent)
+        self._settle(ending)
+        await self._tidy_up(ending)
+        return ending
 
-    def _resume_hearing(self, turn_id: str, stored: Sequence[messages.Item]) -> None:
-        """Events that came while the history was read may repeat the end of it."""
-        known, early = {item.id for item in stored}, self._early
+    def _resume_hearing(
+        self, turn_id: str, interrupt_id: str, items: Sequence[history.Stored]
+    ) -> None:
+        """A connection that was subscribed already has heard the end of `items` as well."""
+        assert self.link
+        known = {item.id for _, item in items if item.status != "inProgress"}
         repeats = (
             place
-            for place, event in enumerate(early, 1)
+            for place, event in enumerate(self._early, 1)
             if isinstance(event, messages.ItemCompleted) and event.item.id in known
         )
         for _ in range(max(repeats, default=0)):
-            early.popleft()
-        if stored and stored[-1].type == "agentMessage" and not stored[-1].phase:
-            self.narrator.completed(stored[-1])
-        self._echoed, self._interrupt_id = True, self._interrupt_id or turn_id
+            self._early.popleft()
+        self.survived = self.link.proven = self._echoed = True
+        self._interrupt_id = interrupt_id
         self._identify(turn_id)
         self._offer_steering()
 
@@ -163,7 +188,7 @@ class Turn:
         return True
 
     def _identify(self, turn_id: str) -> None:
-        self.id = turn_id
+        self.id = self._last_id = turn_id
         if self.run.input and self.run.kind is not RunKind.TURN:
             self.run.entered(self.run.input.id)
         while self._early:
@@ -176,9 +201,10 @@ class Turn:
             self.run.accept_steers(self._steer)
 
     async def _steer(self, delivery: Delivery) -> None:
+        self._unsent = delivery.id
         while not (self.link and self.id) or self.link.client.connection.failure:
             await self._moved.wait()
-        link = self.link
+        link, self._unsent = self.link, None
         try:
             if self._result:
                 raise SteerRefused(Fallback.TURN_ENDED)
@@ -208,13 +234,20 @@ class Turn:
                 await self._moved.wait()
         if isinstance(self._result, Exception):
             raise self._result
-        ending = self._result
         self.link.proven = True
+        await self._tidy_up(self._result)
+        return self._result
+
+    async def _tidy_up(self, ending: Ending) -> None:
+        assert self.link
         if self.run.stopping or ending.status is End.INTERRUPTED:
             await self._end_work()
-        elif self.narrator.open_tools:
+        elif self.narrator.open_tools and ending.status is not End.LOST:
             self.link.lingering.setdefault(self.thread, set()).update(self.narrator.open_tools)
-        return ending
+
+    async def _drop_answers_on_stop(self) -> None:
+        await self.run.wait_stopping()
+        self._answers.cancel()
 
     async def _watch_connection(self, link: Link) -> None:
         self._settle(await link.client.connection.wait_closed())
@@ -264,7 +297,7 @@ class Turn:
         self._result = result
         if isinstance(result, Ending):
             completed = result.status is End.COMPLETED
-            if completed and self.run.kind in (RunKind.REVIEW, RunKind.COMPACT):
+            if completed and self.run.kind in _OWN_RUNS:
                 self.run.seen()
             self.narrator.finish(completed=completed)
         self._wake()
@@ -289,6 +322,14 @@ def _ending(turn: messages.Turn) -> Ending:
         return Ending(End.COMPLETED)
     error = turn.error or messages.TurnError("the turn failed")
     return Ending(End.BLOCKED if _blocks(error.codex_error_info) else End.FAILED, error.message)
+
+
+def _stored_ending(run: Run, items: Sequence[history.Stored]) -> Ending | None:
+    """`None` if the turn never began, or was cut short. Codex 0.144 calls any review completed."""
+    if not items or (ending := _ending(items[-1].turn)).status is End.INTERRUPTED:
+        return None
+    reviewed = any(item.type == "exitedReviewMode" for _, item in items)
+    return ending if reviewed or run.kind is not RunKind.REVIEW else None
 
 
 def _blocks(info: Any) -> bool:
