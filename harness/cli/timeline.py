@@ -1,126 +1,178 @@
-"""Draws the demo: a row for each event as it happens, and then the evidence."""
+"""A cassette as rows of text: a lane for each thread, with a bar for the length of each turn."""
 
-import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
-from rich.console import RenderableType
-from rich.padding import Padding
-from rich.spinner import Spinner
-from rich.table import Table
 from rich.text import Text
 
-from harness import events
-from harness.cli.display import NO_STEER, Page, count, safe, state_style, tool_label
-from harness.cli.story import COMPACTION, LINES, Check, Story, read_out
-from harness.queue.model import RunKind, State, Via
+from harness.cli.text import plain
+from protocol.cassettes.compare import show
+from protocol.cassettes.format import Cassette
+from protocol.cassettes.frames import Frame, dig, text_at, thread_of
+from protocol.cassettes.tracks import Step, steps_of
 
-_ACTORS = {"midturn": "bold cyan", "model": "magenta", "tool": "blue"}
-_INDENT = Text("  ")
-_TABLE_CELLS = 78
+_MAX_LANES = 8
+_TEXT_CHARS = 100
+_NEWS = ("turn/started", "turn/completed", "error", "serverRequest/resolved")
+_INPUTS = ("turn/start", "turn/steer")
+_DELTA = "item/agentMessage/delta"
+_NOT_OUTPUT = ("userMessage", "hookPrompt", "contextCompaction")
 
 
-class Timeline:
-    def __init__(self, page: Page, story: Story) -> None:
-        self._page = page
-        self._story = story
-        self._began = time.monotonic()
-        self._known: dict[str, events.ReceiptChanged] = {}
-        self._unread: list[tuple[str, ...]] = []
-        self._compacting = False
-        self._spinner = Spinner("dots", style="cyan")
+def title(name: str, cassette: Cassette) -> Text:
+    seconds = max((entry.at_ms for entry in cassette.entries.values()), default=0) / 1000
+    count = len(cassette.entries)
+    facts = f"Codex {cassette.header.codex}, {count} frame{'s' * (count != 1)} in {seconds:.1f} s"
+    return Text.assemble(
+        (_line(name), "bold"),
+        f": {_line(facts)}\n",
+        (" line  seconds  → to Codex, ← from it", "dim"),
+    )
 
-    def heading(self, text: str) -> None:
-        self._page.line()
-        self._page.put(Text(), Text(text, "bold"))
 
-    def progress(self) -> RenderableType:
-        """The line under the timeline, with the state of each message that has no outcome."""
-        open_ones = [r for r in self._known.values() if r.id != COMPACTION and not r.state.final]
-        states = (Text.assemble(f"{r.id} ", (r.state, state_style(r.state))) for r in open_ones)
-        self._spinner.update(text=Text("  ").join(states))
-        return Padding(self._spinner, (1, 0, 0, 2))
-
-    def show(self, event: events.Event) -> None:
-        match event:
-            case events.ReceiptChanged() if event.id != COMPACTION:
-                self._receipt(event)
-            case events.DeliveryMade() if COMPACTION not in event.messages:
-                self._delivery(event)
-            case events.RunStarted(kind=RunKind.COMPACT):
-                self._compacting = True
-                self._row("midturn", Text("starts a compaction of the history"))
-            case events.RunEnded() if self._compacting:
-                self._compacting = False
-                self._row("midturn", Text(f"the compaction has {event.status}"))
-            case events.ToolStarted():
-                self._row("model", safe(f"asks to run `{tool_label(event)}`"))
-            case events.ToolEnded(status="skipped"):
-                text = f"`{tool_label(event)}` is skipped, because messages are waiting"
-                self._row("tool", safe(text, "bold yellow"))
-            case events.ToolEnded():
-                self._row(
-                    "tool", safe(f"`{tool_label(event)}` {event.status}: {event.output.strip()}")
-                )
-            case events.Reply() if not self._compacting:
-                self._row("model", safe(f'"{event.text}"'))
-
-    def _receipt(self, receipt: events.ReceiptChanged) -> None:
-        before = self._known.get(receipt.id)
-        self._known[receipt.id] = receipt
-        if before is None:
-            self._row(receipt.sender or "", safe(f'{receipt.id} "{receipt.preview}"'))
-        if receipt.fallback and not (before and before.fallback):
-            text = f"{receipt.id} keeps its place: {NO_STEER[receipt.fallback]}"
-            self._row("midturn", Text(text, "bold yellow"))
-        read = (State.SEEN, State.ANSWERED)
-        for ids in list(self._unread):
-            if all(id in self._known and self._known[id].state in read for id in ids):
-                self._unread.remove(ids)
-                self._row("model", Text(f"has seen {' '.join(ids)}"))
-
-    def _delivery(self, delivery: events.DeliveryMade) -> None:
-        ids = " ".join(delivery.messages)
-        if delivery.messages not in self._unread:
-            self._unread.append(delivery.messages)
-        if delivery.via is not Via.STEER:
-            kind = "run" if delivery.via is Via.START else f"{delivery.via} run"
-            self._row("midturn", Text(f"starts a {kind} with {ids}"))
+def rows(cassette: Cassette, *, everything: bool) -> Iterator[tuple[int, Text]]:
+    """Each row with its time. Without `everything`, a streamed answer is one row."""
+    steps = steps_of(cassette)
+    threads = list(dict.fromkeys(filter(None, map(_thread, steps))))
+    numbers = {thread: number for number, thread in enumerate(threads, 1)}
+    answers, remarks = _answers(steps), _remarks(steps)
+    running: set[str | None] = set()
+    connection = 1
+    for step in steps:
+        if not (everything or step in answers or _matters(step)):
+            continue
+        if step.entry.connection != connection:
+            connection = step.entry.connection
+            yield step.entry.at_ms, Text(f"{'':16}connection {connection}", "bold")
+        thread = _thread(step)
+        mark = {"turn/started": "┌", "turn/completed": "└"}.get(step.method)
+        mark = mark or ("├" if thread in running else "·")
+        lanes = (
+            mark if one == thread else "│" if one in running else " "
+            for one in threads[:_MAX_LANES]
+        )
+        row = Text.assemble(
+            (f"{step.line:5} {step.entry.at_ms / 1000:8.3f}  ", "dim"), " ".join(lanes), " "
+        )
+        if len(threads) > 1:
+            row.append(f"{f'#{numbers[thread]}' if thread else '':{len(str(len(threads))) + 2}}")
+        if step in answers and not everything:
+            row.append(f"← answer {_quote(answers[step])}", "green")
         else:
-            self._row("midturn", Text(f"sends {ids} as one steer", "bold green"))
+            row.append(_line(_describe(step)), _style(step))
+        if step in remarks:
+            row.append(f"  ({remarks[step]})", "bold yellow")
+        yield step.entry.at_ms, row
+        if step.method == "turn/started":
+            running.add(thread)
+        elif step.method == "turn/completed":
+            running.discard(thread)
+        elif step.entry.closed is not None:
+            running.clear()
 
-    def _row(self, actor: str, text: Text) -> None:
-        clock = f"{time.monotonic() - self._began:6.1f}s  "
-        gutter = Text.assemble((clock, "dim"), (f"{actor:9}", _ACTORS.get(actor, "bold")))
-        self._page.put(gutter, text)
 
-    def evidence(self, checks: list[Check]) -> None:
-        page = self._page
-        self.heading("What the model saw in its second call")
-        for who, text in read_out(self._story.steered_prompt):
-            page.put(Text(f"  {who:11}", "dim"), safe(text))
-        self.heading("Each message's outcome")
-        self._outcomes()
-        self.heading("Checks")
-        for claim, holds in checks:
-            mark = Text("  ok     ", "green") if holds else Text("  WRONG  ", "bold red")
-            page.put(mark, Text(claim))
+def _thread(step: Step) -> str | None:
+    return thread_of((step.request or step).frame) or text_at(step.frame, "result", "thread", "id")
 
-    def _outcomes(self) -> None:
-        table = Table(box=None, header_style="dim", pad_edge=False)
-        for title in ("", "message", "state", "via", "fallback", "model saw it"):
-            table.add_column(title, no_wrap=True)
-        for line in LINES:
-            receipt, sighting = self._story.receipts[line.id], self._story.sighting(line)
-            state = Text(receipt.state, state_style(receipt.state))
-            saw = f"in call {sighting.first_call}" if sighting.first_call else "never"
-            if sighting.copies > 1:
-                saw = count(sighting.copies, "time")
-            table.add_row(line.id, line.text, state, receipt.via, receipt.fallback or "-", saw)
-            if self._page.width < _TABLE_CELLS:
-                via = f"via {receipt.via}" + (f" ({receipt.fallback})" if receipt.fallback else "")
-                row = Text.assemble(state, f" {via}; the model saw it {saw}")
-                self._page.put(Text(f"  {line.id}  "), row)
-        if self._page.width >= _TABLE_CELLS:
-            for segments in self._page.render_lines(table, pad=False):
-                row = Text.assemble(*((each.text, each.style or "") for each in segments))
-                row.rstrip()
-                self._page.print(_INDENT + row, soft_wrap=True)
+
+def _item(step: Step, key: str) -> str | None:
+    return text_at(step.frame, "params", "item", key)
+
+
+def _matters(step: Step) -> bool:
+    if step.method in ("item/started", "item/completed"):
+        kind = _item(step, "type")
+        at_start = kind not in ("userMessage", "agentMessage", "reasoning")
+        return at_start if step.method == "item/started" else kind != "agentMessage"
+    if step.request and not step.from_client:
+        return "error" in step.frame or step.method in ("turn/steer", "thread/start")
+    return "id" in step.frame or step.method in _NEWS or step.entry.closed is not None
+
+
+def _answers(steps: list[Step]) -> dict[Step, str]:
+    """The text of each agent message, by the step that begins it."""
+    first: dict[object, Step] = {}
+    pieces: dict[Step, list[str]] = defaultdict(list)
+    for step in steps:
+        if step.method == _DELTA:
+            key = thread_of(step.frame), text_at(step.frame, "params", "itemId")
+            pieces[first.setdefault(key, step)].append(text_at(step.frame, "params", "delta") or "")
+        elif step.method == "item/completed" and _item(step, "type") == "agentMessage":
+            begun = first.pop((thread_of(step.frame), _item(step, "id")), step)
+            pieces[begun] = [_item(step, "text") or ""]
+    return {step: "".join(parts) for step, parts in pieces.items()}
+
+
+def _remarks(steps: list[Step]) -> dict[Step, str]:
+    """What only the absence of a frame shows, for turns whose end was recorded."""
+    remarks: dict[Step, str] = {}
+    doubts: dict[str | None, dict[object, tuple[Step, str]]] = defaultdict(dict)
+    for step in steps:
+        doubted, kind = doubts[_thread(step)], _item(step, "type")
+        if step.method == "turn/steer" and not step.request:
+            if message := text_at(step.frame, "params", "clientUserMessageId"):
+                doubted["steer", message] = step, "accepted, then discarded"
+        elif step.request and "error" in step.frame:
+            doubted.pop(("steer", text_at(step.request.frame, "params", "clientUserMessageId")), 0)
+        elif step.method == _DELTA:
+            doubted.setdefault(("item", text_at(step.frame, "params", "itemId")), (step, "cut off"))
+        elif step.method == "item/completed":
+            doubted.pop(("item", _item(step, "id")), None)
+            if doubted.pop(("steer", _item(step, "clientId")), None):
+                doubted[step] = step, "unseen: no output follows in this turn"
+        elif step.method == "item/started" and kind not in _NOT_OUTPUT:
+            for echo in [key for key in doubted if isinstance(key, Step)]:
+                del doubted[echo]
+        elif step.method == "turn/completed":
+            remarks |= doubts.pop(_thread(step)).values()
+    return remarks
+
+
+def _describe(step: Step) -> str:
+    if step.entry.closed is not None:
+        return f"✕ {step.entry.closed}"
+    frame, arrow = step.frame, "→" if step.from_client else "←"
+    if "method" in frame:
+        return f"{arrow} {step.method} {_detail(step.method, frame)}".rstrip()
+    if "error" in frame:
+        return f"{arrow} {step.method} refused: {_quote(dig(frame, 'error', 'message'))}"
+    return f"{arrow} {step.method} {_quote(frame.get('result')) if step.from_client else 'ok'}"
+
+
+def _detail(method: str, frame: Frame) -> str:
+    params = frame.get("params")
+    if method in _INPUTS:
+        return _parts(dig(params, "input"))
+    if item := dig(params, "item"):
+        kind = text_at(item, "type") or ""
+        if kind == "userMessage":
+            return f"{kind} {_parts(dig(item, 'content'))}"
+        what = dig(item, "command") or dig(item, "tool") or dig(item, "text")
+        status = text_at(item, "status") if method == "item/completed" else None
+        return " ".join(filter(None, (kind, status, what and _quote(what))))
+    if method == "turn/completed":
+        error = dig(params, "turn", "error", "message")
+        return f"{text_at(params, 'turn', 'status') or ''} {_quote(error) if error else ''}"
+    places = (["error", "message"], ["command"], ["tool"], ["delta"], ["clientInfo", "name"])
+    return next((_quote(found) for keys in places if (found := dig(params, *keys))), "")
+
+
+def _parts(parts: Any) -> str:
+    parts = parts if isinstance(parts, list) else []
+    shown = (_quote(text_at(part, "text") or f"<{dig(part, 'type')}>") for part in parts)
+    return " + ".join(shown) or "(no input)"
+
+
+def _style(step: Step) -> str:
+    if "error" in step.frame or step.method == "error" or step.entry.closed is not None:
+        return "red"
+    return "cyan" if step.from_client else ""
+
+
+def _quote(value: Any) -> str:
+    return show(value, _TEXT_CHARS)
+
+
+def _line(text: str) -> str:
+    return plain(text).replace("\n", "\\n")

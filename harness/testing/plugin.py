@@ -1,1 +1,185 @@
-"""Pytest fixtures for testing a gateway."""
+"""Pytest fixtures for testing a gateway: `scripted_codex` and `codex_cassette`.
+
+Pytest loads this into every run in the environment. So it imports Midturn only when a test asks for
+a fixture, and changes nothing unasked. The fixtures are plain functions that return async context
+managers, which makes them work under any async test runner.
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from harness import CodexRuntime
+    from harness.testing import ScriptedModel
+    from protocol import CodexClient
+    from protocol.cassettes import Player, Recorder
+
+_MAX_NAME_CHARS = 120
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("midturn").addoption(
+        "--midturn-record",
+        choices=("none", "once", "rewrite"),
+        default="none",
+        help="which cassettes to record: none (default), the missing ones (once), or all (rewrite)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "codex_cassette(path=None, filters=(), speed=None, patience_s=5): "
+        "options for the fixture of that name",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    cassette = (getattr(item, "funcargs", None) or {}).get("_midturn_cassette")
+    if cassette and call.when == "call":
+        cassette.passed = call.excinfo is None
+
+
+class Codex:
+    """The real Codex on a scripted model, or a cassette in its place."""
+
+    def __init__(
+        self,
+        model: ScriptedModel,
+        cwd: Path,
+        recorder: Recorder | None = None,
+        player: Player | None = None,
+    ) -> None:
+        self.model = model
+        """In a replay nothing asks it, so it has no prompts and no gate is reached."""
+        self.cwd = cwd
+        self.replaying = player is not None
+        self._home = None if player else model.home
+        self._recorder = recorder
+        self._player = player
+
+    def runtime(self, **options: Any) -> CodexRuntime:
+        """A `CodexRuntime` on it. With `home`, that Codex's own model answers instead."""
+        from harness import CodexRuntime
+
+        defaults: dict[str, Any] = {"home": self._home, "cwd": self.cwd}
+        return CodexRuntime(record=self._recorder, replay=self._player, **defaults | options)
+
+    def connect(self, **options: Any) -> AbstractAsyncContextManager[CodexClient]:
+        """A bare client on it. The options are those of `protocol.connect`."""
+        from protocol import connect, stdio
+
+        opener = self._player.connect() if self._player else stdio(home=self._home)
+        return connect(self._recorder.wrap(opener) if self._recorder else opener, **options)
+
+
+@asynccontextmanager
+async def _scripted(*script: Any, **options: Any) -> AsyncIterator[Codex]:
+    from harness.testing import ScriptedModel
+
+    async with ScriptedModel(*script, **options) as model:
+        yield Codex(model, model.cwd)
+
+
+class _Cassette:
+    """One test's cassette. A recording is a draft until the test has passed."""
+
+    def __init__(self, path: Path, folder: Path, recording: bool, options: dict[str, Any]) -> None:
+        self.path = path
+        self.draft = folder / "draft.jsonl"
+        self.passed = False
+        self._folder = folder
+        self._recording = recording
+        self._options = options
+
+    @asynccontextmanager
+    async def open(self, *script: Any, **options: Any) -> AsyncIterator[Codex]:
+        from harness.testing import ScriptedModel
+        from protocol.cassettes import CassetteError, Player, Recorder
+
+        model = ScriptedModel(*script, **options)
+        if self._recording:
+            async with model:
+                filters = self._options.get("filters", ())
+                recorder = Recorder(self.draft, filters=filters, paths={"work": model.cwd})
+                yield Codex(model, model.cwd, recorder=recorder)
+            return
+        if not self.path.exists():
+            raise CassetteError(f"no cassette at {self.path}: run pytest --midturn-record=once")
+        cwd = self._folder / "work"
+        cwd.mkdir(exist_ok=True)
+        player = Player(self.path, paths={"work": cwd}, **self._options)
+        async with player.playing():
+            yield Codex(model, cwd, player=player)
+
+
+@pytest.fixture
+def scripted_codex() -> Callable[..., AbstractAsyncContextManager[Codex]]:
+    """`async with scripted_codex(*script) as codex`: the real Codex, on a scripted model."""
+    return _scripted
+
+
+@pytest.fixture
+def codex_cassette(
+    _midturn_cassette: _Cassette,
+) -> Callable[..., AbstractAsyncContextManager[Codex]]:
+    """`async with codex_cassette(*script) as codex`: the cassette that is named after the test.
+
+    While recording, it is `scripted_codex`.
+    """
+    return _midturn_cassette.open
+
+
+@pytest.fixture(scope="session")
+def _midturn_recorded() -> set[Path]:
+    """Each cassette is recorded once a run. Further tests that share it replay it."""
+    return set()
+
+
+@pytest.fixture
+def _midturn_cassette(
+    request: pytest.FixtureRequest,
+    tmp_path_factory: pytest.TempPathFactory,
+    _midturn_recorded: set[Path],
+) -> Iterator[_Cassette]:
+    marks = list(request.node.iter_markers("codex_cassette"))[::-1]
+    options = {key: value for mark in marks for key, value in mark.kwargs.items()}
+    given = options.pop("path", next((mark.args[0] for mark in marks[::-1] if mark.args), None))
+    if unknown := options.keys() - {"filters", "speed", "patience_s"}:
+        pytest.fail(f"the mark codex_cassette has no option {unknown.pop()}", pytrace=False)
+    path = request.path.parent / (given or f"cassettes/{request.path.stem}/{_name(request)}.jsonl")
+    recording = {
+        "none": False,
+        "once": not path.exists(),
+        "rewrite": path not in _midturn_recorded,
+    }[request.config.getoption("midturn_record")]
+    cassette = _Cassette(path, tmp_path_factory.mktemp("cassette"), recording, options)
+    yield cassette
+    if cassette.passed and cassette.draft.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(cassette.draft, path)
+        _midturn_recorded.add(path)
+
+
+def _name(request: pytest.FixtureRequest) -> str:
+    """The test's class, name and parameters, less the anyio back end: a cassette serves both."""
+    name = request.node.originalname
+    if request.cls:
+        name = f"{request.cls.__qualname__}.{name}"
+    if callspec := getattr(request.node, "callspec", None):
+        ids, backend = callspec.id.split("-"), callspec.params.get("anyio_backend")
+        if backend in ids:
+            ids.remove(backend)
+        name = "-".join([name, *ids])
+    safe = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:_MAX_NAME_CHARS]
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"

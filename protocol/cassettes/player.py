@@ -18,7 +18,7 @@ from protocol.cassettes.frames import Frame, decode, is_request, thread_of
 from protocol.cassettes.playback import Playback
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.cassettes.take import Sent
-from protocol.cassettes.tracks import Step
+from protocol.cassettes.tracks import REPEATED, Step
 from protocol.errors import ConnectionClosed
 from protocol.transports.base import Transport
 
@@ -200,6 +200,7 @@ class _Line:
         """The threads on which the client waits for the end of a turn."""
         self._ended: set[str | None] = set()
         self._asked: dict[int | str, str] = {}
+        self._last_sent: dict[str | None, str] = {}
         self._replied = False
 
     async def send(self, frame: bytes) -> None:
@@ -210,16 +211,19 @@ class _Line:
         if sent is None or (last and last.entry.closed is not None):
             return
         method = sent["method"] if "method" in sent else self._asked.pop(sent["id"], "")
-        if sent.get("method") not in self._player._ignore:
+        thread = thread_of(sent)
+        if sent.get("method") in self._player._ignore:
+            message = f"{method} was left out of the cassette"
+            self._answer(sent, {"error": {"code": -32600, "message": message}})
+        elif self._last_sent.get(thread) == method == REPEATED:
+            self._answer(sent, {"result": {}})
+        else:
+            self._last_sent[thread] = method
             if is_request(sent):
                 self._requests[sent["id"]] = sent
-                if method in _STARTS:
-                    self._ended.discard(thread_of(sent))
+            if method in _STARTS:
+                self._ended.discard(thread)
             self._player._accept(self.number, sent, method)
-        elif "id" in sent:
-            error = {"code": -32600, "message": f"{method} was left out of the cassette"}
-            self.inbox.appendleft(_Released(-math.inf, {"id": sent["id"], "error": error}))
-            self._player._wake()
 
     async def receive(self) -> Sequence[bytes]:
         # Whoever made a request gets to act on its reply before the frames that follow it.
@@ -239,6 +243,11 @@ class _Line:
             self.changed = anyio.Event()
             with anyio.CancelScope(deadline=wake_s):
                 await self.changed.wait()
+
+    def _answer(self, sent: Frame, reply: Frame) -> None:
+        if "id" in sent:
+            self.inbox.appendleft(_Released(-math.inf, {"id": sent["id"], **reply}))
+            self._player._wake()
 
     def _check(self) -> None:
         self._player._check()

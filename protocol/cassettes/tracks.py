@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from protocol.cassettes.format import Cassette, Entry
 from protocol.cassettes.frames import Frame, is_request, text_at, thread_of
 
+REPEATED = "thread/backgroundTerminals/clean"
+"""Clients send this until the commands have ended. How often is chance, so a series counts once."""
+
 
 @dataclass(eq=False)
 class Step:
@@ -37,15 +40,24 @@ Track = list[Step]
 
 def split(cassette: Cassette) -> dict[str | int, Track]:
     """A track for each thread, by its id. Any other frame has one with its reply, by its line."""
-    steps = _steps(cassette)
+    steps = steps_of(cassette)
     started = {
         step.request: text_at(step.frame, "result", "thread", "id")
         for step in steps
         if step.request and step.method == "thread/start"
     }
     tracks: dict[str | int, Track] = defaultdict(list)
+    last_sent: dict[tuple[int, str | None], str] = {}
+    repeats = set()
     for step in steps:
         first = step.request or step
+        if step.from_client:
+            place = step.entry.connection, thread_of(step.frame)
+            if last_sent.get(place) == step.method == REPEATED:
+                repeats.add(step)
+            last_sent[place] = step.method
+        if first in repeats:
+            continue
         # What the server says of itself, unasked, shares track 0.
         rest = first.line if first.from_client or is_request(first.frame) else 0
         track = tracks[thread_of(first.frame) or started.get(first) or rest]
@@ -55,7 +67,7 @@ def split(cassette: Cassette) -> dict[str | int, Track]:
     return dict(tracks)
 
 
-def _steps(cassette: Cassette) -> list[Step]:
+def steps_of(cassette: Cassette) -> list[Step]:
     steps = []
     asked: dict[tuple[int, bool, int | str], Step] = {}
     last_ms = last_client_ms = 0

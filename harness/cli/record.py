@@ -1,0 +1,48 @@
+"""`midturn record`: sit between any client and Codex, and write a cassette."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import typer
+
+from harness.cli.relay import Relay, Scrub, reporting
+from protocol import stdio
+from protocol.cassettes import Recorder
+from protocol.transports.base import Opener
+
+
+def command(
+    cassette: Annotated[Path, typer.Argument(help="The file to write. It is replaced.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(help="After --: arguments for codex app-server.")
+    ] = None,
+    codex: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
+    ] = None,
+    home: Annotated[Path | None, typer.Option(help="Its CODEX_HOME. Default: your own.")] = None,
+    scrub: Scrub = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METHOD", help="Leave out these requests, such as polls. Repeatable."),
+    ] = None,
+) -> None:
+    """Record a cassette. Have your client start this in place of `codex app-server`.
+
+    Exits 0 when the client leaves, 2 if it could not record, and 3 if Codex went away.
+    """
+    args = list(args or ())
+    if "app-server" in args:
+        args.remove("app-server")  # So a wrapper script can pass on all that Codex would get.
+    recorder = Recorder(cassette, filters=scrub or (), ignore=ignore or ())
+    if os.isatty(0):
+        typer.echo("Waiting for a client's frames on standard input. Ctrl-D ends.", err=True)
+    with reporting("record"):
+        anyio.run(_record, recorder.wrap(stdio(codex, home=home, args=args)))
+
+
+async def _record(opener: Opener) -> None:
+    relay = Relay()
+    async with relay.open(), opener as codex:
+        await relay.run(codex)

@@ -1,0 +1,77 @@
+"""`midturn replay`: draw a cassette, or play it in place of Codex."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import typer
+from rich.console import Console
+
+from harness.cli import timeline
+from harness.cli.relay import Relay, Scrub, reporting
+from protocol.cassettes import CassetteError, Player
+from protocol.cassettes.format import load
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not value >= 0.001:
+        raise typer.BadParameter("must be at least 0.001")
+    return value
+
+
+def command(
+    cassette: Annotated[Path, typer.Argument(help="A file that was recorded.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(help="After --: what Codex would get. Ignored.")
+    ] = None,
+    stdio: Annotated[bool, typer.Option("--stdio", help="Stand in for codex app-server.")] = False,
+    speed: Annotated[
+        float | None, typer.Option(callback=_positive, help="Keep the pauses: 1 is real time.")
+    ] = None,
+    patience: Annotated[
+        float, typer.Option(callback=_positive, help="Seconds by which the client may be late.")
+    ] = 5,
+    scrub: Scrub = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Draw every frame, the routine ones too.")
+    ] = False,
+) -> None:
+    """Draw a cassette as a timeline, or with --stdio play it to a client.
+
+    Exits 1 for a mismatch, 2 for an unusable cassette, and 3 where the recorded Codex went away.
+    """
+    if args and not stdio:
+        raise typer.BadParameter("give one cassette; further arguments go with --stdio")
+    with reporting("replay"):
+        if stdio:
+            anyio.run(
+                _play, Player(cassette, speed=speed, filters=scrub or (), patience_s=patience)
+            )
+        else:
+            _draw(cassette, speed, everything)
+
+
+async def _play(player: Player) -> None:
+    if player.connections > 1:
+        raise CassetteError(
+            f"{player.path} holds {player.connections} connections, and a process is only one; "
+            "play it with CodexRuntime(replay=...)"
+        )
+    relay = Relay()
+    async with relay.open():
+        async with player.connect() as line:
+            await relay.run(line, player.hang_up)
+        player.finish()
+
+
+def _draw(path: Path, speed: float | None, everything: bool) -> None:
+    cassette, console = load(path), Console(highlight=False)
+    console.print(timeline.title(path.name, cassette), soft_wrap=True)
+    started_s = time.monotonic()
+    for at_ms, row in timeline.rows(cassette, everything=everything):
+        while speed and (left_s := started_s + at_ms / 1000 / speed - time.monotonic()) > 0:
+            time.sleep(min(left_s, 60))
+        if console.is_terminal:
+            row.truncate(console.width, overflow="ellipsis")
+        console.print(row, soft_wrap=True)
