@@ -1,0 +1,115 @@
+"""`midturn serve`: the HTTP API and the console."""
+
+import hashlib
+import ipaddress
+import logging
+import signal
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import anyio
+import platformdirs
+import typer
+from anyio.abc import TaskStatus
+
+from harness.cli.options import Opened, Options, open_agent, reporting, with_options
+from harness.cli.text import plain
+from harness.errors import ConfigError, StartupError
+from protocol.tasks import background
+
+if TYPE_CHECKING:
+    from harness.gateway import Gateway
+    from harness.gateway.tokens import TokenHash
+
+
+@with_options
+def command(
+    options: Options,
+    host: Annotated[str, typer.Option(metavar="NAME", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = 8080,
+    new_token: Annotated[
+        bool, typer.Option("--new-token", help="Replace the stored token, and show the new one.")
+    ] = False,
+) -> None:
+    """Serve the HTTP API and the console, to whoever has the token (MIDTURN_TOKEN)."""
+    with reporting("serve"):
+        try:
+            from harness.gateway import server, tokens
+        except ModuleNotFoundError as error:
+            raise StartupError(f"{error.name} is missing: pip install 'midturn[serve]'") from error
+        given = tokens.take_from_environment()
+        if given and new_token:
+            raise ConfigError(f"--new-token has no effect while {tokens.VARIABLE} is set")
+        state_dir = _state_dir(options)
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        with server.listen(host, port) as listener:
+            anyio.run(_serve, options, state_dir, listener, given, new_token)
+
+
+def _state_dir(options: Options) -> Path:
+    """By default one for each place of work, so that no kept message runs in another folder."""
+    config = options.load()
+    if config.state_dir:
+        return Path(config.state_dir).expanduser()
+    name: str = "scripted" if options.scripted else config.runtime
+    if name == "codex":
+        place = config.codex.url or Path(config.codex.cwd or "").expanduser().resolve()
+        name += "-" + hashlib.sha256(ascii(str(place)).encode()).hexdigest()[:12]
+    return platformdirs.user_state_path("midturn") / "serve" / name
+
+
+async def _serve(
+    options: Options,
+    state_dir: Path,
+    listener: socket.socket,
+    given: "TokenHash | None",
+    new_token: bool,
+) -> None:
+    """The port outlives the harness, so clients see its drain through to the last event."""
+    from harness.gateway import Gateway, server, tokens
+
+    signalled, harness_closed, port_closed = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def answer(gateway: "Gateway", *, task_status: TaskStatus[None]) -> None:
+        async with gateway, server.serving(gateway, listener):
+            task_status.started()
+            await harness_closed.wait()
+        port_closed.set()
+
+    async def watch_signals(*, task_status: TaskStatus[None]) -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            task_status.started()
+            await anext(signals)
+            signalled.set()
+            typer.echo("Draining. A second signal ends it at once.", err=True)
+            await anext(signals)
+            tasks.cancel_scope.cancel()
+
+    async with background() as tasks:
+        await tasks.start(watch_signals)
+        async with open_agent(replace(options, state_dir=state_dir)) as opened:
+            # Only now is the start sure to succeed: a token that is never shown must not be stored.
+            stored = None if given or new_token else tokens.load(state_dir)
+            token = given or stored or tokens.generate(state_dir)
+            await tasks.start(answer, Gateway(opened.agent, token=token))
+            if isinstance(token, str):
+                about = f"{token}  (shown only this once)"
+            else:
+                about = f"from {tokens.VARIABLE}" if given else "as before; --new-token replaces it"
+            _greet(opened, options.scripted, state_dir, about, server.address_of(listener))
+            if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+                typer.echo("This is plain HTTP beyond loopback: put TLS in front of it.", err=True)
+            await signalled.wait()
+        harness_closed.set()
+        await port_closed.wait()
+
+
+def _greet(opened: Opened, scripted: bool, state_dir: Path, token: str, address: str) -> None:
+    runtime = opened.config.runtime + (", on a scripted model" if scripted else "")
+    facts = {"Runtime": runtime, "Folder": opened.folder, "State": state_dir, "Token": token}
+    lines = [f"{name + ':':9}{value}" for name, value in facts.items() if value]
+    typer.echo(plain("\n".join([*lines, f"Serving the API and the console at {address}"])))

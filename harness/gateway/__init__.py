@@ -1,0 +1,5 @@
+"""The HTTP API and the console. Needs the extra `serve`."""
+
+from harness.gateway.app import Gateway
+
+__all__ = ["Gateway"]

@@ -1,0 +1,82 @@
+"""Turns values and exceptions into HTTP answers."""
+
+import logging
+from collections.abc import Mapping
+
+import msgspec
+from starlette.responses import Response
+
+from harness.admission import encodable
+from harness.errors import ConfigError, EventsMissed, HarnessClosed, StoreError, UnknownRequest
+from harness.events import ReceiptChanged
+from harness.gateway.shapes import Error, Problem
+from harness.queue.prompt import clip
+
+log = logging.getLogger("midturn")
+
+_STATUS = {
+    "bad_request": 400,
+    "unauthorized": 401,
+    "not_found": 404,
+    "unknown_request": 404,
+    "method_not_allowed": 405,
+    "timeout": 408,
+    "not_waiting": 409,
+    "events_missed": 410,
+    "too_large": 413,
+    "queue_full": 429,
+    "too_many_streams": 429,
+    "internal": 500,
+    "overloaded": 503,
+    "shutdown": 503,
+    "store_failed": 503,
+}
+_UNUSABLE = 422
+_CODES = {
+    ConfigError: "invalid",
+    UnknownRequest: "unknown_request",
+    HarnessClosed: "shutdown",
+    StoreError: "store_failed",
+}
+_PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+class Refusal(Exception):
+    """Ends a request with an error. The code decides the status."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        receipt: ReceiptChanged | None = None,
+        resume_after: int | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.problem = Problem(code, encodable(clip(message, 500)), receipt, resume_after)
+        self.headers = dict(headers or {})
+
+
+def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    body = msgspec.json.encode(value) + b"\n"
+    return Response(body, status, {**_PRIVATE, **(headers or {})}, "application/json")
+
+
+def as_error(error: Exception) -> Response:
+    refusal = _refusal(error)
+    status = _STATUS.get(refusal.problem.code, _UNUSABLE)
+    retry = {"retry-after": "1"} if status in (429, 503) else {}
+    return as_json(Error(refusal.problem), status, retry | refusal.headers)
+
+
+def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, EventsMissed):
+        return Refusal("events_missed", str(error), resume_after=error.resume_after)
+    for kind, code in _CODES.items():
+        if isinstance(error, kind):
+            return Refusal(code, str(error))
+    log.error("a request failed", exc_info=error)
+    return Refusal("internal", "the request failed; the server's log says why")

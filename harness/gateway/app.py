@@ -1,0 +1,134 @@
+"""`Gateway`: a harness as an ASGI app."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
+from typing import Any, Self
+
+import anyio
+from prometheus_client.exposition import choose_encoder
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from harness.agent import Harness
+from harness.errors import ConfigError, HarnessClosed
+from harness.gateway.answers import Refusal, as_error, as_json
+from harness.gateway.api import Api
+from harness.gateway.metrics import Metrics
+from harness.gateway.openapi import describe
+from harness.gateway.pages import console_page
+from harness.gateway.routing import Operation, find, raw_path
+from harness.gateway.shapes import Health
+from harness.gateway.streams import Slots
+from harness.gateway.tokens import TokenHash
+from protocol.tasks import background
+
+MAX_STREAMS = 512
+
+
+class Gateway(anyio.AsyncContextManagerMixin):
+    """Serves `agent` to whoever has `token`.
+
+    Run on its own, it opens the harness and itself with the server's lifespan. A mounted app gets
+    no lifespan, so its host does that: `async with agent, gateway`. `max_streams` limits event
+    streams and waits for an outcome together.
+    """
+
+    def __init__(
+        self, agent: Harness, *, token: str | TokenHash, max_streams: int = MAX_STREAMS
+    ) -> None:
+        if max_streams < 1:
+            raise ConfigError(f"max_streams must be above 0, not {max_streams}")
+        slots = Slots(max_streams)
+        self._agent = agent
+        self._token = token if isinstance(token, TokenHash) else TokenHash.of(token or "")
+        self._metrics = Metrics(agent, slots)
+        self._open = False
+        self._router = Router(lifespan=self._lifespan)
+        self._operations = [
+            *Api(agent, slots).operations(),
+            Operation("GET", "/healthz", self._health, {200: Health}, [503], public=True),
+            Operation("GET", "/readyz", self._readiness, {200: Health}, [503], public=True),
+            Operation("GET", "/metrics", self._get_metrics, {200: "text/plain"}),
+            Operation("GET", "/openapi.json", self._get_openapi, {200: "application/json"}),
+        ]
+        self._public = {op.path for op in self._operations if op.public}
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        async with background() as tasks:
+            await tasks.start(self._metrics.follow)
+            self._open = True
+            try:
+                yield self
+            finally:
+                self._open = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._router(scope, receive, send)
+        started = False
+
+        async def sending(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            answer = await self._answer(Request(scope, receive))
+            return await answer(scope, receive, sending)
+        except Exception as error:
+            if started:
+                raise
+            return await as_error(error)(scope, receive, send)
+
+    @asynccontextmanager
+    async def _lifespan(self, app: object) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if not self._open:
+                await stack.enter_async_context(self._agent)
+                await stack.enter_async_context(self)
+            yield
+
+    async def _answer(self, request: Request) -> ASGIApp:
+        path = raw_path(request.scope)
+        if request.method in ("GET", "HEAD") and (page := console_page(path)):
+            return page
+        if not (
+            path in self._public or self._token.admits(request.headers.get("authorization", ""))
+        ):
+            text = "the token is missing or wrong; send the header `Authorization: Bearer TOKEN`"
+            raise Refusal("unauthorized", text, headers={"www-authenticate": "Bearer"})
+        if not self._open:
+            raise HarnessClosed("the gateway is not open: use `async with agent, gateway`")
+        operation, keys = find(self._operations, request.method, path)
+        return await operation.handler(request, **await operation.arguments(request, keys))
+
+    async def _health(self, request: Request) -> Response:
+        """Whether the server works. It fails only when a restart is the remedy."""
+        if self._metrics.failure:
+            raise Refusal("store_failed", "the store has failed; the server's log says why")
+        return as_json(Health("ok"))
+
+    async def _readiness(self, request: Request) -> Response:
+        """Whether new messages are accepted."""
+        healthy = await self._health(request)
+        if not self._agent.load().accepting:
+            raise Refusal("shutdown", "the server is draining, and takes no new work")
+        return healthy
+
+    async def _get_metrics(self, request: Request) -> Response:
+        """Prometheus metrics."""
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(self._metrics.registry), headers={"content-type": media_type})
+
+    async def _get_openapi(self, request: Request) -> Response:
+        """This document."""
+        servers = [{"url": request.scope.get("root_path") or "/"}]
+        return as_json(self._document | {"servers": servers})
+
+    @cached_property
+    def _document(self) -> dict[str, Any]:
+        return describe(self._operations)

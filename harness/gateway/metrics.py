@@ -1,0 +1,101 @@
+"""Prometheus metrics, counted from the harness's events. No label holds a user's text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anyio.abc import TaskStatus
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from harness.agent import Harness
+from harness.errors import EventsMissed, HarnessClosed, StoreError
+from harness.events import ReceiptChanged
+from harness.gateway.streams import Slots
+from harness.queue.model import Fallback, State
+
+_SEEN_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+
+
+@dataclass(slots=True)
+class _Unsettled:
+    unseen_since: float | None
+    fallback: Fallback | None = None
+
+
+class Metrics(Collector):
+    def __init__(self, agent: Harness, slots: Slots) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.failure: StoreError | None = None
+        self._agent = agent
+        self._slots = slots
+        self._unsettled: dict[tuple[str, str], _Unsettled] = {}
+        self._outcomes = Counter(
+            "midturn_outcomes", "Messages by outcome.", ["state"], registry=registry
+        )
+        self._fallbacks = Counter(
+            "midturn_fallbacks", "Steers that fell back.", ["reason"], registry=registry
+        )
+        self._until_seen = Histogram(
+            "midturn_time_until_seen_seconds",
+            "From a message's arrival until the model had seen it.",
+            ["via"],
+            buckets=_SEEN_BUCKETS_S,
+            registry=registry,
+        )
+        for state in State:
+            if state.final:
+                self._outcomes.labels(state)
+        for reason in Fallback:
+            self._fallbacks.labels(reason)
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._agent.load()
+        for name, meaning, value in (
+            ("queue_depth", "Messages that wait, in all sessions.", load.waiting),
+            ("active_runs", "Runs that are going.", load.runs),
+            ("active_sessions", "Sessions that have work.", load.active_sessions),
+            ("open_streams", "Event streams and waits for an outcome.", self._slots.used),
+        ):
+            yield GaugeMetricFamily(f"midturn_{name}", meaning, value)
+        restarts = getattr(self._agent.runtime, "restarts", 0)
+        yield CounterMetricFamily("midturn_runtime_restarts", "Restarts of Codex.", restarts)
+
+    async def follow(self, *, task_status: TaskStatus[None]) -> None:
+        """Count until the harness closes or its store fails."""
+        after = None
+        while True:
+            try:
+                async with self._agent.events(after=after) as events:
+                    if after is None:
+                        task_status.started()
+                    async for event in events:
+                        if isinstance(event, ReceiptChanged):
+                            self._count(event)
+                return
+            except EventsMissed as missed:
+                after = missed.resume_after
+            except StoreError as error:
+                self.failure = error
+                return
+            except HarnessClosed:
+                if after is None:
+                    raise
+                return
+
+    def _count(self, receipt: ReceiptChanged) -> None:
+        key, state = (receipt.session, receipt.id), receipt.state
+        known = self._unsettled.pop(key, None)
+        known = known or _Unsettled(receipt.at if state is State.QUEUED else None)
+        if receipt.fallback and receipt.fallback is not known.fallback:
+            known.fallback = receipt.fallback
+            self._fallbacks.labels(receipt.fallback).inc()
+        if state in (State.SEEN, State.ANSWERED) and known.unseen_since and receipt.at:
+            self._until_seen.labels(receipt.via).observe(max(0, receipt.at - known.unseen_since))
+            known.unseen_since = None
+        if state.final:
+            self._outcomes.labels(state).inc()
+        else:
+            self._unsettled[key] = known

@@ -1,0 +1,141 @@
+"""The JSON that goes in and out.
+
+No request type is recursive or takes arbitrary values, so decoding stops at the first level of
+nesting that does not belong.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from harness.admission import MAX_IMAGES, MAX_NAME_CHARS
+from harness.events import ReceiptChanged
+from harness.queue.model import Route
+from harness.queue.settings import Drop, Mode
+from harness.status import Status
+
+MAX_WAIT_S = 3600
+
+Key = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+DataUrl = Annotated[str, Meta(description="A base64 data URL. Never a path or an address.")]
+Seq = Annotated[int, Meta(ge=0)]
+
+
+class Input(Struct, forbid_unknown_fields=True):
+    """Nothing is expected."""
+
+
+class NewMessage(Input):
+    """Needs text or an image. A repeated `message_id` gives the first receipt."""
+
+    text: str = ""
+    sender: Name | None = None
+    route: Route | None = None
+    message_id: Key | None = None
+    images: Annotated[tuple[DataUrl, ...], Meta(max_length=MAX_IMAGES)] = ()
+    mode: Mode | None = None
+    commands: bool = True
+
+
+class NewReview(Input):
+    """Without instructions, the uncommitted changes are reviewed."""
+
+    instructions: str = ""
+    sender: Name | None = None
+    route: Route | None = None
+    message_id: Key | None = None
+
+
+class NewCompaction(Input):
+    """A compaction of the session's history."""
+
+    message_id: Key | None = None
+
+
+class NewResult(Input):
+    """A finished subagent's result. The times are Unix times, and order the results."""
+
+    text: str
+    run_id: Annotated[str, Meta(min_length=1, max_length=500)] | None = None
+    ended_at: float | None = None
+    created_at: float | None = None
+    metadata: Annotated[dict[str, str | int | float | bool | None], Meta(max_length=100)] = {}
+    route: Route | None = None
+
+
+class Decision(Input):
+    """`answers` goes with `answer`, and maps the ids of the request's questions to answers."""
+
+    decision: Literal["approve", "deny", "answer"]
+    answers: dict[str, str | list[str]] | None = None
+
+
+class Wait(Input):
+    wait_s: Annotated[
+        float, Meta(ge=0, le=MAX_WAIT_S, description="Wait up to this long for the outcome.")
+    ] = 0
+
+
+class Resume(Input):
+    after: Annotated[
+        Seq | None,
+        Meta(description="The `seq` to resume from, or 0 for all that is kept. The header wins."),
+    ] = None
+
+
+class Page(Input):
+    after: Annotated[Name, Meta(description="The `next` of the page before.")] = ""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class SessionSummary(Struct):
+    """`state` is as in the status. `waiting` counts messages, and `approvals` open requests."""
+
+    session: str
+    state: str
+    waiting: int
+    approvals: int
+
+
+class Sessions(Struct):
+    """One page of sessions, sorted by key. `next` is null on the last."""
+
+    sessions: list[SessionSummary]
+    next: str | None
+
+
+class Settings(Struct):
+    """The session's queue settings."""
+
+    mode: Mode
+    debounce_ms: float
+    max_wait_ms: float | None
+    cap: int
+    drop: Drop
+
+
+class SessionStatus(Status, frozen=True):
+    """What a session is doing, and what waits in it."""
+
+    # `QueueSettings` also takes loose spellings, which no schema should promise.
+    settings: Settings  # type: ignore[assignment]
+
+
+class Health(Struct):
+    status: Literal["ok"]
+
+
+class Problem(Struct, omit_defaults=True):
+    """`code` is for programs, and `message` for people."""
+
+    code: str
+    message: str
+    receipt: ReceiptChanged | None = None
+    resume_after: int | None = None
+
+
+class Error(Struct):
+    """The body of every answer with a status of 400 or more."""
+
+    error: Problem

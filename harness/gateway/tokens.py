@@ -1,0 +1,90 @@
+"""The bearer token. The agent can read its user's files, so only a hash is ever kept."""
+
+import ctypes
+import hashlib
+import hmac
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+import msgspec
+
+from harness.errors import ConfigError, StoreError
+
+VARIABLE = "MIDTURN_TOKEN"
+FILE_NAME = "token.json"
+FORMAT_VERSION = 1
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class _File(_Version):
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+
+
+@dataclass(frozen=True, repr=False)
+class TokenHash:
+    """A plain hash is enough: the only token that is stored is 256 random bits."""
+
+    sha256: str
+
+    @classmethod
+    def of(cls, token: str, name: str = "the token") -> Self:
+        if not re.fullmatch("[!-~]+", token):
+            raise ConfigError(f"{name} must be printable ASCII with no spaces, and not empty")
+        return cls(_hash(token))
+
+    def admits(self, authorization: str) -> bool:
+        scheme, _, token = authorization.partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(_hash(token.strip()), self.sha256)
+
+
+def _hash(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def take_from_environment() -> TokenHash | None:
+    """Read `MIDTURN_TOKEN`, and leave no trace of it for the agent's commands to find."""
+    if VARIABLE not in os.environ:
+        return None
+    # Unsetting leaves the bytes where `ps e` and /proc/PID/environ show them, so overwrite them.
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if address := getenv(VARIABLE.encode()):
+        ctypes.memset(address, 0, len(ctypes.string_at(address)))
+    return TokenHash.of(os.environ.pop(VARIABLE).strip(), VARIABLE)
+
+
+def load(state_dir: Path) -> TokenHash | None:
+    path = state_dir / FILE_NAME
+    try:
+        data = path.read_bytes()
+        if (found := msgspec.json.decode(data, type=_Version).version) > FORMAT_VERSION:
+            raise StoreError(f"{path} has the newer format version {found}; upgrade Midturn")
+        return TokenHash(msgspec.json.decode(data, type=_File).sha256)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise StoreError(f"cannot read {path}: {error}; replace it with --new-token") from error
+
+
+def generate(state_dir: Path) -> str:
+    """Make a token, and store its hash in place of any earlier one."""
+    token = f"mt_{secrets.token_urlsafe(32)}"
+    path = state_dir / FILE_NAME
+    draft = path.with_suffix(".new")
+    try:
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            file.write(msgspec.json.encode(_File(FORMAT_VERSION, _hash(token))))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise StoreError(f"cannot write {path}: {error}; check its disk and permissions") from error
+    return token
