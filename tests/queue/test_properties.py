@@ -1,0 +1,182 @@
+"""Random arrivals, refusals, losses and endings against the pure state machine.
+
+`World` plays the runtime, and keeps the truth: which texts entered the history, and were seen.
+"""
+
+import itertools
+import math
+import re
+from collections import Counter, defaultdict
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from harness import Drop, Fallback, Mode, QueueSettings, Route
+from harness.queue.effects import Interrupt, Record, StartRun, Steer
+from harness.queue.entry import Kind, Message, Reason
+from harness.queue.machine import Machine
+from harness.queue.model import End, Ending, RunKind
+
+ROUTES = [None, Route(thread="1"), Route(thread="2")]
+STOP = Reason("stopped", "stopped")
+running = precondition(lambda world: world.running)
+
+
+class World(RuleBasedStateMachine):
+    @initialize(
+        mode=st.sampled_from(Mode),
+        debounce_ms=st.sampled_from([0, 500]),
+        cap=st.sampled_from([1, 3, 20]),
+        drop=st.sampled_from(Drop),
+        pushed=st.booleans(),
+    )
+    def open(self, mode, debounce_ms, cap, drop, pushed):
+        ids = itertools.count()
+        self.settings = {"mode": mode, "debounce_ms": debounce_ms, "cap": cap, "drop": drop}
+        self.machine = Machine(lambda: f"d{next(ids)}", 200, QueueSettings(**self.settings))
+        self.pushed, self.now = pushed, 0.0
+        self.running, self.interrupted = None, False
+        self.unanswered, self.buffered = None, []
+        self.arrivals, self.outcomes, self.history, self.read = {}, {}, [], set()
+
+    def step(self):
+        for effect in self.machine.advance(self.now):
+            match effect:
+                case Record(entry) if entry.kind is not Kind.SUMMARY:
+                    assert entry.id not in self.outcomes, "changed after its outcome"
+                    if entry.outcome:
+                        self.outcomes[entry.id] = entry
+                case StartRun(kind, opening):
+                    assert not self.running, "two runs at once"
+                    self.running, self.interrupted = kind, False
+                    self.buffered = [opening.delivery] if opening else []
+                case Steer(handover):
+                    assert self.running is RunKind.TURN and not self.interrupted
+                    assert not self.unanswered, "the last steer has not been acknowledged"
+                    self.unanswered = handover.delivery
+                case Interrupt():
+                    assert self.running and not self.interrupted
+                    self.interrupted = True
+
+    def tell(self, fact, *arguments):
+        fact(*arguments)
+        self.step()
+
+    @rule(
+        count=st.integers(1, 4),
+        own_mode=st.none() | st.sampled_from(Mode),
+        route=st.sampled_from(ROUTES),
+        kind=st.sampled_from([Kind.CHAT] * 6 + [Kind.REVIEW, Kind.COMPACT]),
+    )
+    def arrive(self, count, own_mode, route, kind):
+        queue = QueueSettings(**self.settings | ({"mode": own_mode} if own_mode else {}))
+        for _ in range(count if kind is Kind.CHAT else 1):
+            id = f"m{len(self.arrivals)}"
+            self.arrivals[id] = queue.mode if kind is Kind.CHAT else kind, route
+            message = Message(id, f"<{id}>", route=route, kind=kind)
+            self.tell(self.machine.arrive, message, queue, self.now)
+
+    @rule(seconds=st.sampled_from([0.1, 0.6, 3, 1000]))
+    def wait(self, seconds):
+        self.now += seconds
+        self.step()
+
+    @rule(stop=st.booleans(), data=st.data())
+    def withdraw(self, stop, data):
+        if stop:
+            self.tell(self.machine.stop, STOP)
+        elif self.arrivals:
+            self.tell(self.machine.cancel, data.draw(st.sampled_from(list(self.arrivals))), STOP)
+
+    @precondition(lambda world: world.machine.slot)
+    @rule()
+    def grant_slot(self):
+        self.tell(self.machine.start, self.now, 600)
+        if self.pushed:
+            self.tell(self.machine.steerable)
+
+    @precondition(lambda world: world.unanswered)
+    @rule(refusal=st.sampled_from([None, None, Fallback.TURN_ENDED, Fallback.COMPACT]))
+    def answer_steer(self, refusal):
+        delivery, self.unanswered = self.unanswered, None
+        if refusal:
+            self.tell(self.machine.refused, delivery.id, refusal)
+        else:
+            self.buffered.append(delivery)
+            self.tell(self.machine.accepted, delivery.id)
+
+    @running
+    @rule(output=st.booleans())
+    def reach_boundary(self, output):
+        if not self.pushed and (handover := self.machine.take()):
+            self.buffered.append(handover.delivery)
+        while self.buffered:
+            delivery = self.buffered.pop(0)
+            lasts = (re.search(r"(?:\A|\n)<(m\d+)>\Z", part.text) for part in delivery.parts)
+            self.history += [found[1] for found in lasts if found]
+            self.tell(self.machine.entered, delivery.id)
+        if output:
+            self.read.update(self.history)
+            self.tell(self.machine.seen)
+            self.tell(self.machine.replied, "answer")
+
+    @running
+    @rule(status=st.sampled_from([End.COMPLETED, End.FAILED, End.BLOCKED, End.LOST]))
+    def end(self, status):
+        """Whatever is still buffered is lost without a word."""
+        if self.interrupted and status is End.FAILED:
+            status = End.INTERRUPTED
+        self.running, self.unanswered, self.buffered = None, None, []
+        self.tell(self.machine.ended, Ending(status, "why"), self.now)
+
+    @invariant()
+    def something_will_move_whatever_waits(self):
+        machine = self.machine
+        if len(self.outcomes) < len(self.arrivals):
+            assert self.running or machine.slot or machine.paused or machine.timer_at < math.inf
+        assert machine.timer_at > self.now
+
+    @invariant()
+    def only_backlog_delivers_twice(self):
+        for id, copies in Counter(self.history).items():
+            mode = self.arrivals[id][0]
+            # A review's instructions are a run, not a message in the history.
+            assert isinstance(mode, Kind) or copies <= 1 + (mode is Mode.STEER_BACKLOG)
+
+    @invariant()
+    def one_mode_and_route_keep_their_order(self):
+        groups = defaultdict(list)
+        for id in dict.fromkeys(self.history):
+            groups[self.arrivals[id]].append(int(id[1:]))
+        assert all(numbers == sorted(numbers) for numbers in groups.values())
+
+    @invariant()
+    def outcomes_are_true(self):
+        for id, entry in self.outcomes.items():
+            assert entry.in_history == (id in self.history)
+            if entry.outcome == "answered":
+                assert id in self.read and entry.reply == "answer"
+            if entry.outcome in ("cancelled", "dropped", "summarized", "rejected"):
+                assert id not in self.history
+
+    def teardown(self):
+        """A healthy runtime then gives every message its outcome."""
+        if not hasattr(self, "machine"):
+            return
+        for _ in range(3 * len(self.arrivals) + 3):
+            if self.running:
+                self.reach_boundary(output=True)
+                self.end(End.COMPLETED)
+            self.tell(self.machine.resume)
+            self.wait(3)
+            if self.machine.slot:
+                self.grant_slot()
+        assert self.machine.idle and self.outcomes.keys() == self.arrivals.keys()
+        self.only_backlog_delivers_twice()
+        self.one_mode_and_route_keep_their_order()
+        self.outcomes_are_true()
+
+
+TestWorld = World.TestCase
+TestWorld.settings = settings(max_examples=300, stateful_step_count=40)
