@@ -70,6 +70,17 @@ class CodexClient:
         page = await self._call("thread/items/list", _Page[StoredItem], **options)
         return page.data, page.next_cursor
 
+    async def list_turns(
+        self, thread_id: str, *, cursor: str | None = None, limit: int = 10
+    ) -> tuple[list[Turn], str | None]:
+        """One page of a thread's stored turns, newest first, and the cursor for the next.
+
+        Unlike `thread/items/list`, this also works on a thread that an older Codex began.
+        """
+        options = {"cursor": cursor, "limit": limit, "sortDirection": "desc", "itemsView": "full"}
+        page = await self._call("thread/turns/list", _Page[Turn], threadId=thread_id, **options)
+        return page.data, page.next_cursor
+
     async def last_turn(self, thread_id: str) -> Turn | None:
         """The newest turn, without its items."""
         options = {"limit": 1, "sortDirection": "desc", "itemsView": "notLoaded"}

@@ -47,7 +47,6 @@ class Flight:
             entry.in_history = entry.second_pass
             if entry.stage is not Stage.SEEN:
                 entry.stage = min(entry.stage, Stage.SENT)
-                entry.doubted = True
                 entry.redelivered |= not entry.withdrawn
         return entries
 

@@ -248,6 +248,8 @@ class Machine:
         lost = ending.status is End.LOST
         self._refuse(run, Fallback.RUNTIME_LOST if lost else Fallback.TURN_ENDED)
         self.run, self._idle_since = None, now
+        for entry in self.flight.unseen.values():
+            entry.doubted |= lost and entry.stage < Stage.ENTERED
         self.ledger.land(
             lambda e: judge(e, ending, run.cause, e.delivery == run.opening), run.refusal
         )
