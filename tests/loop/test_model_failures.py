@@ -9,10 +9,7 @@ import httpx
 import pytest
 
 from harness.errors import ConfigError
-from harness.runtimes.loop import (
-    ChatModel,
-    ResponsesModel,
-)
+from harness.runtimes.loop import ChatModel, ResponsesModel
 from tests.loop.wire import KEY, URL, answer, ask, both, failure, refusal, sse, virtual_time
 
 pytestmark = pytest.mark.anyio
@@ -67,6 +64,7 @@ async def test_a_long_retry_after_is_a_usage_limit(route, kind):
         (refusal(429, type="insufficient_quota", code="credit_balance_exhausted"), "blocked"),
         (refusal(429, type="usage_limit_reached"), "blocked"),
         (refusal(402), "blocked"),
+        (refusal(403, "Country, region, or territory not supported"), "blocked"),
         (refusal(400, code="context_length_exceeded", param="input"), "overflow"),
         (refusal(400, "request exceeds the available context size", code=400), "overflow"),
         (httpx.Response(400, json={"message": "maximum context length is 4096"}), "overflow"),

@@ -146,11 +146,32 @@ async def test_responses_reads_items_that_only_the_last_event_holds(route):
     assert await ask(ResponsesModel) == AssistantMessage("I cannot.")
 
 
-async def test_chat_joins_interleaved_fragments_and_reads_the_usage_after_them(route):
+@pytest.mark.parametrize(
+    ("thought", "then_a_call", "kept"),
+    [
+        ({"content": [{"type": "reasoning_text", "text": "hmm"}]}, True, True),
+        ({"content": []}, True, False),
+        ({"encrypted_content": "gAAA"}, False, False),
+    ],
+    ids=["plain", "only an id", "nothing follows"],
+)
+async def test_responses_gives_back_only_usable_reasoning(route, thought, then_a_call, kept):
+    item = {"type": "reasoning", "id": "rs_1", "summary": [], **thought}
+    calls = [done(type="function_call", call_id="a", name="f", arguments="{}")] * then_a_call
+    route.side_effect = [
+        sse(done(**item), *calls, {"type": "response.completed", "response": {}}),
+        sse(*answer(ResponsesModel, "hi")),
+    ]
+    await ask(ResponsesModel, ModelRequest(messages=(await ask(ResponsesModel),)))
+    assert [each for each in sent(route)["input"] if each["type"] == "reasoning"] == [item] * kept
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
+async def test_chat_joins_interleaved_fragments_and_reads_the_usage_after_them(route, key):
     usage = {"prompt_tokens": 9, "completion_tokens": 4}
     route.side_effect = [
         sse(
-            chunk(role="assistant", content=None, reasoning_content="hmm"),
+            chunk(role="assistant", content=None, **{key: "hmm"}),
             chunk(content="Tromsø"),
             fragment(0, "a", name="weather", arguments=""),
             fragment(1, "b", name="time", arguments='{"zo'),
@@ -172,7 +193,8 @@ async def test_chat_joins_interleaved_fragments_and_reads_the_usage_after_them(r
     assert heard.tokens == [{"input_tokens": 9, "output_tokens": 4, "cached_input_tokens": 3}]
 
     await ask(ChatModel, ModelRequest(messages=(message,)))
-    assert sent(route)["messages"][0]["reasoning_content"] == "hmm"
+    [said] = sent(route)["messages"]
+    assert {name: said[name] for name in said if name.startswith("reason")} == {key: "hmm"}
 
 
 @pytest.mark.parametrize("index", [0, None])

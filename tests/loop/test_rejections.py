@@ -90,8 +90,9 @@ async def test_nothing_old_is_removed_when_that_does_not_help():
 
 
 async def test_a_message_that_overflows_the_context_is_rejected_with_advice():
-    async with rig(Fail(400, code="context_length_exceeded")) as it:
+    async with rig(Fail(400, "too long", "context_length_exceeded")) as it:
         long = await it.ask("long")
         await it.ask("short")
-    assert long.state == "rejected" and "/compact" in long.reason
+    assert long.state == "rejected"
+    assert "too long. Send less, or make room with /compact" in long.reason
     assert it.last == ["short"]

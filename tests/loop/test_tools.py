@@ -43,6 +43,9 @@ async def test_a_steer_lets_the_running_call_finish_and_skips_the_rest():
         it.release["a"].set()
         await steer.wait()
         events = await it.events("tool.started", "tool.ended")
+        order = await it.events("tool.ended", "receipt")
+    taken = next(e for e in order if e.type == "receipt" and e.id == steer.id and e.state == "sent")
+    assert events[-1].seq < taken.seq
     assert (it.ran, steer.via, steer.reply) == (["a"], "steer", "changed course")
     assert it.last == ["go", *["call"] * 3, "result:a", *[f"result:{SKIPPED}"] * 2, "wait"]
     assert [event.status for event in events[1::2]] == ["completed", "skipped", "skipped"]

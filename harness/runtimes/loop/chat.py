@@ -74,6 +74,7 @@ class _ChatReader(Reader):
         super().__init__(stream)
         self._text: list[str] = []
         self._thoughts: list[str] = []
+        self._thought_key = ""
         self._calls: list[_Call] = []
         self._latest: dict[int | None, _Call] = {}
         self._usage: _Usage | None = None
@@ -91,7 +92,8 @@ class _ChatReader(Reader):
             delta = choice.delta or _Delta()
             if thought := delta.reasoning_content or delta.reasoning:
                 self.reasoning(thought)
-                self._thoughts.append(delta.reasoning_content or "")
+                self._thoughts.append(thought)
+                self._thought_key = "reasoning_content" if delta.reasoning_content else "reasoning"
             if text := delta.content or delta.refusal:
                 self.text(text)
                 self._text.append(text)
@@ -121,9 +123,9 @@ class _ChatReader(Reader):
                 cached_input_tokens=details.cached_tokens or 0,
             )
         calls = tuple(ToolCall(call.id, call.name, "".join(call.arguments)) for call in self._calls)
-        # A server that sends `reasoning_content` with calls expects it back with their results.
+        # Reasoning that led to calls goes back with their results, under the server's name for it.
         thoughts = "".join(self._thoughts)
-        state = {"chat": {"reasoning_content": thoughts}} if calls and thoughts else {}
+        state = {"chat": {self._thought_key: thoughts}} if calls and thoughts else {}
         return AssistantMessage("".join(self._text), calls, self._cut_short, state)
 
 

@@ -50,8 +50,10 @@ def failure(error: object, status: int | None = None, wait_s: float | None = Non
     def final(what: str, kind: FailureKind) -> ModelError:
         return ModelError(what + detail, kind)
 
-    if status in (401, 403) or "invalid_api_key" in code:
+    if status == 401 or "invalid_api_key" in code:
         return final("The provider refused the API key", "blocked")
+    if status == 403:
+        return final("The provider refused access", "blocked")
     if status == 402 or _SPENT.search(code):
         return final("The provider's usage limit is reached", "blocked")
     if wait_s is not None and wait_s > MAX_RETRY_AFTER_S:

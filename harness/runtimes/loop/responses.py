@@ -90,7 +90,8 @@ class _ResponsesReader(Reader):
         item = msgspec.convert(raw, _Item)
         if item.type == "function_call":
             self._calls.append(ToolCall(item.call_id or "", item.name or "", item.arguments or ""))
-        elif item.type == "reasoning" and item.encrypted_content:
+        elif item.type == "reasoning" and (item.encrypted_content or item.content):
+            # Without either, the item is only an id, and nothing is stored under that.
             self._replay.append({key: raw[key] for key in raw if key != "status"})
         elif item.type == "message":
             text = "".join(part.text or part.refusal or "" for part in item.content or ())
@@ -115,6 +116,9 @@ class _ResponsesReader(Reader):
             )
 
     def message(self) -> AssistantMessage:
+        # OpenAI refuses reasoning that nothing follows, which is how a token limit can end it.
+        while self._replay and self._replay[-1]["type"] == "reasoning" and not self._calls:
+            self._replay.pop()
         text = "\n\n".join(self._texts)
         plain = self._replay in ([], [_said(text)])
         state = {} if plain else {"responses": self._replay}

@@ -197,5 +197,6 @@ def _blames_input(error: ModelError) -> bool:
 
 def explain(error: ModelError) -> str:
     """The error, with what to do about it."""
-    advice = " Send less, or make room with /compact or /new." if error.kind == "overflow" else ""
-    return f"{error}{advice}"
+    if error.kind != "overflow":
+        return str(error)
+    return f"{str(error).rstrip('. ')}. Send less, or make room with /compact or /new."
