@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from harness.config import load_config
 from harness.conformance import Report, Result, Status, check_codex
 from harness.conformance.checks import CHECKS
 from harness.conformance.report import printable
@@ -60,7 +61,8 @@ def command(
             typer.echo(f"[{len(done):2}/{len(checks)}] {result.status:8} {result.id}", err=True)
 
         options = {"only": only or (), "baseline": _read_baseline(baseline) if baseline else ()}
-        run = partial(check_codex, codex, cassettes=cassettes, on_result=progress, **options)
+        binary = load_config(codex=codex).codex.binary
+        run = partial(check_codex, binary, cassettes=cassettes, on_result=progress, **options)
         report = anyio.run(run)
         _show(report, Console(stderr=_STDOUT in (json, junit), highlight=False))
         for path, text in (json, report.to_json()), (junit, report.to_junit()):

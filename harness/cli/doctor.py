@@ -6,14 +6,19 @@ from typing import Annotated
 import anyio
 import typer
 
+from harness.config import load_config
 from harness.conformance.diagnosis import diagnose
 from harness.conformance.report import printable
+from harness.errors import ConfigError
 from harness.store import default_state_dir
 
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
 def command(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The config file that chat or serve gets.")
+    ] = None,
     codex: Annotated[
         str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
     ] = None,
@@ -22,9 +27,17 @@ def command(
 ) -> None:
     """Check the binary, version, login, sandbox, drift and state directory.
 
-    Exits 1 if any has a problem. No model is called.
+    Exits 1 if any has a problem, and 2 for a bad setting. No model is called.
     """
-    findings = anyio.run(diagnose, codex, home, state_dir or default_state_dir())
+    try:
+        settings = load_config(config, codex=codex, state_dir=state_dir)
+    except ConfigError as error:
+        typer.echo(f"midturn doctor: {printable(str(error))}", err=True)
+        raise typer.Exit(2) from None
+    if settings.codex.url:
+        typer.echo("Checking the Codex on this machine, not the server at codex.url.", err=True)
+    folder = Path(settings.state_dir or default_state_dir())
+    findings = anyio.run(diagnose, settings.codex.binary, home or settings.codex.home, folder)
     for topic, level, text, remedy in findings:
         typer.echo(f"{typer.style(f'{level:8}', _COLOURS[level])}{topic:9}{printable(text)}")
         if remedy:

@@ -29,6 +29,7 @@ PIXEL = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ"
     "/pLvAAAAAElFTkSuQmCC"
 )
+_SILENCE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Bench:
     """The check sends bad frames on purpose. The server's frames are still validated."""
     client: CodexClient = field(init=False)
     servers: AsyncExitStack = field(default_factory=AsyncExitStack)
+    _began: float = field(default_factory=anyio.current_time)
     _pid: int = field(init=False)
     _wire: Transport = field(init=False)
     _look: Callable[[Side, bytes], None] = field(init=False)
@@ -185,6 +187,20 @@ class Bench:
         with within(self.target.wait_s, what):
             return await poll(look)
 
+    @property
+    def age_s(self) -> float:
+        return anyio.current_time() - self._began
+
+    async def happens(self, call: Awaitable[object]) -> bool:
+        """Whether `call` returns or is refused before the server must be taken as silent.
+
+        The wait grows with the time that the check has needed so far, and so with the load.
+        """
+        wait_s = min(_SILENCE_S + self.age_s, self.target.wait_s / 2)
+        with anyio.move_on_after(wait_s) as scope, suppress(RpcError):
+            await call
+        return not scope.cancelled_caught
+
     def all(self, method: str) -> list[Json]:
         """The parameters of each such notification about the thread."""
         return [p for m, p in self.notes if m == method and p.get("threadId") == self.thread]
@@ -257,10 +273,3 @@ async def refused(kind: type[E], call: Awaitable[object]) -> E:
     except RpcError as error:
         raise Failed(f"the refusal is not recognised as {kind.__name__}: {error}") from error
     raise Failed(f"the request was accepted; expected {kind.__name__}")
-
-
-async def answered(call: Awaitable[object], wait_s: float) -> bool:
-    """Whether any reply came in time, a result or an error."""
-    with anyio.move_on_after(wait_s) as scope, suppress(RpcError):
-        await call
-    return not scope.cancelled_caught

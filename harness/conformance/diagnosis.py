@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-async def diagnose(binary: str | None, home: Path | None, state_dir: Path) -> list[Finding]:
+async def diagnose(binary: str | None, home: str | Path | None, state_dir: Path) -> list[Finding]:
     """One finding each for binary, version, login, sandbox, drift and state directory."""
     found: dict[str, Finding] = {}
     try:
@@ -47,7 +48,7 @@ async def diagnose(binary: str | None, home: Path | None, state_dir: Path) -> li
     ]
 
 
-async def _ask_server(path: Path, home: Path | None) -> list[Finding]:
+async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:
     findings = []
     try:
         async with connect(stdio(path, home=home)) as client:
@@ -79,7 +80,8 @@ async def _login(client: CodexClient, path: Path) -> Finding:
     if account := reply.get("account"):
         return Finding("login", "ok", f"credentials are stored ({account.get('type')}), not tried")
     if reply.get("requiresOpenaiAuth"):
-        remedy = f"Run `CODEX_HOME={client.server.codex_home} {path} login`."
+        home, codex = shlex.quote(client.server.codex_home), shlex.quote(str(path))
+        remedy = f"Run `CODEX_HOME={home} {codex} login`."
         return Finding("login", "problem", "not logged in", remedy)
     return Finding("login", "ok", "the configured provider needs no OpenAI login")
 

@@ -9,7 +9,7 @@ import pytest
 from harness.conformance import Status
 from harness.conformance.checks import CHECKS, quirks
 from harness.conformance.codex import run_check
-from harness.conformance.suite import run_suite
+from harness.conformance.suite import Check, run_suite
 from tests.conformance.broken import (
     Copies,
     Early,
@@ -99,6 +99,7 @@ BROKEN = {
     "tool.guard": ("in spite of the hook", Sub('"enabled":true', '"enabled":false', up=True)),
     "resume.history": ("ThreadGone", refuses("thread/resume", "no rollout found")),
     "resume.stored-ids": ("the stored client ids", NO_CLIENT_ID),
+    "resume.no-turns": ("not recognised", refuses("thread/turns/list")),
     "resume.last-turn": ("the last turn", Sub('"desc"', '"asc"', up=True)),
     "resume.unknown": ("not recognised as ThreadGone", Sub("no rollout found", "oops")),
     "resume.not-loaded": ("not recognised as ThreadNotLoaded", Sub("thread not found", "oops")),
@@ -212,6 +213,10 @@ def test_a_quirk_that_cannot_be_probed_fails(target):
 
 
 def test_a_server_that_falls_silent_fails_with_what_was_awaited(target):
-    silent = {"turn.echo": [Copies('"turn/started"', 0)]}
-    result = run_all(silent, replace(target, wait_s=3))["turn.echo"]
-    assert (result.status, result.detail) == (Status.FAILED, "waited 3 s for turn/started")
+    async def impatient(b):
+        b.target = replace(target, wait_s=0.1)  # The connection keeps its own deadline.
+        await b.run("first")
+
+    silent = layer(Copies('"turn/started"', 0))
+    result = anyio.run(run_check, Check("any", "", impatient), target, None, silent)
+    assert (result.status, result.detail) == (Status.FAILED, "waited 0.1 s for turn/started")

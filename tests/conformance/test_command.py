@@ -84,6 +84,11 @@ def test_a_run_that_cannot_start_exits_2_with_one_line(args, says, target, tmp_p
     assert says in result.stderr
 
 
+def test_the_binary_is_the_one_that_chat_and_serve_would_use(monkeypatch):
+    monkeypatch.setenv("MIDTURN_CODEX", "/from/environment")
+    assert "no Codex executable at '/from/environment'" in invoke(command).stderr
+
+
 def test_an_area_selects_its_checks():
     lines = invoke(command, "--list", "--only", "limit").stdout.splitlines()
     ids = ["limit.largest-input", "limit.input-too-large", "limit.in-flight"]

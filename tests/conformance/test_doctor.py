@@ -47,6 +47,18 @@ def test_a_missing_binary_leaves_the_state_directory_checked(doctor, tmp_path):
     assert "midturn[codex]" in found["binary"][2]
 
 
+def test_it_checks_what_the_config_file_and_the_environment_name(tmp_path, monkeypatch):
+    config = tmp_path / "midturn.toml"
+    config.write_text(f'state_dir = "{tmp_path}/from-file"\n[codex]\nbinary = "/from/file"')
+    printed = invoke(command, "--config", config).stdout
+    assert "'/from/file'" in printed and f"{tmp_path}/from-file holds nothing" in printed
+    monkeypatch.setenv("MIDTURN_CODEX", "/from/environment")
+    assert "'/from/environment'" in invoke(command, "--config", config).stdout
+    config.write_text("[codex]\nbinry = 1")
+    result = invoke(command, "--config", config)
+    assert result.exit_code == 2 and "binry" in result.stderr
+
+
 def test_a_program_that_is_not_codex_is_quoted_without_its_escape_codes(doctor, tmp_path):
     other = script(tmp_path / "other", r"printf 'bad \033]0;title\007' >&2; exit 3")
     found = doctor("--codex", other)

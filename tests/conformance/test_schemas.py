@@ -74,6 +74,7 @@ def test_the_protocol_schema_has_every_field_of_the_wire_types():
 
 def test_the_protocol_schema_has_every_method_that_the_client_and_the_runtime_name(target):
     paths = [*ROOT.glob("protocol/[cm]*.py"), *ROOT.glob("harness/runtimes/codex/*.py")]
+    paths.append(ROOT / "harness/cli/options.py")
     strings = {text for path in paths for text in re.findall(r'"([\w/]+)"', path.read_text())}
     named = strings & {method for _, method in target.schema.frames}
     assert "turn/steer" in named

@@ -1,10 +1,11 @@
 """Behaviour that Midturn works around. Present or absent, a quirk fails nothing."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import anyio
 
-from harness.conformance.bench import Bench, answered
+from harness.conformance.bench import Bench
 from harness.conformance.checks.steering import fail_after_a_steer, interrupt_a_steer
 from harness.conformance.suite import Checks, Race, poll
 from harness.testing import Gate, Say
@@ -12,10 +13,15 @@ from protocol import NoActiveTurn, RpcError, ThreadBusy, ThreadGone
 
 checks = Checks[Bench]()
 
-SILENCE_S = 2.0
-"""How long a thing must fail to happen before a quirk says that it does not."""
-
 TRIES = {"steers": 40, "interrupts": 10, "flood": 1000}
+
+
+def _tries(b: Bench, what: str) -> Iterator[int]:
+    """Count from 1. A busy machine gets fewer tries, so that the check keeps its deadline."""
+    for number in range(1, TRIES[what] + 1):
+        yield number
+        if b.age_s > b.target.wait_s:
+            return
 
 
 async def _accepted(b: Bench, text: str) -> bool:
@@ -39,8 +45,8 @@ async def steer_unseen(b: Bench) -> Race:
     The aim moves later after a steer that was seen, and earlier after one that was refused.
     """
     hits, delay_s = 0, 0.002
-    for number in range(TRIES["steers"]):
-        gate, text = Gate(), f"note {number}."
+    for tries in _tries(b, "steers"):
+        gate, text = Gate(), f"note {tries}."
         await b.start("go", ["answer", gate])
         await b.reach(gate)
         gate.release()
@@ -53,7 +59,7 @@ async def steer_unseen(b: Bench) -> Race:
             delay_s = min(1.4 * delay_s, 0.1)
         else:
             hits += text in b.echoes()
-    return Race(hits, TRIES["steers"])
+    return Race(hits, tries)
 
 
 @checks.add("quirk.steer-repeated")
@@ -75,7 +81,7 @@ async def answer_cut_off(b: Bench) -> bool:
     await b.start("first", Say("a long answer", gate=gate))
     deltas = await b.until(lambda: b.all("item/agentMessage/delta"), "the first delta")
     await b.steer("note")
-    await answered(b.model.prompt(1), SILENCE_S)
+    await b.happens(b.model.prompt(1))
     gate.release()
     await b.ended()
     return deltas[0]["itemId"] not in [item["id"] for item in b.items("agentMessage")]
@@ -113,7 +119,7 @@ async def compact_kills_turn(b: Bench) -> bool:
     gate = await b.hold()
     with suppress(RpcError):
         await b.client.compact_thread(b.thread)
-        await answered(b.ended(None), SILENCE_S)
+        await b.happens(b.ended(None))
     gate.release()
     return bool((await b.ended(None))["status"] != "completed")
 
@@ -121,16 +127,17 @@ async def compact_kills_turn(b: Bench) -> bool:
 @checks.add("quirk.early-interrupt")
 async def early_interrupt(b: Bench) -> Race:
     """An interrupt right after the reply to turn/start is refused, and the turn runs on."""
-    hits, tries = 0, TRIES["interrupts"]
+    refusals = []
     b.model.default = [Gate()]
-    for _ in range(tries):
+    for _ in _tries(b, "interrupts"):
         await b.new_thread()
         b.turn = (await b.client.start_turn(b.thread, "go")).id
         try:
             await b.client.interrupt_turn(b.thread, b.turn)
+            refusals.append(False)
         except NoActiveTurn:
-            hits += 1
-    return Race(hits, tries)
+            refusals.append(True)
+    return Race(sum(refusals), len(refusals))
 
 
 @checks.add("quirk.second-interrupt")
@@ -138,7 +145,7 @@ async def second_interrupt(b: Bench) -> bool:
     """A second interrupt of the same turn gets no reply."""
     await b.hold()
     await b.interrupt()
-    return not await answered(b.client.interrupt_turn(b.thread, b.turn), SILENCE_S)
+    return not await b.happens(b.client.interrupt_turn(b.thread, b.turn))
 
 
 @checks.add("quirk.command-outlives")
@@ -147,7 +154,7 @@ async def command_outlives(b: Bench) -> bool:
     await b.hold_command()
     await b.interrupt()
     b.file("hold").unlink()
-    await answered(poll(b.file("done").exists), SILENCE_S)
+    await b.happens(poll(b.file("done").exists))
     return b.file("done").exists()
 
 
@@ -182,7 +189,7 @@ async def _unanswered(b: Bench, thread: str, count: int) -> int:
     left = len(ids) + 1
     while 0 < len(ids - b.replied) < left:
         left = len(ids - b.replied)
-        await answered(poll(lambda: ids <= b.replied), SILENCE_S)
+        await b.happens(poll(lambda: ids <= b.replied))
     await b.client.read_thread(b.thread)
     return len(ids - b.replied)
 

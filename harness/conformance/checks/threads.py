@@ -4,13 +4,25 @@ import uuid
 
 import anyio
 
-from harness.conformance.bench import Bench, refused
+from harness.conformance.bench import Bench, Json, refused
 from harness.conformance.suite import Checks, expect, same
-from protocol import InputTooLarge, TextInput, ThreadGone, ThreadNotLoaded
+from protocol import InputTooLarge, RpcError, TextInput, ThreadGone, ThreadNotLoaded
 from protocol.connection import MAX_IN_FLIGHT
 from protocol.messages import MAX_INPUT_CHARS
 
 checks = Checks[Bench]()
+
+
+async def _stored_ids(b: Bench) -> list[str | None]:
+    """The client id of each stored user message, oldest first, read one turn a page."""
+    items: list[Json] = []
+    params = {"threadId": b.thread, "limit": 1, "sortDirection": "desc", "itemsView": "full"}
+    while True:
+        page = await b.client.request("thread/turns/list", params)
+        items[:0] = [item for turn in reversed(page["data"]) for item in turn["items"]]
+        if not page.get("nextCursor"):
+            return [item.get("clientId") for item in items if item["type"] == "userMessage"]
+        params["cursor"] = page["nextCursor"]
 
 
 @checks.add("resume.history")
@@ -30,9 +42,17 @@ async def stored_ids(b: Bench) -> None:
     await b.steer("note", "note")
     await b.restart(kill=True)
     await b.client.resume_thread(b.thread)
-    stored, _ = await b.client.list_items(b.thread)
-    ids = [each.item.client_id for each in reversed(stored) if each.item.type == "userMessage"]
-    same("the stored client ids", ids, (await b.run([])).user_texts)
+    same("the stored client ids", await _stored_ids(b), (await b.run([])).user_texts)
+
+
+@checks.add("resume.no-turns")
+async def no_turns(b: Bench) -> None:
+    """A thread that has had no turn lists none, or says that it is not stored yet."""
+    await b.new_thread()
+    try:
+        same("the stored client ids", await _stored_ids(b), [])
+    except RpcError as error:
+        expect("not materialized" in error.message, f"the refusal is not recognised: {error}")
 
 
 @checks.add("resume.last-turn")
