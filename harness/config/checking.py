@@ -81,7 +81,8 @@ def _alternatives(kind: Any) -> Iterator[Any]:
 
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
-        return "one of " + ", ".join(map(str, get_args(kind)))
+        *others, last = map(str, get_args(kind))
+        return f"one of {', '.join(others)}, {last}" if others else last
     if get_origin(kind) is Annotated:
         return str(get_args(kind)[1].description)
     return _PLAIN.get(kind, "a table")

@@ -58,7 +58,7 @@ def _read_openclaw(path: Path) -> dict[str, Any]:
     import json5
 
     with _naming(path):
-        table: Any = json5.loads(_read_text(path))
+        table: Any = json5.loads(_read_text(path), parse_float=_number)
         if not isinstance(table, dict):
             raise ConfigError("this is not an OpenClaw config: it holds no object")
         for name in ("messages", "queue"):
@@ -80,6 +80,12 @@ def _read_openclaw(path: Path) -> dict[str, Any]:
                 checked = check_value(QueueSection, ours, setting, f"{key}.{channel}")
                 channels.setdefault(channel, {})[ours] = checked
     return {"queue": queue, "channels": channels}
+
+
+def _number(text: str) -> float:
+    """JavaScript has one kind of number, so to OpenClaw a cap of 20.0 is 20."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _read_text(path: Path) -> str:

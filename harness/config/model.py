@@ -2,7 +2,6 @@
 
 import os
 from typing import Annotated, Any, Literal, TypeAlias
-from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, structs
 
@@ -147,7 +146,7 @@ def _make_model(loop: LoopSection) -> Model:
         raise ConfigError("the loop needs a model: give --model, or set model under [loop]")
     key = os.environ.get(API_KEY_VARIABLE)
     # OpenAI's key is for OpenAI alone, whatever else `base_url` is pointed at.
-    if not key and urlsplit(loop.base_url)[:2] == urlsplit(_OPENAI)[:2]:
+    if not key and loop.base_url.rstrip("/") == _OPENAI:
         key = os.environ.get("OPENAI_API_KEY")
         if not key:
             raise ConfigError(f"the loop needs a key: set {API_KEY_VARIABLE} or OPENAI_API_KEY")
