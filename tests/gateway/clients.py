@@ -75,6 +75,11 @@ class Client(httpx.AsyncClient):
         pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
         return {name: float(value) for name, value in pairs}
 
+    async def open_streams_reach(self, count):
+        with anyio.fail_after(WAIT_S):
+            while (await self.metrics())["midturn_open_streams"] != count:
+                await anyio.sleep(0.01)
+
     @asynccontextmanager
     async def follow(self, path="/v1/sessions/s/events", last_id=None):
         headers = {"last-event-id": str(last_id)} if last_id else {}

@@ -1,6 +1,7 @@
 import base64
 import io
 import os
+import re
 import signal
 from functools import partial
 
@@ -9,7 +10,7 @@ import pytest
 
 from harness import QueueSettings
 from harness.testing import Call, Gate, Say, shell
-from tests.gateway.clients import at, refusal, site
+from tests.gateway.clients import Client, at, refusal, site
 from tests.rig import HOLD, codex_children, codex_on, loop_on
 
 pytestmark = pytest.mark.anyio
@@ -219,3 +220,15 @@ async def test_a_full_queue_refuses_with_the_receipt():
         answer = await s.http.post(at("s", "messages"), json={"text": "Too many"})
     assert refusal(answer) == (429, "queue_full")
     assert answer.json()["error"]["receipt"]["state"] == "rejected"
+
+
+async def test_the_consoles_files_need_no_token_and_allow_nothing_from_elsewhere():
+    async with site() as s, Client(s.url, token=None) as stranger:
+        page = await stranger.get("/")
+        policy = page.headers["content-security-policy"]
+        assert set(re.findall(r"-src ([^;]+)", policy)) == {"'none'", "'self'"}
+        assert "default-src 'none'" in policy and "trusted-types 'none'" in policy
+        linked = re.findall(r'(?:src|href)="([^"]+)"', page.text)
+        assert "console/main.js" in linked
+        for path in linked:
+            assert (await stranger.get(f"/{path}")).status_code == 200

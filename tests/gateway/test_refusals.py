@@ -99,12 +99,6 @@ async def test_a_body_that_is_too_large_or_too_slow_is_refused_before_its_end(mo
         assert await status_of_unfinished_post(s.url, "content-length: 9", b"{") == 408
 
 
-async def open_streams_reach(http, count):
-    with anyio.fail_after(WAIT_S):
-        while (await http.metrics())["midturn_open_streams"] != count:
-            await anyio.sleep(0.01)
-
-
 async def test_streams_and_waits_share_a_limit_and_a_client_that_leaves_frees_its_place():
     async with site(HOLD, max_streams=2) as s:
         async with s.http.follow(), anyio.create_task_group() as tasks:
@@ -116,7 +110,7 @@ async def test_streams_and_waits_share_a_limit_and_a_client_that_leaves_frees_it
             assert refusal(answer) == (429, "too_many_streams")
             assert await s.agent.receipt("s", "m") is None
             tasks.cancel_scope.cancel()
-        await open_streams_reach(s.http, 0)
+        await s.http.open_streams_reach(0)
         assert (await s.agent.status("s")).state == "running"
 
 

@@ -1,0 +1,96 @@
+// The HTTP API. Paths are relative, so the console also works under a prefix.
+
+const RETRY_MS = 1000;
+const ANSWER_MS = 60_000;
+const SILENCE_MS = 45_000; // The server pings every 15 s.
+
+export const at = (session, rest) => `v1/sessions/${encodeURIComponent(session)}/${rest}`;
+
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+const visibilityChange = (signal) => new Promise((resolve) => {
+  document.addEventListener("visibilitychange", resolve, { once: true, signal });
+});
+
+export class Api {
+  #token;
+  #onRefused;
+  #skew = 0;
+
+  constructor(token, onRefused) {
+    this.#token = token;
+    this.#onRefused = onRefused;
+  }
+
+  /** Unix time by the server's clock, which stamps the events. */
+  now() {
+    return Date.now() / 1000 + this.#skew;
+  }
+
+  async call(method, path, body) {
+    const signal = AbortSignal.timeout(ANSWER_MS);
+    const answer = await this.#fetch(path, { method, body: JSON.stringify(body), signal });
+    return answer.status === 204 ? null : answer.json();
+  }
+
+  /** Read a session's events from the first, over any number of breaks, until `signal`. */
+  async follow(session, signal, { onEvent, onOpen, onBreak }) {
+    let after = 0;
+    while (!signal.aborted) {
+      let failure;
+      try {
+        for await (const event of this.#events(session, after, signal, onOpen)) {
+          after = event.seq ?? after;
+          onEvent(event);
+        }
+      } catch (error) {
+        failure = error;
+      }
+      if (signal.aborted) return;
+      if (failure?.code === "events_missed") after = 0;
+      onBreak(failure instanceof DOMException ? undefined : failure);
+      await (document.hidden ? visibilityChange() : pause(RETRY_MS));
+    }
+  }
+
+  // `EventSource` cannot send a header, and the token must not go into a URL.
+  async *#events(session, after, leaving, onOpen) {
+    const hangUp = new AbortController();
+    const signal = AbortSignal.any([leaving, hangUp.signal]);
+    const watch = () => setTimeout(() => hangUp.abort(), SILENCE_MS);
+    let timer = watch();
+    // A browser allows six connections to a host, so a hidden tab gives its own back.
+    visibilityChange(signal).then(() => hangUp.abort());
+    try {
+      const answer = await this.#fetch(at(session, `events?after=${after}`), { signal });
+      const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
+      onOpen();
+      let rest = "";
+      for (let chunk; !(chunk = await reader.read()).done && !signal.aborted; ) {
+        clearTimeout(timer);
+        timer = watch();
+        const lines = (rest + chunk.value).split("\n");
+        rest = lines.pop();
+        for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+      }
+    } finally {
+      clearTimeout(timer);
+      hangUp.abort();
+    }
+  }
+
+  async #fetch(path, options) {
+    const headers = { authorization: `Bearer ${this.#token}`, "content-type": "application/json" };
+    const answer = await fetch(path, { ...options, headers }).catch(() => {
+      throw new Error("the server cannot be reached");
+    });
+    // The header is only good to a second or two, so a small difference is no difference.
+    const skew = (Date.parse(answer.headers.get("date")) - Date.now()) / 1000;
+    this.#skew = Math.abs(skew) > 3 ? skew : 0;
+    if (answer.ok) return answer;
+    if (answer.status === 401) this.#onRefused();
+    const { error } = await answer.json().catch(() => ({}));
+    const message = error?.message ?? `the server answered ${answer.status}`;
+    throw Object.assign(new Error(message), { code: error?.code });
+  }
+}

@@ -1,0 +1,48 @@
+"""Retakes docs/images/console.png: `python -m tests.gateway.screenshot`.
+
+The page, the server and Codex are real. The model is scripted, and the senders are made up.
+"""
+
+import io
+from pathlib import Path
+
+import anyio
+import PIL.Image
+
+from harness import QueueSettings
+from harness.testing import Pause, Say, shell
+from tests.gateway.browser import console, expect
+from tests.gateway.clients import site
+from tests.rig import codex_on
+
+TARGET = Path(__file__).parents[2] / "docs" / "images" / "console.png"
+SESSION = "telegram:-100123/topic 7"
+ANSWER = "The test fails on a naive timestamp. Plan: parse it as UTC in dates.py. No edits yet."
+
+
+async def perform(s, page):
+    (s.model.cwd / "test.sh").write_text("sleep 4; echo 1 failed, 41 passed")
+    for other in ("slack:ops", "web:support"):
+        await s.http.say("/queue collect", other)
+    await page.goto(f"{s.url}/#session={SESSION}")
+    s.model.add([Pause(1), shell("sh test.sh")], [Pause(0.5), Say(ANSWER, word_delay_s=0.12)])
+    await s.http.say("Fix the failing test", SESSION, sender="ana")
+    await s.event("tool.started")
+    await anyio.sleep(0.7)
+    await s.http.say("Show me the plan first", SESSION, sender="ben")
+    await anyio.sleep(1.4)
+    await s.http.say("And leave the public API alone", SESSION, sender="ana")
+    await expect(page.locator(".state.good")).to_have_count(3)
+    await expect(page.locator("#state")).to_have_text("Idle")
+
+
+async def main():
+    async with site(runtime=codex_on, queue=QueueSettings()) as s, console(s.url) as page:
+        await perform(s, page)
+        picture = PIL.Image.open(io.BytesIO(await page.screenshot()))
+    TARGET.parent.mkdir(exist_ok=True)
+    picture.convert("RGB").quantize(256, PIL.Image.Quantize.MAXCOVERAGE).save(TARGET, optimize=True)
+
+
+if __name__ == "__main__":
+    anyio.run(main)
