@@ -8,7 +8,7 @@ import msgspec
 
 from protocol.connection import Connection, NotificationHandler, RequestHandler, open_connection
 from protocol.errors import ProtocolViolation
-from protocol.messages import ImageInput, ServerInfo, StoredItem, TextInput, Thread, Turn
+from protocol.messages import UNDECODABLE, ImageInput, ServerInfo, TextInput, Thread, Turn
 from protocol.refusals import refuse
 from protocol.transports.base import Opener
 from protocol.transports.stdio import stdio
@@ -48,7 +48,7 @@ class CodexClient:
     ) -> Any:
         """Call any method, and return its result as plain JSON values."""
         result = await self.connection.request(method, params, timeout_s=timeout_s)
-        return msgspec.json.decode(result)
+        return _decode(method, result, object)
 
     async def start_thread(self, **options: Any) -> Thread:
         return (await self._call("thread/start", _ThreadReply, **options)).thread
@@ -61,14 +61,6 @@ class CodexClient:
     async def read_thread(self, thread_id: str, *, include_turns: bool = False) -> Thread:
         options = {"threadId": thread_id, "includeTurns": include_turns}
         return (await self._call("thread/read", _ThreadReply, **options)).thread
-
-    async def list_items(
-        self, thread_id: str, *, cursor: str | None = None, limit: int = 100
-    ) -> tuple[list[StoredItem], str | None]:
-        """One page of a thread's stored items, newest first, and the cursor for the next."""
-        options = {"threadId": thread_id, "cursor": cursor, "limit": limit, "sortDirection": "desc"}
-        page = await self._call("thread/items/list", _Page[StoredItem], **options)
-        return page.data, page.next_cursor
 
     async def list_turns(
         self, thread_id: str, *, cursor: str | None = None, limit: int = 10
@@ -123,11 +115,14 @@ class CodexClient:
 
     async def _call(self, method: str, reply: type[T], /, **params: Any) -> T:
         params = {key: value for key, value in params.items() if value is not None}
-        result = await self.connection.request(method, params)
-        try:
-            return msgspec.json.decode(result, type=reply)
-        except msgspec.ValidationError as error:
-            raise ProtocolViolation(f"Codex's reply to {method} is malformed: {error}") from error
+        return _decode(method, await self.connection.request(method, params), reply)
+
+
+def _decode(method: str, result: msgspec.Raw, reply: type[T]) -> T:
+    try:
+        return msgspec.json.decode(result, type=reply)
+    except UNDECODABLE as error:
+        raise ProtocolViolation(f"Codex's reply to {method} is malformed: {error}") from error
 
 
 def _parts(input: Input) -> Sequence[TextInput | ImageInput]:

@@ -15,7 +15,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from protocol import errors
-from protocol.messages import Notification, ServerRequest
+from protocol.messages import UNDECODABLE, Notification, ServerRequest
 from protocol.refusals import refuse
 from protocol.tasks import background
 from protocol.transports.base import MAX_FRAME_BYTES, Transport
@@ -176,7 +176,7 @@ class Connection:
                 for line in await self._transport.receive():
                     try:
                         frame = _decode(line)
-                    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                    except UNDECODABLE as error:
                         log.warning("skipped a line from Codex (%s): %.200r", error, line)
                         continue
                     if self.failure:
@@ -196,22 +196,24 @@ class Connection:
             return
         if len(self._serving) >= _MAX_SERVER_REQUESTS:
             raise errors.ProtocolViolation(f"Codex has {_MAX_SERVER_REQUESTS} requests open")
-        params = msgspec.json.decode(frame.params)
-        request = ServerRequest(frame_id, frame.method, params if isinstance(params, dict) else {})
         scope = self._serving[frame_id] = anyio.CancelScope()
-        self._tasks.start_soon(self._serve, request, scope)
+        self._tasks.start_soon(self._serve, frame_id, frame.method, frame.params, scope)
 
-    async def _serve(self, request: ServerRequest, scope: anyio.CancelScope) -> None:
+    async def _serve(
+        self, request_id: int | str, method: str, raw: msgspec.Raw, scope: anyio.CancelScope
+    ) -> None:
         with scope, suppress(errors.CodexError):
             try:
-                frame = _encode({"id": request.id, "result": await self._on_request(request)})
+                params = msgspec.json.decode(raw, type=dict[str, Any] | None) or {}
+                result = await self._on_request(ServerRequest(request_id, method, params))
+                frame = _encode({"id": request_id, "result": result})
             except Exception as error:
                 if not isinstance(error, errors.RpcError):
-                    log.exception("the handler for %s failed", request.method)
+                    log.exception("could not answer %s", method)
                 code = error.code if isinstance(error, errors.RpcError) else -32603
-                frame = _encode({"id": request.id, "error": _Error(code, ascii(error))})
+                frame = _encode({"id": request_id, "error": _Error(code, ascii(error))})
             await self._send(frame)
-        self._serving.pop(request.id, None)
+        self._serving.pop(request_id, None)
 
 
 @asynccontextmanager

@@ -10,6 +10,9 @@ from msgspec import Struct, field
 
 from protocol.errors import ProtocolViolation
 
+UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+"""All that decoding a peer's bytes can raise."""
+
 MAX_INPUT_CHARS = 1_048_576
 """What Codex takes in one `turn/start` or `turn/steer`, summed over its text parts."""
 
@@ -92,15 +95,6 @@ class Thread(_Wire):
     status: ThreadStatus = field(default_factory=ThreadStatus)
     parent_thread_id: str | None = None
     turns: list[Turn] = []
-
-
-class StoredItem(_Wire):
-    turn_id: str
-    raw: dict[str, Any] = field(name="item")
-
-    @property
-    def item(self) -> Item:
-        return parse_item(self.raw)
 
 
 class ThreadEvent(_Wire):
@@ -220,7 +214,7 @@ class Notification(Struct, gc=False):
         decode = _DECODERS.get(self.method)
         try:
             return decode(self.raw) if decode else None
-        except msgspec.ValidationError as error:
+        except UNDECODABLE as error:
             raise ProtocolViolation(f"Codex sent a malformed {self.method}: {error}") from error
 
 

@@ -56,7 +56,7 @@ class Turn:
 
     async def item(self, type, **fields):
         item = {"type": type, "id": self.puppet.new_id("item"), **fields}
-        self.puppet.stored[self.thread].append({"turnId": self.id, "item": item})
+        self.puppet.stored[self.thread].append(item)
         await self.notify("item/started", item=item)
         await self.notify("item/completed", item=item)
 
@@ -120,7 +120,7 @@ class Puppet:
 
     async def ask(self, method, **params):
         """Make a request of the client, and return a function that waits for the answer."""
-        id = next(self._ids)
+        id = self.last_asked = next(self._ids)
         await self.send(id=id, method=method, params=params)
         return lambda: self._until(lambda: self.answers.get(id))
 
@@ -157,9 +157,11 @@ class Puppet:
             self._unclaimed.append(request)
         elif request.method in ("thread/start", "thread/resume", "thread/read"):
             await request.reply(thread={"id": thread or self.new_id("thread")})
+        elif request.method == "thread/turns/list":
+            turn = {"id": "stored", "status": "interrupted", "items": self.stored[thread]}
+            await request.reply(data=[turn])
         else:
-            listed = self.stored[thread] if request.method == "thread/items/list" else []
-            await request.reply(data=listed[::-1])
+            await request.reply(data=[])
 
 
 @asynccontextmanager

@@ -168,3 +168,11 @@ def patch(path, text):
     return (
         f"apply_patch <<'EOF'\n*** Begin Patch\n*** Add File: {path}\n+{text}\n*** End Patch\nEOF"
     )
+
+
+def script(folder, body):
+    """An executable to start in Codex's place."""
+    path = folder / "fake-codex"
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
