@@ -1,6 +1,7 @@
 """Plug Codex into a chat gateway, and give every message one true outcome."""
 
 from harness.agent import Harness
+from harness.chat_text import split_text
 from harness.config import Config, load_config
 from harness.errors import (
     ConfigError,
@@ -52,4 +53,5 @@ __all__ = [
     "Via",
     "current_session",
     "load_config",
+    "split_text",
 ]

@@ -28,10 +28,12 @@ UNREACHABLE = "Blocked: the tool guard could not reach Midturn."
 
 _ANSWER_WAIT_S = 30
 _MAX_QUESTION_BYTES = 16 * 1024 * 1024
+# It reads all its input even when it fails: a broken pipe might be taken for a broken hook.
 _SCRIPT = (
     "{{ exec 3<>/dev/tcp/127.0.0.1/{port} && echo {secret} >&3 && command -p cat >&3 && "
     "printf '\\0' >&3 && read -r -t {wait} verdict <&3; }} 2>/dev/null; "
-    '[ "$verdict" = go ] && exit 0; echo "${{verdict:-{unreachable}}}" >&2; exit 2'
+    '[ "$verdict" = go ] && exit 0; command -p cat >/dev/null; '
+    'echo "${{verdict:-{unreachable}}}" >&2; exit 2'
 )
 
 

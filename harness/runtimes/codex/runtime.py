@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from protocol.cassettes import Player, Recorder
 
 _SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
-_REMOTE_OUTAGE_S = 60
 
 
 class CodexRuntime:
@@ -57,6 +56,7 @@ class CodexRuntime:
         request_timeout_s: float = 30,
         interrupt_timeout_s: float = 10,
         restart_wait_s: float = 120,
+        reconnect_s: float = 60,
         probe_s: float = 15,
         idle_s: float = 600,
     ) -> None:
@@ -86,7 +86,7 @@ class CodexRuntime:
             probe_s=None if replay else probe_s,
             idle_s=None if record or replay else idle_s,
             restart_wait_s=restart_wait_s,
-            outage_s=_REMOTE_OUTAGE_S if url and not replay else 0,
+            outage_s=reconnect_s if url and not replay else 0,
         )
         self._runner: Runner | None = None
 
@@ -113,7 +113,7 @@ class CodexRuntime:
         launcher.prepare()
         board = Switchboard(tools, self._guard, self._on_notification)
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
-        async with AsyncExitStack() as stack:
+        async with launcher.playing(), AsyncExitStack() as stack:
             guard = None
             if self._guard and launcher.local:
                 guard = await stack.enter_async_context(open_guard(board.must_skip))
@@ -131,7 +131,6 @@ class CodexRuntime:
                 yield
             finally:
                 self._runner = None
-        launcher.finish()
 
     @asynccontextmanager
     async def _connect(

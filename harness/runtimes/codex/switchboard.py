@@ -63,11 +63,10 @@ class Switchboard:
         turn = self._owner(request.params.get("threadId"))
         if turn is None or turn.link is None:
             return await refuse(request)
-        turn.requests.add(request.id)
-        try:
-            return await requests.answer(request, turn.run, turn.narrator, self._tools, self._guard)
-        finally:
-            turn.requests.discard(request.id)
+        return await turn.answer(
+            request,
+            lambda: requests.answer(request, turn.run, turn.narrator, self._tools, self._guard),
+        )
 
     async def must_skip(self, call: HookCall) -> bool:
         """The guard's question. A subagent would never see the steer, so its tools go on."""
