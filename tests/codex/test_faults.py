@@ -96,7 +96,7 @@ async def test_a_start_that_left_no_trace_is_repeated_only_after_the_items_were_
         await (await r.codex.turn()).answer()
         assert (await r.settled(a), a.redelivered) == (["answered"], True)
     methods = [request.method for request in r.codex.requests]
-    assert "thread/items/list" in methods[methods.index("turn/start") : -1]
+    assert "thread/turns/list" in methods[methods.index("turn/start") : -1]
 
 
 @pytest.mark.parametrize("kind", ["review", "compact"])

@@ -1,0 +1,26 @@
+"""Short forms of the trials on the real binary. Their timing is random; their verdicts are not."""
+
+import anyio
+
+from tests.trials import chaos, guard, race, stop
+
+
+def test_steers_aimed_at_the_end_of_a_turn_are_each_read_once():
+    tally = anyio.run(race.trial, 20)
+    assert (tally["once"], tally["wrong"]) == (20, 0)
+
+
+def test_the_guard_prevents_writes_and_edits():
+    tally, _ = anyio.run(guard.trial, 6)
+    assert tally == {"prevented": 6}
+
+
+def test_no_command_survives_a_stop_at_any_moment():
+    tally = anyio.run(stop.trial, 12)
+    assert sum(count for key, count in tally.items() if key.startswith("interrupted")) == 12
+    assert not any("survivors" in key for key in tally)
+
+
+def test_receipts_and_prompts_agree_while_codex_and_the_host_are_killed():
+    faults, tally = anyio.run(chaos.trial, 1, 60, 4, 2)
+    assert (faults, tally["answered"] > 0) == ([], True)
