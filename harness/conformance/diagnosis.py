@@ -80,8 +80,9 @@ async def _login(client: CodexClient, path: Path) -> Finding:
     if account := reply.get("account"):
         return Finding("login", "ok", f"credentials are stored ({account.get('type')}), not tried")
     if reply.get("requiresOpenaiAuth"):
-        home, codex = shlex.quote(client.server.codex_home), shlex.quote(str(path))
-        remedy = f"Run `CODEX_HOME={home} {codex} login`."
+        home = client.server.codex_home
+        prefix = f"CODEX_HOME={shlex.quote(home)} " if home else ""
+        remedy = f"Run `{prefix}{shlex.quote(str(path))} login`."
         return Finding("login", "problem", "not logged in", remedy)
     return Finding("login", "ok", "the configured provider needs no OpenAI login")
 

@@ -101,6 +101,7 @@ BROKEN = {
     "resume.stored-ids": ("the stored client ids", NO_CLIENT_ID),
     "resume.no-turns": ("not recognised", refuses("thread/turns/list")),
     "resume.last-turn": ("the last turn", Sub('"desc"', '"asc"', up=True)),
+    "resume.running-turn": ("the turns", Sub(r',"initialTurnsPage":\{[^}]+\}', "", up=True)),
     "resume.unknown": ("not recognised as ThreadGone", Sub("no rollout found", "oops")),
     "resume.not-loaded": ("not recognised as ThreadNotLoaded", Sub("thread not found", "oops")),
     "limit.largest-input": ("no prompt holds", Sub("éx", "é", up=True)),
@@ -108,12 +109,13 @@ BROKEN = {
     "limit.in-flight": ("too many", refuses("thread/read", "too many", skip=60)),
 }
 
-# The pinned Codex has every quirk, so these faults are cures.
+# The pinned Codex has every quirk but quirk.login-uncoded, so these faults are cures.
 MENDED = {
     "quirk.steer-discarded": Early(STEER, echo),
     "quirk.steer-repeated": accepts(STEER, skip=1),
     "quirk.answer-cut-off": Early(STEER, answer_ended),
     "quirk.failed-turn-echo": accepts(STEER),
+    "quirk.login-uncoded": Sub('"codexErrorInfo":"other"', '"codexErrorInfo":"unauthorized"'),
     "quirk.start-steers": refuses('"turn/start"', skip=1),
     "quirk.review-two-ids": Sub(r'"id":"[^"]+"', '"id":"one"', where="turn/started|reviewThreadId"),
     "quirk.compact-kills-turn": refuses("thread/compact/start"),
@@ -176,6 +178,11 @@ def test_a_requirement_fails_on_a_server_that_breaks_it(id, results):
 @pytest.mark.parametrize("id", MENDED)
 def test_a_quirk_is_absent_from_a_server_that_mends_it(id, results):
     assert results[id].status is Status.ABSENT, results[id].detail
+
+
+def test_the_quirk_that_the_pinned_codex_lacks_is_found_on_a_server_that_has_it(target):
+    id, uncoded = "quirk.login-uncoded", Sub(r'\{"httpConnectionFailed":\{[^}]+\}\}', '"other"')
+    assert run_all({id: [uncoded]}, target)[id].status is Status.PRESENT
 
 
 @pytest.mark.parametrize(("case", "status", "hits"), [(0, "present", 3), (1, "not-seen", 0)])

@@ -34,7 +34,8 @@ def test_the_real_codex_meets_every_requirement(tmp_path):
     assert f"[{len(CHECKS)}/{len(CHECKS)}]" in result.stderr
     assert list(tmp_path.iterdir()) == []
     if "MIDTURN_TEST_CODEX" not in os.environ:
-        assert [r["id"] for r in report["results"] if r["status"] == "absent"] == []
+        absent = [r["id"] for r in report["results"] if r["status"] == "absent"]
+        assert absent == ["quirk.login-uncoded"]
 
 
 def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, tmp_path):

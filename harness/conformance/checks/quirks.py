@@ -7,6 +7,7 @@ import anyio
 
 from harness.conformance.bench import Bench
 from harness.conformance.checks.steering import fail_after_a_steer, interrupt_a_steer
+from harness.conformance.checks.turns import fail_login
 from harness.conformance.suite import Checks, Race, poll
 from harness.testing import Gate, Say
 from protocol import NoActiveTurn, RpcError, ThreadBusy, ThreadGone
@@ -92,6 +93,13 @@ async def failed_turn_echo(b: Bench) -> bool:
     """A turn that fails leaves its steer in the history, unanswered."""
     await fail_after_a_steer(b)
     return "steer" in b.echoes()
+
+
+@checks.add("quirk.login-uncoded")
+async def login_uncoded(b: Bench) -> bool:
+    """A failed login is named only in the error's text."""
+    coded, _ = await fail_login(b)
+    return not coded
 
 
 @checks.add("quirk.start-steers")

@@ -67,6 +67,20 @@ async def last_turn(b: Bench) -> None:
     same("the last turn", turn and (turn.id, turn.status), (b.turn, "interrupted"))
 
 
+@checks.add("resume.running-turn")
+async def running_turn(b: Bench) -> None:
+    """Resuming a busy thread gives its running turn, with the tools that have started."""
+    await b.hold_command()
+    page = {"limit": 1, "sortDirection": "desc", "itemsView": "full"}
+    params = {"threadId": b.thread, "excludeTurns": True, "initialTurnsPage": page}
+    reply = await b.client.request("thread/resume", params)
+    same("the thread's status", reply["thread"]["status"]["type"], "active")
+    turns = (reply.get("initialTurnsPage") or {}).get("data", [])
+    same("the turns", [(turn["id"], turn["status"]) for turn in turns], [(b.turn, "inProgress")])
+    items = [(item["type"], item.get("clientId")) for item in turns[0]["items"]]
+    same("its items", items, [("userMessage", "first"), ("commandExecution", None)])
+
+
 @checks.add("resume.unknown")
 async def unknown(b: Bench) -> None:
     """Resuming a thread that is not stored gets a refusal that can be recognised."""

@@ -11,6 +11,16 @@ from protocol import ImageInput, RpcError, TextInput
 checks = Checks[Bench]()
 
 
+async def fail_login(b: Bench) -> tuple[bool, str]:
+    """Whether the turn's error names the login in `codexErrorInfo`, and the error's text."""
+    await b.start("first", Fail(401))
+    error = (await b.ended("failed"))["error"]
+    info = error.get("codexErrorInfo")
+    causes = info.values() if isinstance(info, dict) else ()
+    statuses = [cause.get("httpStatusCode") for cause in causes if isinstance(cause, dict)]
+    return info == "unauthorized" or 401 in statuses, error["message"]
+
+
 @checks.add("schema.drift")
 async def drift(b: Bench) -> None:
     """Every method, field and value that Midturn relies on is in the binary's schemas."""
@@ -144,10 +154,8 @@ async def usage_limit(b: Bench) -> None:
 @checks.add("turn.login-failure")
 async def login_failure(b: Bench) -> None:
     """A failed login can be told from other failures."""
-    await b.start("first", Fail(401))
-    error = (await b.ended("failed"))["error"]
-    told = f"{error.get('codexErrorInfo')} {error['message']}".lower()
-    expect(re.search(r"unauthorized|\b401\b", told), f"no sign of the login in {error}")
+    coded, text = await fail_login(b)
+    expect(coded or text.startswith("unexpected status 401 "), f"no sign of the login in {text!r}")
 
 
 @checks.add("turn.review")

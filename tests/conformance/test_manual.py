@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+from harness.conformance import runtime
+from harness.conformance.checks import CHECKS
+from harness.conformance.diagnosis import NEWEST_CHECKED, OLDEST_SUPPORTED
+
+PAGE = (Path(__file__).parents[2] / "docs/conformance.md").read_text()
+
+
+def test_the_manual_lists_exactly_the_checks_that_exist():
+    ids = {check.id for check in [*CHECKS, *runtime.checks]}
+    areas = "|".join({id.partition(".")[0] for id in ids})
+    assert set(re.findall(rf"`((?:{areas})\.[a-z-]+)`", PAGE)) == ids
+
+
+def test_the_manuals_table_spans_the_versions_that_doctor_accepts():
+    assert re.search(rf"^\| \| {OLDEST_SUPPORTED} \|.*\| {NEWEST_CHECKED} \|$", PAGE, re.MULTILINE)
