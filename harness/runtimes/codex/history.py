@@ -1,11 +1,7 @@
-"""After a crash or a lost reply, the thread's stored turns say what became of each delivery.
-
-Items are read as parts of their turns: `thread/items/list` is refused by Codex 0.144, and by later
-versions for a thread that it began.
-"""
+"""After a crash or a lost reply, the thread's stored turns say what became of each delivery."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,9 +9,7 @@ from harness.runtimes.contract import Run
 from protocol import CodexClient, ProtocolViolation, RpcError
 from protocol.messages import Item, Thread, Turn, parse_item
 
-T = TypeVar("T")
-
-_NEWEST_FIRST = {"sortDirection": "desc", "itemsView": "full"}
+_NEWEST_TURN = {"limit": 1, "sortDirection": "desc", "itemsView": "full"}
 _PAGE_TURNS = 2
 
 
@@ -24,9 +18,8 @@ class Stored(NamedTuple):
     item: Item
 
 
-class _Page(msgspec.Struct, rename="camel"):
+class _Page(msgspec.Struct):
     data: list[Turn] = []
-    next_cursor: str | None = None
 
 
 class Resumed(msgspec.Struct, rename="camel"):
@@ -49,9 +42,15 @@ class Resumed(msgspec.Struct, rename="camel"):
 async def resume(
     client: CodexClient, thread: str, options: Mapping[str, Any], *, with_turn: bool
 ) -> Resumed:
-    page = {"limit": 1, **_NEWEST_FIRST} if with_turn else None
+    page = _NEWEST_TURN if with_turn else None
     params = {"threadId": thread, "excludeTurns": True, "initialTurnsPage": page, **options}
-    return await _ask(client, "thread/resume", params, Resumed)
+    reply = await client.request(
+        "thread/resume", {k: v for k, v in params.items() if v is not None}
+    )
+    try:
+        return msgspec.convert(reply, Resumed)
+    except msgspec.ValidationError as error:
+        raise ProtocolViolation(f"Codex's reply to thread/resume is malformed: {error}") from error
 
 
 async def read_back(
@@ -73,19 +72,19 @@ async def read_back(
         take(running)
     cursor = None
     while sought:
-        page = await _page(client, thread, cursor)
-        for turn in page.data:
+        turns, cursor = await _page(client, thread, cursor)
+        for turn in turns:
             if not (running and turn.id == running.id):
                 take(turn)
-        if (cursor := page.next_cursor) is None:
+        if cursor is None:
             break
     return items[:oldest][::-1]
 
 
 async def recent_turn(client: CodexClient, thread: str, turn_id: str) -> list[Stored]:
     """For a turn without a client id. A review is stored as two turns, in either order."""
-    turns = [turn for turn in (await _page(client, thread, None)).data if turn.id == turn_id]
-    return [Stored(turn, parse_item(raw)) for turn in turns for raw in turn.items]
+    turns, _ = await _page(client, thread, None)
+    return [Stored(t, parse_item(raw)) for t in turns if t.id == turn_id for raw in t.items]
 
 
 def report_missing(run: Run, items: Sequence[Stored], unsent: str | None = None) -> None:
@@ -96,19 +95,12 @@ def report_missing(run: Run, items: Sequence[Stored], unsent: str | None = None)
             run.missing(delivery_id)
 
 
-async def _page(client: CodexClient, thread: str, cursor: str | None) -> _Page:
-    params = {"threadId": thread, "cursor": cursor, "limit": _PAGE_TURNS, **_NEWEST_FIRST}
+async def _page(
+    client: CodexClient, thread: str, cursor: str | None
+) -> tuple[list[Turn], str | None]:
     try:
-        return await _ask(client, "thread/turns/list", params, _Page)
+        return await client.list_turns(thread, cursor=cursor, limit=_PAGE_TURNS)
     except RpcError as error:
         if "not materialized" in error.message:
-            return _Page()
+            return [], None
         raise
-
-
-async def _ask(client: CodexClient, method: str, params: dict[str, Any], reply: type[T]) -> T:
-    given = {key: value for key, value in params.items() if value is not None}
-    try:
-        return msgspec.convert(await client.request(method, given), reply)
-    except msgspec.ValidationError as error:
-        raise ProtocolViolation(f"Codex's reply to {method} is malformed: {error}") from error

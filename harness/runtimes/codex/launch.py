@@ -89,7 +89,3 @@ class Launcher:
     def playing(self) -> AbstractAsyncContextManager[None]:
         """A replay that goes wrong cancels this block, and raises from it."""
         return self._player.playing() if self._player else nullcontext()
-
-    def finish(self) -> None:
-        if self._player:
-            self._player.finish()
