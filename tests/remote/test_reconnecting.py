@@ -194,7 +194,10 @@ async def test_a_review_is_picked_up(ends):
         await r.on_server("idle")
         r.network.mend()
         assert await r.settled(review) == ["answered"]
-    assert ("Looks fine." in review.reply, len(replies(r)), len(r.model.prompts)) == (True, 1, 1)
+        await r.drop()
+        r.network.mend()
+        assert await r.settled(await r.say("A")) == ["answered"]
+    assert ("Looks fine." in review.reply, len(replies(r)), len(r.model.prompts)) == (True, 2, 2)
 
 
 async def test_a_compaction_that_ended_meanwhile_is_not_repeated():

@@ -48,9 +48,13 @@ async def resume(
         "thread/resume", {k: v for k, v in params.items() if v is not None}
     )
     try:
-        return msgspec.convert(reply, Resumed)
+        resumed = msgspec.convert(reply, Resumed)
     except msgspec.ValidationError as error:
         raise ProtocolViolation(f"Codex's reply to thread/resume is malformed: {error}") from error
+    if resumed.busy:
+        # After a review, that reply calls the thread active until its next turn.
+        resumed.thread = await client.read_thread(thread)
+    return resumed
 
 
 async def read_back(
