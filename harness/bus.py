@@ -71,26 +71,26 @@ class Subscription:
         self._after = (event.seq if event else None) or self._stored_until
         return event
 
-    def _add(self, item: Event | _Deltas, session: str) -> None:
-        self._merging.pop(session, None)
-        if self._lagged or len(self._buffer) >= MAX_BUFFERED_EVENTS:
-            self._lagged = True
-            return
-        self._buffer.append(item)
-        if isinstance(item, tuple):
-            self._merging[session] = item
-        self._wake()
+    def _add(self, event: Event) -> None:
+        self._merging.pop(event.session, None)
+        self._lagged = self._lagged or len(self._buffer) >= MAX_BUFFERED_EVENTS
+        if not self._lagged:
+            self._buffer.append(event)
+            self._wake()
 
     def _add_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         self._chars += len(text)
         merging = self._merging.get(session)
-        if self._chars > MAX_BUFFERED_DELTA_CHARS:
+        if self._lagged or self._chars > MAX_BUFFERED_DELTA_CHARS:
             self._lagged = True
-            self._wake()
         elif merging is not None and merging[0] is kind:
-            merging[3].append(text)
+            return merging[3].append(text)
+        elif len(self._buffer) >= MAX_BUFFERED_EVENTS:
+            self._lagged = True
         else:
-            self._add((kind, session, run, [text]), session)
+            merging = self._merging[session] = kind, session, run, [text]
+            self._buffer.append(merging)
+        return self._wake() if self._waiter else None
 
     def _end(self, error: MidturnError | None) -> None:
         self._ended, self._error = True, error
@@ -139,7 +139,7 @@ class Bus:
     def publish(self, event: Event) -> None:
         self._published = event.seq or self._published
         for subscription in (*self._everything, *self._by_session.get(event.session, ())):
-            subscription._add(event, event.session)
+            subscription._add(event)
 
     def publish_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         for subscription in self._everything:

@@ -1,6 +1,6 @@
 """What happens in a session, the same on every runtime. `msgspec.json.encode` gives the JSON."""
 
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
@@ -14,10 +14,7 @@ class _Event(Struct, kw_only=True, tag_field="type"):
     at: float | None = None
     """Unix time. Deltas have none."""
     run: str | None = None
-
-    @property
-    def type(self) -> str:
-        return str(self.__struct_config__.tag)
+    type: ClassVar[str]
 
 
 class ReceiptChanged(_Event, tag="receipt", kw_only=True):
@@ -189,3 +186,7 @@ Event: TypeAlias = (
     | DiffUpdated
     | Usage
 )
+
+# A plain attribute, since subscribers read it for every delta.
+for _kind in get_args(Event):
+    _kind.type = _kind.__struct_config__.tag

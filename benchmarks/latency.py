@@ -1,0 +1,101 @@
+"""How soon a steer is on the wire, and how soon the library has loaded."""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import time
+
+from benchmarks.common import STANDIN, Row, harness_on_standin, hold_turns, isolated
+
+WINDOW_S = 0.01
+SAMPLES = 1000
+
+
+def p99(figures):
+    return statistics.quantiles(figures, n=100)[-1]
+
+
+async def steer_delays(text, durable):
+    """The stand-in notes when it reads each steer, on the clock that both processes share."""
+    from harness import QueueSettings
+
+    queue = QueueSettings(debounce_ms=WINDOW_S * 1000)
+    async with harness_on_standin(queue=queue, durable=durable) as (agent, _):
+        trips, closings = [], []
+        for _ in range(SAMPLES):
+            await asyncio.sleep(WINDOW_S)
+            began = time.monotonic()
+            await agent.runtime.request("ping")
+            trips.append(time.monotonic() - began)
+        sessions = await hold_turns(agent, 100, text)
+        await asyncio.sleep(0.5)
+        for number in range(SAMPLES):
+            async with agent.events(session := sessions[number % 100]) as events:
+                closings.append(time.monotonic() + WINDOW_S)
+                receipt = await agent.submit(session, "Steer.")
+                while receipt.state != "seen":
+                    await anext(events)
+        read_at = await agent.runtime.request("bench/steered")
+    return trips, [at - closed for at, closed in zip(read_at, closings, strict=True)]
+
+
+async def official_steer_delay(turns, give_up_s):
+    from openai_codex import AsyncCodex, CodexConfig
+
+    async with AsyncCodex(CodexConfig(launch_args_override=STANDIN)) as codex:
+        started = [await (await codex.thread_start()).turn("hold") for _ in range(turns)]
+        following = [asyncio.create_task(turn.run()) for turn in started]
+        await asyncio.sleep(1)
+        began, steer = time.monotonic(), asyncio.create_task(started[0].steer("Steer."))
+        done, _ = await asyncio.wait([steer], timeout=give_up_s)
+        took = f"{(time.monotonic() - began) * 1000:.1f} ms" if done else f"over {give_up_s} s"
+        # Closing needs a worker thread too, and the silent turns may hold them all.
+        codex._client._sync.close()
+        await asyncio.gather(steer, *following, return_exceptions=True)
+    return took
+
+
+def steer():
+    theirs = f"; official {isolated(official_steer_delay, 100, 5)}"
+    for name, text, durable in (
+        ("100 silent turns", "hold", False),
+        ("100 streaming turns", "flood 100 10000000 1", False),
+        ("100 silent turns, durable", "hold", True),
+    ):
+        trips, delays = isolated(steer_delays, text, durable)
+        trip, late = statistics.median(trips), p99(delays)
+        yield Row(
+            f"Window's close to the wire, {name}",
+            f"p99 {late * 1e3:.2f} ms, median {statistics.median(delays) * 1e3:.2f} ms; "
+            f"idle round trip {trip * 1e3:.2f} ms (p99 {p99(trips) * 1e3:.2f} ms){theirs}",
+            f"p99 is {late / trip:.1f} round trips",
+            "5",
+            late / trip <= 5,
+        )
+        theirs = ""
+
+
+def import_ms(module):
+    program = (
+        f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    )
+    return 1000 * float(subprocess.check_output([sys.executable, "-c", program]))
+
+
+def imports():
+    # As after `pip install`, both have their bytecode.
+    for module in ("harness", "protocol", "openai_codex"):
+        program = (
+            f"import compileall, {module} as m; compileall.compile_dir(m.__path__[0], quiet=1)"
+        )
+        subprocess.run([sys.executable, "-c", program], check=True)
+    rounds = [(import_ms("harness"), import_ms("openai_codex")) for _ in range(9)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    yield Row(
+        "`import harness`",
+        f"Midturn {ours:.0f} ms; official {theirs:.0f} ms",
+        f"{theirs / ours:.1f} times faster",
+        "4",
+        theirs / ours >= 4,
+    )

@@ -1,0 +1,186 @@
+"""Many sessions, long queues, large frames and long lives."""
+
+import asyncio
+import os
+import resource
+import sqlite3
+import statistics
+import tempfile
+import time
+from contextlib import closing
+
+from benchmarks.common import (
+    Row,
+    ask,
+    harness_on_standin,
+    hold_turns,
+    in_parallel,
+    isolated,
+    medians,
+    resident_bytes,
+)
+
+MIB = 1024 * 1024
+TEXT = "Don't edit anything yet, just show me the plan. " * 4
+
+
+async def idle_cost(count):
+    async with harness_on_standin() as (agent, _):
+        await ask(agent, "warm-up")
+        await asyncio.sleep(0.1)
+        before = resident_bytes(), len(asyncio.all_tasks()), timers()
+        await in_parallel(lambda number: ask(agent, f"telegram:{number}"), count, 50)
+        await asyncio.sleep(0.1)
+        after = resident_bytes(), len(asyncio.all_tasks()), timers()
+    return [now - then for now, then in zip(after, before, strict=True)]
+
+
+def timers():
+    return sum(not timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
+
+
+def idle():
+    size, tasks, timers = isolated(idle_cost, 100_000)
+    yield Row(
+        "100,000 idle sessions, each after a turn, without a state directory",
+        f"{size / MIB:.0f} MiB, {tasks} more tasks, {timers} more timers",
+        f"{size / 100_000 / 1024:.2f} KiB each",
+        "4 KiB, no task or timer",
+        size <= 100_000 * 4096 and max(tasks, timers) < 10,
+    )
+
+
+async def submit_rate(count):
+    from harness import QueueSettings
+
+    queue = QueueSettings("followup", cap=count)
+    async with harness_on_standin(durable=True, queue=queue) as (agent, _):
+        sessions = await hold_turns(agent, 100)
+        began = time.perf_counter()
+        await in_parallel(lambda n: agent.submit(sessions[n % 100], TEXT), count, 100)
+        rate = count / (time.perf_counter() - began)
+        assert agent.load().waiting == count
+    return rate
+
+
+async def sqlite_rate(count):
+    with (
+        tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder,
+        closing(sqlite3.connect(f"{folder}/plain.db")) as db,
+    ):
+        db.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE t (session, text)"
+        )
+        began = time.perf_counter()
+        for number in range(count):
+            with db:
+                db.execute("INSERT INTO t VALUES (?, ?)", (f"s{number % 100}", TEXT))
+        return count / (time.perf_counter() - began)
+
+
+def durable():
+    ours, plain = medians((submit_rate, 10_000), (sqlite_rate, 10_000))
+    yield Row(
+        "Durable `submit`, 100 senders",
+        f"Midturn {ours:,.0f} a second; plain SQLite {plain:,.0f}",
+        f"{ours / plain:.2f} times the rate",
+        "1",
+        ours >= plain,
+    )
+
+
+async def many_sessions(agent, size):
+    await asyncio.gather(*(ask(agent, f"s{number}") for number in range(size)))
+
+
+async def long_queue(agent, size):
+    await asyncio.gather(*(ask(agent, "s", TEXT, mode="followup") for _ in range(size)))
+
+
+async def large_frame(agent, size):
+    await ask(agent, "s", f"large {size}")
+
+
+async def long_history(agent, size):
+    for _ in range(size):
+        await ask(agent, "s", TEXT, mode="followup")
+    async with agent.events("s", after=0) as events:
+        while size:
+            size -= (await anext(events)).type == "reply"
+
+
+async def cost_of(work, size):
+    from harness import QueueSettings
+
+    async with harness_on_standin(queue=QueueSettings(cap=10_000, debounce_ms=0)) as (agent, _):
+        await ask(agent, "warm-up")
+        resident, began = resident_bytes(), time.process_time()
+        await work(agent, size)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return time.process_time() - began, peak - resident
+
+
+def growth():
+    for name, work, size in (
+        ("sessions at once", many_sessions, 900),
+        ("messages in one queue", long_queue, 1000),
+        ("characters in one frame", large_frame, 6_000_000),
+        ("turns of history", long_history, 1000),
+    ):
+        rounds = [
+            isolated(cost_of, work, size) + isolated(cost_of, work, 10 * size) for _ in range(3)
+        ]
+        small_s, small, large_s, large = map(statistics.median, zip(*rounds, strict=True))
+        yield Row(
+            f"From {size:,} to {10 * size:,} {name}",
+            f"{small_s:.2f} to {large_s:.2f} s of CPU; {small / MIB:.0f} to {large / MIB:.0f} MiB",
+            f"time {large_s / small_s:.1f} times, memory {large / small:.1f}",
+            "12",
+            max(large_s / small_s, large / small) <= 12,
+        )
+
+
+async def soak_samples(count):
+    from harness import Mode, QueueSettings
+
+    modes, samples = [mode for mode in Mode if mode is not Mode.INTERRUPT], []
+    async with harness_on_standin(durable=True, queue=QueueSettings(debounce_ms=0)) as (
+        agent,
+        folder,
+    ):
+
+        async def follow():
+            async with agent.events() as events:
+                async for _ in events:
+                    pass
+
+        async def send(number):
+            await ask(agent, f"s{number % 60}", TEXT, mode=modes[number % len(modes) - number % 2])
+
+        subscriber = asyncio.create_task(follow())
+        for _ in range(10):
+            await in_parallel(send, count // 10, 100)
+            await asyncio.sleep(0.1)
+            stored = sum(path.stat().st_size for path in (folder / "state").iterdir())
+            descriptors = len(os.listdir("/proc/self/fd"))
+            samples.append(
+                (resident_bytes() / MIB, len(asyncio.all_tasks()), descriptors, stored / MIB)
+            )
+    await subscriber
+    return samples
+
+
+def soak():
+    samples = isolated(soak_samples, 100_000)
+    half, end = samples[4], samples[-1]
+    names = ("MiB of memory", "tasks", "descriptors", "MiB of state")
+    rise = max(b / a for a, b in zip(half, end, strict=True))
+    yield Row(
+        "Soak: after 50,000 and 100,000 durable messages",
+        "; ".join(
+            f"{a:.0f} and {b:.0f} {name}" for a, b, name in zip(half, end, names, strict=True)
+        ),
+        f"at most {rise:.2f} times",
+        "level: 1.05",
+        rise <= 1.05,
+    )
