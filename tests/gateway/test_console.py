@@ -3,11 +3,14 @@
 from functools import partial
 
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
+from harness.gateway import Gateway
 from harness.testing import Call, Gate, Say, ScriptedModel, shell
 from tests.gateway.browser import PHONE, click, console, enter, expect, say
-from tests.gateway.clients import TOKEN, flags_for, served, site
-from tests.rig import HOLD, codex_on
+from tests.gateway.clients import TOKEN, flags_for, on_loopback, served, site
+from tests.rig import HOLD, codex_on, loop_on, rig
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -184,6 +187,14 @@ async def test_on_a_phone_in_the_dark_every_view_fits_and_sessions_stay_apart():
         await click(page, "Sessions")
         await page.get_by_role("link", name=key).click()
         await expect(page.locator(".reply")).to_have_text(long)
+
+
+async def test_it_works_under_a_prefix():
+    async with rig(loop_on, "Mounted") as r, Gateway(r.agent, token=TOKEN) as gateway:
+        host = Starlette(routes=[Mount("/agent", gateway)])
+        async with on_loopback(host) as url, console(f"{url}/agent") as page:
+            await say(page, "Hi")
+            await expect(page.locator(".reply")).to_have_text("Mounted")
 
 
 async def test_a_hidden_tab_gives_back_its_connection_and_catches_up():

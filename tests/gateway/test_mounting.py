@@ -1,3 +1,5 @@
+from functools import partial
+
 import anyio
 import httpx
 import pytest
@@ -8,9 +10,9 @@ from starlette.routing import Mount
 from harness import Harness
 from harness.gateway import Gateway
 from harness.gateway.server import address_of, listen
-from harness.testing import ScriptedModel
-from tests.gateway.clients import TOKEN, Client, at, on_loopback, refusal
-from tests.rig import loop_on, rig
+from harness.testing import ScriptedModel, shell
+from tests.gateway.clients import TOKEN, Client, at, on_loopback, refusal, site
+from tests.rig import codex_on, loop_on, rig
 
 pytestmark = pytest.mark.anyio
 
@@ -43,6 +45,15 @@ async def test_on_its_own_it_opens_and_closes_the_harness_with_the_lifespan():
                 assert (await http.say("Hi", wait_s=60))["reply"] == "Alone"
                 server.should_exit = True
         assert not agent.load().accepting
+
+
+async def test_a_hosts_token_reaches_no_cassette(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIDTURN_TOKEN", TOKEN)
+    cassette = tmp_path / "cassette.jsonl"
+    look = shell('echo "token:${MIDTURN_TOKEN:-unset}"')
+    async with site(look, runtime=partial(codex_on, record=cassette)) as s:
+        await s.http.say("Look around", wait_s=60)
+    assert "token:unset" in cassette.read_text() and TOKEN not in cassette.read_text()
 
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])

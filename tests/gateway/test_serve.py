@@ -91,6 +91,29 @@ async def test_sigterm_refuses_new_work_and_lets_the_run_finish(tmp_path):
         await gone(children)
 
 
+async def test_a_run_that_outlasts_the_drain_is_stopped_and_its_clients_are_told(tmp_path):
+    async def wait_for_the_outcome():
+        body = {"text": "Later", "mode": "followup", "message_id": "kept"}
+        answers.append(await server.http.post(at("s", "messages?wait_s=3600"), json=body))
+
+    answers = []
+    async with (
+        ScriptedModel(gate := Gate()) as model,
+        served(tmp_path, *flags_for(model, tmp_path)) as server,
+        server.http.follow() as stream,
+        anyio.create_task_group() as tasks,
+    ):
+        await server.http.say("Work")
+        await gate.reached()
+        tasks.start_soon(wait_for_the_outcome)
+        await stream.until("receipt", id="kept")
+        server.process.terminate()
+        await stream.until("run.ended", status="interrupted")
+        await stream.to_the_end()
+        assert await server.exit_status() == 0
+    assert (answers[0].status_code, answers[0].json()["state"]) == (202, "queued")
+
+
 async def test_a_second_signal_ends_the_drain_and_what_waits_is_kept(tmp_path):
     async with ScriptedModel(gate := Gate()) as model:
         flags = flags_for(model, tmp_path, drain_s=3600)

@@ -118,12 +118,13 @@ export class Story {
       for (const id of open.keys()) this.#close(open, id, at, { status: "cancelled" });
     }
     if (this.#draft) this.#say({ kind: "superseded" });
-    if (this.#run) change(this.#run, { to: at });
-    this.#run = this.#plan = null;
-    if (status !== "completed") {
+    // A recovery ends as the run that it looked into did, and that has had its notice.
+    if (status !== "completed" && this.#run?.label !== "recover") {
       const text = `The run ${status === "failed" ? "failed" : "was interrupted"}`;
       this.#add({ kind: "notice", text: reason ? `${text}: ${reason}` : text });
     }
+    if (this.#run) change(this.#run, { to: at });
+    this.#run = this.#plan = null;
   }
 
   #close(open, id, at, fields) {

@@ -22,7 +22,12 @@ export const WHY_WAITING = {
   paused: "while the queue is paused",
 };
 
-const VIA = { start: "Started a run", steer: "Steered", followup: "Followup", collect: "Collected" };
+const VIA = {
+  start: "Started a run",
+  steer: "Steered",
+  followup: "Followup",
+  collect: "Collected",
+};
 
 const DURING = {
   tool: "while a tool ran",
