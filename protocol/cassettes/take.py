@@ -124,7 +124,8 @@ class Take:
         """This take as if it had been of `track` all along, if the client's frames fit that too.
 
         Each server frame that the client was given stands for the next of its kind in `track`, and
-        `aliases` learns their ids.
+        `aliases` learns their ids. One that follows an unsent frame there has to say the same, too:
+        then the two merely crossed on the wire.
         """
         take = Take(track, self._scrubber)
         alike: dict[object, deque[Step]] = defaultdict(deque)
@@ -139,7 +140,8 @@ class Take:
             take.log.append(event)
             given, frame = event
             steps = alike[_kind(given)]
-            if steps and not (take.unsent and take.unsent[0].line < steps[0].line):
+            due = steps and not (take.unsent and take.unsent[0].line < steps[0].line)
+            if due or (steps and _gist("", steps[0].frame) == _gist("", given.frame)):
                 step = take.pending.pop(steps.popleft().line)
                 for part in ("params", "result"):
                     aliases.learn(step.frame.get(part), frame.get(part))
@@ -181,3 +183,12 @@ def _drives_turn(method: str | None) -> bool:
 def _kind(step: Step) -> object:
     item = text_at(step.frame, "params", "item", "type")
     return step.entry.connection, step.method, item, tuple(sorted(step.frame.keys()))
+
+
+def _gist(key: str, value: Any) -> Any:
+    """A value without what differs from one thread to the next: ids, times and counts."""
+    if isinstance(value, dict):
+        return {k: _gist(k, v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_gist(key, item) for item in value]
+    return None if key == "id" or key.endswith("Id") or type(value) in (int, float) else value

@@ -140,6 +140,7 @@ async def test_an_interrupt_discards_a_buffered_steer(codex_cassette):
 
 
 @fixture("steer-unseen")
+@pytest.mark.timeout(900)
 async def test_an_unseen_steer_gets_a_continuation(codex_cassette):
     """Only a steer in a turn's last milliseconds goes unseen, so recording tries until one does."""
     aim_s, rng = 0.005, random.Random(0)

@@ -193,6 +193,35 @@ async def test_a_client_that_takes_its_threads_one_by_one_is_not_held_up(two_thr
         assert await codex.hear() == [ok(2)]
 
 
+@pytest.mark.parametrize("crossed", [False, True])
+@virtual_time
+async def test_sessions_that_began_alike_trade_threads_once_they_differ(tmp_path, crossed):
+    def track(thread, number):
+        call = ask(number, "item/tool/call", thread, callId=f"call of {thread}")
+        middle = [("server", call), ("client", say(number + 1, "turn/steer", thread, thread))]
+        return [
+            ("client", {"id": number, "method": "thread/start"}),
+            ("server", ok(number, thread={"id": thread})),
+            *(middle[::-1] if crossed and thread == "b" else middle),
+            ("client", ok(number)),
+            ("server", news("item/completed", thread, id=f"call of {thread}", text=thread)),
+        ]
+
+    entries = ((0, *entry) for entry in track("a", 10) + track("b", 20))
+    player = Player(write(tmp_path / "c", *entries))
+    async with player.playing(), wire(player) as codex:
+        await codex.send({"id": 1, "method": "thread/start"})
+        started, call = await codex.hear()
+        assert started == ok(1, thread={"id": "a"})
+        await codex.send(say(2, "turn/steer", "b", "a"), ok(call["id"]))
+        assert await codex.hear() == [news("item/completed", "a", id="call of a", text="b")]
+        await codex.send({"id": 3, "method": "thread/start"})
+        started, call = await codex.hear()
+        assert started == ok(3, thread={"id": "b"})
+        await codex.send(say(4, "turn/steer", "a", "b"), ok(call["id"]))
+        assert await codex.hear() == [news("item/completed", "b", id="call of b", text="a")]
+
+
 @pytest.mark.parametrize("count", [1, 2, 5])
 @virtual_time
 async def test_commands_may_be_cleaned_more_or_less_often_than_recorded(tmp_path, count):
