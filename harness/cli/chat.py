@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 import anyio
@@ -39,38 +40,54 @@ def command(
     """
     with reporting("chat"):
         check_key("--session", session)
-        status = anyio.run(_chat, options, session)
+        status = anyio.run(_Chat(options, session).run)
     raise typer.Exit(status)
 
 
-async def _chat(options: Options, session: str) -> int:
-    page, since, status = Page(), time.time(), 0
-    interactive = sys.stdin.isatty() and sys.stdout.isatty() and not page.is_dumb_terminal
+class _Chat:
+    def __init__(self, options: Options, session: str) -> None:
+        self._options = options
+        self._session = session
+        self._conversation: Conversation | None = None
+        self._status = 0
 
-    async def obey_signals() -> None:
-        nonlocal status
+    async def run(self) -> int:
+        """Signals are taken until the very end, so that none cuts the cleaning up short."""
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-            async for number in signals:
-                if number == signal.SIGINT and conversation.busy:
-                    await conversation.stop()
-                else:
-                    status = 128 + number
-                    tasks.cancel_scope.cancel()
+            async with background() as tasks:
+                self._ending = tasks.cancel_scope
+                tasks.start_soon(self._obey, signals)
+                await self._converse()
+        return self._status
 
-    async with (
-        open_agent(options, drain_s=0) as opened,
-        # From the oldest event, since messages kept from an earlier start have begun to run.
-        opened.agent.events(session, after=0) as events,
-        background() as tasks,
-    ):
-        await _greet(page, opened, options, session)
-        screen = Terminal(page) if interactive else Piped(page)
-        conversation = Conversation(opened.agent, session, Transcript(page, screen.write))
-        tasks.start_soon(conversation.follow, events, since, screen.redraw)
-        tasks.start_soon(obey_signals)
-        await screen.run(conversation)
-        status = 0 if interactive or conversation.all_answered else 1
-    return status
+    async def _obey(self, signals: AsyncIterator[signal.Signals]) -> None:
+        async for number in signals:
+            if number == signal.SIGINT and self._conversation and self._conversation.busy:
+                await self._conversation.stop()
+            else:
+                self._status = 128 + number
+                self._ending.cancel()
+
+    async def _converse(self) -> None:
+        page, since, session = Page(), time.time(), self._session
+        interactive = sys.stdin.isatty() and sys.stdout.isatty() and not page.is_dumb_terminal
+        async with (
+            open_agent(self._options, drain_s=0) as opened,
+            # From the oldest event, since messages kept from an earlier start have begun to run.
+            opened.agent.events(session, after=0) as events,
+            background() as tasks,
+        ):
+            self._ending = tasks.cancel_scope  # From here on, the harness gets to stop its run.
+            await _greet(page, opened, self._options, session)
+            screen = Terminal(page) if interactive else Piped(page)
+            conversation = Conversation(opened.agent, session, Transcript(page, screen.write))
+            tasks.start_soon(conversation.follow, events, since, screen.redraw)
+            self._conversation = conversation
+            try:
+                await screen.run(conversation)
+            finally:
+                self._conversation = None
+            self._status = 0 if interactive or conversation.all_answered else 1
 
 
 async def _greet(page: Page, opened: Opened, options: Options, session: str) -> None:

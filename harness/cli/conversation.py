@@ -116,7 +116,7 @@ class Conversation:
             changed = self._changed
             status = await self._agent.status(self._session)
             caught_up = self._last_id is None and not self.transcript.running
-            if caught_up and (status.paused or not (self.busy or status.run)):
+            if caught_up and (status.paused or (status.state == "idle" and not self.busy)):
                 self.all_answered &= not self.busy
                 return
             if status.approvals and (asking := self.asking):

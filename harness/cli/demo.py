@@ -3,6 +3,7 @@
 import os
 from contextlib import nullcontext
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Annotated
 
 import anyio
@@ -78,7 +79,7 @@ async def _name(binary: str | None, home: Path) -> str:
     with anyio.move_on_after(_VERSION_WAIT_S):
         environment = os.environ | {"CODEX_HOME": str(home)}
         done = await anyio.run_process(
-            [find_codex(binary), "--version"], input=b"\n", env=environment, check=False
+            [find_codex(binary), "--version"], stdin=DEVNULL, env=environment, check=False
         )
         version = one_line(done.stdout.decode(errors="replace"), 40).removeprefix("codex-cli ")
     return f"the real Codex {version}".strip()

@@ -1,7 +1,9 @@
 """The chat without a terminal: a line of input is a message, and the end of input leaves."""
 
+import codecs
+import os
 import sys
-from typing import TextIO
+from contextlib import suppress
 
 import anyio
 from rich.text import Text
@@ -22,18 +24,21 @@ class Piped:
         """Only finished lines are shown."""
 
     async def run(self, conversation: Conversation) -> None:
-        # Not `sys.stdin` itself: Python cannot exit while an abandoned thread holds its lock.
-        source = open(  # noqa: SIM115
-            sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False
-        )
-        while line := await anyio.to_thread.run_sync(_read, source, abandon_on_cancel=True):
-            await conversation.enter(line.removesuffix("\n"), conversation.asking)
+        decoder, begun = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), ""
+        while data := await _read(sys.stdin.fileno()):
+            # These lines were written before any request that they themselves bring about.
+            asked = conversation.asking
+            *lines, begun = (begun + decoder.decode(data)).split("\n")
+            begun = begun[: 2 * MAX_INPUT_CHARS]  # Enough to be rejected as too long.
+            for line in lines:
+                await conversation.enter(line.removesuffix("\r"), asked)
+        await conversation.enter(begun + decoder.decode(b"", True), conversation.asking)
         await conversation.finish()
 
 
-def _read(source: TextIO) -> str:
-    """Of a line that is too long, only enough is kept for the harness to reject it."""
-    line = rest = source.readline(MAX_INPUT_CHARS + 1)
-    while len(rest) > MAX_INPUT_CHARS and not rest.endswith("\n"):
-        rest = source.readline(MAX_INPUT_CHARS + 1)
-    return line
+async def _read(fd: int) -> bytes:
+    """No thread reads, since one that waits for input would keep the process from exiting."""
+    await anyio.lowlevel.checkpoint()
+    with suppress(PermissionError):  # A file cannot be polled, and never keeps a reader waiting.
+        await anyio.wait_readable(fd)
+    return os.read(fd, 64 * 1024)

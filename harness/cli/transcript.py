@@ -188,12 +188,13 @@ class Transcript:
 
     def _cut_off(self) -> None:
         if self._written or self.partial:
-            self._put("agent", AGENT, safe(self.partial).append(" [cut off]", "dim"))
+            self._put("agent", AGENT, safe(self.partial.rstrip()).append(" [cut off]", "dim"))
             self._written, self.partial = [], ""
 
     def _say(self, lines: list[str]) -> None:
         if lines:
-            self._put("agent", AGENT, safe("\n".join(line.removesuffix("\r") for line in lines)))
+            shown = (safe(line.removesuffix("\r")) for line in lines)
+            self._put("agent", AGENT, Text("\n").join(shown))
 
     def _put(self, block: str, gutter: Text, body: Text, again: Text | None = None) -> None:
         """A blank line sets each kind of block apart, but a command keeps its response close."""
