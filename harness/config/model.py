@@ -85,6 +85,7 @@ class CodexSection(Section, frozen=True):
     request_timeout_s: Seconds | None = None
     interrupt_timeout_s: Seconds | None = None
     restart_wait_s: Seconds | None = None
+    reconnect_s: Wait | None = None
     probe_s: Seconds | None = None
     idle_s: Seconds | None = None
 
