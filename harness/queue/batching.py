@@ -1,6 +1,7 @@
 """Which waiting messages travel together, and how many of them fit."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import astuple
@@ -59,14 +60,17 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
     """Take candidates in order while they fit: at most `room`, in `max_chars`.
 
     The summary leads, and subagent results close the batch as one part. Whatever comes first is
-    always taken, so the queue moves.
+    always taken, so the queue moves. What must travel alone does so without the summary, too.
     """
+    rest = iter(candidates)
+    if first := next(rest, None):
+        rest, summary = chain([first], rest), None if first.alone or first.own_run else summary
     entries = [summary] if summary else []
     parts = [prompt.summary_part(summary)] if summary else []
     chars = sum(len(part.text) for part in parts)
     image_chars = 0
     results = []
-    for entry in candidates:
+    for entry in rest:
         if entry.kind is Kind.RESULT:
             results.append(entry)
             continue

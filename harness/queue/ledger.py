@@ -63,8 +63,9 @@ class Ledger:
             self._summarize(victim, 1, (prompt.preview(victim.message),))
         return victim is not newcomer
 
-    def hand_over(self, candidates: Iterable[Entry], via: Via, summary: Entry | None) -> Handover:
-        entries, parts = batching.pack(candidates, summary, max(self.room(), 1), self._max_chars)
+    def hand_over(self, candidates: Iterable[Entry], via: Via) -> Handover:
+        room, summary = max(self.room(), 1), self.summary
+        entries, parts = batching.pack(candidates, summary, room, self._max_chars)
         delivery = Delivery(self._new_id(), parts)
         for entry in entries:
             self._unqueue(entry)

@@ -331,18 +331,16 @@ class Machine:
     def _open(self) -> tuple[RunKind, Handover]:
         first = self.waiting.first
         if first is None:
-            return RunKind.TURN, self.ledger.hand_over((), Via.FOLLOWUP, self.ledger.summary)
+            return RunKind.TURN, self.ledger.hand_over((), Via.FOLLOWUP)
         later = Via.COLLECT if first.mode is Mode.COLLECT else Via.FOLLOWUP
         via = Via.START if first.direct else later
         if first.own_run:
-            return RunKind(first.kind), self.ledger.hand_over([first], via, None)
-        return RunKind.TURN, self.ledger.hand_over(
-            batching.run_candidates(self.waiting), via, self.ledger.summary
-        )
+            return RunKind(first.kind), self.ledger.hand_over([first], via)
+        return RunKind.TURN, self.ledger.hand_over(batching.run_candidates(self.waiting), via)
 
     def _steer(self) -> Handover:
         candidates = batching.steer_candidates(self.waiting.steers.values())
-        return self.ledger.hand_over(candidates, Via.STEER, self.ledger.summary)
+        return self.ledger.hand_over(candidates, Via.STEER)
 
     def _abort(self, run: ActiveRun, cause: Reason) -> None:
         if run.cause is None:

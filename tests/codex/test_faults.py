@@ -136,6 +136,19 @@ async def test_only_the_culprit_of_an_invalid_batch_is_rejected():
 
 
 @virtual_time
+async def test_an_overflow_summary_does_not_shield_the_culprit():
+    async with puppeted(queue=QueueSettings(debounce_ms=100, cap=1)) as r:
+        await r.say("A")
+        await r.codex.turn()
+        _, bad = await r.say("removed"), await r.say("bad")
+        for parts in (2, 1):
+            steer = await r.codex.expect("turn/steer")
+            assert len(steer.texts) == parts
+            await steer.refuse("too long", -32602, input_error_code="input_too_large")
+        assert await r.settled(bad) == ["rejected"]
+
+
+@virtual_time
 async def test_an_interrupt_that_comes_too_early_is_made_again_and_one_that_was_taken_is_not():
     async with puppeted() as r:
         a = await r.say("A")
