@@ -1,0 +1,73 @@
+"""The manual's samples run, its links lead somewhere, and it names all that is public."""
+
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+}
+PUBLIC = {
+    "harness": """ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
+        HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
+        ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
+        current_session load_config split_text""",
+    "harness.testing": "Call Fail Gate Pause Prompt Say ScriptedModel shell",
+    "harness.runtimes": """SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run
+        RunKind Runtime SteerRefused Transcript""",
+    "harness.runtimes.loop": """AssistantMessage ChatModel LoopRuntime Message Model ModelError
+        ModelRequest ModelStream ResponsesModel ToolCall ToolMessage ToolResult ToolUse
+        UserMessage""",
+    "harness.conformance": "Report Result Status check_codex check_runtime load_schema",
+    "harness.gateway": "Gateway",
+    "protocol": """BinaryNotFound CodexClient CodexError ConnectionClosed FrameTooLarge ImageInput
+        InputTooLarge InvalidRequest NoActiveTurn NotSteerable Notification Overloaded
+        ProtocolViolation RequestTimeout RpcError ServerRequest SteerRefused TextInput ThreadBusy
+        ThreadGone ThreadNotLoaded Transport WrongTurn connect find_codex memory_pair refuse stdio
+        validated""",
+    "protocol.cassettes": "CassetteError Player Recorder ReplayMismatch",
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_sample_runs_and_prints_what_its_comments_say(name, tmp_path):
+    (tmp_path / "sample.py").write_text(SAMPLES[name])
+    done = subprocess.run(
+        [sys.executable, "sample.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    for promised in re.findall(r"print\(.*\)  # (.*)", SAMPLES[name]):
+        assert promised in done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_public_names_are_pinned_and_documented(module):
+    names = PUBLIC[module].split()
+    assert sorted(importlib.import_module(module).__all__) == sorted(names)
+    manual = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
+    assert set(names) - manual == set()
+
+
+def test_importing_the_library_loads_nothing_that_only_some_programs_need():
+    program = "import sys, harness; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    heavy = "typer rich prompt_toolkit starlette uvicorn httpx jsonschema PIL json5 pytest"
+    assert set(loaded).isdisjoint(heavy.split())
