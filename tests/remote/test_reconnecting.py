@@ -88,14 +88,16 @@ async def test_what_happened_meanwhile_is_told():
     assert (a.state, replies(r)) == ("answered", ["OK"])
 
 
-async def test_a_turn_that_failed_meanwhile_fails_with_its_reason():
+async def test_a_turn_that_failed_meanwhile_fails_and_is_not_repeated():
     async with remote([gate := Gate(), Fail(400, "no such model")]) as r:
         a = await cut_at(r, gate)
         gate.release()
         await r.on_server("systemError")
         r.network.mend()
         assert await r.settled(a) == ["failed"]
-    assert ("no such model" in a.reason, len(r.model.prompts)) == (True, 1)
+    assert (a.code, len(r.model.prompts)) == ("run_failed", 1)
+    stores_errors = b"no such model" in r.network.answers
+    assert ("no such model" if stores_errors else "while the connection was down") in a.reason
 
 
 @pytest.mark.parametrize("lost", ["requests", "answers"])
@@ -183,11 +185,13 @@ async def test_a_host_tool_runs_once(ends):
 
 @pytest.mark.parametrize("ends", ["while away", "afterwards"])
 async def test_a_review_is_picked_up(ends):
-    async with remote(Say("Looks fine.", gate=(gate := Gate()))) as r:
+    async with remote([before := Gate(), Say("Looks fine.", gate=(gate := Gate()))]) as r:
         review = await r.agent.review("s", "Look.")
-        await gate.reached()
+        await before.reached()
         await r.agent.runtime.request("thread/loaded/list")
         await r.drop()
+        before.release()
+        await gate.reached()
         if ends == "afterwards":
             await r.network.mend_until_resumed()
         gate.release()

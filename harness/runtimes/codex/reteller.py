@@ -28,6 +28,9 @@ class Reteller(Narrator):
                 self._open_tool(item)
             else:
                 self.started(item)
+        if self._missed_some and item.type == "exitedReviewMode" and not self._run.stopping:
+            # The output that led to it may have been missed, and a reply is to what was seen.
+            self._run.seen()
         super().completed(item)
 
     def retell(self, items: Sequence[Stored], turn_id: str | None, *, failed: bool) -> None:

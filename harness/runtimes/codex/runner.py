@@ -172,7 +172,7 @@ class Runner:
                 with self._hearing(turn, link):
                     resumed = await self._resume(link, run, had_context, with_turn=True)
                     if resumed and (resumed.running or not resumed.busy):
-                        return await turn.pick_up(resumed.running, reason)
+                        return await turn.pick_up(resumed, reason)
                 if resumed:
                     # A turn is just starting, or just ending. Until it has, the thread is not idle.
                     link.idle_threads.pop(resumed.thread.id, None)

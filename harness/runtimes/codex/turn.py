@@ -109,10 +109,10 @@ class Turn:
             tasks.start_soon(self._start)
             return await self._follow()
 
-    async def pick_up(self, running: messages.Turn | None, reason: str) -> Ending:
+    async def pick_up(self, resumed: history.Resumed, reason: str) -> Ending:
         """Tell what happened while we were away, and follow the turn if it is still running."""
         assert self.link
-        client, run = self.link.client, self.run
+        client, run, running = self.link.client, self.run, resumed.running
         items = await history.read_back(client, self.thread, run.pending(), running)
         if running:
             # The id that a review's events carry is not the one that Codex lists as running.
@@ -122,7 +122,7 @@ class Turn:
             return await self._follow()
         if run.kind in _OWN_RUNS and self._last_id:
             items = await history.recent_turn(client, self.thread, self._last_id)
-        ending = _stored_ending(run, items) or Ending(End.LOST, reason)
+        ending = _stored_ending(run, resumed.thread, items) or Ending(End.LOST, reason)
         completed = ending.status is End.COMPLETED
         # Without an input, the newest of `items` may belong to the turn before this one.
         ours = self._last_id or (items[-1].turn.id if items and run.input else None)
@@ -321,13 +321,22 @@ def _ending(turn: messages.Turn) -> Ending:
     if turn.error is None and turn.status != "failed":
         return Ending(End.COMPLETED)
     error = turn.error or messages.TurnError("the turn failed")
-    return Ending(End.BLOCKED if _blocks(error.codex_error_info) else End.FAILED, error.message)
+    # Codex 0.154 and older give a failed login no code of its own.
+    blocked = _blocks(error.codex_error_info) or error.message.startswith("unexpected status 401 ")
+    return Ending(End.BLOCKED if blocked else End.FAILED, error.message)
 
 
-def _stored_ending(run: Run, items: Sequence[history.Stored]) -> Ending | None:
-    """`None` if the turn never began, or was cut short. Codex 0.144 calls any review completed."""
+def _stored_ending(
+    run: Run, thread: messages.Thread, items: Sequence[history.Stored]
+) -> Ending | None:
+    """`None` if the turn never began, or was cut short."""
     if not items or (ending := _ending(items[-1].turn)).status is End.INTERRUPTED:
         return None
+    if ending.status is not End.COMPLETED:
+        return ending
+    # Codex 0.144 stores a failed turn as completed, and a review too, from its start.
+    if thread.status.type == "systemError" and items[-1].item.type != "agentMessage":
+        return Ending(End.FAILED, "the turn failed while the connection was down")
     reviewed = any(item.type == "exitedReviewMode" for _, item in items)
     return ending if reviewed or run.kind is not RunKind.REVIEW else None
 
