@@ -26,11 +26,9 @@ from harness.queue.flight import Flight
 from harness.queue.ledger import Ledger
 from harness.queue.model import End, Ending, Fallback, RunKind, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings, ceiling_ms
-from harness.queue.verdicts import MAX_TRIES, SHUTDOWN, Next, Outcome, judge
+from harness.queue.verdicts import MAX_TRIES, SHUTDOWN, SUPERSEDED, Next, Outcome, judge
 
 RESULT_LEASE_S = 300
-
-SUPERSEDED = Reason("superseded", "a newer message interrupted it")
 
 
 @dataclass

@@ -11,6 +11,7 @@ MAX_TRIES = 3
 """Continuations and redeliveries that one message gets after its first run."""
 
 SHUTDOWN = Reason("shutdown", "the harness shut down")
+SUPERSEDED = Reason("superseded", "a newer message interrupted it")
 
 
 class Next(Enum):
@@ -41,7 +42,9 @@ def judge(entry: Entry, ending: Ending, cause: Reason | None, opened: bool) -> O
         return Outcome(State.FAILED, Reason("unverified", ending.reason))
     if entry.withdrawn:
         return Outcome(State.CANCELLED, entry.withdrawn)
-    if cause is SHUTDOWN or (status is End.BLOCKED and (entry.kept or not opened or not entered)):
+    if cause is SHUTDOWN or cause is SUPERSEDED:
+        return again
+    if status is End.BLOCKED and (entry.kept or not opened or not entered):
         return again
     if opened and status not in (End.COMPLETED, End.LOST) and entry.kind is not Kind.RESULT:
         return broken

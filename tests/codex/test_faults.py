@@ -266,3 +266,16 @@ async def test_a_result_that_is_not_acknowledged_in_five_minutes_is_offered_agai
         await turn.answer()
         assert (await r.settled(result), result.redelivered) == (["answered"], True)
     assert (second.at - first.at, second.texts) == (300, first.texts)
+
+
+@virtual_time
+async def test_interrupts_cost_a_result_none_of_its_tries():
+    async with puppeted() as r:
+        result = await r.agent.report("s", "42")
+        for _ in range(5):
+            turn = await r.codex.turn()
+            await r.say("Instead.", mode="interrupt")
+            await r.codex.expect("turn/interrupt")
+            await turn.end("interrupted")
+        await (await r.codex.turn()).answer()
+        assert await r.settled(result) == ["answered"]

@@ -68,6 +68,7 @@ async def test_every_way_of_stopping_ends_the_command(how):
             await command.ended()
     await command.ended()
     assert first.state == "interrupted"
+    assert len(r.all("reply")) == (how == "interrupt mode")
 
 
 async def test_stop_spares_other_sessions_and_what_earlier_runs_left_running():

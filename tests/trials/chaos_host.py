@@ -2,14 +2,16 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import anyio
 
-from harness import CodexRuntime, Harness, QueueSettings, Route
+from harness import Harness, QueueSettings, Route
+from tests.rig import codex_on
 
 
 async def main(home, cwd, state_dir):
-    runtime = CodexRuntime(home=home, cwd=cwd, sandbox="workspace-write", approval_policy="never")
+    runtime = codex_on(SimpleNamespace(home=home, cwd=cwd))
     queue = QueueSettings(debounce_ms=30, cap=8)
     async with Harness(runtime, queue=queue, state_dir=state_dir, drain_s=120) as agent:
         async for line in anyio.wrap_file(sys.stdin):

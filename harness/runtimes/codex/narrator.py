@@ -53,7 +53,7 @@ class Narrator:
             return
         if is_tool(item):
             self.calling_tool()
-        elif item.type == "agentMessage":
+        elif item.type == "agentMessage" and self._run.kind is not RunKind.REVIEW:
             self._close_message()
         # A stopped review ends with a message of Codex's own, which is no output of the model.
         if not (self._run.kind is RunKind.REVIEW and self._run.stopping):
