@@ -116,6 +116,7 @@ async def test_a_steer_in_flight_reaches_the_model_once(lost):
         assert await r.settled(a, b) == ["answered", "answered"]
     assert r.model.prompts[-1].user_texts == ["A", "B"]
     assert (b.reply, b.via) == ("OK", "followup" if lost == "requests" else "steer")
+    assert b'"result":{"data":[{"id"' not in r.network.answers, "the older turns were searched"
 
 
 @pytest.mark.parametrize("lost", ["requests", "answers"])

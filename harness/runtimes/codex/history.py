@@ -33,6 +33,10 @@ class Resumed(msgspec.Struct, rename="camel"):
         return self.thread.status.type == "active"
 
     @property
+    def newest(self) -> Turn | None:
+        return next(iter(self.initial_turns_page.data), None) if self.initial_turns_page else None
+
+    @property
     def running(self) -> Turn | None:
         """Only here does Codex list the tools that have started and not ended."""
         turns = self.initial_turns_page.data if self.busy and self.initial_turns_page else []
@@ -58,9 +62,16 @@ async def resume(
 
 
 async def read_back(
-    client: CodexClient, thread: str, wanted: Collection[str], running: Turn | None = None
+    client: CodexClient,
+    thread: str,
+    wanted: Collection[str],
+    running: Turn | None = None,
+    steers: Collection[str] = (),
 ) -> list[Stored]:
-    """The items from the oldest of the wanted deliveries on, oldest first."""
+    """The items from the oldest of the wanted deliveries on, oldest first.
+
+    `steers` are newer than the others, so the whole thread need not be searched for a lost one.
+    """
     items: list[Stored] = []
     sought, oldest = set(wanted), 0
 
@@ -72,10 +83,10 @@ async def read_back(
                 sought.remove(item.client_id)
                 oldest = len(items)
 
+    others, cursor = sought.difference(steers) or set(sought), None
     if running:
         take(running)
-    cursor = None
-    while sought:
+    while sought & others:
         turns, cursor = await _page(client, thread, cursor)
         for turn in turns:
             if not (running and turn.id == running.id):

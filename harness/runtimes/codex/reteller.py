@@ -45,7 +45,9 @@ class Reteller(Narrator):
         unclosed = self._take_unclosed(items)
         pending = run.pending()
         entered: list[str] = []
-        answer = ""
+        steered: dict[str, str] = {}
+        answer, closing = "", False
+        last_words = {turn.id: item for turn, item in items if item.type == "agentMessage"}
 
         def unanswered() -> bool:
             return bool(answer) and not run.answered(entered[-1])
@@ -58,17 +60,22 @@ class Reteller(Narrator):
                 if item.client_id in pending:
                     entered.append(item.client_id)
                     run.entered(item.client_id)
+                    if not (run.input and run.input.id == item.client_id):
+                        steered[item.client_id] = turn.id
             elif entered and is_output(item):
-                run.seen(entered)
+                # A command is stored where it ended. It may have begun before a steer or an answer.
+                late = item.type == "commandExecution" and item.status != "inProgress"
+                run.seen([id for id in entered if not (late and steered.get(id) == turn.id)])
                 if is_tool(item) or item.phase == "commentary":
                     if unclosed and unclosed in (answer, item.text):
                         run.emit(Commentary(text=unclosed))
                         unclosed = None
                     if is_tool(item):
                         self._retell_tool(item, ours=turn.id == turn_id)
-                    answer = ""
+                    answer = answer if late and closing else ""
                 elif item.type == "agentMessage":
                     answer = item.text
+                    closing = turn.status == "completed" and item is last_words[turn.id]
                     if item.phase and unanswered():
                         run.reply(answer)
         if unanswered() and not failed:

@@ -52,6 +52,7 @@ class Turn:
         self._moved = anyio.Event()
         self._last_id: str | None = None
         self._unsent: str | None = None
+        self._steers: set[str] = set()
         tasks.start_soon(self._drop_answers_on_stop)
 
     def attach(self, link: Link, thread: str) -> None:
@@ -113,7 +114,7 @@ class Turn:
         """Tell what happened while we were away, and follow the turn if it is still running."""
         assert self.link
         client, run, running = self.link.client, self.run, resumed.running
-        items = await history.read_back(client, self.thread, run.pending(), running)
+        items = await history.read_back(client, self.thread, run.pending(), running, self._steers)
         if running:
             # The id that a review's events carry is not the one that Codex lists as running.
             turn_id = (run.kind is RunKind.REVIEW and self._last_id) or running.id
@@ -122,10 +123,11 @@ class Turn:
             return await self._follow()
         if run.kind in _OWN_RUNS and self._last_id:
             items = await history.recent_turn(client, self.thread, self._last_id)
-        ending = _stored_ending(run, resumed.thread, items) or Ending(End.LOST, reason)
+        # The newest of `items` may belong to the turn before this one, whose ending is not ours.
+        ours = self._last_id or _own_turn(run, resumed.newest, items)
+        own_items = [stored for stored in items if stored.turn.id == ours]
+        ending = _stored_ending(run, resumed.thread, own_items) or Ending(End.LOST, reason)
         completed = ending.status is End.COMPLETED
-        # Without an input, the newest of `items` may belong to the turn before this one.
-        ours = self._last_id or (items[-1].turn.id if items and run.input else None)
         self.narrator.retell(items, ours, failed=not completed)
         if not (completed and run.kind in _OWN_RUNS):
             history.report_missing(run, items, self._unsent)
@@ -202,6 +204,7 @@ class Turn:
 
     async def _steer(self, delivery: Delivery) -> None:
         self._unsent = delivery.id
+        self._steers.add(delivery.id)
         while not (self.link and self.id) or self.link.client.connection.failure:
             await self._moved.wait()
         link, self._unsent = self.link, None
@@ -324,6 +327,17 @@ def _ending(turn: messages.Turn) -> Ending:
     # Codex 0.154 and older give a failed login no code of its own.
     blocked = _blocks(error.codex_error_info) or error.message.startswith("unexpected status 401 ")
     return Ending(End.BLOCKED if blocked else End.FAILED, error.message)
+
+
+def _own_turn(
+    run: Run, newest: messages.Turn | None, items: Sequence[history.Stored]
+) -> str | None:
+    """For a run that never learnt its turn's id."""
+    if run.input:
+        return next((turn.id for turn, item in items if item.client_id == run.input.id), None)
+    if newest and run.kind is RunKind.TURN and any(raw.get("clientId") for raw in newest.items):
+        return None  # A continuation has no opening message, and could not be steered yet.
+    return newest.id if newest else None
 
 
 def _stored_ending(
