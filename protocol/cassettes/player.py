@@ -68,6 +68,8 @@ class Player:
         self._failure: ReplayMismatch | None = None
         self._blocks: list[anyio.CancelScope] = []
         self._busy_until_s = -math.inf
+        self._out_of_order = False
+        """Loosening has freed frames. A silence that frees none says nothing about the client."""
 
     @asynccontextmanager
     async def playing(self) -> AsyncIterator[None]:
@@ -144,6 +146,7 @@ class Player:
                 line.changed.set()
 
     def _accept(self, connection: int, frame: Frame, method: str) -> None:
+        self._playback.loose = self._out_of_order
         try:
             self._playback.accept(Sent(connection, frame, self._scrubber.frame(frame, method)))
         except ReplayMismatch as mismatch:
@@ -182,6 +185,8 @@ class Player:
             self._advance()
             if not any(line.inbox for line in self._lines.values()):
                 self._busy_until_s = silent_since_s
+            else:
+                self._out_of_order = True
         return -math.inf
 
 

@@ -121,6 +121,13 @@ def test_a_replay_that_is_terminated_still_minds_unplayed_frames():
         assert "left unplayed" in process.stderr.read()
 
 
+def test_the_stand_in_takes_a_speed(tmp_path):
+    """The reply is due a day later, so a client that leaves at once never gets it."""
+    path = write(tmp_path / "c", (0, "client", ask(1, "x")), (86_400_000, "server", ok(1)))
+    for options, heard in ((), '{"id":1,"result":{}}\n'), (("--speed", 1), ""):
+        assert midturn("replay", path, "--stdio", *options, frames=[ask(1, "x")]).stdout == heard
+
+
 def test_a_recorded_crash_ends_the_stand_in(tmp_path):
     entries = (0, "client", ask(1, "x")), (0, "server", ok(1)), (0, "closed", "Codex died")
     with start("replay", write(tmp_path / "c", *entries), "--stdio") as process:

@@ -177,6 +177,7 @@ def two_threads(tmp_path):
 @virtual_time
 async def test_the_order_between_threads_is_kept(two_threads):
     async with wire(Player(two_threads)) as codex:
+        assert await codex.hear(60) == []
         await codex.send(ask(1, "thread/compact/start", "a"))
         assert await codex.hear() == [ok(1)]
         await codex.send(ask(2, "thread/read", "b"))
