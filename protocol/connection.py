@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 from protocol import errors
 from protocol.messages import UNDECODABLE, Notification, ServerRequest
 from protocol.refusals import refuse
-from protocol.tasks import background
+from protocol.tasks import background, foreign_code
 from protocol.transports.base import MAX_FRAME_BYTES, Transport
 
 NotificationHandler: TypeAlias = Callable[[Notification], object]
@@ -205,7 +205,8 @@ class Connection:
         with scope, suppress(errors.CodexError):
             try:
                 params = msgspec.json.decode(raw, type=dict[str, Any] | None) or {}
-                result = await self._on_request(ServerRequest(request_id, method, params))
+                with foreign_code():
+                    result = await self._on_request(ServerRequest(request_id, method, params))
                 frame = _encode({"id": request_id, "result": result})
             except Exception as error:
                 if not isinstance(error, errors.RpcError):

@@ -1,7 +1,8 @@
-"""A task group for use inside context managers."""
+"""Keeps tasks, and their cancellation, with their owners."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 from anyio.abc import TaskGroup
@@ -21,3 +22,18 @@ async def background() -> AsyncIterator[TaskGroup]:
     else:
         return
     raise error
+
+
+@contextmanager
+def foreign_code() -> Iterator[None]:
+    """For a task of ours that calls a user's code.
+
+    On asyncio, awaiting a task that someone else cancelled raises a cancellation. It would pass
+    every `except Exception` and take our whole task group down, so it becomes an ordinary error.
+    """
+    try:
+        yield
+    except anyio.get_cancelled_exc_class() as error:
+        if anyio.current_effective_deadline() == -math.inf:
+            raise
+        raise RuntimeError("it awaited something that was cancelled") from error

@@ -80,11 +80,11 @@ class Watch:
 @asynccontextmanager
 async def watching(runtime, **options):
     options = {"queue": QueueSettings(debounce_ms=0), "drain_s": 0} | options
-    async with Harness(runtime, **options) as agent, agent.events(after=0) as events:
-        async with background() as tasks:
-            watch = Watch(agent)
-            tasks.start_soon(watch.collect, events)
-            yield watch
+    agent = Harness(runtime, **options)
+    async with agent, agent.events(after=0) as events, background() as tasks:
+        watch = Watch(agent)
+        tasks.start_soon(watch.collect, events)
+        yield watch
 
 
 def texts(prompt):

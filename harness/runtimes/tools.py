@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from harness.errors import ConfigError
+from protocol.tasks import foreign_code
 
 
 class ToolResult(NamedTuple):
@@ -63,7 +64,8 @@ async def execute(tool: Tool, arguments: dict[str, Any]) -> ToolResult:
     """Run a tool. Its exceptions and its time limit become error results."""
     with anyio.move_on_after(tool.timeout_s):
         try:
-            result = ToolResult(str(await tool.run(arguments)))
+            with foreign_code():
+                result = ToolResult(str(await tool.run(arguments)))
         except Exception as error:
             result = ToolResult(f"{type(error).__name__}: {error}", failed=True)
         return result._replace(text=result.text.encode(errors="replace").decode())

@@ -13,6 +13,7 @@ from harness.runtimes.contract import SKIPPED, Run
 from harness.runtimes.loop.history import History, storable
 from harness.runtimes.loop.model import ToolCall, ToolMessage
 from harness.runtimes.tools import Tool, ToolResult, check_arguments
+from protocol.tasks import foreign_code
 
 NOT_STARTED = "Cancelled: the run was stopped before this call started."
 CANCELLED = "Cancelled: the run was stopped while this call ran. It may have had some effect."
@@ -118,7 +119,8 @@ class Batch:
                 session=self._run.session, call=call.id, name=call.name, arguments=arguments
             )
             try:
-                reason = await self._policy.before(use) if self._policy.before else None
+                with foreign_code():
+                    reason = await self._policy.before(use) if self._policy.before else None
             except Exception as error:
                 reason = f"the before_tool hook raised {type(error).__name__}: {error}"
             if reason is None:
@@ -136,7 +138,8 @@ class Batch:
             status = _status(result)
             slot.if_stopped = (status, f"{WITHHELD}: the run was stopped.")
             try:
-                text, failed = await self._policy.after(use, result) or result
+                with foreign_code():
+                    text, failed = await self._policy.after(use, result) or result
                 result = ToolResult(str(text), bool(failed))
             except Exception as error:
                 cause = f"the after_tool hook raised {type(error).__name__}"

@@ -17,7 +17,7 @@ from harness.runtimes.loop.history import History, Stopped, storable
 from harness.runtimes.loop.model import Model, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.tools import Tool
-from protocol.tasks import background
+from protocol.tasks import background, foreign_code
 
 log = logging.getLogger("midturn")
 
@@ -98,10 +98,11 @@ class LoopRuntime:
             conversation=conversation,
         )
         try:
-            if run.kind is RunKind.COMPACT:
-                await compact(self._agent.model, run, history, conversation)
-                return Ending(End.COMPLETED)
-            return await Turn(self._agent, run, history, request).play()
+            with foreign_code():
+                if run.kind is RunKind.COMPACT:
+                    await compact(self._agent.model, run, history, conversation)
+                    return Ending(End.COMPLETED)
+                return await Turn(self._agent, run, history, request).play()
         except ModelError as error:
             status = End.BLOCKED if error.kind == "blocked" else End.FAILED
             return Ending(status, storable(explain(error)))
