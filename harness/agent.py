@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from harness.admission import Image, check_key, encodable
 from harness.approvals import Approvals, unknown_request
 from harness.commands import CANCELLED
-from harness.errors import ConfigError, HarnessClosed
+from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event
 from harness.intake import Authorize, Intake
 from harness.journal import Journal
@@ -66,8 +66,19 @@ class Harness(anyio.AsyncContextManagerMixin):
             ("ageing_s", ageing_s),
             ("keep_events", keep_events),
         ):
-            if not value > 0:
-                raise ConfigError(f"{name} must be above 0, not {value}")
+            if not (isinstance(value, int | float) and value > 0):
+                raise ConfigError(f"{name} must be a number above 0, not {value!r}")
+        check_type("runtime", runtime, Runtime, "a runtime, such as CodexRuntime()")
+        check_type("queue", queue, QueueSettings, "a QueueSettings")
+        check_type("drain_s", drain_s, int | float, "a number")
+        for tool in tools:
+            check_type("each of tools", tool, Tool, "a Tool")
+        for name, values in (channels or {}).items():
+            check_type(f"channel {name}", values, Mapping, 'a mapping, such as {"mode": "queue"}')
+        for name, lane in (lanes or {}).items():
+            check_type(f"lane {name}", lane, Lane | int, "a Lane or a number of slots")
+        if state_dir == "":
+            raise ConfigError("state_dir is empty: give a path, or None to keep nothing")
         names = [tool.name for tool in tools]
         if doubled := {name for name in names if names.count(name) > 1}:
             raise ConfigError(f"two tools have the name {doubled.pop()}")
@@ -125,8 +136,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         Content that cannot be used gives a `rejected` receipt. A repeated `message_id` gives the
         first receipt. Raises `ConfigError` for a wrong argument, and `StoreError`.
         """
-        if isinstance(images, str | bytes | os.PathLike):
-            raise ConfigError("images must be a list of images, not one image")
+        check_type("images", images, list | tuple, "a list of images")
         message = self._message(Kind.CHAT, session, text, sender, route, message_id, lane, priority)
         chosen = None if mode is None else choose(Mode, mode)
         return await self._intake.accept(message, tuple(images), chosen, commands)
@@ -163,12 +173,17 @@ class Harness(anyio.AsyncContextManagerMixin):
 
         The times are Unix times, and order the results. A repeated `run_id` is a duplicate.
         """
+        check_type("text", text, str, "a str")
+        check_type("metadata", metadata, Mapping | None, "a mapping")
+        for name, value in (("ended_at", ended_at), ("created_at", created_at)):
+            check_type(name, value, int | float | None, "a Unix time")
         run_id = run_id or self._intake.hub.new_id()
+        check_key("run_id", run_id)
         ended_at = time.time() if ended_at is None else ended_at
         created_at = ended_at if created_at is None else created_at
         if not abs(ended_at) + abs(created_at) < float("inf"):
             raise ConfigError("ended_at and created_at must be finite numbers")
-        fields = {encodable(k): encodable(str(v)) for k, v in (metadata or {}).items()}
+        fields = {encodable(str(k)): encodable(str(v)) for k, v in (metadata or {}).items()}
         result = Result(ended_at, created_at, run_id, prompt.metadata_line(fields))
         text = encodable(prompt.clip_result(text))
         message = self._message(
@@ -188,6 +203,7 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     async def cancel(self, session: str, message_id: str) -> bool:
         """Withdraw one message. False if it no longer waits."""
+        check_key("message_id", message_id)
         found = self._session(session)
         if not found.machine.cancel(message_id, CANCELLED):
             return False
@@ -234,6 +250,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         """
         if session is not None:
             check_key("session", session)
+        check_type("after", after, int | None, "an event's seq")
         with self._hub.journal.bus.subscribe(session, after) as subscription:
             yield subscription
 
@@ -301,10 +318,8 @@ class Harness(anyio.AsyncContextManagerMixin):
         id = self._intake.hub.new_id() if id is None else id
         check_key("session", session)
         check_key("message_id", id)
-        if not isinstance(text, str):
-            raise ConfigError(f"text must be a str, not {type(text).__name__}")
-        if not isinstance(route, Route | None):
-            raise ConfigError(f"route must be a Route, not {type(route).__name__}")
+        check_type("text", text, str, "a str")
+        check_type("route", route, Route | None, "a Route")
         if lane is not None:
             check_key("lane", lane)
         parent = current_run.get()

@@ -23,7 +23,7 @@ _LISTED = 20
 
 def allowed_by_default(session: Session, message: Message, command: Command) -> bool:
     run = session.run
-    return command is not Command.APPROVE or run is None or run.starter.sender == message.sender
+    return command is not Command.APPROVE or run is None or run.sender == message.sender
 
 
 async def carry_out(

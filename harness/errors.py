@@ -1,5 +1,7 @@
 """What the harness raises. A message that cannot be taken raises nothing: its receipt says why."""
 
+from types import UnionType
+
 
 class MidturnError(Exception):
     """The root of the tree. Errors from Codex have a tree of their own, in `protocol`."""
@@ -7,6 +9,11 @@ class MidturnError(Exception):
 
 class ConfigError(MidturnError, ValueError):
     """A setting or an argument is wrong. The message names it, and the choices."""
+
+
+def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 class StartupError(MidturnError):

@@ -1,6 +1,7 @@
 """The way in: every message is found to be a duplicate, rejected, handled or queued here."""
 
 import inspect
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -19,7 +20,9 @@ from harness.receipts import Receipt, describe
 from harness.session import Hub
 
 MAX_ACTIVE_SESSIONS = 10_000
-_AUTHORIZE_TIMEOUT_S = 30
+_AUTHORIZE_TIMEOUT_S = 10
+
+log = logging.getLogger("midturn")
 
 Authorize: TypeAlias = Callable[[Message, Command], bool | Awaitable[bool]]
 
@@ -137,9 +140,10 @@ class Intake:
     async def _allowed(self, message: Message, command: Command) -> bool:
         if self._authorize is None:
             return allowed_by_default(self.hub.session(message.session), message, command)
-        verdict = self._authorize(message, command)
-        if not inspect.isawaitable(verdict):
-            return bool(verdict)
-        with anyio.move_on_after(_AUTHORIZE_TIMEOUT_S):
-            return bool(await verdict)
-        return False
+        try:
+            with anyio.fail_after(_AUTHORIZE_TIMEOUT_S):
+                verdict = self._authorize(message, command)
+                return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+        except Exception:
+            log.exception("authorize gave no verdict on /%s, so it is refused", command)
+            return False

@@ -21,7 +21,7 @@ from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.queue.prompt import clip
 from harness.runtimes import Decision, InvalidDelivery, SteerRefused
 from harness.runtimes.tools import Tool, ToolResult, execute
-from protocol.tasks import background
+from protocol.tasks import background, foreign_code
 
 if TYPE_CHECKING:
     from harness.session import Session
@@ -70,7 +70,7 @@ class LiveRun:
         self.transcript = _Transcript(owner.hub.journal, owner.key)
         self.stopping = False
         self.lane = lane
-        self.starter = order.starter
+        self.sender, self.route = owner.record.starter, order.starter.route
         self.approvals = Approvals(self._announce_approval)
         self.open_tools: dict[str, events.ToolStarted] = {}
         self.finished_tools: list[str] = []
@@ -96,7 +96,8 @@ class LiveRun:
                 if self.stopping and self.kind is not RunKind.RECOVER:
                     ending = Ending(End.INTERRUPTED)
                 else:
-                    ending = await self._owner.hub.runtime.run(self)
+                    with foreign_code():
+                        ending = await self._owner.hub.runtime.run(self)
         except Exception as error:
             if not isinstance(error, StoreError):
                 log.exception("the runtime raised during a run in session %r", self.session)
@@ -259,7 +260,7 @@ class LiveRun:
             return Decision("withdrawn")
         if yield_to_steer and await self.checkpoint():
             return Decision("skipped")
-        request.sender, request.route = self.starter.sender, self.starter.route
+        request.sender, request.route = self.sender, self.route
         request.timeout_s = self._owner.hub.approval_timeout_s
         decision = await self.approvals.ask(request, yields=yield_to_steer)
         if decision.outcome == "skipped":

@@ -15,7 +15,7 @@ from harness import events
 from harness.journal import Journal
 from harness.lanes import Lanes, Ticket
 from harness.queue.effects import Effect, Handover, Interrupt, Paused, Record, StartRun, Steer
-from harness.queue.entry import Entry, Reason
+from harness.queue.entry import Entry, Kind, Reason
 from harness.queue.machine import Machine
 from harness.queue.model import End, Ending, Route, RunKind
 from harness.queue.settings import Override, QueueSettings, resolve
@@ -160,6 +160,8 @@ class Session:
 
     def _start(self, order: StartRun) -> None:
         assert self.ticket
+        if order.starter.kind not in (Kind.RESULT, Kind.SUMMARY):
+            self.record.starter = order.starter.sender
         run = self.run = LiveRun(self, order, self.ticket.slot.lane)
         if self.record.fresh and order.kind is not RunKind.RECOVER:
             self.record.thread, self.record.fresh = None, False

@@ -16,7 +16,7 @@ continuation, which is a turn whose `input` is `None`.
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -161,6 +161,7 @@ class Run(Protocol):
         """Run a host tool whose arguments have been checked, as work nested in this run."""
 
 
+@runtime_checkable
 class Runtime(Protocol):
     """Carries out the runs of many sessions at once, one at a time for each."""
 

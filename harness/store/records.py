@@ -10,6 +10,8 @@ class SessionRecord(Struct, omit_defaults=True):
     fresh: bool = False
     """`/new` was sent: the next run starts a new conversation."""
     override: dict[str, Any] = {}
+    starter: str | None = None
+    """Who started the last run. One that a subagent's result starts is theirs too."""
     run: str | None = None
     approvals: tuple[str, ...] = ()
     """With `run`: what is open, so that the next process can announce its end."""

@@ -74,6 +74,20 @@ async def test_approving_is_for_the_starter_in_that_session_and_needs_an_id_amon
 
 
 @virtual_time
+async def test_a_run_that_a_result_starts_belongs_to_whoever_started_the_one_before():
+    async with puppeted() as r:
+        await r.say("Delegate.", sender="ana")
+        await (await r.codex.turn()).answer()
+        await r.event("run.ended")
+        await r.agent.report("s", "42")
+        r.turn = await r.codex.turn()
+        request, _ = await asked(r)
+        assert "not allowed" in (await r.say("/approve")).reply
+        assert "Approved" in (await r.say("/approve", sender=request.sender)).reply
+    assert request.sender == "ana"
+
+
+@virtual_time
 async def test_an_unanswered_request_is_denied_after_its_time_limit():
     async with puppeted(approval_timeout_s=90) as r:
         _, answer = await asked(r)

@@ -53,6 +53,7 @@ async def test_bad_content_is_rejected_with_its_cause(text, options, code, cause
         {"priority": "urgent"},
         {"route": {"channel": "slack"}},
         {"images": picture()},
+        {"images": None},
     ],
     ids=lambda arguments: next(iter(arguments)),
 )
@@ -155,15 +156,15 @@ async def test_only_a_waiting_message_can_be_cancelled():
 
 
 @virtual_time
-async def test_authorize_decides_on_commands_and_one_that_hangs_refuses():
+async def test_authorize_decides_on_commands_and_one_that_hangs_or_raises_refuses():
     async def authorize(message, command):
         if message.sender == "slow":
             await anyio.sleep_forever()
-        return message.sender == "admin" or command == "status"
+        return {"admin": True, "guest": command == "status"}[message.sender]
 
     async with puppeted(authorize=authorize) as r:
         await r.say("start")
-        for sender in ("guest", "slow"):
+        for sender in ("guest", "slow", "unknown"):
             assert "not allowed" in (await r.say("/stop", sender=sender)).reply
         assert "Running" in (await r.say("/status", sender="guest")).reply
         assert "Stopped" in (await r.say("/stop", sender="admin")).reply
@@ -188,10 +189,48 @@ async def test_a_harness_that_is_not_open_says_so():
         await Harness(CodexRuntime()).submit("s", "A")
 
 
-def test_wrong_settings_are_refused_at_once():
-    tool = Tool("twin", "", {}, None)
-    for options, named in (({"tools": [tool, tool]}, "twin"), ({"max_concurrent": 0}, "above 0")):
-        with pytest.raises(ConfigError, match=named):
-            Harness(CodexRuntime(), **options)
-    with pytest.raises(ConfigError, match="workspace-write"):
-        CodexRuntime(sandbox="workspaceWrite")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"runtime": "codex"},
+        {"tools": [Tool("twin", "", {}, None)] * 2},
+        {"tools": [print]},
+        {"max_concurrent": 0},
+        {"max_concurrent": "8"},
+        {"run_timeout_s": None},
+        {"queue": {"mode": "collect"}},
+        {"channels": {"slack": "collect"}},
+        {"lanes": {"cron": "2"}},
+        {"state_dir": ""},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_wrong_setting_is_refused_at_once_and_named(options):
+    with pytest.raises(ConfigError, match=next(iter(options)).removesuffix("s")):
+        Harness(**{"runtime": CodexRuntime()} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sandbox": "workspaceWrite"},
+        {"approval_policy": "always"},
+        {"on_notification": anyio.sleep},
+    ],
+)
+def test_a_wrong_setting_of_codex_is_refused_at_once_and_named(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        CodexRuntime(**options)
+
+
+@virtual_time
+async def test_the_other_methods_name_a_wrong_argument_too():
+    async with puppeted() as r:
+        for named, call in {
+            "message_id": lambda: r.agent.cancel("s", 5),
+            "ended_at": lambda: r.agent.report("s", "x", ended_at="noon"),
+            "run_id": lambda: r.agent.report("s", "x", run_id=5),
+            "after": lambda: r.agent.events(after="3").__aenter__(),
+        }.items():
+            with pytest.raises(ConfigError, match=named):
+                await call()

@@ -1,5 +1,6 @@
 """`CodexRuntime`: many sessions' runs on one supervised app-server."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from protocol.cassettes import Player, Recorder
 
 _SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
+_POLICIES = ("untrusted", "on-request", "never")
 
 
 class CodexRuntime:
@@ -62,6 +64,11 @@ class CodexRuntime:
     ) -> None:
         if sandbox not in (None, *_SANDBOXES):
             raise ConfigError(f"unknown sandbox {sandbox!r}; choose {', '.join(_SANDBOXES)}")
+        if not isinstance(approval_policy, Mapping) and approval_policy not in (None, *_POLICIES):
+            choices = ", ".join(_POLICIES)
+            raise ConfigError(f"unknown approval_policy {approval_policy!r}; choose {choices}")
+        if inspect.iscoroutinefunction(on_notification):
+            raise ConfigError("on_notification must be a plain function: it is never awaited")
         if guard and any("hooks" in key.split(".")[:2] for key in config or ()):
             raise ConfigError(
                 "with guard, set hooks in Codex's own files: config would replace ours"
