@@ -156,6 +156,22 @@ async def test_an_open_approval_is_asked_once(approved):
     assert (len(r.all("approval.requested")), tools(r)) == (1, [("shell", "completed")])
 
 
+async def test_a_stop_takes_back_an_approval_that_had_not_reached_codex(tmp_path):
+    wire = tmp_path / "wire.jsonl"
+    async with remote(shell("touch ran"), approval_policy="untrusted", record=wire) as r:
+        a = await r.say("A")
+        request = await r.event("approval.requested")
+        await r.drop()
+        await r.agent.approve("s", request.request_id)
+        await r.event("approval.resolved")
+        await r.say("/stop")
+        r.network.mend()
+        assert await r.settled(a) == ["interrupted"]
+        assert not (r.model.cwd / "ran").exists()
+    assert wire.read_text().count("commandExecution/requestApproval") == 2
+    assert '"decision"' not in wire.read_text()
+
+
 async def test_an_edit_that_was_proposed_meanwhile_is_shown_with_its_diff():
     script = [gate := Gate(), shell(patch("a", "new line"))]
     async with remote(script, approval_policy="untrusted") as r:

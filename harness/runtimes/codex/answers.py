@@ -63,5 +63,7 @@ class Answers:
         return answer.value
 
     def cancel(self) -> None:
+        """An approval that has not reached the server yet is taken back, too."""
         for answer in self._answers.values():
             answer.scope.cancel()
+        self._answers.clear()
