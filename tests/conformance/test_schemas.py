@@ -87,7 +87,9 @@ def test_schemas_load_from_where_the_wheel_puts_them(tmp_path):
     for source, place in (
         {name: name for name in wheel["packages"]} | wheel["force-include"]
     ).items():
-        shutil.copytree(ROOT / source, tmp_path / place)
+        (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(
+            ROOT / source, tmp_path / place
+        )
     code = "import harness.conformance as c; print(c.__file__, c.load_schema('events')['title'])"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed == f"{tmp_path}/harness/conformance/__init__.py A Midturn event\n"
