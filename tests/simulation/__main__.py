@@ -1,0 +1,93 @@
+"""`python -m tests.simulation`: run many seeds, or one again with its trace."""
+
+import argparse
+import functools
+import gc
+import itertools
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+import msgspec
+
+from tests.simulation.safeguards import SAFEGUARDS, removed
+from tests.simulation.weather import HAZARDS, TRAITS
+from tests.simulation.world import simulate
+
+_SEEDS_A_ROUND = 200
+
+
+def _names(text):
+    names = [name for name in text.split(",") if name]
+    if unknown := set(names) - {*HAZARDS, *TRAITS}:
+        choices = ", ".join((*HAZARDS, *TRAITS))
+        raise argparse.ArgumentTypeError(f"unknown {unknown.pop()!r}; choose from {choices}")
+    return names
+
+
+def _parse():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    add = parser.add_argument
+    add("--messages", type=int, default=10_000, help="go on until this many have been sent")
+    add("--first-seed", type=int, default=0)
+    add("--workers", type=int, default=os.cpu_count())
+    add("--seed", type=int, help="run this seed alone, and print its trace")
+    add("--only", type=_names, help="these hazards and traits, in place of each seed's own")
+    add("--without", choices=SAFEGUARDS, metavar="SAFEGUARD", help="remove a safeguard")
+    return parser.parse_args()
+
+
+def _run(options, seed):
+    began = time.process_time()
+    with removed(options.without):
+        result = simulate(seed, options.only)
+    result.counts["cpu_ms"] = round(1000 * (time.process_time() - began))
+    if options.seed is None:
+        result.trace = []
+    return result
+
+
+def _report(options, result):
+    without = f" --without {options.without}" if options.without else ""
+    print(f"{result.describe()}{without}", flush=True)
+
+
+def _replay(options):
+    result = _run(options, options.seed)
+    for now, source, what in result.trace:
+        if source == "event":
+            what = msgspec.json.encode(msgspec.structs.replace(what, at=None))
+        print(f"{now:9.3f} {source:5} {what.decode() if isinstance(what, bytes) else what}"[:400])
+    if result.check:
+        _report(options, result)
+    return bool(result.check)
+
+
+def _sweep(options):
+    totals, seeds = Counter(), itertools.count(options.first_seed)
+    gc.freeze()
+    with ExitStack() as stack:
+        each = map
+        if options.workers > 1:
+            each = stack.enter_context(multiprocessing.Pool(options.workers)).imap
+        while totals["messages"] < options.messages:
+            for result in each(
+                functools.partial(_run, options), list(itertools.islice(seeds, _SEEDS_A_ROUND))
+            ):
+                totals.update(result.counts, failures=bool(result.check))
+                if result.check:
+                    _report(options, result)
+                if totals["messages"] >= options.messages:
+                    break
+            print(f"{totals['messages']:,} messages, to seed {result.seed}", file=sys.stderr)
+    for name, count in sorted(totals.items()):
+        print(f"{name:24}{count:12,}")
+    return bool(totals["failures"])
+
+
+if __name__ == "__main__":
+    options = _parse()
+    sys.exit(_sweep(options) if options.seed is None else _replay(options))

@@ -1,0 +1,75 @@
+"""A quick slice of the simulation, and the proof that its checks can fail."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from harness import State
+from tests.simulation.mutation import StaleMutation, mutated
+from tests.simulation.safeguards import SAFEGUARDS, removed
+from tests.simulation.weather import HAZARDS
+from tests.simulation.world import simulate
+
+SEARCHED_SEEDS = 300
+"""A change to the product shifts every schedule, so a safeguard's first seed is only a hint."""
+
+
+def command(*arguments, hash_seed="0"):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.simulation", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_the_promise_holds_through_every_hazard_and_outcome():
+    wanted = {f"hazard {name}" for name in HAZARDS}
+    wanted |= {f"outcome {state}" for state in State if state.final}
+    counts = Counter()
+    for seed in range(SEARCHED_SEEDS):
+        result = simulate(seed)
+        assert not result.check, result.describe()
+        counts += result.counts
+        if seed >= 20 and wanted <= set(counts):
+            break
+    assert wanted <= set(counts)
+
+
+@pytest.mark.parametrize("name", SAFEGUARDS)
+def test_the_promise_breaks_without(name):
+    safeguard = SAFEGUARDS[name]
+    only = [hazard for hazard in safeguard.only.split(",") if hazard]
+    seeds = range(safeguard.first_seed, safeguard.first_seed + SEARCHED_SEEDS)
+    with removed(name):
+        assert any(simulate(seed, only).check == safeguard.check for seed in seeds)
+
+
+def test_a_failure_prints_a_command_that_gives_the_same_trace_in_any_process():
+    arguments = ("--without", "lane-limit", "--only=host_crash,stall")
+    sweep = command("--messages", "1", "--workers", "2", *arguments)
+    assert sweep.returncode == 1, sweep.stderr
+    failure, advice = sweep.stdout.splitlines()[:2]
+    again = advice.partition("python -m tests.simulation")[2].split()
+    first, second = (command(*again, hash_seed=seed) for seed in "12")
+    assert (first.returncode, first.stdout.splitlines()[-2]) == (1, failure)
+    assert first.stdout == second.stdout
+
+
+def test_a_mutation_that_no_longer_applies_says_so():
+    with (
+        pytest.raises(StaleMutation, match="0 times"),
+        mutated("harness.lanes", "no such text", "pass"),
+    ):
+        pass
+
+
+def test_the_manual_lists_every_safeguard_with_its_check():
+    rows = (Path(__file__).parents[2] / "docs/simulation.md").read_text().splitlines()
+    for name, safeguard in SAFEGUARDS.items():
+        assert any(f"| `{name}` |" in row and f"| {safeguard.check} |" in row for row in rows), name

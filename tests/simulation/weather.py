@@ -1,0 +1,62 @@
+"""What can go wrong in one seed, and how often. Each seed gets only some of the hazards, since
+one that is always on hides the faults that need a quiet stretch."""
+
+HAZARDS = {
+    # The chance at each opportunity, before the seed scales it.
+    "stall": 0.01,
+    "overload": 0.04,
+    "lost_request": 0.01,
+    "lost_reply": 0.015,
+    "model_error": 0.08,
+    "usage_limit": 0.04,
+    "model_hangs": 0.03,
+    "codex_crash": 0.004,
+    "crash_in_echo": 0.02,
+    "failed_launch": 0.3,
+    "silence": 0.002,
+    "outsider": 0.004,
+    "disconnect": 0.004,
+    "host_crash": 0.004,
+    "restart": 0.02,
+}
+TRAITS = ("remote", "guard", "crowd")
+HARMLESS = {"stall", "overload", *TRAITS}
+"""Under these alone, no message may fail."""
+
+
+class Weather:
+    def __init__(self, random, only=None):
+        """`only` names the hazards and traits to use, in place of the seed's own choice."""
+        share = random.choice((0, 0.15, 0.15, 0.3, 0.6))
+        chosen = {name for name in HAZARDS if random.random() < share}
+        chosen |= set(random.choices(("", *TRAITS), (55, 25, 19, 1))) - {""}
+        self.names = chosen if only is None else set(only)
+        scales = {name: random.choice((0.3, 1, 2.5)) for name in HAZARDS}
+        self._chances = {n: HAZARDS[n] * scales[n] for n in HAZARDS if n in self.names}
+        self._random = random.random
+        self._lags = random.choice(
+            ((0, 0, 0, 0.001), (0, 0, 0.001, 0.002, 0.01), (0, 0.001, 0.01, 0.05, 0.2))
+        )
+        self.struck = dict.fromkeys(self._chances, 0)
+
+    def __contains__(self, name):
+        return name in self.names
+
+    def strikes(self, name):
+        if name in self._chances and self._random() < self._chances[name]:
+            self.struck[name] += 1
+            return True
+        return False
+
+    def clear(self):
+        self._chances = {}
+
+    def pick(self, *choices):
+        return choices[int(self._random() * len(choices))]
+
+    def chance(self, probability):
+        return self._random() < probability
+
+    def lag(self):
+        """How long a thing takes that takes no time to speak of."""
+        return self._lags[int(self._random() * len(self._lags))]
