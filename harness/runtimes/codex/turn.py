@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import anyio
 from anyio.abc import TaskGroup
@@ -46,7 +46,7 @@ class Turn:
         self._answers = Answers(tasks)
         self._interrupt_timeout_s = interrupt_timeout_s
         self._early: deque[messages.ThreadEvent] = deque(maxlen=_MAX_EARLY_EVENTS)
-        self._adopts_id = self._steerable = self._echoed = False
+        self._beginning = self._adopts_id = self._steerable = self._echoed = False
         self._interrupt_id: str | None = None
         self._result: Ending | Exception | None = None
         self._moved = anyio.Event()
@@ -63,7 +63,7 @@ class Turn:
     def detach(self) -> None:
         self._withdraw_requests()
         self.link = self.id = self._result = None
-        self._adopts_id = False
+        self._beginning = self._adopts_id = False
         self._early.clear()
 
     def hear(self, event: messages.ThreadEvent) -> None:
@@ -75,6 +75,8 @@ class Turn:
             self._offer_steering()
         elif self.id is None:
             self._early.append(event)
+            if self._beginning and self._echoes_opening(event):
+                self._identify(event.turn_id)
         elif isinstance(event, messages.TurnCompleted):
             if event.turn.id == self.id:
                 self._settle(_ending(event.turn))
@@ -105,7 +107,9 @@ class Turn:
 
     async def begin(self) -> Ending:
         """Raises a `CodexError` if the turn's fate is unknown, and `Ignored`."""
-        self._adopts_id = self.run.kind is not RunKind.REVIEW
+        self._beginning = True
+        # Only a compaction has no reply to name its turn. Any other might adopt a stranger's.
+        self._adopts_id = self.run.kind is RunKind.COMPACT
         async with background() as tasks:
             tasks.start_soon(self._start)
             return await self._follow()
@@ -196,6 +200,11 @@ class Turn:
         while self._early:
             self.hear(self._early.popleft())
         self._wake()
+
+    def _echoes_opening(self, event: messages.ThreadEvent) -> TypeGuard[messages.ItemCompleted]:
+        """That names the turn even if the reply to `turn/start` is lost."""
+        opening = self.run.input.id if self.run.input else ""
+        return isinstance(event, messages.ItemCompleted) and event.item.client_id == opening
 
     def _offer_steering(self) -> None:
         if self.id and (self._interrupt_id or self._echoed) and not self._steerable:
