@@ -12,6 +12,7 @@ import protocol
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.codex import history, stopping
 from harness.runtimes.codex.answers import Answers
+from harness.runtimes.codex.items import is_output
 from harness.runtimes.codex.reteller import Reteller
 from harness.runtimes.codex.server import Link
 from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
@@ -52,6 +53,8 @@ class Turn:
         self._moved = anyio.Event()
         self._last_id: str | None = None
         self._unsent: str | None = None
+        self._unproven = False
+        """Picked up without any output of the model, so it may be someone else's compaction."""
         self._steers: set[str] = set()
         tasks.start_soon(self._drop_answers_on_stop)
 
@@ -79,7 +82,9 @@ class Turn:
                 self._identify(event.turn_id)
         elif isinstance(event, messages.TurnCompleted):
             if event.turn.id == self.id:
-                self._settle(_ending(event.turn))
+                ending = _ending(event.turn)
+                unanswered = self._unproven and ending.status is End.COMPLETED
+                self._settle(Ending(End.LOST, "its turn was cut short") if unanswered else ending)
             elif self.survived:
                 self._settle(Ending(End.LOST, "the review could not be followed to its end"))
         elif getattr(event, "turn_id", None) == self.id:
@@ -89,6 +94,7 @@ class Turn:
             self.narrator.tell(event)
             if isinstance(event, messages.ItemCompleted):
                 self._echoed = True
+                self._unproven = self._unproven and not is_output(event.item)
                 self._offer_steering()
         return self._wake()
 
@@ -122,6 +128,8 @@ class Turn:
         if running:
             # The id that a review's events carry is not the one that Codex lists as running.
             turn_id = (run.kind is RunKind.REVIEW and self._last_id) or running.id
+            spoke = any(turn.id == turn_id and is_output(item) for turn, item in items)
+            self._unproven = not spoke and run.kind not in _OWN_RUNS
             self.narrator.retell(items, turn_id, failed=False)
             self._resume_hearing(turn_id, running.id, items)
             return await self._follow()
@@ -360,6 +368,8 @@ def _stored_ending(
     # Codex 0.144 stores a failed turn as completed, and a review too, from its start.
     if thread.status.type == "systemError" and items[-1].item.type != "agentMessage":
         return Ending(End.FAILED, "the turn failed while the connection was down")
+    if run.kind not in _OWN_RUNS and not any(is_output(item) for _, item in items):
+        return None
     reviewed = any(item.type == "exitedReviewMode" for _, item in items)
     return ending if reviewed or run.kind is not RunKind.REVIEW else None
 
