@@ -197,7 +197,9 @@ def _run_ended(run: LiveRun, ending: Ending, cause: Reason | None) -> events.Run
         finished_tools=tuple(run.finished_tools),
         changed_files=tuple(run.edited_files),
     )
-    if ending.status is not End.COMPLETED:
+    # A recovery ends as `LOST` when it has done its work.
+    recovered = run.kind is RunKind.RECOVER and ending.status is End.LOST
+    if not (recovered or ending.status is End.COMPLETED):
         stopped = cause.code != "timeout" if cause else ending.status is End.INTERRUPTED
         event.status = "interrupted" if stopped else "failed"
         event.reason = cause.text if cause else ending.reason

@@ -6,11 +6,11 @@ from typing import Annotated
 import anyio
 import typer
 
+from harness.cli.options import served_state_dir
 from harness.config import load_config
 from harness.conformance.diagnosis import diagnose
 from harness.conformance.report import printable
 from harness.errors import ConfigError
-from harness.store import default_state_dir
 
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
@@ -23,7 +23,7 @@ def command(
         str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
     ] = None,
     home: Annotated[Path | None, typer.Option(help="Its CODEX_HOME. Default: your own.")] = None,
-    state_dir: Annotated[Path | None, typer.Option(help="Default: Midturn's own.")] = None,
+    state_dir: Annotated[Path | None, typer.Option(help="Default: the one serve uses.")] = None,
 ) -> None:
     """Check the binary, version, login, sandbox, drift and state directory.
 
@@ -36,7 +36,7 @@ def command(
         raise typer.Exit(2) from None
     if settings.codex.url:
         typer.echo("Checking the Codex on this machine, not the server at codex.url.", err=True)
-    folder = Path(settings.state_dir or default_state_dir())
+    folder = served_state_dir(settings)
     findings = anyio.run(diagnose, settings.codex.binary, home or settings.codex.home, folder)
     for topic, level, text, remedy in findings:
         typer.echo(f"{typer.style(f'{level:8}', _COLOURS[level])}{topic:9}{printable(text)}")

@@ -8,6 +8,7 @@ def command(options: Options, port: int = 8080) -> None:
 ```
 """
 
+import hashlib
 import inspect
 import shlex
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -17,8 +18,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
+import platformdirs
 import typer
-from msgspec.structs import replace
 
 from harness.agent import Harness
 from harness.cli.text import plain
@@ -123,6 +124,20 @@ def reporting(command: str) -> Iterator[None]:
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
 
 
+def served_state_dir(config: Config, *, scripted: bool = False) -> Path:
+    """By default one for each place of work, so that no kept message runs in another folder.
+
+    It lies in the user's state folder, which the agent's sandbox cannot write.
+    """
+    if config.state_dir:
+        return Path(config.state_dir).expanduser()
+    name: str = "scripted" if scripted else config.runtime
+    if name == "codex":
+        place = config.codex.url or Path(config.codex.cwd or "").expanduser().resolve()
+        name += "-" + hashlib.sha256(ascii(str(place)).encode()).hexdigest()[:12]
+    return platformdirs.user_state_path("midturn") / "serve" / name
+
+
 @dataclass(frozen=True)
 class Opened:
     agent: Harness
@@ -132,10 +147,8 @@ class Opened:
 
 
 @asynccontextmanager
-async def open_agent(
-    options: Options, *, default_state_dir: Path | None = None, **arguments: Any
-) -> AsyncIterator[Opened]:
-    """`arguments` go to `Harness`. A scripted trial never uses `default_state_dir`.
+async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened]:
+    """`arguments` go to `Harness`.
 
     Raises `ConfigError`, `StoreError`, and `StartupError`, which includes a missing login.
     """
@@ -149,8 +162,6 @@ async def open_agent(
             trial = await stack.enter_async_context(scripted_trial(config, **arguments))
             yield Opened(await stack.enter_async_context(trial.agent), config, trial.folder)
             return
-        if default_state_dir and not config.state_dir:
-            config = replace(config, state_dir=str(default_state_dir))
         agent = await stack.enter_async_context(config.make_harness(**arguments))
         folder = None
         if isinstance(agent.runtime, CodexRuntime):

@@ -1,6 +1,5 @@
 """`midturn serve`: the HTTP API and the console."""
 
-import hashlib
 import ipaddress
 import logging
 import signal
@@ -10,11 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import anyio
-import platformdirs
 import typer
 from anyio.abc import TaskStatus
 
-from harness.cli.options import Opened, Options, open_agent, reporting, with_options
+from harness.cli.options import (
+    Opened,
+    Options,
+    open_agent,
+    reporting,
+    served_state_dir,
+    with_options,
+)
 from harness.cli.text import plain
 from harness.errors import ConfigError, StartupError
 from protocol.tasks import background
@@ -40,26 +45,15 @@ def command(
         try:
             from harness.gateway import server, tokens
         except ModuleNotFoundError as error:
-            raise StartupError(f"{error.name} is missing: pip install 'midturn[serve]'") from error
+            text = f"{error.name} is missing: install Midturn's `serve` extra"
+            raise StartupError(text) from error
         given = tokens.take_from_environment()
         if given and new_token:
             raise ConfigError(f"--new-token has no effect while {tokens.VARIABLE} is set")
-        state_dir = _state_dir(options)
+        state_dir = served_state_dir(options.load(), scripted=options.scripted)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         with server.listen(host, port) as listener:
             anyio.run(_serve, options, state_dir, listener, given, new_token)
-
-
-def _state_dir(options: Options) -> Path:
-    """By default one for each place of work, so that no kept message runs in another folder."""
-    config = options.load()
-    if config.state_dir:
-        return Path(config.state_dir).expanduser()
-    name: str = "scripted" if options.scripted else config.runtime
-    if name == "codex":
-        place = config.codex.url or Path(config.codex.cwd or "").expanduser().resolve()
-        name += "-" + hashlib.sha256(ascii(str(place)).encode()).hexdigest()[:12]
-    return platformdirs.user_state_path("midturn") / "serve" / name
 
 
 async def _serve(

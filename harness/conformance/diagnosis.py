@@ -16,7 +16,7 @@ from protocol.strict import generate_schema
 OLDEST_SUPPORTED = "0.144.4"
 NEWEST_CHECKED = "0.169.0"
 
-_INSTALL = "pip install --upgrade 'midturn[codex]' openai-codex-cli-bin, or give --codex PATH"
+_INSTALL = "pip install --upgrade openai-codex-cli-bin, or give --codex PATH"
 _SANDBOX = (
     "On Linux, install bubblewrap and allow unprivileged user namespaces. In a container that is "
     "itself the boundary, set the sandbox to danger-full-access."

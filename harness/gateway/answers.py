@@ -66,7 +66,9 @@ def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None 
 def as_error(error: Exception) -> Response:
     refusal = _refusal(error)
     status = _STATUS.get(refusal.problem.code, _UNUSABLE)
-    retry = {"retry-after": "1"} if status in (429, 503) else {}
+    # A full queue is that message's recorded outcome: the same request would only get it again.
+    passing = status in (429, 503) and refusal.problem.code != "queue_full"
+    retry = {"retry-after": "1"} if passing else {}
     return as_json(Error(refusal.problem), status, retry | refusal.headers)
 
 

@@ -51,6 +51,7 @@ class Api:
         self, request: Request, session: str, query: shapes.Wait, body: shapes.NewMessage
     ) -> Response:
         """Send a message. It starts a run, steers the one that is going, or waits its turn."""
+        body.images = body.images or ()
         return await self._give(request, query, partial(self._agent.submit, session), body)
 
     async def review(
@@ -86,7 +87,8 @@ class Api:
         await self._agent.cancel(session, message_id)
         receipt = (await self._receipt(session, message_id)).snapshot()
         if receipt.state is not State.CANCELLED:
-            text = f"the message no longer waits: it is {receipt.state}"
+            now = "on its way to the runtime" if receipt.state is State.QUEUED else receipt.state
+            text = f"the message no longer waits: it is {now}"
             raise Refusal("not_waiting", text, receipt=receipt)
         return as_json(receipt)
 

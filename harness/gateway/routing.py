@@ -121,4 +121,5 @@ def _decode(body: bytearray, shape: type[Input]) -> Input:
     except msgspec.ValidationError as error:
         raise Refusal("invalid", f"the body is wrong: {error}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refusal("bad_request", f"the body is not JSON in UTF-8: {error}") from None
+        text = f"the body is not JSON in UTF-8, or holds half a surrogate pair: {error}"
+        raise Refusal("bad_request", text) from None

@@ -33,7 +33,7 @@ class NewMessage(Input):
     sender: Name | None = None
     route: Route | None = None
     message_id: Key | None = None
-    images: Annotated[tuple[DataUrl, ...], Meta(max_length=MAX_IMAGES)] = ()
+    images: Annotated[tuple[DataUrl, ...], Meta(max_length=MAX_IMAGES)] | None = None
     mode: Mode | None = None
     commands: bool = True
 

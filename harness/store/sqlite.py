@@ -45,13 +45,6 @@ _Stored = TypeVar("_Stored")
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
-def default_state_dir() -> Path:
-    """In the user's state folder, which the agent's sandbox cannot write."""
-    import platformdirs
-
-    return platformdirs.user_state_path("midturn")
-
-
 class Store:
     """`commit` may run on another thread. Reads use their own connection and never wait for it."""
 

@@ -44,7 +44,7 @@ def test_a_sound_installation_has_no_problem_and_nothing_is_made(doctor, tmp_pat
 def test_a_missing_binary_leaves_the_state_directory_checked(doctor, tmp_path):
     found = doctor("--codex", tmp_path / "nothing")
     assert [level for level, _, _ in found.values()] == ["problem", *["note"] * 4, "ok"]
-    assert "midturn[codex]" in found["binary"][2]
+    assert "openai-codex-cli-bin" in found["binary"][2]
 
 
 def test_it_checks_what_the_config_file_and_the_environment_name(tmp_path, monkeypatch):

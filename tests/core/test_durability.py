@@ -62,7 +62,8 @@ async def test_everything_survives_kill_9_and_runs_with_no_nudge(runtime, tmp_pa
     assert [text for text in texts(last) if text != "a result"] == ["first", "second", "third"]
     assert (texts(last).count("a result"), len(last.images)) == (1, 1)
     assert [e.seq for e in r.events if e.seq] == list(range(1, r.events[-1].seq + 1))
-    assert r.all("run.ended")[0].reason == "the host ended during the run"
+    [failed] = r.all("run.ended", status="failed")
+    assert failed.reason == "the host ended during the run"
 
 
 async def test_leaving_drains_for_a_time_and_keeps_what_did_not_run(runtime, tmp_path):

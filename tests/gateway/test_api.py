@@ -219,6 +219,7 @@ async def test_a_full_queue_refuses_with_the_receipt():
         await s.http.say("Waits")
         answer = await s.http.post(at("s", "messages"), json={"text": "Too many"})
     assert refusal(answer) == (429, "queue_full")
+    assert "retry-after" not in answer.headers
     assert answer.json()["error"]["receipt"]["state"] == "rejected"
 
 

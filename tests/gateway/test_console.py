@@ -42,6 +42,7 @@ async def test_steer_approve_and_outlive_a_killed_server(tmp_path):
             await expect(page.locator("#error")).to_have_text("The server cannot be reached")
             await expect(page.get_by_label("Message", exact=True)).to_have_value("Still there?")
             async with served(tmp_path, *flags, port=server.url.rpartition(":")[2]):
+                await expect(page.locator("#error")).to_have_text("")
                 await click(page, "Send")
                 await expect(page.locator(".reply .words")).to_have_text(["The plan", "Again"])
                 await expect(page.locator("#entries .message")).to_have_count(3)
@@ -187,6 +188,16 @@ async def test_on_a_phone_in_the_dark_every_view_fits_and_sessions_stay_apart():
         await click(page, "Sessions")
         await page.get_by_role("link", name=key).click()
         await expect(page.locator(".reply")).to_have_text(long)
+
+
+async def test_a_draft_stays_with_its_session():
+    async with site() as s, console(s.url) as page:
+        box = page.get_by_label("Message", exact=True)
+        await box.fill("Half a thought")
+        for session, draft in (("other", ""), ("console", "Half a thought")):
+            await page.evaluate("session => { location.hash = `session=${session}` }", session)
+            await expect(page.locator("#title")).to_have_text(session)
+            await expect(box).to_have_value(draft)
 
 
 async def test_it_works_under_a_prefix():

@@ -184,7 +184,7 @@ async def test_a_start_that_fails_says_why_in_one_line(tmp_path):
             ([*SERVE, "--port", str(taken.getsockname()[1])], None, 1, "another --host or --port"),
             (SERVE, "", 2, "MIDTURN_TOKEN must be"),
             ([*SERVE, "--new-token"], TOKEN, 2, "no effect"),
-            ([sys.executable, "-c", hidden, "serve"], None, 1, "midturn[serve]"),
+            ([sys.executable, "-c", hidden, "serve"], None, 1, "`serve` extra"),
         ):
             env = environment(tmp_path, token)
             done = await anyio.run_process([*command, "--scripted"], env=env, check=False)

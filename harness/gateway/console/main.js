@@ -19,6 +19,7 @@ let api = null;
 let view = null;
 let listing = { sessions: [], next: null };
 let listed = PAGE;
+const drafts = new Map();
 
 // Drawing
 
@@ -112,6 +113,10 @@ function openSession() {
   const session = chosen || listing.sessions[0]?.session || FIRST_SESSION;
   history.replaceState(null, "", `#${new URLSearchParams({ session })}`);
   view?.leave.abort();
+  if (view) {
+    drafts.set(view.session, $("text").value);
+    $("text").value = drafts.get(session) ?? "";
+  }
   const status = { session, state: "idle", approvals: [], waiting: [] };
   const opened = (view = { session, status, story: new Story(), leave: new AbortController() });
   $("title").textContent = session;
@@ -124,6 +129,7 @@ function openSession() {
       redraw();
     },
     onOpen() {
+      if (opened.connected === false) $("error").textContent = "";
       opened.connected = true;
       refreshStatus(opened);
       redraw();
@@ -166,7 +172,7 @@ function send(text, message_id) {
 }
 
 async function sendTyped() {
-  const text = $("text").value;
+  const [text, { session }] = [$("text").value, view];
   if (!text.trim()) return;
   // If only the answer was lost, the same id keeps a second try from doubling the message.
   const id = unsent?.text === text ? unsent.id : newId();
@@ -175,7 +181,9 @@ async function sendTyped() {
   toTheEnd();
   if (await send(text, id)) return;
   unsent = { text, id };
-  $("text").value = [text, $("text").value].filter(Boolean).join("\n");
+  const before = (draft) => [text, draft].filter(Boolean).join("\n");
+  if (view && view.session !== session) drafts.set(session, before(drafts.get(session)));
+  else $("text").value = before($("text").value);
 }
 
 async function switchMode() {

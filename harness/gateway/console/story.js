@@ -118,7 +118,7 @@ export class Story {
       for (const id of open.keys()) this.#close(open, id, at, { status: "cancelled" });
     }
     if (this.#draft) this.#say({ kind: "superseded" });
-    // A recovery ends as the run that it looked into did, and that has had its notice.
+    // The run that a recovery looked into has had its notice.
     if (status !== "completed" && this.#run?.label !== "recover") {
       const text = `The run ${status === "failed" ? "failed" : "was interrupted"}`;
       this.#add({ kind: "notice", text: reason ? `${text}: ${reason}` : text });
