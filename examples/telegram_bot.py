@@ -8,7 +8,7 @@ from aiogram import Bot, Dispatcher, F
 from aiogram.client.default import DefaultBotProperties
 from aiogram.client.session.aiohttp import AiohttpSession
 from aiogram.client.telegram import TelegramAPIServer
-from aiogram.exceptions import TelegramAPIError, TelegramRetryAfter
+from aiogram.exceptions import AiogramError, TelegramRetryAfter
 from aiogram.methods import SendMessage, SetMessageReaction
 from aiogram.types import ReactionTypeEmoji
 from aiogram.utils.keyboard import InlineKeyboardBuilder
@@ -36,7 +36,7 @@ def session_of(message):
 async def on_message(message, agent):
     try:
         images = [(await bot.download(message.photo[-1])).read()] if message.photo else []
-    except (TelegramAPIError, ClientError, TimeoutError):
+    except (AiogramError, ClientError, TimeoutError):
         await say(session_of(message), "I could not fetch that photo. Please send it again.")
         return
     await agent.submit(
@@ -71,7 +71,7 @@ async def call(method):
             return await bot(method)
         except TelegramRetryAfter as limit:
             await anyio.sleep(limit.retry_after)
-        except TelegramAPIError as error:
+        except AiogramError as error:
             return logging.warning("%s", error)
 
 

@@ -105,11 +105,11 @@ async def _stop(session: Session) -> str:
     def quoted(wanted: Callable[[Entry], bool]) -> list[str]:
         return [f"{e.id} {_quote(e.message.text)}" for e in stopping.entries if wanted(e)]
 
-    lines = ["Stopped the run." if report.was_running else "Nothing was running."]
+    lines = ["Stopping the run." if report.was_running else "Nothing was running."]
     lines += _section("Cancelled", quoted(lambda e: e.outcome is State.CANCELLED))
     in_transit = quoted(lambda e: not e.outcome and e.stage < Stage.ENTERED)
     lines += _section("Cancelled, unless the agent has just read it", in_transit)
-    lines += _section("Ended while running", report.stopped_tools)
+    lines += _section("Being ended", report.stopped_tools)
     lines += _section("Already finished", report.finished_tools)
     lines += _section("Files changed", report.changed_files)
     if report.finished_tools or report.stopped_tools or report.changed_files:

@@ -69,6 +69,8 @@ class LiveRun:
         self.input = order.opening.delivery if order.opening else None
         self.transcript = _Transcript(owner.hub.journal, owner.key)
         self.stopping = False
+        self.unconfirmed = False
+        """It was told to stop, and the runtime could not tell whether it did."""
         self.lane = lane
         self.sender, self.route = owner.record.starter, order.starter.route
         self.approvals = Approvals(self._announce_approval)
@@ -109,6 +111,7 @@ class LiveRun:
                     call=tool.call, name=tool.name, detail=tool.detail, status="cancelled"
                 )
             )
+        self.unconfirmed = self.stopping and ending.status is End.ABANDONED
         self.over.set()
         self._owner.end_run(self, ending)
 

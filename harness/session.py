@@ -17,8 +17,9 @@ from harness.lanes import Lanes, Ticket
 from harness.queue.effects import Effect, Handover, Interrupt, Paused, Record, StartRun, Steer
 from harness.queue.entry import Entry, Kind, Reason
 from harness.queue.machine import Machine
-from harness.queue.model import End, Ending, Route, RunKind
+from harness.queue.model import End, Ending, Route, RunKind, State
 from harness.queue.settings import Override, QueueSettings, resolve
+from harness.queue.verdicts import broken_by
 from harness.run import LiveRun
 from harness.runtimes import Runtime
 from harness.store.records import SessionRecord
@@ -115,6 +116,8 @@ class Session:
         event = _run_ended(run, ending, self.machine.run.cause)
         self.machine.ended(ending, anyio.current_time())
         self._apply(self.machine.drain())
+        if run.unconfirmed:
+            self.emit(events.Notice(code="stop_unconfirmed", text=f"Warning: {event.reason}"))
         self.emit(event)
         ticket, self.ticket, self.run, self.record.run = self.ticket, None, None, None
         self.save()
@@ -200,7 +203,7 @@ def _run_ended(run: LiveRun, ending: Ending, cause: Reason | None) -> events.Run
     # A recovery ends as `LOST` when it has done its work.
     recovered = run.kind is RunKind.RECOVER and ending.status is End.LOST
     if not (recovered or ending.status is End.COMPLETED):
-        stopped = cause.code != "timeout" if cause else ending.status is End.INTERRUPTED
-        event.status = "interrupted" if stopped else "failed"
-        event.reason = cause.text if cause else ending.reason
+        state, reason = broken_by(ending, cause)
+        event.status = "interrupted" if state is State.INTERRUPTED else "failed"
+        event.reason = reason.text if cause and reason else ending.reason
     return event

@@ -60,6 +60,8 @@ class StopReport(Struct, frozen=True):
     finished_tools: tuple[str, ...] = ()
     stopped_tools: tuple[str, ...] = ()
     changed_files: tuple[str, ...] = ()
+    unconfirmed: bool = False
+    """The runtime could not be reached, so the run and its tools may still go on."""
 
 
 def status_of(session: Session, route: Route | None = None) -> Status:
@@ -125,4 +127,5 @@ class Stopping:
         cancelled = tuple(entry.id for entry in self.entries if entry.outcome is State.CANCELLED)
         finished = tuple(self.run.finished_tools) if self.run else ()
         stopped = tuple(tool for tool in self._tools if tool not in finished)
-        return StopReport(self.run is not None, cancelled, finished, stopped, files)
+        unconfirmed = bool(self.run and self.run.unconfirmed)
+        return StopReport(self.run is not None, cancelled, finished, stopped, files, unconfirmed)

@@ -4,8 +4,10 @@ One task reads and never waits for anything else. Notifications go to a plain ca
 so they keep their order; requests from the server each get a task of their own.
 """
 
+import inspect
 import itertools
 import logging
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
@@ -51,7 +53,7 @@ _decode = msgspec.json.Decoder(_Frame).decode
 def _encode(frame: dict[str, Any]) -> bytes:
     """Codex never answers a line that it cannot parse, so such a line must fail here."""
     try:
-        data = msgspec.json.encode(frame)
+        data = msgspec.json.encode(frame, enc_hook=os.fspath)
     except (UnicodeError, TypeError) as error:
         raise errors.InvalidRequest(f"cannot be sent as JSON: {error}") from error
     if len(data) > MAX_FRAME_BYTES:
@@ -226,6 +228,8 @@ async def open_connection(
     timeout_s: float = 30,
 ) -> AsyncIterator[Connection]:
     """A connection that has not shaken hands yet. Most programs want `protocol.connect`."""
+    if inspect.iscoroutinefunction(on_notification):
+        raise TypeError("on_notification must be a plain function: it is never awaited")
     async with background() as tasks:
         connection = Connection(transport, tasks, on_notification, on_request, timeout_s)
         tasks.start_soon(connection._read)

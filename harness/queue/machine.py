@@ -191,6 +191,10 @@ class Machine:
         elif not self.flight or self._joins_continuation():
             kind, opening = self._open()
         self.run = ActiveRun(kind, opening.delivery.id if opening else None, limit_s, now + limit_s)
+        if kind is RunKind.RECOVER:
+            # Its turn may live on. No steer may pass one that the last process may have lost.
+            unsure = (entry.delivery for entry in self.flight if entry.stage is Stage.SENDING)
+            self.run.unacknowledged = next(unsure, None)
         self.slot = None
         self._orders.append(StartRun(kind, opening, starter.message))
         if kind in (RunKind.REVIEW, RunKind.COMPACT):

@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def judge(entry: Entry, ending: Ending, cause: Reason | None, opened: bool) -> Outcome | Next:
     """`cause` is why we stopped the run, if we did; `opened`, whether the entry started it."""
     status = ending.status
-    broken = _broken(ending, cause)
+    broken = broken_by(ending, cause)
     if entry.stage is Stage.SEEN:
         if _owed_a_run(entry) and not entry.withdrawn:
             return Next.SECOND_PASS
@@ -63,7 +63,11 @@ def _owed_a_run(entry: Entry) -> bool:
     return entry.mode is Mode.STEER_BACKLOG and entry.via is Via.STEER and not entry.tries
 
 
-def _broken(ending: Ending, cause: Reason | None) -> Outcome:
+def broken_by(ending: Ending, cause: Reason | None) -> Outcome:
+    """What an ending other than completion means for the run, and for what it had seen."""
+    if cause and ending.status is End.ABANDONED:
+        text = f"{cause.text}, but its end is unconfirmed and it may still go on: {ending.reason}"
+        return Outcome(State.FAILED, Reason("unverified", text))
     if cause:
         return Outcome(State.FAILED if cause.code == "timeout" else State.INTERRUPTED, cause)
     match ending.status:

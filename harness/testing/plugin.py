@@ -100,6 +100,7 @@ class _Cassette:
         self.passed = False
         self._folder = folder
         self._recording = recording
+        self._used = False
         self._options = options
 
     @asynccontextmanager
@@ -107,9 +108,17 @@ class _Cassette:
         from harness.testing import ScriptedModel
         from protocol.cassettes import CassetteError, Player, Recorder
 
-        model = ScriptedModel(*script, **options)
+        class Unasked(ScriptedModel):
+            def __getattribute__(self, name: str) -> Any:
+                if name == "prompts":
+                    raise CassetteError("a replay has no prompts: check `codex.replaying` first")
+                return super().__getattribute__(name)
+
+        if self._used:
+            raise CassetteError("a test has one cassette: open all its harnesses in one block")
+        self._used = True
         if self._recording:
-            async with model:
+            async with ScriptedModel(*script, **options) as model:
                 filters = self._options.get("filters", ())
                 recorder = Recorder(self.draft, filters=filters, paths={"work": model.cwd})
                 yield Codex(model, model.cwd, recorder=recorder)
@@ -120,7 +129,7 @@ class _Cassette:
         cwd.mkdir(exist_ok=True)
         player = Player(self.path, paths={"work": cwd}, **self._options)
         async with player.playing():
-            yield Codex(model, cwd, player=player)
+            yield Codex(Unasked(*script, **options), cwd, player=player)
 
 
 @pytest.fixture

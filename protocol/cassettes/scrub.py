@@ -26,14 +26,20 @@ _SECRET_NAME = re.compile(
     r"|(auth|verification|origin)Url|userCode)$",
     re.IGNORECASE,
 )
-_SECRET_VARIABLE = re.compile(r"^MIDTURN_|(KEY|TOKEN|SECRET|PASSWORD)$")
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _TOKENS = re.compile(
     r"(?<![\w-])(?:sk-[\w-]{16,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|gh[pousr]_\w{20,}"
     r"|github_pat_\w{20,}|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16})"
+    r"|(?<!\d)\d{8,12}:AA[\w-]{30,}"
     r"|(?<=[Bb]earer )[\w.~+/=-]{16,}"
     r"|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
 )
+_ASSIGNED = re.compile(
+    r"""((?:KEY|TOKEN|SECRET|PASSWORD)=["']?|(?i:api_?key|token|secret|password)": ?")"""
+    rf"""[^\s"'$<][^\s"']{{{MIN_SECRET_CHARS - 1},}}"""
+)
+"""A secret that a command prints, from a `.env` or a JSON file."""
 # Account details that are no free text, by the start of the method. Each stays valid for its type.
 _BLANKS: dict[str, dict[str, Any]] = {
     "account/": {"planType": "unknown", "credits": None, "individualLimit": None, "usedPercent": 0},
@@ -84,6 +90,8 @@ class Scrubber:
             clean["result"]["userAgent"] = re.sub(r" \(.*", " (<platform>)", agent)
         for function in self._functions:
             clean = function(clean)
+            if not isinstance(clean, dict):
+                raise TypeError(f"the filter {function!r} must return the frame, not {clean!r:.60}")
         return clean
 
     def text(self, text: str) -> str:
@@ -96,7 +104,7 @@ class Scrubber:
             text = _RANDOM_FOLDER.sub("", text)
         for pattern in self._patterns:
             text = pattern.sub(SECRET, text)
-        return text
+        return _ASSIGNED.sub(rf"\1{SECRET}", text)
 
     def restore(self, text: str, work: str | None) -> str:
         """Put this machine's folders in the place of their names."""

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from harness import Harness
+from protocol.cassettes import CassetteError
 from tests.cassettes.tape import ROOT
 
 TEST = """
@@ -121,3 +122,15 @@ async def test_scripted_codex_is_the_real_one(scripted_codex):
         receipt = await (await agent.submit("chat", "Hello.")).wait()
     assert (receipt.reply, codex.model.prompts[0].user_texts) == ("Hi.", ["Hello."])
     assert str(codex.cwd) in str(codex.model.prompts[0].input)
+
+
+@pytest.mark.anyio
+@pytest.mark.codex_cassette(ROOT / "fixtures/burst.jsonl")
+async def test_what_a_replay_cannot_do_is_an_error(codex_cassette, _midturn_cassette):
+    _midturn_cassette._recording = False
+    with pytest.raises(CassetteError, match="no prompts"):
+        async with codex_cassette() as codex:
+            assert not codex.model.prompts
+    with pytest.raises(CassetteError, match="one cassette"):
+        async with codex_cassette():
+            pass

@@ -55,6 +55,10 @@ async def test_it_holds_the_version_both_directions_and_relative_times(path):
         ("file:///people/ana/repo/a.py:3", "file:///<work>/a.py:3"),
         ("/srv/cx/sessions", "/<codex_home>/sessions"),
         ("/tmp/tmpab12cd34/out and /var/tmp/x", "/<tmp>/out and /var/tmp/x"),
+        ("DB_PASSWORD=hunter2hunter2 PORT=5432", "DB_PASSWORD=<secret> PORT=5432"),
+        ('{"password": "hunter2hunter2"}', '{"password": "<secret>"}'),
+        ("/bot123456789:AA" + "x" * 33 + "/getMe", "/bot<secret>/getMe"),
+        ("API_TOKEN=$OTHER_VARIABLE; token = make_token()", None),
         ("a task-list, and a risk-assessment-of-everything", None),
     ],
 )

@@ -24,7 +24,7 @@ async def opened(*script, **options):
         ScriptedModel(*script) as model,
         protocol.connect(protocol.stdio(home=model.home), on_notification=heard.append) as client,
     ):
-        yield client, (await client.start_thread(cwd=str(model.cwd), **options)).id, model, ended
+        yield client, (await client.start_thread(cwd=model.cwd, **options)).id, model, ended
 
 
 async def test_each_refusal_of_a_steer_has_its_type():

@@ -195,7 +195,7 @@ async def test_commands_act_at_once_with_the_queue_and_the_lanes_full():
         assert request.request_id in (await r.say("/status")).reply
         assert (await r.say("/approve")).reply == f"Approved {request.request_id}."
         assert (await answer())["result"] == {"decision": "accept"}
-        assert "Stopped the run." in (await r.say("/stop")).reply
+        assert "Stopping the run." in (await r.say("/stop")).reply
         for _ in (other, late):
             await (await r.codex.turn()).answer()
         states = await r.settled(waiting, refused, other, late)

@@ -44,7 +44,7 @@ async def test_stop_ends_the_command_and_says_what_was_cancelled_finished_and_ch
         await command.ended()
         await r.settled(await r.say("next"))
     assert texts(r.model.prompts[-1]) == ["start", "next"]
-    cancelled, _, rest = reply.partition("Ended while running (1):")
+    cancelled, _, rest = reply.partition("Being ended (1):")
     stopped, _, rest = rest.partition("Already finished (2):")
     finished, _, changed = rest.partition("Files changed")
     assert waiting.id in cancelled and buffered.id in cancelled and "sleep 100" in stopped

@@ -167,7 +167,7 @@ async def test_authorize_decides_on_commands_and_one_that_hangs_or_raises_refuse
         for sender in ("guest", "slow", "unknown"):
             assert "not allowed" in (await r.say("/stop", sender=sender)).reply
         assert "Running" in (await r.say("/status", sender="guest")).reply
-        assert "Stopped" in (await r.say("/stop", sender="admin")).reply
+        assert "Stopping" in (await r.say("/stop", sender="admin")).reply
 
 
 @virtual_time

@@ -152,7 +152,7 @@ async def test_stop_works_unless_it_was_forwarded_and_a_failure_is_explained(api
     task = api.write(OWNER, "/stop", topic=60, forward_origin=origin)
     await gate.reached()
     api.write(OWNER, "/stop@test_bot", topic=60)
-    await api.said("Stopped the run.")
+    await api.said("Stopping the run.")
     await api.reacted(task, "💔")
     api.write(OWNER, "Again", topic=60)
     assert (await api.said("no such model"))["text"].startswith('"Again" failed')

@@ -314,6 +314,20 @@ async def test_a_turn_that_was_given_up_on_is_stopped_before_the_next_run():
     assert r.model.prompts[-1].user_texts == ["A", "B"]
 
 
+async def test_a_stop_that_never_reached_the_server_says_so():
+    async with remote(reconnect_s=0) as r:
+        a, writer, gone = await waiting_command(r)
+        with writer:
+            await r.event("tool.started")
+            r.network.refuses = True
+            await r.drop()
+            r.network.mend()
+            report = await r.agent.stop("s")
+            assert (report.unconfirmed, gone()) == (True, False)
+            await r.event("notice", code="stop_unconfirmed")
+    assert (a.state, a.code, "may still go on" in a.reason) == ("failed", "unverified", True)
+
+
 async def test_a_new_host_picks_up_the_turn_of_one_that_was_killed(tmp_path):
     async with served(Say("The whole answer.", gate=(gate := Gate()))) as (model, _, network):
         with anyio.CancelScope() as host:

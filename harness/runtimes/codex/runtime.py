@@ -69,6 +69,8 @@ class CodexRuntime:
             raise ConfigError(f"unknown approval_policy {approval_policy!r}; choose {choices}")
         if inspect.iscoroutinefunction(on_notification):
             raise ConfigError("on_notification must be a plain function: it is never awaited")
+        if guard and replay:
+            raise ConfigError("guard cannot be replayed: its hook talks outside the protocol")
         if guard and any("hooks" in key.split(".")[:2] for key in config or ()):
             raise ConfigError(
                 "with guard, set hooks in Codex's own files: config would replace ours"
@@ -122,7 +124,7 @@ class CodexRuntime:
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
         async with launcher.playing(), AsyncExitStack() as stack:
             guard = None
-            if self._guard and launcher.local:
+            if self._guard:
                 guard = await stack.enter_async_context(open_guard(board.must_skip))
             supervisor = board.supervisor = Supervisor(
                 lambda: self._connect(board, guard, options), launcher.is_final, self._upkeep

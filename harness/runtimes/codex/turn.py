@@ -12,6 +12,7 @@ import protocol
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.codex import history, stopping
 from harness.runtimes.codex.answers import Answers
+from harness.runtimes.codex.endings import OWN_RUNS, ending_of, own_turn, stored_ending
 from harness.runtimes.codex.items import is_output
 from harness.runtimes.codex.reteller import Reteller
 from harness.runtimes.codex.server import Link
@@ -23,8 +24,6 @@ _ECHO_WAIT_S = 2
 _COMMANDS_WAIT_S = 2
 _BUSY_RETRY_S = 0.5
 _MAX_EARLY_EVENTS = 100_000
-_BLOCKING = ("usageLimitExceeded", "unauthorized")
-_OWN_RUNS = (RunKind.REVIEW, RunKind.COMPACT)
 
 
 class Ignored(Exception):
@@ -82,7 +81,7 @@ class Turn:
                 self._identify(event.turn_id)
         elif isinstance(event, messages.TurnCompleted):
             if event.turn.id == self.id:
-                ending = _ending(event.turn)
+                ending = ending_of(event.turn)
                 unanswered = self._unproven and ending.status is End.COMPLETED
                 self._settle(Ending(End.LOST, "its turn was cut short") if unanswered else ending)
             elif self.survived:
@@ -129,19 +128,19 @@ class Turn:
             # The id that a review's events carry is not the one that Codex lists as running.
             turn_id = (run.kind is RunKind.REVIEW and self._last_id) or running.id
             spoke = any(turn.id == turn_id and is_output(item) for turn, item in items)
-            self._unproven = not spoke and run.kind not in _OWN_RUNS
+            self._unproven = not spoke and run.kind not in OWN_RUNS
             self.narrator.retell(items, turn_id, failed=False)
             self._resume_hearing(turn_id, running.id, items)
             return await self._follow()
-        if run.kind in _OWN_RUNS and self._last_id:
+        if run.kind in OWN_RUNS and self._last_id:
             items = await history.recent_turn(client, self.thread, self._last_id)
         # The newest of `items` may belong to the turn before this one, whose ending is not ours.
-        ours = self._last_id or _own_turn(run, resumed.newest, items)
+        ours = self._last_id or own_turn(run, resumed.newest, items)
         own_items = [stored for stored in items if stored.turn.id == ours]
-        ending = _stored_ending(run, resumed.thread, own_items) or Ending(End.LOST, reason)
+        ending = stored_ending(run, resumed.thread, own_items) or Ending(End.LOST, reason)
         completed = ending.status is End.COMPLETED
         self.narrator.retell(items, ours, failed=not completed)
-        if not (completed and run.kind in _OWN_RUNS):
+        if not (completed and run.kind in OWN_RUNS):
             history.report_missing(run, items, self._unsent)
         self._settle(ending)
         await self._tidy_up(ending)
@@ -317,7 +316,7 @@ class Turn:
         self._result = result
         if isinstance(result, Ending):
             completed = result.status is End.COMPLETED
-            if completed and self.run.kind in _OWN_RUNS:
+            if completed and self.run.kind in OWN_RUNS:
                 self.run.seen()
             self.narrator.finish(completed=completed)
         self._wake()
@@ -333,49 +332,3 @@ def _input(delivery: Delivery | None) -> list[TextInput | ImageInput]:
         inputs += [TextInput(part.text)] if part.text else []
         inputs += map(ImageInput, part.images)
     return inputs
-
-
-def _ending(turn: messages.Turn) -> Ending:
-    if turn.status in ("interrupted", "inProgress"):
-        return Ending(End.INTERRUPTED)
-    if turn.error is None and turn.status != "failed":
-        return Ending(End.COMPLETED)
-    error = turn.error or messages.TurnError("the turn failed")
-    # Codex 0.154 and older give a failed login no code of its own.
-    blocked = _blocks(error.codex_error_info) or error.message.startswith("unexpected status 401 ")
-    return Ending(End.BLOCKED if blocked else End.FAILED, error.message)
-
-
-def _own_turn(
-    run: Run, newest: messages.Turn | None, items: Sequence[history.Stored]
-) -> str | None:
-    """For a run that never learnt its turn's id."""
-    if run.input:
-        return next((turn.id for turn, item in items if item.client_id == run.input.id), None)
-    if newest and run.kind is RunKind.TURN and any(raw.get("clientId") for raw in newest.items):
-        return None  # A continuation has no opening message, and could not be steered yet.
-    return newest.id if newest else None
-
-
-def _stored_ending(
-    run: Run, thread: messages.Thread, items: Sequence[history.Stored]
-) -> Ending | None:
-    """`None` if the turn never began, or was cut short."""
-    if not items or (ending := _ending(items[-1].turn)).status is End.INTERRUPTED:
-        return None
-    if ending.status is not End.COMPLETED:
-        return ending
-    # Codex 0.144 stores a failed turn as completed, and a review too, from its start.
-    if thread.status.type == "systemError" and items[-1].item.type != "agentMessage":
-        return Ending(End.FAILED, "the turn failed while the connection was down")
-    if run.kind not in _OWN_RUNS and not any(is_output(item) for _, item in items):
-        return None
-    reviewed = any(item.type == "exitedReviewMode" for _, item in items)
-    return ending if reviewed or run.kind is not RunKind.REVIEW else None
-
-
-def _blocks(info: Any) -> bool:
-    """A failed login with an API key is reported as a failed connection with status 401."""
-    if isinstance(info, dict):
-        return any(isinstance(v, dict) and v.get("httpStatusCode") == 401 for v in info.values())
-    return info in _BLOCKING
