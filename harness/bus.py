@@ -31,8 +31,9 @@ class Subscription:
         self._buffer: deque[Event | _Deltas] = deque()
         self._merging: dict[str, _Deltas] = {}
         self._chars = 0
-        self._waiter: anyio.Event | None = None
-        self._ended = self._lagged = False
+        # Not an event: making a new one for each wait costs a tenth of a slow stream's delta.
+        self._bell = anyio.Semaphore(0)
+        self._waiting = self._ended = self._lagged = False
         self._error: MidturnError | None = None
 
     def __aiter__(self) -> Self:
@@ -46,8 +47,8 @@ class Subscription:
                 raise EventsMissed("the subscriber fell too far behind", self._after)
             if self._ended:
                 raise self._error or StopAsyncIteration
-            self._waiter = anyio.Event()
-            await self._waiter.wait()
+            self._waiting = True
+            await self._bell.acquire()
         item = self._buffer.popleft()
         if not isinstance(item, tuple):
             self._after = item.seq or self._after
@@ -90,16 +91,16 @@ class Subscription:
         else:
             merging = self._merging[session] = kind, session, run, [text]
             self._buffer.append(merging)
-        return self._wake() if self._waiter else None
+        return self._wake() if self._waiting else None
 
     def _end(self, error: MidturnError | None) -> None:
         self._ended, self._error = True, error
         self._wake()
 
     def _wake(self) -> None:
-        if self._waiter:
-            self._waiter.set()
-            self._waiter = None
+        if self._waiting:
+            self._waiting = False
+            self._bell.release()
 
 
 def _require_kept(store: Store, after: int) -> None:

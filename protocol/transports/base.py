@@ -35,6 +35,8 @@ class LineSplitter:
         """Return the lines that `chunk` completes. Raises `FrameTooLarge` past the limit."""
         lines = chunk.split(b"\n")
         rest = lines.pop()
+        if not (rest or self._partial) and len(chunk) <= self._limit_bytes:
+            return lines
         if len(self._partial) + len(lines[0] if lines else rest) > self._limit_bytes:
             raise FrameTooLarge(f"a frame is larger than the limit of {self._limit_bytes:,} bytes")
         if lines and self._partial:
