@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import msgspec
 
 from tests.simulation.safeguards import SAFEGUARDS, removed
-from tests.simulation.weather import HAZARDS, TRAITS
+from tests.simulation.weather import BEYOND_THE_PROMISE, HAZARDS, TRAITS
 from tests.simulation.world import simulate
 
 _SEEDS_A_ROUND = 200
@@ -22,8 +22,9 @@ _SEEDS_A_ROUND = 200
 
 def _names(text):
     names = [name for name in text.split(",") if name]
-    if unknown := set(names) - {*HAZARDS, *TRAITS}:
-        choices = ", ".join((*HAZARDS, *TRAITS))
+    known = (*HAZARDS, *TRAITS, *BEYOND_THE_PROMISE)
+    if unknown := set(names) - set(known):
+        choices = ", ".join(known)
         raise argparse.ArgumentTypeError(f"unknown {unknown.pop()!r}; choose from {choices}")
     return names
 

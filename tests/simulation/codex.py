@@ -27,7 +27,7 @@ class Codex:
 
     def __init__(self, world):
         self.threads = {}
-        self.server = None
+        self.server = self.wire = None
         self._world = world
         self._failed_launches = 0
 
@@ -40,9 +40,9 @@ class Codex:
             raise ConnectionClosed("Codex did not start")
         if not ("remote" in world.weather and self.server and self.server.alive):
             self.server = Server(world, self.threads)
-        wire = Wire(world, self.server)
-        self.server.wires.append(wire)
-        return wire
+        self.wire = Wire(world, self.server)
+        self.server.wires.append(self.wire)
+        return self.wire
 
 
 class Server:
@@ -120,7 +120,10 @@ class Server:
     # Requests from the client
 
     def hear(self, wire, line):
-        if not (self.alive and self.tempt_fate()):
+        replaced = "remote" in self._weather and wire is not self._world.codex.wire
+        if (replaced and "late_request" not in self._weather) or not self.alive:
+            return
+        if not self.tempt_fate():
             return
         self._world.note("->", line)
         try:

@@ -34,12 +34,14 @@ SAFEGUARDS = {
         "if entry.stage is Stage.SEEN:",
         "if entry.stage >= Stage.ENTERED:",
         "answered",
+        first_seed=10,
     ),
     "continue-without-a-copy": Safeguard(
         "harness.queue.verdicts",
         "Next.CONTINUE if entered else Next.REQUEUE",
         "Next.REQUEUE",
         "duplicate",
+        first_seed=2,
     ),
     "requeue-a-lost-steer": Safeguard(
         "harness.queue.verdicts",
@@ -57,6 +59,7 @@ SAFEGUARDS = {
         "if entry.in_history:",
         "never read",
         "crash_in_echo",
+        first_seed=6,
     ),
     "mark-a-redelivery": Safeguard(
         "harness.queue.flight",
@@ -66,10 +69,19 @@ SAFEGUARDS = {
         "crash_in_echo",
     ),
     "keep-its-place": Safeguard(
-        "harness.queue.waiting", "index.move_to_end(entry.id)", "pass", "order", "stall"
+        "harness.queue.waiting",
+        "index.move_to_end(entry.id)",
+        "pass",
+        "order",
+        "stall",
+        first_seed=13,
     ),
     "stay-behind-a-fallback": Safeguard(
-        "harness.queue.waiting", "return route in self._held_routes", "return False", "order"
+        "harness.queue.waiting",
+        "return route in self._held_routes",
+        "return False",
+        "order",
+        first_seed=1,
     ),
     "batch-by-route": Safeguard(
         "harness.queue.batching", "entry.message.route != first.message.route or ", "", "mode"
@@ -77,9 +89,11 @@ SAFEGUARDS = {
     "backlog-gets-its-run": Safeguard(
         "harness.queue.verdicts", "return Next.SECOND_PASS", "pass", "mode"
     ),
-    "find-the-culprit": Safeguard("harness.queue.machine", "entry.alone = True", "pass", "stuck"),
+    "find-the-culprit": Safeguard(
+        "harness.queue.machine", "entry.alone = True", "pass", "stuck", first_seed=3
+    ),
     "apply-the-cap": Safeguard(
-        "harness.queue.ledger", "- results) < limit:", "- results) <= limit:", "cap"
+        "harness.queue.ledger", "- results) < limit:", "- results) <= limit:", "cap", first_seed=1
     ),
     "one-receipt-an-id": Safeguard(
         "harness.intake",
@@ -88,7 +102,7 @@ SAFEGUARDS = {
         "one outcome",
     ),
     "turnstile": Safeguard(
-        "harness.intake", " or self._turnstiles.busy(message.session):", ":", "order"
+        "harness.intake", " or self._turnstiles.busy(message.session):", ":", "order", first_seed=4
     ),
     "store-before-starting": Safeguard(
         "harness.run",
@@ -96,6 +110,7 @@ SAFEGUARDS = {
         "if self.stopping and",
         "duplicate",
         "host_crash",
+        first_seed=1,
     ),
     "store-before-steering": Safeguard(
         "harness.run",
@@ -103,6 +118,7 @@ SAFEGUARDS = {
         "with scope:",
         "duplicate",
         "host_crash",
+        first_seed=27,
     ),
     "recover-after-a-restart": Safeguard(
         "harness.queue.machine",
@@ -112,9 +128,15 @@ SAFEGUARDS = {
         "host_crash",
     ),
     "lane-limit": Safeguard(
-        "harness.lanes", "traffic.running < self._lane", "traffic.running <= self._lane", "lanes"
+        "harness.lanes",
+        "traffic.running < self._lane",
+        "traffic.running <= self._lane",
+        "lanes",
+        first_seed=14,
     ),
-    "hand-the-slot-on": Safeguard("harness.lanes", "heir.on_grant()", "pass", "stuck"),
+    "hand-the-slot-on": Safeguard(
+        "harness.lanes", "heir.on_grant()", "pass", "stuck", first_seed=14
+    ),
     "expiry-is-no-approval": Safeguard(
         "harness.approvals", 'Decision("expired")', 'Decision("approved")', "approval"
     ),
@@ -127,6 +149,7 @@ SAFEGUARDS = {
         "if True:",
         "cause",
         "overload",
+        first_seed=33,
     ),
     "never-repeat-a-steer": Safeguard(
         f"{_CODEX}.turn",
@@ -134,12 +157,18 @@ SAFEGUARDS = {
         "await self._steer(delivery)",
         "duplicate",
         "remote,disconnect,lost_reply",
+        first_seed=13,
     ),
     "only-output-counts": Safeguard(
         f"{_CODEX}.narrator", "if not is_output(item):", "if False:", "seen"
     ),
     "read-the-history-back": Safeguard(
-        f"{_CODEX}.history", "return items[:oldest][::-1]", "return []", "in_history", "codex_crash"
+        f"{_CODEX}.history",
+        "return items[:oldest][::-1]",
+        "return []",
+        "in_history",
+        "codex_crash",
+        first_seed=4,
     ),
     "interrupt-the-turn": Safeguard(
         f"{_CODEX}.stopping",
@@ -154,7 +183,12 @@ SAFEGUARDS = {
         "stopped",
     ),
     "end-a-late-command": Safeguard(
-        f"{_CODEX}.turn", "if wait.cancelled_caught:", "if False:", "stopped", "remote"
+        f"{_CODEX}.turn",
+        "if wait.cancelled_caught:",
+        "if False:",
+        "stopped",
+        "remote",
+        first_seed=20,
     ),
     "end-the-strays": Safeguard(
         f"{_CODEX}.runner",
@@ -169,5 +203,21 @@ SAFEGUARDS = {
         "while False and not",
         "cause",
         "silence",
+        first_seed=23,
+    ),
+    "culprit-without-the-summary": Safeguard(
+        "harness.queue.batching",
+        "if first.alone or first.own_run",
+        "if first.own_run",
+        "stuck",
+        first_seed=35,
+    ),
+    "adopt-no-stranger": Safeguard(
+        f"{_CODEX}.turn",
+        "self._adopts_id = self.run.kind is RunKind.COMPACT",
+        "self._adopts_id = self.run.kind is not RunKind.REVIEW",
+        "one run",
+        "outsider,stall",
+        first_seed=18,
     ),
 }

@@ -36,7 +36,7 @@ def test_the_promise_holds_through_every_hazard_and_outcome():
         result = simulate(seed)
         assert not result.check, result.describe()
         counts += result.counts
-        if seed >= 20 and wanted <= set(counts):
+        if seed >= 30 and wanted <= set(counts):
             break
     assert wanted <= set(counts)
 
@@ -51,8 +51,8 @@ def test_the_promise_breaks_without(name):
 
 
 def test_a_failure_prints_a_command_that_gives_the_same_trace_in_any_process():
-    arguments = ("--without", "lane-limit", "--only=host_crash,stall")
-    sweep = command("--messages", "1", "--workers", "2", *arguments)
+    arguments = ("--without", "mark-a-redelivery", "--only=crash_in_echo,host_crash,stall")
+    sweep = command("--messages", "600", "--workers", "2", *arguments)
     assert sweep.returncode == 1, sweep.stderr
     failure, advice = sweep.stdout.splitlines()[:2]
     again = advice.partition("python -m tests.simulation")[2].split()

@@ -20,6 +20,8 @@ HAZARDS = {
     "restart": 0.02,
 }
 TRAITS = ("remote", "guard", "crowd")
+BEYOND_THE_PROMISE = ("late_request",)
+"""No seed chooses these, since no client could keep the promise under them."""
 HARMLESS = {"stall", "overload", *TRAITS}
 """Under these alone, no message may fail."""
 
