@@ -18,7 +18,7 @@ HOLD = Call("hold")
 WAIT_S = 60
 
 
-def codex_on(model, **options):
+def codex_on(model, /, **options):
     defaults = {"sandbox": "workspace-write", "approval_policy": "never"}
     defaults["binary"] = os.environ.get("MIDTURN_TEST_CODEX")  # For a host in a child process.
     return CodexRuntime(home=model.home, cwd=model.cwd, **defaults | options)

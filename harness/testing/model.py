@@ -188,8 +188,11 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
 
     async def _call(self, exchange: _Exchange, call: Call) -> None:
         text = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
-        item = {"type": "function_call", "call_id": f"call_{next(self._ids)}", "name": call.name}
-        await exchange.event("response.output_item.done", item={**item, "arguments": text})
+        kind, key = (
+            ("custom_tool_call", "input") if call.freeform else ("function_call", "arguments")
+        )
+        item = {"type": kind, "call_id": f"call_{next(self._ids)}", "name": call.name, key: text}
+        await exchange.event("response.output_item.done", item=item)
 
     async def _say(self, exchange: _Exchange, say: Say) -> None:
         item = {"type": "message", "role": "assistant", "id": f"msg_{next(self._ids)}"}

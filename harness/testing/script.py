@@ -53,6 +53,8 @@ class Call:
 
     name: str
     arguments: Mapping[str, Any] | str = field(default_factory=dict)
+    freeform: bool = False
+    """For a tool that takes plain text, as `apply_patch` and `exec` do with OpenAI's models."""
 
 
 def shell(command: str, **arguments: Any) -> Call:

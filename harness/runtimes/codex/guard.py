@@ -54,12 +54,19 @@ class Guard:
         self.args = ["-c", f"hooks.PreToolUse=[{{hooks=[{handler}]}}]"]
 
     async def trust(self, client: CodexClient, cwd: Path) -> dict[str, Any]:
-        """The thread configuration that trusts this hook, and no other."""
+        """The thread configuration that trusts this hook, and no other.
+
+        With `instant_interrupt`, a steer would send the model's running script to the background.
+        The steer would then no longer wait, and the script's next tool would start.
+        """
         for entry in (await client.request("hooks/list", {"cwds": [str(cwd)]}))["data"]:
             for hook in entry["hooks"]:
                 if hook.get("command") == self._command:
                     state = {"enabled": True, "trusted_hash": hook["currentHash"]}
-                    return {"hooks.state": {hook["key"]: state}}
+                    return {
+                        "hooks.state": {hook["key"]: state},
+                        "features.instant_interrupt": False,
+                    }
         raise ProtocolViolation(
             "the tool guard cannot be installed: this Codex has hooks turned off"
         )

@@ -23,6 +23,11 @@ def is_tool(item: Item) -> bool:
     return item.type in _TOOL_NAMES
 
 
+def is_scripted(item: Item) -> bool:
+    """A tool that the model's script called, which can be long after the model wrote it."""
+    return is_tool(item) and item.id.startswith("exec-")
+
+
 def is_output(item: Item) -> bool:
     """Whether only the model can have produced it. A kind that we do not know proves nothing."""
     return is_tool(item) or item.type in ("agentMessage", "reasoning", "plan")

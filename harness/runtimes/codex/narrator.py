@@ -6,7 +6,7 @@ import msgspec
 
 from harness import events
 from harness.queue.model import RunKind
-from harness.runtimes.codex.items import is_output, is_tool, tool_ended, tool_started
+from harness.runtimes.codex.items import is_output, is_scripted, is_tool, tool_ended, tool_started
 from harness.runtimes.contract import Run
 from protocol import messages
 from protocol.messages import Item
@@ -24,6 +24,8 @@ class Narrator:
         self._run = run
         self._held: str | None = None
         self._streamed: list[str] = []
+        self._steers: set[str] = set()
+        """The deliveries that entered in the middle of this run."""
 
     def text(self, delta: str) -> None:
         self._streamed.append(delta)
@@ -55,8 +57,10 @@ class Narrator:
             self.calling_tool()
         elif item.type == "agentMessage" and self._run.kind is not RunKind.REVIEW:
             self._close_message()
+        if is_scripted(item):
+            self._run.seen(set(self._run.pending()) - self._steers)
         # A stopped review ends with a message of Codex's own, which is no output of the model.
-        if not (self._run.kind is RunKind.REVIEW and self._run.stopping):
+        elif not (self._run.kind is RunKind.REVIEW and self._run.stopping):
             self._run.seen()
         if is_tool(item):
             self.open_tools[item.id] = item
@@ -69,6 +73,8 @@ class Narrator:
             # Not `item/started`: only by now has Codex stored it.
             self._close_message()
             run.entered(item.client_id)
+            if not (run.input and run.input.id == item.client_id):
+                self._steers.add(item.client_id)
         elif item.type == "exitedReviewMode":
             self._held, self._streamed = item.review, []
         elif item.type == "agentMessage" and run.kind is not RunKind.REVIEW:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.events import Commentary
 from harness.queue.model import RunKind
 from harness.runtimes.codex.history import Stored
-from harness.runtimes.codex.items import is_output, is_tool, tool_started
+from harness.runtimes.codex.items import is_output, is_scripted, is_tool, tool_started
 from harness.runtimes.codex.narrator import Narrator
 from harness.runtimes.contract import Run
 from protocol.messages import Item
@@ -62,9 +62,12 @@ class Reteller(Narrator):
                     run.entered(item.client_id)
                     if not (run.input and run.input.id == item.client_id):
                         steered[item.client_id] = turn.id
+                        if turn.id == turn_id:
+                            self._steers.add(item.client_id)
             elif entered and is_output(item):
                 # A command is stored where it ended. It may have begun before a steer or an answer.
                 late = item.type == "commandExecution" and item.status != "inProgress"
+                late = late or is_scripted(item)
                 run.seen([id for id in entered if not (late and steered.get(id) == turn.id)])
                 if is_tool(item) or item.phase == "commentary":
                     if unclosed and unclosed in (answer, item.text):
