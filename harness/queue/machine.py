@@ -221,8 +221,9 @@ class Machine:
 
     def invalid(self, delivery_id: str, reason: str) -> None:
         """A batch is tried again one by one, so that only the culprit is rejected."""
+        carried = len(self.flight.deliveries.get(delivery_id, ()))
         entries = self._take_back(delivery_id)
-        if len(entries) == 1:
+        if entries and carried == 1:
             self.ledger.settle(entries.pop(), Outcome(State.REJECTED, Reason("invalid", reason)))
         for entry in entries:
             entry.alone = True

@@ -300,9 +300,9 @@ class Turn:
                     await stopping.end_commands(self.link, self.thread)
 
     def _commands_run(self) -> bool:
-        """A review's commands end with it, and so do those of a server that died."""
+        """A review's commands end with it. A lost connection may have left its server alive."""
         running = any(item.process_id for item in self.narrator.open_tools.values())
-        return running and self.id is not None and self.run.kind is not RunKind.REVIEW
+        return running and self.run.kind is not RunKind.REVIEW
 
     def _withdraw_requests(self) -> None:
         for request_id in self.requests:
