@@ -184,11 +184,11 @@ SAFEGUARDS = {
     ),
     "end-a-late-command": Safeguard(
         f"{_CODEX}.turn",
-        "if wait.cancelled_caught:",
-        "if False:",
+        "return running and",
+        "return False and",
         "stopped",
         "remote",
-        first_seed=20,
+        first_seed=2,
     ),
     "end-the-strays": Safeguard(
         f"{_CODEX}.runner",
