@@ -32,10 +32,10 @@ async def steer_delays(text, durable):
         await asyncio.sleep(0.5)
         for number in range(SAMPLES):
             async with agent.events(session := sessions[number % 100]) as events:
-                closings.append(time.monotonic() + WINDOW_S)
-                receipt = await agent.submit(session, "Steer.")
-                while receipt.state != "seen":
-                    await anext(events)
+                await agent.submit(session, "Steer.")
+                closings.append((event := await anext(events)).at + WINDOW_S)
+                while not (event.type == "receipt" and event.state == "seen"):
+                    event = await anext(events)
         read_at = await agent.runtime.request("bench/steered")
     return trips, [at - closed for at, closed in zip(read_at, closings, strict=True)]
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import resource
 import sqlite3
-import statistics
 import tempfile
 import time
+import tracemalloc
 from contextlib import closing
 
 from benchmarks.common import (
@@ -109,31 +108,41 @@ async def long_history(agent, size):
             size -= (await anext(events)).type == "reply"
 
 
-async def cost_of(work, size):
+async def cost_of(work, size, traced):
+    """CPU seconds, or if `traced` the peak of Python's heap plus the size of the store.
+
+    Resident memory would not do: the small case fits in what the process has already.
+    """
     from harness import QueueSettings
+
+    def stored_bytes():
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return agent._hub.journal.store._read(query)[0][0]
 
     async with harness_on_standin(queue=QueueSettings(cap=10_000, debounce_ms=0)) as (agent, _):
         await ask(agent, "warm-up")
-        resident, began = resident_bytes(), time.process_time()
+        if traced:
+            tracemalloc.start()
+        stored, began = stored_bytes(), time.process_time()
         await work(agent, size)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return time.process_time() - began, peak - resident
+        if traced:
+            return tracemalloc.get_traced_memory()[1] + stored_bytes() - stored
+        return time.process_time() - began
 
 
 def growth():
     for name, work, size in (
-        ("sessions at once", many_sessions, 900),
-        ("messages in one queue", long_queue, 1000),
-        ("characters in one frame", large_frame, 6_000_000),
-        ("turns of history", long_history, 1000),
+        ("sessions at once", many_sessions, 500),
+        ("messages in one queue", long_queue, 500),
+        ("characters in one frame", large_frame, 6_400_000),
+        ("turns of history", long_history, 500),
     ):
-        rounds = [
-            isolated(cost_of, work, size) + isolated(cost_of, work, 10 * size) for _ in range(3)
-        ]
-        small_s, small, large_s, large = map(statistics.median, zip(*rounds, strict=True))
+        sizes = size, 10 * size
+        small_s, large_s = medians(*((cost_of, work, n, False) for n in sizes), repeats=3)
+        small, large = (isolated(cost_of, work, n, True) for n in sizes)
         yield Row(
             f"From {size:,} to {10 * size:,} {name}",
-            f"{small_s:.2f} to {large_s:.2f} s of CPU; {small / MIB:.0f} to {large / MIB:.0f} MiB",
+            f"{small_s:.2f} to {large_s:.2f} s of CPU; {small / MIB:.1f} to {large / MIB:.1f} MiB",
             f"time {large_s / small_s:.1f} times, memory {large / small:.1f}",
             "12",
             max(large_s / small_s, large / small) <= 12,

@@ -91,7 +91,7 @@ def new_thread(id):
 def serve():
     open_turns, gathering, steered_at = {}, [], []
     for line in sys.stdin.buffer:
-        now, request = time.monotonic(), json.loads(line)
+        now, request = time.time(), json.loads(line)
         params, result, after = request.get("params") or {}, {"data": []}, b""
         match request["method"]:
             case "initialized":

@@ -29,19 +29,19 @@ class LineSplitter:
 
     def __init__(self, limit_bytes: int = MAX_FRAME_BYTES) -> None:
         self._limit_bytes = limit_bytes
-        self._partial = bytearray()
+        self._partial: list[bytes] = []
+        self._partial_bytes = 0
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """Return the lines that `chunk` completes. Raises `FrameTooLarge` past the limit."""
         lines = chunk.split(b"\n")
-        rest = lines.pop()
-        if not (rest or self._partial) and len(chunk) <= self._limit_bytes:
-            return lines
-        if len(self._partial) + len(lines[0] if lines else rest) > self._limit_bytes:
+        if self._partial_bytes + len(lines[0]) > self._limit_bytes:
             raise FrameTooLarge(f"a frame is larger than the limit of {self._limit_bytes:,} bytes")
+        rest = lines.pop()
         if lines and self._partial:
-            self._partial += lines[0]
-            lines[0] = bytes(self._partial)
-            self._partial.clear()
-        self._partial += rest
+            lines[0] = b"".join([*self._partial, lines[0]])
+            self._partial, self._partial_bytes = [], 0
+        if rest:
+            self._partial.append(rest)
+            self._partial_bytes += len(rest)
         return lines
