@@ -279,3 +279,39 @@ async def test_interrupts_cost_a_result_none_of_its_tries():
             await turn.end("interrupted")
         await (await r.codex.turn()).answer()
         assert await r.settled(result) == ["answered"]
+
+
+@virtual_time
+async def test_the_withdrawal_of_a_culprit_does_not_get_its_neighbour_rejected():
+    async with puppeted(queue=QueueSettings(debounce_ms=100)) as r:
+        await r.say("A")
+        turn = await r.codex.turn()
+        await r.say("bad")
+        result = await r.agent.report("s", "42")
+        steer = await r.codex.expect("turn/steer")
+        await r.say("Instead.", mode="interrupt")
+        await steer.refuse("too long", -32602, input_error_code="input_too_large")
+        await r.codex.expect("turn/interrupt")
+        await turn.end("interrupted")
+        for _ in range(2):
+            await (await r.codex.turn()).answer()
+        assert await r.settled(result) == ["answered"]
+
+
+@virtual_time
+async def test_a_slow_reply_does_not_use_up_the_time_for_ending_a_command():
+    clean = "thread/backgroundTerminals/clean"
+    async with puppeted() as r:
+        r.codex.manual.add(clean)
+        await r.say("A")
+        turn = await r.codex.turn()
+        item = {"type": "commandExecution", "id": "c", "processId": "1"}
+        await turn.notify("item/started", item=item)
+        await r.say("/stop")
+        await r.codex.expect("turn/interrupt")
+        await turn.end("interrupted")
+        for delay_s in (0, 3, 0):
+            request = await r.codex.expect(clean)
+            await anyio.sleep(delay_s)
+            await request.reply()
+        await r.event("run.ended")

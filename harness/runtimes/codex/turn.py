@@ -291,8 +291,9 @@ class Turn:
             await stopping.end_subagent(self.link, subagent)
         with suppress(protocol.RpcError):
             await stopping.end_commands(self.link, self.thread)
-            deadline = anyio.current_time() + _COMMANDS_WAIT_S
-            while self._commands_run() and anyio.current_time() < deadline:
+            deadline, last_try = anyio.current_time() + _COMMANDS_WAIT_S, False
+            while self._commands_run() and not last_try:
+                last_try = anyio.current_time() >= deadline
                 with anyio.move_on_after(0.25) as wait:
                     while self._commands_run():
                         await self._moved.wait()
@@ -300,9 +301,9 @@ class Turn:
                     await stopping.end_commands(self.link, self.thread)
 
     def _commands_run(self) -> bool:
-        """A review's commands end with it. A lost connection may have left its server alive."""
+        """A review's commands end with it. A recovery cannot know which the last host heard of."""
         running = any(item.process_id for item in self.narrator.open_tools.values())
-        return running and self.run.kind is not RunKind.REVIEW
+        return self.run.kind is RunKind.RECOVER or (running and self.run.kind is not RunKind.REVIEW)
 
     def _withdraw_requests(self) -> None:
         for request_id in self.requests:
