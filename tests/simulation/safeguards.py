@@ -184,8 +184,8 @@ SAFEGUARDS = {
     ),
     "end-a-late-command": Safeguard(
         f"{_CODEX}.turn",
-        "return running and",
-        "return False and",
+        "(running and",
+        "(False and",
         "stopped",
         "remote",
         first_seed=2,
