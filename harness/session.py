@@ -181,7 +181,8 @@ class Session:
             self._timer.cancel()
             self._timer = None
         if self._timer:
-            self._timer.deadline = at
+            if self._timer.deadline != at:  # Setting it schedules a new timer, changed or not.
+                self._timer.deadline = at
         elif at < math.inf:
             self._timer = anyio.CancelScope(deadline=at)
             self.hub.tasks.start_soon(self._tick, self._timer)

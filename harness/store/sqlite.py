@@ -134,8 +134,10 @@ class Store:
         return {key: sorted(entries, key=lambda e: e.order) for key, entries in found.items()}
 
     def _read(self, query: str, *values: object) -> list[Any]:
-        with _translated(self._place):
+        try:  # Every `submit` reads, and `_translated` is slow enough to show there.
             return self._reader.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise _explained(self._place, error) from error
 
     def _decode(self, data: bytes, kind: type[_Stored]) -> _Stored:
         with _translated(self._place):
@@ -146,10 +148,14 @@ class Store:
 def _translated(place: str) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.OperationalError, OSError) as error:
-        raise StoreError(f"cannot use {place}: {error}; check its disk and permissions") from error
-    except (sqlite3.Error, msgspec.DecodeError) as error:
-        raise _corrupt(place, error) from error
+    except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+        raise _explained(place, error) from error
+
+
+def _explained(place: str, error: Exception) -> StoreError:
+    if isinstance(error, sqlite3.OperationalError | OSError):
+        return StoreError(f"cannot use {place}: {error}; check its disk and permissions")
+    return _corrupt(place, error)
 
 
 def _corrupt(place: str, why: object) -> StoreError:
