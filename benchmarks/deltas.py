@@ -99,7 +99,7 @@ async def bare_asyncio(_, deltas, pace_ms):
 
 def flood():
     one, many = (1, 100_000, 0), (200, 100_000, 0)
-    ours, least, ours_many = medians((midturn, *one), (floor, *one), (midturn, *many))
+    ours, least, ours_many = medians((midturn, *one), (floor, *one), (midturn, *many), repeats=15)
     theirs, theirs_many = medians((official, *one), (official, *many), repeats=3)
     yield Row(
         "CPU a delta, 100,000 in one turn",

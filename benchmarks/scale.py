@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sqlite3
+import statistics
 import tempfile
 import time
 import tracemalloc
@@ -130,6 +131,15 @@ async def cost_of(work, size, traced):
         return time.process_time() - began
 
 
+def mean_costs(work, size):
+    """Both sizes run equally long, so that a machine's slow spells weigh on them alike."""
+    order = ([size] * 5 + [10 * size] + [size] * 5) * 3
+    costs = {size: [], 10 * size: []}
+    for n in order:
+        costs[n].append(isolated(cost_of, work, n, False))
+    return map(statistics.mean, costs.values())
+
+
 def growth():
     for name, work, size in (
         ("sessions at once", many_sessions, 500),
@@ -138,7 +148,7 @@ def growth():
         ("turns of history", long_history, 500),
     ):
         sizes = size, 10 * size
-        small_s, large_s = medians(*((cost_of, work, n, False) for n in sizes), repeats=3)
+        small_s, large_s = mean_costs(work, size)
         small, large = (isolated(cost_of, work, n, True) for n in sizes)
         yield Row(
             f"From {size:,} to {10 * size:,} {name}",
