@@ -64,7 +64,7 @@ class Store:
             elif row.body:
                 bodies.append((*key, row.body))
         sessions = [(*item, now) for item in batch.sessions.items()]
-        with _translated(self._place), db:
+        with _Translated(self._place), db:
             for statement, values in (
                 ("REPLACE INTO bodies VALUES (?, ?, ?)", bodies),
                 ("DELETE FROM bodies WHERE session = ? AND id = ?", settled),
@@ -101,7 +101,7 @@ class Store:
     def events(self, session: str | None, after: int, until: int, limit: int) -> list[Event]:
         where, keys = ("", ()) if session is None else ("session = ? AND", (session,))
         query = f"SELECT data FROM events WHERE {where} seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
-        with _translated(self._place):
+        with _Translated(self._place):
             return [
                 _decode_event(data) for (data,) in self._read(query, *keys, after, until, limit)
             ]
@@ -128,34 +128,35 @@ class Store:
         query = "SELECT session, progress, body FROM bodies JOIN messages USING (session, id)"
         found: dict[str, list[Entry]] = {}
         for session, progress, body in self._read(query):
-            with _translated(self._place):
+            with _Translated(self._place):
                 fields = msgspec.json.decode(progress) | {"message": msgspec.json.decode(body)}
                 found.setdefault(session, []).append(msgspec.convert(fields, Entry))
         return {key: sorted(entries, key=lambda e: e.order) for key, entries in found.items()}
 
     def _read(self, query: str, *values: object) -> list[Any]:
-        try:  # Every `submit` reads, and `_translated` is slow enough to show there.
+        with _Translated(self._place):
             return self._reader.execute(query, values).fetchall()
-        except sqlite3.Error as error:
-            raise _explained(self._place, error) from error
 
     def _decode(self, data: bytes, kind: type[_Stored]) -> _Stored:
-        with _translated(self._place):
+        with _Translated(self._place):
             return msgspec.json.decode(data, type=kind)
 
 
-@contextmanager
-def _translated(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-        raise _explained(place, error) from error
+class _Translated:
+    """Turns failures into `StoreError`. A generator would slow every `submit`, which reads."""
 
+    def __init__(self, place: str) -> None:
+        self._place = place
 
-def _explained(place: str, error: Exception) -> StoreError:
-    if isinstance(error, sqlite3.OperationalError | OSError):
-        return StoreError(f"cannot use {place}: {error}; check its disk and permissions")
-    return _corrupt(place, error)
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, (sqlite3.OperationalError, OSError)):
+            text = f"cannot use {self._place}: {error}; check its disk and permissions"
+            raise StoreError(text) from error
+        if isinstance(error, (sqlite3.Error, msgspec.DecodeError)):
+            raise _corrupt(self._place, error) from error
 
 
 def _corrupt(place: str, why: object) -> StoreError:
@@ -178,7 +179,7 @@ def open_store(state_dir: Path | None) -> Iterator[Store]:
             yield Store(db, db, "the in-memory store")
             return
         place = str(state_dir / FILE_NAME)
-        with _translated(place):
+        with _Translated(place):
             state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
                 lock = stack.enter_context((state_dir / "lock").open("a"))
