@@ -3,12 +3,19 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.watching import codex_on, loop_on
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[codex_on, loop_on], ids=["codex", "loop"])
+def runtime(request):
     return request.param
 
 

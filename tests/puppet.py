@@ -15,7 +15,7 @@ from harness import CodexRuntime
 from harness.runtimes.codex.launch import PROBE, Launcher
 from protocol import ConnectionClosed, memory_pair
 from protocol.tasks import background
-from tests.rig import watching
+from tests.watching import watching
 
 DAY_S = 86_400
 

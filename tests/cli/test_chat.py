@@ -10,8 +10,8 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from harness.testing import Fail, Gate, Say, ScriptedModel, shell
 from protocol.messages import MAX_INPUT_CHARS
-from tests.cli.rig import MIDTURN, config_for, environment, in_terminal, midturn
-from tests.rig import WAIT_S, codex_children
+from tests.cli.terminals import MIDTURN, config_for, environment, in_terminal, midturn
+from tests.watching import WAIT_S, codex_children
 
 pytestmark = pytest.mark.anyio
 

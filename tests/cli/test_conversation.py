@@ -17,8 +17,8 @@ from harness.events import ApprovalRequested, Question
 from harness.run import current_run
 from harness.testing import Call, Gate, shell
 from protocol.tasks import background
-from tests.cli.rig import chatting
-from tests.rig import HOLD, WAIT_S, codex_on, eventually, loop_on, patch, rig
+from tests.cli.terminals import chatting
+from tests.watching import HOLD, WAIT_S, codex_on, eventually, loop_on, patch, scripted_harness
 
 pytestmark = pytest.mark.anyio
 
@@ -37,7 +37,9 @@ async def asking(*requests):
 
     calls = [Call("ask", {"n": n}) for n in range(len(requests))]
     tools = [Tool("ask", "Asks.", {"type": "object"}, ask)]
-    async with rig(lambda model: loop_on(model, execution="parallel"), calls, tools=tools) as r:
+    async with scripted_harness(
+        lambda model: loop_on(model, execution="parallel"), calls, tools=tools
+    ) as r:
         yield r, decisions
 
 
@@ -50,7 +52,7 @@ async def test_a_file_change_shows_its_diff_and_is_made_only_when_approved():
         return codex_on(model, sandbox="read-only", approval_policy="on-request")
 
     script = shell(patch("a.txt", "alpha")), shell(patch("b.txt", "beta"))
-    async with rig(careful, *script) as r, chatting(r.agent) as chat:
+    async with scripted_harness(careful, *script) as r, chatting(r.agent) as chat:
         await chat.type("edit")
         await chat.shows("│ alpha")
         await chat.type(" N ")
@@ -131,7 +133,7 @@ async def test_leaving_denies_what_is_asked_and_waits_for_the_outcomes():
 
 
 async def test_a_message_is_cancelled_by_its_number():
-    async with rig(loop_on, HOLD) as r, chatting(r.agent) as chat:
+    async with scripted_harness(loop_on, HOLD) as r, chatting(r.agent) as chat:
         await chat.type("one")
         await r.hold.reached()
         for text in "two", "three", "/cancel 2", "/help":
@@ -145,7 +147,7 @@ async def test_a_message_is_cancelled_by_its_number():
 
 async def test_a_message_during_a_compaction_says_why_it_waits():
     gate = Gate()
-    async with rig(loop_on, [gate, "Summary"]) as r, chatting(r.agent) as chat:
+    async with scripted_harness(loop_on, [gate, "Summary"]) as r, chatting(r.agent) as chat:
         await chat.type("/compact")
         await gate.reached()
         await chat.type("one")
@@ -156,7 +158,7 @@ async def test_a_message_during_a_compaction_says_why_it_waits():
 
 
 async def test_a_message_that_is_turned_away_unstored_still_gets_its_receipt():
-    async with rig(loop_on) as r, chatting(r.agent) as chat:
+    async with scripted_harness(loop_on) as r, chatting(r.agent) as chat:
         await r.agent.drain()
         await chat.type("one")
         assert chat.lines[-1].startswith("✗ #1 rejected: ")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from protocol import find_codex
-from tests.cli.rig import in_terminal, midturn
+from tests.cli.terminals import in_terminal, midturn
 
 MANUAL = Path(__file__).parents[2] / "docs/cli.md"
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import anyio
 from aiohttp import web
 
-from tests.rig import eventually
+from tests.watching import eventually
 
 TOKEN = "42:not-a-real-token"
 GROUP = -100123

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from harness.testing import ScriptedModel, shell
-from tests.rig import WAIT_S, texts
+from tests.watching import WAIT_S, texts
 
 EMBED = Path(__file__).parents[2] / "examples" / "embed.py"
 

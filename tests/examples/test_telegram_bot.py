@@ -16,7 +16,7 @@ from PIL import Image
 from harness.testing import Call, Fail, Gate, Pause, ScriptedModel, shell
 from protocol import find_codex
 from tests.examples.bot_api import TOKEN, BotApi
-from tests.rig import WAIT_S, eventually, texts
+from tests.watching import WAIT_S, eventually, texts
 
 pytestmark = pytest.mark.anyio
 

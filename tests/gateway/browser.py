@@ -4,7 +4,7 @@ import shutil
 from contextlib import asynccontextmanager
 
 from tests.gateway.clients import TOKEN
-from tests.rig import WAIT_S
+from tests.watching import WAIT_S
 
 DESKTOP = {"viewport": {"width": 1200, "height": 720}}
 PHONE = {"viewport": {"width": 375, "height": 700}, "is_mobile": True, "has_touch": True}

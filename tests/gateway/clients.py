@@ -14,7 +14,7 @@ from httpx_sse import aconnect_sse
 
 from harness.gateway import Gateway
 from harness.gateway.server import address_of, listen, serving
-from tests.rig import WAIT_S, loop_on, rig
+from tests.watching import WAIT_S, loop_on, scripted_harness
 
 TOKEN = "a-token-for-tests"
 SERVE = [sys.executable, "-m", "harness.cli", "serve"]
@@ -110,9 +110,9 @@ async def on_loopback(app):
 
 @asynccontextmanager
 async def site(*script, runtime=loop_on, max_streams=8, **options):
-    """A rig behind a gateway: `.url`, and the client `.http`."""
+    """A harness behind a gateway: `.url`, and the client `.http`."""
     async with (
-        rig(runtime, *script, **options) as watch,
+        scripted_harness(runtime, *script, **options) as watch,
         Gateway(watch.agent, token=TOKEN, max_streams=max_streams) as gateway,
         on_loopback(gateway) as watch.url,
         Client(watch.url) as watch.http,

@@ -13,7 +13,7 @@ from harness import QueueSettings
 from harness.testing import Pause, Say, shell
 from tests.gateway.browser import console, expect
 from tests.gateway.clients import site
-from tests.rig import codex_on
+from tests.watching import codex_on
 
 TARGET = Path(__file__).parents[2] / "docs" / "images" / "console.png"
 SESSION = "telegram:-100123/topic 7"

@@ -11,7 +11,7 @@ import pytest
 from harness import QueueSettings
 from harness.testing import Call, Gate, Say, shell
 from tests.gateway.clients import Client, at, refusal, site
-from tests.rig import HOLD, codex_children, codex_on, loop_on
+from tests.watching import HOLD, codex_children, codex_on, loop_on
 
 pytestmark = pytest.mark.anyio
 

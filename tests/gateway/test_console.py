@@ -10,7 +10,7 @@ from harness.gateway import Gateway
 from harness.testing import Call, Gate, Say, ScriptedModel, shell
 from tests.gateway.browser import PHONE, click, console, enter, expect, say
 from tests.gateway.clients import TOKEN, flags_for, on_loopback, served, site
-from tests.rig import HOLD, codex_on, loop_on, rig
+from tests.watching import HOLD, codex_on, loop_on, scripted_harness
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -201,7 +201,7 @@ async def test_a_draft_stays_with_its_session():
 
 
 async def test_it_works_under_a_prefix():
-    async with rig(loop_on, "Mounted") as r, Gateway(r.agent, token=TOKEN) as gateway:
+    async with scripted_harness(loop_on, "Mounted") as r, Gateway(r.agent, token=TOKEN) as gateway:
         host = Starlette(routes=[Mount("/agent", gateway)])
         async with on_loopback(host) as url, console(f"{url}/agent") as page:
             await say(page, "Hi")

@@ -12,14 +12,14 @@ from harness.gateway import Gateway
 from harness.gateway.server import address_of, listen
 from harness.testing import ScriptedModel, shell
 from tests.gateway.clients import TOKEN, Client, at, on_loopback, refusal, site
-from tests.rig import codex_on, loop_on, rig
+from tests.watching import codex_on, loop_on, scripted_harness
 
 pytestmark = pytest.mark.anyio
 
 
 async def test_it_works_under_a_prefix_in_another_app():
     key = "telegram:-100123/topic 7"
-    async with rig(loop_on, "Mounted") as r:
+    async with scripted_harness(loop_on, "Mounted") as r:
         gateway = Gateway(r.agent, token=TOKEN)
         host = Starlette(routes=[Mount("/my tools/agent", gateway)])
         async with on_loopback(host) as url, Client(f"{url}/my tools/agent") as http:
@@ -58,7 +58,7 @@ async def test_a_hosts_token_reaches_no_cassette(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_it_runs_on_trio(anyio_backend):
-    async with rig(loop_on, "On trio") as r, Gateway(r.agent, token=TOKEN) as gateway:
+    async with scripted_harness(loop_on, "On trio") as r, Gateway(r.agent, token=TOKEN) as gateway:
         transport, headers = httpx.ASGITransport(gateway), {"authorization": f"Bearer {TOKEN}"}
         async with httpx.AsyncClient(transport=transport, headers=headers) as http:
             url = "http://gateway" + at("s", "messages?wait_s=60")

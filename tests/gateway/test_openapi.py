@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from tests.gateway.clients import TOKEN, site
-from tests.rig import HOLD, codex_on
+from tests.watching import HOLD, codex_on
 
 pytestmark = pytest.mark.anyio
 

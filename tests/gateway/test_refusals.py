@@ -9,7 +9,7 @@ from harness.gateway import Gateway, routing
 from harness.store.sqlite import Store
 from harness.testing import ScriptedModel
 from tests.gateway.clients import TOKEN, Client, at, on_loopback, refusal, site
-from tests.rig import HOLD, WAIT_S, loop_on
+from tests.watching import HOLD, WAIT_S, loop_on
 
 pytestmark = pytest.mark.anyio
 

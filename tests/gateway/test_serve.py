@@ -12,7 +12,7 @@ from harness.gateway import tokens
 from harness.gateway.server import listen
 from harness.testing import Gate, Say, ScriptedModel, shell
 from tests.gateway.clients import SERVE, TOKEN, Client, at, environment, flags_for, refusal, served
-from tests.rig import codex_children, eventually, processes
+from tests.watching import codex_children, eventually, processes
 
 pytestmark = pytest.mark.anyio
 

@@ -19,7 +19,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from harness import Harness, Mode
 from harness.testing import Pause, Say, ScriptedModel, shell
-from tests.rig import WAIT_S, codex_children, codex_on, eventually
+from tests.watching import WAIT_S, codex_children, codex_on, eventually
 
 MODES = [*Mode, Mode.STEER, Mode.STEER, Mode.QUEUE, Mode.COLLECT]
 NEVER_READ = ("cancelled", "dropped", "summarized", "rejected")

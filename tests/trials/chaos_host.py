@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import anyio
 
 from harness import Harness, QueueSettings, Route
-from tests.rig import codex_on
+from tests.watching import codex_on
 
 
 async def main(home, cwd, state_dir):

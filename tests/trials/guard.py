@@ -10,7 +10,7 @@ import anyio
 from harness import QueueSettings
 from harness.runtimes import SKIPPED
 from harness.testing import Gate, shell
-from tests.rig import codex_on, patch, rig
+from tests.watching import codex_on, patch, scripted_harness
 
 
 async def trial(count, guard=True):
@@ -22,7 +22,9 @@ async def trial(count, guard=True):
             hook_ms.append(notification.params["run"]["durationMs"])
 
     runtime = functools.partial(codex_on, guard=guard, on_notification=time_hook)
-    async with rig(runtime, queue=QueueSettings(debounce_ms=60_000 if guard else 0)) as r:
+    async with scripted_harness(
+        runtime, queue=QueueSettings(debounce_ms=60_000 if guard else 0)
+    ) as r:
         for number in range(count):
             name, session, gate = f"file{number}", f"s{number // 10}", Gate()
             r.model.add([gate, shell(patch(name, "x") if number % 2 else f"echo x > {name}")])

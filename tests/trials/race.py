@@ -7,13 +7,13 @@ from collections import Counter
 import anyio
 
 from harness.testing import Gate
-from tests.rig import codex_on, rig
+from tests.watching import codex_on, scripted_harness
 
 
 async def trial(count, seed=0):
     """Count how each steer got through, and how often it stands in the prompt that answered it."""
     rng, tally, aim_s = random.Random(seed), Counter(), 0.005
-    async with rig(codex_on) as r:
+    async with scripted_harness(codex_on) as r:
         for number in range(count):
             session, marker, gate = f"s{number // 10}", f"<steer {number}>", Gate()
             r.model.add(["Done.", gate])

@@ -8,7 +8,7 @@ from collections import Counter
 import anyio
 
 from harness.testing import shell
-from tests.rig import codex_on, processes, rig
+from tests.watching import codex_on, processes, scripted_harness
 
 
 async def trial(count, seed=0):
@@ -16,7 +16,7 @@ async def trial(count, seed=0):
     rng, tally, aim_s = random.Random(seed), Counter(), 0.1
     marker = f"midturn-{uuid.uuid4().hex}"
     command = shell(f"sleep 20; : {marker}")
-    async with rig(codex_on, default=command) as r:
+    async with scripted_harness(codex_on, default=command) as r:
         for number in range(count):
             session, review = f"s{number // 5}", number % 4 == 3
             tools = len(r.all("tool.started"))

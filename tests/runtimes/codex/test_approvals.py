@@ -1,0 +1,145 @@
+import functools
+
+import anyio
+import pytest
+
+from harness import ConfigError, UnknownRequest
+from harness.testing import shell
+from tests.puppet import puppeted
+from tests.watching import codex_on, patch, scripted_harness, texts, virtual_time
+
+asking = functools.partial(codex_on, approval_policy="untrusted")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("verdict", ["approve", "deny"])
+@pytest.mark.parametrize(
+    ("command", "kind", "shown"),
+    [
+        ("echo x > made", "command", "echo x > made"),
+        (patch("made", "a line"), "file_change", "a line"),
+    ],
+    ids=["command", "edit"],
+)
+async def test_only_an_approval_lets_it_happen(verdict, command, kind, shown):
+    async with scripted_harness(asking, shell(command)) as r:
+        first = await r.say("start", sender="ana")
+        request = await r.event("approval.requested")
+        assert (request.kind, request.sender, shown in request.detail) == (kind, "ana", True)
+        assert await r.settled(await r.say("meanwhile", "other")) == ["answered"]
+        steer = await r.say("steer")
+        await r.reach(steer, "sent")
+        assert not (r.model.cwd / "made").exists()
+        await getattr(r.agent, verdict)("s", request.request_id)
+        assert await r.settled(first, steer) == ["answered"] * 2
+        assert (r.model.cwd / "made").exists() == (verdict == "approve")
+    assert texts(r.model.prompts[-1]) == ["start", "steer"]
+
+
+@pytest.mark.anyio
+async def test_a_stop_withdraws_the_request_and_the_model_does_not_go_on():
+    async with scripted_harness(asking, shell("touch made")) as r:
+        await r.say("start")
+        request = await r.event("approval.requested")
+        await r.agent.stop("s")
+        await r.event("approval.resolved", request_id=request.request_id, outcome="withdrawn")
+        with pytest.raises(UnknownRequest):
+            await r.agent.approve("s", request.request_id)
+        assert (len(r.model.prompts), (r.model.cwd / "made").exists()) == (1, False)
+
+
+async def asked(r, method="item/commandExecution/requestApproval", **params):
+    """Open a request in the session's run. Return its event, and a wait for Codex's answer."""
+    if not hasattr(r, "turn"):
+        await r.say("start", sender="ana")
+        r.turn = await r.codex.turn()
+    count = len(r.all("approval.requested")) + 1
+    answer = await r.codex.ask(method, threadId=r.turn.thread, **params)
+    return await r.event("approval.requested", count), answer
+
+
+@virtual_time
+async def test_approving_is_for_the_starter_in_that_session_and_needs_an_id_among_several():
+    async with puppeted() as r:
+        (one, first), (two, second) = await asked(r), await asked(r)
+        assert "not allowed" in (await r.say(f"/approve {one.request_id}", sender="ben")).reply
+        elsewhere = await r.say(f"/approve {one.request_id}", "other", sender="ana")
+        assert "no request" in elsewhere.reply
+        assert "several" in (await r.say("/approve", sender="ana")).reply
+        assert r.codex.answers == {}
+        await r.say(f"/deny {two.request_id}", sender="ben")
+        await r.say("/approve", sender="ana")
+        decisions = [(await answer())["result"]["decision"] for answer in (first, second)]
+    assert decisions == ["accept", "decline"]
+
+
+@virtual_time
+async def test_a_run_that_a_result_starts_belongs_to_whoever_started_the_one_before():
+    async with puppeted() as r:
+        await r.say("Delegate.", sender="ana")
+        await (await r.codex.turn()).answer()
+        await r.event("run.ended")
+        await r.agent.report("s", "42")
+        r.turn = await r.codex.turn()
+        request, _ = await asked(r)
+        assert "not allowed" in (await r.say("/approve")).reply
+        assert "Approved" in (await r.say("/approve", sender=request.sender)).reply
+    assert request.sender == "ana"
+
+
+@virtual_time
+async def test_an_unanswered_request_is_denied_after_its_time_limit():
+    async with puppeted(approval_timeout_s=90) as r:
+        _, answer = await asked(r)
+        assert ((await answer())["result"], anyio.current_time()) == ({"decision": "decline"}, 90)
+        await r.event("approval.resolved", outcome="expired")
+
+
+@pytest.mark.parametrize("cause", ["resolved", "crash"])
+@virtual_time
+async def test_a_request_that_codex_takes_back_is_announced(cause):
+    async with puppeted() as r:
+        await asked(r)
+        if cause == "crash":
+            r.codex.crash()
+        else:
+            await r.turn.notify("serverRequest/resolved", requestId=r.codex.last_asked)
+        await r.event("approval.resolved", outcome="withdrawn")
+        assert anyio.current_time() < 1 and not r.codex.answers
+
+
+@virtual_time
+async def test_permissions_are_granted_for_the_run_alone():
+    wanted = {"network": {"enabled": True}}
+    async with puppeted() as r:
+        request, answer = await asked(r, "item/permissions/requestApproval", permissions=wanted)
+        assert "network" in request.detail
+        await r.agent.approve("s", request.request_id)
+        assert (await answer())["result"] == {"permissions": wanted, "scope": "turn"}
+
+
+@virtual_time
+async def test_a_question_takes_an_answer_and_nothing_else():
+    questions = [{"id": "colour", "question": "Which?", "options": [{"label": "Red"}]}]
+    async with puppeted() as r:
+        request, answer = await asked(r, "item/tool/requestUserInput", questions=questions)
+        assert request.questions[0].options == ("Red",)
+        with pytest.raises(ConfigError, match="answer it"):
+            await r.agent.approve("s", request.request_id)
+        with pytest.raises(ConfigError, match="choose colour"):
+            await r.agent.answer("s", request.request_id, {"color": "Red"})
+        await r.agent.answer("s", request.request_id, {"colour": "Red"})
+        assert (await answer())["result"] == {"answers": {"colour": {"answers": ["Red"]}}}
+
+
+@virtual_time
+async def test_an_elicitations_answers_take_the_types_of_its_form():
+    types = {"name": "string", "count": "integer", "sure": "boolean"}
+    form = {"properties": {name: {"type": type} for name, type in types.items()}}
+    async with puppeted() as r:
+        request, answer = await asked(
+            r, "mcpServer/elicitation/request", serverName="db", message="?", requestedSchema=form
+        )
+        await r.agent.answer("s", request.request_id, {"name": "7", "count": "7", "sure": "True"})
+        content = {"name": "7", "count": 7, "sure": True}
+        assert (await answer())["result"] == {"action": "accept", "content": content}

@@ -1,0 +1,119 @@
+"""The tool guard, on the real binary. `test_trials.py` has it stop writes and edits."""
+
+import functools
+import json
+import shlex
+import tomllib
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from harness import CodexRuntime, Harness, QueueSettings, StartupError
+from harness.runtimes import SKIPPED
+from harness.runtimes.codex.guard import UNREACHABLE, open_guard
+from harness.testing import Gate, ScriptedModel, shell
+from tests.watching import HOLD, codex_on, scripted_harness, texts, watching
+
+pytestmark = pytest.mark.anyio
+
+guarded = functools.partial(codex_on, guard=True)
+LONG_WINDOW = QueueSettings(debounce_ms=600_000)
+
+
+async def test_it_is_off_by_default_and_lets_tools_run_when_no_steer_waits():
+    for runtime, mode in ((codex_on, "steer"), (guarded, "followup")):
+        gate = Gate()
+        async with scripted_harness(runtime, [gate, shell("touch made")], queue=LONG_WINDOW) as r:
+            first = await r.say("start")
+            await gate.reached()
+            await r.say("don't", mode=mode)
+            gate.release()
+            await r.settled(first)
+            assert (r.model.cwd / "made").exists()
+
+
+async def test_a_host_tool_is_skipped_and_the_model_reads_the_message_next():
+    gate = Gate()
+    async with scripted_harness(guarded, [gate, HOLD], queue=LONG_WINDOW) as r:
+        await r.say("start")
+        await gate.reached()
+        dont = await r.say("don't")
+        gate.release()
+        await r.settled(dont)
+    assert [tool.status for tool in r.all("tool.ended")] == ["skipped"]
+    assert SKIPPED in r.model.prompts[1].tool_results[0]
+    assert texts(r.model.prompts[1]) == ["start", "don't"]
+
+
+async def test_an_open_approval_yields_to_a_steer():
+    runtime = functools.partial(guarded, approval_policy="untrusted")
+    async with scripted_harness(runtime, shell("touch made"), queue=LONG_WINDOW) as r:
+        await r.say("start")
+        await r.event("approval.requested")
+        await r.settled(await r.say("don't"))
+        assert not (r.model.cwd / "made").exists()
+    assert [event.outcome for event in r.all("approval.resolved")] == ["skipped"]
+    assert texts(r.model.prompts[1]) == ["start", "don't"]
+
+
+async def test_the_users_hooks_and_files_stay_as_they_are():
+    async with ScriptedModel(shell("true"), "Done.", shell("true")) as model:
+        ran = model.cwd / "ran"
+        hook = {"type": "command", "command": f"touch {ran}"}
+        hooks, config = model.home / "hooks.json", model.home / "config.toml"
+        hooks.write_text(json.dumps({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}))
+        # Codex itself adds a folder that it has not met to the file.
+        config.write_text(
+            f'{config.read_text()}[projects."{model.cwd}"]\ntrust_level = "trusted"\n'
+        )
+        for trusted in (False, True):
+            before = hooks.read_text(), config.read_text()
+            async with watching(guarded(model)) as r:
+                await r.settled(await r.say("start"))
+                listed = await r.agent.runtime.request("hooks/list", {"cwds": [str(model.cwd)]})
+            assert (ran.exists(), (hooks.read_text(), config.read_text())) == (trusted, before)
+            [theirs] = [h for h in listed["data"][0]["hooks"] if h["command"] == hook["command"]]
+            trust = f'[hooks.state."{theirs["key"]}"]\ntrusted_hash = "{theirs["currentHash"]}"\n'
+            config.write_text(before[1] + trust)
+
+
+async def test_the_hook_blocks_unless_the_harness_says_go():
+    async def must_skip(call):
+        return call.tool_name == "skip"
+
+    async def hook(question):
+        [entry] = tomllib.loads(guard.args[1])["hooks"]["PreToolUse"][0]["hooks"]
+        done = await anyio.run_process(shlex.split(entry["command"]), input=question, check=False)
+        return done.returncode, done.stderr.decode().strip()
+
+    async with open_guard(must_skip) as guard:
+        assert await hook(b'{"tool_name": "other"}') == (0, "")
+        assert await hook(b'{"tool_name": "skip"}') == (2, SKIPPED)
+        assert await hook(b"not json") == (2, UNREACHABLE)
+    assert await hook(b'{"tool_name": "other"}') == (2, UNREACHABLE)
+
+
+async def test_codex_starts_no_tool_while_the_harness_cannot_be_reached(monkeypatch):
+    @asynccontextmanager
+    async def unreachable(must_skip):
+        async with open_guard(must_skip) as guard:
+            pass
+        yield guard
+
+    monkeypatch.setattr("harness.runtimes.codex.runtime.open_guard", unreachable)
+    more_than_a_pipe_holds = "x" * 100_000
+    async with scripted_harness(guarded, shell(f"touch made # {more_than_a_pipe_holds}")) as r:
+        await r.settled(await r.say("start"))
+        assert not (r.model.cwd / "made").exists()
+    assert UNREACHABLE in r.model.prompts[1].tool_results[0]
+
+
+async def test_it_refuses_to_start_where_it_cannot_be_installed():
+    async with ScriptedModel() as model:
+        config = model.home / "config.toml"
+        config.write_text(config.read_text().replace("[features]", "[features]\nhooks = false"))
+        for runtime in (guarded(model), CodexRuntime(url=f"unix://{model.cwd}/sock", guard=True)):
+            with pytest.raises(StartupError, match="cannot be installed"):
+                async with Harness(runtime):
+                    pass

@@ -1,0 +1,97 @@
+"""Stop means stop, on the real binary."""
+
+import functools
+import uuid
+
+import pytest
+
+from harness import QueueSettings
+from harness.testing import shell
+from tests.watching import codex_on, eventually, patch, processes, scripted_harness, texts
+
+pytestmark = pytest.mark.anyio
+
+
+class Command:
+    """A shell command that runs until it is ended, and can be found among the processes."""
+
+    def __init__(self, **options):
+        self.marker = uuid.uuid4().hex
+        self.call = shell(f"touch {self.marker}; sleep 100; touch late", **options)
+
+    async def started(self, r):
+        await eventually((r.model.cwd / self.marker).exists)
+
+    def alive(self):
+        return processes(lambda _, line: self.marker in line)
+
+    async def ended(self):
+        await eventually(lambda: not self.alive())
+
+
+async def test_stop_ends_the_command_and_says_what_was_cancelled_finished_and_changed():
+    command = Command()
+    script = shell(patch("edited.txt", "x")), shell("echo x > written.txt"), command.call
+    async with scripted_harness(codex_on, *script) as r:
+        first = await r.say("start")
+        await command.started(r)
+        await r.event("tool.started", 3)
+        buffered = await r.say("buffered")
+        await r.reach(buffered, "sent")
+        waiting = await r.say("waiting", mode="followup")
+        reply = (await r.say("/stop")).reply
+        assert await r.settled(first, buffered, waiting) == ["interrupted", *["cancelled"] * 2]
+        await command.ended()
+        await r.settled(await r.say("next"))
+    assert texts(r.model.prompts[-1]) == ["start", "next"]
+    cancelled, _, rest = reply.partition("Being ended (1):")
+    stopped, _, rest = rest.partition("Already finished (2):")
+    finished, _, changed = rest.partition("Files changed")
+    assert waiting.id in cancelled and buffered.id in cancelled and "sleep 100" in stopped
+    assert all(
+        name in part for name in ("edited.txt", "written.txt") for part in (finished, changed)
+    )
+
+
+@pytest.mark.parametrize("how", ["interrupt mode", "review", "leaving"])
+async def test_every_way_of_stopping_ends_the_command(how):
+    command = Command()
+    mode = QueueSettings("interrupt")
+    async with scripted_harness(codex_on, command.call, queue=mode) as r:
+        first = await (r.agent.review("s", "Look.") if how == "review" else r.say("start"))
+        await command.started(r)
+        if how == "interrupt mode":
+            assert await r.settled(await r.say("instead")) == ["answered"]
+        if how == "review":
+            assert (await r.agent.stop("s")).was_running
+        if how != "leaving":
+            await command.ended()
+    await command.ended()
+    assert first.state == "interrupted"
+    assert len(r.all("reply")) == (how == "interrupt mode")
+
+
+async def test_stop_spares_other_sessions_and_what_earlier_runs_left_running():
+    server, others, ours = Command(yield_time_ms=250), Command(), Command()
+    async with scripted_harness(codex_on, server.call, "Serving.", others.call, ours.call) as r:
+        await r.settled(await r.say("serve"))
+        await server.started(r)
+        await r.say("work", "other")
+        await others.started(r)
+        await r.say("work")
+        await ours.started(r)
+        await r.agent.stop("s")
+        await ours.ended()
+        assert server.alive() and others.alive()
+
+
+async def test_stop_ends_a_command_that_detached_itself():
+    marker = uuid.uuid4().hex
+    detached = shell(f"setsid sh -c 'touch up; sleep 100; : {marker}' >/dev/null 2>&1 & sleep 100")
+    async with scripted_harness(
+        functools.partial(codex_on, sandbox="danger-full-access"), detached
+    ) as r:
+        await r.say("start")
+        await eventually((r.model.cwd / "up").exists)
+        await r.agent.stop("s")
+        await eventually(lambda: not processes(lambda _, line: marker in line))
