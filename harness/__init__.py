@@ -1,7 +1,6 @@
 """Plug Codex into a chat gateway, and give every message one true outcome."""
 
 from harness.agent import Harness
-from harness.chat_text import split_text
 from harness.config import Config, load_config
 from harness.errors import (
     ConfigError,
@@ -13,15 +12,16 @@ from harness.errors import (
     UnknownRequest,
 )
 from harness.events import Event
-from harness.lanes import Lane
+from harness.outbox.splitting import split_text
 from harness.queue.model import Fallback, Priority, Route, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings
 from harness.receipts import Receipt
-from harness.run import current_session
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
 from harness.runtimes.tools import Tool
-from harness.status import Status, StopReport
+from harness.sessions.lanes import Lane
+from harness.sessions.run import current_session
+from harness.sessions.status import Status, StopReport
 
 __all__ = [
     "ChatModel",

@@ -10,25 +10,26 @@ from typing import Self
 import anyio
 from anyio.abc import TaskGroup
 
-from harness.admission import Image, check_key, encodable
-from harness.approvals import Approvals, unknown_request
-from harness.commands import CANCELLED
 from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event
-from harness.intake import Authorize, Intake
-from harness.journal import Journal
-from harness.lanes import MAIN, Lane, Lanes, default_priority, lane_within
-from harness.lifetime import drain, open_harness
+from harness.intake.admission import Authorize, Intake
+from harness.intake.commands import CANCELLED
+from harness.intake.lifetime import drain, open_harness
+from harness.intake.limits import Image, check_key
 from harness.queue import prompt
 from harness.queue.entry import Kind, Message, Reason, Result
 from harness.queue.model import Priority, Route
 from harness.queue.settings import Mode, Override, QueueSettings, choose, read_override
+from harness.queue.text import encodable
 from harness.receipts import Receipt
-from harness.run import current_run
 from harness.runtimes import Runtime
 from harness.runtimes.tools import Tool
-from harness.session import Hub, Session
-from harness.status import Load, Status, Stopping, StopReport, status_of
+from harness.sessions.approvals import Approvals, unknown_request
+from harness.sessions.journal import Journal
+from harness.sessions.lanes import MAIN, Lane, Lanes, default_priority, lane_within
+from harness.sessions.run import current_run
+from harness.sessions.session import Hub, Session
+from harness.sessions.status import Load, Status, Stopping, StopReport, status_of
 
 _DEFAULT_QUEUE = QueueSettings()
 

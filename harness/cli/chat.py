@@ -10,7 +10,6 @@ import anyio
 import typer
 from rich.text import Text
 
-from harness.admission import check_key
 from harness.cli.conversation import Conversation
 from harness.cli.display import Page, safe
 from harness.cli.options import Opened, Options, open_agent, reporting, with_options
@@ -18,6 +17,7 @@ from harness.cli.piped import Piped
 from harness.cli.scripted import APPROVAL_PHRASE, QUESTION_PHRASE
 from harness.cli.terminal import Terminal
 from harness.cli.transcript import Transcript
+from harness.intake.limits import check_key
 from protocol.tasks import background
 
 _SCRIPTED = (

@@ -13,7 +13,7 @@ from rich.text import Text
 from harness.cli.text import plain
 from harness.events import ReceiptChanged, ToolEnded, ToolStarted
 from harness.queue.model import Fallback, State, Via
-from harness.queue.prompt import clip
+from harness.queue.text import clip
 
 NO_STEER = {
     Fallback.REVIEW: "a review cannot be steered",

@@ -17,12 +17,12 @@ from harness.agent import Harness
 from harness.config import Config
 from harness.errors import StartupError
 from harness.events import ApprovalRequested, Question
-from harness.queue.prompt import clip
-from harness.run import current_run
+from harness.queue.text import clip
 from harness.runtimes import Decision
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ResponsesModel
 from harness.runtimes.tools import Tool
+from harness.sessions.run import current_run
 from harness.testing import Call, Pause, Prompt, Say, ScriptedModel, shell
 from harness.testing.script import Response
 

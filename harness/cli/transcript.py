@@ -12,7 +12,7 @@ from rich.text import Text
 from harness import events
 from harness.cli.display import NO_STEER, Page, one_line, outcome, safe, state_style, tool_label
 from harness.queue.model import RunKind, State
-from harness.queue.prompt import clip
+from harness.queue.text import clip
 
 AGENT = Text("  ")
 _BAR = Text("│ ", "yellow")

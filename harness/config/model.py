@@ -7,11 +7,11 @@ from msgspec import Meta, Struct, structs
 
 from harness.agent import Harness
 from harness.errors import ConfigError
-from harness.lanes import Lane
 from harness.queue.settings import MAX_CAP, Drop, Mode, QueueSettings
 from harness.runtimes import Runtime
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ChatModel, LoopRuntime, Model, ResponsesModel
+from harness.sessions.lanes import Lane
 
 FORMAT_VERSION = 1
 API_KEY_VARIABLE = "MIDTURN_API_KEY"

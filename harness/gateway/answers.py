@@ -6,11 +6,10 @@ from collections.abc import Mapping
 import msgspec
 from starlette.responses import Response
 
-from harness.admission import encodable
 from harness.errors import ConfigError, EventsMissed, HarnessClosed, StoreError, UnknownRequest
 from harness.events import ReceiptChanged
 from harness.gateway.shapes import Error, Problem
-from harness.queue.prompt import clip
+from harness.queue.text import clip, encodable
 
 log = logging.getLogger("midturn")
 

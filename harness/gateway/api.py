@@ -16,7 +16,7 @@ from harness.gateway.routing import Operation, parse
 from harness.gateway.streams import Slots, event_stream, wait_for
 from harness.queue.model import State
 from harness.receipts import Receipt
-from harness.status import Status, StopReport
+from harness.sessions.status import Status, StopReport
 
 EVENT_STREAM = "text/event-stream"
 

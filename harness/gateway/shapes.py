@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from harness.admission import MAX_IMAGES, MAX_NAME_CHARS
 from harness.events import ReceiptChanged
+from harness.intake.limits import MAX_IMAGES, MAX_NAME_CHARS
 from harness.queue.model import Route
 from harness.queue.settings import Drop, Mode
-from harness.status import Status
+from harness.sessions.status import Status
 
 MAX_WAIT_S = 3600
 

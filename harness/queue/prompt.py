@@ -12,6 +12,7 @@ import msgspec
 
 from harness.queue.entry import Entry, Message
 from harness.queue.model import Part
+from harness.queue.text import clip
 
 PREVIEW_CHARS = 160
 MAX_RESULT_CHARS = 6_000
@@ -33,10 +34,6 @@ def _label(kind: str, fields: Mapping[str, object]) -> str:
 
 def _defuse(text: str) -> str:
     return _LOOKALIKE.sub(r"\\", text) if "midturn" in text.lower() else text
-
-
-def clip(text: str, limit: int, note: str = "…") -> str:
-    return text if len(text) <= limit else text[: limit - len(note)] + note
 
 
 def chat_part(message: Message) -> Part:

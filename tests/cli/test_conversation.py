@@ -14,7 +14,7 @@ from harness.cli.scripted import APPROVAL_PHRASE, QUESTION_PHRASE, scripted_tria
 from harness.cli.terminal import Terminal
 from harness.cli.transcript import Transcript
 from harness.events import ApprovalRequested, Question
-from harness.run import current_run
+from harness.sessions.run import current_run
 from harness.testing import Call, Gate, shell
 from protocol.tasks import background
 from tests.cli.terminals import chatting

@@ -115,7 +115,7 @@ async def test_streams_and_waits_share_a_limit_and_a_client_that_leaves_frees_it
 
 
 async def test_one_busy_session_too_many_is_refused(monkeypatch):
-    monkeypatch.setattr("harness.intake.MAX_ACTIVE_SESSIONS", 1)
+    monkeypatch.setattr("harness.intake.admission.MAX_ACTIVE_SESSIONS", 1)
     async with site(HOLD) as s:
         await s.http.say("Work")
         answer = await s.http.post(at("other", "messages"), json={"text": "Hi"})

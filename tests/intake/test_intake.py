@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from harness import CodexRuntime, ConfigError, Harness, HarnessClosed, Route, Tool
-from harness.admission import MAX_IMAGE_BYTES
+from harness.intake.limits import MAX_IMAGE_BYTES
 from tests.puppet import puppeted
 from tests.watching import picture, virtual_time
 

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from harness import CodexRuntime, Event, EventsMissed, Harness
-from harness.bus import MAX_BUFFERED_EVENTS
+from harness.outbox.subscriptions import MAX_BUFFERED_EVENTS
 from harness.testing import Call
 from tests.puppet import puppeted
 from tests.watching import HOLD, scripted_harness, virtual_time

@@ -59,12 +59,12 @@ class Host:
         replacements = {
             "anyio.to_thread.run_sync": self._on_a_thread,
             "secrets.token_hex": lambda _: self._world.new_id("id"),
-            "harness.lifetime.open_store": self._open_store,
-            "harness.run.changed_since": lambda *_: [],
+            "harness.intake.lifetime.open_store": self._open_store,
+            "harness.sessions.run.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
             "harness.runtimes.codex.runtime.open_guard": self._open_guard,
-            "harness.runtimes.codex.strays.now_ticks": lambda: self._world.agenda.now,
-            "harness.runtimes.codex.strays.end_strays": self._end_strays,
+            "harness.runtimes.codex.orphans.now_ticks": lambda: self._world.agenda.now,
+            "harness.runtimes.codex.orphans.end_orphans": self._end_orphans,
         }
         return [patch(target, replacement) for target, replacement in replacements.items()]
 
@@ -217,7 +217,7 @@ class Host:
         self._life.must_skip = must_skip
         yield Guard("guard")
 
-    def _end_strays(self, thread, since):
+    def _end_orphans(self, thread, since):
         """Only what Codex does not list, so that this cannot cover for a missing request."""
         for command in list(self._world.codex.threads[thread].commands):
             if command.began >= since and not (command.listed or self._life.dead):

@@ -5,6 +5,17 @@ import functools
 import importlib
 import inspect
 from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Safeguard(NamedTuple):
+    module: str
+    old: str
+    new: str
+    check: str
+    only: str = ""
+    """The hazards and traits under which its absence shows soonest."""
+    first_seed: int = 0
 
 
 class StaleMutation(Exception):

@@ -1,21 +1,9 @@
 """Each safeguard of the promise, the edit that removes it, and the check that must then fail."""
 
 from contextlib import nullcontext
-from typing import NamedTuple
 
-from tests.simulation.mutation import mutated
-
-_CODEX = "harness.runtimes.codex"
-
-
-class Safeguard(NamedTuple):
-    module: str
-    old: str
-    new: str
-    check: str
-    only: str = ""
-    """The hazards and traits under which its absence shows soonest."""
-    first_seed: int = 0
+from tests.simulation.codex_safeguards import CODEX_SAFEGUARDS
+from tests.simulation.mutation import Safeguard, mutated
 
 
 def removed(name):
@@ -96,16 +84,20 @@ SAFEGUARDS = {
         "harness.queue.ledger", "- results) < limit:", "- results) <= limit:", "cap", first_seed=1
     ),
     "one-receipt-an-id": Safeguard(
-        "harness.intake",
+        "harness.intake.admission",
         "if first := hub.journal.receipt(message.session, message.id):",
         "if first := None:",
         "one outcome",
     ),
     "turnstile": Safeguard(
-        "harness.intake", " or self._turnstiles.busy(message.session):", ":", "order", first_seed=4
+        "harness.intake.admission",
+        " or self._turnstiles.busy(message.session):",
+        ":",
+        "order",
+        first_seed=4,
     ),
     "store-before-starting": Safeguard(
-        "harness.run",
+        "harness.sessions.run",
         "await self._journal.flush()\n                if self.stopping and",
         "if self.stopping and",
         "duplicate",
@@ -113,7 +105,7 @@ SAFEGUARDS = {
         first_seed=1,
     ),
     "store-before-steering": Safeguard(
-        "harness.run",
+        "harness.sessions.run",
         "with scope:\n            await self._journal.flush()",
         "with scope:",
         "duplicate",
@@ -128,82 +120,17 @@ SAFEGUARDS = {
         "host_crash",
     ),
     "lane-limit": Safeguard(
-        "harness.lanes",
+        "harness.sessions.lanes",
         "traffic.running < self._lane",
         "traffic.running <= self._lane",
         "lanes",
         first_seed=14,
     ),
     "hand-the-slot-on": Safeguard(
-        "harness.lanes", "heir.on_grant()", "pass", "stuck", first_seed=14
+        "harness.sessions.lanes", "heir.on_grant()", "pass", "stuck", first_seed=14
     ),
     "expiry-is-no-approval": Safeguard(
-        "harness.approvals", 'Decision("expired")', 'Decision("approved")', "approval"
-    ),
-    "bound-the-requests": Safeguard(
-        "protocol.connection", "Semaphore(MAX_IN_FLIGHT,", "Semaphore(10_000,", "flood", "crowd"
-    ),
-    "retry-when-overloaded": Safeguard(
-        "protocol.connection",
-        "if anyio.current_time() + 2 * pause_s >= scope.deadline:",
-        "if True:",
-        "cause",
-        "overload",
-        first_seed=33,
-    ),
-    "never-repeat-a-steer": Safeguard(
-        f"{_CODEX}.turn",
-        "link.suspect.set()\n            await anyio.sleep_forever()",
-        "await self._steer(delivery)",
-        "duplicate",
-        "remote,disconnect,lost_reply",
-        first_seed=13,
-    ),
-    "only-output-counts": Safeguard(
-        f"{_CODEX}.narrator", "if not is_output(item):", "if False:", "seen"
-    ),
-    "read-the-history-back": Safeguard(
-        f"{_CODEX}.history",
-        "return items[:oldest][::-1]",
-        "return []",
-        "in_history",
-        "codex_crash",
-        first_seed=4,
-    ),
-    "interrupt-the-turn": Safeguard(
-        f"{_CODEX}.stopping",
-        "return await link.client.interrupt_turn(thread, target)",
-        "return None",
-        "stopped",
-    ),
-    "end-the-commands": Safeguard(
-        f"{_CODEX}.stopping",
-        'await request("thread/backgroundTerminals/clean", params)',
-        "pass",
-        "stopped",
-    ),
-    "end-a-late-command": Safeguard(
-        f"{_CODEX}.turn",
-        "(running and",
-        "(False and",
-        "stopped",
-        "remote",
-        first_seed=2,
-    ),
-    "end-the-strays": Safeguard(
-        f"{_CODEX}.runner",
-        "await anyio.to_thread.run_sync(strays.end_strays, run.thread, began)",
-        "pass",
-        "stopped",
-        "codex_crash",
-    ),
-    "probe-a-silent-server": Safeguard(
-        f"{_CODEX}.server",
-        "while self._upkeep.probe_s and not",
-        "while False and not",
-        "cause",
-        "silence",
-        first_seed=23,
+        "harness.sessions.approvals", 'Decision("expired")', 'Decision("approved")', "approval"
     ),
     "culprit-without-the-summary": Safeguard(
         "harness.queue.batching",
@@ -212,12 +139,5 @@ SAFEGUARDS = {
         "stuck",
         first_seed=35,
     ),
-    "adopt-no-stranger": Safeguard(
-        f"{_CODEX}.turn",
-        "self._adopts_id = self.run.kind is RunKind.COMPACT",
-        "self._adopts_id = self.run.kind is not RunKind.REVIEW",
-        "one run",
-        "outsider,stall",
-        first_seed=18,
-    ),
+    **CODEX_SAFEGUARDS,
 }

@@ -64,7 +64,7 @@ def test_a_failure_prints_a_command_that_gives_the_same_trace_in_any_process():
 def test_a_mutation_that_no_longer_applies_says_so():
     with (
         pytest.raises(StaleMutation, match="0 times"),
-        mutated("harness.lanes", "no such text", "pass"),
+        mutated("harness.sessions.lanes", "no such text", "pass"),
     ):
         pass
 

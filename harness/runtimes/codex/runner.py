@@ -10,7 +10,7 @@ import anyio
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import history, stopping, strays
+from harness.runtimes.codex import history, orphans, stopping
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
 from harness.runtimes.codex.switchboard import Switchboard
 from harness.runtimes.codex.turn import Ignored, Turn
@@ -57,10 +57,10 @@ class Runner:
         if self._folder is None:
             return await self._run(run)
         run.watch_files(self._folder)
-        began = strays.now_ticks()
+        began = orphans.now_ticks()
         ending = await self._run(run)
         if run.thread and (run.stopping or ending.status in (End.LOST, End.ABANDONED)):
-            await anyio.to_thread.run_sync(strays.end_strays, run.thread, began)
+            await anyio.to_thread.run_sync(orphans.end_orphans, run.thread, began)
         return ending
 
     async def _run(self, run: Run) -> Ending:

@@ -9,8 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from harness.events import ToolEnded, ToolStarted, ToolStatus
+from harness.queue.text import encodable
 from harness.runtimes.contract import SKIPPED, Run
-from harness.runtimes.loop.history import History, storable
+from harness.runtimes.loop.history import History
 from harness.runtimes.loop.model import ToolCall, ToolMessage
 from harness.runtimes.tools import Tool, ToolResult, check_arguments
 from protocol.tasks import foreign_code
@@ -156,7 +157,7 @@ class Batch:
     def _record(self, slot: _Slot, status: ToolStatus, text: str) -> None:
         self._announce(slot)
         slot.done = True
-        call, text = slot.call, storable(text)
+        call, text = slot.call, encodable(text)
         self._history.add(ToolMessage(call.id, text, failed=status != "completed"))
         self._run.emit(
             ToolEnded(

@@ -14,7 +14,7 @@ from harness.runtimes.loop.model import (
     ToolMessage,
     UserMessage,
 )
-from harness.runtimes.loop.relay import Relay
+from harness.runtimes.loop.model_call import ModelCall
 
 _INSTRUCTIONS = (
     "You are given the log of a conversation between users and an agent, a JSON object a line, "
@@ -50,7 +50,7 @@ async def compact(model: Model, run: Run, history: History, conversation: str) -
             messages=(piece,), instructions=_INSTRUCTIONS, conversation=conversation
         )
         try:
-            answer = await Relay(run, quiet=True).call(model, request)
+            answer = await ModelCall(run, quiet=True).make(model, request)
         except ModelError as error:
             if error.kind != "overflow" or size <= _MIN_PIECE_CHARS:
                 raise

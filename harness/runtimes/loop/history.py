@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from harness.errors import StoreError
 from harness.queue.model import Part
+from harness.queue.text import encodable
 from harness.runtimes.contract import Transcript
 from harness.runtimes.loop.model import (
     AssistantMessage,
@@ -77,14 +78,9 @@ def _decode(item: bytes) -> Entry:
     raise StoreError(f"The stored conversation {fault}. /new starts a fresh one.")
 
 
-def storable(text: str) -> str:
-    """Text from a hook or a user's model, without the lone surrogates that JSON cannot hold."""
-    return text.encode(errors="replace").decode()
-
-
 def note(text: str) -> UserMessage:
     """A user message that is not from a user."""
-    return UserMessage((Part(storable(text)),))
+    return UserMessage((Part(encodable(text)),))
 
 
 class History:

@@ -10,10 +10,11 @@ import anyio
 
 from harness.errors import ConfigError, StoreError
 from harness.queue.model import End, Ending, RunKind
+from harness.queue.text import encodable
 from harness.runtimes.contract import Run
 from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
 from harness.runtimes.loop.compaction import compact
-from harness.runtimes.loop.history import History, Stopped, storable
+from harness.runtimes.loop.history import History, Stopped
 from harness.runtimes.loop.model import Model, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.tools import Tool
@@ -105,12 +106,12 @@ class LoopRuntime:
                 return await Turn(self._agent, run, history, request).play()
         except ModelError as error:
             status = End.BLOCKED if error.kind == "blocked" else End.FAILED
-            return Ending(status, storable(explain(error)))
+            return Ending(status, encodable(explain(error)))
         except StoreError:
             raise
         except Exception as error:  # From a user's model or hook: it fails this run, and no other.
             log.exception("a run failed in session %r", run.session)
-            return Ending(End.FAILED, storable(f"{type(error).__name__}: {error}"))
+            return Ending(End.FAILED, encodable(f"{type(error).__name__}: {error}"))
 
 
 async def _cancel_on_stop(run: Run, scope: anyio.CancelScope) -> None:

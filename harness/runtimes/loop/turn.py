@@ -18,7 +18,7 @@ from harness.runtimes.loop.model import (
     ModelRequest,
     UserMessage,
 )
-from harness.runtimes.loop.relay import Relay
+from harness.runtimes.loop.model_call import ModelCall
 
 FollowUp = Callable[[str], Awaitable[str | None]]
 
@@ -162,16 +162,16 @@ class Turn:
         return None
 
     async def _call(self, messages: Sequence[Message]) -> AssistantMessage:
-        relay = Relay(self._run)
+        call = ModelCall(self._run)
         try:
             request = replace(self._request, messages=tuple(messages))
-            return await relay.call(self._agent.model, request)
+            return await call.make(self._agent.model, request)
         except ModelError as error:
-            if relay.seen and error.kind == "rejected":
+            if call.seen and error.kind == "rejected":
                 raise ModelError(str(error)) from error  # It read the input, so that stays.
             raise
         finally:
-            if relay.seen:
+            if call.seen:
                 self._unseen.clear()
 
     async def _act(self, message: AssistantMessage) -> None:

@@ -9,15 +9,15 @@ from typing import TypeAlias
 import anyio
 import msgspec
 
-from harness.admission import Image, Rejected, Turnstiles, check_text, load_images, storable
-from harness.commands import allowed_by_default, carry_out
+from harness.intake.commands import allowed_by_default, carry_out
+from harness.intake.limits import Image, Rejected, Turnstiles, check_text, load_images, storable
 from harness.queue.commands import Command, Invocation, parse_command
 from harness.queue.entry import Entry, Kind, Message, Reason
 from harness.queue.model import State
 from harness.queue.settings import Mode
 from harness.queue.verdicts import SHUTDOWN
 from harness.receipts import Receipt, describe
-from harness.session import Hub
+from harness.sessions.session import Hub
 
 MAX_ACTIVE_SESSIONS = 10_000
 _AUTHORIZE_TIMEOUT_S = 10

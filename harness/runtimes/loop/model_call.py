@@ -1,13 +1,13 @@
-"""One call to the model, relayed to the run as it streams."""
+"""One call to the model, passed on to the run as it streams."""
 
 import secrets
 
 from msgspec.structs import replace
 
 from harness.events import Commentary, ReplySuperseded, Usage
+from harness.queue.text import encodable
 from harness.runtimes.contract import Run
 from harness.runtimes.loop.calls import unless_stopping
-from harness.runtimes.loop.history import storable
 from harness.runtimes.loop.model import (
     AssistantMessage,
     Model,
@@ -17,7 +17,7 @@ from harness.runtimes.loop.model import (
 )
 
 
-class Relay:
+class ModelCall:
     """A `ModelStream`. A `quiet` one keeps the model's words out of the session."""
 
     def __init__(self, run: Run, *, quiet: bool = False) -> None:
@@ -26,7 +26,7 @@ class Relay:
         self._streamed: list[str] = []
         self.seen = False
 
-    async def call(self, model: Model, request: ModelRequest) -> AssistantMessage:
+    async def make(self, model: Model, request: ModelRequest) -> AssistantMessage:
         await self._run.transcript.flush()
         await unless_stopping(self._run)
         try:
@@ -40,17 +40,17 @@ class Relay:
 
     def text(self, delta: str) -> None:
         if delta and self._see():
-            self._streamed.append(storable(delta))
+            self._streamed.append(encodable(delta))
             self._run.text(self._streamed[-1])
 
     def reasoning(self, delta: str) -> None:
         if delta and self._see():
-            self._run.reasoning(storable(delta))
+            self._run.reasoning(encodable(delta))
 
     def commentary(self, text: str) -> None:
         self._streamed.clear()
         if text and self._see():
-            self._run.emit(Commentary(text=storable(text)))
+            self._run.emit(Commentary(text=encodable(text)))
 
     def usage(self, *, input_tokens: int, output_tokens: int, cached_input_tokens: int = 0) -> None:
         self._run.emit(
@@ -76,5 +76,5 @@ def _tidy(message: AssistantMessage, request: ModelRequest) -> AssistantMessage:
     for call in message.calls:
         call_id = f"call_{secrets.token_hex(8)}" if call.id in used else call.id
         used.add(call_id)
-        calls.append(ToolCall(call_id, storable(call.name), storable(call.arguments)))
-    return replace(message, text=storable(message.text), calls=tuple(calls))
+        calls.append(ToolCall(call_id, encodable(call.name), encodable(call.arguments)))
+    return replace(message, text=encodable(message.text), calls=tuple(calls))

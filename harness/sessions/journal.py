@@ -15,9 +15,9 @@ import anyio
 import msgspec
 from msgspec.json import encode
 
-from harness.bus import Bus, DeltaKind
 from harness.errors import HarnessClosed, MidturnError, StoreError
 from harness.events import Event, ReceiptChanged
+from harness.outbox.subscriptions import Bus, DeltaKind
 from harness.queue.entry import Entry, Kind
 from harness.receipts import Receipt, describe
 from harness.store.records import Batch, MessageRow, SessionRecord

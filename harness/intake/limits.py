@@ -14,6 +14,7 @@ import msgspec
 from harness.errors import ConfigError
 from harness.queue.entry import Message, Reason
 from harness.queue.prompt import chat_part
+from harness.queue.text import encodable
 
 MAX_NAME_CHARS = 512
 MAX_IMAGES = 16
@@ -29,10 +30,6 @@ class Rejected(Exception):
     def __init__(self, code: str, text: str) -> None:
         super().__init__(text)
         self.reason = Reason(code, encodable(text))
-
-
-def encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
 
 
 def check_key(name: str, value: object) -> None:

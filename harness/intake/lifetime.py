@@ -7,11 +7,11 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from harness.intake import Authorize, Intake
-from harness.journal import Journal
+from harness.intake.admission import Authorize, Intake
 from harness.runtimes import Runtime
 from harness.runtimes.tools import Tool
-from harness.session import Hub
+from harness.sessions.journal import Journal
+from harness.sessions.session import Hub
 from harness.store.sqlite import open_store
 from protocol.tasks import background
 

@@ -21,14 +21,14 @@ def now_ticks() -> int:
     return 0
 
 
-def end_strays(thread: str, since_ticks: int) -> None:
+def end_orphans(thread: str, since_ticks: int) -> None:
     """Kill what the thread's tool calls have started since then, and spare earlier calls' work."""
     for _ in range(_SWEEPS):
         calls = _processes_by_call(thread).values()
-        strays = [pid for call in calls if min(call.values()) >= since_ticks for pid in call]
-        if not strays:
+        orphans = [pid for call in calls if min(call.values()) >= since_ticks for pid in call]
+        if not orphans:
             return
-        for pid in strays:
+        for pid in orphans:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 

@@ -5,15 +5,15 @@ from dataclasses import asdict
 
 import msgspec
 
-from harness.approvals import unknown_request
 from harness.errors import ConfigError, UnknownRequest
 from harness.queue.commands import Command, Invocation, parse_queue_options
 from harness.queue.entry import Entry, Kind, Message, Reason, Stage
 from harness.queue.model import State
-from harness.queue.prompt import clip
 from harness.queue.settings import ceiling_ms, sources
-from harness.session import Session
-from harness.status import Stopping, status_of
+from harness.queue.text import clip
+from harness.sessions.approvals import unknown_request
+from harness.sessions.session import Session
+from harness.sessions.status import Stopping, status_of
 
 CANCELLED = Reason("cancelled", "it was withdrawn while it waited")
 

@@ -9,8 +9,8 @@ from harness.queue.entry import Entry, Kind, Reason
 from harness.queue.model import Fallback, Priority, Route, RunKind, State
 from harness.queue.settings import Mode, QueueSettings
 from harness.receipts import preview
-from harness.run import describe_tool
-from harness.session import Session
+from harness.sessions.run import describe_tool
+from harness.sessions.session import Session
 
 STOPPED = Reason("stopped", "the user stopped the run")
 

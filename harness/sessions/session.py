@@ -12,16 +12,16 @@ import anyio
 from anyio.abc import TaskGroup
 
 from harness import events
-from harness.journal import Journal
-from harness.lanes import Lanes, Ticket
 from harness.queue.effects import Effect, Handover, Interrupt, Paused, Record, StartRun, Steer
 from harness.queue.entry import Entry, Kind, Reason
 from harness.queue.machine import Machine
 from harness.queue.model import End, Ending, Route, RunKind, State
 from harness.queue.settings import Override, QueueSettings, resolve
 from harness.queue.verdicts import broken_by
-from harness.run import LiveRun
 from harness.runtimes import Runtime
+from harness.sessions.journal import Journal
+from harness.sessions.lanes import Lanes, Ticket
+from harness.sessions.run import LiveRun
 from harness.store.records import SessionRecord
 
 

@@ -11,20 +11,20 @@ import anyio
 from anyio.abc import TaskGroup
 
 from harness import events
-from harness.approvals import Approvals
-from harness.changes import MAX_FILES, changed_since
 from harness.errors import StoreError
-from harness.journal import Journal
 from harness.queue.effects import StartRun
 from harness.queue.entry import Kind
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
-from harness.queue.prompt import clip
+from harness.queue.text import clip
 from harness.runtimes import Decision, InvalidDelivery, SteerRefused
 from harness.runtimes.tools import Tool, ToolResult, execute
+from harness.sessions.approvals import Approvals
+from harness.sessions.journal import Journal
+from harness.workspaces.changes import MAX_FILES, changed_since
 from protocol.tasks import background, foreign_code
 
 if TYPE_CHECKING:
-    from harness.session import Session
+    from harness.sessions.session import Session
 
 _MAX_OUTPUT_CHARS = 4000
 _MAX_FINISHED_TOOLS = 200

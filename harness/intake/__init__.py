@@ -1,0 +1,1 @@
+"""A message comes in: limits, duplicates and chat commands."""

@@ -1,0 +1,1 @@
+"""The files that the agent works on."""
