@@ -17,6 +17,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from protocol import errors
+from protocol.backoff import Backoff
 from protocol.messages import UNDECODABLE, Notification, ServerRequest
 from protocol.refusals import refuse
 from protocol.tasks import background, foreign_code
@@ -29,6 +30,7 @@ MAX_IN_FLIGHT = 64
 """Codex answers 100 requests at once, but of 400 it drops about a quarter without a word."""
 
 _MAX_SERVER_REQUESTS = 4096
+_BACKOFF = Backoff(first_s=0.05, longest_s=2)
 _NULL = msgspec.Raw(b"null")
 log = logging.getLogger("midturn.protocol")
 
@@ -98,17 +100,16 @@ class Connection:
     ) -> msgspec.Raw:
         """Return the undecoded result. An overloaded server is asked again until the deadline."""
         timeout_s = self._timeout_s if timeout_s is None else timeout_s
-        pause_s = 0.05
         with anyio.move_on_after(timeout_s) as scope:
-            while True:
+            for tries in itertools.count():
                 try:
                     async with self._slots:
                         return await self._call(method, {} if params is None else params)
                 except errors.Overloaded:
+                    pause_s = _BACKOFF.pause_s(tries)
                     if anyio.current_time() + 2 * pause_s >= scope.deadline:
                         raise
                 await anyio.sleep(pause_s)
-                pause_s = min(2 * pause_s, 2.0)
         diagnostics = getattr(self._transport, "diagnostics", str)()
         raise errors.RequestTimeout(
             f"Codex did not answer {method} in {timeout_s:g} s{diagnostics}"

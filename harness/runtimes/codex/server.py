@@ -11,12 +11,13 @@ from anyio.abc import TaskStatus
 
 from harness.runtimes.codex.launch import PROBE
 from protocol import CodexClient, CodexError, ConnectionClosed, RpcError
+from protocol.backoff import Backoff
 from protocol.tasks import background
 
 MAX_CRASHES = 5
 MAX_IDLE_THREADS = 200
 _HEALTHY_AFTER_S = 30
-_MAX_BACKOFF_S = 5
+_BACKOFF = Backoff(first_s=0.05, longest_s=5)
 
 log = logging.getLogger("midturn.codex")
 
@@ -117,7 +118,7 @@ class Supervisor:
                 self._announce(Unavailable(f"Codex failed {crashes} times in a row: {failure}"))
                 await self._wanted.wait()
                 crashes, down_since = 0, anyio.current_time()
-            await anyio.sleep(min(0.05 * 2**crashes, _MAX_BACKOFF_S))
+            await anyio.sleep(_BACKOFF.pause_s(crashes))
             self.restarts += 1
             failure, healthy = await self._serve(lambda: None)
             if healthy:

@@ -1,7 +1,6 @@
 """What the two HTTP models share: the connection pool, the event stream, retries and the key."""
 
 import math
-import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -21,10 +20,12 @@ from harness.runtimes.loop.model import (
     ModelStream,
     ToolCall,
 )
+from protocol.backoff import Backoff
 
 if TYPE_CHECKING:
     import httpx
 
+_BACKOFF = Backoff(first_s=0.5, longest_s=8, jitter=0.25)
 _CONNECT_S = 30
 _TAIL_S = 2
 """How long to wait for what follows the end of an answer, and for the body of an error."""
@@ -136,8 +137,10 @@ class HttpModel(ABC):
                     return reader.message()
                 if not isinstance(error, Transient) or reader.spoke or attempt == self._max_retries:
                     break
-                backoff_s = min(0.5 * 2**attempt, 8) * random.uniform(0.75, 1)
-                await anyio.sleep(backoff_s if error.retry_after_s is None else error.retry_after_s)
+                pause_s = error.retry_after_s
+                if pause_s is None:
+                    pause_s = _BACKOFF.pause_s(attempt)
+                await anyio.sleep(pause_s)
                 attempt += 1
         # A new error, with no cause: the provider's words and httpx's objects may hold the key.
         raise ModelError(self._without_key(str(error))[:_MAX_ERROR_CHARS], error.kind)
