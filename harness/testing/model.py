@@ -187,11 +187,16 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         return await exchange.end()
 
     async def _call(self, exchange: _Exchange, call: Call) -> None:
-        text = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
-        kind, key = (
-            ("custom_tool_call", "input") if call.freeform else ("function_call", "arguments")
-        )
-        item = {"type": kind, "call_id": f"call_{next(self._ids)}", "name": call.name, key: text}
+        text = call.arguments
+        if not isinstance(text, str):
+            text = json.dumps(text)
+        item = {"call_id": f"call_{next(self._ids)}", "name": call.name}
+        if call.freeform:
+            item |= {"type": "custom_tool_call", "input": text}
+        else:
+            item |= {"type": "function_call", "arguments": text}
+        if call.namespace:
+            item["namespace"] = call.namespace
         await exchange.event("response.output_item.done", item=item)
 
     async def _say(self, exchange: _Exchange, say: Say) -> None:

@@ -55,6 +55,8 @@ class Call:
     arguments: Mapping[str, Any] | str = field(default_factory=dict)
     freeform: bool = False
     """For a tool that takes plain text, as `apply_patch` and `exec` do with OpenAI's models."""
+    namespace: str | None = None
+    """The group that the tool is offered in, such as `goals`. `Prompt.call` looks it up."""
 
 
 def shell(command: str, **arguments: Any) -> Call:
@@ -117,16 +119,36 @@ class Prompt:
 
     @property
     def tool_results(self) -> list[str]:
-        outputs = (item["output"] for item in self.input if "output" in item)
-        return [output if isinstance(output, str) else json.dumps(output) for output in outputs]
+        return [_as_text(item["output"]) for item in self.input if "output" in item]
+
+    def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Call:
+        """A call to the tool `name`, in the namespace in which this prompt offers it, if any.
+
+        Codex moves tools between namespaces from one version to the next.
+        """
+        for offered in self.body.get("tools", []):
+            if any(tool.get("name") == name for tool in offered.get("tools", [])):
+                return Call(name, arguments or {}, namespace=offered["name"])
+        return Call(name, arguments or {})
 
     def count(self, text: str) -> int:
         """How often `text` stands in the user messages."""
         return sum(part.count(text) for part in self.user_texts)
 
     def _user_parts(self) -> list[list[dict[str, Any]]]:
-        contents = (item["content"] for item in self.input if item.get("role") == "user")
-        return [[{"text": parts}] if isinstance(parts, str) else parts for parts in contents]
+        return [_as_parts(item["content"]) for item in self.input if item.get("role") == "user"]
+
+
+def _as_text(output: object) -> str:
+    if isinstance(output, str):
+        return output
+    return json.dumps(output)
+
+
+def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"text": content}]
+    return content
 
 
 Responder: TypeAlias = Callable[[Prompt], Response]
