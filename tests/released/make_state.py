@@ -68,7 +68,8 @@ async def announced_until(agent, last_id):
         async for event in events:
             found.append(event)
             if event.type == "receipt" and event.id == last_id:
-                return found
+                break
+    return found
 
 
 async def write_events(agent, name):
