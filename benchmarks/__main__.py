@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import deltas, latency, real, scale
+from benchmarks import against, deltas, latency, real, scale
 
 MEASURES = {
     measure.__name__: measure
@@ -19,14 +19,43 @@ MEASURES = {
     )
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(MEASURES)}")
-    names = parser.parse_args().names or list(MEASURES)
-    if unknown := set(names) - set(MEASURES):
-        parser.error(f"unknown measure {unknown.pop()}; choose {', '.join(MEASURES)}")
+
+def print_table(names):
     print("| Measure | Figures | Result | Target |", "| --- | --- | --- | --- |", sep="\n")
     for name in names:
-        for *cells, target, met in MEASURES[name]():
-            verdict = f"{target}: {'met' if met else '**missed**'}" if target else ""
-            print(f"| {' | '.join(cells)} | {verdict} |", flush=True)
+        for row in MEASURES[name]():
+            print(f"| {row.measure} | {row.figures} | {row.ratio} | {verdict(row)} |", flush=True)
+
+
+def verdict(row):
+    if not row.target:
+        return ""
+    if row.met:
+        return f"{row.target}: met"
+    return f"{row.target}: **missed**"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(MEASURES)}")
+    parser.add_argument(
+        "--against",
+        metavar="REV",
+        help="compare with a git revision, not with rivals",
+    )
+    parser.add_argument("--rounds", type=int, help="with --against: rounds for each row, from 2")
+    arguments = parser.parse_args()
+    names = arguments.names or list(MEASURES)
+    for name in names:
+        if name not in MEASURES:
+            parser.error(f"unknown measure {name}; choose {', '.join(MEASURES)}")
+    if arguments.rounds is not None and (arguments.against is None or arguments.rounds < 2):
+        parser.error("--rounds goes with --against, and a spread takes 2 or more")
+    if arguments.against is None:
+        print_table(names)
+    else:
+        against.print_table(arguments.against, names, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

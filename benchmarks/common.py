@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib
 import multiprocessing
 import resource
 import shlex
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 STANDIN = (sys.executable, str(Path(__file__).with_name("standin.py")))
+CHECKOUT = Path(__file__).resolve().parents[1]
+PACKAGES = ("harness", "protocol")
 REPEATS = 5
 
 
@@ -25,13 +28,22 @@ class Row(NamedTuple):
     met: bool | None = None
 
 
-def isolated(function, *arguments):
+def isolated(function, *arguments, tree=None):
+    """With `tree`, Midturn is imported from that folder. The measuring code is always this one."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run, function, arguments).result()
+        return pool.submit(_run, function, arguments, tree).result()
 
 
-def _run(function, arguments):
+def _run(function, arguments, tree):
+    if tree is not None:
+        sys.path.insert(0, str(tree))
+        for package in PACKAGES:
+            check_origin(importlib.import_module(package).__file__, tree)
     return asyncio.run(function(*arguments))
+
+
+def check_origin(file, tree):
+    assert Path(file).resolve().parents[1] == tree, f"{file} was imported, which is not of {tree}"
 
 
 def medians(*calls, repeats=REPEATS):
@@ -51,8 +63,9 @@ async def harness_on_standin(*, durable=False, on_notification=None, **options):
         binary.write_text(f"#!/bin/sh\nexec {shlex.join(STANDIN)}\n")
         binary.chmod(0o755)
         runtime = CodexRuntime(binary=binary, cwd=folder, on_notification=on_notification)
-        state_dir = folder / "state" if durable else None
-        options = {"max_concurrent": 200, "drain_s": 0, "state_dir": state_dir} | options
+        options = {"max_concurrent": 200, "drain_s": 0} | options
+        if durable:
+            options["state_dir"] = folder / "state"
         async with Harness(runtime, **options) as agent:
             yield agent, folder
 

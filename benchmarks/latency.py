@@ -6,34 +6,49 @@ import subprocess
 import sys
 import time
 
-from benchmarks.common import STANDIN, Row, harness_on_standin, hold_turns, isolated
+from benchmarks.common import (
+    CHECKOUT,
+    STANDIN,
+    Row,
+    check_origin,
+    harness_on_standin,
+    hold_turns,
+    isolated,
+)
 
 WINDOW_S = 0.01
 SAMPLES = 1000
+STEER_CASES = (
+    ("100 silent turns", "hold", False),
+    ("100 streaming turns", "flood 100 10000000 1", False),
+    ("100 silent turns, durable", "hold", True),
+)
 
 
 def p99(figures):
     return statistics.quantiles(figures, n=100)[-1]
 
 
-async def steer_delays(text, durable):
+async def steer_delays(text, durable, steers=SAMPLES, pings=SAMPLES):
     """The stand-in notes when it reads each steer, on the clock that both processes share."""
     from harness import QueueSettings
 
     queue = QueueSettings(debounce_ms=WINDOW_S * 1000)
     async with harness_on_standin(queue=queue, durable=durable) as (agent, _):
         trips, closings = [], []
-        for _ in range(SAMPLES):
+        for _ in range(pings):
             await asyncio.sleep(WINDOW_S)
             began = time.monotonic()
             await agent.runtime.request("ping")
             trips.append(time.monotonic() - began)
         sessions = await hold_turns(agent, 100, text)
         await asyncio.sleep(0.5)
-        for number in range(SAMPLES):
-            async with agent.events(session := sessions[number % 100]) as events:
+        for number in range(steers):
+            session = sessions[number % 100]
+            async with agent.events(session) as events:
                 await agent.submit(session, "Steer.")
-                closings.append((event := await anext(events)).at + WINDOW_S)
+                event = await anext(events)
+                closings.append(event.at + WINDOW_S)
                 while not (event.type == "receipt" and event.state == "seen"):
                     event = await anext(events)
         read_at = await agent.runtime.request("bench/steered")
@@ -49,7 +64,10 @@ async def official_steer_delay(turns, give_up_s):
         await asyncio.sleep(1)
         began, steer = time.monotonic(), asyncio.create_task(started[0].steer("Steer."))
         done, _ = await asyncio.wait([steer], timeout=give_up_s)
-        took = f"{(time.monotonic() - began) * 1000:.1f} ms" if done else f"over {give_up_s} s"
+        if done:
+            took = f"{(time.monotonic() - began) * 1000:.1f} ms"
+        else:
+            took = f"over {give_up_s} s"
         # Closing needs a worker thread too, and the silent turns may hold them all.
         codex._client._sync.close()
         await asyncio.gather(steer, *following, return_exceptions=True)
@@ -58,11 +76,7 @@ async def official_steer_delay(turns, give_up_s):
 
 def steer():
     theirs = f"; official {isolated(official_steer_delay, 100, 5)}"
-    for name, text, durable in (
-        ("100 silent turns", "hold", False),
-        ("100 streaming turns", "flood 100 10000000 1", False),
-        ("100 silent turns, durable", "hold", True),
-    ):
+    for name, text, durable in STEER_CASES:
         trips, delays = isolated(steer_delays, text, durable)
         trip, late = statistics.median(trips), p99(delays)
         yield Row(
@@ -76,11 +90,19 @@ def steer():
         theirs = ""
 
 
-def import_ms(module):
+def import_ms(module, tree=None):
+    """With `tree`, the module must come from that folder."""
     program = (
-        f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+        f"import time; t = time.perf_counter(); import {module}; "
+        f"print(time.perf_counter() - t, {module}.__file__, end='')"
     )
-    return 1000 * float(subprocess.check_output([sys.executable, "-c", program]))
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tree or CHECKOUT, text=True
+    )
+    seconds, file = output.split(" ", 1)
+    if tree is not None:
+        check_origin(file, tree)
+    return 1000 * float(seconds)
 
 
 def imports():

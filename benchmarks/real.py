@@ -10,7 +10,7 @@ SESSIONS = 100
 ROUNDS = 3
 
 
-async def host(home, cwd):
+async def host(home, cwd, sessions):
     from harness import CodexRuntime, Harness, QueueSettings
 
     async def chat(session):
@@ -27,18 +27,18 @@ async def host(home, cwd):
 
     runtime, queue = CodexRuntime(home=home, cwd=cwd), QueueSettings(debounce_ms=100)
     began = time.process_time()
-    async with Harness(runtime, queue=queue, max_concurrent=SESSIONS) as agent:
-        await asyncio.gather(*(chat(f"s{number}") for number in range(SESSIONS)))
+    async with Harness(runtime, queue=queue, max_concurrent=sessions) as agent:
+        await asyncio.gather(*(chat(f"s{number}") for number in range(sessions)))
     codex = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() - began, codex.ru_utime + codex.ru_stime
 
 
-async def with_model():
+async def with_model(sessions=SESSIONS, tree=None):
     """The scripted model stays in this process, so that neither side is charged for it."""
     from harness.testing import Say, ScriptedModel
 
     async with ScriptedModel(default=Say("word " * 100, word_delay_s=0.02)) as model:
-        return await asyncio.to_thread(isolated, host, model.home, model.cwd)
+        return await asyncio.to_thread(isolated, host, model.home, model.cwd, sessions, tree=tree)
 
 
 def real():

@@ -1,6 +1,9 @@
 """Many sessions, long queues, large frames and long lives."""
 
+import _sqlite3
 import asyncio
+import ctypes
+import inspect
 import os
 import sqlite3
 import statistics
@@ -25,7 +28,8 @@ TEXT = "Don't edit anything yet, just show me the plan. " * 4
 
 
 async def idle_cost(count):
-    async with harness_on_standin() as (agent, _):
+    """One event is kept for each session: the default at 100,000, and in proportion below."""
+    async with harness_on_standin(keep_events=count) as (agent, _):
         await ask(agent, "warm-up")
         await asyncio.sleep(0.1)
         before = resident_bytes(), len(asyncio.all_tasks()), timers()
@@ -109,16 +113,29 @@ async def long_history(agent, size):
             size -= (await anext(events)).type == "reply"
 
 
+GROWTH_CASES = (
+    ("sessions at once", many_sessions, 500),
+    ("messages in one queue", long_queue, 500),
+    ("characters in one frame", large_frame, 6_400_000),
+    ("turns of history", long_history, 500),
+)
+
+
+def stored_bytes():
+    """All that SQLite holds in this process, by its own count. Python's `sqlite3` hides that."""
+    memory_used = ctypes.CDLL(getattr(_sqlite3, "__file__", None)).sqlite3_memory_used
+    memory_used.restype = ctypes.c_int64
+    used = memory_used()
+    assert used, "this build of SQLite does not count its memory"
+    return used
+
+
 async def cost_of(work, size, traced):
     """CPU seconds, or if `traced` the peak of Python's heap plus the size of the store.
 
     Resident memory would not do: the small case fits in what the process has already.
     """
     from harness import QueueSettings
-
-    def stored_bytes():
-        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        return agent._hub.journal.store._read(query)[0][0]
 
     async with harness_on_standin(queue=QueueSettings(cap=10_000, debounce_ms=0)) as (agent, _):
         await ask(agent, "warm-up")
@@ -141,12 +158,7 @@ def mean_costs(work, size):
 
 
 def growth():
-    for name, work, size in (
-        ("sessions at once", many_sessions, 500),
-        ("messages in one queue", long_queue, 500),
-        ("characters in one frame", large_frame, 6_400_000),
-        ("turns of history", long_history, 500),
-    ):
+    for name, work, size in GROWTH_CASES:
         sizes = size, 10 * size
         small_s, large_s = mean_costs(work, size)
         small, large = (isolated(cost_of, work, n, True) for n in sizes)
@@ -159,14 +171,26 @@ def growth():
         )
 
 
+SOAK_FIGURES = ("MiB of memory", "tasks", "descriptors", "MiB of state")
+
+
+def soak_retention(count):
+    """The soak squeezes days into minutes, so what is kept must run out within its first half."""
+    from harness import Harness
+
+    options = {"keep_events": count}
+    # Version 0.1.0, which `--against` may measure, keeps receipts by `keep_events`.
+    if "keep_receipts_s" in inspect.signature(Harness).parameters:
+        options["keep_receipts_s"] = count / 10_000
+    return options
+
+
 async def soak_samples(count):
     from harness import Mode, QueueSettings
 
     modes, samples = [mode for mode in Mode if mode is not Mode.INTERRUPT], []
-    async with harness_on_standin(durable=True, queue=QueueSettings(debounce_ms=0)) as (
-        agent,
-        folder,
-    ):
+    options = {"queue": QueueSettings(debounce_ms=0), **soak_retention(count)}
+    async with harness_on_standin(durable=True, **options) as (agent, folder):
 
         async def follow():
             async with agent.events() as events:
@@ -192,12 +216,12 @@ async def soak_samples(count):
 def soak():
     samples = isolated(soak_samples, 100_000)
     half, end = samples[4], samples[-1]
-    names = ("MiB of memory", "tasks", "descriptors", "MiB of state")
     rise = max(b / a for a, b in zip(half, end, strict=True))
     yield Row(
         "Soak: after 50,000 and 100,000 durable messages",
         "; ".join(
-            f"{a:.0f} and {b:.0f} {name}" for a, b, name in zip(half, end, names, strict=True)
+            f"{a:.0f} and {b:.0f} {name}"
+            for a, b, name in zip(half, end, SOAK_FIGURES, strict=True)
         ),
         f"at most {rise:.2f} times",
         "level: 1.05",

@@ -121,7 +121,8 @@ def serve():
             case "turn/steer":
                 steered_at.append(now)
                 result = {"turnId": params["expectedTurnId"]}
-                if turn := open_turns.get(params["threadId"]):
+                turn = open_turns.get(params["threadId"])
+                if turn:
                     after = turn.echo(params) + turn.begin_answer()
                 else:
                     refusal = {"code": -32600, "message": "no active turn to steer"}
