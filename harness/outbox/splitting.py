@@ -1,39 +1,163 @@
-"""Fits a reply into the messages of a chat product."""
+"""Fits a reply into the messages of a chat product, each of which is rendered alone."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
 
 from harness.errors import ConfigError
+from harness.outbox.fences import Block, find_blocks
 
 _BREAKS = ("\n\n", "\n", " ")
+_SIZES: dict[str, Callable[[str], int]] = {
+    "utf-16": lambda text: len(text.encode("utf-16-le", "surrogatepass")) // 2,
+    "code-points": len,
+    "bytes": lambda text: len(text.encode("utf-8", "surrogatepass")),
+}
 
 
-def split_text(text: str, limit: int) -> list[str]:
-    """Cut `text` into pieces of at most `limit` UTF-16 code units, as chat products count.
+def split_text(
+    text: str, limit: int, *, units: Literal["utf-16", "code-points", "bytes"] = "utf-16"
+) -> list[str]:
+    """Cut `text` into pieces of at most `limit` `units`. Bytes are those of UTF-8.
 
-    A cut falls after a paragraph if it can, else after a line, else after a word. The pieces join
-    to `text`, except that those of white space alone are left out, since no product takes them.
+    A cut falls after a paragraph if it can, else after a line, else after a word. A character of
+    several code points, such as a flag, stays whole unless it alone is over the limit. A fenced
+    code block that is cut is closed, and reopened with its language, unless its fences would take
+    more than half the limit. Apart from those fences and a reopened block's indentation, the pieces
+    join to `text`. Those of white space alone are left out, since no product takes them.
     """
-    if limit < 2:
-        raise ConfigError(f"limit must be at least 2, the size of an emoji, not {limit}")
-    pieces, start = [], 0
-    while start < len(text):
-        piece = _fitting(text[start : start + limit], limit)
-        if start + len(piece) < len(text):
-            piece = _up_to_break(piece)
-        pieces.append(piece)
-        start += len(piece)
-    return [piece for piece in pieces if not piece.isspace()]
+    if units not in _SIZES:
+        raise ConfigError(f"units must be one of {', '.join(_SIZES)}, not {units!r}")
+    size = _SIZES[units]
+    least = size("\N{GRINNING FACE}")
+    if limit < least:
+        raise ConfigError(f"limit must be at least {least}, the size of an emoji, not {limit}")
+    return list(_Splitter(text, limit, size).pieces())
 
 
-def _fitting(text: str, limit: int) -> str:
-    for index, char in enumerate(text):
-        limit -= 2 if char > "\uffff" else 1
-        if limit < 0:
-            return text[:index]
-    return text
+class _Splitter:
+    """A piece runs from `start` to `cut`. Choosing the cut reads `limit` characters at most."""
 
+    def __init__(self, text: str, limit: int, size: Callable[[str], int]) -> None:
+        self._text = text
+        self._limit = limit
+        self._size = size
+        self._blocks = [block for block in find_blocks(text) if self._leaves_room(block)]
+        self._block_starts = [block.start for block in self._blocks]
 
-def _up_to_break(piece: str) -> str:
-    """A break in the first half would make for a needlessly short message."""
-    for mark in _BREAKS:
-        if (found := piece.rfind(mark, len(piece) // 2)) >= 0:
-            return piece[: found + len(mark)]
-    return piece
+    def pieces(self) -> Iterator[str]:
+        start = 0
+        while start < len(self._text):
+            cut = self._next_cut(start)
+            if not self._text[start:cut].isspace():
+                yield self._opening(start) + self._content(start, cut) + self._closing(start, cut)
+            start = cut
+
+    def _leaves_room(self, block: Block) -> bool:
+        """Whether half of a piece is left for code between the block's fences."""
+        opening = self._size(self._text[block.start : block.body_start])
+        own_closing = self._size(self._text[block.body_end : block.end])
+        closing = len("\n") + max(own_closing, len(block.lead + block.marks))
+        return opening + closing <= self._limit // 2
+
+    def _next_cut(self, start: int) -> int:
+        from wcwidth import iter_graphemes
+
+        # One more than can fit, so that a character torn by the window's end is never chosen.
+        window = self._text[start : start + self._limit + 1]
+        cuts = self._fitting_cuts(start, iter_graphemes(window))
+        if not cuts:
+            return self._fitting_cuts(start, window)[-1]
+        if cuts[-1] == len(self._text):
+            return cuts[-1]
+        return self._best_cut(start, cuts)
+
+    def _fitting_cuts(self, start: int, characters: Iterable[str]) -> list[int]:
+        """The ends of those `characters` after which a piece fits, its added fences included."""
+        room = self._limit - self._size(self._opening(start))
+        cut, cuts = start, []
+        for character in characters:
+            cut += len(character)
+            room -= self._size(character)
+            if room < 0:
+                break
+            if not self._tears_fence(cut) and len(self._closing(start, cut)) <= room:
+                cuts.append(cut)
+        return cuts
+
+    def _best_cut(self, start: int, cuts: list[int]) -> int:
+        # A break in the first half would make for a needlessly short message.
+        middle = (start + cuts[-1]) // 2
+        choices = [(mark, middle) for mark in _BREAKS]
+        if self._block_around(cuts[-1]):
+            # But a torn line of code would be wrong code.
+            choices.insert(_BREAKS.index(" "), ("\n", start))
+        for mark, earliest in (*choices, ("", start)):
+            for cut in reversed(cuts):
+                if self._text.endswith(mark, earliest, cut) and self._renders_well(cut):
+                    return cut
+        return cuts[-1]
+
+    def _renders_well(self, cut: int) -> bool:
+        """Whether the cut makes no empty code block, and no fence of marks within a line."""
+        block = self._block_around(cut)
+        if block and not block.code_start < cut < block.code_end:
+            return False
+        if self._text[cut - 1] == "\n":
+            return True
+        return not self._text[cut : cut + 6].lstrip(" ").startswith(("```", "~~~"))
+
+    def _tears_fence(self, cut: int) -> bool:
+        block = self._block_around(cut)
+        return block is not None and not block.body_start <= cut <= block.body_end
+
+    def _block_from(self, position: int) -> Block | None:
+        """The block that begins at `position`, or goes on there."""
+        begun = bisect_right(self._block_starts, position)
+        if begun and position < self._blocks[begun - 1].end:
+            return self._blocks[begun - 1]
+        return None
+
+    def _block_around(self, cut: int) -> Block | None:
+        """The block that has a part on either side of `cut`."""
+        block = self._block_from(cut)
+        if block and block.start < cut:
+            return block
+        return None
+
+    def _stranded_block(self, start: int) -> Block | None:
+        """The block that heads this piece, away from any list that its indentation belongs to."""
+        block = self._block_from(start)
+        if block is None or start == 0:
+            return None
+        if start == block.start and block.lead.strip():
+            return None
+        return block
+
+    def _opening(self, start: int) -> str:
+        block = self._block_around(start)
+        if block is None:
+            return ""
+        return f"{block.marks}{block.info}\n"
+
+    def _content(self, start: int, cut: int) -> str:
+        """A stranded block moves to the margin: indented by four, its fences would be no fences."""
+        block = self._stranded_block(start)
+        if block is None or not block.lead:
+            return self._text[start:cut]
+        end = min(cut, block.end)
+        # The character before the piece tells whether the piece begins a line.
+        code = re.sub(rf"\n[ \t]{{1,{len(block.lead)}}}", "\n", self._text[start - 1 : end])
+        return code[1:] + self._text[end:cut]
+
+    def _closing(self, start: int, cut: int) -> str:
+        block = self._block_around(cut)
+        if block is None:
+            return ""
+        fence = block.marks
+        if block is not self._stranded_block(start):
+            fence = block.indentation + fence
+        if self._text[cut - 1] == "\n":
+            return fence
+        return "\n" + fence
