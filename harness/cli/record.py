@@ -7,7 +7,7 @@ from typing import Annotated
 import anyio
 import typer
 
-from harness.cli.relay import Relay, Scrub, reporting
+from harness.cli.stdio_bridge import Scrub, StdioBridge, reporting
 from protocol import stdio
 from protocol.cassettes import Recorder
 from protocol.transports.base import Opener
@@ -43,6 +43,6 @@ def command(
 
 
 async def _record(opener: Opener) -> None:
-    relay = Relay()
-    async with relay.open(), opener as codex:
-        await relay.run(codex)
+    bridge = StdioBridge()
+    async with bridge.open(), opener as codex:
+        await bridge.run(codex)

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from harness.cli import timeline
-from harness.cli.relay import Relay, Scrub, reporting
+from harness.cli.stdio_bridge import Scrub, StdioBridge, reporting
 from protocol.cassettes import CassetteError, Player
 from protocol.cassettes.format import load
 
@@ -58,10 +58,10 @@ async def _play(player: Player) -> None:
             f"{player.path} holds {player.connections} connections, and a process is only one; "
             "play it with CodexRuntime(replay=...)"
         )
-    relay = Relay()
-    async with relay.open():
+    bridge = StdioBridge()
+    async with bridge.open():
         async with player.connect() as line:
-            await relay.run(line, player.hang_up)
+            await bridge.run(line, player.hang_up)
         player.finish()
 
 

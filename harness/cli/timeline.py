@@ -10,7 +10,7 @@ from harness.cli.text import plain
 from protocol.cassettes.compare import show
 from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import Frame, dig, text_at, thread_of
-from protocol.cassettes.tracks import Step, steps_of
+from protocol.cassettes.steps import Step, steps_of
 
 _MAX_LANES = 8
 _TEXT_CHARS = 100

@@ -44,7 +44,7 @@ def differences(
     if isinstance(expected, dict) and isinstance(actual, dict):
         for key in expected | actual:
             pair = expected.get(key, ABSENT), actual.get(key, ABSENT)
-            yield from differences(*pair, scrub, f"{field}.{key}" if field else key)
+            yield from differences(*pair, scrub, _member(field, key))
     elif isinstance(expected, list) and isinstance(actual, list):
         for index, (old, new) in enumerate(zip_longest(expected, actual, fillvalue=ABSENT)):
             yield from differences(old, new, scrub, f"{field}[{index}]")
@@ -55,6 +55,12 @@ def differences(
         yield Difference(field, expected, actual)
 
 
+def _member(field: str, key: str) -> str:
+    if not field:
+        return key
+    return f"{field}.{key}"
+
+
 def _fits(expected: str, actual: str) -> bool:
     """Equality, where `<secret>` stands for any text."""
     if SECRET not in expected:
@@ -62,7 +68,8 @@ def _fits(expected: str, actual: str) -> bool:
     first, *middle, last = expected.split(SECRET)
     at = len(first)
     for part in middle:
-        if (found := actual.find(part, at)) < 0:
+        found = actual.find(part, at)
+        if found < 0:
             return False
         at = found + len(part)
     return actual.startswith(first) and actual.endswith(last, at)
@@ -73,8 +80,15 @@ def show(value: Any, limit_chars: int = _FRAME_CHARS) -> str:
     if value is ABSENT:
         return "nothing"
     text = json.dumps(value, ensure_ascii=False)
-    text = text if len(text) <= limit_chars else f"{text[:limit_chars]}..."
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    if len(text) > limit_chars:
+        text = f"{text[:limit_chars]}..."
+    return "".join(map(_printable, text))
+
+
+def _printable(char: str) -> str:
+    if char.isprintable():
+        return char
+    return ascii(char)[1:-1]
 
 
 def explain(expected: Any, actual: Any, found: list[Difference]) -> str:

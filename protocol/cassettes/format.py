@@ -4,7 +4,7 @@ import codecs
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,11 +12,12 @@ from msgspec import Meta, Struct
 from protocol.cassettes.errors import CassetteError
 from protocol.cassettes.frames import UNREADABLE, Frame, flaw
 
-VERSION = 1
+VERSION: Final = 2
+"""Formats 1 and 2 are laid out alike. A replay of 1 lets more pass: see `additions`."""
 
 
 class Header(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    cassette: Literal[1]
+    cassette: Literal[1, 2]
     """The version of the format."""
     codex: str
     """The version of the Codex that was recorded."""
@@ -85,9 +86,9 @@ def _header(line: bytes) -> Header:
         version = msgspec.json.decode(line, type=_Versioned).cassette
     except UNREADABLE as error:
         raise ValueError(f"this is not the header of a cassette in UTF-8 ({error})") from error
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ValueError(
-            f"the cassette has format {version}, and this Midturn reads format {VERSION}; "
+            f"the cassette has format {version}, and this Midturn reads formats 1 to {VERSION}; "
             "upgrade Midturn, or record it again"
         )
     return msgspec.json.decode(line, type=Header)
@@ -95,6 +96,7 @@ def _header(line: bytes) -> Header:
 
 def _entry(line: bytes) -> Entry:
     entry = msgspec.json.decode(line, type=Entry)
-    if entry.closed is None and (problem := flaw(entry.frame)):
+    problem = flaw(entry.frame)
+    if problem and entry.closed is None:
         raise ValueError(problem)
     return entry

@@ -1,5 +1,6 @@
 """Frames as plain JSON values. Nothing here trusts a frame to have the shape that it should."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import msgspec
@@ -22,10 +23,17 @@ def flaw(frame: Frame) -> str | None:
         return "a frame's `id` must be an integer or a string"
     level: list[Any] = [frame]
     for _ in range(MAX_DEPTH):
-        inside = (v for node in level for v in (node.values() if isinstance(node, dict) else node))
-        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+        inside = (value for node in level for value in _members(node))
+        level = [value for value in inside if isinstance(value, dict | list)]
+        if not level:
             return None
     return f"a frame is nested more than {MAX_DEPTH} deep"
+
+
+def _members(node: Frame | list[Any]) -> Iterable[Any]:
+    if isinstance(node, dict):
+        return node.values()
+    return node
 
 
 def decode(line: bytes) -> Frame | None:
@@ -34,19 +42,25 @@ def decode(line: bytes) -> Frame | None:
         frame = msgspec.json.decode(line, type=Frame)
     except UNREADABLE:
         return None
-    return None if flaw(frame) else frame
+    if flaw(frame):
+        return None
+    return frame
 
 
 def dig(value: Any, *keys: str) -> Any:
     """`value[keys[0]][keys[1]]...`, or `None` where there is no such member."""
     for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
     return value
 
 
 def text_at(value: Any, *keys: str) -> str | None:
     found = dig(value, *keys)
-    return found if isinstance(found, str) else None
+    if isinstance(found, str):
+        return found
+    return None
 
 
 def thread_of(frame: Frame) -> str | None:

@@ -17,8 +17,8 @@ from protocol.cassettes.format import load
 from protocol.cassettes.frames import Frame, decode, is_request, thread_of
 from protocol.cassettes.playback import Playback
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
-from protocol.cassettes.take import Sent
-from protocol.cassettes.tracks import REPEATED, Step
+from protocol.cassettes.steps import REPEATED, Step
+from protocol.cassettes.thread_replay import Sent
 from protocol.errors import ConnectionClosed
 from protocol.transports.base import Transport
 
@@ -63,7 +63,7 @@ class Player:
         self.connections = max((one.connection for one in cassette.entries.values()), default=1)
         self._scrubber = Scrubber(filters, paths)
         self._playback = Playback(cassette, self._scrubber, str(self.path))
-        self._lines: dict[int, _Line] = defaultdict(lambda: _Line(self))
+        self._connections: dict[int, _Connection] = defaultdict(lambda: _Connection(self))
         self._opened = 0
         self._failure: ReplayMismatch | None = None
         self._blocks: list[anyio.CancelScope] = []
@@ -97,14 +97,14 @@ class Player:
             self._fail(f"{self.path}: the client connects again, which was not recorded")
         self._check()
         self._opened += 1
-        line = self._lines[self._opened]
-        line.number = self._opened
+        connection = self._connections[self._opened]
+        connection.number = self._opened
         self._advance()
         try:
-            yield line
+            yield connection
         finally:
-            line.closed = "the replayed connection was closed"
-            self._playback.end(line.number)
+            connection.closed = "the replayed connection was closed"
+            self._playback.end(connection.number)
             self._advance()
 
     def finish(self) -> None:
@@ -115,11 +115,18 @@ class Player:
         left = self._playback.unplayed()
         if self._speed:
             # A client may leave before news that it does not wait for, such as a thread's status.
-            late = (one.step for line in self._lines.values() for one in line.inbox if one.step)
+            late = (
+                one.step
+                for connection in self._connections.values()
+                for one in connection.inbox
+                if one.step
+            )
             left += [step for step in late if step.method == "turn/completed"]
         if left:
             first = min(left, key=lambda step: (not step.from_client, step.line))
-            count = "1 frame was" if len(left) == 1 else f"{len(left)} frames were"
+            count = f"{len(left)} frames were"
+            if len(left) == 1:
+                count = "1 frame was"
             raise ReplayMismatch(
                 f"{self.path}, line {first.line}: {count} left unplayed\n"
                 f"  expected: {show(first.frame)}\n  actual:   the client left"
@@ -127,7 +134,7 @@ class Player:
 
     def hang_up(self) -> None:
         """The client will send no more. Its connection closes once it has had what is due."""
-        self._lines[self._opened].hung_up = True
+        self._connections[self._opened].hung_up = True
         self._wake()
 
     def _check(self) -> None:
@@ -141,18 +148,22 @@ class Player:
         self._wake()
 
     def _wake(self) -> None:
-        for line in self._lines.values():
-            if line.changed:
-                line.changed.set()
+        for connection in self._connections.values():
+            if connection.changed:
+                connection.changed.set()
 
-    def _accept(self, connection: int, frame: Frame, method: str) -> None:
+    def _accept(self, connection: int, frame: Frame, method: str) -> bool:
+        """False for a request that was not recorded, and that the cassette's format excuses."""
         self._playback.loose = self._out_of_order
         try:
             self._playback.accept(Sent(connection, frame, self._scrubber.frame(frame, method)))
         except ReplayMismatch as mismatch:
+            if is_request(frame) and method in self._playback.additions.methods:
+                return False
             self._fail(str(mismatch))
         self._check()
         self._advance()
+        return True
 
     def _advance(self) -> None:
         self._busy_until_s = max(self._busy_until_s, anyio.current_time())
@@ -160,7 +171,7 @@ class Player:
             if self._speed:
                 self._busy_until_s += step.pause_ms / 1000 / self._speed
             released = _Released(self._busy_until_s, frame, step)
-            self._lines[step.entry.connection].inbox.append(released)
+            self._connections[step.entry.connection].inbox.append(released)
         self._wake()
 
     def _watch_silence(self, waiting: bool) -> float:
@@ -171,7 +182,10 @@ class Player:
         step, loose = self._playback.awaited(), self._playback.loose
         if step is None or (loose and not waiting):
             return math.inf
-        allowed_s = step.pause_ms / 1000 + (self._patience_s if loose else _LOOSEN_AFTER_S)
+        grace_s = _LOOSEN_AFTER_S
+        if loose:
+            grace_s = self._patience_s
+        allowed_s = step.pause_ms / 1000 + grace_s
         deadline_s = self._busy_until_s + allowed_s
         if anyio.current_time() < deadline_s:
             return deadline_s
@@ -183,15 +197,19 @@ class Player:
         else:
             silent_since_s, self._playback.loose = self._busy_until_s, True
             self._advance()
-            if not any(line.inbox for line in self._lines.values()):
+            if not any(connection.inbox for connection in self._connections.values()):
                 self._busy_until_s = silent_since_s
             else:
                 self._out_of_order = True
         return -math.inf
 
 
-class _Line:
-    """One connection."""
+def _refusal(message: str) -> Frame:
+    return {"error": {"code": -32600, "message": message}}
+
+
+class _Connection:
+    """The transport that one client is given."""
 
     def __init__(self, player: Player) -> None:
         self.number = 0
@@ -206,33 +224,40 @@ class _Line:
         self._ended: set[str | None] = set()
         self._asked: dict[int | str, str] = {}
         self._last_sent: dict[str | None, str] = {}
+        self._replies_to_added: list[tuple[Frame, Frame]] = []
+        """Recorded requests, with their replies, of methods that Midturn may also send unasked."""
         self._replied = False
 
     async def send(self, frame: bytes) -> None:
         await anyio.lowlevel.checkpoint()
         self._check()
         sent = decode(frame)
-        last = self.inbox[-1].step if self.inbox else None
-        if sent is None or (last and last.entry.closed is not None):
+        if sent is None or self._about_to_close():
             return
-        method = sent["method"] if "method" in sent else self._asked.pop(sent["id"], "")
+        if "method" in sent:
+            method = sent["method"]
+        else:
+            method = self._asked.pop(sent["id"], "")
         thread = thread_of(sent)
         if sent.get("method") in self._player._ignore:
-            message = f"{method} was left out of the cassette"
-            self._answer(sent, {"error": {"code": -32600, "message": message}})
+            self._answer(sent, _refusal(f"{method} was left out of the cassette"))
         elif self._last_sent.get(thread) == method == REPEATED:
             self._answer(sent, {"result": {}})
-        else:
+        elif self._player._accept(self.number, sent, method):
             self._last_sent[thread] = method
             if is_request(sent):
                 self._requests[sent["id"]] = sent
             if method in _STARTS:
                 self._ended.discard(thread)
-            self._player._accept(self.number, sent, method)
+        else:
+            self._answer(sent, self._reply_to_added(sent))
 
     async def receive(self) -> Sequence[bytes]:
         # Whoever made a request gets to act on its reply before the frames that follow it.
-        await anyio.sleep(_AFTER_REPLY_S if self._replied else 0)
+        if self._replied:
+            await anyio.sleep(_AFTER_REPLY_S)
+        else:
+            await anyio.lowlevel.checkpoint()
         self._replied = False
         while True:
             self._check()
@@ -249,9 +274,26 @@ class _Line:
             with anyio.CancelScope(deadline=wake_s):
                 await self.changed.wait()
 
+    def _about_to_close(self) -> bool:
+        if not self.inbox:
+            return False
+        last = self.inbox[-1].step
+        return last is not None and last.entry.closed is not None
+
+    def _reply_to_added(self, request: Frame) -> Frame:
+        """The reply of a Codex that lacks the method, unless this very request was recorded.
+
+        Then Midturn's own may have used up the reply that was recorded for its host's.
+        """
+        method = request["method"]
+        for earlier, reply in reversed(self._replies_to_added):
+            if (earlier["method"], earlier.get("params")) == (method, request.get("params")):
+                return reply
+        return _refusal(f"Invalid request: unknown variant `{method}`")
+
     def _answer(self, sent: Frame, reply: Frame) -> None:
         if "id" in sent:
-            self.inbox.appendleft(_Released(-math.inf, {"id": sent["id"], **reply}))
+            self.inbox.appendleft(_Released(-math.inf, reply | {"id": sent["id"]}))
             self._player._wake()
 
     def _check(self) -> None:
@@ -277,6 +319,8 @@ class _Line:
                     request = self._requests.pop(request_id, {})
                     if request.get("method") in _STARTS and "result" in frame:
                         self._turns |= {thread_of(request)} - self._ended
+                    if request.get("method") in self._player._playback.additions.methods:
+                        self._replies_to_added.append((request, frame))
                     self._replied = True
                 case {"method": "turn/started"}:
                     self._turns.add(thread_of(frame))

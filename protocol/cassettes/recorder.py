@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import anyio
 import msgspec
 
 from protocol.cassettes.errors import CassetteError
-from protocol.cassettes.format import Entry, Header
+from protocol.cassettes.format import VERSION, Entry, Header
 from protocol.cassettes.frames import Frame, decode, text_at, thread_of
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.errors import ConnectionClosed
@@ -20,6 +20,9 @@ from protocol.transports.base import Opener, Transport
 
 MAX_HELD_ENTRIES = 50_000
 """Entries wait in memory behind a text that is still streaming, up to this many."""
+
+_Side: TypeAlias = Literal["client", "server"]
+_OTHER_SIDE: dict[_Side, _Side] = {"client": "server", "server": "client"}
 
 
 class Recorder:
@@ -71,7 +74,7 @@ class Recorder:
     def _now_ms(self) -> int:
         return round(1000 * (anyio.current_time() - self._started_s))
 
-    def _add(self, number: int, side: Literal["client", "server"], raw: Frame, method: str) -> None:
+    def _add(self, number: int, side: _Side, raw: Frame, method: str) -> None:
         clean = self._scrubber.frame(raw, method)
         if side == "client":
             self._held.append((Entry(self._now_ms(), number, client=clean), None))
@@ -87,7 +90,10 @@ class Recorder:
             stream.add(raw, clean)
         elif method in ("item/completed", "turn/completed"):
             item = text_at(raw, "params", "item", "id")
-            self._end_streams(*((number, thread, item) if item else (number, thread)))
+            if item:
+                self._end_streams(number, thread, item)
+            else:
+                self._end_streams(number, thread)
         self._held.append((Entry(self._now_ms(), number, server=clean), stream))
 
     def _add_closed(self, number: int, error: ConnectionClosed) -> None:
@@ -105,10 +111,11 @@ class Recorder:
         if not self._has_header:
             if not self._codex and len(self._held) <= MAX_HELD_ENTRIES:
                 return
-            ready.append(Header(1, self._codex or "unknown", sorted(self._ignore)))
+            ready.append(Header(VERSION, self._codex or "unknown", sorted(self._ignore)))
             self._has_header = True
         while self._held:
-            if (stream := self._held[0][1]) and not stream.ended:
+            _, stream = self._held[0]
+            if stream and not stream.ended:
                 if len(self._held) <= MAX_HELD_ENTRIES:
                     break
                 stream.end()
@@ -182,7 +189,7 @@ class _Tap:
         self._note("server", frames)
         return frames
 
-    def _note(self, side: Literal["client", "server"], lines: Sequence[bytes]) -> None:
+    def _note(self, side: _Side, lines: Sequence[bytes]) -> None:
         if self._closed:
             return
         for frame in filter(None, map(decode, lines)):
@@ -191,7 +198,7 @@ class _Tap:
                 if "id" in frame:
                     self._asked[side, frame["id"]] = method
             else:
-                asker = "server" if side == "client" else "client"
+                asker = _OTHER_SIDE[side]
                 method = self._asked.pop((asker, frame["id"]), "")
             if asker == "server" or method not in self._recorder._ignore:
                 self._recorder._add(self._number, side, frame, method)

@@ -67,7 +67,8 @@ class Scrubber:
         host = socket.gethostname()
         for name in (host, host.partition(".")[0]):
             # A host called `build` or `ubuntu` gives nothing away, and is a word like any other.
-            if len(name) >= (10 if name.isalpha() else 4):
+            is_plain_word = name.isalpha() and len(name) < 10
+            if len(name) >= 4 and not is_plain_word:
                 self._patterns.append(re.compile(rf"\b{re.escape(name)}\b"))
 
         given_paths = {name: _absolute(path) for name, path in (paths or {}).items() if path}
@@ -82,11 +83,12 @@ class Scrubber:
         """A scrubbed copy. For a reply, `method` is that of its request."""
         self._learn_folders(frame)
         blanks = next((v for start, v in _BLANKS.items() if method.startswith(start)), {})
-        clean = {
-            key: value if key in ("id", "method") else self._value(key, value, blanks)
-            for key, value in frame.items()
-        }
-        if method == "initialize" and (agent := text_at(clean, "result", "userAgent")):
+        clean = dict(frame)
+        for key, value in frame.items():
+            if key not in ("id", "method"):
+                clean[key] = self._value(key, value, blanks)
+        agent = text_at(clean, "result", "userAgent")
+        if method == "initialize" and agent:
             clean["result"]["userAgent"] = re.sub(r" \(.*", " (<platform>)", agent)
         for function in self._functions:
             clean = function(clean)
@@ -110,7 +112,9 @@ class Scrubber:
         """Put this machine's folders in the place of their names."""
         if "/<" not in text:
             return text
-        folders = self._folders | {"work": work} if work else self._folders
+        folders = self._folders
+        if work:
+            folders = folders | {"work": work}
         return _PLACEHOLDER.sub(lambda found: folders.get(found[1], found[0]), text)
 
     def _value(self, key: str, value: Any, blanks: dict[str, Any]) -> Any:
@@ -132,12 +136,14 @@ class Scrubber:
             self._secrets = sorted([*self._secrets, value], key=len, reverse=True)
 
     def _learn_folders(self, frame: Frame) -> None:
-        asked = text_at(frame, "params", "cwd") if "id" in frame else None
+        asked = text_at(frame, "params", "cwd")
         # A request about an item, such as an approval, names the folder of one command.
-        if asked and not frame.get("method", "").startswith("item/") and asked not in self._given:
+        about_item = frame.get("method", "").startswith("item/")
+        if asked and "id" in frame and not about_item and asked not in self._given:
             self._learn_folder("work", asked)
         for name, key in (("work", "cwd"), ("codex_home", "codexHome")):
-            if (told := text_at(frame, "result", key)) and told not in self._names:
+            told = text_at(frame, "result", key)
+            if told and told not in self._names:
                 self._learn_folder(name, told)
 
     def _learn_folder(self, name: str, folder: str) -> None:
@@ -145,12 +151,15 @@ class Scrubber:
             return
         for spelling in {folder.rstrip("/"), os.path.realpath(folder).rstrip("/")} - {""}:
             self._names[spelling] = name
-        # A short one, such as /tmp, must start its path: /var/tmp is another folder.
-        choices = (
-            re.escape(known) if known.count("/") > 1 else rf"(?<![\w.~-]){re.escape(known)}"
-            for known in sorted(self._names, key=len, reverse=True)
-        )
+        choices = map(_folder_pattern, sorted(self._names, key=len, reverse=True))
         self._any_folder = re.compile(rf"(?:{'|'.join(choices)})(?![\w-]|\.\w)")
+
+
+def _folder_pattern(folder: str) -> str:
+    if folder.count("/") > 1:
+        return re.escape(folder)
+    # A short one, such as /tmp, must start its path: /var/tmp is another folder.
+    return rf"(?<![\w.~-]){re.escape(folder)}"
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

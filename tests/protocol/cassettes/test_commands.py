@@ -12,7 +12,15 @@ import pytest
 from openai_codex import Codex, CodexConfig, CodexError
 
 from harness.testing import Gate, Say, ScriptedModel
-from tests.protocol.cassettes.tape import BURST, ROOT, ask, frames_of, lines_of, ok, write
+from tests.protocol.cassettes.small_cassettes import (
+    BURST,
+    ROOT,
+    ask,
+    frames_of,
+    lines_of,
+    ok,
+    write,
+)
 
 MIDTURN = (sys.executable, "-m", "harness.cli")
 HELLO = {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "t", "version": "1"}}}

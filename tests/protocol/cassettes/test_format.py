@@ -13,7 +13,7 @@ from harness.conformance import load_schema
 from protocol import ConnectionClosed
 from protocol.cassettes import CassetteError, Player, ReplayMismatch
 from protocol.cassettes.format import Entry, Header, load, parse
-from tests.protocol.cassettes.tape import BURST, FIXTURES, HEADER, ROOT, lines_of, wire
+from tests.protocol.cassettes.small_cassettes import BURST, FIXTURES, HEADER, ROOT, lines_of, wire
 from tests.watching import virtual_time
 
 ODD_VALUES = [None, True, 0, -1, 1.5, 2**70, "", "x", "\x1b[2J", "/<x>", [], [[]], {}, {"id": []}]
@@ -36,7 +36,7 @@ def cassette_schema():
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "A line of a Midturn cassette",
         "description": "The first line is the header, and each of the others an entry.",
-        "x-version": 1,
+        "x-version": 2,
         "oneOf": list(lines),
         "$defs": definitions | {"Frame": frame},
     }
@@ -94,7 +94,7 @@ def test_a_fixture_is_valid_small_and_names_no_machine(path):
 
 
 def test_every_fixture_has_a_test_that_records_and_replays_it():
-    source = (ROOT / "tests/cassettes/test_fixtures.py").read_text()
+    source = (ROOT / "tests/protocol/cassettes/test_fixtures.py").read_text()
     assert {path.stem for path in FIXTURES} == set(re.findall(r'fixture\("([\w-]+)"', source))
 
 
@@ -137,7 +137,7 @@ def test_damage_is_reported_by_line(line, cause):
     ("data", "cause"),
     [
         (b"", "empty"),
-        (b'{"cassette": 2, "new": 1}', "has format 2, and this Midturn reads format 1"),
+        (b'{"cassette": 3, "new": 1}', "has format 3, and this Midturn reads formats 1 to 2"),
         (b'{"at_ms": 0, "closed": ""}', "not the header"),
         (json.dumps(HEADER).encode("utf-16"), "UTF-8"),
     ],

@@ -5,7 +5,7 @@ import pytest
 
 from protocol import ConnectionClosed
 from protocol.cassettes import Player, ReplayMismatch
-from tests.protocol.cassettes.tape import ask, news, ok, say, wire, write
+from tests.protocol.cassettes.small_cassettes import ask, news, ok, say, wire, write
 from tests.watching import virtual_time
 
 START = say(1, "turn/start", "Fix it.", clientUserMessageId="m1")

@@ -9,7 +9,7 @@ import pytest
 
 from harness import Harness
 from protocol.cassettes import CassetteError
-from tests.protocol.cassettes.tape import ROOT
+from tests.protocol.cassettes.small_cassettes import ROOT
 
 TEST = """
 import pytest

@@ -11,7 +11,7 @@ import pytest
 from harness import CodexRuntime, Tool, current_session
 from harness.testing import Call, ScriptedModel, shell
 from protocol.cassettes import CassetteError, Player, Recorder, ReplayMismatch
-from tests.protocol.cassettes.tape import BURST, ROOT, frames_of, lines_of
+from tests.protocol.cassettes.small_cassettes import BURST, ROOT, frames_of, lines_of
 from tests.watching import WAIT_S, codex_children, codex_on, eventually, virtual_time, watching
 
 SESSIONS = [f"s{number}" for number in range(6)]

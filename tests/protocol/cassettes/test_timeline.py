@@ -4,7 +4,7 @@ import pytest
 
 from harness.cli import timeline
 from protocol.cassettes.format import load
-from tests.protocol.cassettes.tape import FIXTURES, news, say, write
+from tests.protocol.cassettes.small_cassettes import FIXTURES, news, say, write
 
 REMARKS = {
     "answer-cut-off": ["cut off"],

@@ -48,7 +48,7 @@ def reporting(command: str) -> Iterator[None]:
         raise typer.Exit(next(n for kind, n in _EXIT_CODES if isinstance(error, kind))) from None
 
 
-class Relay:
+class StdioBridge:
     def __init__(self) -> None:
         self._unanswered: set[int | str] = set()
         self._input_ended = self._signalled = False

@@ -1,4 +1,4 @@
-"""One track as it is being played, with the ids that this run uses in place of the recorded."""
+"""One recorded thread as it is being played, with the ids that this run uses in its frames."""
 
 import re
 from collections import OrderedDict, defaultdict, deque
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from protocol.cassettes.additions import Additions
 from protocol.cassettes.compare import Difference, differences
 from protocol.cassettes.frames import Frame, dig, is_request, text_at
 from protocol.cassettes.scrub import Scrubber
-from protocol.cassettes.tracks import Step, Track
+from protocol.cassettes.steps import RecordedThread, Step
 
 MESSAGE_ID = "clientUserMessageId"
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -19,8 +20,11 @@ class Aliases:
     """What the client knows the server's ids as. It is a permutation, so no two ever collide."""
 
     def __init__(self, other: "Aliases | None" = None) -> None:
-        self.live: dict[Any, Any] = dict(other.live) if other else {}
-        self.recorded: dict[Any, Any] = dict(other.recorded) if other else {}
+        self.live: dict[Any, Any] = {}
+        self.recorded: dict[Any, Any] = {}
+        if other:
+            self.live.update(other.live)
+            self.recorded.update(other.recorded)
 
     def learn(self, recorded: Any, live: Any, key: str = "") -> None:
         """Pair the ids of a recorded value with those of the one that the client got instead."""
@@ -59,14 +63,15 @@ class Attempt:
     differences: list[Difference]
 
 
-class Take:
-    def __init__(self, track: Track, scrubber: Scrubber) -> None:
-        self.track = track
-        self.pending = OrderedDict((step.line, step) for step in track)
-        self.unsent = [step for step in track if step.from_client]
+class ThreadReplay:
+    def __init__(self, thread: RecordedThread, scrubber: Scrubber, additions: Additions) -> None:
+        self.thread = thread
+        self.pending = OrderedDict((step.line, step) for step in thread)
+        self.unsent = [step for step in thread if step.from_client]
         self.log: list[Sent | tuple[Step, Frame]] = []
         """What the client has sent and been given here, in order."""
         self._scrubber = scrubber
+        self._additions = additions
         self._request_ids: dict[Step, int | str] = {}
         self._message_ids: dict[str, str] = {}
         self._work: str | None = None
@@ -94,7 +99,9 @@ class Take:
                 expected["params"][MESSAGE_ID] = dig(sent.clean, "params", MESSAGE_ID)
             else:
                 expected["params"][MESSAGE_ID] = self._message_ids.get(recorded, "<a new id>")
-        return Attempt(step, expected, list(differences(expected, sent.clean, self._scrubber.text)))
+        found = differences(expected, sent.clean, self._scrubber.text)
+        unexcused = [one for one in found if not self._additions.excuses(step.method, one)]
+        return Attempt(step, expected, unexcused)
 
     def accept(self, sent: Sent, aliases: Aliases) -> bool:
         """Mark the recorded frame that `sent` is as sent, if there is one."""
@@ -109,7 +116,8 @@ class Take:
         recorded, live = (text_at(f, "params", MESSAGE_ID) for f in (step.frame, sent.raw))
         if recorded and live:
             self._message_ids[recorded] = live
-        if (work := text_at(sent.raw, "params", "cwd")) and work.startswith("/"):
+        work = text_at(sent.raw, "params", "cwd")
+        if work and work.startswith("/"):
             self._work = work.rstrip("/")
         return True
 
@@ -120,36 +128,36 @@ class Take:
         self.log.append((step, frame))
         return frame
 
-    def moved_to(self, track: Track, aliases: Aliases) -> "Take | None":
-        """This take as if it had been of `track` all along, if the client's frames fit that too.
+    def moved_to(self, thread: RecordedThread, aliases: Aliases) -> "ThreadReplay | None":
+        """This replay as if it had been of `thread` all along, if the client's frames fit that too.
 
-        Each server frame that the client was given stands for the next of its kind in `track`, and
+        Each server frame that the client was given stands for the next of its kind in `thread`, and
         `aliases` learns their ids. One that follows an unsent frame there has to say the same, too:
         then the two merely crossed on the wire.
         """
-        take = Take(track, self._scrubber)
+        moved = ThreadReplay(thread, self._scrubber, self._additions)
         alike: dict[object, deque[Step]] = defaultdict(deque)
-        for step in track:
+        for step in thread:
             if not step.from_client:
                 alike[_kind(step)].append(step)
         for event in self.log:
             if isinstance(event, Sent):
-                if not take.accept(event, aliases):
+                if not moved.accept(event, aliases):
                     return None
                 continue
-            take.log.append(event)
+            moved.log.append(event)
             given, frame = event
             steps = alike[_kind(given)]
-            due = steps and not (take.unsent and take.unsent[0].line < steps[0].line)
+            due = steps and not (moved.unsent and moved.unsent[0].line < steps[0].line)
             if due or (steps and _gist("", steps[0].frame) == _gist("", given.frame)):
-                step = take.pending.pop(steps.popleft().line)
+                step = moved.pending.pop(steps.popleft().line)
                 for part in ("params", "result"):
                     aliases.learn(step.frame.get(part), frame.get(part))
                 if is_request(frame):
                     aliases.learn(step.frame["id"], frame["id"], "requestId")
             elif "id" in frame or given.method == "turn/completed":
                 return None
-        return take
+        return moved
 
     def _render(self, step: Step, aliases: Aliases, *, restore: bool) -> Frame:
         def render(key: str, value: Any) -> Any:
@@ -165,9 +173,14 @@ class Take:
                 return self._message_ids.get(value, value)
             if aliases.live:
                 value = _UUID.sub(lambda found: str(aliases.live.get(found[0], found[0])), value)
-            return self._scrubber.restore(value, self._work) if restore else value
+            if restore:
+                return self._scrubber.restore(value, self._work)
+            return value
 
-        frame = {k: v if k == "id" else render(k, v) for k, v in step.frame.items()}
+        frame = dict(step.frame)
+        for key, value in step.frame.items():
+            if key != "id":
+                frame[key] = render(key, value)
         if step.request in self._request_ids:
             frame["id"] = self._request_ids[step.request]
         elif "id" in frame and not (step.request or step).from_client:
@@ -191,4 +204,6 @@ def _gist(key: str, value: Any) -> Any:
         return {k: _gist(k, v) for k, v in value.items()}
     if isinstance(value, list):
         return [_gist(key, item) for item in value]
-    return None if key == "id" or key.endswith("Id") or type(value) in (int, float) else value
+    if key == "id" or key.endswith("Id") or type(value) in (int, float):
+        return None
+    return value

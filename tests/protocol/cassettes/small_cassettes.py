@@ -1,4 +1,4 @@
-"""Small hand-made cassettes, and a client that speaks in plain frames."""
+"""Small cassettes that a test spells out, and a client that speaks in plain frames."""
 
 import json
 from contextlib import asynccontextmanager
@@ -12,7 +12,7 @@ from protocol.cassettes import Recorder
 ROOT = Path(__file__).parents[3]
 FIXTURES = sorted((ROOT / "fixtures").glob("*.jsonl"))
 BURST = ROOT / "fixtures/burst.jsonl"
-HEADER = {"cassette": 1, "codex": "0.167.0"}
+HEADER = {"cassette": 2, "codex": "0.167.0"}
 
 
 def lines_of(path):

@@ -12,6 +12,8 @@ REPEATED = "thread/backgroundTerminals/clean"
 
 @dataclass(eq=False)
 class Step:
+    """One entry of a cassette, with its place among the others."""
+
     line: int
     entry: Entry
     pause_ms: int
@@ -19,7 +21,7 @@ class Step:
     request: "Step | None" = None
     """What this frame answers."""
     since: int = 0
-    """The line of the last client frame before it in its track, or 0."""
+    """The line of the last client frame before it in its thread, or 0."""
 
     @property
     def frame(self) -> Frame:
@@ -35,18 +37,18 @@ class Step:
         return str((self.request or self).frame.get("method", ""))
 
 
-Track = list[Step]
+RecordedThread = list[Step]
 
 
-def split(cassette: Cassette) -> dict[str | int, Track]:
-    """A track for each thread, by its id. Any other frame has one with its reply, by its line."""
+def steps_by_thread(cassette: Cassette) -> dict[str | int, RecordedThread]:
+    """By the thread's id. A frame of no thread stands alone with its reply, by its line."""
     steps = steps_of(cassette)
     started = {
         step.request: text_at(step.frame, "result", "thread", "id")
         for step in steps
         if step.request and step.method == "thread/start"
     }
-    tracks: dict[str | int, Track] = defaultdict(list)
+    threads: dict[str | int, RecordedThread] = defaultdict(list)
     last_sent: dict[tuple[int, str | None], str] = {}
     repeats = set()
     for step in steps:
@@ -58,13 +60,19 @@ def split(cassette: Cassette) -> dict[str | int, Track]:
             last_sent[place] = step.method
         if first in repeats:
             continue
-        # What the server says of itself, unasked, shares track 0.
-        rest = first.line if first.from_client or is_request(first.frame) else 0
-        track = tracks[thread_of(first.frame) or started.get(first) or rest]
-        if track:
-            step.since = track[-1].line if track[-1].from_client else track[-1].since
-        track.append(step)
-    return dict(tracks)
+        thread = threads[thread_of(first.frame) or started.get(first) or _key_without_thread(first)]
+        if thread and thread[-1].from_client:
+            step.since = thread[-1].line
+        elif thread:
+            step.since = thread[-1].since
+        thread.append(step)
+    return dict(threads)
+
+
+def _key_without_thread(step: Step) -> int:
+    if step.from_client or is_request(step.frame):
+        return step.line
+    return 0  # What the server says of itself, unasked, stays together.
 
 
 def steps_of(cassette: Cassette) -> list[Step]:
@@ -72,9 +80,10 @@ def steps_of(cassette: Cassette) -> list[Step]:
     asked: dict[tuple[int, bool, int | str], Step] = {}
     last_ms = last_client_ms = 0
     for line, entry in cassette.entries.items():
-        step = Step(
-            line, entry, max(0, entry.at_ms - (last_client_ms if entry.client else last_ms))
-        )
+        paused_since_ms = last_ms
+        if entry.client:
+            paused_since_ms = last_client_ms
+        step = Step(line, entry, max(0, entry.at_ms - paused_since_ms))
         last_ms = entry.at_ms
         if step.from_client:
             last_client_ms = entry.at_ms
