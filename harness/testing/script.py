@@ -12,7 +12,14 @@ WAIT_S = 60.0
 """How long a test waits for the model to reach a gate or get a prompt."""
 
 # Codex adds user messages of its own. They are not what a person wrote.
-_INJECTED = ("<environment_context>", "<turn_aborted>", "# AGENTS.md", "<user_instructions>")
+_INJECTED = (
+    "<environment_context>",
+    "<turn_aborted>",
+    "# AGENTS.md",
+    "<user_instructions>",
+    "<codex_internal_context",
+    "<subagent_notification>",
+)
 
 
 class Gate:
@@ -103,6 +110,14 @@ class Prompt:
         return self.body.get("prompt_cache_key")
 
     @property
+    def subagent(self) -> str | None:
+        """The thread id of the subagent that asked, or `None` if no subagent did."""
+        metadata: dict[str, str] = self.body.get("client_metadata", {})
+        if metadata.get("x-openai-subagent") == "collab_spawn":
+            return metadata.get("thread_id")
+        return None
+
+    @property
     def user_messages(self) -> list[list[str]]:
         """The text parts of each user message, without the ones that Codex adds itself."""
         texts = ([p["text"] for p in parts if "text" in p] for parts in self._user_parts())
@@ -126,9 +141,11 @@ class Prompt:
 
         Codex moves tools between namespaces from one version to the next.
         """
-        for offered in self.body.get("tools", []):
-            if any(tool.get("name") == name for tool in offered.get("tools", [])):
-                return Call(name, arguments or {}, namespace=offered["name"])
+        # OpenAI's own models are offered their tools in an item of the input.
+        for holder in (self.body, *self.input):
+            for offered in holder.get("tools", []):
+                if any(tool.get("name") == name for tool in offered.get("tools", [])):
+                    return Call(name, arguments or {}, namespace=offered["name"])
         return Call(name, arguments or {})
 
     def count(self, text: str) -> int:
