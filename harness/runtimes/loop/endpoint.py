@@ -12,7 +12,7 @@ import anyio
 import msgspec
 
 from harness.errors import ConfigError
-from harness.runtimes.loop.failures import Transient, failure, retry_after_s
+from harness.runtimes.loop.failures import Transient, http_failure
 from harness.runtimes.loop.model import (
     AssistantMessage,
     ModelError,
@@ -37,16 +37,16 @@ class Reader(ABC):
 
     def __init__(self, stream: ModelStream) -> None:
         self.stream = stream
-        self.spoke = False
+        self.has_streamed = False
         """Something has been streamed, so a retry would repeat it."""
         self.complete = False
 
     def text(self, delta: str) -> None:
-        self.spoke = True
+        self.has_streamed = True
         self.stream.text(delta)
 
     def reasoning(self, delta: str) -> None:
-        self.spoke = True
+        self.has_streamed = True
         self.stream.reasoning(delta)
 
     @abstractmethod
@@ -104,18 +104,8 @@ class HttpModel(ABC):
 
     async def __aenter__(self) -> Self:
         """Keep connections open between calls, until the last user leaves."""
-        import httpx
-
         if not self._users:
-            headers = {"content-type": "application/json", "accept": "text/event-stream"}
-            if self._key:
-                headers["authorization"] = f"Bearer {self._key}"
-            # A model may think in silence, and the lanes already bound the calls in flight.
-            self._client = httpx.AsyncClient(
-                headers=headers,
-                timeout=httpx.Timeout(None, connect=_CONNECT_S),
-                limits=httpx.Limits(max_connections=None),
-            )
+            self._client = _new_client(self._key)
         self._users += 1
         return self
 
@@ -135,7 +125,9 @@ class HttpModel(ABC):
                 error = await self._post(content, reader)
                 if error is None:
                     return reader.message()
-                if not isinstance(error, Transient) or reader.spoke or attempt == self._max_retries:
+                if not isinstance(error, Transient):
+                    break
+                if reader.has_streamed or attempt == self._max_retries:
                     break
                 pause_s = error.retry_after_s
                 if pause_s is None:
@@ -156,7 +148,8 @@ class HttpModel(ABC):
             async with self._client.stream("POST", self._url, content=content) as response:
                 if not response.is_success:
                     return await _refusal(response)
-                if error := await _read(response, reader):
+                error = await _read(response, reader)
+                if error:
                     return error
             cause = "the server closed it"
         except httpx.HTTPError as broken:
@@ -170,9 +163,32 @@ class HttpModel(ABC):
     def _without_key(self, text: str) -> str:
         if not self._key:
             return text
-        # A stand-in key such as "x" would otherwise be found inside ordinary words.
-        edge = r"\b" if len(self._key) < 8 and self._key.isalnum() else ""
-        return re.sub(edge + re.escape(self._key) + edge, "[key]", text)
+        pattern = re.escape(self._key)
+        if len(self._key) < 8 and self._key.isalnum():
+            # A stand-in key such as "x" would otherwise be found inside ordinary words.
+            pattern = rf"\b{pattern}\b"
+        return re.sub(pattern, "[key]", text)
+
+
+def _new_client(key: str) -> "httpx.AsyncClient":
+    import httpx
+
+    headers = {"content-type": "application/json", "accept": "text/event-stream"}
+    if key:
+        headers["authorization"] = f"Bearer {key}"
+    try:
+        # A model may think in silence, and the lanes already bound the calls in flight.
+        return httpx.AsyncClient(
+            headers=headers,
+            timeout=httpx.Timeout(None, connect=_CONNECT_S),
+            limits=httpx.Limits(max_connections=None),
+        )
+    except (ValueError, httpx.InvalidURL):
+        # Without httpx's words, which may quote a part of the proxy's password.
+        raise ConfigError(
+            "the proxy settings cannot be read: HTTP_PROXY, HTTPS_PROXY and ALL_PROXY each take an "
+            "http, https, socks5 or socks5h URL, and NO_PROXY takes hosts between commas"
+        ) from None
 
 
 async def _refusal(response: "httpx.Response") -> ModelError:
@@ -184,7 +200,7 @@ async def _refusal(response: "httpx.Response") -> ModelError:
             error = body.get("error") or body
         except msgspec.DecodeError:
             error = response.text or error
-    return failure(error, response.status_code, retry_after_s(response.headers))
+    return http_failure(error, response.status_code, response.headers)
 
 
 async def _read(response: "httpx.Response", reader: Reader) -> ModelError | None:

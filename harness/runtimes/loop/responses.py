@@ -17,6 +17,7 @@ from harness.runtimes.loop.model import (
     ToolMessage,
     UserMessage,
 )
+from harness.runtimes.loop.provider_fields import Fields, fields_of_calls, other_fields
 
 
 class _Content(Struct):
@@ -32,6 +33,10 @@ class _Item(Struct):
     name: str | None = None
     arguments: str | None = None
     encrypted_content: str | None = None
+
+
+# Beside what the loop reads, these describe the provider's copy of an item, which is not stored.
+_NOT_RETURNED = {*_Item.__struct_fields__, "id", "status", "role", "created_by"}
 
 
 class _InputDetails(Struct):
@@ -57,6 +62,7 @@ class _ResponsesReader(Reader):
         self._items = 0
         self._texts: list[str] = []
         self._calls: list[ToolCall] = []
+        self._call_fields: list[Fields] = []
         self._replay: list[dict[str, Any]] = []
         self._cut_short: str | None = None
 
@@ -90,14 +96,18 @@ class _ResponsesReader(Reader):
         item = msgspec.convert(raw, _Item)
         if item.type == "function_call":
             self._calls.append(ToolCall(item.call_id or "", item.name or "", item.arguments or ""))
+            self._call_fields.append(other_fields(raw, _NOT_RETURNED))
         elif item.type == "reasoning" and (item.encrypted_content or item.content):
             # Without either, the item is only an id, and nothing is stored under that.
             self._replay.append({key: raw[key] for key in raw if key != "status"})
         elif item.type == "message":
             text = "".join(part.text or part.refusal or "" for part in item.content or ())
-            self._replay.append(_said(text) | ({"phase": item.phase} if item.phase else {}))
+            said = _assistant_item(text) | other_fields(raw, _NOT_RETURNED)
+            if item.phase:
+                said["phase"] = item.phase
+            self._replay.append(said)
             if item.phase == "commentary":
-                self.spoke = True
+                self.has_streamed = True
                 self.stream.commentary(text)
             else:
                 self._texts.append(text)
@@ -107,7 +117,8 @@ class _ResponsesReader(Reader):
         if not self._items:
             for raw in response.output or ():
                 self._item(raw)
-        if usage := response.usage:
+        usage = response.usage
+        if usage:
             details = usage.input_tokens_details or _InputDetails()
             self.stream.usage(
                 input_tokens=usage.input_tokens,
@@ -120,12 +131,15 @@ class _ResponsesReader(Reader):
         while self._replay and self._replay[-1]["type"] == "reasoning" and not self._calls:
             self._replay.pop()
         text = "\n\n".join(self._texts)
-        plain = self._replay in ([], [_said(text)])
-        state = {} if plain else {"responses": self._replay}
+        state: Fields = {}
+        if self._replay not in ([], [_assistant_item(text)]):
+            state["responses"] = self._replay
+        if any(self._call_fields):
+            state["responses_calls"] = self._call_fields
         return AssistantMessage(text, tuple(self._calls), self._cut_short, state)
 
 
-def _said(text: str) -> dict[str, Any]:
+def _assistant_item(text: str) -> dict[str, Any]:
     return {"type": "message", "role": "assistant", "content": text}
 
 
@@ -140,9 +154,14 @@ def _items(message: Message) -> Iterator[dict[str, Any]]:
                     content.append({"type": "input_image", "image_url": url, "detail": "auto"})
             yield {"type": "message", "role": "user", "content": content}
         case AssistantMessage():
-            yield from message.state.get("responses", [_said(message.text)] if message.text else [])
-            for call in message.calls:
+            if "responses" in message.state:
+                yield from message.state["responses"]
+            elif message.text:
+                yield _assistant_item(message.text)
+            call_fields = fields_of_calls(message, "responses_calls")
+            for call, fields in zip(message.calls, call_fields, strict=True):
                 yield {
+                    **fields,
                     "type": "function_call",
                     "call_id": call.id,
                     "name": call.name,

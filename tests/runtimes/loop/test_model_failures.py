@@ -35,6 +35,13 @@ pytestmark = pytest.mark.anyio
         (503, {"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0, 0.01),
         (503, {"retry-after": "soon"}, 0.37, 0.5),
         (500, {}, 0.37, 0.5),
+        (409, {}, 0.37, 0.5),
+        (429, {"retry-after": "90"}, 90, 90.01),
+        (503, {"retry-after": "120"}, 120, 120.01),
+        (429, {"retry-after": "inf"}, 0.37, 0.5),
+        (429, {"retry-after-ms": "-1", "retry-after": "2"}, 2, 2.01),
+        (400, {"x-should-retry": "true"}, 0.37, 0.5),
+        (404, {"x-should-retry": "true", "retry-after": "3"}, 3, 3.01),
     ],
 )
 async def test_a_retry_waits_as_long_as_asked(route, kind, status, headers, least_s, most_s):
@@ -61,6 +68,12 @@ async def test_retries_are_bounded(route, kind, outcome, words):
     assert words in str(error)
 
 
+@virtual_time
+async def test_a_failure_that_the_server_asked_to_retry_keeps_its_kind(route):
+    route.side_effect = [refusal(401, headers={"x-should-retry": "true"})] * 9
+    assert ((await failure(ChatModel, max_retries=2)).kind, route.call_count) == ("blocked", 3)
+
+
 @both
 async def test_a_long_retry_after_is_a_usage_limit(route, kind):
     route.return_value = refusal(429, headers={"retry-after": formatdate(time.time() + 9000)})
@@ -78,6 +91,17 @@ async def test_a_long_retry_after_is_a_usage_limit(route, kind):
         (refusal(400, code="context_length_exceeded", param="input"), "overflow"),
         (refusal(400, "request exceeds the available context size", code=400), "overflow"),
         (httpx.Response(400, json={"message": "maximum context length is 4096"}), "overflow"),
+        (refusal(500, "too much", type="exceed_context_size_error", n_ctx=256), "overflow"),
+        (refusal(500, "Context size has been exceeded.", type="server_error"), "overflow"),
+        (refusal(500, "context shift is disabled", type="server_error"), "overflow"),
+        (refusal(500, "Input prompt is too big compared to KV size."), "overflow"),
+        (refusal(500, "input is too large to process", type="server_error"), "overflow"),
+        (refusal(400, "The input token count (9) exceeds the maximum"), "overflow"),
+        (refusal(400, "This model's maximum prompt length is 8"), "overflow"),
+        (refusal(400, "Your request exceeded model token limit: 8"), "overflow"),
+        (refusal(503, headers={"x-should-retry": "false"}), "failed"),
+        (refusal(503, headers={"x-should-retry": "true", "retry-after": "121"}), "failed"),
+        (refusal(429, headers={"retry-after": "121"}), "blocked"),
         (refusal(400, code="image_parse_error"), "rejected"),
         (refusal(400, type="invalid_request_error", param="messages[2].content"), "rejected"),
         (refusal(500, "image input is not supported", type="server_error"), "rejected"),
@@ -104,6 +128,8 @@ async def test_a_lasting_error_is_named_and_not_retried(route, response, expecte
         ),
         (ResponsesModel, {"type": "response.output_text.delta", "delta": 5}, "failed"),
         (ChatModel, {"error": {"code": 402, "message": "no credit"}}, "blocked"),
+        (ChatModel, {"error": {"code": 500, "message": "context shift is disabled"}}, "overflow"),
+        (ChatModel, {"choices": [{"delta": {"content": 5}}]}, "failed"),
         (ChatModel, "{not json", "failed"),
     ],
 )
