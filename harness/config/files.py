@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 1024 * 1024
 
 _OPENCLAW = {"mode": "mode", "debounceMs": "debounce_ms", "cap": "cap", "drop": "drop"}
 _OPENCLAW_BY_CHANNEL = {"byChannel": "mode", "debounceMsByChannel": "debounce_ms"}
+_MIDTURN_ONLY = set(Config.__struct_fields__) - {"version", "channels"}
 
 
 def read_files(path: Path) -> list[dict[str, Any]]:
@@ -58,15 +59,7 @@ def _read_openclaw(path: Path) -> dict[str, Any]:
     import json5
 
     with _naming(path):
-        table: Any = json5.loads(_read_text(path), parse_float=_number)
-        if not isinstance(table, dict):
-            raise ConfigError("this is not an OpenClaw config: it holds no object")
-        for name in ("messages", "queue"):
-            if name not in table and "$include" in table:
-                raise ConfigError("$include is not followed; put messages.queue in this file")
-            table = check_table(table.get(name, {}), name)
-        if not table:
-            raise ConfigError("it has no messages.queue block; Midturn's own settings are TOML")
+        table = _queue_block(json5.loads(_read_text(path), parse_float=_number))
         queue: dict[str, Any] = {}
         channels: dict[str, dict[str, Any]] = {}
         known = [*_OPENCLAW, *_OPENCLAW_BY_CHANNEL]
@@ -80,6 +73,24 @@ def _read_openclaw(path: Path) -> dict[str, Any]:
                 checked = check_value(QueueSection, ours, setting, f"{key}.{channel}")
                 channels.setdefault(channel, {})[ours] = checked
     return {"queue": queue, "channels": channels}
+
+
+def _queue_block(document: object) -> dict[str, Any]:
+    """An OpenClaw config's `messages.queue`. Most have none, which means the defaults."""
+    if not isinstance(document, dict):
+        raise ConfigError("this is not an OpenClaw config: it holds no object")
+    table = document
+    for name in ("messages", "queue"):
+        if name not in table and "$include" in table:
+            raise ConfigError("$include is not followed; put messages.queue in this file")
+        table = check_table(table.get(name, {}), name)
+    # Midturn's own settings, written as JSON by mistake, must not be ignored in silence.
+    ours = [name for name in document if name in _MIDTURN_ONLY]
+    if ours and not table:
+        raise ConfigError(
+            f"it has no messages.queue block, but has {ours[0]}; Midturn's own settings are TOML"
+        )
+    return table
 
 
 def _number(text: str) -> float:

@@ -68,6 +68,7 @@ def test_another_encoding_is_named_as_the_cause(write, encoding):
         ("[lanes]\ncron = 0", "lanes.cron: bad value 0; give a whole number from 1, or a table"),
         ("[lanes.cron]\ntimeout_s = 5", "lanes.cron.limit: this key is required"),
         ("[limits]\nrun_timeout_s = inf", "limits.run_timeout_s: bad value inf; give a number"),
+        ("limits.max_concurrent = 4.0", "limits.max_concurrent: bad value 4.0; give a whole"),
         ("lanes.main = 2\nlimits.max_concurrent = 3", "lanes.main and limits.max_concurrent"),
         ("runtime = 'pi'", "runtime: bad value 'pi'; give one of codex, loop"),
         ("[codex]\nguard = 'no'", "codex.guard: bad value 'no'; give true or false"),
@@ -119,6 +120,22 @@ def test_an_openclaw_file_gives_its_queue_block(write):
     }
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{}",
+        "{agents: {$include: 'agents.json5'}, channels: {telegram: {enabled: true}}}",
+        "{messages: {ackReaction: 'x'}}",
+        "{messages: {queue: {}}}",
+    ],
+)
+def test_an_openclaw_file_without_queue_settings_gives_the_defaults(write, text):
+    assert load_config(write(text, "openclaw.json")) == Config()
+    assert load_config(write("openclaw = 'openclaw.json'\nqueue.cap = 3")).queue.given() == {
+        "cap": 3
+    }
+
+
 def test_a_toml_file_wins_key_by_key_over_the_openclaw_file_that_it_names(write):
     write(OPENCLAW, "claw.json5")
     config = load_config(
@@ -143,6 +160,7 @@ def test_a_toml_file_wins_key_by_key_over_the_openclaw_file_that_it_names(write)
         ),
         ("{messages: {$include: 'm.json5'}}", "$include is not followed"),
         ("{queue: {mode: 'steer'}}", "it has no messages.queue block"),
+        ("{codex: {sandbox: 'read-only'}}", "it has no messages.queue block, but has codex"),
         ("[]", "this is not an OpenClaw config"),
         ("{\nmessages: }", "line 2 "),
     ],
