@@ -13,7 +13,7 @@ from harness.errors import ConfigError
 from harness.queue.settings import read_override
 
 _SECRETS = {"api_key": API_KEY_VARIABLE, "token": TOKEN_VARIABLE}
-_PLAIN = {bool: "true or false", str: "text"}
+_TYPE_DESCRIPTIONS = {bool: "true or false", str: "text"}
 
 
 def check_section(kind: type[Section], table: object, key: str = "") -> dict[str, Any]:
@@ -22,8 +22,8 @@ def check_section(kind: type[Section], table: object, key: str = "") -> dict[str
     values = check_keys(table, fields, key)
     for name, field in fields.items():
         if field.required and name not in values:
-            raise ConfigError(f"{_join(key, name)}: this key is required")
-    return {name: check_value(kind, name, v, _join(key, name)) for name, v in values.items()}
+            raise ConfigError(f"{_subkey(key, name)}: this key is required")
+    return {name: check_value(kind, name, v, _subkey(key, name)) for name, v in values.items()}
 
 
 def check_value(kind: type[Section], name: str, value: object, key: str) -> Any:
@@ -44,11 +44,13 @@ def check_keys(table: object, known: Collection[str], key: str) -> dict[str, Any
             continue
         if name in _SECRETS:
             raise ConfigError(
-                f"{_join(key, name)}: keep secrets out of files; set {_SECRETS[name]}"
+                f"{_subkey(key, name)}: keep secrets out of files; set {_SECRETS[name]}"
             )
         near = difflib.get_close_matches(name[:60].lower(), known, n=1)
-        guess = f" (did you mean {near[0]}?)" if near else ""
-        raise ConfigError(f"{_join(key, name)}: unknown key{guess}; choose {', '.join(known)}")
+        guess = ""
+        if near:
+            guess = f" (did you mean {near[0]}?)"
+        raise ConfigError(f"{_subkey(key, name)}: unknown key{guess}; choose {', '.join(known)}")
     return values
 
 
@@ -60,11 +62,12 @@ def check_table(table: object, key: str) -> dict[str, Any]:
 
 def _check(kind: Any, value: object, key: str) -> Any:
     kinds = list(_alternatives(kind))
-    for each in kinds if isinstance(value, dict) else ():
-        if _is_section(each):
-            return check_section(each, value, key)
-        if get_origin(each) is dict and (inner := get_args(each)[1]) is not Any:
-            return {k: _check(inner, v, _join(key, k)) for k, v in check_table(value, key).items()}
+    if isinstance(value, dict):
+        for each in kinds:
+            if _is_section(each):
+                return check_section(each, value, key)
+            if get_origin(each) is dict and get_args(each)[1] is not Any:
+                return {k: _check(get_args(each)[1], v, _subkey(key, k)) for k, v in value.items()}
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:
@@ -81,18 +84,23 @@ def _alternatives(kind: Any) -> Iterator[Any]:
 
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
-        *others, last = map(str, get_args(kind))
-        return f"one of {', '.join(others)}, {last}" if others else last
+        choices = [str(choice) for choice in get_args(kind)]
+        if len(choices) == 1:
+            return choices[0]
+        return f"one of {', '.join(choices)}"
     if get_origin(kind) is Annotated:
         return str(get_args(kind)[1].description)
-    return _PLAIN.get(kind, "a table")
+    return _TYPE_DESCRIPTIONS.get(kind, "a table")
 
 
 def _is_section(kind: Any) -> bool:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
 
 
-def _join(key: str, name: str) -> str:
-    name = name[:60]
-    shown = name if name.replace("-", "_").isidentifier() else json.dumps(name)
-    return f"{key}.{shown}" if key else shown
+def _subkey(key: str, name: str) -> str:
+    shown = name[:60]
+    if not shown.replace("-", "_").isidentifier():
+        shown = json.dumps(shown)
+    if not key:
+        return shown
+    return f"{key}.{shown}"

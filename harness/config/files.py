@@ -23,11 +23,13 @@ def read_files(path: Path) -> list[dict[str, Any]]:
     if path.suffix.lower() in (".json", ".json5"):
         return [_read_openclaw(path)]
     values = _read_toml(path)
-    return [_read_openclaw(Path(values["openclaw"])), values] if "openclaw" in values else [values]
+    if "openclaw" in values:
+        return [_read_openclaw(Path(values["openclaw"])), values]
+    return [values]
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    with _naming(path):
+    with _errors_naming_file(path):
         table = tomllib.loads(_read_text(path))
         version = table.get("version")
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -38,11 +40,11 @@ def _read_toml(path: Path) -> dict[str, Any]:
         values = check_section(Config, table)
         if "main" in values.get("lanes", {}) and "max_concurrent" in values.get("limits", {}):
             raise ConfigError("lanes.main and limits.max_concurrent set the same limit; keep one")
-    _anchor(values, path.absolute().parent)
+    _make_paths_absolute(values, path.absolute().parent)
     return values
 
 
-def _anchor(values: dict[str, Any], folder: Path) -> None:
+def _make_paths_absolute(values: dict[str, Any], folder: Path) -> None:
     """A relative path means the same wherever the command is run."""
     codex = values.get("codex", {})
     paths = [(values, "state_dir"), (values, "openclaw"), (codex, "home")]
@@ -58,14 +60,15 @@ def _anchor(values: dict[str, Any], folder: Path) -> None:
 def _read_openclaw(path: Path) -> dict[str, Any]:
     import json5
 
-    with _naming(path):
+    with _errors_naming_file(path):
         table = _queue_block(json5.loads(_read_text(path), parse_float=_number))
         queue: dict[str, Any] = {}
         channels: dict[str, dict[str, Any]] = {}
         known = [*_OPENCLAW, *_OPENCLAW_BY_CHANNEL]
         for name, value in check_keys(table, known, "messages.queue").items():
             key = f"messages.queue.{name}"
-            if ours := _OPENCLAW.get(name):
+            if name in _OPENCLAW:
+                ours = _OPENCLAW[name]
                 queue[ours] = check_value(QueueSection, ours, value, key)
                 continue
             ours = _OPENCLAW_BY_CHANNEL[name]
@@ -96,7 +99,9 @@ def _queue_block(document: object) -> dict[str, Any]:
 def _number(text: str) -> float:
     """JavaScript has one kind of number, so to OpenClaw a cap of 20.0 is 20."""
     value = float(text)
-    return int(value) if value.is_integer() else value
+    if value.is_integer():
+        return int(value)
+    return value
 
 
 def _read_text(path: Path) -> str:
@@ -108,7 +113,7 @@ def _read_text(path: Path) -> str:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_naming_file(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

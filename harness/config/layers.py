@@ -35,7 +35,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "codex": CodexSection,
     "loop": LoopSection,
 }
-_SWITCH = {"1": True, "true": True, "0": False, "false": False}
+_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
 
 
 def load_config(path: str | os.PathLike[str] | None = None, **overrides: Any) -> Config:
@@ -53,12 +53,15 @@ def layered(
 ) -> Config:
     """`spell` gives an override's name as an error should show it."""
     path = path or os.environ.get("MIDTURN_CONFIG")
-    layers = read_files(Path(os.path.expanduser(path))) if path else []
+    layers = []
+    if path:
+        layers += read_files(Path(os.path.expanduser(path)))
     environment: dict[str, Any] = {
         name: os.environ.get(_variable(name)) or None for name in SETTINGS
     }
-    if switch := environment["guard"]:
-        environment["guard"] = _SWITCH.get(switch.lower(), switch)
+    guard = environment["guard"]
+    if guard:
+        environment["guard"] = _BOOLEANS.get(guard.lower(), guard)
     layers += [_layer(environment, _variable), _layer(overrides, spell)]
     merged: dict[str, Any] = {}
     for layer in layers:
@@ -77,8 +80,11 @@ def _layer(settings: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str
         if value is None:
             continue
         section, _, key = SETTINGS[name].rpartition(".")
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        table = layer.setdefault(section, {}) if section else layer
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        table = layer
+        if section:
+            table = layer.setdefault(section, {})
         table[key] = check_value(_SECTIONS[section], key, value, spell(name))
         if name == "model":
             layer.setdefault("loop", {})[key] = value
@@ -89,8 +95,9 @@ def _choose_server(weaker: dict[str, Any], stronger: dict[str, Any]) -> None:
     """A server to start and a server to connect to are one choice, so the stronger layer's wins."""
     if "url" in stronger and ("binary" in stronger or "home" in stronger):
         raise ConfigError("codex.url names a running server, so its binary and home cannot be set")
-    for key in ("binary", "home") if "url" in stronger else ():
-        weaker.pop(key, None)
+    if "url" in stronger:
+        weaker.pop("binary", None)
+        weaker.pop("home", None)
     if "binary" in stronger:
         weaker.pop("url", None)
 

@@ -36,10 +36,10 @@ Duration: TypeAlias = (
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    def given(self, *but: str) -> dict[str, Any]:
-        """The keys that are set, as keyword arguments."""
+    def given(self, *omitted: str) -> dict[str, Any]:
+        """The keys that are set, except `omitted`, as keyword arguments."""
         values = structs.asdict(self).items()
-        return {key: value for key, value in values if value is not None and key not in but}
+        return {key: value for key, value in values if value is not None and key not in omitted}
 
 
 class QueueSection(Section, frozen=True):
@@ -123,10 +123,7 @@ class Config(Section, frozen=True):
         settings = {
             "queue": QueueSettings(**self.queue.given()),
             "channels": {name: channel.given() for name, channel in self.channels.items()},
-            "lanes": {
-                name: lane if isinstance(lane, int) else Lane(**lane.given())
-                for name, lane in self.lanes.items()
-            },
+            "lanes": {name: _make_lane(lane) for name, lane in self.lanes.items()},
             "state_dir": self.state_dir,
             **self.limits.given(),
         }
@@ -135,11 +132,19 @@ class Config(Section, frozen=True):
     def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime:
         """`arguments` go to the runtime's class and win. Secrets are read here, and never kept."""
         if self.runtime == "codex":
-            token = os.environ.get(TOKEN_VARIABLE) or None if self.codex.url else None
+            token = None
+            if self.codex.url:
+                token = os.environ.get(TOKEN_VARIABLE) or None
             return CodexRuntime(**{"token": token, **self.codex.given()} | arguments)
         settings = self.loop.given("model", "api", "base_url", "options", "max_retries")
         model = arguments.pop("model", None) or _make_model(self.loop)
         return LoopRuntime(model, **settings | arguments)
+
+
+def _make_lane(lane: int | LaneSection) -> int | Lane:
+    if isinstance(lane, int):
+        return lane
+    return Lane(**lane.given())
 
 
 def _make_model(loop: LoopSection) -> Model:
@@ -151,6 +156,7 @@ def _make_model(loop: LoopSection) -> Model:
         key = os.environ.get("OPENAI_API_KEY")
         if not key:
             raise ConfigError(f"the loop needs a key: set {API_KEY_VARIABLE} or OPENAI_API_KEY")
-    kind = ResponsesModel if loop.api == "responses" else ChatModel
     settings = loop.given("model", "api", "instructions", "execution", "on_steer", "max_steps")
-    return kind(loop.model, api_key=key, **settings)
+    if loop.api == "responses":
+        return ResponsesModel(loop.model, api_key=key, **settings)
+    return ChatModel(loop.model, api_key=key, **settings)

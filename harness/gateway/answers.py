@@ -30,14 +30,14 @@ _STATUS = {
     "shutdown": 503,
     "store_failed": 503,
 }
-_UNUSABLE = 422
+_STATUS_OF_BAD_INPUT = 422
 _CODES = {
     ConfigError: "invalid",
     UnknownRequest: "unknown_request",
     HarnessClosed: "shutdown",
     StoreError: "store_failed",
 }
-_PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_PRIVACY_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 class Refusal(Exception):
@@ -59,16 +59,17 @@ class Refusal(Exception):
 
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     body = msgspec.json.encode(value) + b"\n"
-    return Response(body, status, {**_PRIVATE, **(headers or {})}, "application/json")
+    return Response(body, status, {**_PRIVACY_HEADERS, **(headers or {})}, "application/json")
 
 
 def as_error(error: Exception) -> Response:
     refusal = _refusal(error)
-    status = _STATUS.get(refusal.problem.code, _UNUSABLE)
+    status = _STATUS.get(refusal.problem.code, _STATUS_OF_BAD_INPUT)
+    headers = {}
     # A full queue is that message's recorded outcome: the same request would only get it again.
-    passing = status in (429, 503) and refusal.problem.code != "queue_full"
-    retry = {"retry-after": "1"} if passing else {}
-    return as_json(Error(refusal.problem), status, retry | refusal.headers)
+    if status in (429, 503) and refusal.problem.code != "queue_full":
+        headers["retry-after"] = "1"
+    return as_json(Error(refusal.problem), status, headers | refusal.headers)
 
 
 def _refusal(error: Exception) -> Refusal:

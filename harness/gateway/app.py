@@ -41,9 +41,11 @@ class Gateway(anyio.AsyncContextManagerMixin):
     ) -> None:
         if max_streams < 1:
             raise ConfigError(f"max_streams must be above 0, not {max_streams}")
+        if not isinstance(token, TokenHash):
+            token = TokenHash.of(token or "")
         slots = Slots(max_streams)
         self._agent = agent
-        self._token = token if isinstance(token, TokenHash) else TokenHash.of(token or "")
+        self._token = token
         self._metrics = Metrics(agent, slots)
         self._open = False
         self._router = Router(lifespan=self._lifespan)
@@ -68,7 +70,8 @@ class Gateway(anyio.AsyncContextManagerMixin):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._router(scope, receive, send)
+            await self._router(scope, receive, send)
+            return
         started = False
 
         async def sending(message: Message) -> None:
@@ -78,11 +81,11 @@ class Gateway(anyio.AsyncContextManagerMixin):
 
         try:
             answer = await self._answer(Request(scope, receive))
-            return await answer(scope, receive, sending)
+            await answer(scope, receive, sending)
         except Exception as error:
             if started:
                 raise
-            return await as_error(error)(scope, receive, send)
+            await as_error(error)(scope, receive, send)
 
     @asynccontextmanager
     async def _lifespan(self, app: object) -> AsyncIterator[None]:
@@ -94,8 +97,10 @@ class Gateway(anyio.AsyncContextManagerMixin):
 
     async def _answer(self, request: Request) -> ASGIApp:
         path = raw_path(request.scope)
-        if request.method in ("GET", "HEAD") and (page := console_page(path)):
-            return page
+        if request.method in ("GET", "HEAD"):
+            page = console_page(path)
+            if page:
+                return page
         if not (
             path in self._public or self._token.admits(request.headers.get("authorization", ""))
         ):

@@ -19,7 +19,7 @@ _SEEN_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
 @dataclass(slots=True)
 class _Unsettled:
-    unseen_since: float | None
+    unseen_since: float | None = None
     fallback: Fallback | None = None
 
 
@@ -88,7 +88,10 @@ class Metrics(Collector):
     def _count(self, receipt: ReceiptChanged) -> None:
         key, state = (receipt.session, receipt.id), receipt.state
         known = self._unsettled.pop(key, None)
-        known = known or _Unsettled(receipt.at if state is State.QUEUED else None)
+        if known is None:
+            known = _Unsettled()
+            if state is State.QUEUED:
+                known.unseen_since = receipt.at
         if receipt.fallback and receipt.fallback is not known.fallback:
             known.fallback = receipt.fallback
             self._fallbacks.labels(receipt.fallback).inc()

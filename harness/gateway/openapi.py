@@ -28,16 +28,22 @@ class _Document:
 
     def operation(self, op: Operation) -> dict[str, Any]:
         parameters = self._parameters(op)
-        errors = {*op.errors, *(() if op.public else (401, 503))}
-        errors |= {400, 422} if parameters else set()
-        errors |= {408, 413} if op.body else set()
+        errors = set(op.errors)
+        security: list[dict[str, list[str]]] = []
+        if not op.public:
+            errors |= {401, 503}
+            security.append({"token": []})
+        if parameters:
+            errors |= {400, 422}
+        if op.body:
+            errors |= {408, 413}
         answers = {**op.answers, **dict.fromkeys(sorted(errors), Error)}
         described: dict[str, Any] = {
             "operationId": op.handler.__name__.lstrip("_"),
             "summary": inspect.getdoc(op.handler),
             "parameters": parameters,
             "responses": {str(status): self._answer(status, answers[status]) for status in answers},
-            "security": [] if op.public else [{"token": []}],
+            "security": security,
         }
         if op.body:
             described["requestBody"] = {
@@ -49,8 +55,9 @@ class _Document:
     def _parameters(self, op: Operation) -> list[dict[str, Any]]:
         key = {"in": "path", "required": True, "schema": self.schema(Key)}
         found = [{"name": n, **key, "example": _EXAMPLES[n]} for n in op.pattern.groupindex]
-        for field in msgspec.structs.fields(op.query) if op.query else ():
-            found.append({"name": field.name, "in": "query", "schema": self.schema(field.type)})
+        if op.query:
+            for field in msgspec.structs.fields(op.query):
+                found.append({"name": field.name, "in": "query", "schema": self.schema(field.type)})
         if op.query is Resume:
             found.append({"name": "Last-Event-ID", "in": "header", "schema": self.schema(Seq)})
         return found

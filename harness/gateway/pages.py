@@ -22,11 +22,11 @@ _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg"
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
     """By path. Requests only look up this table, so none can name another file."""
-    pages = {
-        f"/console/{file.name}": (file.read_bytes(), media_type)
-        for file in (files("harness.gateway") / "console").iterdir()
-        if (media_type := _TYPES.get(file.name.rpartition(".")[2]))
-    }
+    pages = {}
+    for file in (files("harness.gateway") / "console").iterdir():
+        media_type = _TYPES.get(file.name.rpartition(".")[2])
+        if media_type:
+            pages[f"/console/{file.name}"] = (file.read_bytes(), media_type)
     pages["/"] = pages.pop("/console/index.html")
     return pages
 

@@ -78,7 +78,11 @@ def find(
     operations: Sequence[Operation], method: str, path: str
 ) -> tuple[Operation, dict[str, str]]:
     """Where bare slashes allow two readings of a path, the shorter session key wins."""
-    found = [(op, m.groupdict()) for op in operations if (m := op.pattern.fullmatch(path))]
+    found = []
+    for op in operations:
+        match = op.pattern.fullmatch(path)
+        if match:
+            found.append((op, match.groupdict()))
     if not found:
         raise Refusal("not_found", f"there is no {path:.100}; /openapi.json lists the routes")
     shortest = min(len(keys.get("session", "")) for _, keys in found)

@@ -55,7 +55,8 @@ def take_from_environment() -> TokenHash | None:
     # Unsetting leaves the bytes where `ps e` and /proc/PID/environ show them, so overwrite them.
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
-    if address := getenv(VARIABLE.encode()):
+    address = getenv(VARIABLE.encode())
+    if address:
         ctypes.memset(address, 0, len(ctypes.string_at(address)))
     return TokenHash.of(os.environ.pop(VARIABLE).strip(), VARIABLE)
 
@@ -64,7 +65,8 @@ def load(state_dir: Path) -> TokenHash | None:
     path = state_dir / FILE_NAME
     try:
         data = path.read_bytes()
-        if (found := msgspec.json.decode(data, type=_Version).version) > FORMAT_VERSION:
+        found = msgspec.json.decode(data, type=_Version).version
+        if found > FORMAT_VERSION:
             raise StoreError(f"{path} has the newer format version {found}; upgrade Midturn")
         return TokenHash(msgspec.json.decode(data, type=_File).sha256)
     except FileNotFoundError:

@@ -45,9 +45,11 @@ async def compact(model: Model, run: Run, history: History, conversation: str) -
     size = len(rest)
     summary = ""
     while rest:
-        piece = note(f"{_PREFACE}{summary}\n\n{rest[:size]}" if summary else rest[:size])
+        piece = rest[:size]
+        if summary:
+            piece = f"{_PREFACE}{summary}\n\n{piece}"
         request = ModelRequest(
-            messages=(piece,), instructions=_INSTRUCTIONS, conversation=conversation
+            messages=(note(piece),), instructions=_INSTRUCTIONS, conversation=conversation
         )
         try:
             answer = await ModelCall(run, quiet=True).make(model, request)

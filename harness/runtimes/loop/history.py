@@ -40,10 +40,14 @@ class Cut(IntEnum):
 
 
 class Withdrawn(Struct, tag="withdrawn"):
+    """These deliveries were taken back before the model had seen them."""
+
     deliveries: tuple[str, ...]
 
 
-class Pared(Struct, tag="pared"):
+class ContentRemoved(Struct, tag="pared"):
+    """The provider took the history only after this cut."""
+
     cut: Cut
     spared: tuple[str, ...]
 
@@ -52,7 +56,7 @@ class Stopped(Struct, tag="stopped"):
     """A run was stopped here."""
 
 
-Entry: TypeAlias = Message | Withdrawn | Pared | Stopped
+Entry: TypeAlias = Message | Withdrawn | ContentRemoved | Stopped
 
 
 class _Record(Struct):
@@ -96,7 +100,7 @@ class History:
         history = cls(transcript)
         for item in await transcript.load():
             history._apply(_decode(item))
-        answered = {m.call for m in history._tail() if isinstance(m, ToolMessage)}
+        answered = {m.call for m in history._unanswered() if isinstance(m, ToolMessage)}
         for call in history._last_calls():
             if call.id not in answered:
                 history.add(ToolMessage(call.id, LOST, failed=True))
@@ -112,22 +116,23 @@ class History:
 
     def deliveries(self) -> dict[str, bool]:
         """Each delivery in the history, and whether the model has spoken since."""
-        start = self._tail_start()
+        start = self._unanswered_start()
         return {
             message.delivery: index < start
             for index, message in enumerate(self.messages)
             if isinstance(message, UserMessage) and message.delivery
         }
 
-    def pared(self, cut: Cut, spared: Collection[str]) -> list[Message]:
+    def with_content_removed(self, cut: Cut, spared: Collection[str]) -> list[Message]:
         """The messages after `cut`, which leaves the deliveries in `spared` whole."""
-        start = self._tail_start()
-        return [
-            message
-            if isinstance(message, UserMessage) and message.delivery in spared
-            else _pare(message, cut, unanswered=index >= start)
-            for index, message in enumerate(self.messages)
-        ]
+        start = self._unanswered_start()
+        messages: list[Message] = []
+        for index, message in enumerate(self.messages):
+            if isinstance(message, UserMessage) and message.delivery in spared:
+                messages.append(message)
+            else:
+                messages.append(_after_cut(message, cut, unanswered=index >= start))
+        return messages
 
     def _apply(self, entry: Entry) -> None:
         self.stopped = isinstance(entry, Stopped)
@@ -142,42 +147,52 @@ class History:
                         isinstance(message, UserMessage) and message.delivery in entry.deliveries
                     )
                 ]
-            case Pared():
-                self.messages = self.pared(entry.cut, entry.spared)
+            case ContentRemoved():
+                self.messages = self.with_content_removed(entry.cut, entry.spared)
             case ToolMessage():
                 order = [call.id for call in self._last_calls()]
                 earlier = set(order[: order.index(entry.call)])
-                ahead = sum(isinstance(m, ToolMessage) and m.call in earlier for m in self._tail())
-                self.messages.insert(self._tail_start() + ahead, entry)
+                ahead = sum(
+                    isinstance(m, ToolMessage) and m.call in earlier for m in self._unanswered()
+                )
+                self.messages.insert(self._unanswered_start() + ahead, entry)
             case _:
                 self.messages.append(entry)
 
-    def _tail_start(self) -> int:
+    def _unanswered_start(self) -> int:
         """Where the messages begin that the model has not answered."""
         index = len(self.messages)
         while index and not isinstance(self.messages[index - 1], AssistantMessage):
             index -= 1
         return index
 
-    def _tail(self) -> list[Message]:
-        return self.messages[self._tail_start() :]
+    def _unanswered(self) -> list[Message]:
+        return self.messages[self._unanswered_start() :]
 
     def _last_calls(self) -> tuple[ToolCall, ...]:
-        start = self._tail_start()
-        last = self.messages[start - 1] if start else None
-        return last.calls if isinstance(last, AssistantMessage) else ()
+        start = self._unanswered_start()
+        if not start:
+            return ()
+        last = self.messages[start - 1]
+        assert isinstance(last, AssistantMessage)
+        return last.calls
 
 
-def _pare(message: Message, cut: Cut, *, unanswered: bool) -> Message:
+def _after_cut(message: Message, cut: Cut, *, unanswered: bool) -> Message:
     blank = unanswered and cut >= Cut.UNANSWERED_TEXT
     match message:
         case UserMessage() if blank and message.delivery:
             return replace(message, parts=(Part(REMOVED),))
         case UserMessage() if unanswered or cut >= Cut.IMAGES_AND_STATE:
-            parts = (Part(f"{p.text}\n{IMAGE_REMOVED}") if p.images else p for p in message.parts)
-            return replace(message, parts=tuple(parts))
+            return replace(message, parts=tuple(map(_without_images, message.parts)))
         case ToolMessage() if blank:
             return replace(message, text=REMOVED)
         case AssistantMessage() if cut >= Cut.IMAGES_AND_STATE:
             return replace(message, state={})
     return message
+
+
+def _without_images(part: Part) -> Part:
+    if not part.images:
+        return part
+    return Part(f"{part.text}\n{IMAGE_REMOVED}")

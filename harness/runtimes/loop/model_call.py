@@ -30,26 +30,26 @@ class ModelCall:
         await self._run.transcript.flush()
         await unless_stopping(self._run)
         try:
-            message = _tidy(await model.respond(request, self), request)
+            message = _fit_for_history(await model.respond(request, self), request)
         except BaseException:
             if self._streamed:
                 self._run.emit(ReplySuperseded(text="".join(self._streamed)))
             raise
-        self._see()
+        self._note_output()
         return message
 
     def text(self, delta: str) -> None:
-        if delta and self._see():
+        if delta and self._note_output():
             self._streamed.append(encodable(delta))
             self._run.text(self._streamed[-1])
 
     def reasoning(self, delta: str) -> None:
-        if delta and self._see():
+        if delta and self._note_output():
             self._run.reasoning(encodable(delta))
 
     def commentary(self, text: str) -> None:
         self._streamed.clear()
-        if text and self._see():
+        if text and self._note_output():
             self._run.emit(Commentary(text=encodable(text)))
 
     def usage(self, *, input_tokens: int, output_tokens: int, cached_input_tokens: int = 0) -> None:
@@ -61,7 +61,7 @@ class ModelCall:
             )
         )
 
-    def _see(self) -> bool:
+    def _note_output(self) -> bool:
         """Note that the model has produced output. Returns whether to pass it on."""
         if not self.seen:
             self.seen = True
@@ -69,12 +69,14 @@ class ModelCall:
         return not self._quiet
 
 
-def _tidy(message: AssistantMessage, request: ModelRequest) -> AssistantMessage:
-    """Give each call an id of its own, since results are paired by it."""
+def _fit_for_history(message: AssistantMessage, request: ModelRequest) -> AssistantMessage:
+    """Make the text encodable. Give each call an id of its own, since results are paired by it."""
     used = {"", *(m.call for m in request.messages if isinstance(m, ToolMessage))}
     calls = []
     for call in message.calls:
-        call_id = f"call_{secrets.token_hex(8)}" if call.id in used else call.id
+        call_id = call.id
+        if call_id in used:
+            call_id = f"call_{secrets.token_hex(8)}"
         used.add(call_id)
         calls.append(ToolCall(call_id, encodable(call.name), encodable(call.arguments)))
     return replace(message, text=encodable(message.text), calls=tuple(calls))

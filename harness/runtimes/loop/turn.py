@@ -9,7 +9,7 @@ from harness.events import Commentary, Notice
 from harness.queue.model import Delivery, End, Ending, Part, RunKind
 from harness.runtimes.contract import Run
 from harness.runtimes.loop.calls import Batch, Policy, unless_stopping
-from harness.runtimes.loop.history import Cut, History, Pared, Withdrawn, note
+from harness.runtimes.loop.history import ContentRemoved, Cut, History, Withdrawn, note
 from harness.runtimes.loop.model import (
     AssistantMessage,
     Message,
@@ -29,7 +29,7 @@ _REVIEW = (
 # Without this, the next run would read the stopped request as one that still stands.
 _STOPPED = "<turn_aborted>The work above was stopped. Resume it only if asked.</turn_aborted>"
 _CUT_SHORT = "Not run: your message was cut short, so the arguments may be incomplete."
-_PARED = {
+_WHAT_A_CUT_REMOVES = {
     Cut.UNANSWERED_IMAGES: "an earlier message's images",
     Cut.IMAGES_AND_STATE: "earlier images and stored reasoning",
     Cut.UNANSWERED_TEXT: "earlier images, and the tool results and messages not yet answered",
@@ -61,7 +61,8 @@ class Turn:
         run = self._run
         if self._history.stopped and not self._unseen:
             self._history.add(note(_STOPPED))
-        if opening := run.input:
+        opening = run.input
+        if opening:
             if run.kind is RunKind.REVIEW:
                 opening = replace(opening, parts=(Part(_REVIEW), *opening.parts))
             self._enter(opening)
@@ -78,15 +79,15 @@ class Turn:
         # Whether the model owes an answer to anything but a steer.
         working = self._run.input is not None or not self._unseen
         for step in range(limit):
-            if step and not await self._take() and not working:
+            if step and not await self._take_steer() and not working:
                 working = await self._follow_up()
                 # A steer may have come while the hook ran.
-                if not (working or await self._take()):
+                if not (working or await self._take_steer()):
                     break
-            message = await self._ask(working=working)
+            message = await self._ask_model(working=working)
             if message is None:
                 break
-            await self._act(message)
+            await self._reply_and_run_tools(message)
             working = bool(message.calls)
         if working:
             return Ending(End.FAILED, f"The run reached max_steps: {limit} model calls.")
@@ -94,17 +95,23 @@ class Turn:
 
     async def _follow_up(self) -> bool:
         hook = self._agent.follow_up
-        if hook and self._run.kind is RunKind.TURN and (text := await hook(self._run.session)):
-            self._history.add(note(text))
-            return True
-        return False
+        if hook is None or self._run.kind is not RunKind.TURN:
+            return False
+        text = await hook(self._run.session)
+        if not text:
+            return False
+        self._history.add(note(text))
+        return True
 
-    async def _take(self) -> bool:
+    async def _take_steer(self) -> bool:
         await unless_stopping(self._run)
-        if self._steerable and (delivery := await self._run.take()):
-            self._enter(delivery)
-            return True
-        return False
+        if not self._steerable:
+            return False
+        delivery = await self._run.take()
+        if delivery is None:
+            return False
+        self._enter(delivery)
+        return True
 
     def _enter(self, delivery: Delivery) -> None:
         self._history.add(UserMessage(delivery.parts, delivery.id))
@@ -117,14 +124,15 @@ class Turn:
             self._unseen.remove(delivery_id)
             self._run.missing(delivery_id)
 
-    async def _ask(self, *, working: bool) -> AssistantMessage | None:
+    async def _ask_model(self, *, working: bool) -> AssistantMessage | None:
         """Call the model. `None` if a steer was all there was to answer, and it was withdrawn.
 
         A steer that the provider will not take must not end the work that it joined. It goes back
         to the queue, to be judged as a run of its own, and no later steer may overtake it.
         """
-        opening = self._run.input.id if self._run.input else None
-        if steers := [each for each in self._unseen if each != opening]:
+        opening = self._run.input
+        steers = [each for each in self._unseen if opening is None or each != opening.id]
+        if steers:
             try:
                 return await self._call(self._history.messages)
             except ModelError as error:
@@ -137,16 +145,20 @@ class Turn:
         try:
             return await self._call(self._history.messages)
         except ModelError as error:
-            if error.kind == "rejected" and (message := await self._call_with_less(error)):
-                return message
-            raise
+            if error.kind != "rejected":
+                raise
+            message = await self._call_with_less(error)
+            if message is None:
+                raise
+            return message
 
     async def _call_with_less(self, rejection: ModelError) -> AssistantMessage | None:
         """Offer less and less of what came before. Only a cut that helps is kept."""
         spared = tuple(self._unseen)
         offered = self._history.messages
         for cut in Cut:
-            if (fewer := self._history.pared(cut, spared)) == offered:
+            fewer = self._history.with_content_removed(cut, spared)
+            if fewer == offered:
                 continue
             offered = fewer
             try:
@@ -155,8 +167,8 @@ class Turn:
                 if error.kind != "rejected":
                     raise
             else:
-                self._history.add(Pared(cut, spared))
-                text = f"Removed from the conversation: {_PARED[cut]}. {rejection}"
+                self._history.add(ContentRemoved(cut, spared))
+                text = f"Removed from the conversation: {_WHAT_A_CUT_REMOVES[cut]}. {rejection}"
                 self._run.emit(Notice(code="history_pared", text=text))
                 return message
         return None
@@ -174,7 +186,7 @@ class Turn:
             if call.seen:
                 self._unseen.clear()
 
-    async def _act(self, message: AssistantMessage) -> None:
+    async def _reply_and_run_tools(self, message: AssistantMessage) -> None:
         run = self._run
         self._history.add(message)
         if message.text and message.calls:
