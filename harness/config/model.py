@@ -68,6 +68,7 @@ class LimitsSection(Section, frozen=True):
     ageing_s: Seconds | None = None
     drain_s: Wait | None = None
     keep_events: Count | None = None
+    keep_receipts_s: Seconds | None = None
 
 
 class CodexSection(Section, frozen=True):
@@ -88,6 +89,7 @@ class CodexSection(Section, frozen=True):
     reconnect_s: Wait | None = None
     probe_s: Seconds | None = None
     idle_s: Seconds | None = None
+    background_s: Seconds | None = None
 
 
 class LoopSection(Section, frozen=True):
@@ -117,6 +119,7 @@ class Config(Section, frozen=True):
     limits: LimitsSection = LimitsSection()
     codex: CodexSection = CodexSection()
     loop: LoopSection = LoopSection()
+    bot_name: Text | None = None
 
     def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
         """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""
@@ -127,6 +130,8 @@ class Config(Section, frozen=True):
             "state_dir": self.state_dir,
             **self.limits.given(),
         }
+        if self.bot_name is not None:
+            settings["bot_name"] = self.bot_name
         return Harness(runtime or self.make_runtime(), **settings | arguments)
 
     def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime:

@@ -25,8 +25,8 @@ from harness.testing import Gate, ScriptedModel
     [
         (sections.QueueSection, [QueueSettings], ()),
         (sections.LaneSection, [Lane], ()),
-        (sections.LimitsSection, [Harness], ()),
-        (sections.CodexSection, [CodexRuntime], ()),
+        (sections.LimitsSection, [Harness], ("keep_receipts_s",)),
+        (sections.CodexSection, [CodexRuntime], ("background_s",)),
         (sections.LoopSection, [LoopRuntime, ResponsesModel], ("api",)),
         (sections.LoopSection, [LoopRuntime, ChatModel], ("api",)),
     ],
@@ -34,6 +34,24 @@ from harness.testing import Gate, ScriptedModel
 def test_every_key_is_an_argument_of_the_class_that_takes_it(section, takers, ours):
     arguments = {name for taker in takers for name in inspect.signature(taker).parameters}
     assert set(section.__struct_fields__) - arguments == set(ours)
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("bot_name = 'my_bot'", "bot_name", "my_bot"),
+        ("limits.keep_receipts_s = 60", "keep_receipts_s", 60),
+        ("codex.background_s = 90", "background_s", 90),
+    ],
+)
+def test_a_setting_is_passed_on_only_when_it_is_set(write, monkeypatch, text, key, value):
+    passed = {}
+    for taker in ("Harness", "CodexRuntime"):
+        monkeypatch.setattr(sections, taker, lambda *_, **arguments: passed.update(arguments))
+    load_config().make_harness()
+    assert key not in passed
+    load_config(write(text)).make_harness()
+    assert passed[key] == value
 
 
 @pytest.mark.anyio
