@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.conformance.bench import Bench, Layer, Target, open_bench
 from harness.conformance.checks import CHECKS
 from harness.conformance.report import Report, Result, Status
 from harness.conformance.suite import Check, Progress, judge, run_suite, select
+from harness.conformance.under_test import CodexUnderTest, Layer, Target, open_codex
 from harness.errors import ConfigError
 from harness.testing import ScriptedModel
 from protocol import connect, find_codex, stdio
@@ -34,35 +34,38 @@ async def check_codex(
     start, and `ConfigError` for an id that does not exist.
     """
     checks = select(CHECKS, only)
-    if unknown := sorted(set(baseline) - {check.id for check in CHECKS}):
+    unknown = sorted(set(baseline) - {check.id for check in CHECKS})
+    if unknown:
         raise ConfigError(f"the baseline names {unknown[0]!r}, which is no check's id")
     path = find_codex(binary)
     target = Target(path, await generate_schema(path))
     async with ScriptedModel() as model, connect(stdio(path, home=model.home)) as client:
         subject = f"Codex {client.server.version}"
-    kept = None if cassettes is None else Path(cassettes)
     return await run_suite(
         subject,
         checks,
-        lambda check: run_check(check, target, kept),
+        lambda check: run_check(check, target, cassettes),
         baseline=baseline,
         on_result=on_result,
     )
 
 
 async def run_check(
-    check: Check[Bench], target: Target, kept: Path | None, layer: Layer = lambda opener: opener
+    check: Check[CodexUnderTest],
+    target: Target,
+    cassettes: str | os.PathLike[str] | None,
+    layer: Layer = lambda opener: opener,
 ) -> Result:
     """`layer` stands in front of the binary, and counts as part of it."""
-    if kept is None:
-        return await judge(check, open_bench(target, layer))
+    if cassettes is None:
+        return await judge(check, open_codex(target, layer))
     with tempfile.TemporaryDirectory(prefix="midturn-") as folder:
         recorder = Recorder(Path(folder, f"{check.id}.jsonl"))
-        result = await judge(check, open_bench(target, lambda o: recorder.wrap(layer(o))))
+        result = await judge(check, open_codex(target, lambda o: recorder.wrap(layer(o))))
         if result.status is not Status.FAILED or not recorder.path.exists():
             return result
         try:
-            kept.mkdir(parents=True, exist_ok=True)
-            return replace(result, cassette=str(shutil.copy(recorder.path, kept)))
+            Path(cassettes).mkdir(parents=True, exist_ok=True)
+            return replace(result, cassette=str(shutil.copy(recorder.path, cassettes)))
         except OSError as error:
             return replace(result, detail=f"{result.detail} (no cassette was kept: {error})")

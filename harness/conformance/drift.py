@@ -18,7 +18,9 @@ def load_schema(name: str) -> dict[str, Any]:
     """One of Midturn's JSON Schemas: `protocol`, `events`, `cassette` or `config`."""
     here = Path(__file__).parent
     # The wheel holds the folder in this package; a checkout has it at the top.
-    folder = here / "schemas" if (here / "schemas").is_dir() else here.parents[1] / "schemas"
+    folder = here / "schemas"
+    if not folder.is_dir():
+        folder = here.parents[1] / "schemas"
     schema: dict[str, Any] = json.loads((folder / f"{name}.schema.json").read_bytes())
     return schema
 
@@ -52,8 +54,9 @@ class Shape:
     def tag(self) -> Any:
         """Which variant of a union this is: the only value that its `type` field can have."""
         schema = self.fields.get("type")
-        values = schema.get("enum", []) if isinstance(schema, dict) else []
-        return values[0] if len(values) == 1 else None
+        if isinstance(schema, dict) and len(schema.get("enum", [])) == 1:
+            return schema["enum"][0]
+        return None
 
 
 def shapes(bundle: ProtocolSchema, schema: Any) -> list[Shape]:
@@ -62,9 +65,11 @@ def shapes(bundle: ProtocolSchema, schema: Any) -> list[Shape]:
     if "$ref" in schema:
         return shapes(bundle, bundle.resolve(schema["$ref"]))
     types = schema.get("type", ())
+    if isinstance(types, str):
+        types = [types]
     found = [
         Shape(
-            frozenset([types] if isinstance(types, str) else types),
+            frozenset(types),
             # In our schema, `x-values` lists the values that we act on and lets others pass.
             tuple(schema.get("enum") or schema.get("x-values", ())),
             schema.get("properties", {}),
@@ -82,7 +87,8 @@ def find_drift(theirs: ProtocolSchema) -> list[str]:
     """One line for each method, field or value that we rely on and that is lost or changed."""
     ours, lines = relied_on(), list[str]()
     for (kind, method), frame in ours.frames.items():
-        if (their_frame := theirs.frames.get((kind, method))) is None:
+        their_frame = theirs.frames.get((kind, method))
+        if their_frame is None:
             lines.append(f"{method}: the method is gone")
             continue
         we_ask = kind.startswith("Client")
@@ -108,14 +114,16 @@ class _Comparison:
     def walk(self, path: str, ours: list[Any], theirs: list[Any]) -> Iterator[str]:
         mine = [shape for schema in ours for shape in shapes(relied_on(), schema)]
         other = [shape for schema in theirs for shape in shapes(self.theirs, schema)]
-        if change := self._type_change(mine, other):
+        change = self._type_change(mine, other)
+        if change:
             yield f"{path}: {change}"
             return
         known = [value for shape in other for value in shape.values]
         for shape in mine:
             lost = [value for value in shape.values if known and value not in known]
             yield from (f"{path}: the value {value!r} is gone" for value in lost)
-            if shape.items and (items := [each.items for each in other if each.items]):
+            items = [each.items for each in other if each.items]
+            if shape.items and items:
                 yield from self.walk(f"{path}[]", [shape.items], items)
             if "object" in shape.types:
                 yield from self._fields(path, shape, [o for o in other if "object" in o.types])
@@ -124,8 +132,13 @@ class _Comparison:
         if not all(shape.types for shape in mine + other):
             return None
         ours, theirs = ({name for s in side for name in s.types} for side in (mine, other))
-        written, taken = (ours, theirs) if self.sent else (theirs, ours)
-        if written <= taken | ({"integer"} if "number" in taken else set()):
+        if self.sent:
+            written, accepted = ours, theirs
+        else:
+            written, accepted = theirs, ours
+        if "number" in accepted:
+            accepted = accepted | {"integer"}
+        if written <= accepted:
             return None
         return f"is now {' or '.join(sorted(theirs))}, not {' or '.join(sorted(ours))}"
 
@@ -139,7 +152,8 @@ class _Comparison:
                 return
             path = f"{path}<{shape.tag}>"
         for name, schema in shape.fields.items():
-            if not (found := [each.fields[name] for each in other if name in each.fields]):
+            found = [each.fields[name] for each in other if name in each.fields]
+            if not found:
                 yield f"{path}.{name}: the field is gone"
                 continue
             needed = name in shape.required and not self.sent

@@ -110,9 +110,11 @@ class WatchedRun:
         self._fact(f"missing {delivery_id}")
 
     def seen(self, only: Collection[str] | None = None) -> None:
-        for text in (self.offered if only is None else only) if self.kind is RunKind.TURN else ():
+        if only is None:
+            only = self.offered
+        for text in only:
             asked = any(prompt.count(text) for prompt in self.host.model.prompts)
-            if f"entered {text}" in self.facts and not asked:
+            if self.kind is RunKind.TURN and f"entered {text}" in self.facts and not asked:
                 self.host.breaches.append(f"`seen` came before the model was given {text!r}")
         self._fact("seen")
 
@@ -186,9 +188,12 @@ class Host:
         pending: Sequence[str] = (),
     ) -> WatchedRun:
         self.model.add(*script)
-        parts = (Part(input),) if isinstance(input, str) else tuple(input or ())
-        delivery = Delivery(parts[0].text or kind.value, parts) if parts else None
-        offered = [*pending, delivery.id] if delivery else list(pending)
+        if isinstance(input, str):
+            input = [Part(input)]
+        delivery, offered = None, list(pending)
+        if input:
+            delivery = Delivery(input[0].text or kind.value, tuple(input))
+            offered.append(delivery.id)
         stored = self._sessions.setdefault(session, Conversation())
         run = WatchedRun(self, f"run-{next(self._ids)}", session, kind, delivery, stored, offered)
         self._tasks.start_soon(self._carry_out, run)

@@ -75,7 +75,8 @@ class Report(Struct, frozen=True):
             case = ElementTree.SubElement(
                 suite, "testcase", classname=area, name=result.id, time=seconds
             )
-            if tag := {Status.FAILED: "failure", Status.KNOWN: "skipped"}.get(result.status):
+            tag = {Status.FAILED: "failure", Status.KNOWN: "skipped"}.get(result.status)
+            if tag:
                 ElementTree.SubElement(case, tag, message=result.detail)
             lines = (f"{result.status}: {result.title}", result.detail, result.cassette)
             ElementTree.SubElement(case, "system-out").text = "\n".join(filter(None, lines))
@@ -95,4 +96,10 @@ _COUNTED = {
 
 def printable(text: str) -> str:
     """A peer's words as one line that is safe in a terminal and in XML."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
+    return "".join(map(_escaped, " ".join(text.split())))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable():
+        return character
+    return ascii(character)[1:-1]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from harness.conformance.report import Report, Result, Status, printable
 from harness.errors import ConfigError
 
-B = TypeVar("B")
+Peer = TypeVar("Peer")
 T = TypeVar("T")
 
 WAIT_S = 20.0
@@ -38,24 +38,24 @@ class Race(NamedTuple):
     tries: int
 
 
-Body: TypeAlias = Callable[[B], Awaitable[bool | Race | None]]
+Body: TypeAlias = Callable[[Peer], Awaitable[bool | Race | None]]
 Progress: TypeAlias = Callable[[Result], object]
 
 
 @dataclass(frozen=True)
-class Check(Generic[B]):
+class Check(Generic[Peer]):
     """A requirement returns nothing. A quirk returns whether it is present, or a `Race`."""
 
     id: str
     title: str
-    body: Body[B]
+    body: Body[Peer]
 
 
-class Checks(list[Check[B]]):
-    def add(self, id: str) -> Callable[[Body[B]], Body[B]]:
+class Checks(list[Check[Peer]]):
+    def add(self, id: str) -> Callable[[Body[Peer]], Body[Peer]]:
         """Register a function as a check. The first line of its docstring is the title."""
 
-        def register(body: Body[B]) -> Body[B]:
+        def register(body: Body[Peer]) -> Body[Peer]:
             self.append(Check(id, (inspect.getdoc(body) or id).partition("\n")[0], body))
             return body
 
@@ -82,15 +82,17 @@ def within(wait_s: float, what: str) -> Iterator[None]:
 
 async def poll(find: Callable[[], T | None]) -> T:
     """Wait until `find` returns something. Frames, prompts and files are all watched this way."""
-    while not (found := find()):
+    while True:
+        found = find()
+        if found:
+            return found
         await anyio.sleep(_POLL_S)
-    return found
 
 
-def select(checks: Sequence[Check[B]], only: Collection[str]) -> list[Check[B]]:
+def select(checks: Sequence[Check[Peer]], only: Collection[str]) -> list[Check[Peer]]:
     """The checks that match any pattern: an id, an area such as `steer`, or a glob."""
 
-    def matches(check: Check[B], pattern: str) -> bool:
+    def matches(check: Check[Peer], pattern: str) -> bool:
         return fnmatchcase(check.id, pattern) or check.id.startswith(f"{pattern}.")
 
     for pattern in only:
@@ -100,33 +102,45 @@ def select(checks: Sequence[Check[B]], only: Collection[str]) -> list[Check[B]]:
     return [check for check in checks if not only or any(matches(check, p) for p in only)]
 
 
-async def judge(check: Check[B], bench: AbstractAsyncContextManager[B]) -> Result:
+async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> Result:
     """Whatever keeps a check from reaching its verdict fails it, a quirk too. Nothing skips."""
     began, detail = anyio.current_time(), ""
     try:
-        async with bench as opened:
+        async with peer as opened:
             verdict = await check.body(opened)
     except Exception as error:
         status, detail = Status.FAILED, printable(_describe(error))[:2000]
     else:
+        status = _status(verdict)
         if isinstance(verdict, Race):
-            status = Status.PRESENT if verdict.hits else Status.NOT_SEEN
             detail = f"a race: {verdict.hits} of {verdict.tries}"
-        else:
-            status = {None: Status.PASSED, True: Status.PRESENT, False: Status.ABSENT}[verdict]
     return Result(check.id, check.title, status, detail, round(anyio.current_time() - began, 3))
+
+
+def _status(verdict: bool | Race | None) -> Status:
+    match verdict:
+        case None:
+            return Status.PASSED
+        case False:
+            return Status.ABSENT
+        case Race(hits=0):
+            return Status.NOT_SEEN
+        case _:
+            return Status.PRESENT
 
 
 def _describe(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return "; ".join(map(_describe, error.exceptions))
-    return str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
+    if isinstance(error, Failed):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 async def run_suite(
     subject: str,
-    checks: Sequence[Check[B]],
-    run: Callable[[Check[B]], Awaitable[Result]],
+    checks: Sequence[Check[Peer]],
+    run: Callable[[Check[Peer]], Awaitable[Result]],
     *,
     baseline: Collection[str],
     on_result: Progress,

@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from harness.conformance.bench import Target
+from harness.conformance.under_test import Target
 from protocol import find_codex
 from protocol.strict import generate_schema
 

@@ -220,9 +220,9 @@ def test_a_quirk_that_cannot_be_probed_fails(target):
 
 
 def test_a_server_that_falls_silent_fails_with_what_was_awaited(target):
-    async def impatient(b):
-        b.target = replace(target, wait_s=0.1)  # The connection keeps its own deadline.
-        await b.run("first")
+    async def impatient(codex):
+        codex.target = replace(target, wait_s=0.1)  # The connection keeps its own deadline.
+        await codex.run("first")
 
     silent = layer(Copies('"turn/started"', 0))
     result = anyio.run(run_check, Check("any", "", impatient), target, None, silent)

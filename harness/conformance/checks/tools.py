@@ -4,142 +4,152 @@ import json
 
 import anyio
 
-from harness.conformance.bench import Asked, Bench
 from harness.conformance.suite import Checks, expect, same
+from harness.conformance.under_test import CodexUnderTest, OpenRequest
 from harness.testing import Call, shell
 
-checks = Checks[Bench]()
+checks = Checks[CodexUnderTest]()
 
 _PATCH = "apply_patch <<'EOF'\n*** Begin Patch\n*** Add File: made\n+text\n*** End Patch\nEOF"
 
 
-async def _ask(b: Bench, command: str = "touch made", kind: str = "commandExecution") -> Asked:
-    await b.new_thread(approvalPolicy="untrusted")
-    await b.start("first", shell(command))
-    asked = await b.request(f"item/{kind}/requestApproval")
-    expect(not b.file("made").exists(), "the tool ran before it was approved")
+async def _ask(
+    codex: CodexUnderTest, command: str = "touch made", kind: str = "commandExecution"
+) -> OpenRequest:
+    await codex.new_thread(approvalPolicy="untrusted")
+    await codex.start("first", shell(command))
+    asked = await codex.request(f"item/{kind}/requestApproval")
+    expect(not codex.file("made").exists(), "the tool ran before it was approved")
     return asked
 
 
-async def _command_is_dead(b: Bench) -> None:
-    await b.until(lambda: b.items("commandExecution"), "the command's item/completed")
-    b.file("hold").unlink()
+async def _command_is_dead(codex: CodexUnderTest) -> None:
+    await codex.until(lambda: codex.items("commandExecution"), "the command's item/completed")
+    codex.file("hold").unlink()
     await anyio.sleep(0.3)
-    expect(not b.file("done").exists(), "the command ran on")
+    expect(not codex.file("done").exists(), "the command ran on")
 
 
 @checks.add("interrupt.commands")
-async def end_commands(b: Bench) -> None:
+async def end_commands(codex: CodexUnderTest) -> None:
     """thread/backgroundTerminals/clean ends the commands of an interrupted turn."""
-    await b.hold_command()
-    await b.interrupt()
-    await b.client.request("thread/backgroundTerminals/clean", {"threadId": b.thread})
-    await _command_is_dead(b)
+    await codex.hold_command()
+    await codex.interrupt()
+    await codex.client.request("thread/backgroundTerminals/clean", {"threadId": codex.thread})
+    await _command_is_dead(codex)
 
 
 @checks.add("interrupt.one-command")
-async def end_one_command(b: Bench) -> None:
+async def end_one_command(codex: CodexUnderTest) -> None:
     """A command that outlives its turn is listed under its item's id, and can be ended alone."""
-    await b.hold_command()
-    await b.interrupt()
-    params, item = {"threadId": b.thread}, b.items("commandExecution", "started")[0]
-    for listed in (await b.client.request("thread/backgroundTerminals/list", params))["data"]:
+    await codex.hold_command()
+    await codex.interrupt()
+    params, item = {"threadId": codex.thread}, codex.items("commandExecution", "started")[0]
+    for listed in (await codex.client.request("thread/backgroundTerminals/list", params))["data"]:
         same("the listed itemId", listed["itemId"], item["id"])
         target = params | {"processId": listed["processId"]}
-        await b.client.request("thread/backgroundTerminals/terminate", target)
-    await _command_is_dead(b)
+        await codex.client.request("thread/backgroundTerminals/terminate", target)
+    await _command_is_dead(codex)
 
 
 @checks.add("approval.accept")
-async def accept(b: Bench) -> None:
+async def accept(codex: CodexUnderTest) -> None:
     """A command waits for its approval, which names it, and then runs."""
-    asked = await _ask(b)
+    asked = await _ask(codex)
     expect("touch made" in asked.request.params["command"], "the request hides the command")
     asked.result = {"decision": "accept"}
-    await b.ended()
-    expect(b.file("made").exists(), "the approved command did not run")
+    await codex.ended()
+    expect(codex.file("made").exists(), "the approved command did not run")
 
 
 @checks.add("approval.decline")
-async def decline(b: Bench) -> None:
+async def decline(codex: CodexUnderTest) -> None:
     """A declined command does not run, and the model goes on."""
-    (await _ask(b)).result = {"decision": "decline"}
-    await b.ended()
-    expect(not b.file("made").exists(), "the declined command ran")
-    same("its status", [item["status"] for item in b.items("commandExecution")], ["declined"])
-    same("tool results in the prompt", len(b.model.prompts[-1].tool_results), 1)
+    (await _ask(codex)).result = {"decision": "decline"}
+    await codex.ended()
+    expect(not codex.file("made").exists(), "the declined command ran")
+    same("its status", [item["status"] for item in codex.items("commandExecution")], ["declined"])
+    same("tool results in the prompt", len(codex.model.prompts[-1].tool_results), 1)
 
 
 @checks.add("approval.file-change")
-async def file_change(b: Bench) -> None:
+async def file_change(codex: CodexUnderTest) -> None:
     """An edit is announced with its paths, waits for its approval, and is then made."""
-    asked = await _ask(b, _PATCH, "fileChange")
-    items = await b.until(lambda: b.items("fileChange", "started"), "the edit's item")
+    asked = await _ask(codex, _PATCH, "fileChange")
+    items = await codex.until(lambda: codex.items("fileChange", "started"), "the edit's item")
     same("the request's itemId", asked.request.params["itemId"], items[0]["id"])
-    same("the paths", [change["path"] for change in items[0]["changes"]], [str(b.file("made"))])
+    same("the paths", [change["path"] for change in items[0]["changes"]], [str(codex.file("made"))])
     asked.result = {"decision": "accept"}
-    await b.ended()
-    expect(b.file("made").exists(), "the approved edit was not made")
+    await codex.ended()
+    expect(codex.file("made").exists(), "the approved edit was not made")
 
 
 @checks.add("approval.steer")
-async def steer(b: Bench) -> None:
+async def steer(codex: CodexUnderTest) -> None:
     """A steer is accepted while an approval is open, and is seen once that is declined."""
-    asked = await _ask(b)
-    await b.steer("note")
+    asked = await _ask(codex)
+    await codex.steer("note")
     asked.result = {"decision": "decline"}
-    await b.ended()
-    same("the prompt", b.model.prompts[-1].user_texts, ["first", "note"])
+    await codex.ended()
+    same("the prompt", codex.model.prompts[-1].user_texts, ["first", "note"])
 
 
 @checks.add("approval.withdrawn")
-async def withdrawn(b: Bench) -> None:
+async def withdrawn(codex: CodexUnderTest) -> None:
     """An interrupt withdraws an open approval, and the command does not run."""
-    asked = await _ask(b)
-    await b.interrupt()
-    resolved = await b.until(lambda: b.all("serverRequest/resolved"), "serverRequest/resolved")
+    asked = await _ask(codex)
+    await codex.interrupt()
+    resolved = await codex.until(
+        lambda: codex.all("serverRequest/resolved"), "serverRequest/resolved"
+    )
     same("the withdrawn ids", [p["requestId"] for p in resolved], [asked.request.id])
-    expect(not b.file("made").exists(), "the command ran")
+    expect(not codex.file("made").exists(), "the command ran")
 
 
 @checks.add("tool.command")
-async def command(b: Bench) -> None:
+async def command(codex: CodexUnderTest) -> None:
     """A command's item reports its output and its exit code."""
-    await b.run("first", shell("sleep 0.2; echo some output; exit 3"))
-    item = (await b.until(lambda: b.items("commandExecution"), "the command's item"))[0]
+    await codex.run("first", shell("sleep 0.2; echo some output; exit 3"))
+    item = (await codex.until(lambda: codex.items("commandExecution"), "the command's item"))[0]
     same("its exit code", item.get("exitCode"), 3)
     expect("some output" in (item.get("aggregatedOutput") or ""), "its output is missing")
 
 
 @checks.add("tool.host")
-async def host_tool(b: Bench) -> None:
+async def host_tool(codex: CodexUnderTest) -> None:
     """A tool of the host's is called with its arguments, and the model gets its result."""
     tool = {"name": "look_up", "description": "Look up", "inputSchema": {"type": "object"}}
-    await b.new_thread(dynamicTools=[{"type": "function", **tool}])
-    await b.start("first", Call("look_up", {"key": 7}))
-    asked = await b.request("item/tool/call")
+    await codex.new_thread(dynamicTools=[{"type": "function", **tool}])
+    await codex.start("first", Call("look_up", {"key": 7}))
+    asked = await codex.request("item/tool/call")
     params = asked.request.params
     same("the call", (params["tool"], params["arguments"]), ("look_up", {"key": 7}))
     asked.result = {"success": True, "contentItems": [{"type": "inputText", "text": "seven"}]}
-    await b.ended()
-    expect("seven" in "".join(b.model.prompts[-1].tool_results), "the model did not get the result")
+    await codex.ended()
+    expect(
+        "seven" in "".join(codex.model.prompts[-1].tool_results), "the model did not get the result"
+    )
 
 
 @checks.add("tool.guard")
-async def guard(b: Bench) -> None:
+async def guard(codex: CodexUnderTest) -> None:
     """A trusted PreToolUse hook learns the thread, and can stop a command before it starts."""
     hook = {"type": "command", "command": "cat > asked; echo held back >&2; exit 2"}
     hooks = {"hooks": {"PreToolUse": [{"hooks": [hook]}]}}
-    (b.model.home / "hooks.json").write_text(json.dumps(hooks))
-    await b.restart()
-    listed = await b.client.request("hooks/list", {"cwds": [str(b.model.cwd)]})
+    (codex.model.home / "hooks.json").write_text(json.dumps(hooks))
+    await codex.restart()
+    listed = await codex.client.request("hooks/list", {"cwds": [str(codex.model.cwd)]})
     state = {
         found["key"]: {"enabled": True, "trusted_hash": found["currentHash"]}
         for entry in listed["data"]
         for found in entry["hooks"]
     }
-    await b.new_thread(config={"hooks.state": state})
-    prompt = await b.run("first", shell("touch made"))
-    expect(not b.file("made").exists(), "the command ran in spite of the hook")
+    await codex.new_thread(config={"hooks.state": state})
+    prompt = await codex.run("first", shell("touch made"))
+    expect(not codex.file("made").exists(), "the command ran in spite of the hook")
     expect("held back" in "".join(prompt.tool_results), "the model was not told why")
-    same("the hook's session_id", json.loads(b.file("asked").read_bytes())["session_id"], b.thread)
+    same(
+        "the hook's session_id",
+        json.loads(codex.file("asked").read_bytes())["session_id"],
+        codex.thread,
+    )

@@ -15,7 +15,7 @@ from harness.conformance.drift import relied_on
 from harness.conformance.suite import WAIT_S, Failed, expect, poll, same, within
 from harness.testing import Call, Gate, Prompt, ScriptedModel, shell
 from harness.testing.script import Response
-from protocol import CodexClient, RpcError, ServerRequest, Transport, connect, stdio
+from protocol import CodexClient, Notification, RpcError, ServerRequest, Transport, connect, stdio
 from protocol.client import Input
 from protocol.strict import FrameChecker, ProtocolSchema, Side, Tap
 from protocol.transports.base import Opener
@@ -42,7 +42,7 @@ class Target:
 
 
 @dataclass
-class Asked:
+class OpenRequest:
     """A request from the server, open until the check answers it."""
 
     request: ServerRequest
@@ -50,8 +50,11 @@ class Asked:
 
 
 @dataclass
-class Bench:
-    """Its methods act on the newest thread and the newest turn."""
+class CodexUnderTest:
+    """A running Codex, the scripted model behind it, and all that it has sent.
+
+    Its methods act on `thread` and `turn`, which are the newest unless a check sets them.
+    """
 
     target: Target
     model: ScriptedModel
@@ -59,12 +62,12 @@ class Bench:
     """What stands between the client and each server: the recorder, for one."""
     thread: str = ""
     turn: str = ""
-    notes: list[tuple[str, Json]] = field(default_factory=list)
-    asked: list[Asked] = field(default_factory=list)
+    notifications: list[Notification] = field(default_factory=list)
+    requests: list[OpenRequest] = field(default_factory=list)
     replied: set[object] = field(default_factory=set)
     """The ids of the requests that the server has answered."""
     violations: list[str] = field(default_factory=list)
-    rude: bool = False
+    sends_bad_frames: bool = False
     """The check sends bad frames on purpose. The server's frames are still validated."""
     client: CodexClient = field(init=False)
     servers: AsyncExitStack = field(default_factory=AsyncExitStack)
@@ -74,11 +77,11 @@ class Bench:
     _look: Callable[[Side, bytes], None] = field(init=False)
 
     async def launch(self) -> None:
-        """Start a server on this bench's `CODEX_HOME`. Any earlier one stays alive."""
+        """Start a server on this check's `CODEX_HOME`. Any earlier one stays alive."""
         self.client = await self.servers.enter_async_context(
             connect(
                 self._validated(self.layer(self._child())),
-                on_notification=lambda note: self.notes.append((note.method, note.params)),
+                on_notification=self.notifications.append,
                 on_request=self._hold_request,
                 timeout_s=self.target.wait_s,
             )
@@ -158,20 +161,22 @@ class Bench:
         )
         turn: Json = turns[0]
         if status:
-            cause = f" ({turn['error']['message']})" if turn.get("error") else ""
-            same(f"the turn's status{cause}", turn["status"], status)
+            what = "the turn's status"
+            if turn.get("error"):
+                what += f" ({turn['error']['message']})"
+            same(what, turn["status"], status)
         return turn
 
-    async def request(self, method: str) -> Asked:
+    async def request(self, method: str) -> OpenRequest:
         """Wait for a request from the server. Set its `result` to answer it."""
-        await self.until(lambda: self.asked or self.all("turn/completed"), method)
-        same("the server's requests", [asked.request.method for asked in self.asked], [method])
-        same("the request's threadId", self.asked[0].request.params["threadId"], self.thread)
-        return self.asked[0]
+        await self.until(lambda: self.requests or self.all("turn/completed"), method)
+        same("the server's requests", [asked.request.method for asked in self.requests], [method])
+        same("the request's threadId", self.requests[0].request.params["threadId"], self.thread)
+        return self.requests[0]
 
     async def send_raw(self, frames: list[Json]) -> None:
         """Write frames in one piece, past the client and its limits."""
-        self.rude = True
+        self.sends_bad_frames = True
         lines = [json.dumps(frame).encode() for frame in frames]
         for line in lines:
             self._look("Client", line)
@@ -191,7 +196,7 @@ class Bench:
     def age_s(self) -> float:
         return anyio.current_time() - self._began
 
-    async def happens(self, call: Awaitable[object]) -> bool:
+    async def happens_soon(self, call: Awaitable[object]) -> bool:
         """Whether `call` returns or is refused before the server must be taken as silent.
 
         The wait grows with the time that the check has needed so far, and so with the load.
@@ -203,7 +208,8 @@ class Bench:
 
     def all(self, method: str) -> list[Json]:
         """The parameters of each such notification about the thread."""
-        return [p for m, p in self.notes if m == method and p.get("threadId") == self.thread]
+        named = (each.params for each in self.notifications if each.method == method)
+        return [params for params in named if params.get("threadId") == self.thread]
 
     def items(self, type: str, stage: str = "completed") -> list[Json]:
         return [p["item"] for p in self.all(f"item/{stage}") if p["item"]["type"] == type]
@@ -216,7 +222,8 @@ class Bench:
         return self.model.cwd / name
 
     async def _hold_request(self, request: ServerRequest) -> Json:
-        self.asked.append(asked := Asked(request))
+        asked = OpenRequest(request)
+        self.requests.append(asked)
         return await poll(lambda: asked.result)
 
     @asynccontextmanager
@@ -236,7 +243,7 @@ class Bench:
         def look(sender: Side, frame: bytes) -> None:
             for name, checker in checkers.items():
                 problem = checker.problem(sender, frame)
-                if problem and not (self.rude and sender == "Client"):
+                if problem and not (self.sends_bad_frames and sender == "Client"):
                     self.violations.append(f"by {name}, the {sender.lower()} sent {problem}")
             if sender == "Server" and not self.violations:
                 self.replied.add(json.loads(frame).get("id"))
@@ -254,14 +261,14 @@ _HELD_COMMAND: Call = shell(
 
 
 @asynccontextmanager
-async def open_bench(target: Target, layer: Layer) -> AsyncIterator[Bench]:
+async def open_codex(target: Target, layer: Layer) -> AsyncIterator[CodexUnderTest]:
     async with ScriptedModel() as model:
-        bench = Bench(target, model, layer)
+        codex = CodexUnderTest(target, model, layer)
         with within(6 * target.wait_s, "the check to end"):
-            async with bench.servers:
-                await bench.launch()
-                yield bench
-        expect(not bench.violations, "".join(bench.violations[:1]))
+            async with codex.servers:
+                await codex.launch()
+                yield codex
+        expect(not codex.violations, "".join(codex.violations[:1]))
 
 
 async def refused(kind: type[E], call: Awaitable[object]) -> E:
