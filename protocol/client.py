@@ -77,7 +77,7 @@ class CodexClient:
         """The newest turn, without its items."""
         options = {"limit": 1, "sortDirection": "desc", "itemsView": "notLoaded"}
         page = await self._call("thread/turns/list", _Page[Turn], threadId=thread_id, **options)
-        return page.data[0] if page.data else None
+        return next(iter(page.data), None)
 
     async def compact_thread(self, thread_id: str) -> None:
         """Returns at once, without a turn id. On a busy thread this kills the running turn."""
@@ -93,7 +93,7 @@ class CodexClient:
     async def steer_turn(
         self, thread_id: str, turn_id: str, input: Input, *, client_id: str | None = None
     ) -> None:
-        """Success means buffered, no more. Raises a `SteerRefused`.
+        """Success means buffered, no more. Raises an `InputRefused`.
 
         A `userMessage` item that carries `client_id` says when the input entered the history.
         """
@@ -108,8 +108,9 @@ class CodexClient:
 
     async def start_review(self, thread_id: str, instructions: str = "") -> Turn:
         """Review as instructed, or else the uncommitted changes."""
-        custom = {"type": "custom", "instructions": instructions}
-        target = custom if instructions else {"type": "uncommittedChanges"}
+        target = {"type": "uncommittedChanges"}
+        if instructions:
+            target = {"type": "custom", "instructions": instructions}
         options = {"threadId": thread_id, "target": target, "delivery": "inline"}
         return (await self._call("review/start", _TurnReply, **options)).turn
 
@@ -126,7 +127,9 @@ def _decode(method: str, result: msgspec.Raw, reply: type[T]) -> T:
 
 
 def _parts(input: Input) -> Sequence[TextInput | ImageInput]:
-    return [TextInput(input)] if isinstance(input, str) else input
+    if isinstance(input, str):
+        return [TextInput(input)]
+    return input
 
 
 @asynccontextmanager

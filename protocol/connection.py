@@ -1,7 +1,16 @@
 """JSON-RPC over a transport, as Codex speaks it: one object a frame, with no `jsonrpc` member.
 
-One task reads and never waits for anything else. Notifications go to a plain callback on that task,
-so they keep their order; requests from the server each get a task of their own.
+Invariants:
+
+- One task reads, and never waits for anything else, so no handler can hold a reply up.
+  Notifications go to a plain callback on that task, which keeps their order. Requests from the
+  server each get a task of their own.
+- One task writes, so a cancelled caller cannot leave half a frame on the wire.
+- Every request ends: with its reply, at its deadline, or with the connection's failure. It is sent
+  again only if the server turned it away unread, since Codex would carry anything else out twice.
+- Every request from the server is answered unless it is withdrawn, or its turn would hang.
+- The first failure stands, and nothing is heard after it, so all callers agree on the cause.
+- Frames hold people's messages, so their content is logged at DEBUG only.
 """
 
 import inspect
@@ -19,6 +28,7 @@ from anyio.abc import TaskGroup
 from protocol import errors
 from protocol.backoff import Backoff
 from protocol.messages import UNDECODABLE, Notification, ServerRequest
+from protocol.redaction import Redactor
 from protocol.refusals import refuse
 from protocol.tasks import background, foreign_code
 from protocol.transports.base import MAX_FRAME_BYTES, Transport
@@ -31,6 +41,7 @@ MAX_IN_FLIGHT = 64
 
 _MAX_SERVER_REQUESTS = 4096
 _BACKOFF = Backoff(first_s=0.05, longest_s=2)
+_INTERNAL_ERROR = -32603
 _NULL = msgspec.Raw(b"null")
 log = logging.getLogger("midturn.protocol")
 
@@ -63,6 +74,13 @@ def _encode(frame: dict[str, Any]) -> bytes:
     return data
 
 
+def _log_skipped(line: bytes, error: Exception) -> None:
+    log.warning("skipped a line of %d bytes from Codex: %s", len(line), error)
+    if log.isEnabledFor(logging.DEBUG):
+        text = Redactor(os.environ).redact(line.decode(errors="replace"))
+        log.debug("the skipped line began with %.200r", text)
+
+
 class _Call:
     def __init__(self) -> None:
         self.done = anyio.Event()
@@ -82,6 +100,8 @@ class Connection:
     ) -> None:
         self.failure: errors.CodexError | None = None
         """Why the connection ended, once it has."""
+        self.pid: int | None = getattr(transport, "pid", None)
+        """The server's process id, if the transport knows it."""
         self._transport = transport
         self._tasks = tasks
         self._on_notification = on_notification
@@ -92,19 +112,21 @@ class Connection:
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
         self._serving: dict[int | str, anyio.CancelScope] = {}
         self._closed = anyio.Event()
-        # Only one task writes, so a cancelled caller cannot leave half a frame on the wire.
         self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](2 * MAX_IN_FLIGHT)
 
     async def request(
         self, method: str, params: Any = None, *, timeout_s: float | None = None
     ) -> msgspec.Raw:
         """Return the undecoded result. An overloaded server is asked again until the deadline."""
-        timeout_s = self._timeout_s if timeout_s is None else timeout_s
+        if timeout_s is None:
+            timeout_s = self._timeout_s
+        if params is None:
+            params = {}
         with anyio.move_on_after(timeout_s) as scope:
             for tries in itertools.count():
                 try:
                     async with self._slots:
-                        return await self._call(method, {} if params is None else params)
+                        return await self._call(method, params)
                 except errors.Overloaded:
                     pause_s = _BACKOFF.pause_s(tries)
                     if anyio.current_time() + 2 * pause_s >= scope.deadline:
@@ -120,7 +142,8 @@ class Connection:
 
     def withdraw(self, request_id: int | str) -> None:
         """Cancel the handler of a server request that no longer needs an answer."""
-        if scope := self._serving.get(request_id):
+        scope = self._serving.get(request_id)
+        if scope:
             scope.cancel()
 
     async def wait_closed(self) -> errors.CodexError:
@@ -152,7 +175,8 @@ class Connection:
             del self._calls[request_id]
         if call.reply is None:
             raise await self.wait_closed()
-        if error := call.reply.error:
+        error = call.reply.error
+        if error:
             raise errors.rpc_error(error.code, error.message, error.data)
         return call.reply.result
 
@@ -180,7 +204,7 @@ class Connection:
                     try:
                         frame = _decode(line)
                     except UNDECODABLE as error:
-                        log.warning("skipped a line from Codex (%s): %.200r", error, line)
+                        _log_skipped(line, error)
                         continue
                     if self.failure:
                         return
@@ -193,7 +217,8 @@ class Connection:
 
     def _dispatch(self, frame_id: int | str, frame: _Frame) -> None:
         if frame.method is None:
-            if call := self._calls.get(frame_id):
+            call = self._calls.get(frame_id)
+            if call:
                 call.reply = frame
                 call.done.set()
             return
@@ -212,9 +237,13 @@ class Connection:
                     result = await self._on_request(ServerRequest(request_id, method, params))
                 frame = _encode({"id": request_id, "result": result})
             except Exception as error:
-                if not isinstance(error, errors.RpcError):
-                    log.exception("could not answer %s", method)
-                code = error.code if isinstance(error, errors.RpcError) else -32603
+                if isinstance(error, errors.RpcError):
+                    code = error.code
+                else:
+                    code = _INTERNAL_ERROR
+                    # The error may quote the request.
+                    log.error("could not answer %s: %s", method, type(error).__name__)
+                    log.debug("why %s could not be answered", method, exc_info=True)
                 frame = _encode({"id": request_id, "error": _Error(code, ascii(error))})
             await self._send(frame)
         self._serving.pop(request_id, None)

@@ -46,34 +46,42 @@ class Overloaded(RpcError):
     """The server turned the request away unread, on every try until the deadline."""
 
 
-class SteerRefused(RpcError):
+class InputRefused(RpcError):
     """The input was not taken, and will never reach the model."""
 
 
-class NotSteerable(SteerRefused):
+SteerRefused = InputRefused
+"""Its name in 0.1.0. `harness.runtimes.SteerRefused` is another class."""
+
+
+class NotSteerable(InputRefused):
     """The running turn is a review or a compaction."""
 
     @property
     def kind(self) -> str:
         """`review` or `compact`. `turn/start` names it in the text only."""
         found = re.search("review|compact", f"{self.data} {self.message}".lower())
-        return found[0] if found else "not_steerable"
+        if found is None:
+            return "not_steerable"
+        return found[0]
 
 
-class NoActiveTurn(SteerRefused):
+class NoActiveTurn(InputRefused):
     """The thread has no running turn to steer or interrupt."""
 
 
-class WrongTurn(SteerRefused):
+class WrongTurn(InputRefused):
     """Another turn is running than the one that the request named."""
 
     @property
     def active_turn_id(self) -> str | None:
         found = re.search(r"but found `?([\w-]+)", self.message)
-        return found[1] if found else None
+        if found is None:
+            return None
+        return found[1]
 
 
-class InputTooLarge(SteerRefused):
+class InputTooLarge(InputRefused):
     """The request holds more characters than Codex takes at once."""
 
 

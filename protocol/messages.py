@@ -212,8 +212,10 @@ class Notification(Struct, gc=False):
     def typed(self) -> ThreadEvent | None:
         """The typed form, or `None` for a method that has none. Raises `ProtocolViolation`."""
         decode = _DECODERS.get(self.method)
+        if decode is None:
+            return None
         try:
-            return decode(self.raw) if decode else None
+            return decode(self.raw)
         except UNDECODABLE as error:
             raise ProtocolViolation(f"Codex sent a malformed {self.method}: {error}") from error
 

@@ -20,6 +20,7 @@ Side: TypeAlias = Literal["Client", "Server"]
 KINDS = ("ClientRequest", "ClientNotification", "ServerRequest", "ServerNotification")
 _BUNDLE = "codex_app_server_protocol.schemas.json"
 _GENERATE_S = 30
+_OTHER_SIDE: dict[Side, Side] = {"Client": "Server", "Server": "Client"}
 
 
 class ProtocolSchema:
@@ -66,7 +67,9 @@ class ProtocolSchema:
         if error is None:
             return None
         text = error.message
-        return f"{error.json_path}: {text if len(text) < 300 else f'{text[:200]}…{text[-100:]}'}"
+        if len(text) >= 300:
+            text = f"{text[:200]}…{text[-100:]}"
+        return f"{error.json_path}: {text}"
 
 
 async def generate_schema(binary: str | os.PathLike[str] | None = None) -> ProtocolSchema:
@@ -108,13 +111,17 @@ class FrameChecker:
         if not isinstance(frame, dict):
             return f"a frame that is no JSON object: {data[:200]!r}"
         if "method" not in frame:
-            return self._reply("Server" if sender == "Client" else "Client", frame)
+            return self._reply(_OTHER_SIDE[sender], frame)
         method = str(frame["method"])
+        kind = f"{sender}Notification"
         if "id" in frame:
+            kind = f"{sender}Request"
             self._open[sender, repr(frame["id"])] = method
-        kind = sender + ("Request" if "id" in frame else "Notification")
-        if (schema := self._schema.frames.get((kind, method))) is None:
-            return f"{method}, which is no {kind} in the schema" if self._complete else None
+        schema = self._schema.frames.get((kind, method))
+        if schema is None and self._complete:
+            return f"{method}, which is no {kind} in the schema"
+        if schema is None:
+            return None
         found = self._schema.mismatch(schema, frame)
         return found and f"a malformed {method}: {found}"
 
@@ -128,7 +135,9 @@ class FrameChecker:
             schema, value = self._schema.resolve("#/definitions/JSONRPCError"), frame
         else:
             schema, value = self._schema.result(f"{asker}Request", method), frame["result"]
-        found = self._schema.mismatch(schema, value) if schema else None
+        if not schema:
+            return None
+        found = self._schema.mismatch(schema, value)
         return found and f"a malformed reply to {method}: {found}"
 
 
@@ -165,7 +174,8 @@ async def validated(
     checker = FrameChecker(await generate_schema(binary))
 
     def look(sender: Side, frame: bytes) -> None:
-        if problem := checker.problem(sender, frame):
+        problem = checker.problem(sender, frame)
+        if problem:
             raise ProtocolViolation(f"strict mode: the {sender.lower()} sent {problem}")
 
     async with transport as opened:

@@ -29,7 +29,7 @@ PUBLIC = {
     "harness.conformance": "Report Result Status check_codex check_runtime load_schema",
     "harness.gateway": "Gateway",
     "protocol": """BinaryNotFound CodexClient CodexError ConnectionClosed FrameTooLarge ImageInput
-        InputTooLarge InvalidRequest NoActiveTurn NotSteerable Notification Overloaded
+        InputRefused InputTooLarge InvalidRequest NoActiveTurn NotSteerable Notification Overloaded
         ProtocolViolation RequestTimeout RpcError ServerRequest SteerRefused TextInput ThreadBusy
         ThreadGone ThreadNotLoaded Transport WrongTurn connect find_codex memory_pair refuse stdio
         validated""",

@@ -12,6 +12,7 @@ import anyio
 from anyio.abc import ByteReceiveStream, Process
 
 from protocol.errors import BinaryNotFound, ConnectionClosed
+from protocol.redaction import Redactor
 from protocol.tasks import background
 from protocol.transports.base import MAX_FRAME_BYTES, LineSplitter, Transport
 
@@ -36,13 +37,14 @@ def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
 
 
 class _Child:
-    def __init__(self, process: Process, limit_bytes: int) -> None:
+    def __init__(self, process: Process, limit_bytes: int, redactor: Redactor) -> None:
         assert process.stdin and process.stdout
         self.pid = process.pid
         self._process = process
         self._stdin = process.stdin
         self._stdout = process.stdout
         self._lines = LineSplitter(limit_bytes)
+        self._redactor = redactor
         self._log = b""
         self._log_ended = anyio.Event()
 
@@ -50,15 +52,16 @@ class _Child:
         try:
             await self._stdin.send(frame + b"\n")
         except _BROKEN as error:
-            raise await self._obituary() from error
+            raise await self._closed_error() from error
 
     async def receive(self) -> Sequence[bytes]:
         try:
-            while not (frames := self._lines.feed(await self._stdout.receive(256 * 1024))):
-                pass
+            while True:
+                frames = self._lines.feed(await self._stdout.receive(256 * 1024))
+                if frames:
+                    return frames
         except _BROKEN as error:
-            raise await self._obituary() from error
-        return frames
+            raise await self._closed_error() from error
 
     async def keep_log(self, stderr: ByteReceiveStream) -> None:
         with suppress(*_BROKEN):
@@ -67,16 +70,24 @@ class _Child:
         self._log_ended.set()
 
     def diagnostics(self) -> str:
-        """The end of the child's stderr, for error messages to quote."""
-        log = _COLOURS.sub("", self._log.decode(errors="replace")).strip()
-        return f"; its stderr ends with:\n{log}" if log else ""
+        """The end of the child's stderr, without secrets, for error messages to quote."""
+        log = self._redactor.redact(_COLOURS.sub("", self._log.decode(errors="replace"))).strip()
+        if len(self._log) == STDERR_KEPT_BYTES:
+            # The cut may have gone through a secret, whose rest could not be recognised.
+            log = log.partition("\n")[2] or log[len(log) // 2 :]
+        if not log:
+            return ""
+        return f"; its stderr ends with:\n{log}"
 
-    async def _obituary(self) -> ConnectionClosed:
+    async def _closed_error(self) -> ConnectionClosed:
         with anyio.move_on_after(_EXIT_WAIT_S):
             await self._log_ended.wait()
             await self._process.wait()
         code = self._process.returncode
-        ending = "closed its pipes" if code is None else f"exited with status {code}"
+        if code is None:
+            ending = "closed its pipes"
+        else:
+            ending = f"exited with status {code}"
         return ConnectionClosed(f"Codex {ending}{self.diagnostics()}")
 
     async def end(self) -> None:
@@ -118,7 +129,7 @@ async def stdio(
         )
     except OSError as error:
         raise BinaryNotFound(f"cannot run {path}: {error.strerror}; {_REMEDY}") from error
-    child = _Child(process, max_frame_bytes)
+    child = _Child(process, max_frame_bytes, Redactor(environment))
     try:
         async with background() as tasks:
             assert process.stderr

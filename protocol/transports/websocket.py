@@ -30,7 +30,8 @@ class _Address:
 
     def __init__(self, url: str) -> None:
         self.socket_path: str | None = None
-        if url.startswith("unix://") and (path := url.removeprefix("unix://")):
+        path = url.removeprefix("unix://")
+        if url.startswith("unix://") and path:
             self.socket_path, self.url, self.shown = path, "ws://localhost/", url
             self.private = True
             return
@@ -133,8 +134,10 @@ class _Socket:
             return ConnectionClosed(f"cannot reach {server}: {_cause(error)}")
         status = error.response.status_code
         what = "did not open a websocket"
-        if status in (401, 403):
-            what = "refused the token" if self._headers else "needs a token"
+        if status in (401, 403) and self._headers:
+            what = "refused the token"
+        elif status in (401, 403):
+            what = "needs a token"
         return ConnectionClosed(f"{server} {what} (HTTP {status})")
 
     def _lost(self, error: Exception) -> ConnectionClosed:
@@ -147,7 +150,10 @@ class _Socket:
 
 def _cause(error: BaseException) -> str:
     """httpx often gives its errors no text, and leaves that to the error beneath."""
-    while not str(error) and (beneath := error.__cause__ or error.__context__):
+    while not str(error):
+        beneath = error.__cause__ or error.__context__
+        if beneath is None:
+            break
         if isinstance(beneath, TimeoutError):
             return f"no answer in {_CONNECT_WAIT_S} s"
         error = beneath

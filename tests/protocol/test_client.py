@@ -80,3 +80,8 @@ async def test_by_default_an_approval_is_refused_and_the_turn_goes_on():
         await ended()
         assert not (model.cwd / "made").exists()
     assert "rejected" in model.prompts[1].tool_results[0]
+
+
+def test_the_released_name_of_a_refusal_still_catches_it():
+    assert protocol.SteerRefused is protocol.InputRefused
+    assert issubclass(protocol.NoActiveTurn, protocol.SteerRefused)

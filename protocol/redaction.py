@@ -1,0 +1,49 @@
+"""Takes secrets out of text that Codex wrote, before it is logged or quoted in an error."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+_MARK = "[redacted]"
+_MIN_SECRET_CHARS = 8
+"""Anything shorter is a stand-in, such as "x", and would be found inside ordinary words."""
+
+_NAMES = r"(?:api[ _-]?key|(?:access|private|secret)[_-]?key|token|secret|password|authorization)"
+# Codex's `env_key` holds the name of a variable, which an error must be able to give.
+_SECRET_NAME = re.compile(rf"(?:{_NAMES}|(?<!env)[_-]key)$", re.IGNORECASE)
+_VALUE = rf"""[^\s"'`,;&\\]{{{_MIN_SECRET_CHARS},}}"""
+
+# Each keeps its first group, and loses the rest.
+_SHAPES = [
+    re.compile(r"(://)[^\s/?#]+(?=@)"),
+    re.compile(rf"(\bbearer +)(?!authenticat|authoriz){_VALUE}", re.IGNORECASE),
+    re.compile(rf"""({_NAMES}(?: provided)?[\\"']* ?[:=][ \\"']*(?:basic )?){_VALUE}""", re.I),
+    re.compile(rf"([?&]key=){_VALUE}"),
+    re.compile(r"(?<![\w-])()sk-[\w*-]{8,}"),
+    re.compile(r"(?<![\w-])()eyJ[\w-]{8,}\.[\w.-]+"),
+]
+
+
+class Redactor:
+    """Knows a secret by its shape, or by being the value of a setting that is named like one."""
+
+    def __init__(self, *settings: Mapping[str, object]) -> None:
+        found = {secret for mapping in settings for secret in _secrets_in(mapping)}
+        # Longest first, since one may hold another.
+        self._secrets = sorted(found, key=len, reverse=True)
+
+    def redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, _MARK)
+        for shape in _SHAPES:
+            text = shape.sub(rf"\g<1>{_MARK}", text)
+        return text
+
+
+def _secrets_in(settings: Mapping[str, object]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
+            secret = value.strip().removeprefix("Bearer ")
+            if len(secret) >= _MIN_SECRET_CHARS:
+                yield secret
