@@ -17,7 +17,7 @@ CODEX_SAFEGUARDS = {
         first_seed=33,
     ),
     "never-repeat-a-steer": Safeguard(
-        f"{_CODEX}.turn",
+        f"{_CODEX}.driver",
         "link.suspect.set()\n            await anyio.sleep_forever()",
         "await self._steer(delivery)",
         "duplicate",
@@ -25,7 +25,7 @@ CODEX_SAFEGUARDS = {
         first_seed=13,
     ),
     "only-output-counts": Safeguard(
-        f"{_CODEX}.narrator", "if not is_output(item):", "if False:", "seen"
+        f"{_CODEX}.tracking.reporter", "if not is_output(item):", "if False:", "seen"
     ),
     "read-the-history-back": Safeguard(
         f"{_CODEX}.history",
@@ -37,8 +37,8 @@ CODEX_SAFEGUARDS = {
     ),
     "interrupt-the-turn": Safeguard(
         f"{_CODEX}.stopping",
-        "return await link.client.interrupt_turn(thread, target)",
-        "return None",
+        "await link.client.interrupt_turn(thread, target)",
+        "pass",
         "stopped",
     ),
     "end-the-commands": Safeguard(
@@ -48,9 +48,9 @@ CODEX_SAFEGUARDS = {
         "stopped",
     ),
     "end-a-late-command": Safeguard(
-        f"{_CODEX}.turn",
-        "(running and",
-        "(False and",
+        f"{_CODEX}.tracking.tracker",
+        "return any(item.process_id for",
+        "return any(False for",
         "stopped",
         "remote",
         first_seed=2,
@@ -71,9 +71,9 @@ CODEX_SAFEGUARDS = {
         first_seed=23,
     ),
     "adopt-no-stranger": Safeguard(
-        f"{_CODEX}.turn",
-        "self._adopts_id = self.run.kind is RunKind.COMPACT",
-        "self._adopts_id = self.run.kind is not RunKind.REVIEW",
+        f"{_CODEX}.tracking.tracker",
+        "TurnState.STARTING and self._kind is RunKind.COMPACT",
+        "TurnState.STARTING and self._kind is not RunKind.REVIEW",
         "one run",
         "outsider,stall",
         first_seed=18,

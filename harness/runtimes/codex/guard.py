@@ -86,8 +86,10 @@ async def open_guard(must_skip: Callable[[HookCall], Awaitable[bool]]) -> AsyncI
                 incoming = BufferedByteReceiveStream(stream)
                 if secrets.compare_digest(await incoming.receive_until(b"\n", 64), secret.encode()):
                     question = await incoming.receive_until(b"\0", _MAX_QUESTION_BYTES)
-                    skip = await must_skip(msgspec.json.decode(question, type=HookCall))
-                    await stream.send(f"{SKIPPED if skip else 'go'}\n".encode())
+                    verdict = "go"
+                    if await must_skip(msgspec.json.decode(question, type=HookCall)):
+                        verdict = SKIPPED
+                    await stream.send(f"{verdict}\n".encode())
 
     listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
     async with listener, background() as tasks:

@@ -78,7 +78,9 @@ class Launcher:
             opener = stdio(self.binary, home=self.home, args=args)
         if self._recorder:
             opener = self._recorder.wrap(opener)
-        return validated(opener, self.binary) if self.strict else opener
+        if self.strict:
+            opener = validated(opener, self.binary)
+        return opener
 
     def is_final(self, failure: CodexError) -> bool:
         """A replay that has gone wrong, or a frame that strict mode refuses, would only recur."""
@@ -88,4 +90,6 @@ class Launcher:
 
     def playing(self) -> AbstractAsyncContextManager[None]:
         """A replay that goes wrong cancels this block, and raises from it."""
-        return self._player.playing() if self._player else nullcontext()
+        if self._player:
+            return self._player.playing()
+        return nullcontext()

@@ -7,10 +7,11 @@ from typing import Any
 import anyio
 
 from harness.events import ApprovalRequested, Question
-from harness.runtimes.codex.narrator import Narrator
-from harness.runtimes.contract import SKIPPED, Decision, Run
+from harness.runtimes.codex.driver import TurnDriver
+from harness.runtimes.contract import SKIPPED, Decision
 from harness.runtimes.tools import Tool, ToolResult, check_arguments
 from protocol import ServerRequest, refuse
+from protocol.messages import Item
 
 
 def tool_spec(tool: Tool) -> dict[str, Any]:
@@ -19,46 +20,48 @@ def tool_spec(tool: Tool) -> dict[str, Any]:
 
 
 async def answer(
-    request: ServerRequest, run: Run, narrator: Narrator, tools: Mapping[str, Tool], guard: bool
+    request: ServerRequest, turn: TurnDriver, tools: Mapping[str, Tool], guard: bool
 ) -> Any:
     params = request.params
     if request.method == "item/tool/call" and params.get("tool") in tools:
-        result = await _call(tools[params["tool"]], params, run, narrator, guard)
+        result = await _call(tools[params["tool"]], params, turn, guard)
         content = [{"type": "inputText", "text": result.text}]
         return {"success": not result.failed, "contentItems": content}
-    approval = _describe(request, narrator)
+    approval = _describe(request, turn.tracker.items.open_tools)
     if approval is None:
         return await refuse(request)
-    narrator.calling_tool()
-    decision = await run.ask(approval, yield_to_steer=guard)
+    turn.calling_tool()
+    decision = await turn.run.ask(approval, yield_to_steer=guard)
     if decision.outcome == "withdrawn":
         # Declining would let the model go on. The interrupt withdraws the request instead.
         await anyio.sleep_forever()
     if decision.outcome == "skipped":
-        narrator.skipped.add(params.get("itemId", ""))
+        turn.skipped_tool(params.get("itemId", ""))
     if decision.outcome not in ("approved", "answered"):
         return await refuse(request)
     return _grant(approval, params, decision)
 
 
-async def _call(
-    tool: Tool, params: dict[str, Any], run: Run, narrator: Narrator, guard: bool
-) -> ToolResult:
-    if complaint := check_arguments(tool, params.get("arguments")):
+async def _call(tool: Tool, params: dict[str, Any], turn: TurnDriver, guard: bool) -> ToolResult:
+    run = turn.run
+    complaint = check_arguments(tool, params.get("arguments"))
+    if complaint:
         return ToolResult(complaint, failed=True)
     if guard and await run.checkpoint():
-        narrator.skipped.add(params.get("callId", ""))
+        turn.skipped_tool(params.get("callId", ""))
         return ToolResult(SKIPPED, failed=True)
     if run.stopping:
         await anyio.sleep_forever()
     return await run.invoke(tool, params["arguments"])
 
 
-def _describe(request: ServerRequest, narrator: Narrator) -> ApprovalRequested | None:
+def _describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> ApprovalRequested | None:
     params = request.params
 
     def summary(what: str) -> str:
-        return f"{what}: {params['reason']}" if params.get("reason") else what
+        if params.get("reason"):
+            return f"{what}: {params['reason']}"
+        return what
 
     match request.method:
         case "item/commandExecution/requestApproval":
@@ -71,8 +74,10 @@ def _describe(request: ServerRequest, narrator: Narrator) -> ApprovalRequested |
                 kind="command", summary=summary("Run a command"), detail=detail
             )
         case "item/fileChange/requestApproval":
-            item = narrator.open_tools.get(params.get("itemId", ""))
-            diffs = [f"--- {change.path}\n{change.diff}" for change in item.changes] if item else []
+            item = open_tools.get(params.get("itemId", ""))
+            diffs = []
+            if item:
+                diffs = [f"--- {change.path}\n{change.diff}" for change in item.changes]
             if params.get("grantRoot"):
                 diffs.append(f"Also allows writing under {params['grantRoot']}")
             detail = "\n".join(diffs)

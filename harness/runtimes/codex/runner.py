@@ -1,6 +1,17 @@
-"""Takes a run from wanting a server to its end, through crashes and lost connections."""
+"""Takes a run from wanting a server to its end, through crashes and lost connections.
 
-from collections.abc import Iterator
+Invariants:
+
+- Only what comes before the run's input is sent may be tried again, because Codex would take a
+  repeated message twice. After that, the stored history decides what became of it.
+- A run ends as `LOST` only once that history has been read. If it cannot be, it is `ABANDONED`.
+- A thread has one run at a time, and is never counted as idle, and so released, under it.
+- A session loses its thread only if Codex has lost it or will not stop it, and is then told.
+- No reason leaves here with a secret in it, because the harness stores and logs reasons.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +22,10 @@ import anyio
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.codex import history, orphans, stopping
+from harness.runtimes.codex.driver import StopIgnored, TurnDriver
+from harness.runtimes.codex.router import Router
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
-from harness.runtimes.codex.switchboard import Switchboard
-from harness.runtimes.codex.turn import Ignored, Turn
+from harness.runtimes.codex.tracking.stored import Resumed
 from harness.runtimes.contract import Run
 from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
 from protocol.tasks import background
@@ -21,6 +33,8 @@ from protocol.tasks import background
 _TRIES = 8
 _BUSY_WAIT_S = 15
 _POLL_S = 0.2
+
+log = logging.getLogger("midturn.codex")
 
 
 @dataclass
@@ -42,16 +56,18 @@ class Runner:
     def __init__(
         self,
         supervisor: Supervisor,
-        board: Switchboard,
+        router: Router,
         options: ThreadOptions,
         folder: Path | None,
         interrupt_timeout_s: float,
+        redact: Callable[[str], str],
     ) -> None:
         self.supervisor = supervisor
-        self._board = board
+        self._router = router
         self._options = options
         self._folder = folder
         self._interrupt_timeout_s = interrupt_timeout_s
+        self._redact = redact
 
     async def run(self, run: Run) -> Ending:
         if self._folder is None:
@@ -65,9 +81,12 @@ class Runner:
 
     async def _run(self, run: Run) -> Ending:
         async with background() as tasks:
-            return await self._carry_out(Turn(run, tasks, self._interrupt_timeout_s))
+            ending = await self._carry_out(TurnDriver(run, tasks, self._interrupt_timeout_s))
+        if ending.reason:
+            return Ending(ending.status, self._redact(ending.reason))
+        return ending
 
-    async def _carry_out(self, turn: Turn) -> Ending:
+    async def _carry_out(self, turn: TurnDriver) -> Ending:
         run = turn.run
         if run.kind is RunKind.RECOVER:
             return await self._recover(turn, "the host ended during the run", had_context=True)
@@ -76,10 +95,10 @@ class Runner:
         if isinstance(link, Ending):
             return link
         try:
-            with self._hearing(turn, link):
+            with self._attached(turn, link):
                 return await turn.begin()
-        except (CodexError, Ignored) as error:
-            return await self._recover(turn, await self._let_go(link, error), had_context)
+        except (CodexError, StopIgnored) as error:
+            return await self._recover(turn, await self._leave(link, error), had_context)
 
     async def _prepare(self, run: Run) -> Link | Ending:
         """Load the thread. None of the run's input has been sent, so this may be repeated."""
@@ -93,7 +112,7 @@ class Runner:
                     if await self._load(link, run):
                         return Ending(End.LOST, "Codex lost part of the thread")
                 if run.stopping:
-                    self._rest(link, run.thread)
+                    _mark_idle(link, run.thread)
                     return Ending(End.INTERRUPTED)
                 return link
             except CodexError as error:
@@ -108,15 +127,19 @@ class Runner:
             return False
         owed = [id for id in run.pending() if not (run.input and id == run.input.id)]
         stored: set[str | None] = set()
-        if run.thread and (resumed := await self._resume(link, run, had_context=True)):
+        resumed = None
+        if run.thread:
+            resumed = await self._resume(link, run, had_context=True)
+        if run.thread and resumed:
             if resumed.busy:
                 await self._end_leftover(link, run.thread)
             items = await history.read_back(link.client, run.thread, owed)
             stored = {item.client_id for _, item in items}
-        if lost := [id for id in owed if id not in stored]:
+        lost = [id for id in owed if id not in stored]
+        if lost:
             for delivery_id in lost:
                 run.missing(delivery_id)
-            self._rest(link, run.thread)
+            _mark_idle(link, run.thread)
             return True
         if run.thread is None:
             await run.bind((await link.client.start_thread(**self._options.to_start())).id)
@@ -126,21 +149,23 @@ class Runner:
         """A remote server may still run a turn that we gave up on. New input would steer it."""
         with anyio.move_on_after(self._interrupt_timeout_s), suppress(RpcError):
             async with background() as tasks:
-                if last := await link.client.last_turn(thread):
+                last = await link.client.last_turn(thread)
+                if last:
                     tasks.start_soon(stopping.interrupt, link, thread, lambda: last.id)
                 while (await link.client.read_thread(thread)).status.type == "active":
                     await anyio.sleep(_POLL_S)
-            return await stopping.end_commands(link, thread)
+            await stopping.end_commands(link, thread)
+            return
         if (await link.client.read_thread(thread)).status.type == "active":
             raise Unavailable("it is still running an earlier turn, which it would not stop")
-        return None
 
     async def _resume(
         self, link: Link, run: Run, had_context: bool, *, with_turn: bool = False
-    ) -> history.Resumed | None:
+    ) -> Resumed | None:
         """`None` if the thread is gone for good. Any other error leaves the session its thread."""
         assert run.thread
-        if releasing := link.releasing.get(run.thread):
+        releasing = link.releasing.get(run.thread)
+        if releasing:
             await releasing.wait()
         deadline = anyio.current_time() + _BUSY_WAIT_S
         options = self._options.to_resume()
@@ -148,7 +173,10 @@ class Runner:
             try:
                 return await history.resume(link.client, run.thread, options, with_turn=with_turn)
             except ThreadGone:
-                await _forget_thread(run, "Codex no longer has its thread" if had_context else None)
+                if had_context:
+                    await _forget_thread(run, "Codex no longer has its thread")
+                else:
+                    await run.bind(None)
                 return None
             except ThreadBusy:
                 # The server of a host that was killed takes a moment to exit.
@@ -156,20 +184,20 @@ class Runner:
                     raise
                 await anyio.sleep(_POLL_S)
 
-    async def _recover(self, turn: Turn, reason: str, had_context: bool) -> Ending:
+    async def _recover(self, turn: TurnDriver, reason: str, had_context: bool) -> Ending:
         run, tries, ignored = turn.run, 0, 0
-        while (tries := tries + 1) <= _TRIES:
+        while tries < _TRIES:
+            tries += 1
             if run.thread is None:
-                history.report_missing(run, ())
-                turn.narrator.finish(completed=False)
-                return Ending(End.LOST, reason)
+                for delivery_id in run.pending():
+                    run.missing(delivery_id)
+                return turn.give_up(Ending(End.LOST, reason))
             try:
                 link = await self.supervisor.link()
             except Unavailable as error:
-                turn.narrator.finish(completed=False)
-                return Ending(End.ABANDONED, str(error))
+                return turn.give_up(Ending(End.ABANDONED, str(error)))
             try:
-                with self._hearing(turn, link):
+                with self._attached(turn, link):
                     resumed = await self._resume(link, run, had_context, with_turn=True)
                     if resumed and (resumed.running or not resumed.busy):
                         return await turn.pick_up(resumed, reason)
@@ -179,18 +207,20 @@ class Runner:
                     await anyio.sleep(_POLL_S * tries)
             except RpcError as error:
                 return Ending(End.ABANDONED, f"{reason}; the thread could not be read: {error}")
-            except (CodexError, Ignored) as error:
-                if isinstance(error, Ignored) and (ignored := ignored + 1) > 1:
+            except (CodexError, StopIgnored) as error:
+                if isinstance(error, StopIgnored):
+                    ignored += 1
+                if ignored > 1:
                     await _forget_thread(run, "Codex would not stop the run, which may still go on")
                     return Ending(End.ABANDONED, "Codex would not stop the run")
-                if turn.survived and not run.stopping:
+                if turn.found_running and not run.stopping:
                     tries = 0
-                reason = await self._let_go(link, error)
+                reason = await self._leave(link, error)
         return Ending(End.ABANDONED, f"the thread could not be read in {_TRIES} tries: {reason}")
 
-    async def _let_go(self, link: Link, error: Exception) -> str:
+    async def _leave(self, link: Link, error: Exception) -> str:
         """Only a restart ends a turn that ignores its interrupt. Other runs may finish first."""
-        if isinstance(error, Ignored):
+        if isinstance(error, StopIgnored):
             link.retiring.set()
             return str(await link.client.connection.wait_closed())
         link.suspect.set()
@@ -210,27 +240,31 @@ class Runner:
         return None
 
     @contextmanager
-    def _hearing(self, turn: Turn, link: Link) -> Iterator[None]:
+    def _attached(self, turn: TurnDriver, link: Link) -> Iterator[None]:
         thread = turn.run.thread
         assert thread
-        self._board.turns[thread] = turn
+        self._router.turns[thread] = turn
         turn.attach(link, thread)
         link.idle_threads.pop(thread, None)
         try:
             with link.in_use():
                 yield
-            self._rest(link, turn.run.thread)
+            _mark_idle(link, turn.run.thread)
         finally:
             turn.detach()
-            del self._board.turns[thread]
-
-    def _rest(self, link: Link, thread: str | None) -> None:
-        if thread:
-            link.idle_threads[thread] = anyio.current_time()
+            del self._router.turns[thread]
 
 
-async def _forget_thread(run: Run, why: str | None) -> None:
-    if why:
-        text = f"{why}. The session goes on in a new thread, and its earlier context is lost."
-        run.emit(Notice(code="context_lost", text=text))
+def _mark_idle(link: Link, thread: str | None) -> None:
+    if thread:
+        link.idle_threads[thread] = anyio.current_time()
+
+
+async def _forget_thread(run: Run, why: str) -> None:
+    ids = {"session": run.session, "run": run.id}
+    log.warning(
+        "session %r lost thread %s in run %s: %s", run.session, run.thread, run.id, why, extra=ids
+    )
+    text = f"{why}. The session goes on in a new thread, and its earlier context is lost."
+    run.emit(Notice(code="context_lost", text=text))
     await run.bind(None)

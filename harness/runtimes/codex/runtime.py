@@ -1,8 +1,10 @@
 """`CodexRuntime`: many sessions' runs on one supervised app-server."""
 
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +14,13 @@ from harness.queue.model import Ending
 from harness.runtimes.codex.guard import Guard, open_guard
 from harness.runtimes.codex.launch import Launcher, PathLike
 from harness.runtimes.codex.requests import tool_spec
+from harness.runtimes.codex.router import Router
 from harness.runtimes.codex.runner import Runner, ThreadOptions
 from harness.runtimes.codex.server import Supervisor, Upkeep
-from harness.runtimes.codex.switchboard import Switchboard
 from harness.runtimes.contract import Run
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
+from protocol.redaction import Redactor
 from protocol.tasks import background
 
 if TYPE_CHECKING:
@@ -75,34 +78,42 @@ class CodexRuntime:
             raise ConfigError(
                 "with guard, set hooks in Codex's own files: config would replace ours"
             )
-        folder = (
-            Path(cwd) if url and cwd else None if url else Path(cwd or "").expanduser().resolve()
-        )
+        folder = None
+        if not url:
+            folder = Path(cwd or "").expanduser().resolve()
+        elif cwd:
+            folder = Path(cwd)  # It is on the server's machine, so it cannot be resolved here.
         self._launcher = Launcher(binary, home, folder, url, token, record, replay, strict)
         self._guard = guard
-        self._options = {
-            "cwd": str(folder) if folder else None,
+        self._options: dict[str, Any] = {
+            "cwd": None,
             "model": model,
             "sandbox": sandbox,
             "approvalPolicy": approval_policy,
         }
+        if folder:
+            self._options["cwd"] = str(folder)
         self._config = dict(config or {})
         self._on_notification = on_notification
         self._request_timeout_s = request_timeout_s
         self._interrupt_timeout_s = interrupt_timeout_s
+        self._upkeep = Upkeep(probe_s, idle_s, restart_wait_s, outage_s=0)
         # Upkeep happens at times that no replay could reproduce.
-        self._upkeep = Upkeep(
-            probe_s=None if replay else probe_s,
-            idle_s=None if record or replay else idle_s,
-            restart_wait_s=restart_wait_s,
-            outage_s=reconnect_s if url and not replay else 0,
-        )
+        if record or replay:
+            self._upkeep = replace(self._upkeep, idle_s=None)
+        if replay:
+            self._upkeep = replace(self._upkeep, probe_s=None)
+        elif url:
+            self._upkeep = replace(self._upkeep, outage_s=reconnect_s)
+        self._in_use = False
         self._runner: Runner | None = None
 
     @property
     def restarts(self) -> int:
         """How often Codex has been started, or connected to, again."""
-        return self._runner.supervisor.restarts if self._runner else 0
+        if self._runner is None:
+            return 0
+        return self._runner.supervisor.restarts
 
     async def request(self, method: str, params: Any = None) -> Any:
         """Call any method of the running app-server, such as `account/read`."""
@@ -114,41 +125,63 @@ class CodexRuntime:
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
+        if self._in_use:
+            raise StartupError("this CodexRuntime is open already: give each Harness its own")
+        self._in_use = True
+        try:
+            async with self._running(tools) as self._runner:
+                try:
+                    yield
+                finally:
+                    self._runner = None
+        finally:
+            self._in_use = False
+
+    @asynccontextmanager
+    async def _running(self, tools: Sequence[Tool]) -> AsyncIterator[Runner]:
         launcher = self._launcher
         if self._guard and launcher.url:
             raise StartupError("the tool guard cannot be installed on a remote Codex")
         if launcher.local and launcher.cwd and not launcher.cwd.is_dir():
             raise StartupError(f"the working folder {launcher.cwd} does not exist")
         launcher.prepare()
-        board = Switchboard(tools, self._guard, self._on_notification)
+        redact = Redactor(os.environ, self._config, {"token": launcher.token}).redact
+        router = Router(tools, self._guard, self._on_notification)
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
         async with launcher.playing(), AsyncExitStack() as stack:
             guard = None
             if self._guard:
-                guard = await stack.enter_async_context(open_guard(board.must_skip))
-            supervisor = board.supervisor = Supervisor(
-                lambda: self._connect(board, guard, options), launcher.is_final, self._upkeep
+                guard = await stack.enter_async_context(open_guard(router.must_skip))
+            supervisor = Supervisor(
+                lambda: self._connect(router, guard, options),
+                router.connected,
+                launcher.is_final,
+                redact,
+                self._upkeep,
             )
-            folder = launcher.cwd if launcher.local else None
+            local_folder = None
+            if launcher.local:
+                local_folder = launcher.cwd
             tasks = await stack.enter_async_context(background())
             try:
                 await tasks.start(supervisor.run)
             except protocol.CodexError as error:
-                raise StartupError(str(error)) from error
-            self._runner = Runner(supervisor, board, options, folder, self._interrupt_timeout_s)
-            try:
-                yield
-            finally:
-                self._runner = None
+                raise StartupError(redact(str(error))) from error
+            yield Runner(
+                supervisor, router, options, local_folder, self._interrupt_timeout_s, redact
+            )
 
     @asynccontextmanager
     async def _connect(
-        self, board: Switchboard, guard: Guard | None, options: ThreadOptions
+        self, router: Router, guard: Guard | None, options: ThreadOptions
     ) -> AsyncIterator[protocol.CodexClient]:
+        args = []
+        if guard:
+            args = guard.args
         async with protocol.connect(
-            self._launcher.connection(guard.args if guard else ()),
-            on_notification=board.hear,
-            on_request=board.answer,
+            self._launcher.connection(args),
+            on_notification=router.hear,
+            on_request=router.answer,
             timeout_s=self._request_timeout_s,
         ) as client:
             if guard and self._launcher.cwd:

@@ -1,4 +1,16 @@
-"""Keeps one app-server alive: restarts it, probes it, and releases its idle threads."""
+"""Keeps one app-server alive: restarts it, probes it, and releases its idle threads.
+
+Invariants:
+
+- There is one connection at a time, and only `Supervisor.run` opens one. Two children would fight
+  over the same threads.
+- What is known about loaded threads and running turns lives on a `Link`, and goes with it. Only
+  the commands to spare are handed on, since a remote server outlives its connections.
+- Nobody waits for a server for ever. After a round of failures every waiter gets `Unavailable`,
+  and the next round begins only when somebody asks again, so a broken Codex is not run in a loop.
+- A server is judged by an unanswered probe, never by silence: a model may think for minutes.
+- A failure is redacted before it is logged or passed on, because it quotes Codex's stderr.
+"""
 
 import logging
 from collections import OrderedDict
@@ -10,7 +22,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from harness.runtimes.codex.launch import PROBE
-from protocol import CodexClient, CodexError, ConnectionClosed, RpcError
+from protocol import CodexClient, CodexError, ConnectionClosed, RpcError, messages
 from protocol.backoff import Backoff
 from protocol.tasks import background
 
@@ -45,18 +57,30 @@ class Link:
         """Loaded threads without a run, and since when."""
         self.releasing: dict[str, anyio.Event] = {}
         self.running_turns: dict[str, str] = {}
-        self.lingering: dict[str, set[str]] = {}
+        """By thread, whoever started them."""
+        self.spared_commands: dict[str, set[str]] = {}
         """By thread: commands that finished runs left running on purpose, such as a dev server."""
         self.proven = False
         """A turn has ended on it, so it is not part of a crash loop."""
         self.retiring = anyio.Event()
+        """Set to have the server restarted, once its runs have finished."""
         self.suspect = anyio.Event()
+        """Set to have the server probed at once."""
         self.runs = 0
         self._unused = anyio.Event()
 
     @property
     def usable(self) -> bool:
         return not (self.client.connection.failure or self.retiring.is_set())
+
+    def hear(self, event: messages.ThreadEvent) -> None:
+        """Take an event of any thread, whether or not that has a run."""
+        if isinstance(event, messages.RequestResolved):
+            self.client.connection.withdraw(event.request_id)
+        elif isinstance(event, messages.TurnStarted):
+            self.running_turns[event.thread_id] = event.turn.id
+        elif isinstance(event, messages.TurnCompleted):
+            self.running_turns.pop(event.thread_id, None)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -78,25 +102,29 @@ class Supervisor:
     def __init__(
         self,
         connect: Callable[[], AbstractAsyncContextManager[CodexClient]],
+        on_connected: Callable[[Link], None],
         is_final: Callable[[CodexError], bool],
+        redact: Callable[[str], str],
         upkeep: Upkeep,
     ) -> None:
         self.restarts = 0
         self.current: Link | None = None
         self._connect = connect
+        self._on_connected = on_connected
         self._is_final = is_final
+        self._redact = redact
         self._upkeep = upkeep
         self._changed = anyio.Event()
         self._wanted = anyio.Event()
-        self._verdict: Unavailable | None = None
+        self._given_up: Unavailable | None = None
         self._final = False
 
     async def link(self) -> Link:
         """Wait for a working server. Raises `Unavailable` when a round of restarts has failed."""
-        earlier = self._verdict
+        earlier = self._given_up
         while not (self.current and self.current.usable):
-            if self._verdict and (self._final or self._verdict is not earlier):
-                raise self._verdict
+            if self._given_up and (self._final or self._given_up is not earlier):
+                raise self._given_up
             self._wanted.set()
             await self._changed.wait()
         return self.current
@@ -108,14 +136,14 @@ class Supervisor:
             raise failure
         crashes, down_since = 0, anyio.current_time()
         while not self._is_final(failure):
-            log.warning("lost Codex: %s", failure)
+            cause = self._redact(str(failure))
+            log.warning("lost Codex: %s", cause)
             crashes += 1
-            if (
-                crashes >= MAX_CRASHES
-                and anyio.current_time() - down_since >= self._upkeep.outage_s
-            ):
+            down_s = anyio.current_time() - down_since
+            if crashes >= MAX_CRASHES and down_s >= self._upkeep.outage_s:
+                log.error("gave up on Codex after %d failures, until it is needed again", crashes)
                 self._wanted = anyio.Event()
-                self._announce(Unavailable(f"Codex failed {crashes} times in a row: {failure}"))
+                self._announce(Unavailable(f"Codex failed {crashes} times in a row: {cause}"))
                 await self._wanted.wait()
                 crashes, down_since = 0, anyio.current_time()
             await anyio.sleep(_BACKOFF.pause_s(crashes))
@@ -123,19 +151,25 @@ class Supervisor:
             failure, healthy = await self._serve(lambda: None)
             if healthy:
                 crashes, down_since = 0, anyio.current_time()
+        # Such a failure quotes a frame, which may hold a message.
+        cause = self._redact(str(failure))
+        log.error("gave up on Codex for good: %s", type(failure).__name__)
+        log.debug("Codex was given up on because of: %s", cause)
         self._final = True
-        self._announce(Unavailable(str(failure)))
+        self._announce(Unavailable(cause))
 
     async def _serve(self, on_ready: Callable[[], object]) -> tuple[CodexError, bool]:
         try:
             async with self._connect() as client, background() as tasks:
                 link = Link(client)
                 if self.current:
-                    link.lingering = self.current.lingering
+                    link.spared_commands = self.current.spared_commands
                 self.current = link
+                self._on_connected(link)
+                self._log_start(client)
                 healthy_at = anyio.current_time() + _HEALTHY_AFTER_S
                 on_ready()
-                self._announce(self._verdict)
+                self._announce(self._given_up)
                 chores: list[Callable[[Link], Coroutine[None, None, None]]]
                 chores = [self._probe, self._release_idle, self._retire]
                 for chore in chores:
@@ -145,13 +179,21 @@ class Supervisor:
             return error, False
         return failure, link.proven or anyio.current_time() >= healthy_at
 
-    def _announce(self, verdict: Unavailable | None) -> None:
-        self._verdict = verdict
+    def _log_start(self, client: CodexClient) -> None:
+        server = f"Codex {client.server.version}"
+        if client.connection.pid is not None:
+            server += f" (pid {client.connection.pid})"
+        if self.restarts:
+            log.info("%s is back, at restart %d", server, self.restarts)
+        else:
+            log.info("%s is ready", server)
+
+    def _announce(self, given_up: Unavailable | None) -> None:
+        self._given_up = given_up
         self._changed.set()
         self._changed = anyio.Event()
 
     async def _probe(self, link: Link) -> None:
-        """Silence proves nothing, since a model may think for minutes. An unanswered probe does."""
         while self._upkeep.probe_s and not link.client.connection.failure:
             with anyio.move_on_after(self._upkeep.probe_s):
                 await link.suspect.wait()
@@ -171,16 +213,18 @@ class Supervisor:
                 if len(idle) <= MAX_IDLE_THREADS and anyio.current_time() < since + idle_s:
                     break
                 del idle[thread]
-                link.lingering.pop(thread, None)
+                link.spared_commands.pop(thread, None)
                 link.releasing[thread] = anyio.Event()
                 try:
                     with suppress(CodexError):
                         await link.client.request("thread/unsubscribe", {"threadId": thread})
+                        log.info("released idle thread %s", thread)
                 finally:
                     link.releasing.pop(thread).set()
 
     async def _retire(self, link: Link) -> None:
         await link.retiring.wait()
+        log.warning("Codex ignored a stop, and is restarted once its other runs have finished")
         with anyio.move_on_after(self._upkeep.restart_wait_s):
             await link.wait_unused()
         link.client.connection.close(ConnectionClosed("Codex ignored a stop, and was restarted"))

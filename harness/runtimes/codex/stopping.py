@@ -17,8 +17,10 @@ async def interrupt(link: Link, thread: str, turn_id: Callable[[], str | None]) 
     with suppress(CodexError):
         while True:
             try:
-                if target := corrected or turn_id():
-                    return await link.client.interrupt_turn(thread, target)
+                target = corrected or turn_id()
+                if target:
+                    await link.client.interrupt_turn(thread, target)
+                    return
             except WrongTurn as error:
                 corrected = error.active_turn_id
             except NoActiveTurn:
@@ -29,7 +31,8 @@ async def interrupt(link: Link, thread: str, turn_id: Callable[[], str | None]) 
 async def end_commands(link: Link, thread: str) -> None:
     """Spare the commands that earlier runs left running."""
     request, params = link.client.request, {"threadId": thread}
-    if spared := link.lingering.get(thread):
+    spared = link.spared_commands.get(thread)
+    if spared:
         with suppress(RpcError):
             for terminal in (await request("thread/backgroundTerminals/list", params))["data"]:
                 if terminal["itemId"] not in spared:
@@ -40,8 +43,9 @@ async def end_commands(link: Link, thread: str) -> None:
 
 
 async def end_subagent(link: Link, thread: str) -> None:
-    with suppress(RpcError):
-        if turn_id := link.running_turns.get(thread):
+    turn_id = link.running_turns.get(thread)
+    if turn_id:
+        with suppress(RpcError):
             await link.client.interrupt_turn(thread, turn_id)
     with suppress(RpcError):
         await end_commands(link, thread)

@@ -1,4 +1,9 @@
-"""Routes what the server sends to the turn that it belongs to."""
+"""Routes what the server sends to the run that it belongs to.
+
+This is the one place that decides who owns a thread. What nobody owns is not reported, and its
+requests are refused. `hear` runs on the connection's reading task, so it never waits, and nothing
+that the host's observer raises gets past it.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,9 +13,9 @@ import msgspec
 
 from harness.events import ToolEnded, ToolStarted
 from harness.runtimes.codex import requests
+from harness.runtimes.codex.driver import TurnDriver
 from harness.runtimes.codex.guard import HookCall
-from harness.runtimes.codex.server import Supervisor
-from harness.runtimes.codex.turn import Turn
+from harness.runtimes.codex.server import Link
 from harness.runtimes.contract import SKIPPED
 from harness.runtimes.tools import Tool
 from protocol import Notification, ProtocolViolation, ServerRequest, messages, refuse
@@ -18,24 +23,29 @@ from protocol import Notification, ProtocolViolation, ServerRequest, messages, r
 log = logging.getLogger("midturn.codex")
 
 
-class Switchboard:
-    supervisor: Supervisor
-
+class Router:
     def __init__(
         self, tools: Sequence[Tool], guard: bool, observer: Callable[[Notification], object] | None
     ) -> None:
-        self.turns: dict[str, Turn] = {}
+        self.turns: dict[str, TurnDriver] = {}
         """By thread. A subagent's thread is not among them, so its answers go to nobody."""
         self._tools = {tool.name: tool for tool in tools}
         self._guard = guard
         self._observer = observer
+        self._link: Link | None = None
+
+    def connected(self, link: Link) -> None:
+        self._link = link
 
     def hear(self, notification: Notification) -> None:
         if self._observer:
             try:
                 self._observer(notification)
-            except Exception:
-                log.exception("on_notification raised")
+            except KeyboardInterrupt:
+                raise
+            except BaseException:
+                # A plain function is never cancelled, so even a cancellation is its own failure.
+                log.exception("on_notification raised on %s", notification.method)
         try:
             event = notification.typed()
         except ProtocolViolation as error:
@@ -46,16 +56,11 @@ class Switchboard:
         if event is None:
             return
         turn = self.turns.get(event.thread_id)
-        if type(event) is messages.TextDelta and turn and event.turn_id == turn.id:
-            turn.narrator.text(event.delta)
+        if type(event) is messages.TextDelta and turn and turn.tracker.takes_text(event):
+            turn.run.text(event.delta)
             return
-        if link := self.supervisor.current:
-            if isinstance(event, messages.RequestResolved):
-                link.client.connection.withdraw(event.request_id)
-            elif isinstance(event, messages.TurnStarted):
-                link.running_turns[event.thread_id] = event.turn.id
-            elif isinstance(event, messages.TurnCompleted):
-                link.running_turns.pop(event.thread_id, None)
+        if self._link:
+            self._link.hear(event)
         if turn:
             turn.hear(event)
 
@@ -64,8 +69,7 @@ class Switchboard:
         if turn is None or turn.link is None:
             return await refuse(request)
         return await turn.answer(
-            request,
-            lambda: requests.answer(request, turn.run, turn.narrator, self._tools, self._guard),
+            request, lambda: requests.answer(request, turn, self._tools, self._guard)
         )
 
     async def must_skip(self, call: HookCall) -> bool:
@@ -77,8 +81,10 @@ class Switchboard:
             return True
         if not await turn.run.checkpoint():
             return turn.run.stopping
-        turn.narrator.calling_tool()
-        detail = call.tool_input.get("command") if isinstance(call.tool_input, dict) else None
+        turn.calling_tool()
+        detail = None
+        if isinstance(call.tool_input, dict):
+            detail = call.tool_input.get("command")
         fields: dict[str, Any] = {
             "call": call.tool_use_id,
             "name": {"Bash": "shell", "apply_patch": "edit"}.get(call.tool_name, call.tool_name),
@@ -88,7 +94,12 @@ class Switchboard:
         turn.run.emit(ToolEnded(**fields, status="skipped", output=SKIPPED))
         return True
 
-    def _owner(self, thread: object) -> Turn | None:
-        if isinstance(thread, str) and thread in self.turns:
+    def _owner(self, thread: object) -> TurnDriver | None:
+        if not isinstance(thread, str):
+            return None
+        if thread in self.turns:
             return self.turns[thread]
-        return next((t for t in self.turns.values() if thread in t.narrator.subagents), None)
+        for turn in self.turns.values():
+            if thread in turn.tracker.items.subagents:
+                return turn
+        return None

@@ -39,18 +39,21 @@ def tool_started(item: Item) -> ToolStarted:
 
 def tool_ended(item: Item, *, skipped: bool = False, stopped: bool = False) -> ToolEnded:
     status: ToolStatus = "completed"
+    output = item.aggregated_output or ""
     if skipped:
-        status = "skipped"
+        status, output = "skipped", SKIPPED
     elif item.status == "declined":
         status = "declined"
+    elif item.status == "failed" and stopped:
+        status = "cancelled"
     elif item.status == "failed":
-        status = "cancelled" if stopped else "failed"
+        status = "failed"
     return ToolEnded(
         call=item.id,
         name=_name(item),
         detail=_detail(item),
         status=status,
-        output=SKIPPED if skipped else item.aggregated_output or "",
+        output=output,
         changed_files=tuple(change.path for change in item.changes if status == "completed"),
     )
 

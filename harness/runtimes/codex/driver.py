@@ -1,0 +1,275 @@
+"""The I/O of one run's turn: sends what its tracker asks for, and tells the harness its facts.
+
+Every input reaches the tracker through `_feed`, so no fact is left untold and no waiter asleep.
+What a frame means is decided in `tracking/`. Only how long to wait is decided here.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar, TypeVarTuple
+
+import anyio
+from anyio.abc import TaskGroup
+
+import protocol
+from harness.queue.model import Delivery, End, Ending, Fallback
+from harness.runtimes.codex import history, stopping
+from harness.runtimes.codex.answers import Answers
+from harness.runtimes.codex.server import Link
+from harness.runtimes.codex.tracking import outputs
+from harness.runtimes.codex.tracking.endings import OWN_RUNS
+from harness.runtimes.codex.tracking.stored import Deliveries, Resumed
+from harness.runtimes.codex.tracking.tracker import TurnTracker
+from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
+from protocol import ServerRequest, messages
+from protocol.tasks import background
+
+_ECHO_WAIT_S = 2
+_COMMANDS_WAIT_S = 2
+_COMMANDS_RETRY_S = 0.25
+_BUSY_RETRY_S = 0.5
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class StopIgnored(Exception):
+    """The turn did not end when it was told to."""
+
+
+class TurnDriver:
+    def __init__(self, run: Run, tasks: TaskGroup, interrupt_timeout_s: float) -> None:
+        """`tasks` must end with the run."""
+        self.run = run
+        self.tracker = TurnTracker(run.kind, run.input, run.pending())
+        self.link: Link | None = None
+        self.found_running = False
+        """The latest connection took the turn over from an earlier one."""
+        self._thread = ""
+        self._requests: set[int | str] = set()
+        """The server's requests that are being answered."""
+        self._answers = Answers(tasks)
+        self._interrupt_timeout_s = interrupt_timeout_s
+        self._moved: anyio.Event | None = None
+        tasks.start_soon(self._drop_answers_on_stop)
+
+    def attach(self, link: Link, thread: str) -> None:
+        self.link, self._thread, self.found_running = link, thread, False
+        self._feed(self.tracker.attach)
+
+    def detach(self) -> None:
+        self._withdraw_requests()
+        self.link = None
+        self._feed(self.tracker.detach)
+
+    def hear(self, event: messages.ThreadEvent) -> None:
+        self._feed(self.tracker.hear, event)
+        self._wake()  # A frame may end a command, or name an interrupt's target, in any state.
+
+    def calling_tool(self) -> None:
+        """A request shows that the model calls a tool, which Codex may give no item for."""
+        self._feed(self.tracker.items.calling_tool)
+
+    def skipped_tool(self, call_id: str) -> None:
+        self._feed(self.tracker.items.skipped.add, call_id)
+
+    def give_up(self, ending: Ending) -> Ending:
+        """End a turn that no connection can tell any more about."""
+        self._feed(self.tracker.end, ending)
+        return ending
+
+    async def answer(self, request: ServerRequest, respond: Callable[[], Awaitable[Any]]) -> Any:
+        """Call `respond` once for a request, on however many connections it comes."""
+        assert self.link
+        connection = self.link.client.connection
+        self._requests.add(request.id)
+        try:
+            # An approval shows the diff of an item that a pick-up may not have told yet.
+            while self.tracker.id is None:
+                await self._next_move()
+            return await self._answers.get(request, connection, respond)
+        finally:
+            self._requests.discard(request.id)
+
+    async def begin(self) -> Ending:
+        """Raises a `CodexError` if the turn's fate is unknown, and `StopIgnored`."""
+        assert self.link
+        async with background() as tasks:
+            tasks.start_soon(self._start, self.link.client, self._feed(self.tracker.start))
+            return await self._follow(self.link)
+
+    async def pick_up(self, resumed: Resumed, reason: str) -> Ending:
+        """Tell what happened while we were away, and follow the turn if it is still running."""
+        assert self.link
+        link, tracker, running = self.link, self.tracker, resumed.running
+        items = await history.read_back(
+            link.client, self._thread, self.run.pending(), running, tracker.steers
+        )
+        if running:
+            self.found_running = link.proven = True
+            self._feed(tracker.find_running, running, items, self._deliveries())
+            return await self._follow(link)
+        if self.run.kind in OWN_RUNS and tracker.last_id:
+            items = await history.recent_turn(link.client, self._thread, tracker.last_id)
+        self._feed(tracker.find_ended, resumed, items, self._deliveries(), reason)
+        return await self._clean_up(link)
+
+    def _deliveries(self) -> Deliveries:
+        pending = self.run.pending()
+        return Deliveries(pending, set(filter(self.run.answered, pending)))
+
+    async def _start(self, client: protocol.CodexClient, request: outputs.Start) -> None:
+        while True:
+            try:
+                await self._send_start(client, request)
+                return
+            except (protocol.NotSteerable, protocol.Overloaded):
+                pass  # The request was not taken, so it may be made again.
+            except protocol.CodexError as error:
+                self._feed(self.tracker.start_failed, error)
+                return
+            await anyio.sleep(_BUSY_RETRY_S)
+            if self.run.stopping:
+                self._feed(self.tracker.end, Ending(End.INTERRUPTED))
+                return
+
+    async def _send_start(self, client: protocol.CodexClient, request: outputs.Start) -> None:
+        if isinstance(request, outputs.StartCompaction):
+            await client.compact_thread(self._thread)
+            return
+        if isinstance(request, outputs.StartReview):
+            turn = await client.start_review(self._thread, request.instructions)
+        else:
+            turn = await client.start_turn(self._thread, request.input, client_id=request.client_id)
+        self._feed(self.tracker.start_accepted, turn.id)
+
+    async def _steer(self, delivery: Delivery) -> None:
+        self._feed(self.tracker.queue_steer, delivery)
+        while not (self.link and self.tracker.id) or self.link.client.connection.failure:
+            await self._next_move()
+        link = self.link
+        steer = self._feed(self.tracker.send_steer, delivery)
+        if steer is None:
+            raise SteerRefused(Fallback.TURN_ENDED)
+        try:
+            await link.client.steer_turn(
+                self._thread, steer.turn_id, steer.input, client_id=steer.client_id
+            )
+        except (protocol.InputTooLarge, protocol.InvalidRequest) as error:
+            raise InvalidDelivery(str(error)) from error
+        except protocol.RpcError as error:
+            raise SteerRefused(_fallback(error)) from error
+        except protocol.CodexError:
+            # Codex may have it, and would double it. Its echo or the turn's end will tell.
+            link.suspect.set()
+            await anyio.sleep_forever()
+
+    async def _follow(self, link: Link) -> Ending:
+        async with background() as tasks:
+            tasks.start_soon(self._watch_connection, link)
+            tasks.start_soon(self._stop_on_request, link)
+            while self.tracker.outcome is None:
+                await self._next_move()
+        if isinstance(self.tracker.outcome, Exception):
+            raise self.tracker.outcome
+        link.proven = True
+        return await self._clean_up(link)
+
+    async def _watch_connection(self, link: Link) -> None:
+        self._feed(self.tracker.doubt, await link.client.connection.wait_closed())
+
+    async def _drop_answers_on_stop(self) -> None:
+        await self.run.wait_stopping()
+        self._answers.cancel()
+
+    async def _stop_on_request(self, link: Link) -> None:
+        await self.run.wait_stopping()
+        self._withdraw_requests()
+        with anyio.move_on_after(_ECHO_WAIT_S):
+            while not self.tracker.safe_to_interrupt:
+                await self._next_move()
+        with anyio.move_on_after(self._interrupt_timeout_s):
+            await stopping.interrupt(link, self._thread, lambda: self.tracker.interrupt_id)
+            await anyio.sleep_forever()
+        self._feed(self.tracker.doubt, StopIgnored())
+
+    async def _clean_up(self, link: Link) -> Ending:
+        ending = self.tracker.outcome
+        assert isinstance(ending, Ending)
+        request = self._feed(self.tracker.clean_up)
+        if isinstance(request, outputs.SpareCommands):
+            link.spared_commands.setdefault(self._thread, set()).update(request.item_ids)
+        elif isinstance(request, outputs.EndWork):
+            for subagent in request.subagents:
+                await stopping.end_subagent(link, subagent)
+            with suppress(protocol.RpcError):
+                await self._end_commands(link)
+        return ending
+
+    async def _end_commands(self, link: Link) -> None:
+        """A command that was just being started is not listed yet, so ask until all have ended."""
+        await stopping.end_commands(link, self._thread)
+        deadline, last_try = anyio.current_time() + _COMMANDS_WAIT_S, False
+        while self.tracker.commands_may_run and not last_try:
+            last_try = anyio.current_time() >= deadline
+            with anyio.move_on_after(_COMMANDS_RETRY_S) as wait:
+                while self.tracker.commands_may_run:
+                    await self._next_move()
+            if wait.cancelled_caught:
+                await stopping.end_commands(link, self._thread)
+
+    def _withdraw_requests(self) -> None:
+        for request_id in self._requests:
+            assert self.link
+            self.link.client.connection.withdraw(request_id)
+        self._requests.clear()
+
+    def _feed(self, give: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        # A task that waited for the stop would wake too late for a frame that is already here.
+        if self.run.stopping:
+            self.tracker.stop()
+        state = self.tracker.state
+        result = give(*arguments)
+        for fact in self.tracker.take_facts():
+            self._tell(fact)
+        # Nobody waits for a state in which the turn has neither an id nor an outcome.
+        if self.tracker.state is not state and (self.tracker.id or self.tracker.outcome):
+            self._wake()
+        return result
+
+    def _wake(self) -> None:
+        if self._moved:
+            self._moved.set()
+            self._moved = None
+
+    async def _next_move(self) -> None:
+        if self._moved is None:
+            self._moved = anyio.Event()
+        await self._moved.wait()
+
+    def _tell(self, fact: outputs.Fact) -> None:
+        match fact:
+            case outputs.Reasoning():
+                self.run.reasoning(fact.delta)
+            case outputs.Text():
+                self.run.text(fact.delta)
+            case outputs.Seen():
+                self.run.seen(fact.only)
+            case outputs.Entered():
+                self.run.entered(fact.delivery_id)
+            case outputs.Missing():
+                self.run.missing(fact.delivery_id)
+            case outputs.Replied():
+                self.run.reply(fact.text)
+            case outputs.Steerable():
+                self.run.accept_steers(self._steer)
+            case _:
+                self.run.emit(fact)
+
+
+def _fallback(refusal: protocol.RpcError) -> Fallback:
+    if isinstance(refusal, protocol.NoActiveTurn | protocol.WrongTurn):
+        return Fallback.TURN_ENDED
+    if isinstance(refusal, protocol.NotSteerable) and refusal.kind in ("review", "compact"):
+        return Fallback(refusal.kind)
+    return Fallback.REFUSED

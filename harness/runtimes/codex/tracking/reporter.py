@@ -1,0 +1,151 @@
+"""Turns the items of a turn into facts.
+
+Most providers do not say whether a message is commentary or an answer. Such a message is held
+until the next item shows which it was: a tool call makes it commentary.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from harness import events
+from harness.queue.model import RunKind
+from harness.runtimes.codex.tracking.items import (
+    is_output,
+    is_scripted,
+    is_tool,
+    tool_ended,
+    tool_started,
+)
+from harness.runtimes.codex.tracking.outputs import Entered, Fact, Reasoning, Replied, Seen, Text
+from protocol import messages
+from protocol.messages import Item
+
+
+class ItemReporter:
+    def __init__(self, kind: RunKind, opening_id: str | None, pending: Iterable[str]) -> None:
+        self.kind = kind
+        self.facts: list[Fact] = []
+        self.stopping = False
+        self.deliveries = set(pending)
+        """Ours. A thread also holds the messages of earlier runs, and of other clients."""
+        self.opening_id = opening_id
+        if opening_id:
+            self.deliveries.add(opening_id)
+        self.entered_midway: set[str] = set()
+        self.open_tools: dict[str, Item] = {}
+        self.skipped: set[str] = set()
+        """Calls that were declined for a waiting steer."""
+        self.subagents: dict[str, None] = {}
+        """Their threads, in the order in which they appeared."""
+        self.held: str | None = None
+        self.streamed: list[str] = []
+        self.has_gap = False
+        """A part of the turn went unheard, so an item may end whose start we never saw."""
+        self._begun: set[str] = set()
+
+    def hear(self, event: messages.ThreadEvent) -> None:
+        """Take an event that is about no whole item."""
+        match event:
+            case messages.TextDelta():
+                self.streamed.append(event.delta)
+                self.facts.append(Text(event.delta))
+            case messages.ReasoningDelta():
+                self.facts.append(Reasoning(event.delta))
+            case messages.PlanUpdated():
+                self.calling_tool()
+                steps = tuple(events.PlanStep(step.step, step.status) for step in event.plan)
+                self.facts.append(events.PlanUpdated(steps=steps, explanation=event.explanation))
+            case messages.DiffUpdated():
+                self.facts.append(events.DiffUpdated(diff=event.diff))
+            case messages.UsageUpdated():
+                tokens: dict[str, Any] = msgspec.structs.asdict(event.token_usage.last)
+                self.facts.append(events.Usage(**tokens))
+
+    def started(self, item: Item) -> None:
+        if item.id in self.open_tools:
+            return
+        self._begun.add(item.id)
+        if not is_output(item):
+            return
+        if is_tool(item):
+            self.calling_tool()
+        elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
+            self._close_message()
+        if is_scripted(item):
+            self.facts.append(Seen(frozenset(self.deliveries - self.entered_midway)))
+        # A stopped review ends with a message of Codex's own, which is no output of the model.
+        elif not (self.kind is RunKind.REVIEW and self.stopping):
+            self.facts.append(Seen())
+        if is_tool(item):
+            self.open_tools[item.id] = item
+            self.facts.append(tool_started(item))
+
+    def completed(self, item: Item) -> None:
+        if self.has_gap:
+            self._make_up_for_gap(item)
+        self.close_item(item)
+
+    def open_tool(self, item: Item) -> None:
+        """Unlike a start that is heard as it happens, this shows nothing about what was seen."""
+        if item.id not in self._begun:
+            self._begun.add(item.id)
+            self.open_tools[item.id] = item
+            self.facts.append(tool_started(item))
+
+    def close_item(self, item: Item) -> None:
+        for thread in (*item.receiver_thread_ids, item.agent_thread_id):
+            if thread:
+                self.subagents[thread] = None
+        if item.type == "userMessage" and item.client_id:
+            # Not `item/started`: only by now has Codex stored it.
+            self._close_message()
+            if item.client_id in self.deliveries:
+                self.facts.append(Entered(item.client_id))
+                if item.client_id != self.opening_id:
+                    self.entered_midway.add(item.client_id)
+        elif item.type == "exitedReviewMode":
+            self.held, self.streamed = item.review, []
+        elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
+            self.streamed = []
+            self._close_message()
+            self.held = item.text or None
+            if item.phase == "commentary":
+                self.calling_tool()
+            elif item.phase:
+                self._close_message()
+        elif self.open_tools.pop(item.id, None):
+            skipped = item.id in self.skipped
+            self.facts.append(tool_ended(item, skipped=skipped, stopped=self.stopping))
+
+    def calling_tool(self) -> None:
+        if self.held is not None:
+            self.facts.append(events.Commentary(text=self.held))
+            self.held = None
+
+    def finish(self, *, completed: bool) -> None:
+        if not completed:
+            if self.kind is RunKind.REVIEW:
+                self.held = None
+            self.calling_tool()
+        self._close_message()
+
+    def _make_up_for_gap(self, item: Item) -> None:
+        if item.id not in self._begun:
+            if is_tool(item):
+                self.open_tool(item)
+            else:
+                self.started(item)
+        if item.type == "exitedReviewMode" and not self.stopping:
+            # The output that led to it may have been missed, and a reply is to what was seen.
+            self.facts.append(Seen())
+
+    def _close_message(self) -> None:
+        """A steer cuts a streaming answer off, and Codex never completes that item."""
+        if self.held is not None:
+            self.facts.append(Replied(self.held))
+            self.held = None
+        if self.streamed:
+            self.facts.append(events.ReplySuperseded(text="".join(self.streamed)))
+            self.streamed = []
