@@ -46,12 +46,12 @@ class Overloaded(RpcError):
     """The server turned the request away unread, on every try until the deadline."""
 
 
-class InputRefused(RpcError):
+class SteerRefused(RpcError):
     """The input was not taken, and will never reach the model."""
 
 
-SteerRefused = InputRefused
-"""Its name in 0.1.0. `harness.runtimes.SteerRefused` is another class."""
+InputRefused = SteerRefused
+"""The name to use: `harness.runtimes.SteerRefused` is another class."""
 
 
 class NotSteerable(InputRefused):
