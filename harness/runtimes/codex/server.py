@@ -141,7 +141,7 @@ class Supervisor:
             crashes += 1
             down_s = anyio.current_time() - down_since
             if crashes >= MAX_CRASHES and down_s >= self._upkeep.outage_s:
-                log.error("gave up on Codex after %d failures, until it is needed again", crashes)
+                log.warning("gave up on Codex after %d failures, until it is needed again", crashes)
                 self._wanted = anyio.Event()
                 self._announce(Unavailable(f"Codex failed {crashes} times in a row: {cause}"))
                 await self._wanted.wait()

@@ -50,11 +50,11 @@ async def test_start_loss_giving_up_and_restart_are_logged_without_secrets(
     first, *_, again = logged(caplog, "INFO")
     assert re.fullmatch(rf"Codex \d+\.\d+\S+ \(pid {pid}\) is ready", first)
     assert re.fullmatch(r"Codex \S+ \(pid \d+\) is back, at restart \d+", again)
-    killed, *_, crashed, thread_lost = logged(caplog, "WARNING")
+    killed, *_, crashed, gave_up, thread_lost = logged(caplog, "WARNING")
     assert killed.startswith("lost Codex: Codex exited with status -9")
     assert "out of cheese [redacted]" in crashed and "out of cheese" in failed.reason
     assert thread_lost.startswith("session 's' lost thread ")
-    assert logged(caplog, "ERROR")[0].startswith("gave up on Codex after 5 failures")
+    assert gave_up.startswith("gave up on Codex after 5 failures")
     assert "hush" not in caplog.text + failed.reason
     assert not [r for r in caplog.records if r.levelname != "DEBUG" and "private" in r.getMessage()]
 
