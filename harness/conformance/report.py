@@ -15,6 +15,7 @@ class Status(StrEnum):
     """Failed, and the baseline says that it would."""
     PRESENT = "present"
     ABSENT = "absent"
+    """A quirk that is not there, or a requirement that an older Codex is known not to support."""
     NOT_SEEN = "not-seen"
     """A quirk that is a race did not show in this run. That does not prove it absent."""
 
@@ -27,6 +28,11 @@ class Result(Struct, frozen=True):
     duration_s: float = 0
     cassette: str | None = None
     """The recording of a failed check."""
+
+    @property
+    def unsupported(self) -> bool:
+        """Whether this is a requirement that an older Codex is known not to meet."""
+        return self.status is Status.ABSENT and not self.id.startswith("quirk.")
 
 
 class Report(Struct, frozen=True):
@@ -46,8 +52,11 @@ class Report(Struct, frozen=True):
 
     def summary(self) -> str:
         """One line of counts."""
-        counts = Counter(result.status for result in self.results)
-        parts = (f"{counts[status]} {_COUNTED[status]}" for status in Status if counts[status])
+        counts = Counter(result.status for result in self.results if not result.unsupported)
+        parts = [f"{counts[status]} {_COUNTED[status]}" for status in Status if counts[status]]
+        unsupported = sum(result.unsupported for result in self.results)
+        if unsupported:
+            parts.append(f"{unsupported} not supported")
         return f"{self.subject}: {', '.join(parts)} in {self.duration_s:.0f} s"
 
     def __str__(self) -> str:
@@ -58,7 +67,7 @@ class Report(Struct, frozen=True):
         return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
 
     def to_junit(self) -> str:
-        """A known failure is a skipped test. A quirk passes, with its status as the output."""
+        """What is known to fail, or is not supported, is a skipped test. A quirk passes."""
         root = ElementTree.Element("testsuites")
         suite = ElementTree.SubElement(
             root,
@@ -67,7 +76,7 @@ class Report(Struct, frozen=True):
             tests=str(len(self.results)),
             failures=str(len(self.failures)),
             errors="0",
-            skipped=str(sum(result.status is Status.KNOWN for result in self.results)),
+            skipped=str(sum(map(_skipped, self.results))),
             time=f"{self.duration_s:.3f}",
         )
         for result in self.results:
@@ -75,9 +84,10 @@ class Report(Struct, frozen=True):
             case = ElementTree.SubElement(
                 suite, "testcase", classname=area, name=result.id, time=seconds
             )
-            tag = {Status.FAILED: "failure", Status.KNOWN: "skipped"}.get(result.status)
-            if tag:
-                ElementTree.SubElement(case, tag, message=result.detail)
+            if result.status is Status.FAILED:
+                ElementTree.SubElement(case, "failure", message=result.detail)
+            elif _skipped(result):
+                ElementTree.SubElement(case, "skipped", message=result.detail)
             lines = (f"{result.status}: {result.title}", result.detail, result.cassette)
             ElementTree.SubElement(case, "system-out").text = "\n".join(filter(None, lines))
         ElementTree.indent(root)
@@ -92,6 +102,10 @@ _COUNTED = {
     Status.ABSENT: "quirks absent",
     Status.NOT_SEEN: "races not seen",
 }
+
+
+def _skipped(result: Result) -> bool:
+    return result.status is Status.KNOWN or result.unsupported
 
 
 def printable(text: str) -> str:

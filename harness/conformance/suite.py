@@ -31,6 +31,10 @@ class Failed(Exception):
     """The peer did not do what the check requires."""
 
 
+class Unsupported(Exception):
+    """The peer is an older version, which is known to lack what the check requires."""
+
+
 class Race(NamedTuple):
     """How often a quirk that depends on timing showed."""
 
@@ -51,12 +55,17 @@ class Check(Generic[Peer]):
     body: Body[Peer]
 
 
+def title_of(body: object) -> str:
+    """A check's title is the first line of its docstring, which `python -OO` takes away."""
+    return (inspect.getdoc(body) or "").partition("\n")[0]
+
+
 class Checks(list[Check[Peer]]):
     def add(self, id: str) -> Callable[[Body[Peer]], Body[Peer]]:
-        """Register a function as a check. The first line of its docstring is the title."""
+        """Register a function as a check."""
 
         def register(body: Body[Peer]) -> Body[Peer]:
-            self.append(Check(id, (inspect.getdoc(body) or id).partition("\n")[0], body))
+            self.append(Check(id, title_of(body), body))
             return body
 
         return register
@@ -108,6 +117,8 @@ async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> 
     try:
         async with peer as opened:
             verdict = await check.body(opened)
+    except Unsupported as error:
+        status, detail = Status.ABSENT, printable(str(error))[:2000]
     except Exception as error:
         status, detail = Status.FAILED, printable(_describe(error))[:2000]
     else:
@@ -154,7 +165,7 @@ async def run_suite(
             result = await run(check)
             if check.id in baseline and result.status is Status.FAILED:
                 result = replace(result, status=Status.KNOWN)
-            elif check.id in baseline:
+            elif check.id in baseline and not result.unsupported:
                 result = replace(result, detail="no longer fails: take it out of the baseline")
             results[check.id] = result
             on_result(result)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -12,9 +13,9 @@ from typing import Any, TypeAlias, TypeVar
 import anyio
 
 from harness.conformance.drift import relied_on
-from harness.conformance.suite import WAIT_S, Failed, expect, poll, same, within
+from harness.conformance.suite import WAIT_S, Failed, Unsupported, expect, poll, same, within
 from harness.testing import Call, Gate, Prompt, ScriptedModel, shell
-from harness.testing.script import Response
+from harness.testing.script import Responder, Response
 from protocol import CodexClient, Notification, RpcError, ServerRequest, Transport, connect, stdio
 from protocol.client import Input
 from protocol.strict import FrameChecker, ProtocolSchema, Side, Tap
@@ -23,6 +24,7 @@ from protocol.transports.base import Opener
 T = TypeVar("T")
 E = TypeVar("E", bound=RpcError)
 Json: TypeAlias = dict[str, Any]
+Scripted: TypeAlias = Response | Responder
 Layer: TypeAlias = Callable[[Opener], Opener]
 
 PIXEL = (
@@ -30,6 +32,7 @@ PIXEL = (
     "/pLvAAAAAElFTkSuQmCC"
 )
 _SILENCE_S = 2.0
+_SETTLE_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -93,13 +96,22 @@ class CodexUnderTest:
         await self.servers.aclose()
         await self.launch()
 
+    def configure(self, old: str, new: str) -> None:
+        """Replace a piece of `config.toml`."""
+        path = self.model.home / "config.toml"
+        path.write_text(path.read_text().replace(old, new))
+
+    async def call(self, method: str, **params: Any) -> Any:
+        """Send a request about the thread."""
+        return await self.client.request(method, {"threadId": self.thread, **params})
+
     async def new_thread(self, **options: Any) -> None:
         # The only commands are the checks' own, and many CI containers cannot run a sandbox.
         usual = {"sandbox": "danger-full-access", "approvalPolicy": "never"}
         thread = await self.client.start_thread(cwd=str(self.model.cwd), **usual | options)
         self.thread = thread.id
 
-    async def start(self, input: Input, *script: Response, id: str | None = None) -> None:
+    async def start(self, input: Input, *script: Scripted, id: str | None = None) -> None:
         """Start a turn that the model answers with `script`, and wait until it runs."""
         self.model.add(*script)
         if not self.thread:
@@ -108,13 +120,18 @@ class CodexUnderTest:
         self.turn = (await self.client.start_turn(self.thread, input, client_id=id)).id
         await self.until(lambda: self.all("turn/started")[earlier:], "turn/started")
 
-    async def run(self, input: Input, *script: Response, id: str | None = None) -> Prompt:
+    async def run(self, input: Input, *script: Scripted, id: str | None = None) -> Prompt:
         """Run a whole turn, and return its last prompt."""
         earlier = len(self.model.prompts)
         await self.start(input, *script, id=id)
         await self.ended()
         expect(self.model.prompts[earlier:], "the turn ended without a call to the model")
         return self.model.prompts[-1]
+
+    async def follow_turn(self, index: int) -> None:
+        """Wait for the thread's turn number `index`, from 0, whoever starts it, and act on it."""
+        started = await self.until(lambda: self.all("turn/started")[index:], "turn/started")
+        self.turn = started[0]["turn"]["id"]
 
     async def hold(self, kind: str = "turn") -> Gate:
         """Start a `turn`, a `review` or a `compact`, and hold it in its first model call."""
@@ -141,9 +158,19 @@ class CodexUnderTest:
     async def hold_command(self) -> None:
         """Start a turn whose command runs until `hold` is removed, and then writes `done`."""
         self.file("hold").touch()
-        await self.start("first", _HELD_COMMAND, id="first")
+        await self.start("first", HELD_COMMAND, id="first")
+        await self.command_started()
+
+    async def command_started(self) -> None:
         await self.until(self.file("began").exists, "the command to start")
         await self.until(lambda: self.items("commandExecution", "started"), "the command's item")
+
+    async def expect_command_ended(self) -> None:
+        """Require that the held command is reported as ended, and that it really is."""
+        await self.until(lambda: self.items("commandExecution"), "the command's item/completed")
+        self.file("hold").unlink()
+        await anyio.sleep(0.3)
+        expect(not self.file("done").exists(), "the command ran on")
 
     async def steer(self, input: Input, id: str = "steer") -> None:
         await self.client.steer_turn(self.thread, self.turn, input, client_id=id)
@@ -155,11 +182,7 @@ class CodexUnderTest:
 
     async def ended(self, status: str | None = "completed") -> Json:
         """Wait for the turn to end, as `status` unless that is `None`."""
-        turns = await self.until(
-            lambda: [p["turn"] for p in self.all("turn/completed") if p["turn"]["id"] == self.turn],
-            "turn/completed",
-        )
-        turn: Json = turns[0]
+        turn = (await self.until(self._completions, "turn/completed"))[0]
         if status:
             what = "the turn's status"
             if turn.get("error"):
@@ -169,7 +192,7 @@ class CodexUnderTest:
 
     async def request(self, method: str) -> OpenRequest:
         """Wait for a request from the server. Set its `result` to answer it."""
-        await self.until(lambda: self.requests or self.all("turn/completed"), method)
+        await self.until(lambda: self.requests or self._completions(), method)
         same("the server's requests", [asked.request.method for asked in self.requests], [method])
         same("the request's threadId", self.requests[0].request.params["threadId"], self.thread)
         return self.requests[0]
@@ -192,6 +215,21 @@ class CodexUnderTest:
         with within(self.target.wait_s, what):
             return await poll(look)
 
+    @contextmanager
+    def since(self, *version: int) -> Iterator[None]:
+        """On a Codex older than `version`, a failure inside means that it lacks the feature.
+
+        A newer Codex gets no such excuse, nor does a build from source, which calls itself 0.0.0.
+        """
+        try:
+            yield
+        except (Failed, RpcError) as error:
+            own = tuple(map(int, re.findall(r"\d+", self.client.server.version)[:3]))
+            if (0, 0, 0) < own < version:
+                newer = ".".join(map(str, version))
+                raise Unsupported(f"not supported; Codex {newer} has it: {error}") from error
+            raise
+
     @property
     def age_s(self) -> float:
         return anyio.current_time() - self._began
@@ -206,6 +244,13 @@ class CodexUnderTest:
             await call
         return not scope.cancelled_caught
 
+    async def settle(self) -> None:
+        """Leave time for what Codex does at once if at all, such as starting a goal's next turn.
+
+        That takes it some tens of milliseconds. The wait grows with the load, as above.
+        """
+        await anyio.sleep(_SETTLE_S + self.age_s / 4)
+
     def all(self, method: str) -> list[Json]:
         """The parameters of each such notification about the thread."""
         named = (each.params for each in self.notifications if each.method == method)
@@ -218,8 +263,16 @@ class CodexUnderTest:
         """The client id of each user message that has entered the history."""
         return [item.get("clientId") for item in self.items("userMessage")]
 
+    def token_totals(self) -> list[int]:
+        updates = self.all("thread/tokenUsage/updated")
+        return [update["tokenUsage"]["total"]["totalTokens"] for update in updates]
+
     def file(self, name: str) -> Path:
         return self.model.cwd / name
+
+    def _completions(self) -> list[Json]:
+        turns = (params["turn"] for params in self.all("turn/completed"))
+        return [turn for turn in turns if turn["id"] == self.turn]
 
     async def _hold_request(self, request: ServerRequest) -> Json:
         asked = OpenRequest(request)
@@ -254,7 +307,7 @@ class CodexUnderTest:
 
 
 # Waiting for a file to go, rather than to come, ends the command with its folder at the latest.
-_HELD_COMMAND: Call = shell(
+HELD_COMMAND: Call = shell(
     "touch began; while [ -e hold ]; do sleep 0.05; done; echo finished | tee done",
     yield_time_ms=30_000,
 )

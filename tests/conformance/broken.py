@@ -85,6 +85,32 @@ class Repeats(Fault):
         return [frame, *self.kept] if re.search(self.after, frame) else [frame]
 
 
+class Once(Fault):
+    """Drop a frame of the server's if the text that matches has been sent before."""
+
+    def __init__(self, pattern):
+        self.pattern, self.sent = pattern, set()
+
+    def down(self, frame):
+        found = set(re.findall(self.pattern, frame))
+        if found & self.sent:
+            return []
+        self.sent |= found
+        return [frame]
+
+
+class After(Fault):
+    """Apply a fault to the server's frames, once the client has sent a matching request."""
+
+    def __init__(self, pattern, fault):
+        self.pattern, self.fault = pattern, fault
+
+    def up(self, frame):
+        if re.search(self.pattern, frame):
+            self.down = self.fault.down
+        return [frame]
+
+
 class EndsCommands(Fault):
     """End a turn's commands with its interrupt, and report the turn's end only after theirs."""
 
@@ -107,6 +133,17 @@ class EndsCommands(Fault):
             return []
         held, self.held = self.held, []
         return held
+
+
+class ReloadsLogin(Fault):
+    """Take up the key in the changed file when asked about the account."""
+
+    def up(self, frame):
+        login = '"account/login/start","params":{"type":"apiKey","apiKey":"new-key"}'
+        return [frame.replace('"account/read","params":{}', login)]
+
+    def down(self, frame):
+        return [frame.replace('"result":{"type":"apiKey"}', '"result":{"requiresOpenaiAuth":true}')]
 
 
 def accepts(pattern, **options):

@@ -1,21 +1,26 @@
 """Each requirement fails, for its own reason, on a server that breaks it. Each quirk can flip."""
 
 import copy
+import json
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import anyio
 import pytest
 
-from harness.conformance import Status
+from harness.conformance import Report, Status
 from harness.conformance.checks import CHECKS, quirks
 from harness.conformance.codex import run_check
 from harness.conformance.suite import Check, run_suite
 from tests.conformance.broken import (
+    After,
     Copies,
     Early,
     EndsCommands,
     Fault,
+    Once,
     Pretend,
+    ReloadsLogin,
     Repeats,
     Sub,
     accepts,
@@ -32,6 +37,10 @@ NO_INPUT = Sub(r'"input":\[\]', '"input":[{"type":"text","text":"first"}]', up=T
 OTHER_INPUT = Sub('"text":"first"', '"text":"other"', up=True)
 RESUMES_ANYTHING = Sub('"thread/resume".*', '"thread/start","params":{}}', up=True)
 ENDS_COMPLETED = Sub('"status":"interrupted"', '"status":"completed"')
+ENDS_INTERRUPTED = Sub('"completed"', '"interrupted"', where='"turn/completed"')
+NEVER_PAUSES = Sub('"paused"', '"active"', up=True)
+NEVER_ASKS = Sub('"untrusted"', '"never"', up=True)
+OTHER_TURN_IN_REPLY = Sub('"id":"[^"]+"', '"id":"other"', where='"result":{"turn"')
 
 
 def command_ended(params):
@@ -82,6 +91,7 @@ BROKEN = {
     "refusal.compact": ("the kind of turn", Sub("compact", "review", where="NotSteerable")),
     "refusal.empty": ("was accepted", accepts(STEER)),
     "interrupt.turn": ("expected 'interrupted'", ENDS_COMPLETED),
+    "interrupt.no-id": ("WrongTurn", refuses('"turnId":""', "expected active turn id x")),
     "interrupt.steer": ("1 echoes of the steer, but 0", accepts(STEER, then=echo)),
     "interrupt.review": ("WrongTurn", refuses("turn/interrupt", "expected active turn id x")),
     "interrupt.commands": ("the command ran on", Pretend(CLEAN, result={}, then=command_ended)),
@@ -89,7 +99,7 @@ BROKEN = {
         "the command ran on",
         Pretend("backgroundTerminals/terminate", result={"terminated": True}, then=command_ended),
     ),
-    "approval.accept": ("the server's requests", Sub('"untrusted"', '"never"', up=True)),
+    "approval.accept": ("the server's requests", NEVER_ASKS),
     "approval.decline": ("the declined command ran", Sub('"decline"', '"accept"', up=True)),
     "approval.file-change": ("was not made", Sub('"accept"', '"decline"', up=True)),
     "approval.steer": ("the prompt", accepts(STEER, then=echo)),
@@ -107,7 +117,61 @@ BROKEN = {
     "limit.largest-input": ("no prompt holds", Sub("éx", "é", up=True)),
     "limit.input-too-large": ("was accepted", Sub("x{1000,}", "x", up=True)),
     "limit.in-flight": ("too many", refuses("thread/read", "too many", skip=60)),
+    "goal.own-turn": (
+        "user messages: expected 1, got 2",
+        Repeats('"item/completed".*"userMessage"', after='"turn/started"'),
+    ),
+    "goal.activate": ("the objective is not", Sub("count the stars", "other", up=True)),
+    "goal.complete": ("the announced statuses", Sub('"complete"', '"active"')),
+    "goal.budget": ("the announced statuses", Sub(',"tokenBudget":1', "", up=True)),
+    "goal.failure": ("the announced statuses", Sub('"blocked"', '"active"')),
+    "goal.steer": ("expected ['note'], got []", accepts(STEER, then=echo)),
+    "goal.start-joins": ("the turn in the reply", OTHER_TURN_IN_REPLY),
+    "goal.pause": ("a further turn started", NEVER_PAUSES),
+    "goal.clear": ("a further turn started", Pretend("goal/clear", result={"cleared": True})),
+    "goal.stop-between-turns": (
+        "a turn runs on",
+        NEVER_PAUSES,
+        Pretend("turn/interrupt", result={}),
+    ),
+    "goal.unloaded": ("a further turn started", NEVER_PAUSES),
+    "goal.resume": ("the announced statuses", Copies('"thread/goal/updated"', 0)),
+    "goal.refusals": ("not recognised", Sub("feature is disabled", "oops")),
+    "background.listed": ("the commands", Sub(r'"nextCursor":"\d+"', '"nextCursor":null')),
+    "background.terminate": (
+        "the commands that are left",
+        Pretend("backgroundTerminals/terminate", result={"terminated": True}),
+    ),
+    "background.ends": ("its exit code", Sub('"exitCode":0', '"exitCode":1')),
+    "settings.turn": ("the sandbox", Sub('"readOnly"', '"dangerFullAccess"', up=True)),
+    "settings.resume": ("the server's requests", NEVER_ASKS),
+    "settings.resubscribe": (
+        "the model: expected 'other'",
+        Pretend("thread/unsubscribe", result={"status": "unsubscribed"}),
+    ),
+    "settings.config-read": ("the settings", Sub('"model":"today"', '"model":"scripted"')),
+    "usage.total": ("the distinct totals", Sub('"totalTokens":30', '"totalTokens":15')),
+    "turn.retry": ("willRetry", Sub('"willRetry":true', '"willRetry":false')),
+    "login.api-key": (
+        "got ['old-key', 'old-key']",
+        Pretend("account/login/start", result={"type": "apiKey"}),
+    ),
 }
+for v in ("v1", "v2"):
+    BROKEN |= {
+        f"subagent.named-{v}": (
+            "parentThreadId",
+            Sub('"parentThreadId":"[^"]+"', '"parentThreadId":null'),
+        ),
+        f"subagent.listed-{v}": ("the descendants", Sub('"ancestorThreadId":"[^"]+"', "", up=True)),
+        f"subagent.approval-{v}": ("the server's requests", NEVER_ASKS),
+        f"subagent.usage-{v}": ("the child's total", Sub('"totalTokens":15', '"totalTokens":30')),
+        f"subagent.stop-{v}": ("the command ran on", Pretend(CLEAN, result={}, then=command_ended)),
+        f"subagent.restart-{v}": (
+            "the child's turns",
+            Repeats('"turn/started"', after='"thread/goal/cleared"'),
+        ),
+    }
 
 # The pinned Codex has every quirk but quirk.login-uncoded, so these faults are cures.
 MENDED = {
@@ -124,6 +188,13 @@ MENDED = {
     "quirk.unused-thread-lost": RESUMES_ANYTHING,
     "quirk.thread-locked": RESUMES_ANYTHING,
     "quirk.bad-line-ignored": Sub(r"\\ud800", "?", up=True),
+    "quirk.goal-outlives": Pretend("goal/get", skip=1, result={"goal": None}),
+    "quirk.subagent-outlives-v1": After("turn/interrupt", ENDS_INTERRUPTED),
+    "quirk.subagent-outlives-v2": After("turn/interrupt", ENDS_INTERRUPTED),
+    "quirk.settings-stick": Sub('"excludeTurns"', '"model":"scripted","excludeTurns"', up=True),
+    "quirk.resume-ignored": Sub('"input"', '"model":"other","input"', where="second", up=True),
+    "quirk.usage-repeated": Once(r'"total":\{"totalTokens":\d+'),
+    "quirk.login-file-ignored": ReloadsLogin(),
 }
 
 # id: (a fault that makes every try hit, one that makes none hit)
@@ -212,6 +283,29 @@ def test_a_frame_that_breaks_the_schema_fails_whichever_check_meets_it(fault, sa
     result = run_all({"turn.echo": [fault]}, target)["turn.echo"]
     assert result.status is Status.FAILED
     assert says in result.detail
+
+
+def as_version(version):
+    return Sub(r"/\d+\.\d+\.\d+", f"/{version}", where="userAgent")
+
+
+def test_what_an_older_codex_is_known_to_lack_is_reported_as_not_supported(target):
+    id = "goal.start-joins"
+    result = run_all({id: [as_version("0.144.4"), OTHER_TURN_IN_REPLY]}, target)[id]
+    report = Report("Codex", (result,), 0)
+    assert (report.ok, report.summary()) == (True, "Codex: 1 not supported in 0 s")
+    (written,) = json.loads(report.to_json())["results"]
+    assert list(written) == ["id", "title", "status", "detail", "duration_s", "cassette"]
+    assert written["status"] == "absent"
+    assert written["detail"].startswith("not supported; Codex 0.154.0 has it: the turn in")
+    assert ElementTree.fromstring(report.to_junit()).find(".//skipped") is not None
+
+
+@pytest.mark.parametrize("version", ["0.154.0", "0.0.0"])
+def test_no_other_version_is_excused(version, target):
+    id = "goal.start-joins"
+    result = run_all({id: [as_version(version), OTHER_TURN_IN_REPLY]}, target)[id]
+    assert result.status is Status.FAILED
 
 
 def test_a_quirk_that_cannot_be_probed_fails(target):

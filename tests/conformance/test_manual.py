@@ -11,7 +11,7 @@ PAGE = (Path(__file__).parents[2] / "docs/conformance.md").read_text()
 def test_the_manual_lists_exactly_the_checks_that_exist():
     ids = {check.id for check in [*CHECKS, *runtime.checks]}
     areas = "|".join({id.partition(".")[0] for id in ids})
-    assert set(re.findall(rf"`((?:{areas})\.[a-z-]+)`", PAGE)) == ids
+    assert set(re.findall(rf"`((?:{areas})\.[a-z0-9-]+)`", PAGE)) == ids
 
 
 def test_the_manuals_table_spans_the_versions_that_doctor_accepts():

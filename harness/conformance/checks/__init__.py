@@ -1,5 +1,20 @@
 """The protocol checks. An id is never renamed, and never used for anything else."""
 
-from harness.conformance.checks import quirks, steering, threads, tools, turns
+from harness.conformance.checks import (
+    account,
+    background,
+    goals,
+    quirks,
+    settings,
+    steering,
+    subagents,
+    threads,
+    tools,
+    turns,
+)
 
-CHECKS = [*turns.checks, *steering.checks, *tools.checks, *threads.checks, *quirks.checks]
+_TOPICS = (turns, steering, tools, threads, quirks, goals, subagents, background, settings, account)
+
+CHECKS = [check for topic in _TOPICS for check in topic.checks]
+"""The requirements, and then the quirks."""
+CHECKS.sort(key=lambda check: check.id.startswith("quirk."))

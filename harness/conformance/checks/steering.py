@@ -169,6 +169,16 @@ async def interrupt(codex: CodexUnderTest) -> None:
     same("the next prompt", (await codex.run("second")).user_texts, ["first", "second"])
 
 
+@checks.add("interrupt.no-id")
+async def interrupt_without_id(codex: CodexUnderTest) -> None:
+    """An interrupt with an empty turn id ends whichever turn runs, and is harmless if none does."""
+    await codex.hold()
+    await codex.call("turn/interrupt", turnId="")
+    await codex.ended("interrupted")
+    await codex.call("turn/interrupt", turnId="")
+    await codex.run("second")
+
+
 @checks.add("interrupt.steer")
 async def interrupted_steer(codex: CodexUnderTest) -> None:
     """After an interrupt, a steer is in the history exactly if it was echoed."""

@@ -2,8 +2,6 @@
 
 import json
 
-import anyio
-
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import CodexUnderTest, OpenRequest
 from harness.testing import Call, shell
@@ -23,20 +21,13 @@ async def _ask(
     return asked
 
 
-async def _command_is_dead(codex: CodexUnderTest) -> None:
-    await codex.until(lambda: codex.items("commandExecution"), "the command's item/completed")
-    codex.file("hold").unlink()
-    await anyio.sleep(0.3)
-    expect(not codex.file("done").exists(), "the command ran on")
-
-
 @checks.add("interrupt.commands")
 async def end_commands(codex: CodexUnderTest) -> None:
     """thread/backgroundTerminals/clean ends the commands of an interrupted turn."""
     await codex.hold_command()
     await codex.interrupt()
-    await codex.client.request("thread/backgroundTerminals/clean", {"threadId": codex.thread})
-    await _command_is_dead(codex)
+    await codex.call("thread/backgroundTerminals/clean")
+    await codex.expect_command_ended()
 
 
 @checks.add("interrupt.one-command")
@@ -49,7 +40,7 @@ async def end_one_command(codex: CodexUnderTest) -> None:
         same("the listed itemId", listed["itemId"], item["id"])
         target = params | {"processId": listed["processId"]}
         await codex.client.request("thread/backgroundTerminals/terminate", target)
-    await _command_is_dead(codex)
+    await codex.expect_command_ended()
 
 
 @checks.add("approval.accept")

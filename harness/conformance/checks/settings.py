@@ -1,0 +1,89 @@
+"""Which model, sandbox and approval policy are in force, and how they are changed."""
+
+import json
+import re
+
+from harness.conformance.suite import Checks, same
+from harness.conformance.under_test import CodexUnderTest
+from harness.testing import Prompt, shell
+
+checks = Checks[CodexUnderTest]()
+
+_STRICTER = {"model": "other", "sandbox": "read-only", "approvalPolicy": "untrusted"}
+
+
+def _sandbox(prompt: Prompt) -> list[str]:
+    """What the model was last told. Many CI containers cannot run a sandbox to try it out."""
+    return re.findall(r"`sandbox_mode` is `([\w-]+)`", json.dumps(prompt.input))[-1:]
+
+
+async def _expect_stricter(codex: CodexUnderTest) -> None:
+    """The model has been scripted to call the shell in the turn that has just been started."""
+    await codex.until(lambda: codex.model.prompts[1:], "a call to the model")
+    same("the model", codex.model.prompts[1].body["model"], "other")
+    same("the sandbox", _sandbox(codex.model.prompts[1]), ["read-only"])
+    await codex.request("item/commandExecution/requestApproval")
+
+
+async def _expect_resume_to_override(codex: CodexUnderTest) -> None:
+    await codex.client.resume_thread(codex.thread, **_STRICTER)
+    await codex.start("second", shell("touch made"))
+    await _expect_stricter(codex)
+
+
+@checks.add("settings.turn")
+async def turn(codex: CodexUnderTest) -> None:
+    """The model, sandbox and approval policy in turn/start take effect in that turn."""
+    await codex.run("first")
+    codex.model.add(shell("touch made"))
+    stricter = {"sandboxPolicy": {"type": "readOnly"}, "approvalPolicy": "untrusted"}
+    started = await codex.call(
+        "turn/start", input=[{"type": "text", "text": "second"}], model="other", **stricter
+    )
+    codex.turn = started["turn"]["id"]
+    await _expect_stricter(codex)
+
+
+@checks.add("settings.resume")
+async def resume(codex: CodexUnderTest) -> None:
+    """Those in thread/resume take effect on a thread that is not loaded."""
+    await codex.run("first")
+    await codex.restart()
+    await _expect_resume_to_override(codex)
+
+
+@checks.add("settings.resubscribe")
+async def resubscribe(codex: CodexUnderTest) -> None:
+    """They take effect on a loaded thread too, after thread/unsubscribe."""
+    await codex.run("first")
+    await codex.call("thread/unsubscribe")
+    await _expect_resume_to_override(codex)
+
+
+@checks.add("settings.config-read")
+async def config_read(codex: CodexUnderTest) -> None:
+    """config/read gives config.toml as it is now, not as it was when the server started."""
+    await codex.new_thread()
+    today = {"model": "today", "sandbox_mode": "read-only", "approval_policy": "on-request"}
+    lines = [f'{key} = "{value}"' for key, value in today.items()]
+    codex.configure('model = "scripted"', "\n".join(lines))
+    config = (await codex.client.request("config/read", {"cwd": str(codex.model.cwd)}))["config"]
+    same("the settings", {key: config.get(key) for key in today}, today)
+
+
+@checks.add("quirk.settings-stick")
+async def settings_stick(codex: CodexUnderTest) -> bool:
+    """A resume that names no model restores the thread's last one, not the one in config.toml."""
+    await codex.new_thread(model="earlier")
+    await codex.run("first")
+    await codex.restart()
+    await codex.client.resume_thread(codex.thread)
+    return bool((await codex.run("second")).body["model"] == "earlier")
+
+
+@checks.add("quirk.resume-ignored")
+async def resume_ignored(codex: CodexUnderTest) -> bool:
+    """The settings in thread/resume are silently ignored while the thread is subscribed."""
+    await codex.run("first")
+    await codex.client.resume_thread(codex.thread, model="other")
+    return bool((await codex.run("second")).body["model"] != "other")

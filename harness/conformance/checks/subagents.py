@@ -1,0 +1,183 @@
+"""Subagents. Codex has two generations of them, and each check runs on both."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from harness.conformance.suite import Check, Checks, expect, same, title_of
+from harness.conformance.under_test import HELD_COMMAND, CodexUnderTest, Json
+from harness.testing import Call, Gate, Pause, Prompt, shell
+from harness.testing.script import Response
+
+checks = Checks[CodexUnderTest]()
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    config: Json
+    spawn: Call
+    """Forks the parent's history, so that its tokens could be inherited too."""
+    item_type: str
+    """The parent's item that names the child."""
+
+
+_GENERATIONS = (
+    Generation(
+        "v1",
+        {"features.multi_agent_v2": False},
+        Call("spawn_agent", {"message": "help", "fork_context": True}, namespace="multi_agent_v1"),
+        "collabAgentToolCall",
+    ),
+    Generation(
+        "v2",
+        {"features.multi_agent_v2": True},
+        Call("spawn_agent", {"message": "help", "task_name": "helper"}, namespace="collaboration"),
+        "subAgentActivity",
+    ),
+)
+
+_Body = Callable[[Generation, CodexUnderTest], Awaitable[bool | None]]
+
+
+def _for_each_generation(id: str) -> Callable[[_Body], _Body]:
+    def register(body: _Body) -> _Body:
+        for generation in _GENERATIONS:
+            run = partial(body, generation)
+            checks.append(Check(f"{id}-{generation.name}", title_of(body), run))
+        return body
+
+    return register
+
+
+@dataclass(frozen=True)
+class Family:
+    parent: str
+    child: str
+
+
+async def _spawn(
+    codex: CodexUnderTest,
+    generation: Generation,
+    *child_script: Response,
+    then: Response = "spawned",
+    approval_policy: str = "never",
+) -> Family:
+    """Have a new thread spawn a child and go on with `then`. The model learns the child's id."""
+    parent_steps, child_steps = deque([generation.spawn, then]), deque(child_script)
+
+    def respond(prompt: Prompt) -> Response:
+        if prompt.subagent and child_steps:
+            return child_steps.popleft()
+        if not prompt.subagent and parent_steps:
+            return parent_steps.popleft()
+        return "OK"
+
+    def children() -> list[str]:
+        return [prompt.subagent for prompt in codex.model.prompts if prompt.subagent]
+
+    await codex.new_thread(config=generation.config, approvalPolicy=approval_policy)
+    await codex.run("earlier")
+    codex.model.default = respond
+    await codex.start("first")
+    child = (await codex.until(children, "a subagent's call to the model"))[0]
+    await codex.until(lambda: not parent_steps, "the parent to go on")
+    return Family(codex.thread, child)
+
+
+async def _follow_child(codex: CodexUnderTest, family: Family) -> None:
+    """Let the parent's turn end, and act on the child's from here on."""
+    await codex.ended()
+    codex.thread = family.child
+    await codex.follow_turn(0)
+
+
+@_for_each_generation("subagent.named")
+async def named(generation: Generation, codex: CodexUnderTest) -> None:
+    """The parent's item names a child, whose thread names its parent and has a nickname."""
+    family = await _spawn(codex, generation, Pause())
+    await codex.ended()
+    items = codex.items(generation.item_type)
+    ids = [item.get("receiverThreadIds") or [item.get("agentThreadId")] for item in items]
+    same("the threads that the items name", ids, [[family.child]])
+    thread = (await codex.call("thread/read", threadId=family.child))["thread"]
+    same("parentThreadId", thread.get("parentThreadId"), family.parent)
+    expect(thread.get("agentNickname"), "the child has no nickname")
+
+
+@_for_each_generation("subagent.listed")
+async def listed(generation: Generation, codex: CodexUnderTest) -> None:
+    """A running child is among the loaded threads, and is listed by its ancestor as active."""
+    family = await _spawn(codex, generation, Pause())
+    await codex.ended()
+    loaded = await codex.client.request("thread/loaded/list", {})
+    same("the loaded threads", set(loaded["data"]), {family.parent, family.child})
+    page = await codex.client.request("thread/list", {"ancestorThreadId": family.parent})
+    found = [(thread["id"], thread["status"]["type"]) for thread in page["data"]]
+    same("the descendants", found, [(family.child, "active")])
+
+
+@_for_each_generation("subagent.approval")
+async def approval(generation: Generation, codex: CodexUnderTest) -> None:
+    """A child inherits the approval policy, and asks under its own thread id."""
+    family = await _spawn(codex, generation, shell("touch made"), approval_policy="untrusted")
+    await _follow_child(codex, family)
+    asked = await codex.request("item/commandExecution/requestApproval")
+    expect(not codex.file("made").exists(), "the command ran before it was approved")
+    asked.result = {"decision": "accept"}
+    await codex.ended()
+    expect(codex.file("made").exists(), "the approved command did not run")
+
+
+@_for_each_generation("subagent.usage")
+async def usage(generation: Generation, codex: CodexUnderTest) -> None:
+    """A child's tokens are reported on its own thread, from zero, and not on its parent's."""
+    family = await _spawn(codex, generation, "child's answer")
+    await _follow_child(codex, family)
+    await codex.ended()
+    child_totals = codex.token_totals()
+    codex.thread = family.parent
+    parent_calls = sum(not prompt.subagent for prompt in codex.model.prompts)
+    same("the parent's total", codex.token_totals()[-1:], [15 * parent_calls])
+    with codex.since(0, 154, 0):
+        same("the child's total", child_totals, [15])
+
+
+@_for_each_generation("subagent.stop")
+async def stop(generation: Generation, codex: CodexUnderTest) -> None:
+    """A child can be interrupted and its commands ended, and that does not wake its parent."""
+    codex.file("hold").touch()
+    family = await _spawn(codex, generation, HELD_COMMAND)
+    await _follow_child(codex, family)
+    await codex.command_started()
+    await codex.interrupt()
+    await codex.call("thread/backgroundTerminals/clean")
+    await codex.expect_command_ended()
+    codex.thread = family.parent
+    same("the parent's turns", len(codex.all("turn/started")), 2)
+
+
+@_for_each_generation("subagent.restart")
+async def restart(generation: Generation, codex: CodexUnderTest) -> None:
+    """After a restart, resuming a parent does not set its child running again."""
+    family = await _spawn(codex, generation, Pause())
+    await codex.ended()
+    await codex.restart()
+    await codex.client.resume_thread(family.parent, config=generation.config)
+    await codex.run("second")
+    await codex.settle()
+    codex.thread = family.child
+    same("the child's turns", len(codex.all("turn/started")), 1)
+
+
+@_for_each_generation("quirk.subagent-outlives")
+async def outlives(generation: Generation, codex: CodexUnderTest) -> bool:
+    """A child outlives the interrupt of its parent's turn."""
+    gate = Gate()
+    family = await _spawn(codex, generation, [gate, "child's answer"], then=Pause())
+    await codex.interrupt()
+    gate.release()
+    codex.thread = family.child
+    await codex.follow_turn(0)
+    return bool((await codex.ended(None))["status"] == "completed")
