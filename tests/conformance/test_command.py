@@ -96,6 +96,11 @@ def test_an_area_selects_its_checks():
     assert [line.split()[0] for line in lines] == ids
 
 
+def test_the_list_keeps_each_id_apart_from_its_title():
+    lines = invoke(command, "--list").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == [check.id for check in CHECKS]
+
+
 def test_a_peers_control_characters_reach_neither_a_terminal_nor_xml():
     detail = printable("a\x1b[2J\x00\nb\ud800")
     assert detail == r"a\x1b[2J\x00 b\ud800"

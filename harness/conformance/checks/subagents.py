@@ -171,7 +171,7 @@ async def restart(generation: Generation, codex: CodexUnderTest) -> None:
     same("the child's turns", len(codex.all("turn/started")), 1)
 
 
-@_for_each_generation("quirk.subagent-outlives")
+@_for_each_generation("quirk.child-outlives")
 async def outlives(generation: Generation, codex: CodexUnderTest) -> bool:
     """A child outlives the interrupt of its parent's turn."""
     gate = Gate()
