@@ -21,7 +21,8 @@ from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
 from harness.sessions.run import current_session
-from harness.sessions.status import Status, StopReport
+from harness.sessions.status import Status
+from harness.sessions.stopping import StopReport
 
 __all__ = [
     "ChatModel",

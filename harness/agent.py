@@ -1,35 +1,49 @@
 """`Harness`: the public face of many chat sessions on one runtime."""
 
+import math
 import os
-import time
+import secrets
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 import anyio
-from anyio.abc import TaskGroup
 
-from harness.errors import ConfigError, HarnessClosed, check_type
+from harness.errors import ConfigError, HarnessClosed, StoreError, check_type
 from harness.events import Event
-from harness.intake.admission import Authorize, Intake
-from harness.intake.commands import CANCELLED
-from harness.intake.lifetime import drain, open_harness
-from harness.intake.limits import Image, check_key
-from harness.queue import prompt
-from harness.queue.entry import Kind, Message, Reason, Result
+from harness.intake.admission import Intake, Submission
+from harness.intake.arguments import make_message, make_result
+from harness.intake.images import Image
+from harness.intake.limits import check_key
+from harness.intake.permissions import Authorize, Permissions
+from harness.outbox.subscriptions import Subscribers
+from harness.queue import facts
+from harness.queue.message import Kind
 from harness.queue.model import Priority, Route
-from harness.queue.settings import Mode, Override, QueueSettings, choose, read_override
-from harness.queue.text import encodable
+from harness.queue.settings import (
+    HostSettings,
+    Mode,
+    Override,
+    QueueSettings,
+    choose,
+    read_override,
+)
 from harness.receipts import Receipt
 from harness.runtimes import Runtime
+from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.tools import Tool
 from harness.sessions.approvals import Approvals, unknown_request
-from harness.sessions.journal import Journal
-from harness.sessions.lanes import MAIN, Lane, Lanes, default_priority, lane_within
-from harness.sessions.run import current_run
-from harness.sessions.session import Hub, Session
-from harness.sessions.status import Load, Status, Stopping, StopReport, status_of
+from harness.sessions.journal import open_journal
+from harness.sessions.lanes import Lane, Lanes, read_lanes
+from harness.sessions.lifetime import open_sessions
+from harness.sessions.registry import Service, Sessions
+from harness.sessions.session import Session
+from harness.sessions.status import Load, Status, status_of
+from harness.sessions.stopping import Stopping, StopReport
+from harness.store.records import Retention
+from harness.store.sqlite import open_store
 
 _DEFAULT_QUEUE = QueueSettings()
 
@@ -59,6 +73,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         ageing_s: float = 30,
         drain_s: float = 5,
         keep_events: int = 100_000,
+        keep_receipts_s: float = 7 * 86_400,
     ) -> None:
         for name, value in (
             ("max_concurrent", max_concurrent),
@@ -66,6 +81,7 @@ class Harness(anyio.AsyncContextManagerMixin):
             ("approval_timeout_s", approval_timeout_s),
             ("ageing_s", ageing_s),
             ("keep_events", keep_events),
+            ("keep_receipts_s", keep_receipts_s),
         ):
             if not (isinstance(value, int | float) and value > 0):
                 raise ConfigError(f"{name} must be a number above 0, not {value!r}")
@@ -76,45 +92,47 @@ class Harness(anyio.AsyncContextManagerMixin):
             check_type("each of tools", tool, Tool, "a Tool")
         for name, values in (channels or {}).items():
             check_type(f"channel {name}", values, Mapping, 'a mapping, such as {"mode": "queue"}')
-        for name, lane in (lanes or {}).items():
-            check_type(f"lane {name}", lane, Lane | int, "a Lane or a number of slots")
         if state_dir == "":
             raise ConfigError("state_dir is empty: give a path, or None to keep nothing")
         names = [tool.name for tool in tools]
-        if doubled := {name for name in names if names.count(name) > 1}:
-            raise ConfigError(f"two tools have the name {doubled.pop()}")
-        limits = {MAIN: max_concurrent, **(lanes or {})}
+        for name in names:
+            if names.count(name) > 1:
+                raise ConfigError(f"two tools have the name {name}")
+        overrides = {name: read_override(values) for name, values in (channels or {}).items()}
         self.runtime = runtime
-        self._queue = queue
-        self._channels = {name: read_override(values) for name, values in (channels or {}).items()}
-        self._state_dir = None if state_dir is None else Path(state_dir).expanduser()
-        self._lanes = {k: Lane(v) if isinstance(v, int) else v for k, v in limits.items()}
+        self._settings = HostSettings(queue, overrides)
+        self._state_dir: Path | None = None
+        if state_dir is not None:
+            self._state_dir = Path(state_dir).expanduser()
+        self._lanes = read_lanes(max_concurrent, lanes or {})
         self._tools = tuple(tools)
         self._authorize = authorize
         self._run_timeout_s = run_timeout_s
         self._approval_timeout_s = approval_timeout_s
         self._ageing_s = ageing_s
         self._drain_s = drain_s
-        self._keep_events = keep_events
-        self._opened: Intake | None = None
+        self._retention = Retention(math.ceil(min(keep_events, sys.maxsize)), keep_receipts_s)
+        self._sessions: Sessions | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        def make_hub(journal: Journal, tasks: TaskGroup) -> Hub:
-            lanes = Lanes(self._lanes, self._run_timeout_s, self._ageing_s)
-            settings = self._queue, self._channels, self._approval_timeout_s
-            return Hub(self.runtime, journal, lanes, tasks, *settings)
-
-        async with open_harness(
-            self.runtime,
-            self._tools,
-            make_hub,
-            state_dir=self._state_dir,
-            keep_events=self._keep_events,
-            authorize=self._authorize,
-            drain_s=self._drain_s,
-        ) as self._opened:
-            yield self
+        runtime, settings = self.runtime, self._settings
+        lanes = Lanes(self._lanes, self._run_timeout_s, self._ageing_s)
+        async with open_host_calls() as host_calls, open_store(self._state_dir) as store:
+            subscribers = Subscribers(store, await store.last_seq())
+            async with (
+                runtime.open(self._tools),
+                open_journal(store, subscribers, self._retention) as journal,
+                open_sessions(
+                    runtime, store, journal, lanes, host_calls, settings, self._approval_timeout_s
+                ) as sessions,
+            ):
+                allowed = Permissions(self._authorize, host_calls)
+                self._intake = Intake(sessions, journal, settings, allowed, runtime.max_input_chars)
+                self._store, self._subscribers = store, subscribers
+                self._journal, self._sessions = journal, sessions
+                yield self
+                await sessions.drain(self._drain_s)
 
     # Giving work
 
@@ -138,9 +156,20 @@ class Harness(anyio.AsyncContextManagerMixin):
         first receipt. Raises `ConfigError` for a wrong argument, and `StoreError`.
         """
         check_type("images", images, list | tuple, "a list of images")
-        message = self._message(Kind.CHAT, session, text, sender, route, message_id, lane, priority)
-        chosen = None if mode is None else choose(Mode, mode)
-        return await self._intake.accept(message, tuple(images), chosen, commands)
+        message = make_message(
+            Kind.CHAT,
+            session,
+            text,
+            sender=sender,
+            route=route,
+            message_id=message_id,
+            lane=lane,
+            priority=priority,
+        )
+        submission = Submission(message, tuple(images), may_be_command=commands)
+        if mode is not None:
+            submission.mode = choose(Mode, mode)
+        return await self._accept(submission)
 
     async def review(
         self,
@@ -152,12 +181,15 @@ class Harness(anyio.AsyncContextManagerMixin):
         message_id: str | None = None,
     ) -> Receipt:
         """Queue a review as a run of its own. Without instructions: the uncommitted changes."""
-        message = self._message(Kind.REVIEW, session, instructions, sender, route, message_id)
-        return await self._intake.accept(message)
+        message = make_message(
+            Kind.REVIEW, session, instructions, sender=sender, route=route, message_id=message_id
+        )
+        return await self._accept(Submission(message))
 
     async def compact(self, session: str, *, message_id: str | None = None) -> Receipt:
         """Queue a compaction of the session's history as a run of its own."""
-        return await self._intake.accept(self._message(Kind.COMPACT, session, "", id=message_id))
+        message = make_message(Kind.COMPACT, session, "", message_id=message_id)
+        return await self._accept(Submission(message))
 
     async def report(
         self,
@@ -174,158 +206,147 @@ class Harness(anyio.AsyncContextManagerMixin):
 
         The times are Unix times, and order the results. A repeated `run_id` is a duplicate.
         """
-        check_type("text", text, str, "a str")
-        check_type("metadata", metadata, Mapping | None, "a mapping")
-        for name, value in (("ended_at", ended_at), ("created_at", created_at)):
-            check_type(name, value, int | float | None, "a Unix time")
-        run_id = run_id or self._intake.hub.new_id()
-        check_key("run_id", run_id)
-        ended_at = time.time() if ended_at is None else ended_at
-        created_at = ended_at if created_at is None else created_at
-        if not abs(ended_at) + abs(created_at) < float("inf"):
-            raise ConfigError("ended_at and created_at must be finite numbers")
-        fields = {encodable(str(k)): encodable(str(v)) for k, v in (metadata or {}).items()}
-        result = Result(ended_at, created_at, run_id, prompt.metadata_line(fields))
-        text = encodable(prompt.clip_result(text))
-        message = self._message(
-            Kind.RESULT, session, text, None, route, f"result:{run_id}", result=result
-        )
-        return await self._intake.accept(message)
+        run_id = run_id or secrets.token_hex(8)
+        message = make_result(session, text, run_id, ended_at, created_at, metadata, route)
+        return await self._accept(Submission(message))
 
     # Taking it back
 
     async def stop(self, session: str) -> StopReport:
         """Cancel what waits and abort the run. Returns once that has really ended."""
-        stopping = Stopping(self._session(session))
-        if stopping.run:
-            await stopping.run.over.wait()
-        await self._intake.hub.journal.flush()
+        busy = self._busy_session(session)
+        self._intake.turnstiles.stop(session)
+        if busy is None:
+            await self._journal.flush()
+            return StopReport(was_running=False)
+        stopping = Stopping(busy)
+        await stopping.wait()
+        await self._journal.flush()
         return await stopping.report()
 
     async def cancel(self, session: str, message_id: str) -> bool:
         """Withdraw one message. False if it no longer waits."""
         check_key("message_id", message_id)
-        found = self._session(session)
-        if not found.machine.cancel(message_id, CANCELLED):
-            return False
-        found.step()
-        await self._hub.journal.flush()
-        return True
+        busy = self._busy_session(session)
+        waits = busy is not None and busy.queue.entries.waiting.get(message_id) is not None
+        if busy and waits:
+            busy.apply(facts.Cancel(message_id))
+        await self._journal.flush()
+        return waits
 
     async def clear_lane(self, lane: str) -> int:
         """Reject the lane's waiting messages, and return how many. Runs go on."""
-        reason, sessions = Reason("lane_cleared", f"lane {lane} was cleared"), self._active()
-        count = sum(session.machine.reject_waiting(reason, lane) for session in sessions)
-        for session in sessions:
-            session.step()
-        await self._hub.journal.flush()
-        return count
+        sessions, before = self._require_open(), self.load().waiting
+        sessions.tell_all(facts.ClearLane(lane))
+        cleared = before - self.load().waiting
+        await self._journal.flush()
+        return cleared
 
     async def drain(self, timeout_s: float | None = None) -> None:
         """Refuse new work for good, and wait up to `timeout_s` (`drain_s`) for the rest."""
-        await drain(self._intake, self._drain_s if timeout_s is None else timeout_s)
+        if timeout_s is None:
+            timeout_s = self._drain_s
+        await self._require_opened().drain(timeout_s)
+        with suppress(StoreError):
+            await self._journal.flush()
 
-    # Approvals. Each raises `UnknownRequest` unless that request is open in that session.
+    # Approvals. Each returns once the decision is stored, and raises `UnknownRequest` unless that
+    # request is open in that session.
 
     async def approve(self, session: str, request_id: str) -> None:
         self._approvals(session, request_id).approve(request_id)
+        await self._journal.flush()
 
     async def deny(self, session: str, request_id: str) -> None:
         self._approvals(session, request_id).deny(request_id)
+        await self._journal.flush()
 
     async def answer(
         self, session: str, request_id: str, answers: Mapping[str, str | Sequence[str]]
     ) -> None:
         """`answers` maps the ids of the request's questions to their answers."""
         self._approvals(session, request_id).answer(request_id, answers)
+        await self._journal.flush()
 
     # Looking
 
+    @property
+    def store_id(self) -> str:
+        """Names the store in which `seq` is counted. Without `state_dir`, it is new each time."""
+        self._require_opened()
+        return self._store.id
+
     @asynccontextmanager
     async def events(
-        self, session: str | None = None, *, after: int | None = None
+        self, session: str | None = None, *, after: int | None = None, store_id: str | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Follow one session, which need not exist yet, or all. Ends when the harness closes.
 
-        `after` is the `seq` to resume from, and 0 the oldest that is kept. Raises `EventsMissed`.
+        `after` is the `seq` to resume from, and 0 the oldest that is kept. `store_id` says in which
+        store it was counted. Raises `EventsMissed`.
         """
         if session is not None:
             check_key("session", session)
         check_type("after", after, int | None, "an event's seq")
-        with self._hub.journal.bus.subscribe(session, after) as subscription:
+        self._require_open()
+        async with self._subscribers.subscribe(session, after, store_id) as subscription:
             yield subscription
 
     async def status(self, session: str) -> Status:
-        return status_of(self._session(session))
+        check_key("session", session)
+        await anyio.lowlevel.checkpoint()
+        async with self._require_open().hold(session) as held:
+            return status_of(held, self._settings.resolve(None, held.journal.record.override))
 
     async def receipt(self, session: str, message_id: str) -> Receipt | None:
         """Find a receipt again, also after a restart."""
         check_key("session", session)
         check_key("message_id", message_id)
-        await self._hub.journal.flush()
-        return self._hub.journal.receipt(session, message_id)
+        self._require_open()
+        receipt = await self._journal.receipt(session, message_id)
+        await self._journal.flush()
+        return receipt
 
     async def sessions(self, *, after: str = "", limit: int = 100) -> list[str]:
         """One page of the known sessions' keys, in sorted order."""
-        await self._hub.journal.flush()
-        return self._hub.journal.store.sessions(after, limit)
+        check_type("after", after, str, "a session's key")
+        check_type("limit", limit, int, "a whole number")
+        self._require_open()
+        await self._journal.flush()
+        return await self._store.sessions(after, limit)
 
     def load(self) -> Load:
-        intake, sessions = self._intake, list(self._intake.hub.active.values())
+        sessions = self._require_opened()
+        busy = sessions.busy.values()
         return Load(
-            accepting=not (intake.draining or intake.hub.journal.failure),
-            active_sessions=len(sessions),
-            runs=sum(session.run is not None for session in sessions),
-            waiting=sum(len(session.machine.waiting) for session in sessions),
+            accepting=sessions.service is Service.OPEN and not self._journal.failure,
+            active_sessions=len(busy),
+            runs=sum(session.run is not None for session in busy),
+            waiting=sum(len(session.queue.entries.waiting) for session in busy),
         )
 
-    @property
-    def _intake(self) -> Intake:
-        if self._opened is None:
+    async def _accept(self, submission: Submission) -> Receipt:
+        self._require_opened()
+        return await self._intake.accept(submission)
+
+    def _require_opened(self) -> Sessions:
+        """It may have closed since."""
+        if self._sessions is None:
             raise HarnessClosed("the harness is not open: use `async with Harness(...) as agent`")
-        return self._opened
+        return self._sessions
 
-    @property
-    def _hub(self) -> Hub:
-        if self._intake.closed:
+    def _require_open(self) -> Sessions:
+        sessions = self._require_opened()
+        if sessions.service is Service.CLOSED:
             raise HarnessClosed("the harness has closed")
-        return self._intake.hub
+        return sessions
 
-    def _active(self) -> list[Session]:
-        return list(self._hub.active.values())
-
-    def _session(self, session: str) -> Session:
+    def _busy_session(self, session: str) -> Session | None:
         check_key("session", session)
-        return self._hub.session(session)
+        return self._require_open().busy.get(session)
 
     def _approvals(self, session: str, request_id: str) -> Approvals:
-        run = self._session(session).run
-        if run is None:
+        busy = self._busy_session(session)
+        if busy is None:
             raise unknown_request(request_id)
-        return run.approvals
-
-    def _message(
-        self,
-        kind: Kind,
-        session: str,
-        text: str,
-        sender: str | None = None,
-        route: Route | None = None,
-        id: str | None = None,
-        lane: str | None = None,
-        priority: Priority | str | None = None,
-        result: Result | None = None,
-    ) -> Message:
-        id = self._intake.hub.new_id() if id is None else id
-        check_key("session", session)
-        check_key("message_id", id)
-        check_type("text", text, str, "a str")
-        check_type("route", route, Route | None, "a Route")
-        if lane is not None:
-            check_key("lane", lane)
-        parent = current_run.get()
-        if parent and not parent.over.is_set() and parent.session != session:
-            lane = lane_within(parent.lane, lane)
-        lane = lane or MAIN
-        rank = default_priority(lane) if priority is None else choose(Priority, priority)
-        return Message(id, text, session, sender, route, (), lane, rank, kind, result)
+        return busy.approvals

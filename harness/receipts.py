@@ -6,7 +6,8 @@ import anyio
 
 from harness.errors import MidturnError
 from harness.events import ReceiptChanged
-from harness.queue.entry import Entry, Message
+from harness.queue.entry import Entry
+from harness.queue.message import Message
 from harness.queue.model import Fallback, State, Via
 
 PREVIEW_CHARS = 1000
@@ -86,7 +87,9 @@ class Receipt:
 
     def __repr__(self) -> str:
         detail = self.reason or self.fallback or self.via
-        return f"<Receipt {self.id} {self.state}{f' ({detail})' if detail else ''}>"
+        if detail:
+            return f"<Receipt {self.id} {self.state} ({detail})>"
+        return f"<Receipt {self.id} {self.state}>"
 
     def _update(self, latest: ReceiptChanged, error: MidturnError | None = None) -> None:
         self._latest, self._error = latest, error
@@ -95,22 +98,24 @@ class Receipt:
 
 
 def describe(entry: Entry) -> ReceiptChanged:
-    message, reason = entry.message, entry.reason
-    return ReceiptChanged(
+    message = entry.message
+    receipt = ReceiptChanged(
         session=message.session,
         id=message.id,
         state=entry.state,
         via=entry.via,
         fallback=entry.fallback,
-        code=reason.code if reason else None,
-        reason=reason.text if reason else None,
-        reply=entry.reply if entry.outcome else None,
         in_history=entry.in_history,
         redelivered=entry.redelivered,
         preview=preview(message),
         sender=message.sender,
         route=message.route,
     )
+    if entry.outcome:
+        receipt.reply = entry.reply
+        if entry.outcome.reason:
+            receipt.code, receipt.reason = entry.outcome.reason.code, entry.outcome.reason.text
+    return receipt
 
 
 def preview(message: Message) -> str:

@@ -28,8 +28,9 @@ async def background() -> AsyncIterator[TaskGroup]:
 def foreign_code() -> Iterator[None]:
     """For a task of ours that calls a user's code.
 
-    On asyncio, awaiting a task that someone else cancelled raises a cancellation. It would pass
-    every `except Exception` and take our whole task group down, so it becomes an ordinary error.
+    What passes every `except Exception` would take our whole task group down, so it becomes an
+    ordinary error: a `SystemExit`, and on asyncio the cancellation that comes of awaiting a task
+    which someone else cancelled. Only our own cancellation and Ctrl-C pass.
     """
     try:
         yield
@@ -37,3 +38,10 @@ def foreign_code() -> Iterator[None]:
         if anyio.current_effective_deadline() == -math.inf:
             raise
         raise RuntimeError("it awaited something that was cancelled") from error
+    except (Exception, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        passing = KeyboardInterrupt, anyio.get_cancelled_exc_class()
+        if isinstance(error, BaseExceptionGroup) and error.subgroup(passing):
+            raise
+        raise RuntimeError(f"it raised {error!r}") from error

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from harness.conformance.drift import find_drift
 from harness.errors import StoreError
-from harness.store.sqlite import FILE_NAME, open_store
+from harness.store.sqlite import FILE_NAME, check_directory
 from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
 from protocol.strict import generate_schema
 
@@ -132,9 +132,10 @@ def _state(folder: Path) -> Finding:
         text = f"{nearest} is not a directory that you can write"
         return Finding("state", "problem", text, "Mend its permissions, or use another directory.")
     try:
-        with open_store(folder):
-            return Finding("state", "ok", f"{folder} holds a sound database")
+        check_directory(folder)
     except StoreError as error:
         text, _, remedy = str(error).rpartition("; ")
-        in_use = text.endswith("in use by another Midturn")
-        return Finding("state", "note" if in_use else "problem", text, remedy)
+        if text.endswith("in use by another Midturn"):
+            return Finding("state", "note", text, remedy)
+        return Finding("state", "problem", text, remedy)
+    return Finding("state", "ok", f"{folder} holds a sound database")

@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 from harness.conformance.suite import expect, poll, same, within
 from harness.events import ApprovalRequested, Event
 from harness.runtimes import Decision, Delivery, End, Ending, Part, RunKind, Runtime
+from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.testing import Prompt, ScriptedModel
 from harness.testing.script import Response
@@ -141,7 +142,8 @@ class WatchedRun:
         return Decision("approved")
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
-        return await execute(tool, arguments)
+        async with open_host_calls() as host_calls:
+            return await execute(tool, arguments, host_calls)
 
     def _fact(self, fact: str) -> None:
         self._heard(fact)

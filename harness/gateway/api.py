@@ -16,7 +16,8 @@ from harness.gateway.routing import Operation, parse
 from harness.gateway.streams import Slots, event_stream, wait_for
 from harness.queue.model import State
 from harness.receipts import Receipt
-from harness.sessions.status import Status, StopReport
+from harness.sessions.status import Status
+from harness.sessions.stopping import StopReport
 
 EVENT_STREAM = "text/event-stream"
 
@@ -87,7 +88,9 @@ class Api:
         await self._agent.cancel(session, message_id)
         receipt = (await self._receipt(session, message_id)).snapshot()
         if receipt.state is not State.CANCELLED:
-            now = "on its way to the runtime" if receipt.state is State.QUEUED else receipt.state
+            now = str(receipt.state)
+            if receipt.state is State.QUEUED:
+                now = "on its way to the runtime"
             text = f"the message no longer waits: it is {now}"
             raise Refusal("not_waiting", text, receipt=receipt)
         return as_json(receipt)
@@ -118,15 +121,17 @@ class Api:
         """List the known sessions."""
         keys = await self._agent.sessions(after=query.after, limit=query.limit + 1)
         page = [_summary(await self._agent.status(key)) for key in keys[: query.limit]]
-        return as_json(shapes.Sessions(page, page[-1].session if len(keys) > len(page) else None))
+        if len(keys) > len(page):
+            return as_json(shapes.Sessions(page, page[-1].session))
+        return as_json(shapes.Sessions(page, None))
 
     async def session_events(self, request: Request, session: str, query: shapes.Resume) -> ASGIApp:
         """Follow one session, which need not exist yet."""
-        return event_stream(self._agent, self._slots, session, _resume_after(request, query))
+        return event_stream(self._agent, self._slots, session, _resume(request, query))
 
     async def all_events(self, request: Request, query: shapes.Resume) -> ASGIApp:
         """Follow every session."""
-        return event_stream(self._agent, self._slots, None, _resume_after(request, query))
+        return event_stream(self._agent, self._slots, None, _resume(request, query))
 
     async def _give(
         self,
@@ -145,7 +150,9 @@ class Api:
         now = receipt.snapshot()
         if now.state is State.REJECTED:
             raise Refusal(now.code or "invalid", now.reason or "", receipt=now)
-        return as_json(now, 200 if query.wait_s and now.state.final else 202)
+        if query.wait_s and now.state.final:
+            return as_json(now)
+        return as_json(now, 202)
 
     async def _receipt(self, session: str, message_id: str) -> Receipt:
         receipt = await self._agent.receipt(session, message_id)
@@ -159,7 +166,8 @@ def _summary(status: Status) -> shapes.SessionSummary:
     return shapes.SessionSummary(status.session, status.state, *counts)
 
 
-def _resume_after(request: Request, query: shapes.Resume) -> int | None:
-    if last := request.headers.get("last-event-id"):
-        return parse({"after": last}, shapes.Resume, "Last-Event-ID").after
-    return query.after
+def _resume(request: Request, query: shapes.Resume) -> shapes.Resume:
+    last = request.headers.get("last-event-id")
+    if last:
+        query.after = parse({"after": last}, shapes.Resume, "Last-Event-ID").after
+    return query

@@ -82,6 +82,10 @@ class Resume(Input):
         Seq | None,
         Meta(description="The `seq` to resume from, or 0 for all that is kept. The header wins."),
     ] = None
+    store_id: Annotated[
+        Name | None,
+        Meta(description="The `Midturn-Store-Id` header of the stream that the `seq` is from."),
+    ] = None
 
 
 class Page(Input):

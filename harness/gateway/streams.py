@@ -12,6 +12,7 @@ from harness.agent import Harness
 from harness.errors import EventsMissed, HarnessClosed, StoreError
 from harness.events import Event
 from harness.gateway.answers import Refusal
+from harness.gateway.shapes import Resume
 from harness.receipts import Receipt
 from protocol.tasks import background
 
@@ -48,14 +49,17 @@ class _Ping(ServerSentEvent):
         return b": ping\n"
 
 
-def event_stream(agent: Harness, slots: Slots, session: str | None, after: int | None) -> ASGIApp:
+def event_stream(agent: Harness, slots: Slots, session: str | None, resume: Resume) -> ASGIApp:
     """Subscribes before the headers go out, so whoever has them misses nothing that follows."""
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         with slots.hold(), suppress(TimeoutError):
-            async with agent.events(session, after=after) as events:
+            async with agent.events(
+                session, after=resume.after, store_id=resume.store_id
+            ) as events:
                 await EventSourceResponse(
                     _frames(events),
+                    headers={"Midturn-Store-Id": agent.store_id},
                     ping=PING_S,
                     ping_message_factory=_Ping,
                     send_timeout=SEND_TIMEOUT_S,
@@ -70,9 +74,13 @@ async def _frames(events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
     with suppress(EventsMissed, StoreError):
         async for event in events:
             data = msgspec.json.encode(event)
-            for char, escape in () if data.isascii() else _BREAKS:
-                data = data.replace(char, escape)
-            yield (b"id: %d\n" % event.seq if event.seq else b"") + b"data: %b\n\n" % data
+            if not data.isascii():
+                for char, escape in _BREAKS:
+                    data = data.replace(char, escape)
+            if event.seq:
+                yield b"id: %d\ndata: %b\n\n" % (event.seq, data)
+            else:
+                yield b"data: %b\n\n" % data
 
 
 async def wait_for(receipt: Receipt, timeout_s: float, receive: Receive) -> None:

@@ -1,149 +1,178 @@
-"""The way in: every message is found to be a duplicate, rejected, handled or queued here."""
+"""The way in: every message is found to be a duplicate, rejected, handled or queued here.
 
-import inspect
+A session's messages pass one at a time, so no second message with the same id can come between the
+check for a duplicate and the receipt. A receipt is returned only once it is stored. A rejection for
+shutdown or overload is not stored at all, so that the same id can be tried again later.
+"""
+
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import anyio
 import msgspec
 
-from harness.intake.commands import allowed_by_default, carry_out
-from harness.intake.limits import Image, Rejected, Turnstiles, check_text, load_images, storable
+from harness.errors import StoreError
+from harness.intake.commands import Call, carry_out
+from harness.intake.images import Image, load_images
+from harness.intake.limits import Rejected, check_text, storable
+from harness.intake.permissions import Permissions
+from harness.intake.turnstiles import Place, Turnstiles
+from harness.outbox import log
+from harness.queue import facts
 from harness.queue.commands import Command, Invocation, parse_command
-from harness.queue.entry import Entry, Kind, Message, Reason
+from harness.queue.entry import settled
+from harness.queue.message import SHUTDOWN, STOPPED, Kind, Message, Outcome, Reason
 from harness.queue.model import State
-from harness.queue.settings import Mode
-from harness.queue.verdicts import SHUTDOWN
+from harness.queue.settings import HostSettings, Mode
 from harness.receipts import Receipt, describe
-from harness.sessions.session import Hub
+from harness.sessions.journal import Journal
+from harness.sessions.registry import Service, Sessions
+from harness.sessions.session import Session
 
 MAX_ACTIVE_SESSIONS = 10_000
-_AUTHORIZE_TIMEOUT_S = 10
-
-log = logging.getLogger("midturn")
-
-Authorize: TypeAlias = Callable[[Message, Command], bool | Awaitable[bool]]
 
 
-def turned_away(message: Message, reason: Reason) -> Receipt:
-    """A rejection that is not stored, so that the same id can be tried again later."""
-    return Receipt(describe(Entry(storable(message), outcome=State.REJECTED, reason=reason)))
+@dataclass
+class Submission:
+    message: Message
+    """If its id is empty it gets a new one, and so cannot be a duplicate."""
+    images: Sequence[Image] = ()
+    mode: Mode | None = None
+    may_be_command: bool = False
 
 
 class Intake:
-    def __init__(self, hub: Hub, authorize: Authorize | None) -> None:
-        self.draining = False
-        self.closed = False
-        self.hub = hub
-        self._authorize = authorize
-        self._turnstiles = Turnstiles()
-
-    async def accept(
+    def __init__(
         self,
-        message: Message,
-        images: Sequence[Image] = (),
-        mode: Mode | None = None,
-        commands: bool = False,
-    ) -> Receipt:
+        sessions: Sessions,
+        journal: Journal,
+        settings: HostSettings,
+        permissions: Permissions,
+        max_chars: int,
+    ) -> None:
+        self.turnstiles = Turnstiles()
+        self._sessions = sessions
+        self._journal = journal
+        self._settings = settings
+        self._permissions = permissions
+        self._max_chars = max_chars
+
+    async def accept(self, submission: Submission) -> Receipt:
         """Return once the message, or its outcome, is stored."""
-        journal = self.hub.journal
-        if journal.failure:
-            raise journal.failure
-        invocation = parse_command(message.text) if commands else None
-        if invocation and images and invocation.command is not Command.STEER:
-            invocation = None
-        if images or invocation or self._turnstiles.busy(message.session):
-            async with self._turnstiles.enter(message.session):
-                receipt = await self._admit(message, images, mode, invocation)
-        else:
-            receipt = await self._admit(message, images, mode, None)
-        if not self.closed:
-            await journal.flush()
+        if self._journal.failure:
+            raise self._journal.failure
+        async with self.turnstiles.enter(submission.message.session) as place:
+            try:
+                receipt = await self._admit(submission, place)
+            except StoreError:
+                if not self._closed:
+                    raise
+                receipt = _turn_away(submission.message, SHUTDOWN)
+        await self._journal.flush()
         return receipt
 
-    async def _admit(
-        self,
-        message: Message,
-        images: Sequence[Image],
-        mode: Mode | None,
-        invocation: Invocation | None,
-    ) -> Receipt:
-        hub = self.hub
-        if self.closed:
-            return turned_away(message, SHUTDOWN)
-        if first := hub.journal.receipt(message.session, message.id):
-            return first
+    @property
+    def _closed(self) -> bool:
+        return self._sessions.service is Service.CLOSED
+
+    async def _admit(self, submission: Submission, place: Place) -> Receipt:
+        message = submission.message
+        if not message.id:
+            message = submission.message = _with_new_id(message)
+        elif not self._closed:
+            first = await self._journal.receipt(message.session, message.id)
+            if first:
+                return first
+        if self._closed:
+            return _turn_away(message, SHUTDOWN)
         try:
-            may_be_empty = bool(images) or message.kind is not Kind.CHAT
-            check_text(message, hub.runtime.max_input_chars, may_be_empty=may_be_empty)
-            if images:
-                message = msgspec.structs.replace(message, images=await load_images(images))
+            message = await self._check(message, submission.images)
         except Rejected as error:
-            return self._settle(
-                Entry(storable(message), outcome=State.REJECTED, reason=error.reason)
-            )
-        if invocation:
-            command, argument = invocation
-            if not await self._allowed(message, command):
-                reply = f"Nothing changed: you are not allowed to use /{command} here."
-                return self._settle(Entry(message, outcome=State.HANDLED, reply=reply))
-            if self.closed:
-                return turned_away(message, SHUTDOWN)
-            if command is not Command.STEER or not (argument or images):
-                session = hub.session(message.session)
-                reply = await carry_out(session, message, invocation, self._enqueue_work)
-                return self._settle(Entry(message, outcome=State.HANDLED, reply=reply))
-            message = msgspec.structs.replace(message, text=argument)
-        if refusal := self._refusal(message):
-            return turned_away(message, refusal)
-        return self._enqueue(message, mode, steer_now=invocation is not None)
+            return self._settle(storable(message), Outcome(State.REJECTED, error.reason))
 
-    def _refusal(self, message: Message) -> Reason | None:
-        active = self.hub.active
-        if self.draining:
-            return SHUTDOWN
-        if len(active) >= MAX_ACTIVE_SESSIONS and message.session not in active:
-            return Reason("overloaded", f"{MAX_ACTIVE_SESSIONS:,} sessions have work already")
-        return None
+        invocation = _invocation(submission)
+        async with self._sessions.hold(message.session) as session:
+            if invocation:
+                command = invocation.command
+                if not await self._permissions.allow(session, message, command):
+                    return self._refuse_command(message, command)
+                if command is not Command.STEER or not (invocation.argument or message.images):
+                    return await self._handle(session, message, invocation)
+                message = msgspec.structs.replace(message, text=invocation.argument)
+            if place.stopped:
+                return self._settle(message, Outcome(State.CANCELLED, STOPPED))
+            return self._enqueue(session, message, submission.mode, steer_now=bool(invocation))
 
-    def _enqueue(self, message: Message, mode: Mode | None, *, steer_now: bool) -> Receipt:
-        session = self.hub.session(message.session)
-        settings = session.settings(message.route)
+    async def _check(self, message: Message, images: Sequence[Image]) -> Message:
+        """Returns the message with its images. Raises `Rejected`."""
+        may_be_empty = bool(images) or message.kind is not Kind.CHAT
+        check_text(message, self._max_chars, may_be_empty=may_be_empty)
+        if not images:
+            return message
+        return msgspec.structs.replace(message, images=await load_images(images))
+
+    async def _handle(self, session: Session, message: Message, invocation: Invocation) -> Receipt:
+        if self._closed:
+            return _turn_away(message, SHUTDOWN)
+
+        def enqueue(work: Message) -> Receipt:
+            return self._enqueue(session, _with_new_id(work), None, steer_now=False)
+
+        call = Call(session, message, invocation.argument, self._settings, enqueue)
+        reply = await carry_out(invocation.command, call)
+        if self._closed:
+            return Receipt(describe(settled(message, Outcome(State.HANDLED), reply)))
+        return self._settle(message, Outcome(State.HANDLED), reply)
+
+    def _refuse_command(self, message: Message, command: Command) -> Receipt:
+        what = f"/{command} refused to {message.sender!r}"
+        log.write(logging.INFO, what, message.session, message_id=message.id)
+        reply = f"Nothing changed: you are not allowed to use /{command} here."
+        return self._settle(message, Outcome(State.HANDLED), reply)
+
+    def _enqueue(
+        self, session: Session, message: Message, mode: Mode | None, *, steer_now: bool
+    ) -> Receipt:
+        busy = self._sessions.busy
+        if self._sessions.service is not Service.OPEN or self._journal.failure:
+            return _turn_away(message, SHUTDOWN)
+        if len(busy) >= MAX_ACTIVE_SESSIONS and session.key not in busy:
+            text = f"{MAX_ACTIVE_SESSIONS:,} sessions have work already"
+            return _turn_away(message, Reason("overloaded", text))
+        settings = self._settings.resolve(message.route, session.journal.record.override)
         if mode:
             settings = replace(settings, mode=mode)
-        session.machine.arrive(message, settings, anyio.current_time(), steer_now=steer_now)
-        session.step()
+        session.apply(facts.Arrived(message, settings, steer_now))
         return self._receipt(message)
 
-    def _enqueue_work(self, message: Message) -> Reason | None:
-        if refusal := self._refusal(message):
-            return refusal
-        receipt = self._enqueue(message, None, steer_now=False)
-        return Reason("queue_full", receipt.reason) if receipt.reason else None
-
-    def _settle(self, entry: Entry) -> Receipt:
-        if self.closed:
-            return Receipt(describe(entry))
-        self.hub.journal.record(entry)
-        return self._receipt(entry.message)
+    def _settle(self, message: Message, outcome: Outcome, reply: str | None = None) -> Receipt:
+        if self._closed:
+            return _turn_away(message, SHUTDOWN)
+        self._journal.record(settled(message, outcome, reply))
+        return self._receipt(message)
 
     def _receipt(self, message: Message) -> Receipt:
-        journal = self.hub.journal
-        receipt = journal.receipt(message.session, message.id)
-        if receipt is None:
-            assert journal.failure
-            raise journal.failure
+        receipt = self._journal.receipts.get((message.session, message.id))
+        assert receipt
         return receipt
 
-    async def _allowed(self, message: Message, command: Command) -> bool:
-        if self._authorize is None:
-            return allowed_by_default(self.hub.session(message.session), message, command)
-        try:
-            with anyio.fail_after(_AUTHORIZE_TIMEOUT_S):
-                verdict = self._authorize(message, command)
-                return bool(await verdict if inspect.isawaitable(verdict) else verdict)
-        except Exception:
-            log.exception("authorize gave no verdict on /%s, so it is refused", command)
-            return False
+
+def _with_new_id(message: Message) -> Message:
+    return msgspec.structs.replace(message, id=secrets.token_hex(8))
+
+
+def _invocation(submission: Submission) -> Invocation | None:
+    if not submission.may_be_command:
+        return None
+    invocation = parse_command(submission.message.text)
+    # A picture's caption is for the model, unless it says how to steer with it.
+    if invocation and submission.images and invocation.command is not Command.STEER:
+        return None
+    return invocation
+
+
+def _turn_away(message: Message, reason: Reason) -> Receipt:
+    what = f"message rejected: {reason.code}"
+    log.write(logging.INFO, what, message.session, message_id=message.id)
+    return Receipt(describe(settled(storable(message), Outcome(State.REJECTED, reason))))

@@ -1,93 +1,76 @@
-"""Carries out chat commands, and words their replies."""
+"""Carries out chat commands, and words their replies.
 
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+A command acts at once, whatever waits, and never reaches the model. One that raises `ConfigError`
+must have changed nothing. `/steer TEXT` is a message, and never comes here.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
 
 import msgspec
 
 from harness.errors import ConfigError, UnknownRequest
-from harness.queue.commands import Command, Invocation, parse_queue_options
-from harness.queue.entry import Entry, Kind, Message, Reason, Stage
+from harness.queue import facts
+from harness.queue.commands import Command, parse_queue_options
+from harness.queue.entry import Entry
+from harness.queue.message import Kind, Message
 from harness.queue.model import State
-from harness.queue.settings import ceiling_ms, sources
+from harness.queue.settings import HostSettings, QueueSettings, longest_wait_ms
 from harness.queue.text import clip
+from harness.queue.transitions import UNENTERED_STAGES
+from harness.receipts import Receipt
 from harness.sessions.approvals import unknown_request
 from harness.sessions.session import Session
-from harness.sessions.status import Stopping, status_of
+from harness.sessions.status import status_of
+from harness.sessions.stopping import Stopping
 
-CANCELLED = Reason("cancelled", "it was withdrawn while it waited")
-
-_BARE = (Command.STOP, Command.NEW, Command.STATUS, Command.RESUME, Command.COMPACT)
 _LISTED = 20
 
 
-def allowed_by_default(session: Session, message: Message, command: Command) -> bool:
-    run = session.run
-    return command is not Command.APPROVE or run is None or run.sender == message.sender
+@dataclass(frozen=True)
+class Call:
+    """One use of a command."""
+
+    session: Session
+    message: Message
+    argument: str
+    host_settings: HostSettings
+    enqueue: Callable[[Message], Receipt]
+    """Queues a message as new work, under an id of its own."""
+
+    @property
+    def settings(self) -> QueueSettings:
+        return self.host_settings.resolve(self.message.route, self.session.journal.record.override)
 
 
-async def carry_out(
-    session: Session,
-    message: Message,
-    invocation: Invocation,
-    enqueue: Callable[[Message], Reason | None],
-) -> str:
-    """Act at once, and return the reply. `/steer TEXT` is a message, and never comes here."""
-    command, argument = invocation
+async def carry_out(command: Command, call: Call) -> str:
     try:
-        if argument and command in _BARE:
-            raise ConfigError(f"/{command} takes no options, but got {argument!r:.60}")
-        match command:
-            case Command.STOP:
-                return await _stop(session)
-            case Command.NEW:
-                session.record.fresh = True
-                session.save()
-                stopped = "" if session.machine.idle else await _stop(session) + "\n"
-                return f"{stopped}The next message starts a fresh thread."
-            case Command.QUEUE:
-                return _queue(session, message, argument)
-            case Command.STATUS:
-                return _status(session, message)
-            case Command.RESUME:
-                paused = session.machine.paused
-                session.machine.resume()
-                session.step()
-                return "Trying again." if paused else "The queue is not paused."
-            case Command.REVIEW | Command.COMPACT:
-                fields = {"id": session.hub.new_id(), "text": argument, "kind": Kind(command)}
-                work = msgspec.structs.replace(message, **fields)
-                name = "Review" if command is Command.REVIEW else "Compaction"
-                refusal = enqueue(work)
-                return f"Not queued: {refusal.text}." if refusal else f"{name} queued as {work.id}."
-            case Command.CANCEL:
-                return _cancel(session, argument)
-            case Command.APPROVE | Command.DENY:
-                return _decide(session, command, argument)
-            case Command.STEER:
-                raise ConfigError("/steer needs the text to steer with")
+        if call.argument and command in _WITHOUT_OPTIONS:
+            raise ConfigError(f"/{command} takes no options, but got {call.argument!r:.60}")
+        return await _HANDLERS[command](call)
     except (ConfigError, UnknownRequest) as error:
         return f"Nothing changed: {error}."
 
 
-def _queue(session: Session, message: Message, argument: str) -> str:
-    record, hub = session.record, session.hub
-    if argument:
-        reset = argument.lower() in ("reset", "default")
-        record.override = {} if reset else record.override | parse_queue_options(argument)
-        session.save()
-    settings = session.settings(message.route)
-    values = asdict(settings)
-    values["debounce_ms"] = f"{settings.debounce_ms:.10g}ms"
-    values["max_wait_ms"] = f"{ceiling_ms(settings):.10g}ms"
-    layers = sources(hub.queue, hub.channel(message.route), record.override)
+async def _queue(call: Call) -> str:
+    journal = call.session.journal
+    if call.argument.lower() in ("reset", "default"):
+        journal.update(override={})
+    elif call.argument:
+        journal.update(override=journal.record.override | parse_queue_options(call.argument))
+    values = asdict(call.settings)
+    values["debounce_ms"] = f"{call.settings.debounce_ms:.10g}ms"
+    values["max_wait_ms"] = f"{longest_wait_ms(call.settings):.10g}ms"
+    layers = call.host_settings.sources(call.message.route, journal.record.override)
     return "\n".join(f"{k.removesuffix('_ms')}: {v} ({layers[k]})" for k, v in values.items())
 
 
-def _status(session: Session, message: Message) -> str:
-    status = status_of(session, message.route)
-    doing = f" a {status.run_kind}" if status.run_kind else ""
-    lines = [f"{status.state.capitalize()}{doing}. Mode: {status.settings.mode}."]
+async def _status(call: Call) -> str:
+    status = status_of(call.session, call.settings)
+    doing = status.state.capitalize()
+    if status.run_kind:
+        doing += f" a {status.run_kind}"
+    lines = [f"{doing}. Mode: {status.settings.mode}."]
     if status.paused:
         lines.append(status.paused)
     if status.ahead_in_lane is not None:
@@ -98,16 +81,18 @@ def _status(session: Session, message: Message) -> str:
     return "\n".join(lines)
 
 
-async def _stop(session: Session) -> str:
-    stopping = Stopping(session)
+async def _stop(call: Call) -> str:
+    stopping = Stopping(call.session)
     report = await stopping.report()
 
     def quoted(wanted: Callable[[Entry], bool]) -> list[str]:
         return [f"{e.id} {_quote(e.message.text)}" for e in stopping.entries if wanted(e)]
 
-    lines = ["Stopping the run." if report.was_running else "Nothing was running."]
-    lines += _section("Cancelled", quoted(lambda e: e.outcome is State.CANCELLED))
-    in_transit = quoted(lambda e: not e.outcome and e.stage < Stage.ENTERED)
+    lines = ["Nothing was running."]
+    if report.was_running:
+        lines = ["Stopping the run."]
+    lines += _section("Cancelled", quoted(lambda entry: entry.state is State.CANCELLED))
+    in_transit = quoted(lambda entry: entry.stage in UNENTERED_STAGES)
     lines += _section("Cancelled, unless the agent has just read it", in_transit)
     lines += _section("Being ended", report.stopped_tools)
     lines += _section("Already finished", report.finished_tools)
@@ -117,28 +102,88 @@ async def _stop(session: Session) -> str:
     return "\n".join(lines)
 
 
-def _cancel(session: Session, message_id: str) -> str:
-    if not message_id:
+async def _new(call: Call) -> str:
+    call.session.journal.update(fresh=True)
+    reply = "The next message starts a fresh thread."
+    if call.session.queue.idle:
+        return reply
+    return f"{await _stop(call)}\n{reply}"
+
+
+async def _resume(call: Call) -> str:
+    if not call.session.queue.paused:
+        return "The queue is not paused."
+    call.session.apply(facts.Resume())
+    return "Trying again."
+
+
+async def _review(call: Call) -> str:
+    return _queue_work(call, Kind.REVIEW, "Review")
+
+
+async def _compact(call: Call) -> str:
+    return _queue_work(call, Kind.COMPACT, "Compaction")
+
+
+def _queue_work(call: Call, kind: Kind, name: str) -> str:
+    receipt = call.enqueue(msgspec.structs.replace(call.message, text=call.argument, kind=kind))
+    if receipt.reason:
+        return f"Not queued: {receipt.reason}."
+    return f"{name} queued as {receipt.id}."
+
+
+async def _cancel(call: Call) -> str:
+    if not call.argument:
         raise ConfigError("/cancel needs the id of a waiting message, which /status lists")
-    if not session.machine.cancel(message_id, CANCELLED):
-        raise ConfigError(f"no message {message_id!r:.60} is waiting")
-    session.step()
-    return f"Cancelled {message_id}."
+    if not call.session.queue.entries.waiting.get(call.argument):
+        raise ConfigError(f"no message {call.argument!r:.60} is waiting")
+    call.session.apply(facts.Cancel(call.argument))
+    return f"Cancelled {call.argument}."
 
 
-def _decide(session: Session, command: Command, request_id: str) -> str:
-    run = session.run
-    open_ids = [request.request_id for request in run.approvals.requests] if run else []
-    if run is None or not open_ids:
-        raise unknown_request(request_id) if request_id else UnknownRequest("no request is open")
-    if not request_id and len(open_ids) > 1:
-        raise ConfigError(f"several requests are open; name one of {', '.join(open_ids)}")
-    request_id = request_id.lower() or open_ids[0]
-    if command is Command.APPROVE:
-        run.approvals.approve(request_id)
-        return f"Approved {request_id}."
-    run.approvals.deny(request_id)
+async def _approve(call: Call) -> str:
+    request_id = _request_id(call)
+    call.session.approvals.approve(request_id)
+    return f"Approved {request_id}."
+
+
+async def _deny(call: Call) -> str:
+    request_id = _request_id(call)
+    call.session.approvals.deny(request_id)
     return f"Denied {request_id}."
+
+
+def _request_id(call: Call) -> str:
+    open_ids = [request.request_id for request in call.session.approvals.requests]
+    if call.argument and not open_ids:
+        raise unknown_request(call.argument)
+    if call.argument:
+        return call.argument.lower()
+    if not open_ids:
+        raise UnknownRequest("no request is open")
+    if len(open_ids) > 1:
+        raise ConfigError(f"several requests are open; name one of {', '.join(open_ids)}")
+    return open_ids[0]
+
+
+async def _steer(call: Call) -> str:
+    raise ConfigError("/steer needs the text to steer with")
+
+
+_HANDLERS: Mapping[Command, Callable[[Call], Awaitable[str]]] = {
+    Command.QUEUE: _queue,
+    Command.STEER: _steer,
+    Command.STOP: _stop,
+    Command.REVIEW: _review,
+    Command.COMPACT: _compact,
+    Command.NEW: _new,
+    Command.STATUS: _status,
+    Command.RESUME: _resume,
+    Command.CANCEL: _cancel,
+    Command.APPROVE: _approve,
+    Command.DENY: _deny,
+}
+_WITHOUT_OPTIONS = (Command.STOP, Command.NEW, Command.STATUS, Command.RESUME, Command.COMPACT)
 
 
 def _quote(text: str) -> str:
@@ -147,5 +192,9 @@ def _quote(text: str) -> str:
 
 def _section(title: str, items: Iterable[str]) -> list[str]:
     lines = [f"- {item}" for item in items]
-    more = [f"- and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
-    return [f"{title} ({len(lines)}):", *lines[:_LISTED], *more] if lines else []
+    if not lines:
+        return []
+    section = [f"{title} ({len(lines)}):", *lines[:_LISTED]]
+    if len(lines) > _LISTED:
+        section.append(f"- and {len(lines) - _LISTED} more")
+    return section

@@ -1,15 +1,23 @@
-"""Hands events to subscribers. Publishing never waits, so no subscriber can slow another."""
+"""Hands events to subscribers.
+
+- Publishing never waits, so no subscriber can slow another. One that falls too far behind is cut
+  off, and can resume from the store.
+- A subscriber reads stored events up to the moment at which it subscribed, and live ones after it.
+  Both meet at one `seq`, so it misses and repeats none.
+- `EventsMissed` means that this subscriber did miss something, whatever became of other sessions.
+"""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from enum import Enum, auto
 from typing import Self, TypeAlias
 
 import anyio
 
 from harness.errors import EventsMissed, MidturnError
 from harness.events import Event, ReasoningDelta, TextDelta
-from harness.store.sqlite import Store
+from harness.store.contract import Store
 
 MAX_BUFFERED_EVENTS = 10_000
 MAX_BUFFERED_DELTA_CHARS = 32 * 1024 * 1024
@@ -19,34 +27,42 @@ DeltaKind: TypeAlias = type[TextDelta] | type[ReasoningDelta]
 _Deltas: TypeAlias = tuple[DeltaKind, str, str, list[str]]
 
 
-class Subscription:
-    """Stored events up to the moment of subscribing, then live ones."""
+class _Flow(Enum):
+    OPEN = auto()
+    OVERFLOWED = auto()
+    ENDED = auto()
 
-    def __init__(self, store: Store, session: str | None, after: int, live_after: int) -> None:
+
+_OPEN = _Flow.OPEN  # Looking a member up costs a hundredth of a delta's time.
+
+
+class Subscription:
+    def __init__(self, store: Store, session: str | None, live_after: int) -> None:
         self._store = store
         self._session = session
-        self._after = after
-        self._stored_until = live_after
+        self._after = self._live_after = live_after
         self._page: deque[Event] = deque()
         self._buffer: deque[Event | _Deltas] = deque()
         self._merging: dict[str, _Deltas] = {}
+        """By session: the deltas at the end of its part of the buffer, which more may join."""
         self._chars = 0
+        self._flow = _OPEN
+        self._error: MidturnError | None = None
         # Not an event: making a new one for each wait costs a tenth of a slow stream's delta.
         self._bell = anyio.Semaphore(0)
-        self._waiting = self._ended = self._lagged = False
-        self._error: MidturnError | None = None
+        self._waiting = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if self._stored_until > self._after and (stored := await self._next_stored()):
-            return stored
+        if self._after < self._live_after:
+            stored = await self._next_stored()
+            if stored:
+                return stored
         while not self._buffer:
-            if self._lagged:
-                raise EventsMissed("the subscriber fell too far behind", self._after)
-            if self._ended:
-                raise self._error or StopAsyncIteration
+            if self._flow is not _OPEN:
+                raise self._ending()
             self._waiting = True
             await self._bell.acquire()
         item = self._buffer.popleft()
@@ -60,41 +76,67 @@ class Subscription:
         self._chars -= len(text)
         return kind(session=session, run=run, text=text)
 
+    async def _rewind(self, after: int) -> None:
+        """`after=0` is the oldest event that is kept."""
+        pruned_seq = (await self._store.events(self._session, 0, 0, 0)).pruned_seq
+        self._after = after or pruned_seq
+        self._require_kept(pruned_seq)
+
     async def _next_stored(self) -> Event | None:
         if not self._page:
             await anyio.lowlevel.checkpoint()
-            if self._ended:
-                raise self._error or StopAsyncIteration
-            _require_kept(self._store, self._after)
-            until = self._stored_until
-            self._page.extend(self._store.events(self._session, self._after, until, _PAGE_EVENTS))
-        event = self._page.popleft() if self._page else None
-        self._after = (event.seq if event else None) or self._stored_until
+            if self._flow is _Flow.ENDED:
+                raise self._ending()
+            place = self._after, self._live_after
+            page = await self._store.events(self._session, *place, _PAGE_EVENTS)
+            self._require_kept(page.pruned_seq)
+            self._page.extend(page.events)
+        if not self._page:
+            self._after = self._live_after
+            return None
+        event = self._page.popleft()
+        self._after = event.seq or self._after
         return event
 
+    def _require_kept(self, pruned_seq: int) -> None:
+        if self._after < pruned_seq:
+            raise EventsMissed(f"events up to {pruned_seq} are no longer kept", pruned_seq)
+
+    def _ending(self) -> Exception:
+        if self._flow is _Flow.OVERFLOWED:
+            return EventsMissed("the subscriber fell too far behind", self._after)
+        return self._error or StopAsyncIteration()
+
     def _add(self, event: Event) -> None:
+        if self._flow is not _OPEN:
+            return
         self._merging.pop(event.session, None)
-        self._lagged = self._lagged or len(self._buffer) >= MAX_BUFFERED_EVENTS
-        if not self._lagged:
+        if len(self._buffer) < MAX_BUFFERED_EVENTS:
             self._buffer.append(event)
-            self._wake()
+        else:
+            self._flow = _Flow.OVERFLOWED
+        self._wake()
 
     def _add_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
+        if self._flow is not _OPEN:
+            return
         self._chars += len(text)
         merging = self._merging.get(session)
-        if self._lagged or self._chars > MAX_BUFFERED_DELTA_CHARS:
-            self._lagged = True
+        if self._chars > MAX_BUFFERED_DELTA_CHARS:
+            self._flow = _Flow.OVERFLOWED
         elif merging is not None and merging[0] is kind:
-            return merging[3].append(text)
+            merging[3].append(text)
         elif len(self._buffer) >= MAX_BUFFERED_EVENTS:
-            self._lagged = True
+            self._flow = _Flow.OVERFLOWED
         else:
             merging = self._merging[session] = kind, session, run, [text]
             self._buffer.append(merging)
-        return self._wake() if self._waiting else None
+        if self._waiting:
+            self._wake()
 
     def _end(self, error: MidturnError | None) -> None:
-        self._ended, self._error = True, error
+        if self._flow is _OPEN:
+            self._flow, self._error = _Flow.ENDED, error
         self._wake()
 
     def _wake(self) -> None:
@@ -103,33 +145,29 @@ class Subscription:
             self._bell.release()
 
 
-def _require_kept(store: Store, after: int) -> None:
-    gone, _ = store.seq_range()
-    if after < gone:
-        raise EventsMissed(f"events up to {gone} are no longer kept", gone)
-
-
-class Bus:
-    def __init__(self, store: Store) -> None:
+class Subscribers:
+    def __init__(self, store: Store, last_seq: int) -> None:
         self._store = store
-        self._published = store.seq_range()[1]
-        self._everything: list[Subscription] = []
+        self._published = last_seq
+        self._to_all: list[Subscription] = []
         self._by_session: dict[str, list[Subscription]] = {}
 
-    @contextmanager
-    def subscribe(self, session: str | None, after: int | None) -> Iterator[Subscription]:
-        """`after=0` starts at the oldest event that is kept."""
-        if after is None:
-            after = self._published
-        elif after > self._published:
+    @asynccontextmanager
+    async def subscribe(
+        self, session: str | None, after: int | None, store_id: str | None
+    ) -> AsyncIterator[Subscription]:
+        """`store_id` names the store in which `after` was counted, if the subscriber knows it."""
+        foreign = store_id is not None and store_id != self._store.id
+        if after and (foreign or after > self._published):
             raise EventsMissed(f"event {after} is not one of this store's", 0)
-        else:
-            after = after or self._store.seq_range()[0]
-            _require_kept(self._store, after)
-        subscription = Subscription(self._store, session, after, self._published)
-        group = self._everything if session is None else self._by_session.setdefault(session, [])
+        subscription = Subscription(self._store, session, self._published)
+        group = self._to_all
+        if session is not None:
+            group = self._by_session.setdefault(session, [])
         group.append(subscription)
         try:
+            if after is not None:
+                await subscription._rewind(after)
             yield subscription
         finally:
             subscription._end(None)
@@ -139,17 +177,19 @@ class Bus:
 
     def publish(self, event: Event) -> None:
         self._published = event.seq or self._published
-        for subscription in (*self._everything, *self._by_session.get(event.session, ())):
+        for subscription in self._to_all:
+            subscription._add(event)
+        for subscription in self._by_session.get(event.session, ()):
             subscription._add(event)
 
     def publish_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
-        for subscription in self._everything:
+        for subscription in self._to_all:
             subscription._add_delta(kind, session, run, text)
         for subscription in self._by_session.get(session, ()):
             subscription._add_delta(kind, session, run, text)
 
     def close(self, error: MidturnError | None = None) -> None:
         """Subscribers get what is buffered, and then `error` or the end."""
-        for group in (self._everything, *self._by_session.values()):
+        for group in (self._to_all, *self._by_session.values()):
             for subscription in group:
-                subscription._end(subscription._error or error)
+                subscription._end(error)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import astuple
 
 from harness.queue import prompt
-from harness.queue.entry import Entry, Kind
+from harness.queue.entry import Entry
+from harness.queue.message import Kind
 from harness.queue.model import Part
 from harness.queue.settings import Mode
+from harness.queue.transitions import Stage
 
 MAX_BATCH_IMAGE_CHARS = 32 * 1024 * 1024
 """Of data URLs in one delivery. Codex echoes them, and the echo must fit in a frame."""
@@ -23,7 +25,11 @@ class Batch(NamedTuple):
 
 
 def _merges(entry: Entry) -> bool:
-    return entry.mode in _MERGING and not entry.alone
+    return entry.mode in _MERGING and entry.stage is not Stage.SUSPECT
+
+
+def _collects(entry: Entry) -> bool:
+    return entry.mode is Mode.COLLECT and entry.stage is not Stage.SUSPECT
 
 
 def steer_candidates(steers: Iterable[Entry]) -> Iterator[Entry]:
@@ -42,16 +48,20 @@ def run_candidates(waiting: Iterable[Entry]) -> Iterator[Entry]:
     rest = iter(waiting)
     first = next(rest)
     yield first
-    collects = first.mode is Mode.COLLECT and not first.alone
-    if not (collects or _merges(first)):
+    if _collects(first):
+        joins = _collects
+    elif _merges(first):
+        joins = _merges
+    else:
         return
     for entry in rest:
-        if collects and entry.own_run:
+        if first.mode.steers and not entry.mode.steers:
+            continue  # A steer passes whatever waits for a later run.
+        if entry.own_run:
             return
-        if entry.message.route != first.message.route or not (collects or entry.mode.steers):
+        if entry.message.route != first.message.route:
             continue
-        joins = entry.mode is Mode.COLLECT and not entry.alone if collects else _merges(entry)
-        if not joins or entry.message.lane != first.message.lane:
+        if not joins(entry) or entry.message.lane != first.message.lane:
             return
         yield entry
 
@@ -63,18 +73,26 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
     always taken, so the queue moves. What must travel alone does so without the summary, too.
     """
     rest = iter(candidates)
-    if first := next(rest, None):
-        rest, summary = chain([first], rest), None if first.alone or first.own_run else summary
-    entries = [summary] if summary else []
-    parts = [prompt.summary_part(summary)] if summary else []
-    chars = sum(len(part.text) for part in parts)
-    image_chars = 0
+    first = next(rest, None)
+    if first:
+        rest = chain([first], rest)
+        if first.stage is Stage.SUSPECT or first.own_run:
+            summary = None
+
+    entries: list[Entry] = []
+    parts: list[Part] = []
+    chars = image_chars = 0
+    if summary and summary.overflow:
+        entries.append(summary)
+        parts.append(prompt.summary_part(summary.overflow))
+        chars = len(parts[0].text)
+
     results = []
     for entry in rest:
         if entry.kind is Kind.RESULT:
             results.append(entry)
             continue
-        part = Part(entry.message.text) if entry.own_run else prompt.chat_part(entry.message)
+        part = _part(entry)
         chars += len(part.text)
         image_chars += sum(map(len, part.images))
         if entries and (room == 0 or chars > max_chars or image_chars > MAX_BATCH_IMAGE_CHARS):
@@ -95,6 +113,12 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
     if sections:
         parts.append(prompt.results_part(sections))
     return Batch(entries, tuple(parts))
+
+
+def _part(entry: Entry) -> Part:
+    if entry.own_run:
+        return Part(entry.message.text)
+    return prompt.chat_part(entry.message)
 
 
 def _result_order(entry: Entry) -> tuple[object, ...]:

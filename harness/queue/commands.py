@@ -42,9 +42,9 @@ _MAX_OPTIONS_CHARS = 500
 def parse_command(text: str) -> Invocation | None:
     """`None` for ordinary text, which includes an unknown `/word` and a path."""
     head = _HEAD.match(text)
-    if head is None or (command := _NAMES.get(head[1].lower())) is None:
+    if head is None or head[1].lower() not in _NAMES:
         return None
-    return Invocation(command, text[head.end() :].strip())
+    return Invocation(_NAMES[head[1].lower()], text[head.end() :].strip())
 
 
 def parse_queue_options(argument: str) -> dict[str, Any]:
@@ -54,10 +54,12 @@ def parse_queue_options(argument: str) -> dict[str, Any]:
     values: dict[str, str] = {}
     for word in re.sub(r"\s*[:=]\s*", ":", argument).split():
         name, colon, value = word.partition(":")
-        key = _OPTIONS.get(name.lower()) if colon else "mode"
+        if not colon:
+            name, value = "mode", word
+        key = _OPTIONS.get(name.lower())
         if key is None:
             raise ConfigError(f"unknown option {name!r:.60}; choose {', '.join(_OPTIONS)}")
-        given = read_override({key: value if colon else word})
+        given = read_override({key: value})
         if key in values:
             raise ConfigError(f"{word!r:.60} sets {key.removesuffix('_ms')} a second time")
         values |= given

@@ -1,10 +1,11 @@
-"""The orders that the state machine gives."""
+"""The orders that the state machine gives. The session's owner carries them out, in order."""
 
 from typing import TypeAlias
 
 from msgspec import Struct
 
-from harness.queue.entry import Entry, Message
+from harness.queue.entry import Entry
+from harness.queue.message import Message, Outcome
 from harness.queue.model import Delivery, Priority, RunKind, Via
 
 
@@ -29,6 +30,14 @@ class StartRun(Struct):
 
 
 class Steer(Struct):
+    """Push this to the run."""
+
+    handover: Handover
+
+
+class Hand(Struct):
+    """Give this to the run, which has asked for it."""
+
     handover: Handover
 
 
@@ -36,11 +45,24 @@ class Interrupt(Struct):
     pass
 
 
-class Paused(Struct):
-    reason: str
+class PostReply(Struct):
+    text: str
+    messages: tuple[Message, ...]
 
 
-Effect: TypeAlias = Record | StartRun | Steer | Interrupt | Paused
+class Notify(Struct):
+    """Tell the people in the session."""
+
+    code: str
+    text: str
+
+
+class EndRun(Struct):
+    failure: Outcome | None
+    """`None` if it completed."""
+
+
+Effect: TypeAlias = Record | StartRun | Steer | Hand | Interrupt | PostReply | Notify | EndRun
 
 
 class Slot(Struct, frozen=True):

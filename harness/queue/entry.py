@@ -1,95 +1,60 @@
-"""A message, and what has happened to it so far. Both are stored, so fields are only ever added."""
-
-from enum import IntEnum, StrEnum
+"""A message, and what has happened to it so far. It is stored, so fields are only ever added."""
 
 from msgspec import Struct
 
-from harness.queue.model import Fallback, Priority, Route, State, Via
+from harness.queue.message import Kind, Message, Outcome, Reason
+from harness.queue.model import Fallback, State, Via
 from harness.queue.settings import Mode
+from harness.queue.transitions import (
+    MESSAGE_LIFE,
+    PRESENCE,
+    Evidence,
+    Move,
+    Presence,
+    Stage,
+    follow,
+)
+
+_IN_HISTORY = (Presence.PRESENT, Presence.PERHAPS_TWICE, Presence.READ)
+_DOUBT = "the runtime had been given it and left no record, so it may stand in the history"
 
 
-class Kind(StrEnum):
-    CHAT = "chat"
-    REVIEW = "review"
-    COMPACT = "compact"
-    RESULT = "result"
-    """A subagent's result."""
-    SUMMARY = "summary"
-    """Stands for the messages that the cap removed. It has no receipt."""
+class Overflow(Struct, frozen=True):
+    """What a summary stands for: how many messages, and the start of the latest ones."""
 
-
-class Result(Struct, frozen=True):
-    """Where a subagent's result comes from. Results are ordered by the first three fields."""
-
-    ended_at: float
-    created_at: float
-    run_id: str
-    metadata: str = ""
-
-
-class Message(Struct, frozen=True, omit_defaults=True):
-    """What was submitted. `images` are data URLs."""
-
-    id: str
-    text: str
-    session: str = ""
-    sender: str | None = None
-    route: Route | None = None
-    images: tuple[str, ...] = ()
-    lane: str = "main"
-    priority: Priority = Priority.FOREGROUND
-    kind: Kind = Kind.CHAT
-    result: Result | None = None
-
-
-class Stage(IntEnum):
-    WAITING = 0
-    SENDING = 1
-    """Named in a delivery that the runtime has not acknowledged."""
-    SENT = 2
-    ENTERED = 3
-    SEEN = 4
-
-
-class Reason(Struct, frozen=True):
-    code: str
-    text: str
+    count: int
+    previews: tuple[str, ...]
 
 
 class Entry(Struct, eq=False, omit_defaults=True):
     message: Message
+
+    # Fixed at arrival
     order: int = 0
     """Its place in the queue, which it keeps until the model has seen it."""
     mode: Mode = Mode.STEER
+    opens_via: Via = Via.FOLLOWUP
+    """How it would open a run. `START` waits for no quiet window."""
     arrived: float = 0
-    ceiling_s: float = 0
-    direct: bool = False
-    """It starts a run at once, with no quiet window."""
+    max_wait_s: float = 0
+
+    # Its progress
     stage: Stage = Stage.WAITING
+    presence: Presence = Presence.ABSENT
     delivery: str | None = None
-    via: Via | None = None
-    fallback: Fallback | None = None
-    returned: bool = False
-    """It came back from the runtime, so the cap never evicts it."""
-    alone: bool = False
-    """Its batch was refused as invalid, so it travels alone to find the culprit."""
-    kept: bool = False
-    """It has waited through a pause, so hitting the same limit again does not fail it."""
-    second_pass: bool = False
-    """`steer-backlog` has steered with it, and now owes it a run."""
     tries: int = 0
-    redelivered: bool = False
-    doubted: bool = False
-    """It was on its way during a crash, and the model may have read it without leaving a trace."""
+    pauses: int = 0
+    """How many it has waited through. After one, meeting the same limit again does not fail it."""
     withdrawn: Reason | None = None
     """Its run was told to stop. The outcome waits for what the runtime did with it."""
-    in_history: bool = False
+    overflow: Overflow | None = None
+
+    # For its receipt
+    via: Via | None = None
+    fallback: Fallback | None = None
+    redelivered: bool = False
     reply: str | None = None
-    outcome: State | None = None
-    reason: Reason | None = None
-    removed: int = 0
-    previews: tuple[str, ...] = ()
-    """For a summary: how many messages it stands for, and the start of the latest ones."""
+    outcome: Outcome | None = None
 
     @property
     def id(self) -> str:
@@ -105,9 +70,50 @@ class Entry(Struct, eq=False, omit_defaults=True):
         return self.message.kind in (Kind.REVIEW, Kind.COMPACT)
 
     @property
+    def place(self) -> tuple[bool, int]:
+        """Sorts the queue. A message that interrupted goes before whatever it spared."""
+        return self.mode is not Mode.INTERRUPT, self.order
+
+    @property
+    def in_history(self) -> bool:
+        return self.presence in _IN_HISTORY
+
+    @property
     def state(self) -> State:
+        """What its receipt says."""
         if self.outcome:
-            return self.outcome
-        if self.stage is Stage.SEEN or self.second_pass:
+            return self.outcome.state
+        if self.stage is Stage.SEEN or self.presence is Presence.READ:
             return State.SEEN
-        return State.SENT if self.stage >= Stage.SENT else State.QUEUED
+        if self.stage is Stage.SENT or self.stage is Stage.ENTERED:
+            return State.SENT
+        return State.QUEUED
+
+    def can(self, move: Move) -> bool:
+        return move in MESSAGE_LIFE[self.stage]
+
+    def move(self, move: Move) -> None:
+        self.stage = follow(MESSAGE_LIFE, self.stage, move)
+
+    def learn(self, evidence: Evidence) -> None:
+        self.presence = follow(PRESENCE, self.presence, evidence)
+
+    def settle(self, outcome: Outcome) -> None:
+        """`cancelled` and `rejected` promise that the model never reads the message."""
+        self.move(Move.SETTLE)
+        self.outcome = outcome
+        if outcome.state not in (State.CANCELLED, State.REJECTED):
+            return
+        if self.in_history:
+            self.outcome = Outcome(State.INTERRUPTED, outcome.reason)
+        elif self.presence is Presence.DOUBTFUL:
+            assert outcome.reason
+            reason = Reason(outcome.reason.code, f"{outcome.reason.text}; {_DOUBT}")
+            self.outcome = Outcome(State.INTERRUPTED, reason)
+
+
+def settled(message: Message, outcome: Outcome, reply: str | None = None) -> Entry:
+    """The entry of a message that never joins a queue, such as a command."""
+    entry = Entry(message, reply=reply)
+    entry.settle(outcome)
+    return entry

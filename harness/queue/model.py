@@ -32,7 +32,10 @@ class State(StrEnum):
 
     @property
     def final(self) -> bool:
-        return self not in (State.QUEUED, State.SENT, State.SEEN)
+        return self not in _UNSETTLED
+
+
+_UNSETTLED = (State.QUEUED, State.SENT, State.SEEN)
 
 
 class Via(StrEnum):

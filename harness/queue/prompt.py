@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from harness.queue.entry import Entry, Message
+from harness.queue.entry import Overflow
+from harness.queue.message import Message
 from harness.queue.model import Part
 from harness.queue.text import clip
 
@@ -33,26 +34,38 @@ def _label(kind: str, fields: Mapping[str, object]) -> str:
 
 
 def _defuse(text: str) -> str:
-    return _LOOKALIKE.sub(r"\\", text) if "midturn" in text.lower() else text
+    if "midturn" not in text.lower():
+        return text
+    return _LOOKALIKE.sub(r"\\", text)
+
+
+def _sender(message: Message) -> dict[str, object]:
+    if message.sender:
+        return {"sender": message.sender}
+    return {}
 
 
 def chat_part(message: Message) -> Part:
-    fields = {"sender": message.sender} if message.sender else {}
+    fields = _sender(message)
     if message.route:
         fields |= msgspec.to_builtins(message.route)
     text = _defuse(message.text)
-    return Part(f"{_label('message', fields)}\n{text}" if fields else text, message.images)
+    if fields:
+        text = f"{_label('message', fields)}\n{text}"
+    return Part(text, message.images)
 
 
 def preview(message: Message) -> str:
     text = clip(" ".join(message.text[: 8 * PREVIEW_CHARS].split()), PREVIEW_CHARS) or "(image)"
-    return f"{_label('removed', {'sender': message.sender} if message.sender else {})} {text}"
+    return f"{_label('removed', _sender(message))} {text}"
 
 
-def summary_part(summary: Entry) -> Part:
-    count = "1 message was" if summary.removed == 1 else f"{summary.removed} messages were"
+def summary_part(overflow: Overflow) -> Part:
+    count = f"{overflow.count} messages were"
+    if overflow.count == 1:
+        count = "1 message was"
     header = f"[midturn queue overflow] {count} removed from a full queue. The latest began:"
-    return Part("\n".join((header, *summary.previews)))
+    return Part("\n".join((header, *overflow.previews)))
 
 
 def clip_result(text: str) -> str:
@@ -68,7 +81,9 @@ def result_section(message: Message) -> str:
 
 
 def metadata_line(metadata: Mapping[str, object]) -> str:
-    return clip(_label("metadata", metadata), MAX_METADATA_CHARS, "…]") if metadata else ""
+    if not metadata:
+        return ""
+    return clip(_label("metadata", metadata), MAX_METADATA_CHARS, "…]")
 
 
 def results_part(sections: Sequence[str]) -> Part:

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias, TypeVar
 
 from harness.errors import ConfigError
+from harness.queue.model import Route
 
 MAX_CAP = 10_000
 MAX_DURATION_MS = 30 * 86_400_000
@@ -22,7 +23,10 @@ class Mode(StrEnum):
 
     @property
     def steers(self) -> bool:
-        return self in (Mode.STEER, Mode.QUEUE, Mode.STEER_BACKLOG)
+        return self in _STEERING_MODES
+
+
+_STEERING_MODES = (Mode.STEER, Mode.QUEUE, Mode.STEER_BACKLOG)
 
 
 class Drop(StrEnum):
@@ -61,13 +65,23 @@ def choose(kind: type[Choice], value: object) -> Choice:
 
 def parse_duration(value: object, name: str) -> float:
     """Milliseconds, from a bare number or from text such as `0.5s`."""
-    if isinstance(value, str) and (found := _DURATION.fullmatch(value.strip().lower())):
-        value = float(found[1]) * _UNIT_MS[found[2] or "ms"]
+    if isinstance(value, str):
+        found = _DURATION.fullmatch(value.strip().lower())
+        if found:
+            value = float(found[1]) * _UNIT_MS[found[2] or "ms"]
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ConfigError(f"bad {name} {value!r:.60}; give a number with ms, s, m, h or d")
     if not 0 <= value <= MAX_DURATION_MS:
         raise ConfigError(f"bad {name} of {value} ms; it must lie between 0 and 30 days")
-    return int(value) if value == int(value) else value
+    if value == int(value):
+        return int(value)
+    return value
+
+
+def _parse_max_wait(value: object) -> float | None:
+    if value is None:
+        return None
+    return parse_duration(value, "max_wait")
 
 
 def _parse_cap(value: object) -> int:
@@ -81,7 +95,7 @@ def _parse_cap(value: object) -> int:
 _READERS: dict[str, Any] = {
     "mode": lambda value: choose(Mode, value),
     "debounce_ms": lambda value: parse_duration(value, "debounce"),
-    "max_wait_ms": lambda value: None if value is None else parse_duration(value, "max_wait"),
+    "max_wait_ms": _parse_max_wait,
     "cap": _parse_cap,
     "drop": lambda value: choose(Drop, value),
 }
@@ -113,17 +127,33 @@ class QueueSettings:
             object.__setattr__(self, key, read(getattr(self, key)))
 
 
-def ceiling_ms(settings: QueueSettings) -> float:
-    return 5 * settings.debounce_ms if settings.max_wait_ms is None else settings.max_wait_ms
+def longest_wait_ms(settings: QueueSettings) -> float:
+    if settings.max_wait_ms is None:
+        return 5 * settings.debounce_ms
+    return settings.max_wait_ms
 
 
-def resolve(base: QueueSettings, channel: Override, session: Override) -> QueueSettings:
-    return replace(base, **{**channel, **session}) if channel or session else base
+@dataclass(frozen=True)
+class HostSettings:
+    """The host's settings. A session's own win over its channel's, and those over the global."""
 
+    base: QueueSettings
+    channels: Mapping[str, Override]
 
-def sources(base: QueueSettings, channel: Override, session: Override) -> dict[str, str]:
-    """The layer that each resolved setting comes from."""
-    defaults = asdict(QueueSettings())
-    changed = {key for key, value in asdict(base).items() if value != defaults[key]}
-    layers = {"session": session, "channel": channel, "global": changed, "default": defaults}
-    return {key: next(name for name, keys in layers.items() if key in keys) for key in defaults}
+    def resolve(self, route: Route | None, session: Override) -> QueueSettings:
+        channel = self._channel(route)
+        if not (channel or session):
+            return self.base
+        return replace(self.base, **{**channel, **session})
+
+    def sources(self, route: Route | None, session: Override) -> dict[str, str]:
+        """The layer that each resolved setting comes from."""
+        defaults, channel = asdict(QueueSettings()), self._channel(route)
+        changed = {key for key, value in asdict(self.base).items() if value != defaults[key]}
+        layers = {"session": session, "channel": channel, "global": changed, "default": defaults}
+        return {key: next(name for name, keys in layers.items() if key in keys) for key in defaults}
+
+    def _channel(self, route: Route | None) -> Override:
+        if route is None or not route.channel:
+            return {}
+        return self.channels.get(route.channel, {})

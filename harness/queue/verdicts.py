@@ -1,66 +1,149 @@
-"""What becomes of each message in flight when its run ends."""
+"""What becomes of each delivered message when its run ends.
 
+The verdict is looked up by how far the message got and by how the run closed. Nothing here changes
+a message.
+"""
+
+from collections.abc import Mapping
 from enum import Enum, auto
-from typing import NamedTuple
 
-from harness.queue.entry import Entry, Kind, Reason, Stage
+from harness.queue.entry import Entry
+from harness.queue.message import SHUTDOWN, SUPERSEDED, Kind, Outcome, Reason
 from harness.queue.model import End, Ending, State, Via
 from harness.queue.settings import Mode
+from harness.queue.transitions import Stage
 
 MAX_TRIES = 3
 """Continuations and redeliveries that one message gets after its first run."""
 
-SHUTDOWN = Reason("shutdown", "the harness shut down")
-SUPERSEDED = Reason("superseded", "a newer message interrupted it")
+_FAULTS = ("timeout", "run_failed")
+"""The codes of the causes for which we stop a run, and which nobody asked for."""
 
 
-class Next(Enum):
-    REQUEUE = auto()
-    """It never entered the history: it waits again, in its original place."""
-    CONTINUE = auto()
-    """It is in the history, unseen: call the model again, and never send a second copy."""
-    SECOND_PASS = auto()
+class Standing(Enum):
+    """How far a message got."""
+
+    SEEN = auto()
+    OWED_A_RUN = auto()
+    """Seen as a steer, in `steer-backlog` mode."""
+    WITHDRAWN = auto()
+    """Unseen, and someone has stopped it."""
+    FIRST_TRY = auto()
+    """It opened the run and entered the history, and has never waited through a pause."""
+    OPENER = auto()
+    """Any other message that opened the run."""
+    UNSEEN = auto()
+    """A steer in the history, or a subagent's result that opened the run."""
+    NOT_ENTERED = auto()
+    """A steer that is not in the history."""
 
 
-class Outcome(NamedTuple):
-    state: State
-    reason: Reason | None = None
+class Close(Enum):
+    """How a run closed."""
+
+    COMPLETED = auto()
+    BROKEN = auto()
+    BLOCKED = auto()
+    LOST = auto()
+    ABANDONED = auto()
+    SET_ASIDE = auto()
+    """We stopped it to shut down or to start a newer message, through no fault of its messages."""
 
 
-def judge(entry: Entry, ending: Ending, cause: Reason | None, opened: bool) -> Outcome | Next:
-    """`cause` is why we stopped the run, if we did; `opened`, whether the entry started it."""
-    status = ending.status
-    broken = broken_by(ending, cause)
+class Verdict(Enum):
+    ANSWER = auto()
+    BREAK = auto()
+    """It shares the run's fate: failed or interrupted."""
+    CANCEL = auto()
+    UNKNOWN = auto()
+    """Nobody can tell whether the model read it, so it fails rather than risk a second copy."""
+    KEEP = auto()
+    """It gets another run."""
+    RETRY = auto()
+    """The same, at the cost of one of its tries."""
+    RERUN = auto()
+    """It is sent a second time, on purpose."""
+
+
+def _row(verdicts: str) -> Mapping[Close, Verdict]:
+    return dict(zip(Close, (Verdict[name] for name in verdicts.split()), strict=True))
+
+
+# fmt: off
+VERDICTS: Mapping[Standing, Mapping[Close, Verdict]] = {
+    #                           COMPLETED BROKEN BLOCKED LOST   ABANDONED SET_ASIDE
+    Standing.SEEN:        _row("ANSWER    BREAK  BREAK   BREAK  BREAK     BREAK"),
+    Standing.OWED_A_RUN:  _row("RERUN     RERUN  RERUN   RERUN  RERUN     RERUN"),
+    Standing.WITHDRAWN:   _row("CANCEL    CANCEL CANCEL  CANCEL UNKNOWN   CANCEL"),
+    Standing.FIRST_TRY:   _row("RETRY     BREAK  BREAK   RETRY  UNKNOWN   KEEP"),
+    Standing.OPENER:      _row("RETRY     BREAK  KEEP    RETRY  UNKNOWN   KEEP"),
+    Standing.UNSEEN:      _row("RETRY     RETRY  KEEP    RETRY  UNKNOWN   KEEP"),
+    Standing.NOT_ENTERED: _row("KEEP      KEEP   KEEP    RETRY  UNKNOWN   KEEP"),
+}
+# fmt: on
+
+_CLOSES = {
+    End.COMPLETED: Close.COMPLETED,
+    End.INTERRUPTED: Close.BROKEN,
+    End.FAILED: Close.BROKEN,
+    End.INVALID: Close.BROKEN,
+    End.BLOCKED: Close.BLOCKED,
+    End.LOST: Close.LOST,
+    End.ABANDONED: Close.ABANDONED,
+}
+
+
+def verdict_on(entry: Entry, opening: str | None, ending: Ending, cause: Reason | None) -> Verdict:
+    """`opening` is the delivery that started the run, and `cause` why we stopped it, if we did."""
+    close = _CLOSES[ending.status]
+    if cause in (SHUTDOWN, SUPERSEDED) and close not in (Close.COMPLETED, Close.ABANDONED):
+        close = Close.SET_ASIDE
+    return VERDICTS[_standing(entry, opening)][close]
+
+
+def _standing(entry: Entry, opening: str | None) -> Standing:
     if entry.stage is Stage.SEEN:
-        if _owed_a_run(entry) and not entry.withdrawn:
-            return Next.SECOND_PASS
-        return Outcome(State.ANSWERED) if status is End.COMPLETED else broken
-
-    entered = entry.stage is Stage.ENTERED and not entry.own_run
-    again = Next.CONTINUE if entered else Next.REQUEUE
-    if status is End.ABANDONED:
-        return Outcome(State.FAILED, Reason("unverified", ending.reason))
+        steered = entry.mode is Mode.STEER_BACKLOG and entry.via is Via.STEER
+        # A continuation was a run of its own already, so such a message gets no further one.
+        if steered and not entry.tries and not entry.withdrawn:
+            return Standing.OWED_A_RUN
+        return Standing.SEEN
     if entry.withdrawn:
-        return Outcome(State.CANCELLED, entry.withdrawn)
-    if cause is SHUTDOWN or cause is SUPERSEDED:
-        return again
-    if status is End.BLOCKED and (entry.kept or not opened or not entered):
-        return again
-    if opened and status not in (End.COMPLETED, End.LOST) and entry.kind is not Kind.RESULT:
-        return broken
-    if not opened and not entered and status is not End.LOST:
-        return Next.REQUEUE
-    if entry.tries < MAX_TRIES:
-        entry.tries += 1
-        return again
-    last = ending.reason or (cause.text if cause else "the model produced no output")
-    text = f"the model had not seen it after {MAX_TRIES} further tries: {last}"
-    return Outcome(State.FAILED, Reason("tries_exhausted", text))
+        return Standing.WITHDRAWN
+    entered = entry.stage is Stage.ENTERED and not entry.own_run
+    if entry.delivery != opening:
+        if entered:
+            return Standing.UNSEEN
+        return Standing.NOT_ENTERED
+    if entry.kind is Kind.RESULT:
+        return Standing.UNSEEN
+    if entered and not entry.pauses:
+        return Standing.FIRST_TRY
+    return Standing.OPENER
 
 
-def _owed_a_run(entry: Entry) -> bool:
-    """A continuation was a run of its own already, so the message gets no further one."""
-    return entry.mode is Mode.STEER_BACKLOG and entry.via is Via.STEER and not entry.tries
+def outcome_of(
+    verdict: Verdict, entry: Entry, ending: Ending, cause: Reason | None
+) -> Outcome | None:
+    """`None` if the message goes on to another run."""
+    match verdict:
+        case Verdict.ANSWER:
+            return Outcome(State.ANSWERED)
+        case Verdict.BREAK:
+            return broken_by(ending, cause)
+        case Verdict.CANCEL:
+            return Outcome(State.CANCELLED, entry.withdrawn)
+        case Verdict.UNKNOWN:
+            return Outcome(State.FAILED, Reason("unverified", ending.reason))
+        case Verdict.RETRY if entry.tries >= MAX_TRIES:
+            last = "the model produced no output"
+            if cause:
+                last = cause.text
+            text = f"the model had not seen it after {MAX_TRIES} further tries"
+            return Outcome(
+                State.FAILED, Reason("tries_exhausted", f"{text}: {ending.reason or last}")
+            )
+    return None
 
 
 def broken_by(ending: Ending, cause: Reason | None) -> Outcome:
@@ -68,8 +151,10 @@ def broken_by(ending: Ending, cause: Reason | None) -> Outcome:
     if cause and ending.status is End.ABANDONED:
         text = f"{cause.text}, but its end is unconfirmed and it may still go on: {ending.reason}"
         return Outcome(State.FAILED, Reason("unverified", text))
+    if cause and cause.code in _FAULTS:
+        return Outcome(State.FAILED, cause)
     if cause:
-        return Outcome(State.FAILED if cause.code == "timeout" else State.INTERRUPTED, cause)
+        return Outcome(State.INTERRUPTED, cause)
     match ending.status:
         case End.INTERRUPTED:
             text = ending.reason or "the run was interrupted from outside"

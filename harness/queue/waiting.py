@@ -1,10 +1,15 @@
 """The messages that wait, in order, with the indexes that keep each step's cost constant."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
-from harness.queue.entry import Entry, Kind
+from harness.queue.entry import Entry
+from harness.queue.message import Kind
 from harness.queue.model import Fallback, Priority, Route
+
+_Key = TypeVar("_Key")
+_PRIORITIES = tuple(Priority)
 
 
 class Waiting:
@@ -13,9 +18,9 @@ class Waiting:
         self._all: OrderedDict[str, Entry] = OrderedDict()
         self.steers: OrderedDict[str, Entry] = OrderedDict()
         """Those that may still steer. The rest wait for a later run."""
-        self.kinds: Counter[Kind] = Counter()
-        self._held_routes: Counter[Route | None] = Counter()
-        self._priorities: Counter[Priority] = Counter()
+        self._kinds: dict[Kind, int] = {}
+        self._held_routes: dict[Route | None, int] = {}
+        self._priorities: dict[Priority, int] = {}
 
     def __len__(self) -> int:
         return len(self._all)
@@ -26,14 +31,20 @@ class Waiting:
     def get(self, message_id: str) -> Entry | None:
         return self._all.get(message_id)
 
+    def count(self, kind: Kind) -> int:
+        return self._kinds.get(kind, 0)
+
     @property
     def first(self) -> Entry | None:
-        return next(iter(self), None)
+        return next(iter(self._all.values()), None)
 
     @property
     def priority(self) -> Priority:
         """The highest that waits, so that urgent work is not stuck behind its own session."""
-        return next((p for p in Priority if self._priorities[p]), Priority.BACKGROUND)
+        for priority in _PRIORITIES:
+            if priority in self._priorities:
+                return priority
+        return Priority.BACKGROUND
 
     def holds_steer_of(self, route: Route | None) -> bool:
         """Whether a steer of this route has fallen back, and so must not be passed."""
@@ -50,7 +61,7 @@ class Waiting:
         for entry in entries:
             self.append(entry)
         for index in (self._all, self.steers):
-            for entry in sorted(index.values(), key=lambda entry: entry.order):
+            for entry in sorted(index.values(), key=lambda entry: entry.place):
                 index.move_to_end(entry.id)
 
     def remove(self, entry: Entry) -> None:
@@ -64,13 +75,18 @@ class Waiting:
         self.steers.clear()
         for entry in entries:
             entry.fallback = fallback
-            self._held_routes[entry.message.route] += 1
+            _add(self._held_routes, entry.message.route, 1)
         return entries
 
     def _count(self, entry: Entry, step: int) -> None:
-        self.kinds[entry.kind] += step
-        self._priorities[entry.message.priority] += step
-        if entry.mode.steers and entry.fallback:
-            self._held_routes[entry.message.route] += step
-            if not self._held_routes[entry.message.route]:
-                del self._held_routes[entry.message.route]
+        _add(self._kinds, entry.message.kind, step)
+        _add(self._priorities, entry.message.priority, step)
+        if entry.fallback and entry.mode.steers:
+            _add(self._held_routes, entry.message.route, step)
+
+
+def _add(counts: dict[_Key, int], key: _Key, step: int) -> None:
+    """A key is there only while its count is above zero."""
+    count = counts.pop(key, 0) + step
+    if count:
+        counts[key] = count

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import anyio
 
 from harness.errors import ConfigError
-from protocol.tasks import foreign_code
+from harness.queue.text import encodable
+from harness.runtimes.host_calls import HostCalls
 
 
 class ToolResult(NamedTuple):
@@ -60,13 +61,18 @@ def check_arguments(tool: Tool, arguments: object) -> str | None:
     return f"Invalid arguments for {tool.name} at {error.json_path}: {error.message}"
 
 
-async def execute(tool: Tool, arguments: dict[str, Any]) -> ToolResult:
+async def execute(
+    tool: Tool,
+    arguments: dict[str, Any],
+    host_calls: HostCalls,
+    left_running: Callable[[], None] | None = None,
+) -> ToolResult:
     """Run a tool. Its exceptions and its time limit become error results."""
     with anyio.move_on_after(tool.timeout_s):
         try:
-            with foreign_code():
-                result = ToolResult(str(await tool.run(arguments)))
+            name = f"the tool {tool.name}"
+            result = await host_calls.call(name, lambda: tool.run(arguments), left_running)
+            return ToolResult(encodable(str(result)))
         except Exception as error:
-            result = ToolResult(f"{type(error).__name__}: {error}", failed=True)
-        return result._replace(text=result.text.encode(errors="replace").decode())
+            return ToolResult(encodable(f"{type(error).__name__}: {error}"), failed=True)
     return ToolResult(f"{tool.name} timed out after {tool.timeout_s:g} s.", failed=True)

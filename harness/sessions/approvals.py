@@ -1,14 +1,19 @@
-"""The approvals and questions that are open in one run. Nothing is approved by default."""
+"""The approvals and questions that are open in one session.
+
+Nothing is approved by default. A decision reaches the runtime only once it is stored, so no command
+runs on an approval of which a crash would leave no record.
+"""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import anyio
 
-from harness.errors import ConfigError, UnknownRequest
+from harness.errors import ConfigError, StoreError, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
 from harness.runtimes import Decision
+from harness.sessions.session_journal import SessionJournal
 
 MAX_OPEN = 100
 
@@ -16,33 +21,41 @@ MAX_OPEN = 100
 @dataclass
 class _Open:
     request: ApprovalRequested
-    yields: bool
+    yields_to_steer: bool
     decision: Decision | None = None
     settled: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Approvals:
-    def __init__(self, emit: Callable[[Event], None]) -> None:
-        self._emit = emit
+    def __init__(self, journal: SessionJournal, timeout_s: float) -> None:
+        self._journal = journal
+        self._timeout_s = timeout_s
         self._open: dict[str, _Open] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
 
     @property
     def requests(self) -> list[ApprovalRequested]:
         return [entry.request for entry in self._open.values()]
 
-    async def ask(self, request: ApprovalRequested, *, yields: bool) -> Decision:
+    async def ask(self, request: ApprovalRequested, *, yields_to_steer: bool) -> Decision:
         if len(self._open) >= MAX_OPEN:
             return Decision("denied")
-        request_id = request.request_id = secrets.token_hex(4)
-        entry = self._open[request_id] = _Open(request, yields)
-        self._emit(request)
+        request.request_id, request.timeout_s = secrets.token_hex(4), self._timeout_s
+        entry = self._open[request.request_id] = _Open(request, yields_to_steer)
+        self._announce(request)
         try:
-            with anyio.move_on_after(request.timeout_s):
+            with anyio.move_on_after(self._timeout_s):
                 await entry.settled.wait()
-            return entry.decision or self._settle(request_id, Decision("expired"))
+            decision = entry.decision or self._settle(request.request_id, Decision("expired"))
+            await self._journal.flush()
+        except StoreError:
+            return Decision("withdrawn")
         finally:
             if entry.decision is None:
-                self._settle(request_id, Decision("withdrawn"))
+                self._settle(request.request_id, Decision("withdrawn"))
+        return decision
 
     def approve(self, request_id: str) -> None:
         if self._find(request_id).questions:
@@ -57,28 +70,42 @@ class Approvals:
         asked = [question.id for question in self._find(request_id).questions]
         if not asked:
             raise ConfigError(f"request {request_id} asks no question: approve it, or deny it")
-        for key in answers:
+        lists = {}
+        for key, answer in answers.items():
             if key not in asked:
                 raise ConfigError(f"no question {key!r:.60} was asked; choose {', '.join(asked)}")
-        lists = {k: [v] if isinstance(v, str) else list(map(str, v)) for k, v in answers.items()}
+            if isinstance(answer, str):
+                lists[key] = [answer]
+            else:
+                lists[key] = list(map(str, answer))
         self._settle(request_id, Decision("answered", lists))
 
-    def settle_all(self, outcome: Outcome, *, yielding_only: bool = False) -> None:
-        for request_id, entry in list(self._open.items()):
-            if entry.yields or not yielding_only:
-                self._settle(request_id, Decision(outcome))
+    def withdraw_all(self) -> None:
+        self._settle_each(list(self._open), "withdrawn")
+
+    def skip_for_steer(self) -> None:
+        yielding = [key for key, entry in self._open.items() if entry.yields_to_steer]
+        self._settle_each(yielding, "skipped")
 
     def _find(self, request_id: str) -> ApprovalRequested:
         if request_id not in self._open:
             raise unknown_request(request_id)
         return self._open[request_id].request
 
+    def _settle_each(self, request_ids: list[str], outcome: Outcome) -> None:
+        for request_id in request_ids:
+            self._settle(request_id, Decision(outcome))
+
     def _settle(self, request_id: str, decision: Decision) -> Decision:
         entry = self._open.pop(request_id)
         entry.decision = decision
         entry.settled.set()
-        self._emit(ApprovalResolved(request_id=request_id, outcome=decision.outcome))
+        self._announce(ApprovalResolved(request_id=request_id, outcome=decision.outcome))
         return decision
+
+    def _announce(self, event: Event) -> None:
+        self._journal.update(approvals=tuple(self._open))
+        self._journal.emit(event)
 
 
 def unknown_request(request_id: str) -> UnknownRequest:

@@ -1,196 +1,235 @@
 """Store first, tell afterwards.
 
-Every change joins the open batch. Events and receipts are published only once their batch has been
-committed, so nobody learns of something that a crash could undo. While one batch is being written
-on a worker thread the next one fills, which is how concurrent writers share a commit.
-
-A failed commit is final: memory and disk now differ, and only a restart can reconcile them.
+- Every change joins the open batch, and wakes the one task that commits. What is changed between
+  two awaits is therefore committed together, and concurrent writers share a commit.
+- Events and receipts are published only once their batch is committed, so nobody learns of
+  something that a crash could undo. Whoever is about to act on a change awaits `flush` first.
+- A failed commit is final: memory and store now differ, and only a restart can reconcile them.
 """
 
 import logging
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple, TypeAlias
 
 import anyio
-import msgspec
-from msgspec.json import encode
+from msgspec.structs import replace
 
-from harness.errors import HarnessClosed, MidturnError, StoreError
+from harness.errors import HarnessClosed, StoreError
 from harness.events import Event, ReceiptChanged
-from harness.outbox.subscriptions import Bus, DeltaKind
-from harness.queue.entry import Entry, Kind
-from harness.receipts import Receipt, describe
-from harness.store.records import Batch, MessageRow, SessionRecord
-from harness.store.sqlite import Store
+from harness.outbox.log import log_event
+from harness.outbox.subscriptions import DeltaKind, Subscribers
+from harness.queue.entry import Entry
+from harness.receipts import Receipt
+from harness.sessions.open_receipts import OpenReceipts
+from harness.store.contract import Store
+from harness.store.records import (
+    Batch,
+    MessageChange,
+    Pruned,
+    Retention,
+    SessionRecord,
+    TranscriptChange,
+)
+from protocol.tasks import background
+
+_CLOSE_WAIT_S = 30
+_PRUNE_EVERY_S = 3600
+_PRUNE_EVERY_EVENTS = (256, 2000)
+"""The least and the most. Between them, it is a fiftieth of the events that are kept."""
 
 log = logging.getLogger("midturn")
+
+
+class _Delta(NamedTuple):
+    kind: DeltaKind
+    session: str
+    run: str
+    text: str
+
+
+_News: TypeAlias = Event | _Delta
 
 
 class _Commit:
     def __init__(self) -> None:
         self.batch = Batch()
-        self.news: list[Event | tuple[DeltaKind, str, str, str]] = []
+        self.news: list[_News] = []
         self.done: anyio.Event | None = None
 
 
-class _Tracked(msgspec.Struct):
-    """A message that has no committed outcome yet."""
-
-    receipt: Receipt
-    shown: tuple[object, ...]
-    stored: bytes | None
-
-
-def _shown(entry: Entry) -> tuple[object, ...]:
-    return entry.state, entry.fallback, entry.redelivered
-
-
 class Journal:
-    def __init__(
-        self, store: Store, *, durable: bool, keep_events: int, on_failure: Callable[[], None]
-    ) -> None:
-        self.store = store
-        self.bus = Bus(store)
+    def __init__(self, store: Store, subscribers: Subscribers, retention: Retention) -> None:
+        self.receipts = OpenReceipts()
         self.failure: StoreError | None = None
-        self._durable = durable
-        self._keep_events = keep_events
-        self._on_failure = on_failure
-        self._seq = store.seq_range()[1]
+        self.failed = anyio.Event()
+        self._store = store
+        self._subscribers = subscribers
+        self._retention = retention
         self._open = _Commit()
         self._writing: _Commit | None = None
-        self._work = anyio.Event()
-        self._thread = anyio.CapacityLimiter(1)
-        self._tracked: dict[tuple[str, str], _Tracked] = {}
+        self._work: anyio.Event | None = None
+        """Set while the writer sleeps."""
+        # Shielded, so that a cancelled harness still stores how its runs ended.
+        self._writer = anyio.CancelScope(shield=True)
+        self._events_to_prune = 0
+        self._prune_at = 0.0
 
-    def receipt(self, session: str, message_id: str) -> Receipt | None:
-        if tracked := self._tracked.get((session, message_id)):
-            return tracked.receipt
-        stored = self.store.receipt(session, message_id)
-        return Receipt(stored) if stored else None
-
-    def session(self, session: str) -> SessionRecord | None:
-        for commit in (self._open, self._writing):
-            if commit and (data := commit.batch.sessions.get(session)):
-                return msgspec.json.decode(data, type=SessionRecord)
-        return self.store.session(session)
-
-    def adopt(self, entry: Entry) -> None:
-        """Follow an entry that an earlier process stored."""
-        key = entry.message.session, entry.id
-        if stored := self.store.receipt(*key):
-            self._tracked[key] = _Tracked(Receipt(stored), _shown(entry), encode(stored))
+    # Writing
 
     def record(self, entry: Entry) -> None:
-        """Store an entry, and announce its receipt if that has changed."""
-        key = entry.message.session, entry.id
-        tracked = self._tracked.get(key)
-        first = tracked is None
-        if entry.kind is not Kind.SUMMARY and not (tracked and tracked.shown == _shown(entry)):
-            event = describe(entry)
-            tracked = self._tracked[key] = _Tracked(
-                tracked.receipt if tracked else Receipt(event), _shown(entry), self.emit(event)
-            )
-        row = MessageRow(tracked.stored if tracked else None, None, self._seq)
-        if not entry.outcome:
-            if not self._durable:
-                return
-            row.progress = encode(msgspec.structs.replace(entry, message=None))
+        """Store a message's progress, and announce its receipt if that has changed."""
+        key = entry.message.session, entry.message.id
+        is_new = key not in self.receipts
+        receipt, changed = self.receipts.describe(entry)
+        if receipt and changed:
+            self.emit(receipt)
+        if entry.outcome or self._store.durable:
             earlier = self._open.batch.messages.get(key)
-            row.body = encode(entry.message) if first else earlier.body if earlier else None
-        self._open.batch.messages[key] = row
+            is_new = is_new or (earlier is not None and earlier.is_new)
+            self._open.batch.messages[key] = MessageChange(replace(entry), receipt, is_new)
+            self._wake_writer()
 
-    def emit(self, event: Event) -> bytes:
-        self._seq += 1
-        event.seq, event.at = self._seq, time.time()
-        data = encode(event)
-        self._open.batch.events.append((self._seq, event.session, data))
+    def emit(self, event: Event) -> None:
+        event.at = time.time()
+        self._open.batch.events.append(event)
         self._open.news.append(event)
-        return data
+        self._wake_writer()
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         """Deltas are not stored, but they must not pass an event that is still being written."""
         if self._writing is None and not self._open.news:
-            self.bus.publish_delta(kind, session, run, text)
+            self._subscribers.publish_delta(kind, session, run, text)
         else:
-            self._open.news.append((kind, session, run, text))
+            self._open.news.append(_Delta(kind, session, run, text))
 
     def save_session(self, session: str, record: SessionRecord) -> None:
-        self._open.batch.sessions[session] = encode(record)
+        self._open.batch.sessions[session] = replace(record)
+        self._wake_writer()
 
-    def write_transcript(self, session: str, items: Sequence[bytes], *, replace: bool) -> None:
-        if replace:
-            self._open.batch.transcripts.append((session, None))
-        self._open.batch.transcripts.extend((session, item) for item in items)
-
-    def commit_soon(self) -> None:
-        if self._durable:
-            self._work.set()
-        else:
-            self.commit_now()
-
-    def commit_now(self) -> None:
-        """Write on this thread: for memory, and for the last batch after `keep_writing`."""
-        commit, self._open = self._open, _Commit()
-        self._announce(commit, self._write(commit.batch) if commit.batch else None)
+    def change_transcript(self, change: TranscriptChange) -> None:
+        self._open.batch.transcripts.append(change)
+        self._wake_writer()
 
     async def flush(self) -> None:
         """Return once everything so far is committed and published. Raises `StoreError`."""
-        self.commit_soon()
-        commit = self._open if self._open.batch else self._writing
-        if commit and not self.failure:
+        commit = self._writing
+        if self._open.batch:
+            commit = self._open
+        if commit and not self._writer.cancel_called:
             commit.done = commit.done or anyio.Event()
             await commit.done.wait()
+        else:
+            await anyio.lowlevel.checkpoint()
         if self.failure:
             raise self.failure
 
-    async def keep_writing(self) -> None:
-        while True:
-            await self._work.wait()
-            self._work = anyio.Event()
-            with anyio.CancelScope(shield=True):
-                commit = self._writing = self._open
-                self._open, error = _Commit(), None
-                if commit.batch:
-                    error = await anyio.to_thread.run_sync(
-                        self._write, commit.batch, limiter=self._thread
-                    )
-                self._writing = None
-                self._announce(commit, error)
-                if self._open.news:
-                    self._work.set()
+    # Reading, with what is not committed yet
 
-    def close(self) -> None:
-        self.commit_now()
-        self._give_up(HarnessClosed("the harness closed; the message is kept for its next start"))
-        self.bus.close()
+    async def receipt(self, session: str, message_id: str) -> Receipt | None:
+        """Flush before showing it to anyone."""
+        key = session, message_id
+        if key not in self.receipts:
+            stored = await self._store.receipt(*key)
+            if stored and not stored.state.final and key not in self.receipts:
+                # The message came, and got its outcome, during that read.
+                stored = await self._store.receipt(*key)
+            if stored and key not in self.receipts:
+                return Receipt(stored)
+        return self.receipts.get(key)
 
-    def _write(self, batch: Batch) -> StoreError | None:
+    async def session(self, session: str) -> SessionRecord | None:
+        for commit in (self._open, self._writing):
+            if commit and session in commit.batch.sessions:
+                return replace(commit.batch.sessions[session])
+        return await self._store.session(session)
+
+    async def transcript(self, session: str) -> list[bytes]:
+        await self.flush()
+        return await self._store.transcript(session)
+
+    # The writer
+
+    def _wake_writer(self) -> None:
+        if self._work:
+            self._work.set()
+            self._work = None
+
+    async def _keep_writing(self) -> None:
         try:
-            if not self.failure:
-                self.store.commit(batch, self._keep_events)
+            with self._writer:
+                await self._write_until_closed()
+            if self._writer.cancelled_caught:
+                raise StoreError(f"the store did not take its last changes in {_CLOSE_WAIT_S} s")
         except StoreError as error:
-            return error
-        return None
-
-    def _announce(self, commit: _Commit, error: StoreError | None) -> None:
-        if error:
-            log.error("%s", error)
+            log.error("the store has failed: %s", error)
             self.failure = error
-            self._give_up(error)
-            self.bus.close(error)
-            self._on_failure()
-        for news in () if self.failure else commit.news:
-            if isinstance(news, tuple):
-                self.bus.publish_delta(*news)
-                continue
-            if isinstance(news, ReceiptChanged):
-                key = news.session, news.id
-                tracked = self._tracked.pop(key) if news.state.final else self._tracked[key]
-                tracked.receipt._update(news)
-            self.bus.publish(news)
+            self.failed.set()
+        finally:
+            self._writer.cancel()
+            kept = HarnessClosed("the harness closed; the message is kept for its next start")
+            self.receipts.give_up(self.failure or kept)
+            self._subscribers.close(self.failure)
+            for commit in (self._writing, self._open):
+                if commit and commit.done:
+                    commit.done.set()
+
+    async def _write_until_closed(self) -> None:
+        while True:
+            if self._open.batch or self._open.news:
+                await self._commit()
+            elif self._writer.deadline < math.inf:
+                return
+            else:
+                self._work = anyio.Event()
+                await self._work.wait()
+
+    async def _commit(self) -> None:
+        commit = self._writing = self._open
+        self._open = _Commit()
+        if commit.batch:
+            await self._store.commit(commit.batch)
+        self._writing = None
+        for news in commit.news:
+            self._publish(news)
         if commit.done:
             commit.done.set()
+        self._events_to_prune -= len(commit.batch.events)
+        if self._events_to_prune < 0 or anyio.current_time() >= self._prune_at:
+            await self._prune()
 
-    def _give_up(self, error: MidturnError) -> None:
-        for tracked in self._tracked.values():
-            tracked.receipt._update(tracked.receipt.snapshot(), self.failure or error)
+    def _publish(self, news: _News) -> None:
+        if isinstance(news, _Delta):
+            self._subscribers.publish_delta(*news)
+            return
+        if isinstance(news, ReceiptChanged):
+            self.receipts.show(news)
+        else:
+            log_event(news)
+        self._subscribers.publish(news)
+
+    async def _prune(self) -> None:
+        least, most = _PRUNE_EVERY_EVENTS
+        self._events_to_prune = min(max(least, self._retention.events // 50), most)
+        self._prune_at = anyio.current_time() + _PRUNE_EVERY_S
+        pruned = await self._store.prune(self._retention)
+        if pruned != Pruned():
+            counts = pruned.events, pruned.receipts, pruned.sessions
+            log.info("pruned %d events, %d receipts and %d idle sessions", *counts)
+
+
+@asynccontextmanager
+async def open_journal(
+    store: Store, subscribers: Subscribers, retention: Retention
+) -> AsyncIterator[Journal]:
+    """Leaving commits what is left, and then ends every subscription and every wait."""
+    journal = Journal(store, subscribers, retention)
+    async with background() as tasks:
+        tasks.start_soon(journal._keep_writing)
+        try:
+            yield journal
+        finally:
+            journal._writer.deadline = anyio.current_time() + _CLOSE_WAIT_S
+            journal._wake_writer()

@@ -1,12 +1,18 @@
-"""Slots for runs, shared out by lane, priority and age."""
+"""Slots for runs, shared out by lane, priority and age.
 
-from collections import OrderedDict
+Waiting for `ageing_s` is worth one step of priority, so nothing starves. All who wait age alike, so
+their order is known when they ask, and never changes. A freed slot goes straight to the first of
+them, so no newcomer can slip in between.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-import anyio
-
-from harness.errors import ConfigError
+from harness.errors import ConfigError, check_type
 from harness.queue.effects import Slot
 from harness.queue.model import Priority
 
@@ -35,6 +41,18 @@ class Lane:
             raise ConfigError(f"a lane's timeout_s must be above 0, not {self.timeout_s}")
 
 
+def read_lanes(max_concurrent: int, given: Mapping[str, Lane | int]) -> dict[str, Lane]:
+    check_type("max_concurrent", max_concurrent, int, "a whole number")
+    lanes = {MAIN: Lane(max_concurrent)}
+    for name, lane in given.items():
+        check_type(f"lane {name}", lane, Lane | int, "a Lane or a number of slots")
+        if isinstance(lane, int):
+            lanes[name] = Lane(lane)
+        else:
+            lanes[name] = lane
+    return lanes
+
+
 def default_priority(lane: str) -> Priority:
     return _DEFAULT_PRIORITIES.get(lane.partition(NESTED)[0], Priority.FOREGROUND)
 
@@ -51,48 +69,51 @@ class Ticket:
     slot: Slot
     since: float
     on_grant: Callable[[], None]
+    standing: tuple[float, int]
+    """The lowest goes first."""
     granted: bool = False
 
 
 @dataclass
 class _Traffic:
     running: int = 0
-    queues: dict[Priority, OrderedDict[Ticket, None]] = field(
-        default_factory=lambda: {priority: OrderedDict() for priority in Priority}
-    )
+    waiting: list[Ticket] = field(default_factory=list)
+    """Sorted by standing."""
+
+    def place_of(self, ticket: Ticket) -> int:
+        return bisect.bisect_left(self.waiting, ticket.standing, key=attrgetter("standing"))
 
 
 class Lanes:
-    """Waiting for `ageing_s` is worth one step of priority, so nothing starves."""
-
     def __init__(self, lanes: Mapping[str, Lane], timeout_s: float, ageing_s: float) -> None:
         self._lanes = lanes
         self._timeout_s = timeout_s
         self._ageing_s = ageing_s
-        self._traffic: dict[str, _Traffic] = {}
+        self._traffic: defaultdict[str, _Traffic] = defaultdict(_Traffic)
+        self._serials = itertools.count()
 
     def timeout_s(self, name: str) -> float:
         return self._lane(name).timeout_s or self._timeout_s
 
-    def request(self, slot: Slot, on_grant: Callable[[], None]) -> Ticket:
+    def request(self, slot: Slot, since: float, on_grant: Callable[[], None]) -> Ticket:
         """A free slot is granted at once, and then `on_grant` is not called."""
-        ticket = Ticket(slot, anyio.current_time(), on_grant)
-        traffic = self._traffic.get(slot.lane) or self._traffic.setdefault(slot.lane, _Traffic())
+        standing = since + _RANKS[slot.priority] * self._ageing_s, next(self._serials)
+        ticket = Ticket(slot, since, on_grant, standing)
+        traffic = self._traffic[slot.lane]
         if traffic.running < self._lane(slot.lane).limit:
             traffic.running += 1
             ticket.granted = True
         else:
-            traffic.queues[slot.priority][ticket] = None
+            traffic.waiting.insert(traffic.place_of(ticket), ticket)
         return ticket
 
     def release(self, ticket: Ticket) -> None:
         """Free a slot, or stop waiting for one."""
         traffic = self._traffic[ticket.slot.lane]
         if not ticket.granted:
-            del traffic.queues[ticket.slot.priority][ticket]
-        elif heads := [next(iter(queue)) for queue in traffic.queues.values() if queue]:
-            heir = min(heads, key=self._standing)
-            del traffic.queues[heir.slot.priority][heir]
+            del traffic.waiting[traffic.place_of(ticket)]
+        elif traffic.waiting:
+            heir = traffic.waiting.pop(0)
             heir.granted = True
             heir.on_grant()
         else:
@@ -101,16 +122,7 @@ class Lanes:
                 del self._traffic[ticket.slot.lane]
 
     def ahead_of(self, ticket: Ticket) -> int:
-        standing, ahead = self._standing(ticket), 0
-        for queue in self._traffic[ticket.slot.lane].queues.values():
-            for other in queue:
-                if other is ticket or self._standing(other) > standing:
-                    break
-                ahead += 1
-        return ahead
-
-    def _standing(self, ticket: Ticket) -> float:
-        return ticket.since + _RANKS[ticket.slot.priority] * self._ageing_s
+        return self._traffic[ticket.slot.lane].place_of(ticket)
 
     def _lane(self, name: str) -> Lane:
         root = name.partition(NESTED)[0]

@@ -1,282 +1,310 @@
-"""The harness's side of one run: it passes the runtime's facts to the session's state machine."""
+"""One run, as its runtime sees it: what the runtime reports becomes facts for the session.
+
+- A runtime is someone else's code. Whatever it raises, returns or reports fails this run at worst,
+  so everything is checked here, before it can join a commit that other sessions share.
+- A delivery is stored before the runtime gets it. Otherwise a crash could double it unnoticed.
+- The session hears that the runtime has returned before anything else can happen. So no steer is
+  begun for a run that is over, and what the runtime reports later is ignored.
+"""
 
 import logging
-import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+import secrets
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup
 
 from harness import events
 from harness.errors import StoreError
-from harness.queue.effects import StartRun
-from harness.queue.entry import Kind
+from harness.outbox import log
+from harness.queue import facts
+from harness.queue.effects import Effect, Hand, StartRun
+from harness.queue.message import Reason
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
-from harness.queue.text import clip
-from harness.runtimes import Decision, InvalidDelivery, SteerRefused
+from harness.queue.state import QueueState
+from harness.queue.text import encodable
+from harness.runtimes import Decision, InvalidDelivery, Runtime, SteerRefused
+from harness.runtimes.host_calls import HostCalls
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.sessions.approvals import Approvals
-from harness.sessions.journal import Journal
-from harness.workspaces.changes import MAX_FILES, changed_since
+from harness.sessions.session_journal import SessionJournal
+from harness.sessions.tool_activity import ToolActivity
 from protocol.tasks import background, foreign_code
 
-if TYPE_CHECKING:
-    from harness.sessions.session import Session
+_STEER_WAIT_S = 10
 
-_MAX_OUTPUT_CHARS = 4000
-_MAX_FINISHED_TOOLS = 200
-_FLUSH_WAIT_S = 10
+_Report = TypeVar("_Report")
+_Send: TypeAlias = Callable[[Delivery], Awaitable[None]]
 
-log = logging.getLogger("midturn")
 current_run: ContextVar["LiveRun | None"] = ContextVar("current_run", default=None)
 
 
 def current_session() -> str | None:
     """Inside a tool or a hook, the session whose run called it."""
     run = current_run.get()
-    return run.session if run else None
-
-
-class _Transcript:
-    def __init__(self, journal: Journal, session: str) -> None:
-        self._journal = journal
-        self._session = session
-
-    async def load(self) -> list[bytes]:
-        await self.flush()
-        return self._journal.store.transcript(self._session)
-
-    def append(self, *items: bytes) -> None:
-        self._journal.write_transcript(self._session, items, replace=False)
-
-    def replace(self, items: Sequence[bytes]) -> None:
-        self._journal.write_transcript(self._session, items, replace=True)
-
-    async def flush(self) -> None:
-        await self._journal.flush()
+    if run is None:
+        return None
+    return run.session
 
 
 class LiveRun:
     """Implements `harness.runtimes.Run`, which documents the runtime's half of these methods."""
 
-    def __init__(self, owner: "Session", order: StartRun, lane: str) -> None:
-        self.id = owner.hub.new_id()
-        self.session = owner.key
+    def __init__(
+        self,
+        order: StartRun,
+        lane: str,
+        queue: QueueState,
+        apply: Callable[[facts.Fact], list[Effect]],
+        journal: SessionJournal,
+        approvals: Approvals,
+        host_calls: HostCalls,
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        self.session = journal.key
         self.kind = order.kind
-        self.input = order.opening.delivery if order.opening else None
-        self.transcript = _Transcript(owner.hub.journal, owner.key)
+        self.input: Delivery | None = None
+        self.transcript = journal.transcript()
         self.stopping = False
-        self.unconfirmed = False
-        """It was told to stop, and the runtime could not tell whether it did."""
         self.lane = lane
-        self.sender, self.route = owner.record.starter, order.starter.route
-        self.approvals = Approvals(self._announce_approval)
-        self.open_tools: dict[str, events.ToolStarted] = {}
-        self.finished_tools: list[str] = []
-        self.edited_files: dict[str, None] = {}
+        self.sender, self.route = journal.record.starter, order.starter.route
+        self.tools = ToolActivity()
+        self.unconfirmed: str | None = None
+        """It was told to stop, and this may still go on."""
         self.over = anyio.Event()
-        self._owner = owner
-        self._machine = owner.machine
-        self._journal = owner.hub.journal
+        self._queue = queue
+        self._apply = apply
+        self._journal = journal
+        self._approvals = approvals
+        self._host_calls = host_calls
         self._stop = anyio.Event()
-        self._stepped: anyio.Event | None = None
-        self._send: Callable[[Delivery], Awaitable[None]] | None = None
-        self._sending: anyio.CancelScope | None = None
+        self._queue_moved: anyio.Event | None = None
         self._tasks: TaskGroup | None = None
-        self._watched: tuple[Path, float] | None = None
+        """Set while the runtime has the run."""
+        self._send: _Send | None = None
+        self._sending: anyio.CancelScope | None = None
+        self._fault: str | None = None
+        self._given = set(queue.entries.delivered.deliveries)
+        if order.opening:
+            self.input = order.opening.delivery
 
     # For the session
 
-    async def execute(self) -> None:
+    async def execute(self, runtime: Runtime) -> None:
         current_run.set(self)
         try:
             async with background() as self._tasks:
-                await self._journal.flush()
-                if self.stopping and self.kind is not RunKind.RECOVER:
-                    ending = Ending(End.INTERRUPTED)
-                else:
-                    with foreign_code():
-                        ending = await self._owner.hub.runtime.run(self)
-        except Exception as error:
-            if not isinstance(error, StoreError):
-                log.exception("the runtime raised during a run in session %r", self.session)
-            ending = Ending(End.ABANDONED, f"the runtime raised {error!a}")
-        self.approvals.settle_all("withdrawn")
-        for tool in list(self.open_tools.values()):
-            self.emit(
-                events.ToolEnded(
-                    call=tool.call, name=tool.name, detail=tool.detail, status="cancelled"
-                )
-            )
-        self.unconfirmed = self.stopping and ending.status is End.ABANDONED
-        self.over.set()
-        self._owner.end_run(self, ending)
+                ending = await self._call(runtime)
+                self._approvals.withdraw_all()
+                for cancellation in self.tools.cancellations():
+                    self.emit(cancellation)
+                self._tasks = None
+                self._apply(facts.Returned(ending))
+            self._apply(facts.Ended())
+        finally:
+            self._tasks = None
+            self.over.set()
 
     def interrupt(self) -> None:
         self.stopping = True
         self._stop.set()
-        self.approvals.settle_all("withdrawn")
+        self._approvals.withdraw_all()
 
     def push(self, delivery: Delivery) -> None:
-        assert self._tasks
+        assert self._tasks and self._send
+        self._given.add(delivery.id)
+        # The last steer has entered, or its lease has run out, and its sender may still wait.
         if self._sending:
             self._sending.cancel()
         self._sending = anyio.CancelScope()
-        self._tasks.start_soon(self._push, delivery, self._sending)
+        self._tasks.start_soon(self._push, self._send, delivery, self._sending)
 
-    def stepped(self) -> None:
-        """The machine has moved."""
-        if self._stepped:
-            self._stepped.set()
-            self._stepped = None
-        if self.approvals.requests and self._machine.steer_pending:
-            self.approvals.settle_all("skipped", yielding_only=True)
+    def queue_moved(self) -> None:
+        if self._queue_moved:
+            self._queue_moved.set()
+            self._queue_moved = None
 
-    async def changed_files(self) -> tuple[str, ...]:
-        found = []
-        if self._watched and (self.finished_tools or self.open_tools or self.stopping):
-            found = await anyio.to_thread.run_sync(changed_since, *self._watched)
-        return tuple(dict.fromkeys([*self.edited_files, *sorted(found)]))
-
-    async def _push(self, delivery: Delivery, scope: anyio.CancelScope) -> None:
-        assert self._send
-        with scope:
+    async def _call(self, runtime: Runtime) -> Ending:
+        try:
             await self._journal.flush()
+            if self.stopping and self.kind is not RunKind.RECOVER:
+                return Ending(End.INTERRUPTED)
+            with foreign_code():
+                ending = await runtime.run(self)
+        except Exception as error:
+            self._log_raised(error)
+            return Ending(End.ABANDONED, f"the runtime raised {error!a}")
+        if not (isinstance(ending, Ending) and ending.status in tuple(End)):
+            return Ending(End.FAILED, f"the runtime returned {ending!a:.80}, not an Ending")
+        if self._fault and ending.status == End.COMPLETED:
+            return Ending(End.FAILED, self._fault)
+        return Ending(End(ending.status), encodable(str(ending.reason)))
+
+    async def _push(self, send: _Send, delivery: Delivery, scope: anyio.CancelScope) -> None:
+        with scope:
             try:
-                if self.stopping:
+                await self._journal.flush()
+                if self.stopping or self._tasks is None:
                     raise SteerRefused(Fallback.TURN_ENDED)
-                await self._send(delivery)
+                with foreign_code():
+                    await send(delivery)
             except SteerRefused as refusal:
-                self._tell(self._machine.refused, delivery.id, refusal.fallback)
+                fallback = self._checked(refusal.fallback, Fallback) or Fallback.REFUSED
+                self._tell(facts.Refused(delivery.id, fallback))
             except InvalidDelivery as error:
-                self._tell(self._machine.invalid, delivery.id, str(error))
+                self._tell(facts.Invalid(delivery.id, encodable(str(error))))
+            except Exception as error:
+                self._log_raised(error)
+                self._fail(f"the runtime raised {error!a}")
             else:
-                self._tell(self._machine.accepted, delivery.id)
+                self._tell(facts.Accepted(delivery.id))
 
-    def _tell(self, fact: Callable[..., None], *arguments: object) -> None:
-        if not self.over.is_set():
-            fact(*arguments)
-            self._owner.step()
+    def _tell(self, fact: facts.Fact) -> list[Effect]:
+        if self._tasks is None:
+            return []
+        return self._apply(fact)
 
-    def _announce_approval(self, event: events.Event) -> None:
-        self._owner.record.approvals = tuple(r.request_id for r in self.approvals.requests)
-        self._owner.save()
-        self.emit(event)
+    def _checked(self, report: object, kind: type[_Report]) -> _Report | None:
+        """A copy that can be stored and read back. Otherwise `None`, and the run fails."""
+        try:
+            return msgspec.json.decode(msgspec.json.encode(report), type=kind)
+        except (msgspec.MsgspecError, UnicodeError, TypeError, RecursionError) as error:
+            self._fail(encodable(f"the runtime reported something that cannot be stored: {error}"))
+            return None
+
+    def _fail(self, text: str) -> None:
+        """It does not raise, since the runtime may be reporting from a task that others share."""
+        self._fault = self._fault or text
+        self._tell(facts.Misbehaved(Reason("run_failed", text)))
+
+    def _log_raised(self, error: Exception) -> None:
+        if not isinstance(error, StoreError):
+            log.write(logging.ERROR, "the runtime raised", self.session, self.id, error=error)
+
+    def _was_given(self, delivery_id: str) -> bool:
+        if delivery_id in self._given:
+            return True
+        what = f"the runtime reported delivery {delivery_id!r:.60}, but was given {self.pending()}"
+        log.write(logging.WARNING, what, self.session, self.id)
+        return False
 
     # For the runtime
 
     @property
     def thread(self) -> str | None:
-        return self._owner.record.thread
+        return self._journal.record.thread
 
     async def wait_stopping(self) -> None:
         await self._stop.wait()
 
     async def bind(self, thread: str | None) -> None:
-        self._owner.record.thread = thread
-        self._owner.save()
+        if thread is not None:
+            thread = self._checked(thread, str) or self.thread
+        self._journal.update(thread=thread)
         await self._journal.flush()
 
     def watch_files(self, folder: Path) -> None:
-        self._watched = folder, time.time()
+        self.tools.watch(folder)
 
-    def accept_steers(self, send: Callable[[Delivery], Awaitable[None]]) -> None:
+    def accept_steers(self, send: _Send) -> None:
         self._send = send
-        self._tell(self._machine.steerable)
+        self._tell(facts.Steerable())
 
     async def take(self) -> Delivery | None:
-        handover = self._machine.take()
-        if handover is None:
+        if not self._queue.can_steer:
             return None
-        self._owner.announce(handover)
-        self._owner.step()
-        await self._journal.flush()
-        return handover.delivery
+        for effect in self._tell(facts.AtBoundary()):
+            if isinstance(effect, Hand):
+                self._given.add(effect.handover.delivery.id)
+                await self._journal.flush()
+                return effect.handover.delivery
+        return None
 
     async def checkpoint(self) -> bool:
-        if not self._machine.steer_pending:
+        if not self._queue.steer_pending:
             return False
-        self._tell(self._machine.hurry)
-        with anyio.move_on_after(_FLUSH_WAIT_S):
-            while self._machine.steer_unsent and not self.stopping:
-                self._stepped = self._stepped or anyio.Event()
-                await self._stepped.wait()
+        self._tell(facts.ToolAhead())
+        with anyio.move_on_after(_STEER_WAIT_S):
+            while self._queue.steer_unsent and self._tasks:
+                self._queue_moved = self._queue_moved or anyio.Event()
+                await self._queue_moved.wait()
         return True
 
     def pending(self) -> list[str]:
-        return list(self._machine.flight.deliveries)
+        return list(self._queue.entries.delivered.deliveries)
 
     def entered(self, delivery_id: str) -> None:
-        self._tell(self._machine.entered, delivery_id)
+        if self._was_given(delivery_id):
+            self._tell(facts.Entered(delivery_id))
 
     def missing(self, delivery_id: str) -> None:
-        self._tell(self._machine.missing, delivery_id)
+        if self._was_given(delivery_id):
+            self._tell(facts.Missing(delivery_id))
 
     def seen(self, only: Collection[str] | None = None) -> None:
-        if self._machine.flight.has_news:
-            self._tell(self._machine.seen, only)
+        if self._queue.entries.delivered.awaiting_output:
+            self._tell(facts.Seen(only))
 
     def answered(self, delivery_id: str) -> bool:
-        entries = self._machine.flight.deliveries.get(delivery_id, ())
+        entries = self._queue.entries.delivered.deliveries.get(delivery_id, ())
         return any(entry.reply is not None for entry in entries)
 
     def text(self, delta: str) -> None:
-        self._journal.delta(events.TextDelta, self.session, self.id, delta)
+        if not str.isascii(delta):
+            delta = encodable(delta)
+        if self._tasks is not None:
+            self._journal.delta(events.TextDelta, self.session, self.id, delta)
 
     def reasoning(self, delta: str) -> None:
-        self._journal.delta(events.ReasoningDelta, self.session, self.id, delta)
+        if self._tasks is not None:
+            self._journal.delta(events.ReasoningDelta, self.session, self.id, encodable(delta))
 
     def reply(self, text: str) -> None:
-        if self.over.is_set():
-            return
-        messages = [entry.message for entry in self._machine.replied(text)]
-        answered = (
-            events.Answered(m.id, m.sender, m.route) for m in messages if m.kind is not Kind.SUMMARY
-        )
-        routes = dict.fromkeys(message.route for message in messages if message.route)
-        self._owner.emit(events.Reply(text=text, messages=tuple(answered), routes=tuple(routes)))
-        self._owner.step()
+        # The check copies the text twice, and a reply can be large.
+        if (type(text) is str and text.isascii()) or self._checked(text, str) is not None:
+            self._tell(facts.Replied(text))
 
     def emit(self, event: events.Event) -> None:
-        if self.over.is_set():
+        if isinstance(event, events.ReceiptChanged):
+            self._fail("the runtime published a receipt, which is the harness's to do")
             return
-        if isinstance(event, events.ToolStarted):
-            self.open_tools[event.call] = event
-        elif isinstance(event, events.ToolEnded):
-            self.open_tools.pop(event.call, None)
-            event.output = event.output[:_MAX_OUTPUT_CHARS]
-            ran = event.status in ("completed", "failed")
-            if ran and len(self.finished_tools) < _MAX_FINISHED_TOOLS:
-                self.finished_tools.append(describe_tool(event))
-            if len(self.edited_files) < MAX_FILES:
-                self.edited_files |= dict.fromkeys(event.changed_files)
-        self._owner.emit(event)
-        self._journal.commit_soon()
+        checked = self._checked(event, type(event))
+        if self._tasks is None or checked is None:
+            return
+        if isinstance(checked, events.ToolStarted):
+            self.tools.started(checked)
+        elif isinstance(checked, events.ToolEnded):
+            self.tools.ended(checked)
+        self._journal.emit(checked)
 
     async def ask(
         self, request: events.ApprovalRequested, *, yield_to_steer: bool = False
     ) -> Decision:
-        if self.stopping or self.over.is_set():
-            return Decision("withdrawn")
-        if yield_to_steer and await self.checkpoint():
+        if yield_to_steer and not self.stopping and await self.checkpoint():
             return Decision("skipped")
-        request.sender, request.route = self.sender, self.route
-        request.timeout_s = self._owner.hub.approval_timeout_s
-        decision = await self.approvals.ask(request, yields=yield_to_steer)
+        checked = self._checked(request, events.ApprovalRequested)
+        if checked is None or self.stopping or self._tasks is None:
+            return Decision("withdrawn")
+        checked.sender, checked.route = self.sender, self.route
+        decision = await self._approvals.ask(checked, yields_to_steer=yield_to_steer)
+        if self.stopping:
+            # The stop may have come while the decision was being stored.
+            return Decision("withdrawn")
         if decision.outcome == "skipped":
             await self.checkpoint()
         return decision
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
+        def left_running() -> None:
+            self.unconfirmed = f"the tool {tool.name} ignored its cancellation, and may still go on"
+
         token = current_run.set(self)
         try:
-            return await execute(tool, arguments)
+            await self._journal.flush()
+            return await execute(tool, arguments, self._host_calls, left_running)
         finally:
             current_run.reset(token)
-
-
-def describe_tool(tool: events.ToolStarted | events.ToolEnded) -> str:
-    return clip(f"{tool.name}: {tool.detail}" if tool.detail else tool.name, 200)

@@ -1,210 +1,178 @@
-"""Drives one session's state machine: carries out its effects, and keeps its timer and its slot.
+"""The owner of one session's queue.
 
-A session is in memory only while it has work. An idle one is a row in the store.
+`apply` is the one door: it feeds a fact to the state machine, carries out every effect, and brings
+the session's timer and its place in a lane up to date. It never awaits, so no other task sees the
+session half changed, and all that one fact changes is committed together.
 """
 
 import math
-import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 import anyio
-from anyio.abc import TaskGroup
 
 from harness import events
-from harness.queue.effects import Effect, Handover, Interrupt, Paused, Record, StartRun, Steer
-from harness.queue.entry import Entry, Kind, Reason
-from harness.queue.machine import Machine
-from harness.queue.model import End, Ending, Route, RunKind, State
-from harness.queue.settings import Override, QueueSettings, resolve
-from harness.queue.verdicts import broken_by
-from harness.runtimes import Runtime
-from harness.sessions.journal import Journal
+from harness.queue import effects, facts, machine
+from harness.queue.effects import Effect
+from harness.queue.message import Kind
+from harness.queue.model import RunKind, State
+from harness.queue.state import QueueState
+from harness.sessions.approvals import Approvals
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
-from harness.store.records import SessionRecord
-
-
-@dataclass
-class Hub:
-    """What all sessions share."""
-
-    runtime: Runtime
-    journal: Journal
-    lanes: Lanes
-    tasks: TaskGroup
-    queue: QueueSettings
-    channels: Mapping[str, Override]
-    approval_timeout_s: float
-    active: dict[str, "Session"] = field(default_factory=dict)
-    emptied: anyio.Event = field(default_factory=anyio.Event)
-    """Set, and replaced, whenever a session's run ends or it goes idle."""
-
-    def new_id(self) -> str:
-        return secrets.token_hex(8)
-
-    def session(self, key: str) -> "Session":
-        """Look a session up without waking it. Use it, and call `step`, before the next await."""
-        return self.active.get(key) or Session(self, key)
-
-    def channel(self, route: Route | None) -> Override:
-        return self.channels.get(route.channel, {}) if route and route.channel else {}
+from harness.sessions.session_journal import SessionJournal
+from harness.sessions.tasks import SessionTasks
 
 
 class Session:
-    def __init__(self, hub: Hub, key: str) -> None:
-        stored = hub.journal.session(key)
-        self.hub = hub
-        self.key = key
-        self.record = stored or SessionRecord()
-        self.machine = Machine(hub.new_id, hub.runtime.max_input_chars, self.settings(None))
+    def __init__(
+        self,
+        queue: QueueState,
+        journal: SessionJournal,
+        approvals: Approvals,
+        lanes: Lanes,
+        tasks: SessionTasks,
+        on_change: Callable[["Session"], None],
+    ) -> None:
+        self.key = journal.key
+        self.queue = queue
+        """For reading only."""
+        self.journal = journal
+        self.approvals = approvals
         self.run: LiveRun | None = None
         self.ticket: Ticket | None = None
-        self._unsaved = stored is None
+        self._lanes = lanes
+        self._tasks = tasks
+        self._on_change = on_change
         self._timer: anyio.CancelScope | None = None
 
-    def settings(self, route: Route | None) -> QueueSettings:
-        return resolve(self.hub.queue, self.hub.channel(route), self.record.override)
-
-    def save(self) -> None:
-        self._unsaved = False
-        self.hub.journal.save_session(self.key, self.record)
-
-    def emit(self, event: events.Event) -> None:
-        event.session, event.run = self.key, self.record.run
-        self.hub.journal.emit(event)
-
-    def announce(self, handover: Handover) -> None:
-        delivery, via, messages = handover.delivery, handover.via, handover.messages
-        self.emit(events.DeliveryMade(id=delivery.id, via=via, messages=messages))
-
-    def restore(self, entries: list[Entry]) -> None:
-        """Close what the last process left open, and take up its messages."""
-        for request_id in self.record.approvals:
-            self.emit(events.ApprovalResolved(request_id=request_id, outcome="withdrawn"))
-        if self.record.run:
-            self.emit(events.RunEnded(status="failed", reason="the host ended during the run"))
-        self.record.run, self.record.approvals = None, ()
-        self.save()
-        for entry in entries:
-            self.hub.journal.adopt(entry)
-        self.machine.restore(entries, anyio.current_time())
-        self.step()
-
-    def step(self, now: float = -math.inf) -> None:
-        """Act on whatever the machine has been told."""
-        machine, now = self.machine, max(now, anyio.current_time())
-        self._apply(machine.advance(now))
-        if self.run is None and self._holds_slot():
-            assert self.ticket
-            machine.start(now, self.hub.lanes.timeout_s(self.ticket.slot.lane))
-            self._apply(machine.advance(now))
-        self._set_timer(machine.timer_at)
-        if self._unsaved:
-            self.save()
+    def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
+        """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""
+        now = max(anyio.current_time(), not_before)
+        done = self._step(fact, now)
+        if self.run is None:
+            ticket = self._hold_ticket(now)
+            if ticket and ticket.granted:
+                self._step(facts.SlotGranted(self._lanes.timeout_s(ticket.slot.lane)), now)
+        self._set_timer(self.queue.timer_at)
         if self.run:
-            self.run.stepped()
-        if machine.idle:
-            self.hub.active.pop(self.key, None)
-            self._tell_hub()
-        else:
-            self.hub.active[self.key] = self
-        self.hub.journal.commit_soon()
+            self.run.queue_moved()
+        if self.approvals and self.queue.steer_pending:
+            self.approvals.skip_for_steer()
+        self._on_change(self)
+        return done
 
-    def end_run(self, run: LiveRun, ending: Ending) -> None:
-        assert self.machine.run and self.ticket
-        event = _run_ended(run, ending, self.machine.run.cause)
-        self.machine.ended(ending, anyio.current_time())
-        self._apply(self.machine.drain())
-        if run.unconfirmed:
-            self.emit(events.Notice(code="stop_unconfirmed", text=f"Warning: {event.reason}"))
-        self.emit(event)
-        ticket, self.ticket, self.run, self.record.run = self.ticket, None, None, None
-        self.save()
-        self.hub.lanes.release(ticket)
-        self.step()
-        self._tell_hub()
+    @property
+    def ahead_in_lane(self) -> int | None:
+        if self.ticket is None or self.ticket.granted:
+            return None
+        return self._lanes.ahead_of(self.ticket)
 
-    def abandon(self) -> None:
-        """The tasks are gone and nothing is kept: settle what is left."""
-        self.machine.abandon()
-        self._apply(self.machine.drain())
+    def _step(self, fact: facts.Fact, now: float) -> list[Effect]:
+        orders = machine.step(self.queue, fact, now)
+        for effect in orders:
+            self._carry_out(effect)
+        return orders
 
-    def _tell_hub(self) -> None:
-        self.hub.emptied.set()
-        self.hub.emptied = anyio.Event()
+    def _carry_out(self, effect: Effect) -> None:
+        match effect:
+            case effects.Record():
+                self.journal.record_entry(effect.entry)
+            case effects.StartRun():
+                self._start_run(effect)
+            case effects.EndRun():
+                self._end_run(effect)
+            case effects.PostReply():
+                self._post_reply(effect)
+            case effects.Steer():
+                assert self.run
+                self._announce(effect.handover)
+                self.run.push(effect.handover.delivery)
+            case effects.Hand():
+                self._announce(effect.handover)
+            case effects.Interrupt():
+                assert self.run
+                self.run.interrupt()
+            case effects.Notify():
+                self.journal.emit(events.Notice(code=effect.code, text=effect.text))
 
-    def _holds_slot(self) -> bool:
-        slot = self.machine.slot
+    def _start_run(self, order: effects.StartRun) -> None:
+        assert self.ticket
+        journal = self.journal
+        if order.starter.kind not in (Kind.RESULT, Kind.SUMMARY):
+            journal.update(starter=order.starter.sender)
+        if journal.record.fresh and order.kind is not RunKind.RECOVER:
+            journal.update(thread=None, fresh=False)
+            journal.transcript().replace([])
+        lane, host_calls = self.ticket.slot.lane, self._tasks.host_calls
+        self.run = LiveRun(order, lane, self.queue, self.apply, journal, self.approvals, host_calls)
+        journal.update(run=self.run.id)
+        journal.emit(events.RunStarted(kind=order.kind))
+        if order.opening:
+            self._announce(order.opening)
+        self._tasks.start_run(self.run)
+
+    def _end_run(self, order: effects.EndRun) -> None:
+        run, ticket = self.run, self.ticket
+        assert run and ticket
+        event = events.RunEnded(
+            status="completed",
+            finished_tools=tuple(run.tools.finished),
+            changed_files=tuple(run.tools.edited_files),
+        )
+        if order.failure and order.failure.reason:
+            event.status, event.reason = "failed", order.failure.reason.text
+            if order.failure.state is State.INTERRUPTED:
+                event.status = "interrupted"
+            if order.failure.reason.code == "unverified":
+                run.unconfirmed = event.reason
+        if run.stopping and run.unconfirmed:
+            text = f"Warning: {run.unconfirmed}"
+            self.journal.emit(events.Notice(code="stop_unconfirmed", text=text))
+        self.journal.emit(event)
+        self.journal.update(run=None)
+        self.run = self.ticket = None
+        self._lanes.release(ticket)
+
+    def _post_reply(self, order: effects.PostReply) -> None:
+        answered = tuple(
+            events.Answered(message.id, message.sender, message.route)
+            for message in order.messages
+            if message.kind is not Kind.SUMMARY
+        )
+        routes = dict.fromkeys(message.route for message in order.messages if message.route)
+        self.journal.emit(events.Reply(text=order.text, messages=answered, routes=tuple(routes)))
+
+    def _announce(self, handover: effects.Handover) -> None:
+        delivery, via, messages = handover.delivery, handover.via, handover.messages
+        self.journal.emit(events.DeliveryMade(id=delivery.id, via=via, messages=messages))
+
+    def _hold_ticket(self, now: float) -> Ticket | None:
+        """Ask for the slot that the queue wants now. Asking for another keeps the time waited."""
+        slot, since = self.queue.slot, now
         if self.ticket and self.ticket.slot != slot:
             ticket, self.ticket = self.ticket, None
-            self.hub.lanes.release(ticket)
+            since = ticket.since
+            self._lanes.release(ticket)
         if slot and not self.ticket:
-            self.ticket = self.hub.lanes.request(slot, self.step)
-        return bool(self.ticket and self.ticket.granted)
+            self.ticket = self._lanes.request(slot, since, self._slot_freed)
+        return self.ticket
 
-    def _apply(self, effects: list[Effect]) -> None:
-        for effect in effects:
-            match effect:
-                case Record():
-                    self.hub.journal.record(effect.entry)
-                case StartRun():
-                    self._start(effect)
-                case Steer():
-                    assert self.run
-                    self.announce(effect.handover)
-                    self.run.push(effect.handover.delivery)
-                case Interrupt():
-                    assert self.run
-                    self.run.interrupt()
-                case Paused():
-                    text = "The queue is paused, and keeps its messages. /resume tries again."
-                    self.emit(events.Notice(code="paused", text=f"{effect.reason}\n{text}"))
-
-    def _start(self, order: StartRun) -> None:
-        assert self.ticket
-        if order.starter.kind not in (Kind.RESULT, Kind.SUMMARY):
-            self.record.starter = order.starter.sender
-        run = self.run = LiveRun(self, order, self.ticket.slot.lane)
-        if self.record.fresh and order.kind is not RunKind.RECOVER:
-            self.record.thread, self.record.fresh = None, False
-            run.transcript.replace([])
-        self.record.run = run.id
-        self.save()
-        self.emit(events.RunStarted(kind=order.kind))
-        if order.opening:
-            self.announce(order.opening)
-        self.hub.tasks.start_soon(run.execute)
+    def _slot_freed(self) -> None:
+        self.apply(facts.Tick())
 
     def _set_timer(self, at: float) -> None:
         if self._timer and (at == math.inf or self._timer.cancel_called):
             self._timer.cancel()
             self._timer = None
-        if self._timer:
-            if self._timer.deadline != at:  # Setting it schedules a new timer, changed or not.
-                self._timer.deadline = at
-        elif at < math.inf:
+        if self._timer is None and at < math.inf:
             self._timer = anyio.CancelScope(deadline=at)
-            self.hub.tasks.start_soon(self._tick, self._timer)
+            self._tasks.start_task(self._tick, self._timer)
+        elif self._timer and self._timer.deadline != at:
+            self._timer.deadline = at  # Setting it schedules a new timer, changed or not.
 
     async def _tick(self, timer: anyio.CancelScope) -> None:
         with timer:
             await anyio.sleep_forever()
         if self._timer is timer:
             self._timer = None
-            self.step(timer.deadline)
-
-
-def _run_ended(run: LiveRun, ending: Ending, cause: Reason | None) -> events.RunEnded:
-    event = events.RunEnded(
-        status="completed",
-        finished_tools=tuple(run.finished_tools),
-        changed_files=tuple(run.edited_files),
-    )
-    # A recovery ends as `LOST` when it has done its work.
-    recovered = run.kind is RunKind.RECOVER and ending.status is End.LOST
-    if not (recovered or ending.status is End.COMPLETED):
-        state, reason = broken_by(ending, cause)
-        event.status = "interrupted" if state is State.INTERRUPTED else "failed"
-        event.reason = reason.text if cause and reason else ending.reason
-    return event
+            self.apply(facts.Tick(), not_before=timer.deadline)

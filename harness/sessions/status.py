@@ -1,19 +1,19 @@
-"""Snapshots of a session, and of what a stop found."""
+"""Snapshots of a session, and of the whole harness."""
 
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.events import ApprovalRequested
-from harness.queue.entry import Entry, Kind, Reason
-from harness.queue.model import Fallback, Priority, Route, RunKind, State
+from harness.queue.entry import Entry
+from harness.queue.message import Kind
+from harness.queue.model import Fallback, Priority, RunKind
 from harness.queue.settings import Mode, QueueSettings
 from harness.receipts import preview
-from harness.sessions.run import describe_tool
 from harness.sessions.session import Session
 
-STOPPED = Reason("stopped", "the user stopped the run")
-
+SessionState: TypeAlias = Literal["idle", "waiting", "running", "stopping", "paused"]
 Why: TypeAlias = Literal["quiet_window", "run_active", "runtime", "lane", "earlier", "paused"]
 
 
@@ -30,7 +30,7 @@ class WaitingMessage(Struct, frozen=True):
 
 class Status(Struct, frozen=True):
     session: str
-    state: Literal["idle", "waiting", "running", "stopping", "paused"]
+    state: SessionState
     settings: QueueSettings
     thread: str | None = None
     run: str | None = None
@@ -53,79 +53,66 @@ class Load(Struct, frozen=True):
     waiting: int
 
 
-class StopReport(Struct, frozen=True):
-    was_running: bool
-    cancelled: tuple[str, ...] = ()
-    """The ids of the messages that will never reach the model."""
-    finished_tools: tuple[str, ...] = ()
-    stopped_tools: tuple[str, ...] = ()
-    changed_files: tuple[str, ...] = ()
-    unconfirmed: bool = False
-    """The runtime could not be reached, so the run and its tools may still go on."""
-
-
-def status_of(session: Session, route: Route | None = None) -> Status:
-    machine, run, ticket = session.machine, session.run, session.ticket
-    in_lane = ticket is not None and not ticket.granted
-
-    def why(entry: Entry) -> Why:
-        if machine.paused:
-            return "paused"
-        if machine.run is None:
-            if entry is not machine.waiting.first and not in_lane:
-                return "earlier"
-            return "lane" if in_lane else "quiet_window"
-        if entry.id not in machine.waiting.steers:
-            return "run_active"
-        return "quiet_window" if machine.window_open else "runtime"
-
-    def waiting(entry: Entry) -> WaitingMessage:
-        m = entry.message
-        return WaitingMessage(
-            m.id, preview(m), m.sender, entry.mode, m.lane, m.priority, entry.fallback, why(entry)
-        )
-
-    return Status(
+def status_of(session: Session, settings: QueueSettings) -> Status:
+    queue, record = session.queue, session.journal.record
+    delivered = (entry for entry in queue.entries.delivered if entry.kind is not Kind.SUMMARY)
+    status = Status(
         session.key,
         _state(session),
-        session.settings(route),
-        thread=None if session.record.fresh else session.record.thread,
-        run=run.id if run else None,
-        run_kind=run.kind if run else None,
-        lane=ticket.slot.lane if ticket else None,
-        ahead_in_lane=session.hub.lanes.ahead_of(ticket) if ticket and in_lane else None,
-        paused=machine.paused,
-        waiting=tuple(map(waiting, machine.waiting)),
-        in_flight=tuple(entry.id for entry in machine.flight if entry.kind is not Kind.SUMMARY),
-        approvals=tuple(run.approvals.requests) if run else (),
+        settings,
+        ahead_in_lane=session.ahead_in_lane,
+        paused=queue.paused,
+        waiting=tuple(_describe(entry, _why(session, entry)) for entry in queue.entries.waiting),
+        in_flight=tuple(entry.id for entry in delivered),
+        approvals=tuple(session.approvals.requests),
     )
-
-
-def _state(session: Session) -> Literal["idle", "waiting", "running", "stopping", "paused"]:
+    if not record.fresh:
+        status = replace(status, thread=record.thread)
     if session.run:
-        return "stopping" if session.run.stopping else "running"
-    if session.machine.idle:
+        status = replace(status, run=session.run.id, run_kind=session.run.kind)
+    if session.ticket:
+        status = replace(status, lane=session.ticket.slot.lane)
+    return status
+
+
+def _state(session: Session) -> SessionState:
+    if session.run and session.run.stopping:
+        return "stopping"
+    if session.run:
+        return "running"
+    if session.queue.idle:
         return "idle"
-    return "paused" if session.machine.paused else "waiting"
+    if session.queue.paused:
+        return "paused"
+    return "waiting"
 
 
-class Stopping:
-    """Stops a session at once, and can then say what that found."""
+def _why(session: Session, entry: Entry) -> Why:
+    queue, waiting = session.queue, session.queue.entries.waiting
+    if queue.paused:
+        return "paused"
+    if queue.run is None and session.ticket:
+        return "lane"
+    if queue.run is None and entry is waiting.first:
+        return "quiet_window"
+    if queue.run is None:
+        return "earlier"
+    if entry.id not in waiting.steers:
+        return "run_active"
+    if queue.window_open:
+        return "quiet_window"
+    return "runtime"
 
-    def __init__(self, session: Session) -> None:
-        machine = session.machine
-        self.run = session.run
-        self.entries = [
-            e for e in (*machine.flight, *machine.waiting) if e.kind is not Kind.SUMMARY
-        ]
-        self._tools = tuple(map(describe_tool, self.run.open_tools.values())) if self.run else ()
-        machine.stop(STOPPED)
-        session.step()
 
-    async def report(self) -> StopReport:
-        files = await self.run.changed_files() if self.run else ()
-        cancelled = tuple(entry.id for entry in self.entries if entry.outcome is State.CANCELLED)
-        finished = tuple(self.run.finished_tools) if self.run else ()
-        stopped = tuple(tool for tool in self._tools if tool not in finished)
-        unconfirmed = bool(self.run and self.run.unconfirmed)
-        return StopReport(self.run is not None, cancelled, finished, stopped, files, unconfirmed)
+def _describe(entry: Entry, why: Why) -> WaitingMessage:
+    message = entry.message
+    return WaitingMessage(
+        id=message.id,
+        preview=preview(message),
+        sender=message.sender,
+        mode=entry.mode,
+        lane=message.lane,
+        priority=message.priority,
+        fallback=entry.fallback,
+        why=why,
+    )

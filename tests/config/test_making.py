@@ -25,7 +25,7 @@ from harness.testing import Gate, ScriptedModel
     [
         (sections.QueueSection, [QueueSettings], ()),
         (sections.LaneSection, [Lane], ()),
-        (sections.LimitsSection, [Harness], ("keep_receipts_s",)),
+        (sections.LimitsSection, [Harness], ()),
         (sections.CodexSection, [CodexRuntime], ("background_s",)),
         (sections.LoopSection, [LoopRuntime, ResponsesModel], ("api",)),
         (sections.LoopSection, [LoopRuntime, ChatModel], ("api",)),

@@ -9,6 +9,7 @@ import pytest
 from harness.cli.doctor import command
 from harness.conformance.diagnosis import OLDEST_SUPPORTED, judge_version
 from harness.store.sqlite import FILE_NAME, open_store
+from harness.store.sqlite.directory import locked
 from harness.testing import ScriptedModel
 from tests.conformance.cli import filtered, invoke, script
 
@@ -120,7 +121,13 @@ def test_the_state_directory_is_sound_in_use_corrupt_or_no_directory(doctor, tmp
         return doctor("--codex", tmp_path / "nothing")["state"]
 
     folder = tmp_path / "state"
-    with open_store(folder):
+
+    async def create():
+        async with open_store(folder):
+            pass
+
+    anyio.run(create)
+    with locked(folder):
         assert state()[:2] == ("note", f"{folder} is in use by another Midturn")
     assert state()[0] == "ok"
     (folder / FILE_NAME).write_bytes(b"no database" * 100)

@@ -6,7 +6,7 @@ import pytest
 
 from harness import ConfigError, Harness, StoreError
 from harness.gateway import Gateway, routing
-from harness.store.sqlite import Store
+from harness.store.sqlite import SqliteStore
 from harness.testing import ScriptedModel
 from tests.gateway.clients import TOKEN, Client, at, on_loopback, refusal, site
 from tests.watching import HOLD, WAIT_S, loop_on
@@ -124,14 +124,14 @@ async def test_one_busy_session_too_many_is_refused(monkeypatch):
 
 
 async def test_a_failed_store_fails_the_message_and_the_health_check(tmp_path, monkeypatch):
-    def commit(*_):
+    async def commit(*_):
         raise StoreError("the disk is full")
 
     async with ScriptedModel() as model:
         agent = Harness(loop_on(model), state_dir=tmp_path)
         gateway = Gateway(agent, token=TOKEN)
         async with agent, gateway, on_loopback(gateway) as url, Client(url) as http:
-            monkeypatch.setattr(Store, "commit", commit)
+            monkeypatch.setattr(SqliteStore, "commit", commit)
             assert refusal(await http.post(MESSAGES, json={"text": "Hi"})) == (503, "store_failed")
             for path in ("/healthz", "/readyz"):
                 assert refusal(await http.get(path)) == (503, "store_failed")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness import ConfigError, QueueSettings, Route
 from harness.queue.commands import Command, parse_command, parse_queue_options
-from harness.queue.entry import Message
+from harness.queue.message import Message
 from harness.queue.prompt import chat_part
 from harness.queue.settings import MAX_DURATION_MS, parse_duration
 

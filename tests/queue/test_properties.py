@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from harness import Drop, Fallback, Mode, QueueSettings, Route
-from harness.queue.effects import Interrupt, Record, StartRun, Steer
-from harness.queue.entry import Kind, Message, Reason
-from harness.queue.machine import Machine
+from harness.queue import facts, machine
+from harness.queue.effects import Hand, Interrupt, Record, StartRun, Steer
+from harness.queue.message import Kind, Message
 from harness.queue.model import End, Ending, RunKind
+from harness.queue.state import QueueState
 
 ROUTES = [None, Route(thread="1"), Route(thread="2")]
-STOP = Reason("stopped", "stopped")
 running = precondition(lambda world: world.running)
 
 
@@ -34,14 +34,14 @@ class World(RuleBasedStateMachine):
     def open(self, mode, debounce_ms, cap, drop, pushed):
         ids = itertools.count()
         self.settings = {"mode": mode, "debounce_ms": debounce_ms, "cap": cap, "drop": drop}
-        self.machine = Machine(lambda: f"d{next(ids)}", 200, QueueSettings(**self.settings))
+        self.state = QueueState(lambda: f"d{next(ids)}", 200, cap)
         self.pushed, self.now = pushed, 0.0
         self.running, self.interrupted = None, False
         self.unanswered, self.buffered = None, []
         self.arrivals, self.outcomes, self.history, self.read = {}, {}, [], set()
 
-    def step(self):
-        for effect in self.machine.advance(self.now):
+    def tell(self, fact):
+        for effect in machine.step(self.state, fact, self.now):
             match effect:
                 case Record(entry) if entry.kind is not Kind.SUMMARY:
                     assert entry.id not in self.outcomes, "changed after its outcome"
@@ -55,13 +55,11 @@ class World(RuleBasedStateMachine):
                     assert self.running is RunKind.TURN and not self.interrupted
                     assert not self.unanswered, "the last steer has not been acknowledged"
                     self.unanswered = handover.delivery
+                case Hand(handover):
+                    self.buffered.append(handover.delivery)
                 case Interrupt():
                     assert self.running and not self.interrupted
                     self.interrupted = True
-
-    def tell(self, fact, *arguments):
-        fact(*arguments)
-        self.step()
 
     @rule(
         count=st.integers(1, 4),
@@ -75,51 +73,51 @@ class World(RuleBasedStateMachine):
             id = f"m{len(self.arrivals)}"
             self.arrivals[id] = queue.mode if kind is Kind.CHAT else kind, route
             message = Message(id, f"<{id}>", route=route, kind=kind)
-            self.tell(self.machine.arrive, message, queue, self.now)
+            self.tell(facts.Arrived(message, queue))
 
     @rule(seconds=st.sampled_from([0.1, 0.6, 3, 1000]))
     def wait(self, seconds):
         self.now += seconds
-        self.step()
+        self.tell(facts.Tick())
 
     @rule(stop=st.booleans(), data=st.data())
     def withdraw(self, stop, data):
         if stop:
-            self.tell(self.machine.stop, STOP)
+            self.tell(facts.Stop())
         elif self.arrivals:
-            self.tell(self.machine.cancel, data.draw(st.sampled_from(list(self.arrivals))), STOP)
+            self.tell(facts.Cancel(data.draw(st.sampled_from(list(self.arrivals)))))
 
-    @precondition(lambda world: world.machine.slot)
+    @precondition(lambda world: world.state.slot)
     @rule()
     def grant_slot(self):
-        self.tell(self.machine.start, self.now, 600)
+        self.tell(facts.SlotGranted(600))
         if self.pushed:
-            self.tell(self.machine.steerable)
+            self.tell(facts.Steerable())
 
     @precondition(lambda world: world.unanswered)
     @rule(refusal=st.sampled_from([None, None, Fallback.TURN_ENDED, Fallback.COMPACT]))
     def answer_steer(self, refusal):
         delivery, self.unanswered = self.unanswered, None
         if refusal:
-            self.tell(self.machine.refused, delivery.id, refusal)
+            self.tell(facts.Refused(delivery.id, refusal))
         else:
             self.buffered.append(delivery)
-            self.tell(self.machine.accepted, delivery.id)
+            self.tell(facts.Accepted(delivery.id))
 
     @running
     @rule(output=st.booleans())
     def reach_boundary(self, output):
-        if not self.pushed and (handover := self.machine.take()):
-            self.buffered.append(handover.delivery)
+        if not self.pushed:
+            self.tell(facts.AtBoundary())
         while self.buffered:
             delivery = self.buffered.pop(0)
             lasts = (re.search(r"(?:\A|\n)<(m\d+)>\Z", part.text) for part in delivery.parts)
             self.history += [found[1] for found in lasts if found]
-            self.tell(self.machine.entered, delivery.id)
+            self.tell(facts.Entered(delivery.id))
         if output:
             self.read.update(self.history)
-            self.tell(self.machine.seen)
-            self.tell(self.machine.replied, "answer")
+            self.tell(facts.Seen())
+            self.tell(facts.Replied("answer"))
 
     @running
     @rule(status=st.sampled_from([End.COMPLETED, End.FAILED, End.BLOCKED, End.LOST]))
@@ -128,14 +126,15 @@ class World(RuleBasedStateMachine):
         if self.interrupted and status is End.FAILED:
             status = End.INTERRUPTED
         self.running, self.unanswered, self.buffered = None, None, []
-        self.tell(self.machine.ended, Ending(status, "why"), self.now)
+        self.tell(facts.Returned(Ending(status, "why")))
+        self.tell(facts.Ended())
 
     @invariant()
     def something_will_move_whatever_waits(self):
-        machine = self.machine
+        state = self.state
         if len(self.outcomes) < len(self.arrivals):
-            assert self.running or machine.slot or machine.paused or machine.timer_at < math.inf
-        assert machine.timer_at > self.now
+            assert self.running or state.slot or state.paused or state.timer_at < math.inf
+        assert state.timer_at > self.now
 
     @invariant()
     def only_backlog_delivers_twice(self):
@@ -155,24 +154,24 @@ class World(RuleBasedStateMachine):
     def outcomes_are_true(self):
         for id, entry in self.outcomes.items():
             assert entry.in_history == (id in self.history)
-            if entry.outcome == "answered":
+            if entry.state == "answered":
                 assert id in self.read and entry.reply == "answer"
-            if entry.outcome in ("cancelled", "dropped", "summarized", "rejected"):
+            if entry.state in ("cancelled", "dropped", "summarized", "rejected"):
                 assert id not in self.history
 
     def teardown(self):
         """A healthy runtime then gives every message its outcome."""
-        if not hasattr(self, "machine"):
+        if not hasattr(self, "state"):
             return
         for _ in range(3 * len(self.arrivals) + 3):
             if self.running:
                 self.reach_boundary(output=True)
                 self.end(End.COMPLETED)
-            self.tell(self.machine.resume)
+            self.tell(facts.Resume())
             self.wait(3)
-            if self.machine.slot:
+            if self.state.slot:
                 self.grant_slot()
-        assert self.machine.idle and self.outcomes.keys() == self.arrivals.keys()
+        assert self.state.idle and self.outcomes.keys() == self.arrivals.keys()
         self.only_backlog_delivers_twice()
         self.one_mode_and_route_keep_their_order()
         self.outcomes_are_true()

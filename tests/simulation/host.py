@@ -1,13 +1,14 @@
 """The process that runs the real `Harness`. It can be killed, and its disk outlives it."""
 
-import copy
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from unittest.mock import patch
 
 import trio
 
 from harness import CodexRuntime, Drop, Harness, Mode, QueueSettings, StartupError, Tool
 from harness.runtimes.codex.guard import Guard, HookCall
+from harness.store.sqlite import SqliteStore
+from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from protocol import ConnectionClosed
 from tests.simulation.codex import MAX_INPUT_CHARS
 
@@ -38,9 +39,9 @@ class _Life:
 
 
 class Host:
-    def __init__(self, world, store):
+    def __init__(self, world, disk):
         self.agent = None
-        self.store = store
+        self.disk = disk
         self._world, self._weather = world, world.weather
         self._life = None
         pick = world.weather.pick
@@ -59,8 +60,8 @@ class Host:
         replacements = {
             "anyio.to_thread.run_sync": self._on_a_thread,
             "secrets.token_hex": lambda _: self._world.new_id("id"),
-            "harness.intake.lifetime.open_store": self._open_store,
-            "harness.sessions.run.changed_since": lambda *_: [],
+            "harness.agent.open_store": self._open_store,
+            "harness.sessions.tool_activity.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
             "harness.runtimes.codex.runtime.open_guard": self._open_guard,
             "harness.runtimes.codex.orphans.now_ticks": lambda: self._world.agenda.now,
@@ -193,10 +194,14 @@ class Host:
         if not life.dead and self._weather.strikes("host_crash"):
             self.crash()
 
-    @contextmanager
-    def _open_store(self, _):
-        life, store = self._life, copy.copy(self.store)
-        store.commit = lambda *batch: None if life.dead else self.store.commit(*batch)
+    @asynccontextmanager
+    async def _open_store(self, state_dir):
+        reader = writer = MemoryConnection(self.disk)
+        if state_dir:
+            reader, writer = FileConnection(self.disk, "disk"), FileConnection(self.disk, "disk")
+        store, life = await SqliteStore(reader, writer, lambda: None).start(), self._life
+        commit = store._commit
+        store._commit = lambda *arguments: None if life.dead else commit(*arguments)
         yield store
 
     @asynccontextmanager

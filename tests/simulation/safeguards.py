@@ -12,49 +12,43 @@ def removed(name):
 
 SAFEGUARDS = {
     "accepted-is-not-entered": Safeguard(
-        "harness.queue.machine",
-        "self.flight.advance(delivery_id, Stage.SENT)",
-        "self.flight.advance(delivery_id, Stage.ENTERED)",
-        "in_history",
+        "harness.queue.from_runtime", "mark_accepted(", "mark_entered(", "in_history"
     ),
     "echoed-is-not-seen": Safeguard(
         "harness.queue.verdicts",
         "if entry.stage is Stage.SEEN:",
-        "if entry.stage >= Stage.ENTERED:",
+        "if entry.stage in (Stage.SEEN, Stage.ENTERED):",
         "answered",
         first_seed=10,
     ),
     "continue-without-a-copy": Safeguard(
-        "harness.queue.verdicts",
-        "Next.CONTINUE if entered else Next.REQUEUE",
-        "Next.REQUEUE",
+        "harness.queue.entries",
+        "if entry.stage is Stage.ENTERED and not entry.own_run:",
+        "if False:",
         "duplicate",
         first_seed=2,
     ),
     "requeue-a-lost-steer": Safeguard(
         "harness.queue.verdicts",
-        "status is not End.LOST:\n        return Next.REQUEUE",
-        "status is not End.LOST:\n        return broken",
+        "return VERDICTS[_standing(entry, opening)][close]",
+        "return Verdict.BREAK if _standing(entry, opening) is Standing.NOT_ENTERED "
+        "else VERDICTS[_standing(entry, opening)][close]",
         "cause",
         "stall",
     ),
     "entered-is-not-cancelled": Safeguard(
-        "harness.queue.ledger", "if entry.in_history or entry.doubted:", "if False:", "never read"
+        "harness.queue.entry", "if self.in_history:", "if False:", "never read"
     ),
     "doubt-after-a-crash": Safeguard(
-        "harness.queue.ledger",
-        "if entry.in_history or entry.doubted:",
-        "if entry.in_history:",
+        "harness.queue.entry",
+        "elif self.presence is Presence.DOUBTFUL:",
+        "elif False:",
         "never read",
         "crash_in_echo",
         first_seed=6,
     ),
     "mark-a-redelivery": Safeguard(
-        "harness.queue.flight",
-        "entry.redelivered |= not entry.withdrawn",
-        "pass",
-        "duplicate",
-        "crash_in_echo",
+        "harness.queue.delivered", "entry.redelivered = True", "pass", "duplicate", "crash_in_echo"
     ),
     "keep-its-place": Safeguard(
         "harness.queue.waiting",
@@ -72,33 +66,33 @@ SAFEGUARDS = {
         first_seed=1,
     ),
     "batch-by-route": Safeguard(
-        "harness.queue.batching", "entry.message.route != first.message.route or ", "", "mode"
+        "harness.queue.batching",
+        "if entry.message.route != first.message.route:",
+        "if False:",
+        "mode",
     ),
     "backlog-gets-its-run": Safeguard(
-        "harness.queue.verdicts", "return Next.SECOND_PASS", "pass", "mode"
+        "harness.queue.verdicts", "return Standing.OWED_A_RUN", "pass", "mode"
     ),
     "find-the-culprit": Safeguard(
-        "harness.queue.machine", "entry.alone = True", "pass", "stuck", first_seed=3
+        "harness.queue.from_runtime",
+        "run.refusal, Move.SUSPECT)",
+        "run.refusal)",
+        "stuck",
+        first_seed=3,
     ),
     "apply-the-cap": Safeguard(
-        "harness.queue.ledger", "- results) < limit:", "- results) <= limit:", "cap", first_seed=1
+        "harness.queue.cap", "if count < limit:", "if count <= limit:", "cap", first_seed=1
     ),
     "one-receipt-an-id": Safeguard(
-        "harness.intake.admission",
-        "if first := hub.journal.receipt(message.session, message.id):",
-        "if first := None:",
-        "one outcome",
+        "harness.intake.admission", "if first:", "if False:", "one outcome"
     ),
     "turnstile": Safeguard(
-        "harness.intake.admission",
-        " or self._turnstiles.busy(message.session):",
-        ":",
-        "order",
-        first_seed=4,
+        "harness.intake.turnstiles", "if line[0] is not place:", "if False:", "order", first_seed=4
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",
-        "await self._journal.flush()\n                if self.stopping and",
+        "await self._journal.flush()\n            if self.stopping and",
         "if self.stopping and",
         "duplicate",
         "host_crash",
@@ -106,16 +100,16 @@ SAFEGUARDS = {
     ),
     "store-before-steering": Safeguard(
         "harness.sessions.run",
-        "with scope:\n            await self._journal.flush()",
-        "with scope:",
+        "await self._journal.flush()\n                if self.stopping or",
+        "if self.stopping or",
         "duplicate",
         "host_crash",
         first_seed=27,
     ),
     "recover-after-a-restart": Safeguard(
-        "harness.queue.machine",
-        "self._unverified = bool(self.flight)",
-        "self.ledger.land(lambda _: Next.REQUEUE)",
+        "harness.queue.from_people",
+        "state.needs_recovery = bool(entries.delivered)",
+        "entries.requeue(entries.take_all_back(), None)",
         "duplicate",
         "host_crash",
     ),
@@ -134,8 +128,8 @@ SAFEGUARDS = {
     ),
     "culprit-without-the-summary": Safeguard(
         "harness.queue.batching",
-        "if first.alone or first.own_run",
-        "if first.own_run",
+        "if first.stage is Stage.SUSPECT or first.own_run:",
+        "if first.own_run:",
         "stuck",
         first_seed=35,
     ),

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 
 from harness import HarnessClosed, Mode, Route, State, UnknownRequest
+from harness.store.sqlite import queries
 from tests.simulation.codex import MAX_INPUT_CHARS, POISON
 from tests.simulation.judge import Letter
 
@@ -21,7 +22,7 @@ class Users:
         self._judge = world.judge
         self._begun = False
         self._unconfirmed = {}
-        self._reconfigured = set()
+        self._reconfigured = Counter()
         self._reconfiguring = Counter()
         pick, crowd = self._pick, "crowd" in world.weather
         self._sessions = [f"s{n}" for n in range(140 if crowd else pick(1, 1, 2, 4))]
@@ -191,7 +192,7 @@ class Users:
         host, session = self._world.host, letter.session
         if not (agent := host.agent):
             return
-        if not (letter.receipt or host.store.receipt(session, letter.id)):
+        if not (letter.receipt or queries.receipt(host.disk, session, letter.id)):
             letter.mode = await self._mode(agent, letter)
             self._judge.arrives(letter)
         self._world.note("user", letter)
@@ -200,7 +201,7 @@ class Users:
             self._judge.stops(session)
         reconfigures = letter.text.startswith("/queue")
         if reconfigures:
-            self._reconfigured.add(session)
+            self._reconfigured[session] += 1
             self._judge.chats[session].highest_cap = _HIGH_CAP
         self._reconfiguring[session] += reconfigures
         try:
@@ -220,7 +221,12 @@ class Users:
             return self._world.host.queue.mode
         if self._reconfiguring[letter.session]:
             return None
-        return (await agent.status(letter.session)).settings.mode
+        before = self._reconfigured[letter.session]
+        with suppress(HarnessClosed):
+            mode = (await agent.status(letter.session)).settings.mode
+            if self._reconfigured[letter.session] == before:
+                return mode
+        return None
 
     def _hand_in(self, agent, letter):
         session, text, route = letter.session, letter.text, letter.route

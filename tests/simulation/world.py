@@ -4,14 +4,15 @@ import itertools
 import logging
 import traceback
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from random import Random
 from unittest.mock import patch
 
 import trio
 
-from harness.store.sqlite import open_store
+from harness.store.sqlite.directory import connect
+from harness.store.sqlite.migrations import migrate
 from tests.simulation.agenda import Agenda
 from tests.simulation.codex import Codex
 from tests.simulation.host import Host
@@ -51,7 +52,7 @@ class _Errors(logging.Handler):
 
 
 class World:
-    def __init__(self, seed, only, store):
+    def __init__(self, seed, only, disk):
         random = Random(seed)
         self.check = self.failure = None
         self.trace = []
@@ -63,7 +64,7 @@ class World:
         self.phases = self.weather.pick(True, False)
         self.judge = Judge(self)
         self.codex = Codex(self)
-        self.host = Host(self, store)
+        self.host = Host(self, disk)
         self.users = Users(self, random, MESSAGES_A_SEED)
         self.note("setup", (sorted(self.weather.names), self.host.queue))
 
@@ -108,7 +109,9 @@ class World:
 def simulate(seed, only=None):
     """`only` names the hazards and traits to use, in place of the seed's own choice."""
     with ExitStack() as stack:
-        world = World(seed, only, stack.enter_context(open_store(None)))
+        disk = stack.enter_context(closing(connect(":memory:")))
+        migrate(disk)
+        world = World(seed, only, disk)
         log = logging.getLogger("midturn")
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)

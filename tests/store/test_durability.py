@@ -12,7 +12,7 @@ import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from harness import CodexRuntime, Harness, HarnessClosed, QueueSettings, StoreError
-from harness.store.sqlite import FILE_NAME, Store
+from harness.store.sqlite import FILE_NAME, queries
 from harness.testing import Gate, ScriptedModel
 from tests.puppet import puppeted
 from tests.watching import codex_children, eventually, processes, texts, watching
@@ -85,14 +85,14 @@ async def test_leaving_drains_for_a_time_and_keeps_what_did_not_run(runtime, tmp
 async def test_writes_leave_the_event_loop_free_and_concurrent_ones_share_a_commit(
     tmp_path, monkeypatch
 ):
-    commits, commit, proceed = [], Store.commit, threading.Event()
+    commits, commit, proceed = [], queries.commit, threading.Event()
 
-    def slow_commit(store, batch, keep_events):
+    def slow_commit(db, batch, now):
         commits.append(len(batch.messages))
         assert proceed.wait(60)
-        commit(store, batch, keep_events)
+        commit(db, batch, now)
 
-    monkeypatch.setattr(Store, "commit", slow_commit)
+    monkeypatch.setattr(queries, "commit", slow_commit)
     async with puppeted(state_dir=tmp_path) as r, anyio.create_task_group() as tasks:
         tasks.start_soon(r.say, "/status", "first")
         await eventually(lambda: commits)
@@ -108,7 +108,7 @@ async def test_a_full_disk_is_an_error_and_never_a_false_acknowledgement(tmp_pat
     accepted, queue = [], QueueSettings("followup", cap=100)
     async with puppeted(), Harness(CodexRuntime(), state_dir=tmp_path, queue=queue) as agent:
         async with agent.events() as events:
-            agent._intake.hub.journal.store._writer.execute("PRAGMA max_page_count = 60")
+            agent._store._writer._db.execute("PRAGMA max_page_count = 60")
             with pytest.raises(StoreError, match="disk is full"):
                 for number in range(100):
                     accepted.append(await agent.submit("s", "x" * 10_000, message_id=str(number)))
@@ -125,7 +125,7 @@ async def test_a_full_disk_is_an_error_and_never_a_false_acknowledgement(tmp_pat
 
 def newer(path):
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
 
 
 def foreign(path):
@@ -146,7 +146,7 @@ def damaged(path):
 @pytest.mark.parametrize(
     ("harm", "named"),
     [
-        (newer, "format version 2"),
+        (newer, "format version 3"),
         (foreign, "not a Midturn database"),
         (overwritten, "corrupt"),
         (damaged, "corrupt"),
@@ -166,7 +166,7 @@ async def test_a_file_that_cannot_be_used_is_named_and_left_alone(tmp_path, harm
 
 async def test_a_second_process_is_refused_and_the_files_are_private(tmp_path):
     second = "import sys, pathlib; from harness.store.sqlite import open_store as o\n"
-    second += "o(pathlib.Path(sys.argv[1])).__enter__()"
+    second += "import anyio; anyio.run(o(pathlib.Path(sys.argv[1])).__aenter__)"
     state_dir = tmp_path / "new" / "state"
     async with puppeted(state_dir=state_dir):
         done = await anyio.run_process([sys.executable, "-c", second, state_dir], check=False)

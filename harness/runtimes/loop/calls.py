@@ -14,7 +14,6 @@ from harness.runtimes.contract import SKIPPED, Run
 from harness.runtimes.loop.history import History
 from harness.runtimes.loop.model import ToolCall, ToolMessage
 from harness.runtimes.tools import Tool, ToolResult, check_arguments
-from protocol.tasks import foreign_code
 
 NOT_STARTED = "Cancelled: the run was stopped before this call started."
 CANCELLED = "Cancelled: the run was stopped while this call ran. It may have had some effect."
@@ -81,16 +80,20 @@ class Batch:
                 self._record(slot, status, text)
 
     async def execute(self, *, steerable: bool) -> None:
-        parallel = self._policy.execution == "parallel"
+        groups = [[slot] for slot in self._slots]
+        if self._policy.execution == "parallel":
+            groups = [self._slots]
         skips = steerable and self._policy.on_steer == "skip"
         try:
-            for group in [self._slots] if parallel else [[slot] for slot in self._slots]:
-                ready = [(slot, use) for slot in group if (use := await self._prepare(slot))]
+            for group in groups:
+                prepared = [(slot, await self._prepare(slot)) for slot in group]
+                ready = [(slot, use) for slot, use in prepared if use]
                 if not ready:
                     continue
                 await self._run.transcript.flush()
                 if skips and await self._run.checkpoint():
-                    return self.refuse("skipped", SKIPPED)
+                    self.refuse("skipped", SKIPPED)
+                    return
                 async with anyio.create_task_group() as tasks:
                     for slot, use in ready:
                         tasks.start_soon(self._invoke, slot, use)
@@ -103,32 +106,33 @@ class Batch:
         """Look the tool up, check the arguments and ask the hook. `None` if that refuses it."""
         await unless_stopping(self._run)
         self._announce(slot)
-        call = slot.call
-        status: ToolStatus = "failed"
-        if (tool := self._tools.get(call.name)) is None:
-            fault: str | None = (
-                f"Unknown tool {call.name}. Tools: {', '.join(self._tools) or 'none'}."
-            )
-        else:
-            try:
-                arguments = msgspec.json.decode(call.arguments.strip() or "{}")
-                fault = check_arguments(tool, arguments)
-            except (msgspec.DecodeError, RecursionError) as error:
-                fault = f"Invalid arguments for {call.name}: {error}"
-        if fault is None:
-            use = ToolUse(
-                session=self._run.session, call=call.id, name=call.name, arguments=arguments
-            )
-            try:
-                with foreign_code():
-                    reason = await self._policy.before(use) if self._policy.before else None
-            except Exception as error:
-                reason = f"the before_tool hook raised {type(error).__name__}: {error}"
-            if reason is None:
-                return use
-            status, fault = "declined", f"Blocked: {reason}"
-        self._record(slot, status, fault)
+        use = self._read(slot.call)
+        if isinstance(use, str):
+            self._record(slot, "failed", use)
+            return None
+        if self._policy.before is None:
+            return use
+        try:
+            reason = await self._policy.before(use)
+        except Exception as error:
+            reason = f"the before_tool hook raised {type(error).__name__}: {error}"
+        if reason is None:
+            return use
+        self._record(slot, "declined", f"Blocked: {reason}")
         return None
+
+    def _read(self, call: ToolCall) -> ToolUse | str:
+        """The call as the hooks see it, or what is wrong with it."""
+        tool = self._tools.get(call.name)
+        if tool is None:
+            return f"Unknown tool {call.name}. Tools: {', '.join(self._tools) or 'none'}."
+        try:
+            arguments = msgspec.json.decode(call.arguments.strip() or "{}")
+            fault = check_arguments(tool, arguments)
+        except (msgspec.DecodeError, RecursionError) as error:
+            fault = f"Invalid arguments for {call.name}: {error}"
+        session = self._run.session
+        return fault or ToolUse(session=session, call=call.id, name=call.name, arguments=arguments)
 
     async def _invoke(self, slot: _Slot, use: ToolUse) -> None:
         await unless_stopping(self._run)
@@ -139,13 +143,13 @@ class Batch:
             status = _status(result)
             slot.if_stopped = (status, f"{WITHHELD}: the run was stopped.")
             try:
-                with foreign_code():
-                    text, failed = await self._policy.after(use, result) or result
+                text, failed = await self._policy.after(use, result) or result
                 result = ToolResult(str(text), bool(failed))
             except Exception as error:
                 cause = f"the after_tool hook raised {type(error).__name__}"
-                return self._record(slot, status, f"{WITHHELD}: {cause}.")
-        return self._record(slot, _status(result), result.text)
+                self._record(slot, status, f"{WITHHELD}: {cause}.")
+                return
+        self._record(slot, _status(result), result.text)
 
     def _announce(self, slot: _Slot) -> None:
         if not slot.announced:
@@ -171,4 +175,6 @@ class Batch:
 
 
 def _status(result: ToolResult) -> ToolStatus:
-    return "failed" if result.failed else "completed"
+    if result.failed:
+        return "failed"
+    return "completed"

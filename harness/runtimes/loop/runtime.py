@@ -4,23 +4,30 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Literal
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
 
 import anyio
 
-from harness.errors import ConfigError, StoreError
+from harness.errors import ConfigError, HarnessClosed, StoreError
 from harness.queue.model import End, Ending, RunKind
-from harness.queue.text import encodable
 from harness.runtimes.contract import Run
+from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
 from harness.runtimes.loop.compaction import compact
 from harness.runtimes.loop.history import History, Stopped
+from harness.runtimes.loop.host_code import calling_through
 from harness.runtimes.loop.model import Model, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.tools import Tool
 from protocol.tasks import background, foreign_code
 
 log = logging.getLogger("midturn")
+
+
+class _Opening(NamedTuple):
+    agent: Agent
+    tools: tuple[Tool, ...]
 
 
 class LoopRuntime:
@@ -54,7 +61,9 @@ class LoopRuntime:
         policy = Policy(execution, on_steer, before_tool, after_tool)
         self._agent = Agent(model, policy, follow_up, max_steps)
         self._instructions = instructions
-        self._tools: tuple[Tool, ...] = ()
+        # Several harnesses may have it open, each with tools of its own. A run has the context in
+        # which its harness opened the runtime.
+        self._opening: ContextVar[_Opening | None] = ContextVar("opening", default=None)
 
     @property
     def max_input_chars(self) -> int:
@@ -63,18 +72,20 @@ class LoopRuntime:
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
-        self._tools = tuple(tools)
-        async with AsyncExitStack() as stack:
+        async with open_host_calls() as host_calls, AsyncExitStack() as stack:
             if isinstance(self._agent.model, AbstractAsyncContextManager):
                 await stack.enter_async_context(self._agent.model)
+            opening = _Opening(calling_through(host_calls, self._agent), tuple(tools))
+            stack.callback(self._opening.reset, self._opening.set(opening))
             yield
 
     async def run(self, run: Run) -> Ending:
         try:
             history = await History.load(run.transcript)
         except StoreError as error:
-            status = End.ABANDONED if run.kind is RunKind.RECOVER else End.FAILED
-            return Ending(status, str(error))
+            if run.kind is RunKind.RECOVER:
+                return Ending(End.ABANDONED, str(error))
+            return Ending(End.FAILED, str(error))
         if run.kind is RunKind.RECOVER:
             return _recover(run, history)
 
@@ -89,29 +100,35 @@ class LoopRuntime:
         return ending or Ending(End.INTERRUPTED)
 
     async def _play(self, run: Run, history: History) -> Ending:
-        if (conversation := run.thread) is None:
+        opening = self._opening.get()
+        if opening is None:
+            raise HarnessClosed("the runtime is not open")
+        conversation = run.thread
+        if conversation is None:
             conversation = secrets.token_hex(16)
             await run.bind(conversation)
         request = ModelRequest(
             messages=(),
-            tools=self._tools,
+            tools=opening.tools,
             instructions=self._instructions,
             conversation=conversation,
         )
         try:
             with foreign_code():
                 if run.kind is RunKind.COMPACT:
-                    await compact(self._agent.model, run, history, conversation)
+                    await compact(opening.agent.model, run, history, conversation)
                     return Ending(End.COMPLETED)
-                return await Turn(self._agent, run, history, request).play()
+                return await Turn(opening.agent, run, history, request).play()
         except ModelError as error:
-            status = End.BLOCKED if error.kind == "blocked" else End.FAILED
-            return Ending(status, encodable(explain(error)))
+            if error.kind == "blocked":
+                return Ending(End.BLOCKED, explain(error))
+            return Ending(End.FAILED, explain(error))
         except StoreError:
             raise
         except Exception as error:  # From a user's model or hook: it fails this run, and no other.
-            log.exception("a run failed in session %r", run.session)
-            return Ending(End.FAILED, encodable(f"{type(error).__name__}: {error}"))
+            ids = {"session": run.session, "run": run.id}
+            log.exception("the host's code raised (session=%r run=%r)", *ids.values(), extra=ids)
+            return Ending(End.FAILED, f"{type(error).__name__}: {error}")
 
 
 async def _cancel_on_stop(run: Run, scope: anyio.CancelScope) -> None:
@@ -123,6 +140,9 @@ def _recover(run: Run, history: History) -> Ending:
     """Loading has paired the calls. What is left is to say where each delivery stands."""
     answered = history.deliveries()
     for delivery_id in run.pending():
-        (run.entered if delivery_id in answered else run.missing)(delivery_id)
+        if delivery_id in answered:
+            run.entered(delivery_id)
+        else:
+            run.missing(delivery_id)
     run.seen(only={delivery_id for delivery_id, spoke in answered.items() if spoke})
     return Ending(End.LOST, "the host stopped during the run")

@@ -186,14 +186,14 @@ async def test_another_run_cannot_put_off_that_restart_for_ever():
 @virtual_time
 async def test_commands_act_at_once_with_the_queue_and_the_lanes_full():
     async with puppeted(max_concurrent=2, queue=QueueSettings("followup", cap=1, drop="new")) as r:
-        await r.say("A")
+        await r.say("A", sender="ana")
         turn = await r.codex.turn()
         answer = await r.codex.ask(COMMAND, threadId=turn.thread, command="rm x")
         request = await r.event("approval.requested")
         other, late = await r.say("B", "other"), await r.say("C", "third")
         waiting, refused = await r.say("D"), await r.say("E")
         assert request.request_id in (await r.say("/status")).reply
-        assert (await r.say("/approve")).reply == f"Approved {request.request_id}."
+        assert (await r.say("/approve", sender="ana")).reply == f"Approved {request.request_id}."
         assert (await answer())["result"] == {"decision": "accept"}
         assert "Stopping the run." in (await r.say("/stop")).reply
         for _ in (other, late):

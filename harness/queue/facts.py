@@ -1,0 +1,126 @@
+"""All that can happen to a session. `machine.step` takes one of these at a time."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+
+from harness.queue.entry import Entry
+from harness.queue.message import Message, Reason
+from harness.queue.model import Ending, Fallback
+from harness.queue.settings import QueueSettings
+
+
+class Fact(Struct, frozen=True):
+    pass
+
+
+# From people and the host
+
+
+class Arrived(Fact, frozen=True):
+    message: Message
+    settings: QueueSettings
+    steer_now: bool = False
+    """Skip the mode and the quiet window, if the run can be steered at all."""
+
+
+class Cancel(Fact, frozen=True):
+    """Withdraw one message, if it still waits."""
+
+    message_id: str
+
+
+class Stop(Fact, frozen=True):
+    """Cancel what waits, then abort the run."""
+
+
+class Resume(Fact, frozen=True):
+    """End a pause."""
+
+
+class ClearLane(Fact, frozen=True):
+    lane: str
+
+
+class Restored(Fact, frozen=True):
+    """An earlier process stored these, oldest first."""
+
+    entries: Sequence[Entry]
+
+
+class ShutDown(Fact, frozen=True):
+    """Abort the run and start no other. What the model has not seen is kept."""
+
+
+class Abandon(Fact, frozen=True):
+    """The harness is gone and nothing is kept: give every message its outcome now."""
+
+
+# From the clock and the lanes
+
+
+class Tick(Fact, frozen=True):
+    """Only time has passed."""
+
+
+class SlotGranted(Fact, frozen=True):
+    limit_s: float
+
+
+# From the runtime, about the active run
+
+
+class Steerable(Fact, frozen=True):
+    """It wants steers pushed to it."""
+
+
+class AtBoundary(Fact, frozen=True):
+    """It asks for the steers that wait."""
+
+
+class ToolAhead(Fact, frozen=True):
+    """A tool is held back for the steers that wait, so their quiet window closes."""
+
+
+class Accepted(Fact, frozen=True):
+    delivery: str
+
+
+class Refused(Fact, frozen=True):
+    delivery: str
+    fallback: Fallback
+
+
+class Invalid(Fact, frozen=True):
+    delivery: str
+    reason: str
+
+
+class Entered(Fact, frozen=True):
+    delivery: str
+
+
+class Missing(Fact, frozen=True):
+    delivery: str
+
+
+class Seen(Fact, frozen=True):
+    only: Collection[str] | None = None
+
+
+class Replied(Fact, frozen=True):
+    text: str
+
+
+class Misbehaved(Fact, frozen=True):
+    """It reported something that cannot be used, so its run must fail."""
+
+    reason: Reason
+
+
+class Returned(Fact, frozen=True):
+    ending: Ending
+
+
+class Ended(Fact, frozen=True):
+    """It has returned, and no task of the run is left."""

@@ -1,0 +1,57 @@
+"""What was submitted, and what it can come to. These are stored, so fields are only ever added."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from harness.queue.model import Priority, Route, State
+
+
+class Kind(StrEnum):
+    CHAT = "chat"
+    REVIEW = "review"
+    COMPACT = "compact"
+    RESULT = "result"
+    """A subagent's result."""
+    SUMMARY = "summary"
+    """Stands for the messages that the cap removed. It has no receipt."""
+
+
+class Result(Struct, frozen=True):
+    """Where a subagent's result comes from. Results are ordered by the first three fields."""
+
+    ended_at: float
+    created_at: float
+    run_id: str
+    metadata: str = ""
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """`images` are data URLs."""
+
+    id: str
+    text: str
+    session: str = ""
+    sender: str | None = None
+    route: Route | None = None
+    images: tuple[str, ...] = ()
+    lane: str = "main"
+    priority: Priority = Priority.FOREGROUND
+    kind: Kind = Kind.CHAT
+    result: Result | None = None
+
+
+class Reason(Struct, frozen=True):
+    code: str
+    text: str
+
+
+class Outcome(Struct, frozen=True):
+    state: State
+    reason: Reason | None = None
+
+
+CANCELLED = Reason("cancelled", "it was withdrawn while it waited")
+STOPPED = Reason("stopped", "the user stopped the run")
+SHUTDOWN = Reason("shutdown", "the harness shut down")
+SUPERSEDED = Reason("superseded", "a newer message interrupted it")

@@ -1,0 +1,90 @@
+"""What the mode logic knows of one session. Anyone may read it; only `machine.step` changes it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.queue.effects import Effect, Slot
+from harness.queue.entries import Entries
+from harness.queue.message import Kind, Reason
+from harness.queue.model import Ending, Fallback, RunKind, Via
+from harness.queue.transitions import RUN_LIFE, UNENTERED_STAGES, Change, Phase, Presence, follow
+
+
+@dataclass
+class ActiveRun:
+    kind: RunKind
+    opening: str | None
+    limit_s: float
+    limit_at: float
+    phase: Phase = Phase.STARTED
+    unacknowledged: str | None = None
+    """The steer that holds up the next one."""
+    lease_at: float = math.inf
+    """When that steer is offered again, if it carries subagent results alone."""
+    refusal: Fallback | None = None
+    """Why it takes no steering. After one refusal it is not tried again."""
+    cause: Reason | None = None
+    """Why it was told to stop."""
+    ending: Ending | None = None
+
+    def can(self, change: Change) -> bool:
+        return change in RUN_LIFE[self.phase]
+
+    def change(self, change: Change) -> None:
+        self.phase = follow(RUN_LIFE, self.phase, change)
+
+
+class QueueState:
+    def __init__(self, new_id: Callable[[], str], max_chars: int, cap: int) -> None:
+        self.entries = Entries(new_id, max_chars, cap)
+        self.run: ActiveRun | None = None
+        self.paused: str | None = None
+        """Why no run starts until someone tries again."""
+
+        # Two standing orders, which hold until the next step.
+        self.timer_at = math.inf
+        """When the machine needs a `Tick`."""
+        self.slot: Slot | None = None
+        """The lane that the next run waits for."""
+
+        self.arrivals = 0
+        self.quiet_at = -math.inf
+        self.idle_since = -math.inf
+        self.hurried = False
+        """The steers that wait skip their quiet window."""
+        self.needs_recovery = False
+        """An earlier process left messages with the runtime, and nobody has checked on them."""
+        self.closing = False
+        self.orders: list[Effect] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self.run or self.entries)
+
+    @property
+    def can_steer(self) -> bool:
+        return bool(self.entries.waiting.steers) and self.entries.room() > 0
+
+    @property
+    def window_open(self) -> bool:
+        """Nothing but the quiet window holds the waiting steers back."""
+        return self.run is not None and self.run.phase is Phase.STEERABLE and self.can_steer
+
+    @property
+    def steer_unsent(self) -> bool:
+        """A steer is due to be pushed, or has been and is not acknowledged."""
+        if self.run and self.run.phase in (Phase.STEERING, Phase.CHECKING):
+            return True
+        return self.window_open
+
+    @property
+    def steer_pending(self) -> bool:
+        """Someone's message is on its way into this run, and has not entered the history yet."""
+        if any(entry.kind is Kind.CHAT for entry in self.entries.waiting.steers.values()):
+            return True
+        for entry in self.entries.delivered.unseen.values():
+            steers = entry.via is Via.STEER and entry.presence is not Presence.READ
+            if steers and entry.kind is Kind.CHAT and entry.stage in UNENTERED_STAGES:
+                return True
+        return False

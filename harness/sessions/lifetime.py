@@ -1,0 +1,56 @@
+"""Opens the sessions of a harness, and closes them so that no message is left hanging."""
+
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from harness.queue import facts
+from harness.queue.settings import HostSettings
+from harness.queue.state import QueueState
+from harness.runtimes import Runtime
+from harness.runtimes.host_calls import HostCalls
+from harness.sessions.approvals import Approvals
+from harness.sessions.journal import Journal
+from harness.sessions.lanes import Lanes
+from harness.sessions.registry import Sessions
+from harness.sessions.session import Session
+from harness.sessions.session_journal import SessionJournal
+from harness.sessions.tasks import SessionTasks
+from harness.store.contract import Store
+from protocol.tasks import background
+
+
+@asynccontextmanager
+async def open_sessions(
+    runtime: Runtime,
+    store: Store,
+    journal: Journal,
+    lanes: Lanes,
+    host_calls: HostCalls,
+    settings: HostSettings,
+    approval_timeout_s: float,
+) -> AsyncIterator[Sessions]:
+    """Leaving stops the runs. Leaving by cancellation does not wait for them to end."""
+
+    def make_session(own: SessionJournal, on_change: Callable[[Session], None]) -> Session:
+        cap = settings.resolve(None, own.record.override).cap
+        queue = QueueState(_new_id, runtime.max_input_chars, cap)
+        return Session(queue, own, Approvals(own, approval_timeout_s), lanes, tasks, on_change)
+
+    sessions = Sessions(journal, make_session)
+    try:
+        async with background() as group:
+            tasks = SessionTasks(runtime, group, host_calls)
+            group.start_soon(sessions.stop_if_store_fails)
+            try:
+                await sessions.restore(store)
+                yield sessions
+            finally:
+                await sessions.close()
+    finally:
+        if not store.durable:
+            sessions.tell_all(facts.Abandon())
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

@@ -1,0 +1,71 @@
+"""The receipts of the messages whose outcome is not committed yet.
+
+A `Receipt` here shows what is committed, and `latest` what is about to be. It leaves only once its
+outcome is in the store, so a lookup that misses here can trust the store.
+"""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from harness.errors import MidturnError
+from harness.events import ReceiptChanged
+from harness.outbox.log import log_receipt
+from harness.queue.entry import Entry
+from harness.queue.message import Kind
+from harness.receipts import Receipt, describe
+
+Key: TypeAlias = tuple[str, str]
+"""A session and a message id."""
+
+
+class _Open(Struct):
+    receipt: Receipt
+    latest: ReceiptChanged
+
+
+class OpenReceipts:
+    def __init__(self) -> None:
+        self._open: dict[Key, _Open] = {}
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._open
+
+    def get(self, key: Key) -> Receipt | None:
+        if key not in self._open:
+            return None
+        return self._open[key].receipt
+
+    def add(self, latest: ReceiptChanged) -> None:
+        self._open[latest.session, latest.id] = _Open(Receipt(latest), latest)
+
+    def describe(self, entry: Entry) -> tuple[ReceiptChanged | None, bool]:
+        """The entry's latest receipt, and whether that is news. A summary has none."""
+        message = entry.message
+        if message.kind is Kind.SUMMARY:
+            return None, False
+        known = self._open.get((message.session, message.id))
+        if known is None:
+            receipt = describe(entry)
+            self.add(receipt)
+            return receipt, True
+        was = known.latest.state, known.latest.fallback, known.latest.redelivered
+        if was == (entry.state, entry.fallback, entry.redelivered):
+            return known.latest, False
+        known.latest = describe(entry)
+        return known.latest, True
+
+    def show(self, committed: ReceiptChanged) -> None:
+        key = committed.session, committed.id
+        receipt = self._open[key].receipt
+        if receipt.snapshot() is committed:
+            log_receipt(committed, None)
+        else:
+            log_receipt(committed, receipt.snapshot())
+        receipt._update(committed)
+        if committed.state.final:
+            del self._open[key]
+
+    def give_up(self, error: MidturnError) -> None:
+        for known in self._open.values():
+            known.receipt._update(known.receipt.snapshot(), error)

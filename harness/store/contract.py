@@ -1,0 +1,59 @@
+"""What the harness needs of a store. tests/store/test_contract.py holds every store to it.
+
+The interface is one write and a few reads by key. So that it fits a database server as well as a
+file:
+
+- Every call is async, and no transaction spans two calls.
+- The store numbers the events and keeps the time. Nothing is counted in the process that calls it,
+  so several may write to one store, each for sessions of its own.
+- Nothing asks for all messages or all events. Work is found and loaded session by session.
+
+Every method raises `StoreError`.
+"""
+
+from typing import Protocol
+
+from harness.events import ReceiptChanged
+from harness.store.records import Batch, EventPage, Pruned, Retention, SessionRecord, Unsettled
+
+
+class Store(Protocol):
+    @property
+    def id(self) -> str:
+        """Random, and fixed for as long as the store exists. A `seq` means nothing in another."""
+
+    @property
+    def durable(self) -> bool:
+        """Whether it outlives the process. If not, a message is of no use to it until settled."""
+
+    async def commit(self, batch: Batch) -> None:
+        """Store all of it or none, and give each of its events its `seq`.
+
+        The numbers rise in the order of the commits, so a reader never sees one before a lower one.
+        """
+
+    async def prune(self, retention: Retention) -> Pruned:
+        """Delete a bounded amount of what is too old. Nothing unsettled or busy ever is.
+
+        Age must be measured on a clock that cannot jump.
+        """
+
+    async def session(self, session: str) -> SessionRecord | None: ...
+
+    async def sessions(self, after: str, limit: int) -> list[str]:
+        """The keys that have a record, in the order of their code points."""
+
+    async def sessions_with_work(self) -> list[str]:
+        """Those with an unsettled message, or whose record is `busy`."""
+
+    async def unsettled(self, session: str) -> list[Unsettled]: ...
+
+    async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None: ...
+
+    async def transcript(self, session: str) -> list[bytes]: ...
+
+    async def last_seq(self) -> int:
+        """0 if there has never been an event."""
+
+    async def events(self, session: str | None, after: int, until: int, limit: int) -> EventPage:
+        """Those of one session or of all, with `after < seq <= until`, oldest first."""

@@ -1,0 +1,106 @@
+"""Runs queries on a SQLite connection without holding up the event loop."""
+
+import logging
+import sqlite3
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+
+import anyio
+
+from harness.errors import StoreError
+from harness.store.sqlite.errors import FAILURES, explain, is_locked
+
+LOCK_WAIT_S = 300
+"""How long another program, such as a backup tool, may hold the write lock."""
+
+_LOCK_RETRY_S = 0.05
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_Query: TypeAlias = Callable[Concatenate[sqlite3.Connection, _Arguments], _Result]
+
+log = logging.getLogger("midturn")
+
+
+class MemoryConnection:
+    """It does no I/O, and a query is over sooner than a thread could take it up."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    async def call(
+        self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
+    ) -> _Result:
+        try:
+            return query(self._db, *args, **kw)
+        except FAILURES as error:
+            raise explain(error, "the in-memory store") from error
+
+
+class _Job:
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.work = work
+        self.done = False
+        self.result: Any = None
+        self.error: Exception | None = None
+
+
+class FileConnection:
+    """Queries run on a worker thread. The trip there is the dear part, so they share it."""
+
+    def __init__(self, db: sqlite3.Connection, path: Path | str) -> None:
+        self._db = db
+        self._path = path
+        self._jobs: deque[_Job] = deque()
+        self._in_use = anyio.Lock(fast_acquire=True)
+        # Its own, so that the host's threads cannot starve the store.
+        self._thread = anyio.CapacityLimiter(1)
+
+    async def call(
+        self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
+    ) -> _Result:
+        give_up_at = None
+        while True:
+            job = _Job(partial(query, self._db, *args, **kw))
+            await self._run(job)
+            if job.error is None:
+                result: _Result = job.result
+                return result
+            if not isinstance(job.error, FAILURES):
+                raise job.error
+            if give_up_at is None and is_locked(job.error):
+                log.warning("another program has locked %s; waiting for it", self._path)
+                give_up_at = anyio.current_time() + LOCK_WAIT_S
+            if not (is_locked(job.error) and give_up_at and anyio.current_time() < give_up_at):
+                raise explain(job.error, self._path) from job.error
+            await anyio.sleep(_LOCK_RETRY_S)
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            async with self._in_use:
+                self._db.close()
+                for job in self._jobs:
+                    job.done, job.error = True, StoreError(f"{self._path} has been closed")
+
+    async def _run(self, job: _Job) -> None:
+        self._jobs.append(job)
+        try:
+            async with self._in_use:
+                if not job.done:
+                    await anyio.to_thread.run_sync(self._work_off, limiter=self._thread)
+        finally:
+            job.done = True  # One whose caller was cancelled is not begun.
+
+    def _work_off(self) -> None:
+        for _ in range(len(self._jobs)):
+            job = self._jobs.popleft()
+            if job.done:
+                continue
+            try:
+                job.result = job.work()
+            except Exception as error:
+                job.error = error
+            job.done = True

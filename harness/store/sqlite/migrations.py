@@ -1,0 +1,123 @@
+"""Brings a database to the current format.
+
+A new database takes the same steps as an old one, so the two cannot differ. A step is never edited
+once it is released, and uses no type that a later release might change. All steps share one
+transaction: a process that is killed midway leaves the old format, whole.
+"""
+
+import json
+import sqlite3
+import uuid
+from typing import Any
+
+APPLICATION_ID = int.from_bytes(b"Mdtn")
+
+
+def _run(db: sqlite3.Connection, script: str) -> None:
+    """Unlike `executescript`, this does not end the transaction."""
+    for statement in script.split(";"):
+        db.execute(statement)
+
+
+def _to_version_1(db: sqlite3.Connection) -> None:
+    _run(
+        db,
+        f"""
+        CREATE TABLE messages (
+            session TEXT, id TEXT, receipt BLOB, progress BLOB, settled_seq INTEGER,
+            PRIMARY KEY (session, id));
+        CREATE INDEX messages_by_settling ON messages (settled_seq) WHERE settled_seq IS NOT NULL;
+        CREATE TABLE bodies (session TEXT, id TEXT, body BLOB NOT NULL, PRIMARY KEY (session, id));
+        CREATE TABLE sessions (
+            session TEXT PRIMARY KEY, record BLOB NOT NULL, touched REAL NOT NULL);
+        CREATE INDEX sessions_by_age ON sessions (touched);
+        CREATE TABLE events (seq INTEGER PRIMARY KEY, session TEXT NOT NULL, data BLOB NOT NULL);
+        CREATE INDEX events_by_session ON events (session);
+        CREATE TABLE transcripts (
+            position INTEGER PRIMARY KEY, session TEXT NOT NULL, item BLOB NOT NULL);
+        CREATE INDEX transcripts_by_session ON transcripts (session);
+        PRAGMA application_id = {APPLICATION_ID}
+        """,
+    )
+
+
+def _to_version_2(db: sqlite3.Connection) -> None:
+    """Ages are now counted on the store's own clock, on which everything here is new."""
+    _run(
+        db,
+        """
+        ALTER TABLE messages RENAME COLUMN settled_seq TO settled_at;
+        UPDATE messages SET settled_at = 0 WHERE settled_at IS NOT NULL;
+        ALTER TABLE sessions RENAME TO old_sessions;
+        CREATE TABLE sessions (
+            session TEXT PRIMARY KEY, record BLOB, touched INTEGER NOT NULL,
+            busy INTEGER NOT NULL DEFAULT 0, pruned_seq INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
+        INSERT INTO sessions (session, record, touched, busy)
+            SELECT session, record, 0, instr(CAST(record AS TEXT), '"run":') > 0 FROM old_sessions;
+        DROP TABLE old_sessions;
+        CREATE INDEX sessions_by_age ON sessions (touched);
+        CREATE INDEX busy_sessions ON sessions (session) WHERE busy;
+        CREATE TABLE store (id TEXT NOT NULL, unowned_seq INTEGER NOT NULL)
+        """,
+    )
+    # Version 1 did not note whose events it had pruned.
+    db.execute(
+        "INSERT INTO store SELECT ?, coalesce(min(seq), 1) - 1 FROM events", (uuid.uuid4().hex,)
+    )
+    rows = db.execute("SELECT rowid, progress FROM messages WHERE progress NOT NULL").fetchall()
+    for row, progress in rows:
+        named = json.dumps(_name_the_states(json.loads(progress))).encode()
+        db.execute("UPDATE messages SET progress = ? WHERE rowid = ?", (named, row))
+
+
+def _name_the_states(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept a message's progress in flags, and left out whatever had its default."""
+    same = "order mode delivery via fallback tries redelivered withdrawn reply"
+    new = {key: old[key] for key in same.split() if key in old}
+    new["max_wait_s"] = old.get("ceiling_s", 0)
+    new["pauses"] = int(old.get("kept", False))
+    if old.get("removed"):
+        new["overflow"] = {"count": old["removed"], "previews": old.get("previews", [])}
+
+    if old.get("stage"):
+        new["stage"] = {1: "sending", 2: "sent", 3: "entered", 4: "seen"}[old["stage"]]
+    elif old.get("alone"):
+        new["stage"] = "suspect"
+    elif old.get("returned"):
+        new["stage"] = "returned"
+
+    if old.get("second_pass"):
+        new["presence"] = "read"
+    elif old.get("in_history") and old.get("doubted"):
+        new["presence"] = "perhaps_twice"
+    elif old.get("in_history"):
+        new["presence"] = "present"
+    elif old.get("doubted"):
+        new["presence"] = "doubtful"
+
+    if old.get("direct"):
+        new["opens_via"] = "start"
+    elif old.get("mode") == "collect":
+        new["opens_via"] = "collect"
+    return new
+
+
+_STEPS = (_to_version_1, _to_version_2)
+FORMAT_VERSION = len(_STEPS)
+
+
+def format_version(db: sqlite3.Connection) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    return version
+
+
+def migrate(db: sqlite3.Connection) -> int:
+    """Returns the version that it found."""
+    found = format_version(db)
+    if found < FORMAT_VERSION:
+        db.execute("BEGIN IMMEDIATE")
+        with db:
+            for step in _STEPS[found:]:
+                step(db)
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    return found

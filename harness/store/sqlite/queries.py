@@ -1,0 +1,181 @@
+"""The store's SQL. Each function is one transaction.
+
+`messages` has a row for each receipt, with the message's progress until it is settled. `bodies` has
+the unsettled messages themselves. A row of `sessions` with no record only notes what was pruned.
+`now` is always the store's own clock, in whole seconds.
+"""
+
+from sqlite3 import Connection
+
+import msgspec
+from msgspec.json import encode
+
+from harness.events import Event, ReceiptChanged
+from harness.queue.entry import Entry
+from harness.store.records import Batch, EventPage, Pruned, Retention, SessionRecord, Unsettled
+
+_PRUNED_AT_ONCE = 20_000
+"""Rows of each kind, so that a prune after a long quiet time holds no commit up for long."""
+
+_decode_event = msgspec.json.Decoder(Event).decode
+_decode_receipt = msgspec.json.Decoder(ReceiptChanged).decode
+_decode_record = msgspec.json.Decoder(SessionRecord).decode
+
+_SAVE_SESSION = """
+    INSERT INTO sessions (session, record, touched, busy) VALUES (?, ?, ?, ?)
+    ON CONFLICT (session) DO UPDATE
+    SET record = excluded.record, touched = excluded.touched, busy = excluded.busy"""
+_NOTE_PRUNED_EVENTS = """
+    INSERT INTO sessions (session, touched, pruned_seq)
+    SELECT session, ?, max(seq) FROM events NOT INDEXED WHERE seq <= ? GROUP BY session
+    ON CONFLICT (session) DO UPDATE SET pruned_seq = excluded.pruned_seq"""
+_STALE_SESSIONS = """
+    SELECT session, pruned_seq FROM sessions AS s WHERE touched < ? AND NOT busy
+    AND NOT EXISTS (SELECT 1 FROM bodies WHERE session = s.session) LIMIT ?"""
+
+
+def identity(db: Connection) -> tuple[str, int]:
+    """The store's id, and the time at which its clock was last read."""
+    row: tuple[str, int] = db.execute(
+        """SELECT id, max(
+            coalesce((SELECT max(touched) FROM sessions), 0),
+            coalesce((SELECT max(settled_at) FROM messages WHERE settled_at IS NOT NULL), 0)
+        ) FROM store"""
+    ).fetchone()
+    return row
+
+
+def commit(db: Connection, batch: Batch, now: int) -> None:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        if batch.events:
+            _add_events(db, batch.events)
+        if batch.messages:
+            _save_messages(db, batch, now)
+        if batch.sessions:
+            rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
+            db.executemany(_SAVE_SESSION, rows)
+        for change in batch.transcripts:
+            if change.replaces:
+                db.execute("DELETE FROM transcripts WHERE session = ?", (change.session,))
+            items = [(change.session, item) for item in change.items]
+            db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", items)
+
+
+def _add_events(db: Connection, events: list[Event]) -> None:
+    rows = []
+    for seq, event in enumerate(events, last_seq(db) + 1):
+        event.seq = seq
+        rows.append((seq, event.session, encode(event)))
+    db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+
+
+def _save_messages(db: Connection, batch: Batch, now: int) -> None:
+    rows: list[tuple[object, ...]] = []
+    bodies, settled = [], []
+    for key, change in batch.messages.items():
+        entry, receipt = change.entry, None
+        if change.receipt:
+            receipt = encode(change.receipt)
+        if entry.outcome:
+            rows.append((*key, receipt, None, now))
+            settled.append(key)
+            continue
+        rows.append((*key, receipt, encode(msgspec.structs.replace(entry, message=None)), None))
+        if change.is_new:
+            bodies.append((*key, encode(entry.message)))
+    db.executemany("REPLACE INTO messages VALUES (?, ?, ?, ?, ?)", rows)
+    if bodies:
+        db.executemany("REPLACE INTO bodies VALUES (?, ?, ?)", bodies)
+    if settled:
+        db.executemany("DELETE FROM bodies WHERE session = ? AND id = ?", settled)
+
+
+def prune(db: Connection, retention: Retention, now: int) -> Pruned:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        up_to = min(last_seq(db) - retention.events, _pruned_seq(db, None) + _PRUNED_AT_ONCE)
+        db.execute(_NOTE_PRUNED_EVENTS, (now, up_to))
+        events = db.execute("DELETE FROM events WHERE seq <= ?", (up_to,)).rowcount
+
+        # Times are rounded down, so what seems old enough may be a second short of it.
+        old = "SELECT rowid FROM messages WHERE settled_at < ? LIMIT ?"
+        limits = now - retention.receipts_s - 1, _PRUNED_AT_ONCE
+        receipts = db.execute(f"DELETE FROM messages WHERE rowid IN ({old})", limits).rowcount
+
+        limits = now - retention.sessions_s - 1, _PRUNED_AT_ONCE
+        stale = db.execute(_STALE_SESSIONS, limits).fetchall()
+        for session, pruned_seq in stale:
+            db.execute("DELETE FROM transcripts WHERE session = ?", (session,))
+            db.execute("DELETE FROM sessions WHERE session = ?", (session,))
+            db.execute("UPDATE store SET unowned_seq = max(unowned_seq, ?)", (pruned_seq,))
+    return Pruned(events, receipts, len(stale))
+
+
+def last_seq(db: Connection) -> int:
+    """Pruning always leaves the last event."""
+    return int(db.execute("SELECT max(seq) FROM events").fetchone()[0] or 0)
+
+
+def events(db: Connection, session: str | None, after: int, until: int, limit: int) -> EventPage:
+    where = "seq > :after AND seq <= :until"
+    if session is not None:
+        where += " AND session = :session"
+    values = {"session": session, "after": after, "until": until, "limit": limit}
+    db.execute("BEGIN")
+    with db:
+        rows = db.execute(
+            f"SELECT data FROM events WHERE {where} ORDER BY seq LIMIT :limit", values
+        )
+        return EventPage([_decode_event(data) for (data,) in rows], _pruned_seq(db, session))
+
+
+def _pruned_seq(db: Connection, session: str | None) -> int:
+    """A pruned event whose session is no longer known may have been any session's."""
+    if session is None:
+        (seq,) = db.execute("SELECT coalesce(min(seq), 1) - 1 FROM events").fetchone()
+    else:
+        own = "SELECT pruned_seq FROM sessions WHERE session = ?"
+        query = f"SELECT max(unowned_seq, coalesce(({own}), 0)) FROM store"
+        (seq,) = db.execute(query, (session,)).fetchone()
+    return int(seq)
+
+
+def receipt(db: Connection, session: str, message_id: str) -> ReceiptChanged | None:
+    query = "SELECT receipt FROM messages WHERE session = ? AND id = ? AND receipt NOT NULL"
+    for (data,) in db.execute(query, (session, message_id)).fetchall():
+        return _decode_receipt(data)
+    return None
+
+
+def session(db: Connection, session: str) -> SessionRecord | None:
+    query = "SELECT record FROM sessions WHERE session = ? AND record NOT NULL"
+    for (data,) in db.execute(query, (session,)).fetchall():
+        return _decode_record(data)
+    return None
+
+
+def sessions(db: Connection, after: str, limit: int) -> list[str]:
+    query = "SELECT session FROM sessions WHERE session > ? AND record NOT NULL ORDER BY 1 LIMIT ?"
+    return [session for (session,) in db.execute(query, (after, limit))]
+
+
+def sessions_with_work(db: Connection) -> list[str]:
+    query = "SELECT session FROM bodies UNION SELECT session FROM sessions WHERE busy"
+    return [session for (session,) in db.execute(query)]
+
+
+def unsettled(db: Connection, session: str) -> list[Unsettled]:
+    # CROSS fixes the order of the join: a session has few bodies, and may have many receipts.
+    query = """SELECT progress, body, receipt FROM bodies CROSS JOIN messages USING (session, id)
+        WHERE bodies.session = ?"""
+    found = []
+    for progress, body, latest in db.execute(query, (session,)).fetchall():
+        fields = msgspec.json.decode(progress) | {"message": msgspec.json.decode(body)}
+        found.append(Unsettled(msgspec.convert(fields, Entry), latest and _decode_receipt(latest)))
+    return found
+
+
+def transcript(db: Connection, session: str) -> list[bytes]:
+    query = "SELECT item FROM transcripts WHERE session = ? ORDER BY position"
+    return [item for (item,) in db.execute(query, (session,))]

@@ -1,0 +1,120 @@
+"""`SqliteStore`, and how one is opened.
+
+Age is counted on the store's own clock, which runs only while the store is open and goes on from
+where it stood. It never reads the time of day, so no setting of that can make anything old.
+"""
+
+import logging
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from pathlib import Path
+from typing import Self, TypeAlias
+
+import anyio
+
+from harness.events import ReceiptChanged
+from harness.store.records import Batch, EventPage, Pruned, Retention, SessionRecord, Unsettled
+from harness.store.sqlite import directory, queries
+from harness.store.sqlite.connections import FileConnection, MemoryConnection
+from harness.store.sqlite.errors import FAILURES, explain
+from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
+
+_Connection: TypeAlias = FileConnection | MemoryConnection
+
+log = logging.getLogger("midturn")
+
+
+class SqliteStore:
+    """Implements `harness.store.contract.Store`. A read never waits for a write."""
+
+    def __init__(
+        self, reader: _Connection, writer: _Connection, check_in_place: Callable[[], None]
+    ) -> None:
+        self.id = ""
+        self.durable = isinstance(writer, FileConnection)
+        self._reader = reader
+        self._writer = writer
+        self._check_in_place = check_in_place
+        self._epoch = 0.0
+
+    async def start(self) -> Self:
+        self.id, age_s = await self._reader.call(queries.identity)
+        self._epoch = anyio.current_time() - age_s
+        return self
+
+    async def commit(self, batch: Batch) -> None:
+        await self._writer.call(self._commit, batch, self._now())
+
+    async def prune(self, retention: Retention) -> Pruned:
+        return await self._writer.call(queries.prune, retention, self._now())
+
+    async def session(self, session: str) -> SessionRecord | None:
+        return await self._reader.call(queries.session, session)
+
+    async def sessions(self, after: str, limit: int) -> list[str]:
+        return await self._reader.call(queries.sessions, after, limit)
+
+    async def sessions_with_work(self) -> list[str]:
+        return await self._reader.call(queries.sessions_with_work)
+
+    async def unsettled(self, session: str) -> list[Unsettled]:
+        return await self._reader.call(queries.unsettled, session)
+
+    async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None:
+        return await self._reader.call(queries.receipt, session, message_id)
+
+    async def transcript(self, session: str) -> list[bytes]:
+        return await self._reader.call(queries.transcript, session)
+
+    async def last_seq(self) -> int:
+        return await self._reader.call(queries.last_seq)
+
+    async def events(self, session: str | None, after: int, until: int, limit: int) -> EventPage:
+        return await self._reader.call(queries.events, session, after, until, limit)
+
+    def _commit(self, db: sqlite3.Connection, batch: Batch, now: int) -> None:
+        queries.commit(db, batch, now)
+        # Afterwards: only then is it known that the batch went into the files that will be read.
+        self._check_in_place()
+
+    def _now(self) -> int:
+        return int(anyio.current_time() - self._epoch)
+
+
+@asynccontextmanager
+async def open_store(state_dir: Path | None) -> AsyncIterator[SqliteStore]:
+    """Raises `StoreError` for a directory in use, a newer format and a damaged file."""
+    async with AsyncExitStack() as stack:
+        if state_dir is None:
+            memory = MemoryConnection(stack.enter_context(closing(directory.connect(":memory:"))))
+            await memory.call(migrate)
+            yield await SqliteStore(memory, memory, lambda: None).start()
+            return
+
+        path = state_dir.absolute() / directory.FILE_NAME
+        stack.enter_context(directory.locked(state_dir))
+        try:
+            directory.create_if_missing(path)
+            directory.check_size(path)
+            reader, writer = [
+                await stack.enter_async_context(
+                    aclosing(FileConnection(directory.connect(path), path))
+                )
+                for _ in range(2)
+            ]
+        except FAILURES as error:
+            raise explain(error, path) from error
+        files = await writer.call(_prepare, path)
+        yield await SqliteStore(reader, writer, files.check_in_place).start()
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> directory.OpenFiles:
+    directory.check_contents(db, path)
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA journal_size_limit = 8388608")
+    found = migrate(db)
+    if found < FORMAT_VERSION:
+        log.info("migrated %s from format version %d to %d", path, found, FORMAT_VERSION)
+    return directory.OpenFiles(path)
