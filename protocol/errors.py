@@ -46,12 +46,12 @@ class Overloaded(RpcError):
     """The server turned the request away unread, on every try until the deadline."""
 
 
-class SteerRefused(RpcError):
+class InputRefused(RpcError):
     """The input was not taken, and will never reach the model."""
 
 
-InputRefused = SteerRefused
-"""The name to use: `harness.runtimes.SteerRefused` is another class."""
+SteerRefused = InputRefused
+"""Its name in 0.1.0. `harness.runtimes.SteerRefused` is another class."""
 
 
 class NotSteerable(InputRefused):

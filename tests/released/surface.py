@@ -85,8 +85,12 @@ def describe_function(name, function):
 def describe_class(name, cls):
     if issubclass(cls, enum.Enum):
         return {f"enum {name}": [f"{member.name} = {member.value!r}" for member in cls]}
-    bases = [base.__name__ for base in cls.__mro__[1:] if issubclass(base, BaseException)]
-    members = [f"is a {base}" for base in bases]
+    bases = [base for base in cls.__mro__[1:] if issubclass(base, BaseException)]
+    members = []
+    for base in bases:
+        # A renamed error is still caught under every name that its module gives it.
+        names = vars(inspect.getmodule(base))
+        members += [f"is a {alias}" for alias, value in names.items() if value is base]
     if issubclass(cls, msgspec.Struct) and cls.__struct_config__.tag:
         members.append(f"is tagged {cls.__struct_config__.tag!r}")
     entries = {f"class {name}": members}
