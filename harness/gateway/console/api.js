@@ -35,26 +35,27 @@ export class Api {
 
   /** Read a session's events from the first, over any number of breaks, until `signal`. */
   async follow(session, signal, { onEvent, onOpen, onBreak }) {
-    let after = 0;
+    // Without its store's id, a cursor would skip events after a restart that kept nothing.
+    const cursor = { after: 0 };
     while (!signal.aborted) {
       let failure;
       try {
-        for await (const event of this.#events(session, after, signal, onOpen)) {
-          after = event.seq ?? after;
+        for await (const event of this.#events(session, cursor, signal, onOpen)) {
+          cursor.after = event.seq ?? cursor.after;
           onEvent(event);
         }
       } catch (error) {
         failure = error;
       }
       if (signal.aborted) return;
-      if (failure?.code === "events_missed") after = 0;
+      if (failure?.code === "events_missed") cursor.after = 0;
       onBreak(failure instanceof DOMException ? undefined : failure);
       await (document.hidden ? visibilityChange() : pause(RETRY_MS));
     }
   }
 
   // `EventSource` cannot send a header, and the token must not go into a URL.
-  async *#events(session, after, leaving, onOpen) {
+  async *#events(session, cursor, leaving, onOpen) {
     const hangUp = new AbortController();
     const signal = AbortSignal.any([leaving, hangUp.signal]);
     const watch = () => setTimeout(() => hangUp.abort(), SILENCE_MS);
@@ -62,7 +63,9 @@ export class Api {
     // A browser allows six connections to a host, so a hidden tab gives its own back.
     visibilityChange(signal).then(() => hangUp.abort());
     try {
-      const answer = await this.#fetch(at(session, `events?after=${after}`), { signal });
+      const query = new URLSearchParams(cursor);
+      const answer = await this.#fetch(at(session, `events?${query}`), { signal });
+      cursor.store_id = answer.headers.get("midturn-store-id");
       const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
       onOpen();
       let rest = "";
