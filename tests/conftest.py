@@ -1,4 +1,5 @@
 import os
+import site
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,10 @@ from tests.watching import codex_on, loop_on
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Variables by which the user's settings would reach a test, by how their names start.
+USERS_OWN = ("MIDTURN_", "CODEX_", "OPENAI_", "XDG_", "GIT_", "BASH_", "ZDOTDIR", "TTY_")
+USERS_OWN_EXACTLY = {"ENV", "SHELLOPTS", "CDPATH", "FORCE_COLOR", "NO_COLOR", "COLUMNS", "LINES"}
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -17,6 +22,24 @@ def anyio_backend(request):
 @pytest.fixture(params=[codex_on, loop_on], ids=["codex", "loop"])
 def runtime(request):
     return request.param
+
+
+def is_users_own(variable):
+    if variable.startswith("MIDTURN_TEST_"):
+        return False
+    is_proxy = variable.lower().endswith("_proxy")
+    return is_proxy or variable.startswith(USERS_OWN) or variable in USERS_OWN_EXACTLY
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_home(tmp_path_factory):
+    """No test, and no process that one starts, depends on whose machine this is."""
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in list(filter(is_users_own, os.environ)):
+            patch.delenv(variable)
+        patch.setenv("PYTHONUSERBASE", site.getuserbase())  # Midturn may be installed there.
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

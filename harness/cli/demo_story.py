@@ -8,14 +8,14 @@ from typing import NamedTuple
 import anyio
 
 from harness.agent import Harness
-from harness.cli.scripted import shell_tool, unlabelled
+from harness.cli.scripted import loop_model, shell_tool, unlabelled
 from harness.errors import MidturnError
 from harness.events import DeliveryMade, Event, ReceiptChanged, RunEnded, ToolEnded, ToolStarted
 from harness.queue.model import Fallback, State, Via
 from harness.queue.settings import QueueSettings
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.contract import SKIPPED
-from harness.runtimes.loop import LoopRuntime, ResponsesModel
+from harness.runtimes.loop import LoopRuntime
 from harness.testing import Gate, Prompt, ScriptedModel, shell
 
 SESSION = "demo"
@@ -87,7 +87,7 @@ class Story:
         for name, text in _FILES.items():
             (model.cwd / name).write_text(text)
         if self.on_loop:
-            loop = LoopRuntime(ResponsesModel("scripted", base_url=model.base_url))
+            loop = LoopRuntime(loop_model(model))
             return Harness(loop, queue=queue, tools=[shell_tool(model.cwd, _TESTS, _DEPLOY)])
         # The only command is the constant above, and many containers cannot start the sandbox.
         codex = CodexRuntime(

@@ -4,6 +4,7 @@ Every command that it runs is a constant of this module, and none holds a word t
 """
 
 import json
+import os
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -92,6 +93,12 @@ def _short(text: str) -> str:
     return clip(" ".join(text[:1000].split()), 160)
 
 
+def loop_model(model: ScriptedModel) -> ResponsesModel:
+    """The loop's client. This process talks to nothing else, so it turns the user's proxy off."""
+    os.environ["no_proxy"] = "*"
+    return ResponsesModel("scripted", base_url=model.base_url)
+
+
 def shell_tool(folder: Path, *commands: str) -> Tool:
     """Codex's shell tool for the loop, which has no sandbox: it runs these commands, no others."""
 
@@ -131,7 +138,8 @@ class _HomedCodex(CodexRuntime):
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
         # Only now is the state directory known to be ours, and not another live trial's.
         self._home.mkdir(exist_ok=True)
-        (self._home / "config.toml").write_bytes((self._template / "config.toml").read_bytes())
+        for name in ("config.toml", ".env"):
+            (self._home / name).write_bytes((self._template / name).read_bytes())
         async with super().open(tools):
             yield
 
@@ -169,8 +177,7 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
                 "request_user_input", "Ask the user.", {"type": "object"}, _ask_question
             )
             tools = [shell_tool(folder, SLOW_COMMAND, APPROVAL_COMMAND), question]
-            endpoint = ResponsesModel("scripted", base_url=model.base_url)
-            loop = config.make_runtime(model=endpoint)
+            loop = config.make_runtime(model=loop_model(model))
             yield Trial(config.make_harness(loop, tools=tools, **arguments), folder)
             return
         settings = {"sandbox": "workspace-write", "approval_policy": "on-request"}

@@ -33,6 +33,7 @@ _CONFIG = """\
 model = "scripted"
 model_provider = "local"
 check_for_update_on_startup = false
+sqlite_home = "."
 [analytics]
 enabled = false
 [features]
@@ -46,6 +47,23 @@ base_url = "{base_url}"
 wire_api = "responses"
 request_max_retries = 0
 stream_max_retries = 0
+"""
+# Codex sets these for itself and for its commands, so that neither reads the user's files: skills,
+# git's settings, or a shell's start-up files. Even `bash -c` reads those when SHLVL is unset, since
+# the sandbox's refusal of `getpeername` makes it take its input for a remote login.
+_DOTENV = """\
+HOME="${CODEX_HOME}"
+ZDOTDIR="${CODEX_HOME}"
+XDG_CACHE_HOME="${CODEX_HOME}/.cache"
+XDG_CONFIG_HOME="${CODEX_HOME}/.config"
+XDG_DATA_HOME="${CODEX_HOME}/.local/share"
+XDG_STATE_HOME="${CODEX_HOME}/.local/state"
+GIT_CONFIG_GLOBAL="${CODEX_HOME}/.gitconfig"
+BASH_ENV=
+ENV=
+SHLVL=1
+NO_PROXY="127.0.0.1,${NO_PROXY},${no_proxy}"
+no_proxy="${NO_PROXY}"
 """
 _HUNG_UP = (anyio.BrokenResourceError, anyio.EndOfStream, h11.RemoteProtocolError, OSError)
 
@@ -113,7 +131,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
 
     base_url: str
     home: Path
-    """A throwaway `CODEX_HOME` that points at this model."""
+    """A throwaway `CODEX_HOME` that points at this model, and hides the user's own home."""
     cwd: Path
     """A throwaway, empty folder for the agent to work in."""
 
@@ -145,6 +163,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
                 self.home.mkdir()
                 self.cwd.mkdir()
                 (self.home / "config.toml").write_text(_CONFIG.format(base_url=self.base_url))
+                (self.home / ".env").write_text(_DOTENV)
                 tasks.start_soon(listener.serve, self._serve)
                 yield self
 
