@@ -1,12 +1,16 @@
 """The `midturn` command. Each subcommand is a module here with a function named `command`."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
+from harness.cli.logs import Level, with_logging
+
 COMMANDS = ("demo", "chat", "serve", "record", "replay", "conformance", "doctor")
+_LOG_LEVELS = {"serve": Level.INFO}
 
 
 def _show_version(asked: bool) -> None:
@@ -28,8 +32,20 @@ def _midturn(
 def main() -> None:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_midturn)
-    # Only the subcommand in use is imported, so none pays for another's libraries.
-    named = [name for name in COMMANDS if name in sys.argv[1:2]]
-    for name in named if named or "--version" in sys.argv[1:2] else COMMANDS:
-        app.command(name)(import_module(f"harness.cli.{name}").command)
+    for name in _needed_commands(sys.argv[1:]):
+        command = with_logging(
+            import_module(f"harness.cli.{name}").command,
+            default_level=_LOG_LEVELS.get(name, Level.WARNING),
+            reads_variables=name != "demo",  # The demo runs alike on every machine.
+        )
+        app.command(name)(command)
     app(prog_name="midturn")
+
+
+def _needed_commands(arguments: list[str]) -> Sequence[str]:
+    """Only the subcommand in use is imported, so none pays for another's libraries."""
+    if arguments and arguments[0] in COMMANDS:
+        return arguments[:1]
+    if arguments and arguments[0] == "--version":
+        return ()
+    return COMMANDS

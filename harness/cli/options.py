@@ -22,6 +22,7 @@ import platformdirs
 import typer
 
 from harness.agent import Harness
+from harness.cli.flags import declare_flags
 from harness.cli.text import plain
 from harness.config import Config
 from harness.config.layers import SETTINGS, layered
@@ -106,9 +107,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             Options(**{field.name: values.pop(field.name) for field in fields(Options)}), **values
         )
 
-    flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flagged.__annotations__ = {each.name: each.annotation for each in parameters}
-    return flagged
+    return declare_flags(flagged, parameters)
 
 
 @contextmanager

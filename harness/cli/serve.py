@@ -1,7 +1,6 @@
 """`midturn serve`: the HTTP API and the console."""
 
 import ipaddress
-import logging
 import signal
 import socket
 from dataclasses import replace
@@ -51,7 +50,6 @@ def command(
         if given and new_token:
             raise ConfigError(f"--new-token has no effect while {tokens.VARIABLE} is set")
         state_dir = served_state_dir(options.load(), scripted=options.scripted)
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         with server.listen(host, port) as listener:
             anyio.run(_serve, options, state_dir, listener, given, new_token)
 

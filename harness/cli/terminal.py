@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import anyio
@@ -18,6 +19,7 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import get_term_environment_variable
 from rich.text import Text
 
+from harness.cli import logs
 from harness.cli.conversation import Asking, Conversation
 from harness.cli.display import Page, safe
 from harness.cli.transcript import AGENT
@@ -87,7 +89,7 @@ class Terminal:
             tasks.cancel_scope.cancel()
 
         try:
-            with self._send, actions:
+            with self._send, actions, self._showing_logs():
                 async with background() as tasks:
                     for task in (act, leave, self._animate):
                         tasks.start_soon(task)
@@ -96,6 +98,12 @@ class Terminal:
             pass
         finally:
             self._print()
+
+    def _showing_logs(self) -> AbstractContextManager[None]:
+        """A log line that went straight to this terminal would land in what is being typed."""
+        if not sys.stderr.isatty():
+            return nullcontext()
+        return logs.diverted(lambda line: self.write(Text(line, "dim")))
 
     async def _animate(self) -> None:
         while True:
