@@ -307,6 +307,14 @@ class Harness(anyio.AsyncContextManagerMixin):
         await self._journal.flush()
         return receipt
 
+    async def attachment(self, session: str, attachment_id: str) -> bytes | None:
+        """The file that an `attachment` event announced. `None` if it is not kept."""
+        check_key("session", session)
+        check_key("attachment_id", attachment_id)
+        self._require_open()
+        await self._journal.flush()
+        return await self._store.attachment(session, attachment_id)
+
     async def sessions(self, *, after: str = "", limit: int = 100) -> list[str]:
         """One page of the known sessions' keys, in sorted order."""
         check_type("after", after, str, "a session's key")
@@ -323,6 +331,7 @@ class Harness(anyio.AsyncContextManagerMixin):
             active_sessions=len(busy),
             runs=sum(session.run is not None for session in busy),
             waiting=sum(len(session.queue.entries.waiting) for session in busy),
+            paused=sum(session.queue.paused is not None for session in busy),
         )
 
     async def _accept(self, submission: Submission) -> Receipt:

@@ -143,6 +143,18 @@ class Notice(_Event, tag="notice", kw_only=True):
 
     code: str
     text: str
+    routes: tuple[Route, ...] = ()
+    """Those of the messages that it concerns."""
+
+
+class Attachment(_Event, tag="attachment", kw_only=True):
+    """A file that the agent made for the chat. `Harness.attachment` gives its bytes."""
+
+    id: str
+    name: str
+    media_type: str
+    size: int
+    routes: tuple[Route, ...] = ()
 
 
 class PlanStep(Struct, frozen=True):
@@ -182,6 +194,7 @@ Event: TypeAlias = (
     | ApprovalRequested
     | ApprovalResolved
     | Notice
+    | Attachment
     | PlanUpdated
     | DiffUpdated
     | Usage

@@ -137,6 +137,12 @@ class WatchedRun:
         self._heard(event.type)
         self.events.append(event)
 
+    def retrying(self, reason: str | None) -> None:
+        self._heard("retrying")
+
+    def attach(self, name: str, media_type: str, data: bytes) -> None:
+        self._heard("attach")
+
     async def ask(self, request: ApprovalRequested, *, yield_to_steer: bool = False) -> Decision:
         """The only tools are the suite's own, which do no harm."""
         return Decision("approved")

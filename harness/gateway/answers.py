@@ -37,7 +37,7 @@ _CODES = {
     HarnessClosed: "shutdown",
     StoreError: "store_failed",
 }
-_PRIVACY_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+PRIVACY_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 class Refusal(Exception):
@@ -59,7 +59,7 @@ class Refusal(Exception):
 
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     body = msgspec.json.encode(value) + b"\n"
-    return Response(body, status, {**_PRIVACY_HEADERS, **(headers or {})}, "application/json")
+    return Response(body, status, {**PRIVACY_HEADERS, **(headers or {})}, "application/json")
 
 
 def as_error(error: Exception) -> Response:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from harness.agent import Harness
 from harness.events import ReceiptChanged
 from harness.gateway import shapes
-from harness.gateway.answers import Refusal, as_json
+from harness.gateway.answers import PRIVACY_HEADERS, Refusal, as_json
 from harness.gateway.routing import Operation, parse
 from harness.gateway.streams import Slots, event_stream, wait_for
 from harness.queue.model import State
@@ -20,6 +20,7 @@ from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
 
 EVENT_STREAM = "text/event-stream"
+BYTES = "application/octet-stream"
 
 
 class Api:
@@ -30,6 +31,7 @@ class Api:
     def operations(self) -> list[Operation]:
         at = "/v1/sessions/{session}"
         message = f"{at}/messages/{{message_id}}"
+        attachment = f"{at}/attachments/{{attachment_id}}"
         receipt = {200: ReceiptChanged}
         work = receipt | {202: ReceiptChanged}
         stream = {200: EVENT_STREAM}
@@ -44,6 +46,7 @@ class Api:
             Operation("POST", f"{at}/compact", self.compact, work, [429]),
             Operation("POST", f"{at}/results", self.report_result, work, [429]),
             Operation("POST", f"{at}/approvals/{{request_id}}", self.decide, {204: None}, [404]),
+            Operation("GET", attachment, self.get_attachment, {200: BYTES}, [404]),
             Operation("GET", "/v1/sessions", self.list_sessions, {200: shapes.Sessions}),
             Operation("GET", "/v1/events", self.all_events, stream, [410, 429]),
         ]
@@ -116,6 +119,14 @@ class Api:
     async def get_status(self, request: Request, session: str) -> Response:
         """Read a session's state, settings, queue and open requests. An unknown one is idle."""
         return as_json(await self._agent.status(session))
+
+    async def get_attachment(self, request: Request, session: str, attachment_id: str) -> Response:
+        """Read the file that an `attachment` event announced."""
+        data = await self._agent.attachment(session, attachment_id)
+        if data is None:
+            raise Refusal("not_found", f"this session has no attachment {attachment_id!r:.60}")
+        # Not its own media type: a browser must never run what the agent made on this origin.
+        return Response(data, 200, PRIVACY_HEADERS, BYTES)
 
     async def list_sessions(self, request: Request, query: shapes.Page) -> Response:
         """List the known sessions."""

@@ -14,7 +14,12 @@ from harness.gateway.routing import Operation
 from harness.gateway.shapes import Error, Key, Resume, Seq
 
 _REFERENCE = "#/components/schemas/{name}"
-_EXAMPLES = {"session": "chat-42", "message_id": "m1", "request_id": "5f3a9c1e"}
+_EXAMPLES = {
+    "session": "chat-42",
+    "message_id": "m1",
+    "request_id": "5f3a9c1e",
+    "attachment_id": "9c1e5f3a0b7d2e48",
+}
 
 
 class _Document:

@@ -73,6 +73,8 @@ async def _status(call: Call) -> str:
     lines = [f"{doing}. Mode: {status.settings.mode}."]
     if status.paused:
         lines.append(status.paused)
+    if status.retrying:
+        lines.append(f"Retrying: {status.retrying}")
     if status.ahead_in_lane is not None:
         lines.append(f"Waiting for lane {status.lane}, with {status.ahead_in_lane} ahead.")
     waiting = (f"{m.id} {_quote(m.preview)} ({m.why.replace('_', ' ')})" for m in status.waiting)

@@ -12,6 +12,8 @@ from harness.queue.model import State
 log = logging.getLogger("midturn")
 
 _REFUSALS = (State.REJECTED, State.DROPPED, State.SUMMARIZED)
+_QUOTING_NOTICES = ("goal_", "background_")
+"""Their text quotes what a person or the model wrote."""
 
 
 def write(
@@ -34,6 +36,8 @@ def log_event(event: events.Event) -> None:
     match event:
         case events.RunEnded(status="failed"):
             level, what = logging.WARNING, f"run failed: {event.reason!r}"
+        case events.Notice() if event.code.startswith(_QUOTING_NOTICES):
+            what = f"notice {event.code}"
         case events.Notice():
             level, what = logging.WARNING, f"notice {event.code}: {event.text!r}"
         case _ if not log.isEnabledFor(level):

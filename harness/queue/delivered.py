@@ -68,6 +68,10 @@ class Delivered:
         self.awaiting_output -= len(seen)
         return seen
 
+    @property
+    def unanswered(self) -> list[Entry]:
+        return self._unanswered
+
     def answer(self, text: str) -> list[Entry]:
         """A reply answers what was seen since the last one, or else the same messages again."""
         if self._unanswered:

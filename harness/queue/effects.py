@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from harness.queue.entry import Entry
 from harness.queue.message import Message, Outcome
-from harness.queue.model import Delivery, Priority, RunKind, Via
+from harness.queue.model import Delivery, Priority, Route, RunKind, Via
 
 
 class Record(Struct):
@@ -55,6 +55,7 @@ class Notify(Struct):
 
     code: str
     text: str
+    routes: tuple[Route, ...]
 
 
 class EndRun(Struct):

@@ -120,6 +120,9 @@ class Misbehaved(Fact, frozen=True):
 
 class Returned(Fact, frozen=True):
     ending: Ending
+    unix_time: float = 0
+    """By which the ending's `resume_at` is read."""
+    last_commentary: str = ""
 
 
 class Ended(Fact, frozen=True):

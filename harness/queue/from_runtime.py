@@ -1,12 +1,19 @@
 """What the machine does with the facts that a runtime reports. Each needs an active run."""
 
+import math
+from datetime import UTC, datetime
+
 from harness.queue import facts, steering, verdicts
 from harness.queue.effects import EndRun, Hand, Notify, PostReply
-from harness.queue.message import Outcome, Reason
+from harness.queue.message import Kind, Message, Outcome, Reason, routes_of
 from harness.queue.model import End, Ending, Fallback, RunKind, State
 from harness.queue.state import ActiveRun, QueueState
 from harness.queue.transitions import UNENTERED_STAGES, Change, Evidence, Move
 from harness.queue.verdicts import Verdict
+
+NO_ANSWER = "The agent finished without giving an answer."
+
+_LONGEST_LIMIT_S = 366 * 86_400
 
 
 def _run(state: QueueState) -> ActiveRun:
@@ -67,9 +74,25 @@ def seen(state: QueueState, fact: facts.Seen, now: float) -> None:
 
 
 def replied(state: QueueState, fact: facts.Replied, now: float) -> None:
-    answered = state.entries.delivered.answer(fact.text)
+    # No chat product takes a blank message.
+    if fact.text and not fact.text.isspace():
+        _reply(state, fact.text)
+
+
+def _reply(state: QueueState, text: str) -> None:
+    answered = state.entries.delivered.answer(text)
     state.entries.note(answered)
-    state.orders.append(PostReply(fact.text, tuple(entry.message for entry in answered)))
+    state.orders.append(PostReply(text, tuple(entry.message for entry in answered)))
+
+
+def _reply_for_silence(state: QueueState, last_commentary: str) -> None:
+    """Whoever gets `answered` is owed something to read."""
+    if all(entry.kind is Kind.COMPACT for entry in state.entries.delivered.unanswered):
+        return
+    if last_commentary.strip():
+        _reply(state, f"{NO_ANSWER} The last thing that it said was:\n\n{last_commentary}")
+    else:
+        _reply(state, NO_ANSWER)
 
 
 def misbehaved(state: QueueState, fact: facts.Misbehaved, now: float) -> None:
@@ -80,6 +103,10 @@ def returned(state: QueueState, fact: facts.Returned, now: float) -> None:
     run, ending = _run(state), fact.ending
     run.change(Change.RETURN)
     run.ending = ending
+    if ending.resume_at is not None:
+        run.blocked_s = ending.resume_at - fact.unix_time
+    if ending.status is End.COMPLETED:
+        _reply_for_silence(state, fact.last_commentary)
     if ending.status is End.INVALID and run.opening and not run.cause:
         invalid(state, facts.Invalid(run.opening, ending.reason), now)
     if ending.status is End.LOST:
@@ -94,9 +121,10 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
     ending = run.ending
     assert ending
     state.run, state.idle_since = None, now
+    delivered = [entry.message for entry in state.entries.delivered]
     _apply_verdicts(state, run, ending)
     if ending.status is End.BLOCKED and not run.cause:
-        _pause(state, ending.reason)
+        _pause(state, ending, run.blocked_s, now, delivered)
     state.orders.append(EndRun(_failure(run, ending)))
 
 
@@ -118,14 +146,25 @@ def _apply_verdicts(state: QueueState, run: ActiveRun, ending: Ending) -> None:
     entries.keep(kept, run.refusal)
 
 
-def _pause(state: QueueState, reason: str) -> None:
-    state.paused = reason
+def _pause(
+    state: QueueState, ending: Ending, blocked_s: float, now: float, delivered: list[Message]
+) -> None:
     held = [*state.entries.waiting, *state.entries.delivered]
     for entry in held:
         entry.pauses += 1
     state.entries.note(held)
-    text = f"{reason}\nThe queue is paused, and keeps its messages. /resume tries again."
-    state.orders.append(Notify("paused", text))
+    state.paused, state.resume_at = ending.reason or "The runtime is blocked.", math.inf
+    advice = "The queue is paused, and keeps its messages. /resume tries again."
+    if ending.resume_at is not None and blocked_s < _LONGEST_LIMIT_S:
+        # A provider that keeps naming a time in the past must not be asked in a tight loop.
+        pauses = max((entry.pauses for entry in held), default=1)
+        wait_s = max(blocked_s, 2 ** min(pauses - 1, 12))
+        state.resume_at = now + wait_s
+        when = datetime.fromtimestamp(ending.resume_at + wait_s - blocked_s, UTC)
+        state.paused += f"\nThe queue resumes by itself at {when:%Y-%m-%d %H:%M} UTC."
+        advice = "Until then it is paused, and keeps its messages. /resume tries sooner."
+    routes = routes_of([*delivered, *(entry.message for entry in held)])
+    state.orders.append(Notify("paused", f"{state.paused}\n{advice}", routes))
 
 
 def _failure(run: ActiveRun, ending: Ending) -> Outcome | None:

@@ -1,5 +1,6 @@
 """What was submitted, and what it can come to. These are stored, so fields are only ever added."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
@@ -39,6 +40,11 @@ class Message(Struct, frozen=True, omit_defaults=True):
     priority: Priority = Priority.FOREGROUND
     kind: Kind = Kind.CHAT
     result: Result | None = None
+
+
+def routes_of(messages: Iterable[Message]) -> tuple[Route, ...]:
+    """The distinct ones, in order."""
+    return tuple(dict.fromkeys(message.route for message in messages if message.route))
 
 
 class Reason(Struct, frozen=True):

@@ -105,3 +105,5 @@ class End(StrEnum):
 class Ending(Struct, frozen=True):
     status: End
     reason: str = ""
+    resume_at: float | None = None
+    """With `BLOCKED`: the Unix time at which the limit is lifted, if that is known."""

@@ -43,9 +43,13 @@ def _drive_run(state: QueueState, run: ActiveRun, now: float) -> float:
 def _await_run(state: QueueState, now: float) -> float:
     """Ask for a slot once the next run is due. Returns when to look again."""
     starter = _next_starter(state)
-    if starter is None or state.paused or state.closing:
+    if starter is None or state.closing:
         state.slot = None
         return math.inf
+    if state.paused and now < state.resume_at:
+        state.slot = None
+        return state.resume_at
+    state.paused = None
     waiting, continues = state.entries.waiting, bool(state.entries.delivered)
     first = waiting.first
     if first and state.slot is None and _waits_for_window(state, first):

@@ -27,6 +27,8 @@ class ActiveRun:
     cause: Reason | None = None
     """Why it was told to stop."""
     ending: Ending | None = None
+    blocked_s: float = math.inf
+    """How long the limit that ended it will last."""
 
     def can(self, change: Change) -> bool:
         return change in RUN_LIFE[self.phase]
@@ -41,6 +43,8 @@ class QueueState:
         self.run: ActiveRun | None = None
         self.paused: str | None = None
         """Why no run starts until someone tries again."""
+        self.resume_at = math.inf
+        """When that pause ends by itself."""
 
         # Two standing orders, which hold until the next step.
         self.timer_at = math.inf

@@ -151,6 +151,12 @@ class Run(Protocol):
         leaves open as `cancelled`.
         """
 
+    def retrying(self, reason: str | None) -> None:
+        """The model cannot be reached, and is being tried again. `None` once it answers."""
+
+    def attach(self, name: str, media_type: str, data: bytes) -> None:
+        """Hand the chat a file that the agent made."""
+
     async def ask(self, request: ApprovalRequested, *, yield_to_steer: bool = False) -> Decision:
         """Put a request to the session. Cancelling the call withdraws it.
 

@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeAlias
 
 import anyio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from harness.errors import HarnessClosed, StoreError
 from harness.events import Event, ReceiptChanged
@@ -112,6 +112,11 @@ class Journal:
     def change_transcript(self, change: TranscriptChange) -> None:
         self._open.batch.transcripts.append(change)
         self._wake_writer()
+
+    def save_attachment(self, session: str, attachment_id: str, data: bytes) -> None:
+        self._open.batch.attachments[session, attachment_id] = data
+        # These are large, so their bound cannot wait for the next round of events.
+        self._events_to_prune = 0
 
     async def flush(self) -> None:
         """Return once everything so far is committed and published. Raises `StoreError`."""
@@ -216,8 +221,8 @@ class Journal:
         self._prune_at = anyio.current_time() + _PRUNE_EVERY_S
         pruned = await self._store.prune(self._retention)
         if pruned != Pruned():
-            counts = pruned.events, pruned.receipts, pruned.sessions
-            log.info("pruned %d events, %d receipts and %d idle sessions", *counts)
+            text = "pruned %d events, %d receipts, %d idle sessions and %d attachments"
+            log.info(text, *astuple(pruned))
 
 
 @asynccontextmanager

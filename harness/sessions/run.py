@@ -9,6 +9,7 @@
 
 import logging
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from pathlib import Path
@@ -23,8 +24,8 @@ from harness.errors import StoreError
 from harness.outbox import log
 from harness.queue import facts
 from harness.queue.effects import Effect, Hand, StartRun
-from harness.queue.message import Reason
-from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
+from harness.queue.message import Reason, routes_of
+from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
 from harness.runtimes import Decision, InvalidDelivery, Runtime, SteerRefused
@@ -34,6 +35,8 @@ from harness.sessions.approvals import Approvals
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tool_activity import ToolActivity
 from protocol.tasks import background, foreign_code
+
+MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024
 
 _STEER_WAIT_S = 10
 
@@ -75,6 +78,7 @@ class LiveRun:
         self.tools = ToolActivity()
         self.unconfirmed: str | None = None
         """It was told to stop, and this may still go on."""
+        self.retry_reason: str | None = None
         self.over = anyio.Event()
         self._queue = queue
         self._apply = apply
@@ -88,11 +92,19 @@ class LiveRun:
         self._send: _Send | None = None
         self._sending: anyio.CancelScope | None = None
         self._fault: str | None = None
+        self._told_of_retry = False
+        self._last_commentary = ""
+        self._starter = order.starter
         self._given = set(queue.entries.delivered.deliveries)
         if order.opening:
             self.input = order.opening.delivery
 
     # For the session
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """Of the messages that it has been given."""
+        return routes_of([self._starter, *(e.message for e in self._queue.entries.delivered)])
 
     async def execute(self, runtime: Runtime) -> None:
         current_run.set(self)
@@ -103,7 +115,7 @@ class LiveRun:
                 for cancellation in self.tools.cancellations():
                     self.emit(cancellation)
                 self._tasks = None
-                self._apply(facts.Returned(ending))
+                self._apply(facts.Returned(ending, time.time(), self._last_commentary))
             self._apply(facts.Ended())
         finally:
             self._tasks = None
@@ -142,7 +154,8 @@ class LiveRun:
             return Ending(End.FAILED, f"the runtime returned {ending!a:.80}, not an Ending")
         if self._fault and ending.status == End.COMPLETED:
             return Ending(End.FAILED, self._fault)
-        return Ending(End(ending.status), encodable(str(ending.reason)))
+        resume_at = ending.resume_at and self._checked(ending.resume_at, float)
+        return Ending(End(ending.status), encodable(str(ending.reason)), resume_at)
 
     async def _push(self, send: _Send, delivery: Delivery, scope: anyio.CancelScope) -> None:
         with scope:
@@ -267,6 +280,8 @@ class LiveRun:
         # The check copies the text twice, and a reply can be large.
         if (type(text) is str and text.isascii()) or self._checked(text, str) is not None:
             self._tell(facts.Replied(text))
+            if text.strip():
+                self._last_commentary = ""
 
     def emit(self, event: events.Event) -> None:
         if isinstance(event, events.ReceiptChanged):
@@ -279,7 +294,36 @@ class LiveRun:
             self.tools.started(checked)
         elif isinstance(checked, events.ToolEnded):
             self.tools.ended(checked)
+        elif isinstance(checked, events.Commentary):
+            self._last_commentary = checked.text
+        elif isinstance(checked, events.Notice):
+            checked.routes = self.routes
         self._journal.emit(checked)
+
+    def retrying(self, reason: str | None) -> None:
+        self.retry_reason = reason and encodable(reason)
+        if reason and not self._told_of_retry:
+            self._told_of_retry = True
+            text = f"The model does not answer, so the agent is trying again: {self.retry_reason}"
+            self.emit(events.Notice(code="retrying", text=text))
+
+    def attach(self, name: str, media_type: str, data: bytes) -> None:
+        if len(data) > MAX_ATTACHMENT_BYTES:
+            text = (
+                f"The agent made a file of over {MAX_ATTACHMENT_BYTES:,} bytes, too large to keep."
+            )
+            self.emit(events.Notice(code="attachment_too_large", text=text))
+            return
+        event = events.Attachment(
+            id=secrets.token_hex(8),
+            name=name,
+            media_type=media_type,
+            size=len(data),
+            routes=self.routes,
+        )
+        checked = self._checked(event, events.Attachment)
+        if checked and self._tasks is not None:
+            self._journal.attach(checked, memoryview(data).tobytes())
 
     async def ask(
         self, request: events.ApprovalRequested, *, yield_to_steer: bool = False

@@ -13,7 +13,7 @@ import anyio
 from harness import events
 from harness.queue import effects, facts, machine
 from harness.queue.effects import Effect
-from harness.queue.message import Kind
+from harness.queue.message import Kind, routes_of
 from harness.queue.model import RunKind, State
 from harness.queue.state import QueueState
 from harness.sessions.approvals import Approvals
@@ -93,7 +93,9 @@ class Session:
                 assert self.run
                 self.run.interrupt()
             case effects.Notify():
-                self.journal.emit(events.Notice(code=effect.code, text=effect.text))
+                self.journal.emit(
+                    events.Notice(code=effect.code, text=effect.text, routes=effect.routes)
+                )
 
     def _start_run(self, order: effects.StartRun) -> None:
         assert self.ticket
@@ -127,7 +129,7 @@ class Session:
                 run.unconfirmed = event.reason
         if run.stopping and run.unconfirmed:
             text = f"Warning: {run.unconfirmed}"
-            self.journal.emit(events.Notice(code="stop_unconfirmed", text=text))
+            self.journal.emit(events.Notice(code="stop_unconfirmed", text=text, routes=run.routes))
         self.journal.emit(event)
         self.journal.update(run=None)
         self.run = self.ticket = None
@@ -139,8 +141,8 @@ class Session:
             for message in order.messages
             if message.kind is not Kind.SUMMARY
         )
-        routes = dict.fromkeys(message.route for message in order.messages if message.route)
-        self.journal.emit(events.Reply(text=order.text, messages=answered, routes=tuple(routes)))
+        routes = routes_of(order.messages)
+        self.journal.emit(events.Reply(text=order.text, messages=answered, routes=routes))
 
     def _announce(self, handover: effects.Handover) -> None:
         delivery, via, messages = handover.delivery, handover.via, handover.messages

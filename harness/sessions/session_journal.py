@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.events import Event
+from harness.events import Attachment, Event
 from harness.sessions.journal import Journal
 from harness.store.records import SessionRecord, TranscriptChange
 
@@ -31,6 +31,10 @@ class SessionJournal:
     def emit(self, event: Event) -> None:
         event.session, event.run = self.key, self.record.run
         self._journal.emit(event)
+
+    def attach(self, event: Attachment, data: bytes) -> None:
+        self._journal.save_attachment(self.key, event.id, data)
+        self.emit(event)
 
     def transcript(self) -> "StoredTranscript":
         return StoredTranscript(self._journal, self.key)

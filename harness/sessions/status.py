@@ -42,6 +42,8 @@ class Status(Struct, frozen=True):
     waiting: tuple[WaitingMessage, ...] = ()
     in_flight: tuple[str, ...] = ()
     approvals: tuple[ApprovalRequested, ...] = ()
+    retrying: str | None = None
+    """Why the run cannot reach the model, while it tries again."""
 
 
 class Load(Struct, frozen=True):
@@ -51,6 +53,8 @@ class Load(Struct, frozen=True):
     active_sessions: int
     runs: int
     waiting: int
+    paused: int = 0
+    """Sessions whose work waits for a usage limit or a login."""
 
 
 def status_of(session: Session, settings: QueueSettings) -> Status:
@@ -69,7 +73,8 @@ def status_of(session: Session, settings: QueueSettings) -> Status:
     if not record.fresh:
         status = replace(status, thread=record.thread)
     if session.run:
-        status = replace(status, run=session.run.id, run_kind=session.run.kind)
+        run = session.run
+        status = replace(status, run=run.id, run_kind=run.kind, retrying=run.retry_reason)
     if session.ticket:
         status = replace(status, lane=session.ticket.slot.lane)
     return status

@@ -52,6 +52,8 @@ class Store(Protocol):
 
     async def transcript(self, session: str) -> list[bytes]: ...
 
+    async def attachment(self, session: str, attachment_id: str) -> bytes | None: ...
+
     async def last_seq(self) -> int:
         """0 if there has never been an event."""
 

@@ -49,6 +49,8 @@ class Batch(Struct):
     sessions: dict[str, SessionRecord] = {}
     events: list[Event] = []
     transcripts: list[TranscriptChange] = []
+    attachments: dict[tuple[str, str], bytes] = {}
+    """By session and id. Each comes with the event that announces it."""
 
     def __bool__(self) -> bool:
         return bool(self.messages or self.sessions or self.events or self.transcripts)
@@ -71,9 +73,12 @@ class Retention(Struct, frozen=True):
     events: int
     receipts_s: float
     sessions_s: float = 180 * 86_400
+    attachment_bytes: int = 512 * 1024 * 1024
+    """Of all attachments together. Within that, they are kept as long as receipts."""
 
 
 class Pruned(Struct, frozen=True):
     events: int = 0
     receipts: int = 0
     sessions: int = 0
+    attachments: int = 0

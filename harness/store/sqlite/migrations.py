@@ -57,6 +57,9 @@ def _to_version_2(db: sqlite3.Connection) -> None:
         DROP TABLE old_sessions;
         CREATE INDEX sessions_by_age ON sessions (touched);
         CREATE INDEX busy_sessions ON sessions (session) WHERE busy;
+        CREATE TABLE attachments (
+            session TEXT, id TEXT, stored_at INTEGER NOT NULL, data BLOB NOT NULL,
+            PRIMARY KEY (session, id));
         CREATE TABLE store (id TEXT NOT NULL, unowned_seq INTEGER NOT NULL)
         """,
     )

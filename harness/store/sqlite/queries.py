@@ -32,6 +32,12 @@ _NOTE_PRUNED_EVENTS = """
 _STALE_SESSIONS = """
     SELECT session, pruned_seq FROM sessions AS s WHERE touched < ? AND NOT busy
     AND NOT EXISTS (SELECT 1 FROM bodies WHERE session = s.session) LIMIT ?"""
+_PRUNE_ATTACHMENTS = """
+    DELETE FROM attachments WHERE rowid IN (
+        SELECT rowid FROM (
+            SELECT rowid, stored_at, sum(size) OVER (ORDER BY rowid DESC) AS with_newer
+            FROM (SELECT rowid, stored_at, length(data) AS size FROM attachments)
+        ) WHERE stored_at < ? OR with_newer > ?)"""
 
 
 def identity(db: Connection) -> tuple[str, int]:
@@ -55,6 +61,8 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         if batch.sessions:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
+        for key, data in batch.attachments.items():
+            db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?)", (*key, now, data))
         for change in batch.transcripts:
             if change.replaces:
                 db.execute("DELETE FROM transcripts WHERE session = ?", (change.session,))
@@ -102,6 +110,8 @@ def prune(db: Connection, retention: Retention, now: int) -> Pruned:
         old = "SELECT rowid FROM messages WHERE settled_at < ? LIMIT ?"
         limits = now - retention.receipts_s - 1, _PRUNED_AT_ONCE
         receipts = db.execute(f"DELETE FROM messages WHERE rowid IN ({old})", limits).rowcount
+        limits = now - retention.receipts_s - 1, retention.attachment_bytes
+        attachments = db.execute(_PRUNE_ATTACHMENTS, limits).rowcount
 
         limits = now - retention.sessions_s - 1, _PRUNED_AT_ONCE
         stale = db.execute(_STALE_SESSIONS, limits).fetchall()
@@ -109,7 +119,7 @@ def prune(db: Connection, retention: Retention, now: int) -> Pruned:
             db.execute("DELETE FROM transcripts WHERE session = ?", (session,))
             db.execute("DELETE FROM sessions WHERE session = ?", (session,))
             db.execute("UPDATE store SET unowned_seq = max(unowned_seq, ?)", (pruned_seq,))
-    return Pruned(events, receipts, len(stale))
+    return Pruned(events, receipts, len(stale), attachments)
 
 
 def last_seq(db: Connection) -> int:
@@ -174,6 +184,13 @@ def unsettled(db: Connection, session: str) -> list[Unsettled]:
         fields = msgspec.json.decode(progress) | {"message": msgspec.json.decode(body)}
         found.append(Unsettled(msgspec.convert(fields, Entry), latest and _decode_receipt(latest)))
     return found
+
+
+def attachment(db: Connection, session: str, attachment_id: str) -> bytes | None:
+    query = "SELECT data FROM attachments WHERE session = ? AND id = ?"
+    for (data,) in db.execute(query, (session, attachment_id)).fetchall():
+        return bytes(data)
+    return None
 
 
 def transcript(db: Connection, session: str) -> list[bytes]:

@@ -67,6 +67,9 @@ class SqliteStore:
     async def transcript(self, session: str) -> list[bytes]:
         return await self._reader.call(queries.transcript, session)
 
+    async def attachment(self, session: str, attachment_id: str) -> bytes | None:
+        return await self._reader.call(queries.attachment, session, attachment_id)
+
     async def last_seq(self) -> int:
         return await self._reader.call(queries.last_seq)
 
