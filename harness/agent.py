@@ -74,6 +74,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         drain_s: float = 5,
         keep_events: int = 100_000,
         keep_receipts_s: float = 7 * 86_400,
+        bot_name: str | None = None,
     ) -> None:
         for name, value in (
             ("max_concurrent", max_concurrent),
@@ -88,6 +89,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         check_type("runtime", runtime, Runtime, "a runtime, such as CodexRuntime()")
         check_type("queue", queue, QueueSettings, "a QueueSettings")
         check_type("drain_s", drain_s, int | float, "a number")
+        check_type("bot_name", bot_name, str | None, "a str")
         for tool in tools:
             check_type("each of tools", tool, Tool, "a Tool")
         for name, values in (channels or {}).items():
@@ -107,6 +109,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         self._lanes = read_lanes(max_concurrent, lanes or {})
         self._tools = tuple(tools)
         self._authorize = authorize
+        self._bot_name = bot_name
         self._run_timeout_s = run_timeout_s
         self._approval_timeout_s = approval_timeout_s
         self._ageing_s = ageing_s
@@ -128,7 +131,7 @@ class Harness(anyio.AsyncContextManagerMixin):
                 ) as sessions,
             ):
                 allowed = Permissions(self._authorize, host_calls)
-                self._intake = Intake(sessions, journal, settings, allowed, runtime.max_input_chars)
+                self._intake = Intake(sessions, journal, settings, allowed, runtime, self._bot_name)
                 self._store, self._subscribers = store, subscribers
                 self._journal, self._sessions = journal, sessions
                 yield self
@@ -212,14 +215,18 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     # Taking it back
 
-    async def stop(self, session: str) -> StopReport:
-        """Cancel what waits and abort the run. Returns once that has really ended."""
-        busy = self._busy_session(session)
+    async def stop(self, session: str, *, background: bool = False) -> StopReport:
+        """Cancel what waits, pause the goal, and end the run and the subagents.
+
+        With `background`, also end the commands that earlier runs left running. Returns once all
+        that has really ended.
+        """
+        found = self._find_session(session)
         self._intake.turnstiles.stop(session)
-        if busy is None:
+        if found is None:
             await self._journal.flush()
             return StopReport(was_running=False)
-        stopping = Stopping(busy)
+        stopping = Stopping(found, background=background)
         await stopping.wait()
         await self._journal.flush()
         return await stopping.report()
@@ -227,10 +234,10 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def cancel(self, session: str, message_id: str) -> bool:
         """Withdraw one message. False if it no longer waits."""
         check_key("message_id", message_id)
-        busy = self._busy_session(session)
-        waits = busy is not None and busy.queue.entries.waiting.get(message_id) is not None
-        if busy and waits:
-            busy.apply(facts.Cancel(message_id))
+        found = self._find_session(session)
+        waits = found is not None and found.queue.entries.waiting.get(message_id) is not None
+        if found and waits:
+            found.apply(facts.Cancel(message_id))
         await self._journal.flush()
         return waits
 
@@ -346,16 +353,16 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     def _require_open(self) -> Sessions:
         sessions = self._require_opened()
-        if sessions.service is Service.CLOSED:
+        if sessions.closed:
             raise HarnessClosed("the harness has closed")
         return sessions
 
-    def _busy_session(self, session: str) -> Session | None:
+    def _find_session(self, session: str) -> Session | None:
         check_key("session", session)
-        return self._require_open().busy.get(session)
+        return self._require_open().find(session)
 
     def _approvals(self, session: str, request_id: str) -> Approvals:
-        busy = self._busy_session(session)
-        if busy is None:
+        found = self._find_session(session)
+        if found is None:
             raise unknown_request(request_id)
-        return busy.approvals
+        return found.approvals

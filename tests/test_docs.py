@@ -21,7 +21,8 @@ PUBLIC = {
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
         current_session load_config split_text""",
     "harness.testing": "Call Fail Gate Pause Prompt Say ScriptedModel shell",
-    "harness.runtimes": """SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run
+    "harness.runtimes": """Activity BackgroundCommand Goal GoalState OwnWork Subagent
+        SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run
         RunKind Runtime SteerRefused Transcript""",
     "harness.runtimes.loop": """AssistantMessage ChatModel LoopRuntime Message Model ModelError
         ModelRequest ModelStream ResponsesModel ToolCall ToolMessage ToolResult ToolUse

@@ -23,6 +23,8 @@ _DOING = {
     RunKind.REVIEW: "reviewing",
     RunKind.COMPACT: "compacting",
     RunKind.RECOVER: "recovering",
+    RunKind.AGENT: "working by itself",
+    RunKind.STOP: "stopping",
 }
 _JOBS = {RunKind.REVIEW: "The review", RunKind.COMPACT: "The compaction"}
 _ECHO_CHARS = 2000
@@ -95,7 +97,7 @@ class Transcript:
 
     def show(self, event: events.Event) -> None:
         match event:
-            case events.TextDelta() if self._run is RunKind.TURN:
+            case events.TextDelta() if self._run in (RunKind.TURN, RunKind.AGENT):
                 *lines, self.partial = (self.partial + event.text).split("\n")
                 self._written += lines
                 self._say(lines)

@@ -11,7 +11,18 @@ from anyio.abc import TaskGroup
 
 from harness.conformance.suite import expect, poll, same, within
 from harness.events import ApprovalRequested, Event
-from harness.runtimes import Decision, Delivery, End, Ending, Part, RunKind, Runtime
+from harness.runtimes import (
+    Activity,
+    Decision,
+    Delivery,
+    End,
+    Ending,
+    Goal,
+    OwnWork,
+    Part,
+    RunKind,
+    Runtime,
+)
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.testing import Prompt, ScriptedModel
@@ -41,6 +52,25 @@ class Conversation:
         pass
 
 
+class IgnoredWork:
+    """An `OwnWork` for the suite, whose model starts no work of its own."""
+
+    def report(self, activity: Activity) -> None:
+        pass
+
+    def lost_sight(self) -> None:
+        pass
+
+    def goal_changed(self, goal: Goal) -> None:
+        pass
+
+    def emit(self, event: Event) -> None:
+        pass
+
+    async def ask(self, request: ApprovalRequested) -> Decision:
+        return Decision("denied")
+
+
 @dataclass
 class WatchedRun:
     """A `Run` that keeps what it is told. A delivery's id is its first part's text."""
@@ -57,6 +87,9 @@ class WatchedRun:
     streamed: str = ""
     events: list[Event] = field(default_factory=list)
     stopping: bool = False
+    ends_background: bool = False
+    goal: Goal | None = None
+    own_work: OwnWork = field(default_factory=IgnoredWork)
     ending: Ending | None = None
     _send: Callable[[Delivery], Awaitable[None]] | None = None
     _waiting: Delivery | None = None
@@ -136,6 +169,9 @@ class WatchedRun:
     def emit(self, event: Event) -> None:
         self._heard(event.type)
         self.events.append(event)
+
+    async def wait_goal_held(self, objective: str) -> None:
+        """The suite has no goal, so one that the runtime finds must start no turn."""
 
     def retrying(self, reason: str | None) -> None:
         self._heard("retrying")

@@ -98,9 +98,12 @@ class Api:
             raise Refusal("not_waiting", text, receipt=receipt)
         return as_json(receipt)
 
-    async def stop(self, request: Request, session: str) -> Response:
-        """Cancel what waits and abort the run. Answers once that has really ended."""
-        return as_json(await self._agent.stop(session))
+    async def stop(self, request: Request, session: str, query: shapes.Stop) -> Response:
+        """Cancel what waits, pause the goal, and end the run and the subagents.
+
+        Answers once they have really ended.
+        """
+        return as_json(await self._agent.stop(session, background=query.background))
 
     async def decide(
         self, request: Request, session: str, request_id: str, body: shapes.Decision

@@ -77,6 +77,12 @@ class Wait(Input):
     ] = 0
 
 
+class Stop(Struct):
+    background: Annotated[
+        bool, Meta(description="Also end the commands that earlier runs left running.")
+    ] = False
+
+
 class Resume(Input):
     after: Annotated[
         Seq | None,

@@ -13,24 +13,29 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from harness.errors import StoreError
-from harness.intake.commands import Call, carry_out
+from harness.intake.command_call import Call
+from harness.intake.commands import carry_out, start_afresh
 from harness.intake.images import Image, load_images
 from harness.intake.limits import Rejected, check_text, storable
 from harness.intake.permissions import Permissions
 from harness.intake.turnstiles import Place, Turnstiles
 from harness.outbox import log
 from harness.queue import facts
-from harness.queue.commands import Command, Invocation, parse_command
+from harness.queue.commands import Command, Invocation, is_for_another_bot, parse_command
 from harness.queue.entry import settled
 from harness.queue.message import SHUTDOWN, STOPPED, Kind, Message, Outcome, Reason
 from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode
 from harness.receipts import Receipt, describe
+from harness.runtimes import Runtime
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
 
 MAX_ACTIVE_SESSIONS = 10_000
+
+_WITH_A_MESSAGE = (Command.STEER, Command.NEW)
+"""What follows one of these is a message for the model, and the receipt is that message's."""
 
 
 @dataclass
@@ -49,14 +54,17 @@ class Intake:
         journal: Journal,
         settings: HostSettings,
         permissions: Permissions,
-        max_chars: int,
+        runtime: Runtime,
+        bot_name: str | None,
     ) -> None:
         self.turnstiles = Turnstiles()
         self._sessions = sessions
         self._journal = journal
         self._settings = settings
         self._permissions = permissions
-        self._max_chars = max_chars
+        self._max_chars = runtime.max_input_chars
+        self._has_goals = bool(getattr(runtime, "has_goals", False))
+        self._bot_name = bot_name
 
     async def accept(self, submission: Submission) -> Receipt:
         """Return once the message, or its outcome, is stored."""
@@ -74,7 +82,7 @@ class Intake:
 
     @property
     def _closed(self) -> bool:
-        return self._sessions.service is Service.CLOSED
+        return self._sessions.closed
 
     async def _admit(self, submission: Submission, place: Place) -> Receipt:
         message = submission.message
@@ -92,17 +100,23 @@ class Intake:
             return self._settle(storable(message), Outcome(State.REJECTED, error.reason))
 
         invocation = _invocation(submission)
+        if invocation and is_for_another_bot(message.text, self._bot_name):
+            return self._settle(message, Outcome(State.HANDLED))
         async with self._sessions.hold(message.session) as session:
+            command = None
             if invocation:
                 command = invocation.command
-                if not await self._permissions.allow(session, message, command):
+                if not await self._permissions.allow(session, message, invocation):
                     return self._refuse_command(message, command)
-                if command is not Command.STEER or not (invocation.argument or message.images):
+                if command not in _WITH_A_MESSAGE or not (invocation.argument or message.images):
                     return await self._handle(session, message, invocation)
                 message = msgspec.structs.replace(message, text=invocation.argument)
             if place.stopped:
                 return self._settle(message, Outcome(State.CANCELLED, STOPPED))
-            return self._enqueue(session, message, submission.mode, steer_now=bool(invocation))
+            if command is Command.NEW and not self._refusal(session):
+                start_afresh(session)
+            steer_now = command is Command.STEER
+            return self._enqueue(session, message, submission.mode, steer_now=steer_now)
 
     async def _check(self, message: Message, images: Sequence[Image]) -> Message:
         """Returns the message with its images. Raises `Rejected`."""
@@ -119,7 +133,15 @@ class Intake:
         def enqueue(work: Message) -> Receipt:
             return self._enqueue(session, _with_new_id(work), None, steer_now=False)
 
-        call = Call(session, message, invocation.argument, self._settings, enqueue)
+        call = Call(
+            session,
+            message,
+            invocation.argument,
+            self._settings,
+            self._has_goals,
+            self._refusal(session),
+            enqueue,
+        )
         reply = await carry_out(invocation.command, call)
         if self._closed:
             return Receipt(describe(settled(message, Outcome(State.HANDLED), reply)))
@@ -134,17 +156,23 @@ class Intake:
     def _enqueue(
         self, session: Session, message: Message, mode: Mode | None, *, steer_now: bool
     ) -> Receipt:
-        busy = self._sessions.busy
-        if self._sessions.service is not Service.OPEN or self._journal.failure:
-            return _turn_away(message, SHUTDOWN)
-        if len(busy) >= MAX_ACTIVE_SESSIONS and session.key not in busy:
-            text = f"{MAX_ACTIVE_SESSIONS:,} sessions have work already"
-            return _turn_away(message, Reason("overloaded", text))
+        refusal = self._refusal(session)
+        if refusal:
+            return _turn_away(message, refusal)
         settings = self._settings.resolve(message.route, session.journal.record.override)
         if mode:
             settings = replace(settings, mode=mode)
         session.apply(facts.Arrived(message, settings, steer_now))
         return self._receipt(message)
+
+    def _refusal(self, session: Session) -> Reason | None:
+        """Why the session can be given no new work."""
+        busy = self._sessions.busy
+        if self._sessions.service is not Service.OPEN or self._journal.failure:
+            return SHUTDOWN
+        if len(busy) >= MAX_ACTIVE_SESSIONS and session.key not in busy:
+            return Reason("overloaded", f"{MAX_ACTIVE_SESSIONS:,} sessions have work already")
+        return None
 
     def _settle(self, message: Message, outcome: Outcome, reply: str | None = None) -> Receipt:
         if self._closed:
@@ -166,8 +194,8 @@ def _invocation(submission: Submission) -> Invocation | None:
     if not submission.may_be_command:
         return None
     invocation = parse_command(submission.message.text)
-    # A picture's caption is for the model, unless it says how to steer with it.
-    if invocation and submission.images and invocation.command is not Command.STEER:
+    # A picture's caption is for the model, unless it says how to deliver the picture.
+    if invocation and submission.images and invocation.command not in _WITH_A_MESSAGE:
         return None
     return invocation
 

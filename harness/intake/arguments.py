@@ -38,7 +38,7 @@ def make_message(
         check_key("lane", lane)
     parent = current_run.get()
     if parent and not parent.over.is_set() and parent.session != session:
-        lane = lane_within(parent.lane, lane)
+        lane = lane_within(parent.origin.lane, lane)
     lane = lane or MAIN
     if priority is None:
         rank = default_priority(lane)

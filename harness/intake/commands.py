@@ -1,46 +1,29 @@
 """Carries out chat commands, and words their replies.
 
 A command acts at once, whatever waits, and never reaches the model. One that raises `ConfigError`
-must have changed nothing. `/steer TEXT` is a message, and never comes here.
+must have changed nothing. `/steer TEXT` and `/new TEXT` are messages, and never come here.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import asdict
 
 import msgspec
 
 from harness.errors import ConfigError, UnknownRequest
+from harness.intake import goal_command
+from harness.intake.command_call import Call, quote, section
 from harness.queue import facts
 from harness.queue.commands import Command, parse_queue_options
 from harness.queue.entry import Entry
-from harness.queue.message import Kind, Message
-from harness.queue.model import State
-from harness.queue.settings import HostSettings, QueueSettings, longest_wait_ms
-from harness.queue.text import clip
+from harness.queue.message import Kind
+from harness.queue.model import RunKind, State
+from harness.queue.settings import longest_wait_ms
 from harness.queue.transitions import UNENTERED_STAGES
-from harness.receipts import Receipt
+from harness.queue.work import Subagent
 from harness.sessions.approvals import unknown_request
 from harness.sessions.session import Session
 from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
-
-_LISTED = 20
-
-
-@dataclass(frozen=True)
-class Call:
-    """One use of a command."""
-
-    session: Session
-    message: Message
-    argument: str
-    host_settings: HostSettings
-    enqueue: Callable[[Message], Receipt]
-    """Queues a message as new work, under an id of its own."""
-
-    @property
-    def settings(self) -> QueueSettings:
-        return self.host_settings.resolve(self.message.route, self.session.journal.record.override)
 
 
 async def carry_out(command: Command, call: Call) -> str:
@@ -68,7 +51,9 @@ async def _queue(call: Call) -> str:
 async def _status(call: Call) -> str:
     status = status_of(call.session, call.settings)
     doing = status.state.capitalize()
-    if status.run_kind:
+    if status.run_kind is RunKind.AGENT:
+        doing += " a turn that the agent started"
+    elif status.run_kind:
         doing += f" a {status.run_kind}"
     lines = [f"{doing}. Mode: {status.settings.mode}."]
     if status.paused:
@@ -77,39 +62,73 @@ async def _status(call: Call) -> str:
         lines.append(f"Retrying: {status.retrying}")
     if status.ahead_in_lane is not None:
         lines.append(f"Waiting for lane {status.lane}, with {status.ahead_in_lane} ahead.")
-    waiting = (f"{m.id} {_quote(m.preview)} ({m.why.replace('_', ' ')})" for m in status.waiting)
-    lines += _section("Waiting", waiting)
-    lines += _section("Open requests", (f"{r.request_id} {r.summary}" for r in status.approvals))
+    if status.goal:
+        lines.append(goal_command.describe(status.goal))
+    lines += section("Subagents", map(_name_subagent, status.subagents))
+    lines += section("Left running", (quote(each.command) for each in status.background))
+    waiting = (f"{m.id} {quote(m.preview)} ({m.why.replace('_', ' ')})" for m in status.waiting)
+    lines += section("Waiting", waiting)
+    lines += section("Open requests", (f"{r.request_id} {r.summary}" for r in status.approvals))
     return "\n".join(lines)
 
 
 async def _stop(call: Call) -> str:
-    stopping = Stopping(call.session)
+    """Whatever else it says, someone who types this wants the agent stopped."""
+    background = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
+    reply = await _describe_stop(call.session, Stopping(call.session, background=background))
+    if len(call.argument.split()) > 1:
+        reply += "\nThe rest of your message was not passed to the agent."
+    return reply
+
+
+async def _describe_stop(session: Session, stopping: Stopping) -> str:
     report = await stopping.report()
 
     def quoted(wanted: Callable[[Entry], bool]) -> list[str]:
-        return [f"{e.id} {_quote(e.message.text)}" for e in stopping.entries if wanted(e)]
+        return [f"{e.id} {quote(e.message.text)}" for e in stopping.entries if wanted(e)]
 
     lines = ["Nothing was running."]
-    if report.was_running:
+    if stopping.found_run:
         lines = ["Stopping the run."]
-    lines += _section("Cancelled", quoted(lambda entry: entry.state is State.CANCELLED))
+    elif report.stopped_subagents or report.stopped_background or report.paused_goal:
+        lines = ["Stopping."]
+    if report.paused_goal:
+        lines.append("The goal is paused.")
+    lines += section("Cancelled", quoted(lambda entry: entry.state is State.CANCELLED))
     in_transit = quoted(lambda entry: entry.stage in UNENTERED_STAGES)
-    lines += _section("Cancelled, unless the agent has just read it", in_transit)
-    lines += _section("Being ended", report.stopped_tools)
-    lines += _section("Already finished", report.finished_tools)
-    lines += _section("Files changed", report.changed_files)
+    lines += section("Cancelled, unless the agent has just read it", in_transit)
+    lines += section("Being ended", report.stopped_tools)
+    lines += section("Subagents being ended", map(_name_subagent, report.stopped_subagents))
+    ended = report.stopped_background
+    lines += section("Commands being ended", (quote(each.command) for each in ended))
+    spared = (each for each in session.queue.work.activity.background if each not in ended)
+    lines += section("Left running, until /stop all", (quote(each.command) for each in spared))
+    lines += section("Already finished", report.finished_tools)
+    lines += section("Files changed", report.changed_files)
     if report.finished_tools or report.stopped_tools or report.changed_files:
         lines.append("Nothing was rolled back.")
     return "\n".join(lines)
 
 
 async def _new(call: Call) -> str:
-    call.session.journal.update(fresh=True)
+    stopping = start_afresh(call.session)
     reply = "The next message starts a fresh thread."
-    if call.session.queue.idle:
+    if stopping is None:
         return reply
-    return f"{await _stop(call)}\n{reply}"
+    return f"{await _describe_stop(call.session, stopping)}\n{reply}"
+
+
+def start_afresh(session: Session) -> Stopping | None:
+    """The goal belongs to the conversation, and goes with it. `None` if nothing was to stop."""
+    session.journal.update(fresh=True)
+    goal_command.clear(session)
+    if session.queue.idle and not session.queue.work.outlives_stop:
+        return None
+    return Stopping(session)
+
+
+def _name_subagent(subagent: Subagent) -> str:
+    return f"{subagent.id} {quote(subagent.task)}"
 
 
 async def _resume(call: Call) -> str:
@@ -184,19 +203,6 @@ _HANDLERS: Mapping[Command, Callable[[Call], Awaitable[str]]] = {
     Command.CANCEL: _cancel,
     Command.APPROVE: _approve,
     Command.DENY: _deny,
+    Command.GOAL: goal_command.carry_out,
 }
-_WITHOUT_OPTIONS = (Command.STOP, Command.NEW, Command.STATUS, Command.RESUME, Command.COMPACT)
-
-
-def _quote(text: str) -> str:
-    return f'"{clip(" ".join(text[:500].split()), 60)}"'
-
-
-def _section(title: str, items: Iterable[str]) -> list[str]:
-    lines = [f"- {item}" for item in items]
-    if not lines:
-        return []
-    section = [f"{title} ({len(lines)}):", *lines[:_LISTED]]
-    if len(lines) > _LISTED:
-        section.append(f"- and {len(lines) - _LISTED} more")
-    return section
+_WITHOUT_OPTIONS = (Command.STATUS, Command.RESUME, Command.COMPACT)

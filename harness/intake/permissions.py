@@ -7,7 +7,7 @@ from typing import TypeAlias
 import anyio
 
 from harness.outbox import log
-from harness.queue.commands import Command
+from harness.queue.commands import Command, Invocation
 from harness.queue.message import Message
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.session import Session
@@ -22,10 +22,10 @@ class Permissions:
         self._authorize = authorize
         self._host_calls = host_calls
 
-    async def allow(self, session: Session, message: Message, command: Command) -> bool:
-        authorize = self._authorize
+    async def allow(self, session: Session, message: Message, invocation: Invocation) -> bool:
+        authorize, command = self._authorize, invocation.command
         if authorize is None:
-            return _allowed_by_default(session, message, command)
+            return _allowed_by_default(session, message, invocation)
         try:
             with anyio.fail_after(_AUTHORIZE_TIMEOUT_S):
                 verdict = await self._host_calls.call(
@@ -38,8 +38,12 @@ class Permissions:
             return False
 
 
-def _allowed_by_default(session: Session, message: Message, command: Command) -> bool:
-    if command is not Command.APPROVE or not (session.run and session.approvals):
+def _allowed_by_default(session: Session, message: Message, invocation: Invocation) -> bool:
+    if invocation.command is not Command.APPROVE:
         return True
+    named = invocation.argument.lower()
+    owners = [each.sender for each in session.approvals.requests if named in ("", each.request_id)]
+    if not owners:
+        return True  # It will be told that there is no such request.
     # Two messages without a sender need not come from the same person.
-    return bool(message.sender) and message.sender == session.run.sender
+    return bool(message.sender) and message.sender in owners

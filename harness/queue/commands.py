@@ -20,6 +20,7 @@ class Command(StrEnum):
     CANCEL = "cancel"
     APPROVE = "approve"
     DENY = "deny"
+    GOAL = "goal"
 
 
 class Invocation(NamedTuple):
@@ -28,7 +29,15 @@ class Invocation(NamedTuple):
 
 
 _NAMES = {command.value: command for command in Command} | {"tell": Command.STEER}
-_HEAD = re.compile(r"\s*/([A-Za-z]+)(?:@\w+)?(?:\s+|\Z)")
+_HEAD = re.compile(
+    r"""\s*
+    (?: (?P<mention> <@[^\s<>]{1,100}> | @\w[\w.:-]{0,254} ) [:,]? \s+ )?
+    [/\uff0f] (?P<name> [A-Za-z]+ )  # East Asian keyboards give a slash of full width.
+    (?P<suffix> @\w+ )?
+    [!.\uff01\u3002]{0,10}
+    (?: \s+ | \Z )""",
+    re.VERBOSE,
+)
 _OPTIONS = {
     "mode": "mode",
     "debounce": "debounce_ms",
@@ -42,9 +51,25 @@ _MAX_OPTIONS_CHARS = 500
 def parse_command(text: str) -> Invocation | None:
     """`None` for ordinary text, which includes an unknown `/word` and a path."""
     head = _HEAD.match(text)
-    if head is None or head[1].lower() not in _NAMES:
+    if head is None or head["name"].lower() not in _NAMES:
         return None
-    return Invocation(_NAMES[head[1].lower()], text[head.end() :].strip())
+    return Invocation(_NAMES[head["name"].lower()], text[head.end() :].strip())
+
+
+def is_for_another_bot(text: str, bot_name: str | None) -> bool:
+    """Only like is compared with like: an id such as `<@U123>` says nothing about a name."""
+    head = _HEAD.match(text)
+    if head is None or not bot_name:
+        return False
+    addressee = head["suffix"] or head["mention"]
+    if addressee is None or addressee.startswith("<") != bot_name.startswith("<"):
+        return False
+    return _bare(addressee) != _bare(bot_name)
+
+
+def _bare(name: str) -> str:
+    """Without the signs around it, Slack's `|label` and Matrix's `:server`."""
+    return re.split("[|:]", name.strip("<@!>"))[0].casefold()
 
 
 def parse_queue_options(argument: str) -> dict[str, Any]:

@@ -7,12 +7,17 @@ from msgspec import Struct
 from harness.queue.entry import Entry
 from harness.queue.message import Message, Outcome
 from harness.queue.model import Delivery, Priority, Route, RunKind, Via
+from harness.queue.work import Origin, WorkRecord
 
 
 class Record(Struct):
     """Store this entry, and update its receipt."""
 
     entry: Entry
+
+
+class SaveWork(Struct):
+    record: WorkRecord
 
 
 class Handover(Struct):
@@ -26,7 +31,7 @@ class Handover(Struct):
 class StartRun(Struct):
     kind: RunKind
     opening: Handover | None
-    starter: Message
+    origin: Origin
 
 
 class Steer(Struct):
@@ -48,6 +53,7 @@ class Interrupt(Struct):
 class PostReply(Struct):
     text: str
     messages: tuple[Message, ...]
+    routes: tuple[Route, ...]
 
 
 class Notify(Struct):
@@ -63,9 +69,13 @@ class EndRun(Struct):
     """`None` if it completed."""
 
 
-Effect: TypeAlias = Record | StartRun | Steer | Hand | Interrupt | PostReply | Notify | EndRun
+Effect: TypeAlias = (
+    Record | SaveWork | StartRun | Steer | Hand | Interrupt | PostReply | Notify | EndRun
+)
 
 
 class Slot(Struct, frozen=True):
     lane: str
     priority: Priority
+    at_once: bool = False
+    """For work that is going already. It is granted whatever the lane's limit."""

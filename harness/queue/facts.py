@@ -8,6 +8,7 @@ from harness.queue.entry import Entry
 from harness.queue.message import Message, Reason
 from harness.queue.model import Ending, Fallback
 from harness.queue.settings import QueueSettings
+from harness.queue.work import Activity, Goal, Origin
 
 
 class Fact(Struct, frozen=True):
@@ -31,7 +32,15 @@ class Cancel(Fact, frozen=True):
 
 
 class Stop(Fact, frozen=True):
-    """Cancel what waits, then abort the run."""
+    """Cancel what waits, pause the goal, and end the run and the subagents."""
+
+    background: bool = False
+    """Also end the commands that earlier runs left running."""
+
+
+class SetGoal(Fact, frozen=True):
+    goal: Goal
+    origin: Origin
 
 
 class Resume(Fact, frozen=True):
@@ -65,6 +74,27 @@ class Tick(Fact, frozen=True):
 
 class SlotGranted(Fact, frozen=True):
     limit_s: float
+
+
+# From the runtime, at any time
+
+
+class ActivityChanged(Fact, frozen=True):
+    activity: Activity
+
+
+class LostSight(Fact, frozen=True):
+    """Work may be going on that it no longer hears of."""
+
+
+class GoalChanged(Fact, frozen=True):
+    """By the model, another client or the runtime's own rules."""
+
+    goal: Goal
+
+
+class Spent(Fact, frozen=True):
+    tokens: int
 
 
 # From the runtime, about the active run

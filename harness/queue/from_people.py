@@ -1,12 +1,13 @@
 """What the machine does with the facts from the people in a session, and from the host."""
 
-from harness.queue import cap, facts, steering
+from harness.queue import cap, facts, own_work, steering
 from harness.queue.entry import Entry
 from harness.queue.message import CANCELLED, SHUTDOWN, STOPPED, SUPERSEDED, Kind, Outcome, Reason
 from harness.queue.model import State, Via
 from harness.queue.settings import Drop, Mode, longest_wait_ms
 from harness.queue.state import QueueState
 from harness.queue.transitions import WAITING_STAGES, Move
+from harness.queue.work import Activity
 
 
 def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
@@ -22,7 +23,7 @@ def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
         state.paused = None
     if entry.mode is Mode.INTERRUPT:
         _withdraw_all(state, SUPERSEDED, spared=Kind.RESULT)
-    if entry.mode is Mode.INTERRUPT or state.idle:
+    if entry.mode is Mode.INTERRUPT or not (state.run or entries):
         entry.opens_via = Via.START
     elif entry.mode is Mode.COLLECT:
         entry.opens_via = Via.COLLECT
@@ -56,6 +57,7 @@ def cancel(state: QueueState, fact: facts.Cancel, now: float) -> None:
 
 
 def stop(state: QueueState, fact: facts.Stop, now: float) -> None:
+    state.work.ends_background |= fact.background
     _withdraw_all(state, STOPPED)
 
 
@@ -69,9 +71,8 @@ def _withdraw_all(state: QueueState, reason: Reason, spared: Kind | None = None)
             entry.withdrawn = reason
             entries.note([entry])
     state.paused = None
-    if state.run:
-        steering.abort(state, state.run, reason)
-    elif not state.needs_recovery:
+    own_work.stop_everything(state, reason)
+    if state.run is None and not state.needs_recovery:
         # These wait for a continuation, so there is no run whose end would settle them.
         for entry in entries.take_all_back():
             if entry.withdrawn:
@@ -104,18 +105,20 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
             entries.summary = entry
         else:
             entries.waiting.append(entry)
-    state.needs_recovery = bool(entries.delivered)
+    work = state.work
+    work.unfinished, work.owed_stop = work.stored.unfinished, work.stored.owed_stop
+    state.needs_recovery = bool(entries.delivered) or work.unfinished
 
 
 def shut_down(state: QueueState, fact: facts.ShutDown, now: float) -> None:
     state.closing = True
-    if state.run:
-        steering.abort(state, state.run, SHUTDOWN)
+    own_work.stop_everything(state, SHUTDOWN)
 
 
 def abandon(state: QueueState, fact: facts.Abandon, now: float) -> None:
     entries = state.entries
     state.run = None
+    state.work.activity = Activity()
     for entry in entries.undelivered():
         entries.discard(entry, Outcome(State.REJECTED, SHUTDOWN))
     for entry in entries.take_all_back():

@@ -3,7 +3,7 @@
 import math
 from datetime import UTC, datetime
 
-from harness.queue import facts, steering, verdicts
+from harness.queue import facts, goals, own_work, steering, verdicts
 from harness.queue.effects import EndRun, Hand, Notify, PostReply
 from harness.queue.message import Kind, Message, Outcome, Reason, routes_of
 from harness.queue.model import End, Ending, Fallback, RunKind, State
@@ -82,7 +82,11 @@ def replied(state: QueueState, fact: facts.Replied, now: float) -> None:
 def _reply(state: QueueState, text: str) -> None:
     answered = state.entries.delivered.answer(text)
     state.entries.note(answered)
-    state.orders.append(PostReply(text, tuple(entry.message for entry in answered)))
+    messages = tuple(entry.message for entry in answered)
+    routes = state.work.origin.routes
+    if messages:
+        routes = routes_of(messages)
+    state.orders.append(PostReply(text, messages, routes))
 
 
 def _reply_for_silence(state: QueueState, last_commentary: str) -> None:
@@ -96,7 +100,7 @@ def _reply_for_silence(state: QueueState, last_commentary: str) -> None:
 
 
 def misbehaved(state: QueueState, fact: facts.Misbehaved, now: float) -> None:
-    steering.abort(state, _run(state), fact.reason)
+    own_work.stop_everything(state, fact.reason)
 
 
 def returned(state: QueueState, fact: facts.Returned, now: float) -> None:
@@ -125,6 +129,10 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
     _apply_verdicts(state, run, ending)
     if ending.status is End.BLOCKED and not run.cause:
         _pause(state, ending, run.blocked_s, now, delivered)
+    goals.after_run(state, run, ending)
+    state.work.limit_at = now + state.work.limit_s
+    if run.kind is RunKind.RECOVER:
+        state.work.unfinished = False
     state.orders.append(EndRun(_failure(run, ending)))
 
 
@@ -164,6 +172,7 @@ def _pause(
         state.paused += f"\nThe queue resumes by itself at {when:%Y-%m-%d %H:%M} UTC."
         advice = "Until then it is paused, and keeps its messages. /resume tries sooner."
     routes = routes_of([*delivered, *(entry.message for entry in held)])
+    routes = routes or state.work.origin.routes
     state.orders.append(Notify("paused", f"{state.paused}\n{advice}", routes))
 
 

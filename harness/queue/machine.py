@@ -15,7 +15,7 @@ After every step:
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from harness.queue import facts, from_people, from_runtime, scheduling
+from harness.queue import facts, from_people, from_runtime, goals, own_work, scheduling
 from harness.queue.effects import Effect, Record
 from harness.queue.state import QueueState
 
@@ -23,6 +23,7 @@ _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] =
     facts.Arrived: from_people.arrived,
     facts.Cancel: from_people.cancel,
     facts.Stop: from_people.stop,
+    facts.SetGoal: goals.set_goal,
     facts.Resume: from_people.resume,
     facts.ClearLane: from_people.clear_lane,
     facts.Restored: from_people.restored,
@@ -30,6 +31,10 @@ _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] =
     facts.Abandon: from_people.abandon,
     facts.Tick: lambda state, fact, now: None,
     facts.SlotGranted: scheduling.start_run,
+    facts.ActivityChanged: own_work.activity_changed,
+    facts.LostSight: own_work.lost_sight,
+    facts.GoalChanged: goals.goal_changed,
+    facts.Spent: goals.spent,
     facts.Steerable: from_runtime.steerable,
     facts.AtBoundary: from_runtime.at_boundary,
     facts.ToolAhead: from_runtime.tool_ahead,
@@ -50,6 +55,7 @@ def step(state: QueueState, fact: facts.Fact, now: float) -> list[Effect]:
     """Take in one fact, and decide what follows. Also sets `state.timer_at` and `state.slot`."""
     _HANDLERS[type(fact)](state, fact, now)
     scheduling.decide(state, now)
+    own_work.save(state)
     effects: list[Effect] = [*map(Record, state.entries.changed.values()), *state.orders]
     state.entries.changed.clear()
     state.orders.clear()

@@ -70,6 +70,10 @@ class RunKind(StrEnum):
     COMPACT = "compact"
     RECOVER = "recover"
     """Finds out what became of the messages that were in flight when the host died."""
+    AGENT = "agent"
+    """A turn with no message to open it: a goal's, or one that another client has started."""
+    STOP = "stop"
+    """Ends the subagents and commands that a stop has found with no run going."""
 
 
 class Part(Struct, frozen=True):

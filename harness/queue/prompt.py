@@ -33,7 +33,7 @@ def _label(kind: str, fields: Mapping[str, object]) -> str:
     return f"[midturn {kind} {msgspec.json.encode(fields).decode().translate(_UNSAFE)}]"
 
 
-def _defuse(text: str) -> str:
+def defuse(text: str) -> str:
     if "midturn" not in text.lower():
         return text
     return _LOOKALIKE.sub(r"\\", text)
@@ -49,7 +49,7 @@ def chat_part(message: Message) -> Part:
     fields = _sender(message)
     if message.route:
         fields |= msgspec.to_builtins(message.route)
-    text = _defuse(message.text)
+    text = defuse(message.text)
     if fields:
         text = f"{_label('message', fields)}\n{text}"
     return Part(text, message.images)
@@ -71,7 +71,7 @@ def summary_part(overflow: Overflow) -> Part:
 def clip_result(text: str) -> str:
     """Make a result safe to quote, and cut it to its limit with a visible note."""
     note = f"\n(truncated: the result had {len(text):,} characters)"
-    return clip(_defuse(text[: MAX_RESULT_CHARS + 1]), MAX_RESULT_CHARS, note)
+    return clip(defuse(text[: MAX_RESULT_CHARS + 1]), MAX_RESULT_CHARS, note)
 
 
 def result_section(message: Message) -> str:

@@ -2,15 +2,18 @@
 
 import math
 
-from harness.queue import batching, steering
+from msgspec.structs import replace
+
+from harness.queue import batching, own_work, steering
 from harness.queue.effects import Handover, Slot, StartRun
 from harness.queue.entry import Entry
 from harness.queue.facts import SlotGranted
-from harness.queue.message import Reason
-from harness.queue.model import Fallback, RunKind, Via
+from harness.queue.message import Kind, Reason
+from harness.queue.model import Fallback, Priority, RunKind, Via
 from harness.queue.settings import Mode
 from harness.queue.state import ActiveRun, QueueState
 from harness.queue.transitions import Change, Stage
+from harness.queue.work import Origin
 
 
 def decide(state: QueueState, now: float) -> None:
@@ -24,9 +27,9 @@ def decide(state: QueueState, now: float) -> None:
 
 def _drive_run(state: QueueState, run: ActiveRun, now: float) -> float:
     """Returns when to look again."""
-    if now >= run.limit_at:
+    if now >= run.limit_at and run.can(Change.STOP):
         text = f"the run passed its time limit of {run.limit_s:g} s"
-        steering.abort(state, run, Reason("timeout", text))
+        own_work.stop_everything(state, Reason("timeout", text))
     if not run.can(Change.STOP):
         return math.inf
     if now >= run.lease_at:
@@ -42,62 +45,113 @@ def _drive_run(state: QueueState, run: ActiveRun, now: float) -> float:
 
 def _await_run(state: QueueState, now: float) -> float:
     """Ask for a slot once the next run is due. Returns when to look again."""
-    starter = _next_starter(state)
-    if starter is None or state.closing:
-        state.slot = None
+    work = state.work
+    limit_at = own_work.check_time_limit(state, now)
+    urgent = own_work.urgent_run(state)
+    if urgent:
+        state.slot = Slot(_origin(state, urgent).lane, Priority.FOREGROUND, at_once=True)
         return math.inf
+    work.owed_stop, work.ends_background = None, False
+
+    starter = _next_starter(state)
+    if state.closing or not (starter or work.active_goal):
+        state.slot = None
+        return limit_at
     if state.paused and now < state.resume_at:
         state.slot = None
-        return state.resume_at
+        return min(state.resume_at, limit_at)
     state.paused = None
+    if starter is None:
+        state.slot = Slot(work.goal_origin.lane, Priority.NORMAL)
+        return limit_at
     waiting, continues = state.entries.waiting, bool(state.entries.delivered)
     first = waiting.first
     if first and state.slot is None and _waits_for_window(state, first):
         due = min(state.quiet_at, max(first.arrived, state.idle_since) + first.max_wait_s)
         if now < due:
-            return due
+            return min(due, limit_at)
     if first and not continues:
         state.slot = Slot(starter.message.lane, waiting.priority)
     else:
         state.slot = Slot(starter.message.lane, starter.message.priority)
-    return math.inf
+    return limit_at
 
 
 def start_run(state: QueueState, fact: SlotGranted, now: float) -> None:
     """The batch is chosen only now, so a wait for the slot loses nothing."""
-    starter = _next_starter(state)
-    assert starter and state.run is None
-    kind, opening = _open(state)
+    assert state.run is None
+    work = state.work
+    kind = own_work.urgent_run(state) or _next_kind(state)
+    work.origin, work.limit_s = _origin(state, kind), fact.limit_s
+    opening = _open(state, kind)
     run = state.run = ActiveRun(kind, None, fact.limit_s, now + fact.limit_s)
     state.slot = None
-    state.needs_recovery = False
-    state.orders.append(StartRun(kind, opening, starter.message))
+    state.orders.append(StartRun(kind, opening, work.origin))
     if opening:
         run.opening = opening.delivery.id
+
     if kind in (RunKind.REVIEW, RunKind.COMPACT):
         steering.refuse(state, run, Fallback(kind))
+    elif kind is RunKind.RECOVER:
+        _begin_recovery(state, run)
+    elif kind is RunKind.AGENT:
+        work.activity = replace(work.activity, turn=False)
+        # They were to run next, and this turn has taken their place.
+        state.entries.note(state.entries.waiting.steer_again())
+    if work.owed_stop:
+        steering.abort(state, run, work.owed_stop)
+    if kind is RunKind.STOP:
+        work.owed_stop = None  # If this run cannot end them, another would not either.
+
+
+def _begin_recovery(state: QueueState, run: ActiveRun) -> None:
+    state.needs_recovery = False
     for entry in state.entries.delivered:
-        if kind is RunKind.RECOVER and entry.stage is Stage.SENDING and run.can(Change.CHECK):
+        if entry.stage is Stage.SENDING and run.can(Change.CHECK):
             run.change(Change.CHECK)
             run.unacknowledged = entry.delivery
         if entry.withdrawn:
-            steering.abort(state, run, entry.withdrawn)
+            state.work.owed_stop = entry.withdrawn
 
 
-def _open(state: QueueState) -> tuple[RunKind, Handover | None]:
+def _next_kind(state: QueueState) -> RunKind:
+    starter = _next_starter(state)
+    if state.needs_recovery:
+        return RunKind.RECOVER
+    if starter is None:
+        return RunKind.AGENT
+    if starter.own_run:
+        return RunKind(starter.kind)
+    return RunKind.TURN
+
+
+def _origin(state: QueueState, kind: RunKind) -> Origin:
+    work, starter = state.work, _next_starter(state)
+    if kind is RunKind.AGENT and work.active_goal:
+        return work.goal_origin
+    if kind in (RunKind.AGENT, RunKind.STOP) or starter is None:
+        return work.origin
+    if kind is RunKind.RECOVER and work.unfinished:
+        return work.origin
+    message = starter.message
+    if message.kind in (Kind.RESULT, Kind.SUMMARY):
+        # Nobody wrote it, so its run belongs to whoever started the one before.
+        return Origin(work.origin.sender, message.route, message.lane)
+    return Origin(message.sender, message.route, message.lane)
+
+
+def _open(state: QueueState, kind: RunKind) -> Handover | None:
     entries = state.entries
     first = entries.waiting.first
-    if state.needs_recovery:
-        return RunKind.RECOVER, None
+    if kind in (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP):
+        return None
     if entries.delivered and not (first and _joins_continuation(state, first)):
-        return RunKind.TURN, None
+        return None
     if first is None:
-        return RunKind.TURN, entries.hand_over((), Via.FOLLOWUP)  # The summary alone.
+        return entries.hand_over((), Via.FOLLOWUP)  # The summary alone.
     if first.own_run:
-        return RunKind(first.kind), entries.hand_over([first], first.opens_via)
-    return RunKind.TURN, entries.hand_over(
-        batching.run_candidates(entries.waiting), first.opens_via
-    )
+        return entries.hand_over([first], first.opens_via)
+    return entries.hand_over(batching.run_candidates(entries.waiting), first.opens_via)
 
 
 def _next_starter(state: QueueState) -> Entry | None:

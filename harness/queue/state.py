@@ -9,6 +9,9 @@ from harness.queue.entries import Entries
 from harness.queue.message import Kind, Reason
 from harness.queue.model import Ending, Fallback, RunKind, Via
 from harness.queue.transitions import RUN_LIFE, UNENTERED_STAGES, Change, Phase, Presence, follow
+from harness.queue.work import Work, WorkRecord
+
+_NO_WORK = WorkRecord()
 
 
 @dataclass
@@ -38,8 +41,11 @@ class ActiveRun:
 
 
 class QueueState:
-    def __init__(self, new_id: Callable[[], str], max_chars: int, cap: int) -> None:
+    def __init__(
+        self, new_id: Callable[[], str], max_chars: int, cap: int, work: WorkRecord = _NO_WORK
+    ) -> None:
         self.entries = Entries(new_id, max_chars, cap)
+        self.work = Work(work)
         self.run: ActiveRun | None = None
         self.paused: str | None = None
         """Why no run starts until someone tries again."""
@@ -58,13 +64,23 @@ class QueueState:
         self.hurried = False
         """The steers that wait skip their quiet window."""
         self.needs_recovery = False
-        """An earlier process left messages with the runtime, and nobody has checked on them."""
+        """Messages or work were left with the runtime, and nobody has checked on them."""
         self.closing = False
         self.orders: list[Effect] = []
 
     @property
     def idle(self) -> bool:
-        return not (self.run or self.entries)
+        """Commands that were left running on purpose do not count."""
+        if self.run or self.entries or self.needs_recovery:
+            return False
+        return not (self.work.activity.subagents or self.work.active_goal)
+
+    def goal_may_go_on(self, objective: str) -> bool:
+        """Whether the runtime may start a further turn for it, when the run's own has ended."""
+        goal = self.work.active_goal
+        if goal is None or goal.objective != objective or self.closing or self.work.owed_stop:
+            return False
+        return not (self.entries.waiting or self.entries.summary)
 
     @property
     def can_steer(self) -> bool:

@@ -78,6 +78,15 @@ class Waiting:
             _add(self._held_routes, entry.message.route, 1)
         return entries
 
+    def steer_again(self) -> list[Entry]:
+        """Undo every fallback, and return the steers that had one."""
+        fallen = [entry for entry in self if entry.mode.steers and entry.fallback]
+        for entry in fallen:
+            self.remove(entry)
+            entry.fallback = None
+        self.put_back(fallen)
+        return fallen
+
     def _count(self, entry: Entry, step: int) -> None:
         _add(self._kinds, entry.message.kind, step)
         _add(self._priorities, entry.message.priority, step)

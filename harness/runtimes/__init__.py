@@ -1,10 +1,12 @@
 """The runtime contract, for those who write a runtime of their own."""
 
 from harness.queue.model import Delivery, End, Ending, Fallback, Part, RunKind
+from harness.queue.work import Activity, BackgroundCommand, Goal, GoalState, Subagent
 from harness.runtimes.contract import (
     SKIPPED,
     Decision,
     InvalidDelivery,
+    OwnWork,
     Run,
     Runtime,
     SteerRefused,
@@ -13,16 +15,22 @@ from harness.runtimes.contract import (
 
 __all__ = [
     "SKIPPED",
+    "Activity",
+    "BackgroundCommand",
     "Decision",
     "Delivery",
     "End",
     "Ending",
     "Fallback",
+    "Goal",
+    "GoalState",
     "InvalidDelivery",
+    "OwnWork",
     "Part",
     "Run",
     "RunKind",
     "Runtime",
     "SteerRefused",
+    "Subagent",
     "Transcript",
 ]

@@ -20,8 +20,9 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from harness.events import ApprovalRequested, Event, Outcome
+from harness.events import ApprovalRequested, Event, Notice, Outcome, Usage
 from harness.queue.model import Delivery, Ending, Fallback, RunKind
+from harness.queue.work import Activity, Goal
 from harness.runtimes.tools import Tool, ToolResult
 
 SKIPPED = "Skipped due to queued user message."
@@ -61,6 +62,28 @@ class Transcript(Protocol):
         """Return once everything written so far would survive a crash."""
 
 
+class OwnWork(Protocol):
+    """For a runtime that starts work by itself. Unlike its run, this stays valid for good.
+
+    A runtime that never uses it, and has no true attribute `has_goals`, gets no run of the kinds
+    `agent` and `stop`. Any run that is `stopping` must also end the session's subagents.
+    """
+
+    def report(self, activity: Activity) -> None:
+        """All that goes on outside a run, whenever it changes. A `turn` gets an `agent` run."""
+
+    def lost_sight(self) -> None:
+        """That may go on unheard. A `recover` run follows, unless a run is active."""
+
+    def goal_changed(self, goal: Goal) -> None:
+        """The goal has changed, and not because the harness asked for that."""
+
+    def emit(self, event: Notice | Usage) -> None: ...
+
+    async def ask(self, request: ApprovalRequested) -> Decision:
+        """Put a subagent's request to the session, as a request of this run's sender."""
+
+
 class Run(Protocol):
     """One run, as the harness offers it to the runtime. Valid until `Runtime.run` returns."""
 
@@ -75,7 +98,7 @@ class Run(Protocol):
 
     @property
     def input(self) -> Delivery | None:
-        """What opens the run; `None` for a continuation and for a recovery.
+        """What opens the run; `None` unless that is a message.
 
         A review's one part holds its instructions, which may be empty, as a compaction's always is.
         Report `entered` and `seen` for both, as for any delivery.
@@ -93,6 +116,20 @@ class Run(Protocol):
         """The run must end: stop the model and the tools, then return."""
 
     async def wait_stopping(self) -> None: ...
+
+    @property
+    def ends_background(self) -> bool:
+        """The stop is also for the commands that earlier runs left running."""
+
+    @property
+    def own_work(self) -> OwnWork: ...
+
+    @property
+    def goal(self) -> Goal | None:
+        """As the session wants it. An `agent` run with no turn to follow starts one for it."""
+
+    async def wait_goal_held(self, objective: str) -> None:
+        """Return once that goal must start no further turn. The harness will ask for the next."""
 
     async def bind(self, thread: str | None) -> None:
         """Store the conversation's name for later runs."""

@@ -5,6 +5,7 @@ runs on an approval of which a crash would leave no record.
 """
 
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ import anyio
 
 from harness.errors import ConfigError, StoreError, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
+from harness.queue.work import Origin
 from harness.runtimes import Decision
 from harness.sessions.session_journal import SessionJournal
 
@@ -21,6 +23,8 @@ MAX_OPEN = 100
 @dataclass
 class _Open:
     request: ApprovalRequested
+    run: str | None
+    """`None` for a subagent's, which can outlive any run."""
     yields_to_steer: bool
     decision: Decision | None = None
     settled: anyio.Event = field(default_factory=anyio.Event)
@@ -29,8 +33,9 @@ class _Open:
 class Approvals:
     def __init__(self, journal: SessionJournal, timeout_s: float) -> None:
         self._journal = journal
-        self._timeout_s = timeout_s
+        self._timeout_s = min(timeout_s, sys.float_info.max)  # JSON has no infinity.
         self._open: dict[str, _Open] = {}
+        self._stops = 0
 
     def __bool__(self) -> bool:
         return bool(self._open)
@@ -39,11 +44,19 @@ class Approvals:
     def requests(self) -> list[ApprovalRequested]:
         return [entry.request for entry in self._open.values()]
 
-    async def ask(self, request: ApprovalRequested, *, yields_to_steer: bool) -> Decision:
+    async def ask(
+        self,
+        request: ApprovalRequested,
+        origin: Origin,
+        run: str | None = None,
+        yields_to_steer: bool = False,
+    ) -> Decision:
         if len(self._open) >= MAX_OPEN:
             return Decision("denied")
         request.request_id, request.timeout_s = secrets.token_hex(4), self._timeout_s
-        entry = self._open[request.request_id] = _Open(request, yields_to_steer)
+        request.sender, request.route = origin.sender, origin.route
+        entry = self._open[request.request_id] = _Open(request, run, yields_to_steer)
+        stops = self._stops
         self._announce(request)
         try:
             with anyio.move_on_after(self._timeout_s):
@@ -55,6 +68,9 @@ class Approvals:
         finally:
             if entry.decision is None:
                 self._settle(request.request_id, Decision("withdrawn"))
+        if self._stops != stops:
+            # A stop came while the decision was being stored.
+            return Decision("withdrawn")
         return decision
 
     def approve(self, request_id: str) -> None:
@@ -80,8 +96,13 @@ class Approvals:
                 lists[key] = list(map(str, answer))
         self._settle(request_id, Decision("answered", lists))
 
-    def withdraw_all(self) -> None:
+    def stop(self) -> None:
+        self._stops += 1
         self._settle_each(list(self._open), "withdrawn")
+
+    def end_run(self, run: str) -> None:
+        own = [key for key, entry in self._open.items() if entry.run == run]
+        self._settle_each(own, "withdrawn")
 
     def skip_for_steer(self) -> None:
         yielding = [key for key, entry in self._open.items() if entry.yields_to_steer]

@@ -72,11 +72,13 @@ class Ticket:
     standing: tuple[float, int]
     """The lowest goes first."""
     granted: bool = False
+    on_wanted: Callable[[], None] | None = None
+    """Called while it holds a slot, when someone begins to wait for one."""
 
 
 @dataclass
 class _Traffic:
-    running: int = 0
+    running: dict[Ticket, None] = field(default_factory=dict)
     waiting: list[Ticket] = field(default_factory=list)
     """Sorted by standing."""
 
@@ -100,26 +102,37 @@ class Lanes:
         standing = since + _RANKS[slot.priority] * self._ageing_s, next(self._serials)
         ticket = Ticket(slot, since, on_grant, standing)
         traffic = self._traffic[slot.lane]
-        if traffic.running < self._lane(slot.lane).limit:
-            traffic.running += 1
+        was_wanted = self.is_wanted(slot.lane)
+        if slot.at_once or len(traffic.running) < self._lane(slot.lane).limit:
+            traffic.running[ticket] = None
             ticket.granted = True
         else:
             traffic.waiting.insert(traffic.place_of(ticket), ticket)
+        if not was_wanted and self.is_wanted(slot.lane):
+            for holder in traffic.running:
+                if holder.on_wanted:
+                    holder.on_wanted()
         return ticket
+
+    def is_wanted(self, lane: str) -> bool:
+        """Whether someone waits for a slot of this lane, or it is over its limit."""
+        traffic = self._traffic[lane]
+        return bool(traffic.waiting) or len(traffic.running) > self._lane(lane).limit
 
     def release(self, ticket: Ticket) -> None:
         """Free a slot, or stop waiting for one."""
         traffic = self._traffic[ticket.slot.lane]
         if not ticket.granted:
             del traffic.waiting[traffic.place_of(ticket)]
-        elif traffic.waiting:
+            return
+        del traffic.running[ticket]
+        if traffic.waiting and len(traffic.running) < self._lane(ticket.slot.lane).limit:
             heir = traffic.waiting.pop(0)
+            traffic.running[heir] = None
             heir.granted = True
             heir.on_grant()
-        else:
-            traffic.running -= 1
-            if not traffic.running:
-                del self._traffic[ticket.slot.lane]
+        elif not traffic.running:
+            del self._traffic[ticket.slot.lane]
 
     def ahead_of(self, ticket: Ticket) -> int:
         return self._traffic[ticket.slot.lane].place_of(ticket)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from harness.queue import facts
 from harness.queue.settings import HostSettings
@@ -12,6 +13,7 @@ from harness.runtimes.host_calls import HostCalls
 from harness.sessions.approvals import Approvals
 from harness.sessions.journal import Journal
 from harness.sessions.lanes import Lanes
+from harness.sessions.own_work import OwnWorkLine
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
@@ -34,13 +36,15 @@ async def open_sessions(
 
     def make_session(own: SessionJournal, on_change: Callable[[Session], None]) -> Session:
         cap = settings.resolve(None, own.record.override).cap
-        queue = QueueState(_new_id, runtime.max_input_chars, cap)
-        return Session(queue, own, Approvals(own, approval_timeout_s), lanes, tasks, on_change)
+        queue = QueueState(_new_id, runtime.max_input_chars, cap, own.record.work)
+        approvals = Approvals(own, approval_timeout_s)
+        own_work = partial(OwnWorkLine, sessions)
+        return Session(queue, own, approvals, lanes, tasks, own_work, on_change)
 
-    sessions = Sessions(journal, make_session)
     try:
         async with background() as group:
             tasks = SessionTasks(runtime, group, host_calls)
+            sessions = Sessions(journal, tasks, make_session)
             group.start_soon(sessions.stop_if_store_fails)
             try:
                 await sessions.restore(store)

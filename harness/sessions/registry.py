@@ -1,12 +1,13 @@
 """The sessions that are in memory.
 
-- A session is in memory while it has work, or while a caller holds it. An idle one is a row in the
-  store, so it costs no task and no timer.
+- A session is in memory while it has work or a command left running, or while a caller holds it.
+  Any other is a row in the store, so it costs no task and no timer.
 - A key has one `Session` at a time, however many callers load it at once.
 - Every session with work is in memory, from before the harness opens. So a stop or an approval
   never waits for the store.
 """
 
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -16,10 +17,13 @@ from typing import TypeAlias
 import anyio
 
 from harness import events
+from harness.errors import StoreError
+from harness.outbox import log
 from harness.queue import facts
 from harness.sessions.journal import Journal
 from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
+from harness.sessions.tasks import SessionTasks
 from harness.store.contract import Store
 
 _STOP_WAIT_S = 5
@@ -32,18 +36,27 @@ class Service(Enum):
     DRAINING = auto()
     """New work is refused. Commands are still carried out."""
     CLOSED = auto()
+    """Every call is refused, and the runs are being stopped."""
+    GONE = auto()
 
 
 class Sessions:
-    def __init__(self, journal: Journal, make_session: MakeSession) -> None:
+    def __init__(self, journal: Journal, tasks: SessionTasks, make_session: MakeSession) -> None:
         self.service = Service.OPEN
         self.busy: dict[str, Session] = {}
         """Those that have work."""
         self._journal = journal
+        self._tasks = tasks
         self._make_session = make_session
         self._loaded: dict[str, Session] = {}
         self._holders: Counter[str] = Counter()
+        self._visits: dict[str, list[Callable[[Session], object]]] = {}
+        """By session: what is to be done with it, in order, as soon as it has been loaded."""
         self._changed: anyio.Event | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self.service is Service.CLOSED or self.service is Service.GONE
 
     @asynccontextmanager
     async def hold(self, key: str) -> AsyncIterator[Session]:
@@ -54,12 +67,42 @@ class Sessions:
                 if key not in self._loaded:
                     journal = SessionJournal(self._journal, key, stored)
                     self._loaded[key] = self._make_session(journal, self._note_change)
+                    self._pay_visits(self._loaded[key])
             yield self._loaded[key]
         finally:
             self._holders[key] -= 1
             if not self._holders[key]:
                 del self._holders[key]
                 self._forget_if_idle(key)
+
+    def find(self, key: str) -> Session | None:
+        """`None` if it is not in memory, and so has nothing going on."""
+        return self._loaded.get(key)
+
+    def visit(self, key: str, action: Callable[[Session], object]) -> None:
+        """For a caller that cannot wait. Nothing is done once the sessions' tasks are gone."""
+        if self.service is Service.GONE:
+            return
+        if key in self._loaded:
+            action(self._loaded[key])
+        elif key in self._visits:
+            self._visits[key].append(action)
+        elif not self.closed:
+            self._visits[key] = [action]
+            self._tasks.start_task(self._load_for_visits, key)
+
+    def _pay_visits(self, session: Session) -> None:
+        for action in self._visits.pop(session.key, ()):
+            if not self.closed:
+                action(session)
+
+    async def _load_for_visits(self, key: str) -> None:
+        try:
+            async with self.hold(key):
+                pass
+        except StoreError as error:
+            self._visits.pop(key, None)
+            log.write(logging.ERROR, f"the runtime's news was lost: {error}", key)
 
     async def restore(self, store: Store) -> None:
         """Close what the last process left open, and take up its messages."""
@@ -80,15 +123,18 @@ class Sessions:
 
     async def close(self) -> None:
         self.service = Service.CLOSED
-        self.tell_all(facts.ShutDown())
-        await self._wait_while(lambda session: session.run is not None, _STOP_WAIT_S)
+        try:
+            self.tell_all(facts.ShutDown())
+            await self._wait_while(lambda session: session.run is not None, _STOP_WAIT_S)
+        finally:
+            self.service = Service.GONE
 
     async def stop_if_store_fails(self) -> None:
         await self._journal.failed.wait()
         self.tell_all(facts.ShutDown())
 
     def tell_all(self, fact: facts.Fact) -> None:
-        for session in list(self.busy.values()):
+        for session in list(self._loaded.values()):
             session.apply(fact)
 
     def _will_move(self, session: Session) -> bool:
@@ -112,8 +158,11 @@ class Sessions:
             self._changed = None
 
     def _forget_if_idle(self, key: str) -> None:
-        if key not in self.busy and key not in self._holders:
-            self._loaded.pop(key, None)
+        session = self._loaded.get(key)
+        if session is None or key in self.busy or key in self._holders:
+            return
+        if not session.queue.work.activity.background:
+            del self._loaded[key]
 
 
 def _close_what_was_open(journal: SessionJournal) -> None:

@@ -1,7 +1,7 @@
 """One run, as its runtime sees it: what the runtime reports becomes facts for the session.
 
 - A runtime is someone else's code. Whatever it raises, returns or reports fails this run at worst,
-  so everything is checked here, before it can join a commit that other sessions share.
+  so everything is checked before it can join a commit that other sessions share.
 - A delivery is stored before the runtime gets it. Otherwise a crash could double it unnoticed.
 - The session hears that the runtime has returned before anything else can happen. So no steer is
   begun for a run that is over, and what the runtime reports later is ignored.
@@ -10,13 +10,13 @@
 import logging
 import secrets
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
 from harness import events
@@ -28,19 +28,18 @@ from harness.queue.message import Reason, routes_of
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
-from harness.runtimes import Decision, InvalidDelivery, Runtime, SteerRefused
+from harness.queue.work import Goal
+from harness.runtimes import Decision, InvalidDelivery, OwnWork, Runtime, SteerRefused
 from harness.runtimes.host_calls import HostCalls
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.sessions.approvals import Approvals
+from harness.sessions.run_output import RunOutput, spending, storable_copy
 from harness.sessions.session_journal import SessionJournal
-from harness.sessions.tool_activity import ToolActivity
 from protocol.tasks import background, foreign_code
 
-MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024
-
 _STEER_WAIT_S = 10
+_WITH_WORK_UNDER_WAY = (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP)
 
-_Report = TypeVar("_Report")
 _Send: TypeAlias = Callable[[Delivery], Awaitable[None]]
 
 current_run: ContextVar["LiveRun | None"] = ContextVar("current_run", default=None)
@@ -54,13 +53,19 @@ def current_session() -> str | None:
     return run.session
 
 
+def _describe(error: Exception) -> str:
+    """Its class and its text. Unlike `str` and `repr`, this cannot raise."""
+    return encodable("".join(traceback.format_exception_only(error)).strip())
+
+
 class LiveRun:
     """Implements `harness.runtimes.Run`, which documents the runtime's half of these methods."""
 
     def __init__(
         self,
         order: StartRun,
-        lane: str,
+        lane_is_wanted: Callable[[], bool],
+        own_work: OwnWork,
         queue: QueueState,
         apply: Callable[[facts.Fact], list[Effect]],
         journal: SessionJournal,
@@ -73,14 +78,16 @@ class LiveRun:
         self.input: Delivery | None = None
         self.transcript = journal.transcript()
         self.stopping = False
-        self.lane = lane
-        self.sender, self.route = journal.record.starter, order.starter.route
-        self.tools = ToolActivity()
+        self.origin = order.origin
+        self.own_work = own_work
+        self.output = output = RunOutput(self.id, journal, self.routes, self._count, self._fail)
+        self.text, self.reasoning, self.emit = output.text, output.reasoning, output.emit
+        self.retrying, self.attach = output.retrying, output.attach
         self.unconfirmed: str | None = None
         """It was told to stop, and this may still go on."""
-        self.retry_reason: str | None = None
         self.over = anyio.Event()
         self._queue = queue
+        self._lane_is_wanted = lane_is_wanted
         self._apply = apply
         self._journal = journal
         self._approvals = approvals
@@ -92,48 +99,46 @@ class LiveRun:
         self._send: _Send | None = None
         self._sending: anyio.CancelScope | None = None
         self._fault: str | None = None
-        self._told_of_retry = False
-        self._last_commentary = ""
-        self._starter = order.starter
         self._given = set(queue.entries.delivered.deliveries)
         if order.opening:
             self.input = order.opening.delivery
 
     # For the session
 
-    @property
     def routes(self) -> tuple[Route, ...]:
-        """Of the messages that it has been given."""
-        return routes_of([self._starter, *(e.message for e in self._queue.entries.delivered)])
+        """Of the message that led to it, and of those that it has been given."""
+        given = routes_of(entry.message for entry in self._queue.entries.delivered)
+        return tuple(dict.fromkeys(self.origin.routes + given))
 
     async def execute(self, runtime: Runtime) -> None:
         current_run.set(self)
         try:
             async with background() as self._tasks:
                 ending = await self._call(runtime)
-                self._approvals.withdraw_all()
-                for cancellation in self.tools.cancellations():
-                    self.emit(cancellation)
+                self._approvals.end_run(self.id)
+                self.output.close()
                 self._tasks = None
-                self._apply(facts.Returned(ending, time.time(), self._last_commentary))
+                self._apply(facts.Returned(ending, time.time(), self.output.last_commentary))
             self._apply(facts.Ended())
         finally:
             self._tasks = None
+            self.output.close()
             self.over.set()
 
     def interrupt(self) -> None:
         self.stopping = True
         self._stop.set()
-        self._approvals.withdraw_all()
+        self._approvals.stop()
 
     def push(self, delivery: Delivery) -> None:
-        assert self._tasks and self._send
+        if self._tasks is None:
+            return  # The harness is being cancelled. Its close, or its next start, settles this.
         self._given.add(delivery.id)
         # The last steer has entered, or its lease has run out, and its sender may still wait.
         if self._sending:
             self._sending.cancel()
         self._sending = anyio.CancelScope()
-        self._tasks.start_soon(self._push, self._send, delivery, self._sending)
+        self._tasks.start_soon(self._push, delivery, self._sending)
 
     def queue_moved(self) -> None:
         if self._queue_moved:
@@ -143,36 +148,42 @@ class LiveRun:
     async def _call(self, runtime: Runtime) -> Ending:
         try:
             await self._journal.flush()
-            if self.stopping and self.kind is not RunKind.RECOVER:
+            if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
             with foreign_code():
-                ending = await runtime.run(self)
+                return self._checked_ending(await runtime.run(self))
         except Exception as error:
             self._log_raised(error)
-            return Ending(End.ABANDONED, f"the runtime raised {error!a}")
-        if not (isinstance(ending, Ending) and ending.status in tuple(End)):
-            return Ending(End.FAILED, f"the runtime returned {ending!a:.80}, not an Ending")
+            return Ending(End.ABANDONED, f"the runtime raised {_describe(error)}")
+
+    def _checked_ending(self, ending: object) -> Ending:
+        if not isinstance(ending, Ending):
+            return Ending(
+                End.FAILED, f"the runtime returned {type(ending).__name__}, not an Ending"
+            )
+        if ending.status not in tuple(End):
+            return Ending(End.FAILED, f"the runtime ended with the status {ending.status!a:.40}")
         if self._fault and ending.status == End.COMPLETED:
             return Ending(End.FAILED, self._fault)
-        resume_at = ending.resume_at and self._checked(ending.resume_at, float)
+        resume_at = ending.resume_at and storable_copy(ending.resume_at, float, self._fail)
         return Ending(End(ending.status), encodable(str(ending.reason)), resume_at)
 
-    async def _push(self, send: _Send, delivery: Delivery, scope: anyio.CancelScope) -> None:
+    async def _push(self, delivery: Delivery, scope: anyio.CancelScope) -> None:
         with scope:
             try:
                 await self._journal.flush()
-                if self.stopping or self._tasks is None:
+                if self.stopping or self._tasks is None or self._send is None:
                     raise SteerRefused(Fallback.TURN_ENDED)
                 with foreign_code():
-                    await send(delivery)
+                    await self._send(delivery)
             except SteerRefused as refusal:
-                fallback = self._checked(refusal.fallback, Fallback) or Fallback.REFUSED
+                fallback = storable_copy(refusal.fallback, Fallback, self._fail) or Fallback.REFUSED
                 self._tell(facts.Refused(delivery.id, fallback))
             except InvalidDelivery as error:
-                self._tell(facts.Invalid(delivery.id, encodable(str(error))))
+                self._tell(facts.Invalid(delivery.id, _describe(error).partition(": ")[2]))
             except Exception as error:
                 self._log_raised(error)
-                self._fail(f"the runtime raised {error!a}")
+                self._fail(f"the runtime raised {_describe(error)}")
             else:
                 self._tell(facts.Accepted(delivery.id))
 
@@ -181,13 +192,13 @@ class LiveRun:
             return []
         return self._apply(fact)
 
-    def _checked(self, report: object, kind: type[_Report]) -> _Report | None:
-        """A copy that can be stored and read back. Otherwise `None`, and the run fails."""
-        try:
-            return msgspec.json.decode(msgspec.json.encode(report), type=kind)
-        except (msgspec.MsgspecError, UnicodeError, TypeError, RecursionError) as error:
-            self._fail(encodable(f"the runtime reported something that cannot be stored: {error}"))
-            return None
+    async def _next_move(self) -> None:
+        self._queue_moved = self._queue_moved or anyio.Event()
+        await self._queue_moved.wait()
+
+    def _count(self, usage: events.Usage) -> None:
+        if self._queue.work.active_goal:
+            self._tell(spending(usage))
 
     def _fail(self, text: str) -> None:
         """It does not raise, since the runtime may be reporting from a task that others share."""
@@ -214,14 +225,28 @@ class LiveRun:
     async def wait_stopping(self) -> None:
         await self._stop.wait()
 
+    @property
+    def ends_background(self) -> bool:
+        return self.stopping and self._queue.work.ends_background
+
+    @property
+    def goal(self) -> Goal | None:
+        return self._queue.work.goal
+
+    async def wait_goal_held(self, objective: str) -> None:
+        while self._queue.goal_may_go_on(objective) and not self._lane_is_wanted():
+            await self._next_move()
+
     async def bind(self, thread: str | None) -> None:
+        if self._tasks is None:
+            return
         if thread is not None:
-            thread = self._checked(thread, str) or self.thread
+            thread = storable_copy(thread, str, self._fail) or self.thread
         self._journal.update(thread=thread)
         await self._journal.flush()
 
     def watch_files(self, folder: Path) -> None:
-        self.tools.watch(folder)
+        self.output.tools.watch(folder)
 
     def accept_steers(self, send: _Send) -> None:
         self._send = send
@@ -243,8 +268,7 @@ class LiveRun:
         self._tell(facts.ToolAhead())
         with anyio.move_on_after(_STEER_WAIT_S):
             while self._queue.steer_unsent and self._tasks:
-                self._queue_moved = self._queue_moved or anyio.Event()
-                await self._queue_moved.wait()
+                await self._next_move()
         return True
 
     def pending(self) -> list[str]:
@@ -266,78 +290,23 @@ class LiveRun:
         entries = self._queue.entries.delivered.deliveries.get(delivery_id, ())
         return any(entry.reply is not None for entry in entries)
 
-    def text(self, delta: str) -> None:
-        if not str.isascii(delta):
-            delta = encodable(delta)
-        if self._tasks is not None:
-            self._journal.delta(events.TextDelta, self.session, self.id, delta)
-
-    def reasoning(self, delta: str) -> None:
-        if self._tasks is not None:
-            self._journal.delta(events.ReasoningDelta, self.session, self.id, encodable(delta))
-
     def reply(self, text: str) -> None:
         # The check copies the text twice, and a reply can be large.
-        if (type(text) is str and text.isascii()) or self._checked(text, str) is not None:
+        plain = type(text) is str and text.isascii()
+        if plain or storable_copy(text, str, self._fail) is not None:
             self._tell(facts.Replied(text))
-            if text.strip():
-                self._last_commentary = ""
-
-    def emit(self, event: events.Event) -> None:
-        if isinstance(event, events.ReceiptChanged):
-            self._fail("the runtime published a receipt, which is the harness's to do")
-            return
-        checked = self._checked(event, type(event))
-        if self._tasks is None or checked is None:
-            return
-        if isinstance(checked, events.ToolStarted):
-            self.tools.started(checked)
-        elif isinstance(checked, events.ToolEnded):
-            self.tools.ended(checked)
-        elif isinstance(checked, events.Commentary):
-            self._last_commentary = checked.text
-        elif isinstance(checked, events.Notice):
-            checked.routes = self.routes
-        self._journal.emit(checked)
-
-    def retrying(self, reason: str | None) -> None:
-        self.retry_reason = reason and encodable(reason)
-        if reason and not self._told_of_retry:
-            self._told_of_retry = True
-            text = f"The model does not answer, so the agent is trying again: {self.retry_reason}"
-            self.emit(events.Notice(code="retrying", text=text))
-
-    def attach(self, name: str, media_type: str, data: bytes) -> None:
-        if len(data) > MAX_ATTACHMENT_BYTES:
-            text = (
-                f"The agent made a file of over {MAX_ATTACHMENT_BYTES:,} bytes, too large to keep."
-            )
-            self.emit(events.Notice(code="attachment_too_large", text=text))
-            return
-        event = events.Attachment(
-            id=secrets.token_hex(8),
-            name=name,
-            media_type=media_type,
-            size=len(data),
-            routes=self.routes,
-        )
-        checked = self._checked(event, events.Attachment)
-        if checked and self._tasks is not None:
-            self._journal.attach(checked, memoryview(data).tobytes())
+            if text and not text.isspace():
+                self.output.last_commentary = ""
 
     async def ask(
         self, request: events.ApprovalRequested, *, yield_to_steer: bool = False
     ) -> Decision:
         if yield_to_steer and not self.stopping and await self.checkpoint():
             return Decision("skipped")
-        checked = self._checked(request, events.ApprovalRequested)
+        checked = storable_copy(request, events.ApprovalRequested, self._fail)
         if checked is None or self.stopping or self._tasks is None:
             return Decision("withdrawn")
-        checked.sender, checked.route = self.sender, self.route
-        decision = await self._approvals.ask(checked, yields_to_steer=yield_to_steer)
-        if self.stopping:
-            # The stop may have come while the decision was being stored.
-            return Decision("withdrawn")
+        decision = await self._approvals.ask(checked, self.origin, self.id, yield_to_steer)
         if decision.outcome == "skipped":
             await self.checkpoint()
         return decision

@@ -7,15 +7,18 @@ session half changed, and all that one fact changes is committed together.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 
 from harness import events
 from harness.queue import effects, facts, machine
 from harness.queue.effects import Effect
-from harness.queue.message import Kind, routes_of
+from harness.queue.message import Kind
 from harness.queue.model import RunKind, State
 from harness.queue.state import QueueState
+from harness.queue.work import Origin
+from harness.runtimes import OwnWork
 from harness.sessions.approvals import Approvals
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
@@ -31,6 +34,7 @@ class Session:
         approvals: Approvals,
         lanes: Lanes,
         tasks: SessionTasks,
+        own_work: Callable[[str, Origin], OwnWork],
         on_change: Callable[["Session"], None],
     ) -> None:
         self.key = journal.key
@@ -42,6 +46,7 @@ class Session:
         self.ticket: Ticket | None = None
         self._lanes = lanes
         self._tasks = tasks
+        self._own_work = own_work
         self._on_change = on_change
         self._timer: anyio.CancelScope | None = None
 
@@ -77,6 +82,8 @@ class Session:
         match effect:
             case effects.Record():
                 self.journal.record_entry(effect.entry)
+            case effects.SaveWork():
+                self.journal.update(work=effect.record)
             case effects.StartRun():
                 self._start_run(effect)
             case effects.EndRun():
@@ -98,15 +105,23 @@ class Session:
                 )
 
     def _start_run(self, order: effects.StartRun) -> None:
-        assert self.ticket
-        journal = self.journal
-        if order.starter.kind not in (Kind.RESULT, Kind.SUMMARY):
-            journal.update(starter=order.starter.sender)
-        if journal.record.fresh and order.kind is not RunKind.RECOVER:
+        journal, ticket = self.journal, self.ticket
+        assert ticket
+        # Work that is going already is in the old conversation.
+        if journal.record.fresh and not (order.kind is RunKind.RECOVER or ticket.slot.at_once):
             journal.update(thread=None, fresh=False)
             journal.transcript().replace([])
-        lane, host_calls = self.ticket.slot.lane, self._tasks.host_calls
-        self.run = LiveRun(order, lane, self.queue, self.apply, journal, self.approvals, host_calls)
+        self.run = LiveRun(
+            order,
+            partial(self._lanes.is_wanted, ticket.slot.lane),
+            self._own_work(self.key, order.origin),
+            self.queue,
+            self.apply,
+            journal,
+            self.approvals,
+            self._tasks.host_calls,
+        )
+        ticket.on_wanted = self.run.queue_moved
         journal.update(run=self.run.id)
         journal.emit(events.RunStarted(kind=order.kind))
         if order.opening:
@@ -118,8 +133,8 @@ class Session:
         assert run and ticket
         event = events.RunEnded(
             status="completed",
-            finished_tools=tuple(run.tools.finished),
-            changed_files=tuple(run.tools.edited_files),
+            finished_tools=tuple(run.output.tools.finished),
+            changed_files=tuple(run.output.tools.edited_files),
         )
         if order.failure and order.failure.reason:
             event.status, event.reason = "failed", order.failure.reason.text
@@ -129,10 +144,16 @@ class Session:
                 run.unconfirmed = event.reason
         if run.stopping and run.unconfirmed:
             text = f"Warning: {run.unconfirmed}"
-            self.journal.emit(events.Notice(code="stop_unconfirmed", text=text, routes=run.routes))
+            self.journal.emit(
+                events.Notice(code="stop_unconfirmed", text=text, routes=run.routes())
+            )
         self.journal.emit(event)
         self.journal.update(run=None)
-        self.run = self.ticket = None
+        self.run = self.ticket = ticket.on_wanted = None
+        slot = self.queue.slot
+        if slot and slot.at_once:
+            # Before the release, or the lane would hand the slot on and go over its limit.
+            self.ticket = self._lanes.request(slot, ticket.since, self._slot_freed)
         self._lanes.release(ticket)
 
     def _post_reply(self, order: effects.PostReply) -> None:
@@ -141,8 +162,7 @@ class Session:
             for message in order.messages
             if message.kind is not Kind.SUMMARY
         )
-        routes = routes_of(order.messages)
-        self.journal.emit(events.Reply(text=order.text, messages=answered, routes=routes))
+        self.journal.emit(events.Reply(text=order.text, messages=answered, routes=order.routes))
 
     def _announce(self, handover: effects.Handover) -> None:
         delivery, via, messages = handover.delivery, handover.via, handover.messages

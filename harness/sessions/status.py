@@ -10,6 +10,7 @@ from harness.queue.entry import Entry
 from harness.queue.message import Kind
 from harness.queue.model import Fallback, Priority, RunKind
 from harness.queue.settings import Mode, QueueSettings
+from harness.queue.work import BackgroundCommand, Goal, GoalState, Subagent
 from harness.receipts import preview
 from harness.sessions.session import Session
 
@@ -44,6 +45,10 @@ class Status(Struct, frozen=True):
     approvals: tuple[ApprovalRequested, ...] = ()
     retrying: str | None = None
     """Why the run cannot reach the model, while it tries again."""
+    goal: Goal | None = None
+    subagents: tuple[Subagent, ...] = ()
+    background: tuple[BackgroundCommand, ...] = ()
+    """The commands that runs have left running."""
 
 
 class Load(Struct, frozen=True):
@@ -69,12 +74,16 @@ def status_of(session: Session, settings: QueueSettings) -> Status:
         waiting=tuple(_describe(entry, _why(session, entry)) for entry in queue.entries.waiting),
         in_flight=tuple(entry.id for entry in delivered),
         approvals=tuple(session.approvals.requests),
+        subagents=queue.work.activity.subagents,
+        background=queue.work.activity.background,
     )
+    if queue.work.goal and queue.work.goal.state is not GoalState.CLEARED:
+        status = replace(status, goal=queue.work.goal)
     if not record.fresh:
         status = replace(status, thread=record.thread)
     if session.run:
         run = session.run
-        status = replace(status, run=run.id, run_kind=run.kind, retrying=run.retry_reason)
+        status = replace(status, run=run.id, run_kind=run.kind, retrying=run.output.retry_reason)
     if session.ticket:
         status = replace(status, lane=session.ticket.slot.lane)
     return status
@@ -83,7 +92,7 @@ def status_of(session: Session, settings: QueueSettings) -> Status:
 def _state(session: Session) -> SessionState:
     if session.run and session.run.stopping:
         return "stopping"
-    if session.run:
+    if session.run or session.queue.work.activity.subagents:
         return "running"
     if session.queue.idle:
         return "idle"

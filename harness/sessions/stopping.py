@@ -1,10 +1,13 @@
 """Stops a session, and says what the stop found."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.queue import facts
 from harness.queue.message import Kind
 from harness.queue.model import State
+from harness.queue.work import BackgroundCommand, Subagent
+from harness.sessions.run import LiveRun
 from harness.sessions.session import Session
 from harness.sessions.tool_activity import describe_tool
 
@@ -18,33 +21,54 @@ class StopReport(Struct, frozen=True):
     changed_files: tuple[str, ...] = ()
     unconfirmed: bool = False
     """The runtime could not be reached, or a tool ignored the stop, so work may still go on."""
+    stopped_subagents: tuple[Subagent, ...] = ()
+    stopped_background: tuple[BackgroundCommand, ...] = ()
+    paused_goal: str | None = None
+    """The objective of the goal that the stop has paused."""
 
 
 class Stopping:
     """Making one stops the session at once."""
 
-    def __init__(self, session: Session) -> None:
-        entries = session.queue.entries
+    def __init__(self, session: Session, *, background: bool = False) -> None:
+        entries, work = session.queue.entries, session.queue.work
         self.entries = [e for e in (*entries.delivered, *entries.waiting) if e.kind != Kind.SUMMARY]
-        self._run = session.run
-        self._open_tools: list[str] = []
-        if self._run:
-            self._open_tools += map(describe_tool, self._run.tools.open.values())
-        session.apply(facts.Stop())
+        self.found_run = session.run is not None
+        self._session = session
+        self._found = StopReport(
+            was_running=bool(session.run or work.activity.subagents),
+            stopped_subagents=work.activity.subagents,
+            stopped_background=tuple(work.commands_to_end(background)),
+        )
+        if work.active_goal:
+            self._found = replace(self._found, paused_goal=work.active_goal.objective)
+        if session.run:
+            open_tools = map(describe_tool, session.run.output.tools.open.values())
+            self._found = replace(self._found, stopped_tools=tuple(open_tools))
+        session.apply(facts.Stop(background))
+        self._runs: list[LiveRun] = []
+        if session.run:
+            self._runs.append(session.run)
 
     async def wait(self) -> None:
-        """Until what was stopped has really ended."""
-        if self._run:
-            await self._run.over.wait()
+        """Until all has really ended. What outlives one run is ended by a further one."""
+        while self._runs and not self._runs[-1].over.is_set():
+            await self._runs[-1].over.wait()
+            run = self._session.run
+            if run and run.stopping and run is not self._runs[-1]:
+                self._runs.append(run)
 
     async def report(self) -> StopReport:
-        run = self._run
-        if run is None:
-            return StopReport(False, self._cancelled())
-        files = await run.tools.changed_files()
-        finished = tuple(run.tools.finished)
-        stopped = tuple(tool for tool in self._open_tools if tool not in finished)
-        return StopReport(True, self._cancelled(), finished, stopped, files, bool(run.unconfirmed))
-
-    def _cancelled(self) -> tuple[str, ...]:
-        return tuple(entry.id for entry in self.entries if entry.state is State.CANCELLED)
+        files: tuple[str, ...] = ()
+        finished: list[str] = []
+        for run in self._runs:
+            files += await run.output.tools.changed_files()
+            finished += run.output.tools.finished
+        return replace(
+            self._found,
+            cancelled=tuple(entry.id for entry in self.entries if entry.state is State.CANCELLED),
+            finished_tools=tuple(finished),
+            stopped_tools=tuple(tool for tool in self._found.stopped_tools if tool not in finished),
+            changed_files=tuple(dict.fromkeys(files)),
+            unconfirmed=any(run.unconfirmed for run in self._runs),
+        )

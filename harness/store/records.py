@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
+from harness.queue.work import WorkRecord
 
 
 class SessionRecord(Struct, omit_defaults=True):
@@ -15,8 +16,7 @@ class SessionRecord(Struct, omit_defaults=True):
     fresh: bool = False
     """`/new` was sent: the next run starts a new conversation."""
     override: dict[str, Any] = {}
-    starter: str | None = None
-    """Who started the last run. One that a subagent's result starts is theirs too."""
+    work: WorkRecord = WorkRecord()
     run: str | None = None
     approvals: tuple[str, ...] = ()
     """With `run`: what is open, so that the next process can announce its end."""
@@ -24,7 +24,7 @@ class SessionRecord(Struct, omit_defaults=True):
     @property
     def busy(self) -> bool:
         """Whether the next process has something to do here, even if no message is left."""
-        return bool(self.run or self.approvals)
+        return bool(self.run or self.approvals or self.work.busy)
 
 
 class MessageChange(Struct):

@@ -110,7 +110,7 @@ async def test_what_is_no_command_is_text(text, options):
     ("text", "named"),
     [
         ("/queue collect cap:many", "'many'"),
-        ("/stop it", "takes no options"),
+        ("/compact it", "takes no options"),
         ("/steer", "needs the text"),
         ("/cancel", "needs the id"),
         ("/cancel 404", "'404'"),

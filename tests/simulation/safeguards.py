@@ -108,15 +108,15 @@ SAFEGUARDS = {
     ),
     "recover-after-a-restart": Safeguard(
         "harness.queue.from_people",
-        "state.needs_recovery = bool(entries.delivered)",
+        "state.needs_recovery = bool(entries.delivered) or work.unfinished",
         "entries.requeue(entries.take_all_back(), None)",
         "duplicate",
         "host_crash",
     ),
     "lane-limit": Safeguard(
         "harness.sessions.lanes",
-        "traffic.running < self._lane",
-        "traffic.running <= self._lane",
+        "slot.at_once or len(traffic.running) < self._lane",
+        "slot.at_once or len(traffic.running) <= self._lane",
         "lanes",
         first_seed=14,
     ),

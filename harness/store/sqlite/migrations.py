@@ -52,8 +52,7 @@ def _to_version_2(db: sqlite3.Connection) -> None:
         CREATE TABLE sessions (
             session TEXT PRIMARY KEY, record BLOB, touched INTEGER NOT NULL,
             busy INTEGER NOT NULL DEFAULT 0, pruned_seq INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
-        INSERT INTO sessions (session, record, touched, busy)
-            SELECT session, record, 0, instr(CAST(record AS TEXT), '"run":') > 0 FROM old_sessions;
+        INSERT INTO sessions (session, record, touched) SELECT session, record, 0 FROM old_sessions;
         DROP TABLE old_sessions;
         CREATE INDEX sessions_by_age ON sessions (touched);
         CREATE INDEX busy_sessions ON sessions (session) WHERE busy;
@@ -67,6 +66,11 @@ def _to_version_2(db: sqlite3.Connection) -> None:
     db.execute(
         "INSERT INTO store SELECT ?, coalesce(min(seq), 1) - 1 FROM events", (uuid.uuid4().hex,)
     )
+    for session, data in db.execute("SELECT session, record FROM sessions").fetchall():
+        record = json.loads(data)
+        record["work"] = {"origin": {"sender": record.pop("starter", None)}}
+        values = json.dumps(record).encode(), bool(record.get("run")), session
+        db.execute("UPDATE sessions SET record = ?, busy = ? WHERE session = ?", values)
     rows = db.execute("SELECT rowid, progress FROM messages WHERE progress NOT NULL").fetchall()
     for row, progress in rows:
         named = json.dumps(_name_the_states(json.loads(progress))).encode()

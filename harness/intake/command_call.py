@@ -1,0 +1,45 @@
+"""What a chat command is given, and what it words its reply with."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from harness.queue.message import Message, Reason
+from harness.queue.settings import HostSettings, QueueSettings
+from harness.queue.text import clip
+from harness.receipts import Receipt
+from harness.sessions.session import Session
+
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a command."""
+
+    session: Session
+    message: Message
+    argument: str
+    host_settings: HostSettings
+    has_goals: bool
+    refusal: Reason | None
+    """Why the session can be given no new work just now."""
+    enqueue: Callable[[Message], Receipt]
+    """Queues a message as new work, under an id of its own."""
+
+    @property
+    def settings(self) -> QueueSettings:
+        return self.host_settings.resolve(self.message.route, self.session.journal.record.override)
+
+
+def quote(text: str) -> str:
+    return f'"{clip(" ".join(text[:500].split()), 60)}"'
+
+
+def section(title: str, items: Iterable[str]) -> list[str]:
+    lines = [f"- {item}" for item in items]
+    if not lines:
+        return []
+    shown = [f"{title} ({len(lines)}):", *lines[:_LISTED]]
+    if len(lines) > _LISTED:
+        shown.append(f"- and {len(lines) - _LISTED} more")
+    return shown

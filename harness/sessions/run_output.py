@@ -1,0 +1,129 @@
+"""What a run tells its session's subscribers: text, events and files.
+
+All of it is checked here, before it can join a commit that other sessions share.
+"""
+
+import secrets
+from collections.abc import Callable
+from typing import TypeVar, get_args
+
+import msgspec
+
+from harness import events
+from harness.queue import facts
+from harness.queue.model import Route
+from harness.queue.text import encodable
+from harness.sessions.session_journal import SessionJournal
+from harness.sessions.tool_activity import ToolActivity
+
+MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024
+
+_Report = TypeVar("_Report")
+_RUNTIME_EVENTS: list[type[events.Event]] = [
+    kind for kind in get_args(events.Event) if kind is not events.ReceiptChanged
+]
+
+
+def storable_copy(
+    report: object, kind: type[_Report], on_fault: Callable[[str], None]
+) -> _Report | None:
+    """`None` if it could not be stored and read back."""
+    if kind is str and not isinstance(report, str):
+        # JSON would make text of bytes, too.
+        on_fault(f"the runtime reported {type(report).__name__} in place of text")
+        return None
+    try:
+        return msgspec.json.decode(msgspec.json.encode(report), type=kind)
+    except (msgspec.MsgspecError, UnicodeError, TypeError, RecursionError) as error:
+        on_fault(encodable(f"the runtime reported something that cannot be stored: {error}"))
+        return None
+
+
+def storable_event(event: object, on_fault: Callable[[str], None]) -> events.Event | None:
+    for kind in _RUNTIME_EVENTS:
+        if isinstance(event, kind):
+            return storable_copy(event, kind, on_fault)
+    on_fault(f"the runtime published {type(event).__name__}, which is no event of a runtime's")
+    return None
+
+
+def spending(usage: events.Usage) -> facts.Spent:
+    return facts.Spent(usage.input_tokens - usage.cached_input_tokens + usage.output_tokens)
+
+
+class RunOutput:
+    def __init__(
+        self,
+        run_id: str,
+        journal: SessionJournal,
+        routes: Callable[[], tuple[Route, ...]],
+        on_usage: Callable[[events.Usage], None],
+        on_fault: Callable[[str], None],
+    ) -> None:
+        self.tools = ToolActivity()
+        self.retry_reason: str | None = None
+        self.last_commentary = ""
+        self._run_id = run_id
+        self._session = journal.key
+        self._journal: SessionJournal | None = journal
+        self._routes = routes
+        self._on_usage = on_usage
+        self._on_fault = on_fault
+        self._told_of_retry = False
+
+    def close(self) -> None:
+        """End the tools that are still open. Whatever is reported later is dropped."""
+        for cancellation in self.tools.cancellations():
+            self.emit(cancellation)
+        self._journal = None
+
+    def text(self, delta: str) -> None:
+        if not str.isascii(delta):
+            delta = encodable(delta)
+        if self._journal is not None:
+            self._journal.delta(events.TextDelta, self._session, self._run_id, delta)
+
+    def reasoning(self, delta: str) -> None:
+        if self._journal is not None:
+            delta = encodable(delta)
+            self._journal.delta(events.ReasoningDelta, self._session, self._run_id, delta)
+
+    def emit(self, event: events.Event) -> None:
+        checked = storable_event(event, self._on_fault)
+        if self._journal is None or checked is None:
+            return
+        match checked:
+            case events.ToolStarted():
+                self.tools.started(checked)
+            case events.ToolEnded():
+                self.tools.ended(checked)
+            case events.Commentary():
+                self.last_commentary = checked.text
+            case events.Notice():
+                checked.routes = self._routes()
+        self._journal.emit(checked)
+        if isinstance(checked, events.Usage):
+            self._on_usage(checked)
+
+    def retrying(self, reason: str | None) -> None:
+        self.retry_reason = reason and encodable(reason)
+        if reason and not self._told_of_retry:
+            self._told_of_retry = True
+            text = f"The model does not answer, so the agent is trying again: {self.retry_reason}"
+            self.emit(events.Notice(code="retrying", text=text))
+
+    def attach(self, name: str, media_type: str, data: bytes) -> None:
+        if len(data) > MAX_ATTACHMENT_BYTES:
+            text = f"The agent made a file of over {MAX_ATTACHMENT_BYTES:,} bytes. It is not kept."
+            self.emit(events.Notice(code="attachment_too_large", text=text))
+            return
+        event = events.Attachment(
+            id=secrets.token_hex(8),
+            name=name,
+            media_type=media_type,
+            size=len(data),
+            routes=self._routes(),
+        )
+        checked = storable_copy(event, events.Attachment, self._on_fault)
+        if checked and self._journal is not None:
+            self._journal.attach(checked, memoryview(data).tobytes())
