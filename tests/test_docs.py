@@ -1,6 +1,6 @@
 """The manual's samples run, its links lead somewhere, and it names all that is public."""
 
-import importlib
+import importlib.util
 import re
 import subprocess
 import sys
@@ -10,11 +10,14 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+CODE_BLOCK = re.compile(r"```.*?```", re.S)
 SAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
+PROMISE_NOTHING = {"protocol-1", "remote-1"}
+NAMED_ONLY_IN_PROSE = {"Model", "Result"}
 PUBLIC = {
     "harness": """ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
@@ -38,6 +41,34 @@ PUBLIC = {
 }
 
 
+def promised_lines(code):
+    return re.findall(r"print\(.*\)  # (.*)", code)
+
+
+def local_links(page):
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
+def anchors(page):
+    """A comment in a code block is no heading."""
+    headings = re.findall(r"^#+ (.*)", CODE_BLOCK.sub("", page.read_text()).lower(), re.M)
+    return [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def names_in_code(text):
+    """A word of prose, such as "Run" or "connect", documents nothing."""
+    code = re.findall(r"```py(?:thon)?\n(.*?)```", text, re.S)
+    code += re.findall(r"`([^`]+)`", CODE_BLOCK.sub("", text))
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def test_the_checks_below_have_something_to_check():
+    assert promised_lines(SAMPLES["README-1"]) == ["answered Here is the plan."]
+    assert ("docs/guarantees.md", "trials") in local_links(ROOT / "README.md")
+    assert ROOT / "docs/cli.md" in PAGES
+    assert names_in_code("Run `a.b` or\n```py\nc()\n```\nStop\n```text\nd\n```") == {"a", "b", "c"}
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_runs_and_prints_what_its_comments_say(name, tmp_path):
     (tmp_path / "sample.py").write_text(SAMPLES[name])
@@ -45,30 +76,35 @@ def test_a_sample_runs_and_prints_what_its_comments_say(name, tmp_path):
         [sys.executable, "sample.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
-    for promised in re.findall(r"print\(.*\)  # (.*)", SAMPLES[name]):
-        assert promised in done.stdout
+    promised = promised_lines(SAMPLES[name])
+    assert done.stdout
+    assert promised or name in PROMISE_NOTHING, "say, in a comment after a print, what it prints"
+    printed = iter(done.stdout.splitlines())
+    for line in promised:
+        assert line in printed, done.stdout  # Whole lines, and in their order.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in local_links(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+            assert anchor in anchors(target)
 
 
 @pytest.mark.parametrize("module", PUBLIC)
 def test_the_public_names_are_pinned_and_documented(module):
     names = PUBLIC[module].split()
     assert sorted(importlib.import_module(module).__all__) == sorted(names)
-    manual = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
-    assert set(names) - manual == set()
+    manual = set().union(*(names_in_code(page.read_text()) for page in PAGES))
+    assert set(names) - manual <= NAMED_ONLY_IN_PROSE
 
 
 def test_importing_the_library_loads_nothing_that_only_some_programs_need():
     program = "import sys, harness; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = "typer rich prompt_toolkit starlette uvicorn httpx jsonschema PIL json5 pytest"
+    assert "harness" in loaded
+    assert all(map(importlib.util.find_spec, heavy.split())), "a misspelt name is never loaded"
     assert set(loaded).isdisjoint(heavy.split())
