@@ -28,14 +28,18 @@ dispatcher.callback_query.filter(F.from_user.id.in_(USERS))
 
 
 def session_of(message):
-    topic = message.message_thread_id if message.is_topic_message else ""
+    topic = ""
+    if message.is_topic_message:
+        topic = message.message_thread_id
     return f"telegram:{message.chat.id}:{topic}"
 
 
 @dispatcher.message(F.text | F.photo)
 async def on_message(message, agent):
+    images = []
     try:
-        images = [(await bot.download(message.photo[-1])).read()] if message.photo else []
+        if message.photo:
+            images.append((await bot.download(message.photo[-1])).read())
     except (AiogramError, ClientError, TimeoutError):
         await say(session_of(message), "I could not fetch that photo. Please send it again.")
         return
@@ -79,7 +83,9 @@ async def say(session, text, buttons=None):
     _, chat, topic = session.split(":")
     pieces = split_text(text, 4096)
     for number, piece in enumerate(pieces, 1):
-        markup = buttons if number == len(pieces) else None
+        markup = None
+        if number == len(pieces):
+            markup = buttons
         await call(
             SendMessage(
                 chat_id=chat, message_thread_id=topic or None, text=piece, reply_markup=markup
@@ -87,7 +93,7 @@ async def say(session, text, buttons=None):
         )
 
 
-async def relay(agent, task_status):
+async def post_events(agent, task_status):
     async with agent.events() as events:
         task_status.started()
         async for event in events:
@@ -95,8 +101,9 @@ async def relay(agent, task_status):
                 await say(event.session, event.text)
             elif event.type == "approval.requested":
                 keys = InlineKeyboardBuilder()
-                for word in ["Deny"] if event.questions else ["Approve", "Deny"]:
-                    keys.button(text=word, callback_data=f"/{word.lower()} {event.request_id}")
+                if not event.questions:
+                    keys.button(text="Approve", callback_data=f"/approve {event.request_id}")
+                keys.button(text="Deny", callback_data=f"/deny {event.request_id}")
                 await say(event.session, f"{event.summary}\n{event.detail}", keys.as_markup())
             elif event.type == "receipt":
                 await show_receipt(event)
@@ -104,7 +111,8 @@ async def relay(agent, task_status):
 
 async def show_receipt(event):
     ours = event.id.startswith("tg")
-    if ours and (emoji := REACTIONS.get(event.state, "💔")):
+    emoji = REACTIONS.get(event.state, "💔")
+    if ours and emoji:
         chat, reaction = event.session.split(":")[1], [ReactionTypeEmoji(emoji=emoji)]
         await call(SetMessageReaction(chat_id=chat, message_id=event.id[2:], reaction=reaction))
     if event.state in ("failed", "rejected", "dropped"):
@@ -114,9 +122,9 @@ async def show_receipt(event):
 
 
 async def main():
-    # The harness closes first, and the relay then sends the last of its events.
+    # The harness closes first, and post_events then sends the last of its events.
     async with bot, anyio.create_task_group() as tasks, load_config().make_harness() as agent:
-        await tasks.start(relay, agent)
+        await tasks.start(post_events, agent)
         # One update at a time, so that a text cannot overtake a photo.
         await dispatcher.start_polling(
             bot, agent=agent, handle_as_tasks=False, close_bot_session=False

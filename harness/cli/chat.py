@@ -79,7 +79,9 @@ class _Chat:
         ):
             self._ending = tasks.cancel_scope  # From here on, the harness gets to stop its run.
             await _greet(page, opened, self._options, session)
-            screen = Terminal(page) if interactive else Piped(page)
+            screen: Terminal | Piped = Piped(page)
+            if interactive:
+                screen = Terminal(page)
             conversation = Conversation(opened.agent, session, Transcript(page, screen.write))
             tasks.start_soon(conversation.follow, events, since, screen.redraw)
             self._conversation = conversation
@@ -87,21 +89,27 @@ class _Chat:
                 await screen.run(conversation)
             finally:
                 self._conversation = None
-            self._status = 0 if interactive or conversation.all_answered else 1
+            if interactive or conversation.all_answered:
+                self._status = 0
+            else:
+                self._status = 1
 
 
 async def _greet(page: Page, opened: Opened, options: Options, session: str) -> None:
     config, status = opened.config, await opened.agent.status(session)
     on_codex = config.runtime == "codex"
-    facts = ["on Codex" if on_codex else "on the in-process loop"]
-    if not options.scripted:
-        facts.append((config.codex.model if on_codex else config.loop.model) or "")
+    if on_codex:
+        facts, model = ["on Codex"], config.codex.model
+    else:
+        facts, model = ["on the in-process loop"], config.loop.model
+    if model and not options.scripted:
+        facts.append(model)
     facts.append(f"mode {status.settings.mode}")
-    facts.append("guard on" if on_codex and config.codex.guard else "")
-    facts.append("continuing an earlier thread" if status.thread else "")
-    title = Text.assemble(
-        ("Midturn chat", "bold cyan"), safe(", " + ", ".join(filter(None, facts)))
-    )
+    if on_codex and config.codex.guard:
+        facts.append("guard on")
+    if status.thread:
+        facts.append("continuing an earlier thread")
+    title = Text.assemble(("Midturn chat", "bold cyan"), safe(", " + ", ".join(facts)))
     page.put(Text(), title)
     if opened.folder:
         page.put(Text(), safe(f"Working in {opened.folder}", "dim"))

@@ -60,7 +60,7 @@ def command(
             done.append(result)
             typer.echo(f"[{len(done):2}/{len(checks)}] {result.status:8} {result.id}", err=True)
 
-        options = {"only": only or (), "baseline": _read_baseline(baseline) if baseline else ()}
+        options = {"only": only or (), "baseline": _read_baseline(baseline)}
         binary = load_config(codex=codex).codex.binary
         run = partial(check_codex, binary, cassettes=cassettes, on_result=progress, **options)
         report = anyio.run(run)
@@ -73,15 +73,19 @@ def command(
     except (CodexError, ConfigError, OSError) as error:
         typer.echo(f"midturn conformance: {printable(str(error))}", err=True)
         raise typer.Exit(2) from None
-    raise typer.Exit(0 if report.ok else 1)
+    if not report.ok:
+        raise typer.Exit(1)
 
 
-def _read_baseline(path: Path) -> list[str]:
+def _read_baseline(path: Path | None) -> list[str]:
+    if path is None:
+        return []
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    return [id for line in lines if (id := line.partition("#")[0].strip())]
+    ids = (line.partition("#")[0].strip() for line in lines)
+    return [id for id in ids if id]
 
 
 def _show(report: Report, console: Console) -> None:
@@ -92,12 +96,16 @@ def _show(report: Report, console: Console) -> None:
     troubles = []
     for result in report.results:
         failed = result.status in (Status.FAILED, Status.KNOWN)
-        note = f" ({result.detail})" if result.detail and not failed else ""
+        what = result.title
+        if result.detail and not failed:
+            what += f" ({result.detail})"
         status = Text(result.status, _STYLES.get(result.status, "cyan"))
-        table.add_row(result.id, status, Text(result.title + note))
+        table.add_row(result.id, status, Text(what))
         if failed:
-            cassette = f"\n  cassette: {result.cassette}" if result.cassette else ""
-            troubles.append(Text.assemble("\n", status, f" {result.id}: {result.detail}{cassette}"))
+            trouble = Text.assemble("\n", status, f" {result.id}: {result.detail}")
+            if result.cassette:
+                trouble.append(f"\n  cassette: {result.cassette}")
+            troubles.append(trouble)
     console.print(table)
     for text in [*troubles, Text(f"\n{report.summary()}")]:
         console.print(text, soft_wrap=True)

@@ -119,8 +119,8 @@ class Conversation:
             if caught_up and (status.paused or (status.state == "idle" and not self.busy)):
                 self.all_answered &= not self.busy
                 return
-            if status.approvals and (asking := self.asking):
-                await self._decide(asking, approved=False)
+            if status.approvals and self.asking:
+                await self._decide(self.asking, approved=False)
             await changed.wait()
 
     def _take(self, event: Event) -> None:
@@ -138,7 +138,8 @@ class Conversation:
                     self._last_id = None
                 if event.state.final and event.state not in (State.ANSWERED, State.HANDLED):
                     self.all_answered = False
-        if (asking := self.asking) and asking != shown:
+        asking = self.asking
+        if asking and asking != shown:
             self.transcript.request(self._open[asking.request_id].request)
             if asking.question:
                 self.transcript.question(asking.question)
@@ -147,7 +148,8 @@ class Conversation:
         self, text: str, command: Command, argument: str, asked: Asking | None
     ) -> None:
         self.transcript.typed(text)
-        if command is Command.CANCEL and (number := re.fullmatch("#?([0-9]{1,9})", argument)):
+        number = re.fullmatch("#?([0-9]{1,9})", argument)
+        if command is Command.CANCEL and number:
             text = f"/cancel {self.transcript.full_id(number[1])}"
         if command not in (Command.APPROVE, Command.DENY) or argument:
             await self._submit(text)
@@ -165,28 +167,37 @@ class Conversation:
             self._take(receipt.snapshot())  # It was turned away unstored, so no event comes.
 
     async def _decide(self, asked: Asking, approved: bool) -> None:
-        decide = self._agent.approve if approved else self._agent.deny
         try:
-            await decide(self._session, asked.request_id)
+            if approved:
+                await self._agent.approve(self._session, asked.request_id)
+            else:
+                await self._agent.deny(self._session, asked.request_id)
         except UnknownRequest:
             self._too_late()
 
     async def _answer(self, asked: Asking, question: Question, text: str) -> None:
         numbered = {str(n): option for n, option in enumerate(question.options, 1)}
-        answer = text if text in question.options else numbered.get(text, text)
-        self.transcript.typed("(hidden)" if question.secret else answer)
+        answer = text
+        if text not in question.options:
+            answer = numbered.get(text, text)
+        if question.secret:
+            self.transcript.typed("(hidden)")
+        else:
+            self.transcript.typed(answer)
         if asked != self.asking:
-            return self._too_late()
+            self._too_late()
+            return
         current = self._open[asked.request_id]
         answers = current.answers | {question.id: answer}
-        if following := _Open(current.request, answers).asking.question:
+        following = _Open(current.request, answers).asking.question
+        if following:
             current.answers = answers
-            return self.transcript.question(following)
+            self.transcript.question(following)
+            return
         try:
             await self._agent.answer(self._session, asked.request_id, answers)
         except UnknownRequest:
             self._too_late()
-        return None
 
     def _too_late(self) -> None:
         if not self.leaving:

@@ -1,7 +1,7 @@
 """`midturn demo`: steering, shown on the real Codex and a scripted model."""
 
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import DEVNULL
 from typing import Annotated
@@ -50,7 +50,9 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
         agent.events(SESSION) as events,
         background() as tasks,
     ):
-        runtime = "the in-process loop" if on_loop else await _name(binary, model.home)
+        runtime = "the in-process loop"
+        if not on_loop:
+            runtime = await _name(binary, model.home)
         page.put(Text(), Text.assemble(("Midturn demo", "bold cyan"), f", on {runtime}"))
         page.put(Text(), Text(_SCRIPTED, "dim"))
         timeline = Timeline(page, story)
@@ -58,7 +60,9 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
         live = Live(
             console=page, get_renderable=timeline.progress, auto_refresh=False, transient=True
         )
-        with live if page.is_interactive else nullcontext():
+        with ExitStack() as drawing:
+            if page.is_interactive:
+                drawing.enter_context(live)
             async with background() as spinner:
                 spinner.start_soon(_animate, live)
                 timeline.heading("1. Four messages arrive while a command runs")
@@ -67,10 +71,13 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
                 await story.fallback(agent)
         checks = story.checks()
         timeline.evidence(checks)
-    if wrong := sum(not check.holds for check in checks):
+    wrong = sum(not check.holds for check in checks)
+    if wrong:
         raise MidturnError(f"{wrong} of {len(checks)} checks failed; try `midturn conformance`")
     page.line()
-    again = "midturn chat --scripted" + (" --runtime loop" if on_loop else "")
+    again = "midturn chat --scripted"
+    if on_loop:
+        again += " --runtime loop"
     page.put(Text(), Text.assemble("Now try it yourself: ", (again, "bold")))
 
 

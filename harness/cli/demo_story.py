@@ -75,8 +75,11 @@ class Story:
         self._events: list[Event] = []
         self._changed = anyio.Event()
         self._summary = Gate()
+        commands = [shell(_TESTS)]
+        if on_loop:
+            commands.append(shell(_DEPLOY))
         self.model = ScriptedModel(
-            [shell(_TESTS), shell(_DEPLOY)] if on_loop else shell(_TESTS),
+            commands,
             "All 3 tests pass. I have not deployed.",
             [self._summary, "The tests pass. The deploy is on hold."],
             "Good. Shall I deploy now?",

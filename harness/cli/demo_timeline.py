@@ -81,9 +81,10 @@ class Timeline:
         ids = " ".join(delivery.messages)
         if delivery.messages not in self._unread:
             self._unread.append(delivery.messages)
-        if delivery.via is not Via.STEER:
-            kind = "run" if delivery.via is Via.START else f"{delivery.via} run"
-            self._row("midturn", Text(f"starts a {kind} with {ids}"))
+        if delivery.via is Via.START:
+            self._row("midturn", Text(f"starts a run with {ids}"))
+        elif delivery.via is not Via.STEER:
+            self._row("midturn", Text(f"starts a {delivery.via} run with {ids}"))
         else:
             self._row("midturn", Text(f"sends {ids} as one steer", "bold green"))
 
@@ -101,8 +102,10 @@ class Timeline:
         self._outcomes()
         self.heading("Checks")
         for claim, holds in checks:
-            mark = Text("  ok     ", "green") if holds else Text("  WRONG  ", "bold red")
-            page.put(mark, Text(claim))
+            if holds:
+                page.put(Text("  ok     ", "green"), Text(claim))
+            else:
+                page.put(Text("  WRONG  ", "bold red"), Text(claim))
 
     def _outcomes(self) -> None:
         table = Table(box=None, header_style="dim", pad_edge=False)
@@ -111,12 +114,16 @@ class Timeline:
         for line in LINES:
             receipt, sighting = self._story.receipts[line.id], self._story.sighting(line)
             state = Text(receipt.state, state_style(receipt.state))
-            saw = f"in call {sighting.first_call}" if sighting.first_call else "never"
+            saw = "never"
             if sighting.copies > 1:
                 saw = count(sighting.copies, "time")
+            elif sighting.first_call:
+                saw = f"in call {sighting.first_call}"
             table.add_row(line.id, line.text, state, receipt.via, receipt.fallback or "-", saw)
             if self._page.width < _TABLE_CELLS:
-                via = f"via {receipt.via}" + (f" ({receipt.fallback})" if receipt.fallback else "")
+                via = f"via {receipt.via}"
+                if receipt.fallback:
+                    via += f" ({receipt.fallback})"
                 row = Text.assemble(state, f" {via}; the model saw it {saw}")
                 self._page.put(Text(f"  {line.id}  "), row)
         if self._page.width >= _TABLE_CELLS:

@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import PurePath
 
 from rich.console import Console
@@ -56,7 +57,8 @@ class Page(Console):
             rows = body.wrap(self, max(self.width - gutter.cell_len - 1, _MIN_BODY_CELLS))
         else:
             rows = body.split(allow_blank=True)
-        return [Text.assemble(again if n else gutter, row) for n, row in enumerate(rows)]
+        gutters = chain([gutter], repeat(again))
+        return [Text.assemble(left, row) for left, row in zip(gutters, rows, strict=False)]
 
     def put(self, gutter: Text, body: Text, again: Text | None = None) -> None:
         self.print(Text("\n").join(self.rows(gutter, body, again)), soft_wrap=True)
@@ -71,7 +73,9 @@ def one_line(text: str, limit: int = 200) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def state_style(state: State) -> str:
@@ -96,11 +100,19 @@ def outcome(receipt: ReceiptChanged) -> Text:
 
 def tool_label(tool: ToolStarted | ToolEnded) -> str:
     """A shell command as a person would type it, or else the tool and its detail."""
-    with suppress(ValueError, RecursionError):
-        match json.loads(tool.detail) if tool.name == "exec_command" else None:
-            case {"cmd": str(command)}:
-                return one_line(command)
-        match shlex.split(tool.detail[:4000]) if tool.name == "shell" else None:
+    if tool.name == "shell":
+        return one_line(_without_shell(tool.detail))
+    if tool.name == "exec_command":
+        with suppress(ValueError, RecursionError):
+            match json.loads(tool.detail):
+                case {"cmd": str(command)}:
+                    return one_line(command)
+    return one_line(f"{tool.name} {tool.detail}")
+
+
+def _without_shell(command_line: str) -> str:
+    with suppress(ValueError):
+        match shlex.split(command_line[:4000]):
             case [shell, "-c" | "-lc", command] if PurePath(shell).name in ("sh", "bash", "zsh"):
-                return one_line(command)
-    return one_line(tool.detail if tool.name == "shell" else f"{tool.name} {tool.detail}")
+                return command
+    return command_line

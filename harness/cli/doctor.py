@@ -42,4 +42,5 @@ def command(
         typer.echo(f"{typer.style(f'{level:8}', _COLOURS[level])}{topic:9}{printable(text)}")
         if remedy:
             typer.echo(f"{'':17}-> {printable(remedy)}")
-    raise typer.Exit(1 if any(finding.level == "problem" for finding in findings) else 0)
+    if any(finding.level == "problem" for finding in findings):
+        raise typer.Exit(1)

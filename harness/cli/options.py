@@ -31,6 +31,7 @@ from harness.runtimes.codex import CodexRuntime
 from protocol import CodexError, find_codex
 
 _NOT_SCRIPTED = ("cwd", "model", "url", "base_url", "api")
+_OTHER_RUNTIME = {"codex": "loop", "loop": "codex"}
 
 
 def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -82,9 +83,10 @@ class Options:
 
     def load(self) -> Config:
         """Raises `ConfigError`, also for a flag that would have no effect."""
-        given = {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+        flags = {name: getattr(self, name) for name in SETTINGS}
+        given = {name: value for name, value in flags.items() if value is not None}
         config = layered(self.config, given, _spell)
-        other = "loop" if config.runtime == "codex" else "codex"
+        other = _OTHER_RUNTIME[config.runtime]
         for name in given:
             if name != "model" and SETTINGS[name].startswith(f"{other}."):
                 raise ConfigError(f"{_spell(name)} is for --runtime {other}, not {config.runtime}")
@@ -120,7 +122,9 @@ def reporting(command: str) -> Iterator[None]:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         typer.echo(f"midturn {command}: {plain(str(error))}", err=True)
-        raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
+        if isinstance(error, ConfigError):
+            raise SystemExit(2) from None
+        raise SystemExit(1) from None
 
 
 def served_state_dir(config: Config, *, scripted: bool = False) -> Path:
@@ -130,8 +134,10 @@ def served_state_dir(config: Config, *, scripted: bool = False) -> Path:
     """
     if config.state_dir:
         return Path(config.state_dir).expanduser()
-    name: str = "scripted" if scripted else config.runtime
-    if name == "codex":
+    name: str = config.runtime
+    if scripted:
+        name = "scripted"
+    elif name == "codex":
         place = config.codex.url or Path(config.codex.cwd or "").expanduser().resolve()
         name += "-" + hashlib.sha256(ascii(str(place)).encode()).hexdigest()[:12]
     return platformdirs.user_state_path("midturn") / "serve" / name
@@ -156,7 +162,8 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
         if options.scripted:
             from harness.cli.scripted import scripted_trial
 
-            if unused := [_spell(name) for name in _NOT_SCRIPTED if getattr(options, name)]:
+            unused = [_spell(name) for name in _NOT_SCRIPTED if getattr(options, name)]
+            if unused:
                 typer.echo(f"A scripted trial does not use {', '.join(unused)}.", err=True)
             trial = await stack.enter_async_context(scripted_trial(config, **arguments))
             yield Opened(await stack.enter_async_context(trial.agent), config, trial.folder)
@@ -177,6 +184,8 @@ async def _check_login(runtime: CodexRuntime, config: Config) -> None:
     codex = config.codex
     login = "`codex login` on the server's machine"
     if not codex.url:
-        home = f"CODEX_HOME={shlex.quote(codex.home)} " if codex.home else ""
+        home = ""
+        if codex.home:
+            home = f"CODEX_HOME={shlex.quote(codex.home)} "
         login = f"`{home}{shlex.quote(str(find_codex(codex.binary)))} login`"
     raise StartupError(f"Codex is not logged in: run {login}, or try --scripted")

@@ -25,7 +25,10 @@ class Piped:
 
     async def run(self, conversation: Conversation) -> None:
         decoder, begun = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), ""
-        while data := await _read(sys.stdin.fileno()):
+        while True:
+            data = await _read(sys.stdin.fileno())
+            if not data:
+                break
             # These lines were written before any request that they themselves bring about.
             asked = conversation.asking
             *lines, begun = (begun + decoder.decode(data)).split("\n")

@@ -65,13 +65,21 @@ async def _play(player: Player) -> None:
         player.finish()
 
 
+def _sleep_until(due_s: float) -> None:
+    """A minute at a time, since a cassette may hold a pause that is too long for one sleep."""
+    left_s = due_s - time.monotonic()
+    while left_s > 0:
+        time.sleep(min(left_s, 60))
+        left_s = due_s - time.monotonic()
+
+
 def _draw(path: Path, speed: float | None, everything: bool) -> None:
     cassette, console = load(path), Console(highlight=False)
     console.print(timeline.title(path.name, cassette), soft_wrap=True)
     started_s = time.monotonic()
     for at_ms, row in timeline.rows(cassette, everything=everything):
-        while speed and (left_s := started_s + at_ms / 1000 / speed - time.monotonic()) > 0:
-            time.sleep(min(left_s, 60))
+        if speed:
+            _sleep_until(started_s + at_ms / 1000 / speed)
         if console.is_terminal:
             row.truncate(console.width, overflow="ellipsis")
         console.print(row, soft_wrap=True)

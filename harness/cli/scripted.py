@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from harness.agent import Harness
+from harness.cli.display import count
 from harness.config import Config
 from harness.errors import StartupError
 from harness.events import ApprovalRequested, Question
@@ -62,9 +63,10 @@ def respond(prompt: Prompt) -> Response:
     if not results and QUICK_PHRASE not in asked:
         return [Say(_ASIDE, "commentary", word_delay_s=_WORD_DELAY_S), shell(SLOW_COMMAND)]
     texts = _texts(unanswered)
-    lines = [f"I read {len(texts)} message{'' if len(texts) == 1 else 's'} for this answer:"]
+    lines = [f"I read {count(len(texts), 'message')} for this answer:"]
     lines += [f'{n}. "{_short(text)}"' for n, text in enumerate(texts[:_QUOTED], 1)]
-    lines += [f"and {len(texts) - _QUOTED} more."] if len(texts) > _QUOTED else []
+    if len(texts) > _QUOTED:
+        lines.append(f"and {len(texts) - _QUOTED} more.")
     if results:
         lines.append("My tool said: " + _short(results[-1].strip().rpartition("\n")[2]))
     return Say("\n".join(lines), "final_answer", word_delay_s=_WORD_DELAY_S)
@@ -73,7 +75,9 @@ def respond(prompt: Prompt) -> Response:
 def _is_answer(item: _Item) -> bool:
     """A compaction's summary counts, since it stands for the answers that it replaced."""
     text = json.dumps(item.get("content"))
-    return _ASIDE not in text if item.get("role") == "assistant" else _SUMMARY in text
+    if item.get("role") == "assistant":
+        return _ASIDE not in text
+    return _SUMMARY in text
 
 
 def _since_last(items: list[_Item], marks: Callable[[_Item], bool]) -> list[_Item]:
@@ -104,7 +108,8 @@ def shell_tool(folder: Path, *commands: str) -> Tool:
 
     async def run(arguments: dict[str, Any]) -> str:
         command = arguments["cmd"]
-        if why := arguments.get("justification"):
+        why = arguments.get("justification")
+        if why:
             summary = f"Run a command: {why}"
             decision = await _ask(kind="command", summary=summary, detail=command)
             if decision.outcome != "approved":

@@ -85,13 +85,17 @@ async def _serve(
         await tasks.start(watch_signals)
         async with open_agent(replace(options, state_dir=state_dir)) as opened:
             # Only now is the start sure to succeed: a token that is never shown must not be stored.
-            stored = None if given or new_token else tokens.load(state_dir)
+            stored = None
+            if not given and not new_token:
+                stored = tokens.load(state_dir)
             token = given or stored or tokens.generate(state_dir)
             await tasks.start(answer, Gateway(opened.agent, token=token))
             if isinstance(token, str):
                 about = f"{token}  (shown only this once)"
+            elif given:
+                about = f"from {tokens.VARIABLE}"
             else:
-                about = f"from {tokens.VARIABLE}" if given else "as before; --new-token replaces it"
+                about = "as before; --new-token replaces it"
             _greet(opened, options.scripted, state_dir, about, server.address_of(listener))
             if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
                 typer.echo("This is plain HTTP beyond loopback: put TLS in front of it.", err=True)
@@ -101,7 +105,9 @@ async def _serve(
 
 
 def _greet(opened: Opened, scripted: bool, state_dir: Path, token: str, address: str) -> None:
-    runtime = opened.config.runtime + (", on a scripted model" if scripted else "")
+    runtime: str = opened.config.runtime
+    if scripted:
+        runtime += ", on a scripted model"
     facts = {"Runtime": runtime, "Folder": opened.folder, "State": state_dir, "Token": token}
     lines = [f"{name + ':':9}{value}" for name, value in facts.items() if value]
     typer.echo(plain("\n".join([*lines, f"Serving the API and the console at {address}"])))

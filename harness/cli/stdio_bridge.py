@@ -91,22 +91,26 @@ class StdioBridge:
             chunk = await anyio.to_thread.run_sync(self._read)
             # The last line may lack its end.
             for line in filter(bytes.strip, lines.feed(chunk or b"\n")):
-                if (frame := decode(line)) and is_request(frame):
+                frame = decode(line)
+                if frame and is_request(frame):
                     self._unanswered.add(frame["id"])
                 with suppress(CodexError):  # Receiving raises it too, after the last frames.
                     await peer.send(line)
         self._input_ended = True
         if hang_up:
             hang_up()
+        elif self._unanswered and not self._signalled:
+            self._scope.deadline = anyio.current_time() + _LAST_REPLIES_S
         else:
-            waits = self._unanswered and not self._signalled
-            self._scope.deadline = anyio.current_time() + (_LAST_REPLIES_S if waits else 0)
+            self._scope.deadline = anyio.current_time()
 
     async def _forward_output(self, peer: Transport, *, stop_when_answered: bool) -> None:
         while not (stop_when_answered and self._input_ended and not self._unanswered):
             lines = await peer.receive()
             await anyio.to_thread.run_sync(self._write, lines)
-            for frame in map(decode, lines if self._unanswered else ()):
+            if not self._unanswered:
+                continue
+            for frame in map(decode, lines):
                 if frame and "method" not in frame:
                     self._unanswered.discard(frame["id"])
 

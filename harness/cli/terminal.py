@@ -55,13 +55,16 @@ class Terminal:
         output = Vt100_Output.from_pty(sys.stdout, get_term_environment_variable())
         # Without asking where the cursor is, it takes the rows that it needs and no more.
         output.enable_cpr = False
+        color_depth = None
+        if page.no_color:
+            color_depth = ColorDepth.MONOCHROME
         self._app: Application[None] = Application(
             Layout(HSplit(rows)),
             key_bindings=self._keys(),
             erase_when_done=True,
             min_redraw_interval=0.02,
             before_render=self._flush,
-            color_depth=ColorDepth.MONOCHROME if page.no_color else None,
+            color_depth=color_depth,
             output=output,
         )
 
@@ -158,7 +161,9 @@ class Terminal:
 
     def _addressee(self) -> Asking | None:
         """What the line is for: whatever was on show when its first key was pressed."""
-        return self._asked if self._begun else self._shown
+        if self._begun:
+            return self._asked
+        return self._shown
 
     def _secret(self) -> bool:
         asked = self._addressee()
@@ -182,14 +187,22 @@ class Terminal:
         if not transcript.partial:
             return ""
         rows = self._page.rows(AGENT, safe(transcript.partial[-_PARTIAL_CHARS:]))
-        gap = "" if transcript.mid_message else "\n"
-        return gap + "".join(f"{row.plain}\n" for row in rows[-_PARTIAL_ROWS:])
+        text = "".join(f"{row.plain}\n" for row in rows[-_PARTIAL_ROWS:])
+        if transcript.mid_message:
+            return text
+        return f"\n{text}"
 
     def _prefix(self, line: int, wraps: int) -> StyleAndTextTuples:
         asked = self._addressee()
-        label = "> " if asked is None else "answer> " if asked.question else "y/n> "
-        style = "bold ansiyellow" if asked else "bold ansicyan"
-        return [(style, " " * len(label) if line or wraps else label)]
+        if asked is None:
+            style, label = "bold ansicyan", "> "
+        elif asked.question:
+            style, label = "bold ansiyellow", "answer> "
+        else:
+            style, label = "bold ansiyellow", "y/n> "
+        if line or wraps:
+            label = " " * len(label)
+        return [(style, label)]
 
     def _status(self) -> StyleAndTextTuples:
         conversation = self._conversation
@@ -203,5 +216,8 @@ class Terminal:
             mark, parts[:1] = "?", [("yellow", "waiting for you")]
         line: StyleAndTextTuples = [("ansicyan", f"{mark} ")]
         for colour, words in parts:
-            line += [(f"ansi{colour}" if colour else _QUIET, words), (_QUIET, " · ")]
+            style = _QUIET
+            if colour:
+                style = f"ansi{colour}"
+            line += [(style, words), (_QUIET, " · ")]
         return [*line, (_QUIET, "Ctrl-C stops")]

@@ -15,6 +15,7 @@ from protocol.cassettes.steps import Step, steps_of
 _MAX_LANES = 8
 _TEXT_CHARS = 100
 _NEWS = ("turn/started", "turn/completed", "error", "serverRequest/resolved")
+_TURN_MARKS = {"turn/started": "┌", "turn/completed": "└"}
 _INPUTS = ("turn/start", "turn/steer")
 _DELTA = "item/agentMessage/delta"
 _NOT_OUTPUT = ("userMessage", "hookPrompt", "contextCompaction")
@@ -35,7 +36,7 @@ def rows(cassette: Cassette, *, everything: bool) -> Iterator[tuple[int, Text]]:
     """Each row with its time. Without `everything`, a streamed answer is one row."""
     steps = steps_of(cassette)
     threads = list(dict.fromkeys(filter(None, map(_thread, steps))))
-    numbers = {thread: number for number, thread in enumerate(threads, 1)}
+    labels = {thread: f"#{number}" for number, thread in enumerate(threads, 1)}
     answers, remarks = _answers(steps), _remarks(steps)
     running: set[str | None] = set()
     connection = 1
@@ -46,17 +47,12 @@ def rows(cassette: Cassette, *, everything: bool) -> Iterator[tuple[int, Text]]:
             connection = step.entry.connection
             yield step.entry.at_ms, Text(f"{'':16}connection {connection}", "bold")
         thread = _thread(step)
-        mark = {"turn/started": "┌", "turn/completed": "└"}.get(step.method)
-        mark = mark or ("├" if thread in running else "·")
-        lanes = (
-            mark if one == thread else "│" if one in running else " "
-            for one in threads[:_MAX_LANES]
-        )
+        lanes = (_lane_mark(step, one, one in running) for one in threads[:_MAX_LANES])
         row = Text.assemble(
             (f"{step.line:5} {step.entry.at_ms / 1000:8.3f}  ", "dim"), " ".join(lanes), " "
         )
         if len(threads) > 1:
-            row.append(f"{f'#{numbers[thread]}' if thread else '':{len(str(len(threads))) + 2}}")
+            row.append(labels.get(thread or "", "").ljust(len(str(len(threads))) + 2))
         if step in answers and not everything:
             row.append(f"← answer {_quote(answers[step])}", "green")
         else:
@@ -72,6 +68,18 @@ def rows(cassette: Cassette, *, everything: bool) -> Iterator[tuple[int, Text]]:
             running.clear()
 
 
+def _lane_mark(step: Step, lane_thread: str, in_turn: bool) -> str:
+    if lane_thread == _thread(step):
+        if step.method in _TURN_MARKS:
+            return _TURN_MARKS[step.method]
+        if in_turn:
+            return "├"
+        return "·"
+    if in_turn:
+        return "│"
+    return " "
+
+
 def _thread(step: Step) -> str | None:
     return thread_of((step.request or step).frame) or text_at(step.frame, "result", "thread", "id")
 
@@ -81,10 +89,10 @@ def _item(step: Step, key: str) -> str | None:
 
 
 def _matters(step: Step) -> bool:
-    if step.method in ("item/started", "item/completed"):
-        kind = _item(step, "type")
-        at_start = kind not in ("userMessage", "agentMessage", "reasoning")
-        return at_start if step.method == "item/started" else kind != "agentMessage"
+    if step.method == "item/started":
+        return _item(step, "type") not in ("userMessage", "agentMessage", "reasoning")
+    if step.method == "item/completed":
+        return _item(step, "type") != "agentMessage"
     if step.request and not step.from_client:
         return "error" in step.frame or step.method in ("turn/steer", "thread/start")
     return "id" in step.frame or step.method in _NEWS or step.entry.closed is not None
@@ -111,7 +119,8 @@ def _remarks(steps: list[Step]) -> dict[Step, str]:
     for step in steps:
         doubted, kind = doubts[_thread(step)], _item(step, "type")
         if step.method == "turn/steer" and not step.request:
-            if message := text_at(step.frame, "params", "clientUserMessageId"):
+            message = text_at(step.frame, "params", "clientUserMessageId")
+            if message:
                 doubted["steer", message] = step, "accepted, then discarded"
         elif step.request and "error" in step.frame:
             doubted.pop(("steer", text_at(step.request.frame, "params", "clientUserMessageId")), 0)
@@ -132,34 +141,49 @@ def _remarks(steps: list[Step]) -> dict[Step, str]:
 def _describe(step: Step) -> str:
     if step.entry.closed is not None:
         return f"✕ {step.entry.closed}"
-    frame, arrow = step.frame, "→" if step.from_client else "←"
+    frame, arrow = step.frame, "←"
+    if step.from_client:
+        arrow = "→"
     if "method" in frame:
         return f"{arrow} {step.method} {_detail(step.method, frame)}".rstrip()
     if "error" in frame:
         return f"{arrow} {step.method} refused: {_quote(dig(frame, 'error', 'message'))}"
-    return f"{arrow} {step.method} {_quote(frame.get('result')) if step.from_client else 'ok'}"
+    if step.from_client:
+        return f"{arrow} {step.method} {_quote(frame.get('result'))}"
+    return f"{arrow} {step.method} ok"
 
 
 def _detail(method: str, frame: Frame) -> str:
     params = frame.get("params")
     if method in _INPUTS:
         return _parts(dig(params, "input"))
-    if item := dig(params, "item"):
+    item = dig(params, "item")
+    if item:
         kind = text_at(item, "type") or ""
         if kind == "userMessage":
             return f"{kind} {_parts(dig(item, 'content'))}"
         what = dig(item, "command") or dig(item, "tool") or dig(item, "text")
-        status = text_at(item, "status") if method == "item/completed" else None
+        status = None
+        if method == "item/completed":
+            status = text_at(item, "status")
         return " ".join(filter(None, (kind, status, what and _quote(what))))
     if method == "turn/completed":
         error = dig(params, "turn", "error", "message")
-        return f"{text_at(params, 'turn', 'status') or ''} {_quote(error) if error else ''}"
+        ending = text_at(params, "turn", "status") or ""
+        if error:
+            ending += f" {_quote(error)}"
+        return ending
     places = (["error", "message"], ["command"], ["tool"], ["delta"], ["clientInfo", "name"])
-    return next((_quote(found) for keys in places if (found := dig(params, *keys))), "")
+    for keys in places:
+        found = dig(params, *keys)
+        if found:
+            return _quote(found)
+    return ""
 
 
 def _parts(parts: Any) -> str:
-    parts = parts if isinstance(parts, list) else []
+    if not isinstance(parts, list):
+        parts = []
     shown = (_quote(text_at(part, "text") or f"<{dig(part, 'type')}>") for part in parts)
     return " + ".join(shown) or "(no input)"
 
@@ -167,7 +191,9 @@ def _parts(parts: Any) -> str:
 def _style(step: Step) -> str:
     if "error" in step.frame or step.method == "error" or step.entry.closed is not None:
         return "red"
-    return "cyan" if step.from_client else ""
+    if step.from_client:
+        return "cyan"
+    return ""
 
 
 def _quote(value: Any) -> str:

@@ -64,7 +64,9 @@ class Transcript:
         return text.replace(self._prefix, "#")
 
     def typed(self, text: str, id: str | None = None) -> None:
-        gutter = Text.assemble(("> ", "bold cyan"), (f"{self.short(id)} " if id else "", "cyan"))
+        gutter = Text.assemble(("> ", "bold cyan"))
+        if id:
+            gutter.append(f"{self.short(id)} ", "cyan")
         self._put("typed", gutter, safe(clip(text, _ECHO_CHARS), "bold"))
 
     def note(self, text: str, style: str = "") -> None:
@@ -72,23 +74,35 @@ class Transcript:
 
     def request(self, request: events.ApprovalRequested) -> None:
         """The whole of the command or the diff, since that is what is approved."""
-        title = "A question" if request.kind == "question" else request.summary
+        title = request.summary
+        if request.kind == "question":
+            title = "A question"
         self._block = ""
         self._put("request", Text("┌ ", "yellow"), safe(title, "bold yellow"), _BAR)
-        for line in request.detail.removesuffix("\n").split("\n") if request.detail else ():
-            style = _DIFF_STYLES.get(line[:1], "") if request.kind == "file_change" else ""
-            self._put("request", _BAR, safe(line, style), _BAR)
+        if request.detail:
+            self._detail(request)
         if not request.questions:
             lines = request.detail.count("\n") + 1
-            what = f"all {lines:,} lines above" if lines > 10 else "this"
+            what = "this"
+            if lines > 10:
+                what = f"all {lines:,} lines above"
             self._ask(f"Allow {what}? Enter y or n. Anything else is sent as a message.")
+
+    def _detail(self, request: events.ApprovalRequested) -> None:
+        for line in request.detail.removesuffix("\n").split("\n"):
+            style = ""
+            if request.kind == "file_change":
+                style = _DIFF_STYLES.get(line[:1], "")
+            self._put("request", _BAR, safe(line, style), _BAR)
 
     def question(self, question: events.Question) -> None:
         self._put("request", _BAR, safe(question.text, "bold"), _BAR)
         for number, option in enumerate(question.options, 1):
             self._put("request", _BAR, safe(f"{number}. {option}"), _BAR)
-        how = "a number or your own words" if question.options else "your answer"
-        self._ask(f"Enter {how}. /deny declines.")
+        if question.options:
+            self._ask("Enter a number or your own words. /deny declines.")
+        else:
+            self._ask("Enter your answer. /deny declines.")
 
     def _ask(self, text: str) -> None:
         self._put("request", Text("└ ", "yellow"), Text(text, "yellow"))
@@ -135,10 +149,13 @@ class Transcript:
 
     def activity(self) -> list[tuple[str, str]]:
         """What goes on, and where each unsettled message stands, as styles and words."""
-        parts = [("", _DOING[self._run])] if self._run else []
+        parts = []
+        if self._run:
+            parts.append(("", _DOING[self._run]))
         for state in State.SEEN, State.SENT, State.QUEUED:
             here = (r for r in self.unsettled.values() if r.state is state and r.id != self._job)
-            if names := " ".join(map(self._name, here)):
+            names = " ".join(map(self._name, here))
+            if names:
                 parts.append((state_style(state), f"{names} {state}"))
         return parts + [("", f"$ {label}") for label in self._tools.values()]
 
@@ -149,32 +166,42 @@ class Transcript:
             self.note(self.short(receipt.reply or ""))
         elif receipt.state.final:
             self.unsettled.pop(receipt.id, None)
-            mark = "✓ " if receipt.state is State.ANSWERED else "✗ "
-            body = Text.assemble(f"{name} ", outcome(receipt))
-            if receipt.id == self._job and self._run:
-                done = receipt.state is State.ANSWERED
-                body = Text.assemble(
-                    _JOBS[self._run], " is done." if done else ": " + outcome(receipt).plain
-                )
-            self._put("midturn", Text(mark, state_style(receipt.state)), body)
+            mark = "✗ "
+            if receipt.state is State.ANSWERED:
+                mark = "✓ "
+            self._put("midturn", Text(mark, state_style(receipt.state)), self._ending(receipt))
         else:
             self.unsettled[receipt.id] = receipt
             if receipt.fallback and not (before and before.fallback):
                 self.note(f"{name} waits for the next run: {NO_STEER[receipt.fallback]}", "yellow")
 
+    def _ending(self, receipt: events.ReceiptChanged) -> Text:
+        if receipt.id != self._job or self._run is None:
+            return Text.assemble(f"{self._name(receipt)} ", outcome(receipt))
+        if receipt.state is State.ANSWERED:
+            return Text(f"{_JOBS[self._run]} is done.")
+        return Text(f"{_JOBS[self._run]}: {outcome(receipt).plain}")
+
     def _name(self, receipt: events.ReceiptChanged) -> str:
         """A review, a compaction and a message from before a restart have no number."""
         if receipt.id.startswith(self._prefix):
             return self.short(receipt.id)
-        return f'"{one_line(receipt.preview, 30)}"' if receipt.preview else one_line(receipt.id)
+        if receipt.preview:
+            return f'"{one_line(receipt.preview, 30)}"'
+        return one_line(receipt.id)
 
     def _tool(self, tool: events.ToolEnded) -> None:
         line = Text(tool_label(tool), "blue")
-        if tool.status != "completed":
-            why = ": a message was waiting" if tool.status == "skipped" else ""
-            line.append(f"  ({tool.status}{why})", "red" if tool.status == "failed" else "yellow")
+        if tool.status == "skipped":
+            line.append("  (skipped: a message was waiting)", "yellow")
+        elif tool.status == "failed":
+            line.append("  (failed)", "red")
+        elif tool.status != "completed":
+            line.append(f"  ({tool.status})", "yellow")
         self._put("tool", Text("$ ", "blue"), line)
-        lines = tool.output.strip().splitlines() if tool.status != "skipped" else []
+        if tool.status == "skipped":
+            return
+        lines = tool.output.strip().splitlines()
         shown = [one_line(line) for line in lines[:_OUTPUT_LINES]]
         if len(lines) > _OUTPUT_LINES:
             shown.append("…")
@@ -185,8 +212,11 @@ class Transcript:
         """The text is the authority: it need not have been streamed, or not like this."""
         lines, written = text.split("\n"), self._written
         self._written, self.partial = [], ""
-        rest = lines[len(written) :] if lines[: len(written)] == written else lines
-        self._say(rest if rest and rest[-1] else rest[:-1])
+        if lines[: len(written)] == written:
+            del lines[: len(written)]
+        if lines and not lines[-1]:
+            lines.pop()
+        self._say(lines)
 
     def _cut_off(self) -> None:
         if self._written or self.partial:

@@ -78,7 +78,10 @@ class _Exchange:
 
     async def read(self) -> tuple[bytes, bytes]:
         target, body = b"", bytearray()
-        while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
+        while True:
+            event = self._http.next_event()
+            if isinstance(event, h11.EndOfMessage):
+                break
             if isinstance(event, h11.Request):
                 target = event.target
             elif isinstance(event, h11.Data):
@@ -117,7 +120,8 @@ class _Exchange:
         await self._send(h11.Response(status_code=status, headers=headers))
 
     async def _send(self, event: h11.Event) -> None:
-        if data := self._http.send(event):
+        data = self._http.send(event)
+        if data:
             await self._stream.send(data)
 
 
@@ -182,10 +186,14 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         self.prompts.append(prompt)
         self._asked.set()
         self._asked = anyio.Event()
-        response = self._script.popleft() if self._script else self.default
+        response = self.default
+        if self._script:
+            response = self._script.popleft()
         if callable(response):
             response = response(prompt)
-        return [response] if isinstance(response, Step) else response
+        if isinstance(response, Step):
+            return [response]
+        return response
 
     async def _respond(self, exchange: _Exchange, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -195,15 +203,18 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
                 case Pause():
                     await anyio.sleep(step.seconds)
                 case Fail():
-                    return await exchange.fail(step)
+                    await exchange.fail(step)
+                    return
                 case Call():
                     await self._call(exchange, step)
+                case str():
+                    await self._say(exchange, Say(step))
                 case _:
-                    await self._say(exchange, Say(step) if isinstance(step, str) else step)
+                    await self._say(exchange, step)
         usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
         response = {"id": f"resp_{next(self._ids)}", "status": "completed", "usage": usage}
         await exchange.event("response.completed", response=response)
-        return await exchange.end()
+        await exchange.end()
 
     async def _call(self, exchange: _Exchange, call: Call) -> None:
         text = call.arguments

@@ -64,7 +64,9 @@ class Codex:
         """In a replay nothing asks it, so it has no prompts and no gate is reached."""
         self.cwd = cwd
         self.replaying = player is not None
-        self._home = None if player else model.home
+        self._home = None
+        if player is None:
+            self._home = model.home
         self._recorder = recorder
         self._player = player
 
@@ -79,8 +81,13 @@ class Codex:
         """A bare client on it. The options are those of `protocol.connect`."""
         from protocol import connect, stdio
 
-        opener = self._player.connect() if self._player else stdio(home=self._home)
-        return connect(self._recorder.wrap(opener) if self._recorder else opener, **options)
+        if self._player:
+            opener = self._player.connect()
+        else:
+            opener = stdio(home=self._home)
+        if self._recorder:
+            opener = self._recorder.wrap(opener)
+        return connect(opener, **options)
 
 
 @asynccontextmanager
@@ -164,7 +171,8 @@ def _midturn_cassette(
     marks = list(request.node.iter_markers("codex_cassette"))[::-1]
     options = {key: value for mark in marks for key, value in mark.kwargs.items()}
     given = options.pop("path", next((mark.args[0] for mark in marks[::-1] if mark.args), None))
-    if unknown := options.keys() - {"filters", "speed", "patience_s"}:
+    unknown = options.keys() - {"filters", "speed", "patience_s"}
+    if unknown:
         pytest.fail(f"the mark codex_cassette has no option {unknown.pop()}", pytrace=False)
     path = request.path.parent / (given or f"cassettes/{request.path.stem}/{_name(request)}.jsonl")
     recording = {
@@ -185,10 +193,13 @@ def _name(request: pytest.FixtureRequest) -> str:
     name = request.node.originalname
     if request.cls:
         name = f"{request.cls.__qualname__}.{name}"
-    if callspec := getattr(request.node, "callspec", None):
+    callspec = getattr(request.node, "callspec", None)
+    if callspec:
         ids, backend = callspec.id.split("-"), callspec.params.get("anyio_backend")
         if backend in ids:
             ids.remove(backend)
         name = "-".join([name, *ids])
     safe = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:_MAX_NAME_CHARS]
-    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
+    if safe == name:
+        return safe
+    return f"{safe}-{zlib.crc32(name.encode()):08x}"

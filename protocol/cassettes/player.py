@@ -261,7 +261,8 @@ class _Connection:
         self._replied = False
         while True:
             self._check()
-            if frames := self._due():
+            frames = self._due()
+            if frames:
                 return frames
             if self.hung_up:
                 self.closed = self.closed or "the client hung up"
