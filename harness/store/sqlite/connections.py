@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,6 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import anyio
 
-from harness.errors import StoreError
 from harness.store.sqlite.errors import FAILURES, explain, is_locked
 
 LOCK_WAIT_S = 300
@@ -47,6 +47,15 @@ class _Job:
         self.result: Any = None
         self.error: Exception | None = None
 
+    def run(self) -> None:
+        if self.done:
+            return
+        try:
+            self.result = self.work()
+        except Exception as error:
+            self.error = error
+        self.done = True
+
 
 class FileConnection:
     """Queries run on a worker thread. The trip there is the dear part, so they share it."""
@@ -58,6 +67,9 @@ class FileConnection:
         self._in_use = anyio.Lock(fast_acquire=True)
         # Its own, so that the host's threads cannot starve the store.
         self._thread = anyio.CapacityLimiter(1)
+        # asyncio's `Task.cancel` passes every shield. It frees both of the above while the thread
+        # still works, perhaps on another caller's query.
+        self._working = threading.Lock()
 
     async def call(
         self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
@@ -81,9 +93,7 @@ class FileConnection:
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
             async with self._in_use:
-                self._db.close()
-                for job in self._jobs:
-                    job.done, job.error = True, StoreError(f"{self._path} has been closed")
+                await anyio.to_thread.run_sync(self._close, limiter=self._thread)
 
     async def _run(self, job: _Job) -> None:
         self._jobs.append(job)
@@ -95,12 +105,10 @@ class FileConnection:
             job.done = True  # One whose caller was cancelled is not begun.
 
     def _work_off(self) -> None:
-        for _ in range(len(self._jobs)):
-            job = self._jobs.popleft()
-            if job.done:
-                continue
-            try:
-                job.result = job.work()
-            except Exception as error:
-                job.error = error
-            job.done = True
+        with self._working:
+            for _ in range(len(self._jobs)):
+                self._jobs.popleft().run()
+
+    def _close(self) -> None:
+        with self._working:
+            self._db.close()

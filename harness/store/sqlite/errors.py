@@ -7,7 +7,10 @@ import msgspec
 
 from harness.errors import StoreError
 
-FAILURES = (sqlite3.Error, OSError, msgspec.MsgspecError, json.JSONDecodeError)
+_BAD_CALLS = (sqlite3.ProgrammingError, UnicodeEncodeError, OverflowError)
+"""The store was closed, or given what it cannot hold. Nothing is wrong with the file."""
+
+FAILURES = (sqlite3.Error, OSError, msgspec.MsgspecError, json.JSONDecodeError, *_BAD_CALLS)
 
 
 def explain(error: Exception, place: object) -> StoreError:
@@ -15,6 +18,8 @@ def explain(error: Exception, place: object) -> StoreError:
         return StoreError(f"another program holds the write lock of {place}; end that program")
     if isinstance(error, sqlite3.OperationalError | OSError):
         return StoreError(f"cannot use {place}: {error}; check its disk and permissions")
+    if isinstance(error, _BAD_CALLS):
+        return StoreError(f"{place} cannot take the call: {error}")
     return corrupt(place, error)
 
 
