@@ -11,10 +11,11 @@ import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from harness import CodexRuntime, Harness, HarnessClosed, QueueSettings, StoreError
+from harness import Harness, HarnessClosed, QueueSettings, StoreError
 from harness.store.sqlite import FILE_NAME, queries
 from harness.testing import Gate, ScriptedModel
 from tests.puppet import puppeted
+from tests.sessions.toy import Toy, until_stopped
 from tests.watching import codex_children, eventually, processes, texts, watching
 
 pytestmark = pytest.mark.anyio
@@ -106,7 +107,8 @@ async def test_writes_leave_the_event_loop_free_and_concurrent_ones_share_a_comm
 
 async def test_a_full_disk_is_an_error_and_never_a_false_acknowledgement(tmp_path):
     accepted, queue = [], QueueSettings("followup", cap=100)
-    async with puppeted(), Harness(CodexRuntime(), state_dir=tmp_path, queue=queue) as agent:
+    runtime = Toy(**{"x" * 10_000: until_stopped})
+    async with Harness(runtime, state_dir=tmp_path, queue=queue) as agent:
         async with agent.events() as events:
             agent._store._writer._db.execute("PRAGMA max_page_count = 60")
             with pytest.raises(StoreError, match="disk is full"):
@@ -118,7 +120,7 @@ async def test_a_full_disk_is_an_error_and_never_a_false_acknowledgement(tmp_pat
         with pytest.raises(StoreError):
             await accepted[-1].wait()
         assert not agent.load().accepting
-    async with puppeted(state_dir=tmp_path) as r:
+    async with watching(runtime, state_dir=tmp_path) as r:
         found = [await r.agent.receipt("s", str(number)) for number in range(len(accepted) + 1)]
     assert (all(found[:-1]), found[-1]) == (True, None)
 
