@@ -64,7 +64,7 @@ class HostCalls:
                 log.warning("%s ignored its cancellation, and is left running", name)
                 if left_running:
                     left_running()
-        if call.error:
+        if call.error is not None:
             raise call.error
         return call.result
 

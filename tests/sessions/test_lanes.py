@@ -105,3 +105,17 @@ async def test_a_draining_harness_refuses_new_work_and_finishes_the_old():
 def test_a_lane_needs_room():
     with pytest.raises(ConfigError, match="1 or more"):
         Lane(0)
+
+
+@virtual_time
+async def test_an_urgent_message_keeps_the_time_that_its_session_has_waited():
+    async with puppeted(max_concurrent=1) as r:
+        await r.say("running")
+        await r.say("chore", "old", priority="background")
+        await anyio.sleep(10)
+        await r.say("chat", "newer")
+        await anyio.sleep(10)
+        assert (await r.agent.status("old")).ahead_in_lane == 1
+        await r.say("urgent", "old", priority="foreground")
+        assert (await r.agent.status("old")).ahead_in_lane == 0
+        assert await served(r, 3) == ["running", "chore", "urgent", "chat"]

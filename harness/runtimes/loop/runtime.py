@@ -64,6 +64,7 @@ class LoopRuntime:
         # Several harnesses may have it open, each with tools of its own. A run has the context in
         # which its harness opened the runtime.
         self._opening: ContextVar[_Opening | None] = ContextVar("opening", default=None)
+        self._openings: list[_Opening] = []
 
     @property
     def max_input_chars(self) -> int:
@@ -77,6 +78,8 @@ class LoopRuntime:
                 await stack.enter_async_context(self._agent.model)
             opening = _Opening(calling_through(host_calls, self._agent), tuple(tools))
             stack.callback(self._opening.reset, self._opening.set(opening))
+            self._openings.append(opening)
+            stack.callback(self._openings.remove, opening)
             yield
 
     async def run(self, run: Run) -> Ending:
@@ -99,10 +102,17 @@ class LoopRuntime:
             history.add(Stopped())
         return ending or Ending(End.INTERRUPTED)
 
-    async def _play(self, run: Run, history: History) -> Ending:
+    def _own_opening(self) -> _Opening:
+        # A runtime that wraps this one may have opened it in another task, and so another context.
+        if len(self._openings) == 1:
+            return self._openings[0]
         opening = self._opening.get()
         if opening is None:
-            raise HarnessClosed("the runtime is not open")
+            raise HarnessClosed("the runtime is not open for this run's harness")
+        return opening
+
+    async def _play(self, run: Run, history: History) -> Ending:
+        opening = self._own_opening()
         conversation = run.thread
         if conversation is None:
             conversation = secrets.token_hex(16)
