@@ -188,6 +188,20 @@ async def test_a_stream_that_cannot_resume_says_where_it_can():
         assert refusal(answer) == (422, "invalid")
 
 
+async def test_a_cursor_from_another_store_is_gone():
+    async with site() as earlier, earlier.http.stream("GET", "/v1/events") as answer:
+        foreign = answer.headers["midturn-store-id"]
+    async with site() as s:
+        await s.http.say("/status")
+        second = await s.http.say("/status")
+        for path in ("/v1/events", at("s", "events")):
+            answer = await s.http.get(path, params={"after": 1, "store_id": foreign})
+            assert refusal(answer) == (410, "events_missed")
+            assert answer.json()["error"]["resume_after"] == 0
+            async with s.http.follow(f"{path}?store_id={s.agent.store_id}", last_id=1) as stream:
+                assert (await stream.until("receipt"))["id"] == second["id"]
+
+
 async def test_metrics_count_what_happened():
     gate = Gate()
     async with site("Hello", Say("A summary", gate=gate), runtime=codex_on) as s:

@@ -1,3 +1,4 @@
+import anyio
 import msgspec
 import pytest
 
@@ -69,9 +70,12 @@ async def test_a_subscriber_past_the_bound_is_told_where_to_resume_and_misses_no
 
 @virtual_time
 async def test_retention_is_bounded_and_resuming_from_before_it_is_an_error():
-    async with puppeted(keep_events=100) as r:
+    async with puppeted(keep_events=100, keep_receipts_s=5) as r:
         waiting = await r.say("A")
-        old = [await r.say("/status") for _ in range(600)]
+        old = [await r.say("/status")]
+        await anyio.sleep(10)
+        old += [await r.say("/status") for _ in range(600)]
+        assert await r.agent.receipt("s", old[0].id) is None
         assert await r.agent.receipt("s", old[-100].id)
         assert await r.agent.receipt("s", waiting.id) is waiting
         for after, why in ((1, "no longer kept"), (10**6, "not one of this store's")):
