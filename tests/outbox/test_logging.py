@@ -128,7 +128,7 @@ async def test_an_approval_and_who_was_refused(caplog):
     async with watching(Toy(ask=ask)) as r:
         receipt = await r.say("ask", sender="ana")
         request = await r.event("approval.requested")
-        await r.say(f"/approve {PRIVATE}", sender="ben", message_id="m")
+        await r.say(f"/approve {request.request_id}", sender="ben", message_id="m")
         await r.say("/approve", sender="ana")
         await r.settled(receipt)
     assert lines(caplog)[2:-1] == [

@@ -1,5 +1,6 @@
 """Whatever a runtime returns, raises or reports fails its own run at worst."""
 
+import dataclasses
 import sys
 
 import anyio
@@ -45,11 +46,23 @@ def asking(**fields):
     return lambda run: run.ask(events.ApprovalRequested(**request))
 
 
+class Unprintable(Exception):
+    def __repr__(self):
+        raise ValueError
+
+    __str__ = __repr__
+
+
 def raising(error):
     def act(_):
         raise error
 
     return act
+
+
+@dataclasses.dataclass
+class Homemade:
+    text: str = "hello"
 
 
 ENDINGS = {
@@ -63,6 +76,8 @@ ENDINGS = {
     "error as reason": Ending(End.FAILED, OSError(LONE)),
     "resumes in milliseconds": Ending(End.BLOCKED, "limit", 1.8e12),
     "resumes at nan": Ending(End.BLOCKED, "limit", float("nan")),
+    "unprintable": Unprintable(),
+    "unprintable reason": Ending(End.FAILED, Unprintable()),
 }
 
 
@@ -81,9 +96,11 @@ ACTS = {
     "exits": lambda run: sys.exit(3),
     "exits in a group": raising(BaseExceptionGroup("tasks", [SystemExit(3)])),
     "raises a surrogate": raising(ValueError(LONE)),
+    "raises the unprintable": raising(Unprintable()),
     "reply surrogate": lambda run: run.reply(LONE),
     "reply none": lambda run: run.reply(None),
     "reply object": lambda run: run.reply(object()),
+    "reply bytes": lambda run: run.reply(b"Done."),
     "delta number": lambda run: run.text(5),
     "delta bytes": lambda run: run.text(b"a"),
     "reasoning none": lambda run: run.reasoning(None),
@@ -92,6 +109,7 @@ ACTS = {
     "event nan": lambda run: run.emit(events.Usage(input_tokens=float("nan"))),
     "event status": lambda run: run.emit(events.ToolEnded(call="c", name="n", status="fine")),
     "event dict": lambda run: run.emit({"type": "commentary", "text": "hello"}),
+    "event homemade": lambda run: run.emit(Homemade()),
     "event receipt": lambda run: run.emit(events.ReceiptChanged(id="m", state="answered")),
     "thread surrogate": lambda run: run.bind(LONE),
     "thread number": lambda run: run.bind(5),
@@ -137,6 +155,7 @@ SENDS = {
     "raises a surrogate": raising(ValueError(LONE)),
     "unknown fallback": raising(SteerRefused("busy")),
     "not async": lambda delivery: None,
+    "not a function": "send",
 }
 
 
@@ -169,6 +188,7 @@ LATE = {
     "delta": lambda run: run.text("Late."),
     "event": lambda run: run.emit(events.Commentary(text="Late.")),
     "approval": asking(),
+    "thread": lambda run: run.bind("late"),
 }
 
 

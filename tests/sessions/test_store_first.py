@@ -1,11 +1,12 @@
 """A runtime hears of nothing that is not stored, and of nothing that a stop has overtaken."""
 
+import math
 from contextlib import asynccontextmanager, suppress
 
 import anyio
 import pytest
 
-from harness import StoreError
+from harness import Harness, QueueSettings, StoreError
 from harness.events import ApprovalRequested
 from tests.sessions.toy import COMPLETED, Toy, Valve, answer, begin, until_stopped
 from tests.watching import virtual_time, watching
@@ -80,6 +81,12 @@ async def test_a_stop_overtakes_an_approval_that_is_being_stored(commits):
     assert r.heard == ["withdrawn"]
 
 
+@virtual_time
+async def test_a_request_without_a_time_limit_can_be_read_again():
+    async with asking(approval_timeout_s=math.inf) as r, r.agent.events(after=0) as stored:
+        assert r.request in [await anext(stored) for _ in range(r.request.seq)]
+
+
 class Steered:
     """A run that takes steers until `finish` is set, and notes when each came."""
 
@@ -141,6 +148,36 @@ async def test_a_steer_that_races_the_end_of_its_run_is_delivered_once(head_star
         assert await r.settled(await r.say("steer")) == ["answered"]
     assert r.agent.runtime.given == ["first", "steer"]
     assert True not in first.sent_after_return
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_steer_that_races_the_cancellation_of_its_harness_gets_an_outcome(turns):
+    first = Steered()
+    agent = Harness(Toy(first=first.play), queue=QueueSettings(debounce_ms=0))
+
+    async def host(task_status):
+        with anyio.CancelScope() as scope:
+            async with agent:
+                task_status.started(scope)
+                # As a web server does, when it finishes its requests.
+                with anyio.CancelScope(shield=True):
+                    await submitted.wait()
+
+    submitted = anyio.Event()
+    async with anyio.create_task_group() as tasks:
+        scope = await tasks.start(host)
+        await agent.submit("s", "first")
+        await anyio.wait_all_tasks_blocked()
+        scope.cancel()
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+        try:
+            steer = await agent.submit("s", "steer")
+        finally:
+            submitted.set()
+    assert steer.state.final
 
 
 @virtual_time

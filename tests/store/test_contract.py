@@ -13,6 +13,7 @@ from harness.queue.message import Kind, Message, Outcome, Reason, Result
 from harness.queue.model import Fallback, Priority, Via
 from harness.queue.settings import Mode
 from harness.queue.transitions import Presence, Stage
+from harness.queue.work import Goal, Origin, WorkRecord
 from harness.store.records import (
     Batch,
     MessageChange,
@@ -224,7 +225,9 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
 
 @pytest.mark.anyio
 async def test_a_sessions_record_is_replaced_whole(store):
-    full = SessionRecord("thread", True, {"mode": "collect", "cap": 3}, "ana", "run", ("r1", "r2"))
+    work = WorkRecord(Origin("ana", Route(to="t"), "cron"), Goal("Pass."), unfinished=True)
+    full = SessionRecord("thread", True, {"mode": "collect", "cap": 3}, work, "run", ("r1", "r2"))
+    assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))
         assert await store.session("s") == record
@@ -236,13 +239,14 @@ async def test_a_session_has_work_while_a_message_is_unsettled_or_its_record_is_
         "idle": SessionRecord(thread="t"),
         "running": SessionRecord(run="r"),
         "asking": SessionRecord(approvals=("a",)),
+        "goal": SessionRecord(work=WorkRecord(goal=Goal("Pass."))),
     }
     messages = waiting("waits", "1") | waiting("waits", "2") | waiting("running", "1")
     await store.commit(Batch(messages | answered("idle", "1"), records))
-    assert sorted(await store.sessions_with_work()) == ["asking", "running", "waits"]
+    assert sorted(await store.sessions_with_work()) == ["asking", "goal", "running", "waits"]
     messages = answered("waits", "1") | answered("running", "1")
     await store.commit(Batch(messages, {"asking": SessionRecord()}))
-    assert sorted(await store.sessions_with_work()) == ["running", "waits"]
+    assert sorted(await store.sessions_with_work()) == ["goal", "running", "waits"]
 
 
 @pytest.mark.anyio

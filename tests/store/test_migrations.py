@@ -109,9 +109,10 @@ def test_a_migrated_database_has_the_schema_of_a_new_one_and_all_of_its_rows(nam
         return marks, {name: "".join(sql.split()) for name, sql in found}
 
     def rows(folder):
-        tables = "events", "bodies", "transcripts"
-        selections = "session, record FROM sessions", "session, id, receipt FROM messages"
-        selections += tuple(f"* FROM {table}" for table in tables)
+        selections = [f"* FROM {table}" for table in ("events", "bodies", "transcripts")]
+        selections.append("session, id, receipt FROM messages")
+        unmoved = "'$.thread', '$.fresh', '$.override', '$.run', '$.approvals'"
+        selections.append(f"session, json_extract(CAST(record AS TEXT), {unmoved}) FROM sessions")
         return [sorted(query(folder, f"SELECT {each} ORDER BY 1, 2")) for each in selections]
 
     old, migrated = copy_of(name, tmp_path / "old"), copy_of(name, tmp_path / "migrated")
@@ -170,13 +171,14 @@ async def test_each_flag_of_version_1_becomes_its_named_state(flags, named, tmp_
 
 
 @pytest.mark.anyio
-async def test_open_runs_and_pruned_events_of_version_1_are_known(tmp_path):
+async def test_open_runs_their_starters_and_pruned_events_of_version_1_are_known(tmp_path):
     folder = copy_of("closed", tmp_path / "state")
     for key, record in {"running": {"run": "r"}, "idle": {"starter": '"run":'}}.items():
         query(folder, "INSERT INTO sessions VALUES (?, ?, 0)", key, msgspec.json.encode(record))
     query(folder, "DELETE FROM events WHERE seq <= 5")
     async with open_store(folder) as store:
         assert {"running", "idle"} & set(await store.sessions_with_work()) == {"running"}
+        assert (await store.session("idle")).work.origin.sender == '"run":'
         assert (await store.events("any", 0, 0, 0)).pruned_seq == 5
 
 
