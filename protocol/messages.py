@@ -64,6 +64,18 @@ class Item(_Wire):
     review: str = ""
     receiver_thread_ids: list[str] = []
     agent_thread_id: str | None = None
+    prompt: str | None = None
+    query: str = ""
+    action: Any = None
+    path: str = ""
+    duration_ms: int | None = None
+    revised_prompt: str | None = None
+    result: Any = None
+    """An MCP tool's result, or a generated image in base64."""
+    results: Any = None
+    content_items: Any = None
+    error: Any = None
+    failure: Any = None
 
 
 def parse_item(raw: dict[str, Any]) -> Item:
@@ -77,6 +89,7 @@ def parse_item(raw: dict[str, Any]) -> Item:
 class TurnError(_Wire):
     message: str = ""
     codex_error_info: Any = None
+    additional_details: str | None = None
 
 
 class Turn(_Wire):
@@ -164,6 +177,7 @@ class Tokens(_Wire):
 
 class TokenUsage(_Wire):
     last: Tokens
+    total: Tokens
 
 
 class UsageUpdated(ThreadEvent):

@@ -153,6 +153,8 @@ class _Comparison:
             path = f"{path}<{shape.tag}>"
         for name, schema in shape.fields.items():
             found = [each.fields[name] for each in other if name in each.fields]
+            if not found and schema.get("x-optional"):
+                continue
             if not found:
                 yield f"{path}.{name}: the field is gone"
                 continue

@@ -91,7 +91,13 @@ class _Exchange:
         return target, bytes(body)
 
     async def fail(self, failure: Fail) -> None:
-        error = {"message": failure.message, "type": failure.code, "code": failure.code}
+        error: dict[str, Any] = {
+            "message": failure.message,
+            "type": failure.code,
+            "code": failure.code,
+        }
+        if failure.resets_at is not None:
+            error["resets_at"] = failure.resets_at
         if self.streaming:
             await self.event("response.failed", response={"status": "failed", "error": error})
         else:

@@ -81,6 +81,8 @@ class Fail:
     status: int = 500
     message: str = "scripted failure"
     code: str = "server_error"
+    resets_at: int | None = None
+    """The Unix time at which a usage limit ends."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup
 
 import protocol
@@ -45,6 +46,8 @@ class TurnDriver:
         self.link: Link | None = None
         self.found_running = False
         """The latest connection took the turn over from an earlier one."""
+        self.resume_at: float | None = None
+        """When the usage limit that ended the turn is over, if Codex said."""
         self._thread = ""
         self._requests: set[int | str] = set()
         """The server's requests that are being answered."""
@@ -204,6 +207,8 @@ class TurnDriver:
                 await stopping.end_subagent(link, subagent)
             with suppress(protocol.RpcError):
                 await self._end_commands(link)
+        if ending.status is End.BLOCKED:
+            return msgspec.structs.replace(ending, resume_at=self.resume_at)
         return ending
 
     async def _end_commands(self, link: Link) -> None:
@@ -263,6 +268,10 @@ class TurnDriver:
                 self.run.reply(fact.text)
             case outputs.Steerable():
                 self.run.accept_steers(self._steer)
+            case outputs.Retrying():
+                self.run.retrying(fact.reason)
+            case outputs.Attached():
+                self.run.attach(fact.name, fact.media_type, fact.data)
             case _:
                 self.run.emit(fact)
 

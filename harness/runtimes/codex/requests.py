@@ -97,9 +97,17 @@ def _describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approva
             questions = tuple(_field(name, spec) for name, spec in _form(params).items())
             text = f"{params.get('serverName')}: {params.get('message') or params.get('title')}"
             return ApprovalRequested(
-                kind="elicitation", summary=text, detail=params.get("url", ""), questions=questions
+                kind="elicitation", summary=text, detail=_subject(params), questions=questions
             )
     return None
+
+
+def _subject(params: dict[str, Any]) -> str:
+    """Codex asks leave for an MCP tool as an elicitation, with the call's arguments on the side."""
+    meta = params.get("_meta")
+    if isinstance(meta, dict) and meta.get("tool_params") is not None:
+        return json.dumps(meta["tool_params"], ensure_ascii=False)
+    return str(params.get("url") or "")
 
 
 def _question(raw: dict[str, Any]) -> Question:

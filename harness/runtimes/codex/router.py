@@ -6,6 +6,7 @@ that the host's observer raises gets past it.
 """
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,27 +16,35 @@ from harness.events import ToolEnded, ToolStarted
 from harness.runtimes.codex import requests
 from harness.runtimes.codex.driver import TurnDriver
 from harness.runtimes.codex.guard import HookCall
+from harness.runtimes.codex.news import News
 from harness.runtimes.codex.server import Link
 from harness.runtimes.contract import SKIPPED
 from harness.runtimes.tools import Tool
 from protocol import Notification, ProtocolViolation, ServerRequest, messages, refuse
+from protocol.redaction import Redactor
 
 log = logging.getLogger("midturn.codex")
 
 
 class Router:
     def __init__(
-        self, tools: Sequence[Tool], guard: bool, observer: Callable[[Notification], object] | None
+        self,
+        tools: Sequence[Tool],
+        guard: bool,
+        observer: Callable[[Notification], object] | None,
+        redact: Callable[[str], str] | None = None,
     ) -> None:
         self.turns: dict[str, TurnDriver] = {}
         """By thread. A subagent's thread is not among them, so its answers go to nobody."""
         self._tools = {tool.name: tool for tool in tools}
         self._guard = guard
         self._observer = observer
+        self._news = News(self.turns, redact or Redactor(os.environ).redact)
         self._link: Link | None = None
 
     def connected(self, link: Link) -> None:
         self._link = link
+        self._news.connected(link)
 
     def hear(self, notification: Notification) -> None:
         if self._observer:
@@ -54,6 +63,7 @@ class Router:
             log.warning("%s", error)
             return
         if event is None:
+            self._news.hear_untyped(notification)
             return
         turn = self.turns.get(event.thread_id)
         if type(event) is messages.TextDelta and turn and turn.tracker.takes_text(event):
@@ -61,12 +71,13 @@ class Router:
             return
         if self._link:
             self._link.hear(event)
+        self._news.hear(event, turn)
         if turn:
             turn.hear(event)
 
     async def answer(self, request: ServerRequest) -> Any:
         turn = self._owner(request.params.get("threadId"))
-        if turn is None or turn.link is None:
+        if not self._news.is_handled(request) or turn is None or turn.link is None:
             return await refuse(request)
         return await turn.answer(
             request, lambda: requests.answer(request, turn, self._tools, self._guard)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.events import Commentary
 from harness.queue.model import RunKind
-from harness.runtimes.codex.tracking.items import is_output, is_scripted, is_tool
+from harness.runtimes.codex.tracking.items import is_output, is_scripted, is_tool, with_plan
 from harness.runtimes.codex.tracking.outputs import Entered, Replied, Seen
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.stored import Deliveries, Stored
@@ -24,6 +24,7 @@ def catch_up(
     A last message is held like any other, unless the turn has `failed` or was cut short.
     """
     reporter.has_gap = True
+    reporter.plan = ""  # It is among the items.
     reporter.deliveries.update(deliveries.pending)
     if reporter.kind is RunKind.REVIEW:
         for _, item in items:
@@ -50,6 +51,7 @@ class _Reading:
         self.answer = ""
         """The model's newest message, while nothing has shown it to be commentary."""
         self._answer_ends_turn = False
+        self._plan = ""
         self._reporter = reporter
         self._turn_id = turn_id
         self._pending = deliveries.pending
@@ -72,7 +74,7 @@ class _Reading:
 
     def _read_input(self, turn: Turn, item: Item) -> None:
         self._reply()
-        self.answer = ""
+        self.answer = self._plan = ""
         if item.client_id is None or item.client_id not in self._pending:
             return
         self._entered.append(item.client_id)
@@ -97,9 +99,11 @@ class _Reading:
             if is_tool(item):
                 self._read_tool(turn, item)
             if not (stored_late and self._answer_ends_turn):
-                self.answer = ""
+                self.answer = self._plan
+        elif item.type == "plan":
+            self.answer = self._plan = item.text
         elif item.type == "agentMessage":
-            self.answer = item.text
+            self.answer, self._plan = with_plan(item.text, self._plan), ""
             is_last = item is self._last_words[turn.id]
             self._answer_ends_turn = is_last and turn.status == "completed"
             if item.phase:

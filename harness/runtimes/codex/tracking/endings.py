@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.queue.model import Delivery, End, Ending, RunKind
+from harness.runtimes.codex.tracking.decisions import ERRORS
 from harness.runtimes.codex.tracking.items import is_output
 from harness.runtimes.codex.tracking.stored import Stored
 from protocol import errors, messages
 
 OWN_RUNS = (RunKind.REVIEW, RunKind.COMPACT)
 """Runs whose prompt Codex writes itself."""
-_BLOCKING = ("usageLimitExceeded", "unauthorized")
 _MIN_UNQUOTED_CHARS = 8
 """A shorter message may be a word of the error's own, unless it stands in quotes."""
 
@@ -23,10 +23,9 @@ def ending_of(turn: messages.Turn) -> Ending:
         return Ending(End.COMPLETED)
     error = turn.error or messages.TurnError("the turn failed")
     # Codex 0.154 and older give a failed login no code of its own.
-    blocked = _blocks(error.codex_error_info) or error.message.startswith("unexpected status 401 ")
-    if blocked:
+    if error.message.startswith("unexpected status 401 "):
         return Ending(End.BLOCKED, error.message)
-    return Ending(End.FAILED, error.message)
+    return Ending(_end_for(error.codex_error_info), error.message)
 
 
 def refused_start(error: errors.CodexError, opening: Delivery | None) -> Ending | None:
@@ -86,8 +85,12 @@ def _without_input(reason: str, delivery: Delivery) -> str:
     return reason
 
 
-def _blocks(info: Any) -> bool:
-    """A failed login with an API key is reported as a failed connection with status 401."""
-    if isinstance(info, dict):
-        return any(isinstance(v, dict) and v.get("httpStatusCode") == 401 for v in info.values())
-    return info in _BLOCKING
+def _end_for(info: Any) -> End:
+    """`info` is a code, or an object with the code as its one key."""
+    code = info
+    if isinstance(info, dict) and info:
+        code, details = next(iter(info.items()))
+        # A failed login with an API key is reported as a failed connection.
+        if isinstance(details, dict) and details.get("httpStatusCode") == 401:
+            code = "unauthorized"
+    return ERRORS.get(str(code), End.FAILED)

@@ -1,22 +1,13 @@
 """What each kind of item says about the model and its tools."""
 
-import msgspec
-
 from harness.events import ToolEnded, ToolStarted, ToolStatus
+from harness.runtimes.codex.tracking.decisions import ITEMS, ToolItem, Use
+from harness.runtimes.codex.tracking.results import detail_of, output_of
 from harness.runtimes.contract import SKIPPED
 from protocol.messages import Item
 
-_TOOL_NAMES = {
-    "commandExecution": "shell",
-    "fileChange": "edit",
-    "mcpToolCall": "mcp",
-    "dynamicToolCall": "tool",
-    "collabAgentToolCall": "subagent",
-    "webSearch": "web_search",
-    "imageView": "view_image",
-    "imageGeneration": "generate_image",
-    "sleep": "sleep",
-}
+_TOOL_NAMES = {kind: use.name for kind, use in ITEMS.items() if isinstance(use, ToolItem)}
+_OUTPUTS = {*_TOOL_NAMES, *(kind for kind, use in ITEMS.items() if use is Use.OUTPUT)}
 
 
 def is_tool(item: Item) -> bool:
@@ -30,16 +21,21 @@ def is_scripted(item: Item) -> bool:
 
 def is_output(item: Item) -> bool:
     """Whether only the model can have produced it. A kind that we do not know proves nothing."""
-    return is_tool(item) or item.type in ("agentMessage", "reasoning", "plan")
+    return item.type in _OUTPUTS
+
+
+def with_plan(message: str | None, plan: str) -> str:
+    """Codex cuts a plan out of the message that held it. A chat gets the two as one reply."""
+    return "\n\n".join(filter(None, (message, plan)))
 
 
 def tool_started(item: Item) -> ToolStarted:
-    return ToolStarted(call=item.id, name=_name(item), detail=_detail(item))
+    return ToolStarted(call=item.id, name=_name(item), detail=detail_of(item))
 
 
 def tool_ended(item: Item, *, skipped: bool = False, stopped: bool = False) -> ToolEnded:
     status: ToolStatus = "completed"
-    output = item.aggregated_output or ""
+    output = output_of(item)
     if skipped:
         status, output = "skipped", SKIPPED
     elif item.status == "declined":
@@ -51,7 +47,7 @@ def tool_ended(item: Item, *, skipped: bool = False, stopped: bool = False) -> T
     return ToolEnded(
         call=item.id,
         name=_name(item),
-        detail=_detail(item),
+        detail=detail_of(item),
         status=status,
         output=output,
         changed_files=tuple(change.path for change in item.changes if status == "completed"),
@@ -60,9 +56,3 @@ def tool_ended(item: Item, *, skipped: bool = False, stopped: bool = False) -> T
 
 def _name(item: Item) -> str:
     return item.tool or _TOOL_NAMES[item.type]
-
-
-def _detail(item: Item) -> str:
-    if item.arguments is not None:
-        return msgspec.json.encode(item.arguments).decode()
-    return item.command or ", ".join(change.path for change in item.changes)

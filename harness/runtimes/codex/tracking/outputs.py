@@ -37,7 +37,20 @@ class Steerable(Struct, frozen=True):
     pass
 
 
-Fact: TypeAlias = Entered | Missing | Seen | Text | Reasoning | Replied | Steerable | Event
+class Retrying(Struct, frozen=True):
+    reason: str | None
+    """`None` once the model answers again."""
+
+
+class Attached(Struct, frozen=True):
+    name: str
+    media_type: str
+    data: bytes
+
+
+Fact: TypeAlias = (
+    Entered | Missing | Seen | Text | Reasoning | Replied | Steerable | Retrying | Attached | Event
+)
 """Each stands for one call of `Run`. An event is emitted as it is."""
 
 

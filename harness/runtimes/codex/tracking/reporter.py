@@ -5,9 +5,6 @@ until the next item shows which it was: a tool call makes it commentary.
 """
 
 from collections.abc import Iterable
-from typing import Any
-
-import msgspec
 
 from harness import events
 from harness.queue.model import RunKind
@@ -17,8 +14,18 @@ from harness.runtimes.codex.tracking.items import (
     is_tool,
     tool_ended,
     tool_started,
+    with_plan,
 )
-from harness.runtimes.codex.tracking.outputs import Entered, Fact, Reasoning, Replied, Seen, Text
+from harness.runtimes.codex.tracking.outputs import (
+    Entered,
+    Fact,
+    Reasoning,
+    Replied,
+    Retrying,
+    Seen,
+    Text,
+)
+from harness.runtimes.codex.tracking.results import image_of
 from protocol import messages
 from protocol.messages import Item
 
@@ -40,10 +47,13 @@ class ItemReporter:
         self.subagents: dict[str, None] = {}
         """Their threads, in the order in which they appeared."""
         self.held: str | None = None
+        self.plan = ""
+        """It waits for the message that it was cut out of, if there is one."""
         self.streamed: list[str] = []
         self.has_gap = False
         """A part of the turn went unheard, so an item may end whose start we never saw."""
         self._begun: set[str] = set()
+        self._retrying = False
 
     def hear(self, event: messages.ThreadEvent) -> None:
         """Take an event that is about no whole item."""
@@ -59,9 +69,9 @@ class ItemReporter:
                 self.facts.append(events.PlanUpdated(steps=steps, explanation=event.explanation))
             case messages.DiffUpdated():
                 self.facts.append(events.DiffUpdated(diff=event.diff))
-            case messages.UsageUpdated():
-                tokens: dict[str, Any] = msgspec.structs.asdict(event.token_usage.last)
-                self.facts.append(events.Usage(**tokens))
+            case messages.ErrorReported(will_retry=True):
+                self._retrying = True
+                self.facts.append(Retrying(event.error.message))
 
     def started(self, item: Item) -> None:
         if item.id in self.open_tools:
@@ -69,6 +79,7 @@ class ItemReporter:
         self._begun.add(item.id)
         if not is_output(item):
             return
+        self._end_retrying()
         if is_tool(item):
             self.calling_tool()
         elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
@@ -100,6 +111,7 @@ class ItemReporter:
                 self.subagents[thread] = None
         if item.type == "userMessage" and item.client_id:
             # Not `item/started`: only by now has Codex stored it.
+            self._hold_plan()
             self._close_message()
             if item.client_id in self.deliveries:
                 self.facts.append(Entered(item.client_id))
@@ -107,17 +119,23 @@ class ItemReporter:
                     self.entered_midway.add(item.client_id)
         elif item.type == "exitedReviewMode":
             self.held, self.streamed = item.review, []
+        elif item.type == "plan":
+            self.plan = item.text
         elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
             self.streamed = []
             self._close_message()
             self.held = item.text or None
             if item.phase == "commentary":
                 self.calling_tool()
-            elif item.phase:
+                return
+            self._hold_plan()
+            if item.phase:
                 self._close_message()
         elif self.open_tools.pop(item.id, None):
-            skipped = item.id in self.skipped
-            self.facts.append(tool_ended(item, skipped=skipped, stopped=self.stopping))
+            ended = tool_ended(item, skipped=item.id in self.skipped, stopped=self.stopping)
+            self.facts.append(ended)
+            if item.type == "imageGeneration" and ended.status == "completed":
+                self.facts.append(image_of(item))
 
     def calling_tool(self) -> None:
         if self.held is not None:
@@ -125,11 +143,21 @@ class ItemReporter:
             self.held = None
 
     def finish(self, *, completed: bool) -> None:
+        self._hold_plan()
         if not completed:
             if self.kind is RunKind.REVIEW:
                 self.held = None
             self.calling_tool()
         self._close_message()
+
+    def _hold_plan(self) -> None:
+        if self.plan:
+            self.held, self.plan = with_plan(self.held, self.plan), ""
+
+    def _end_retrying(self) -> None:
+        if self._retrying:
+            self._retrying = False
+            self.facts.append(Retrying(None))
 
     def _make_up_for_gap(self, item: Item) -> None:
         if item.id not in self._begun:
