@@ -27,7 +27,7 @@ from protocol import Notification, ServerRequest, messages
 _MAX_LOGGED = 256
 _MAX_TEXT_CHARS = 1000
 
-log = logging.getLogger("midturn.codex")
+log = logging.getLogger("midturn.codex.news")
 
 
 class News:
@@ -57,21 +57,21 @@ class News:
 
     def hear(self, event: messages.ThreadEvent, turn: TurnDriver | None) -> None:
         """Take an event of any thread, before the `turn` that it belongs to does."""
-        if isinstance(event, messages.ItemCompleted):
+        if type(event) is messages.ItemCompleted:
             kind = str(event.raw.get("type"))
             if kind not in decisions.ITEMS:
                 self._log_once(logging.INFO, f"ignored Codex's unknown item {kind!r:.100}")
-        elif isinstance(event, messages.UsageUpdated):
+        elif type(event) is messages.UsageUpdated:
             spent = self._usage.count(event)
             if spent and turn:
                 turn.run.emit(spent)
-        elif isinstance(event, messages.TurnStarted):
+        elif type(event) is messages.TurnStarted:
             self._usage.turn_started(event.thread_id)
             self._tell(event.thread_id)
-        elif isinstance(event, messages.TurnCompleted):
+        elif type(event) is messages.TurnCompleted:
             if turn and event.turn.error:
                 turn.resume_at = self._reset_time(event.turn.error)
-        elif isinstance(event, messages.ErrorReported) and event.will_retry:
+        elif type(event) is messages.ErrorReported and event.will_retry:
             # The tracker tells it. The message only counts the tries, and the details say why.
             cause = event.error.additional_details or event.error.message
             event.error = messages.TurnError(self._clean(cause))
@@ -89,9 +89,8 @@ class News:
             caution = notices.word(notification.method, params)
             if caution is None:
                 return
-            thread = msgspec.convert(params.get("threadId"), str | None)
-            self._post(thread, caution)
-        except (LookupError, TypeError, *messages.UNDECODABLE):
+            self._post(params.get("threadId"), caution)
+        except (LookupError, TypeError, AttributeError, *messages.UNDECODABLE):
             self._log_once(logging.WARNING, f"Codex sent a malformed {notification.method}")
 
     def _post(self, thread: str | None, caution: notices.Caution) -> None:

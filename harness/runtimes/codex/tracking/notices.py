@@ -30,7 +30,7 @@ class Caution(Struct, frozen=True):
 
 
 def word(method: str, params: dict[str, Any]) -> Caution | None:
-    """`None` if nothing is amiss. Raises `LookupError` or `TypeError` for a malformed frame."""
+    """`None` if nothing is amiss. It trusts `params` to have the shape that the schema gives."""
     match method:
         case "warning":
             return _warning("codex_warning", params["message"])
