@@ -34,7 +34,7 @@ async def trial(count, guard=True):
             gate.release()
             await r.settled(first, dont)
             prompt = r.model.prompts[-1]
-            told = prompt.count(f"write {name}.") == 1 and SKIPPED in "".join(
+            told = prompt.count(f"write {name}.") == 1 and SKIPPED.rstrip(".") in "".join(
                 prompt.tool_results[-1:]
             )
             tally[

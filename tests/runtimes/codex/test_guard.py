@@ -106,7 +106,7 @@ async def test_codex_starts_no_tool_while_the_harness_cannot_be_reached(monkeypa
     async with scripted_harness(guarded, shell(f"touch made # {more_than_a_pipe_holds}")) as r:
         await r.settled(await r.say("start"))
         assert not (r.model.cwd / "made").exists()
-    assert UNREACHABLE in r.model.prompts[1].tool_results[0]
+    assert UNREACHABLE.rstrip(".") in r.model.prompts[1].tool_results[0]
 
 
 async def test_it_refuses_to_start_where_it_cannot_be_installed():

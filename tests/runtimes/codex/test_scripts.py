@@ -39,7 +39,7 @@ async def test_the_guard_stops_the_stand_alone_patch_tool(steered):
         gate.release()
         await r.settled(first)
         assert (r.model.cwd / "made").exists() != steered
-    assert (SKIPPED in r.model.prompts[1].tool_results[0]) == steered
+    assert (SKIPPED.rstrip(".") in r.model.prompts[1].tool_results[0]) == steered
 
 
 @pytest.mark.parametrize("step", [WRITE, EDIT], ids=["write", "edit"])
@@ -54,7 +54,7 @@ async def test_the_guard_stops_a_script_between_two_tools(step):
         r.hold.release()
         await r.settled(dont)
         assert not (r.model.cwd / "made").exists()
-    assert SKIPPED in r.model.prompts[1].tool_results[0]
+    assert SKIPPED.rstrip(".") in r.model.prompts[1].tool_results[0]
     assert texts(r.model.prompts[1]) == ["start", "don't"]
 
 
