@@ -109,7 +109,7 @@ class Intake:
                 if not await self._permissions.allow(session, message, invocation):
                     return self._refuse_command(message, command)
                 if command not in _WITH_A_MESSAGE or not (invocation.argument or message.images):
-                    return await self._handle(session, message, invocation)
+                    return await self._handle(session, message, invocation, place)
                 message = msgspec.structs.replace(message, text=invocation.argument)
             if place.stopped:
                 return self._settle(message, Outcome(State.CANCELLED, STOPPED))
@@ -126,20 +126,27 @@ class Intake:
             return message
         return msgspec.structs.replace(message, images=await load_images(images))
 
-    async def _handle(self, session: Session, message: Message, invocation: Invocation) -> Receipt:
+    async def _handle(
+        self, session: Session, message: Message, invocation: Invocation, place: Place
+    ) -> Receipt:
         if self._closed:
             return _turn_away(message, SHUTDOWN)
 
         def enqueue(work: Message) -> Receipt:
+            if place.stopped:
+                return self._settle(_with_new_id(work), Outcome(State.CANCELLED, STOPPED))
             return self._enqueue(session, _with_new_id(work), None, steer_now=False)
 
+        refusal = self._refusal(session)
+        if place.stopped:
+            refusal = STOPPED
         call = Call(
             session,
             message,
             invocation.argument,
             self._settings,
             self._has_goals,
-            self._refusal(session),
+            refusal,
             enqueue,
         )
         reply = await carry_out(invocation.command, call)

@@ -9,6 +9,7 @@ import inspect
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import anyio
@@ -17,6 +18,9 @@ from anyio.abc import TaskGroup
 from protocol.tasks import background, foreign_code
 
 GRACE_S = 2
+
+on_left_running: ContextVar[Callable[[str], None] | None] = ContextVar("left_running", default=None)
+"""Set by the run that calls, which a runtime's hooks cannot name. It is given the call's name."""
 
 log = logging.getLogger("midturn")
 
@@ -47,9 +51,7 @@ class HostCalls:
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
 
-    async def call(
-        self, name: str, function: Callable[[], Any], left_running: Callable[[], None] | None = None
-    ) -> Any:
+    async def call(self, name: str, function: Callable[[], Any]) -> Any:
         """Return what `function` returns, awaited, or raise what it raises as an `Exception`."""
         call = _Call()
         self._tasks.start_soon(call.make, function)
@@ -62,8 +64,9 @@ class HostCalls:
                     await call.done.wait()
             if not call.done.is_set():
                 log.warning("%s ignored its cancellation, and is left running", name)
+                left_running = on_left_running.get()
                 if left_running:
-                    left_running()
+                    left_running(name)
         if call.error is not None:
             raise call.error
         return call.result

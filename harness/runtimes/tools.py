@@ -61,17 +61,12 @@ def check_arguments(tool: Tool, arguments: object) -> str | None:
     return f"Invalid arguments for {tool.name} at {error.json_path}: {error.message}"
 
 
-async def execute(
-    tool: Tool,
-    arguments: dict[str, Any],
-    host_calls: HostCalls,
-    left_running: Callable[[], None] | None = None,
-) -> ToolResult:
+async def execute(tool: Tool, arguments: dict[str, Any], host_calls: HostCalls) -> ToolResult:
     """Run a tool. Its exceptions and its time limit become error results."""
     with anyio.move_on_after(tool.timeout_s):
         try:
             name = f"the tool {tool.name}"
-            result = await host_calls.call(name, lambda: tool.run(arguments), left_running)
+            result = await host_calls.call(name, lambda: tool.run(arguments))
             return ToolResult(encodable(str(result)))
         except Exception as error:
             return ToolResult(encodable(f"{type(error).__name__}: {error}"), failed=True)

@@ -30,7 +30,7 @@ from harness.queue.state import QueueState
 from harness.queue.text import encodable
 from harness.queue.work import Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, Runtime, SteerRefused
-from harness.runtimes.host_calls import HostCalls
+from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.sessions.approvals import Approvals
 from harness.sessions.run_output import RunOutput, spending, storable_copy
@@ -112,16 +112,18 @@ class LiveRun:
 
     async def execute(self, runtime: Runtime) -> None:
         current_run.set(self)
+        on_left_running.set(self._left_running)
         try:
             async with background() as self._tasks:
-                ending = await self._call(runtime)
+                try:
+                    ending = await self._call(runtime)
+                finally:
+                    self._tasks = None  # Now, since a group that is closing takes no steer.
                 self._approvals.end_run(self.id)
                 self.output.close()
-                self._tasks = None
                 self._apply(facts.Returned(ending, time.time(), self.output.last_commentary))
             self._apply(facts.Ended())
         finally:
-            self._tasks = None
             self.output.close()
             self.over.set()
 
@@ -165,7 +167,9 @@ class LiveRun:
             return Ending(End.FAILED, f"the runtime ended with the status {ending.status!a:.40}")
         if self._fault and ending.status == End.COMPLETED:
             return Ending(End.FAILED, self._fault)
-        resume_at = ending.resume_at and storable_copy(ending.resume_at, float, self._fail)
+        resume_at = ending.resume_at
+        if resume_at is not None:
+            resume_at = storable_copy(resume_at, float, self._fail)
         return Ending(End(ending.status), encodable(str(ending.reason)), resume_at)
 
     async def _push(self, delivery: Delivery, scope: anyio.CancelScope) -> None:
@@ -204,6 +208,9 @@ class LiveRun:
         """It does not raise, since the runtime may be reporting from a task that others share."""
         self._fault = self._fault or text
         self._tell(facts.Misbehaved(Reason("run_failed", text)))
+
+    def _left_running(self, name: str) -> None:
+        self.unconfirmed = f"{name} ignored its cancellation, and may still go on"
 
     def _log_raised(self, error: Exception) -> None:
         if not isinstance(error, StoreError):
@@ -312,12 +319,10 @@ class LiveRun:
         return decision
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
-        def left_running() -> None:
-            self.unconfirmed = f"the tool {tool.name} ignored its cancellation, and may still go on"
-
-        token = current_run.set(self)
+        token, listener = current_run.set(self), on_left_running.set(self._left_running)
         try:
             await self._journal.flush()
-            return await execute(tool, arguments, self._host_calls, left_running)
+            return await execute(tool, arguments, self._host_calls)
         finally:
             current_run.reset(token)
+            on_left_running.reset(listener)

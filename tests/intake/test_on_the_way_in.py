@@ -129,9 +129,11 @@ async def test_a_submit_that_is_cancelled_on_its_way_in_leaves_nothing_behind(ob
     assert r.agent.runtime.given == ["tried again"]
 
 
-@pytest.mark.parametrize("command", ["/steer Go on."])
+@pytest.mark.parametrize("command", ["/steer Go on.", "/review", "/compact", "/goal Pass."])
 @virtual_time
-async def test_a_stop_cancels_the_work_of_a_command_that_waits_for_authorize(command):
+async def test_a_stop_cancels_the_work_of_a_command_that_waits_for_authorize(command, monkeypatch):
+    monkeypatch.setattr(Toy, "has_goals", True, raising=False)
+
     async def slowly(*_):
         await anyio.sleep(1)
         return True

@@ -75,6 +75,7 @@ ENDINGS = {
     "surrogate in reason": Ending(End.FAILED, LONE),
     "error as reason": Ending(End.FAILED, OSError(LONE)),
     "resumes in milliseconds": Ending(End.BLOCKED, "limit", 1.8e12),
+    "resumes at empty text": Ending(End.FAILED, "limit", ""),
     "resumes at nan": Ending(End.BLOCKED, "limit", float("nan")),
     "unprintable": Unprintable(),
     "unprintable reason": Ending(End.FAILED, Unprintable()),

@@ -151,7 +151,6 @@ async def test_a_steer_that_races_the_end_of_its_run_is_delivered_once(head_star
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("turns", range(8))
 async def test_a_steer_that_races_the_cancellation_of_its_harness_gets_an_outcome(turns):
     first = Steered()

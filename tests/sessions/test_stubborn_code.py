@@ -133,6 +133,7 @@ async def test_a_thread_does_not_hold_a_stop(place, stubborn, caplog):
         assert stubborn.was_left_running()
     assert (receipt.state, report.was_running) == ("interrupted", True)
     assert "ignored its cancellation" in caplog.text
+    assert report.unconfirmed
 
 
 @pytest.mark.parametrize("place", PLACES)
