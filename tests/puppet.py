@@ -150,6 +150,9 @@ class Puppet:
                 self._changed = anyio.Event()
 
     async def _take(self, request):
+        if request.params.get("ephemeral") or request.params.get("threadId") == "throwaway":
+            await request.reply(thread={"id": "throwaway"})
+            return
         if request.method != PROBE:
             self.requests.append(request)
         thread = request.params.get("threadId")

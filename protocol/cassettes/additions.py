@@ -47,6 +47,8 @@ ADDED_SINCE = {
                 "thread/goal/get",
                 "thread/goal/set",
                 "thread/list",
+                "thread/revert",
+                "thread/turns/list",
                 "thread/unsubscribe",
             }
         ),

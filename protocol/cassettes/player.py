@@ -57,6 +57,7 @@ class Player:
             raise ValueError(f"patience_s must be above 0, not {patience_s}")
         self.path = Path(path)
         cassette = load(path)
+        self.format = cassette.header.cassette
         self._speed = speed
         self._patience_s = patience_s
         self._ignore = cassette.header.ignore

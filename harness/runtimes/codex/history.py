@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from harness.runtimes.codex.in_force import InForce, read_in_force
 from harness.runtimes.codex.tracking.stored import Resumed, Stored
 from protocol import CodexClient, ProtocolViolation, RpcError
 from protocol.messages import Turn, parse_item
@@ -15,7 +16,7 @@ _PAGE_TURNS = 2
 
 async def resume(
     client: CodexClient, thread: str, options: Mapping[str, Any], *, with_turn: bool
-) -> Resumed:
+) -> tuple[Resumed, InForce]:
     page = None
     if with_turn:
         page = _NEWEST_TURN
@@ -30,7 +31,7 @@ async def resume(
     if resumed.busy:
         # After a review, that reply calls the thread active until its next turn.
         resumed.thread = await client.read_thread(thread)
-    return resumed
+    return resumed, read_in_force("thread/resume", reply)[1]
 
 
 async def read_back(

@@ -1,13 +1,15 @@
 """Chooses the transport for each connection: a child, a remote server, or a cassette."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from harness.errors import ConfigError
+from harness.runtimes.codex.config_files import READ_CONFIG, LocalConfig, RemoteConfig, Unwatched
 from protocol import CodexError, ConnectionClosed, ProtocolViolation, stdio, validated
 from protocol.transports.base import Opener
 
@@ -18,6 +20,8 @@ PROBE = "thread/loaded/list"
 """The request that shows whether a server lives. Cassettes leave it out."""
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_PUBLIC_PROVIDER_KEYS = ("name", "base_url", "wire_api", "env_key", "requires_openai_auth")
 
 
 @dataclass
@@ -50,6 +54,18 @@ class Launcher:
         """Codex is a child of ours, working on this machine's files."""
         return not (self.url or self.replay)
 
+    @property
+    def starts_spare_threads(self) -> bool:
+        """A cassette of format 1 has no thread but those of its sessions."""
+        return self._player is None or self._player.format > 1
+
+    def config(self) -> Unwatched:
+        if self.local and self.cwd:
+            return LocalConfig(self.cwd)
+        if self.url and not self.replay:
+            return RemoteConfig(self.cwd)
+        return Unwatched()
+
     def prepare(self) -> None:
         if not (self.record or self.replay):
             return
@@ -62,6 +78,8 @@ class Launcher:
             self._recorder.leave_out(PROBE)
         elif self.record:
             self._recorder = Recorder(self.record, paths=paths, ignore=[PROBE])
+        if self._recorder and self.url:
+            self._recorder.leave_out(READ_CONFIG)
         if isinstance(self.replay, Player):
             self._player = self.replay
         elif self.replay:
@@ -93,3 +111,21 @@ class Launcher:
         if self._player:
             return self._player.playing()
         return nullcontext()
+
+
+def provider_args(config: Mapping[str, Any]) -> list[str]:
+    """Codex 0.167 runs a thread only on the provider that it was started with.
+
+    Anyone on the machine can read a command line, so headers and tokens go with the thread alone.
+    """
+    provider = config.get("model_provider")
+    if not provider:
+        return []
+    table = f"model_providers.{provider}"
+    given = dict(config.get("model_providers", {}).get(provider, {})) | dict(config.get(table, {}))
+    settings = {"model_provider": provider}
+    for key in _PUBLIC_PROVIDER_KEYS:
+        value = config.get(f"{table}.{key}", given.get(key))
+        if value is not None:
+            settings[f"{table}.{key}"] = value
+    return [f"--config={key}={json.dumps(value)}" for key, value in settings.items()]

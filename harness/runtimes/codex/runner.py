@@ -13,18 +13,19 @@ Invariants:
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import anyio
+from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import history, orphans, stopping
+from harness.runtimes.codex import history, orphans, refused_input, stopping
 from harness.runtimes.codex.driver import StopIgnored, TurnDriver
+from harness.runtimes.codex.login import Login, with_remedy
 from harness.runtimes.codex.router import Router
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
+from harness.runtimes.codex.settings import ProviderChanged, Settings, unsubscribe
 from harness.runtimes.codex.tracking.stored import Resumed
 from harness.runtimes.contract import Run
 from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
@@ -37,34 +38,21 @@ _POLL_S = 0.2
 log = logging.getLogger("midturn.codex")
 
 
-@dataclass
-class ThreadOptions:
-    """Given again on each resume, since Codex would otherwise fall back to its defaults."""
-
-    settings: dict[str, Any]
-    config: dict[str, Any]
-    tools: list[dict[str, Any]]
-
-    def to_resume(self) -> dict[str, Any]:
-        return {**self.settings, "config": self.config or None}
-
-    def to_start(self) -> dict[str, Any]:
-        return {**self.to_resume(), "dynamicTools": self.tools or None}
-
-
 class Runner:
     def __init__(
         self,
         supervisor: Supervisor,
         router: Router,
-        options: ThreadOptions,
+        settings: Settings,
+        login: Login,
         folder: Path | None,
         interrupt_timeout_s: float,
         redact: Callable[[str], str],
     ) -> None:
         self.supervisor = supervisor
         self._router = router
-        self._options = options
+        self._settings = settings
+        self._login = login
         self._folder = folder
         self._interrupt_timeout_s = interrupt_timeout_s
         self._redact = redact
@@ -83,7 +71,7 @@ class Runner:
         async with background() as tasks:
             ending = await self._carry_out(TurnDriver(run, tasks, self._interrupt_timeout_s))
         if ending.reason:
-            return Ending(ending.status, self._redact(ending.reason))
+            return with_remedy(replace(ending, reason=self._redact(ending.reason)))
         return ending
 
     async def _carry_out(self, turn: TurnDriver) -> Ending:
@@ -96,7 +84,7 @@ class Runner:
             return link
         try:
             with self._attached(turn, link):
-                return await turn.begin()
+                return await refused_input.take_out(link, run, await turn.begin())
         except (CodexError, StopIgnored) as error:
             return await self._recover(turn, await self._leave(link, error), had_context)
 
@@ -109,6 +97,9 @@ class Runner:
                 if link is None:
                     return Ending(End.INTERRUPTED)
                 with link.in_use():
+                    await self._login.take_up(link)
+                    if link.outdated.is_set():
+                        continue
                     if await self._load(link, run):
                         return Ending(End.LOST, "Codex lost part of the thread")
                 if run.stopping:
@@ -124,15 +115,18 @@ class Runner:
     async def _load(self, link: Link, run: Run) -> bool:
         """Say whether a message that waits for a continuation has gone from the history."""
         if run.thread and link.idle_threads.pop(run.thread, None) is not None:
-            return False
+            if await self._settings.hold_for(link, run.thread):
+                return False
+            await unsubscribe(link, run.thread)
         owed = [id for id in run.pending() if not (run.input and id == run.input.id)]
         stored: set[str | None] = set()
         resumed = None
-        if run.thread:
+        while run.thread and resumed is None:
             resumed = await self._resume(link, run, had_context=True)
         if run.thread and resumed:
             if resumed.busy:
                 await self._end_leftover(link, run.thread)
+            await self._settings.enforce(link, run)
             items = await history.read_back(link.client, run.thread, owed)
             stored = {item.client_id for _, item in items}
         lost = [id for id in owed if id not in stored]
@@ -142,7 +136,7 @@ class Runner:
             _mark_idle(link, run.thread)
             return True
         if run.thread is None:
-            await run.bind((await link.client.start_thread(**self._options.to_start())).id)
+            await run.bind(await self._settings.start(link))
         return False
 
     async def _end_leftover(self, link: Link, thread: str) -> None:
@@ -162,16 +156,18 @@ class Runner:
     async def _resume(
         self, link: Link, run: Run, had_context: bool, *, with_turn: bool = False
     ) -> Resumed | None:
-        """`None` if the thread is gone for good. Any other error leaves the session its thread."""
+        """`None` if the session now has another thread, or none. An error leaves it its own."""
         assert run.thread
         releasing = link.releasing.get(run.thread)
         if releasing:
             await releasing.wait()
         deadline = anyio.current_time() + _BUSY_WAIT_S
-        options = self._options.to_resume()
         while True:
             try:
-                return await history.resume(link.client, run.thread, options, with_turn=with_turn)
+                return await self._settings.resume(link, run.thread, with_turn=with_turn)
+            except ProviderChanged:
+                await self._settings.change_provider(link, run)
+                return None
             except ThreadGone:
                 if had_context:
                     await _forget_thread(run, "Codex no longer has its thread")

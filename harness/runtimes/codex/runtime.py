@@ -12,11 +12,13 @@ import protocol
 from harness.errors import ConfigError, HarnessClosed, StartupError
 from harness.queue.model import Ending
 from harness.runtimes.codex.guard import Guard, open_guard
-from harness.runtimes.codex.launch import Launcher, PathLike
+from harness.runtimes.codex.launch import Launcher, PathLike, provider_args
+from harness.runtimes.codex.login import Login
 from harness.runtimes.codex.requests import tool_spec
 from harness.runtimes.codex.router import Router
-from harness.runtimes.codex.runner import Runner, ThreadOptions
+from harness.runtimes.codex.runner import Runner
 from harness.runtimes.codex.server import Supervisor, Upkeep
+from harness.runtimes.codex.settings import Settings, ThreadOptions
 from harness.runtimes.contract import Run
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
@@ -148,12 +150,14 @@ class CodexRuntime:
         redact = Redactor(os.environ, self._config, {"token": launcher.token}).redact
         router = Router(tools, self._guard, self._on_notification)
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
+        settings = Settings(options, launcher.config(), can_ask=launcher.starts_spare_threads)
+        login = Login(local=launcher.local, recorded=bool(launcher.record))
         async with launcher.playing(), AsyncExitStack() as stack:
             guard = None
             if self._guard:
                 guard = await stack.enter_async_context(open_guard(router.must_skip))
             supervisor = Supervisor(
-                lambda: self._connect(router, guard, options),
+                lambda: self._connect(router, guard, options, login),
                 router.connected,
                 launcher.is_final,
                 redact,
@@ -168,22 +172,23 @@ class CodexRuntime:
             except protocol.CodexError as error:
                 raise StartupError(redact(str(error))) from error
             yield Runner(
-                supervisor, router, options, local_folder, self._interrupt_timeout_s, redact
+                supervisor, router, settings, login, local_folder, self._interrupt_timeout_s, redact
             )
 
     @asynccontextmanager
     async def _connect(
-        self, router: Router, guard: Guard | None, options: ThreadOptions
+        self, router: Router, guard: Guard | None, options: ThreadOptions, login: Login
     ) -> AsyncIterator[protocol.CodexClient]:
-        args = []
+        args = provider_args(self._config)
         if guard:
-            args = guard.args
+            args += guard.args
         async with protocol.connect(
             self._launcher.connection(args),
             on_notification=router.hear,
             on_request=router.answer,
             timeout_s=self._request_timeout_s,
         ) as client:
+            login.connected(client)
             if guard and self._launcher.cwd:
                 options.config = self._config | await guard.trust(client, self._launcher.cwd)
             yield client

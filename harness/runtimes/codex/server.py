@@ -5,7 +5,8 @@ Invariants:
 - There is one connection at a time, and only `Supervisor.run` opens one. Two children would fight
   over the same threads.
 - What is known about loaded threads and running turns lives on a `Link`, and goes with it. Only
-  the commands to spare are handed on, since a remote server outlives its connections.
+  the commands to spare and the threads' configurations are handed on, since a remote server
+  outlives its connections.
 - Nobody waits for a server for ever. After a round of failures every waiter gets `Unavailable`,
   and the next round begins only when somebody asks again, so a broken Codex is not run in a loop.
 - A server is judged by an unanswered probe, never by silence: a model may think for minutes.
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 import anyio
 from anyio.abc import TaskStatus
 
+from harness.runtimes.codex.config_files import Stamp
 from harness.runtimes.codex.launch import PROBE
 from protocol import CodexClient, CodexError, ConnectionClosed, RpcError, messages
 from protocol.backoff import Backoff
@@ -55,6 +57,8 @@ class Link:
         self.client = client
         self.idle_threads: OrderedDict[str, float] = OrderedDict()
         """Loaded threads without a run, and since when."""
+        self.loaded_under: dict[str, Stamp] = {}
+        """The threads whose settings have been checked, and the configuration at that time."""
         self.releasing: dict[str, anyio.Event] = {}
         self.running_turns: dict[str, str] = {}
         """By thread, whoever started them."""
@@ -64,6 +68,8 @@ class Link:
         """A turn has ended on it, so it is not part of a crash loop."""
         self.retiring = anyio.Event()
         """Set to have the server restarted, once its runs have finished."""
+        self.outdated = anyio.Event()
+        """The same for a new login, which is no reason to cut a run short, however long."""
         self.suspect = anyio.Event()
         """Set to have the server probed at once."""
         self.runs = 0
@@ -71,7 +77,8 @@ class Link:
 
     @property
     def usable(self) -> bool:
-        return not (self.client.connection.failure or self.retiring.is_set())
+        leaving = self.retiring.is_set() or self.outdated.is_set()
+        return not (self.client.connection.failure or leaving)
 
     def hear(self, event: messages.ThreadEvent) -> None:
         """Take an event of any thread, whether or not that has a run."""
@@ -164,6 +171,7 @@ class Supervisor:
                 link = Link(client)
                 if self.current:
                     link.spared_commands = self.current.spared_commands
+                    link.loaded_under = self.current.loaded_under
                 self.current = link
                 self._on_connected(link)
                 self._log_start(client)
@@ -171,7 +179,7 @@ class Supervisor:
                 on_ready()
                 self._announce(self._given_up)
                 chores: list[Callable[[Link], Coroutine[None, None, None]]]
-                chores = [self._probe, self._release_idle, self._retire]
+                chores = [self._probe, self._release_idle, self._retire, self._renew]
                 for chore in chores:
                     tasks.start_soon(chore, link)
                 failure = await client.connection.wait_closed()
@@ -214,6 +222,7 @@ class Supervisor:
                     break
                 del idle[thread]
                 link.spared_commands.pop(thread, None)
+                link.loaded_under.pop(thread, None)
                 link.releasing[thread] = anyio.Event()
                 try:
                     with suppress(CodexError):
@@ -221,6 +230,13 @@ class Supervisor:
                         log.info("released idle thread %s", thread)
                 finally:
                     link.releasing.pop(thread).set()
+
+    async def _renew(self, link: Link) -> None:
+        await link.outdated.wait()
+        log.warning("the login has changed, so Codex is restarted once its runs have finished")
+        await link.wait_unused()
+        link.proven = True
+        link.client.connection.close(ConnectionClosed("Codex was restarted for a new login"))
 
     async def _retire(self, link: Link) -> None:
         await link.retiring.wait()
