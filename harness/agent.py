@@ -32,6 +32,7 @@ from harness.queue.settings import (
 )
 from harness.receipts import Receipt
 from harness.runtimes import Runtime
+from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.tools import Tool
 from harness.sessions.approvals import Approvals, unknown_request
@@ -131,7 +132,9 @@ class Harness(anyio.AsyncContextManagerMixin):
                 ) as sessions,
             ):
                 allowed = Permissions(self._authorize, host_calls)
-                self._intake = Intake(sessions, journal, settings, allowed, runtime, self._bot_name)
+                self._intake = Intake(
+                    sessions, journal, settings, allowed, abilities_of(runtime), self._bot_name
+                )
                 self._store, self._subscribers = store, subscribers
                 self._journal, self._sessions = journal, sessions
                 yield self
@@ -223,10 +226,13 @@ class Harness(anyio.AsyncContextManagerMixin):
         """
         found = self._find_session(session)
         self._intake.turnstiles.stop(session)
-        if found is None:
+        background = background and abilities_of(self.runtime).has_background
+        if found is None and not background:
             await self._journal.flush()
             return StopReport(was_running=False)
-        stopping = Stopping(found, background=background)
+        async with self._require_open().hold(session) as held:
+            self._require_open()
+            stopping = Stopping(held, background=background)
         await stopping.wait()
         await self._journal.flush()
         return await stopping.report()

@@ -16,6 +16,8 @@ from protocol.transports.stdio import stdio
 T = TypeVar("T")
 Input: TypeAlias = str | Sequence[TextInput | ImageInput]
 
+_MAX_PAGES = 1000
+
 CLIENT_INFO = {"name": "midturn", "title": "Midturn", "version": "0.1.0"}
 
 
@@ -78,6 +80,18 @@ class CodexClient:
         options = {"limit": 1, "sortDirection": "desc", "itemsView": "notLoaded"}
         page = await self._call("thread/turns/list", _Page[Turn], threadId=thread_id, **options)
         return next(iter(page.data), None)
+
+    async def list_all(self, method: str, kind: type[T], /, **options: Any) -> list[T]:
+        """Every page of a method that lists, with each entry decoded as `kind`."""
+        entries: list[T] = []
+        cursor = None
+        for _ in range(_MAX_PAGES):
+            page = await self._call(method, _Page[kind], cursor=cursor, **options)  # type: ignore[valid-type]
+            entries += page.data
+            cursor = page.next_cursor
+            if cursor is None:
+                return entries
+        raise ProtocolViolation(f"Codex's reply to {method} has over {_MAX_PAGES} pages")
 
     async def compact_thread(self, thread_id: str) -> None:
         """Returns at once, without a turn id. On a busy thread this kills the running turn."""

@@ -108,6 +108,10 @@ class Thread(_Wire):
     status: ThreadStatus = field(default_factory=ThreadStatus)
     parent_thread_id: str | None = None
     turns: list[Turn] = []
+    session_id: str | None = None
+    """For a subagent, the thread at the root of its family."""
+    agent_nickname: str | None = None
+    preview: str = ""
 
 
 class ThreadEvent(_Wire):
@@ -195,6 +199,23 @@ class RequestResolved(ThreadEvent):
     request_id: int | str
 
 
+class ThreadGoal(_Wire):
+    objective: str
+    status: str
+    token_budget: int | None = None
+    tokens_used: int = 0
+
+
+class GoalUpdated(ThreadEvent):
+    goal: ThreadGoal
+    turn_id: str | None = None
+    """`None` if a client made the change."""
+
+
+class GoalCleared(ThreadEvent):
+    pass
+
+
 NOTIFICATIONS: dict[str, type[ThreadEvent]] = {
     "turn/started": TurnStarted,
     "turn/completed": TurnCompleted,
@@ -206,6 +227,8 @@ NOTIFICATIONS: dict[str, type[ThreadEvent]] = {
     "item/reasoning/summaryTextDelta": ReasoningDelta,
     "item/reasoning/textDelta": ReasoningDelta,
     "thread/tokenUsage/updated": UsageUpdated,
+    "thread/goal/updated": GoalUpdated,
+    "thread/goal/cleared": GoalCleared,
     "serverRequest/resolved": RequestResolved,
     "error": ErrorReported,
 }

@@ -27,7 +27,7 @@ from harness.queue.message import SHUTDOWN, STOPPED, Kind, Message, Outcome, Rea
 from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode
 from harness.receipts import Receipt, describe
-from harness.runtimes import Runtime
+from harness.runtimes.contract import Abilities
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
@@ -54,7 +54,7 @@ class Intake:
         journal: Journal,
         settings: HostSettings,
         permissions: Permissions,
-        runtime: Runtime,
+        abilities: Abilities,
         bot_name: str | None,
     ) -> None:
         self.turnstiles = Turnstiles()
@@ -62,8 +62,7 @@ class Intake:
         self._journal = journal
         self._settings = settings
         self._permissions = permissions
-        self._max_chars = runtime.max_input_chars
-        self._has_goals = bool(getattr(runtime, "has_goals", False))
+        self._abilities = abilities
         self._bot_name = bot_name
 
     async def accept(self, submission: Submission) -> Receipt:
@@ -106,10 +105,11 @@ class Intake:
             command = None
             if invocation:
                 command = invocation.command
+                open_requests = [request.request_id for request in session.approvals.requests]
                 if not await self._permissions.allow(session, message, invocation):
                     return self._refuse_command(message, command)
                 if command not in _WITH_A_MESSAGE or not (invocation.argument or message.images):
-                    return await self._handle(session, message, invocation, place)
+                    return await self._handle(session, message, invocation, open_requests, place)
                 message = msgspec.structs.replace(message, text=invocation.argument)
             if place.stopped:
                 return self._settle(message, Outcome(State.CANCELLED, STOPPED))
@@ -121,13 +121,18 @@ class Intake:
     async def _check(self, message: Message, images: Sequence[Image]) -> Message:
         """Returns the message with its images. Raises `Rejected`."""
         may_be_empty = bool(images) or message.kind is not Kind.CHAT
-        check_text(message, self._max_chars, may_be_empty=may_be_empty)
+        check_text(message, self._abilities.max_input_chars, may_be_empty=may_be_empty)
         if not images:
             return message
         return msgspec.structs.replace(message, images=await load_images(images))
 
     async def _handle(
-        self, session: Session, message: Message, invocation: Invocation, place: Place
+        self,
+        session: Session,
+        message: Message,
+        invocation: Invocation,
+        open_requests: list[str],
+        place: Place,
     ) -> Receipt:
         if self._closed:
             return _turn_away(message, SHUTDOWN)
@@ -144,8 +149,9 @@ class Intake:
             session,
             message,
             invocation.argument,
+            open_requests,
             self._settings,
-            self._has_goals,
+            self._abilities,
             refusal,
             enqueue,
         )

@@ -7,6 +7,7 @@ from harness.queue.message import Message, Reason
 from harness.queue.settings import HostSettings, QueueSettings
 from harness.queue.text import clip
 from harness.receipts import Receipt
+from harness.runtimes.contract import Abilities
 from harness.sessions.session import Session
 
 _LISTED = 20
@@ -19,8 +20,10 @@ class Call:
     session: Session
     message: Message
     argument: str
+    open_requests: list[str]
+    """When the command came. One that opened while `authorize` thought cannot be what it meant."""
     host_settings: HostSettings
-    has_goals: bool
+    abilities: Abilities
     refusal: Reason | None
     """Why the session can be given no new work just now."""
     enqueue: Callable[[Message], Receipt]

@@ -75,6 +75,7 @@ async def _status(call: Call) -> str:
 async def _stop(call: Call) -> str:
     """Whatever else it says, someone who types this wants the agent stopped."""
     background = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
+    background = background and call.abilities.has_background
     reply = await _describe_stop(call.session, Stopping(call.session, background=background))
     if len(call.argument.split()) > 1:
         reply += "\nThe rest of your message was not passed to the agent."
@@ -122,7 +123,7 @@ def start_afresh(session: Session) -> Stopping | None:
     """The goal belongs to the conversation, and goes with it. `None` if nothing was to stop."""
     session.journal.update(fresh=True)
     goal_command.clear(session)
-    if session.queue.idle and not session.queue.work.outlives_stop:
+    if session.queue.idle and not session.queue.work.commands_to_end(False):
         return None
     return Stopping(session)
 
@@ -175,7 +176,7 @@ async def _deny(call: Call) -> str:
 
 
 def _request_id(call: Call) -> str:
-    open_ids = [request.request_id for request in call.session.approvals.requests]
+    open_ids = call.open_requests
     if call.argument and not open_ids:
         raise unknown_request(call.argument)
     if call.argument:

@@ -12,7 +12,7 @@ MAX_OBJECTIVE_CHARS = 4000
 
 
 async def carry_out(call: Call) -> str:
-    if not call.has_goals:
+    if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
     word, goal = call.argument.lower(), _current(call.session)
     if word not in ("", "pause", "resume", "clear"):

@@ -1,7 +1,8 @@
 """Who may use which chat command."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from typing import TypeAlias
 
 import anyio
@@ -31,6 +32,9 @@ class Permissions:
                 verdict = await self._host_calls.call(
                     "authorize", lambda: authorize(message, command)
                 )
+            if callable(verdict) or isinstance(verdict, Future | Iterator | AsyncIterator):
+                # Each of these is true, whatever it would have come to.
+                raise TypeError(f"authorize returned a {type(verdict).__name__}, not a verdict")
             return bool(verdict)
         except Exception as error:
             what = f"authorize gave no verdict on /{command}, so it is refused"

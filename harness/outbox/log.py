@@ -12,7 +12,7 @@ from harness.queue.model import State
 log = logging.getLogger("midturn")
 
 _REFUSALS = (State.REJECTED, State.DROPPED, State.SUMMARIZED)
-_QUOTING_NOTICES = ("goal_", "background_")
+_QUOTING_NOTICES = ("goal_", "background_", "hook", "approval_review")
 """Their text quotes what a person or the model wrote."""
 
 

@@ -35,7 +35,7 @@ class Stop(Fact, frozen=True):
     """Cancel what waits, pause the goal, and end the run and the subagents."""
 
     background: bool = False
-    """Also end the commands that earlier runs left running."""
+    """Also end the commands that earlier runs left running, listed or not."""
 
 
 class SetGoal(Fact, frozen=True):

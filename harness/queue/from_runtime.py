@@ -131,7 +131,7 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
         _pause(state, ending, run.blocked_s, now, delivered)
     goals.after_run(state, run, ending)
     state.work.limit_at = now + state.work.limit_s
-    if run.kind is RunKind.RECOVER:
+    if run.kind is RunKind.RECOVER and not state.needs_recovery:
         state.work.unfinished = False
     state.orders.append(EndRun(_failure(run, ending)))
 

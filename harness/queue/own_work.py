@@ -24,10 +24,7 @@ def activity_changed(state: QueueState, fact: facts.ActivityChanged, now: float)
 
 
 def lost_sight(state: QueueState, fact: facts.LostSight, now: float) -> None:
-    # A run finds its own way back, and looks for the rest as it does.
-    if state.run is None:
-        state.needs_recovery = True
-        state.work.unfinished = True
+    state.needs_recovery = state.work.unfinished = True
 
 
 def stop_everything(state: QueueState, cause: Reason) -> None:

@@ -110,4 +110,4 @@ class Work:
 
     @property
     def outlives_stop(self) -> bool:
-        return bool(self.activity.subagents or self.commands_to_end(self.ends_background))
+        return bool(self.activity.subagents or self.ends_background or self.commands_to_end(False))

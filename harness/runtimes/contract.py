@@ -65,7 +65,8 @@ class Transcript(Protocol):
 class OwnWork(Protocol):
     """For a runtime that starts work by itself. Unlike its run, this stays valid for good.
 
-    A runtime that never uses it, and has no true attribute `has_goals`, gets no run of the kinds
+    A runtime declares what it has with the attributes `has_goals` and `has_background`, which are
+    false if left out. One that declares neither and never uses this gets no run of the kinds
     `agent` and `stop`. Any run that is `stopping` must also end the session's subagents.
     """
 
@@ -73,7 +74,7 @@ class OwnWork(Protocol):
         """All that goes on outside a run, whenever it changes. A `turn` gets an `agent` run."""
 
     def lost_sight(self) -> None:
-        """That may go on unheard. A `recover` run follows, unless a run is active."""
+        """That may go on unheard. The next run is then a `recover` run, and starts at once."""
 
     def goal_changed(self, goal: Goal) -> None:
         """The goal has changed, and not because the harness asked for that."""
@@ -202,6 +203,19 @@ class Run(Protocol):
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
         """Run a host tool whose arguments have been checked, as work nested in this run."""
+
+
+class Abilities(Struct, frozen=True):
+    """What a runtime has declared."""
+
+    max_input_chars: int
+    has_goals: bool
+    has_background: bool
+
+
+def abilities_of(runtime: "Runtime") -> Abilities:
+    optional = (bool(getattr(runtime, name, False)) for name in ("has_goals", "has_background"))
+    return Abilities(runtime.max_input_chars, *optional)
 
 
 @runtime_checkable

@@ -26,7 +26,7 @@ from harness.testing import Gate, ScriptedModel
         (sections.QueueSection, [QueueSettings], ()),
         (sections.LaneSection, [Lane], ()),
         (sections.LimitsSection, [Harness], ()),
-        (sections.CodexSection, [CodexRuntime], ("background_s",)),
+        (sections.CodexSection, [CodexRuntime], ()),
         (sections.LoopSection, [LoopRuntime, ResponsesModel], ("api",)),
         (sections.LoopSection, [LoopRuntime, ChatModel], ("api",)),
     ],

@@ -124,6 +124,7 @@ def environment(folder, token=TOKEN):
     """Keeps a server's default state directory inside `folder`."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MIDTURN_")}
     own = {"HOME": str(folder), "XDG_STATE_HOME": str(folder / "state")}
+    own["MIDTURN_LOG_LEVEL"] = "warning"
     if binary := os.environ.get("MIDTURN_TEST_CODEX"):
         own["MIDTURN_CODEX"] = binary
     return inherited | own | ({} if token is None else {"MIDTURN_TOKEN": token})

@@ -107,7 +107,9 @@ class Judge:
         self._runs[run] = len(self.chats[run.session].turns)
         if sum(other.session == run.session for other in self._runs) > 1:
             self.broken("one run", f"{run.session} has two runs")
-        if len(self._runs) > self._world.host.max_concurrent:
+        # Work that Codex has begun by itself cannot wait for a slot.
+        waited = run.kind not in ("agent", "stop", "recover")
+        if waited and len(self._runs) > self._world.host.max_concurrent:
             self.broken("lanes", f"{len(self._runs)} runs are going at once")
 
     def run_returns(self, run, ending):

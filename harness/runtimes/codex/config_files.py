@@ -3,16 +3,18 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import anyio
 import msgspec
 
 from protocol import CodexClient, Overloaded, RpcError
 
 Stamp: TypeAlias = tuple[bytes, ...]
-"""Equal for equal configurations. It holds their text, so it is never logged."""
+"""Equal for equal configurations. It may hold their text, so it is never logged."""
 
 READ_CONFIG = "config/read"
+REMOTE_FRESH_S = 15
 _SYSTEM_FILES = ("config.toml", "managed_config.toml", "requirements.toml")
 
 
@@ -22,20 +24,26 @@ class Unwatched:
     async def stamp(self, client: CodexClient) -> Stamp:
         return ()
 
-    def after_start(self, client: CodexClient, before: Stamp) -> Stamp:
-        """The stamp of a thread that has just been started."""
-        return before
-
 
 class RemoteConfig(Unwatched):
-    """The files are on another machine, so each look costs a request."""
+    """The files are on another machine, so a look costs a request, and serves for a while."""
 
     def __init__(self, cwd: Path | None) -> None:
         self._params = {}
         if cwd:
             self._params["cwd"] = str(cwd)
+        self._stamp: Stamp = ()
+        self._asked: CodexClient | None = None
+        self._asked_at = 0.0
 
     async def stamp(self, client: CodexClient) -> Stamp:
+        now = anyio.current_time()
+        if client is not self._asked or now >= self._asked_at + REMOTE_FRESH_S:
+            self._stamp = await self._ask(client)
+            self._asked, self._asked_at = client, now
+        return self._stamp
+
+    async def _ask(self, client: CodexClient) -> Stamp:
         try:
             reply = await client.request(READ_CONFIG, self._params)
         except Overloaded:
@@ -51,19 +59,16 @@ class LocalConfig(Unwatched):
     def __init__(self, cwd: Path) -> None:
         self._files = [f"/etc/codex/{name}" for name in _SYSTEM_FILES]
         self._files += [str(folder / ".codex/config.toml") for folder in (cwd, *cwd.parents)]
+        self._contents: tuple[bytes, ...] = ()
+        self._changes = 0
 
     async def stamp(self, client: CodexClient) -> Stamp:
-        return self._read(client)
-
-    def after_start(self, client: CodexClient, before: Stamp) -> Stamp:
-        """Codex may note the project as trusted when it starts a thread, which is no change."""
-        after = self._read(client)
-        if after == before or [*map(_without_trust, after)] != [*map(_without_trust, before)]:
-            return before
-        return after
-
-    def _read(self, client: CodexClient) -> Stamp:
-        return tuple(map(content, [f"{client.server.codex_home}/config.toml", *self._files]))
+        contents = tuple(map(content, [f"{client.server.codex_home}/config.toml", *self._files]))
+        if contents != self._contents:
+            if not _only_gained_trust(self._contents, contents):
+                self._changes += 1
+            self._contents = contents
+        return (b"%d" % self._changes,)
 
 
 def content(path: str) -> bytes:
@@ -77,8 +82,18 @@ def content(path: str) -> bytes:
         return b""
 
 
-def _without_trust(text: bytes) -> dict[str, Any] | bytes:
+def _only_gained_trust(before: tuple[bytes, ...], after: tuple[bytes, ...]) -> bool:
+    """Codex notes a project as trusted when it starts a thread there, which is nobody's change."""
+    if not before or before[1:] != after[1:]:
+        return False
     try:
-        return tomllib.loads(text.decode()) | {"projects": None}
-    except ValueError:
-        return text
+        old, new = (tomllib.loads(contents[0].decode()) for contents in (before, after))
+        known = old.pop("projects", {})
+        projects = {
+            folder: entry
+            for folder, entry in new.pop("projects", {}).items()
+            if folder in known or entry != {"trust_level": "trusted"}
+        }
+    except (ValueError, AttributeError):
+        return False
+    return bool(old == new and projects == known)

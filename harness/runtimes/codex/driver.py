@@ -13,9 +13,12 @@ import msgspec
 from anyio.abc import TaskGroup
 
 import protocol
-from harness.queue.model import Delivery, End, Ending, Fallback
+from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
+from harness.queue.work import GoalState
 from harness.runtimes.codex import history, stopping
 from harness.runtimes.codex.answers import Answers
+from harness.runtimes.codex.own_work import goals
+from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.server import Link
 from harness.runtimes.codex.tracking import outputs
 from harness.runtimes.codex.tracking.endings import OWN_RUNS
@@ -34,14 +37,13 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
-class StopIgnored(Exception):
-    """The turn did not end when it was told to."""
-
-
 class TurnDriver:
-    def __init__(self, run: Run, tasks: TaskGroup, interrupt_timeout_s: float) -> None:
+    def __init__(
+        self, run: Run, work: SessionWork, tasks: TaskGroup, interrupt_timeout_s: float
+    ) -> None:
         """`tasks` must end with the run."""
         self.run = run
+        self.work = work
         self.tracker = TurnTracker(run.kind, run.input, run.pending())
         self.link: Link | None = None
         self.found_running = False
@@ -97,8 +99,16 @@ class TurnDriver:
     async def begin(self) -> Ending:
         """Raises a `CodexError` if the turn's fate is unknown, and `StopIgnored`."""
         assert self.link
+        request, unclaimed = self._feed(self.tracker.start), self.work.unclaimed
+        heard = []
+        if unclaimed and self.run.kind is RunKind.AGENT:
+            heard = unclaimed.oldest()
+        elif unclaimed.running and self.run.kind is RunKind.TURN:
+            heard = unclaimed.newest()  # Our start will steer that turn, and so make it ours.
+        for event in heard:
+            self.hear(event)
         async with background() as tasks:
-            tasks.start_soon(self._start, self.link.client, self._feed(self.tracker.start))
+            tasks.start_soon(self._start, self.link.client, request)
             return await self._follow(self.link)
 
     async def pick_up(self, resumed: Resumed, reason: str) -> Ending:
@@ -109,12 +119,12 @@ class TurnDriver:
             link.client, self._thread, self.run.pending(), running, tracker.steers
         )
         if running:
-            self.found_running = link.proven = True
             self._feed(tracker.find_running, running, items, self._deliveries())
             return await self._follow(link)
         if self.run.kind in OWN_RUNS and tracker.last_id:
             items = await history.recent_turn(link.client, self._thread, tracker.last_id)
         self._feed(tracker.find_ended, resumed, items, self._deliveries(), reason)
+        self.work.unclaimed.drop_ended()
         return await self._clean_up(link)
 
     def _deliveries(self) -> Deliveries:
@@ -137,6 +147,9 @@ class TurnDriver:
                 return
 
     async def _send_start(self, client: protocol.CodexClient, request: outputs.Start) -> None:
+        if isinstance(request, outputs.AwaitTurn):
+            await self._await_own_turn(client)
+            return
         if isinstance(request, outputs.StartCompaction):
             await client.compact_thread(self._thread)
             return
@@ -145,6 +158,23 @@ class TurnDriver:
         else:
             turn = await client.start_turn(self._thread, request.input, client_id=request.client_id)
         self._feed(self.tracker.start_accepted, turn.id)
+
+    async def _await_own_turn(self, client: protocol.CodexClient) -> None:
+        goal = self.run.goal
+        if self.tracker.last_id:
+            return
+        if goal is None or goal.state is not GoalState.ACTIVE:
+            self._feed(self.tracker.end, Ending(End.COMPLETED))
+            return
+        try:
+            await goals.activate(client, self.work, goal)
+        except goals.NoGoals as error:
+            self._feed(self.tracker.end, Ending(End.FAILED, str(error)))
+            return
+        await anyio.sleep(goals.TURN_WAIT_S)
+        if self.tracker.last_id is None:
+            why = "Codex started no turn for the goal. Are goals turned off in its configuration?"
+            self._feed(self.tracker.end, Ending(End.FAILED, why))
 
     async def _steer(self, delivery: Delivery) -> None:
         self._feed(self.tracker.queue_steer, delivery)
@@ -170,11 +200,18 @@ class TurnDriver:
     async def _follow(self, link: Link) -> Ending:
         async with background() as tasks:
             tasks.start_soon(self._watch_connection, link)
-            tasks.start_soon(self._stop_on_request, link)
-            while self.tracker.outcome is None:
+            stop = anyio.CancelScope()
+            tasks.start_soon(self._stop_on_request, link, stop)
+            # Paused any earlier, a goal that has just been started would get no turn at all.
+            while self.tracker.id is None and self.tracker.outcome is None:
                 await self._next_move()
-        if isinstance(self.tracker.outcome, Exception):
-            raise self.tracker.outcome
+            with goals.GoalKeeper(link.client, self.work, self.run, tasks) as keeper:
+                while self.tracker.outcome is None:
+                    await self._next_move()
+                stop.cancel()
+                if isinstance(self.tracker.outcome, Exception):
+                    raise self.tracker.outcome
+                await keeper.settle(self.tracker.outcome, self.tracker.id)
         link.proven = True
         return await self._clean_up(link)
 
@@ -185,26 +222,28 @@ class TurnDriver:
         await self.run.wait_stopping()
         self._answers.cancel()
 
-    async def _stop_on_request(self, link: Link) -> None:
-        await self.run.wait_stopping()
+    async def _stop_on_request(self, link: Link, scope: anyio.CancelScope) -> None:
+        with scope:
+            await self.run.wait_stopping()
+            await self._interrupt(link)
+
+    async def _interrupt(self, link: Link) -> None:
         self._withdraw_requests()
         with anyio.move_on_after(_ECHO_WAIT_S):
             while not self.tracker.safe_to_interrupt:
                 await self._next_move()
         with anyio.move_on_after(self._interrupt_timeout_s):
-            await stopping.interrupt(link, self._thread, lambda: self.tracker.interrupt_id)
+            await stopping.interrupt(link.client, self._thread, lambda: self.tracker.interrupt_id)
             await anyio.sleep_forever()
-        self._feed(self.tracker.doubt, StopIgnored())
+        self._feed(self.tracker.doubt, stopping.StopIgnored())
 
     async def _clean_up(self, link: Link) -> Ending:
         ending = self.tracker.outcome
         assert isinstance(ending, Ending)
         request = self._feed(self.tracker.clean_up)
         if isinstance(request, outputs.SpareCommands):
-            link.spared_commands.setdefault(self._thread, set()).update(request.item_ids)
+            self.work.leave_running(self._thread, request.commands)
         elif isinstance(request, outputs.EndWork):
-            for subagent in request.subagents:
-                await stopping.end_subagent(link, subagent)
             with suppress(protocol.RpcError):
                 await self._end_commands(link)
         if ending.status is End.BLOCKED:
@@ -213,7 +252,8 @@ class TurnDriver:
 
     async def _end_commands(self, link: Link) -> None:
         """A command that was just being started is not listed yet, so ask until all have ended."""
-        await stopping.end_commands(link, self._thread)
+        spared = self.work.left_running.get(self._thread, ())
+        await stopping.end_commands(link.client, self._thread, spared)
         deadline, last_try = anyio.current_time() + _COMMANDS_WAIT_S, False
         while self.tracker.commands_may_run and not last_try:
             last_try = anyio.current_time() >= deadline
@@ -221,7 +261,7 @@ class TurnDriver:
                 while self.tracker.commands_may_run:
                     await self._next_move()
             if wait.cancelled_caught:
-                await stopping.end_commands(link, self._thread)
+                await stopping.end_commands(link.client, self._thread, spared)
 
     def _withdraw_requests(self) -> None:
         for request_id in self._requests:
@@ -233,8 +273,11 @@ class TurnDriver:
         # A task that waited for the stop would wake too late for a frame that is already here.
         if self.run.stopping:
             self.tracker.stop()
-        state = self.tracker.state
+        state, turn_id = self.tracker.state, self.tracker.id
         result = give(*arguments)
+        if self.tracker.id and turn_id is None:
+            self.work.unclaimed.claim(self.tracker.id)
+            self.work.publish()
         for fact in self.tracker.take_facts():
             self._tell(fact)
         # Nobody waits for a state in which the turn has neither an id nor an outcome.

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from harness.events import Notice
+from harness.events import Notice, Usage
 from harness.runtimes.codex.driver import TurnDriver
 from harness.runtimes.codex.server import Link
 from harness.runtimes.codex.tracking import decisions, limits, notices
@@ -55,16 +55,15 @@ class News:
         elif use is None:
             self._log_once(logging.INFO, f"ignored Codex's unknown {notification.method!r:.100}")
 
+    def spent(self, report: messages.UsageUpdated) -> Usage | None:
+        return self._usage.count(report)
+
     def hear(self, event: messages.ThreadEvent, turn: TurnDriver | None) -> None:
         """Take an event of any thread, before the `turn` that it belongs to does."""
         if type(event) is messages.ItemCompleted:
             kind = str(event.raw.get("type"))
             if kind not in decisions.ITEMS:
                 self._log_once(logging.INFO, f"ignored Codex's unknown item {kind!r:.100}")
-        elif type(event) is messages.UsageUpdated:
-            spent = self._usage.count(event)
-            if spent and turn:
-                turn.run.emit(spent)
         elif type(event) is messages.TurnStarted:
             self._usage.turn_started(event.thread_id)
             self._tell(event.thread_id)

@@ -8,6 +8,7 @@ import anyio
 
 from harness.events import ApprovalRequested, Question
 from harness.runtimes.codex.driver import TurnDriver
+from harness.runtimes.codex.own_work.session_work import Child
 from harness.runtimes.contract import SKIPPED, Decision
 from harness.runtimes.tools import Tool, ToolResult, check_arguments
 from protocol import ServerRequest, refuse
@@ -32,14 +33,26 @@ async def answer(
         return await refuse(request)
     turn.calling_tool()
     decision = await turn.run.ask(approval, yield_to_steer=guard)
+    if decision.outcome == "skipped":
+        turn.skipped_tool(params.get("itemId", ""))
+    return await _reply(request, approval, decision)
+
+
+async def answer_subagent(request: ServerRequest, child: Child) -> Any:
+    """Codex gives a subagent no host tools."""
+    approval = _describe(request, child.tracker.open_tools)
+    if approval is None:
+        return await refuse(request)
+    return await _reply(request, approval, await child.line.ask(approval))
+
+
+async def _reply(request: ServerRequest, approval: ApprovalRequested, decision: Decision) -> Any:
     if decision.outcome == "withdrawn":
         # Declining would let the model go on. The interrupt withdraws the request instead.
         await anyio.sleep_forever()
-    if decision.outcome == "skipped":
-        turn.skipped_tool(params.get("itemId", ""))
     if decision.outcome not in ("approved", "answered"):
         return await refuse(request)
-    return _grant(approval, params, decision)
+    return _grant(approval, request.params, decision)
 
 
 async def _call(tool: Tool, params: dict[str, Any], turn: TurnDriver, guard: bool) -> ToolResult:

@@ -1,15 +1,15 @@
 """Routes what the server sends to the run that it belongs to.
 
-This is the one place that decides who owns a thread. What nobody owns is not reported, and its
-requests are refused. `hear` runs on the connection's reading task, so it never waits, and nothing
+What belongs to a session's own work goes there, whether or not a run is going. What nobody owns is
+not reported. `hear` runs on the connection's reading task, so it never waits, and nothing
 that the host's observer raises gets past it.
 """
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import anyio
 import msgspec
 
 from harness.events import ToolEnded, ToolStarted
@@ -17,11 +17,16 @@ from harness.runtimes.codex import requests
 from harness.runtimes.codex.driver import TurnDriver
 from harness.runtimes.codex.guard import HookCall
 from harness.runtimes.codex.news import News
+from harness.runtimes.codex.own_work.owners import Owners
 from harness.runtimes.codex.server import Link
+from harness.runtimes.codex.tracking.subagent import spawned
 from harness.runtimes.contract import SKIPPED
 from harness.runtimes.tools import Tool
 from protocol import Notification, ProtocolViolation, ServerRequest, messages, refuse
-from protocol.redaction import Redactor
+
+_RUN_WAIT_S = 300
+"""For the run of a turn that has just begun. It is stored first, and the store may be locked."""
+_GUARD_WAIT_S = 10
 
 log = logging.getLogger("midturn.codex")
 
@@ -32,14 +37,20 @@ class Router:
         tools: Sequence[Tool],
         guard: bool,
         observer: Callable[[Notification], object] | None,
-        redact: Callable[[str], str] | None = None,
+        redact: Callable[[str], str],
+        owners: Owners,
+        *,
+        shared: bool,
     ) -> None:
+        """On a `shared` server, a thread that is not ours may be another client's."""
         self.turns: dict[str, TurnDriver] = {}
         """By thread. A subagent's thread is not among them, so its answers go to nobody."""
         self._tools = {tool.name: tool for tool in tools}
         self._guard = guard
         self._observer = observer
-        self._news = News(self.turns, redact or Redactor(os.environ).redact)
+        self._news = News(self.turns, redact)
+        self._owners = owners
+        self._shared = shared
         self._link: Link | None = None
 
     def connected(self, link: Link) -> None:
@@ -69,15 +80,44 @@ class Router:
         if type(event) is messages.TextDelta and turn and turn.tracker.takes_text(event):
             turn.run.text(event.delta)
             return
-        if self._link:
-            self._link.hear(event)
+        if isinstance(event, messages.RequestResolved) and self._link:
+            self._link.client.connection.withdraw(event.request_id)
+        elif not self._owners.holds_back(event):
+            self.deliver(event)
+
+    def deliver(self, event: messages.ThreadEvent) -> None:
+        thread = event.thread_id
+        turn, work = self.turns.get(thread), self._owners.by_thread.get(thread)
         self._news.hear(event, turn)
+        if isinstance(event, messages.UsageUpdated):
+            spent = self._news.spent(event)
+            if spent and turn:
+                turn.run.emit(spent)
+            elif spent and work:
+                work.line.emit(spent)
+        if work:
+            work.hear(event, followed=turn is not None and turn.tracker.following)
+            for subagent, task in spawned(event):
+                self._owners.adopt(subagent, thread, task)
         if turn:
             turn.hear(event)
 
     async def answer(self, request: ServerRequest) -> Any:
-        turn = self._owner(request.params.get("threadId"))
-        if not self._news.is_handled(request) or turn is None or turn.link is None:
+        thread = request.params.get("threadId")
+        if not (self._news.is_handled(request) and isinstance(thread, str)):
+            return await refuse(request)
+        work = await self._owners.owner_of(thread)
+        if work is None and self._shared:
+            # The first answer counts, so ours would decide for the client whose request it is.
+            await anyio.sleep_forever()
+        if work is None:
+            return await refuse(request)
+        if thread in work.children:
+            return await requests.answer_subagent(request, work.children[thread])
+        turn_id = request.params.get("turnId")
+        await work.wait_until(lambda: not work.unclaimed.has(turn_id), _RUN_WAIT_S)
+        turn = self.turns.get(thread)
+        if turn is None or turn.link is None:
             return await refuse(request)
         return await turn.answer(
             request, lambda: requests.answer(request, turn, self._tools, self._guard)
@@ -85,8 +125,12 @@ class Router:
 
     async def must_skip(self, call: HookCall) -> bool:
         """The guard's question. A subagent would never see the steer, so its tools go on."""
+        work = self._owners.by_thread.get(call.session_id)
+        if work is None or call.agent_id:
+            return False
+        await work.wait_until(lambda: not work.unclaimed.running, _GUARD_WAIT_S)
         turn = self.turns.get(call.session_id)
-        if turn is None or call.agent_id:
+        if turn is None:
             return False
         if turn.run.stopping:
             return True
@@ -104,13 +148,3 @@ class Router:
         turn.run.emit(ToolStarted(**fields))
         turn.run.emit(ToolEnded(**fields, status="skipped", output=SKIPPED))
         return True
-
-    def _owner(self, thread: object) -> TurnDriver | None:
-        if not isinstance(thread, str):
-            return None
-        if thread in self.turns:
-            return self.turns[thread]
-        for turn in self.turns.values():
-            if thread in turn.tracker.items.subagents:
-                return turn
-        return None

@@ -6,80 +6,90 @@ Invariants:
   repeated message twice. After that, the stored history decides what became of it.
 - A run ends as `LOST` only once that history has been read. If it cannot be, it is `ABANDONED`.
 - A thread has one run at a time, and is never counted as idle, and so released, under it.
-- A session loses its thread only if Codex has lost it or will not stop it, and is then told.
+- A stopped run returns only once the session's subagents have ended too, or as `ABANDONED`.
 - No reason leaves here with a secret in it, because the harness stores and logs reasons.
 """
 
-import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import anyio
 from msgspec.structs import replace
 
-from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import history, orphans, refused_input, stopping
-from harness.runtimes.codex.driver import StopIgnored, TurnDriver
-from harness.runtimes.codex.login import Login, with_remedy
-from harness.runtimes.codex.router import Router
+from harness.runtimes.codex import orphans, refused_input
+from harness.runtimes.codex.driver import TurnDriver
+from harness.runtimes.codex.loading import POLL_S, TRIES, ThreadLoader, forget_thread, mark_idle
+from harness.runtimes.codex.login import with_remedy
+from harness.runtimes.codex.own_work import ending as own_ending
+from harness.runtimes.codex.own_work import finding
+from harness.runtimes.codex.own_work.owners import Owners
+from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
-from harness.runtimes.codex.settings import ProviderChanged, Settings, unsubscribe
-from harness.runtimes.codex.tracking.stored import Resumed
+from harness.runtimes.codex.stopping import StopIgnored
 from harness.runtimes.contract import Run
-from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
+from protocol import CodexError, RpcError
 from protocol.tasks import background
 
-_TRIES = 8
-_BUSY_WAIT_S = 15
-_POLL_S = 0.2
-
-log = logging.getLogger("midturn.codex")
+_STOP_TRIES = 3
 
 
 class Runner:
     def __init__(
         self,
         supervisor: Supervisor,
-        router: Router,
-        settings: Settings,
-        login: Login,
+        turns: dict[str, TurnDriver],
+        owners: Owners,
+        loader: ThreadLoader,
         folder: Path | None,
         interrupt_timeout_s: float,
         redact: Callable[[str], str],
     ) -> None:
+        """`turns` is the router's, by thread. `folder` is given only for a local Codex."""
         self.supervisor = supervisor
-        self._router = router
-        self._settings = settings
-        self._login = login
+        self._turns = turns
+        self._owners = owners
+        self._loader = loader
         self._folder = folder
         self._interrupt_timeout_s = interrupt_timeout_s
         self._redact = redact
 
     async def run(self, run: Run) -> Ending:
-        if self._folder is None:
-            return await self._run(run)
-        run.watch_files(self._folder)
-        began = orphans.now_ticks()
-        ending = await self._run(run)
-        if run.thread and (run.stopping or ending.status in (End.LOST, End.ABANDONED)):
-            await anyio.to_thread.run_sync(orphans.end_orphans, run.thread, began)
-        return ending
-
-    async def _run(self, run: Run) -> Ending:
-        async with background() as tasks:
-            ending = await self._carry_out(TurnDriver(run, tasks, self._interrupt_timeout_s))
+        began = 0
+        if self._folder:
+            run.watch_files(self._folder)
+            began = orphans.now_ticks()
+        with self._owners.during(run) as work:
+            ending = Ending(End.INTERRUPTED)
+            if run.kind is not RunKind.STOP:
+                async with background() as tasks:
+                    turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
+                    ending = await self._carry_out(turn)
+            stopped = run.stopping or ending.status is End.INTERRUPTED
+            if stopped and ending.status is not End.ABANDONED:
+                ending = await self._end_own_work(run, work) or ending
+            if self._folder and (stopped or ending.status in (End.LOST, End.ABANDONED)):
+                await _end_orphans(run, work, began)
+            has_searched = run.kind is RunKind.RECOVER or ending.status is End.ABANDONED
+            if work.out_of_sight and not has_searched and (work.children or work.commands()):
+                work.line.lost_sight()  # The connection was lost just as the run ended.
+            self._forget_unloaded(work)
         if ending.reason:
             return with_remedy(replace(ending, reason=self._redact(ending.reason)))
         return ending
 
     async def _carry_out(self, turn: TurnDriver) -> Ending:
-        run = turn.run
+        run, work = turn.run, turn.work
         if run.kind is RunKind.RECOVER:
             return await self._recover(turn, "the host ended during the run", had_context=True)
         had_context = run.thread is not None
-        link = await self._prepare(run)
+        link: Link | Ending | None = self.supervisor.current
+        # A turn that is going is followed as it is, whether or not its run has been stopped.
+        if not (
+            link and run.kind is RunKind.AGENT and work.unclaimed and work.thread == run.thread
+        ):
+            link = await self._loader.prepare(run, work)
         if isinstance(link, Ending):
             return link
         try:
@@ -88,101 +98,45 @@ class Runner:
         except (CodexError, StopIgnored) as error:
             return await self._recover(turn, await self._leave(link, error), had_context)
 
-    async def _prepare(self, run: Run) -> Link | Ending:
-        """Load the thread. None of the run's input has been sent, so this may be repeated."""
-        failure: CodexError | None = None
-        for _ in range(_TRIES):
+    async def _end_own_work(self, run: Run, work: SessionWork) -> Ending | None:
+        """Returns an ending only if some of that work may still go on."""
+        await self._owners.settled()
+        reason = ""
+        for _ in range(_STOP_TRIES):
+            if not (work.children or work.out_of_sight or run.ends_background):
+                return None
             try:
-                link = await self._link_unless_stopped(run)
-                if link is None:
-                    return Ending(End.INTERRUPTED)
+                link = await self.supervisor.link(even_if_leaving=True)
+            except Unavailable as error:
+                return Ending(End.ABANDONED, str(error))
+            try:
                 with link.in_use():
-                    await self._login.take_up(link)
-                    if link.outdated.is_set():
-                        continue
-                    if await self._load(link, run):
-                        return Ending(End.LOST, "Codex lost part of the thread")
-                if run.stopping:
-                    _mark_idle(link, run.thread)
-                    return Ending(End.INTERRUPTED)
-                return link
-            except CodexError as error:
-                failure = error
-                if isinstance(error, RpcError | Unavailable):
-                    break
-        return Ending(End.FAILED, f"Codex could not open the thread: {failure}")
-
-    async def _load(self, link: Link, run: Run) -> bool:
-        """Say whether a message that waits for a continuation has gone from the history."""
-        if run.thread and link.idle_threads.pop(run.thread, None) is not None:
-            if await self._settings.hold_for(link, run.thread):
-                return False
-            await unsubscribe(link, run.thread)
-        owed = [id for id in run.pending() if not (run.input and id == run.input.id)]
-        stored: set[str | None] = set()
-        resumed = None
-        while run.thread and resumed is None:
-            resumed = await self._resume(link, run, had_context=True)
-        if run.thread and resumed:
-            if resumed.busy:
-                await self._end_leftover(link, run.thread)
-            await self._settings.enforce(link, run)
-            items = await history.read_back(link.client, run.thread, owed)
-            stored = {item.client_id for _, item in items}
-        lost = [id for id in owed if id not in stored]
-        if lost:
-            for delivery_id in lost:
-                run.missing(delivery_id)
-            _mark_idle(link, run.thread)
-            return True
-        if run.thread is None:
-            await run.bind(await self._settings.start(link))
-        return False
-
-    async def _end_leftover(self, link: Link, thread: str) -> None:
-        """A remote server may still run a turn that we gave up on. New input would steer it."""
-        with anyio.move_on_after(self._interrupt_timeout_s), suppress(RpcError):
-            async with background() as tasks:
-                last = await link.client.last_turn(thread)
-                if last:
-                    tasks.start_soon(stopping.interrupt, link, thread, lambda: last.id)
-                while (await link.client.read_thread(thread)).status.type == "active":
-                    await anyio.sleep(_POLL_S)
-            await stopping.end_commands(link, thread)
-            return
-        if (await link.client.read_thread(thread)).status.type == "active":
-            raise Unavailable("it is still running an earlier turn, which it would not stop")
-
-    async def _resume(
-        self, link: Link, run: Run, had_context: bool, *, with_turn: bool = False
-    ) -> Resumed | None:
-        """`None` if the session now has another thread, or none. An error leaves it its own."""
-        assert run.thread
-        releasing = link.releasing.get(run.thread)
-        if releasing:
-            await releasing.wait()
-        deadline = anyio.current_time() + _BUSY_WAIT_S
-        while True:
-            try:
-                return await self._settings.resume(link, run.thread, with_turn=with_turn)
-            except ProviderChanged:
-                await self._settings.change_provider(link, run)
+                    await self._end_own_work_on(link, run, work)
                 return None
-            except ThreadGone:
-                if had_context:
-                    await _forget_thread(run, "Codex no longer has its thread")
-                else:
-                    await run.bind(None)
-                return None
-            except ThreadBusy:
-                # The server of a host that was killed takes a moment to exit.
-                if anyio.current_time() > deadline:
-                    raise
-                await anyio.sleep(_POLL_S)
+            except (CodexError, StopIgnored) as error:
+                reason = await self._leave(link, error)
+        return Ending(End.ABANDONED, f"Codex would not stop a subagent: {reason}")
+
+    async def _end_own_work_on(self, link: Link, run: Run, work: SessionWork) -> None:
+        if work.out_of_sight:
+            for root in list(work.left_running):
+                await finding.find_subagents(link.client, self._owners, work, root)
+        await own_ending.end_subagents(link.client, self._owners, work, self._interrupt_timeout_s)
+        if run.ends_background:
+            await own_ending.end_commands(link.client, work, _threads(run, work))
+
+    def _forget_unloaded(self, work: SessionWork) -> None:
+        """Only an idle thread is ever released, so nothing else would forget these."""
+        link = self.supervisor.current
+        for root in list(work.left_running):
+            if link and root in link.idle_threads:
+                continue
+            if not (work.unclaimed or work.live_subagents(root) or work.commands(root)):
+                self._owners.forget(root)
 
     async def _recover(self, turn: TurnDriver, reason: str, had_context: bool) -> Ending:
-        run, tries, ignored = turn.run, 0, 0
-        while tries < _TRIES:
+        run, work, tries, ignored = turn.run, turn.work, 0, 0
+        while tries < TRIES:
             tries += 1
             if run.thread is None:
                 for delivery_id in run.pending():
@@ -194,25 +148,30 @@ class Runner:
                 return turn.give_up(Ending(End.ABANDONED, str(error)))
             try:
                 with self._attached(turn, link):
-                    resumed = await self._resume(link, run, had_context, with_turn=True)
+                    resumed = await self._loader.resume(
+                        link, run, work, had_context, with_turn=True
+                    )
                     if resumed and (resumed.running or not resumed.busy):
+                        turn.found_running = resumed.running is not None
+                        link.proven |= turn.found_running
+                        await self._loader.catch_up(link, run, work, busy=True)
                         return await turn.pick_up(resumed, reason)
                 if resumed:
                     # A turn is just starting, or just ending. Until it has, the thread is not idle.
                     link.idle_threads.pop(resumed.thread.id, None)
-                    await anyio.sleep(_POLL_S * tries)
+                    await anyio.sleep(POLL_S * tries)
             except RpcError as error:
                 return Ending(End.ABANDONED, f"{reason}; the thread could not be read: {error}")
             except (CodexError, StopIgnored) as error:
                 if isinstance(error, StopIgnored):
                     ignored += 1
                 if ignored > 1:
-                    await _forget_thread(run, "Codex would not stop the run, which may still go on")
+                    await forget_thread(run, "Codex would not stop the run, which may still go on")
                     return Ending(End.ABANDONED, "Codex would not stop the run")
                 if turn.found_running and not run.stopping:
                     tries = 0
                 reason = await self._leave(link, error)
-        return Ending(End.ABANDONED, f"the thread could not be read in {_TRIES} tries: {reason}")
+        return Ending(End.ABANDONED, f"the thread could not be read in {TRIES} tries: {reason}")
 
     async def _leave(self, link: Link, error: Exception) -> str:
         """Only a restart ends a turn that ignores its interrupt. Other runs may finish first."""
@@ -222,45 +181,34 @@ class Runner:
         link.suspect.set()
         return str(error)
 
-    async def _link_unless_stopped(self, run: Run) -> Link | None:
-        if self.supervisor.current and self.supervisor.current.usable:
-            return self.supervisor.current
-        async with background() as tasks:
-
-            async def give_up() -> None:
-                await run.wait_stopping()
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(give_up)
-            return await self.supervisor.link()
-        return None
-
     @contextmanager
     def _attached(self, turn: TurnDriver, link: Link) -> Iterator[None]:
         thread = turn.run.thread
         assert thread
-        self._router.turns[thread] = turn
+        self._turns[thread] = turn
         turn.attach(link, thread)
         link.idle_threads.pop(thread, None)
         try:
             with link.in_use():
                 yield
-            _mark_idle(link, turn.run.thread)
+            mark_idle(link, turn.run.thread)
         finally:
             turn.detach()
-            del self._router.turns[thread]
+            del self._turns[thread]
 
 
-def _mark_idle(link: Link, thread: str | None) -> None:
-    if thread:
-        link.idle_threads[thread] = anyio.current_time()
+def _threads(run: Run, work: SessionWork) -> list[str]:
+    return list(dict.fromkeys(filter(None, [run.thread, *work.left_running])))
 
 
-async def _forget_thread(run: Run, why: str) -> None:
-    ids = {"session": run.session, "run": run.id}
-    log.warning(
-        "session %r lost thread %s in run %s: %s", run.session, run.thread, run.id, why, extra=ids
-    )
-    text = f"{why}. The session goes on in a new thread, and its earlier context is lost."
-    run.emit(Notice(code="context_lost", text=text))
-    await run.bind(None)
+async def _end_orphans(run: Run, work: SessionWork, began: int) -> None:
+    since: dict[str, int] = {}
+    if run.thread:
+        since[run.thread] = began
+    if run.ends_background:
+        since |= dict.fromkeys(_threads(run, work), 0)
+    for tracker in work.subagents():
+        if tracker.has_worked and tracker not in work.live_subagents():
+            since[tracker.thread], tracker.has_worked = 0, False
+    for thread, ticks in since.items():
+        await anyio.to_thread.run_sync(orphans.end_orphans, thread, ticks)

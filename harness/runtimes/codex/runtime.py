@@ -13,7 +13,10 @@ from harness.errors import ConfigError, HarnessClosed, StartupError
 from harness.queue.model import Ending
 from harness.runtimes.codex.guard import Guard, open_guard
 from harness.runtimes.codex.launch import Launcher, PathLike, provider_args
+from harness.runtimes.codex.loading import ThreadLoader
 from harness.runtimes.codex.login import Login
+from harness.runtimes.codex.own_work.owners import Owners
+from harness.runtimes.codex.own_work.upkeep import ThreadUpkeep
 from harness.runtimes.codex.requests import tool_spec
 from harness.runtimes.codex.router import Router
 from harness.runtimes.codex.runner import Runner
@@ -42,6 +45,8 @@ class CodexRuntime:
     """
 
     max_input_chars = MAX_INPUT_CHARS
+    has_goals = True
+    has_background = True
 
     def __init__(
         self,
@@ -66,12 +71,15 @@ class CodexRuntime:
         reconnect_s: float = 60,
         probe_s: float = 15,
         idle_s: float = 600,
+        background_s: float = 86_400,
     ) -> None:
         if sandbox not in (None, *_SANDBOXES):
             raise ConfigError(f"unknown sandbox {sandbox!r}; choose {', '.join(_SANDBOXES)}")
         if not isinstance(approval_policy, Mapping) and approval_policy not in (None, *_POLICIES):
             choices = ", ".join(_POLICIES)
             raise ConfigError(f"unknown approval_policy {approval_policy!r}; choose {choices}")
+        if not (isinstance(background_s, int | float) and background_s > 0):
+            raise ConfigError(f"background_s must be a number above 0, not {background_s!r}")
         if inspect.iscoroutinefunction(on_notification):
             raise ConfigError("on_notification must be a plain function: it is never awaited")
         if guard and replay:
@@ -99,10 +107,12 @@ class CodexRuntime:
         self._on_notification = on_notification
         self._request_timeout_s = request_timeout_s
         self._interrupt_timeout_s = interrupt_timeout_s
-        self._upkeep = Upkeep(probe_s, idle_s, restart_wait_s, outage_s=0)
+        self._upkeep = Upkeep(probe_s, restart_wait_s, outage_s=0)
+        self._idle_s: float | None = idle_s
+        self._background_s = background_s
         # Upkeep happens at times that no replay could reproduce.
         if record or replay:
-            self._upkeep = replace(self._upkeep, idle_s=None)
+            self._idle_s = None
         if replay:
             self._upkeep = replace(self._upkeep, probe_s=None)
         elif url:
@@ -148,7 +158,11 @@ class CodexRuntime:
             raise StartupError(f"the working folder {launcher.cwd} does not exist")
         launcher.prepare()
         redact = Redactor(os.environ, self._config, {"token": launcher.token}).redact
-        router = Router(tools, self._guard, self._on_notification)
+        owners, remote = Owners(), bool(launcher.url and not launcher.replay)
+        router = Router(tools, self._guard, self._on_notification, redact, owners, shared=remote)
+        threads = ThreadUpkeep(
+            owners, router.deliver, self._idle_s, self._background_s, launcher.local, remote
+        )
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
         settings = Settings(options, launcher.config(), can_ask=launcher.starts_spare_threads)
         login = Login(local=launcher.local, recorded=bool(launcher.record))
@@ -162,6 +176,7 @@ class CodexRuntime:
                 launcher.is_final,
                 redact,
                 self._upkeep,
+                threads,
             )
             local_folder = None
             if launcher.local:
@@ -171,9 +186,9 @@ class CodexRuntime:
                 await tasks.start(supervisor.run)
             except protocol.CodexError as error:
                 raise StartupError(redact(str(error))) from error
-            yield Runner(
-                supervisor, router, settings, login, local_folder, self._interrupt_timeout_s, redact
-            )
+            timeout_s = self._interrupt_timeout_s
+            loader = ThreadLoader(supervisor, owners, settings, login, timeout_s, remote=remote)
+            yield Runner(supervisor, router.turns, owners, loader, local_folder, timeout_s, redact)
 
     @asynccontextmanager
     async def _connect(

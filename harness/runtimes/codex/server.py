@@ -1,12 +1,11 @@
-"""Keeps one app-server alive: restarts it, probes it, and releases its idle threads.
+"""Keeps one app-server alive: restarts it and probes it.
 
 Invariants:
 
 - There is one connection at a time, and only `Supervisor.run` opens one. Two children would fight
   over the same threads.
-- What is known about loaded threads and running turns lives on a `Link`, and goes with it. Only
-  the commands to spare and the threads' configurations are handed on, since a remote server
-  outlives its connections.
+- What is known about loaded threads lives on a `Link`, and goes with it. Only the threads'
+  configurations are handed on, since a remote server outlives its connections.
 - Nobody waits for a server for ever. After a round of failures every waiter gets `Unavailable`,
   and the next round begins only when somebody asks again, so a broken Codex is not run in a loop.
 - A server is judged by an unanswered probe, never by silence: a model may think for minutes.
@@ -18,18 +17,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import anyio
 from anyio.abc import TaskStatus
 
 from harness.runtimes.codex.config_files import Stamp
 from harness.runtimes.codex.launch import PROBE
-from protocol import CodexClient, CodexError, ConnectionClosed, RpcError, messages
+from protocol import CodexClient, CodexError, ConnectionClosed, RpcError
 from protocol.backoff import Backoff
 from protocol.tasks import background
 
 MAX_CRASHES = 5
-MAX_IDLE_THREADS = 200
 _HEALTHY_AFTER_S = 30
 _BACKOFF = Backoff(first_s=0.05, longest_s=5)
 
@@ -43,7 +42,6 @@ class Unavailable(CodexError):
 @dataclass(frozen=True)
 class Upkeep:
     probe_s: float | None
-    idle_s: float | None
     restart_wait_s: float
     """How long other runs get to finish when the server must be restarted."""
     outage_s: float
@@ -60,10 +58,6 @@ class Link:
         self.loaded_under: dict[str, Stamp] = {}
         """The threads whose settings have been checked, and the configuration at that time."""
         self.releasing: dict[str, anyio.Event] = {}
-        self.running_turns: dict[str, str] = {}
-        """By thread, whoever started them."""
-        self.spared_commands: dict[str, set[str]] = {}
-        """By thread: commands that finished runs left running on purpose, such as a dev server."""
         self.proven = False
         """A turn has ended on it, so it is not part of a crash loop."""
         self.retiring = anyio.Event()
@@ -79,15 +73,6 @@ class Link:
     def usable(self) -> bool:
         leaving = self.retiring.is_set() or self.outdated.is_set()
         return not (self.client.connection.failure or leaving)
-
-    def hear(self, event: messages.ThreadEvent) -> None:
-        """Take an event of any thread, whether or not that has a run."""
-        if isinstance(event, messages.RequestResolved):
-            self.client.connection.withdraw(event.request_id)
-        elif isinstance(event, messages.TurnStarted):
-            self.running_turns[event.thread_id] = event.turn.id
-        elif isinstance(event, messages.TurnCompleted):
-            self.running_turns.pop(event.thread_id, None)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -105,6 +90,14 @@ class Link:
             await self._unused.wait()
 
 
+class Threads(Protocol):
+    async def look_after(self, link: Link) -> None:
+        """Is cancelled when the connection has closed."""
+
+    async def connection_lost(self) -> None:
+        """Comes before any further connection is opened."""
+
+
 class Supervisor:
     def __init__(
         self,
@@ -113,6 +106,7 @@ class Supervisor:
         is_final: Callable[[CodexError], bool],
         redact: Callable[[str], str],
         upkeep: Upkeep,
+        threads: Threads,
     ) -> None:
         self.restarts = 0
         self.current: Link | None = None
@@ -121,13 +115,19 @@ class Supervisor:
         self._is_final = is_final
         self._redact = redact
         self._upkeep = upkeep
+        self._threads = threads
         self._changed = anyio.Event()
         self._wanted = anyio.Event()
         self._given_up: Unavailable | None = None
         self._final = False
 
-    async def link(self) -> Link:
-        """Wait for a working server. Raises `Unavailable` when a round of restarts has failed."""
+    async def link(self, *, even_if_leaving: bool = False) -> Link:
+        """Wait for a working server. Raises `Unavailable` when a round of restarts has failed.
+
+        One that waits to be restarted takes no new work, but what runs on it can be stopped.
+        """
+        if even_if_leaving and self.current and not self.current.client.connection.failure:
+            return self.current
         earlier = self._given_up
         while not (self.current and self.current.usable):
             if self._given_up and (self._final or self._given_up is not earlier):
@@ -145,6 +145,7 @@ class Supervisor:
         while not self._is_final(failure):
             cause = self._redact(str(failure))
             log.warning("lost Codex: %s", cause)
+            await self._threads.connection_lost()
             crashes += 1
             down_s = anyio.current_time() - down_since
             if crashes >= MAX_CRASHES and down_s >= self._upkeep.outage_s:
@@ -170,7 +171,6 @@ class Supervisor:
             async with self._connect() as client, background() as tasks:
                 link = Link(client)
                 if self.current:
-                    link.spared_commands = self.current.spared_commands
                     link.loaded_under = self.current.loaded_under
                 self.current = link
                 self._on_connected(link)
@@ -179,7 +179,7 @@ class Supervisor:
                 on_ready()
                 self._announce(self._given_up)
                 chores: list[Callable[[Link], Coroutine[None, None, None]]]
-                chores = [self._probe, self._release_idle, self._retire, self._renew]
+                chores = [self._probe, self._threads.look_after, self._retire, self._renew]
                 for chore in chores:
                     tasks.start_soon(chore, link)
                 failure = await client.connection.wait_closed()
@@ -211,25 +211,6 @@ class Supervisor:
                     await link.client.request(PROBE, {"limit": 1})
             except CodexError as error:
                 link.client.connection.close(ConnectionClosed(f"Codex failed a probe: {error}"))
-
-    async def _release_idle(self, link: Link) -> None:
-        idle_s, idle = self._upkeep.idle_s, link.idle_threads
-        while idle_s:
-            await anyio.sleep(min(idle_s, 5))
-            while idle:
-                thread, since = next(iter(idle.items()))
-                if len(idle) <= MAX_IDLE_THREADS and anyio.current_time() < since + idle_s:
-                    break
-                del idle[thread]
-                link.spared_commands.pop(thread, None)
-                link.loaded_under.pop(thread, None)
-                link.releasing[thread] = anyio.Event()
-                try:
-                    with suppress(CodexError):
-                        await link.client.request("thread/unsubscribe", {"threadId": thread})
-                        log.info("released idle thread %s", thread)
-                finally:
-                    link.releasing.pop(thread).set()
 
     async def _renew(self, link: Link) -> None:
         await link.outdated.wait()

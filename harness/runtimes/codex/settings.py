@@ -57,10 +57,10 @@ class Settings:
 
     async def start(self, link: Link) -> str:
         """Start a thread, and return its id."""
-        before = await self._config.stamp(link.client)
+        stamp = await self._config.stamp(link.client)
         tools = self._options.tools or None
         thread = await link.client.start_thread(**self._options.given(), dynamicTools=tools)
-        link.loaded_under[thread.id] = self._config.after_start(link.client, before)
+        link.loaded_under[thread.id] = stamp
         return thread.id
 
     async def hold_for(self, link: Link, thread: str) -> bool:
@@ -144,7 +144,7 @@ class Settings:
                 params = self._options.given() | {"ephemeral": True}
                 reply = await link.client.request("thread/start", params)
                 throwaway, today = read_in_force("thread/start", reply)
-                self._known = link, self._config.after_start(link.client, stamp), today
+                self._known = link, stamp, today
                 await unsubscribe(link, throwaway)
             return self._known[1:]
 

@@ -1,25 +1,35 @@
 """Interrupts a turn, and ends what it started. An interrupt alone leaves its commands running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import anyio
+import msgspec
 
-from harness.runtimes.codex.server import Link
-from protocol import CodexError, NoActiveTurn, RpcError, WrongTurn
+from protocol import CodexClient, CodexError, NoActiveTurn, RpcError, WrongTurn
 
 _RETRY_S = 0.05
 
 
-async def interrupt(link: Link, thread: str, turn_id: Callable[[], str | None]) -> None:
+class StopIgnored(Exception):
+    """A turn did not end when it was told to."""
+
+
+class Terminal(msgspec.Struct, rename="camel"):
+    item_id: str
+    process_id: str
+    command: str = ""
+
+
+async def interrupt(client: CodexClient, thread: str, turn_id: Callable[[], str | None]) -> None:
     """Ask until one request is taken, and never again: Codex does not answer a second one."""
     corrected = None
     with suppress(CodexError):
         while True:
             try:
                 target = corrected or turn_id()
-                if target:
-                    await link.client.interrupt_turn(thread, target)
+                if target is not None:
+                    await client.interrupt_turn(thread, target)
                     return
             except WrongTurn as error:
                 corrected = error.active_turn_id
@@ -28,24 +38,18 @@ async def interrupt(link: Link, thread: str, turn_id: Callable[[], str | None]) 
             await anyio.sleep(_RETRY_S)
 
 
-async def end_commands(link: Link, thread: str) -> None:
-    """Spare the commands that earlier runs left running."""
-    request, params = link.client.request, {"threadId": thread}
-    spared = link.spared_commands.get(thread)
+async def terminals(client: CodexClient, thread: str) -> list[Terminal]:
+    """The thread's commands that are running."""
+    return await client.list_all("thread/backgroundTerminals/list", Terminal, threadId=thread)
+
+
+async def end_commands(client: CodexClient, thread: str, spared: Collection[str] = ()) -> None:
+    """`spared` has the item ids of the commands that earlier runs left running."""
     if spared:
         with suppress(RpcError):
-            for terminal in (await request("thread/backgroundTerminals/list", params))["data"]:
-                if terminal["itemId"] not in spared:
-                    target = {**params, "processId": terminal["processId"]}
-                    await request("thread/backgroundTerminals/terminate", target)
+            for terminal in await terminals(client, thread):
+                if terminal.item_id not in spared:
+                    target = {"threadId": thread, "processId": terminal.process_id}
+                    await client.request("thread/backgroundTerminals/terminate", target)
             return
-    await request("thread/backgroundTerminals/clean", params)
-
-
-async def end_subagent(link: Link, thread: str) -> None:
-    turn_id = link.running_turns.get(thread)
-    if turn_id:
-        with suppress(RpcError):
-            await link.client.interrupt_turn(thread, turn_id)
-    with suppress(RpcError):
-        await end_commands(link, thread)
+    await client.request("thread/backgroundTerminals/clean", {"threadId": thread})

@@ -7,26 +7,10 @@ import pytest
 
 from harness import QueueSettings
 from harness.testing import shell
+from tests.runtimes.codex.agents import Command
 from tests.watching import codex_on, eventually, patch, processes, scripted_harness, texts
 
 pytestmark = pytest.mark.anyio
-
-
-class Command:
-    """A shell command that runs until it is ended, and can be found among the processes."""
-
-    def __init__(self, **options):
-        self.marker = uuid.uuid4().hex
-        self.call = shell(f"touch {self.marker}; sleep 100; touch late", **options)
-
-    async def started(self, r):
-        await eventually((r.model.cwd / self.marker).exists)
-
-    def alive(self):
-        return processes(lambda _, line: self.marker in line)
-
-    async def ended(self):
-        await eventually(lambda: not self.alive())
 
 
 async def test_stop_ends_the_command_and_says_what_was_cancelled_finished_and_changed():

@@ -237,13 +237,12 @@ def test_a_steer_after_the_end_is_not_sent():
     assert tracker.send_steer(B) is None
 
 
-def test_a_stop_ends_commands_and_subagents_and_hears_of_it_after_the_turn():
+def test_a_stop_ends_commands_and_hears_of_it_after_the_turn():
     tracker = running()
-    spawn = {"type": "collabAgentToolCall", "id": "s", "receiverThreadIds": ["child"]}
-    hear(tracker, *whole(spawn), started(command()))
+    hear(tracker, started(command()))
     tracker.stop()
     hear(tracker, turn_completed(status="interrupted"))
-    assert (tracker.clean_up(), tracker.commands_may_run) == (EndWork(("child",)), True)
+    assert (tracker.clean_up(), tracker.commands_may_run) == (EndWork(), True)
     [ended] = hear(tracker, completed(command("failed")))
     assert (ended.status, tracker.commands_may_run) == ("cancelled", False)
 
@@ -251,7 +250,8 @@ def test_a_stop_ends_commands_and_subagents_and_hears_of_it_after_the_turn():
 def test_a_command_that_a_finished_turn_leaves_running_is_spared():
     tracker = running()
     hear(tracker, started(command()), turn_completed())
-    assert tracker.clean_up() == SpareCommands(frozenset({"call"}))
+    spared = tracker.clean_up()
+    assert (type(spared), [item.id for item in spared.commands]) == (SpareCommands, ["call"])
 
 
 def test_the_first_outcome_stands():

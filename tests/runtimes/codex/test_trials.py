@@ -2,7 +2,7 @@
 
 import anyio
 
-from tests.trials import chaos, guard, race, stop
+from tests.trials import chaos, guard, own_work, race, stop
 
 
 def test_steers_aimed_at_the_end_of_a_turn_are_each_read_once():
@@ -24,3 +24,8 @@ def test_no_command_survives_a_stop_at_any_moment():
 def test_receipts_and_prompts_agree_while_codex_and_the_host_are_killed():
     faults, tally = anyio.run(chaos.trial, 1, 60, 4, 2)
     assert (faults, tally["answered"] > 0) == ([], True)
+
+
+def test_no_goal_or_subagent_acts_after_a_stop():
+    tally = anyio.run(own_work.trial, 8)
+    assert (tally["sessions"], [key for key in tally if "FAULT" in key]) == (8, [])

@@ -5,7 +5,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from harness.events import Event
-from protocol.messages import ImageInput, TextInput
+from protocol.messages import ImageInput, Item, TextInput
 
 
 class Entered(Struct, frozen=True):
@@ -67,7 +67,11 @@ class StartCompaction(Struct, frozen=True):
     pass
 
 
-Start: TypeAlias = StartTurn | StartReview | StartCompaction
+class AwaitTurn(Struct, frozen=True):
+    """Codex starts this one itself."""
+
+
+Start: TypeAlias = StartTurn | StartReview | StartCompaction | AwaitTurn
 
 
 class Steer(Struct, frozen=True):
@@ -77,12 +81,10 @@ class Steer(Struct, frozen=True):
 
 
 class EndWork(Struct, frozen=True):
-    """End the thread's commands, and these subagents."""
-
-    subagents: tuple[str, ...]
+    """End the turn's commands."""
 
 
 class SpareCommands(Struct, frozen=True):
     """The turn left these running on purpose, as a dev server. A later stop must not end them."""
 
-    item_ids: frozenset[str]
+    commands: tuple[Item, ...]

@@ -44,8 +44,6 @@ class ItemReporter:
         self.open_tools: dict[str, Item] = {}
         self.skipped: set[str] = set()
         """Calls that were declined for a waiting steer."""
-        self.subagents: dict[str, None] = {}
-        """Their threads, in the order in which they appeared."""
         self.held: str | None = None
         self.plan = ""
         """It waits for the message that it was cut out of, if there is one."""
@@ -106,9 +104,6 @@ class ItemReporter:
             self.facts.append(tool_started(item))
 
     def close_item(self, item: Item) -> None:
-        for thread in (*item.receiver_thread_ids, item.agent_thread_id):
-            if thread:
-                self.subagents[thread] = None
         if item.type == "userMessage" and item.client_id:
             # Not `item/started`: only by now has Codex stored it.
             self._hold_plan()

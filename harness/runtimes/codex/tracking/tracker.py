@@ -5,7 +5,8 @@ Invariants:
 - An event is reported only once its turn is known to be ours, because a thread also carries other
   clients' turns and the late commands of earlier ones. Until then it waits, in order.
 - Our turn is named by the reply to its start, or by the echo of its opening message, never by
-  `turn/started`, which may be a stranger's. A compaction alone has neither, and must trust it.
+  `turn/started`, which may be a stranger's. A compaction has neither, and must trust it. An
+  `agent` run is there for whichever turn begins.
 - The first outcome on a connection stands, so that a run's last message is closed once.
 - Each item is reported once, on however many connections it is heard or read back.
 - Only this run's own deliveries are ever named in a fact.
@@ -23,6 +24,7 @@ from harness.runtimes.codex.tracking.items import is_output
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.states import Sign, Step, TurnState
 from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
+from harness.runtimes.codex.tracking.unclaimed import begins_turn
 from protocol import messages
 from protocol.errors import CodexError
 
@@ -82,6 +84,9 @@ class TurnTracker:
             self._hear_start(event.turn)
         elif self.id is None:
             self._hear_early(event)
+        elif self._kind is RunKind.AGENT and begins_turn(event) and self.outcome is None:
+            # Another client's review. Its items and its end do not have the id of its start.
+            self.id = self.last_id = begins_turn(event)
         elif isinstance(event, messages.TurnCompleted):
             self._hear_end(event.turn)
         elif getattr(event, "turn_id", None) != self.id:
@@ -93,12 +98,19 @@ class TurnTracker:
         else:
             self.items.hear(event)
 
+    @property
+    def following(self) -> bool:
+        """Its turn is known, and is going."""
+        return self.id is not None and self.outcome is None
+
     # Starting
 
     def start(self) -> outputs.Start:
         self._step(Step.START)
         if self._kind is RunKind.COMPACT:
             return outputs.StartCompaction()
+        if self._kind is RunKind.AGENT:
+            return outputs.AwaitTurn()
         if self._opening is None:
             return outputs.StartTurn([], None)
         if self._kind is RunKind.REVIEW:
@@ -167,9 +179,10 @@ class TurnTracker:
         """What to do about the work that an ended turn has left running."""
         assert isinstance(self.outcome, Ending)
         if self.items.stopping or self.outcome.status is End.INTERRUPTED:
-            return outputs.EndWork(tuple(self.items.subagents))
-        if self.items.open_tools and self.outcome.status is not End.LOST:
-            return outputs.SpareCommands(frozenset(self.items.open_tools))
+            return outputs.EndWork()
+        commands = tuple(item for item in self.items.open_tools.values() if item.process_id)
+        if commands and self.outcome.status is not End.LOST:
+            return outputs.SpareCommands(commands)
         return None
 
     @property
@@ -231,8 +244,10 @@ class TurnTracker:
 
     def _hear_start(self, turn: messages.Turn) -> None:
         # A review has two ids. This one is good for an interrupt, and for nothing else.
+        if self.outcome is not None:
+            return  # The thread's next turn.
         self._started_id = turn.id
-        if self.state is TurnState.STARTING and self._kind is RunKind.COMPACT:
+        if self.state is TurnState.STARTING and self._kind in (RunKind.COMPACT, RunKind.AGENT):
             self._name(turn.id)
         else:
             self._note(Sign.BEGAN)
@@ -253,7 +268,7 @@ class TurnTracker:
             self._note(Sign.STORED_ITEM)
 
     def _hear_end(self, turn: messages.Turn) -> None:
-        if turn.id == self.id:
+        if turn.id == self.id or self._kind is RunKind.AGENT:
             ending = endings.ending_of(turn)
             if self.state is TurnState.PICKED_UP_SILENT and ending.status is End.COMPLETED:
                 ending = Ending(End.LOST, "its turn was cut short")

@@ -1,0 +1,76 @@
+"""Asks Codex what goes on in a thread's family, after a time in which we could not hear it."""
+
+from contextlib import suppress
+
+from harness.events import Notice
+from harness.queue.text import clip
+from harness.queue.work import BackgroundCommand
+from harness.runtimes.codex import stopping
+from harness.runtimes.codex.own_work.owners import Owners
+from harness.runtimes.codex.own_work.session_work import SessionWork
+from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
+from protocol import CodexClient, RpcError
+from protocol.messages import Item, Thread
+
+_LISTED = 10
+
+
+async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork, root: str) -> None:
+    listed: list[Thread] = []
+    with suppress(RpcError):
+        listed = await client.list_all(
+            "thread/list", Thread, ancestorThreadId=root, useStateDbOnly=True
+        )
+    for thread in listed:
+        if thread.status.type != "notLoaded":
+            owners.adopt(thread.id, root, thread.preview or thread.agent_nickname or "")
+    for tracker in work.subagents(root):
+        await _catch_up(client, tracker)
+    work.publish()
+
+
+async def _catch_up(client: CodexClient, tracker: SubagentTracker) -> None:
+    thread = tracker.thread
+    try:
+        if (await client.read_thread(thread)).status.type != "active":
+            tracker.life = Life.IDLE
+        else:
+            # Only an active one is resumed, to be heard again: that would wake an idle one's goal.
+            tracker.running("")
+            if (await client.resume_thread(thread)).status.type != "active":
+                tracker.life = Life.IDLE
+        tracker.open_tools = {
+            each.item_id: Item(id=each.item_id, command=each.command, process_id=each.process_id)
+            for each in await stopping.terminals(client, thread)
+        }
+    except RpcError:
+        tracker.life, tracker.open_tools = Life.IDLE, {}  # It is no longer loaded.
+
+
+async def find_commands(
+    client: CodexClient, work: SessionWork, thread: str, *, list_unknown: bool
+) -> None:
+    """An unknown command may be a stopped turn's, which must not pass for one to be spared."""
+    try:
+        running = {each.item_id: each.command for each in await stopping.terminals(client, thread)}
+    except RpcError:
+        return
+    known = work.left_running.setdefault(thread, {})
+    gone = [BackgroundCommand(id, known.pop(id)) for id in list(known) if id not in running]
+    if list_unknown:
+        known |= running
+    work.publish()
+    tell_ended(work, "while Codex was out of sight, or loaded the thread afresh", gone)
+
+
+def tell_ended(
+    work: SessionWork, why: str, commands: list[BackgroundCommand], subagents: int = 0
+) -> None:
+    lines = [f"- {clip(' '.join(each.command.split()), 200)}" for each in commands[:_LISTED]]
+    if len(commands) > _LISTED:
+        lines.append(f"- and {len(commands) - _LISTED} more")
+    if subagents:
+        lines.append(f"- subagents at work: {subagents}")
+    if lines:
+        text = "\n".join([f"What was left running has ended, {why}:", *lines])
+        work.line.emit(Notice(code="background_ended", text=text))

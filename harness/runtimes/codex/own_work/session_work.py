@@ -1,0 +1,129 @@
+"""All that Codex does for one session beside the turn of its run.
+
+Whoever changes something here calls `publish`, which tells the harness and wakes every waiter.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import anyio
+
+from harness.queue.text import clip
+from harness.queue.work import Activity, BackgroundCommand, Subagent
+from harness.runtimes.codex.tracking.goal import GoalTracker
+from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
+from harness.runtimes.codex.tracking.unclaimed import UnclaimedTurns
+from harness.runtimes.contract import OwnWork
+from protocol import messages
+
+_MAX_COMMAND_CHARS = 1000
+_NOTHING = Activity()
+
+
+class Child(NamedTuple):
+    tracker: SubagentTracker
+    line: OwnWork
+    """Of the run that started it, whose sender decides on its requests."""
+
+
+class SessionWork:
+    def __init__(self, session: str, line: OwnWork) -> None:
+        self.session = session
+        self.line = line
+        """Of the latest run."""
+        self.thread: str | None = None
+        self.left_running: dict[str, dict[str, str]] = {}
+        """Commands by item id, for each loaded thread: the session's own, and any before `/new`."""
+        self.children: dict[str, Child] = {}
+        self.unclaimed = UnclaimedTurns()
+        self.goal = GoalTracker()
+        self.in_run = False
+        self.out_of_sight = False
+        """A remote server has gone on unheard, so what is listed here may be out of date."""
+        self.on_goal_active: Callable[[], None] | None = None
+        self._published = _NOTHING
+        self._moved: anyio.Event | None = None
+
+    def subagents(self, root: str | None = None) -> list[SubagentTracker]:
+        trackers = (child.tracker for child in self.children.values())
+        return [tracker for tracker in trackers if root in (None, tracker.root)]
+
+    def live_subagents(self, root: str | None = None) -> list[SubagentTracker]:
+        return [tracker for tracker in self.subagents(root) if tracker.life is not Life.IDLE]
+
+    def commands(self, root: str | None = None) -> list[BackgroundCommand]:
+        found = []
+        for thread, commands in self.left_running.items():
+            if root in (None, thread):
+                found += [_command(id, text) for id, text in commands.items()]
+        for tracker in self.subagents(root):
+            if tracker.life is Life.IDLE:
+                found += [_command(it.id, it.command, tracker.thread) for it in tracker.commands]
+        return found
+
+    def has_commands(self, thread: str) -> bool:
+        if thread in self.children:
+            return bool(self.children[thread].tracker.commands)
+        return bool(self.left_running.get(thread))
+
+    def forget_commands(self, thread: str) -> None:
+        if thread in self.children:
+            self.children[thread].tracker.open_tools.clear()
+        elif thread in self.left_running:
+            self.left_running[thread].clear()
+
+    def leave_running(self, thread: str, items: Iterable[messages.Item]) -> None:
+        commands = self.left_running.setdefault(thread, {})
+        commands |= {item.id: item.command for item in items}
+
+    def hear(self, event: messages.ThreadEvent, *, followed: bool) -> None:
+        """`followed` says that a run follows the turn that is going on the event's thread."""
+        thread = event.thread_id
+        if thread in self.children:
+            self.children[thread].tracker.hear(event)
+            self.publish()
+            return
+        commands = self.left_running.get(thread)
+        if commands and isinstance(event, messages.ItemCompleted):
+            commands.pop(event.item.id, None)
+            self.publish()
+        if thread != self.thread:
+            return
+        if isinstance(event, messages.GoalUpdated | messages.GoalCleared):
+            news = self.goal.hear(event)
+            if news:
+                self.line.goal_changed(news)
+            if self.goal.active and self.on_goal_active:
+                self.on_goal_active()
+            self._wake()
+        elif not followed:
+            self.unclaimed.hear(event)
+            self.publish()
+
+    def publish(self) -> None:
+        # During a run, an unclaimed turn may yet prove to be that run's own.
+        turn = not self.in_run and bool(self.unclaimed)
+        activity = _NOTHING
+        if turn or self.children or any(self.left_running.values()):
+            subagents = tuple(Subagent(each.thread, each.task) for each in self.live_subagents())
+            activity = Activity(turn, subagents, tuple(self.commands()))
+        if activity != self._published:
+            self._published = activity
+            self.line.report(activity)
+        self._wake()
+
+    async def wait_until(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        with anyio.move_on_after(timeout_s):
+            while not condition():
+                self._moved = self._moved or anyio.Event()
+                await self._moved.wait()
+        return bool(condition())
+
+    def _wake(self) -> None:
+        if self._moved:
+            self._moved.set()
+            self._moved = None
+
+
+def _command(item_id: str, text: str, subagent: str | None = None) -> BackgroundCommand:
+    return BackgroundCommand(item_id, clip(text, _MAX_COMMAND_CHARS), subagent)

@@ -1,0 +1,110 @@
+"""Releases idle threads, and says what a lost connection means for the sessions' own work.
+
+A thread is never released under a live subagent. Releasing it would end its commands without a
+word, so those keep it for `background_s`, and their end is announced.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+
+from harness.runtimes.codex import orphans
+from harness.runtimes.codex.own_work import ending, finding
+from harness.runtimes.codex.own_work.owners import Owners
+from harness.runtimes.codex.own_work.session_work import SessionWork
+from harness.runtimes.codex.server import Link
+from protocol import CodexError, messages
+
+MAX_IDLE_THREADS = 200
+_LOOK_EVERY_S = 5
+
+log = logging.getLogger("midturn.codex")
+
+
+@dataclass(frozen=True)
+class ThreadUpkeep:
+    owners: Owners
+    deliver: Callable[[messages.ThreadEvent], None]
+    idle_s: float | None
+    """`None` releases nothing."""
+    background_s: float
+    local: bool
+    remote: bool
+    """A replay is neither."""
+
+    async def look_after(self, link: Link) -> None:
+        """Runs until it is cancelled, which happens when the connection has closed."""
+        async with self.owners.looking_up(link.client, self.deliver):
+            while self.idle_s:
+                await anyio.sleep(min(self.idle_s, self.background_s, _LOOK_EVERY_S))
+                await self._release_idle(link, self.idle_s)
+            await anyio.sleep_forever()
+
+    async def connection_lost(self) -> None:
+        for work in list(self.owners.by_session.values()):
+            had_turn = bool(work.unclaimed)
+            work.unclaimed.clear()
+            if not self.remote:
+                await self._bury(work)
+            elif work.out_of_sight:
+                pass  # This was a failed try to connect.
+            elif had_turn or work.in_run or work.live_subagents() or work.commands():
+                work.out_of_sight = True
+                if not work.in_run:
+                    work.line.lost_sight()
+                work.publish()
+            else:
+                self._forget(work)
+
+    async def _bury(self, work: SessionWork) -> None:
+        """All of it has gone with the process, but for what has detached itself."""
+        commands, subagents = work.commands(), work.live_subagents()
+        threads = [tracker.thread for tracker in work.subagents() if tracker.has_worked]
+        threads += [thread for thread, running in work.left_running.items() if running]
+        if self.local:
+            for thread in threads:
+                await anyio.to_thread.run_sync(orphans.end_orphans, thread, 0)
+        self._forget(work)
+        finding.tell_ended(work, "since Codex has exited", commands, len(subagents))
+
+    def _forget(self, work: SessionWork) -> None:
+        for root in list(work.left_running):
+            self.owners.forget(root)
+
+    async def _release_idle(self, link: Link, idle_s: float) -> None:
+        idle = link.idle_threads
+        for thread, since in list(idle.items()):
+            if idle.get(thread) != since:
+                continue  # It has had a run meanwhile.
+            age_s, work = anyio.current_time() - since, self.owners.by_thread.get(thread)
+            if work and (work.unclaimed or work.live_subagents(thread) or work.in_run):
+                due = False
+            elif work and work.commands(thread):
+                due = age_s >= self.background_s
+            else:
+                due = age_s >= idle_s or len(idle) > MAX_IDLE_THREADS
+            if due:
+                del idle[thread]
+                link.releasing[thread] = anyio.Event()
+                try:
+                    with suppress(CodexError):
+                        await self._release(link, thread, work)
+                finally:
+                    link.releasing.pop(thread).set()
+
+    async def _release(self, link: Link, thread: str, work: SessionWork | None) -> None:
+        link.loaded_under.pop(thread, None)
+        family = [thread]
+        if work:
+            family += [tracker.thread for tracker in work.subagents(thread)]
+            commands = work.commands(thread)
+            if commands:
+                await ending.end_commands(link.client, work, family)
+            self.owners.forget(thread)
+            finding.tell_ended(work, f"{self.background_s:g} s after the last run", commands)
+        for member in family:
+            await link.client.request("thread/unsubscribe", {"threadId": member})
+        log.info("released idle thread %s", thread)
