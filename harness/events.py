@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, TypeAlias, get_args
 from msgspec import Struct
 
 from harness.queue.model import Fallback, Route, RunKind, State, Via
+from harness.queue.work import BackgroundCommand, Subagent
 
 
 class _Event(Struct, kw_only=True, tag_field="type"):
@@ -157,6 +158,13 @@ class Attachment(_Event, tag="attachment", kw_only=True):
     routes: tuple[Route, ...] = ()
 
 
+class ActivityChanged(_Event, tag="activity", kw_only=True):
+    """All that goes on in the session beside its run, each time that it changes."""
+
+    subagents: tuple[Subagent, ...] = ()
+    background: tuple[BackgroundCommand, ...] = ()
+
+
 class PlanStep(Struct, frozen=True):
     text: str
     status: str
@@ -195,6 +203,7 @@ Event: TypeAlias = (
     | ApprovalResolved
     | Notice
     | Attachment
+    | ActivityChanged
     | PlanUpdated
     | DiffUpdated
     | Usage

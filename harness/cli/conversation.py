@@ -17,7 +17,8 @@ from harness.queue.model import State
 
 HELP = """\
 Type while the agent works, and your message steers it.
-/stop          end the run and cancel what waits
+/stop [all]    end the run and cancel what waits
+/goal [TEXT]   show or set what the agent works toward
 /cancel N      withdraw message #N while it waits
 /status        show what runs and what waits
 /queue [MODE]  show or set the mode
@@ -94,7 +95,7 @@ class Conversation:
         if word == "/help":
             self.transcript.typed(text)
             self.transcript.note(HELP)
-        elif invocation and invocation.command is not Command.STEER:
+        elif invocation and not invocation.carries_message:
             await self._command(text, invocation.command, invocation.argument, asked)
         elif asked and asked.question and word and not invocation:
             await self._answer(asked, asked.question, text.strip())

@@ -136,6 +136,10 @@ class Transcript:
             case events.PlanUpdated():
                 steps = (f"{_PLAN_MARKS.get(s.status, '[ ]')} {s.text}" for s in event.steps)
                 self.note("\n".join(("Plan:", *steps)))
+            case events.Attachment():
+                self.note(
+                    f"The agent made {event.name} ({event.size:,} bytes), which is not shown."
+                )
             case events.Notice():
                 self.note(event.text, "yellow")
 

@@ -21,7 +21,13 @@ from harness.intake.permissions import Permissions
 from harness.intake.turnstiles import Place, Turnstiles
 from harness.outbox import log
 from harness.queue import facts
-from harness.queue.commands import Command, Invocation, is_for_another_bot, parse_command
+from harness.queue.commands import (
+    WITH_A_MESSAGE,
+    Command,
+    Invocation,
+    is_for_another_bot,
+    parse_command,
+)
 from harness.queue.entry import settled
 from harness.queue.message import SHUTDOWN, STOPPED, Kind, Message, Outcome, Reason
 from harness.queue.model import State
@@ -33,9 +39,6 @@ from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
 
 MAX_ACTIVE_SESSIONS = 10_000
-
-_WITH_A_MESSAGE = (Command.STEER, Command.NEW)
-"""What follows one of these is a message for the model, and the receipt is that message's."""
 
 
 @dataclass
@@ -108,7 +111,7 @@ class Intake:
                 open_requests = [request.request_id for request in session.approvals.requests]
                 if not await self._permissions.allow(session, message, invocation):
                     return self._refuse_command(message, command)
-                if command not in _WITH_A_MESSAGE or not (invocation.argument or message.images):
+                if not (invocation.carries_message or message.images):
                     return await self._handle(session, message, invocation, open_requests, place)
                 message = msgspec.structs.replace(message, text=invocation.argument)
             if place.stopped:
@@ -208,7 +211,7 @@ def _invocation(submission: Submission) -> Invocation | None:
         return None
     invocation = parse_command(submission.message.text)
     # A picture's caption is for the model, unless it says how to deliver the picture.
-    if invocation and submission.images and invocation.command not in _WITH_A_MESSAGE:
+    if invocation and submission.images and invocation.command not in WITH_A_MESSAGE:
         return None
     return invocation
 

@@ -27,6 +27,13 @@ class Invocation(NamedTuple):
     command: Command
     argument: str
 
+    @property
+    def carries_message(self) -> bool:
+        return self.command in WITH_A_MESSAGE and bool(self.argument)
+
+
+WITH_A_MESSAGE = (Command.STEER, Command.NEW)
+"""What follows one of these is a message for the model, and the receipt is that message's."""
 
 _NAMES = {command.value: command for command in Command} | {"tell": Command.STEER}
 _HEAD = re.compile(

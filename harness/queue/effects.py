@@ -7,7 +7,7 @@ from msgspec import Struct
 from harness.queue.entry import Entry
 from harness.queue.message import Message, Outcome
 from harness.queue.model import Delivery, Priority, Route, RunKind, Via
-from harness.queue.work import Origin, WorkRecord
+from harness.queue.work import Activity, Origin, WorkRecord
 
 
 class Record(Struct):
@@ -64,13 +64,26 @@ class Notify(Struct):
     routes: tuple[Route, ...]
 
 
+class ShowActivity(Struct):
+    activity: Activity
+
+
 class EndRun(Struct):
     failure: Outcome | None
     """`None` if it completed."""
 
 
 Effect: TypeAlias = (
-    Record | SaveWork | StartRun | Steer | Hand | Interrupt | PostReply | Notify | EndRun
+    Record
+    | SaveWork
+    | StartRun
+    | Steer
+    | Hand
+    | Interrupt
+    | PostReply
+    | Notify
+    | ShowActivity
+    | EndRun
 )
 
 

@@ -9,7 +9,7 @@
 import math
 
 from harness.queue import facts, goals, steering
-from harness.queue.effects import Notify, SaveWork
+from harness.queue.effects import Notify, SaveWork, ShowActivity
 from harness.queue.message import SHUTDOWN, Reason
 from harness.queue.model import RunKind
 from harness.queue.state import QueueState
@@ -18,7 +18,10 @@ from harness.queue.work import WorkRecord
 
 def activity_changed(state: QueueState, fact: facts.ActivityChanged, now: float) -> None:
     work = state.work
-    work.activity = fact.activity
+    before, after = work.activity, fact.activity
+    work.activity = after
+    if (before.subagents, before.background) != (after.subagents, after.background):
+        state.orders.append(ShowActivity(after))
     if state.run is None and work.limit_at == math.inf:
         work.limit_at = now + work.limit_s
 

@@ -99,6 +99,12 @@ class Session:
             case effects.Interrupt():
                 assert self.run
                 self.run.interrupt()
+            case effects.ShowActivity(activity):
+                self.journal.emit(
+                    events.ActivityChanged(
+                        subagents=activity.subagents, background=activity.background
+                    )
+                )
             case effects.Notify():
                 self.journal.emit(
                     events.Notice(code=effect.code, text=effect.text, routes=effect.routes)

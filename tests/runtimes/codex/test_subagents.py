@@ -55,6 +55,7 @@ async def test_a_subagent_that_outlives_its_parents_turn_is_listed_and_stopped(
         await command.ended()
         assert r.agent.runtime.restarts == 0
     assert [event.kind for event in r.all("run.started")] == ["turn", "stop"]
+    assert [len(event.subagents) for event in r.all("activity")][:2] == [1, 0]
 
 
 @generations
