@@ -16,7 +16,7 @@ SAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
-PROMISE_NOTHING = {"protocol-1", "remote-1"}
+PROMISE_NOTHING = {"protocol-1"}
 NAMED_ONLY_IN_PROSE = {"Model", "Result"}
 PUBLIC = {
     "harness": """ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
