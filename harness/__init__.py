@@ -1,7 +1,9 @@
 """Plug Codex into a chat gateway, and give every message one true outcome."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from harness.agent import Harness
-from harness.config import Config, load_config
 from harness.errors import (
     ConfigError,
     EventsMissed,
@@ -12,17 +14,37 @@ from harness.errors import (
     UnknownRequest,
 )
 from harness.events import Event
-from harness.outbox.splitting import split_text
 from harness.queue.model import Fallback, Priority, Route, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings
 from harness.receipts import Receipt
 from harness.runtimes.codex import CodexRuntime
-from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
 from harness.sessions.run import current_session
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
+
+# A program that needs only `Harness` and `CodexRuntime` loads none of these.
+_LOADED_ON_USE = {
+    "ChatModel": "harness.runtimes.loop",
+    "Config": "harness.config",
+    "LoopRuntime": "harness.runtimes.loop",
+    "ResponsesModel": "harness.runtimes.loop",
+    "load_config": "harness.config",
+    "split_text": "harness.outbox.splitting",
+}
+
+if TYPE_CHECKING:
+    from harness.config import Config, load_config
+    from harness.outbox.splitting import split_text
+    from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LOADED_ON_USE:
+            raise AttributeError(f"module 'harness' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LOADED_ON_USE[name]), name)
+
 
 __all__ = [
     "ChatModel",
