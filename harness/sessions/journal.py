@@ -119,15 +119,20 @@ class Journal:
         self._events_to_prune = 0
 
     async def flush(self) -> None:
-        """Return once everything so far is committed and published. Raises `StoreError`."""
-        commit = self._writing
-        if self._open.batch:
-            commit = self._open
-        if commit and not self._writer.cancel_called:
+        """Return once everything so far is committed and published. Raises `StoreError`.
+
+        It always yields, so that a caller who polls cannot starve the rest.
+        """
+        if self._pending() is None:
+            await anyio.lowlevel.checkpoint()
+        await self.catch_up()
+
+    async def catch_up(self) -> None:
+        """The same, without a pause if there is nothing to wait for."""
+        commit = self._pending()
+        if commit:
             commit.done = commit.done or anyio.Event()
             await commit.done.wait()
-        else:
-            await anyio.lowlevel.checkpoint()
         if self.failure:
             raise self.failure
 
@@ -156,6 +161,13 @@ class Journal:
         return await self._store.transcript(session)
 
     # The writer
+
+    def _pending(self) -> _Commit | None:
+        if self._writer.cancel_called:
+            return None
+        if self._open.batch:
+            return self._open
+        return self._writing
 
     def _wake_writer(self) -> None:
         if self._work:
@@ -197,10 +209,11 @@ class Journal:
         if commit.batch:
             await self._store.commit(commit.batch)
         self._writing = None
+        if commit.done:
+            # First, so that a steer is on its way before the subscribers have their turn.
+            commit.done.set()
         for news in commit.news:
             self._publish(news)
-        if commit.done:
-            commit.done.set()
         self._events_to_prune -= len(commit.batch.events)
         if self._events_to_prune < 0 or anyio.current_time() >= self._prune_at:
             await self._prune()

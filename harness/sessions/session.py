@@ -24,6 +24,7 @@ from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
+from harness.sessions.timer import Timer
 
 
 class Session:
@@ -48,7 +49,7 @@ class Session:
         self._tasks = tasks
         self._own_work = own_work
         self._on_change = on_change
-        self._timer: anyio.CancelScope | None = None
+        self._timer = Timer(tasks)
 
     def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
         """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""
@@ -58,7 +59,7 @@ class Session:
             ticket = self._hold_ticket(now)
             if ticket and ticket.granted:
                 self._step(facts.SlotGranted(self._lanes.timeout_s(ticket.slot.lane)), now)
-        self._set_timer(self.queue.timer_at)
+        self._timer.set(self.queue.timer_at, self._tick)
         if self.run:
             self.run.queue_moved()
         if self.approvals and self.queue.steer_pending:
@@ -188,19 +189,5 @@ class Session:
     def _slot_freed(self) -> None:
         self.apply(facts.Tick())
 
-    def _set_timer(self, at: float) -> None:
-        if self._timer and (at == math.inf or self._timer.cancel_called):
-            self._timer.cancel()
-            self._timer = None
-        if self._timer is None and at < math.inf:
-            self._timer = anyio.CancelScope(deadline=at)
-            self._tasks.start_task(self._tick, self._timer)
-        elif self._timer and self._timer.deadline != at:
-            self._timer.deadline = at  # Setting it schedules a new timer, changed or not.
-
-    async def _tick(self, timer: anyio.CancelScope) -> None:
-        with timer:
-            await anyio.sleep_forever()
-        if self._timer is timer:
-            self._timer = None
-            self.apply(facts.Tick(), not_before=timer.deadline)
+    def _tick(self, at: float) -> None:
+        self.apply(facts.Tick(), not_before=at)

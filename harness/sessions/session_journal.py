@@ -13,7 +13,7 @@ class SessionJournal:
         self.record = stored or SessionRecord()
         """Change it through `update`."""
         self.delta = journal.delta
-        self.flush = journal.flush
+        self.flush = journal.catch_up
         self.record_entry = journal.record
         self._journal = journal
         self._is_stored = stored is not None

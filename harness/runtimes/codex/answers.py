@@ -36,14 +36,19 @@ class _Answer:
 class Answers:
     """Those of one run. `tasks` ends with the run."""
 
-    def __init__(self, tasks: TaskGroup) -> None:
+    def __init__(self, tasks: TaskGroup, wait_stopping: Callable[[], Awaitable[None]]) -> None:
         self._tasks = tasks
+        self._wait_stopping = wait_stopping
+        self._watching = False
         self._answers: dict[tuple[int | str, str], _Answer] = {}
 
     async def get(
         self, request: ServerRequest, connection: Connection, respond: Callable[[], Awaitable[Any]]
     ) -> Any:
         """Cancelling this cancels `respond`, unless it is for the loss of `connection`."""
+        if not self._watching:
+            self._watching = True
+            self._tasks.start_soon(self._cancel_on_stop)
         key = request.id, request.method
         if key not in self._answers:
             finished = [old for old, answer in self._answers.items() if answer.ready.is_set()]
@@ -62,8 +67,9 @@ class Answers:
             raise answer.error
         return answer.value
 
-    def cancel(self) -> None:
+    async def _cancel_on_stop(self) -> None:
         """An approval that has not reached the server yet is taken back, too."""
+        await self._wait_stopping()
         for answer in self._answers.values():
             answer.scope.cancel()
         self._answers.clear()

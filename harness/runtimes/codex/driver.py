@@ -53,10 +53,10 @@ class TurnDriver:
         self._thread = ""
         self._requests: set[int | str] = set()
         """The server's requests that are being answered."""
-        self._answers = Answers(tasks)
+        self._answers = Answers(tasks, run.wait_stopping)
         self._interrupt_timeout_s = interrupt_timeout_s
         self._moved: anyio.Event | None = None
-        tasks.start_soon(self._drop_answers_on_stop)
+        self._interrupting: anyio.CancelScope | None = None
 
     def attach(self, link: Link, thread: str) -> None:
         self.link, self._thread, self.found_running = link, thread, False
@@ -107,9 +107,7 @@ class TurnDriver:
             heard = unclaimed.newest()  # Our start will steer that turn, and so make it ours.
         for event in heard:
             self.hear(event)
-        async with background() as tasks:
-            tasks.start_soon(self._start, self.link.client, request)
-            return await self._follow(self.link)
+        return await self._follow(self.link, request)
 
     async def pick_up(self, resumed: Resumed, reason: str) -> Ending:
         """Tell what happened while we were away, and follow the turn if it is still running."""
@@ -197,18 +195,20 @@ class TurnDriver:
             link.suspect.set()
             await anyio.sleep_forever()
 
-    async def _follow(self, link: Link) -> Ending:
+    async def _follow(self, link: Link, start: outputs.Start | None = None) -> Ending:
         async with background() as tasks:
+            if start is not None:
+                tasks.start_soon(self._start, link.client, start)
             tasks.start_soon(self._watch_connection, link)
-            stop = anyio.CancelScope()
-            tasks.start_soon(self._stop_on_request, link, stop)
+            tasks.start_soon(self._stop_on_request, link)
             # Paused any earlier, a goal that has just been started would get no turn at all.
             while self.tracker.id is None and self.tracker.outcome is None:
                 await self._next_move()
             with goals.GoalKeeper(link.client, self.work, self.run, tasks) as keeper:
                 while self.tracker.outcome is None:
                     await self._next_move()
-                stop.cancel()
+                if self._interrupting:
+                    self._interrupting.cancel()  # It must not hit the thread's next turn.
                 if isinstance(self.tracker.outcome, Exception):
                     raise self.tracker.outcome
                 await keeper.settle(self.tracker.outcome, self.tracker.id)
@@ -218,14 +218,11 @@ class TurnDriver:
     async def _watch_connection(self, link: Link) -> None:
         self._feed(self.tracker.doubt, await link.client.connection.wait_closed())
 
-    async def _drop_answers_on_stop(self) -> None:
+    async def _stop_on_request(self, link: Link) -> None:
         await self.run.wait_stopping()
-        self._answers.cancel()
-
-    async def _stop_on_request(self, link: Link, scope: anyio.CancelScope) -> None:
-        with scope:
-            await self.run.wait_stopping()
-            await self._interrupt(link)
+        if self.tracker.outcome is None:
+            with anyio.CancelScope() as self._interrupting:
+                await self._interrupt(link)
 
     async def _interrupt(self, link: Link) -> None:
         self._withdraw_requests()

@@ -70,11 +70,19 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", items)
 
 
+def _encode_event(event: Event) -> bytes:
+    """Without the fields that are unset, which are nearly half of a receipt."""
+    fields = msgspec.structs.asdict(event).items()
+    kept = {name: value for name, value in fields if value is not None and value is not False}
+    kept["type"] = event.type
+    return encode(kept)
+
+
 def _add_events(db: Connection, events: list[Event]) -> None:
     rows = []
     for seq, event in enumerate(events, last_seq(db) + 1):
         event.seq = seq
-        rows.append((seq, event.session, encode(event)))
+        rows.append((seq, event.session, _encode_event(event)))
     db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
 
 
@@ -84,7 +92,7 @@ def _save_messages(db: Connection, batch: Batch, now: int) -> None:
     for key, change in batch.messages.items():
         entry, receipt = change.entry, None
         if change.receipt:
-            receipt = encode(change.receipt)
+            receipt = _encode_event(change.receipt)
         if entry.outcome:
             rows.append((*key, receipt, None, now))
             settled.append(key)

@@ -4,8 +4,6 @@ A turn can begin at any moment: for a goal, or for another client. Its run is ma
 and must not miss what was said meanwhile. Our own turn is here too, until Codex has named it.
 """
 
-from collections import deque
-
 from protocol import messages
 
 _MAX_TURNS = 16
@@ -21,8 +19,10 @@ class _Turn:
 
 
 class UnclaimedTurns:
+    __slots__ = ("_turns",)
+
     def __init__(self) -> None:
-        self._turns: deque[_Turn] = deque(maxlen=_MAX_TURNS)
+        self._turns: list[_Turn] = []
 
     def __bool__(self) -> bool:
         return bool(self._turns)
@@ -43,7 +43,7 @@ class UnclaimedTurns:
     def hear(self, event: messages.ThreadEvent) -> None:
         begun = begins_turn(event)
         if begun and not self.running:
-            self._turns.append(_Turn(begun))
+            self._turns = [*self._turns, _Turn(begun)][-_MAX_TURNS:]
         if not self.running:
             return
         turn = self._turns[-1]
@@ -56,12 +56,12 @@ class UnclaimedTurns:
     def claim(self, turn_id: str) -> None:
         """A run follows this turn. Any before it are over, and too old to be told now."""
         while self._turns:
-            if turn_id in self._turns.popleft().ids:
+            if turn_id in self._turns.pop(0).ids:
                 return
 
     def drop_ended(self) -> None:
         while self._turns and self._turns[0].ended:
-            self._turns.popleft()
+            self._turns.pop(0)
 
     def clear(self) -> None:
         self._turns.clear()
