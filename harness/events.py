@@ -185,6 +185,9 @@ class Usage(_Event, tag="usage", kw_only=True):
     input_tokens: int = 0
     cached_input_tokens: int = 0
     output_tokens: int = 0
+    model: str | None = None
+    sender: str | None = None
+    """Who started the run. The harness fills it in."""
 
 
 Event: TypeAlias = (

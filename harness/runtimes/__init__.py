@@ -12,11 +12,13 @@ from harness.runtimes.contract import (
     SteerRefused,
     Transcript,
 )
+from harness.runtimes.setup import Conversation, Setup
 
 __all__ = [
     "SKIPPED",
     "Activity",
     "BackgroundCommand",
+    "Conversation",
     "Decision",
     "Delivery",
     "End",
@@ -30,6 +32,7 @@ __all__ = [
     "Run",
     "RunKind",
     "Runtime",
+    "Setup",
     "SteerRefused",
     "Subagent",
     "Transcript",

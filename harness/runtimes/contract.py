@@ -23,6 +23,7 @@ from msgspec import Struct
 from harness.events import ApprovalRequested, Event, Notice, Outcome, Usage
 from harness.queue.model import Delivery, Ending, Fallback, RunKind
 from harness.queue.work import Activity, Goal
+from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult
 
 SKIPPED = "Skipped due to queued user message."
@@ -113,6 +114,14 @@ class Run(Protocol):
     def transcript(self) -> Transcript: ...
 
     @property
+    def setup(self) -> Setup:
+        """Beside `role` and the tools, it holds only what the runtime has declared in `takes`."""
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema to ask the model's answer in. The harness validates that answer."""
+
+    @property
     def stopping(self) -> bool:
         """The run must end: stop the model and the tools, then return."""
 
@@ -134,6 +143,9 @@ class Run(Protocol):
 
     async def bind(self, thread: str | None) -> None:
         """Store the conversation's name for later runs."""
+
+    def mark(self, place: str) -> None:
+        """Name the place in the conversation at which this run begins, for `fork_thread`."""
 
     def watch_files(self, folder: Path) -> None:
         """Name the local folder that the run works in, so that `/stop` can say what changed."""
@@ -206,16 +218,28 @@ class Run(Protocol):
 
 
 class Abilities(Struct, frozen=True):
-    """What a runtime has declared."""
+    """What a runtime has declared, in attributes of these names."""
 
     max_input_chars: int
     has_goals: bool
     has_background: bool
+    has_local_files: bool
+    """The agent works on this machine, so a path means the same to it and to the host."""
+    takes: frozenset[str]
+    """The fields of `Setup` that it enforces, and `output_schema` if it asks the model for that."""
+    own_setup: Setup
+    """What it uses where a run's setup says nothing, as far as it knows."""
 
 
 def abilities_of(runtime: "Runtime") -> Abilities:
-    optional = (bool(getattr(runtime, name, False)) for name in ("has_goals", "has_background"))
-    return Abilities(runtime.max_input_chars, *optional)
+    return Abilities(
+        runtime.max_input_chars,
+        has_goals=bool(getattr(runtime, "has_goals", False)),
+        has_background=bool(getattr(runtime, "has_background", False)),
+        has_local_files=bool(getattr(runtime, "has_local_files", False)),
+        takes=frozenset(getattr(runtime, "takes", ())),
+        own_setup=getattr(runtime, "own_setup", Setup()),
+    )
 
 
 @runtime_checkable

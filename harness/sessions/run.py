@@ -31,6 +31,7 @@ from harness.queue.text import encodable
 from harness.queue.work import Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, Runtime, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
+from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.sessions.approvals import Approvals
 from harness.sessions.run_output import RunOutput, spending, storable_copy
@@ -77,6 +78,8 @@ class LiveRun:
         self.kind = order.kind
         self.input: Delivery | None = None
         self.transcript = journal.transcript()
+        self.setup = Setup()
+        self.output_schema: dict[str, Any] | None = None
         self.stopping = False
         self.origin = order.origin
         self.own_work = own_work
@@ -251,6 +254,9 @@ class LiveRun:
             thread = storable_copy(thread, str, self._fail) or self.thread
         self._journal.update(thread=thread)
         await self._journal.flush()
+
+    def mark(self, place: str) -> None:
+        self.place = place
 
     def watch_files(self, folder: Path) -> None:
         self.output.tools.watch(folder)

@@ -1,0 +1,72 @@
+"""What a runtime can take beyond its input: settings for a run, and calls on a conversation.
+
+All of it is optional. A runtime declares what it has, and the harness refuses the rest.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from harness.errors import ConfigError
+
+SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
+"""From the strictest to the widest."""
+APPROVAL_POLICIES = ("untrusted", "on-request", "never")
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """Where and how one run works, by its session's profile and its role.
+
+    What is `None` is the runtime's own, whatever an earlier run of the session had.
+    """
+
+    role: str | None = None
+    """Nothing that a run of another role has left behind may be within this run's reach."""
+    cwd: str | None = None
+    model: str | None = None
+    effort: str | None = None
+    sandbox: str | None = None
+    approval_policy: str | Mapping[str, Any] | None = None
+    instructions: str | None = None
+    config: Mapping[str, Any] | None = None
+    tools: tuple[str, ...] | None = None
+    """The host tools that the run may call. `Run.invoke` refuses any other."""
+    session_tools: tuple[str, ...] | None = None
+    """Those that any role may call here, for a runtime that offers one set to all its runs."""
+
+
+class Conversation(Struct, frozen=True):
+    thread: str | None = None
+    transcript: Sequence[bytes] = ()
+
+
+@runtime_checkable
+class Forks(Protocol):
+    async def fork_thread(
+        self, source: Conversation, before: str | None, setup: Setup
+    ) -> Conversation:
+        """Copy it, up to the run that gave `before` to `Run.mark`. The source stays as it is.
+
+        Earlier marks hold in the copy too. Raises `ConfigError` with the reason if it cannot.
+        """
+
+
+@runtime_checkable
+class KeepsThreads(Protocol):
+    """A runtime that stores conversations itself. Both raise `ConfigError` with the reason."""
+
+    async def check_thread(self, thread: str) -> None:
+        """Raises unless a session could go on in this thread, which was started elsewhere."""
+
+    async def delete_threads(self, threads: Sequence[str]) -> None:
+        """One that is gone already is no error. A copy of one must stay whole."""
+
+
+def check_permissions(sandbox: object, approval_policy: object) -> None:
+    if sandbox not in (None, *SANDBOXES):
+        raise ConfigError(f"unknown sandbox {sandbox!r}; choose {', '.join(SANDBOXES)}")
+    if isinstance(approval_policy, Mapping) or approval_policy in (None, *APPROVAL_POLICIES):
+        return
+    choices = ", ".join(APPROVAL_POLICIES)
+    raise ConfigError(f"unknown approval_policy {approval_policy!r}; choose {choices}")
