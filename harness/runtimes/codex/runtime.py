@@ -23,6 +23,7 @@ from harness.runtimes.codex.runner import Runner
 from harness.runtimes.codex.server import Supervisor, Upkeep
 from harness.runtimes.codex.settings import Settings, ThreadOptions
 from harness.runtimes.contract import Run
+from harness.runtimes.setup import Setup, check_permissions
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
 from protocol.redaction import Redactor
@@ -31,8 +32,7 @@ from protocol.tasks import background
 if TYPE_CHECKING:
     from protocol.cassettes import Player, Recorder
 
-_SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
-_POLICIES = ("untrusted", "on-request", "never")
+_SETTINGS = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
 
 
 class CodexRuntime:
@@ -47,6 +47,7 @@ class CodexRuntime:
     max_input_chars = MAX_INPUT_CHARS
     has_goals = True
     has_background = True
+    takes = frozenset({*_SETTINGS, "output_schema"})
 
     def __init__(
         self,
@@ -73,11 +74,7 @@ class CodexRuntime:
         idle_s: float = 600,
         background_s: float = 86_400,
     ) -> None:
-        if sandbox not in (None, *_SANDBOXES):
-            raise ConfigError(f"unknown sandbox {sandbox!r}; choose {', '.join(_SANDBOXES)}")
-        if not isinstance(approval_policy, Mapping) and approval_policy not in (None, *_POLICIES):
-            choices = ", ".join(_POLICIES)
-            raise ConfigError(f"unknown approval_policy {approval_policy!r}; choose {choices}")
+        check_permissions(sandbox, approval_policy)
         if not (isinstance(background_s, int | float) and background_s > 0):
             raise ConfigError(f"background_s must be a number above 0, not {background_s!r}")
         if inspect.iscoroutinefunction(on_notification):
@@ -103,6 +100,10 @@ class CodexRuntime:
         }
         if folder:
             self._options["cwd"] = str(folder)
+        self.has_local_files = not url
+        self.own_setup = Setup(
+            cwd=self._options["cwd"], model=model, sandbox=sandbox, approval_policy=approval_policy
+        )
         self._config = dict(config or {})
         self._on_notification = on_notification
         self._request_timeout_s = request_timeout_s
