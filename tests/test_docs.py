@@ -16,8 +16,6 @@ SAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
-PROMISE_NOTHING = {"protocol-1"}
-NAMED_ONLY_IN_PROSE = {"Model", "Result"}
 PUBLIC = {
     "harness": """ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
@@ -78,7 +76,7 @@ def test_a_sample_runs_and_prints_what_its_comments_say(name, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     promised = promised_lines(SAMPLES[name])
     assert done.stdout
-    assert promised or name in PROMISE_NOTHING, "say, in a comment after a print, what it prints"
+    assert promised, "say, in a comment after a print, what it prints"
     printed = iter(done.stdout.splitlines())
     for line in promised:
         assert line in printed, done.stdout  # Whole lines, and in their order.
@@ -98,7 +96,7 @@ def test_the_public_names_are_pinned_and_documented(module):
     names = PUBLIC[module].split()
     assert sorted(importlib.import_module(module).__all__) == sorted(names)
     manual = set().union(*(names_in_code(page.read_text()) for page in PAGES))
-    assert set(names) - manual <= NAMED_ONLY_IN_PROSE
+    assert set(names) - manual == set()
 
 
 def test_importing_the_library_loads_nothing_that_only_some_programs_need():

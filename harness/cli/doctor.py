@@ -6,6 +6,7 @@ from typing import Annotated
 import anyio
 import typer
 
+from harness.cli.login import CodexFlag, ConfigFlag, HomeFlag
 from harness.cli.options import served_state_dir
 from harness.config import load_config
 from harness.conformance.diagnosis import diagnose
@@ -16,13 +17,9 @@ _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
 def command(
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The config file that chat or serve gets.")
-    ] = None,
-    codex: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
-    ] = None,
-    home: Annotated[Path | None, typer.Option(help="Its CODEX_HOME. Default: your own.")] = None,
+    config: ConfigFlag = None,
+    codex: CodexFlag = None,
+    home: HomeFlag = None,
     state_dir: Annotated[Path | None, typer.Option(help="Default: the one serve uses.")] = None,
 ) -> None:
     """Check the binary, version, login, sandbox, drift and state directory.

@@ -77,13 +77,29 @@ def judge_version(version: str) -> Finding:
 
 async def _login(client: CodexClient, path: Path) -> Finding:
     reply = await client.request("account/read", {"refreshToken": False})
-    if account := reply.get("account"):
+    account = reply.get("account")
+    if account:
         return Finding("login", "ok", f"credentials are stored ({account.get('type')}), not tried")
-    if reply.get("requiresOpenaiAuth"):
-        home = client.server.codex_home
-        prefix = f"CODEX_HOME={shlex.quote(home)} " if home else ""
-        remedy = f"Run `{prefix}{shlex.quote(str(path))} login`."
-        return Finding("login", "problem", "not logged in", remedy)
+    if not reply.get("requiresOpenaiAuth"):
+        return await _provider_key(client)
+    home = client.server.codex_home
+    text, ours, theirs = "not logged in", "midturn login", f"{shlex.quote(str(path))} login"
+    if home:
+        ours += f" --home {shlex.quote(home)}"
+        theirs = f"CODEX_HOME={shlex.quote(home)} {theirs}"
+        if os.path.exists(f"{home}/auth.json"):
+            text += f": Codex finds no login that it can use in {home}/auth.json"
+    return Finding("login", "problem", text, f"Run `{ours}`, or `{theirs}`.")
+
+
+async def _provider_key(client: CodexClient) -> Finding:
+    """A provider of one's own takes its key from a variable, which Codex inherits from us."""
+    config = (await client.request("config/read", {}))["config"]
+    providers = config.get("model_providers") or {}
+    variable = providers.get(config.get("model_provider"), {}).get("env_key")
+    if variable and not os.environ.get(variable):
+        text = f"the provider's key is to be in {variable}, which is not set"
+        return Finding("login", "problem", text, f"Set {variable} where Midturn runs.")
     return Finding("login", "ok", "the configured provider needs no OpenAI login")
 
 
@@ -117,7 +133,7 @@ async def _drift(path: Path) -> Finding:
     except CodexError as error:
         return Finding("drift", "problem", str(error), _INSTALL)
     if lines:
-        remedy = f"Upgrade Midturn, or pip install openai-codex-cli-bin=={NEWEST_CHECKED}"
+        remedy = f"Upgrade Midturn, or pip install 'openai-codex-cli-bin<={NEWEST_CHECKED}'"
         return Finding("drift", "problem", "; ".join(lines), remedy)
     return Finding("drift", "ok", "its schemas hold all that Midturn relies on")
 

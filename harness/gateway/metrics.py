@@ -57,6 +57,7 @@ class Metrics(Collector):
             ("queue_depth", "Messages that wait, in all sessions.", load.waiting),
             ("active_runs", "Runs that are going.", load.runs),
             ("active_sessions", "Sessions that have work.", load.active_sessions),
+            ("paused_sessions", "Sessions that a usage limit or a login holds up.", load.paused),
             ("open_streams", "Event streams and waits for an outcome.", self._slots.used),
         ):
             yield GaugeMetricFamily(f"midturn_{name}", meaning, value)

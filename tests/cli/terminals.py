@@ -81,7 +81,10 @@ async def in_terminal(*args):
         termios.tcsetwinsize(theirs, (40, 100))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         command = [*MIDTURN, *map(str, args)]
-        process = await anyio.open_process(command, env=environment(), **streams)
+        # In a session of its own, it cannot ask for a secret on the terminal that runs the tests.
+        process = await anyio.open_process(
+            command, env=environment(), start_new_session=True, **streams
+        )
         async with process, background() as tasks:
             screen = Screen(process, ours)
             tasks.start_soon(screen.read)

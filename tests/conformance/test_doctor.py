@@ -73,11 +73,23 @@ def test_a_missing_login_names_the_command_and_a_stored_key_is_never_shown(docto
         config.write("requires_openai_auth = true\n")
     level, _, remedy = doctor()["login"]
     assert level == "problem"
+    assert remedy.startswith(f"Run `midturn login --home {home}`")
     assert remedy.endswith("codex login`.")
+    (home / "auth.json").write_text("cut sho")
+    assert doctor()["login"][1].endswith(f"no login that it can use in {home}/auth.json")
     (home / "auth.json").write_text(json.dumps({"OPENAI_API_KEY": "made-up-key"}))
     found = doctor()
     assert found["login"][0] == "ok"
     assert "made-up-key" not in str(found)
+
+
+def test_a_providers_key_that_is_not_set_is_a_problem(doctor, home, monkeypatch):
+    with (home / "config.toml").open("a") as config:
+        config.write('env_key = "KEY_OF_THE_TEST"\n')
+    level, _, remedy = doctor()["login"]
+    assert (level, remedy) == ("problem", "Set KEY_OF_THE_TEST where Midturn runs.")
+    monkeypatch.setenv("KEY_OF_THE_TEST", "made-up")
+    assert doctor()["login"][0] == "ok"
 
 
 @pytest.mark.parametrize(

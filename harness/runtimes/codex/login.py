@@ -1,11 +1,12 @@
 """Has a running Codex take up a new login. By itself it reads `auth.json` only when it starts.
 
-An API key can be handed to it. Any other change takes a restart, which waits for the runs that are
-going. New tokens for the same ChatGPT account are no change: Codex renews those itself, and reads
-the file again when the old ones are refused.
+An API key can be handed to it, but that fails every model call in flight. So under other runs, as
+for any other change, it takes a restart, which waits for them. Tokens that Codex has renewed
+itself count as a change too, because the file does not say who wrote it.
 """
 
 import logging
+import os
 import re
 from contextlib import suppress
 
@@ -25,6 +26,7 @@ log = logging.getLogger("midturn.codex")
 
 class _Tokens(msgspec.Struct):
     account_id: str | None = None
+    access_token: str | None = None
 
 
 class _Stored(msgspec.Struct):
@@ -53,8 +55,9 @@ class Login:
             stored = self._read(link.client)
             if stored is None or stored == self._in_use or not link.usable:
                 return
+            alone = link.runs == 1
             # A cassette must never hold the key.
-            if stored.key and stored.tokens is None and not self._recorded:
+            if alone and stored.key and stored.tokens is None and not self._recorded:
                 with suppress(RpcError):
                     params = {"type": "apiKey", "apiKey": stored.key}
                     await link.client.request("account/login/start", params)
@@ -67,9 +70,11 @@ class Login:
         """`None` if there is no telling, as while the file is being written."""
         if not (self._local and client.server.codex_home):
             return None
-        text = content(f"{client.server.codex_home}/auth.json")
+        path = f"{client.server.codex_home}/auth.json"
+        if not os.path.exists(path):
+            return _Stored()
         try:
-            return msgspec.json.decode(text or b"{}", type=_Stored)
+            return msgspec.json.decode(content(path), type=_Stored)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
 
