@@ -1,0 +1,134 @@
+"""Finds or makes the worktree of a session.
+
+    ROOT/SESSION/REPOSITORY/files    the worktree
+    ROOT/SESSION/REPOSITORY/git      Midturn's private git folder for it
+    ROOT/SESSION/REPOSITORY/about    its name, and where its repository is
+
+All of it can be made again from the branch, but for ignored files and unsaved changes.
+"""
+
+import hashlib
+import itertools
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import anyio
+from msgspec import Struct
+
+from harness.workspaces.git import WorktreeError
+from harness.workspaces.repository import Checkout, Repository, find_checkout
+from harness.workspaces.worktree import Worktree, base_ref, branch_ref, private_git
+
+
+class Start(Struct, frozen=True):
+    """Where a new branch begins, in place of the checkout's commit."""
+
+    commit: str
+    base: str
+    """What its whole diff is measured from."""
+
+
+class Worktrees:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self._turns: WeakValueDictionary[Path, anyio.Lock] = WeakValueDictionary()
+
+    async def open(self, session: str, folder: Path, start: Start | None = None) -> Worktree:
+        """The session's worktree of the repository that `folder` is in.
+
+        Its files are put in place by the first call on it, such as `checkpoint`.
+        """
+        checkout = await find_checkout(folder)
+        home = self._folder_of(session) / _label(checkout.top.name, str(checkout.top))
+        turn = self._turn(home)
+        async with turn:
+            try:
+                if not (home / "about").exists():
+                    await self._create(session, home, checkout, start)
+                name, _ = _read_about(home)
+            except OSError as error:
+                raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
+        return Worktree(home, name, Repository(checkout.git_dir), checkout.subfolder, turn)
+
+    async def remove(self, session: str) -> None:
+        """Save and remove its worktrees. It has several if it has worked in several checkouts."""
+        await self._remove(self._folder_of(session))
+
+    async def remove_all(self) -> None:
+        """Save and remove every worktree, and then the root."""
+        await self._remove(*self.root.glob("*/"))
+        (self.root / ".gitignore").unlink(missing_ok=True)
+        with suppress(OSError):
+            self.root.rmdir()
+
+    async def _remove(self, *session_folders: Path) -> None:
+        """One that has to be kept does not keep the others."""
+        problems = []
+        for folder in session_folders:
+            for about in sorted(folder.glob("*/about")):
+                home = about.parent
+                name, git_dir = _read_about(home)
+                worktree = Worktree(home, name, Repository(git_dir), Path(), self._turn(home))
+                try:
+                    await worktree.remove()
+                except WorktreeError as error:
+                    problems.append(str(error))
+            with suppress(OSError):
+                folder.rmdir()
+        if problems:
+            raise WorktreeError("; ".join(problems))
+
+    async def _create(
+        self, session: str, home: Path, checkout: Checkout, start: Start | None
+    ) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.root / ".gitignore").write_text("*\n")  # The root may lie in somebody's checkout.
+        repository = Repository(checkout.git_dir)
+        private = private_git(home, repository)
+        private.create(await repository.settings())
+        name, is_new = await _choose_name(repository, _label(session, str(home)))
+        if is_new:
+            if start is None:
+                head = await checkout.head()
+                if head is None:
+                    nothing = await private.name("mktree")
+                    head = await private.commit(nothing, None, "Begin with no files")
+                start = Start(head, head)
+            await repository.move(base_ref(name), start.base)
+            await repository.move(branch_ref(name), start.commit, expected="")
+        (home / "about.new").write_bytes(os.fsencode(f"{name}\n{checkout.git_dir}"))
+        (home / "about.new").replace(home / "about")
+
+    def _folder_of(self, session: str) -> Path:
+        return self.root / _label(session, session)
+
+    def _turn(self, home: Path) -> anyio.Lock:
+        return self._turns.setdefault(home, anyio.Lock())
+
+
+async def _choose_name(repository: Repository, stem: str) -> tuple[str, bool]:
+    """The name, and whether its branch is yet to be made.
+
+    A branch without a base was left by a session of this key that has been removed.
+    """
+    taken = await repository.refs(branch_ref(f"{stem}*"), base_ref(f"{stem}*"))
+    name = stem
+    numbers = itertools.count(2)
+    while branch_ref(name) in taken and base_ref(name) not in taken:
+        name = f"{stem}-{next(numbers)}"
+    return name, branch_ref(name) not in taken
+
+
+def _read_about(home: Path) -> tuple[str, Path]:
+    name, _, git_dir = os.fsdecode((home / "about").read_bytes()).partition("\n")
+    return name, Path(git_dir)
+
+
+def _label(text: str, identity: str) -> str:
+    """A name that is safe in a path and in a ref. It recalls `text`, and differs by `identity`."""
+    words = re.sub("[^a-z0-9]+", "-", text.lower())[:32].strip("-")
+    digest = hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:16]
+    return f"{words or 'x'}-{digest}"
