@@ -64,6 +64,7 @@ class Item(_Wire):
     review: str = ""
     receiver_thread_ids: list[str] = []
     agent_thread_id: str | None = None
+    kind: Any = None
     prompt: str | None = None
     query: str = ""
     action: Any = None

@@ -57,11 +57,13 @@ def check_time_limit(state: QueueState, now: float) -> float:
 def urgent_run(state: QueueState) -> RunKind | None:
     """The kind of run that cannot wait, if one is needed."""
     work = state.work
-    if state.needs_recovery and work.unfinished and not state.closing:
+    must_stop = work.owed_stop and work.outlives_stop
+    # The end of any other run would settle messages whose fate has not been looked up.
+    if state.needs_recovery and (work.unfinished or must_stop) and not state.closing:
         return RunKind.RECOVER
     if work.activity.turn:
         return RunKind.AGENT
-    if work.owed_stop and work.outlives_stop:
+    if must_stop:
         return RunKind.STOP
     return None
 

@@ -192,3 +192,29 @@ async def test_what_dies_with_codex_leaves_the_status_with_a_notice():
         await r.event("notice", code="background_ended")
         assert (await r.agent.status("s")).state == "idle"
         await command.ended()
+
+
+@pytest.mark.parametrize("whose", ["its own", "a subagent's"])
+async def test_a_command_that_had_to_be_approved_is_listed_too(whose):
+    """Codex announces it before it has a process, and not again."""
+    server = Command(yield_time_ms=250, sandbox_permissions="require_escalated", justification="?")
+    scripts = [[server.call, "Started."]]
+    if whose == "a subagent's":
+        scripts.insert(0, [spawn("first"), "Delegated."])
+    async with with_family("first", *scripts, runtime={"approval_policy": "on-request"}) as r:
+        await r.say("Serve.")
+        await r.agent.approve("s", (await r.event("approval.requested")).request_id)
+        status = await status_when(r, lambda status: status.state == "idle")
+        assert [server.marker in each.command for each in status.background] == [True]
+        await r.agent.stop("s", background=whose == "its own")
+        await server.ended()
+
+
+@generations
+async def test_what_the_model_says_as_it_spawns_one_is_no_answer(generation):
+    def delegate(prompt):
+        return ["I will delegate.", spawn(generation)(prompt)]
+
+    async with with_family(generation, [delegate, "Delegated."], []) as r:
+        await r.settled(await r.say("Go."))
+    assert [reply.text for reply in r.all("reply")] == ["Delegated."]

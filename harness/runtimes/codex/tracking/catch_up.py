@@ -4,7 +4,13 @@ from collections.abc import Sequence
 
 from harness.events import Commentary
 from harness.queue.model import RunKind
-from harness.runtimes.codex.tracking.items import is_output, is_scripted, is_tool, with_plan
+from harness.runtimes.codex.tracking.items import (
+    is_delegation,
+    is_output,
+    is_scripted,
+    is_tool,
+    with_plan,
+)
 from harness.runtimes.codex.tracking.outputs import Entered, Replied, Seen
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.stored import Deliveries, Stored
@@ -69,6 +75,8 @@ class _Reading:
     def read(self, turn: Turn, item: Item) -> None:
         if item.type == "userMessage":
             self._read_input(turn, item)
+        elif is_delegation(item):
+            self.answer = self._plan
         elif self._entered and is_output(item):
             self._read_output(turn, item)
 

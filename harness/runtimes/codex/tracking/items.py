@@ -14,6 +14,16 @@ def is_tool(item: Item) -> bool:
     return item.type in _TOOL_NAMES
 
 
+def is_command(item: Item) -> bool:
+    """One that had to be approved was announced before it had a process, and not again."""
+    return item.type == "commandExecution" or item.process_id is not None
+
+
+def is_delegation(item: Item) -> bool:
+    """The only trace of the model's call to a subagent of the second generation."""
+    return item.type == "subAgentActivity" and item.kind in ("started", "interacted", "interrupted")
+
+
 def is_scripted(item: Item) -> bool:
     """A tool that the model's script called, which can be long after the model wrote it."""
     return is_tool(item) and item.id.startswith("exec-")

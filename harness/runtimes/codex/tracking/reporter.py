@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from harness import events
 from harness.queue.model import RunKind
 from harness.runtimes.codex.tracking.items import (
+    is_delegation,
     is_output,
     is_scripted,
     is_tool,
@@ -75,6 +76,8 @@ class ItemReporter:
         if item.id in self.open_tools:
             return
         self._begun.add(item.id)
+        if is_delegation(item):
+            self.calling_tool()
         if not is_output(item):
             return
         self._end_retrying()

@@ -6,7 +6,7 @@ Nothing that it says is passed on, so its text never stands as its parent's answ
 from enum import Enum, auto
 
 from harness.queue.text import clip
-from harness.runtimes.codex.tracking.items import is_tool
+from harness.runtimes.codex.tracking.items import is_command, is_tool
 from protocol import messages
 from protocol.messages import Item
 
@@ -36,7 +36,7 @@ class SubagentTracker:
 
     @property
     def commands(self) -> list[Item]:
-        return [item for item in self.open_tools.values() if item.process_id]
+        return list(filter(is_command, self.open_tools.values()))
 
     def running(self, turn_id: str) -> None:
         self.life, self.turn_id, self.has_worked = Life.RUNNING, turn_id, True
@@ -47,7 +47,11 @@ class SubagentTracker:
                 self.running(event.turn.id)
             case messages.TurnCompleted():
                 self.life = Life.IDLE
-                self.open_tools = {item.id: item for item in self.commands}
+                left = self.commands
+                if event.turn.status == "interrupted":
+                    # One that still waited for its approval never ran, and never ends.
+                    left = [item for item in left if item.process_id]
+                self.open_tools = {item.id: item for item in left}
                 if self.has_goal and event.turn.status == "completed":
                     self.life = Life.BETWEEN_TURNS
             case messages.ItemStarted():

@@ -20,7 +20,7 @@ from harness.queue.model import Delivery, End, Ending, RunKind
 from harness.runtimes.codex.tracking import endings, outputs, states
 from harness.runtimes.codex.tracking.catch_up import catch_up
 from harness.runtimes.codex.tracking.endings import OWN_RUNS
-from harness.runtimes.codex.tracking.items import is_output
+from harness.runtimes.codex.tracking.items import is_command, is_output
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.states import Sign, Step, TurnState
 from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
@@ -180,7 +180,7 @@ class TurnTracker:
         assert isinstance(self.outcome, Ending)
         if self.items.stopping or self.outcome.status is End.INTERRUPTED:
             return outputs.EndWork()
-        commands = tuple(item for item in self.items.open_tools.values() if item.process_id)
+        commands = tuple(filter(is_command, self.items.open_tools.values()))
         if commands and self.outcome.status is not End.LOST:
             return outputs.SpareCommands(commands)
         return None
