@@ -9,6 +9,7 @@ from harness.errors import (
     EventsMissed,
     HarnessClosed,
     MidturnError,
+    NotAllowed,
     StartupError,
     StoreError,
     UnknownRequest,
@@ -20,9 +21,11 @@ from harness.receipts import Receipt
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
+from harness.sessions.profiles import Profile, Role
 from harness.sessions.run import current_session
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
+from harness.workspaces.files import File
 
 # A program that needs only `Harness` and `CodexRuntime` loads none of these.
 _LOADED_ON_USE = {
@@ -55,16 +58,20 @@ __all__ = [
     "Event",
     "EventsMissed",
     "Fallback",
+    "File",
     "Harness",
     "HarnessClosed",
     "Lane",
     "LoopRuntime",
     "MidturnError",
     "Mode",
+    "NotAllowed",
     "Priority",
+    "Profile",
     "QueueSettings",
     "Receipt",
     "ResponsesModel",
+    "Role",
     "Route",
     "StartupError",
     "State",

@@ -5,16 +5,21 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from typing import Self
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Self
 
 import anyio
+from msgspec import UNSET, UnsetType
 
 from harness.errors import ConfigError, HarnessClosed, StoreError, check_type
 from harness.events import Event
-from harness.intake.admission import Intake, Submission
+from harness.intake import amending, choosing
+from harness.intake.admission import Intake
 from harness.intake.arguments import make_message, make_result
+from harness.intake.content import Submission
+from harness.intake.conversations import Conversations
+from harness.intake.files import GivenFile
 from harness.intake.images import Image
 from harness.intake.limits import check_key
 from harness.intake.permissions import Authorize, Permissions
@@ -23,28 +28,29 @@ from harness.queue import facts
 from harness.queue.message import Kind
 from harness.queue.model import Priority, Route
 from harness.queue.settings import (
-    HostSettings,
     Mode,
     Override,
     QueueSettings,
     choose,
-    read_override,
 )
 from harness.receipts import Receipt
 from harness.runtimes import Runtime
-from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.tools import Tool
-from harness.sessions.approvals import Approvals, unknown_request
+from harness.sessions import options
+from harness.sessions.approvals import Approvals, Decider, unknown_request
+from harness.sessions.history import MAX_PAGE
 from harness.sessions.journal import open_journal
 from harness.sessions.lanes import Lane, Lanes, read_lanes
 from harness.sessions.lifetime import open_sessions
+from harness.sessions.profiles import Profile, Role
 from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
-from harness.store.records import Retention
+from harness.store.records import HistoryItem, Retention, TokenCount
 from harness.store.sqlite import open_store
+from harness.workspaces.files import open_shelf
 
 _DEFAULT_QUEUE = QueueSettings()
 
@@ -55,7 +61,8 @@ class Harness(anyio.AsyncContextManagerMixin):
     With `state_dir` it is durable. `channels` overrides `queue` by `Route.channel`.
     `max_concurrent` is the limit of the lane `main`. `authorize(message, command)` decides who may
     use which chat command; without it, anyone may, except that `/approve` is for the sender who
-    started the run. Leaving the block lets accepted work run for `drain_s`, then stops it.
+    started the run. `profiles` say where and how sessions work, and `roles` what senders may do.
+    Leaving the block lets accepted work run for `drain_s`, then stops it.
     """
 
     def __init__(
@@ -76,37 +83,29 @@ class Harness(anyio.AsyncContextManagerMixin):
         keep_events: int = 100_000,
         keep_receipts_s: float = 7 * 86_400,
         bot_name: str | None = None,
+        profiles: Mapping[str, Profile] | None = None,
+        roles: Mapping[str, Role] | None = None,
+        default_role: str | None = None,
+        keep_history_s: float = 30 * 86_400,
     ) -> None:
-        for name, value in (
-            ("max_concurrent", max_concurrent),
-            ("run_timeout_s", run_timeout_s),
-            ("approval_timeout_s", approval_timeout_s),
-            ("ageing_s", ageing_s),
-            ("keep_events", keep_events),
-            ("keep_receipts_s", keep_receipts_s),
-        ):
-            if not (isinstance(value, int | float) and value > 0):
-                raise ConfigError(f"{name} must be a number above 0, not {value!r}")
-        check_type("runtime", runtime, Runtime, "a runtime, such as CodexRuntime()")
-        check_type("queue", queue, QueueSettings, "a QueueSettings")
+        options.check_above_zero(
+            max_concurrent=max_concurrent,
+            run_timeout_s=run_timeout_s,
+            approval_timeout_s=approval_timeout_s,
+            ageing_s=ageing_s,
+            keep_events=keep_events,
+            keep_receipts_s=keep_receipts_s,
+        )
+        if keep_history_s != 0:
+            options.check_above_zero(keep_history_s=keep_history_s)
         check_type("drain_s", drain_s, int | float, "a number")
         check_type("bot_name", bot_name, str | None, "a str")
-        for tool in tools:
-            check_type("each of tools", tool, Tool, "a Tool")
-        for name, values in (channels or {}).items():
-            check_type(f"channel {name}", values, Mapping, 'a mapping, such as {"mode": "queue"}')
-        if state_dir == "":
-            raise ConfigError("state_dir is empty: give a path, or None to keep nothing")
-        names = [tool.name for tool in tools]
-        for name in names:
-            if names.count(name) > 1:
-                raise ConfigError(f"two tools have the name {name}")
-        overrides = {name: read_override(values) for name, values in (channels or {}).items()}
         self.runtime = runtime
-        self._settings = HostSettings(queue, overrides)
-        self._state_dir: Path | None = None
-        if state_dir is not None:
-            self._state_dir = Path(state_dir).expanduser()
+        self._settings = options.read_settings(queue, channels or {})
+        self._team = options.read_team(
+            runtime, tools, channels or {}, profiles, roles, default_role
+        )
+        self._state_dir = options.read_state_dir(state_dir)
         self._lanes = read_lanes(max_concurrent, lanes or {})
         self._tools = tuple(tools)
         self._authorize = authorize
@@ -115,30 +114,36 @@ class Harness(anyio.AsyncContextManagerMixin):
         self._approval_timeout_s = approval_timeout_s
         self._ageing_s = ageing_s
         self._drain_s = drain_s
-        self._retention = Retention(math.ceil(min(keep_events, sys.maxsize)), keep_receipts_s)
+        kept_events = math.ceil(min(keep_events, sys.maxsize))
+        self._retention = Retention(kept_events, keep_receipts_s, history_s=keep_history_s)
         self._sessions: Sessions | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        runtime, settings = self.runtime, self._settings
+        team, settings = self._team, self._settings
+        team.check_folders()
         lanes = Lanes(self._lanes, self._run_timeout_s, self._ageing_s)
-        async with open_host_calls() as host_calls, open_store(self._state_dir) as store:
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            host_calls = await enter(open_host_calls())
+            store = await enter(open_store(self._state_dir))
+            shelf = await enter(open_shelf(self._state_dir))
             subscribers = Subscribers(store, await store.last_seq())
-            async with (
-                runtime.open(self._tools),
-                open_journal(store, subscribers, self._retention) as journal,
-                open_sessions(
-                    runtime, store, journal, lanes, host_calls, settings, self._approval_timeout_s
-                ) as sessions,
-            ):
-                allowed = Permissions(self._authorize, host_calls)
-                self._intake = Intake(
-                    sessions, journal, settings, allowed, abilities_of(runtime), self._bot_name
-                )
-                self._store, self._subscribers = store, subscribers
-                self._journal, self._sessions = journal, sessions
-                yield self
-                await sessions.drain(self._drain_s)
+            for runtime in team.runtimes:
+                await enter(runtime.open(self._tools))
+            journal = await enter(open_journal(store, subscribers, self._retention))
+            timeout_s = self._approval_timeout_s
+            sessions = await enter(
+                open_sessions(team, store, journal, lanes, host_calls, settings, timeout_s)
+            )
+            allowed = Permissions(self._authorize, host_calls)
+            self._intake = Intake(sessions, journal, settings, allowed, team, shelf, self._bot_name)
+            turnstiles = self._intake.turnstiles
+            self._conversations = Conversations(sessions, turnstiles, journal, store, shelf)
+            self._store, self._subscribers = store, subscribers
+            self._journal, self._sessions = journal, sessions
+            yield self
+            await sessions.drain(self._drain_s)
 
     # Giving work
 
@@ -155,6 +160,9 @@ class Harness(anyio.AsyncContextManagerMixin):
         commands: bool = True,
         lane: str | None = None,
         priority: Priority | str | None = None,
+        role: str | None = None,
+        files: Sequence[GivenFile] = (),
+        output_schema: Mapping[str, Any] | None = None,
     ) -> Receipt:
         """Accept a message, and return its receipt once it is stored. Never waits for a run.
 
@@ -162,6 +170,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         first receipt. Raises `ConfigError` for a wrong argument, and `StoreError`.
         """
         check_type("images", images, list | tuple, "a list of images")
+        check_type("files", files, list | tuple, "a list of files")
         message = make_message(
             Kind.CHAT,
             session,
@@ -171,8 +180,10 @@ class Harness(anyio.AsyncContextManagerMixin):
             message_id=message_id,
             lane=lane,
             priority=priority,
+            role=role,
+            output_schema=output_schema,
         )
-        submission = Submission(message, tuple(images), may_be_command=commands)
+        submission = Submission(message, tuple(images), tuple(files), may_be_command=commands)
         if mode is not None:
             submission.mode = choose(Mode, mode)
         return await self._accept(submission)
@@ -185,16 +196,25 @@ class Harness(anyio.AsyncContextManagerMixin):
         sender: str | None = None,
         route: Route | None = None,
         message_id: str | None = None,
+        role: str | None = None,
     ) -> Receipt:
         """Queue a review as a run of its own. Without instructions: the uncommitted changes."""
         message = make_message(
-            Kind.REVIEW, session, instructions, sender=sender, route=route, message_id=message_id
+            Kind.REVIEW,
+            session,
+            instructions,
+            sender=sender,
+            route=route,
+            message_id=message_id,
+            role=role,
         )
         return await self._accept(Submission(message))
 
-    async def compact(self, session: str, *, message_id: str | None = None) -> Receipt:
+    async def compact(
+        self, session: str, *, message_id: str | None = None, role: str | None = None
+    ) -> Receipt:
         """Queue a compaction of the session's history as a run of its own."""
-        message = make_message(Kind.COMPACT, session, "", message_id=message_id)
+        message = make_message(Kind.COMPACT, session, "", message_id=message_id, role=role)
         return await self._accept(Submission(message))
 
     async def report(
@@ -207,32 +227,55 @@ class Harness(anyio.AsyncContextManagerMixin):
         created_at: float | None = None,
         metadata: Mapping[str, object] | None = None,
         route: Route | None = None,
+        role: str | None = None,
     ) -> Receipt:
         """Hand a finished subagent's result to its parent session, as data.
 
         The times are Unix times, and order the results. A repeated `run_id` is a duplicate.
         """
         run_id = run_id or secrets.token_hex(8)
-        message = make_result(session, text, run_id, ended_at, created_at, metadata, route)
+        message = make_result(session, text, run_id, ended_at, created_at, metadata, route, role)
         return await self._accept(Submission(message))
 
-    # Taking it back
+    async def retry(self, session: str, message_id: str) -> Receipt:
+        """Send a failed message again. Asking twice gives the same new receipt."""
+        receipt = await self.receipt(session, message_id)
+        past = await self._store.past_message(session, message_id)
+        return await self._accept(Submission(amending.second_try(message_id, receipt, past)))
 
-    async def stop(self, session: str, *, background: bool = False) -> StopReport:
+    # Changing it, and taking it back
+
+    async def edit(self, session: str, message_id: str, text: str) -> bool:
+        """Change a message's text in its place. False if it no longer waits."""
+        check_key("message_id", message_id)
+        check_type("text", text, str, "a str")
+        async with self._conversations_of(session).alone(session) as held:
+            return amending.edit(held, message_id, text)
+
+    async def promote(self, session: str, message_id: str) -> bool:
+        """Send a message now: as a steer, or else as the next run. False if it no longer waits."""
+        check_key("message_id", message_id)
+        async with self._conversations_of(session).alone(session) as held:
+            return amending.promote(held, message_id)
+
+    async def stop(
+        self, session: str, *, background: bool = False, role: str | None = None
+    ) -> StopReport:
         """Cancel what waits, pause the goal, and end the run and the subagents.
 
-        With `background`, also end the commands that earlier runs left running. Returns once all
-        that has really ended.
+        With `background`, also end the commands that earlier runs left running. With `role`, spare
+        what that role may not end. Returns once all the rest has really ended.
         """
         found = self._find_session(session)
-        self._intake.turnstiles.stop(session)
-        background = background and abilities_of(self.runtime).has_background
+        self._team.roles.get(role)
+        self._intake.turnstiles.stop(session, partial(self._team.roles.reach.may_end, role))
         if found is None and not background:
             await self._journal.flush()
             return StopReport(was_running=False)
         async with self._require_open().hold(session) as held:
             self._require_open()
-            stopping = Stopping(held, background=background)
+            background &= self._team.abilities(held.journal.record.choices).has_background
+            stopping = Stopping(held, background=background, role=role)
         await stopping.wait()
         await self._journal.flush()
         return await stopping.report()
@@ -264,22 +307,65 @@ class Harness(anyio.AsyncContextManagerMixin):
             await self._journal.flush()
 
     # Approvals. Each returns once the decision is stored, and raises `UnknownRequest` unless that
-    # request is open in that session.
+    # request is open in that session. `by` is recorded. With `role`, they raise `NotAllowed` unless
+    # that role may settle the request.
 
-    async def approve(self, session: str, request_id: str) -> None:
-        self._approvals(session, request_id).approve(request_id)
+    async def approve(
+        self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
+    ) -> None:
+        self._approvals(session, request_id).approve(request_id, _decider(by, role))
         await self._journal.flush()
 
-    async def deny(self, session: str, request_id: str) -> None:
-        self._approvals(session, request_id).deny(request_id)
+    async def deny(
+        self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
+    ) -> None:
+        self._approvals(session, request_id).deny(request_id, _decider(by, role))
         await self._journal.flush()
 
     async def answer(
-        self, session: str, request_id: str, answers: Mapping[str, str | Sequence[str]]
+        self,
+        session: str,
+        request_id: str,
+        answers: Mapping[str, str | Sequence[str]],
+        *,
+        by: str | None = None,
+        role: str | None = None,
     ) -> None:
         """`answers` maps the ids of the request's questions to their answers."""
-        self._approvals(session, request_id).answer(request_id, answers)
+        self._approvals(session, request_id).answer(request_id, answers, _decider(by, role))
         await self._journal.flush()
+
+    # A session as a whole. Each raises `ConfigError` with the reason, and has then changed nothing.
+
+    async def configure(
+        self,
+        session: str,
+        *,
+        profile: str | UnsetType | None = UNSET,
+        model: str | UnsetType | None = UNSET,
+        effort: str | UnsetType | None = UNSET,
+    ) -> None:
+        """In force from the next run. What is left out stays, and `None` takes a choice back."""
+        given = {"profile": profile, "model": model, "effort": effort}
+        changes = {name: value for name, value in given.items() if value is not UNSET}
+        async with self._conversations_of(session).alone(session) as held:
+            choosing.configure(held, changes)
+
+    async def fork(self, session: str, new_session: str, *, before: str | None = None) -> None:
+        """Copy the conversation: all its finished runs, or those before that message's."""
+        check_key("new_session", new_session)
+        if before is not None:
+            check_key("before", before)
+        await self._conversations_of(session).fork(session, new_session, before)
+
+    async def attach(self, session: str, thread: str) -> None:
+        """Go on in a thread that was started elsewhere. The session must be idle."""
+        check_key("thread", thread)
+        await self._conversations_of(session).attach(session, thread)
+
+    async def forget(self, session: str) -> None:
+        """Stop the session, and delete all that is kept of it."""
+        await self._conversations_of(session).forget(session)
 
     # Looking
 
@@ -319,6 +405,25 @@ class Harness(anyio.AsyncContextManagerMixin):
         receipt = await self._journal.receipt(session, message_id)
         await self._journal.flush()
         return receipt
+
+    async def history(self, session: str, *, after: int = 0, limit: int = 100) -> list[HistoryItem]:
+        """Whole messages and replies, oldest first. The next page is after the last `seq`."""
+        found = self._find_session(session)
+        if not (isinstance(after, int) and 0 <= after <= sys.maxsize):
+            raise ConfigError(f"after must be an item's seq, not {after!r:.60}")
+        if not (isinstance(limit, int) and 1 <= limit <= MAX_PAGE):
+            raise ConfigError(f"limit must be a whole number from 1 to {MAX_PAGE}: {limit!r:.60}")
+        unsettled = []
+        if found:
+            unsettled = [*found.queue.entries.delivered, *found.queue.entries.waiting]
+        return await self._journal.history(session, unsettled, after, limit)
+
+    async def usage(self, session: str) -> list[TokenCount]:
+        """The session's tokens, by the model and by the sender who started each run."""
+        check_key("session", session)
+        self._require_open()
+        await self._journal.flush()
+        return await self._store.usage(session)
 
     async def attachment(self, session: str, attachment_id: str) -> bytes | None:
         """The file that an `attachment` event announced. `None` if it is not kept."""
@@ -372,3 +477,14 @@ class Harness(anyio.AsyncContextManagerMixin):
         if found is None:
             raise unknown_request(request_id)
         return found.approvals
+
+    def _conversations_of(self, session: str) -> Conversations:
+        check_key("session", session)
+        self._require_open()
+        return self._conversations
+
+
+def _decider(by: str | None, role: str | None) -> Decider:
+    if by is not None:
+        check_key("by", by)
+    return Decider(by, role)

@@ -32,6 +32,10 @@ class UnknownRequest(MidturnError, LookupError):
     """No such approval or question is open in that session."""
 
 
+class NotAllowed(MidturnError):
+    """That role may not do this. Nothing has changed."""
+
+
 class EventsMissed(MidturnError):
     """A subscriber fell too far behind, or asked for events that are not kept."""
 

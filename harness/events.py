@@ -1,6 +1,6 @@
 """What happens in a session, the same on every runtime. `msgspec.json.encode` gives the JSON."""
 
-from typing import ClassVar, Literal, TypeAlias, get_args
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
@@ -34,6 +34,9 @@ class ReceiptChanged(_Event, tag="receipt", kw_only=True):
     """The first 1,000 characters of the message."""
     sender: str | None = None
     route: Route | None = None
+    role: str | None = None
+    output: Any = None
+    """The reply as a value, once a message with an output schema is answered."""
 
 
 class DeliveryMade(_Event, tag="delivery", kw_only=True):
@@ -129,6 +132,8 @@ class ApprovalRequested(_Event, tag="approval.requested", kw_only=True):
     """Who started the run."""
     route: Route | None = None
     timeout_s: float = 0
+    role: str | None = None
+    """The run's."""
 
 
 Outcome: TypeAlias = Literal["approved", "denied", "answered", "expired", "withdrawn", "skipped"]
@@ -137,6 +142,8 @@ Outcome: TypeAlias = Literal["approved", "denied", "answered", "expired", "withd
 class ApprovalResolved(_Event, tag="approval.resolved", kw_only=True):
     request_id: str
     outcome: Outcome
+    by: str | None = None
+    """Who decided, if a person did and the host has named them."""
 
 
 class Notice(_Event, tag="notice", kw_only=True):

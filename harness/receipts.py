@@ -1,8 +1,9 @@
 """A caller's view of one message."""
 
-from typing import Self
+from typing import Any, Self
 
 import anyio
+import msgspec
 
 from harness.errors import MidturnError
 from harness.events import ReceiptChanged
@@ -59,6 +60,24 @@ class Receipt:
         return self._latest.reply
 
     @property
+    def output(self) -> Any:
+        """The validated answer to a message with an `output_schema`."""
+        return self._latest.output
+
+    @property
+    def sender(self) -> str | None:
+        return self._latest.sender
+
+    @property
+    def role(self) -> str | None:
+        return self._latest.role
+
+    @property
+    def run(self) -> str | None:
+        """The run that has it, or that gave it its outcome."""
+        return self._latest.run
+
+    @property
     def in_history(self) -> bool:
         """Whether later runs will read it."""
         return self._latest.in_history
@@ -110,9 +129,13 @@ def describe(entry: Entry) -> ReceiptChanged:
         preview=preview(message),
         sender=message.sender,
         route=message.route,
+        role=message.role,
+        run=entry.run,
     )
     if entry.outcome:
         receipt.reply = entry.reply
+        if message.output_schema and entry.reply and entry.state is State.ANSWERED:
+            receipt.output = msgspec.json.decode(entry.reply)
         if entry.outcome.reason:
             receipt.code, receipt.reason = entry.outcome.reason.code, entry.outcome.reason.text
     return receipt

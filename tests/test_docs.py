@@ -20,11 +20,11 @@ PUBLIC = {
     "harness": """ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
-        current_session load_config split_text""",
+        current_session load_config split_text File NotAllowed Profile Role""",
     "harness.testing": "Call Fail Gate Pause Prompt Say ScriptedModel shell",
     "harness.runtimes": """Activity BackgroundCommand Goal GoalState OwnWork Subagent
         SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run
-        RunKind Runtime SteerRefused Transcript""",
+        RunKind Runtime SteerRefused Transcript Conversation Setup""",
     "harness.runtimes.loop": """AssistantMessage ChatModel LoopRuntime Message Model ModelError
         ModelRequest ModelStream ResponsesModel ToolCall ToolMessage ToolResult ToolUse
         UserMessage""",

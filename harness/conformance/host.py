@@ -24,6 +24,7 @@ from harness.runtimes import (
     Runtime,
 )
 from harness.runtimes.host_calls import open_host_calls
+from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.testing import Prompt, ScriptedModel
 from harness.testing.script import Response
@@ -90,6 +91,9 @@ class WatchedRun:
     ends_background: bool = False
     goal: Goal | None = None
     own_work: OwnWork = field(default_factory=IgnoredWork)
+    setup: Setup = field(default_factory=Setup)
+    output_schema: dict[str, Any] | None = None
+    place: str | None = None
     ending: Ending | None = None
     _send: Callable[[Delivery], Awaitable[None]] | None = None
     _waiting: Delivery | None = None
@@ -118,6 +122,9 @@ class WatchedRun:
 
     async def bind(self, thread: str | None) -> None:
         self.transcript.thread = thread
+
+    def mark(self, place: str) -> None:
+        self.place = place
 
     def watch_files(self, folder: Path) -> None:
         pass

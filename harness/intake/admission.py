@@ -7,15 +7,15 @@ shutdown or overload is not stored at all, so that the same id can be tried agai
 
 import logging
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import msgspec
 
-from harness.errors import StoreError
+from harness.errors import NotAllowed, StoreError
+from harness.intake import content
 from harness.intake.command_call import Call
 from harness.intake.commands import carry_out, start_afresh
-from harness.intake.images import Image, load_images
+from harness.intake.content import Submission
 from harness.intake.limits import Rejected, check_text, storable
 from harness.intake.permissions import Permissions
 from harness.intake.turnstiles import Place, Turnstiles
@@ -29,25 +29,18 @@ from harness.queue.commands import (
     parse_command,
 )
 from harness.queue.entry import settled
-from harness.queue.message import SHUTDOWN, STOPPED, Kind, Message, Outcome, Reason
+from harness.queue.message import SHUTDOWN, STOPPED, Message, Outcome, Reason
 from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode
 from harness.receipts import Receipt, describe
-from harness.runtimes.contract import Abilities
 from harness.sessions.journal import Journal
+from harness.sessions.planning import with_channel
 from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
+from harness.sessions.team import Team
+from harness.workspaces.files import FileShelf
 
 MAX_ACTIVE_SESSIONS = 10_000
-
-
-@dataclass
-class Submission:
-    message: Message
-    """If its id is empty it gets a new one, and so cannot be a duplicate."""
-    images: Sequence[Image] = ()
-    mode: Mode | None = None
-    may_be_command: bool = False
 
 
 class Intake:
@@ -57,7 +50,8 @@ class Intake:
         journal: Journal,
         settings: HostSettings,
         permissions: Permissions,
-        abilities: Abilities,
+        team: Team,
+        shelf: FileShelf,
         bot_name: str | None,
     ) -> None:
         self.turnstiles = Turnstiles()
@@ -65,14 +59,18 @@ class Intake:
         self._journal = journal
         self._settings = settings
         self._permissions = permissions
-        self._abilities = abilities
+        self._team = team
+        self._shelf = shelf
         self._bot_name = bot_name
 
     async def accept(self, submission: Submission) -> Receipt:
         """Return once the message, or its outcome, is stored."""
         if self._journal.failure:
             raise self._journal.failure
-        async with self.turnstiles.enter(submission.message.session) as place:
+        message, default_role = submission.message, self._team.roles.default
+        if message.role is None and default_role is not None:
+            message = submission.message = msgspec.structs.replace(message, role=default_role)
+        async with self.turnstiles.enter(message.session, message.role) as place:
             try:
                 receipt = await self._admit(submission, place)
             except StoreError:
@@ -97,37 +95,80 @@ class Intake:
         if self._closed:
             return _turn_away(message, SHUTDOWN)
         try:
-            message = await self._check(message, submission.images)
+            message = await content.check_message(submission, self._team)
+            invocation = _invocation(submission)
+            if invocation and is_for_another_bot(message.text, self._bot_name):
+                return self._settle(message, Outcome(State.HANDLED))
+            async with self._sessions.hold(message.session) as session:
+                self._note_channel(session, message)
+                if invocation is None:
+                    return await self._take(session, message, submission, None, place)
+                return await self._obey(session, message, submission, invocation, place)
         except Rejected as error:
+            if error.reason.code == "overloaded":
+                return _turn_away(message, error.reason)
             return self._settle(storable(message), Outcome(State.REJECTED, error.reason))
 
-        invocation = _invocation(submission)
-        if invocation and is_for_another_bot(message.text, self._bot_name):
-            return self._settle(message, Outcome(State.HANDLED))
-        async with self._sessions.hold(message.session) as session:
-            command = None
-            if invocation:
-                command = invocation.command
-                open_requests = [request.request_id for request in session.approvals.requests]
-                if not await self._permissions.allow(session, message, invocation):
-                    return self._refuse_command(message, command)
-                if not (invocation.carries_message or message.images):
-                    return await self._handle(session, message, invocation, open_requests, place)
-                message = msgspec.structs.replace(message, text=invocation.argument)
-            if place.stopped:
-                return self._settle(message, Outcome(State.CANCELLED, STOPPED))
-            if command is Command.NEW and not self._refusal(session):
-                start_afresh(session)
-            steer_now = command is Command.STEER
-            return self._enqueue(session, message, submission.mode, steer_now=steer_now)
+    def _note_channel(self, session: Session, message: Message) -> None:
+        if message.route and message.route.channel in self._team.channels:
+            known = session.journal.record.choices
+            choices = with_channel(self._team, known, message.route.channel)
+            if choices != known and not self._closed:
+                session.journal.update(choices=choices)
 
-    async def _check(self, message: Message, images: Sequence[Image]) -> Message:
-        """Returns the message with its images. Raises `Rejected`."""
-        may_be_empty = bool(images) or message.kind is not Kind.CHAT
-        check_text(message, self._abilities.max_input_chars, may_be_empty=may_be_empty)
-        if not images:
-            return message
-        return msgspec.structs.replace(message, images=await load_images(images))
+    async def _obey(
+        self,
+        session: Session,
+        message: Message,
+        submission: Submission,
+        invocation: Invocation,
+        place: Place,
+    ) -> Receipt:
+        open_requests = [request.request_id for request in session.approvals.requests]
+        if not await self._permissions.allow(session, message, invocation):
+            return self._refuse_command(message, invocation.command)
+        if not (invocation.carries_message or submission.has_more_than_text):
+            return await self._handle(session, message, invocation, open_requests, place)
+        message = msgspec.structs.replace(message, text=invocation.argument)
+        return await self._take(session, message, submission, invocation.command, place)
+
+    async def _take(
+        self,
+        session: Session,
+        message: Message,
+        submission: Submission,
+        command: Command | None,
+        place: Place,
+    ) -> Receipt:
+        """For a message that the model is to read. Raises `Rejected`."""
+        content.check_session_takes(session, message, with_files=bool(submission.files))
+        if not submission.files:
+            return self._queue_up(session, message, submission.mode, command, place)
+        message = await content.with_files(message, submission.files, self._shelf, self._sessions)
+        try:
+            check_text(message, self._team.max_input_chars, may_be_empty=True)
+            return self._queue_up(session, message, submission.mode, command, place)
+        finally:
+            entries = session.queue.entries
+            if not any(each.id == message.id for each in (*entries.waiting, *entries.delivered)):
+                await self._shelf.discard(message.files)
+
+    def _queue_up(
+        self,
+        session: Session,
+        message: Message,
+        mode: Mode | None,
+        command: Command | None,
+        place: Place,
+    ) -> Receipt:
+        if place.stopped:
+            return self._settle(message, Outcome(State.CANCELLED, STOPPED))
+        if command is Command.NEW and not self._refusal(session):
+            try:
+                start_afresh(session, message.role)
+            except NotAllowed as error:
+                return self._settle(message, Outcome(State.HANDLED), f"Nothing changed: {error}.")
+        return self._enqueue(session, message, mode, steer_now=command is Command.STEER)
 
     async def _handle(
         self,
@@ -154,7 +195,6 @@ class Intake:
             invocation.argument,
             open_requests,
             self._settings,
-            self._abilities,
             refusal,
             enqueue,
         )
@@ -210,8 +250,8 @@ def _invocation(submission: Submission) -> Invocation | None:
     if not submission.may_be_command:
         return None
     invocation = parse_command(submission.message.text)
-    # A picture's caption is for the model, unless it says how to deliver the picture.
-    if invocation and submission.images and invocation.command not in WITH_A_MESSAGE:
+    # The caption of a picture or a file is for the model, unless it says how to deliver that.
+    if invocation and submission.has_more_than_text and invocation.command not in WITH_A_MESSAGE:
         return None
     return invocation
 

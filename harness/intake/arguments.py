@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
+
+import msgspec
 
 from harness.errors import ConfigError, check_type
 from harness.intake.limits import check_key
-from harness.queue import prompt
+from harness.queue import output, prompt
 from harness.queue.message import Kind, Message, Result
 from harness.queue.model import Priority, Route
 from harness.queue.settings import choose
@@ -27,6 +30,8 @@ def make_message(
     lane: str | None = None,
     priority: Priority | str | None = None,
     result: Result | None = None,
+    role: str | None = None,
+    output_schema: Mapping[str, Any] | None = None,
 ) -> Message:
     check_key("session", session)
     if message_id is not None:
@@ -36,7 +41,10 @@ def make_message(
         check_type("route", route, Route, "a Route")
     if lane is not None:
         check_key("lane", lane)
+    check_type("role", role, str | None, "a role's name")
     parent = current_run.get()
+    if parent and role is None and not parent.over.is_set():
+        role = parent.origin.role  # What a run's tool asks for is that run's doing.
     if parent and not parent.over.is_set() and parent.session != session:
         lane = lane_within(parent.origin.lane, lane)
     lane = lane or MAIN
@@ -44,7 +52,24 @@ def make_message(
         rank = default_priority(lane)
     else:
         rank = choose(Priority, priority)
-    return Message(message_id or "", text, session, sender, route, (), lane, rank, kind, result)
+    message = Message(
+        message_id or "", text, session, sender, route, (), lane, rank, kind, result, role
+    )
+    if output_schema is None:
+        return message
+    return msgspec.structs.replace(message, output_schema=_as_json(output_schema))
+
+
+def _as_json(schema: Mapping[str, Any]) -> str:
+    check_type("output_schema", schema, Mapping, "a JSON Schema, as a mapping")
+    try:
+        encoded = msgspec.json.encode(dict(schema)).decode()
+        if len(encoded) > output.MAX_SCHEMA_CHARS:
+            raise ConfigError(f"it is longer than {output.MAX_SCHEMA_CHARS:,} characters")
+        output.validator_for(msgspec.json.decode(encoded))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ConfigError(f"bad output_schema: {error}") from error
+    return encoded
 
 
 def make_result(
@@ -55,6 +80,7 @@ def make_result(
     created_at: float | None,
     metadata: Mapping[str, object] | None,
     route: Route | None,
+    role: str | None,
 ) -> Message:
     check_type("text", text, str, "a str")
     check_type("metadata", metadata, Mapping | None, "a mapping")
@@ -65,7 +91,13 @@ def make_result(
     result = Result(ended_at, created_at, run_id, prompt.metadata_line(fields))
     text = encodable(prompt.clip_result(text))
     return make_message(
-        Kind.RESULT, session, text, route=route, message_id=f"result:{run_id}", result=result
+        Kind.RESULT,
+        session,
+        text,
+        route=route,
+        message_id=f"result:{run_id}",
+        result=result,
+        role=role,
     )
 
 

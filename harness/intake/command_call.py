@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from harness.errors import NotAllowed
 from harness.queue.message import Message, Reason
 from harness.queue.settings import HostSettings, QueueSettings
 from harness.queue.text import clip
@@ -23,11 +24,19 @@ class Call:
     open_requests: list[str]
     """When the command came. One that opened while `authorize` thought cannot be what it meant."""
     host_settings: HostSettings
-    abilities: Abilities
     refusal: Reason | None
     """Why the session can be given no new work just now."""
     enqueue: Callable[[Message], Receipt]
     """Queues a message as new work, under an id of its own."""
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.session.team.abilities(self.session.journal.record.choices)
+
+    def require_reach(self, owner: str | None, what: str) -> None:
+        """Raises `NotAllowed` unless the sender's role may end what belongs to `owner`."""
+        if not self.session.queue.reach.may_end(self.message.role, owner):
+            raise NotAllowed(f"{what} belongs to the role {owner}, which yours does not steer")
 
     @property
     def settings(self) -> QueueSettings:

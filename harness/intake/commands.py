@@ -9,8 +9,8 @@ from dataclasses import asdict
 
 import msgspec
 
-from harness.errors import ConfigError, UnknownRequest
-from harness.intake import goal_command
+from harness.errors import ConfigError, NotAllowed, UnknownRequest
+from harness.intake import choosing, goal_command
 from harness.intake.command_call import Call, quote, section
 from harness.queue import facts
 from harness.queue.commands import Command, parse_queue_options
@@ -20,7 +20,7 @@ from harness.queue.model import RunKind, State
 from harness.queue.settings import longest_wait_ms
 from harness.queue.transitions import UNENTERED_STAGES
 from harness.queue.work import Subagent
-from harness.sessions.approvals import unknown_request
+from harness.sessions.approvals import Decider, unknown_request
 from harness.sessions.session import Session
 from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
@@ -31,7 +31,7 @@ async def carry_out(command: Command, call: Call) -> str:
         if call.argument and command in _WITHOUT_OPTIONS:
             raise ConfigError(f"/{command} takes no options, but got {call.argument!r:.60}")
         return await _HANDLERS[command](call)
-    except (ConfigError, UnknownRequest) as error:
+    except (ConfigError, NotAllowed, UnknownRequest) as error:
         return f"Nothing changed: {error}."
 
 
@@ -56,6 +56,10 @@ async def _status(call: Call) -> str:
     elif status.run_kind:
         doing += f" a {status.run_kind}"
     lines = [f"{doing}. Mode: {status.settings.mode}."]
+    if status.profile:
+        lines.append(f"Profile: {status.profile}.")
+    if status.role:
+        lines.append(f"The run's role: {status.role}.")
     if status.paused:
         lines.append(status.paused)
     if status.retrying:
@@ -76,7 +80,8 @@ async def _stop(call: Call) -> str:
     """Whatever else it says, someone who types this wants the agent stopped."""
     background = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
     background = background and call.abilities.has_background
-    reply = await _describe_stop(call.session, Stopping(call.session, background=background))
+    stopping = Stopping(call.session, background=background, role=call.message.role)
+    reply = await _describe_stop(call.session, stopping)
     if len(call.argument.split()) > 1:
         reply += "\nThe rest of your message was not passed to the agent."
     return reply
@@ -93,8 +98,12 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
         lines = ["Stopping the run."]
     elif report.stopped_subagents or report.stopped_background or report.paused_goal:
         lines = ["Stopping."]
+    elif report.spared:
+        lines = ["Nothing of yours was running."]
     if report.paused_goal:
         lines.append("The goal is paused.")
+    if report.spared:
+        lines.append("The work of a role that yours does not steer goes on.")
     lines += section("Cancelled", quoted(lambda entry: entry.state is State.CANCELLED))
     in_transit = quoted(lambda entry: entry.stage in UNENTERED_STAGES)
     lines += section("Cancelled, unless the agent has just read it", in_transit)
@@ -112,15 +121,21 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
 
 
 async def _new(call: Call) -> str:
-    stopping = start_afresh(call.session)
+    stopping = start_afresh(call.session, call.message.role)
     reply = "The next message starts a fresh thread."
     if stopping is None:
         return reply
     return f"{await _describe_stop(call.session, stopping)}\n{reply}"
 
 
-def start_afresh(session: Session) -> Stopping | None:
+def start_afresh(session: Session, role: str | None) -> Stopping | None:
     """The goal belongs to the conversation, and goes with it. `None` if nothing was to stop."""
+    work = session.queue.work
+    has_goal = work.goal is not None and not session.queue.reach.may_end(
+        role, work.goal_origin.role
+    )
+    if has_goal or not session.queue.all_in_reach(role):
+        raise NotAllowed("the session has work of a role that yours does not steer")
     session.journal.update(fresh=True)
     goal_command.clear(session)
     if session.queue.idle and not session.queue.work.commands_to_end(False):
@@ -157,21 +172,23 @@ def _queue_work(call: Call, kind: Kind, name: str) -> str:
 async def _cancel(call: Call) -> str:
     if not call.argument:
         raise ConfigError("/cancel needs the id of a waiting message, which /status lists")
-    if not call.session.queue.entries.waiting.get(call.argument):
+    entry = call.session.queue.entries.waiting.get(call.argument)
+    if entry is None:
         raise ConfigError(f"no message {call.argument!r:.60} is waiting")
+    call.require_reach(entry.role, "that message")
     call.session.apply(facts.Cancel(call.argument))
     return f"Cancelled {call.argument}."
 
 
 async def _approve(call: Call) -> str:
     request_id = _request_id(call)
-    call.session.approvals.approve(request_id)
+    call.session.approvals.approve(request_id, Decider(call.message.sender, call.message.role))
     return f"Approved {request_id}."
 
 
 async def _deny(call: Call) -> str:
     request_id = _request_id(call)
-    call.session.approvals.deny(request_id)
+    call.session.approvals.deny(request_id, Decider(call.message.sender, call.message.role))
     return f"Denied {request_id}."
 
 
@@ -205,5 +222,7 @@ _HANDLERS: Mapping[Command, Callable[[Call], Awaitable[str]]] = {
     Command.APPROVE: _approve,
     Command.DENY: _deny,
     Command.GOAL: goal_command.carry_out,
+    Command.PROFILE: choosing.profile_command,
+    Command.MODEL: choosing.model_command,
 }
 _WITHOUT_OPTIONS = (Command.STATUS, Command.RESUME, Command.COMPACT)

@@ -15,6 +15,8 @@ async def carry_out(call: Call) -> str:
     if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
     word, goal = call.argument.lower(), _current(call.session)
+    if word and goal and goal.state is not GoalState.COMPLETE:
+        call.require_reach(call.session.queue.work.goal_origin.role, "the goal")
     if word not in ("", "pause", "resume", "clear"):
         _activate(call, _new_goal(call.argument))
         return "The goal is set. The agent works toward it until it is done; /stop pauses it."
@@ -67,7 +69,8 @@ def _activate(call: Call, goal: Goal) -> None:
     if call.refusal:
         raise ConfigError(call.refusal.text)
     message = call.message
-    call.session.apply(facts.SetGoal(goal, Origin(message.sender, message.route, message.lane)))
+    origin = Origin(message.sender, message.route, message.lane, message.role)
+    call.session.apply(facts.SetGoal(goal, origin))
 
 
 def _put(session: Session, goal: Goal, state: GoalState) -> None:

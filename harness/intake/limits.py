@@ -13,6 +13,9 @@ MAX_IMAGES = 16
 MAX_IMAGE_BYTES = 20 * 1024 * 1024
 """Of all the images of one message."""
 MAX_IMAGE_PIXELS = 64_000_000
+MAX_FILES = 16
+MAX_FILE_BYTES = 20 * 1024 * 1024
+"""Of all the files of one message."""
 
 
 class Rejected(Exception):
@@ -79,7 +82,8 @@ def storable(message: Message) -> Message:
         fields = msgspec.structs.asdict(route)
         route = Route(**{field: _storable_name(value) for field, value in fields.items()})
     text = encodable(message.text[:1000])
-    return Message(message.id, text, message.session, _storable_name(message.sender), route)
+    sender, role = _storable_name(message.sender), _storable_name(message.role)
+    return Message(message.id, text, message.session, sender, route, role=role)
 
 
 def _storable_name(value: object) -> str | None:

@@ -25,6 +25,12 @@ class Permissions:
 
     async def allow(self, session: Session, message: Message, invocation: Invocation) -> bool:
         authorize, command = self._authorize, invocation.command
+        roles = session.team.roles
+        listed = roles.get(message.role).commands
+        if listed is not None and command not in listed:
+            return False
+        if authorize is None and roles:
+            return True  # Whose requests a role may approve is checked as it does so.
         if authorize is None:
             return _allowed_by_default(session, message, invocation)
         try:

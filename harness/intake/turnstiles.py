@@ -5,14 +5,15 @@ not pass it meanwhile, and a stop must not miss it.
 """
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import anyio
 
 
 class Place:
-    def __init__(self) -> None:
+    def __init__(self, role: str | None) -> None:
+        self.role = role
         self.stopped = False
         """The session was stopped after this message was submitted."""
         self.turn: anyio.Event | None = None
@@ -23,8 +24,8 @@ class Turnstiles:
         self._lines: dict[str, deque[Place]] = {}
 
     @asynccontextmanager
-    async def enter(self, session: str) -> AsyncIterator[Place]:
-        line, place = self._lines.setdefault(session, deque()), Place()
+    async def enter(self, session: str, role: str | None = None) -> AsyncIterator[Place]:
+        line, place = self._lines.setdefault(session, deque()), Place(role)
         line.append(place)
         try:
             if line[0] is not place:
@@ -38,6 +39,6 @@ class Turnstiles:
             elif line[0].turn:
                 line[0].turn.set()
 
-    def stop(self, session: str) -> None:
+    def stop(self, session: str, may_end: Callable[[str | None], bool] = lambda role: True) -> None:
         for place in self._lines.get(session, ()):
-            place.stopped = True
+            place.stopped |= may_end(place.role)

@@ -52,6 +52,8 @@ def log_event(event: events.Event) -> None:
             what = f"approval {event.request_id} requested: {event.kind}"
         case events.ApprovalResolved():
             what = f"approval {event.request_id} {event.outcome}"
+            if event.by:
+                what += f" by {event.by!r}"
         case _:
             return
     write(level, what, event.session, event.run)

@@ -44,7 +44,7 @@ def steer_candidates(steers: Iterable[Entry]) -> Iterator[Entry]:
 
 
 def run_candidates(waiting: Iterable[Entry]) -> Iterator[Entry]:
-    """The first message, and those of its route that may join its run without breaking order."""
+    """The first message, and those of its route and role that may join it and keep their order."""
     rest = iter(waiting)
     first = next(rest)
     yield first
@@ -59,7 +59,7 @@ def run_candidates(waiting: Iterable[Entry]) -> Iterator[Entry]:
             continue  # A steer passes whatever waits for a later run.
         if entry.own_run:
             return
-        if entry.message.route != first.message.route:
+        if entry.message.route != first.message.route or entry.role != first.role:
             continue
         if not joins(entry) or entry.message.lane != first.message.lane:
             return

@@ -21,6 +21,8 @@ class Command(StrEnum):
     APPROVE = "approve"
     DENY = "deny"
     GOAL = "goal"
+    PROFILE = "profile"
+    MODEL = "model"
 
 
 class Invocation(NamedTuple):
@@ -61,6 +63,14 @@ def parse_command(text: str) -> Invocation | None:
     if head is None or head["name"].lower() not in _NAMES:
         return None
     return Invocation(_NAMES[head["name"].lower()], text[head.end() :].strip())
+
+
+def command_named(name: str) -> Command:
+    """Raises `ConfigError`."""
+    command = _NAMES.get(name.removeprefix("/").lower())
+    if command is None:
+        raise ConfigError(f"unknown command {name!r:.60}; choose {', '.join(Command)}")
+    return command
 
 
 def is_for_another_bot(text: str, bot_name: str | None) -> bool:

@@ -32,6 +32,7 @@ class StartRun(Struct):
     kind: RunKind
     opening: Handover | None
     origin: Origin
+    id: str
 
 
 class Steer(Struct):

@@ -25,21 +25,25 @@ class Entries:
     def __init__(self, new_id: Callable[[], str], max_chars: int, cap: int) -> None:
         self.waiting = Waiting()
         self.delivered = Delivered()
-        self.summary: Entry | None = None
-        """Waits apart from the rest: it counts against no cap, and leads the next delivery."""
+        self.summaries: dict[str | None, Entry] = {}
+        """By role. Each counts against no cap, and leads the next delivery to a run of its role."""
         self.cap = cap
         self.changed: dict[str, Entry] = {}
         self._new_id = new_id
         self._max_chars = max_chars
 
     def __bool__(self) -> bool:
-        return bool(self.waiting or self.delivered or self.summary)
+        return bool(self.waiting or self.delivered or self.summaries)
 
     def undelivered(self) -> list[Entry]:
-        entries = list(self.waiting)
-        if self.summary:
-            entries.append(self.summary)
-        return entries
+        return [*self.waiting, *self.summaries.values()]
+
+    def editable(self, message_id: str) -> Entry | None:
+        """The message, if it waits and no copy of its text can be in the history."""
+        entry = self.waiting.get(message_id)
+        if entry and entry.presence is Presence.ABSENT:
+            return entry
+        return None
 
     def room(self) -> int:
         """How many more messages may be sent before the model has seen the last ones."""
@@ -49,9 +53,10 @@ class Entries:
         for entry in entries:
             self.changed[entry.message.id] = entry
 
-    def hand_over(self, candidates: Iterable[Entry], via: Via) -> Handover:
-        """Deliver as many of the candidates as fit."""
-        batch = batching.pack(candidates, self.summary, max(self.room(), 1), self._max_chars)
+    def hand_over(self, candidates: Iterable[Entry], via: Via, role: str | None) -> Handover:
+        """Deliver as many of the candidates as fit, to a run of that role."""
+        summary = self.summaries.get(role)
+        batch = batching.pack(candidates, summary, max(self.room(), 1), self._max_chars)
         delivery = Delivery(self._new_id(), batch.parts)
         for entry in batch.entries:
             self._unqueue(entry)
@@ -97,6 +102,8 @@ class Entries:
                 entry.fallback, entry.via = fallback, None
             entry.move(move)
             entry.delivery = None
+            if entry.presence is not Presence.READ:
+                entry.run = entry.mark = None
             if entry.kind is Kind.SUMMARY:
                 self._requeue_summary(entry)
         self.waiting.put_back(entry for entry in entries if entry.kind is not Kind.SUMMARY)
@@ -112,7 +119,8 @@ class Entries:
 
     def summarize(self, source: Entry, overflow: Overflow) -> None:
         """Add to the summary, or begin one in the place of `source`."""
-        if self.summary is None:
+        summary = self.summaries.get(source.role)
+        if summary is None:
             like = source.message
             message = Message(
                 self._new_id(),
@@ -121,21 +129,23 @@ class Entries:
                 route=like.route,
                 lane=like.lane,
                 kind=Kind.SUMMARY,
+                role=like.role,
             )
-            self.summary = Entry(message, source.order, Mode.FOLLOWUP)
-        earlier = self.summary.overflow or Overflow(0, ())
+            summary = self.summaries[like.role] = Entry(message, source.order, Mode.FOLLOWUP)
+        earlier = summary.overflow or Overflow(0, ())
         previews = (earlier.previews + overflow.previews)[-min(self.cap, MAX_PREVIEWS) :]
-        self.summary.overflow = Overflow(earlier.count + overflow.count, previews)
-        self.note([self.summary])
+        summary.overflow = Overflow(earlier.count + overflow.count, previews)
+        self.note([summary])
 
     def _requeue_summary(self, summary: Entry) -> None:
-        newer, self.summary = self.summary, summary
+        newer = self.summaries.get(summary.role)
+        self.summaries[summary.role] = summary
         if newer and newer.overflow:
             self.settle(newer, Outcome(State.SUMMARIZED))
             self.summarize(newer, newer.overflow)
 
     def _unqueue(self, entry: Entry) -> None:
-        if entry is self.summary:
-            self.summary = None
+        if entry.kind is Kind.SUMMARY:
+            del self.summaries[entry.role]
         else:
             self.waiting.remove(entry)

@@ -31,7 +31,7 @@ class Entry(Struct, eq=False, omit_defaults=True):
 
     # Fixed at arrival
     order: int = 0
-    """Its place in the queue, which it keeps until the model has seen it."""
+    """Its place in the queue, which it keeps until it is seen or promoted."""
     mode: Mode = Mode.STEER
     opens_via: Via = Via.FOLLOWUP
     """How it would open a run. `START` waits for no quiet window."""
@@ -48,8 +48,11 @@ class Entry(Struct, eq=False, omit_defaults=True):
     withdrawn: Reason | None = None
     """Its run was told to stop. The outcome waits for what the runtime did with it."""
     overflow: Overflow | None = None
+    mark: str | None = None
+    """Where the run that took it begins in the conversation."""
 
     # For its receipt
+    run: str | None = None
     via: Via | None = None
     fallback: Fallback | None = None
     redelivered: bool = False
@@ -63,6 +66,10 @@ class Entry(Struct, eq=False, omit_defaults=True):
     @property
     def kind(self) -> Kind:
         return self.message.kind
+
+    @property
+    def role(self) -> str | None:
+        return self.message.role
 
     @property
     def own_run(self) -> bool:

@@ -31,11 +31,26 @@ class Cancel(Fact, frozen=True):
     message_id: str
 
 
+class Edit(Fact, frozen=True):
+    """Change the text of a message, if it is `editable`."""
+
+    message_id: str
+    text: str
+
+
+class Promote(Fact, frozen=True):
+    """Send one message now, if it still waits."""
+
+    message_id: str
+
+
 class Stop(Fact, frozen=True):
     """Cancel what waits, pause the goal, and end the run and the subagents."""
 
     background: bool = False
     """Also end the commands that earlier runs left running, listed or not."""
+    role: str | None = None
+    """Of whoever asks. What that role may not end is spared."""
 
 
 class SetGoal(Fact, frozen=True):
@@ -98,6 +113,10 @@ class Spent(Fact, frozen=True):
 
 
 # From the runtime, about the active run
+
+
+class Marked(Fact, frozen=True):
+    place: str
 
 
 class Steerable(Fact, frozen=True):

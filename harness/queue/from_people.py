@@ -1,9 +1,11 @@
 """What the machine does with the facts from the people in a session, and from the host."""
 
-from harness.queue import cap, facts, own_work, steering
+from msgspec.structs import replace
+
+from harness.queue import cap, facts, goals, own_work, steering
 from harness.queue.entry import Entry
 from harness.queue.message import CANCELLED, SHUTDOWN, STOPPED, SUPERSEDED, Kind, Outcome, Reason
-from harness.queue.model import State, Via
+from harness.queue.model import Fallback, State, Via
 from harness.queue.settings import Drop, Mode, longest_wait_ms
 from harness.queue.state import QueueState
 from harness.queue.transitions import WAITING_STAGES, Move
@@ -15,21 +17,23 @@ def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
     state.arrivals += 1
     entry = Entry(fact.message, state.arrivals, arrived=now)
     entry.max_wait_s = longest_wait_ms(settings) / 1000
-    if fact.steer_now and state.run and not steering.obstacle(state, entry):
+    if fact.steer_now and _can_steer_now(state, entry):
         state.hurried = True
     else:
         entry.mode = _mode(entry, Mode(settings.mode))
+    if _is_barred(state, entry) and (fact.steer_now or entry.mode is Mode.INTERRUPT):
+        entry.mode, entry.fallback = Mode.FOLLOWUP, Fallback.PERMISSIONS
     if entry.kind is not Kind.RESULT:
         state.paused = None
     if entry.mode is Mode.INTERRUPT:
-        _withdraw_all(state, SUPERSEDED, spared=Kind.RESULT)
+        _withdraw_all(state, SUPERSEDED, entry.role, spared=Kind.RESULT)
     if entry.mode is Mode.INTERRUPT or not (state.run or entries):
         entry.opens_via = Via.START
     elif entry.mode is Mode.COLLECT:
         entry.opens_via = Via.COLLECT
 
     entries.cap = settings.cap
-    cap.make_room(entries, entry, Drop(settings.drop))
+    cap.make_room(entries, entry, Drop(settings.drop), state.reach)
     if entry.outcome:
         return
     if entry.mode.steers:
@@ -47,7 +51,45 @@ def _mode(entry: Entry, chosen: Mode) -> Mode:
         return Mode.FOLLOWUP
     if entry.kind is Kind.RESULT:
         return Mode.STEER
+    if entry.message.output_schema and chosen is not Mode.INTERRUPT:
+        return Mode.FOLLOWUP  # A schema is given to a run as it starts.
     return chosen
+
+
+def _is_barred(state: QueueState, entry: Entry) -> bool:
+    return state.role_holds and not state.reach.may_end(entry.role, state.role)
+
+
+def _can_steer_now(state: QueueState, entry: Entry) -> bool:
+    if state.run is None or entry.own_run or entry.message.output_schema:
+        return False
+    return steering.obstacle(state, entry) is None
+
+
+def edit(state: QueueState, fact: facts.Edit, now: float) -> None:
+    entry = state.entries.editable(fact.message_id)
+    if entry:
+        entry.message = replace(entry.message, text=fact.text)
+        state.entries.note([entry])
+
+
+def promote(state: QueueState, fact: facts.Promote, now: float) -> None:
+    """It steers if it may, and else has the next run. Either way it passes all that waits."""
+    waiting = state.entries.waiting
+    entry, first = waiting.get(fact.message_id), waiting.first
+    if entry is None or first is None:
+        return
+    waiting.remove(entry)
+    entry.order, entry.opens_via = min(entry.order, first.order - 1), Via.START
+    if state.run and not (entry.own_run or entry.message.output_schema):
+        entry.fallback = steering.obstacle(state, entry)
+        if entry.fallback in (None, Fallback.BEHIND_EARLIER):
+            entry.fallback, state.hurried = None, True
+        if not entry.mode.steers and entry.fallback is None:
+            entry.mode = Mode.STEER
+    state.paused = None
+    waiting.put_back([entry])
+    state.entries.note([entry])
 
 
 def cancel(state: QueueState, fact: facts.Cancel, now: float) -> None:
@@ -57,21 +99,32 @@ def cancel(state: QueueState, fact: facts.Cancel, now: float) -> None:
 
 
 def stop(state: QueueState, fact: facts.Stop, now: float) -> None:
-    state.work.ends_background |= fact.background
-    _withdraw_all(state, STOPPED)
+    if state.reach.may_end(fact.role, state.role):
+        state.work.ends_background |= fact.background
+    _withdraw_all(state, STOPPED, fact.role)
 
 
-def _withdraw_all(state: QueueState, reason: Reason, spared: Kind | None = None) -> None:
-    entries = state.entries
-    for entry in entries.undelivered():
-        if entry.kind is not spared:
-            entries.discard(entry, Outcome(State.CANCELLED, reason))
-    for entry in entries.delivered:
-        if entry.kind is not spared and not entry.withdrawn:
+def _withdraw_all(
+    state: QueueState, reason: Reason, role: str | None, spared: Kind | None = None
+) -> None:
+    """End all that `role` may end."""
+    entries, reach = state.entries, state.reach
+
+    def is_hit(entry: Entry) -> bool:
+        return entry.kind is not spared and reach.may_end(role, entry.role)
+
+    for entry in filter(is_hit, entries.undelivered()):
+        entries.discard(entry, Outcome(State.CANCELLED, reason))
+    state.paused = None
+    if reach.may_end(role, state.work.goal_origin.role):
+        goals.pause(state)
+    if not reach.may_end(role, state.role):
+        return
+    for entry in filter(is_hit, entries.delivered):
+        if not entry.withdrawn:
             entry.withdrawn = reason
             entries.note([entry])
-    state.paused = None
-    own_work.stop_everything(state, reason)
+    own_work.stop_run_and_subagents(state, reason)
     if state.run is None and not state.needs_recovery:
         # These wait for a continuation, so there is no run whose end would settle them.
         for entry in entries.take_all_back():
@@ -102,7 +155,7 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
         if entry.stage not in WAITING_STAGES:
             entries.delivered.add(entry)
         elif entry.kind is Kind.SUMMARY:
-            entries.summary = entry
+            entries.summaries[entry.role] = entry
         else:
             entries.waiting.append(entry)
     work = state.work

@@ -21,6 +21,12 @@ def _run(state: QueueState) -> ActiveRun:
     return state.run
 
 
+def marked(state: QueueState, fact: facts.Marked, now: float) -> None:
+    run = _run(state)
+    run.mark = run.mark or fact.place
+    run.claim(state.entries.delivered)
+
+
 def steerable(state: QueueState, fact: facts.Steerable, now: float) -> None:
     run = _run(state)
     if run.can(Change.OFFER):

@@ -1,6 +1,6 @@
 """One session's queue: `(state, fact, now) -> effects`.
 
-All modes, the cap, the quiet window and every fallback are decided behind `step`, and nowhere else.
+Modes, the cap, the quiet window, fallbacks and the rule on roles are all decided behind `step`.
 It has no I/O and no clock, so random facts can be thrown at it, and a seed reproduces a failure.
 
 After every step:
@@ -22,6 +22,8 @@ from harness.queue.state import QueueState
 _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] = {
     facts.Arrived: from_people.arrived,
     facts.Cancel: from_people.cancel,
+    facts.Edit: from_people.edit,
+    facts.Promote: from_people.promote,
     facts.Stop: from_people.stop,
     facts.SetGoal: goals.set_goal,
     facts.Resume: from_people.resume,
@@ -35,6 +37,7 @@ _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] =
     facts.LostSight: own_work.lost_sight,
     facts.GoalChanged: goals.goal_changed,
     facts.Spent: goals.spent,
+    facts.Marked: from_runtime.marked,
     facts.Steerable: from_runtime.steerable,
     facts.AtBoundary: from_runtime.at_boundary,
     facts.ToolAhead: from_runtime.tool_ahead,

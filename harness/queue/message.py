@@ -27,6 +27,14 @@ class Result(Struct, frozen=True):
     metadata: str = ""
 
 
+class SavedFile(Struct, frozen=True):
+    """A file that came with a message, and where the agent finds it."""
+
+    name: str
+    path: str
+    size: int
+
+
 class Message(Struct, frozen=True, omit_defaults=True):
     """`images` are data URLs."""
 
@@ -40,6 +48,10 @@ class Message(Struct, frozen=True, omit_defaults=True):
     priority: Priority = Priority.FOREGROUND
     kind: Kind = Kind.CHAT
     result: Result | None = None
+    role: str | None = None
+    files: tuple[SavedFile, ...] = ()
+    output_schema: str | None = None
+    """As JSON."""
 
 
 def routes_of(messages: Iterable[Message]) -> tuple[Route, ...]:

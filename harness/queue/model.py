@@ -56,6 +56,7 @@ class Fallback(StrEnum):
     REFUSED = "refused"
     BEHIND_EARLIER = "behind_earlier"
     RUNTIME_LOST = "runtime_lost"
+    PERMISSIONS = "permissions"
 
 
 class Priority(StrEnum):

@@ -32,11 +32,14 @@ def lost_sight(state: QueueState, fact: facts.LostSight, now: float) -> None:
 
 def stop_everything(state: QueueState, cause: Reason) -> None:
     """A shutdown leaves the goal active, so that the next process goes on with it."""
-    if cause == SHUTDOWN:
-        state.work.owed_stop = state.work.owed_stop or cause
-    else:
-        state.work.owed_stop = cause
+    if cause != SHUTDOWN:
         goals.pause(state)
+    stop_run_and_subagents(state, cause)
+
+
+def stop_run_and_subagents(state: QueueState, cause: Reason) -> None:
+    if cause != SHUTDOWN or state.work.owed_stop is None:
+        state.work.owed_stop = cause
     if state.run:
         steering.abort(state, state.run, cause)
 

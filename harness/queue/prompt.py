@@ -40,9 +40,12 @@ def defuse(text: str) -> str:
 
 
 def _sender(message: Message) -> dict[str, object]:
+    fields: dict[str, object] = {}
     if message.sender:
-        return {"sender": message.sender}
-    return {}
+        fields["sender"] = message.sender
+    if message.role:
+        fields["role"] = message.role
+    return fields
 
 
 def chat_part(message: Message) -> Part:
@@ -50,13 +53,19 @@ def chat_part(message: Message) -> Part:
     if message.route:
         fields |= msgspec.to_builtins(message.route)
     text = defuse(message.text)
+    if message.files:
+        labels = [_label("file", msgspec.to_builtins(file)) for file in message.files]
+        text = "\n".join([*labels, text])
     if fields:
         text = f"{_label('message', fields)}\n{text}"
     return Part(text, message.images)
 
 
 def preview(message: Message) -> str:
-    text = clip(" ".join(message.text[: 8 * PREVIEW_CHARS].split()), PREVIEW_CHARS) or "(image)"
+    text = clip(" ".join(message.text[: 8 * PREVIEW_CHARS].split()), PREVIEW_CHARS)
+    if not text and message.files:
+        text = "(file)"
+    text = text or "(image)"
     return f"{_label('removed', _sender(message))} {text}"
 
 

@@ -61,6 +61,9 @@ def _await_run(state: QueueState, now: float) -> float:
         state.slot = None
         return min(state.resume_at, limit_at)
     state.paused = None
+    if _waits_for_subagents(state):
+        state.slot = None
+        return limit_at
     if starter is None:
         state.slot = Slot(work.goal_origin.lane, Priority.NORMAL)
         return limit_at
@@ -83,25 +86,34 @@ def start_run(state: QueueState, fact: SlotGranted, now: float) -> None:
     work = state.work
     kind = own_work.urgent_run(state) or _next_kind(state)
     work.origin, work.limit_s = _origin(state, kind), fact.limit_s
-    opening = _open(state, kind)
-    run = state.run = ActiveRun(kind, None, fact.limit_s, now + fact.limit_s)
+    run = state.run = ActiveRun(state.new_id(), kind, fact.limit_s, now + fact.limit_s)
     state.slot = None
-    state.orders.append(StartRun(kind, opening, work.origin))
+    run.claim(state.entries.delivered)
+    opening = _open(state, kind)
+    state.orders.append(StartRun(kind, opening, work.origin, run.id))
     if opening:
         run.opening = opening.delivery.id
+    if kind is RunKind.AGENT:
+        work.activity = replace(work.activity, turn=False)
+        # They were to run next, and this turn has taken their place.
+        state.entries.note(state.entries.waiting.steer_again())
+    steering.keep_other_roles_out(state)
 
     if kind in (RunKind.REVIEW, RunKind.COMPACT):
         steering.refuse(state, run, Fallback(kind))
     elif kind is RunKind.RECOVER:
         _begin_recovery(state, run)
-    elif kind is RunKind.AGENT:
-        work.activity = replace(work.activity, turn=False)
-        # They were to run next, and this turn has taken their place.
-        state.entries.note(state.entries.waiting.steer_again())
     if work.owed_stop:
         steering.abort(state, run, work.owed_stop)
     if kind is RunKind.STOP:
         work.owed_stop = None  # If this run cannot end them, another would not either.
+
+
+def _waits_for_subagents(state: QueueState) -> bool:
+    """Whether the next run is of another role than the subagents that are still going."""
+    if not state.work.activity.subagents:
+        return False
+    return _origin(state, _next_kind(state)).role != state.role
 
 
 def _begin_recovery(state: QueueState, run: ActiveRun) -> None:
@@ -127,17 +139,23 @@ def _next_kind(state: QueueState) -> RunKind:
 
 def _origin(state: QueueState, kind: RunKind) -> Origin:
     work, starter = state.work, _next_starter(state)
-    if kind is RunKind.AGENT and work.active_goal:
+    # A turn that has begun already has the latest run's permissions, whoever's goal it serves.
+    keeps_role = work.activity.turn and work.goal_origin.role != state.role
+    if kind is RunKind.AGENT and work.active_goal and not keeps_role:
         return work.goal_origin
     if kind in (RunKind.AGENT, RunKind.STOP) or starter is None:
         return work.origin
     if kind is RunKind.RECOVER and work.unfinished:
         return work.origin
     message = starter.message
-    if message.kind in (Kind.RESULT, Kind.SUMMARY):
-        # Nobody wrote it, so its run belongs to whoever started the one before.
-        return Origin(work.origin.sender, message.route, message.lane)
-    return Origin(message.sender, message.route, message.lane)
+    sender, role = message.sender, message.role
+    if state.entries.delivered or (message.kind is Kind.COMPACT and role is None):
+        role = state.role
+    unwritten = message.kind in (Kind.RESULT, Kind.SUMMARY)
+    if role != message.role or (unwritten and role == state.role):
+        # It is not this message's own run, so it belongs to whoever started the one before.
+        sender = work.origin.sender
+    return Origin(sender, message.route, message.lane, role)
 
 
 def _open(state: QueueState, kind: RunKind) -> Handover | None:
@@ -148,17 +166,17 @@ def _open(state: QueueState, kind: RunKind) -> Handover | None:
     if entries.delivered and not (first and _joins_continuation(state, first)):
         return None
     if first is None:
-        return entries.hand_over((), Via.FOLLOWUP)  # The summary alone.
+        return state.hand_over((), Via.FOLLOWUP)  # The summary alone.
     if first.own_run:
-        return entries.hand_over([first], first.opens_via)
-    return entries.hand_over(batching.run_candidates(entries.waiting), first.opens_via)
+        return state.hand_over([first], first.opens_via)
+    return state.hand_over(batching.run_candidates(entries.waiting), first.opens_via)
 
 
 def _next_starter(state: QueueState) -> Entry | None:
     entries = state.entries
     if entries.delivered:
         return next(iter(entries.delivered))
-    return entries.waiting.first or entries.summary
+    return entries.waiting.first or next(iter(entries.summaries.values()), None)
 
 
 def _waits_for_window(state: QueueState, first: Entry) -> bool:
@@ -169,6 +187,6 @@ def _waits_for_window(state: QueueState, first: Entry) -> bool:
 
 def _joins_continuation(state: QueueState, first: Entry) -> bool:
     """Steers that missed a turn stay together, whether or not they reached its history."""
-    if state.needs_recovery:
+    if state.needs_recovery or first.role != state.role or first.message.output_schema:
         return False
     return first.mode.steers or first.mode is Mode.INTERRUPT

@@ -1,13 +1,15 @@
 """What the mode logic knows of one session. Anyone may read it; only `machine.step` changes it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from harness.queue.effects import Effect, Slot
+from harness.queue.effects import Effect, Handover, Slot
 from harness.queue.entries import Entries
+from harness.queue.entry import Entry
 from harness.queue.message import Kind, Reason
 from harness.queue.model import Ending, Fallback, RunKind, Via
+from harness.queue.roles import NO_ROLES, Reach
 from harness.queue.transitions import RUN_LIFE, UNENTERED_STAGES, Change, Phase, Presence, follow
 from harness.queue.work import Work, WorkRecord
 
@@ -16,10 +18,12 @@ _NO_WORK = WorkRecord()
 
 @dataclass
 class ActiveRun:
+    id: str
     kind: RunKind
-    opening: str | None
     limit_s: float
     limit_at: float
+    opening: str | None = None
+    mark: str | None = None
     phase: Phase = Phase.STARTED
     unacknowledged: str | None = None
     """The steer that holds up the next one."""
@@ -39,11 +43,23 @@ class ActiveRun:
     def change(self, change: Change) -> None:
         self.phase = follow(RUN_LIFE, self.phase, change)
 
+    def claim(self, entries: Iterable[Entry]) -> None:
+        """A message keeps the mark of the run in which it entered the conversation."""
+        for entry in entries:
+            entry.run, entry.mark = self.id, entry.mark or self.mark
+
 
 class QueueState:
     def __init__(
-        self, new_id: Callable[[], str], max_chars: int, cap: int, work: WorkRecord = _NO_WORK
+        self,
+        new_id: Callable[[], str],
+        max_chars: int,
+        cap: int,
+        work: WorkRecord = _NO_WORK,
+        reach: Reach = NO_ROLES,
     ) -> None:
+        self.new_id = new_id
+        self.reach = reach
         self.entries = Entries(new_id, max_chars, cap)
         self.work = Work(work)
         self.run: ActiveRun | None = None
@@ -75,12 +91,41 @@ class QueueState:
             return False
         return not (self.work.activity.subagents or self.work.active_goal)
 
+    @property
+    def role(self) -> str | None:
+        """Of the latest run, and so of all that it has left going."""
+        return self.work.origin.role
+
+    @property
+    def role_holds(self) -> bool:
+        """Something of the latest run is still going, or is owed a continuation."""
+        activity = self.work.activity
+        return bool(self.run or self.entries.delivered or activity.subagents or activity.turn)
+
+    def all_in_reach(self, role: str | None) -> bool:
+        """Whether that role may end all that goes on or waits."""
+        owners = {entry.role for entry in (*self.entries.delivered, *self.entries.undelivered())}
+        if self.role_holds:
+            owners.add(self.role)
+        if self.work.active_goal:
+            owners.add(self.work.goal_origin.role)
+        return all(self.reach.may_end(role, owner) for owner in owners)
+
+    def hand_over(self, candidates: Iterable[Entry], via: Via) -> Handover:
+        """Deliver as many of the candidates to the run as fit."""
+        assert self.run
+        handover = self.entries.hand_over(candidates, via, self.role)
+        self.run.claim(self.entries.delivered.deliveries[handover.delivery.id])
+        return handover
+
     def goal_may_go_on(self, objective: str) -> bool:
         """Whether the runtime may start a further turn for it, when the run's own has ended."""
         goal = self.work.active_goal
         if goal is None or goal.objective != objective or self.closing or self.work.owed_stop:
             return False
-        return not (self.entries.waiting or self.entries.summary)
+        if self.work.goal_origin.role != self.role:
+            return False  # Its turn would have this run's permissions.
+        return not (self.entries.waiting or self.entries.summaries)
 
     @property
     def can_steer(self) -> bool:

@@ -20,16 +20,27 @@ RESULT_LEASE_S = 300
 
 def obstacle(state: QueueState, entry: Entry) -> Fallback | None:
     """Why a message that has just arrived cannot steer."""
+    if state.run and not state.reach.may_enter(entry.role, state.role):
+        return Fallback.PERMISSIONS
     if state.run and state.run.refusal:
         return state.run.refusal
-    if state.entries.waiting.holds_steer_of(entry.message.route):
+    if state.entries.waiting.holds_steer_like(entry):
         return Fallback.BEHIND_EARLIER
     return None
 
 
+def keep_other_roles_out(state: QueueState) -> None:
+    """For the steers that were waiting when the run started."""
+
+    def barred(entry: Entry) -> bool:
+        return not state.reach.may_enter(entry.role, state.role)
+
+    state.entries.note(state.entries.waiting.fall_back(Fallback.PERMISSIONS, barred))
+
+
 def next_steer(state: QueueState) -> Handover:
     candidates = batching.steer_candidates(state.entries.waiting.steers.values())
-    return state.entries.hand_over(candidates, Via.STEER)
+    return state.hand_over(candidates, Via.STEER)
 
 
 def push(state: QueueState, run: ActiveRun, now: float) -> None:

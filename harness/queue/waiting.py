@@ -1,7 +1,7 @@
 """The messages that wait, in order, with the indexes that keep each step's cost constant."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from harness.queue.entry import Entry
@@ -19,7 +19,7 @@ class Waiting:
         self.steers: OrderedDict[str, Entry] = OrderedDict()
         """Those that may still steer. The rest wait for a later run."""
         self._kinds: dict[Kind, int] = {}
-        self._held_routes: dict[Route | None, int] = {}
+        self._held_routes: dict[tuple[Route | None, str | None], int] = {}
         self._priorities: dict[Priority, int] = {}
 
     def __len__(self) -> int:
@@ -46,9 +46,9 @@ class Waiting:
                 return priority
         return Priority.BACKGROUND
 
-    def holds_steer_of(self, route: Route | None) -> bool:
-        """Whether a steer of this route has fallen back, and so must not be passed."""
-        return route in self._held_routes
+    def holds_steer_like(self, entry: Entry) -> bool:
+        """Whether a steer of its route and role has fallen back, and so must not be passed."""
+        return (entry.message.route, entry.role) in self._held_routes
 
     def append(self, entry: Entry) -> None:
         self._all[entry.id] = entry
@@ -69,13 +69,15 @@ class Waiting:
         self.steers.pop(entry.id, None)
         self._count(entry, -1)
 
-    def fall_back(self, fallback: Fallback) -> list[Entry]:
-        """Make every steer wait for a later run, and return them."""
-        entries = list(self.steers.values())
-        self.steers.clear()
+    def fall_back(
+        self, fallback: Fallback, only: Callable[[Entry], bool] | None = None
+    ) -> list[Entry]:
+        """Make steers wait for a later run, and return them."""
+        entries = list(filter(only, self.steers.values()))
         for entry in entries:
+            del self.steers[entry.id]
             entry.fallback = fallback
-            _add(self._held_routes, entry.message.route, 1)
+            _add(self._held_routes, (entry.message.route, entry.role), 1)
         return entries
 
     def steer_again(self) -> list[Entry]:
@@ -91,7 +93,7 @@ class Waiting:
         _add(self._kinds, entry.message.kind, step)
         _add(self._priorities, entry.message.priority, step)
         if entry.fallback and entry.mode.steers:
-            _add(self._held_routes, entry.message.route, step)
+            _add(self._held_routes, (entry.message.route, entry.role), step)
 
 
 def _add(counts: dict[_Key, int], key: _Key, step: int) -> None:

@@ -58,6 +58,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     sender: str | None = None
     route: Route | None = None
     lane: str = "main"
+    role: str | None = None
 
     @property
     def routes(self) -> tuple[Route, ...]:

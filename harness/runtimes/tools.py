@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from harness.errors import ConfigError
+from harness.queue.output import validator_for
 from harness.queue.text import encodable
 from harness.runtimes.host_calls import HostCalls
 
@@ -30,19 +31,12 @@ class Tool:
     _validator: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        import jsonschema
-        import referencing
-
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ConfigError(f"tool name {self.name!r}: use 1 to 64 letters, digits, _ or -")
-        schema = dict(self.parameters)
-        validator = jsonschema.validators.validator_for(schema)
         try:
-            validator.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            raise ConfigError(f"tool {self.name}: bad parameters: {error.message}") from error
-        # An empty registry keeps a remote `$ref` from being fetched.
-        object.__setattr__(self, "_validator", validator(schema, registry=referencing.Registry()))
+            object.__setattr__(self, "_validator", validator_for(dict(self.parameters)))
+        except ConfigError as error:
+            raise ConfigError(f"tool {self.name}: bad parameters: {error}") from error
 
 
 def check_arguments(tool: Tool, arguments: object) -> str | None:

@@ -8,6 +8,7 @@ import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import anyio
 
@@ -15,6 +16,7 @@ from harness.errors import ConfigError, StoreError, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
 from harness.queue.work import Origin
 from harness.runtimes import Decision
+from harness.sessions.roles import Roles
 from harness.sessions.session_journal import SessionJournal
 
 MAX_OPEN = 100
@@ -30,8 +32,16 @@ class _Open:
     settled: anyio.Event = field(default_factory=anyio.Event)
 
 
+class Decider(NamedTuple):
+    """With no role it is the host, who may settle anything."""
+
+    name: str | None = None
+    role: str | None = None
+
+
 class Approvals:
-    def __init__(self, journal: SessionJournal, timeout_s: float) -> None:
+    def __init__(self, journal: SessionJournal, roles: Roles, timeout_s: float) -> None:
+        self._roles = roles
         self._journal = journal
         self._timeout_s = min(timeout_s, sys.float_info.max)  # JSON has no infinity.
         self._open: dict[str, _Open] = {}
@@ -54,7 +64,7 @@ class Approvals:
         if len(self._open) >= MAX_OPEN:
             return Decision("denied")
         request.request_id, request.timeout_s = secrets.token_hex(4), self._timeout_s
-        request.sender, request.route = origin.sender, origin.route
+        request.sender, request.route, request.role = origin.sender, origin.route, origin.role
         entry = self._open[request.request_id] = _Open(request, run, yields_to_steer)
         stops = self._stops
         self._announce(request)
@@ -73,17 +83,19 @@ class Approvals:
             return Decision("withdrawn")
         return decision
 
-    def approve(self, request_id: str) -> None:
-        if self._find(request_id).questions:
+    def approve(self, request_id: str, by: Decider) -> None:
+        if self._find(request_id, by, "approve").questions:
             raise ConfigError(f"request {request_id} asks questions: answer it, or deny it")
-        self._settle(request_id, Decision("approved"))
+        self._settle(request_id, Decision("approved"), by.name)
 
-    def deny(self, request_id: str) -> None:
-        self._find(request_id)
-        self._settle(request_id, Decision("denied"))
+    def deny(self, request_id: str, by: Decider) -> None:
+        self._find(request_id, by, "deny")
+        self._settle(request_id, Decision("denied"), by.name)
 
-    def answer(self, request_id: str, answers: Mapping[str, str | Sequence[str]]) -> None:
-        asked = [question.id for question in self._find(request_id).questions]
+    def answer(
+        self, request_id: str, answers: Mapping[str, str | Sequence[str]], by: Decider
+    ) -> None:
+        asked = [question.id for question in self._find(request_id, by, "answer").questions]
         if not asked:
             raise ConfigError(f"request {request_id} asks no question: approve it, or deny it")
         lists = {}
@@ -94,7 +106,7 @@ class Approvals:
                 lists[key] = [answer]
             else:
                 lists[key] = list(map(str, answer))
-        self._settle(request_id, Decision("answered", lists))
+        self._settle(request_id, Decision("answered", lists), by.name)
 
     def stop(self) -> None:
         self._stops += 1
@@ -108,20 +120,24 @@ class Approvals:
         yielding = [key for key, entry in self._open.items() if entry.yields_to_steer]
         self._settle_each(yielding, "skipped")
 
-    def _find(self, request_id: str) -> ApprovalRequested:
+    def _find(
+        self, request_id: str, by: Decider, how: Literal["approve", "deny", "answer"]
+    ) -> ApprovalRequested:
         if request_id not in self._open:
             raise unknown_request(request_id)
-        return self._open[request_id].request
+        request = self._open[request_id].request
+        self._roles.check_may_settle(by.role, request, how)
+        return request
 
     def _settle_each(self, request_ids: list[str], outcome: Outcome) -> None:
         for request_id in request_ids:
             self._settle(request_id, Decision(outcome))
 
-    def _settle(self, request_id: str, decision: Decision) -> Decision:
+    def _settle(self, request_id: str, decision: Decision, by: str | None = None) -> Decision:
         entry = self._open.pop(request_id)
         entry.decision = decision
         entry.settled.set()
-        self._announce(ApprovalResolved(request_id=request_id, outcome=decision.outcome))
+        self._announce(ApprovalResolved(request_id=request_id, outcome=decision.outcome, by=by))
         return decision
 
     def _announce(self, event: Event) -> None:

@@ -18,15 +18,18 @@ import anyio
 from msgspec.structs import astuple, replace
 
 from harness.errors import HarnessClosed, StoreError
-from harness.events import Event, ReceiptChanged
+from harness.events import Event, ReceiptChanged, Reply
 from harness.outbox.log import log_event
 from harness.outbox.subscriptions import DeltaKind, Subscribers
 from harness.queue.entry import Entry
 from harness.receipts import Receipt
+from harness.sessions import history
 from harness.sessions.open_receipts import OpenReceipts
 from harness.store.contract import Store
 from harness.store.records import (
     Batch,
+    HistoryCopy,
+    HistoryItem,
     MessageChange,
     Pruned,
     Retention,
@@ -82,20 +85,25 @@ class Journal:
     def record(self, entry: Entry) -> None:
         """Store a message's progress, and announce its receipt if that has changed."""
         key = entry.message.session, entry.message.id
-        is_new = key not in self.receipts
+        is_new = self.receipts.is_new(entry.message)
         receipt, changed = self.receipts.describe(entry)
         if receipt and changed:
             self.emit(receipt)
         if entry.outcome or self._store.durable:
             earlier = self._open.batch.messages.get(key)
             is_new = is_new or (earlier is not None and earlier.is_new)
-            self._open.batch.messages[key] = MessageChange(replace(entry), receipt, is_new)
+            arrival = self.receipts.arrival(key)
+            self._open.batch.messages[key] = MessageChange(replace(entry), receipt, is_new, arrival)
+            if entry.outcome and arrival and self._retention.history_s:
+                self._open.batch.history += filter(None, [history.of_message(entry, arrival)])
             self._wake_writer()
 
     def emit(self, event: Event) -> None:
         event.at = time.time()
         self._open.batch.events.append(event)
         self._open.news.append(event)
+        if type(event) is Reply and self._retention.history_s:
+            self._open.batch.history.append(history.of_reply(event))
         self._wake_writer()
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
@@ -117,6 +125,13 @@ class Journal:
         self._open.batch.attachments[session, attachment_id] = data
         # These are large, so their bound cannot wait for the next round of events.
         self._events_to_prune = 0
+
+    def copy_history(self, copy: HistoryCopy) -> None:
+        self._open.batch.history_copies.append(copy)
+
+    def forget(self, session: str) -> None:
+        """Call it with nothing of the session uncommitted, and emit an event with it."""
+        self._open.batch.forgotten.append(session)
 
     async def flush(self) -> None:
         """Return once everything so far is committed and published. Raises `StoreError`.
@@ -159,6 +174,20 @@ class Journal:
     async def transcript(self, session: str) -> list[bytes]:
         await self.flush()
         return await self._store.transcript(session)
+
+    async def history(
+        self, session: str, unsettled: list[Entry], after: int, limit: int
+    ) -> list[HistoryItem]:
+        if not self._retention.history_s:
+            return []
+        changes = []
+        for entry in unsettled:
+            arrival = self.receipts.arrival((session, entry.id))
+            if arrival:
+                changes.append(history.of_message(entry, arrival))
+        await self.flush()
+        stored = await self._store.history(session, after, limit)
+        return history.merged(stored, [each.dated() for each in changes if each], after, limit)
 
     # The writer
 
@@ -234,7 +263,9 @@ class Journal:
         self._prune_at = anyio.current_time() + _PRUNE_EVERY_S
         pruned = await self._store.prune(self._retention)
         if pruned != Pruned():
-            text = "pruned %d events, %d receipts, %d idle sessions and %d attachments"
+            text = (
+                "pruned %d events, %d receipts, %d idle sessions, %d attachments and %d old texts"
+            )
             log.info(text, *astuple(pruned))
 
 

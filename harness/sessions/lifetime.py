@@ -8,7 +8,6 @@ from functools import partial
 from harness.queue import facts
 from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
-from harness.runtimes import Runtime
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.approvals import Approvals
 from harness.sessions.journal import Journal
@@ -18,13 +17,14 @@ from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
+from harness.sessions.team import Team
 from harness.store.contract import Store
 from protocol.tasks import background
 
 
 @asynccontextmanager
 async def open_sessions(
-    runtime: Runtime,
+    team: Team,
     store: Store,
     journal: Journal,
     lanes: Lanes,
@@ -36,14 +36,14 @@ async def open_sessions(
 
     def make_session(own: SessionJournal, on_change: Callable[[Session], None]) -> Session:
         cap = settings.resolve(None, own.record.override).cap
-        queue = QueueState(_new_id, runtime.max_input_chars, cap, own.record.work)
-        approvals = Approvals(own, approval_timeout_s)
+        queue = QueueState(_new_id, team.max_input_chars, cap, own.record.work, team.roles.reach)
+        approvals = Approvals(own, team.roles, approval_timeout_s)
         own_work = partial(OwnWorkLine, sessions)
-        return Session(queue, own, approvals, lanes, tasks, own_work, on_change)
+        return Session(queue, own, approvals, team, lanes, tasks, own_work, on_change)
 
     try:
         async with background() as group:
-            tasks = SessionTasks(runtime, group, host_calls)
+            tasks = SessionTasks(group, host_calls)
             sessions = Sessions(journal, tasks, make_session)
             group.start_soon(sessions.stop_if_store_fails)
             try:

@@ -12,7 +12,7 @@ from harness.errors import MidturnError
 from harness.events import ReceiptChanged
 from harness.outbox.log import log_receipt
 from harness.queue.entry import Entry
-from harness.queue.message import Kind
+from harness.queue.message import Kind, Message
 from harness.receipts import Receipt, describe
 
 Key: TypeAlias = tuple[str, str]
@@ -22,6 +22,8 @@ Key: TypeAlias = tuple[str, str]
 class _Open(Struct):
     receipt: Receipt
     latest: ReceiptChanged
+    arrival: ReceiptChanged
+    message: Message
 
 
 class OpenReceipts:
@@ -36,8 +38,19 @@ class OpenReceipts:
             return None
         return self._open[key].receipt
 
-    def add(self, latest: ReceiptChanged) -> None:
-        self._open[latest.session, latest.id] = _Open(Receipt(latest), latest)
+    def add(self, message: Message, latest: ReceiptChanged, arrival: ReceiptChanged) -> None:
+        self._open[latest.session, latest.id] = _Open(Receipt(latest), latest, arrival, message)
+
+    def arrival(self, key: Key) -> ReceiptChanged | None:
+        """The message's first receipt."""
+        if key not in self._open:
+            return None
+        return self._open[key].arrival
+
+    def is_new(self, message: Message) -> bool:
+        """Whether it has just come, or been edited."""
+        known = self._open.get((message.session, message.id))
+        return known is None or known.message is not message
 
     def describe(self, entry: Entry) -> tuple[ReceiptChanged | None, bool]:
         """The entry's latest receipt, and whether that is news. A summary has none."""
@@ -47,12 +60,12 @@ class OpenReceipts:
         known = self._open.get((message.session, message.id))
         if known is None:
             receipt = describe(entry)
-            self.add(receipt)
+            self.add(message, receipt, receipt)
             return receipt, True
         was = known.latest.state, known.latest.fallback, known.latest.redelivered
-        if was == (entry.state, entry.fallback, entry.redelivered):
+        if was == (entry.state, entry.fallback, entry.redelivered) and known.message is message:
             return known.latest, False
-        known.latest = describe(entry)
+        known.latest, known.message = describe(entry), message
         return known.latest, True
 
     def show(self, committed: ReceiptChanged) -> None:

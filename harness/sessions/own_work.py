@@ -46,6 +46,8 @@ class OwnWorkLine:
             return
         if isinstance(checked, events.Notice):
             checked.routes = self._origin.routes
+        if isinstance(checked, events.Usage):
+            checked.sender = self._origin.sender
 
         def publish(session: Session) -> None:
             session.journal.emit(checked)

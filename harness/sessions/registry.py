@@ -75,6 +75,13 @@ class Sessions:
                 del self._holders[key]
                 self._forget_if_idle(key)
 
+    def erase(self, session: Session) -> None:
+        """Delete all that is stored of an idle session. Hold it until that is committed."""
+        self._journal.forget(session.key)
+        journal = SessionJournal(self._journal, session.key, None)
+        self._loaded[session.key] = self._make_session(journal, self._note_change)
+        journal.emit(events.Notice(code="forgotten", text="This session has been forgotten."))
+
     def find(self, key: str) -> Session | None:
         """`None` if it is not in memory, and so has nothing going on."""
         return self._loaded.get(key)
@@ -111,8 +118,9 @@ class Sessions:
             async with self.hold(key) as session:
                 _close_what_was_open(session.journal)
                 for message in unsettled:
-                    if message.receipt:
-                        self._journal.receipts.add(message.receipt)
+                    if message.receipt and message.arrival:
+                        receipts = message.receipt, message.arrival
+                        self._journal.receipts.add(message.entry.message, *receipts)
                 session.apply(facts.Restored([message.entry for message in unsettled]))
 
     async def drain(self, timeout_s: float) -> None:

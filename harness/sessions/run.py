@@ -8,7 +8,6 @@
 """
 
 import logging
-import secrets
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Collection
@@ -17,10 +16,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup
 
 from harness import events
-from harness.errors import StoreError
+from harness.errors import ConfigError, StoreError
 from harness.outbox import log
 from harness.queue import facts
 from harness.queue.effects import Effect, Hand, StartRun
@@ -29,13 +29,15 @@ from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
 from harness.queue.work import Goal
-from harness.runtimes import Decision, InvalidDelivery, OwnWork, Runtime, SteerRefused
+from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.sessions.approvals import Approvals
+from harness.sessions.planning import move_to_thread
 from harness.sessions.run_output import RunOutput, spending, storable_copy
 from harness.sessions.session_journal import SessionJournal
+from harness.sessions.team import Plan
 from protocol.tasks import background, foreign_code
 
 _STEER_WAIT_S = 10
@@ -59,12 +61,20 @@ def _describe(error: Exception) -> str:
     return encodable("".join(traceback.format_exception_only(error)).strip())
 
 
+def _output_schema(queue: QueueState) -> dict[str, Any] | None:
+    for entry in queue.entries.delivered:
+        if entry.message.output_schema:
+            return msgspec.json.decode(entry.message.output_schema, type=dict[str, Any])
+    return None
+
+
 class LiveRun:
     """Implements `harness.runtimes.Run`, which documents the runtime's half of these methods."""
 
     def __init__(
         self,
         order: StartRun,
+        plan: Plan | ConfigError,
         lane_is_wanted: Callable[[], bool],
         own_work: OwnWork,
         queue: QueueState,
@@ -73,22 +83,25 @@ class LiveRun:
         approvals: Approvals,
         host_calls: HostCalls,
     ) -> None:
-        self.id = secrets.token_hex(8)
+        self.id = order.id
         self.session = journal.key
         self.kind = order.kind
         self.input: Delivery | None = None
         self.transcript = journal.transcript()
         self.setup = Setup()
-        self.output_schema: dict[str, Any] | None = None
+        self.output_schema = _output_schema(queue)
         self.stopping = False
         self.origin = order.origin
         self.own_work = own_work
-        self.output = output = RunOutput(self.id, journal, self.routes, self._count, self._fail)
+        self.output = output = RunOutput(
+            self.id, order.origin.sender, journal, self.routes, self._count, self._fail
+        )
         self.text, self.reasoning, self.emit = output.text, output.reasoning, output.emit
         self.retrying, self.attach = output.retrying, output.attach
         self.unconfirmed: str | None = None
         """It was told to stop, and this may still go on."""
         self.over = anyio.Event()
+        self._plan = plan
         self._queue = queue
         self._lane_is_wanted = lane_is_wanted
         self._apply = apply
@@ -113,13 +126,13 @@ class LiveRun:
         given = routes_of(entry.message for entry in self._queue.entries.delivered)
         return tuple(dict.fromkeys(self.origin.routes + given))
 
-    async def execute(self, runtime: Runtime) -> None:
+    async def execute(self) -> None:
         current_run.set(self)
         on_left_running.set(self._left_running)
         try:
             async with background() as self._tasks:
                 try:
-                    ending = await self._call(runtime)
+                    ending = await self._call()
                 finally:
                     self._tasks = None  # Now, since a group that is closing takes no steer.
                 self._approvals.end_run(self.id)
@@ -150,16 +163,24 @@ class LiveRun:
             self._queue_moved.set()
             self._queue_moved = None
 
-    async def _call(self, runtime: Runtime) -> Ending:
+    async def _call(self) -> Ending:
         try:
             await self._journal.flush()
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
+            if isinstance(self._plan, ConfigError):
+                return self._unplanned(self._plan)
+            self.setup = self._plan.setup
             with foreign_code():
-                return self._checked_ending(await runtime.run(self))
+                return self._checked_ending(await self._plan.runtime.run(self))
         except Exception as error:
             self._log_raised(error)
             return Ending(End.ABANDONED, f"the runtime raised {_describe(error)}")
+
+    def _unplanned(self, error: ConfigError) -> Ending:
+        if self.kind in (RunKind.RECOVER, RunKind.STOP):
+            return Ending(End.ABANDONED, encodable(str(error)))
+        return Ending(End.FAILED, encodable(str(error)))
 
     def _checked_ending(self, ending: object) -> Ending:
         if not isinstance(ending, Ending):
@@ -252,11 +273,12 @@ class LiveRun:
             return
         if thread is not None:
             thread = storable_copy(thread, str, self._fail) or self.thread
-        self._journal.update(thread=thread)
+        move_to_thread(self._journal, thread)
         await self._journal.flush()
 
     def mark(self, place: str) -> None:
-        self.place = place
+        if storable_copy(place, str, self._fail):
+            self._tell(facts.Marked(place))
 
     def watch_files(self, folder: Path) -> None:
         self.output.tools.watch(folder)
@@ -325,6 +347,8 @@ class LiveRun:
         return decision
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
+        if self.setup.tools is not None and tool.name not in self.setup.tools:
+            return ToolResult(f"The tool {tool.name} is not allowed in this run.", failed=True)
         token, listener = current_run.set(self), on_left_running.set(self._left_running)
         try:
             await self._journal.flush()

@@ -55,6 +55,7 @@ class RunOutput:
     def __init__(
         self,
         run_id: str,
+        sender: str | None,
         journal: SessionJournal,
         routes: Callable[[], tuple[Route, ...]],
         on_usage: Callable[[events.Usage], None],
@@ -64,6 +65,7 @@ class RunOutput:
         self.retry_reason: str | None = None
         self.last_commentary = ""
         self._run_id = run_id
+        self._sender = sender
         self._session = journal.key
         self._journal: SessionJournal | None = journal
         self._routes = routes
@@ -101,6 +103,8 @@ class RunOutput:
                 self.last_commentary = checked.text
             case events.Notice():
                 checked.routes = self._routes()
+            case events.Usage():
+                checked.sender = self._sender
         self._journal.emit(checked)
         if isinstance(checked, events.Usage):
             self._on_usage(checked)

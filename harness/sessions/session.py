@@ -12,6 +12,7 @@ from functools import partial
 import anyio
 
 from harness import events
+from harness.errors import ConfigError
 from harness.queue import effects, facts, machine
 from harness.queue.effects import Effect
 from harness.queue.message import Kind
@@ -19,11 +20,13 @@ from harness.queue.model import RunKind, State
 from harness.queue.state import QueueState
 from harness.queue.work import Origin
 from harness.runtimes import OwnWork
+from harness.sessions import planning
 from harness.sessions.approvals import Approvals
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
+from harness.sessions.team import Plan, Team
 from harness.sessions.timer import Timer
 
 
@@ -33,6 +36,7 @@ class Session:
         queue: QueueState,
         journal: SessionJournal,
         approvals: Approvals,
+        team: Team,
         lanes: Lanes,
         tasks: SessionTasks,
         own_work: Callable[[str, Origin], OwnWork],
@@ -45,6 +49,7 @@ class Session:
         self.approvals = approvals
         self.run: LiveRun | None = None
         self.ticket: Ticket | None = None
+        self.team = team
         self._lanes = lanes
         self._tasks = tasks
         self._own_work = own_work
@@ -115,11 +120,12 @@ class Session:
         journal, ticket = self.journal, self.ticket
         assert ticket
         # Work that is going already is in the old conversation.
-        if journal.record.fresh and not (order.kind is RunKind.RECOVER or ticket.slot.at_once):
-            journal.update(thread=None, fresh=False)
-            journal.transcript().replace([])
+        under_way = order.kind is RunKind.RECOVER or ticket.slot.at_once
+        if journal.record.fresh and not under_way:
+            planning.start_conversation(journal)
         self.run = LiveRun(
             order,
+            self._plan(order, under_way),
             partial(self._lanes.is_wanted, ticket.slot.lane),
             self._own_work(self.key, order.origin),
             self.queue,
@@ -134,6 +140,17 @@ class Session:
         if order.opening:
             self._announce(order.opening)
         self._tasks.start_run(self.run)
+
+    def _plan(self, order: effects.StartRun, under_way: bool) -> Plan | ConfigError:
+        role, record = order.origin.role, self.journal.record
+        try:
+            if under_way:
+                return planning.plan_work_under_way(self.team, record, role)
+            if order.kind is RunKind.TURN and order.opening is None:
+                return planning.plan_continuation(self.team, record, role)
+            return planning.plan_new_run(self.team, self.journal, role)
+        except ConfigError as error:
+            return error
 
     def _end_run(self, order: effects.EndRun) -> None:
         run, ticket = self.run, self.ticket

@@ -16,16 +16,16 @@ class SessionJournal:
         self.flush = journal.catch_up
         self.record_entry = journal.record
         self._journal = journal
-        self._is_stored = stored is not None
+        self.is_stored = stored is not None
 
     def update(self, **fields: object) -> None:
         for name, value in fields.items():
             setattr(self.record, name, value)
-        self._is_stored = True
+        self.is_stored = True
         self._journal.save_session(self.key, self.record)
 
     def ensure_stored(self) -> None:
-        if not self._is_stored:
+        if not self.is_stored:
             self.update()
 
     def emit(self, event: Event) -> None:

@@ -1,6 +1,6 @@
 """Snapshots of a session, and of the whole harness."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,10 +12,13 @@ from harness.queue.model import Fallback, Priority, RunKind
 from harness.queue.settings import Mode, QueueSettings
 from harness.queue.work import BackgroundCommand, Goal, GoalState, Subagent
 from harness.receipts import preview
+from harness.sessions.profiles import PLAIN
 from harness.sessions.session import Session
 
 SessionState: TypeAlias = Literal["idle", "waiting", "running", "stopping", "paused"]
-Why: TypeAlias = Literal["quiet_window", "run_active", "runtime", "lane", "earlier", "paused"]
+Why: TypeAlias = Literal[
+    "quiet_window", "run_active", "runtime", "lane", "earlier", "paused", "permissions"
+]
 
 
 class WaitingMessage(Struct, frozen=True):
@@ -27,6 +30,7 @@ class WaitingMessage(Struct, frozen=True):
     priority: Priority
     fallback: Fallback | None
     why: Why
+    role: str | None = None
 
 
 class Status(Struct, frozen=True):
@@ -49,6 +53,13 @@ class Status(Struct, frozen=True):
     subagents: tuple[Subagent, ...] = ()
     background: tuple[BackgroundCommand, ...] = ()
     """The commands that runs have left running."""
+    profile: str | None = None
+    model: str | None = None
+    effort: str | None = None
+    cwd: str | None = None
+    """These four are for the next run. `None` is what the runtime chooses by itself."""
+    role: str | None = None
+    """The run's."""
 
 
 class Load(Struct, frozen=True):
@@ -76,6 +87,7 @@ def status_of(session: Session, settings: QueueSettings) -> Status:
         approvals=tuple(session.approvals.requests),
         subagents=queue.work.activity.subagents,
         background=queue.work.activity.background,
+        **_chosen(session),
     )
     if queue.work.goal and queue.work.goal.state is not GoalState.CLEARED:
         status = replace(status, goal=queue.work.goal)
@@ -83,10 +95,23 @@ def status_of(session: Session, settings: QueueSettings) -> Status:
         status = replace(status, thread=record.thread)
     if session.run:
         run = session.run
-        status = replace(status, run=run.id, run_kind=run.kind, retrying=run.output.retry_reason)
+        status = replace(status, run=run.id, run_kind=run.kind, role=run.origin.role)
+        status = replace(status, retrying=run.output.retry_reason)
     if session.ticket:
         status = replace(status, lane=session.ticket.slot.lane)
     return status
+
+
+def _chosen(session: Session) -> dict[str, Any]:
+    choices, team = session.journal.record.choices, session.team
+    profile = team.profiles.get(choices.profile or "", PLAIN)
+    own = team.abilities(choices).own_setup
+    return {
+        "profile": choices.profile,
+        "model": choices.model or profile.model or own.model,
+        "effort": choices.effort or profile.effort or own.effort,
+        "cwd": profile.cwd or own.cwd,
+    }
 
 
 def _state(session: Session) -> SessionState:
@@ -105,6 +130,10 @@ def _why(session: Session, entry: Entry) -> Why:
     queue, waiting = session.queue, session.queue.entries.waiting
     if queue.paused:
         return "paused"
+    if queue.role_holds and not queue.reach.may_enter(entry.role, queue.role):
+        return "permissions"
+    if queue.run is None and queue.work.activity.subagents and entry.role != queue.role:
+        return "permissions"
     if queue.run is None and session.ticket:
         return "lane"
     if queue.run is None and entry is waiting.first:
@@ -129,4 +158,5 @@ def _describe(entry: Entry, why: Why) -> WaitingMessage:
         priority=message.priority,
         fallback=entry.fallback,
         why=why,
+        role=message.role,
     )

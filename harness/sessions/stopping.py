@@ -25,29 +25,48 @@ class StopReport(Struct, frozen=True):
     stopped_background: tuple[BackgroundCommand, ...] = ()
     paused_goal: str | None = None
     """The objective of the goal that the stop has paused."""
+    spared: bool = False
+    """Work goes on, or waits, that the role which asked for the stop may not end."""
+
+
+def _what_runs(session: Session, background: bool) -> StopReport:
+    work = session.queue.work
+    open_tools: tuple[str, ...] = ()
+    if session.run:
+        open_tools = tuple(map(describe_tool, session.run.output.tools.open.values()))
+    return StopReport(
+        was_running=bool(session.run or work.activity.subagents),
+        stopped_tools=open_tools,
+        stopped_subagents=work.activity.subagents,
+        stopped_background=tuple(work.commands_to_end(background)),
+    )
 
 
 class Stopping:
     """Making one stops the session at once."""
 
-    def __init__(self, session: Session, *, background: bool = False) -> None:
-        entries, work = session.queue.entries, session.queue.work
-        self.entries = [e for e in (*entries.delivered, *entries.waiting) if e.kind != Kind.SUMMARY]
-        self.found_run = session.run is not None
+    def __init__(
+        self, session: Session, *, background: bool = False, role: str | None = None
+    ) -> None:
+        queue = session.queue
+        entries, work, reach = queue.entries, queue.work, queue.reach
+        self.entries = [
+            entry
+            for entry in (*entries.delivered, *entries.waiting)
+            if entry.kind is not Kind.SUMMARY and reach.may_end(role, entry.role)
+        ]
+        ends_run = reach.may_end(role, queue.role)
+        self.found_run = ends_run and session.run is not None
         self._session = session
-        self._found = StopReport(
-            was_running=bool(session.run or work.activity.subagents),
-            stopped_subagents=work.activity.subagents,
-            stopped_background=tuple(work.commands_to_end(background)),
-        )
-        if work.active_goal:
+        self._found = StopReport(was_running=False)
+        if ends_run:
+            self._found = _what_runs(session, background)
+        self._found = replace(self._found, spared=not queue.all_in_reach(role))
+        if work.active_goal and reach.may_end(role, work.goal_origin.role):
             self._found = replace(self._found, paused_goal=work.active_goal.objective)
-        if session.run:
-            open_tools = map(describe_tool, session.run.output.tools.open.values())
-            self._found = replace(self._found, stopped_tools=tuple(open_tools))
-        session.apply(facts.Stop(background))
+        session.apply(facts.Stop(background, role))
         self._runs: list[LiveRun] = []
-        if session.run:
+        if session.run and session.run.stopping:
             self._runs.append(session.run)
 
     async def wait(self) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from anyio.abc import TaskGroup
 
-from harness.runtimes import Runtime
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.run import LiveRun
 
@@ -19,14 +18,13 @@ class SessionTasks:
     harnesses can tell which one a run is from.
     """
 
-    def __init__(self, runtime: Runtime, tasks: TaskGroup, host_calls: HostCalls) -> None:
+    def __init__(self, tasks: TaskGroup, host_calls: HostCalls) -> None:
         self.host_calls = host_calls
-        self._runtime = runtime
         self._tasks = tasks
         self._context = contextvars.copy_context()
 
     def start_run(self, run: LiveRun) -> None:
-        self.start_task(run.execute, self._runtime)
+        self.start_task(run.execute)
 
     def start_task(
         self, function: Callable[..., Coroutine[Any, Any, None]], *arguments: object

@@ -14,7 +14,17 @@ Every method raises `StoreError`.
 from typing import Protocol
 
 from harness.events import ReceiptChanged
-from harness.store.records import Batch, EventPage, Pruned, Retention, SessionRecord, Unsettled
+from harness.store.records import (
+    Batch,
+    EventPage,
+    HistoryItem,
+    PastMessage,
+    Pruned,
+    Retention,
+    SessionRecord,
+    TokenCount,
+    Unsettled,
+)
 
 
 class Store(Protocol):
@@ -53,6 +63,17 @@ class Store(Protocol):
     async def transcript(self, session: str) -> list[bytes]: ...
 
     async def attachment(self, session: str, attachment_id: str) -> bytes | None: ...
+
+    async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
+        """Settled messages and replies with `seq > after`, in that order."""
+
+    async def past_message(self, session: str, message_id: str) -> PastMessage | None: ...
+
+    async def usage(self, session: str) -> list[TokenCount]:
+        """The sums of its `usage` events, which outlast those."""
+
+    async def session_of(self, thread: str) -> str | None:
+        """The session that goes on in that thread. It is rarely asked, and may be slow."""
 
     async def last_seq(self) -> int:
         """0 if there has never been an event."""

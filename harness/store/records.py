@@ -1,12 +1,36 @@
 """What the store keeps, and the batch of changes that is its only kind of write."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
+from harness.queue.message import Message
+from harness.queue.model import State
 from harness.queue.work import WorkRecord
+
+
+class Choices(Struct, frozen=True, omit_defaults=True):
+    """What has been chosen for a session. It is stored, so fields are only ever added."""
+
+    by_host: str | None = None
+    by_chat: str | None = None
+    by_channel: str | None = None
+    """These three are profiles."""
+    channel: str | None = None
+    model: str | None = None
+    effort: str | None = None
+
+    @property
+    def granted(self) -> str | None:
+        """The profile that the host has given the session. Chat may choose none that is wider."""
+        return self.by_host or self.by_channel
+
+    @property
+    def profile(self) -> str | None:
+        return self.by_chat or self.granted
 
 
 class SessionRecord(Struct, omit_defaults=True):
@@ -20,6 +44,10 @@ class SessionRecord(Struct, omit_defaults=True):
     run: str | None = None
     approvals: tuple[str, ...] = ()
     """With `run`: what is open, so that the next process can announce its end."""
+    choices: Choices = Choices()
+    held_by: str | None = None
+    """The profile whose own runtime has the conversation. `None` for the harness's runtime."""
+    past_threads: tuple[str, ...] = ()
 
     @property
     def busy(self) -> bool:
@@ -32,7 +60,63 @@ class MessageChange(Struct):
     receipt: ReceiptChanged | None
     """Its latest. A summary has none."""
     is_new: bool
-    """Only then is the message itself written: it never changes, and can be large."""
+    """It has just come, or been edited. Only then is the message written, as it can be large."""
+    arrival: ReceiptChanged | None = None
+    """Its first receipt, whose `seq` and `at` are kept with the message."""
+
+
+class HistoryItem(Struct, frozen=True, kw_only=True):
+    """A message or a reply, whole."""
+
+    seq: int = 0
+    """Of the event that first announced it."""
+    at: float = 0
+    kind: Literal["message", "reply"]
+    text: str
+    run: str | None = None
+    id: str | None = None
+    sender: str | None = None
+    role: str | None = None
+    state: State | None = None
+    files: tuple[str, ...] = ()
+    images: int = 0
+    """From `id` to here: a message's."""
+    answers: tuple[str, ...] = ()
+    """The ids of the messages that a reply answers."""
+
+
+class HistoryChange(Struct):
+    item: HistoryItem
+    event: Event
+    """The one that first announced it. It may be in the same batch, and have no `seq` yet."""
+    mark: str | None = None
+    failed: Message | None = None
+    """Kept whole, so that it can be tried again."""
+
+    def dated(self) -> HistoryItem:
+        return replace(self.item, seq=self.event.seq or 0, at=self.event.at or 0)
+
+
+class HistoryCopy(Struct):
+    source: str
+    to: str
+    before_run: str | None
+
+
+class PastMessage(Struct, frozen=True):
+    run: str | None
+    mark: str | None
+    failed: Message | None
+
+
+class TokenCount(Struct, frozen=True):
+    """What the runs that one sender started have used of one model."""
+
+    sender: str | None
+    model: str | None
+    input_tokens: int
+    cached_input_tokens: int
+    output_tokens: int
 
 
 class TranscriptChange(Struct):
@@ -51,6 +135,11 @@ class Batch(Struct):
     transcripts: list[TranscriptChange] = []
     attachments: dict[tuple[str, str], bytes] = {}
     """By session and id. Each comes with the event that announces it."""
+    history: list[HistoryChange] = []
+    history_copies: list[HistoryCopy] = []
+    """Each comes with the record of its new session."""
+    forgotten: list[str] = []
+    """Sessions of which all is deleted that earlier batches stored. Each comes with an event."""
 
     def __bool__(self) -> bool:
         return bool(self.messages or self.sessions or self.events or self.transcripts)
@@ -61,6 +150,8 @@ class Unsettled(Struct):
 
     entry: Entry
     receipt: ReceiptChanged | None
+    arrival: ReceiptChanged | None = None
+    """The receipt, with the `seq` and `at` of the first one."""
 
 
 class EventPage(Struct):
@@ -75,6 +166,7 @@ class Retention(Struct, frozen=True):
     sessions_s: float = 180 * 86_400
     attachment_bytes: int = 512 * 1024 * 1024
     """Of all attachments together. Within that, they are kept as long as receipts."""
+    history_s: float = 30 * 86_400
 
 
 class Pruned(Struct, frozen=True):
@@ -82,3 +174,4 @@ class Pruned(Struct, frozen=True):
     receipts: int = 0
     sessions: int = 0
     attachments: int = 0
+    history: int = 0

@@ -134,7 +134,7 @@ async def test_an_approval_and_who_was_refused(caplog):
     assert lines(caplog)[2:-1] == [
         ("INFO", f"approval {request.request_id} requested: command", "s", request.run, None),
         ("INFO", "/approve refused to 'ben'", "s", None, "m"),
-        ("INFO", f"approval {request.request_id} approved", "s", request.run, None),
+        ("INFO", f"approval {request.request_id} approved by 'ana'", "s", request.run, None),
     ]
 
 

@@ -17,9 +17,12 @@ from harness.queue import facts, machine
 from harness.queue.effects import Hand, Interrupt, Record, StartRun, Steer
 from harness.queue.message import Kind, Message
 from harness.queue.model import End, Ending, RunKind
+from harness.queue.roles import Reach
 from harness.queue.state import QueueState
 
 ROUTES = [None, Route(thread="1"), Route(thread="2")]
+STEERS = {"lead": ["guest"]}
+TEAMS = [[None], ["lead", "guest", "other"]]
 running = precondition(lambda world: world.running)
 
 
@@ -30,15 +33,31 @@ class World(RuleBasedStateMachine):
         cap=st.sampled_from([1, 3, 20]),
         drop=st.sampled_from(Drop),
         pushed=st.booleans(),
+        team=st.sampled_from(TEAMS),
     )
-    def open(self, mode, debounce_ms, cap, drop, pushed):
+    def open(self, mode, debounce_ms, cap, drop, pushed, team):
         ids = itertools.count()
         self.settings = {"mode": mode, "debounce_ms": debounce_ms, "cap": cap, "drop": drop}
-        self.state = QueueState(lambda: f"d{next(ids)}", 200, cap)
+        self.state = QueueState(lambda: f"d{next(ids)}", 200, cap, reach=Reach(STEERS))
+        self.team, self.run_role, self.actor, self.texts = team, None, None, {}
+        self.passing = set()
         self.pushed, self.now = pushed, 0.0
         self.running, self.interrupted = None, False
         self.unanswered, self.buffered = None, []
         self.arrivals, self.outcomes, self.history, self.read = {}, {}, [], set()
+
+    def act(self, role, fact):
+        self.actor = role
+        self.tell(fact)
+        self.actor = None
+
+    def check_reach(self, role, owner):
+        assert role in (None, owner) or owner in STEERS.get(role, ()), f"{role} reached {owner}"
+
+    def check_roles_in(self, delivery):
+        """Any mention counts, such as a preview in a summary."""
+        for id in re.findall(r"<(m\d+)>", " ".join(part.text for part in delivery.parts)):
+            self.check_reach(self.arrivals[id][2], self.run_role)
 
     def tell(self, fact):
         for effect in machine.step(self.state, fact, self.now):
@@ -47,33 +66,63 @@ class World(RuleBasedStateMachine):
                     assert entry.id not in self.outcomes, "changed after its outcome"
                     if entry.outcome:
                         self.outcomes[entry.id] = entry
-                case StartRun(kind, opening):
+                        self.check_reach(self.actor, entry.role)
+                case StartRun(kind, opening, origin):
                     assert not self.running, "two runs at once"
+                    self.run_role = origin.role
+                    for entry in self.state.entries.delivered:
+                        self.check_reach(entry.role, self.run_role)
+                    if opening:
+                        self.check_roles_in(opening.delivery)
+                        assert {self.arrivals[id][2] for id in opening.messages} <= {origin.role}
                     self.running, self.interrupted = kind, False
                     self.buffered = [opening.delivery] if opening else []
                 case Steer(handover):
                     assert self.running is RunKind.TURN and not self.interrupted
                     assert not self.unanswered, "the last steer has not been acknowledged"
                     self.unanswered = handover.delivery
+                    self.check_roles_in(handover.delivery)
                 case Hand(handover):
                     self.buffered.append(handover.delivery)
+                    self.check_roles_in(handover.delivery)
                 case Interrupt():
                     assert self.running and not self.interrupted
                     self.interrupted = True
+                    self.check_reach(self.actor, self.run_role)
 
     @rule(
         count=st.integers(1, 4),
         own_mode=st.none() | st.sampled_from(Mode),
         route=st.sampled_from(ROUTES),
         kind=st.sampled_from([Kind.CHAT] * 6 + [Kind.REVIEW, Kind.COMPACT]),
+        steer_now=st.sampled_from([False, False, True]),
+        data=st.data(),
     )
-    def arrive(self, count, own_mode, route, kind):
+    def arrive(self, count, own_mode, route, kind, steer_now, data):
+        role = data.draw(st.sampled_from(self.team))
         queue = QueueSettings(**self.settings | ({"mode": own_mode} if own_mode else {}))
         for _ in range(count if kind is Kind.CHAT else 1):
             id = f"m{len(self.arrivals)}"
-            self.arrivals[id] = queue.mode if kind is Kind.CHAT else kind, route
-            message = Message(id, f"<{id}>", route=route, kind=kind)
-            self.tell(facts.Arrived(message, queue))
+            self.arrivals[id] = queue.mode if kind is Kind.CHAT else kind, route, role
+            self.texts[id] = f"<{id}>"
+            message = Message(id, f"<{id}>", route=route, kind=kind, role=role)
+            self.act(role, facts.Arrived(message, queue, steer_now))
+            is_barred = self.state.entries.waiting.get(id) and queue.mode is Mode.INTERRUPT
+            if steer_now or (is_barred and role):
+                self.passing.add(id)
+
+    @precondition(lambda world: world.arrivals)
+    @rule(promote=st.booleans(), data=st.data())
+    def amend(self, promote, data):
+        id = data.draw(st.sampled_from(list(self.arrivals)))
+        if promote:
+            self.passing.add(id)
+            self.tell(facts.Promote(id))
+            return
+        text = f"edited {self.texts[id]}"
+        if self.state.entries.editable(id):
+            self.texts[id] = text
+        self.tell(facts.Edit(id, text))
 
     @rule(seconds=st.sampled_from([0.1, 0.6, 3, 1000]))
     def wait(self, seconds):
@@ -83,7 +132,8 @@ class World(RuleBasedStateMachine):
     @rule(stop=st.booleans(), data=st.data())
     def withdraw(self, stop, data):
         if stop:
-            self.tell(facts.Stop())
+            role = data.draw(st.sampled_from([None, *self.team]))
+            self.act(role, facts.Stop(role=role))
         elif self.arrivals:
             self.tell(facts.Cancel(data.draw(st.sampled_from(list(self.arrivals)))))
 
@@ -111,8 +161,11 @@ class World(RuleBasedStateMachine):
             self.tell(facts.AtBoundary())
         while self.buffered:
             delivery = self.buffered.pop(0)
-            lasts = (re.search(r"(?:\A|\n)<(m\d+)>\Z", part.text) for part in delivery.parts)
-            self.history += [found[1] for found in lasts if found]
+            for part in delivery.parts:
+                found = re.search(r"(?:\A|\n)((?:edited )*<(m\d+)>)\Z", part.text)
+                if found:
+                    assert found[1] == self.texts[found[2]], "an edit had two results"
+                    self.history.append(found[2])
             self.tell(facts.Entered(delivery.id))
         if output:
             self.read.update(self.history)
@@ -145,8 +198,9 @@ class World(RuleBasedStateMachine):
 
     @invariant()
     def one_mode_and_route_keep_their_order(self):
+        """Those of one role, that is, and none that was told to pass."""
         groups = defaultdict(list)
-        for id in dict.fromkeys(self.history):
+        for id in dict.fromkeys(id for id in self.history if id not in self.passing):
             groups[self.arrivals[id]].append(int(id[1:]))
         assert all(numbers == sorted(numbers) for numbers in groups.values())
 
@@ -178,4 +232,4 @@ class World(RuleBasedStateMachine):
 
 
 TestWorld = World.TestCase
-TestWorld.settings = settings(max_examples=300, stateful_step_count=40)
+TestWorld.settings = settings(max_examples=500, stateful_step_count=40)

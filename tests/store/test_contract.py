@@ -9,13 +9,14 @@ import pytest
 from harness import Route, State, StoreError
 from harness.events import Notice, ReceiptChanged
 from harness.queue.entry import Entry, Overflow, settled
-from harness.queue.message import Kind, Message, Outcome, Reason, Result
+from harness.queue.message import Kind, Message, Outcome, Reason, Result, SavedFile
 from harness.queue.model import Fallback, Priority, Via
 from harness.queue.settings import Mode
 from harness.queue.transitions import Presence, Stage
 from harness.queue.work import Goal, Origin, WorkRecord
 from harness.store.records import (
     Batch,
+    Choices,
     MessageChange,
     Pruned,
     Retention,
@@ -192,6 +193,9 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
         priority=Priority.BACKGROUND,
         kind=Kind.RESULT,
         result=Result(2.5, 1.5, "child", "{}"),
+        role="guest",
+        files=(SavedFile("a.log", "/files/a.log", 3),),
+        output_schema="{}",
     )
     entry = Entry(
         message,
@@ -207,6 +211,8 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
         pauses=1,
         withdrawn=Reason("stopped", "why"),
         overflow=Overflow(3, ("one", "two")),
+        mark="turn",
+        run="r",
         via=Via.STEER,
         fallback=Fallback.REVIEW,
         redelivered=True,
@@ -219,14 +225,16 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
     assert (first.receipt, await store.receipt("s", "m")) == (None, None)
     await store.commit(Batch({("s", "m"): MessageChange(entry, receipt, is_new=False)}))
     [found] = await store.unsettled("s")
-    assert msgspec.to_builtins(found) == msgspec.to_builtins(Unsettled(entry, receipt))
+    assert msgspec.to_builtins(found) == msgspec.to_builtins(Unsettled(entry, receipt, receipt))
     assert (found.entry.message, found.entry.stage) == (message, Stage.ENTERED)
 
 
 @pytest.mark.anyio
 async def test_a_sessions_record_is_replaced_whole(store):
-    work = WorkRecord(Origin("ana", Route(to="t"), "cron"), Goal("Pass."), unfinished=True)
+    work = WorkRecord(Origin("ana", Route(to="t"), "cron", "lead"), Goal("Pass."), unfinished=True)
     full = SessionRecord("thread", True, {"mode": "collect", "cap": 3}, work, "run", ("r1", "r2"))
+    full.choices, full.held_by = Choices("a", "b", "c", "slack", "model", "high"), "a"
+    full.past_threads = ("earlier",)
     assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))

@@ -109,7 +109,8 @@ def test_a_migrated_database_has_the_schema_of_a_new_one_and_all_of_its_rows(nam
         return marks, {name: "".join(sql.split()) for name, sql in found}
 
     def rows(folder):
-        selections = [f"* FROM {table}" for table in ("events", "bodies", "transcripts")]
+        selections = [f"* FROM {table}" for table in ("events", "transcripts")]
+        selections.append("session, id, body FROM bodies")
         selections.append("session, id, receipt FROM messages")
         unmoved = "'$.thread', '$.fresh', '$.override', '$.run', '$.approvals'"
         selections.append(f"session, json_extract(CAST(record AS TEXT), {unmoved}) FROM sessions")

@@ -59,6 +59,16 @@ def _to_version_2(db: sqlite3.Connection) -> None:
         CREATE TABLE attachments (
             session TEXT, id TEXT, stored_at INTEGER NOT NULL, data BLOB NOT NULL,
             PRIMARY KEY (session, id));
+        ALTER TABLE bodies ADD COLUMN seq INTEGER;
+        ALTER TABLE bodies ADD COLUMN at REAL;
+        CREATE TABLE history (
+            session TEXT NOT NULL, seq INTEGER NOT NULL, id TEXT, run TEXT, mark TEXT,
+            stored_at INTEGER NOT NULL, item BLOB NOT NULL, failed BLOB);
+        CREATE INDEX history_by_session ON history (session, seq);
+        CREATE TABLE usage (
+            session TEXT, sender TEXT, model TEXT,
+            input INTEGER NOT NULL, cached INTEGER NOT NULL, output INTEGER NOT NULL,
+            PRIMARY KEY (session, sender, model)) WITHOUT ROWID;
         CREATE TABLE store (id TEXT NOT NULL, unowned_seq INTEGER NOT NULL)
         """,
     )

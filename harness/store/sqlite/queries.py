@@ -12,32 +12,26 @@ from msgspec.json import encode
 
 from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
-from harness.store.records import Batch, EventPage, Pruned, Retention, SessionRecord, Unsettled
-
-_PRUNED_AT_ONCE = 20_000
-"""Rows of each kind, so that a prune after a long quiet time holds no commit up for long."""
+from harness.store.records import Batch, EventPage, SessionRecord, Unsettled
+from harness.store.sqlite import history
 
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_receipt = msgspec.json.Decoder(ReceiptChanged).decode
 _decode_record = msgspec.json.Decoder(SessionRecord).decode
 
+_TABLES_BY_SESSION = (
+    "messages",
+    "bodies",
+    "sessions",
+    "transcripts",
+    "attachments",
+    "history",
+    "usage",
+)
 _SAVE_SESSION = """
     INSERT INTO sessions (session, record, touched, busy) VALUES (?, ?, ?, ?)
     ON CONFLICT (session) DO UPDATE
     SET record = excluded.record, touched = excluded.touched, busy = excluded.busy"""
-_NOTE_PRUNED_EVENTS = """
-    INSERT INTO sessions (session, touched, pruned_seq)
-    SELECT session, ?, max(seq) FROM events NOT INDEXED WHERE seq <= ? GROUP BY session
-    ON CONFLICT (session) DO UPDATE SET pruned_seq = excluded.pruned_seq"""
-_STALE_SESSIONS = """
-    SELECT session, pruned_seq FROM sessions AS s WHERE touched < ? AND NOT busy
-    AND NOT EXISTS (SELECT 1 FROM bodies WHERE session = s.session) LIMIT ?"""
-_PRUNE_ATTACHMENTS = """
-    DELETE FROM attachments WHERE rowid IN (
-        SELECT rowid FROM (
-            SELECT rowid, stored_at, sum(size) OVER (ORDER BY rowid DESC) AS with_newer
-            FROM (SELECT rowid, stored_at, length(data) AS size FROM attachments)
-        ) WHERE stored_at < ? OR with_newer > ?)"""
 
 
 def identity(db: Connection) -> tuple[str, int]:
@@ -54,8 +48,17 @@ def identity(db: Connection) -> tuple[str, int]:
 def commit(db: Connection, batch: Batch, now: int) -> None:
     db.execute("BEGIN IMMEDIATE")
     with db:
+        last = last_seq(db)
+        for forgotten in batch.forgotten:
+            for table in (*_TABLES_BY_SESSION, "events"):
+                db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten,))
         if batch.events:
-            _add_events(db, batch.events)
+            _add_events(db, batch.events, last)
+            history.count_tokens(db, batch.events)
+        if batch.history:
+            history.save(db, batch, now)
+        for copy in batch.history_copies:
+            history.copy(db, copy.source, copy.to, copy.before_run, now)
         if batch.messages:
             _save_messages(db, batch, now)
         if batch.sessions:
@@ -74,13 +77,15 @@ def _encode_event(event: Event) -> bytes:
     """Without the fields that are unset, which are nearly half of a receipt."""
     fields = msgspec.structs.asdict(event).items()
     kept = {name: value for name, value in fields if value is not None and value is not False}
+    if getattr(event, "output", None) is False:
+        kept["output"] = False  # That is an answer, unlike the default of a flag.
     kept["type"] = event.type
     return encode(kept)
 
 
-def _add_events(db: Connection, events: list[Event]) -> None:
+def _add_events(db: Connection, events: list[Event], last: int) -> None:
     rows = []
-    for seq, event in enumerate(events, last_seq(db) + 1):
+    for seq, event in enumerate(events, last + 1):
         event.seq = seq
         rows.append((seq, event.session, _encode_event(event)))
     db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
@@ -98,36 +103,15 @@ def _save_messages(db: Connection, batch: Batch, now: int) -> None:
             settled.append(key)
             continue
         rows.append((*key, receipt, encode(msgspec.structs.replace(entry, message=None)), None))
-        if change.is_new:
-            bodies.append((*key, encode(entry.message)))
+        if change.is_new and change.arrival:
+            bodies.append((*key, encode(entry.message), change.arrival.seq, change.arrival.at))
+        elif change.is_new:
+            bodies.append((*key, encode(entry.message), None, None))
     db.executemany("REPLACE INTO messages VALUES (?, ?, ?, ?, ?)", rows)
     if bodies:
-        db.executemany("REPLACE INTO bodies VALUES (?, ?, ?)", bodies)
+        db.executemany("REPLACE INTO bodies VALUES (?, ?, ?, ?, ?)", bodies)
     if settled:
         db.executemany("DELETE FROM bodies WHERE session = ? AND id = ?", settled)
-
-
-def prune(db: Connection, retention: Retention, now: int) -> Pruned:
-    db.execute("BEGIN IMMEDIATE")
-    with db:
-        up_to = min(last_seq(db) - retention.events, _pruned_seq(db, None) + _PRUNED_AT_ONCE)
-        db.execute(_NOTE_PRUNED_EVENTS, (now, up_to))
-        events = db.execute("DELETE FROM events WHERE seq <= ?", (up_to,)).rowcount
-
-        # Times are rounded down, so what seems old enough may be a second short of it.
-        old = "SELECT rowid FROM messages WHERE settled_at < ? LIMIT ?"
-        limits = now - retention.receipts_s - 1, _PRUNED_AT_ONCE
-        receipts = db.execute(f"DELETE FROM messages WHERE rowid IN ({old})", limits).rowcount
-        limits = now - retention.receipts_s - 1, retention.attachment_bytes
-        attachments = db.execute(_PRUNE_ATTACHMENTS, limits).rowcount
-
-        limits = now - retention.sessions_s - 1, _PRUNED_AT_ONCE
-        stale = db.execute(_STALE_SESSIONS, limits).fetchall()
-        for session, pruned_seq in stale:
-            db.execute("DELETE FROM transcripts WHERE session = ?", (session,))
-            db.execute("DELETE FROM sessions WHERE session = ?", (session,))
-            db.execute("UPDATE store SET unowned_seq = max(unowned_seq, ?)", (pruned_seq,))
-    return Pruned(events, receipts, len(stale), attachments)
 
 
 def last_seq(db: Connection) -> int:
@@ -145,10 +129,10 @@ def events(db: Connection, session: str | None, after: int, until: int, limit: i
         rows = db.execute(
             f"SELECT data FROM events WHERE {where} ORDER BY seq LIMIT :limit", values
         )
-        return EventPage([_decode_event(data) for (data,) in rows], _pruned_seq(db, session))
+        return EventPage([_decode_event(data) for (data,) in rows], pruned_seq(db, session))
 
 
-def _pruned_seq(db: Connection, session: str | None) -> int:
+def pruned_seq(db: Connection, session: str | None) -> int:
     """A pruned event whose session is no longer known may have been any session's."""
     if session is None:
         (seq,) = db.execute("SELECT coalesce(min(seq), 1) - 1 FROM events").fetchone()
@@ -178,6 +162,13 @@ def sessions(db: Connection, after: str, limit: int) -> list[str]:
     return [session for (session,) in db.execute(query, (after, limit))]
 
 
+def session_of(db: Connection, thread: str) -> str | None:
+    query = "SELECT session FROM sessions WHERE json_extract(CAST(record AS TEXT), '$.thread') = ?"
+    for (session,) in db.execute(query, (thread,)).fetchall():
+        return str(session)
+    return None
+
+
 def sessions_with_work(db: Connection) -> list[str]:
     query = "SELECT session FROM bodies UNION SELECT session FROM sessions WHERE busy"
     return [session for (session,) in db.execute(query)]
@@ -185,12 +176,15 @@ def sessions_with_work(db: Connection) -> list[str]:
 
 def unsettled(db: Connection, session: str) -> list[Unsettled]:
     # CROSS fixes the order of the join: a session has few bodies, and may have many receipts.
-    query = """SELECT progress, body, receipt FROM bodies CROSS JOIN messages USING (session, id)
-        WHERE bodies.session = ?"""
+    query = """SELECT progress, body, receipt, seq, at FROM bodies
+        CROSS JOIN messages USING (session, id) WHERE bodies.session = ?"""
     found = []
-    for progress, body, latest in db.execute(query, (session,)).fetchall():
+    for progress, body, latest, seq, at in db.execute(query, (session,)).fetchall():
         fields = msgspec.json.decode(progress) | {"message": msgspec.json.decode(body)}
-        found.append(Unsettled(msgspec.convert(fields, Entry), latest and _decode_receipt(latest)))
+        receipt = arrival = latest and _decode_receipt(latest)
+        if receipt and seq:
+            arrival = msgspec.structs.replace(receipt, seq=seq, at=at)
+        found.append(Unsettled(msgspec.convert(fields, Entry), receipt, arrival))
     return found
 
 

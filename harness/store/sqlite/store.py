@@ -14,8 +14,18 @@ from typing import Self, TypeAlias
 import anyio
 
 from harness.events import ReceiptChanged
-from harness.store.records import Batch, EventPage, Pruned, Retention, SessionRecord, Unsettled
-from harness.store.sqlite import directory, queries
+from harness.store.records import (
+    Batch,
+    EventPage,
+    HistoryItem,
+    PastMessage,
+    Pruned,
+    Retention,
+    SessionRecord,
+    TokenCount,
+    Unsettled,
+)
+from harness.store.sqlite import directory, history, pruning, queries
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.errors import FAILURES, explain
 from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
@@ -47,7 +57,7 @@ class SqliteStore:
         await self._writer.call(self._commit, batch, self._now())
 
     async def prune(self, retention: Retention) -> Pruned:
-        return await self._writer.call(queries.prune, retention, self._now())
+        return await self._writer.call(pruning.prune, retention, self._now(), self.durable)
 
     async def session(self, session: str) -> SessionRecord | None:
         return await self._reader.call(queries.session, session)
@@ -69,6 +79,18 @@ class SqliteStore:
 
     async def attachment(self, session: str, attachment_id: str) -> bytes | None:
         return await self._reader.call(queries.attachment, session, attachment_id)
+
+    async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
+        return await self._reader.call(history.page, session, after, limit)
+
+    async def past_message(self, session: str, message_id: str) -> PastMessage | None:
+        return await self._reader.call(history.past_message, session, message_id)
+
+    async def usage(self, session: str) -> list[TokenCount]:
+        return await self._reader.call(history.usage, session)
+
+    async def session_of(self, thread: str) -> str | None:
+        return await self._reader.call(queries.session_of, thread)
 
     async def last_seq(self) -> int:
         return await self._reader.call(queries.last_seq)
@@ -116,6 +138,7 @@ def _prepare(db: sqlite3.Connection, path: Path) -> directory.OpenFiles:
     directory.check_contents(db, path)
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA journal_size_limit = 8388608")
     found = migrate(db)
     if found < FORMAT_VERSION:

@@ -1,0 +1,137 @@
+"""Calls on a session's conversation as a whole: fork, attach and forget.
+
+Each passes the session's turnstile, so no message comes in while it is half done.
+"""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from harness.errors import ConfigError, HarnessClosed
+from harness.intake import goal_command
+from harness.intake.turnstiles import Turnstiles
+from harness.outbox import log
+from harness.runtimes.setup import Conversation, Forks, KeepsThreads
+from harness.sessions import planning
+from harness.sessions.journal import Journal
+from harness.sessions.registry import Sessions
+from harness.sessions.session import Session
+from harness.sessions.stopping import Stopping
+from harness.store.contract import Store
+from harness.store.records import HistoryCopy, PastMessage
+from harness.workspaces.files import FileShelf
+
+
+class Conversations:
+    def __init__(
+        self,
+        sessions: Sessions,
+        turnstiles: Turnstiles,
+        journal: Journal,
+        store: Store,
+        shelf: FileShelf,
+    ) -> None:
+        self._sessions = sessions
+        self._turnstiles = turnstiles
+        self._journal = journal
+        self._store = store
+        self._shelf = shelf
+        self._attaching = anyio.Lock()
+
+    @asynccontextmanager
+    async def alone(self, key: str) -> AsyncIterator[Session]:
+        """After every message that was submitted earlier. Leaving waits for the store."""
+        async with self._turnstiles.enter(key), self._sessions.hold(key) as session:
+            if self._sessions.closed:
+                raise HarnessClosed("the harness has closed")
+            yield session
+            await self._journal.flush()
+
+    async def fork(self, key: str, new_key: str, before: str | None) -> None:
+        async with self.alone(new_key) as new, self._sessions.hold(key) as source:
+            record = source.journal.record
+            if not source.journal.is_stored:
+                raise ConfigError(f"there is no session {key!r:.60}")
+            if key == new_key or new.journal.record.thread or not new.queue.idle:
+                raise ConfigError(f"the session {new_key!r:.60} has a conversation already")
+            plan = source.team.plan(record.choices, source.queue.role)
+            runtime = source.team.holder(record)
+            if not isinstance(runtime, Forks):
+                raise ConfigError("this session's runtime cannot fork a conversation")
+            cut = await self._cut(source, before)
+            copy = Conversation()
+            if record.thread and not record.fresh:
+                whole = Conversation(record.thread, await source.journal.transcript().load())
+                copy = await runtime.fork_thread(whole, cut.mark, plan.setup)
+            new.journal.update(
+                thread=copy.thread,
+                fresh=False,
+                choices=record.choices,
+                held_by=record.held_by,
+                override=record.override,
+            )
+            new.journal.transcript().replace(copy.transcript)
+            self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
+
+    async def _cut(self, source: Session, before: str | None) -> PastMessage:
+        """The first run that the copy is without. One that is going is always left out."""
+        run = source.queue.run
+        in_run = any(entry.id == before for entry in source.queue.entries.delivered)
+        if run and (before is None or in_run):
+            return PastMessage(run.id, run.mark, None)
+        if before is None:
+            return PastMessage(None, None, None)
+        await self._journal.flush()
+        past = await self._store.past_message(source.key, before)
+        if past is None or past.mark is None:
+            raise ConfigError(f"the history has no message {before!r:.60} that a run has taken")
+        return past
+
+    async def attach(self, key: str, thread: str) -> None:
+        # One at a time, so that two sessions cannot both find the thread free.
+        async with self._attaching, self.alone(key) as session:
+            _require_idle(session)
+            plan = session.team.plan(session.journal.record.choices, None)
+            if not isinstance(plan.runtime, KeepsThreads):
+                raise ConfigError("this session's runtime has no threads of its own to attach")
+            await self._journal.flush()
+            if await self._store.session_of(thread) not in (None, key):
+                raise ConfigError(f"the thread {thread!r:.60} belongs to another session")
+            await plan.runtime.check_thread(thread)
+            _require_idle(session)
+            goal_command.clear(session)
+            planning.start_conversation(session.journal)
+            session.journal.update(thread=thread, held_by=planning.holder_name(session.team, plan))
+
+    async def forget(self, key: str) -> None:
+        self._turnstiles.stop(key)
+        async with self.alone(key) as session:
+            record = session.journal.record
+            has_background = session.team.abilities(record.choices).has_background
+            await Stopping(session, background=has_background and bool(record.thread)).wait()
+            _require_idle(session)
+            await self._delete_threads(session)
+            await self._shelf.forget(key)
+            await self._journal.flush()
+            self._sessions.erase(session)
+            log.write(logging.INFO, "session forgotten", key)
+
+    async def _delete_threads(self, session: Session) -> None:
+        """First, since nothing will name them afterwards. One that it left may be another's now."""
+        record = session.journal.record
+        runtime = session.team.holder(record)
+        if not isinstance(runtime, KeepsThreads):
+            return
+        threads = []
+        for thread in dict.fromkeys([record.thread, *reversed(record.past_threads)]):
+            if thread and await self._store.session_of(thread) in (None, session.key):
+                threads.append(thread)
+        if threads:
+            await runtime.delete_threads(threads)
+
+
+def _require_idle(session: Session) -> None:
+    if not session.queue.idle:
+        raise ConfigError(f"the session {session.key!r:.60} has work; wait for it, or stop it")

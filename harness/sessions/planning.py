@@ -1,0 +1,70 @@
+"""Chooses the plan for a run that is starting, and the conversation that it goes on in."""
+
+from msgspec.structs import replace
+
+from harness.errors import ConfigError
+from harness.events import Notice
+from harness.sessions.session_journal import SessionJournal
+from harness.sessions.team import Plan, Team
+from harness.store.records import Choices, SessionRecord
+
+MAX_PAST_THREADS = 100
+
+
+def plan_work_under_way(team: Team, record: SessionRecord, role: str | None) -> Plan:
+    """It is in the old conversation, and must be followed or stopped whatever has changed."""
+    try:
+        return plan_continuation(team, record, role)
+    except ConfigError:
+        return team.least_plan(record, role)
+
+
+def plan_continuation(team: Team, record: SessionRecord, role: str | None) -> Plan:
+    """Its messages are in the history of the runtime that had the last run."""
+    plan = team.plan(record.choices, role)
+    if plan.runtime is not team.holder(record):
+        raise ConfigError("the session has moved to another runtime, which never had this work")
+    return plan
+
+
+def plan_new_run(team: Team, journal: SessionJournal, role: str | None) -> Plan:
+    plan = team.plan(journal.record.choices, role)
+    record = journal.record
+    if plan.runtime is not team.holder(record) and record.thread and not record.fresh:
+        text = (
+            "The profile has another runtime, so the session goes on without its earlier context."
+        )
+        journal.emit(Notice(code="context_lost", text=text, routes=record.work.origin.routes))
+        start_conversation(journal)
+    if record.held_by != holder_name(team, plan):
+        journal.update(held_by=holder_name(team, plan))
+    return plan
+
+
+def holder_name(team: Team, plan: Plan) -> str | None:
+    if plan.runtime is team.runtime:
+        return None
+    return plan.profile
+
+
+def start_conversation(journal: SessionJournal) -> None:
+    move_to_thread(journal, None)
+    journal.update(fresh=False)
+    journal.transcript().replace([])
+
+
+def move_to_thread(journal: SessionJournal, thread: str | None) -> None:
+    """The one that it leaves is noted, so that `forget` can have it deleted too."""
+    record = journal.record
+    past = record.past_threads
+    if record.thread and record.thread != thread:
+        past = (*past, record.thread)[-MAX_PAST_THREADS:]
+    journal.update(thread=thread, past_threads=past)
+
+
+def with_channel(team: Team, choices: Choices, channel: str | None) -> Choices:
+    """The first channel with a profile stays the session's, whatever later routes claim."""
+    if channel not in team.channels or choices.channel not in (None, channel):
+        return choices
+    assert channel is not None
+    return replace(choices, channel=channel, by_channel=team.channels[channel])

@@ -1,0 +1,85 @@
+"""The SQL of what a session can be asked later: its history, and its token counts.
+
+A message gets its row in `history` when it is settled, and a reply when it is made. So rows are
+in the order of their ages, while `seq` keeps the order in which people saw them.
+"""
+
+import math
+from sqlite3 import Connection
+
+import msgspec
+from msgspec.json import encode
+
+from harness.events import Event, Usage
+from harness.queue.message import Message
+from harness.store.records import Batch, HistoryItem, PastMessage, TokenCount
+
+_decode_item = msgspec.json.Decoder(HistoryItem).decode
+
+_ADD_USAGE = """
+    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+    SET input = input + excluded.input, cached = cached + excluded.cached,
+        output = output + excluded.output"""
+_COPY = """
+    INSERT INTO history SELECT :to, seq, id, run, mark, :now, item, NULL FROM history
+    WHERE session = :source AND rowid < coalesce(
+        (SELECT min(rowid) FROM history WHERE session = :source AND run = :run), 1 << 62)
+    ORDER BY rowid"""
+
+
+def save(db: Connection, batch: Batch, now: int) -> None:
+    rows = []
+    for change in batch.history:
+        item, body = change.dated(), None
+        if change.failed:
+            body = encode(change.failed)
+        key = change.event.session, item.seq, item.id, item.run
+        rows.append((*key, change.mark, now, encode(item), body))
+    db.executemany("INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+
+def copy(db: Connection, source: str, to: str, before_run: str | None, now: int) -> None:
+    db.execute(_COPY, {"source": source, "to": to, "run": before_run, "now": now})
+
+
+def count_tokens(db: Connection, events: list[Event]) -> None:
+    for event in events:
+        if isinstance(event, Usage):
+            key = event.session, event.sender or "", event.model or ""
+            counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
+            # A runtime may report any number, and one too large for SQLite would fail the commit.
+            db.execute(_ADD_USAGE, (*key, *(min(max(n, 0), 1 << 40) for n in counts)))
+
+
+def prune(db: Connection, stored_before: float, up_to_seq: int, limit: int) -> int:
+    """Looks no further than the first row that stays."""
+    query = "SELECT rowid, stored_at, seq FROM history ORDER BY rowid LIMIT ?"
+    last = -math.inf
+    rows = db.execute(query, (limit,))
+    for rowid, stored_at, seq in rows:
+        if stored_at >= stored_before and seq > up_to_seq:
+            break
+        last = rowid
+    rows.close()
+    return db.execute("DELETE FROM history WHERE rowid <= ?", (last,)).rowcount
+
+
+def page(db: Connection, session: str, after: int, limit: int) -> list[HistoryItem]:
+    query = "SELECT item FROM history WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"
+    return [_decode_item(item) for (item,) in db.execute(query, (session, after, limit))]
+
+
+def past_message(db: Connection, session: str, message_id: str) -> PastMessage | None:
+    query = """SELECT run, mark, failed FROM history WHERE session = ? AND id = ?
+        ORDER BY seq DESC LIMIT 1"""
+    for run, mark, body in db.execute(query, (session, message_id)).fetchall():
+        return PastMessage(run, mark, body and msgspec.json.decode(body, type=Message))
+    return None
+
+
+def usage(db: Connection, session: str) -> list[TokenCount]:
+    query = "SELECT sender, model, input, cached, output FROM usage WHERE session = ? ORDER BY 1, 2"
+    return [
+        TokenCount(sender or None, model or None, *counts)
+        for sender, model, *counts in db.execute(query, (session,))
+    ]
