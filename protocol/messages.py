@@ -113,6 +113,9 @@ class Thread(_Wire):
     """For a subagent, the thread at the root of its family."""
     agent_nickname: str | None = None
     preview: str = ""
+    name: str | None = None
+    model: str | None = None
+    forked_from_id: str | None = None
 
 
 class ThreadEvent(_Wire):

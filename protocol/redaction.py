@@ -27,7 +27,12 @@ class Redactor:
     """Knows a secret by its shape, or by being the value of a setting that is named like one."""
 
     def __init__(self, *settings: Mapping[str, object]) -> None:
-        found = {secret for mapping in settings for secret in _secrets_in(mapping)}
+        self._secrets: list[str] = []
+        for mapping in settings:
+            self.learn(mapping)
+
+    def learn(self, settings: Mapping[str, object]) -> None:
+        found = {*self._secrets, *_secrets_in(settings)}
         # Longest first, since one may hold another.
         self._secrets = sorted(found, key=len, reverse=True)
 

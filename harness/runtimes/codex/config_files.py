@@ -1,13 +1,17 @@
 """Tells whether Codex's own configuration has changed, cheaply enough to ask before every run."""
 
+import hashlib
 import os
+import re
 import tomllib
+from collections import OrderedDict
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 import msgspec
 
+from harness.runtimes.codex.tracking.recent import remember
 from protocol import CodexClient, Overloaded, RpcError
 
 Stamp: TypeAlias = tuple[bytes, ...]
@@ -16,59 +20,86 @@ Stamp: TypeAlias = tuple[bytes, ...]
 READ_CONFIG = "config/read"
 REMOTE_FRESH_S = 15
 _SYSTEM_FILES = ("config.toml", "managed_config.toml", "requirements.toml")
+_MAX_REMOTE_FOLDERS = 1024
+_TRUST_NOTES = re.compile(rb'(\s*\[projects\."[^\n]*"\]\ntrust_level = "trusted"\n)+')
 
 
 class Unwatched:
     """A cassette has no configuration that could change."""
 
-    async def stamp(self, client: CodexClient) -> Stamp:
+    async def stamp(self, client: CodexClient, cwd: str | None) -> Stamp:
+        """For a thread in `cwd`, or else in the runtime's own folder."""
         return ()
+
+
+class _Look(NamedTuple):
+    stamp: Stamp
+    client: CodexClient
+    at: float
 
 
 class RemoteConfig(Unwatched):
     """The files are on another machine, so a look costs a request, and serves for a while."""
 
     def __init__(self, cwd: Path | None) -> None:
-        self._params = {}
-        if cwd:
-            self._params["cwd"] = str(cwd)
-        self._stamp: Stamp = ()
-        self._asked: CodexClient | None = None
-        self._asked_at = 0.0
+        self._cwd = str(cwd or "")
+        self._looks: OrderedDict[str, _Look] = OrderedDict()
 
-    async def stamp(self, client: CodexClient) -> Stamp:
-        now = anyio.current_time()
-        if client is not self._asked or now >= self._asked_at + REMOTE_FRESH_S:
-            self._stamp = await self._ask(client)
-            self._asked, self._asked_at = client, now
-        return self._stamp
+    async def stamp(self, client: CodexClient, cwd: str | None) -> Stamp:
+        folder, now = cwd or self._cwd, anyio.current_time()
+        look = self._looks.get(folder)
+        if look is None or look.client is not client or now >= look.at + REMOTE_FRESH_S:
+            look = _Look(await self._ask(client, folder), client, now)
+            remember(self._looks, folder, look, _MAX_REMOTE_FOLDERS)
+        return look.stamp
 
-    async def _ask(self, client: CodexClient) -> Stamp:
+    async def _ask(self, client: CodexClient, folder: str) -> Stamp:
+        params = {}
+        if folder:
+            params["cwd"] = folder
         try:
-            reply = await client.request(READ_CONFIG, self._params)
+            reply = await client.request(READ_CONFIG, params)
         except Overloaded:
             raise
         except RpcError as error:
             return (error.message.encode(),)
-        return (msgspec.json.encode(reply.get("config"), order="sorted"),)
+        config = reply.get("config") or {}
+        if folder:
+            config["projects"] = _around(Path(folder), config.get("projects") or {})
+        return (hashlib.sha256(msgspec.json.encode(config, order="sorted")).digest(),)
+
+
+def _around(folder: Path, projects: dict[str, Any]) -> dict[str, Any]:
+    """Codex adds a project for each other session's folder, which changes nothing for this one."""
+    return {path: entry for path, entry in projects.items() if folder.is_relative_to(path)}
 
 
 class LocalConfig(Unwatched):
     """Goes by content: loading a thread again ends its commands, which a `touch` is not worth."""
 
     def __init__(self, cwd: Path) -> None:
-        self._files = [f"/etc/codex/{name}" for name in _SYSTEM_FILES]
-        self._files += [str(folder / ".codex/config.toml") for folder in (cwd, *cwd.parents)]
+        self._system_files = [f"/etc/codex/{name}" for name in _SYSTEM_FILES]
+        self._own_files = _project_files(cwd)
         self._contents: tuple[bytes, ...] = ()
         self._changes = 0
 
-    async def stamp(self, client: CodexClient) -> Stamp:
-        contents = tuple(map(content, [f"{client.server.codex_home}/config.toml", *self._files]))
+    async def stamp(self, client: CodexClient, cwd: str | None) -> Stamp:
+        shared_files = [f"{client.server.codex_home}/config.toml", *self._system_files]
+        contents = tuple(map(content, shared_files))
         if contents != self._contents:
             if not _only_gained_trust(self._contents, contents):
                 self._changes += 1
             self._contents = contents
-        return (b"%d" % self._changes,)
+        project_files = self._own_files
+        if cwd:
+            project_files = _project_files(Path(cwd))
+        # The user's own file is among them, when the folder lies in the user's home.
+        others = [path for path in project_files if path != shared_files[0]]
+        return (b"%d" % self._changes, *map(content, others))
+
+
+def _project_files(cwd: Path) -> list[str]:
+    return [os.path.join(folder, ".codex", "config.toml") for folder in (cwd, *cwd.parents)]
 
 
 def content(path: str) -> bytes:
@@ -86,6 +117,8 @@ def _only_gained_trust(before: tuple[bytes, ...], after: tuple[bytes, ...]) -> b
     """Codex notes a project as trusted when it starts a thread there, which is nobody's change."""
     if not before or before[1:] != after[1:]:
         return False
+    if after[0].startswith(before[0]) and _TRUST_NOTES.fullmatch(after[0], len(before[0])):
+        return True  # With a folder for each session the file is long, and slow to parse.
     try:
         old, new = (tomllib.loads(contents[0].decode()) for contents in (before, after))
         known = old.pop("projects", {})

@@ -51,6 +51,7 @@ class TurnDriver:
         self.resume_at: float | None = None
         """When the usage limit that ended the turn is over, if Codex said."""
         self._thread = ""
+        self._has_marked = False
         self._requests: set[int | str] = set()
         """The server's requests that are being answered."""
         self._answers = Answers(tasks, run.wait_stopping)
@@ -154,7 +155,12 @@ class TurnDriver:
         if isinstance(request, outputs.StartReview):
             turn = await client.start_review(self._thread, request.instructions)
         else:
-            turn = await client.start_turn(self._thread, request.input, client_id=request.client_id)
+            turn = await client.start_turn(
+                self._thread,
+                request.input,
+                client_id=request.client_id,
+                outputSchema=self.run.output_schema,
+            )
         self._feed(self.tracker.start_accepted, turn.id)
 
     async def _await_own_turn(self, client: protocol.CodexClient) -> None:
@@ -275,6 +281,9 @@ class TurnDriver:
         if self.tracker.id and turn_id is None:
             self.work.unclaimed.claim(self.tracker.id)
             self.work.publish()
+        if not self._has_marked and self.tracker.id and self.tracker.stored_id:
+            self._has_marked = True
+            self.run.mark(self.tracker.stored_id)
         for fact in self.tracker.take_facts():
             self._tell(fact)
         # Nobody waits for a state in which the turn has neither an id nor an outcome.

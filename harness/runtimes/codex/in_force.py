@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from harness.runtimes.setup import SANDBOXES, Setup
 from protocol import ProtocolViolation
 from protocol.messages import Thread
 
@@ -47,6 +48,16 @@ class InForce(msgspec.Struct, rename="camel"):
             return []
         wanted = today._compared()
         return [name for name, value in self._compared().items() if value != wanted[name]]
+
+    def unmet(self, setup: Setup) -> str | None:
+        """The permission that the setup names, and that these settings do not keep to."""
+        sandbox = _SANDBOXES.get(self.sandbox.get("type", ""), SANDBOXES[-1])
+        if setup.sandbox and SANDBOXES.index(sandbox) > SANDBOXES.index(setup.sandbox):
+            return f"the sandbox {setup.sandbox}"
+        policy = setup.approval_policy
+        if isinstance(policy, str) and policy != self.approval_policy:
+            return f"the approval policy {policy}"
+        return None
 
     def as_overrides(self) -> dict[str, Any]:
         """What a resume must name, to leave nothing to the thread's stored settings."""

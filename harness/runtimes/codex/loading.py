@@ -1,5 +1,6 @@
 """Gets a session's thread ready for a run: loaded, idle, on today's settings, with its goal held.
 
+- Nothing that a run with another setup has left behind is then within its reach.
 - None of the run's input has been sent yet, so all of this may be tried again.
 - A session loses its thread only if Codex has lost it or will not stop it, and is then told.
 """
@@ -11,7 +12,8 @@ import anyio
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import history, stopping
+from harness.runtimes.codex import briefing, history, stopping
+from harness.runtimes.codex.handover import Handover
 from harness.runtimes.codex.login import Login
 from harness.runtimes.codex.own_work import finding, goals
 from harness.runtimes.codex.own_work.owners import Owners
@@ -59,7 +61,7 @@ class ThreadLoader:
                     await self._login.take_up(link)
                     if link.outdated.is_set():
                         continue
-                    if await self._load(link, run, work):
+                    if await self._make_ready(link, run, work):
                         return Ending(End.LOST, "Codex lost part of the thread")
                     await goals.clear_if_replaced(link.client, work, run)
                 if run.stopping:
@@ -72,12 +74,35 @@ class ThreadLoader:
                     break
         return Ending(End.FAILED, f"Codex could not open the thread: {failure}")
 
-    async def _load(self, link: Link, run: Run, work: SessionWork) -> bool:
+    async def _make_ready(self, link: Link, run: Run, work: SessionWork) -> bool:
         """Say whether a message that waits for a continuation has gone from the history."""
-        if run.thread and link.idle_threads.pop(run.thread, None) is not None:
-            if await self._settings.hold_for(link, run.thread):
-                return False
-            await unsubscribe(link, run.thread)
+        if run.thread is None:
+            return await self._load(link, run, work)
+        self._owners.use_thread(work, run.thread)
+        handover = Handover(link.client, self._owners, work, run.setup, self._interrupt_timeout_s)
+        if handover.is_due:
+            await handover.end_known_work(run.thread)
+        # A start would steer a turn that is going, which has neither this setup nor this schema.
+        afresh = handover.is_due or (work.unclaimed.running and run.output_schema is not None)
+        is_idle = link.idle_threads.pop(run.thread, None) is not None
+        holds = is_idle and await self._settings.hold_for(link, run.thread, run.setup)
+        if afresh or not holds:
+            if afresh or is_idle:
+                await unsubscribe(link, run.thread)
+            if await self._load(link, run, work):
+                return True
+        if afresh:
+            work.unclaimed.clear()
+        if holds and work.setup == run.setup:
+            return False
+        if handover.is_due and not await handover.finish(run.thread):
+            await self._settings.move_to_copy(link, run)  # A copy has no subagents.
+            await self._hold_goal(link, run, work)
+        await briefing.bring_up_to_date(link.client, run, self._settings.options)
+        work.setup = run.setup
+        return False
+
+    async def _load(self, link: Link, run: Run, work: SessionWork) -> bool:
         owed = [id for id in run.pending() if not (run.input and id == run.input.id)]
         stored: set[str | None] = set()
         resumed = None
@@ -85,7 +110,7 @@ class ThreadLoader:
             resumed = await self.resume(link, run, work, had_context=True)
         if run.thread and resumed:
             if resumed.busy:
-                await self._end_leftover(link, work, run.thread)
+                await self.end_leftover(link, work, run.thread)
             await self._settings.enforce(link, run)
             if run.thread != work.thread:
                 await self._hold_goal(link, run, work)  # The thread was copied.
@@ -99,12 +124,14 @@ class ThreadLoader:
             mark_idle(link, run.thread)
             return True
         if run.thread is None:
-            thread = await self._settings.start(link)
+            thread = await self._settings.start(link, run.setup)
             self._owners.use_thread(work, thread)
             await run.bind(thread)
+            await briefing.note_new_thread(run)
+            work.setup = run.setup
         return False
 
-    async def _end_leftover(self, link: Link, work: SessionWork, thread: str) -> None:
+    async def end_leftover(self, link: Link, work: SessionWork, thread: str) -> None:
         """A remote server may still run a turn that we gave up on. New input would steer it."""
         with anyio.move_on_after(self._interrupt_timeout_s), suppress(RpcError):
             async with background() as tasks:
@@ -135,7 +162,7 @@ class ThreadLoader:
         deadline = anyio.current_time() + _BUSY_WAIT_S
         while True:
             try:
-                return await self._settings.resume(link, run.thread, with_turn=with_turn)
+                return await self._settings.resume(link, run.thread, run.setup, with_turn=with_turn)
             except ProviderChanged:
                 await self._settings.change_provider(link, run)
                 return None
@@ -143,7 +170,7 @@ class ThreadLoader:
                 if had_context:
                     await forget_thread(run, "Codex no longer has its thread")
                 else:
-                    await run.bind(None)
+                    await _unbind(run)
                 return None
             except ThreadBusy:
                 # The server of a host that was killed takes a moment to exit.
@@ -188,4 +215,9 @@ async def forget_thread(run: Run, why: str) -> None:
     )
     text = f"{why}. The session goes on in a new thread, and its earlier context is lost."
     run.emit(Notice(code="context_lost", text=text))
+    await _unbind(run)
+
+
+async def _unbind(run: Run) -> None:
+    await briefing.note_lost_thread(run)
     await run.bind(None)

@@ -35,7 +35,7 @@ class News:
         """`turns` is a live view, by thread."""
         self._turns = turns
         self._redact = redact
-        self._usage = UsageCounter()
+        self.usage = UsageCounter()
         self._board = notices.Noticeboard()
         self._logged: OrderedDict[str, None] = OrderedDict()
         self._limits: Notification | None = None
@@ -56,7 +56,7 @@ class News:
             self._log_once(logging.INFO, f"ignored Codex's unknown {notification.method!r:.100}")
 
     def spent(self, report: messages.UsageUpdated) -> Usage | None:
-        return self._usage.count(report)
+        return self.usage.count(report)
 
     def hear(self, event: messages.ThreadEvent, turn: TurnDriver | None) -> None:
         """Take an event of any thread, before the `turn` that it belongs to does."""
@@ -65,7 +65,7 @@ class News:
             if kind not in decisions.ITEMS:
                 self._log_once(logging.INFO, f"ignored Codex's unknown item {kind!r:.100}")
         elif type(event) is messages.TurnStarted:
-            self._usage.turn_started(event.thread_id)
+            self.usage.turn_started(event.thread_id)
             self._tell(event.thread_id)
         elif type(event) is messages.TurnCompleted:
             if turn and event.turn.error:

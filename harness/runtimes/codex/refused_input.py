@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
+from harness.runtimes.codex import briefing
 from harness.runtimes.codex.server import Link
 from harness.runtimes.contract import Run
 from protocol import CodexError, RpcError
@@ -71,6 +72,7 @@ async def _take_out(link: Link, run: Run, thread: str, ending: Ending) -> Ending
     # The thread is loaded afresh, and a lost reply leaves its history in doubt. So the next run
     # must check both its settings and what it holds.
     link.loaded_under.pop(thread, None)
+    await briefing.note_cut(run)
     try:
         await link.client.request(
             "thread/revert", {"threadId": thread, "beforeTurnId": turns[first].id}

@@ -49,6 +49,7 @@ class Router:
         self._guard = guard
         self._observer = observer
         self._news = News(self.turns, redact)
+        self.usage = self._news.usage
         self._owners = owners
         self._shared = shared
         self._link: Link | None = None
@@ -90,6 +91,8 @@ class Router:
         turn, work = self.turns.get(thread), self._owners.by_thread.get(thread)
         self._news.hear(event, turn)
         if isinstance(event, messages.UsageUpdated):
+            if work and thread in work.children:
+                self.usage.uses_model(thread, work.children[thread].model)
             spent = self._news.spent(event)
             if spent and turn:
                 turn.run.emit(spent)
@@ -97,8 +100,8 @@ class Router:
                 work.line.emit(spent)
         if work:
             work.hear(event, followed=turn is not None and turn.tracker.following)
-            for subagent, task in spawned(event):
-                self._owners.adopt(subagent, thread, task)
+            for subagent, task, model in spawned(event):
+                self._owners.adopt(subagent, thread, task, model)
         if turn:
             turn.hear(event)
 

@@ -10,6 +10,7 @@ Invariants:
 - No reason leaves here with a secret in it, because the harness stores and logs reasons.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,7 @@ from harness.runtimes.codex.own_work.owners import Owners
 from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
 from harness.runtimes.codex.stopping import StopIgnored
+from harness.runtimes.codex.tracking.stored import Resumed
 from harness.runtimes.contract import Run
 from protocol import CodexError, RpcError
 from protocol.tasks import background
@@ -58,7 +60,7 @@ class Runner:
     async def run(self, run: Run) -> Ending:
         began = 0
         if self._folder:
-            run.watch_files(self._folder)
+            run.watch_files(Path(run.setup.cwd or self._folder))
             began = orphans.now_ticks()
         with self._owners.during(run) as work:
             ending = Ending(End.INTERRUPTED)
@@ -85,10 +87,9 @@ class Runner:
             return await self._recover(turn, "the host ended during the run", had_context=True)
         had_context = run.thread is not None
         link: Link | Ending | None = self.supervisor.current
-        # A turn that is going is followed as it is, whether or not its run has been stopped.
-        if not (
-            link and run.kind is RunKind.AGENT and work.unclaimed and work.thread == run.thread
-        ):
+        if not (link and self._follows_as_it_is(run, work)):
+            if self._folder and run.setup.cwd and not os.path.isdir(run.setup.cwd):
+                return Ending(End.FAILED, f"the working folder {run.setup.cwd} does not exist")
             link = await self._loader.prepare(run, work)
         if isinstance(link, Ending):
             return link
@@ -97,6 +98,16 @@ class Runner:
                 return await refused_input.take_out(link, run, await turn.begin())
         except (CodexError, StopIgnored) as error:
             return await self._recover(turn, await self._leave(link, error), had_context)
+
+    def _follows_as_it_is(self, run: Run, work: SessionWork) -> bool:
+        """Whether the run is for a turn that has begun, even if that run has been stopped."""
+        if not (run.kind is RunKind.AGENT and work.unclaimed and work.thread == run.thread):
+            return False
+        if work.setup in (None, run.setup) or not work.unclaimed.running:
+            return True
+        # It has the last run's settings, which a goal would pass on from turn to turn.
+        assert work.setup
+        return work.setup.role == run.setup.role and not work.goal.active
 
     async def _end_own_work(self, run: Run, work: SessionWork) -> Ending | None:
         """Returns an ending only if some of that work may still go on."""
@@ -151,7 +162,9 @@ class Runner:
                     resumed = await self._loader.resume(
                         link, run, work, had_context, with_turn=True
                     )
-                    if resumed and (resumed.running or not resumed.busy):
+                    if resumed and resumed.busy and _must_not_follow(run, resumed):
+                        await self._loader.end_leftover(link, work, resumed.thread.id)
+                    elif resumed and (resumed.running or not resumed.busy):
                         turn.found_running = resumed.running is not None
                         link.proven |= turn.found_running
                         await self._loader.catch_up(link, run, work, busy=True)
@@ -195,6 +208,11 @@ class Runner:
         finally:
             turn.detach()
             del self._turns[thread]
+
+
+def _must_not_follow(run: Run, resumed: Resumed) -> bool:
+    """A turn that is followed takes the run's steers, so it must have that role's permissions."""
+    return run.setup.role is not None and resumed.has_other_permissions
 
 
 def _threads(run: Run, work: SessionWork) -> list[str]:

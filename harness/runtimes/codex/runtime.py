@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import protocol
 from harness.errors import ConfigError, HarnessClosed, StartupError
@@ -15,15 +15,17 @@ from harness.runtimes.codex.guard import Guard, open_guard
 from harness.runtimes.codex.launch import Launcher, PathLike, provider_args
 from harness.runtimes.codex.loading import ThreadLoader
 from harness.runtimes.codex.login import Login
+from harness.runtimes.codex.options import ThreadOptions
 from harness.runtimes.codex.own_work.owners import Owners
 from harness.runtimes.codex.own_work.upkeep import ThreadUpkeep
 from harness.runtimes.codex.requests import tool_spec
 from harness.runtimes.codex.router import Router
 from harness.runtimes.codex.runner import Runner
 from harness.runtimes.codex.server import Supervisor, Upkeep
-from harness.runtimes.codex.settings import Settings, ThreadOptions
+from harness.runtimes.codex.settings import Settings
+from harness.runtimes.codex.threads import StoredThreads
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import Setup, check_permissions
+from harness.runtimes.setup import Conversation, Setup, check_permissions
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
 from protocol.redaction import Redactor
@@ -33,6 +35,12 @@ if TYPE_CHECKING:
     from protocol.cassettes import Player, Recorder
 
 _SETTINGS = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
+
+
+class _Opening(NamedTuple):
+    runner: Runner
+    threads: StoredThreads
+    redactor: Redactor
 
 
 class CodexRuntime:
@@ -119,22 +127,37 @@ class CodexRuntime:
         elif url:
             self._upkeep = replace(self._upkeep, outage_s=reconnect_s)
         self._in_use = False
-        self._runner: Runner | None = None
+        self._opening: _Opening | None = None
 
     @property
     def restarts(self) -> int:
         """How often Codex has been started, or connected to, again."""
-        if self._runner is None:
+        if self._opening is None:
             return 0
-        return self._runner.supervisor.restarts
+        return self._opening.runner.supervisor.restarts
 
     async def request(self, method: str, params: Any = None) -> Any:
         """Call any method of the running app-server, such as `account/read`."""
-        link = await self._open_runner().supervisor.link()
+        link = await self._opened().runner.supervisor.link()
         return await link.client.request(method, params)
 
     async def run(self, run: Run) -> Ending:
-        return await self._open_runner().run(run)
+        opening = self._opened()
+        if run.setup.config:
+            opening.redactor.learn(run.setup.config)
+        return await opening.runner.run(run)
+
+    async def fork_thread(
+        self, source: Conversation, before: str | None, setup: Setup
+    ) -> Conversation:
+        return await self._opened().threads.fork(source, before, setup)
+
+    async def check_thread(self, thread: str) -> None:
+        await self._opened().threads.check(thread)
+
+    async def delete_threads(self, threads: Sequence[str]) -> None:
+        """One that has a copy is only archived, and is deleted with the last of its copies."""
+        await self._opened().threads.delete(threads)
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
@@ -142,30 +165,33 @@ class CodexRuntime:
             raise StartupError("this CodexRuntime is open already: give each Harness its own")
         self._in_use = True
         try:
-            async with self._running(tools) as self._runner:
+            async with self._running(tools) as self._opening:
                 try:
                     yield
                 finally:
-                    self._runner = None
+                    self._opening = None
         finally:
             self._in_use = False
 
     @asynccontextmanager
-    async def _running(self, tools: Sequence[Tool]) -> AsyncIterator[Runner]:
+    async def _running(self, tools: Sequence[Tool]) -> AsyncIterator[_Opening]:
         launcher = self._launcher
         if self._guard and launcher.url:
             raise StartupError("the tool guard cannot be installed on a remote Codex")
         if launcher.local and launcher.cwd and not launcher.cwd.is_dir():
             raise StartupError(f"the working folder {launcher.cwd} does not exist")
         launcher.prepare()
-        redact = Redactor(os.environ, self._config, {"token": launcher.token}).redact
+        redactor = Redactor(os.environ, self._config, {"token": launcher.token})
+        redact = redactor.redact
         owners, remote = Owners(), bool(launcher.url and not launcher.replay)
         router = Router(tools, self._guard, self._on_notification, redact, owners, shared=remote)
         threads = ThreadUpkeep(
             owners, router.deliver, self._idle_s, self._background_s, launcher.local, remote
         )
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
-        settings = Settings(options, launcher.config(), can_ask=launcher.starts_spare_threads)
+        settings = Settings(
+            options, launcher.config(), router.usage, can_ask=launcher.starts_spare_threads
+        )
         login = Login(local=launcher.local, recorded=bool(launcher.record))
         async with launcher.playing(), AsyncExitStack() as stack:
             guard = None
@@ -189,7 +215,10 @@ class CodexRuntime:
                 raise StartupError(redact(str(error))) from error
             timeout_s = self._interrupt_timeout_s
             loader = ThreadLoader(supervisor, owners, settings, login, timeout_s, remote=remote)
-            yield Runner(supervisor, router.turns, owners, loader, local_folder, timeout_s, redact)
+            runner = Runner(
+                supervisor, router.turns, owners, loader, local_folder, timeout_s, redact
+            )
+            yield _Opening(runner, StoredThreads(supervisor, owners, settings, redactor), redactor)
 
     @asynccontextmanager
     async def _connect(
@@ -206,10 +235,10 @@ class CodexRuntime:
         ) as client:
             login.connected(client)
             if guard and self._launcher.cwd:
-                options.config = self._config | await guard.trust(client, self._launcher.cwd)
+                options.guard_config = await guard.trust(client, self._launcher.cwd)
             yield client
 
-    def _open_runner(self) -> Runner:
-        if self._runner is None:
+    def _opened(self) -> _Opening:
+        if self._opening is None:
             raise HarnessClosed("the runtime is not open")
-        return self._runner
+        return self._opening

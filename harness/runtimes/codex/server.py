@@ -17,13 +17,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import anyio
 from anyio.abc import TaskStatus
 
 from harness.runtimes.codex.config_files import Stamp
 from harness.runtimes.codex.launch import PROBE
+from harness.runtimes.setup import Setup
 from protocol import CodexClient, CodexError, ConnectionClosed, RpcError
 from protocol.backoff import Backoff
 from protocol.tasks import background
@@ -48,6 +49,13 @@ class Upkeep:
     """How long to keep trying, beyond `MAX_CRASHES` tries."""
 
 
+class Basis(NamedTuple):
+    """All that decides a thread's settings, beside the runtime's own options."""
+
+    stamp: Stamp
+    setup: Setup
+
+
 class Link:
     """One connection, and what is known about the server behind it."""
 
@@ -55,8 +63,8 @@ class Link:
         self.client = client
         self.idle_threads: OrderedDict[str, float] = OrderedDict()
         """Loaded threads without a run, and since when."""
-        self.loaded_under: dict[str, Stamp] = {}
-        """The threads whose settings have been checked, and the configuration at that time."""
+        self.loaded_under: dict[str, Basis] = {}
+        """The threads whose settings have been checked, and what they were checked against."""
         self.releasing: dict[str, anyio.Event] = {}
         self.proven = False
         """A turn has ended on it, so it is not part of a crash loop."""

@@ -1,4 +1,4 @@
-"""Gives every thread today's settings, which are those that a new thread would get.
+"""Gives every thread today's settings: those that a new thread would get, under its run's setup.
 
 Invariants:
 
@@ -10,21 +10,30 @@ Invariants:
   permissions are not today's gets no input.
 """
 
+import hashlib
 import logging
+from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
+import msgspec
 
 from harness.events import Notice
 from harness.runtimes.codex import history
-from harness.runtimes.codex.config_files import Stamp, Unwatched
+from harness.runtimes.codex.config_files import Unwatched
 from harness.runtimes.codex.in_force import InForce, read_in_force
-from harness.runtimes.codex.server import Link, Unavailable
+from harness.runtimes.codex.options import NO_SETUP, ThreadOptions
+from harness.runtimes.codex.server import Basis, Link, Unavailable
+from harness.runtimes.codex.tracking.recent import remember
 from harness.runtimes.codex.tracking.stored import Resumed
+from harness.runtimes.codex.tracking.usage import UsageCounter
 from harness.runtimes.contract import Run
-from protocol import RpcError
+from harness.runtimes.setup import Setup
+from protocol import InvalidRequest, RpcError
+
+_MAX_KNOWN = 4096
+"""Sets of options whose settings are remembered, at about a kilobyte each."""
 
 log = logging.getLogger("midturn.codex")
 
@@ -33,56 +42,56 @@ class ProviderChanged(Exception):
     """The thread belongs to another model provider than today's, and no resume can change that."""
 
 
-@dataclass
-class ThreadOptions:
-    """What the host asked for. A setting that is `None` is left to Codex."""
-
-    settings: dict[str, Any]
-    config: dict[str, Any]
-    tools: list[dict[str, Any]]
-
-    def given(self) -> dict[str, Any]:
-        options = {**self.settings, "config": self.config or None}
-        return {name: value for name, value in options.items() if value is not None}
-
-
 class Settings:
-    def __init__(self, options: ThreadOptions, config: Unwatched, *, can_ask: bool) -> None:
+    def __init__(
+        self, options: ThreadOptions, config: Unwatched, usage: UsageCounter, *, can_ask: bool
+    ) -> None:
         """Without `can_ask`, today's settings are unknown, and only the host's are given."""
-        self._options = options
+        self.options = options
         self._config = config
+        self._usage = usage
         self._can_ask = can_ask
         self._asking = anyio.Lock()
-        self._known: tuple[Link, Stamp, InForce] | None = None
+        self._asked: Link | None = None
+        self._known: OrderedDict[bytes, InForce] = OrderedDict()
 
-    async def start(self, link: Link) -> str:
+    async def start(self, link: Link, setup: Setup) -> str:
         """Start a thread, and return its id."""
-        stamp = await self._config.stamp(link.client)
-        tools = self._options.tools or None
-        thread = await link.client.start_thread(**self._options.given(), dynamicTools=tools)
-        link.loaded_under[thread.id] = stamp
-        return thread.id
+        basis = await self._basis(link, setup)
+        params, tools = self.options.given(setup), self.options.tools_for(setup)
+        if tools:
+            params["dynamicTools"] = tools
+        reply = await link.client.request("thread/start", params)
+        thread, found = read_in_force("thread/start", reply)
+        await _refuse_if_wider(link, thread, found, setup)
+        if setup != NO_SETUP:
+            # This saves a throwaway thread. Without a setup, released cassettes expect that one.
+            remember(self._known_on(link), self._key(basis), found, _MAX_KNOWN)
+        self._accept(link, thread, basis, found)
+        return thread
 
-    async def hold_for(self, link: Link, thread: str) -> bool:
-        """Whether the configuration is still the one that the thread was loaded under."""
-        return link.loaded_under.get(thread) == await self._config.stamp(link.client)
+    async def hold_for(self, link: Link, thread: str, setup: Setup) -> bool:
+        """Whether the thread was loaded under this setup, and under today's configuration."""
+        return link.loaded_under.get(thread) == await self._basis(link, setup)
 
-    async def resume(self, link: Link, thread: str, *, with_turn: bool) -> Resumed:
+    async def resume(self, link: Link, thread: str, setup: Setup, *, with_turn: bool) -> Resumed:
         """Codex takes the settings only if the thread is idle, and nobody is subscribed to it."""
-        stamp, today = await self._today(link)
-        options = self._options.given()
+        basis, today = await self._today(link, setup)
+        options = self.options.given(setup)
         # Naming more would make a remote Codex load the thread afresh, which ends its commands.
-        if link.loaded_under.pop(thread, None) != stamp:
-            options = self._in_full(today)
+        if link.loaded_under.pop(thread, None) != basis:
+            options = self._in_full(today, setup)
         try:
             resumed, found = await history.resume(link.client, thread, options, with_turn=with_turn)
         except RpcError as error:
-            if _blames_provider(error):
+            if blames_provider(error):
                 raise ProviderChanged from error
             raise
+        self._usage.uses_model(thread, found.model)
+        resumed.has_other_permissions = found.permissions() != today.permissions()
         still_loaded = resumed.thread.status.type in ("active", "systemError")
         if not found.differences(today) and not (still_loaded and "modelProvider" in options):
-            link.loaded_under[thread] = stamp
+            self._accept(link, thread, basis, found)
         return resumed
 
     async def enforce(self, link: Link, run: Run) -> None:
@@ -91,15 +100,14 @@ class Settings:
         assert thread
         if thread in link.loaded_under:
             return
-        stamp, today = await self._today(link)
+        basis, today = await self._today(link, run.setup)
         await unsubscribe(link, thread)
         resumed, found = await history.resume(
-            link.client, thread, self._in_full(today), with_turn=False
+            link.client, thread, self._in_full(today, run.setup), with_turn=False
         )
         if resumed.thread.status.type == "systemError":
             # Codex does not load a thread afresh while its last turn is a failed one.
-            await self._fork(link, run)
-            await unsubscribe(link, thread)
+            await self.move_to_copy(link, run)
             return
         if found.permissions() != today.permissions():
             await unsubscribe(link, thread)
@@ -113,7 +121,7 @@ class Settings:
             log.warning(
                 "session %r keeps its old %s in run %s", run.session, kept, run.id, extra=ids
             )
-        link.loaded_under[thread] = stamp
+        self._accept(link, thread, basis, found)
 
     async def change_provider(self, link: Link, run: Run) -> None:
         """Move the session to a copy of its thread, on today's provider."""
@@ -123,36 +131,81 @@ class Settings:
         log.warning("session %r moved to a new provider in run %s", run.session, run.id, extra=ids)
         run.emit(Notice(code="provider_changed", text=text))
 
+    async def move_to_copy(self, link: Link, run: Run) -> None:
+        """For a thread that is loaded, and cannot be put right."""
+        thread = run.thread
+        assert thread
+        await self._fork(link, run)
+        await unsubscribe(link, thread)
+
+    async def copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str:
+        """A copy for another session, without the goal. Its first run checks its settings."""
+        _, today = await self._today(link, setup)
+        params = {"threadId": thread, "excludeTurns": True} | self._in_full(today, setup)
+        if before:
+            params["beforeTurnId"] = before
+        return read_in_force("thread/fork", await link.client.request("thread/fork", params))[0]
+
     async def _fork(self, link: Link, run: Run) -> InForce:
-        stamp, today = await self._today(link)
+        basis, today = await self._today(link, run.setup)
         params = {"threadId": run.thread, "excludeTurns": True, "deferGoalContinuation": True}
-        reply = await link.client.request("thread/fork", params | self._in_full(today))
+        reply = await link.client.request("thread/fork", params | self._in_full(today, run.setup))
         copy, found = read_in_force("thread/fork", reply)
         if found.permissions() != today.permissions():
             await unsubscribe(link, copy)
             raise Unavailable(f"it keeps its old {', '.join(found.differences(today))}")
-        link.loaded_under[copy] = stamp
+        self._accept(link, copy, basis, found)
         await run.bind(copy)
         return today
 
-    async def _today(self, link: Link) -> tuple[Stamp, InForce]:
+    def _accept(self, link: Link, thread: str, basis: Basis, found: InForce) -> None:
+        link.loaded_under[thread] = basis
+        self._usage.uses_model(thread, found.model)
+
+    async def _basis(self, link: Link, setup: Setup) -> Basis:
+        return Basis(await self._config.stamp(link.client, setup.cwd), setup)
+
+    async def _today(self, link: Link, setup: Setup) -> tuple[Basis, InForce]:
         async with self._asking:
-            stamp = await self._config.stamp(link.client)
+            basis = await self._basis(link, setup)
             if not self._can_ask:
-                return stamp, InForce()
-            if self._known is None or self._known[:2] != (link, stamp):
-                params = self._options.given() | {"ephemeral": True}
+                return basis, InForce()
+            known, key = self._known_on(link), self._key(basis)
+            today = known.get(key)
+            if today is None:
+                params = self.options.given(setup) | {"ephemeral": True}
                 reply = await link.client.request("thread/start", params)
                 throwaway, today = read_in_force("thread/start", reply)
-                self._known = link, stamp, today
+                await _refuse_if_wider(link, throwaway, today, setup)
                 await unsubscribe(link, throwaway)
-            return self._known[1:]
+            remember(known, key, today, _MAX_KNOWN)
+            return basis, today
 
-    def _in_full(self, today: InForce) -> dict[str, Any]:
-        options = today.as_overrides() | self._options.given()
+    def _known_on(self, link: Link) -> OrderedDict[bytes, InForce]:
+        if link is not self._asked:
+            self._asked, self._known = link, OrderedDict()
+        return self._known
+
+    def _key(self, basis: Basis) -> bytes:
+        try:
+            text = msgspec.json.encode([basis.stamp, self.options.given(basis.setup)])
+        except (TypeError, UnicodeError) as error:
+            raise InvalidRequest(f"the thread's settings cannot be sent: {error}") from error
+        return hashlib.sha256(text).digest()
+
+    def _in_full(self, today: InForce, setup: Setup) -> dict[str, Any]:
+        options = today.as_overrides() | self.options.given(setup)
         if "sandbox" in options:
             options.pop("permissions", None)  # Codex takes only one of the two.
         return options
+
+
+async def _refuse_if_wider(link: Link, new_thread: str, found: InForce, setup: Setup) -> None:
+    """An administrator's requirements can replace what was asked for."""
+    unmet = found.unmet(setup)
+    if unmet:
+        await unsubscribe(link, new_thread)
+        raise Unavailable(f"its configuration does not allow {unmet}")
 
 
 async def unsubscribe(link: Link, thread: str) -> None:
@@ -161,7 +214,7 @@ async def unsubscribe(link: Link, thread: str) -> None:
         await link.client.request("thread/unsubscribe", {"threadId": thread})
 
 
-def _blames_provider(error: RpcError) -> bool:
+def blames_provider(error: RpcError) -> bool:
     """Only some of these refusals have a code."""
     signs = ("modelProviderNotConfigured", "modelProviderMismatch", "thread's model provider")
     return any(sign in f"{error.message} {error.data}" for sign in signs)

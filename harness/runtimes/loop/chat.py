@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.queue.model import Part
-from harness.runtimes.loop.endpoint import HttpModel, Reader, replayable_arguments
+from harness.runtimes.loop.endpoint import HttpModel, Reader, answer_format, replayable_arguments
 from harness.runtimes.loop.failures import failure
 from harness.runtimes.loop.model import (
     AssistantMessage,
@@ -258,3 +258,10 @@ class ChatModel(HttpModel):
             "tools": [{"type": "function", "function": each} for each in functions] or None,
             "stream_options": {"include_usage": True},
         }
+
+    def _add_settings(self, body: dict[str, Any], request: ModelRequest) -> None:
+        if request.effort:
+            body["reasoning_effort"] = request.effort
+        if request.output_schema is not None:
+            form = answer_format(request.output_schema)
+            body["response_format"] = {"type": "json_schema", "json_schema": form}

@@ -1,6 +1,7 @@
 """Replaces a conversation with the model's summary of it."""
 
 import msgspec
+from msgspec.structs import replace
 
 from harness.queue.model import Part
 from harness.runtimes.contract import Run
@@ -8,13 +9,13 @@ from harness.runtimes.loop.history import History, note
 from harness.runtimes.loop.model import (
     AssistantMessage,
     Message,
-    Model,
     ModelError,
     ModelRequest,
     ToolMessage,
     UserMessage,
 )
 from harness.runtimes.loop.model_call import ModelCall
+from harness.runtimes.loop.turn import Agent
 
 _INSTRUCTIONS = (
     "You are given the log of a conversation between users and an agent, a JSON object a line, "
@@ -37,7 +38,7 @@ def _line(message: Message) -> bytes:
     return msgspec.json.encode(entry)
 
 
-async def compact(model: Model, run: Run, history: History, conversation: str) -> None:
+async def compact(agent: Agent, run: Run, history: History, base: ModelRequest) -> None:
     """The log goes as plain text, so that one too long for the model can be read in pieces."""
     assert run.input is not None
     run.entered(run.input.id)
@@ -48,11 +49,10 @@ async def compact(model: Model, run: Run, history: History, conversation: str) -
         piece = rest[:size]
         if summary:
             piece = f"{_PREFACE}{summary}\n\n{piece}"
-        request = ModelRequest(
-            messages=(note(piece),), instructions=_INSTRUCTIONS, conversation=conversation
-        )
+        request = replace(base, messages=(note(piece),), tools=(), instructions=_INSTRUCTIONS)
+        call = ModelCall(run, base.model or agent.model_name, quiet=True)
         try:
-            answer = await ModelCall(run, quiet=True).make(model, request)
+            answer = await call.make(agent.model, request)
         except ModelError as error:
             if error.kind != "overflow" or size <= _MIN_PIECE_CHARS:
                 raise

@@ -69,6 +69,7 @@ def replayable_arguments(call: ToolCall) -> str:
 class HttpModel(ABC):
     _path: ClassVar[str]
     _reader: ClassVar[type[Reader]]
+    takes = frozenset({"model", "effort"})
 
     def __init__(
         self,
@@ -117,6 +118,9 @@ class HttpModel(ABC):
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
         body = {"model": self.name, **self._body(request), **self._options, "stream": True}
+        if request.model:
+            body["model"] = request.model
+        self._add_settings(body, request)
         content = msgspec.json.encode({k: v for k, v in body.items() if v is not None})
         async with self:
             attempt = 0
@@ -140,6 +144,10 @@ class HttpModel(ABC):
     @abstractmethod
     def _body(self, request: ModelRequest) -> dict[str, Any]:
         """The request's fields. One that is `None` is left out."""
+
+    @abstractmethod
+    def _add_settings(self, body: dict[str, Any], request: ModelRequest) -> None:
+        """Put in the request's effort and output schema, which win over `options`."""
 
     async def _post(self, content: bytes, reader: Reader) -> ModelError | None:
         import httpx
@@ -168,6 +176,11 @@ class HttpModel(ABC):
             # A stand-in key such as "x" would otherwise be found inside ordinary words.
             pattern = rf"\b{pattern}\b"
         return re.sub(pattern, "[key]", text)
+
+
+def answer_format(schema: dict[str, Any]) -> dict[str, Any]:
+    """Not strict, since that mode takes only a subset of JSON Schema."""
+    return {"name": "answer", "schema": schema, "strict": False}
 
 
 def _new_client(key: str) -> "httpx.AsyncClient":

@@ -2,10 +2,12 @@
 
 The log only grows, until a compaction replaces it. A result is written the moment its tool ends,
 so that a crash keeps it, and taking something back is a record of its own. Playing the log back
-gives the messages, with the results in the order of their calls.
+gives the messages, with the results in the order of their calls. So the log up to the start of a
+run is the conversation as it was then.
 """
 
-from collections.abc import Collection
+import hashlib
+from collections.abc import Collection, Sequence
 from enum import IntEnum
 from typing import Self, TypeAlias
 
@@ -13,7 +15,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from harness.errors import StoreError
+from harness.errors import ConfigError, StoreError
 from harness.queue.model import Part
 from harness.queue.text import encodable
 from harness.runtimes.contract import Transcript
@@ -82,6 +84,18 @@ def _decode(item: bytes) -> Entry:
     raise StoreError(f"The stored conversation {fault}. /new starts a fresh one.")
 
 
+def _place(log: Sequence[bytes]) -> str:
+    """Its length, and a digest by which to tell it from a log that a compaction began anew."""
+    return f"{len(log)}:{hashlib.sha256(b''.join([*log[:1], *log[-1:]])).hexdigest()[:16]}"
+
+
+def log_before(log: Sequence[bytes], place: str) -> Sequence[bytes]:
+    length = place.partition(":")[0]
+    if length.isdecimal() and _place(log[: int(length)]) == place:
+        return log[: int(length)]
+    raise ConfigError("the conversation cannot go back to that run: it has been compacted since")
+
+
 def note(text: str) -> UserMessage:
     """A user message that is not from a user."""
     return UserMessage((Part(encodable(text)),))
@@ -93,12 +107,16 @@ class History:
         self.messages: list[Message] = []
         self.stopped = False
         """The last thing that happened is that a run was stopped."""
+        self.place = ""
+        """Where the log ended when it was loaded, for `log_before`."""
 
     @classmethod
     async def load(cls, transcript: Transcript) -> Self:
         """Read the log, and give a result to every call that a crash left without one."""
         history = cls(transcript)
-        for item in await transcript.load():
+        log = await transcript.load()
+        history.place = _place(log)
+        for item in log:
             history._apply(_decode(item))
         answered = {m.call for m in history._unanswered() if isinstance(m, ToolMessage)}
         for call in history._last_calls():

@@ -50,6 +50,12 @@ class ModelRequest(Struct, frozen=True, kw_only=True):
     instructions: str = ""
     conversation: str = ""
     """A random name that stays the same until `/new`: a key for prompt caches."""
+    model: str | None = None
+    """In place of the model's own name. Set only if it has `"model"` in an attribute `takes`."""
+    effort: str | None = None
+    """How hard to reason. Set only if it has `"effort"` in `takes`."""
+    output_schema: dict[str, Any] | None = None
+    """The JSON Schema that the answer must fit. The harness validates it."""
 
 
 class ModelStream(Protocol):

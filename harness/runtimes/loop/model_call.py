@@ -20,8 +20,9 @@ from harness.runtimes.loop.model import (
 class ModelCall:
     """A `ModelStream`. A `quiet` one keeps the model's words out of the session."""
 
-    def __init__(self, run: Run, *, quiet: bool = False) -> None:
+    def __init__(self, run: Run, model_name: str | None, *, quiet: bool = False) -> None:
         self._run = run
+        self._model_name = model_name
         self._quiet = quiet
         self._streamed: list[str] = []
         self.seen = False
@@ -58,6 +59,7 @@ class ModelCall:
                 input_tokens=input_tokens,
                 cached_input_tokens=cached_input_tokens,
                 output_tokens=output_tokens,
+                model=self._model_name,
             )
         )
 

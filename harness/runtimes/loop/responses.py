@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from harness.runtimes.loop.endpoint import HttpModel, Reader, replayable_arguments
+from harness.runtimes.loop.endpoint import HttpModel, Reader, answer_format, replayable_arguments
 from harness.runtimes.loop.failures import failure
 from harness.runtimes.loop.model import (
     AssistantMessage,
@@ -195,3 +195,10 @@ class ResponsesModel(HttpModel):
             "store": False,
             "prompt_cache_key": request.conversation or None,
         }
+
+    def _add_settings(self, body: dict[str, Any], request: ModelRequest) -> None:
+        if request.effort:
+            body["reasoning"] = {**(body.get("reasoning") or {}), "effort": request.effort}
+        if request.output_schema is not None:
+            form = {"type": "json_schema", **answer_format(request.output_schema)}
+            body["text"] = {**(body.get("text") or {}), "format": form}

@@ -15,10 +15,11 @@ from harness.runtimes.contract import Run
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
 from harness.runtimes.loop.compaction import compact
-from harness.runtimes.loop.history import History, Stopped
+from harness.runtimes.loop.history import History, Stopped, log_before
 from harness.runtimes.loop.host_code import calling_through
 from harness.runtimes.loop.model import Model, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
+from harness.runtimes.setup import Conversation, Setup
 from harness.runtimes.tools import Tool
 from protocol.tasks import background, foreign_code
 
@@ -37,6 +38,8 @@ class LoopRuntime:
     `follow_up` is given the session when the loop is about to stop, and text that it returns
     continues the same run. `max_steps` bounds the model calls of a run.
     """
+
+    has_local_files = True
 
     def __init__(
         self,
@@ -59,7 +62,13 @@ class LoopRuntime:
         if not isinstance(max_steps, int) or max_steps < 1:
             raise ConfigError(f"max_steps must be a whole number from 1, not {max_steps!r}")
         policy = Policy(execution, on_steer, before_tool, after_tool)
-        self._agent = Agent(model, policy, follow_up, max_steps)
+        name = getattr(model, "name", None)
+        if not isinstance(name, str):
+            name = None
+        self._agent = Agent(model, policy, follow_up, max_steps, name)
+        of_model = {"model", "effort"}.intersection(getattr(model, "takes", ()))
+        self.takes = frozenset({"instructions", "output_schema", *of_model})
+        self.own_setup = Setup(model=name)
         self._instructions = instructions
         # Several harnesses may have it open, each with tools of its own. A run has the context in
         # which its harness opened the runtime.
@@ -92,6 +101,7 @@ class LoopRuntime:
         if run.kind is RunKind.RECOVER:
             return _recover(run, history)
 
+        run.mark(history.place)
         length = len(history.messages)
         ending = None
         async with background() as tasks:
@@ -101,6 +111,14 @@ class LoopRuntime:
         if ending is None and len(history.messages) > length:
             history.add(Stopped())
         return ending or Ending(End.INTERRUPTED)
+
+    async def fork_thread(
+        self, source: Conversation, before: str | None, setup: Setup
+    ) -> Conversation:
+        """The copy gets a name of its own at its first run."""
+        if before is None:
+            return Conversation(transcript=source.transcript)
+        return Conversation(transcript=log_before(source.transcript, before))
 
     def _own_opening(self) -> _Opening:
         # A runtime that wraps this one may have opened it in another task, and so another context.
@@ -117,16 +135,22 @@ class LoopRuntime:
         if conversation is None:
             conversation = secrets.token_hex(16)
             await run.bind(conversation)
+        setup, tools = run.setup, opening.tools
+        if setup.tools is not None:
+            tools = tuple(tool for tool in tools if tool.name in setup.tools)
         request = ModelRequest(
             messages=(),
-            tools=opening.tools,
-            instructions=self._instructions,
+            tools=tools,
+            instructions=setup.instructions or self._instructions,
             conversation=conversation,
+            model=setup.model,
+            effort=setup.effort,
+            output_schema=run.output_schema,
         )
         try:
             with foreign_code():
                 if run.kind is RunKind.COMPACT:
-                    await compact(opening.agent.model, run, history, conversation)
+                    await compact(opening.agent, run, history, request)
                     return Ending(End.COMPLETED)
                 return await Turn(opening.agent, run, history, request).play()
         except ModelError as error:

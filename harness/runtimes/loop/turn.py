@@ -42,6 +42,8 @@ class Agent:
     policy: Policy
     follow_up: FollowUp | None
     max_steps: int
+    model_name: str | None
+    """The model's own, if it has one."""
 
 
 class Turn:
@@ -174,7 +176,7 @@ class Turn:
         return None
 
     async def _call(self, messages: Sequence[Message]) -> AssistantMessage:
-        call = ModelCall(self._run)
+        call = ModelCall(self._run, self._request.model or self._agent.model_name)
         try:
             request = replace(self._request, messages=tuple(messages))
             return await call.make(self._agent.model, request)

@@ -23,7 +23,8 @@ async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork,
         )
     for thread in listed:
         if thread.status.type != "notLoaded":
-            owners.adopt(thread.id, root, thread.preview or thread.agent_nickname or "")
+            task = thread.preview or thread.agent_nickname or ""
+            owners.adopt(thread.id, root, task, thread.model)
     for tracker in work.subagents(root):
         await _catch_up(client, tracker)
     work.publish()

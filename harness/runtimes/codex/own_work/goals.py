@@ -8,7 +8,8 @@ Codex starts a goal's next turn the moment one ends, before any client can answe
   between two turns always has a run to wait for.
 """
 
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 import anyio
@@ -40,11 +41,7 @@ class _Reply(msgspec.Struct):
 
 async def hold_before_loading(client: CodexClient, work: SessionWork, run: Run) -> None:
     """Loading a thread with an active goal would start a turn at once."""
-    try:
-        reply = await client.request("thread/goal/get", {"threadId": work.thread})
-        stored = msgspec.convert(reply, _Reply).goal
-    except (protocol.RpcError, msgspec.ValidationError):
-        stored = None  # This Codex has no goals, or no longer has the thread.
+    stored = await _stored_goal(client, work.thread)
     if stored is None:
         work.goal.clearing()
         return
@@ -53,8 +50,34 @@ async def hold_before_loading(client: CodexClient, work: SessionWork, run: Run) 
         await _pause(client, work)
         if run.goal is None:
             work.line.goal_changed(replace(found, state=GoalState.PAUSED))
+    elif found.state is GoalState.PAUSED and run.goal is None:
+        work.line.goal_changed(found)  # It came with a thread that was attached.
     elif found.state is GoalState.COMPLETE and run.goal and run.goal.tokens_used:
         work.line.goal_changed(found)  # It was reached while nobody listened.
+
+
+@asynccontextmanager
+async def paused_unless_refused(client: CodexClient, thread: str) -> AsyncIterator[None]:
+    """For taking a thread over. If the block raises, it stays another's, whose goal goes on."""
+    stored = await _stored_goal(client, thread)
+    if stored is None or stored.status != "active":
+        yield
+        return
+    await client.request("thread/goal/set", {"threadId": thread, "status": "paused"})
+    try:
+        yield
+    except Exception:
+        with suppress(protocol.CodexError):
+            await client.request("thread/goal/set", {"threadId": thread, "status": "active"})
+        raise
+
+
+async def _stored_goal(client: CodexClient, thread: str | None) -> messages.ThreadGoal | None:
+    try:
+        reply = await client.request("thread/goal/get", {"threadId": thread})
+        return msgspec.convert(reply, _Reply).goal
+    except (protocol.RpcError, msgspec.ValidationError):
+        return None  # This Codex has no goals, or no longer has the thread.
 
 
 async def clear_if_replaced(client: CodexClient, work: SessionWork, run: Run) -> None:

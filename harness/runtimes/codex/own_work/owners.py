@@ -54,22 +54,31 @@ class Owners:
             self._forget_if_empty(work)
 
     def use_thread(self, work: SessionWork, thread: str) -> None:
+        if self.by_thread.get(thread, work) is not work:
+            self.forget(thread)  # Another session had it, before `/new`.
         if thread != work.thread:
-            work.thread, work.goal = thread, GoalTracker()
+            work.thread, work.setup, work.goal = thread, None, GoalTracker()
             work.unclaimed.clear()
         work.left_running.setdefault(thread, {})
         self.by_thread[thread] = work
 
-    def adopt(self, thread: str, parent: str, task: str) -> None:
+    def adopt(self, thread: str, parent: str, task: str, model: str | None) -> None:
         work = self.by_thread.get(parent)
         if work is None or thread in self.by_thread:
             return
         root, line = parent, work.line
         if parent in work.children:
             root, line = work.children[parent].tracker.root, work.children[parent].line
-        work.children[thread] = Child(SubagentTracker(thread, root, task), line)
+        work.children[thread] = Child(SubagentTracker(thread, root, task), line, model)
         self.by_thread[thread] = work
         self._strangers.pop(thread, None)
+
+    def forget_subagent(self, thread: str) -> None:
+        """It is no longer loaded. If it is woken, it belongs to the run that wakes it."""
+        work = self.by_thread.pop(thread, None)
+        if work:
+            del work.children[thread]
+            work.publish()
 
     def forget(self, root: str) -> None:
         """The thread and its subagents are no longer loaded."""
@@ -142,8 +151,9 @@ class Owners:
             # Without an answer it is no stranger yet: its next turn or request asks again.
             with suppress(CodexError):
                 found = await client.read_thread(thread)
+                task = found.preview or found.agent_nickname or ""
                 for ancestor in (found.parent_thread_id, found.session_id):
-                    self.adopt(thread, ancestor or "", found.preview or found.agent_nickname or "")
+                    self.adopt(thread, ancestor or "", task, found.model)
                 if thread not in self.by_thread:
                     remember(self._strangers, thread, None, _MAX_STRANGERS)
         finally:

@@ -14,6 +14,7 @@ from harness.runtimes.codex.tracking.goal import GoalTracker
 from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
 from harness.runtimes.codex.tracking.unclaimed import UnclaimedTurns
 from harness.runtimes.contract import OwnWork
+from harness.runtimes.setup import Setup
 from protocol import messages
 
 _MAX_COMMAND_CHARS = 1000
@@ -24,6 +25,7 @@ class Child(NamedTuple):
     tracker: SubagentTracker
     line: OwnWork
     """Of the run that started it, whose sender decides on its requests."""
+    model: str | None
 
 
 class SessionWork:
@@ -32,6 +34,8 @@ class SessionWork:
         self.line = line
         """Of the latest run."""
         self.thread: str | None = None
+        self.setup: Setup | None = None
+        """What that thread was last made ready for. `None` if that is not known."""
         self.left_running: dict[str, dict[str, str]] = {}
         """Commands by item id, for each loaded thread: the session's own, and any before `/new`."""
         self.children: dict[str, Child] = {}

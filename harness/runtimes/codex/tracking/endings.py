@@ -35,6 +35,8 @@ def refused_start(error: errors.CodexError, opening: Delivery | None) -> Ending 
         reason = _without_input(reason, opening)
     if isinstance(error, errors.InputTooLarge | errors.InvalidRequest):
         return Ending(End.INVALID, reason)
+    if isinstance(error, errors.RpcError) and "modelProviderMismatch" in str(error.data):
+        reason += " This Codex serves one provider: upgrade it, or give the profile its own runtime"
     if isinstance(error, errors.RpcError) and not isinstance(error, errors.ThreadNotLoaded):
         return Ending(End.FAILED, f"Codex did not start the run: {reason}")
     return None

@@ -29,6 +29,8 @@ class Resumed(msgspec.Struct, rename="camel"):
 
     thread: Thread
     initial_turns_page: _Page | None = None
+    has_other_permissions: bool = False
+    """Than the resume asked for. This is our finding, and no part of Codex's reply."""
 
     @property
     def busy(self) -> bool:

@@ -66,13 +66,15 @@ class SubagentTracker:
                 self.has_goal = False
 
 
-def spawned(event: messages.ThreadEvent) -> list[tuple[str, str]]:
-    """The threads that this frame names as newly started subagents, each with its task."""
+def spawned(event: messages.ThreadEvent) -> list[tuple[str, str, str | None]]:
+    """The threads that this frame names as newly started subagents, each with task and model."""
     if not isinstance(event, messages.ItemCompleted):
         return []
     raw = event.raw
+    model = raw.get("model")
     if raw.get("type") == "collabAgentToolCall" and raw.get("tool") == "spawnAgent":
-        return [(thread, str(raw.get("prompt") or "")) for thread in event.item.receiver_thread_ids]
+        task = str(raw.get("prompt") or "")
+        return [(thread, task, model) for thread in event.item.receiver_thread_ids]
     if raw.get("type") == "subAgentActivity" and raw.get("kind") == "started":
-        return [(str(raw.get("agentThreadId")), str(raw.get("agentPath") or ""))]
+        return [(str(raw.get("agentThreadId")), str(raw.get("agentPath") or ""), model)]
     return []

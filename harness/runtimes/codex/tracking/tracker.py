@@ -157,6 +157,13 @@ class TurnTracker:
         return has_no_echo or self.state in states.UNDER_WAY
 
     @property
+    def stored_id(self) -> str | None:
+        """The id under which the turn's start is stored, and so the one at which to fork."""
+        if self._kind is RunKind.REVIEW:
+            return self._started_id
+        return self._started_id or self.id
+
+    @property
     def interrupt_id(self) -> str | None:
         return self._started_id or self.id
 

@@ -20,6 +20,12 @@ class UsageCounter:
     def __init__(self) -> None:
         self._totals: OrderedDict[str, Tokens | None] = OrderedDict()
         """`None` for a thread that has begun a turn, and has reported nothing yet."""
+        self._models: OrderedDict[str, str] = OrderedDict()
+
+    def uses_model(self, thread: str, model: str | None) -> None:
+        """A report does not name its model."""
+        if model:
+            remember(self._models, thread, model, MAX_THREADS)
 
     def turn_started(self, thread: str) -> None:
         remember(self._totals, thread, self._totals.get(thread), MAX_THREADS)
@@ -44,6 +50,7 @@ class UsageCounter:
             input_tokens=spent.input_tokens,
             cached_input_tokens=spent.cached_input_tokens,
             output_tokens=spent.output_tokens,
+            model=self._models.get(thread),
         )
 
 

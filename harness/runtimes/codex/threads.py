@@ -1,0 +1,142 @@
+"""Calls on stored threads outside any run: copy one, take one over, delete some."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+
+from harness.errors import ConfigError
+from harness.runtimes.codex import briefing
+from harness.runtimes.codex.own_work import goals
+from harness.runtimes.codex.own_work.owners import Owners
+from harness.runtimes.codex.server import Link, Supervisor
+from harness.runtimes.codex.settings import Settings, blames_provider, unsubscribe
+from harness.runtimes.setup import Conversation, Setup
+from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
+from protocol.messages import Thread
+from protocol.redaction import Redactor
+
+FORGOTTEN = "Forgotten by Midturn, and kept for its copies"
+"""The name of an archived thread that is to be deleted with the last of its copies."""
+
+_STORED_WAIT_S = 2
+_POLL_S = 0.05
+_NO_SUCH_THREAD = ("thread not loaded", "invalid thread id", "no rollout found")
+
+
+class StoredThreads:
+    def __init__(
+        self, supervisor: Supervisor, owners: Owners, settings: Settings, redactor: Redactor
+    ) -> None:
+        self._supervisor = supervisor
+        self._owners = owners
+        self._settings = settings
+        self._redactor = redactor
+
+    async def fork(self, source: Conversation, before: str | None, setup: Setup) -> Conversation:
+        if source.thread is None:
+            return Conversation()
+        self._redactor.learn(setup.config or {})
+        async with self._link("copy the conversation") as link:
+            try:
+                copy = await self._copy(link, source.thread, before, setup)
+            except ThreadGone:
+                if before is None:
+                    return Conversation()  # Nothing is stored of a thread before its first turn.
+                raise
+            if await link.client.last_turn(copy) is None:
+                await link.client.request("thread/delete", {"threadId": copy})
+                return Conversation()
+            await unsubscribe(link, copy)
+        if before is None:
+            return Conversation(copy, source.transcript)
+        return Conversation(copy, briefing.after_cut(source.transcript))
+
+    async def check(self, thread: str) -> None:
+        async with self._link(f"go on in thread {thread!r:.100}") as link:
+            found = await _find(link, thread)
+            if found is None:
+                raise ConfigError(f"Codex has no thread {thread!r:.100}")
+            if found.parent_thread_id:
+                parent = found.parent_thread_id
+                raise ConfigError(f"thread {thread} is a subagent's: attach its parent, {parent}")
+            if found.status.type == "active":
+                raise ConfigError(f"thread {thread} is running a turn: stop it, or let it end")
+            await link.client.last_turn(thread)  # Refused for one that never had a turn.
+            async with goals.paused_unless_refused(link.client, thread):
+                if found.status.type == "notLoaded":
+                    await self._try_loading(link, thread)
+
+    async def delete(self, threads: Sequence[str]) -> None:
+        async with self._link("delete the conversation") as link:
+            for thread in threads:
+                found = await _find(link, thread)
+                # Deleting a copy may free the thread that it was made from.
+                while found and await self._delete(link, found.id):
+                    found = await _find(link, found.forked_from_id)
+                    if found and found.name != FORGOTTEN:
+                        break
+
+    async def _copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str:
+        deadline = anyio.current_time() + _STORED_WAIT_S
+        while True:
+            try:
+                return await self._settings.copy(link, thread, before, setup)
+            except RpcError as error:
+                # A turn is stored a moment after Codex has named it.
+                may_come = isinstance(error, ThreadGone) or "turn not found" in error.message
+                if not (may_come and before) or anyio.current_time() > deadline:
+                    raise
+            await anyio.sleep(_POLL_S)
+
+    async def _try_loading(self, link: Link, thread: str) -> None:
+        """Nothing else shows that a thread is archived, or that another process holds it."""
+        try:
+            await link.client.resume_thread(thread)
+        except ThreadBusy:
+            raise ConfigError(f"thread {thread} is open in another Codex: close it there") from None
+        except RpcError as error:
+            if not blames_provider(error):  # For that, its first run moves it to a copy.
+                raise
+        await unsubscribe(link, thread)
+
+    async def _delete(self, link: Link, thread: str) -> bool:
+        """False if it has to stay: a copy reads its history from the thread it was made from."""
+        target = {"threadId": thread}
+        deleted = True
+        try:
+            await link.client.request("thread/delete", target)
+        except ThreadGone:
+            await unsubscribe(link, thread)
+        except RpcError as error:
+            if "still references it" not in error.message:
+                raise
+            deleted = False
+            with suppress(RpcError):  # It has been archived before.
+                await link.client.request("thread/name/set", target | {"name": FORGOTTEN})
+                await link.client.request("thread/archive", target)
+        link.idle_threads.pop(thread, None)
+        link.loaded_under.pop(thread, None)
+        self._owners.forget(thread)
+        return deleted
+
+    @asynccontextmanager
+    async def _link(self, purpose: str) -> AsyncIterator[Link]:
+        try:
+            link = await self._supervisor.link()
+            with link.in_use():
+                yield link
+        except CodexError as error:
+            reason = self._redactor.redact(str(error))
+            raise ConfigError(f"Codex could not {purpose}: {reason}") from None
+
+
+async def _find(link: Link, thread: str | None) -> Thread | None:
+    if thread is None:
+        return None
+    try:
+        return await link.client.read_thread(thread)
+    except RpcError as error:
+        if any(sign in error.message for sign in _NO_SUCH_THREAD):
+            return None
+        raise
