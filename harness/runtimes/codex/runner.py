@@ -167,6 +167,8 @@ class Runner:
                     elif resumed and (resumed.running or not resumed.busy):
                         turn.found_running = resumed.running is not None
                         link.proven |= turn.found_running
+                        if turn.found_running and work.setup is None:
+                            work.setup = run.setup  # An earlier process made the thread ready.
                         await self._loader.catch_up(link, run, work, busy=True)
                         return await turn.pick_up(resumed, reason)
                 if resumed:
