@@ -55,16 +55,20 @@ async def take_out(link: Link, run: Run, ending: Ending) -> Ending:
 
 async def _take_out(link: Link, run: Run, thread: str, ending: Ending) -> Ending:
     last = await link.client.last_turn(thread)
-    if not (last and last.error and _is_refusal(last.error)):
+    if last is None or (last.error and not _is_refusal(last.error)):
         return ending
     turns = (await link.client.list_turns(thread, limit=_MAX_TURNS))[0][::-1]
     unanswered, pending = _unanswered(turns), run.pending()
     ours = [item for item in unanswered if item.get("clientId") in pending]
     blamed = [item for item in unanswered if _images(item)]
-    if not blamed and _BLAMES_CONTENT.search(last.error.message):
+    if not blamed and _BLAMES_CONTENT.search(ending.reason):
         blamed = ours
     if not blamed:
         return ending
+    if last.error is None:
+        if not ours:
+            return ending  # The run failed before it had a turn.
+        return _with_advice(ending)  # Codex 0.144 neither stores an error nor reverts.
 
     leaving = [*blamed, *ours]
     first = next(n for n, turn in enumerate(turns) if any(item in leaving for item in turn.items))
@@ -78,8 +82,7 @@ async def _take_out(link: Link, run: Run, thread: str, ending: Ending) -> Ending
             "thread/revert", {"threadId": thread, "beforeTurnId": turns[first].id}
         )
     except RpcError:
-        advice = "This Codex cannot take the message out of the thread: if more fail, send /new"
-        return replace(ending, reason=f"{ending.reason.rstrip('. ')}. {advice}")
+        return _with_advice(ending)
     for item in ours:
         run.missing(item["clientId"])
     await _put_back(link, run, staying)
@@ -93,6 +96,11 @@ async def _take_out(link: Link, run: Run, thread: str, ending: Ending) -> Ending
     if run.input and run.input.id in [item["clientId"] for item in ours]:
         return Ending(End.LOST, reason)  # It is blameless and unread, so it gets another run.
     return Ending(End.FAILED, reason)
+
+
+def _with_advice(ending: Ending) -> Ending:
+    advice = "This Codex cannot take the message out of the thread: if more fail, send /new"
+    return replace(ending, reason=f"{ending.reason.rstrip('. ')}. {advice}")
 
 
 def _is_refusal(error: TurnError) -> bool:

@@ -79,8 +79,9 @@ async def test_the_goal_command_sets_shows_replaces_and_clears():
 
         await r.say("/goal Mow the lawn")
         gate.release()
-        assert "Mow the lawn" in json.dumps((await r.model.prompt(1)).input[-1])
-        assert "Paint the shed" in json.dumps(r.model.prompts[0].input[-1])
+        # A newer Codex gives the objective in an item of its own, before the call to go on.
+        assert "Mow the lawn" in json.dumps((await r.model.prompt(1)).input[-2:])
+        assert "Paint the shed" in json.dumps(r.model.prompts[0].input[-2:])
         assert (await r.event("reply")).routes == (DEV,)
 
         await r.say("/goal clear")
