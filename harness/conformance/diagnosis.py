@@ -14,7 +14,7 @@ from protocol import CodexClient, CodexError, RpcError, connect, find_codex, std
 from protocol.strict import generate_schema
 
 OLDEST_SUPPORTED = "0.144.4"
-NEWEST_CHECKED = "0.169.0"
+NEWEST_CHECKED = "0.177.3"
 
 _INSTALL = "pip install --upgrade openai-codex-cli-bin, or give --codex PATH"
 _SANDBOX = (

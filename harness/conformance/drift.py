@@ -88,6 +88,8 @@ def find_drift(theirs: ProtocolSchema) -> list[str]:
     ours, lines = relied_on(), list[str]()
     for (kind, method), frame in ours.frames.items():
         their_frame = theirs.frames.get((kind, method))
+        if their_frame is None and frame.get("x-optional"):
+            continue
         if their_frame is None:
             lines.append(f"{method}: the method is gone")
             continue

@@ -40,6 +40,7 @@ ENDS_COMPLETED = Sub('"status":"interrupted"', '"status":"completed"')
 ENDS_INTERRUPTED = Sub('"completed"', '"interrupted"', where='"turn/completed"')
 NEVER_PAUSES = Sub('"paused"', '"active"', up=True)
 NEVER_ASKS = Sub('"untrusted"', '"never"', up=True)
+REVERTS_NOTHING = Sub('"thread/revert"', '"thread/read"', up=True)
 OTHER_TURN_IN_REPLY = Sub('"id":"[^"]+"', '"id":"other"', where='"result":{"turn"')
 
 
@@ -114,6 +115,9 @@ BROKEN = {
     "resume.running-turn": ("the turns", Sub(r',"initialTurnsPage":\{[^}]+\}', "", up=True)),
     "resume.unknown": ("not recognised as ThreadGone", Sub("no rollout found", "oops")),
     "resume.not-loaded": ("not recognised as ThreadNotLoaded", Sub("thread not found", "oops")),
+    "history.revert": ("got ['first', 'second', 'third']", REVERTS_NOTHING),
+    "history.inject": ("got ['first', 'second']", Pretend("thread/inject_items", result={})),
+    "history.fork": ("the reported settings", NEVER_ASKS),
     "limit.largest-input": ("no prompt holds", Sub("éx", "é", up=True)),
     "limit.input-too-large": ("was accepted", Sub("x{1000,}", "x", up=True)),
     "limit.in-flight": ("too many", refuses("thread/read", "too many", skip=60)),
@@ -134,6 +138,7 @@ BROKEN = {
         NEVER_PAUSES,
         Pretend("turn/interrupt", result={}),
     ),
+    "goal.probe": ("a further turn started", NEVER_PAUSES, refuses(STEER, "no active turn")),
     "goal.unloaded": ("a further turn started", NEVER_PAUSES),
     "goal.resume": ("the announced statuses", Copies('"thread/goal/updated"', 0)),
     "goal.refusals": ("not recognised", Sub("feature is disabled", "oops")),
@@ -150,6 +155,8 @@ BROKEN = {
         Pretend("thread/unsubscribe", result={"status": "unsubscribed"}),
     ),
     "settings.config-read": ("the settings", Sub('"model":"today"', '"model":"scripted"')),
+    "settings.ephemeral": ("its file", Sub('"ephemeral":true', '"ephemeral":false', up=True)),
+    "settings.reported": ("the reported model", Sub('"model":"scripted"', '"model":"other"')),
     "usage.total": ("the distinct totals", Sub('"totalTokens":30', '"totalTokens":15')),
     "turn.retry": ("willRetry", Sub('"willRetry":true', '"willRetry":false')),
     "login.api-key": (
@@ -163,6 +170,7 @@ for v in ("v1", "v2"):
             "parentThreadId",
             Sub('"parentThreadId":"[^"]+"', '"parentThreadId":null'),
         ),
+        f"subagent.root-{v}": ("sessionId", Sub('"sessionId":"[^"]+"', '"sessionId":"other"')),
         f"subagent.listed-{v}": ("the descendants", Sub('"ancestorThreadId":"[^"]+"', "", up=True)),
         f"subagent.approval-{v}": ("the server's requests", NEVER_ASKS),
         f"subagent.usage-{v}": ("the child's total", Sub('"totalTokens":15', '"totalTokens":30')),
@@ -195,6 +203,7 @@ MENDED = {
     "quirk.resume-ignored": Sub('"input"', '"model":"other","input"', where="second", up=True),
     "quirk.usage-repeated": Once(r'"total":\{"totalTokens":\d+'),
     "quirk.login-file-ignored": ReloadsLogin(),
+    "quirk.login-fails-calls": Pretend("account/login/start", result={"type": "apiKey"}),
 }
 
 # id: (a fault that makes every try hit, one that makes none hit)

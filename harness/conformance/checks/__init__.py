@@ -4,6 +4,7 @@ from harness.conformance.checks import (
     account,
     background,
     goals,
+    history,
     quirks,
     settings,
     steering,
@@ -13,7 +14,8 @@ from harness.conformance.checks import (
     turns,
 )
 
-_TOPICS = (turns, steering, tools, threads, quirks, goals, subagents, background, settings, account)
+_TOPICS = [turns, steering, tools, threads, history, quirks]
+_TOPICS += [goals, subagents, background, settings, account]
 
 CHECKS = [check for topic in _TOPICS for check in topic.checks]
 """The requirements, and then the quirks."""

@@ -56,6 +56,14 @@ def _store_key(codex: CodexUnderTest, key: str) -> None:
     (codex.model.home / "auth.json").write_text(json.dumps({"OPENAI_API_KEY": key}))
 
 
+def _require_login(codex: CodexUnderTest, url: str) -> None:
+    codex.configure(f'"{codex.model.base_url}"', f'"{url}/v1"\nrequires_openai_auth = true')
+    # Neither the user's keyring nor OpenAI's servers are to see the made-up keys.
+    private = f'cli_auth_credentials_store = "file"\nchatgpt_base_url = "{url}"\n'
+    codex.configure("[analytics]", f"{private}[analytics]")
+    _store_key(codex, "old-key")
+
+
 async def _log_in(codex: CodexUnderTest) -> list[str]:
     """Restart with the key `old-key`, on a provider that refuses each call and notes its key."""
     keys: list[str] = []
@@ -78,11 +86,7 @@ async def _log_in(codex: CodexUnderTest) -> list[str]:
     tasks = await codex.servers.enter_async_context(background())
     tasks.start_soon(listener.serve, note_key)
     url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
-    codex.configure(f'"{codex.model.base_url}"', f'"{url}/v1"\nrequires_openai_auth = true')
-    # Neither the user's keyring nor OpenAI's servers are to see the made-up keys.
-    private = f'cli_auth_credentials_store = "file"\nchatgpt_base_url = "{url}"\n'
-    codex.configure("[analytics]", f"{private}[analytics]")
-    _store_key(codex, "old-key")
+    _require_login(codex, url)
     await codex.launch()
     await _call_provider(codex)
     same("the first call's key", keys, ["old-key"])
@@ -112,3 +116,14 @@ async def login_file_ignored(codex: CodexUnderTest) -> bool:
     await codex.client.request("account/read", {})
     await _call_provider(codex)
     return keys == ["old-key", "old-key"]
+
+
+@checks.add("quirk.login-fails-calls")
+async def login_fails_calls(codex: CodexUnderTest) -> bool:
+    """A key given to account/login/start fails the model calls that are in flight."""
+    _require_login(codex, codex.model.base_url.removesuffix("/v1"))
+    await codex.restart()
+    gate = await codex.hold()
+    await codex.client.request("account/login/start", {"type": "apiKey", "apiKey": "new-key"})
+    gate.release()
+    return bool((await codex.ended(None))["status"] == "failed")

@@ -6,7 +6,7 @@ from typing import Any
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import CodexUnderTest, refused
 from harness.testing import Fail, Gate, Pause
-from protocol import RpcError
+from protocol import RpcError, SteerRefused, WrongTurn
 
 checks = Checks[CodexUnderTest]()
 
@@ -169,6 +169,19 @@ async def stop_between_turns(codex: CodexUnderTest) -> None:
         await codex.ended(None)
 
     expect(await codex.happens_soon(all_ended()), "a turn runs on")
+
+
+@checks.add("goal.probe")
+async def probe(codex: CodexUnderTest) -> None:
+    """After a pause between a goal's turns, a refused steer names the next turn if there is one."""
+    (await _hold_goal_turn(codex)).release()
+    await codex.ended()
+    await _set_goal(codex, status="paused")
+    error = await refused(SteerRefused, codex.client.steer_turn(codex.thread, "none", "?"))
+    if isinstance(error, WrongTurn) and error.active_turn_id != codex.turn:
+        await codex.follow_turn(1)
+        same("the turn in the refusal", error.active_turn_id, codex.turn)
+    await _expect_last_turn(codex)
 
 
 @checks.add("goal.unloaded")

@@ -4,7 +4,7 @@ import json
 import re
 
 from harness.conformance.suite import Checks, same
-from harness.conformance.under_test import CodexUnderTest
+from harness.conformance.under_test import CodexUnderTest, Json
 from harness.testing import Prompt, shell
 
 checks = Checks[CodexUnderTest]()
@@ -15,6 +15,10 @@ _STRICTER = {"model": "other", "sandbox": "read-only", "approvalPolicy": "untrus
 def _sandbox(prompt: Prompt) -> list[str]:
     """What the model was last told. Many CI containers cannot run a sandbox to try it out."""
     return re.findall(r"`sandbox_mode` is `([\w-]+)`", json.dumps(prompt.input))[-1:]
+
+
+def _reported(reply: Json) -> tuple[str, str, object]:
+    return reply["model"], reply["sandbox"]["type"], reply["approvalPolicy"]
 
 
 async def _expect_stricter(codex: CodexUnderTest) -> None:
@@ -69,6 +73,33 @@ async def config_read(codex: CodexUnderTest) -> None:
     codex.configure('model = "scripted"', "\n".join(lines))
     config = (await codex.client.request("config/read", {"cwd": str(codex.model.cwd)}))["config"]
     same("the settings", {key: config.get(key) for key in today}, today)
+
+
+@checks.add("settings.ephemeral")
+async def ephemeral(codex: CodexUnderTest) -> None:
+    """An ephemeral thread reports config.toml as it is now, calls no model, and is not stored."""
+    await codex.new_thread()
+    today = 'model = "today"\nsandbox_mode = "danger-full-access"\napproval_policy = "never"'
+    codex.configure('model = "scripted"', today)
+    params = {"cwd": str(codex.model.cwd), "ephemeral": True}
+    reply = await codex.client.request("thread/start", params)
+    same("the settings", _reported(reply), ("today", "dangerFullAccess", "never"))
+    same("the path of its file", reply["thread"].get("path"), None)
+    codex.thread = reply["thread"]["id"]
+    await codex.call("thread/unsubscribe")
+    await codex.settle()
+    same("calls to the model", len(codex.model.prompts), 0)
+
+
+@checks.add("settings.reported")
+async def reported(codex: CodexUnderTest) -> None:
+    """The reply to thread/resume gives the settings in force, whether or not it changed them."""
+    await codex.run("first")
+    reply = await codex.call("thread/resume", **_STRICTER)
+    same("the reported model", reply["model"], (await codex.run("second")).body["model"])
+    await codex.restart()
+    reply = await codex.call("thread/resume", **_STRICTER)
+    same("the settings", _reported(reply), ("other", "readOnly", "untrusted"))
 
 
 @checks.add("quirk.settings-stick")

@@ -106,6 +106,15 @@ async def named(generation: Generation, codex: CodexUnderTest) -> None:
     expect(thread.get("agentNickname"), "the child has no nickname")
 
 
+@_for_each_generation("subagent.root")
+async def root(generation: Generation, codex: CodexUnderTest) -> None:
+    """A child's sessionId is the thread at the root of its family."""
+    family = await _spawn(codex, generation, Pause())
+    thread = await codex.client.read_thread(family.child)
+    with codex.since(0, 154, 0):
+        same("sessionId", thread.session_id, family.parent)
+
+
 @_for_each_generation("subagent.listed")
 async def listed(generation: Generation, codex: CodexUnderTest) -> None:
     """A running child is among the loaded threads, and is listed by its ancestor as active."""

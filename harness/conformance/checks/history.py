@@ -1,0 +1,54 @@
+"""Cutting a thread's history, adding to it, and copying it."""
+
+from harness.conformance.suite import Checks, expect, same
+from harness.conformance.under_test import CodexUnderTest
+from harness.testing import Fail
+
+checks = Checks[CodexUnderTest]()
+
+
+async def _answer_and_fail(codex: CodexUnderTest) -> None:
+    await codex.run("first")
+    await codex.start("second", Fail(400))
+    await codex.ended("failed")
+
+
+@checks.add("history.revert")
+async def revert(codex: CodexUnderTest) -> None:
+    """thread/revert takes a failed turn out for good, and keeps the turns before it."""
+    await _answer_and_fail(codex)
+    with codex.since(0, 154, 0):
+        expect(("ClientRequest", "thread/revert") in codex.target.schema.frames, "no thread/revert")
+    await codex.call("thread/revert", beforeTurnId=codex.turn)
+    same("the prompt", (await codex.run("third")).user_texts, ["first", "third"])
+    await codex.restart()
+    await codex.client.resume_thread(codex.thread)
+    same("the prompt after a restart", (await codex.run([])).user_texts, ["first", "third"])
+
+
+@checks.add("history.inject")
+async def inject(codex: CodexUnderTest) -> None:
+    """Items given to thread/inject_items start no turn, and are in the next prompt."""
+    await codex.run("first")
+    message = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "A"}]}
+    call = {"type": "function_call", "call_id": "put-back", "name": "any", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "put-back", "output": "B"}
+    await codex.call("thread/inject_items", items=[message, call, result])
+    prompt = await codex.run("second")
+    same("the prompt", prompt.user_texts, ["first", "A", "second"])
+    same("its tool results", prompt.tool_results, ["B"])
+    same("calls to the model", len(codex.model.prompts), 2)
+
+
+@checks.add("history.fork")
+async def fork(codex: CodexUnderTest) -> None:
+    """thread/fork copies a history that ends in a failure, under the settings that it names."""
+    await _answer_and_fail(codex)
+    named = {"model": "other", "approvalPolicy": "untrusted"}
+    reply = await codex.call("thread/fork", excludeTurns=True, **named)
+    expect(reply["thread"]["id"] != codex.thread, "the copy has the id of its source")
+    same("the reported settings", {key: reply[key] for key in named}, named)
+    codex.thread = reply["thread"]["id"]
+    prompt = await codex.run("third")
+    same("the prompt", prompt.user_texts, ["first", "second", "third"])
+    same("the model", prompt.body["model"], "other")
