@@ -87,6 +87,8 @@ class Options:
         given = {name: value for name, value in flags.items() if value is not None}
         config = layered(self.config, given, _spell)
         other = _OTHER_RUNTIME[config.runtime]
+        if any(profile.runtime == other for profile in config.profiles.values()):
+            return config
         for name in given:
             if name != "model" and SETTINGS[name].startswith(f"{other}."):
                 raise ConfigError(f"{_spell(name)} is for --runtime {other}, not {config.runtime}")

@@ -24,6 +24,7 @@ from harness.runtimes import Decision
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ResponsesModel
 from harness.runtimes.tools import Tool
+from harness.sessions.profiles import Profile
 from harness.sessions.run import current_run
 from harness.testing import Call, Pause, Prompt, Say, ScriptedModel, shell
 from harness.testing.script import Response
@@ -177,6 +178,7 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
             except OSError as error:
                 raise StartupError(f"cannot use {error.filename}: {error.strerror}") from error
         arguments["state_dir"] = state
+        arguments["profiles"] = _harmless_profiles(config)
         if config.runtime == "loop":
             question = Tool(
                 "request_user_input", "Ask the user.", {"type": "object"}, _ask_question
@@ -191,3 +193,13 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
         features["suppress_unstable_features_warning"] = True
         runtime = _HomedCodex(model.home, home, cwd=folder, config=features, **settings)
         yield Trial(config.make_harness(runtime, **arguments), folder)
+
+
+def _harmless_profiles(config: Config) -> dict[str, Profile]:
+    profiles = {}
+    for name, profile in config.profiles.items():
+        settings = profile.given("runtime", "cwd", "config", "worktree", "tools")
+        if profile.runtime not in (None, config.runtime):
+            settings = {"instructions": profile.instructions}
+        profiles[name] = Profile(**settings)
+    return profiles

@@ -22,13 +22,13 @@ def check_section(kind: type[Section], table: object, key: str = "") -> dict[str
     values = check_keys(table, fields, key)
     for name, field in fields.items():
         if field.required and name not in values:
-            raise ConfigError(f"{_subkey(key, name)}: this key is required")
-    return {name: check_value(kind, name, v, _subkey(key, name)) for name, v in values.items()}
+            raise ConfigError(f"{subkey(key, name)}: this key is required")
+    return {name: check_value(kind, name, v, subkey(key, name)) for name, v in values.items()}
 
 
 def check_value(kind: type[Section], name: str, value: object, key: str) -> Any:
     """One key of a section. `key` is what the user called it."""
-    if kind is not QueueSection:
+    if not (issubclass(kind, QueueSection) and name in QueueSection.__struct_fields__):
         [field] = [field for field in msgspec.structs.fields(kind) if field.name == name]
         return _check(field.type, value, key)
     try:
@@ -44,13 +44,13 @@ def check_keys(table: object, known: Collection[str], key: str) -> dict[str, Any
             continue
         if name in _SECRETS:
             raise ConfigError(
-                f"{_subkey(key, name)}: keep secrets out of files; set {_SECRETS[name]}"
+                f"{subkey(key, name)}: keep secrets out of files; set {_SECRETS[name]}"
             )
         near = difflib.get_close_matches(name[:60].lower(), known, n=1)
         guess = ""
         if near:
             guess = f" (did you mean {near[0]}?)"
-        raise ConfigError(f"{_subkey(key, name)}: unknown key{guess}; choose {', '.join(known)}")
+        raise ConfigError(f"{subkey(key, name)}: unknown key{guess}; choose {', '.join(known)}")
     return values
 
 
@@ -67,7 +67,7 @@ def _check(kind: Any, value: object, key: str) -> Any:
             if _is_section(each):
                 return check_section(each, value, key)
             if get_origin(each) is dict and get_args(each)[1] is not Any:
-                return {k: _check(get_args(each)[1], v, _subkey(key, k)) for k, v in value.items()}
+                return {k: _check(get_args(each)[1], v, subkey(key, k)) for k, v in value.items()}
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:
@@ -97,7 +97,7 @@ def _is_section(kind: Any) -> bool:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
 
 
-def _subkey(key: str, name: str) -> str:
+def subkey(key: str, name: str) -> str:
     shown = name[:60]
     if not shown.replace("-", "_").isidentifier():
         shown = json.dumps(shown)

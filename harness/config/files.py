@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.config.checking import check_keys, check_section, check_table, check_value
 from harness.config.model import FORMAT_VERSION, Config, QueueSection
+from harness.config.team import check_team
 from harness.errors import ConfigError
 
 MAX_FILE_BYTES = 1024 * 1024
@@ -40,6 +41,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         values = check_section(Config, table)
         if "main" in values.get("lanes", {}) and "max_concurrent" in values.get("limits", {}):
             raise ConfigError("lanes.main and limits.max_concurrent set the same limit; keep one")
+        check_team(values)
     _make_paths_absolute(values, path.absolute().parent)
     return values
 
@@ -50,6 +52,9 @@ def _make_paths_absolute(values: dict[str, Any], folder: Path) -> None:
     paths = [(values, "state_dir"), (values, "openclaw"), (codex, "home")]
     if "url" not in codex:  # A remote server's folder is not ours to resolve.
         paths.append((codex, "cwd"))
+    for profile in values.get("profiles", {}).values():
+        if "url" not in codex or profile.get("runtime", values.get("runtime")) == "loop":
+            paths.append((profile, "cwd"))
     if os.sep in codex.get("binary", ""):  # A bare name is looked up on PATH.
         paths.append((codex, "binary"))
     for table, key in paths:

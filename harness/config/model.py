@@ -12,6 +12,7 @@ from harness.runtimes import Runtime
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ChatModel, LoopRuntime, Model, ResponsesModel
 from harness.sessions.lanes import Lane
+from harness.sessions.profiles import Profile, Role
 
 FORMAT_VERSION = 1
 API_KEY_VARIABLE = "MIDTURN_API_KEY"
@@ -33,6 +34,10 @@ Duration: TypeAlias = (
     Annotated[float, Meta(ge=0, description="milliseconds")]
     | Annotated[str, Meta(description="a number with ms, s, m, h or d")]
 )
+Names: TypeAlias = Annotated[list[str], Meta(description="a list of names")]
+RuntimeName: TypeAlias = Literal["codex", "loop"]
+Sandbox: TypeAlias = Literal["read-only", "workspace-write", "danger-full-access"]
+ApprovalPolicy: TypeAlias = Literal["untrusted", "on-request", "never"] | dict[str, Any]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,6 +57,38 @@ class QueueSection(Section, frozen=True):
     drop: Drop | None = None
 
 
+class ChannelSection(QueueSection, frozen=True):
+    """Queue settings for a channel's messages, and the profile of the sessions that it opens."""
+
+    profile: Text | None = None
+
+
+class ProfileSection(Section, frozen=True):
+    """Where and how a session works. What is left out is the runtime's."""
+
+    runtime: RuntimeName | None = None
+    cwd: Text | None = None
+    model: Text | None = None
+    effort: Text | None = None
+    sandbox: Sandbox | None = None
+    approval_policy: ApprovalPolicy | None = None
+    instructions: str | None = None
+    config: dict[str, Any] | None = None
+    tools: Names | None = None
+    worktree: bool | None = None
+
+
+class RoleSection(Section, frozen=True):
+    """What a sender may do."""
+
+    sandbox: Sandbox | None = None
+    approval_policy: ApprovalPolicy | None = None
+    tools: Names | None = None
+    commands: Names | None = None
+    steers: Names | None = None
+    approves: Names | None = None
+
+
 class LaneSection(Section, frozen=True):
     """How many runs a lane holds at once, and how long each may take."""
 
@@ -69,6 +106,7 @@ class LimitsSection(Section, frozen=True):
     drain_s: Wait | None = None
     keep_events: Count | None = None
     keep_receipts_s: Seconds | None = None
+    keep_history_s: Wait | None = None
 
 
 class CodexSection(Section, frozen=True):
@@ -79,8 +117,8 @@ class CodexSection(Section, frozen=True):
     url: Text | None = None
     cwd: Text | None = None
     model: Text | None = None
-    sandbox: Literal["read-only", "workspace-write", "danger-full-access"] | None = None
-    approval_policy: Literal["untrusted", "on-request", "never"] | dict[str, Any] | None = None
+    sandbox: Sandbox | None = None
+    approval_policy: ApprovalPolicy | None = None
     guard: bool | None = None
     config: dict[str, Any] | None = None
     request_timeout_s: Seconds | None = None
@@ -110,16 +148,19 @@ class Config(Section, frozen=True):
     """Midturn's settings."""
 
     version: Literal[1] = 1
-    runtime: Literal["codex", "loop"] = "codex"
+    runtime: RuntimeName = "codex"
     state_dir: Text | None = None
     openclaw: Text | None = None
     queue: QueueSection = QueueSection()
-    channels: dict[str, QueueSection] = {}
+    channels: dict[str, ChannelSection] = {}
     lanes: dict[str, Count | LaneSection] = {}
     limits: LimitsSection = LimitsSection()
     codex: CodexSection = CodexSection()
     loop: LoopSection = LoopSection()
     bot_name: Text | None = None
+    profiles: dict[str, ProfileSection] = {}
+    roles: dict[str, RoleSection] | None = None
+    default_role: Text | None = None
 
     def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
         """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""
@@ -132,6 +173,11 @@ class Config(Section, frozen=True):
         }
         if self.bot_name is not None:
             settings["bot_name"] = self.bot_name
+        if "profiles" not in arguments:
+            settings["profiles"] = self._make_profiles()
+        if self.roles is not None:
+            settings["roles"] = {name: Role(**role.given()) for name, role in self.roles.items()}
+        settings["default_role"] = self.default_role
         return Harness(runtime or self.make_runtime(), **settings | arguments)
 
     def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime:
@@ -144,6 +190,17 @@ class Config(Section, frozen=True):
         settings = self.loop.given("model", "api", "base_url", "options", "max_retries")
         model = arguments.pop("model", None) or _make_model(self.loop)
         return LoopRuntime(model, **settings | arguments)
+
+    def _make_profiles(self) -> dict[str, Profile]:
+        """Those that name the other runtime share one, which its own table sets up."""
+        runtimes: dict[str, Runtime | None] = {self.runtime: None}
+        profiles = {}
+        for name, profile in self.profiles.items():
+            kind = profile.runtime or self.runtime
+            if kind not in runtimes:
+                runtimes[kind] = structs.replace(self, runtime=kind).make_runtime()
+            profiles[name] = Profile(runtime=runtimes[kind], **profile.given("runtime"))
+        return profiles
 
 
 def _make_lane(lane: int | LaneSection) -> int | Lane:

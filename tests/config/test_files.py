@@ -73,6 +73,16 @@ def test_another_encoding_is_named_as_the_cause(write, encoding):
         ("runtime = 'pi'", "runtime: bad value 'pi'; give one of codex, loop"),
         ("[codex]\nguard = 'no'", "codex.guard: bad value 'no'; give true or false"),
         ("[codex]\ncwd = ''", "codex.cwd: bad value ''; give text that is not empty"),
+        ("profiles.web.sandbox = 'all'", "profiles.web.sandbox: bad value 'all'; give one of read"),
+        ("profiles.web.model = 'a b'", "profiles.web.model: model must be one word"),
+        ("[profiles.'a b']", 'profiles."a b": the name must be one word'),
+        ("roles.lead.steers = 'guest'", "roles.lead.steers: bad value 'guest'; give a list of"),
+        ("roles.lead.steers = ['gest']", "roles.lead.steers: unknown role 'gest'; choose lead"),
+        ("roles.lead.commands = ['sotp']", "roles.lead.commands: "),
+        ("[roles]", "roles: an empty table would let everyone in"),
+        ("default_role = 'guest'", "default_role: unknown role 'guest'; add a table for it"),
+        ("channels.irc.profile = 'web'", "channels.irc.profile: unknown profile 'web'"),
+        ("queue.profile = 'web'", "queue.profile: unknown key"),
         ("version = '1'", "version: bad value '1'; give 1"),
         ("version = 2\nnew = 1", "version 2 is newer than this Midturn reads (1)"),
         ("[queue]\nmode = steer", "Invalid value (at line 2, column 8)"),
@@ -97,6 +107,7 @@ def test_a_missing_file_or_a_folder_is_an_error(tmp_path):
 def test_paths_are_relative_to_the_file(write, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     config = load_config(write("state_dir = 's'\n[codex]\ncwd = 'w'\nhome = '~/h'\nbinary = 'b/c'"))
+    assert load_config(write("profiles.web.cwd = 'w'")).profiles["web"].cwd == f"{tmp_path}/w"
     assert config.state_dir == f"{tmp_path}/s"
     assert config.codex.given() == {
         "cwd": f"{tmp_path}/w",
@@ -107,7 +118,8 @@ def test_paths_are_relative_to_the_file(write, tmp_path, monkeypatch):
 
 def test_a_bare_binary_and_a_remote_folder_are_left_as_they_are(write):
     assert load_config(write("codex.binary = 'codex'")).codex.binary == "codex"
-    assert load_config(write("[codex]\nurl = 'unix://s'\ncwd = 'w'")).codex.cwd == "w"
+    config = load_config(write("profiles.web.cwd = 'w'\n[codex]\nurl = 'unix://s'\ncwd = 'w'"))
+    assert config.codex.cwd == config.profiles["web"].cwd == "w"
 
 
 def test_an_openclaw_file_gives_its_queue_block(write):

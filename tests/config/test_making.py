@@ -11,8 +11,10 @@ from harness import (
     Harness,
     Lane,
     LoopRuntime,
+    Profile,
     QueueSettings,
     ResponsesModel,
+    Role,
     Route,
     load_config,
 )
@@ -24,6 +26,8 @@ from harness.testing import Gate, ScriptedModel
     ("section", "takers", "ours"),
     [
         (sections.QueueSection, [QueueSettings], ()),
+        (sections.ProfileSection, [Profile], ()),
+        (sections.RoleSection, [Role], ()),
         (sections.LaneSection, [Lane], ()),
         (sections.LimitsSection, [Harness], ()),
         (sections.CodexSection, [CodexRuntime], ()),
@@ -41,6 +45,7 @@ def test_every_key_is_an_argument_of_the_class_that_takes_it(section, takers, ou
     [
         ("bot_name = 'my_bot'", "bot_name", "my_bot"),
         ("limits.keep_receipts_s = 60", "keep_receipts_s", 60),
+        ("limits.keep_history_s = 0", "keep_history_s", 0),
         ("codex.background_s = 90", "background_s", 90),
     ],
 )
@@ -80,6 +85,29 @@ async def test_one_file_sets_up_either_runtime_with_its_channels_and_lanes(write
     assert vias == ["followup", "collect", "start"]
     assert {prompt.body["model"] for prompt in model.prompts} == {"named"}
     assert list((path.parent / "state").iterdir())
+
+
+@pytest.mark.anyio
+async def test_one_file_sets_up_a_team_on_both_runtimes(write):
+    async with ScriptedModel(default="OK") as model:
+        path = write(f"""
+            default_role = "guest"
+            roles = {{ lead.steers = ["guest"], guest.commands = ["status"] }}
+            profiles.web = {{ cwd = "web", instructions = "Use pnpm." }}
+            profiles.talk = {{ runtime = "loop", model = "small" }}
+            channels = {{ slack.profile = "web", irc.profile = "talk" }}
+            codex = {{ home = "{model.home}", cwd = "{model.cwd}" }}
+            loop = {{ base_url = "{model.base_url}", model = "named", instructions = "Loop." }}
+        """)
+        (path.parent / "web").mkdir()
+        async with load_config(path).make_harness() as agent:
+            web = await (await agent.submit("a", "one", route=Route(channel="slack"))).wait()
+            await (await agent.submit("b", "two", route=Route(channel="irc"), role="lead")).wait()
+    on_codex, on_loop = (prompt.body for prompt in model.prompts)
+    assert web.role == "guest"
+    assert "Use pnpm." in str(on_codex)
+    assert str(path.parent / "web") in str(on_codex)
+    assert (on_loop["model"], on_loop["instructions"]) == ("small", "Loop.")
 
 
 @pytest.mark.anyio
