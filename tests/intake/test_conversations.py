@@ -1,0 +1,155 @@
+"""History, usage, fork, attach and forget."""
+
+import anyio
+import pytest
+
+from harness import ConfigError, File, Profile
+from harness.events import Usage
+from tests.sessions.team import TeamToy
+from tests.sessions.toy import Toy, answer
+from tests.watching import virtual_time, watching
+
+
+async def talk(chat, *texts, session="s", **options):
+    for text in texts:
+        await chat.settled(await chat.say(text, session, message_id=text[:20], **options))
+
+
+async def said(chat, session):
+    return [item.text for item in await chat.agent.history(session)]
+
+
+@pytest.mark.anyio
+async def test_the_history_is_whole_paged_and_in_order_over_a_restart(tmp_path):
+    long = "x" * 5000
+    async with watching(TeamToy(), state_dir=tmp_path) as chat:
+        await talk(chat, long, "/status", " ", sender="ana")
+        await chat.reach(await chat.say("hold"), "seen")
+        await chat.say("waits", mode="followup", message_id="w")
+        before = await chat.agent.history("s")
+    assert [(item.kind, item.text, item.state) for item in before] == [
+        ("message", long, "answered"),
+        ("reply", "Done.", None),
+        ("message", "hold", "seen"),
+        ("message", "waits", "queued"),
+    ]
+    assert (before[0].sender, before[1].answers) == ("ana", (before[0].id,))
+    async with watching(TeamToy(), state_dir=tmp_path) as chat:
+        await chat.settled(await chat.agent.receipt("s", "w"))
+        first = await chat.agent.history("s", limit=3)
+        rest = await chat.agent.history("s", after=first[-1].seq)
+    assert [(item.seq, item.at) for item in first + rest[:1]] == [(i.seq, i.at) for i in before]
+    assert [item.state for item in first[2:] + rest] == ["interrupted", "answered", None]
+
+
+@virtual_time
+async def test_the_history_is_kept_for_its_time_or_not_at_all():
+    async with watching(Toy(), keep_history_s=7200) as chat:
+        for text in ("old", "middle", "new"):
+            await anyio.sleep(5000)
+            await talk(chat, text)
+        assert await said(chat, "s") == ["middle", "Done.", "new", "Done."]
+    async with watching(Toy(), keep_history_s=0) as chat:
+        await talk(chat, "secret")
+        assert await said(chat, "s") == await chat.agent._store.history("s", 0, 10) == []
+
+
+@virtual_time
+async def test_usage_is_summed_by_sender_and_model_and_outlasts_the_events():
+    async def spend(run):
+        for model in ("big", "small", "big"):
+            run.emit(Usage(input_tokens=10, cached_input_tokens=4, output_tokens=1, model=model))
+        return await answer(run)
+
+    async with watching(Toy(spend=spend), keep_events=10) as chat:
+        for sender in ["ana"] * 40 + [None]:
+            await chat.settled(await chat.say("spend", sender=sender))
+        totals = await chat.agent.usage("s")
+    assert [(t.sender, t.model, t.input_tokens, t.cached_input_tokens) for t in totals] == [
+        (None, "big", 20, 8),
+        (None, "small", 10, 4),
+        ("ana", "big", 800, 320),
+        ("ana", "small", 400, 160),
+    ]
+
+
+@virtual_time
+async def test_a_fork_has_the_finished_runs_or_those_before_a_message():
+    async def count(run):
+        lengths[run.session] = len(await run.transcript.load()) - 1
+        return await answer(run)
+
+    lengths, toy = {}, TeamToy(count=count)
+    async with watching(toy, profiles={"p": Profile(model="big")}) as chat:
+        await chat.agent.configure("s", profile="p")
+        await talk(chat, "one", "two")
+        await chat.reach(await chat.say("hold"), "seen")
+        await chat.agent.fork("s", "whole")
+        await chat.agent.fork("s", "early", before="two")
+        assert await said(chat, "whole") == ["one", "Done.", "two", "Done."]
+        assert await said(chat, "early") == ["one", "Done."]
+        for session in ("whole", "early"):
+            await talk(chat, "count", session=session)
+        for arguments, options, cause in [
+            (("s", "whole"), {}, "has a conversation already"),
+            (("nobody", "new"), {}, "no session 'nobody'"),
+            (("s", "new"), {"before": "three"}, "no message 'three'"),
+        ]:
+            with pytest.raises(ConfigError, match=cause):
+                await chat.agent.fork(*arguments, **options)
+        assert await chat.agent.sessions() == ["early", "s", "whole"]
+    assert lengths == {"whole": 2, "early": 1}
+    assert (toy.runs[-1].thread, toy.runs[-1].setup.model) == ("copy of thread of s", "big")
+
+
+@virtual_time
+async def test_a_thread_is_attached_to_one_idle_session():
+    toy = TeamToy()
+    async with watching(toy) as chat:
+        await chat.agent.attach("s", "theirs")
+        await chat.reach(await chat.say("hold"), "seen")
+        for session, cause in [("s", "has work"), ("other", "belongs to another session")]:
+            with pytest.raises(ConfigError, match=cause):
+                await chat.agent.attach(session, "theirs")
+    assert toy.runs[0].thread == "theirs"
+
+
+@virtual_time
+async def test_a_runtime_that_lacks_a_call_says_so():
+    async with watching(Toy()) as chat:
+        await talk(chat, "Hi")
+        with pytest.raises(ConfigError, match="cannot fork"):
+            await chat.agent.fork("s", "new")
+        with pytest.raises(ConfigError, match="no threads"):
+            await chat.agent.attach("s", "theirs")
+
+
+@pytest.mark.anyio
+async def test_forgetting_stops_a_session_and_leaves_nothing_of_it(tmp_path):
+    async def make(run):
+        run.attach("SECRET", "text/plain", b"SECRET")
+        run.transcript.append(b"SECRET")
+        run.emit(Usage(model="SECRET"))
+        return await answer(run)
+
+    toy = TeamToy(make=make)
+    async with watching(toy, state_dir=tmp_path) as chat:
+        await talk(chat, "kept", session="other")
+        await chat.agent.attach("s", "earlier")
+        await talk(chat, "/new", "/queue cap:7")
+        await talk(chat, "make", sender="SECRET", files=[File("SECRET", b"SECRET")])
+        held = await chat.say("hold")
+        await chat.reach(held, "seen")
+        waiting = await chat.say("SECRET", mode="followup")
+        await chat.agent.forget("s")
+        assert (held.state, waiting.state) == ("interrupted", "cancelled")
+        assert (await chat.agent.status("s")).settings.cap == 20
+        assert await chat.agent.sessions() == ["other"]
+        assert await chat.agent.receipt("s", "make") is None
+        assert await said(chat, "other") == ["kept", "Done."]
+        await chat.event("notice", code="forgotten")
+    numbers = [event.seq for event in chat.events]
+    assert numbers == sorted(set(numbers))
+    assert toy.deleted == ["thread of s", "earlier"]
+    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        assert b"SECRET" not in path.read_bytes(), path
