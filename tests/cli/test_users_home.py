@@ -48,7 +48,7 @@ async def test_no_command_prompt_or_recording_holds_anything_of_it(users_home, t
     commands = [
         shell("echo plain"),
         shell("echo login", login=True),
-        shell('cat ~/.gitconfig "$GIT_CONFIG_GLOBAL" "$XDG_CONFIG_HOME/git/config"; echo git'),
+        shell('cat ~/.gitconfig "$GIT_CONFIG_GLOBAL" "$XDG_CONFIG_HOME/git/config" 2>&1; echo git'),
     ]
     cassette = tmp_path / "c.jsonl"
     async with (
