@@ -25,6 +25,7 @@ from harness.sessions.profiles import Profile, Role
 from harness.sessions.run import current_session
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
+from harness.sessions.undo import UndoReport
 from harness.workspaces.files import File
 
 # A program that needs only `Harness` and `CodexRuntime` loads none of these.
@@ -79,6 +80,7 @@ __all__ = [
     "StopReport",
     "StoreError",
     "Tool",
+    "UndoReport",
     "UnknownRequest",
     "Via",
     "current_session",

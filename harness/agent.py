@@ -48,9 +48,11 @@ from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
+from harness.sessions.undo import UndoReport, undo
 from harness.store.records import HistoryItem, Retention, TokenCount
 from harness.store.sqlite import open_store
 from harness.workspaces.files import open_shelf
+from harness.workspaces.root import open_worktrees
 
 _DEFAULT_QUEUE = QueueSettings()
 
@@ -128,13 +130,16 @@ class Harness(anyio.AsyncContextManagerMixin):
             host_calls = await enter(open_host_calls())
             store = await enter(open_store(self._state_dir))
             shelf = await enter(open_shelf(self._state_dir))
+            worktrees = await enter(open_worktrees(self._state_dir, team.worktree_sources.values()))
             subscribers = Subscribers(store, await store.last_seq())
             for runtime in team.runtimes:
                 await enter(runtime.open(self._tools))
             journal = await enter(open_journal(store, subscribers, self._retention))
             timeout_s = self._approval_timeout_s
             sessions = await enter(
-                open_sessions(team, store, journal, lanes, host_calls, settings, timeout_s)
+                open_sessions(
+                    team, worktrees, store, journal, lanes, host_calls, settings, timeout_s
+                )
             )
             allowed = Permissions(self._authorize, host_calls)
             self._intake = Intake(sessions, journal, settings, allowed, team, shelf, self._bot_name)
@@ -367,7 +372,22 @@ class Harness(anyio.AsyncContextManagerMixin):
         """Stop the session, and delete all that is kept of it."""
         await self._conversations_of(session).forget(session)
 
+    async def undo(self, session: str, *, role: str | None = None) -> UndoReport:
+        """Take back an idle session's last run, in its worktree and in its conversation.
+
+        With `role`, raises `NotAllowed` unless that role may steer the run's.
+        """
+        async with self._conversations_of(session).alone(session) as held:
+            self._team.roles.get(role)
+            return await undo(held, role)
+
     # Looking
+
+    async def diff(self, session: str) -> str:
+        """A patch of all that has changed in the session's worktree since its branch began."""
+        check_key("session", session)
+        async with self._require_open().hold(session) as held:
+            return await held.workspace.diff()
 
     @property
     def store_id(self) -> str:

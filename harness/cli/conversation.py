@@ -23,6 +23,7 @@ Type while the agent works, and your message steers it.
 /status        show what runs and what waits
 /queue [MODE]  show or set the mode
 /steer TEXT    steer now, whatever the mode
+/diff, /undo   in a worktree: show its changes, take back the last run
 /review, /compact, /new, /resume, /approve, /deny
 Ctrl-C stops the run. Ctrl-J adds a line. Ctrl-D leaves."""
 

@@ -10,7 +10,7 @@ from dataclasses import asdict
 import msgspec
 
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
-from harness.intake import choosing, goal_command
+from harness.intake import choosing, goal_command, worktree_commands
 from harness.intake.command_call import Call, quote, section
 from harness.queue import facts
 from harness.queue.commands import Command, parse_queue_options
@@ -224,5 +224,7 @@ _HANDLERS: Mapping[Command, Callable[[Call], Awaitable[str]]] = {
     Command.GOAL: goal_command.carry_out,
     Command.PROFILE: choosing.profile_command,
     Command.MODEL: choosing.model_command,
+    Command.DIFF: worktree_commands.diff_command,
+    Command.UNDO: worktree_commands.undo_command,
 }
-_WITHOUT_OPTIONS = (Command.STATUS, Command.RESUME, Command.COMPACT)
+_WITHOUT_OPTIONS = (Command.STATUS, Command.RESUME, Command.COMPACT, Command.DIFF, Command.UNDO)

@@ -10,9 +10,11 @@ from contextlib import asynccontextmanager
 import anyio
 
 from harness.errors import ConfigError, HarnessClosed
+from harness.events import Notice
 from harness.intake import goal_command
 from harness.intake.turnstiles import Turnstiles
 from harness.outbox import log
+from harness.queue.text import encodable
 from harness.runtimes.setup import Conversation, Forks, KeepsThreads
 from harness.sessions import planning
 from harness.sessions.journal import Journal
@@ -61,11 +63,18 @@ class Conversations:
             if not isinstance(runtime, Forks):
                 raise ConfigError("this session's runtime cannot fork a conversation")
             cut = await self._cut(source, before)
+            is_running = source.run is not None and source.run.id == cut.run
+            commit, checkpoints = await source.workspace.files_before(cut, is_running=is_running)
             copy = Conversation()
             if record.thread and not record.fresh:
                 whole = Conversation(record.thread, await source.journal.transcript().load())
                 copy = await runtime.fork_thread(whole, cut.mark, plan.setup)
+            if commit:
+                await source.workspace.copy_files(commit, new_key)
+            if copy.thread is None:
+                checkpoints = ()
             new.journal.update(
+                checkpoints=checkpoints,
                 thread=copy.thread,
                 fresh=False,
                 choices=record.choices,
@@ -114,8 +123,11 @@ class Conversations:
             _require_idle(session)
             await self._delete_threads(session)
             await self._shelf.forget(key)
+            kept = await _remove_worktrees(session)
             await self._journal.flush()
             self._sessions.erase(session)
+            if kept:
+                self._journal.emit(kept)
             log.write(logging.INFO, "session forgotten", key)
 
     async def _delete_threads(self, session: Session) -> None:
@@ -130,6 +142,17 @@ class Conversations:
                 threads.append(thread)
         if threads:
             await runtime.delete_threads(threads)
+
+
+async def _remove_worktrees(session: Session) -> Notice | None:
+    """One that must be kept does not stand in the way of forgetting the rest."""
+    try:
+        await session.workspace.remove()
+    except ConfigError as error:
+        log.write(logging.WARNING, f"a worktree was not removed: {error}", session.key)
+        text = encodable(f"A worktree was not removed: {error}")
+        return Notice(session=session.key, code="worktree_kept", text=text)
+    return None
 
 
 def _require_idle(session: Session) -> None:

@@ -23,6 +23,8 @@ class Command(StrEnum):
     GOAL = "goal"
     PROFILE = "profile"
     MODEL = "model"
+    DIFF = "diff"
+    UNDO = "undo"
 
 
 class Invocation(NamedTuple):

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from harness.queue import facts
 from harness.queue.settings import HostSettings
@@ -18,13 +19,18 @@ from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
 from harness.sessions.team import Team
+from harness.sessions.workspace import Workspace
 from harness.store.contract import Store
 from protocol.tasks import background
+
+if TYPE_CHECKING:
+    from harness.workspaces.worktrees import Worktrees
 
 
 @asynccontextmanager
 async def open_sessions(
     team: Team,
+    worktrees: "Worktrees | None",
     store: Store,
     journal: Journal,
     lanes: Lanes,
@@ -39,7 +45,8 @@ async def open_sessions(
         queue = QueueState(_new_id, team.max_input_chars, cap, own.record.work, team.roles.reach)
         approvals = Approvals(own, team.roles, approval_timeout_s)
         own_work = partial(OwnWorkLine, sessions)
-        return Session(queue, own, approvals, team, lanes, tasks, own_work, on_change)
+        workspace = Workspace(own, team, worktrees)
+        return Session(queue, own, approvals, team, workspace, lanes, tasks, own_work, on_change)
 
     try:
         async with background() as group:

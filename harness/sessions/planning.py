@@ -36,6 +36,8 @@ def plan_new_run(team: Team, journal: SessionJournal, role: str | None) -> Plan:
         )
         journal.emit(Notice(code="context_lost", text=text, routes=record.work.origin.routes))
         start_conversation(journal)
+    if record.checkpoints and not plan.worktree:
+        journal.update(checkpoints=())  # No undo could take this run's files back.
     if record.held_by != holder_name(team, plan):
         journal.update(held_by=holder_name(team, plan))
     return plan
@@ -49,7 +51,7 @@ def holder_name(team: Team, plan: Plan) -> str | None:
 
 def start_conversation(journal: SessionJournal) -> None:
     move_to_thread(journal, None)
-    journal.update(fresh=False)
+    journal.update(fresh=False, checkpoints=())
     journal.transcript().replace([])
 
 

@@ -38,6 +38,8 @@ from harness.sessions.planning import move_to_thread
 from harness.sessions.run_output import RunOutput, spending, storable_copy
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.team import Plan
+from harness.sessions.workspace import Workspace
+from harness.sessions.worktree_run import WorktreeRun, kept_out_of_worktrees
 from protocol.tasks import background, foreign_code
 
 _STEER_WAIT_S = 10
@@ -75,6 +77,8 @@ class LiveRun:
         self,
         order: StartRun,
         plan: Plan | ConfigError,
+        under_way: bool,
+        workspace: Workspace,
         lane_is_wanted: Callable[[], bool],
         own_work: OwnWork,
         queue: QueueState,
@@ -102,6 +106,10 @@ class LiveRun:
         """It was told to stop, and this may still go on."""
         self.over = anyio.Event()
         self._plan = plan
+        self._workspace = workspace
+        self._worktree: WorktreeRun | None = None
+        if isinstance(plan, Plan) and plan.worktree:
+            self._worktree = WorktreeRun(order, under_way, workspace, journal)
         self._queue = queue
         self._lane_is_wanted = lane_is_wanted
         self._apply = apply
@@ -126,6 +134,20 @@ class LiveRun:
         given = routes_of(entry.message for entry in self._queue.entries.delivered)
         return tuple(dict.fromkeys(self.origin.routes + given))
 
+    @property
+    def known_changes(self) -> tuple[str, ...]:
+        """Exact at the end of a run in a worktree, or else the edits that the runtime reported."""
+        if self._worktree and self._worktree.changed is not None:
+            return self._worktree.changed
+        return tuple(self.output.tools.edited_files)
+
+    async def changed_files(self) -> tuple[str, ...]:
+        if self._worktree:
+            exact = await self._worktree.changed_so_far()
+            if exact is not None:
+                return exact
+        return await self.output.tools.changed_files()
+
     async def execute(self) -> None:
         current_run.set(self)
         on_left_running.set(self._left_running)
@@ -138,6 +160,8 @@ class LiveRun:
                 self._approvals.end_run(self.id)
                 self.output.close()
                 self._apply(facts.Returned(ending, time.time(), self.output.last_commentary))
+            if self._worktree:
+                await self._worktree.end()
             self._apply(facts.Ended())
         finally:
             self.output.close()
@@ -147,6 +171,8 @@ class LiveRun:
         self.stopping = True
         self._stop.set()
         self._approvals.stop()
+        if self._worktree:
+            self._worktree.interrupt()
 
     def push(self, delivery: Delivery) -> None:
         if self._tasks is None:
@@ -166,16 +192,29 @@ class LiveRun:
     async def _call(self) -> Ending:
         try:
             await self._journal.flush()
+            await self._set_up()
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
             if isinstance(self._plan, ConfigError):
                 return self._unplanned(self._plan)
-            self.setup = self._plan.setup
             with foreign_code():
                 return self._checked_ending(await self._plan.runtime.run(self))
         except Exception as error:
             self._log_raised(error)
             return Ending(End.ABANDONED, f"the runtime raised {_describe(error)}")
+
+    async def _set_up(self) -> None:
+        if isinstance(self._plan, ConfigError):
+            return
+        self.setup = kept_out_of_worktrees(self._plan, self._workspace)
+        if self._worktree is None:
+            return
+        try:
+            self.setup = await self._worktree.begin(self.setup)
+            if self.kind is RunKind.REVIEW and self.input:
+                self.input = await self._worktree.review_input(self.input)
+        except ConfigError as error:
+            self._plan = error
 
     def _unplanned(self, error: ConfigError) -> Ending:
         if self.kind in (RunKind.RECOVER, RunKind.STOP):
@@ -279,6 +318,8 @@ class LiveRun:
     def mark(self, place: str) -> None:
         if storable_copy(place, str, self._fail):
             self._tell(facts.Marked(place))
+            if self._worktree and self._tasks:
+                self._worktree.marked(place)
 
     def watch_files(self, folder: Path) -> None:
         self.output.tools.watch(folder)

@@ -28,6 +28,7 @@ from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
 from harness.sessions.team import Plan, Team
 from harness.sessions.timer import Timer
+from harness.sessions.workspace import Workspace
 
 
 class Session:
@@ -37,6 +38,7 @@ class Session:
         journal: SessionJournal,
         approvals: Approvals,
         team: Team,
+        workspace: Workspace,
         lanes: Lanes,
         tasks: SessionTasks,
         own_work: Callable[[str, Origin], OwnWork],
@@ -50,6 +52,7 @@ class Session:
         self.run: LiveRun | None = None
         self.ticket: Ticket | None = None
         self.team = team
+        self.workspace = workspace
         self._lanes = lanes
         self._tasks = tasks
         self._own_work = own_work
@@ -126,6 +129,8 @@ class Session:
         self.run = LiveRun(
             order,
             self._plan(order, under_way),
+            under_way,
+            self.workspace,
             partial(self._lanes.is_wanted, ticket.slot.lane),
             self._own_work(self.key, order.origin),
             self.queue,
@@ -158,7 +163,7 @@ class Session:
         event = events.RunEnded(
             status="completed",
             finished_tools=tuple(run.output.tools.finished),
-            changed_files=tuple(run.output.tools.edited_files),
+            changed_files=run.known_changes,
         )
         if order.failure and order.failure.reason:
             event.status, event.reason = "failed", order.failure.reason.text

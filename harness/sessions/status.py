@@ -110,7 +110,7 @@ def _chosen(session: Session) -> dict[str, Any]:
         "profile": choices.profile,
         "model": choices.model or profile.model or own.model,
         "effort": choices.effort or profile.effort or own.effort,
-        "cwd": profile.cwd or own.cwd,
+        "cwd": session.workspace.cwd or profile.cwd or own.cwd,
     }
 
 

@@ -81,7 +81,7 @@ class Stopping:
         files: tuple[str, ...] = ()
         finished: list[str] = []
         for run in self._runs:
-            files += await run.output.tools.changed_files()
+            files += await run.changed_files()
             finished += run.output.tools.finished
         return replace(
             self._found,

@@ -43,6 +43,8 @@ class Team:
         self.channels = channels
         self.runtime = runtime
         self.profiles: dict[str, Profile] = {}
+        self.worktree_sources: dict[str, str] = {}
+        """The folder of each profile that has worktrees."""
         self._tools = tuple(tools)
         for name, profile in profiles.items():
             check_word("a profile's name", name)
@@ -50,6 +52,8 @@ class Team:
             check_known(f"profile {name}", "tool", profile.tools or (), tools)
             self.profiles[name] = self._with_whole_path(profile)
             self._check_taken(f"profile {name}", profile, profile.runtime or runtime)
+            if profile.worktree:
+                self.worktree_sources[name] = self._worktree_source(name, self.profiles[name])
         for channel, name in channels.items():
             check_known(f"channel {channel}", "profile", [name], self.profiles)
         own = [profile.runtime for profile in profiles.values() if profile.runtime]
@@ -138,6 +142,15 @@ class Team:
         if self._is_local(profile):
             return replace(profile, cwd=str(Path(profile.cwd).expanduser().resolve()))
         return replace(profile, cwd=os.fspath(profile.cwd))  # It is on the server's machine.
+
+    def _worktree_source(self, name: str, profile: Profile) -> str:
+        runtime = profile.runtime or self.runtime
+        abilities, kind = abilities_of(runtime), type(runtime).__name__
+        if "cwd" not in abilities.takes:
+            raise ConfigError(f"profile {name} sets worktree, which {kind} cannot enforce")
+        if not abilities.has_local_files:
+            raise ConfigError(f"profile {name} sets worktree, but {kind} is on another machine")
+        return os.path.realpath(profile.cwd or abilities.own_setup.cwd or ".")
 
     def _missing_folder(self, name: str | None, profile: Profile) -> str | None:
         if profile.cwd is None or not self._is_local(profile) or os.path.isdir(profile.cwd):

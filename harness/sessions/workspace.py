@@ -1,12 +1,123 @@
-"""Gives a run its worktree.
+"""A session's worktree, and the checkpoints that its record keeps of it."""
 
-To be built here, and hooked in at:
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-- `LiveRun._call` (sessions/run.py), where `Plan.worktree` is known and `Setup.cwd` can be replaced.
-- `LiveRun.execute`, before `facts.Ended`, for the checkpoint and the exact changed files.
-- `_chosen` (sessions/status.py) for `Status.cwd`, and `Team.check_folders` for start-up.
-- `Conversations` (intake/conversations.py): `fork`, `forget`, and `alone` for diff and undo.
-  A command is inside the turnstile already.
-- `SessionRecord` (store/records.py) for what is stored. `queue.run.mark` is the run's mark, and
-  `planning.move_to_thread` rebinds a session.
-"""
+import anyio
+
+from harness.errors import ConfigError
+from harness.sessions.session_journal import SessionJournal
+from harness.sessions.team import Team
+from harness.store.records import Checkpoint, PastMessage
+
+if TYPE_CHECKING:
+    from harness.workspaces.worktree import Worktree
+    from harness.workspaces.worktrees import Worktrees
+
+MAX_CHECKPOINTS = 20
+
+
+class Workspace:
+    """Whatever raises `ConfigError` here names the reason."""
+
+    __slots__ = ("_finishing", "_journal", "_team", "kept_ref", "worktrees")
+
+    def __init__(self, journal: SessionJournal, team: Team, worktrees: "Worktrees | None") -> None:
+        """There are no `worktrees` in a harness that has never used one."""
+        self.worktrees = worktrees
+        self.kept_ref = ""
+        """It has the files as they were before the undo that was finished last."""
+        self._finishing: anyio.Lock | None = None
+        self._journal = journal
+        self._team = team
+
+    @property
+    def source(self) -> str | None:
+        """The user's folder, if the session's profile gives it a worktree of that."""
+        return self._team.worktree_sources.get(self._journal.record.choices.profile or "")
+
+    @property
+    def cwd(self) -> str | None:
+        """In its worktree, which need not exist yet."""
+        if self.worktrees is None or self.source is None:
+            return None
+        return str(self.worktrees.cwd_of(self._journal.key, Path(self.source)))
+
+    def require_source(self) -> str:
+        if self.source is None:
+            raise ConfigError(
+                "this session works in a shared folder, where its changes cannot be told from "
+                "others'; that takes a profile with worktree=True"
+            )
+        return self.source
+
+    async def open(self, source: str) -> "Worktree":
+        assert self.worktrees
+        await self.finish_undo()
+        return await self.worktrees.open(self._journal.key, Path(source))
+
+    async def finish_undo(self) -> None:
+        """Put the files back, if an undo still owes that."""
+        journal = self._journal
+        if journal.record.undoing is None or self.worktrees is None:
+            return
+        self._finishing = self._finishing or anyio.Lock()
+        async with self._finishing:
+            owed = journal.record.undoing
+            if owed:
+                await journal.flush()
+                worktree = await self.worktrees.open(journal.key, Path(owed.source))
+                self.kept_ref = await worktree.restore(owed.commit)
+                journal.update(undoing=None)
+                await journal.flush()
+
+    async def diff(self) -> str:
+        source = self.require_source()
+        if not self._has_begun(source):
+            return ""
+        worktree = await self.open(source)
+        return await worktree.diff(await worktree.base())
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        earlier = self._journal.record.checkpoints
+        if earlier and earlier[-1].source != checkpoint.source:
+            earlier = ()
+        self._journal.update(checkpoints=(*earlier, checkpoint)[-MAX_CHECKPOINTS:])
+
+    async def files_before(
+        self, cut: PastMessage, *, is_running: bool
+    ) -> tuple[str | None, tuple[Checkpoint, ...]]:
+        """The commit that a fork at this run begins with, if any, and its checkpoints."""
+        source = self.source
+        if source is None or not self._has_begun(source):
+            return None, ()
+        worktree = await self.open(source)
+        checkpoints = tuple(c for c in self._journal.record.checkpoints if c.source == source)
+        if cut.run is None:
+            return await worktree.checkpoint(), checkpoints
+        for number, checkpoint in enumerate(checkpoints):
+            if checkpoint.run == cut.run or (cut.mark and checkpoint.mark == cut.mark):
+                return checkpoint.commit, checkpoints[:number]
+        if is_running:
+            return await worktree.last_checkpoint(), checkpoints
+        raise ConfigError(
+            f"the files are known only for the last {MAX_CHECKPOINTS} runs in this worktree"
+        )
+
+    async def copy_files(self, commit: str, new_session: str) -> None:
+        assert self.worktrees
+        source = self.require_source()
+        await self.worktrees.copy(await self.open(source), commit, new_session, Path(source))
+
+    async def remove(self) -> None:
+        """Raises if a worktree has to be kept."""
+        if self.worktrees:
+            await self.finish_undo()
+            await self.worktrees.remove(self._journal.key)
+
+    def _has_begun(self, source: str) -> bool:
+        """Looking at a session that has never run must not make it a branch."""
+        assert self.worktrees
+        if any(checkpoint.source == source for checkpoint in self._journal.record.checkpoints):
+            return True
+        return self.worktrees.has(self._journal.key, Path(source))

@@ -33,6 +33,28 @@ class Choices(Struct, frozen=True, omit_defaults=True):
         return self.by_chat or self.granted
 
 
+class Checkpoint(Struct, frozen=True):
+    """A session as it was before one run in its worktree."""
+
+    run: str
+    source: str
+    """The user's folder, of which that is a worktree."""
+    commit: str
+    role: str | None
+    mark: str | None = None
+
+
+class Undoing(Struct, frozen=True):
+    """An undo whose files have yet to go back, from the commit `newest` to `commit`."""
+
+    run: str
+    source: str
+    commit: str
+    newest: str
+    thread: str | None
+    """The one that it has left."""
+
+
 class SessionRecord(Struct, omit_defaults=True):
     """It is stored, so fields are only ever added. A field is replaced, never changed in place."""
 
@@ -48,6 +70,9 @@ class SessionRecord(Struct, omit_defaults=True):
     held_by: str | None = None
     """The profile whose own runtime has the conversation. `None` for the harness's runtime."""
     past_threads: tuple[str, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Of this conversation's last runs, oldest first."""
+    undoing: Undoing | None = None
 
     @property
     def busy(self) -> bool:

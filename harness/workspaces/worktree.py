@@ -27,8 +27,12 @@ def base_ref(name: str) -> str:
     return f"refs/midturn/{name}/base"
 
 
+def files_in(home: Path) -> Path:
+    return home / "files"
+
+
 def private_git(home: Path, repository: Repository) -> PrivateGit:
-    return PrivateGit(home / "git", home / "files", repository.git_dir)
+    return PrivateGit(home / "git", files_in(home), repository.git_dir)
 
 
 class Worktree:
@@ -41,7 +45,6 @@ class Worktree:
         self.path = self._private.files
         self.cwd = self.path / subfolder
         self.branch = f"midturn/{name}"
-        self.git_dir = repository.git_dir
         self._home = home
         self._name = name
         self._repository = repository
@@ -61,6 +64,14 @@ class Worktree:
         if ref not in found:
             raise WorktreeError(f"the ref {ref}, which marks where {self.branch} began, is gone")
         return found[ref]
+
+    async def commit_of(self, name: str) -> str:
+        """Raises if the repository has lost it."""
+        return await self._repository.commit_of(name)
+
+    async def last_checkpoint(self) -> str:
+        async with self._in_order() as tip:
+            return tip
 
     async def checkpoint(self, message: str = "Save the worktree") -> str:
         """Save the files on the branch, if they have changed, and return its commit."""
@@ -90,7 +101,7 @@ class Worktree:
         """Put the files back, in a new commit. Returns the ref that keeps them as they were."""
         private = self._private
         async with self._in_order() as tip:
-            checkpoint = await self._repository.commit_of(checkpoint)
+            checkpoint = await self.commit_of(checkpoint)
             tree = await private.name("rev-parse", f"{checkpoint}^{{tree}}")
             tip = await self._save(tip, "Save the worktree before an undo")
             kept = f"refs/midturn/{self._name}/before-undo-{tip[:8]}"
@@ -126,7 +137,7 @@ class Worktree:
                 self.path.rename(self._home / "removed")
         async with self._turn:
             with self._explained():
-                if self.git_dir.exists():
+                if self._repository.git_dir.exists():
                     self._repository.unlist_worktree(self._name)
                     await self._repository.delete_refs(f"refs/midturn/{self._name}/")
                 await _delete(self._home)
@@ -167,6 +178,7 @@ class Worktree:
     async def _put_in_order(self) -> str:
         private, repository, name = self._private, self._repository, self._name
         if not private.exists():
+            await self.base()  # Raises if `remove` has taken it, and no accident.
             private.create(await repository.settings())
         private.drop_stale_lock()
         tip = await self._tip()

@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from harness.workspaces.git import WorktreeError
 from harness.workspaces.repository import Checkout, Repository, find_checkout
-from harness.workspaces.worktree import Worktree, base_ref, branch_ref, private_git
+from harness.workspaces.worktree import Worktree, base_ref, branch_ref, files_in, private_git
 
 
 class Start(Struct, frozen=True):
@@ -35,14 +35,31 @@ class Worktrees:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self._turns: WeakValueDictionary[Path, anyio.Lock] = WeakValueDictionary()
+        self._checkouts: dict[Path, Checkout] = {}
+        self.in_temporary_folder = _is_temporary(self.root)
+        """The root, or a repository that has been found."""
+
+    async def find(self, folder: Path) -> Checkout:
+        """Raises unless it is in a checkout. From then on, `cwd_of` and `has` know it."""
+        if folder not in self._checkouts:
+            self._checkouts[folder] = await find_checkout(folder)
+            self.in_temporary_folder |= _is_temporary(self._checkouts[folder].git_dir)
+        return self._checkouts[folder]
+
+    def cwd_of(self, session: str, folder: Path) -> Path:
+        checkout = self._checkouts[folder]
+        return files_in(self._home(session, checkout)) / checkout.subfolder
+
+    def has(self, session: str, folder: Path) -> bool:
+        return self._home(session, self._checkouts[folder]).exists()
 
     async def open(self, session: str, folder: Path, start: Start | None = None) -> Worktree:
         """The session's worktree of the repository that `folder` is in.
 
         Its files are put in place by the first call on it, such as `checkpoint`.
         """
-        checkout = await find_checkout(folder)
-        home = self._folder_of(session) / _label(checkout.top.name, str(checkout.top))
+        checkout = await self.find(folder)
+        home = self._home(session, checkout)
         turn = self._turn(home)
         async with turn:
             try:
@@ -52,6 +69,12 @@ class Worktrees:
             except OSError as error:
                 raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
         return Worktree(home, name, Repository(checkout.git_dir), checkout.subfolder, turn)
+
+    async def copy(self, source: Worktree, commit: str, session: str, folder: Path) -> None:
+        """Give a session the files of one of another's checkpoints."""
+        worktree = await self.open(session, folder, Start(commit, await source.base()))
+        if await worktree.checkpoint() != commit:
+            await worktree.restore(commit)  # It had a worktree already.
 
     async def remove(self, session: str) -> None:
         """Save and remove its worktrees. It has several if it has worked in several checkouts."""
@@ -102,6 +125,9 @@ class Worktrees:
         (home / "about.new").write_bytes(os.fsencode(f"{name}\n{checkout.git_dir}"))
         (home / "about.new").replace(home / "about")
 
+    def _home(self, session: str, checkout: Checkout) -> Path:
+        return self._folder_of(session) / _label(checkout.top.name, str(checkout.top))
+
     def _folder_of(self, session: str) -> Path:
         return self.root / _label(session, session)
 
@@ -120,6 +146,11 @@ async def _choose_name(repository: Repository, stem: str) -> tuple[str, bool]:
     while branch_ref(name) in taken and base_ref(name) not in taken:
         name = f"{stem}-{next(numbers)}"
     return name, branch_ref(name) not in taken
+
+
+def _is_temporary(path: Path) -> bool:
+    folders = "/tmp", os.environ.get("TMPDIR") or "/tmp"
+    return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
 
 
 def _read_about(home: Path) -> tuple[str, Path]:
