@@ -15,6 +15,7 @@ from harness.errors import (
     UnknownRequest,
 )
 from harness.events import Event
+from harness.outbox.posts import Post
 from harness.queue.model import Fallback, Priority, Route, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings
 from harness.receipts import Receipt
@@ -67,6 +68,7 @@ __all__ = [
     "MidturnError",
     "Mode",
     "NotAllowed",
+    "Post",
     "Priority",
     "Profile",
     "QueueSettings",

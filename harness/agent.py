@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -23,6 +23,8 @@ from harness.intake.files import GivenFile
 from harness.intake.images import Image
 from harness.intake.limits import check_key
 from harness.intake.permissions import Authorize, Permissions
+from harness.outbox.outboxes import LEASE_S, LIMIT, MAX_AGE_S, Outboxes, Wanted
+from harness.outbox.posts import Post, consume
 from harness.outbox.subscriptions import Subscribers
 from harness.queue import facts
 from harness.queue.message import Kind
@@ -49,6 +51,7 @@ from harness.sessions.session import Session
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
 from harness.sessions.undo import UndoReport, undo
+from harness.store.posts import PostStatus
 from harness.store.records import HistoryItem, Retention, TokenCount
 from harness.store.sqlite import open_store
 from harness.workspaces.files import open_shelf
@@ -145,6 +148,7 @@ class Harness(anyio.AsyncContextManagerMixin):
             self._intake = Intake(sessions, journal, settings, allowed, team, shelf, self._bot_name)
             turnstiles = self._intake.turnstiles
             self._conversations = Conversations(sessions, turnstiles, journal, store, shelf)
+            self._outboxes = Outboxes(store.posts, journal.dispatch, journal.flush)
             self._store, self._subscribers = store, subscribers
             self._journal, self._sessions = journal, sessions
             yield self
@@ -380,6 +384,36 @@ class Harness(anyio.AsyncContextManagerMixin):
         async with self._conversations_of(session).alone(session) as held:
             self._team.roles.get(role)
             return await undo(held, role)
+
+    # What chats should be told
+
+    def outbox(
+        self,
+        name: str,
+        *,
+        channel: str | None = None,
+        lease_s: float = LEASE_S,
+        max_age_s: float = MAX_AGE_S,
+        limit: int = LIMIT,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Post]]:
+        """The posts for `name`, from its first use on: all, or those for routes of `channel`.
+
+        Each route has one post out at a time, and `limit` are out at most. One that is not settled
+        in `lease_s` comes again. One that is older than `max_age_s` is given up.
+        """
+        return consume(self.outboxes, Wanted(name, channel, lease_s, max_age_s, limit))
+
+    @property
+    def outboxes(self) -> Outboxes:
+        """For `backlogs()`, `given_up(name)`, `resend(name, key)` and `remove(name)`."""
+        self._require_opened()
+        return self._outboxes
+
+    async def posts(self, session: str, message_id: str) -> list[PostStatus]:
+        """What became of the posts for a message, in each outbox."""
+        check_key("session", session)
+        check_key("message_id", message_id)
+        return await self.outboxes.of_message(session, message_id)
 
     # Looking
 

@@ -19,6 +19,7 @@ from msgspec.structs import astuple, replace
 
 from harness.errors import HarnessClosed, StoreError
 from harness.events import Event, ReceiptChanged, Reply
+from harness.outbox.dispatch import Dispatch
 from harness.outbox.log import log_event
 from harness.outbox.subscriptions import DeltaKind, Subscribers
 from harness.queue.entry import Entry
@@ -66,6 +67,7 @@ class _Commit:
 class Journal:
     def __init__(self, store: Store, subscribers: Subscribers, retention: Retention) -> None:
         self.receipts = OpenReceipts()
+        self.dispatch = Dispatch()
         self.failure: StoreError | None = None
         self.failed = anyio.Event()
         self._store = store
@@ -218,6 +220,7 @@ class Journal:
             kept = HarnessClosed("the harness closed; the message is kept for its next start")
             self.receipts.give_up(self.failure or kept)
             self._subscribers.close(self.failure)
+            self.dispatch.close(self.failure)
             for commit in (self._writing, self._open):
                 if commit and commit.done:
                     commit.done.set()
@@ -236,6 +239,7 @@ class Journal:
         commit = self._writing = self._open
         self._open = _Commit()
         if commit.batch:
+            self.dispatch.add_posts(commit.batch)
             await self._store.commit(commit.batch)
         self._writing = None
         if commit.done:
@@ -243,6 +247,7 @@ class Journal:
             commit.done.set()
         for news in commit.news:
             self._publish(news)
+        self.dispatch.committed(commit.batch)
         self._events_to_prune -= len(commit.batch.events)
         if self._events_to_prune < 0 or anyio.current_time() >= self._prune_at:
             await self._prune()
@@ -264,7 +269,8 @@ class Journal:
         pruned = await self._store.prune(self._retention)
         if pruned != Pruned():
             text = (
-                "pruned %d events, %d receipts, %d idle sessions, %d attachments and %d old texts"
+                "pruned %d events, %d receipts, %d idle sessions, %d attachments, %d old texts "
+                "and %d posts"
             )
             log.info(text, *astuple(pruned))
 
@@ -275,6 +281,7 @@ async def open_journal(
 ) -> AsyncIterator[Journal]:
     """Leaving commits what is left, and then ends every subscription and every wait."""
     journal = Journal(store, subscribers, retention)
+    journal.dispatch.in_use = await store.posts.any_registered()
     async with background() as tasks:
         tasks.start_soon(journal._keep_writing)
         try:

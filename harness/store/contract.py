@@ -14,6 +14,7 @@ Every method raises `StoreError`.
 from typing import Protocol
 
 from harness.events import ReceiptChanged
+from harness.store.posts import PostStore
 from harness.store.records import (
     Batch,
     EventPage,
@@ -36,6 +37,9 @@ class Store(Protocol):
     def durable(self) -> bool:
         """Whether it outlives the process. If not, a message is of no use to it until settled."""
 
+    @property
+    def posts(self) -> PostStore: ...
+
     async def commit(self, batch: Batch) -> None:
         """Store all of it or none, and give each of its events its `seq`.
 
@@ -44,6 +48,9 @@ class Store(Protocol):
 
     async def prune(self, retention: Retention) -> Pruned:
         """Delete a bounded amount of what is too old. Nothing unsettled or busy ever is.
+
+        A settled post is kept as long as a receipt. A post that waits keeps its attachment, and
+        one that was given up keeps it within `attachment_bytes`.
 
         Age must be measured on a clock that cannot jump.
         """

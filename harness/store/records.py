@@ -5,11 +5,12 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.events import Event, ReceiptChanged
+from harness.events import ApprovalResolved, Event, ReceiptChanged
 from harness.queue.entry import Entry
 from harness.queue.message import Message
 from harness.queue.model import State
 from harness.queue.work import WorkRecord
+from harness.store.posts import NewPost
 
 
 class Choices(Struct, frozen=True, omit_defaults=True):
@@ -165,6 +166,9 @@ class Batch(Struct):
     """Each comes with the record of its new session."""
     forgotten: list[str] = []
     """Sessions of which all is deleted that earlier batches stored. Each comes with an event."""
+    posts: list[NewPost] = []
+    resolved: list[ApprovalResolved] = []
+    """Both are made from `events`, for the outboxes."""
 
     def __bool__(self) -> bool:
         return bool(self.messages or self.sessions or self.events or self.transcripts)
@@ -200,3 +204,4 @@ class Pruned(Struct, frozen=True):
     sessions: int = 0
     attachments: int = 0
     history: int = 0
+    posts: int = 0

@@ -90,8 +90,8 @@ async def test_a_session_is_pruned_after_half_a_year_and_the_log_says_so(caplog)
         await r.say("/status", "other")
         assert await r.agent.sessions() == []
     assert caplog.messages == [
-        "pruned 0 events, 1 receipts, 0 idle sessions, 0 attachments and 0 old texts",
-        "pruned 0 events, 0 receipts, 1 idle sessions, 0 attachments and 0 old texts",
+        "pruned 0 events, 1 receipts, 0 idle sessions, 0 attachments, 0 old texts and 0 posts",
+        "pruned 0 events, 0 receipts, 1 idle sessions, 0 attachments, 0 old texts and 0 posts",
     ]
 
 

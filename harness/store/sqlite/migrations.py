@@ -69,6 +69,27 @@ def _to_version_2(db: sqlite3.Connection) -> None:
             session TEXT, sender TEXT, model TEXT,
             input INTEGER NOT NULL, cached INTEGER NOT NULL, output INTEGER NOT NULL,
             PRIMARY KEY (session, sender, model)) WITHOUT ROWID;
+        CREATE TABLE outboxes (
+            name TEXT PRIMARY KEY, channel TEXT, waiting INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
+        CREATE TABLE posts (
+            number INTEGER PRIMARY KEY, outbox TEXT NOT NULL, key TEXT NOT NULL,
+            session TEXT NOT NULL, line TEXT NOT NULL, request TEXT, attachment TEXT,
+            state TEXT, reason TEXT, turn INTEGER, since REAL, joined_at REAL, settled_at REAL,
+            tries INTEGER NOT NULL DEFAULT 0, progress INTEGER NOT NULL DEFAULT 0,
+            content BLOB NOT NULL, UNIQUE (outbox, key));
+        CREATE INDEX posts_by_session ON posts (session);
+        CREATE INDEX waiting_posts ON posts (outbox, line, turn, since) WHERE state = 'waiting';
+        CREATE INDEX given_up_posts ON posts (outbox) WHERE state = 'given_up';
+        CREATE INDEX posts_by_settling ON posts (settled_at) WHERE settled_at IS NOT NULL;
+        CREATE INDEX posts_by_request ON posts (request, session) WHERE request IS NOT NULL;
+        CREATE INDEX posts_by_file ON posts (attachment, session) WHERE attachment IS NOT NULL;
+        CREATE TABLE post_lines (
+            outbox TEXT, line TEXT, waiting INTEGER NOT NULL, ready_at REAL NOT NULL, lease TEXT,
+            held_s REAL, touched REAL NOT NULL, PRIMARY KEY (outbox, line)) WITHOUT ROWID;
+        CREATE INDEX lines_by_readiness ON post_lines (outbox, ready_at);
+        CREATE TABLE post_messages (
+            number INTEGER, session TEXT, id TEXT, PRIMARY KEY (session, id, number)) WITHOUT ROWID;
+        CREATE INDEX messages_by_post ON post_messages (number);
         CREATE TABLE store (id TEXT NOT NULL, unowned_seq INTEGER NOT NULL)
         """,
     )

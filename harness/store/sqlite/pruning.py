@@ -5,6 +5,7 @@ from sqlite3 import Connection
 
 from harness.store.records import Pruned, Retention
 from harness.store.sqlite import history, queries
+from harness.store.sqlite.outbox import keeping
 
 _PRUNED_AT_ONCE = 20_000
 """Rows of each kind, so that a prune after a long quiet time holds no commit up for long."""
@@ -19,9 +20,11 @@ _STALE_SESSIONS = """
 _PRUNE_ATTACHMENTS = """
     DELETE FROM attachments WHERE rowid IN (
         SELECT rowid FROM (
-            SELECT rowid, stored_at, sum(size) OVER (ORDER BY rowid DESC) AS with_newer
-            FROM (SELECT rowid, stored_at, length(data) AS size FROM attachments)
-        ) WHERE stored_at < ? OR with_newer > ?)"""
+            SELECT *, sum(size) OVER (ORDER BY rowid DESC) AS with_newer
+            FROM (SELECT rowid, session, id, stored_at, length(data) AS size FROM attachments)
+        ) AS a WHERE (stored_at < :before OR with_newer > :bytes) AND NOT EXISTS (
+            SELECT 1 FROM posts WHERE attachment = a.id AND session = a.session
+            AND (state = 'waiting' OR state = 'given_up' AND with_newer <= :bytes)))"""
 
 
 def prune(db: Connection, retention: Retention, now: int, durable: bool) -> Pruned:
@@ -37,8 +40,9 @@ def prune(db: Connection, retention: Retention, now: int, durable: bool) -> Prun
         old = "SELECT rowid FROM messages WHERE settled_at < ? LIMIT ?"
         limits = now - retention.receipts_s - 1, _PRUNED_AT_ONCE
         receipts = db.execute(f"DELETE FROM messages WHERE rowid IN ({old})", limits).rowcount
-        limits = now - retention.receipts_s - 1, retention.attachment_bytes
-        attachments = db.execute(_PRUNE_ATTACHMENTS, limits).rowcount
+        posts = keeping.prune(db, *limits)
+        bounds = {"before": now - retention.receipts_s - 1, "bytes": retention.attachment_bytes}
+        attachments = db.execute(_PRUNE_ATTACHMENTS, bounds).rowcount
 
         stored_before, with_events = now - retention.history_s - 1, 0
         if retention.history_s == 0:
@@ -53,4 +57,4 @@ def prune(db: Connection, retention: Retention, now: int, durable: bool) -> Prun
             for table in ("transcripts", "usage", "sessions"):
                 db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
             db.execute("UPDATE store SET unowned_seq = max(unowned_seq, ?)", (pruned_seq,))
-    return Pruned(events, receipts, len(stale), attachments, items)
+    return Pruned(events, receipts, len(stale), attachments, items, posts)

@@ -14,6 +14,7 @@ from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
 from harness.store.records import Batch, EventPage, SessionRecord, Unsettled
 from harness.store.sqlite import history
+from harness.store.sqlite.outbox import keeping
 
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_receipt = msgspec.json.Decoder(ReceiptChanged).decode
@@ -34,12 +35,14 @@ _SAVE_SESSION = """
     SET record = excluded.record, touched = excluded.touched, busy = excluded.busy"""
 
 
-def identity(db: Connection) -> tuple[str, int]:
+def identity(db: Connection) -> tuple[str, float]:
     """The store's id, and the time at which its clock was last read."""
-    row: tuple[str, int] = db.execute(
+    row: tuple[str, float] = db.execute(
         """SELECT id, max(
             coalesce((SELECT max(touched) FROM sessions), 0),
-            coalesce((SELECT max(settled_at) FROM messages WHERE settled_at IS NOT NULL), 0)
+            coalesce((SELECT max(settled_at) FROM messages WHERE settled_at IS NOT NULL), 0),
+            coalesce((SELECT max(settled_at) FROM posts WHERE settled_at IS NOT NULL), 0),
+            coalesce((SELECT max(touched) FROM post_lines), 0)
         ) FROM store"""
     ).fetchone()
     return row
@@ -52,9 +55,14 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         for forgotten in batch.forgotten:
             for table in (*_TABLES_BY_SESSION, "events"):
                 db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten,))
+            keeping.forget(db, forgotten, now)
         if batch.events:
             _add_events(db, batch.events, last)
             history.count_tokens(db, batch.events)
+        for post in batch.posts:
+            keeping.add(db, post, now)
+        for resolved in batch.resolved:
+            keeping.close_request(db, resolved, now)
         if batch.history:
             history.save(db, batch, now)
         for copy in batch.history_copies:

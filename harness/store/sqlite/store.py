@@ -29,6 +29,7 @@ from harness.store.sqlite import directory, history, pruning, queries
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.errors import FAILURES, explain
 from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
+from harness.store.sqlite.outbox.store import SqlitePosts
 
 _Connection: TypeAlias = FileConnection | MemoryConnection
 
@@ -47,10 +48,12 @@ class SqliteStore:
         self._writer = writer
         self._check_in_place = check_in_place
         self._epoch = 0.0
+        self.posts = SqlitePosts(reader, writer, check_in_place, self._clock)
 
     async def start(self) -> Self:
         self.id, age_s = await self._reader.call(queries.identity)
         self._epoch = anyio.current_time() - age_s
+        await self.posts.start()
         return self
 
     async def commit(self, batch: Batch) -> None:
@@ -104,7 +107,10 @@ class SqliteStore:
         self._check_in_place()
 
     def _now(self) -> int:
-        return int(anyio.current_time() - self._epoch)
+        return int(self._clock())
+
+    def _clock(self) -> float:
+        return anyio.current_time() - self._epoch
 
 
 @asynccontextmanager

@@ -1,0 +1,102 @@
+"""Decides what a chat is told: the posts for the events of one commit."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+
+from msgspec.json import encode
+from msgspec.structs import replace
+
+from harness import events
+from harness.events import Answered, Event, ReceiptChanged
+from harness.outbox import wording
+from harness.queue.message import CANCELLED, STOPPED, SUPERSEDED, Reason
+from harness.queue.model import Route, State
+from harness.store.posts import Content, NewPost, PostKind
+
+
+def line_of(session: str, route: Route | None) -> str:
+    """Names a place in a chat product: the route, whichever message it replies to.
+
+    A route with no `to` names no chat, so there the session stands for one.
+    """
+    place = replace(route or Route(), reply_to=None)
+    if place.to is None:
+        return encode((place, session)).decode()
+    return encode(place).decode()
+
+
+def draft(committed: Iterable[Event]) -> list[NewPost]:
+    posts: list[NewPost] = []
+    reasons: dict[tuple[str, str, str], int] = {}
+    """Where in `posts` a session's line is told of each reason."""
+    for event in committed:
+        for post in _posts_for(event):
+            same = event.session, post.line, post.content.text
+            if post.content.kind != "unanswered":
+                posts.append(post)
+            elif same in reasons:
+                # The messages of one run get their outcomes in one commit.
+                earlier = posts[reasons[same]].content.messages
+                content = replace(post.content, messages=earlier + post.content.messages)
+                posts[reasons[same]] = NewPost(content, post.line)
+            else:
+                reasons[same] = len(posts)
+                posts.append(post)
+    return posts
+
+
+def _posts_for(event: Event) -> Iterable[NewPost]:
+    match event:
+        case events.Reply():
+            routes = [*event.routes, *(message.route for message in event.messages)]
+            return _to_each_line(event, "reply", event.text, routes, event.messages)
+        case events.Notice() if event.code != "forgotten":
+            return _to_each_line(event, "notice", event.text, event.routes)
+        case events.Attachment():
+            return _to_each_line(event, "attachment", wording.of_attachment(event), event.routes)
+        case events.ApprovalRequested():
+            return _to_each_line(event, "request", wording.of_request(event), [event.route])
+        case ReceiptChanged(state=State.HANDLED) if event.reply:
+            return _to_its_sender(event, "response", event.reply)
+        case ReceiptChanged() if _is_owed_a_reason(event):
+            return _to_its_sender(event, "unanswered", wording.of_unanswered(event))
+    return ()
+
+
+def _is_owed_a_reason(receipt: ReceiptChanged) -> bool:
+    if not receipt.state.final or receipt.state in (State.ANSWERED, State.HANDLED):
+        return False
+    return Reason(receipt.code or "", receipt.reason or "") not in (CANCELLED, STOPPED, SUPERSEDED)
+
+
+def _to_its_sender(receipt: ReceiptChanged, kind: PostKind, text: str) -> Iterator[NewPost]:
+    message = Answered(receipt.id, route=receipt.route)
+    return _to_each_line(receipt, kind, text, [receipt.route], [message])
+
+
+def _to_each_line(
+    event: Event,
+    kind: PostKind,
+    text: str,
+    routes: Iterable[Route | None],
+    messages: Iterable[Answered] = (),
+) -> Iterator[NewPost]:
+    """Of a line's routes the last is used, so that a post replies to the latest message."""
+    session = event.session
+    lines: dict[str, Route | None] = {line_of(session, route): route for route in routes if route}
+    if not lines:
+        lines = {line_of(session, None): None}
+    for line, route in lines.items():
+        # A message with no route, such as a subagent's result, is answered where the others are.
+        ids = [each.id for each in messages if line_of(session, each.route or route) == line]
+        content = Content(
+            key=secrets.token_hex(16),
+            session=session,
+            route=route,
+            kind=kind,
+            text=text,
+            event=event,
+            messages=tuple(ids),
+            at=event.at or 0,
+        )
+        yield NewPost(content, line)

@@ -1,0 +1,188 @@
+"""`Outboxes`: every call on the outboxes of a harness, by name and key. HTTP uses these."""
+
+import logging
+import math
+import re
+import secrets
+import sys
+import time
+from collections.abc import Awaitable, Callable
+
+import anyio
+from msgspec import Struct
+
+from harness.errors import ConfigError, HarnessClosed, check_type
+from harness.outbox.dispatch import Dispatch
+from harness.queue.text import clip, encodable
+from harness.store.posts import Backlog, Hold, PostStatus, PostStore, Terms
+
+LEASE_S = 60.0
+MAX_AGE_S = 86_400.0
+LIMIT = 100
+MAX_LIMIT = 1000
+_LONGEST_HOLD_S = 86_400
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,99}"
+
+log = logging.getLogger("midturn")
+
+
+class Wanted(Struct, frozen=True):
+    """What a consumer asks for. Making one checks it."""
+
+    name: str
+    channel: str | None = None
+    lease_s: float = LEASE_S
+    max_age_s: float = MAX_AGE_S
+    limit: int = LIMIT
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if self.channel is not None:
+            _check_text("channel", self.channel)
+        _check_number("lease_s", self.lease_s, 0.001, _LONGEST_HOLD_S)
+        _check_number("max_age_s", self.max_age_s, 1, math.inf)
+        _check_count("limit", self.limit, 1, MAX_LIMIT)
+
+
+class Outboxes:
+    """A host needs `backlogs`, `given_up`, `resend` and `remove`. The rest is behind `Post`."""
+
+    def __init__(
+        self, store: PostStore, dispatch: Dispatch, flush: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._store = store
+        self._dispatch = dispatch
+        self._flush = flush
+
+    async def backlogs(self) -> list[Backlog]:
+        """One for each name."""
+        await self._catch_up()
+        return await self._store.backlogs()
+
+    async def given_up(self, name: str, *, after: int = 0, limit: int = LIMIT) -> list[PostStatus]:
+        """Oldest first. The next page is after the last `number`."""
+        check_name(name)
+        _check_count("after", after, 0, sys.maxsize)
+        _check_count("limit", limit, 1, MAX_LIMIT)
+        await self._catch_up()
+        return await self._store.given_up(name, after, limit)
+
+    async def resend(self, name: str, key: str) -> PostStatus | None:
+        """Let a given-up post wait again. Returns how it stands then, or `None` if not kept."""
+        _check_post(name, key)
+        await self._catch_up()
+        status = await self._store.resend(name, key, time.time())
+        self._dispatch.wake()
+        return status
+
+    async def remove(self, name: str) -> bool:
+        """Delete an outbox with its posts, and end its consumers. False if there is none."""
+        check_name(name)
+        await self._catch_up()
+        found = await self._store.remove(name)
+        self._dispatch.wake()
+        return found
+
+    # For consumers
+
+    async def of_message(self, session: str, message_id: str) -> list[PostStatus]:
+        await self._catch_up()
+        return await self._store.of_message(session, message_id)
+
+    async def register(self, wanted: Wanted) -> None:
+        self._require_open()
+        self._dispatch.in_use = True
+        await self._store.register(wanted.name, wanted.channel)
+
+    async def take(self, wanted: Wanted, until: float) -> tuple[str, list[PostStatus]] | None:
+        """Wait for posts, and return them with their lease. `None` if the outbox is gone."""
+        lease = secrets.token_hex(8)
+        while True:
+            changed = self._dispatch.next_change()
+            # What is not committed yet may close a request whose post waits.
+            await self._catch_up()
+            terms = Terms(lease, wanted.lease_s, wanted.limit, wanted.max_age_s, time.time())
+            taken = await self._store.take(wanted.name, terms)
+            if taken is None:
+                return None
+            left_s = until - anyio.current_time()
+            if taken.posts or (left_s <= 0 and taken.next_in_s > 0):
+                return lease, taken.posts
+            # Never quite 0: two clocks that round differently must not make a busy loop.
+            with anyio.move_on_after(max(min(taken.next_in_s, left_s), 0.001)):
+                await changed.wait()
+
+    async def ack(self, name: str, key: str) -> bool:
+        _check_post(name, key)
+        self._require_open()
+        return await self._record(self._store.ack(name, key))
+
+    async def retry(self, hold: Hold, after_s: float) -> bool:
+        _check_hold(hold)
+        _check_number("after_s", after_s, 0, math.inf)
+        self._require_open()
+        return await self._record(self._store.put_back(hold, min(after_s, _LONGEST_HOLD_S)))
+
+    async def give_up(self, hold: Hold, reason: str) -> bool:
+        _check_hold(hold)
+        check_type("reason", reason, str, "a str")
+        self._require_open()
+        reason = clip(encodable(reason), 1000) or "no reason was given"
+        done = await self._record(self._store.give_up(hold, reason))
+        if done:
+            log.warning("outbox %s gave up the post %s", hold.outbox, hold.key)
+        return done
+
+    async def advance(self, hold: Hold, progress: int) -> bool:
+        _check_hold(hold)
+        _check_count("progress", progress, 0, sys.maxsize)
+        self._require_open()
+        return await self._record(self._store.advance(hold, progress))
+
+    async def _record(self, change: Awaitable[bool]) -> bool:
+        """Shielded: a consumer that is cancelled just after it has posted must not post again."""
+        with anyio.CancelScope(shield=True):
+            done = await change
+        self._dispatch.wake()
+        return done
+
+    async def _catch_up(self) -> None:
+        await self._flush()
+        self._require_open()
+
+    def _require_open(self) -> None:
+        if self._dispatch.closed:
+            raise self._dispatch.failure or HarnessClosed("the harness has closed")
+
+
+def check_name(name: object) -> None:
+    if not (isinstance(name, str) and re.fullmatch(_NAME, name)):
+        raise ConfigError(
+            "an outbox's name has up to 100 ASCII letters, digits and _ . : -, and begins with a "
+            f"letter or a digit: {name!a:.60}"
+        )
+
+
+def _check_post(name: str, key: str) -> None:
+    check_name(name)
+    _check_text("key", key)
+
+
+def _check_hold(hold: Hold) -> None:
+    _check_post(hold.outbox, hold.key)
+    _check_text("lease", hold.lease)
+
+
+def _check_text(name: str, value: object) -> None:
+    if not (isinstance(value, str) and 0 < len(value) <= 512 and encodable(value) == value):
+        raise ConfigError(f"{name} must be text of 1 to 512 characters: {value!a:.60}")
+
+
+def _check_number(name: str, value: object, least: float, most: float) -> None:
+    if not (isinstance(value, int | float) and least <= value <= most):
+        raise ConfigError(f"{name} must be a number from {least} to {most}: {value!r:.60}")
+
+
+def _check_count(name: str, value: object, least: int, most: int) -> None:
+    if not (isinstance(value, int) and least <= value <= most):
+        raise ConfigError(f"{name} must be a whole number from {least} to {most}: {value!r:.60}")

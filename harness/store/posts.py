@@ -1,0 +1,143 @@
+"""What the outbox needs of a store. tests/store/test_posts.py holds every store to it.
+
+A post is written by `Store.commit`, with its event, once for each outbox that takes it. It then
+waits in a line, of which only the head is ever handed out. Leases and pauses are kept in the store
+and timed by its clock, so consumers on several hosts can share an outbox. No call reads the posts
+that have gone out, except to look one up by its key or its message.
+"""
+
+from enum import StrEnum
+from typing import Literal, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from harness.events import Event
+from harness.queue.model import Route
+
+MAX_WAITING = 10_000
+MAX_WAITING_IN_LINE = 1_000
+"""Lower, so that one blocked chat cannot fill its outbox."""
+
+OUTBOX_FULL = "the outbox was full"
+LINE_FULL = "too many posts were waiting for its route"
+TOO_OLD = "it had waited too long"
+
+PostKind: TypeAlias = Literal["reply", "response", "notice", "request", "attachment", "unanswered"]
+
+
+class PostState(StrEnum):
+    WAITING = "waiting"
+    POSTED = "posted"
+    GIVEN_UP = "given_up"
+
+
+class Content(Struct, frozen=True, kw_only=True):
+    """What a post says, and to whom. It is stored, so fields are only ever added."""
+
+    key: str
+    session: str
+    route: Route | None
+    kind: PostKind
+    text: str
+    event: Event
+    messages: tuple[str, ...]
+    at: float
+
+
+class NewPost(Struct, frozen=True):
+    content: Content
+    line: str
+    """Posts with the same one go out in order."""
+
+
+class PostStatus(Content, frozen=True, kw_only=True):
+    """A post, and what has become of it in one outbox."""
+
+    outbox: str
+    number: int
+    """Pages of posts are in its order."""
+    state: PostState
+    reason: str | None
+    """Why it was given up."""
+    tries: int
+    """How often it has been handed out."""
+    progress: int
+
+
+class Backlog(Struct, frozen=True):
+    """How one outbox stands."""
+
+    name: str
+    channel: str | None
+    waiting: int
+    given_up: int
+    oldest_at: float | None
+    """The Unix time since which its oldest post has waited."""
+
+
+class Terms(Struct, frozen=True):
+    """On which posts are handed out."""
+
+    lease: str
+    """Random. With a post's key, it proves that the post is still this taker's."""
+    lease_s: float
+    limit: int
+    max_age_s: float
+    unix_time: float
+
+
+class Taken(Struct, frozen=True):
+    posts: list[PostStatus]
+    """As they stood before this try."""
+    next_in_s: float
+    """When the next lease or pause ends. Infinite if nothing waits."""
+
+
+class Hold(Struct, frozen=True):
+    outbox: str
+    key: str
+    lease: str
+
+
+class PostStore(Protocol):
+    """A call with a `Hold` returns False, and does nothing, if the post has been settled, put back
+    or handed out again since. A lease that has merely run out still holds."""
+
+    async def register(self, outbox: str, channel: str | None) -> None:
+        """Every later commit writes posts for it: all, or those whose route has that channel.
+
+        One that finds the outbox or its line full is written as given up. An `approval.resolved`
+        event gives up its request's waiting posts; one that is out, only if it comes back.
+        """
+
+    async def remove(self, outbox: str) -> bool:
+        """With its posts. False if there is none of that name."""
+
+    async def any_registered(self) -> bool: ...
+
+    async def take(self, outbox: str, terms: Terms) -> Taken | None:
+        """Lease the heads of the lines that are ready, those that have been so longest first.
+
+        A head that is older than `max_age_s`, by `unix_time` or by the store's clock, is given up
+        instead. `None` if there is no such outbox.
+        """
+
+    async def ack(self, outbox: str, key: str) -> bool:
+        """It has gone out, which is true whoever holds it. False if there is no such post."""
+
+    async def put_back(self, hold: Hold, after_s: float) -> bool: ...
+
+    async def give_up(self, hold: Hold, reason: str) -> bool: ...
+
+    async def advance(self, hold: Hold, progress: int) -> bool:
+        """It also renews the lease."""
+
+    async def resend(self, outbox: str, key: str, unix_time: float) -> PostStatus | None:
+        """A given-up post joins the end of its line, if there is room, with no age and no tries."""
+
+    async def of_message(self, session: str, message_id: str) -> list[PostStatus]: ...
+
+    async def given_up(self, outbox: str, after: int, limit: int) -> list[PostStatus]:
+        """Those with `number > after`."""
+
+    async def backlogs(self) -> list[Backlog]: ...

@@ -1,0 +1,1 @@
+"""The SQL of the outbox. `now` is always the store's own clock."""

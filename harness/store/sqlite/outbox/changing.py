@@ -1,0 +1,133 @@
+"""What consumers and hosts do to an outbox. These run inside their caller's transaction."""
+
+from sqlite3 import Connection
+
+from harness.store.posts import TOO_OLD, Hold, PostState, PostStatus, Taken, Terms
+from harness.store.sqlite.outbox import keeping, lines, reading
+from harness.store.sqlite.outbox.lines import Place
+
+_AT_ONCE = 200
+"""Posts that one transaction looks at, so that it holds no commit up for long."""
+
+_READY = "SELECT line FROM post_lines WHERE outbox = ? AND ready_at <= ? ORDER BY ready_at LIMIT 1"
+
+
+def register(db: Connection, now: float, outbox: str, channel: str | None) -> None:
+    query = """INSERT INTO outboxes (name, channel) VALUES (?, ?)
+        ON CONFLICT DO UPDATE SET channel = excluded.channel"""
+    db.execute(query, (outbox, channel))
+
+
+def remove(db: Connection, now: float, outbox: str) -> bool:
+    """It leaves the settled posts, which can be many, to `sweep`."""
+    query = "SELECT number FROM posts WHERE outbox = ? AND state = 'waiting'"
+    keeping.delete(db, db.execute(query, (outbox,)).fetchall())
+    db.execute("DELETE FROM post_lines WHERE outbox = ?", (outbox,))
+    return db.execute("DELETE FROM outboxes WHERE name = ?", (outbox,)).rowcount > 0
+
+
+def sweep(db: Connection, now: float, outbox: str) -> bool:
+    """Delete some posts of a removed outbox. False when none is left, or the name is in use."""
+    if outbox in reading.channels(db):
+        return False
+    query = "SELECT number FROM posts WHERE outbox = ? LIMIT ?"
+    return keeping.delete(db, db.execute(query, (outbox, 10 * _AT_ONCE)).fetchall()) > 0
+
+
+def end_leases(db: Connection, now: float) -> None:
+    db.execute("UPDATE post_lines SET ready_at = 0 WHERE lease NOT NULL")
+
+
+def take(db: Connection, now: float, outbox: str, terms: Terms) -> Taken | None:
+    taken: list[PostStatus] = []
+    for _ in range(_AT_ONCE):
+        ready = db.execute(_READY, (outbox, now)).fetchone()
+        if ready is None or len(taken) == terms.limit:
+            break
+        place = lines.head(db, outbox, ready[0])
+        reason = _why_not(db, now, place, terms)
+        if reason:
+            lines.leave(db, place, PostState.GIVEN_UP, reason, now)
+            continue
+        taken.append(reading.status(db, place.number))
+        db.execute("UPDATE posts SET tries = tries + 1 WHERE number = ?", (place.number,))
+        lines.hold_line(db, place, terms.lease, terms.lease_s, now)
+    ready_at = reading.ready_at(db, outbox)
+    if ready_at is None:
+        return None
+    return Taken(taken, ready_at - now)
+
+
+def _why_not(db: Connection, now: float, place: Place, terms: Terms) -> str | None:
+    query = "SELECT reason, since, joined_at FROM posts WHERE number = ?"
+    reason, since, joined_at = db.execute(query, (place.number,)).fetchone()
+    if reason:
+        return str(reason)
+    # The store's clock stands still while it is closed, and the time of day can be set back.
+    if max(terms.unix_time - since, now - joined_at) > terms.max_age_s:
+        return TOO_OLD
+    return None
+
+
+def ack(db: Connection, now: float, outbox: str, key: str) -> bool:
+    place, state = _find(db, outbox, key)
+    if place is None:
+        return False
+    if state == PostState.WAITING:
+        lines.leave(db, place, PostState.POSTED, None, now)
+    else:
+        lines.mark(db, place, PostState.POSTED, None, now)
+    return True
+
+
+def put_back(db: Connection, now: float, hold: Hold, after_s: float) -> bool:
+    place = _held(db, hold)
+    if place:
+        lines.hold_line(db, place, None, after_s, now)
+    return place is not None
+
+
+def give_up(db: Connection, now: float, hold: Hold, reason: str) -> bool:
+    place = _held(db, hold)
+    if place:
+        lines.leave(db, place, PostState.GIVEN_UP, reason, now)
+    return place is not None
+
+
+def advance(db: Connection, now: float, hold: Hold, progress: int) -> bool:
+    place = _held(db, hold)
+    if place is None:
+        return False
+    db.execute("UPDATE posts SET progress = ? WHERE number = ?", (progress, place.number))
+    query = """UPDATE post_lines SET ready_at = :now + held_s, touched = :now
+        WHERE outbox = :outbox AND line = :line"""
+    db.execute(query, place._asdict() | {"now": now})
+    return True
+
+
+def resend(db: Connection, now: float, outbox: str, key: str, since: float) -> PostStatus | None:
+    place, state = _find(db, outbox, key)
+    if place is None:
+        return None
+    if state == PostState.GIVEN_UP:
+        lines.join(db, place, since, now)
+    return reading.status(db, place.number)
+
+
+def _find(db: Connection, outbox: str, key: str) -> tuple[Place | None, str | None]:
+    query = """SELECT line, number, state FROM posts JOIN outboxes ON name = outbox
+        WHERE outbox = ? AND key = ?"""
+    for line, number, state in db.execute(query, (outbox, key)).fetchall():
+        return Place(outbox, line, number), state
+    return None, None
+
+
+def _held(db: Connection, hold: Hold) -> Place | None:
+    place, state = _find(db, hold.outbox, hold.key)
+    if place is None or state != PostState.WAITING:
+        return None
+    query = "SELECT 1 FROM post_lines WHERE outbox = ? AND line = ? AND lease = ?"
+    leased = db.execute(query, (place.outbox, place.line, hold.lease)).fetchone()
+    if leased and lines.head(db, place.outbox, place.line) == place:
+        return place
+    return None

@@ -1,0 +1,88 @@
+"""How a post joins its line and leaves it. These run inside their caller's transaction.
+
+`post_lines` has a row for each line in which posts wait. Its `ready_at` is the end of the head's
+lease or pause, so finding work reads only the lines that have some.
+"""
+
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from harness.store import posts
+from harness.store.posts import PostState
+
+_JOIN = """
+    INSERT INTO post_lines (outbox, line, waiting, ready_at, touched)
+    VALUES (:outbox, :line, 1, :now, :now)
+    ON CONFLICT DO UPDATE SET waiting = waiting + 1, touched = :now"""
+_WAIT = """
+    UPDATE posts SET state = 'waiting', reason = NULL, settled_at = NULL, tries = 0,
+        joined_at = :now, since = :since, turn = 1 + coalesce((
+            SELECT max(turn) FROM posts
+            WHERE outbox = :outbox AND line = :line AND state = 'waiting'), 0)
+    WHERE number = :number"""
+_HEAD = """
+    SELECT number FROM posts WHERE outbox = ? AND line = ? AND state = 'waiting'
+    ORDER BY turn LIMIT 1"""
+
+
+class Place(NamedTuple):
+    outbox: str
+    line: str
+    number: int
+
+
+def head(db: Connection, outbox: str, line: str) -> Place:
+    (number,) = db.execute(_HEAD, (outbox, line)).fetchone()
+    return Place(outbox, line, number)
+
+
+def join(db: Connection, place: Place, since: float, now: float) -> None:
+    """For a post that is not waiting. Where there is no room, it is given up."""
+    full = _why_full(db, place)
+    if full:
+        mark(db, place, PostState.GIVEN_UP, full, now)
+        return
+    values = place._asdict() | {"since": since, "now": now}
+    db.execute(_WAIT, values)
+    db.execute(_JOIN, values)
+    db.execute("UPDATE outboxes SET waiting = waiting + 1 WHERE name = :outbox", values)
+
+
+def leave(db: Connection, place: Place, state: PostState, reason: str | None, now: float) -> None:
+    """For a post that is waiting."""
+    if head(db, place.outbox, place.line) == place:
+        hold_line(db, place, None, 0, now)
+    mark(db, place, state, reason, now)
+    line = place.outbox, place.line
+    db.execute("UPDATE post_lines SET waiting = waiting - 1 WHERE outbox = ? AND line = ?", line)
+    db.execute("DELETE FROM post_lines WHERE outbox = ? AND line = ? AND waiting = 0", line)
+    db.execute("UPDATE outboxes SET waiting = waiting - 1 WHERE name = ?", (place.outbox,))
+
+
+def mark(db: Connection, place: Place, state: PostState, reason: str | None, now: float) -> None:
+    query = "UPDATE posts SET state = ?, reason = ?, settled_at = ? WHERE number = ?"
+    db.execute(query, (state.value, reason, now, place.number))
+
+
+def hold_line(db: Connection, place: Place, lease: str | None, for_s: float, now: float) -> None:
+    """With no lease, it is a pause."""
+    query = """UPDATE post_lines SET lease = ?, held_s = ?, ready_at = ?, touched = ?
+        WHERE outbox = ? AND line = ?"""
+    db.execute(query, (lease, for_s, now + for_s, now, place.outbox, place.line))
+
+
+def is_out(db: Connection, place: Place, now: float) -> bool:
+    query = """SELECT 1 FROM post_lines
+        WHERE outbox = ? AND line = ? AND lease NOT NULL AND ready_at > ?"""
+    leased = db.execute(query, (place.outbox, place.line, now)).fetchone()
+    return bool(leased) and head(db, place.outbox, place.line) == place
+
+
+def _why_full(db: Connection, place: Place) -> str | None:
+    query = "SELECT 1 FROM outboxes WHERE name = ? AND waiting >= ?"
+    if db.execute(query, (place.outbox, posts.MAX_WAITING)).fetchone():
+        return posts.OUTBOX_FULL
+    query = "SELECT 1 FROM post_lines WHERE outbox = ? AND line = ? AND waiting >= ?"
+    if db.execute(query, (place.outbox, place.line, posts.MAX_WAITING_IN_LINE)).fetchone():
+        return posts.LINE_FULL
+    return None

@@ -1,0 +1,69 @@
+"""Looks posts and outboxes up."""
+
+import math
+from sqlite3 import Connection
+
+import msgspec
+from msgspec.structs import asdict
+
+from harness.store.posts import Backlog, Content, PostState, PostStatus
+
+_decode_content = msgspec.json.Decoder(Content).decode
+
+_STATUS = "SELECT content, outbox, number, state, reason, tries, progress FROM posts"
+_BACKLOGS = """
+    SELECT name, channel, waiting,
+        (SELECT count(*) FROM posts WHERE outbox = name AND state = 'given_up'),
+        (SELECT min(since) FROM posts WHERE outbox = name AND state = 'waiting')
+    FROM outboxes ORDER BY name"""
+
+
+def _statuses(db: Connection, where: str, *values: object) -> list[PostStatus]:
+    found = []
+    rows = db.execute(f"{_STATUS} WHERE {where}", values).fetchall()
+    for content, outbox, number, state, reason, tries, progress in rows:
+        if state != PostState.GIVEN_UP:
+            reason = None
+        found.append(
+            PostStatus(
+                **asdict(_decode_content(content)),
+                outbox=outbox,
+                number=number,
+                state=PostState(state),
+                reason=reason,
+                tries=tries,
+                progress=progress,
+            )
+        )
+    return found
+
+
+def status(db: Connection, number: int) -> PostStatus:
+    return _statuses(db, "number = ?", number)[0]
+
+
+def of_message(db: Connection, session: str, message_id: str) -> list[PostStatus]:
+    linked = "SELECT number FROM post_messages WHERE session = ? AND id = ?"
+    return _statuses(db, f"number IN ({linked}) ORDER BY number", session, message_id)
+
+
+def given_up(db: Connection, outbox: str, after: int, limit: int) -> list[PostStatus]:
+    where = "outbox = ? AND state = 'given_up' AND number > ? ORDER BY number LIMIT ?"
+    return _statuses(db, where, outbox, after, limit)
+
+
+def backlogs(db: Connection) -> list[Backlog]:
+    return [Backlog(*row) for row in db.execute(_BACKLOGS).fetchall()]
+
+
+def channels(db: Connection) -> dict[str, str | None]:
+    return dict(db.execute("SELECT name, channel FROM outboxes").fetchall())
+
+
+def ready_at(db: Connection, outbox: str) -> float | None:
+    """When its first line is ready. `None` if there is no such outbox."""
+    query = """SELECT coalesce((SELECT min(ready_at) FROM post_lines WHERE outbox = name), ?)
+        FROM outboxes WHERE name = ?"""
+    for (first,) in db.execute(query, (math.inf, outbox)).fetchall():
+        return float(first)
+    return None
