@@ -296,6 +296,17 @@ def test_a_recovery_gives_a_stored_answer_unless_it_was_given(answered, replies)
     assert tracker.outcome == COMPLETED
 
 
+def test_a_recovery_does_not_take_the_ending_of_another_clients_later_turn():
+    tracker = TurnTracker(RunKind.RECOVER, None, ["a"])
+    tracker.attach()
+    _, items = stored(user("a"), status="interrupted")
+    theirs = messages.Turn("theirs", "completed")
+    items += [Stored(theirs, messages.parse_item(item)) for item in (user("z"), said("Hi"))]
+    page = {"thread": {"id": "thread"}, "initialTurnsPage": {"data": [{"id": theirs.id}]}}
+    tracker.find_ended(msgspec.convert(page, Resumed), items, Deliveries(["a"]), "it died")
+    assert tracker.outcome == Ending(End.LOST, "it died")
+
+
 @pytest.mark.parametrize(("sent", "missing"), [(True, [Missing("b")]), (False, [])])
 def test_a_steer_is_missing_after_a_crash_only_if_it_had_left_us(sent, missing):
     tracker = running()

@@ -1,7 +1,7 @@
 """How a turn ended, from its last notification or from what Codex has stored."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from harness.queue.model import Delivery, End, Ending, RunKind
@@ -53,6 +53,17 @@ def own_turn(
     if kind is RunKind.TURN and any(raw.get("clientId") for raw in newest.items):
         return None  # A continuation has no opening message, and could not be steered yet.
     return newest.id
+
+
+def last_own_turn(
+    newest: str | None, items: Sequence[Stored], pending: Collection[str]
+) -> str | None:
+    """A turn that has input, and none of ours, is another client's. Its ending is not ours."""
+    with_input = {turn.id for turn, item in items if item.type == "userMessage"}
+    strangers = with_input - {turn.id for turn, item in items if item.client_id in pending}
+    if newest not in strangers:
+        return newest
+    return next((turn.id for turn, _ in reversed(items) if turn.id not in strangers), None)
 
 
 def stored_ending(kind: RunKind, thread: messages.Thread, items: Sequence[Stored]) -> Ending | None:

@@ -225,6 +225,8 @@ class TurnTracker:
         """`reason` says why the turn went unheard, and stands if it was cut short."""
         # The newest of `items` may belong to the turn before this one, whose ending is not ours.
         ours = self.last_id or endings.own_turn(self._kind, self._opening_id, resumed.newest, items)
+        if self._kind is RunKind.RECOVER and not self.last_id:
+            ours = endings.last_own_turn(ours, items, deliveries.pending)
         own_items = [stored for stored in items if stored.turn.id == ours]
         ending = endings.stored_ending(self._kind, resumed.thread, own_items)
         if ending is None:
