@@ -6,20 +6,13 @@ import msgspec
 
 from protocol import ConnectionClosed
 from tests.simulation.turns import Input, Thread, Turn
-from tests.simulation.wire import Wire
+from tests.simulation.wire import LATER, Refusal, Wire
 
 MAX_INPUT_CHARS = 6000
 """Stands for the real limit, which would make each large message cost a megabyte."""
 MAX_UNANSWERED = 100
 POISON = "(refused)"
 """Marks content that passes the harness's checks and fails Codex's."""
-
-_LATER = object()
-
-
-class Refusal(Exception):
-    def __init__(self, message, code=-32600, data=None):
-        self.error = {"code": code, "message": message, "data": data}
 
 
 class Codex:
@@ -87,23 +80,33 @@ class Server:
         elif weather.strikes("host_crash"):
             self._world.host.crash()
         elif self.wires and weather.strikes("silence"):
-            self._world.note("wire", "falls silent")
-            self.wires[-1].silent = True
+            self.wires[-1].fall_silent()
         elif self.wires and weather.strikes("disconnect"):
             self.wires[-1].cut()
         elif weather.strikes("outsider"):
             self._world.agenda.after(weather.lag(), self._compact_for_another_client)
+        elif weather.strikes("neighbour"):
+            self._world.agenda.after(weather.pick(0, 0.1, 1, 3), self._start_for_another_client)
         return self.alive
 
-    def _compact_for_another_client(self):
-        """Never during ours: the reply names no turn, so no client could tell the two apart."""
+    def _open_to_others(self):
+        """Never during our compaction: its reply names no turn, so nobody could tell two apart."""
         loaded = (t for t in self._threads.values() if t.server is self and t.turns)
-        if threads := [thread for thread in loaded if not self._world.judge.compacting(thread)]:
+        return [t for t in loaded if not (t.parent or self._world.judge.compacting(t))]
+
+    def _start_for_another_client(self):
+        if threads := [thread for thread in self._open_to_others() if not thread.turn]:
+            thread = self._weather.pick(*threads)
+            self._world.note("codex", f"another client starts a turn on {thread.id}")
+            Turn(self._world, thread, "turn", Input("theirs", ["hello"]), "other")
+
+    def _compact_for_another_client(self):
+        if threads := self._open_to_others():
             thread = self._weather.pick(*threads)
             self._world.note("codex", f"another client compacts {thread.id}")
             if thread.turn:
                 thread.turn.end("interrupted")
-            Turn(self._world, thread, "compact", None, ours=False)
+            Turn(self._world, thread, "compact", None, "other")
 
     # Requests to the client
 
@@ -156,13 +159,15 @@ class Server:
         try:
             if strikes("overload"):
                 raise Refusal("Server overloaded; retry later.", -32001)
-            handler = getattr(self, "_on_" + method.replace("/", "_").lower(), None)
+            name = "_on_" + method.replace("/", "_").lower()
+            parts = (self, self._world.goals, self._world.subagents)
+            handler = next((getattr(part, name) for part in parts if hasattr(part, name)), None)
             if handler is None:
                 raise Refusal(f"Invalid request: unknown variant `{method}`")
             result = handler(params, wire, reply)
         except Refusal as refusal:
             return reply(error=refusal.error)
-        return None if result is _LATER else reply(result=result)
+        return None if result is LATER else reply(result=result)
 
     def _loaded(self, params):
         thread = self._threads.get(params["threadId"])
@@ -186,7 +191,7 @@ class Server:
 
     def _on_thread_resume(self, params, wire, reply):
         thread = self._threads.get(params["threadId"])
-        if thread is None or not thread.turns:
+        if thread is None or not thread.stored:
             raise Refusal(f"no rollout found for thread id {params['threadId']}")
         if thread.server not in (None, self):
             raise Refusal(f"thread {thread.id} already has an active writer")
@@ -199,7 +204,8 @@ class Server:
         for asker, frame, _ in self._asked.values():
             if asker is thread:
                 wire.write(frame)
-        return _LATER
+        self._world.goals.resumed(thread)
+        return LATER
 
     def _load(self, thread, params, wire):
         thread.server = self
@@ -208,14 +214,13 @@ class Server:
         return self._on_thread_read({"threadId": thread.id})
 
     def _on_thread_read(self, params, *_):
-        thread = self._loaded(params)
-        return {
-            "thread": {"id": thread.id, "status": {"type": "active" if thread.turn else "idle"}}
-        }
+        return {"thread": self._loaded(params).describe()}
 
     def _on_thread_unsubscribe(self, params, wire, _):
         thread = self._loaded(params)
         thread.subscribers = [each for each in thread.subscribers if each is not wire]
+        if thread.turn:
+            thread.turn.left = True
         return {"status": "unsubscribed"}
 
     def _on_thread_turns_list(self, params, *_):
@@ -253,7 +258,7 @@ class Server:
 
     def _on_turn_steer(self, params, *_):
         turn, given = self._loaded(params).turn, _input(params)
-        if not (turn and turn.started):
+        if not (turn and (turn.started or turn.starter == "goal")):
             raise Refusal("no active turn to steer")
         _expect(turn.id, params["expectedTurnId"])
         if turn.kind != "turn":
@@ -266,15 +271,19 @@ class Server:
 
     def _on_turn_interrupt(self, params, _, reply):
         thread = self._loaded(params)
+        if not params["turnId"]:
+            if thread.turn:
+                thread.turn.interrupt()
+            return {}
         if any(t.interrupted and t.started_id == params["turnId"] for t in thread.turns[-3:]):
-            return _LATER
+            return LATER
         turn = thread.turn
         if not (turn and turn.started):
             raise Refusal("no active turn to interrupt")
         _expect(turn.started_id, params["turnId"])
         turn.interrupt()
         self._world.agenda.after(self._weather.lag(), lambda: reply(result={}))
-        return _LATER
+        return LATER
 
     def _on_thread_backgroundterminals_list(self, params, *_):
         commands = self._loaded(params).commands

@@ -14,7 +14,7 @@ CODEX_SAFEGUARDS = {
         "if True:",
         "cause",
         "overload",
-        first_seed=33,
+        first_seed=6,
     ),
     "never-repeat-a-steer": Safeguard(
         f"{_CODEX}.driver",
@@ -22,7 +22,6 @@ CODEX_SAFEGUARDS = {
         "await self._steer(delivery)",
         "duplicate",
         "remote,disconnect,lost_reply",
-        first_seed=13,
     ),
     "only-output-counts": Safeguard(
         f"{_CODEX}.tracking.reporter", "if not is_output(item):", "if False:", "seen"
@@ -37,15 +36,17 @@ CODEX_SAFEGUARDS = {
     ),
     "interrupt-the-turn": Safeguard(
         f"{_CODEX}.stopping",
-        "await link.client.interrupt_turn(thread, target)",
+        "await client.interrupt_turn(thread, target)",
         "pass",
         "stopped",
+        first_seed=2,
     ),
     "end-the-commands": Safeguard(
         f"{_CODEX}.stopping",
-        'await request("thread/backgroundTerminals/clean", params)',
+        'await client.request("thread/backgroundTerminals/clean", {"threadId": thread})',
         "pass",
         "stopped",
+        first_seed=1,
     ),
     "end-a-late-command": Safeguard(
         f"{_CODEX}.tracking.tracker",
@@ -53,11 +54,11 @@ CODEX_SAFEGUARDS = {
         "return any(False for",
         "stopped",
         "remote",
-        first_seed=2,
+        first_seed=8,
     ),
     "end-the-orphans": Safeguard(
         f"{_CODEX}.runner",
-        "await anyio.to_thread.run_sync(orphans.end_orphans, run.thread, began)",
+        "await anyio.to_thread.run_sync(orphans.end_orphans, thread, ticks)",
         "pass",
         "stopped",
         "codex_crash",
@@ -66,16 +67,15 @@ CODEX_SAFEGUARDS = {
         f"{_CODEX}.server",
         "while self._upkeep.probe_s and not",
         "while False and not",
-        "cause",
+        "stuck",
         "silence",
-        first_seed=23,
     ),
     "adopt-no-stranger": Safeguard(
         f"{_CODEX}.tracking.tracker",
-        "TurnState.STARTING and self._kind is RunKind.COMPACT",
+        "TurnState.STARTING and self._kind in (RunKind.COMPACT, RunKind.AGENT)",
         "TurnState.STARTING and self._kind is not RunKind.REVIEW",
         "one run",
         "outsider,stall",
-        first_seed=18,
+        first_seed=3,
     ),
 }

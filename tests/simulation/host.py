@@ -44,6 +44,7 @@ class Host:
         self.disk = disk
         self._world, self._weather = world, world.weather
         self._life = None
+        self._fuse = 0
         pick = world.weather.pick
         self.queue = QueueSettings(
             mode=pick(Mode.STEER, *Mode),
@@ -94,6 +95,9 @@ class Host:
                 wire.close()
             self._world.judge.host_ends()
             self._world.agenda.wake(life.over)
+
+    def crash_at_a_next_commit(self):
+        self._fuse = self._weather.pick(2, 2, 4)
 
     def restart(self):
         """Leave the harness in good order, and open another."""
@@ -191,7 +195,8 @@ class Host:
         return results[0]
 
     def _tempt_fate(self, life):
-        if not life.dead and self._weather.strikes("host_crash"):
+        self._fuse -= 1
+        if not life.dead and (self._fuse == 0 or self._weather.strikes("host_crash")):
             self.crash()
 
     @asynccontextmanager

@@ -41,6 +41,7 @@ class Letter:
     mode: Mode | None = None
     """`None` where a sender cannot know it."""
     arrival: int = 0
+    turns_before: int = 0
     deliveries: int = 0
     copies: list = field(default_factory=list)
     receipt: Any = None
@@ -58,7 +59,10 @@ class Chat:
 
     run: str | None = None
     turns: list = field(default_factory=list)
+    began_at: float = 0
+    """Of its latest run."""
     last_stop: int = 0
+    stopped_at: float = -math.inf
     untouched: set = field(default_factory=set)
     """Messages that wait, and have never been in a delivery."""
     latest: dict = field(default_factory=dict)
@@ -80,6 +84,7 @@ class Judge:
         self._arrivals = 0
         self._runs = {}
         self._sessions = {}
+        self._credited = set()
         self._harmless = world.weather.names <= HARMLESS
 
     # What users do
@@ -87,10 +92,13 @@ class Judge:
     def arrives(self, letter):
         self._arrivals += 1
         letter.arrival = self._arrivals
+        letter.turns_before = len(self.chats[letter.session].turns)
         self.letters[letter.id] = self.unsettled[letter.id] = letter
+        self._world.watch.arrives(letter)
 
     def stops(self, session):
         self.chats[session].last_stop = self._arrivals
+        self.chats[session].stopped_at = self._world.agenda.now
 
     def stop_returns(self, report, turn, asked_at):
         """`turn` was the session's latest when the stop was asked for."""
@@ -105,19 +113,18 @@ class Judge:
 
     def run_begins(self, run):
         self._runs[run] = len(self.chats[run.session].turns)
+        self.chats[run.session].began_at = self._world.agenda.now
         if sum(other.session == run.session for other in self._runs) > 1:
             self.broken("one run", f"{run.session} has two runs")
-        # Work that Codex has begun by itself cannot wait for a slot.
-        waited = run.kind not in ("agent", "stop", "recover")
-        if waited and len(self._runs) > self._world.host.max_concurrent:
-            self.broken("lanes", f"{len(self._runs)} runs are going at once")
+        self._world.watch.run_begins(run)
 
     def run_returns(self, run, ending):
         first = self._runs.pop(run) - (run.kind == "recover")
+        self._world.watch.run_returns(run, ending)
         if ending.status is End.ABANDONED:
             return  # The harness says that it does not know, and so promises nothing.
         for turn in self.chats[run.session].turns[max(first, 0) :]:
-            if turn.status == "inProgress":
+            if turn.status == "inProgress" and not _mistakable(turn):
                 self.broken("one run", f"the run has ended, and {turn.id} goes on")
             if self.host_tools[turn.id]:
                 self.broken("stopped", f"a host tool outlives the run of {turn.id}")
@@ -127,18 +134,30 @@ class Judge:
                         self.broken("stopped", f"{command.id} outlives the stop of {turn.id}")
 
     def compacting(self, thread):
-        return any(run.kind == "compact" and run.thread == thread.id for run in self._runs)
+        return any(run.kind == "compact" for run in self.runs_on(thread))
+
+    def runs_on(self, thread):
+        return [run for run in self._runs if run.thread == thread.id]
+
+    def session_of(self, thread):
+        if thread.id not in self._sessions:
+            for run in self.runs_on(thread):
+                self._sessions[thread.id] = run.session
+        return self._sessions.get(thread.id)
 
     def host_ends(self):
         self._runs.clear()
+        self._world.watch.host_ends()
 
     # What happens inside Codex
 
     def turn_begins(self, turn):
-        thread = turn.thread.id
-        self._sessions |= {run.thread: run.session for run in self._runs if run.thread == thread}
-        if session := self._sessions.get(thread):
-            self.chats[session].turns.append(turn)
+        if session := self.session_of(turn.thread):
+            chat = self.chats[session]
+            chat.turns.append(turn)
+            for other in turn.thread.turns[-5:]:
+                if other.starter == "other" and chat.began_at <= other.heard_at < math.inf:
+                    other.crossed = turn.crossed = True
 
     def turn_collides(self, thread):
         if thread.turn.ours:
@@ -150,6 +169,7 @@ class Judge:
 
     def entered(self, thread, given, listed):
         for id in _TOKEN.findall("\n".join(given.texts)):
+            self._world.watch.takes_over(thread.turn)
             letter = self.letters.get(id) or self.letters[f"result:{id}"]
             self._world.note("codex", f"{id} enters {thread.id}{'' if listed else ', unlisted'}")
             if self._sessions.setdefault(thread.id, letter.session) != letter.session:
@@ -189,6 +209,7 @@ class Judge:
         if event.seq != self.seq + 1:
             self.broken("events", f"event {event.seq} follows {self.seq}")
         self.seq = event.seq
+        self._world.watch.hear(event)
         chat = self.chats[event.session]
         match event.type:
             case "receipt" if event.id in self.letters:
@@ -269,10 +290,17 @@ class Judge:
                 self.broken("mode", f"{id} (steer-backlog) never got a run of its own")
 
     def _check_own_run(self, letter):
-        turn = next(reversed(self.chats[letter.session].turns), None)
-        done = turn and (turn.kind, turn.status) == (letter.kind, "completed")
-        if not done or (letter.kind == "review" and letter.outcome.reply not in turn.answers):
-            self.broken("answered", f"{letter.id} is answered, and no such {letter.kind} completed")
+        """The receipt may be heard after the next run has begun. Each turn counts once."""
+        for turn in self._turns_since(letter):
+            done = (turn.kind, turn.status) == (letter.kind, "completed") or _mistakable(turn)
+            gave_it = letter.kind != "review" or letter.outcome.reply in turn.answers
+            if done and gave_it and turn not in self._credited:
+                self._credited.add(turn)
+                return
+        self.broken("answered", f"{letter.id} is answered, and no such {letter.kind} completed")
+
+    def _turns_since(self, letter):
+        return self.chats[letter.session].turns[letter.turns_before :]
 
     def _check_cause(self, letter, chat):
         """An outcome that is no answer needs a cause, or failing everything would pass."""
@@ -284,6 +312,8 @@ class Judge:
                 caused = letter.bad
             case State.CANCELLED | State.INTERRUPTED:
                 ended_by_another = outcome.state is State.INTERRUPTED and "outsider" in weather
+                if letter.kind == "compact":
+                    ended_by_another |= any(map(_mistakable, self._turns_since(letter)))
                 caused = chat.last_stop >= letter.arrival or ended_by_another
             case State.FAILED if outcome.code == "timeout":
                 caused = "model_hangs" in weather
@@ -301,8 +331,13 @@ class Judge:
             self.broken("stuck", f"{', '.join(self.unsettled)} never got an outcome")
         if load.active_sessions or self._runs or +self.host_tools:
             self.broken("stuck", f"every message has its outcome, and yet: {load}")
-        if self._harmless and any(thread.turn for thread in threads):
+        if self._harmless and any(thread.turn and thread.turn.ours for thread in threads):
             self.broken("stuck", "every message has its outcome, and a turn goes on")
+
+
+def _mistakable(turn):
+    """Codex's reply to a compaction names no turn, so a run takes the first that it hears of."""
+    return turn.kind == "compact" and turn.crossed
 
 
 def _rightly_in_doubt(letter):

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 from tests.simulation.codex_safeguards import CODEX_SAFEGUARDS
 from tests.simulation.mutation import Safeguard, mutated
+from tests.simulation.own_work_safeguards import OWN_WORK_SAFEGUARDS
 
 
 def removed(name):
@@ -12,21 +13,21 @@ def removed(name):
 
 SAFEGUARDS = {
     "accepted-is-not-entered": Safeguard(
-        "harness.queue.from_runtime", "mark_accepted(", "mark_entered(", "in_history"
+        "harness.queue.from_runtime", "mark_accepted(", "mark_entered(", "in_history", first_seed=7
     ),
     "echoed-is-not-seen": Safeguard(
         "harness.queue.verdicts",
         "if entry.stage is Stage.SEEN:",
         "if entry.stage in (Stage.SEEN, Stage.ENTERED):",
         "answered",
-        first_seed=10,
+        first_seed=7,
     ),
     "continue-without-a-copy": Safeguard(
         "harness.queue.entries",
         "if entry.stage is Stage.ENTERED and not entry.own_run:",
         "if False:",
         "duplicate",
-        first_seed=2,
+        first_seed=1,
     ),
     "requeue-a-lost-steer": Safeguard(
         "harness.queue.verdicts",
@@ -35,6 +36,7 @@ SAFEGUARDS = {
         "else VERDICTS[_standing(entry, opening)][close]",
         "cause",
         "stall",
+        first_seed=11,
     ),
     "entered-is-not-cancelled": Safeguard(
         "harness.queue.entry", "if self.in_history:", "if False:", "never read"
@@ -45,10 +47,15 @@ SAFEGUARDS = {
         "elif False:",
         "never read",
         "crash_in_echo",
-        first_seed=6,
+        first_seed=3,
     ),
     "mark-a-redelivery": Safeguard(
-        "harness.queue.delivered", "entry.redelivered = True", "pass", "duplicate", "crash_in_echo"
+        "harness.queue.delivered",
+        "entry.redelivered = True",
+        "pass",
+        "duplicate",
+        "crash_in_echo",
+        first_seed=19,
     ),
     "keep-its-place": Safeguard(
         "harness.queue.waiting",
@@ -56,20 +63,21 @@ SAFEGUARDS = {
         "pass",
         "order",
         "stall",
-        first_seed=13,
+        first_seed=39,
     ),
     "stay-behind-a-fallback": Safeguard(
         "harness.queue.waiting",
-        "return route in self._held_routes",
+        "return (entry.message.route, entry.role) in self._held_routes",
         "return False",
         "order",
         first_seed=1,
     ),
     "batch-by-route": Safeguard(
         "harness.queue.batching",
-        "if entry.message.route != first.message.route:",
-        "if False:",
+        "if entry.message.route != first.message.route or",
+        "if",
         "mode",
+        first_seed=1,
     ),
     "backlog-gets-its-run": Safeguard(
         "harness.queue.verdicts", "return Standing.OWED_A_RUN", "pass", "mode"
@@ -79,16 +87,17 @@ SAFEGUARDS = {
         "run.refusal, Move.SUSPECT)",
         "run.refusal)",
         "stuck",
-        first_seed=3,
+        "junk",
+        first_seed=11,
     ),
     "apply-the-cap": Safeguard(
-        "harness.queue.cap", "if count < limit:", "if count <= limit:", "cap", first_seed=1
+        "harness.queue.cap", "if count < limit:", "if count <= limit:", "cap", first_seed=6
     ),
     "one-receipt-an-id": Safeguard(
-        "harness.intake.admission", "if first:", "if False:", "one outcome"
+        "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2
     ),
     "turnstile": Safeguard(
-        "harness.intake.turnstiles", "if line[0] is not place:", "if False:", "order", first_seed=4
+        "harness.intake.turnstiles", "if line[0] is not place:", "if False:", "order", first_seed=17
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",
@@ -96,7 +105,7 @@ SAFEGUARDS = {
         "if self.stopping and",
         "duplicate",
         "host_crash",
-        first_seed=1,
+        first_seed=4,
     ),
     "store-before-steering": Safeguard(
         "harness.sessions.run",
@@ -104,7 +113,7 @@ SAFEGUARDS = {
         "if self.stopping or",
         "duplicate",
         "host_crash",
-        first_seed=27,
+        first_seed=6,
     ),
     "recover-after-a-restart": Safeguard(
         "harness.queue.from_people",
@@ -131,7 +140,9 @@ SAFEGUARDS = {
         "if first.stage is Stage.SUSPECT or first.own_run:",
         "if first.own_run:",
         "stuck",
-        first_seed=35,
+        "junk",
+        first_seed=11,
     ),
     **CODEX_SAFEGUARDS,
+    **OWN_WORK_SAFEGUARDS,
 }

@@ -1,6 +1,7 @@
 """What happens inside the model of Codex. It holds the ground truth: each thread's history, how
 much of it each model call had in view, and which commands are alive."""
 
+import math
 from typing import NamedTuple
 
 _UNTIL_POKED = None
@@ -12,16 +13,29 @@ class Input(NamedTuple):
     texts: list[str]
 
 
+NO_INPUT = Input(None, [])
+
+
 class Thread:
-    def __init__(self, id):
-        self.id = id
-        self.server = self.turn = None
+    def __init__(self, id, parent=None, generation=None):
+        self.id, self.parent, self.generation = id, parent, generation
+        self.root = parent.root if parent else self
+        self.depth = parent.depth + 1 if parent else 0
+        self.descendants = []
+        self.server = self.turn = self.goal = self.born = None
+        self.stored = False
+        self.tokens = 0
         self.subscribers = []
         self.hooked = False
         self.history = []
         """The inputs that every later prompt holds."""
         self.turns = []
         self.commands = []
+
+    def describe(self):
+        status = "active" if self.turn else "idle" if self.server else "notLoaded"
+        family = {"sessionId": self.root.id, "parentThreadId": self.parent and self.parent.id}
+        return {"id": self.id, "status": {"type": status}, **family}
 
     def notify(self, method, **params):
         self.tell({"method": method, "params": {"threadId": self.id, **params}})
@@ -39,6 +53,7 @@ class Command:
         self.began = world.agenda.now
         self.listed, self.orphaned = not listed_after_s, False
         turn.thread.commands.append(self)
+        world.watch.acts(turn, "starts a command")
         if listed_after_s:
             world.agenda.after(listed_after_s, self._list)
         world.agenda.after(world.weather.pick(0, 0.05, 0.4, 1, 3, 8, 600), self.end, "completed")
@@ -60,11 +75,20 @@ class Command:
 class Turn:
     """Its course is a generator, which yields how long to wait before it goes on."""
 
-    def __init__(self, world, thread, kind, opening, ours=True):
+    def __init__(self, world, thread, kind, opening, starter="us", mandate=None, delay_s=None):
+        """`starter` is `us`, an `other` client, a `goal` or a subagent's `parent`."""
         self.id = world.new_id("turn")
         self.started_id = world.new_id("turn") if kind == "review" else self.id
         self.thread, self.kind, self.opening = thread, kind, opening
-        self.ours = ours
+        self.starter, self.ours = starter, starter == "us"
+        self.mandate = mandate or world.watch.mandate_for(thread, starter)
+        self.heard_at = math.inf
+        """When its announcement reaches the harness."""
+        self.left = False
+        """The harness unsubscribed while it was going."""
+        self.crossed = False
+        """It is another client's, and was heard between a run's start and that run's own turn.
+        Or it is that own turn."""
         self.status, self.error, self.ended_at = "inProgress", None, None
         self.started = self.interrupted = False
         self.items = []
@@ -81,9 +105,11 @@ class Turn:
         self._waits = 0
         self._course = getattr(self, f"_{kind}")()
         thread.turn = self
-        if ours:
+        if self.ours:
             world.judge.turn_begins(self)
-        self._wait(self._weather.lag())
+        else:
+            world.note("codex", f"{self.id} of {thread.id} is begun by {starter}")
+        self._wait(delay_s or self._weather.lag())
 
     def describe(self):
         return {"id": self.id, "status": self.status, "error": self.error}
@@ -111,7 +137,12 @@ class Turn:
         self.ended_at = self._world.agenda.now
         self._world.note("codex", f"{self.id} {status}")
         self._server.withdraw(self.thread)
+        self._world.subagents.turn_ends(self)
+        self._world.goals.turn_ends(self)
+        self._world.watch.turn_ends(self)
         self.thread.notify("turn/completed", turn=self.describe())
+        if status == "completed":
+            self._world.goals.go_on(self.thread, after=self)
 
     def complete(self, item):
         self.snapshot[item["id"]] = item
@@ -143,22 +174,26 @@ class Turn:
         if wait == self._waits and self.thread.turn is self and self._server.tempt_fate():
             self._wait(next(self._course, _UNTIL_POKED))
 
-    def _item(self, type, **fields):
+    def begin_item(self, type, **fields):
         item = {"type": type, "id": self._world.new_id("item"), **fields}
         if item.get("status") == "inProgress":
             self.snapshot[item["id"]] = item
         self.thread.notify("item/started", turnId=self.id, item=item)
         return item
 
-    def _start(self):
-        self.started = True
+    def announce(self):
+        if self.started:
+            return
+        self.started = self.thread.stored = True
         self.thread.turns.append(self)
         self.thread.notify("turn/started", turn={"id": self.started_id})
+        arrivals = (wire.caught_up_at for wire in self.thread.subscribers)
+        self.heard_at = min(arrivals, default=math.inf)
 
     # The three kinds of turn
 
     def _turn(self):
-        self._start()
+        self.announce()
         yield self._weather.lag()
         if self.opening.texts:
             yield from self._record(self.opening)
@@ -176,26 +211,26 @@ class Turn:
         return self.end("completed")
 
     def _review(self):
-        self.complete(self._item("enteredReviewMode", review="changes"))
+        self.complete(self.begin_item("enteredReviewMode", review="changes"))
         yield self._weather.lag()
-        self._start()
-        self.complete(self._item("userMessage"))
+        self.announce()
+        self.complete(self.begin_item("userMessage"))
         yield self._weather.pick(0.05, 1, 4)
         if error := self._model_error():
             self._leave_review("Review was interrupted.")
             return self.end("failed", error)
-        self._item("agentMessage", text="")
+        self.begin_item("agentMessage", text="")
         yield self._weather.pick(0, 0.1)
         self._leave_review(self._answer(0))
         return self.end("completed")
 
     def _leave_review(self, text):
-        self.complete(self._item("exitedReviewMode", review=text))
-        self.complete(self._item("agentMessage", text=text))
+        self.complete(self.begin_item("exitedReviewMode", review=text))
+        self.complete(self.begin_item("agentMessage", text=text))
 
     def _compact(self):
-        self._start()
-        item = self._item("contextCompaction")
+        self.announce()
+        item = self.begin_item("contextCompaction")
         yield self._weather.pick(0.05, 1, 4)
         if error := self._model_error():
             return self.end("failed", error)
@@ -209,7 +244,7 @@ class Turn:
             yield from self._record(self._buffer.pop(0))
 
     def _record(self, given):
-        item = self._item("userMessage", clientId=given.client_id)
+        item = self.begin_item("userMessage", clientId=given.client_id)
         crashes = self._weather.strikes("crash_in_echo")
         reached = self._weather.pick("nothing", "history", "list") if crashes else "list"
         if reached != "nothing":
@@ -233,23 +268,27 @@ class Turn:
         return None
 
     def _answer(self, in_view):
-        text = self._world.new_id("answer")
+        text = self._world.new_id("aside" if self.thread.parent else "answer")
         self.answers[text] = in_view
         return text
 
     def _call_model(self):
         """Return whether the model must be called again."""
         weather, in_view = self._weather, len(self.thread.history)
+        self._world.watch.acts(self, "calls the model")
         self._can_be_cut = cuts = self._world.instant_interrupt
         yield 10_000 if weather.strikes("model_hangs") else weather.pick(0.01, 0.2, 0.7, 2)
         if cuts and self._buffer:
             self._can_be_cut = False
             return True
+        if self._world.goals.model_answers(self):
+            self._can_be_cut = False
+            return True
         self.in_view = in_view
-        uses_tools, text = weather.chance(0.3), None
+        uses_tools, text = weather.chance(0.7 if self.thread.parent else 0.3), None
         if not uses_tools or weather.chance(0.3):
             phase = ("commentary" if uses_tools else "final_answer") if self._world.phases else None
-            item = self._item("agentMessage", text="", phase=phase)
+            item = self.begin_item("agentMessage", text="", phase=phase)
             self.thread.notify("item/agentMessage/delta", turnId=self.id, itemId="", delta="a")
             yield weather.pick(0, 0.1, 0.6)
             if cuts and self._buffer:
@@ -278,21 +317,27 @@ class Turn:
         return any(verdicts)
 
     def _use_tools(self):
+        if self._world.subagents.model_spawns(self):
+            yield from self._world.subagents.spawn(self)
+            return
+        last = self._shell if self.thread.parent else self._host_tool
         for _ in range(self._weather.pick(1, 1, 1, 2)):
-            self._weather.pick(self._shell, self._shell, self._ask_first, self._host_tool)()
+            self._weather.pick(self._shell, self._shell, self._ask_first, last)()
         yield _COMMAND_YIELD_S
         while self._tools - {command.id for command in self.thread.commands}:
             yield _COMMAND_YIELD_S
         self._tools.clear()
 
     def _shell(self):
-        item = self._item("commandExecution", command="make", processId="1", status="inProgress")
+        item = self.begin_item(
+            "commandExecution", command="make", processId="1", status="inProgress"
+        )
         self._tools.add(item["id"])
         Command(self._world, self, item, self._weather.pick(0, 0.01, 0.2, 1))
 
     def _ask_first(self):
         command = self._world.new_id("risky")
-        item = self._item("commandExecution", command=command, status="inProgress")
+        item = self.begin_item("commandExecution", command=command, status="inProgress")
 
         def hear(result):
             if result.get("decision") == "accept":
@@ -306,7 +351,7 @@ class Turn:
 
     def _host_tool(self):
         call = {"tool": "work", "arguments": {"turn": self.id}}
-        item = self._item("dynamicToolCall", status="inProgress", **call)
+        item = self.begin_item("dynamicToolCall", status="inProgress", **call)
 
         def hear(result):
             self.complete(item | {"status": "completed" if result.get("success") else "failed"})

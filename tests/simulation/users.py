@@ -41,6 +41,15 @@ class Users:
             self._repeat: 2,
             self._clear_lane: 0.3,
         }
+        if "junk" in world.weather:
+            rare[self._odd_message] = 60
+        if "goals" in world.weather:
+            rare[self._goal] = 6
+        self._starts_work = bool({"goals", "subagents", "neighbour"} & world.weather.names)
+        if self._starts_work:
+            rare[self._stop] = 8
+            rare[self._pause] = 4
+        self._idle_s = 0
         self._acts = [self._message, *rare]
         self._weights = [100, *(weight * pick(0, 1, 1, 3) for weight in rare.values())]
 
@@ -55,6 +64,12 @@ class Users:
         delay_s = self._pick(0, 0.2, 1, 4, None)
         if delay_s is not None:
             self._world.agenda.after(delay_s, self._call, self._decide, request)
+
+    def may_stop_now(self, thread):
+        """For the moments that are too short for a stop at a random time to meet."""
+        session = self._judge.session_of(thread.root)
+        if session and self.left > 0 and self._world.weather.chance(0.1):
+            self._call(self._stop_and_check, session, False)
 
     def resume_paused(self):
         for session, chat in self._judge.chats.items():
@@ -76,7 +91,8 @@ class Users:
         if world.host.agent:
             self._random.choices(self._acts, self._weights)[0](self._pick(*self._sessions))
         if self.left > 0:
-            world.agenda.after(self._pick(*self._gaps_s), self._act)
+            world.agenda.after(self._pick(*self._gaps_s) + self._idle_s, self._act)
+            self._idle_s = 0
         else:
             world.weather.clear()
 
@@ -113,6 +129,14 @@ class Users:
         kind = "chat" if text.startswith("/steer") else "command"
         self._send(self._letter(session, kind, text))
 
+    def _goal(self, session):
+        words = self._pick("reach {}", "reach {}", "resume", "resume", "pause", "clear")
+        self._send(self._letter(session, "command", f"/goal {words}"))
+
+    def _pause(self, _):
+        """Everyone looks away, so that goals and subagents are left to themselves."""
+        self._idle_s = self._pick(3, 10, 30)
+
     def _review(self, session):
         self._send(self._letter(session, "review", "look closely"))
 
@@ -129,10 +153,15 @@ class Users:
             self._world.host.start_soon(self._submit, letter)
 
     def _stop(self, session):
+        background = self._starts_work and self._pick(True, False, False)
         if self._pick(True, False):
-            self._send(self._letter(session, "command", "/stop"))
+            self._send(self._letter(session, "command", "/stop all" if background else "/stop"))
         else:
-            self._call(self._stop_and_check, session)
+            self._call(self._stop_and_check, session, background)
+        if {"subagents", "host_crash"} <= self._world.weather.names and self._pick(True, False):
+            self._world.host.crash_at_a_next_commit()
+        if self._starts_work and self._pick(True, False, False):
+            self._pause(session)
 
     def _cancel(self, session):
         if self._judge.unsettled:
@@ -159,11 +188,16 @@ class Users:
         if self._world.host.agent:
             self._world.host.start_soon(call)
 
-    async def _stop_and_check(self, agent, session):
-        judge = self._judge
+    async def _stop_and_check(self, agent, session, background):
+        judge, watch = self._judge, self._world.watch
         judge.stops(session)
         turn, now = next(reversed(judge.chats[session].turns), None), self._world.agenda.now
-        judge.stop_returns(await agent.stop(session), turn, now)
+        asked = watch.stop_is_asked(session, background)
+        report = await agent.stop(session, background=background)
+        judge.stop_returns(report, turn, now)
+        # A host that shuts down under a stop leaves the rest of it to the next.
+        if self._world.host.agent is agent:
+            watch.stop_returns(session, asked, report, background)
 
     async def _withdraw(self, agent, letter):
         self._judge.stops(letter.session)
@@ -197,7 +231,7 @@ class Users:
             self._judge.arrives(letter)
         self._world.note("user", letter)
         may_interrupt = letter.kind == "chat" and letter.mode in (None, Mode.INTERRUPT)
-        if may_interrupt or letter.text in ("/stop", "/new"):
+        if may_interrupt or letter.text in ("/stop", "/stop all", "/new"):
             self._judge.stops(session)
         reconfigures = letter.text.startswith("/queue")
         if reconfigures:

@@ -18,11 +18,15 @@ HAZARDS = {
     "disconnect": 0.004,
     "host_crash": 0.004,
     "restart": 0.02,
+    "neighbour": 0.01,
 }
-TRAITS = ("remote", "guard", "crowd")
+TRAITS = ("remote", "guard", "crowd", "junk", "goals", "subagents")
+_OWN_WORK = ("goals", "subagents", "neighbour")
 BEYOND_THE_PROMISE = ("late_request",)
 """No seed chooses these, since no client could keep the promise under them."""
-HARMLESS = {"stall", "overload", *TRAITS}
+CALM = {"neighbour", *TRAITS}
+"""Under these alone, nothing is late or lost."""
+HARMLESS = {"stall", "overload", *CALM}
 """Under these alone, no message may fail."""
 
 
@@ -30,8 +34,10 @@ class Weather:
     def __init__(self, random, only=None):
         """`only` names the hazards and traits to use, in place of the seed's own choice."""
         share = random.choice((0, 0.15, 0.15, 0.3, 0.6))
-        chosen = {name for name in HAZARDS if random.random() < share}
-        chosen |= set(random.choices(("", *TRAITS), (55, 25, 19, 1))) - {""}
+        chosen = {name for name in HAZARDS if name not in _OWN_WORK and random.random() < share}
+        traits = ("", "remote", "guard", "junk", "crowd")
+        chosen |= set(random.choices(traits, (50, 25, 19, 5, 1))) - {""}
+        chosen |= {name for name in _OWN_WORK if random.random() < 0.4}
         self.names = chosen if only is None else set(only)
         scales = {name: random.choice((0.3, 1, 2.5)) for name in HAZARDS}
         self._chances = {n: HAZARDS[n] * scales[n] for n in HAZARDS if n in self.names}

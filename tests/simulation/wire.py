@@ -1,11 +1,22 @@
 """An in-memory connection. Each direction keeps its order, and may be slow, silent or cut."""
 
+import math
 from collections import deque
 
 import trio
 from msgspec.json import encode
 
 from protocol import ConnectionClosed
+
+_NOTICED_WITHIN_S = 120
+
+LATER = object()
+"""What a request's handler returns if it sees to the reply itself."""
+
+
+class Refusal(Exception):
+    def __init__(self, message, code=-32600, data=None):
+        self.error = {"code": code, "message": message, "data": data}
 
 
 class Wire:
@@ -45,6 +56,20 @@ class Wire:
         if not (self.silent or self._closed):
             self._down_at = self._arrival(self._down_at)
             self._agenda.at(self._down_at, self._arrive, encode(frame))
+
+    @property
+    def caught_up_at(self):
+        """When all that has been written will have arrived."""
+        return math.inf if self.silent or self._closed else self._down_at
+
+    def fall_silent(self):
+        self._world.note("wire", "falls silent")
+        self.silent = True
+        self._agenda.after(_NOTICED_WITHIN_S, self._check_given_up)
+
+    def _check_given_up(self):
+        if not self._closed:
+            self._world.broken("stuck", "the harness keeps a connection that has long been silent")
 
     def cut(self):
         """The far end goes. What it wrote last may or may not arrive."""

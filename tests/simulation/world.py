@@ -15,14 +15,18 @@ from harness.store.sqlite.directory import connect
 from harness.store.sqlite.migrations import migrate
 from tests.simulation.agenda import Agenda
 from tests.simulation.codex import Codex
+from tests.simulation.goals import Goals
 from tests.simulation.host import Host
 from tests.simulation.judge import Judge
+from tests.simulation.subagents import Subagents
 from tests.simulation.users import Users
+from tests.simulation.watch import Watch
 from tests.simulation.weather import Weather
 
 MESSAGES_A_SEED = 100
 _PATIENCE_S = 8000
 """How long the harness may go without an event while a message waits: over two run time limits."""
+_LONGEST_SEED_S = 3 * _PATIENCE_S
 
 
 @dataclass
@@ -56,6 +60,7 @@ class World:
         random = Random(seed)
         self.check = self.failure = None
         self.trace = []
+        self._unseen = []
         self._ids = itertools.count(1)
         self._over = trio.Event()
         self.agenda = Agenda(self.raised)
@@ -63,7 +68,9 @@ class World:
         self.instant_interrupt = self.weather.pick(True, True, False)
         self.phases = self.weather.pick(True, False)
         self.judge = Judge(self)
+        self.watch = Watch(self)
         self.codex = Codex(self)
+        self.goals, self.subagents = Goals(self), Subagents(self)
         self.host = Host(self, disk)
         self.users = Users(self, random, MESSAGES_A_SEED)
         self.note("setup", (sorted(self.weather.names), self.host.queue))
@@ -99,7 +106,15 @@ class World:
         if judge.seq != seq:
             seq, since = judge.seq, now
         at_rest = agent and self.users.done and not judge.unsettled
-        if (at_rest and not agent.load().active_sessions) or now - since > _PATIENCE_S:
+        at_rest = at_rest and not agent.load().active_sessions
+        if agent:
+            self.watch.look()
+        # At one look, news of a turn may still be on its way. At the next, it has arrived.
+        earlier, self._unseen = self._unseen, self.watch.unseen_turns() if at_rest else []
+        if earlier and self._unseen:
+            return self.broken("unseen", f"the harness is idle, and {self._unseen[0]} goes on")
+        too_long = now - since > _PATIENCE_S or now > _LONGEST_SEED_S
+        if too_long or (at_rest and not self._unseen and now > since):
             judge.at_rest(agent and agent.load(), self.codex.threads.values())
             return self.agenda.wake(self._over)
         self.users.resume_paused()
@@ -132,5 +147,6 @@ def simulate(seed, only=None):
     counts = Counter(f"outcome {letter.outcome.state}" for letter in letters if letter.outcome)
     counts.update({f"hazard {name}": count for name, count in world.weather.struck.items()})
     counts.update(seeds=1, messages=len(letters), virtual_s=round(world.agenda.now))
-    counts.update(turns=sum(len(thread.turns) for thread in world.codex.threads.values()))
+    for thread in world.codex.threads.values():
+        counts.update(f"turns begun by {turn.starter}" for turn in thread.turns)
     return Result(seed, only, world.check, world.failure, counts, world.trace)

@@ -1,0 +1,65 @@
+"""Subagents in the model of Codex: threads of their own, which no end of a parent's turn ends."""
+
+from tests.simulation.turns import NO_INPUT, Thread, Turn
+
+_MAX_DEPTH = 2
+_MAX_WORKING = 3
+_LISTED_AFTER_S = 0.05
+
+
+class Subagents:
+    def __init__(self, world):
+        self._world, self._weather = world, world.weather
+        self._enabled = "subagents" in world.weather
+        self._generation = self._weather.pick(1, 2) if self._enabled else None
+
+    def model_spawns(self, turn):
+        thread = turn.thread
+        if not self._enabled or thread.depth >= _MAX_DEPTH:
+            return False
+        working = sum(bool(each.turn) for each in thread.root.descendants)
+        return working < _MAX_WORKING and self._weather.chance(0.3 / (1 + thread.depth))
+
+    def spawn(self, turn):
+        """A step of the parent's course. If that is cut short, no item ever names the child."""
+        parent = turn.thread
+        child = self._old_child(parent)
+        is_new = child is None
+        if is_new:
+            child = Thread(self._world.new_id("child"), parent, self._generation)
+        if self._generation == 1:
+            tool = "spawnAgent" if is_new else "sendInput"
+            item = turn.begin_item("collabAgentToolCall", tool=tool, status="inProgress")
+            item = item | {"status": "completed", "receiverThreadIds": [child.id], "prompt": "help"}
+        else:
+            kind = "started" if is_new else "interacted"
+            item = turn.begin_item("subAgentActivity", kind=kind, agentThreadId=child.id)
+        if is_new:
+            self._world.codex.threads[child.id] = child
+            parent.root.descendants.append(child)
+            child.born = self._world.agenda.now
+        if child.server is None:
+            child.server, child.subscribers = parent.server, list(parent.server.wires)
+        Turn(self._world, child, "turn", NO_INPUT, "parent", turn.mandate)
+        yield self._weather.pick(0.005, 0.05, 0.3)
+        turn.complete(item)
+
+    def _old_child(self, parent):
+        """Who hears a woken child that is loaded, and that we have left, has not been measured."""
+        for child in parent.root.descendants[-3:]:
+            heard = child.server is None or child.subscribers == parent.subscribers
+            if child.parent is parent and heard and not child.turn and self._weather.chance(0.3):
+                return child
+        return None
+
+    def turn_ends(self, turn):
+        """A child's turn is always announced before its parent's end is."""
+        for child in turn.thread.root.descendants:
+            if child.parent is turn.thread and child.turn and child.turn.starter == "parent":
+                child.turn.announce()
+
+    def _on_thread_list(self, params, *_):
+        family = self._world.codex.threads[params["ancestorThreadId"]].descendants
+        newest = self._world.agenda.now - _LISTED_AFTER_S
+        listed = [each for each in family if each.born <= newest or not each.parent.turn]
+        return {"data": [each.describe() for each in reversed(listed)]}
