@@ -80,7 +80,7 @@ SAFEGUARDS = {
         first_seed=1,
     ),
     "backlog-gets-its-run": Safeguard(
-        "harness.queue.verdicts", "return Standing.OWED_A_RUN", "pass", "mode"
+        "harness.queue.verdicts", "return Standing.OWED_A_RUN", "pass", "mode", first_seed=6
     ),
     "find-the-culprit": Safeguard(
         "harness.queue.from_runtime",
@@ -113,7 +113,7 @@ SAFEGUARDS = {
         "if self.stopping or",
         "duplicate",
         "host_crash",
-        first_seed=6,
+        first_seed=24,
     ),
     "recover-after-a-restart": Safeguard(
         "harness.queue.from_people",
