@@ -19,7 +19,7 @@ OWN_WORK_SAFEGUARDS = {
         "pass",
         "after stop",
         "subagents",
-        first_seed=1,
+        first_seed=3,
     ),
     "stop-without-a-run": Safeguard(
         "harness.queue.own_work",
@@ -59,7 +59,7 @@ OWN_WORK_SAFEGUARDS = {
         "pass",
         "after stop",
         "subagents",
-        first_seed=1,
+        first_seed=8,
     ),
     "a-stop-pauses-the-goal": Safeguard(
         "harness.queue.from_people", "goals.pause(state)", "pass", "after stop", "goals"

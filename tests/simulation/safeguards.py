@@ -101,11 +101,10 @@ SAFEGUARDS = {
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",
-        "await self._journal.flush()\n            if self.stopping and",
-        "if self.stopping and",
+        "await self._journal.flush()\n            await self._set_up()",
+        "await self._set_up()",
         "duplicate",
         "host_crash",
-        first_seed=4,
     ),
     "store-before-steering": Safeguard(
         "harness.sessions.run",
