@@ -16,7 +16,12 @@ MAX_OUTPUT_BYTES = 256 * 1024 * 1024
 
 _EXIT_WAIT_S = 2.0
 _COMPLAINT_BYTES = 2000
-_RUN_NOTHING = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+_SETTINGS = (
+    *("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor="),
+    # Many sessions move refs at once, and by default git gives up on a lock after a moment.
+    *("-c", "core.filesRefLockTimeout=30000", "-c", "core.packedRefsTimeout=30000"),
+    *("-c", "reftable.lockTimeout=30000"),
+)
 _IDENTITY = {
     "GIT_AUTHOR_NAME": "Midturn",
     "GIT_AUTHOR_EMAIL": "midturn@localhost",
@@ -57,7 +62,7 @@ async def git(
     """Its output. No `GIT_` variable is inherited, since one could name the user's index."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     environment = {**inherited, **_IDENTITY, "LC_ALL": "C", **variables}
-    command = [find_git(), *_RUN_NOTHING, *arguments]
+    command = [find_git(), *_SETTINGS, *arguments]
     try:
         # In a session of its own, so that Ctrl-C in a terminal does not cut a save short.
         process = await anyio.open_process(

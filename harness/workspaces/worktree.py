@@ -1,14 +1,13 @@
 """One session's worktree. A checkpoint is a commit on its branch, which only ever moves forward."""
 
 import os
-import shutil
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import anyio
 
-from harness.workspaces import staging
+from harness.workspaces import folders, staging
 from harness.workspaces.git import TooMuchOutput, WorktreeError
 from harness.workspaces.private_git import PrivateGit
 from harness.workspaces.repository import Repository
@@ -83,8 +82,7 @@ class Worktree:
         if since == until:
             return []
         until = until or await self._files_now()
-        names = await self._private.run(*_COMPARE, "--name-only", "-z", since, until, "--")
-        paths = (os.fsencode(self.path) + b"/" + name for name in names.split(b"\0")[:-1])
+        paths = (os.fsencode(self.path) + b"/" + name for name in await self._differ(since, until))
         return [path.decode(errors="replace") for path in paths]
 
     async def diff(self, since: str) -> str:
@@ -106,6 +104,7 @@ class Worktree:
             tip = await self._save(tip, "Save the worktree before an undo")
             kept = f"refs/midturn/{self._name}/before-undo-{tip[:8]}"
             await self._repository.move(kept, tip)
+            await folders.open_way_to(self.path, await self._differ(checkpoint, tip))
             await private.check_out(checkpoint)
             # These were hidden by an ignore rule that is now undone, so they too came later.
             uncovered = await staging.stage(private)
@@ -116,6 +115,7 @@ class Worktree:
                 whole = await private.name("write-tree")
                 commit = await private.commit(whole, tip, "Keep ignored files before an undo")
                 await self._repository.move(kept, commit)
+                await folders.open_way_to(self.path, uncovered)
                 await private.check_out(checkpoint)
             await self._advance(tip, tree, f"Undo, back to {checkpoint[:8]}")
             return kept
@@ -133,14 +133,18 @@ class Worktree:
                     names = ", ".join(map(repr, unsaved[:5]))
                     raise WorktreeError(f"{self.path} is kept, as no commit can hold {names}")
                 # At once, or a crash would leave what looks like a deletion of half the files.
-                await _delete(self._home / "removed")
+                await folders.delete(self._home / "removed")
                 self.path.rename(self._home / "removed")
         async with self._turn:
             with self._explained():
                 if self._repository.git_dir.exists():
                     self._repository.unlist_worktree(self._name)
                     await self._repository.delete_refs(f"refs/midturn/{self._name}/")
-                await _delete(self._home)
+                await folders.delete(self._home)
+
+    async def _differ(self, since: str, until: str) -> list[bytes]:
+        names = await self._private.run(*_COMPARE, "--name-only", "-z", since, until, "--")
+        return names.split(b"\0")[:-1]
 
     async def _files_now(self) -> str:
         async with self._in_order() as tip:
@@ -190,7 +194,7 @@ class Worktree:
         if not self.path.exists() or not any(self.path.iterdir()):
             # Under another name, so that a checkout which is cut short never passes for the files.
             draft = self._home / "draft"
-            await _delete(draft)
+            await folders.delete(draft)
             draft.mkdir()
             await private.check_out(tip, into=draft)
             draft.replace(self.path)
@@ -215,19 +219,3 @@ class Worktree:
             yield
         except OSError as error:
             raise WorktreeError(f"cannot use the worktree {self.path}: {error}") from error
-
-
-async def _delete(folder: Path) -> None:
-    if folder.exists():
-        await anyio.to_thread.run_sync(_delete_now, folder)
-
-
-def _delete_now(folder: Path) -> None:
-    try:
-        shutil.rmtree(folder)
-    except PermissionError:
-        # Some tools, such as Go's, leave folders that cannot be written.
-        for _, _, _, descriptor in os.fwalk(folder):
-            with suppress(OSError):
-                os.fchmod(descriptor, 0o700)
-        shutil.rmtree(folder)

@@ -76,6 +76,14 @@ async def test_an_undo_takes_files_that_only_the_run_ignored(repo, worktrees):
     assert contents(tree.path) == changed
 
 
+async def test_an_undo_gets_into_a_folder_that_was_made_read_only(repo, worktrees):
+    tree, before = await begun(worktrees, repo)
+    sh(tree.path, "echo new > sub/new; echo changed > sub/b.txt; chmod 555 sub")
+    await tree.restore(before)
+    assert contents(tree.path) == contents(repo)
+    assert (tree.path / "sub").stat().st_mode & 0o777 == 0o755  # Root gets in anyway.
+
+
 async def test_a_dirty_checkout_is_neither_copied_nor_touched(repo, worktrees, monkeypatch):
     sh(repo, "echo s > a.txt; git stash -q; echo staged > a.txt; git add .; echo u > untracked")
     (repo / ".git/info/exclude").write_text("private\n")
