@@ -67,7 +67,7 @@ class Workspace:
             if owed:
                 await journal.flush()
                 worktree = await self.worktrees.open(journal.key, Path(owed.source))
-                self.kept_ref = await worktree.restore(owed.commit)
+                self.kept_ref = await worktree.restore(owed.commit, owed.newest)
                 journal.update(undoing=None)
                 await journal.flush()
 

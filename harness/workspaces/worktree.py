@@ -95,25 +95,30 @@ class Worktree:
             patch = error.beginning + note.encode()
         return patch.decode(errors="replace")
 
-    async def restore(self, checkpoint: str) -> str:
-        """Put the files back, in a new commit. Returns the ref that keeps them as they were."""
+    async def restore(self, checkpoint: str, newest: str | None = None) -> str:
+        """Put the files back, in a new commit. Returns the ref that keeps them as they were.
+
+        `newest` is the checkpoint to keep, if an earlier try may have left the files half done.
+        """
         private = self._private
         async with self._in_order() as tip:
             checkpoint = await self.commit_of(checkpoint)
             tree = await private.name("rev-parse", f"{checkpoint}^{{tree}}")
             tip = await self._save(tip, "Save the worktree before an undo")
-            kept = f"refs/midturn/{self._name}/before-undo-{tip[:8]}"
-            await self._repository.move(kept, tip)
+            newest = newest or tip
+            kept = f"refs/midturn/{self._name}/before-undo-{newest[:8]}"
+            if not await self._repository.refs(kept):
+                await self._repository.move(kept, newest)
             await folders.open_way_to(self.path, await self._differ(checkpoint, tip))
             await private.check_out(checkpoint)
             # These were hidden by an ignore rule that is now undone, so they too came later.
             uncovered = await staging.stage(private)
             if uncovered:
-                await private.load(tip)
+                await private.load(newest)
                 private.holds(None)
                 await staging.add(private, uncovered)
                 whole = await private.name("write-tree")
-                commit = await private.commit(whole, tip, "Keep ignored files before an undo")
+                commit = await private.commit(whole, newest, "Keep ignored files before an undo")
                 await self._repository.move(kept, commit)
                 await folders.open_way_to(self.path, uncovered)
                 await private.check_out(checkpoint)

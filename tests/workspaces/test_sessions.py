@@ -188,7 +188,7 @@ async def test_an_undo_is_refused_beside_a_running_command_and_after_new(repo):
 
 @pytest.mark.parametrize("next_use", ["/undo", "cat a.txt"])
 async def test_an_undo_that_is_cut_short_is_finished(model, repo, tmp_path, monkeypatch, next_use):
-    async def half_done(worktree, checkpoint):
+    async def half_done(worktree, *_):
         (worktree.path / "a.txt").write_text("half")
         raise WorktreeError("the disk is full")
 
@@ -202,6 +202,8 @@ async def test_an_undo_that_is_cut_short_is_finished(model, repo, tmp_path, monk
     async with team(model, repo, state_dir=tmp_path / "state") as watch:
         await watch.do(next_use)
         assert (await watch.cwd()).joinpath("a.txt").read_text() == "first\n"
+        kept = "$(git for-each-ref --format='%(refname)' 'refs/midturn/*/before-undo-*')"
+        assert sh(repo, f"git show {kept}:a.txt") == "second"
         await watch.do("true")
         assert "echo first > a.txt" in texts(model.prompts[-1])
         assert "echo second > a.txt" not in texts(model.prompts[-1])
