@@ -146,6 +146,8 @@ class Judge:
         return self._sessions.get(thread.id)
 
     def host_ends(self):
+        # A new thread's first turn may still be on its way to Codex.
+        self._sessions |= {run.thread: run.session for run in self._runs if run.thread}
         self._runs.clear()
         self._world.watch.host_ends()
 
