@@ -16,6 +16,7 @@ from harness.errors import (
 )
 from harness.events import Event
 from harness.outbox.posts import Post
+from harness.queue.commands import Command
 from harness.queue.model import Fallback, Priority, Route, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings
 from harness.receipts import Receipt
@@ -54,6 +55,7 @@ else:
 __all__ = [
     "ChatModel",
     "CodexRuntime",
+    "Command",
     "Config",
     "ConfigError",
     "Drop",

@@ -111,6 +111,9 @@ class Harness(anyio.AsyncContextManagerMixin):
             runtime, tools, channels or {}, profiles, roles, default_role
         )
         self._state_dir = options.read_state_dir(state_dir)
+        self.state_dir = self._state_dir
+        self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
+        self.default_role = default_role
         self._lanes = read_lanes(max_concurrent, lanes or {})
         self._tools = tuple(tools)
         self._authorize = authorize

@@ -17,7 +17,8 @@ SAMPLES = {
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
 PUBLIC = {
-    "harness": """ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
+    "harness": """Command
+        ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
         current_session load_config split_text File NotAllowed Profile Role UndoReport""",
@@ -29,6 +30,7 @@ PUBLIC = {
         ModelRequest ModelStream ResponsesModel ToolCall ToolMessage ToolResult ToolUse
         UserMessage""",
     "harness.conformance": "Report Result Status check_codex check_runtime load_schema",
+    "harness.connectors": "ChatConnector Connector make_connectors running take_secret",
     "harness.gateway": "Gateway",
     "protocol": """BinaryNotFound CodexClient CodexError ConnectionClosed FrameTooLarge ImageInput
         InputRefused InputTooLarge InvalidRequest NoActiveTurn NotSteerable Notification Overloaded
@@ -103,7 +105,7 @@ def test_importing_the_library_loads_nothing_that_only_some_programs_need():
     program = "import sys, harness; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = "typer rich prompt_toolkit starlette uvicorn httpx jsonschema PIL json5 pytest"
-    heavy += " harness.config harness.runtimes.loop"
+    heavy += " harness.config harness.runtimes.loop harness.connectors markdown_it nio"
     assert "harness" in loaded
     assert all(map(importlib.util.find_spec, heavy.split())), "a misspelt name is never loaded"
     assert set(loaded).isdisjoint(heavy.split())

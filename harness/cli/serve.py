@@ -62,8 +62,10 @@ async def _serve(
     new_token: bool,
 ) -> None:
     """The port outlives the harness, so clients see its drain through to the last event."""
+    from harness.connectors import make_connectors, running
     from harness.gateway import Gateway, server, tokens
 
+    connectors = make_connectors(options.load())
     signalled, harness_closed, port_closed = anyio.Event(), anyio.Event(), anyio.Event()
 
     async def answer(gateway: "Gateway", *, task_status: TaskStatus[None]) -> None:
@@ -83,7 +85,10 @@ async def _serve(
 
     async with background() as tasks:
         await tasks.start(watch_signals)
-        async with open_agent(replace(options, state_dir=state_dir)) as opened:
+        async with (
+            open_agent(replace(options, state_dir=state_dir)) as opened,
+            running(opened.agent, connectors),
+        ):
             # Only now is the start sure to succeed: a token that is never shown must not be stored.
             stored = None
             if not given and not new_token:

@@ -42,6 +42,9 @@ def check_keys(table: object, known: Collection[str], key: str) -> dict[str, Any
     for name in values:
         if name in known:
             continue
+        if f"{name}_env" in known:
+            advice = f"set the variable that {name}_env names"
+            raise ConfigError(f"{subkey(key, name)}: keep secrets out of files; {advice}")
         if name in _SECRETS:
             raise ConfigError(
                 f"{subkey(key, name)}: keep secrets out of files; set {_SECRETS[name]}"

@@ -144,6 +144,28 @@ class LoopSection(Section, frozen=True):
     max_steps: Count | None = None
 
 
+class ChatSection(Section, frozen=True):
+    """What the connectors to chat products share."""
+
+    users: dict[str, Text] | Annotated[list[Text], Meta(description="a list of ids")] | None = None
+    rooms: dict[str, Text] | None = None
+    groups: Literal["addressed", "all"] | None = None
+    progress_s: Seconds | None = None
+
+
+class MatrixSection(ChatSection, frozen=True, kw_only=True):
+    """A bot on a Matrix homeserver."""
+
+    homeserver: Text
+    token_env: Text = "MIDTURN_MATRIX_TOKEN"
+
+
+class ConnectorsSection(Section, frozen=True):
+    """The bots that `midturn serve` runs. Each key names a module of `harness.connectors`."""
+
+    matrix: MatrixSection | None = None
+
+
 class Config(Section, frozen=True):
     """Midturn's settings."""
 
@@ -161,6 +183,7 @@ class Config(Section, frozen=True):
     profiles: dict[str, ProfileSection] = {}
     roles: dict[str, RoleSection] | None = None
     default_role: Text | None = None
+    connectors: ConnectorsSection = ConnectorsSection()
 
     def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
         """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""

@@ -1,0 +1,138 @@
+"""`ChatConnector`: a bot on any `Platform`."""
+
+import os
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import anyio
+
+from harness import ConfigError, Harness, StartupError
+from harness.connectors.access import Access
+from harness.connectors.calls import Calls, log
+from harness.connectors.memory import open_memory
+from harness.connectors.platform import Platform, Unavailable
+from harness.connectors.posting import Posting
+from harness.connectors.showing import Showing
+from harness.connectors.signs import Signs
+from harness.connectors.supervising import supervise
+from harness.connectors.taking import Taking
+from protocol.tasks import background
+
+_CONNECT_S = 30
+_LAST_POSTS_S = 5
+
+
+class ChatConnector:
+    """Runs a bot for the length of `async with connector.open(agent)`.
+
+    `users` maps the platform's user ids to roles, and nobody else is let in. As a list, it lets
+    them in with the harness's `default_role`, or with no role if it has none. `rooms` maps rooms'
+    ids to profiles. With `groups="all"`, a message in a group needs no mention. A run shows its
+    progress every `progress_s`. `name` tells two bots on one platform apart.
+    """
+
+    def __init__(
+        self,
+        platform: Platform,
+        *,
+        users: Mapping[str, str] | Sequence[str] = (),
+        rooms: Mapping[str, str] | None = None,
+        groups: Literal["addressed", "all"] = "addressed",
+        progress_s: float = 15,
+        name: str | None = None,
+    ) -> None:
+        self.name = name or platform.name
+        if not re.fullmatch(r"[\w-]{1,40}", self.name, re.A):
+            raise ConfigError(f"name must be up to 40 letters, digits, _ or -: {self.name!r:.60}")
+        if groups not in ("addressed", "all"):
+            raise ConfigError(f"groups must be addressed or all, not {groups!r:.60}")
+        if not (isinstance(progress_s, int | float) and progress_s > 0):
+            raise ConfigError(f"progress_s must be a number above 0, not {progress_s!r:.60}")
+        self._platform = platform
+        self._access = Access(users, rooms or {})
+        self._groups = groups
+        self._progress_s = progress_s
+
+    @asynccontextmanager
+    async def open(self, agent: Harness) -> AsyncIterator[None]:
+        """Raises `ConfigError` and `StartupError`. A platform that is down is waited for."""
+        name, platform = self.name, self._platform
+        self._access.check(name, agent)
+        if not self._access.roles:
+            log.warning("%s: users is empty, so nobody is let in", name)
+        # From here on no post is missed, though the platform may not be reached for a while.
+        async with agent.outbox(name, channel=name):
+            pass
+        async with open_memory(_path(agent.state_dir, name)) as memory, background() as tasks:
+            calls = Calls()
+            signs = Signs(calls, platform.sign_gap_s)
+            showing = Showing(name, platform, memory, signs, self._progress_s)
+            posting = Posting(agent, name, platform, calls, signs, showing)
+            taking = Taking(
+                agent, name, platform, self._access, self._groups, memory, calls, signs, showing
+            )
+            subscribed = anyio.Event()
+            tasks.start_soon(supervise, name, partial(showing.follow, agent, subscribed))
+            await subscribed.wait()
+            link = _Link(platform, taking, posting, signs)
+            tasks.start_soon(supervise, name, link.run)
+            await link.tried.wait()
+            if link.refusal:
+                raise StartupError(f"{name}: {link.refusal}") from link.refusal
+            yield
+            link.listening.cancel()
+            with anyio.move_on_after(_LAST_POSTS_S):
+                await posting.wait_quiet()
+
+
+class _Link:
+    """All that needs the platform's connection, and begins anew with it."""
+
+    def __init__(self, platform: Platform, taking: Taking, posting: Posting, signs: Signs) -> None:
+        self._platform = platform
+        self._taking = taking
+        self._posting = posting
+        self._signs = signs
+        self.tried = anyio.Event()
+        self.refusal: StartupError | None = None
+        self.listening = anyio.CancelScope()
+
+    async def run(self) -> None:
+        async with AsyncExitStack() as stack:
+            # The scope stays open around the platform's own, and is disarmed once connected.
+            connecting = stack.enter_context(anyio.fail_after(_CONNECT_S))
+            try:
+                self._taking.own_id = await stack.enter_async_context(self._platform.connect())
+            except StartupError as error:
+                if self.tried.is_set():
+                    raise
+                self.refusal = error
+                return
+            finally:
+                self.tried.set()
+            connecting.deadline = float("inf")
+            log.info("%s: connected as %r", self._taking.name, self._taking.own_id)
+            tasks = await stack.enter_async_context(background())
+            tasks.start_soon(self._signs.run)
+            tasks.start_soon(self._listen)
+            await self._posting.run()
+
+    async def _listen(self) -> None:
+        try:
+            with anyio.CancelScope() as self.listening:
+                await self._platform.listen(self._taking)
+                raise Unavailable("the connection has ended")
+        except Exception:
+            with anyio.move_on_after(_LAST_POSTS_S):
+                await self._posting.wait_quiet()
+            raise
+
+
+def _path(state_dir: str | os.PathLike[str] | None, name: str) -> Path | None:
+    if state_dir is None:
+        return None
+    return Path(state_dir, "connectors", f"{name}.sqlite")

@@ -1,0 +1,163 @@
+"""Renders Markdown in a chat product's own form. Raw HTML stays text, and no image is fetched."""
+
+import re
+from collections.abc import Sequence
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+
+_PARSER = MarkdownIt("js-default")
+_PING = re.compile(r"@(?=(?:room|channel|here|everyone|all)\b)", re.I)
+_LINKABLE = re.compile(r"(?:https?://|mailto:)[^\s<>|\"]+", re.I)
+
+
+class Form:
+    """Plain text. A platform overrides what it has markup for, and `escape`.
+
+    An argument called `inner`, `items` or `blocks` is rendered already. All others are raw.
+    """
+
+    line_break = "\n"
+    rule = "———"
+
+    def escape(self, text: str) -> str:
+        """Make it show as it is, and ping nobody."""
+        return text
+
+    def strong(self, inner: str) -> str:
+        return inner
+
+    def emphasis(self, inner: str) -> str:
+        return inner
+
+    def strike(self, inner: str) -> str:
+        return f"~{inner}~"
+
+    def code(self, code: str) -> str:
+        return f"`{self.escape(code)}`"
+
+    def link(self, inner: str, url: str) -> str:
+        """`url` is http, https or mailto, and has no space, quote, bar or angle bracket."""
+        return _spell_out(self, inner, url)
+
+    def code_block(self, code: str, language: str) -> str:
+        """`language` is empty, or a word that needs no escaping."""
+        return self.escape(code)
+
+    def paragraph(self, inner: str) -> str:
+        return inner
+
+    def heading(self, inner: str, level: int) -> str:
+        return self.strong(inner)
+
+    def quote(self, inner: str) -> str:
+        return "\n".join(f"{self.escape('>')} {line}" for line in inner.split("\n"))
+
+    def listing(self, items: Sequence[str], start: int | None) -> str:
+        """`start` is the first number, or `None` for bullets."""
+        lines = []
+        for index, item in enumerate(items):
+            bullet = "•"
+            if start is not None:
+                bullet = f"{start + index}."
+            lines.append(f"{bullet} {item}")
+        return "\n".join(lines)
+
+    def item(self, blocks: Sequence[str]) -> str:
+        """One item of a list. A list within it is indented, and code is left as it is."""
+        lines: list[str] = []
+        for block in blocks:
+            if lines and re.match(r"•|\d+\. ", block):
+                block = re.sub(r"(?m)^(?= *(?:•|\d+\.) )", "    ", block)
+            lines.append(block)
+        return "\n".join(lines)
+
+    def table(self, rows: Sequence[Sequence[str]]) -> str:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return self.code_block("\n".join(lines), "")
+
+    def join(self, blocks: Sequence[str]) -> str:
+        return "\n\n".join(blocks)
+
+
+PLAIN = Form()
+
+
+def render_markdown(form: Form, text: str) -> str:
+    try:
+        rendered = form.join(_children(form, SyntaxTreeNode(_PARSER.parse(text))))
+    except RecursionError:
+        rendered = ""
+    if not rendered.strip():
+        return render_literal(form, text)
+    return rendered
+
+
+def render_literal(form: Form, text: str) -> str:
+    lines = [_prose(form, line) for line in text.split("\n")]
+    return form.paragraph(form.line_break.join(lines))
+
+
+def render_code(form: Form, text: str) -> str:
+    return form.code_block(text, "")
+
+
+def _prose(form: Form, text: str) -> str:
+    """A word joiner breaks `@room` and its like. Code is spared, since people copy it."""
+    return form.escape(_PING.sub("@\N{WORD JOINER}", text))
+
+
+def _spell_out(form: Form, inner: str, url: str) -> str:
+    shown = _prose(form, url)
+    if inner in ("", shown):
+        return shown
+    return f"{inner} ({shown})"
+
+
+def _children(form: Form, node: SyntaxTreeNode) -> list[str]:
+    return [_render(form, child) for child in node.children]
+
+
+def _render(form: Form, node: SyntaxTreeNode) -> str:
+    if node.type == "table":
+        rows = [row for section in node.children for row in section.children]
+        return form.table([[_render(PLAIN, cell) for cell in row.children] for row in rows])
+    children = _children(form, node)
+    inner = "".join(children)
+    match node.type:
+        case "text":
+            return _prose(form, node.content)
+        case "softbreak" | "hardbreak":
+            return form.line_break
+        case "strong":
+            return form.strong(inner)
+        case "em":
+            return form.emphasis(inner)
+        case "s":
+            return form.strike(inner)
+        case "code_inline":
+            return form.code(node.content)
+        case "link" | "image":
+            url = str(node.attrs.get("href") or node.attrs.get("src") or "")
+            if _LINKABLE.fullmatch(url):
+                return form.link(inner or _prose(form, url), url)
+            return _spell_out(form, inner, url)
+        case "fence" | "code_block":
+            language = re.split(r"[^\w+#.-]", node.info.strip(), flags=re.A)[0][:30]
+            return form.code_block(node.content.removesuffix("\n"), language)
+        case "paragraph" if not node.hidden:
+            return form.paragraph(inner)
+        case "heading":
+            return form.heading(inner, int(node.tag[1]))
+        case "blockquote":
+            return form.quote(form.join(children))
+        case "bullet_list":
+            return form.listing(children, None)
+        case "ordered_list":
+            return form.listing(children, int(node.attrs.get("start", 1)))
+        case "list_item":
+            return form.item(children)
+        case "hr":
+            return form.rule
+    return inner

@@ -1,0 +1,5 @@
+"""A bot on a Matrix homeserver. It needs the extra `matrix`, and runs on asyncio."""
+
+from harness.connectors.matrix.bot import Matrix, from_config
+
+__all__ = ["Matrix", "from_config"]

@@ -1,0 +1,137 @@
+"""`Matrix`: the calls that a connector makes."""
+
+import io
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from nio import Api
+
+from harness import ConfigError, File, StartupError
+from harness.connectors.composing import key_of
+from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
+from harness.connectors.matrix.form import MatrixHtml
+from harness.connectors.matrix.syncing import Syncing, look_around
+from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, Refused, RemoteFile
+from harness.connectors.starting import require_secret
+
+if TYPE_CHECKING:
+    from harness.config.model import MatrixSection
+
+_REACTIONS = {Mark.WAITING: "⏳", Mark.SEEN: "👀", Mark.DONE: "✅", Mark.UNANSWERED: "❌"}
+_MEDIA_URL = re.compile(r"mxc://([\w\[][\w.:\[\]-]*)/([\w-]+)", re.A)
+_TYPING_MS = 30_000
+
+
+def from_config(section: "MatrixSection") -> "Matrix":
+    return Matrix(section.homeserver, require_secret(section.token_env, "the bot's access token"))
+
+
+class Matrix(Platform):
+    name = "matrix"
+    form = MatrixHtml()
+    # An event may have 65,536 bytes. It holds the text twice, and JSON's escapes can double that.
+    limit = 14_000
+    units = "bytes"
+    opens_threads = True
+    command_prefix = "!"
+    typing_s = 20
+
+    def __init__(self, homeserver: str, token: str) -> None:
+        if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", homeserver):
+            raise ConfigError("homeserver must be a URL, such as https://matrix.example.org")
+        self._homeserver = homeserver.rstrip("/")
+        self._client = Client(self._homeserver, token)
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[str]:
+        try:
+            try:
+                self._own_id: str = (await self._client.call(Api.whoami(NO_TOKEN)))["user_id"]
+            except (BadToken, Refused) as error:
+                raise StartupError(f"{error}: log the bot in at {self._homeserver} again") from None
+            self._present = await look_around(self._client)
+            yield self._own_id
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._client.close()
+
+    async def listen(self, inbox: Inbox) -> None:
+        await Syncing(self._client, self._own_id, inbox).run(self._present)
+
+    async def send(self, place: Place, message: Outgoing) -> str:
+        return await self._post(place, message.key, _content(message))
+
+    async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
+        content = {
+            "msgtype": "m.notice",
+            "body": f"* {message.plain[:500]}",
+            "m.mentions": {},
+            "m.new_content": _content(message),
+            "m.relates_to": {"rel_type": "m.replace", "event_id": message_id},
+        }
+        await self._put(place.room, "m.room.message", content, message.key)
+
+    async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
+        method, path, _ = Api.upload(NO_TOKEN, file.name)
+        stored = await self._client.call((method, path, io.BytesIO(file.data)), media_type)
+        content = {
+            "msgtype": "m.file",
+            "body": file.name,
+            "url": stored["content_uri"],
+            "info": {"mimetype": media_type, "size": len(file.data)},
+            "m.mentions": {},
+        }
+        if media_type.startswith("image/"):
+            content["msgtype"] = "m.image"
+        await self._post(place, key, content)
+
+    async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
+        media = _MEDIA_URL.fullmatch(file.ref)
+        if media is None:
+            raise Refused("it is not on a homeserver, or it is encrypted")
+        data = bytearray()
+        async with self._client.open(Api.download(*media.groups())) as response:
+            async for chunk in response.content.iter_any():
+                data += chunk
+                if len(data) > max_bytes:
+                    raise Refused(f"it has more than {max_bytes:,} bytes")
+        return bytes(data)
+
+    async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
+        """The earlier ones stay: to take one away would cost as much allowance as a reply."""
+        relation = {"rel_type": "m.annotation", "event_id": message_id, "key": _REACTIONS[mark]}
+        key = key_of(message_id, mark.name)
+        await self._put(place.room, "m.reaction", {"m.relates_to": relation}, key)
+
+    async def typing(self, place: Place, active: bool) -> None:
+        request = Api.room_typing(NO_TOKEN, place.room, self._own_id, active, _TYPING_MS)
+        await self._client.call(request)
+
+    async def _post(self, place: Place, key: str, content: dict[str, Any]) -> str:
+        if place.thread:
+            content["m.relates_to"] = {
+                "rel_type": "m.thread",
+                "event_id": place.thread,
+                "is_falling_back": True,
+                "m.in_reply_to": {"event_id": place.thread},
+            }
+        return await self._put(place.room, "m.room.message", content, key)
+
+    async def _put(self, room: str, kind: str, content: dict[str, Any], key: str) -> str:
+        """The key is the transaction id, so the homeserver takes the event only once."""
+        sent = await self._client.call(Api.room_send(NO_TOKEN, room, kind, content, key))
+        return str(sent["event_id"])
+
+
+def _content(message: Outgoing) -> dict[str, Any]:
+    """Empty `m.mentions` turn off every ping by the text, that of `@room` in code too."""
+    return {
+        "msgtype": "m.text",
+        "body": message.plain,
+        "format": "org.matrix.custom.html",
+        "formatted_body": message.text,
+        "m.mentions": {},
+    }

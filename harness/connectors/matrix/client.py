@@ -1,0 +1,99 @@
+"""One request to a homeserver, and what its errors mean.
+
+matrix-nio builds and sends the requests. The answers are read as JSON, since nio's own picture of
+the rooms is empty after a restart, and it logs the events that it cannot parse.
+"""
+
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+from aiohttp import ClientError, ClientResponse
+from nio import AsyncClient
+
+from harness.connectors.platform import (
+    PlatformError,
+    RateLimited,
+    Refused,
+    RoomGone,
+    Scope,
+    Unavailable,
+)
+
+NO_TOKEN = ""
+"""For nio's `Api`, which would put the token in the URL. It goes in a header."""
+_TIMEOUT_S = 120
+
+
+class BadToken(Unavailable):
+    pass
+
+
+class Client:
+    def __init__(self, homeserver: str, token: str) -> None:
+        self._nio = AsyncClient(homeserver)
+        self._token = token
+
+    async def close(self) -> None:
+        await self._nio.close()
+
+    async def call(self, request: Sequence[Any], media_type: str = "application/json") -> Any:
+        """`request` is a method, a path and perhaps a body, as `nio.Api` gives them."""
+        async with self.open(request, media_type) as response:
+            answer = await _read(response)
+        if not answer and response.content_type != "application/json":
+            raise Unavailable("the answer is not a homeserver's")
+        return answer
+
+    @asynccontextmanager
+    async def open(
+        self, request: Sequence[Any], media_type: str = "application/json"
+    ) -> AsyncIterator[ClientResponse]:
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": media_type}
+        method, path, *body = request
+        path = re.sub(r"(?<=[?&])access_token=\w*&?", "", path)
+        sending = self._nio.send(method, path, *body, headers=headers, timeout=_TIMEOUT_S)
+        try:
+            async with await sending as sent:
+                if sent.status != 200:
+                    raise _error(sent, await _read(sent))
+                yield sent
+        except (ClientError, TimeoutError) as error:
+            raise Unavailable(f"the homeserver is out of reach: {type(error).__name__}") from error
+
+
+async def _read(response: ClientResponse) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(await response.read(), type=dict[str, Any])
+    except msgspec.DecodeError:
+        return {}
+
+
+def _error(response: ClientResponse, body: dict[str, Any]) -> PlatformError:
+    status, code = response.status, str(body.get("errcode", ""))[:60]
+    text = f"{status} {code}".strip()
+    if status == 429:
+        # Events share one allowance. Media have their own.
+        scope = Scope.ACCOUNT
+        if "/media/" in response.url.path:
+            scope = Scope.METHOD
+        return RateLimited(_retry_after_s(response, body), scope)
+    if status == 401:
+        return BadToken(f"the homeserver refuses the token ({text})")
+    if code == "M_FORBIDDEN" and "/rooms/" in response.url.path:
+        return RoomGone(text)
+    # With no code of Matrix's, it is a proxy that speaks, for a homeserver that may be back soon.
+    if status == 413 or (400 <= status < 500 and code not in ("", "M_UNRECOGNIZED")):
+        return Refused(text)
+    return Unavailable(f"the homeserver answered {text}")
+
+
+def _retry_after_s(response: ClientResponse, body: dict[str, Any]) -> float:
+    if isinstance(body.get("retry_after_ms"), int):
+        return float(body["retry_after_ms"] / 1000)
+    header = response.headers.get("Retry-After", "")
+    if header.isdecimal():
+        return int(header)
+    return 5

@@ -1,0 +1,241 @@
+"""All that a chat product has to supply: a `Platform`. `matrix.py` is the example.
+
+A platform only translates. It turns the product's events into `Message`, `Edit`, `Deletion` and
+`Press`, makes one API call for each method, and turns the SDK's errors into the four kinds below.
+`ChatConnector` does the rest: who is let in, sessions, commands, requests, splitting, retries and
+rate limits. So turn the SDK's own retries off.
+
+To have `midturn serve` start it, add a section to `ConnectorsSection` in `harness/config/model.py`,
+and give the module `harness/connectors/NAME.py` a function `from_config(section) -> Platform`. Its
+extra is called NAME too.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, Protocol, TypeAlias
+
+from harness import File, MidturnError
+from harness.connectors.markdown import Form
+
+# What comes in. Every id is the product's own, as text.
+
+
+@dataclass(frozen=True)
+class Place:
+    """One session: a room, channel or chat, or one thread or topic in it."""
+
+    room: str
+    thread: str | None = None
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """A photo or file. It is downloaded only if its message is taken."""
+
+    ref: str
+    """Whatever `Platform.download` needs."""
+    name: str
+    media_type: str = ""
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    id: str
+    """Unique in its room, the same each time that it is delivered, and what `react` is given."""
+    place: Place
+    sender: str
+    """A user id that its owner cannot choose. Never a display name."""
+    text: str
+    """As it was typed: with the product's escapes undone, and without a leading mention of us."""
+    direct: bool = False
+    """The chat is between the sender and the bot alone."""
+    addressed: bool = False
+    """It mentions the bot, or replies to it."""
+    from_bot: bool = False
+    forwarded: bool = False
+    """Someone else's words, so never a command."""
+    files: tuple[RemoteFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Edit:
+    room: str
+    message_id: str
+    sender: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Deletion:
+    room: str
+    message_id: str
+    sender: str
+    """Who deleted it. Where the product does not say, its author."""
+
+
+@dataclass(frozen=True)
+class Press:
+    """A press of a `Button`. The outcome is posted, so just acknowledge it to the product."""
+
+    id: str
+    """Of this press, and of no message."""
+    place: Place
+    """Of the message that has the button, as it was given to `send`."""
+    sender: str
+    value: str
+
+
+Incoming: TypeAlias = Message | Edit | Deletion | Press
+
+
+class Inbox(Protocol):
+    """What `Platform.listen` is given."""
+
+    async def take(self, incoming: Incoming) -> None:
+        """Returns once it is stored or ignored: only then acknowledge it, or move a cursor past it.
+
+        Give it everything, strangers' and bots' messages too. Giving something twice is harmless.
+        Await each in its room's order; rooms may go side by side. Let what it raises pass.
+        """
+
+    def lets_in(self, user: str) -> bool:
+        """For what `take` does not see, such as an invitation."""
+
+    async def cursor(self, name: str = "") -> str | None:
+        """`None` at the first start. Use `name` to keep several, such as one for each room."""
+
+    async def move_cursor(self, value: str, name: str = "") -> None: ...
+
+    async def tell_once(self, place: Place, topic: str, text: str) -> None:
+        """Say plain text soon, unless this room has been told about `topic` before."""
+
+
+# What goes out
+
+
+@dataclass(frozen=True)
+class Button:
+    label: str
+    """Plain text, of up to 60 characters."""
+    value: str
+    """Comes back in a `Press`. ASCII, of up to 64 characters."""
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """One message that fits the platform's `limit`."""
+
+    key: str
+    """The same each time that it is tried, also after a crash: the idempotency key. Hex digits."""
+    text: str
+    """In the platform's `form`. Send it so that it pings nobody, and previews no link."""
+    plain: str
+    """The same with no markup and no escapes, for a product that wants a fallback."""
+    buttons: tuple[Button, ...] = ()
+
+
+class Mark(Enum):
+    """The reaction that shows where a message stands."""
+
+    WAITING = auto()
+    SEEN = auto()
+    DONE = auto()
+    UNANSWERED = auto()
+
+
+# What goes wrong. The text is logged and kept: give the product's error code, and no secret.
+
+
+class PlatformError(MidturnError):
+    """Any other exception from a platform counts as `Unavailable`."""
+
+
+class Scope(Enum):
+    """What a rate limit holds up. A method is one of `Platform`'s. The last two spare downloads."""
+
+    METHOD_IN_ROOM = auto()
+    METHOD = auto()
+    ROOM = auto()
+    ACCOUNT = auto()
+
+
+class RateLimited(PlatformError):
+    def __init__(self, after_s: float, scope: Scope) -> None:
+        super().__init__(f"rate limited for {after_s:g} s")
+        self.after_s = after_s
+        self.scope = scope
+
+
+class Refused(PlatformError):
+    """This call will never work, though others may. Its post is given up."""
+
+
+class RoomGone(PlatformError):
+    """The bot was kicked or blocked, or the room is closed. The room's posts are given up."""
+
+
+class Unavailable(PlatformError):
+    """It may pass: the network, a 5xx, a token that was revoked. Posts are kept and tried again."""
+
+
+class Platform(ABC):
+    """Each call has a deadline put on it, and calls may run side by side."""
+
+    name: str
+    """The default name of the connector: its channel, its outbox and the start of its sessions."""
+    form: Form = Form()
+    limit: int = 4000
+    """Of `Outgoing.text`, in `units`."""
+    units: Literal["utf-16", "code-points", "bytes"] = "utf-16"
+    opens_threads: bool = False
+    """Whether any message can be the root of a thread, whose id is then that message's. If so, the
+    bot answers a group in threads, and needs no mention in those. Topics are not such threads."""
+    has_buttons: bool = False
+    command_prefix: Literal["/", "!"] = "/"
+    """What people are told to type. Both always work."""
+    sign_gap_s: float = 1
+    """The least time between two reactions or progress edits in one room."""
+    typing_s: float | None = None
+    """How often `typing` must be renewed. `None` if the product has no such thing."""
+
+    @abstractmethod
+    def connect(self) -> AbstractAsyncContextManager[str]:
+        """Open the SDK's client, check the token and its scopes, and give the bot's own user id.
+
+        Raise `StartupError`, saying what to do, for what a person must put right. After any other
+        error, here or in `listen`, the block is left, and entered again after a pause.
+        """
+
+    @abstractmethod
+    async def listen(self, inbox: Inbox) -> None:
+        """Give `inbox` all that has come since the cursor, and then what comes, until cancelled.
+
+        Leave out a room's history from before the bot joined it.
+        """
+
+    @abstractmethod
+    async def send(self, place: Place, message: Outgoing) -> str:
+        """Returns the new message's id."""
+
+    @abstractmethod
+    async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
+        """Replace the text and the buttons of one of the bot's messages."""
+
+    @abstractmethod
+    async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
+        """Post a file. `key` is as in `Outgoing`."""
+
+    @abstractmethod
+    async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
+        """Raise `Refused` rather than read more than `max_bytes`."""
+
+    @abstractmethod
+    async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
+        """`before` is the mark that this process last put there. Marks may be skipped."""
+
+    async def typing(self, place: Place, active: bool) -> None:
+        """Needed only with `typing_s`."""
+        raise NotImplementedError

@@ -1,0 +1,125 @@
+"""Carries an outbox's posts to a platform. Each is acknowledged, tried again, or given up."""
+
+from functools import partial
+
+import anyio
+
+from harness import File, Harness, Post, events
+from harness.connectors import requests
+from harness.connectors.calls import Calls, Method, log
+from harness.connectors.commands import respell
+from harness.connectors.composing import Block, compose
+from harness.connectors.markdown import render_markdown
+from harness.connectors.platform import (
+    Outgoing,
+    Place,
+    Platform,
+    RateLimited,
+    Refused,
+    RoomGone,
+    Unavailable,
+)
+from harness.connectors.showing import Showing
+from harness.connectors.signs import Signs
+from protocol.backoff import Backoff
+from protocol.tasks import background
+
+_LEASE_S = 300
+"""Longer than any call may take, so that no post comes again while it is being sent."""
+_BACKOFF = Backoff(first_s=1, longest_s=60, jitter=0.2)
+_QUIET_S = 0.1
+
+
+class Posting:
+    def __init__(
+        self,
+        agent: Harness,
+        name: str,
+        platform: Platform,
+        calls: Calls,
+        signs: Signs,
+        showing: Showing,
+    ) -> None:
+        self._agent = agent
+        self._name = name
+        self._platform = platform
+        self._calls = calls
+        self._signs = signs
+        self._showing = showing
+        self._going_out = 0
+
+    async def run(self) -> None:
+        """Returns when the harness closes."""
+        outbox = self._agent.outbox(self._name, channel=self._name, lease_s=_LEASE_S)
+        async with outbox as posts, background() as tasks:
+            async for post in posts:
+                tasks.start_soon(self._settle, post)
+
+    async def wait_quiet(self) -> None:
+        """To be cut off between a send and its acknowledgement could double the post."""
+        await anyio.sleep(_QUIET_S)
+        while self._going_out:
+            await anyio.sleep(_QUIET_S)
+
+    async def _settle(self, post: Post) -> None:
+        self._going_out += 1
+        try:
+            if post.route is None or not post.route.to:
+                await post.give_up("its route names no room")
+                return
+            with self._signs.giving_way(post.route.to):
+                await self._try(post, Place(post.route.to, post.route.thread))
+        finally:
+            self._going_out -= 1
+
+    async def _try(self, post: Post, place: Place) -> None:
+        try:
+            if isinstance(post.event, events.Attachment):
+                await self._upload(post, place, post.event)
+            else:
+                await self._send(post, place)
+        except RateLimited:
+            method: Method = "send"
+            if post.kind == "attachment":
+                method = "upload"
+            await post.retry(self._calls.wait_s(method, place.room))
+        except Unavailable as error:
+            log.warning("%s: a post to %r will be tried again: %s", self._name, place.room, error)
+            await post.retry(_BACKOFF.pause_s(post.tries))
+        except RoomGone as error:
+            await post.give_up(f"the bot cannot post in that room: {error}")
+        except Refused as error:
+            await post.give_up(f"refused: {error}")
+            text = f"Something that I had for you could not be posted: {error}"
+            self._showing.remark(place, f"refused {post.key}", text)
+        else:
+            await post.ack()
+
+    async def _send(self, post: Post, place: Place) -> None:
+        messages = await anyio.to_thread.run_sync(self._compose, post)
+        for number, message in enumerate(messages, 1):
+            if number <= post.progress:
+                continue
+            send = partial(self._platform.send, place, message)
+            sent_as = await self._calls.make("send", place.room, send)
+            if number < len(messages):
+                if not await post.advance(number):
+                    raise Unavailable("its lease has ended")
+            elif message.buttons and isinstance(post.event, events.ApprovalRequested):
+                self._showing.note_buttons(post.event.request_id, place, sent_as, message)
+
+    def _compose(self, post: Post) -> list[Outgoing]:
+        platform, key = self._platform, post.key
+        if isinstance(post.event, events.ApprovalRequested):
+            return compose(platform, key, *requests.describe(post.event, platform))
+        if post.kind == "reply":
+            return compose(platform, key, [Block(post.text, render_markdown)])
+        return compose(platform, key, [Block(respell(post.text, platform.command_prefix))])
+
+    async def _upload(self, post: Post, place: Place, attachment: events.Attachment) -> None:
+        data = await self._agent.attachment(post.session, attachment.id)
+        if data is None:
+            raise Refused(f"{attachment.name} is no longer kept")
+        file, media_type = File(attachment.name, data), attachment.media_type
+        upload = partial(self._platform.upload, place, post.key, file, media_type)
+        await self._calls.make("upload", place.room, upload)

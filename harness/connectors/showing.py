@@ -1,0 +1,182 @@
+"""Follows the harness's events, and shows them as signs: receipts, typing and progress."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import anyio
+
+from harness import Event, Harness, State, events
+from harness.connectors.composing import Block, compose
+from harness.connectors.memory import Memory
+from harness.connectors.platform import Mark, Outgoing, Place, Platform
+from harness.connectors.signs import MAX_WAITING, Sign, Signs
+from protocol.tasks import background
+
+_MARKS = {
+    State.QUEUED: Mark.WAITING,
+    State.SENT: Mark.WAITING,
+    State.SEEN: Mark.SEEN,
+    State.ANSWERED: Mark.DONE,
+    State.HANDLED: Mark.DONE,
+}
+_ENDINGS = {"completed": "Finished", "interrupted": "Stopped", "failed": "Failed"}
+_LINE_CHARS = 200
+
+
+@dataclass
+class _Run:
+    id: str | None
+    place: Place
+    began: float
+    lines: dict[str, str] = field(default_factory=dict)
+    """The latest word on its plan, its commentary and its tools."""
+    ending: str | None = None
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    message_id: str | None = None
+    shown: str = ""
+    edits: int = 0
+
+
+class Showing:
+    def __init__(
+        self, name: str, platform: Platform, memory: Memory, signs: Signs, progress_s: float
+    ) -> None:
+        self._name = name
+        self._platform = platform
+        self._memory = memory
+        self._signs = signs
+        self._progress_s = progress_s
+        self._runs: dict[str, _Run] = {}
+        self._marks: dict[tuple[str, str], Mark] = {}
+        self._requests: dict[str, tuple[Place, str, Outgoing]] = {}
+
+    def remark(self, place: Place, key: str, text: str) -> None:
+        """The connector's own words. Unlike a post, they do not outlive a crash."""
+        for message in compose(self._platform, key, [Block(text)]):
+            send = partial(self._platform.send, place, message)
+            self._signs.show(message.key, Sign("send", place.room, send, is_remark=True))
+
+    def note_buttons(self, request_id: str, place: Place, sent_as: str, message: Outgoing) -> None:
+        """They are taken away when the request is settled."""
+        self._requests[request_id] = place, sent_as, message
+        if len(self._requests) > MAX_WAITING:
+            del self._requests[next(iter(self._requests))]
+
+    async def follow(self, agent: Harness, subscribed: anyio.Event) -> None:
+        self._runs.clear()
+        async with agent.events() as stream, background() as self._tasks:
+            subscribed.set()
+            async for event in stream:
+                if event.seq is not None and event.session.startswith(f"{self._name}:"):
+                    await self._show(event)
+
+    async def _show(self, event: Event) -> None:
+        run = self._runs.get(event.session)
+        match event:
+            case events.ReceiptChanged():
+                await self._show_receipt(event)
+            case events.ApprovalResolved() if event.request_id in self._requests:
+                self._close_request(event)
+            case events.RunStarted():
+                await self._begin(event)
+            case events.RunEnded() if run:
+                run.ending = f"{_ENDINGS[event.status]} after {_elapsed(run)}."
+                run.ended.set()
+                del self._runs[event.session]
+            case events.PlanUpdated() if run:
+                done = sum(step.status == "completed" for step in event.steps)
+                run.lines["plan"] = f"{done} of {len(event.steps)} steps are done."
+            case events.Commentary() if run:
+                run.lines["commentary"] = event.text
+            case events.ToolStarted() if run:
+                run.lines["tool"] = f"{event.name}: {event.detail}"
+
+    async def _show_receipt(self, receipt: events.ReceiptChanged) -> None:
+        session = await self._memory.sessions.get(receipt.session)
+        # A button's press and a queued review have receipts too, but no message to react to.
+        if session is None or not await self._memory.messages.get(session.place.room, receipt.id):
+            return
+        place, mark = session.place, _MARKS.get(receipt.state, Mark.UNANSWERED)
+        key = place.room, receipt.id
+
+        async def react() -> None:
+            before = self._marks.get(key)
+            if mark is not before:
+                await self._platform.react(place, receipt.id, mark, before)
+            self._marks[key] = mark
+            if receipt.state.final:
+                del self._marks[key]
+            elif len(self._marks) > MAX_WAITING:
+                del self._marks[next(iter(self._marks))]
+
+        self._signs.show(("react", key), Sign("react", place.room, react))
+
+    def _close_request(self, resolved: events.ApprovalResolved) -> None:
+        place, sent_as, message = self._requests.pop(resolved.request_id)
+        outcome = resolved.outcome.capitalize()
+        if resolved.by:
+            outcome += f" by {resolved.by}"
+        [note, *_] = compose(self._platform, resolved.request_id, [Block(f"{outcome}.")])
+        closed = replace(message, key=note.key, buttons=())
+        text = self._platform.form.join([message.text, note.text])
+        # Bytes are the largest of the units.
+        if len(text.encode()) <= self._platform.limit:
+            closed = Outgoing(note.key, text, f"{message.plain}\n\n{note.plain}")
+        edit = partial(self._platform.edit, place, sent_as, closed)
+        self._signs.show(note.key, Sign("edit", place.room, edit))
+
+    async def _begin(self, started: events.RunStarted) -> None:
+        session = await self._memory.sessions.get(started.session)
+        if session is None:
+            return
+        run = self._runs[started.session] = _Run(started.run, session.place, anyio.current_time())
+        self._tasks.start_soon(self._keep_progress, run)
+        if self._platform.typing_s:
+            self._tasks.start_soon(self._keep_typing, run, self._platform.typing_s)
+
+    async def _keep_typing(self, run: _Run, every_s: float) -> None:
+        def show(active: bool) -> None:
+            call = partial(self._platform.typing, run.place, active)
+            self._signs.show(("typing", run.place), Sign("typing", run.place.room, call))
+
+        while not run.ended.is_set():
+            show(True)
+            with anyio.move_on_after(every_s):
+                await run.ended.wait()
+        # Typing may show in the whole room, where another thread's run may still go on.
+        if not any(other.place.room == run.place.room for other in self._runs.values()):
+            show(False)
+
+    async def _keep_progress(self, run: _Run) -> None:
+        while not run.ended.is_set():
+            with anyio.move_on_after(self._progress_s):
+                await run.ended.wait()
+            if run.ending and not run.shown:
+                return
+            sign = Sign("edit", run.place.room, partial(self._write_progress, run))
+            if not run.shown:
+                sign.method = "send"
+            self._signs.show(("progress", run.id), sign)
+
+    async def _write_progress(self, run: _Run) -> None:
+        lines = [" ".join(line[:_LINE_CHARS].split()) for line in run.lines.values()]
+        text = run.ending or "\n".join(["Working…", *lines])
+        if run.message_id is None and run.ending:
+            return
+        if run.message_id and text == run.shown:
+            return
+        [message, *_] = compose(self._platform, f"{run.id} {run.edits}", [Block(text)])
+        if run.message_id is None:
+            run.shown = text
+            run.message_id = await self._platform.send(run.place, message)
+        else:
+            await self._platform.edit(run.place, run.message_id, message)
+        run.shown = text
+        run.edits += 1
+
+
+def _elapsed(run: _Run) -> str:
+    minutes, seconds = divmod(round(anyio.current_time() - run.began), 60)
+    if minutes:
+        return f"{minutes} min {seconds} s"
+    return f"{seconds} s"

@@ -1,0 +1,191 @@
+"""The `Inbox`: decides whether what comes in is for the agent, and hands it to the harness."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import anyio
+
+from harness import ConfigError, Harness, Route
+from harness.connectors import requests
+from harness.connectors.access import Access
+from harness.connectors.calls import Calls, log
+from harness.connectors.commands import as_command, message_within
+from harness.connectors.composing import Block, compose
+from harness.connectors.fetching import fetch_files
+from harness.connectors.memory import KnownMessage, KnownSession, Memory
+from harness.connectors.platform import (
+    Deletion,
+    Edit,
+    Incoming,
+    Message,
+    Place,
+    Platform,
+    PlatformError,
+    Press,
+)
+from harness.connectors.showing import Showing
+from harness.connectors.signs import Sign, Signs
+
+_NOT_STORED = ("shutdown", "overloaded")
+_FULL_PAUSE_S = 1
+
+
+@dataclass
+class Taking:
+    agent: Harness
+    name: str
+    platform: Platform
+    access: Access
+    groups: Literal["addressed", "all"]
+    memory: Memory
+    calls: Calls
+    signs: Signs
+    showing: Showing
+    own_id: str = ""
+
+    def lets_in(self, user: str) -> bool:
+        return user in self.access.roles and user != self.own_id
+
+    async def cursor(self, name: str = "") -> str | None:
+        return await self.memory.cursors.get(self.own_id, name)
+
+    async def move_cursor(self, value: str, name: str = "") -> None:
+        await self.memory.cursors.put(value, self.own_id, name)
+
+    async def tell_once(self, place: Place, topic: str, text: str) -> None:
+        if await self.memory.told.get(place.room, topic):
+            return
+        [message, *_] = compose(self.platform, f"{place.room} {topic}", [Block(text)])
+
+        async def tell() -> None:
+            if not await self.memory.told.get(place.room, topic):
+                await self.platform.send(place, message)
+                await self.memory.told.put(True, place.room, topic)
+
+        self.signs.show(message.key, Sign("send", place.room, tell, is_remark=True))
+
+    async def take(self, incoming: Incoming) -> None:
+        if not self.lets_in(incoming.sender):
+            if isinstance(incoming, Message) and (incoming.direct or incoming.addressed):
+                self._note_stranger(incoming)
+            return
+        try:
+            match incoming:
+                case Message():
+                    await self._take_message(incoming)
+                case Press():
+                    await self._take_press(incoming)
+                case Edit() | Deletion():
+                    await self._amend(incoming)
+        except (ConfigError, UnicodeError) as error:
+            # It would fail each time that it came, and hold up all that follows.
+            log.warning("%s: skipped an event of %r: %s", self.name, incoming.sender, error)
+
+    def _note_stranger(self, message: Message) -> None:
+        if message.sender != self.own_id and not message.from_bot:
+            log.info("%s: %r is not among the users, and is ignored", self.name, message.sender)
+
+    async def _take_message(self, message: Message) -> None:
+        room = message.place.room
+        known = await self.memory.messages.get(room, message.id)
+        if message.from_bot or (known and known.session is None):
+            return
+        if known and known.session and await self.agent.receipt(known.session, message.id):
+            return
+        command = None
+        if not (message.forwarded or message.files):
+            command = as_command(message.text)
+        place = self._place_of(message)
+        passed_over = KnownMessage(None, message.sender)
+        if not await self._is_for_us(message, is_command=command is not None):
+            # If it comes again, its thread may have become ours in the meantime.
+            await self.memory.messages.put(passed_over, room, message.id)
+            return
+        if command and command.startswith("/answer"):
+            await self._answer(place, message.id, message.sender, command)
+            await self.memory.messages.put(passed_over, room, message.id)
+            return
+        session = await self._enter(place)
+        try:
+            images, files = await fetch_files(self.platform, self.calls, message)
+        except PlatformError as error:
+            text = f"I could not fetch your file, so I have not read that message: {error}"
+            self.showing.remark(place, f"unfetched {room} {message.id}", text)
+            await self.memory.messages.put(passed_over, room, message.id)
+            return
+        await self.memory.messages.put(KnownMessage(session, message.sender), room, message.id)
+        content = {"images": images, "files": files, "commands": not message.forwarded}
+        await self._submit(place, message.id, message.sender, command or message.text, **content)
+
+    async def _take_press(self, press: Press) -> None:
+        if not requests.is_a_buttons_value(press.value):
+            return
+        if press.value.startswith("/answer"):
+            await self._answer(press.place, press.id, press.sender, press.value)
+        else:
+            await self._submit(press.place, press.id, press.sender, press.value)
+
+    async def _amend(self, change: Edit | Deletion) -> None:
+        known = await self.memory.messages.get(change.room, change.message_id)
+        if known is None or known.session is None or known.sender != change.sender:
+            return
+        if isinstance(change, Edit):
+            await self.agent.edit(known.session, change.message_id, message_within(change.text))
+        else:
+            await self.agent.cancel(known.session, change.message_id)
+
+    def _place_of(self, message: Message) -> Place:
+        place = message.place
+        if self.platform.opens_threads and place.thread is None and not message.direct:
+            return Place(place.room, message.id)
+        return place
+
+    def _session(self, place: Place) -> str:
+        return f"{self.name}:{place.room}:{place.thread or ''}"
+
+    def _role(self, user: str) -> str | None:
+        return self.access.roles[user] or self.agent.default_role
+
+    async def _is_for_us(self, message: Message, *, is_command: bool) -> bool:
+        if message.direct or message.addressed or self.groups == "all":
+            return True
+        if self.platform.opens_threads:
+            may_be_ours = message.place.thread is not None
+        else:
+            may_be_ours = is_command
+        if not may_be_ours:
+            return False
+        return await self.memory.sessions.get(self._session(message.place)) is not None
+
+    async def _enter(self, place: Place) -> str:
+        """Gives the session its room's profile, but not again: that would undo a `/profile`."""
+        session, wanted = self._session(place), self.access.profiles.get(place.room)
+        known = await self.memory.sessions.get(session) or KnownSession(place, None)
+        was_forgotten = wanted and (await self.agent.status(session)).profile is None
+        if wanted != known.profile or was_forgotten:
+            await self.agent.configure(session, profile=wanted)
+        await self.memory.sessions.put(KnownSession(place, wanted), session)
+        return session
+
+    async def _answer(self, place: Place, event_id: str, sender: str, command: str) -> None:
+        session, argument = self._session(place), command.removeprefix("/answer")
+        outcome = await requests.answer(self.agent, session, argument, sender, self._role(sender))
+        self.showing.remark(place, f"answer {place.room} {event_id}", outcome)
+
+    async def _submit(
+        self, place: Place, message_id: str, sender: str, text: str, **content: Any
+    ) -> None:
+        """Returns once it is stored. While the harness drains, that is never: the cursor stays."""
+        # With no `reply_to`, a thread is one route: its posts keep their order, and its messages
+        # can share a run.
+        route = Route(channel=self.name, to=place.room, thread=place.thread)
+        submit = partial(self.agent.submit, self._session(place), text, **content)
+        role = self._role(sender)
+        while True:
+            receipt = await submit(sender=sender, route=route, message_id=message_id, role=role)
+            if receipt.code not in _NOT_STORED:
+                return
+            if await self.agent.receipt(receipt.session, message_id):
+                return
+            await anyio.sleep(_FULL_PAUSE_S)
