@@ -88,7 +88,7 @@ def _to_version_2(db: sqlite3.Connection) -> None:
             held_s REAL, touched REAL NOT NULL, PRIMARY KEY (outbox, line)) WITHOUT ROWID;
         CREATE INDEX lines_by_readiness ON post_lines (outbox, ready_at);
         CREATE TABLE post_messages (
-            number INTEGER, session TEXT, id TEXT, PRIMARY KEY (session, id, number)) WITHOUT ROWID;
+            session TEXT, id TEXT, number INTEGER, PRIMARY KEY (session, id, number)) WITHOUT ROWID;
         CREATE INDEX messages_by_post ON post_messages (number);
         CREATE TABLE store (id TEXT NOT NULL, unowned_seq INTEGER NOT NULL)
         """,

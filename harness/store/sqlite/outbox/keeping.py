@@ -28,7 +28,9 @@ def add(db: Connection, post: NewPost, now: float) -> None:
         row = outbox, content.key, content.session, post.line, request, attachment, encode(content)
         [(number,)] = db.execute(_ADD, row).fetchall()
         links = [(number, content.session, message_id) for message_id in content.messages]
-        db.executemany("INSERT OR IGNORE INTO post_messages VALUES (?, ?, ?)", links)
+        db.executemany(
+            "INSERT OR IGNORE INTO post_messages (number, session, id) VALUES (?, ?, ?)", links
+        )
         lines.join(db, Place(outbox, post.line, number), content.at, now)
 
 
