@@ -10,7 +10,6 @@ import pytest
 from harness import Profile, Role, State
 from harness.connectors.platform import Deletion, Edit, Mark, Place, Press, Refused, RemoteFile
 from harness.events import ApprovalRequested, Question
-from harness.runtimes.contract import Abilities
 from tests.connectors.paper import Paper, bot
 from tests.sessions.toy import COMPLETED, Toy, answer, begin, until_stopped
 
@@ -142,7 +141,7 @@ async def test_photos_and_files_go_in_and_one_that_cannot_be_had_is_told():
     picture = io.BytesIO()
     PIL.Image.new("RGB", (2, 2)).save(picture, "PNG")
     paper, toy = Paper(faults), Toy(look=look)
-    toy.abilities = Abilities(has_local_files=True)
+    toy.has_local_files = True
     paper.files = {"p": picture.getvalue(), "f": b"a,b"}
     async with bot(paper, toy):
         files = RemoteFile("p", "a.png", "image/png"), RemoteFile("f", "sums.csv", "text/csv")
