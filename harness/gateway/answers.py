@@ -6,7 +6,14 @@ from collections.abc import Mapping
 import msgspec
 from starlette.responses import Response
 
-from harness.errors import ConfigError, EventsMissed, HarnessClosed, StoreError, UnknownRequest
+from harness.errors import (
+    ConfigError,
+    EventsMissed,
+    HarnessClosed,
+    NotAllowed,
+    StoreError,
+    UnknownRequest,
+)
 from harness.events import ReceiptChanged
 from harness.gateway.shapes import Error, Problem
 from harness.queue.text import clip, encodable
@@ -16,11 +23,13 @@ log = logging.getLogger("midturn")
 _STATUS = {
     "bad_request": 400,
     "unauthorized": 401,
+    "not_allowed": 403,
     "not_found": 404,
     "unknown_request": 404,
     "method_not_allowed": 405,
     "timeout": 408,
     "not_waiting": 409,
+    "unknown_profile": 409,
     "events_missed": 410,
     "too_large": 413,
     "queue_full": 429,
@@ -33,6 +42,7 @@ _STATUS = {
 _STATUS_OF_BAD_INPUT = 422
 _CODES = {
     ConfigError: "invalid",
+    NotAllowed: "not_allowed",
     UnknownRequest: "unknown_request",
     HarnessClosed: "shutdown",
     StoreError: "store_failed",
@@ -55,6 +65,11 @@ class Refusal(Exception):
         super().__init__(message)
         self.problem = Problem(code, encodable(clip(message, 500)), receipt, resume_after)
         self.headers = dict(headers or {})
+
+
+def unauthorized() -> Refusal:
+    text = "the token is missing, wrong or revoked; send the header `Authorization: Bearer TOKEN`"
+    return Refusal("unauthorized", text, headers={"www-authenticate": "Bearer"})
 
 
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -1,8 +1,11 @@
 """`Gateway`: a harness as an ASGI app."""
 
+import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Self
 
 import anyio
@@ -13,12 +16,15 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from harness.agent import Harness
-from harness.errors import ConfigError, HarnessClosed
-from harness.gateway.answers import Refusal, as_error, as_json
-from harness.gateway.api import Api
+from harness.errors import ConfigError, HarnessClosed, StoreError
+from harness.gateway import api
+from harness.gateway.answers import Refusal, as_error, as_json, unauthorized
 from harness.gateway.metrics import Metrics
+from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.openapi import describe
 from harness.gateway.pages import console_page
+from harness.gateway.revocation import Revocable
+from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import Operation, find, raw_path
 from harness.gateway.shapes import Health
 from harness.gateway.streams import Slots
@@ -27,17 +33,25 @@ from protocol.tasks import background
 
 MAX_STREAMS = 512
 
+log = logging.getLogger("midturn")
+
 
 class Gateway(anyio.AsyncContextManagerMixin):
     """Serves `agent` to whoever has `token`.
 
     Run on its own, it opens the harness and itself with the server's lifespan. A mounted app gets
     no lifespan, so its host does that: `async with agent, gateway`. `max_streams` limits event
-    streams and waits for an outcome together.
+    streams and waits for an outcome together. `token_dir` is the folder of the further tokens
+    that `midturn token` manages. The agent must not be able to write there.
     """
 
     def __init__(
-        self, agent: Harness, *, token: str | TokenHash, max_streams: int = MAX_STREAMS
+        self,
+        agent: Harness,
+        *,
+        token: str | TokenHash,
+        max_streams: int = MAX_STREAMS,
+        token_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if max_streams < 1:
             raise ConfigError(f"max_streams must be above 0, not {max_streams}")
@@ -46,17 +60,21 @@ class Gateway(anyio.AsyncContextManagerMixin):
         slots = Slots(max_streams)
         self._agent = agent
         self._token = token
+        self._named_tokens: NamedTokens | None = None
+        if token_dir is not None:
+            self._named_tokens = NamedTokens(Path(token_dir).expanduser().absolute())
         self._metrics = Metrics(agent, slots)
         self._open = False
         self._router = Router(lifespan=self._lifespan)
+        get = partial(Operation, "GET")
         self._operations = [
-            *Api(agent, slots).operations(),
-            Operation("GET", "/healthz", self._health, {200: Health}, [503], public=True),
-            Operation("GET", "/readyz", self._readiness, {200: Health}, [503], public=True),
-            Operation("GET", "/metrics", self._get_metrics, {200: "text/plain"}),
-            Operation("GET", "/openapi.json", self._get_openapi, {200: "application/json"}),
+            *api.operations(agent, slots),
+            get("/healthz", self._health, {200: Health}, [503], Need.NO_TOKEN),
+            get("/readyz", self._readiness, {200: Health}, [503], Need.NO_TOKEN),
+            get("/metrics", self._get_metrics, {200: "text/plain"}, needs=Need.READ_ALL),
+            get("/openapi.json", self._get_openapi, {200: "application/json"}, needs=Need.READ),
         ]
-        self._public = {op.path for op in self._operations if op.public}
+        self._public = {op.path for op in self._operations if op.needs is Need.NO_TOKEN}
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -72,6 +90,13 @@ class Gateway(anyio.AsyncContextManagerMixin):
         if scope["type"] != "http":
             await self._router(scope, receive, send)
             return
+        authorization = Request(scope).headers.get("authorization", "")
+        caller = self._rights_of(authorization)
+        if caller and caller.name:
+            revocable = Revocable(
+                lambda: self._rights_of(authorization) == caller, scope, receive, send
+            )
+            receive, send = revocable.receive, revocable.send
         started = False
 
         async def sending(message: Message) -> None:
@@ -80,7 +105,7 @@ class Gateway(anyio.AsyncContextManagerMixin):
             await send(message)
 
         try:
-            answer = await self._answer(Request(scope, receive))
+            answer = await self._answer(Request(scope, receive), caller)
             await answer(scope, receive, sending)
         except Exception as error:
             if started:
@@ -95,21 +120,30 @@ class Gateway(anyio.AsyncContextManagerMixin):
                 await stack.enter_async_context(self)
             yield
 
-    async def _answer(self, request: Request) -> ASGIApp:
+    def _rights_of(self, authorization: str) -> Rights | None:
+        if self._token.admits(authorization):
+            return Rights()
+        if self._named_tokens is None:
+            return None
+        try:
+            return self._named_tokens.rights_of(authorization)
+        except StoreError as error:
+            log.error("a token is refused: %s", error)
+            return None
+
+    async def _answer(self, request: Request, caller: Rights | None) -> ASGIApp:
         path = raw_path(request.scope)
         if request.method in ("GET", "HEAD"):
             page = console_page(path)
             if page:
                 return page
-        if not (
-            path in self._public or self._token.admits(request.headers.get("authorization", ""))
-        ):
-            text = "the token is missing or wrong; send the header `Authorization: Bearer TOKEN`"
-            raise Refusal("unauthorized", text, headers={"www-authenticate": "Bearer"})
+        if caller is None and path not in self._public:
+            raise unauthorized()
         if not self._open:
             raise HarnessClosed("the gateway is not open: use `async with agent, gateway`")
         operation, keys = find(self._operations, request.method, path)
-        return await operation.handler(request, **await operation.arguments(request, keys))
+        arguments = await operation.arguments(request, keys, caller or Rights(read_only=True))
+        return await operation.handler(request, **arguments)
 
     async def _health(self, request: Request) -> Response:
         """Whether the server works. It fails only when a restart is the remedy."""

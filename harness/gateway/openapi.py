@@ -9,14 +9,16 @@ from typing import Any
 import msgspec
 
 from harness.events import Event
-from harness.gateway.api import EVENT_STREAM
+from harness.gateway.rights import Need
 from harness.gateway.routing import Operation
 from harness.gateway.shapes import Error, Key, Resume, Seq
+from harness.gateway.streams import EVENT_STREAM
 
 _REFERENCE = "#/components/schemas/{name}"
 _EXAMPLES = {
     "session": "chat-42",
     "message_id": "m1",
+    "lane": "cron",
     "request_id": "5f3a9c1e",
     "attachment_id": "9c1e5f3a0b7d2e48",
 }
@@ -35,8 +37,8 @@ class _Document:
         parameters = self._parameters(op)
         errors = set(op.errors)
         security: list[dict[str, list[str]]] = []
-        if not op.public:
-            errors |= {401, 503}
+        if op.needs is not Need.NO_TOKEN:
+            errors |= {401, 403, 503}
             security.append({"token": []})
         if parameters:
             errors |= {400, 422}

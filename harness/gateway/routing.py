@@ -18,10 +18,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Scope
 
 from harness.gateway.answers import Refusal
+from harness.gateway.rights import Need, Rights
 from harness.gateway.shapes import Input
 
-MAX_BODY_BYTES = 32 * 1024 * 1024
+MAX_BODY_BYTES = 72 * 1024 * 1024
+"""Holds a message at all its limits at once: images and files in base64, and text in escapes."""
 BODY_TIMEOUT_S = 60
+SESSION = "/v1/sessions/{session}"
+MESSAGE = SESSION + "/messages/{message_id}"
 
 Handler: TypeAlias = Callable[..., Awaitable[ASGIApp]]
 _Shape = TypeVar("_Shape")
@@ -29,7 +33,10 @@ _Shape = TypeVar("_Shape")
 
 @dataclass
 class Operation:
-    """One route. Its handler's parameters `body` and `query` say what it reads."""
+    """One route. Its handler's parameters `body` and `query` say what it reads.
+
+    A parameter `caller` gets the token's `Rights`.
+    """
 
     method: str
     path: str
@@ -37,7 +44,7 @@ class Operation:
     answers: Mapping[int, Any] = field(default_factory=dict)
     """For each status of success: a type, a media type, or `None` for no content."""
     errors: Sequence[int] = ()
-    public: bool = False
+    needs: Need = Need.FULL
 
     @property
     def body(self) -> type[Input] | None:
@@ -52,11 +59,19 @@ class Operation:
         path = self.path.replace(".", r"\.").replace("{session}", "(?P<session>.+)")
         return re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", path))
 
-    async def arguments(self, request: Request, keys: Mapping[str, str]) -> dict[str, Any]:
+    async def arguments(
+        self, request: Request, keys: Mapping[str, str], caller: Rights
+    ) -> dict[str, Any]:
+        """Raises `NotAllowed` before any of the body is read."""
+        caller.require(self.needs)
         try:
             found: dict[str, Any] = {k: unquote_to_bytes(v).decode() for k, v in keys.items()}
         except UnicodeError:
             raise Refusal("bad_request", "the path is not percent-encoded UTF-8") from None
+        if "session" in found:
+            caller.require_session(found["session"])
+        if "caller" in self.handler.__annotations__:
+            found["caller"] = caller
         if self.query:
             found["query"] = parse(dict(request.query_params), self.query, "the query")
         if self.body:
@@ -124,6 +139,8 @@ def _decode(body: bytearray, shape: type[Input]) -> Input:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape)
     except msgspec.ValidationError as error:
         raise Refusal("invalid", f"the body is wrong: {error}") from None
+    except RecursionError:
+        raise Refusal("invalid", "the body is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         text = f"the body is not JSON in UTF-8, or holds half a surrogate pair: {error}"
         raise Refusal("bad_request", text) from None

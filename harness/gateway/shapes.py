@@ -1,18 +1,21 @@
 """The JSON that goes in and out.
 
-No request type is recursive or takes arbitrary values, so decoding stops at the first level of
-nesting that does not belong.
+No request type is recursive, so decoding stops at the first level of nesting that does not belong.
+The one arbitrary value, a schema, is left as it came.
 """
 
+import sys
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
 from harness.events import ReceiptChanged
-from harness.intake.limits import MAX_IMAGES, MAX_NAME_CHARS
-from harness.queue.model import Route
+from harness.intake.limits import MAX_FILES, MAX_IMAGES, MAX_NAME_CHARS
+from harness.queue.model import Priority, Route
 from harness.queue.settings import Drop, Mode
+from harness.sessions.history import MAX_PAGE
 from harness.sessions.status import Status
+from harness.store.records import HistoryItem, TokenCount
 
 MAX_WAIT_S = 3600
 
@@ -20,14 +23,22 @@ Key = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 DataUrl = Annotated[str, Meta(description="A base64 data URL. Never a path or an address.")]
 Seq = Annotated[int, Meta(ge=0)]
+JsonSchema = Annotated[Raw, Meta(extra_json_schema={"type": ["object", "null"]})]
 
 
 class Input(Struct, forbid_unknown_fields=True):
     """Nothing is expected."""
 
 
+class NewFile(Input):
+    """`data` is the file's bytes in base64. `name` is only shown, and never opened."""
+
+    name: Name
+    data: bytes
+
+
 class NewMessage(Input):
-    """Needs text or an image. A repeated `message_id` gives the first receipt."""
+    """Needs text, an image or a file. A repeated `message_id` gives the first receipt."""
 
     text: str = ""
     sender: Name | None = None
@@ -36,6 +47,11 @@ class NewMessage(Input):
     images: Annotated[tuple[DataUrl, ...], Meta(max_length=MAX_IMAGES)] | None = None
     mode: Mode | None = None
     commands: bool = True
+    lane: Key | None = None
+    priority: Priority | None = None
+    role: Key | None = None
+    files: Annotated[tuple[NewFile, ...], Meta(max_length=MAX_FILES)] | None = None
+    output_schema: JsonSchema = field(default_factory=lambda: Raw(b"null"))
 
 
 class NewReview(Input):
@@ -45,12 +61,14 @@ class NewReview(Input):
     sender: Name | None = None
     route: Route | None = None
     message_id: Key | None = None
+    role: Key | None = None
 
 
 class NewCompaction(Input):
     """A compaction of the session's history."""
 
     message_id: Key | None = None
+    role: Key | None = None
 
 
 class NewResult(Input):
@@ -62,6 +80,13 @@ class NewResult(Input):
     created_at: float | None = None
     metadata: Annotated[dict[str, str | int | float | bool | None], Meta(max_length=100)] = {}
     route: Route | None = None
+    role: Key | None = None
+
+
+class Edit(Input):
+    """The message's new text."""
+
+    text: str
 
 
 class Decision(Input):
@@ -69,6 +94,35 @@ class Decision(Input):
 
     decision: Literal["approve", "deny", "answer"]
     answers: dict[str, str | list[str]] | None = None
+    by: Key | None = None
+    role: Key | None = None
+
+
+class Choices(Input):
+    """What is left out stays, and null takes a choice back."""
+
+    profile: Key | UnsetType | None = UNSET
+    model: Key | UnsetType | None = UNSET
+    effort: Key | UnsetType | None = UNSET
+
+
+class Fork(Input):
+    """The copy has all finished runs, or only those before the run of the message `before`."""
+
+    new_session: Key
+    before: Key | None = None
+
+
+class Thread(Input):
+    """The runtime's id of a conversation."""
+
+    thread: Key
+
+
+class Drain(Input):
+    """Without `timeout_s`, the wait is the server's `drain_s`."""
+
+    timeout_s: Annotated[float, Meta(ge=0, le=MAX_WAIT_S)] | None = None
 
 
 class Wait(Input):
@@ -81,6 +135,7 @@ class Stop(Struct):
     background: Annotated[
         bool, Meta(description="Also end the commands that earlier runs left running.")
     ] = False
+    role: Annotated[Key | None, Meta(description="Spare what this role may not end.")] = None
 
 
 class Resume(Input):
@@ -97,6 +152,29 @@ class Resume(Input):
 class Page(Input):
     after: Annotated[Name, Meta(description="The `next` of the page before.")] = ""
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class HistoryPage(Input):
+    after: Annotated[
+        int, Meta(ge=0, le=sys.maxsize, description="The last `seq` of the page before.")
+    ] = 0
+    limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = 100
+
+
+class History(Struct):
+    """One page. An empty one is the end."""
+
+    items: list[HistoryItem]
+
+
+class TokenCounts(Struct):
+    usage: list[TokenCount]
+
+
+class Cleared(Struct):
+    """How many messages were rejected."""
+
+    cleared: int
 
 
 class SessionSummary(Struct):

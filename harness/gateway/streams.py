@@ -12,10 +12,12 @@ from harness.agent import Harness
 from harness.errors import EventsMissed, HarnessClosed, StoreError
 from harness.events import Event
 from harness.gateway.answers import Refusal
+from harness.gateway.rights import Rights
 from harness.gateway.shapes import Resume
 from harness.receipts import Receipt
 from protocol.tasks import background
 
+EVENT_STREAM = "text/event-stream"
 PING_S = 15
 SEND_TIMEOUT_S = 60
 
@@ -49,7 +51,9 @@ class _Ping(ServerSentEvent):
         return b": ping\n"
 
 
-def event_stream(agent: Harness, slots: Slots, session: str | None, resume: Resume) -> ASGIApp:
+def event_stream(
+    agent: Harness, slots: Slots, caller: Rights, session: str | None, resume: Resume
+) -> ASGIApp:
     """Subscribes before the headers go out, so whoever has them misses nothing that follows."""
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,7 +62,7 @@ def event_stream(agent: Harness, slots: Slots, session: str | None, resume: Resu
                 session, after=resume.after, store_id=resume.store_id
             ) as events:
                 await EventSourceResponse(
-                    _frames(events),
+                    _frames(events, caller),
                     headers={"Midturn-Store-Id": agent.store_id},
                     ping=PING_S,
                     ping_message_factory=_Ping,
@@ -68,11 +72,13 @@ def event_stream(agent: Harness, slots: Slots, session: str | None, resume: Resu
     return respond
 
 
-async def _frames(events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+async def _frames(events: AsyncIterator[Event], caller: Rights) -> AsyncIterator[bytes]:
     yield _Ping().encode()
     # Ending is the remedy: the client resumes from the store, or is told why it cannot.
     with suppress(EventsMissed, StoreError):
         async for event in events:
+            if not caller.sees(event.session):
+                continue
             data = msgspec.json.encode(event)
             if not data.isascii():
                 for char, escape in _BREAKS:

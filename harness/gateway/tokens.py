@@ -1,4 +1,4 @@
-"""The bearer token. The agent can read its user's files, so only a hash is ever kept."""
+"""The server's own token. The agent can read its user's files, so only a hash is ever kept."""
 
 import ctypes
 import hashlib
@@ -18,18 +18,20 @@ VARIABLE = "MIDTURN_TOKEN"
 FILE_NAME = "token.json"
 FORMAT_VERSION = 1
 
+Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
-class _Version(msgspec.Struct):
+
+class Versioned(msgspec.Struct):
     version: int
 
 
-class _File(_Version):
-    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+class _File(Versioned):
+    sha256: Sha256
 
 
 @dataclass(frozen=True, repr=False)
 class TokenHash:
-    """A plain hash is enough: the only token that is stored is 256 random bits."""
+    """A plain hash is enough: every token that is stored has 256 random bits."""
 
     sha256: str
 
@@ -65,7 +67,7 @@ def load(state_dir: Path) -> TokenHash | None:
     path = state_dir / FILE_NAME
     try:
         data = path.read_bytes()
-        found = msgspec.json.decode(data, type=_Version).version
+        found = msgspec.json.decode(data, type=Versioned).version
         if found > FORMAT_VERSION:
             raise StoreError(f"{path} has the newer format version {found}; upgrade Midturn")
         return TokenHash(msgspec.json.decode(data, type=_File).sha256)
@@ -81,12 +83,16 @@ def generate(state_dir: Path) -> str:
     path = state_dir / FILE_NAME
     draft = path.with_suffix(".new")
     try:
-        draft.touch(0o600)
-        with draft.open("wb") as file:
-            file.write(msgspec.json.encode(_File(FORMAT_VERSION, _hash(token))))
-            file.flush()
-            os.fsync(file.fileno())
+        write_durably(draft, msgspec.json.encode(_File(FORMAT_VERSION, _hash(token))))
         draft.replace(path)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error}; check its disk and permissions") from error
     return token
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    path.touch(0o600)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,100 @@
+"""Shows sessions, and changes nothing."""
+
+import sys
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from harness.agent import Harness
+from harness.gateway import shapes
+from harness.gateway.answers import PRIVACY_HEADERS, Refusal, as_json
+from harness.gateway.rights import Need, Rights
+from harness.gateway.routing import SESSION, Operation, parse
+from harness.gateway.streams import EVENT_STREAM, Slots, event_stream
+from harness.intake.limits import MAX_NAME_CHARS
+from harness.sessions.status import Status
+
+BYTES = "application/octet-stream"
+
+
+class Reading:
+    def __init__(self, agent: Harness, slots: Slots) -> None:
+        self._agent = agent
+        self._slots = slots
+
+    def operations(self) -> list[Operation]:
+        get, stream = partial(Operation, "GET", needs=Need.READ), {200: EVENT_STREAM}
+        attachment = f"{SESSION}/attachments/{{attachment_id}}"
+        return [
+            get(f"{SESSION}/status", self.get_status, {200: shapes.SessionStatus}),
+            get(f"{SESSION}/history", self.get_history, {200: shapes.History}),
+            get(f"{SESSION}/usage", self.get_usage, {200: shapes.TokenCounts}),
+            get(attachment, self.get_attachment, {200: BYTES}, [404]),
+            get(f"{SESSION}/events", self.session_events, stream, [410, 429]),
+            get("/v1/sessions", self.list_sessions, {200: shapes.Sessions}),
+            get("/v1/events", self.all_events, stream, [410, 429]),
+        ]
+
+    async def get_status(self, request: Request, session: str) -> Response:
+        """Read a session's state, settings, queue and open requests. An unknown one is idle."""
+        return as_json(await self._agent.status(session))
+
+    async def get_history(
+        self, request: Request, session: str, query: shapes.HistoryPage
+    ) -> Response:
+        """Read whole messages and replies, oldest first."""
+        items = await self._agent.history(session, after=query.after, limit=query.limit)
+        return as_json(shapes.History(items))
+
+    async def get_usage(self, request: Request, session: str) -> Response:
+        """Read the session's tokens, by the model and by the sender who started each run."""
+        return as_json(shapes.TokenCounts(await self._agent.usage(session)))
+
+    async def get_attachment(self, request: Request, session: str, attachment_id: str) -> Response:
+        """Read the file that an `attachment` event announced."""
+        data = await self._agent.attachment(session, attachment_id)
+        if data is None:
+            raise Refusal("not_found", f"this session has no attachment {attachment_id!r:.60}")
+        # Not its own media type: a browser must never run what the agent made on this origin.
+        return Response(data, 200, PRIVACY_HEADERS, BYTES)
+
+    async def list_sessions(self, request: Request, caller: Rights, query: shapes.Page) -> Response:
+        """List the known sessions."""
+        after = max(query.after, _last_key_before(caller.prefix))
+        found = await self._agent.sessions(after=after, limit=query.limit + 1)
+        keys = [key for key in found if caller.sees(key)]
+        page = [_summary(await self._agent.status(key)) for key in keys[: query.limit]]
+        if len(keys) > len(page):
+            return as_json(shapes.Sessions(page, page[-1].session))
+        return as_json(shapes.Sessions(page, None))
+
+    async def session_events(
+        self, request: Request, caller: Rights, session: str, query: shapes.Resume
+    ) -> ASGIApp:
+        """Follow one session, which need not exist yet."""
+        return event_stream(self._agent, self._slots, caller, session, _resume(request, query))
+
+    async def all_events(self, request: Request, caller: Rights, query: shapes.Resume) -> ASGIApp:
+        """Follow every session."""
+        return event_stream(self._agent, self._slots, caller, None, _resume(request, query))
+
+
+def _last_key_before(prefix: str) -> str:
+    """The keys with a prefix sort together, and start at the first one after this."""
+    if not prefix:
+        return ""
+    return prefix[:-1] + chr(ord(prefix[-1]) - 1) + chr(sys.maxunicode) * MAX_NAME_CHARS
+
+
+def _summary(status: Status) -> shapes.SessionSummary:
+    counts = len(status.waiting), len(status.approvals)
+    return shapes.SessionSummary(status.session, status.state, *counts)
+
+
+def _resume(request: Request, query: shapes.Resume) -> shapes.Resume:
+    last = request.headers.get("last-event-id")
+    if last:
+        query.after = parse({"after": last}, shapes.Resume, "Last-Event-ID").after
+    return query
