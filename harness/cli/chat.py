@@ -17,7 +17,10 @@ from harness.cli.piped import Piped
 from harness.cli.scripted import APPROVAL_PHRASE, QUESTION_PHRASE
 from harness.cli.terminal import Terminal
 from harness.cli.transcript import Transcript
+from harness.config import Config
+from harness.errors import ConfigError
 from harness.intake.limits import check_key
+from harness.sessions.roles import check_known
 from protocol.tasks import background
 
 _SCRIPTED = (
@@ -33,6 +36,12 @@ def command(
     session: Annotated[
         str, typer.Option(metavar="NAME", help="With --state-dir, the chat to continue.")
     ] = "chat",
+    profile: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A profile of the config file.")
+    ] = None,
+    role: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A role of the config file, to chat in.")
+    ] = None,
 ) -> None:
     """Chat with the agent, and keep typing while it works. Ctrl-C stops the run; Ctrl-D leaves.
 
@@ -40,13 +49,29 @@ def command(
     """
     with reporting("chat"):
         check_key("--session", session)
-        status = anyio.run(_Chat(options, session).run)
+        config = options.load()
+        if profile is not None:
+            check_known("--profile", "profile", [profile], config.profiles)
+        status = anyio.run(_Chat(options, session, profile, _choose_role(config, role)).run)
     raise typer.Exit(status)
 
 
+def _choose_role(config: Config, asked: str | None) -> str | None:
+    if asked is not None:
+        check_known("--role", "role", [asked], config.roles or ())
+        return asked
+    if config.roles and config.default_role is None:
+        raise ConfigError(f"there is no default_role, so give --role: {', '.join(config.roles)}")
+    return config.default_role
+
+
 class _Chat:
-    def __init__(self, options: Options, session: str) -> None:
+    def __init__(
+        self, options: Options, session: str, profile: str | None, role: str | None
+    ) -> None:
         self._options = options
+        self._profile = profile
+        self._role = role
         self._session = session
         self._conversation: Conversation | None = None
         self._status = 0
@@ -78,11 +103,14 @@ class _Chat:
             background() as tasks,
         ):
             self._ending = tasks.cancel_scope  # From here on, the harness gets to stop its run.
-            await _greet(page, opened, self._options, session)
+            if self._profile:
+                await opened.agent.configure(session, profile=self._profile)
+            await _greet(page, opened, self._options, session, self._role)
             screen: Terminal | Piped = Piped(page)
             if interactive:
                 screen = Terminal(page)
-            conversation = Conversation(opened.agent, session, Transcript(page, screen.write))
+            transcript = Transcript(page, screen.write)
+            conversation = Conversation(opened.agent, session, transcript, self._role)
             tasks.start_soon(conversation.follow, events, since, screen.redraw)
             self._conversation = conversation
             try:
@@ -95,15 +123,25 @@ class _Chat:
                 self._status = 1
 
 
-async def _greet(page: Page, opened: Opened, options: Options, session: str) -> None:
+async def _greet(
+    page: Page, opened: Opened, options: Options, session: str, role: str | None
+) -> None:
     config, status = opened.config, await opened.agent.status(session)
-    on_codex = config.runtime == "codex"
+    runtime = config.runtime
+    if status.profile in config.profiles and not options.scripted:
+        runtime = config.profiles[status.profile].runtime or runtime
+    on_codex = runtime == "codex"
     if on_codex:
         facts, model = ["on Codex"], config.codex.model
     else:
         facts, model = ["on the in-process loop"], config.loop.model
+    model = status.model or model
     if model and not options.scripted:
         facts.append(model)
+    if status.profile:
+        facts.append(f"profile {status.profile}")
+    if role:
+        facts.append(f"role {role}")
     facts.append(f"mode {status.settings.mode}")
     if on_codex and config.codex.guard:
         facts.append("guard on")
@@ -111,7 +149,10 @@ async def _greet(page: Page, opened: Opened, options: Options, session: str) -> 
         facts.append("continuing an earlier thread")
     title = Text.assemble(("Midturn chat", "bold cyan"), safe(", " + ", ".join(facts)))
     page.put(Text(), title)
-    if opened.folder:
-        page.put(Text(), safe(f"Working in {opened.folder}", "dim"))
+    folder: object = opened.folder
+    if status.profile:
+        folder = status.cwd or folder
+    if folder:
+        page.put(Text(), safe(f"Working in {folder}", "dim"))
     if options.scripted:
         page.put(Text(), Text(_SCRIPTED, "dim"))

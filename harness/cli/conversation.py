@@ -1,16 +1,19 @@
 """What a line typed into `midturn chat` means: a message, a command, a decision or an answer."""
 
+import getpass
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 
 from harness.agent import Harness
+from harness.cli.enclosures import Enclosures
 from harness.cli.transcript import Transcript
-from harness.errors import UnknownRequest
+from harness.errors import ConfigError, NotAllowed, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Question, ReceiptChanged
 from harness.queue.commands import Command, parse_command
 from harness.queue.model import State
@@ -23,6 +26,9 @@ Type while the agent works, and your message steers it.
 /status        show what runs and what waits
 /queue [MODE]  show or set the mode
 /steer TEXT    steer now, whatever the mode
+/file PATH     send a file or an image with your next message
+/profile NAME  choose where and how the agent works
+/model NAME    choose the model, and after it the effort
 /diff, /undo   in a worktree: show its changes, take back the last run
 /review, /compact, /new, /resume, /approve, /deny
 Ctrl-C stops the run. Ctrl-J adds a line. Ctrl-D leaves."""
@@ -59,12 +65,17 @@ class _Open:
 class Conversation:
     """Several requests can be open. They are shown one at a time, oldest first."""
 
-    def __init__(self, agent: Harness, session: str, transcript: Transcript) -> None:
+    def __init__(
+        self, agent: Harness, session: str, transcript: Transcript, role: str | None = None
+    ) -> None:
         self.transcript = transcript
         self.leaving = False
         self.all_answered = True
         self._agent = agent
         self._session = session
+        self._role = role
+        self._user = _user_name()
+        self._enclosures = Enclosures()
         self._open: dict[str, _Open] = {}
         self._last_id: str | None = None
         """The line that was submitted last, until its first event has come."""
@@ -96,6 +107,8 @@ class Conversation:
         if word == "/help":
             self.transcript.typed(text)
             self.transcript.note(HELP)
+        elif word.split()[:1] == ["/file"]:
+            self._enclose(text)
         elif invocation and not invocation.carries_message:
             await self._command(text, invocation.command, invocation.argument, asked)
         elif asked and asked.question and word and not invocation:
@@ -103,10 +116,10 @@ class Conversation:
         elif asked and word in _DECISIONS:
             self.transcript.typed(text)
             await self._decide(asked, _DECISIONS[word])
-        elif word:
+        elif word or self._enclosures.paths:
             id = self.transcript.next_id()
             self.transcript.typed(text, id)
-            await self._submit(text, id)
+            await self._submit(text, id, **self._enclosures.take())
 
     async def stop(self) -> None:
         await self._submit("/stop")
@@ -122,7 +135,8 @@ class Conversation:
                 self.all_answered &= not self.busy
                 return
             if status.approvals and self.asking:
-                await self._decide(self.asking, approved=False)
+                with self._settling():  # With no role, or another role's request would stay open.
+                    await self._agent.deny(self._session, self.asking.request_id, by=self._user)
             await changed.wait()
 
     def _take(self, event: Event) -> None:
@@ -146,6 +160,22 @@ class Conversation:
             if asking.question:
                 self.transcript.question(asking.question)
 
+    def _enclose(self, text: str) -> None:
+        self.transcript.typed(text)
+        path = text.strip()[len("/file") :].strip()
+        if not path:
+            self._enclosures.take()
+            self.transcript.note("No file goes with your next message. /file PATH adds one.")
+            return
+        try:
+            self._enclosures.add(path)
+        except ConfigError as error:
+            self.all_answered = False
+            self.transcript.note(f"Nothing changed: {error}.")
+            return
+        names = ", ".join(each.name for each in self._enclosures.paths)
+        self.transcript.note(f"With your next message: {names}")
+
     async def _command(
         self, text: str, command: Command, argument: str, asked: Asking | None
     ) -> None:
@@ -153,8 +183,10 @@ class Conversation:
         number = re.fullmatch("#?([0-9]{1,9})", argument)
         if command is Command.CANCEL and number:
             text = f"/cancel {self.transcript.full_id(number[1])}"
-        if command not in (Command.APPROVE, Command.DENY) or argument:
+        if command not in (Command.APPROVE, Command.DENY):
             await self._submit(text)
+        elif argument:
+            await self._submit(text, sender=self._user)
         elif asked is None:
             self.transcript.note("Nothing changed: no request was on show when you began to type.")
         elif asked.question and command is Command.APPROVE:
@@ -162,20 +194,20 @@ class Conversation:
         else:
             await self._decide(asked, command is Command.APPROVE)
 
-    async def _submit(self, text: str, id: str | None = None) -> None:
+    async def _submit(self, text: str, id: str | None = None, **more: Any) -> None:
         id = self._last_id = id or secrets.token_hex(8)
-        receipt = await self._agent.submit(self._session, text, message_id=id)
+        receipt = await self._agent.submit(
+            self._session, text, message_id=id, role=self._role, **more
+        )
         if await self._agent.receipt(self._session, id) is None:
             self._take(receipt.snapshot())  # It was turned away unstored, so no event comes.
 
     async def _decide(self, asked: Asking, approved: bool) -> None:
-        try:
-            if approved:
-                await self._agent.approve(self._session, asked.request_id)
-            else:
-                await self._agent.deny(self._session, asked.request_id)
-        except UnknownRequest:
-            self._too_late()
+        decide = self._agent.deny
+        if approved:
+            decide = self._agent.approve
+        with self._settling():
+            await decide(self._session, asked.request_id, by=self._user, role=self._role)
 
     async def _answer(self, asked: Asking, question: Question, text: str) -> None:
         numbered = {str(n): option for n, option in enumerate(question.options, 1)}
@@ -196,11 +228,27 @@ class Conversation:
             current.answers = answers
             self.transcript.question(following)
             return
+        with self._settling():
+            await self._agent.answer(
+                self._session, asked.request_id, answers, by=self._user, role=self._role
+            )
+
+    @contextmanager
+    def _settling(self) -> Iterator[None]:
         try:
-            await self._agent.answer(self._session, asked.request_id, answers)
+            yield
         except UnknownRequest:
             self._too_late()
+        except NotAllowed as error:
+            self.transcript.note(f"Nothing changed: {error}.")
 
     def _too_late(self) -> None:
         if not self.leaving:
             self.transcript.note("Nothing changed: that request is no longer open.")
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return "terminal"

@@ -3,6 +3,8 @@
 import ipaddress
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +13,7 @@ import anyio
 import typer
 from anyio.abc import TaskStatus
 
+from harness.cli import token_folder
 from harness.cli.options import (
     Opened,
     Options,
@@ -20,6 +23,7 @@ from harness.cli.options import (
     with_options,
 )
 from harness.cli.text import plain
+from harness.config import Config
 from harness.errors import ConfigError, StartupError
 from protocol.tasks import background
 
@@ -41,17 +45,22 @@ def command(
 ) -> None:
     """Serve the HTTP API and the console, to whoever has the token (MIDTURN_TOKEN)."""
     with reporting("serve"):
-        try:
+        with needing_the_extra():
             from harness.gateway import server, tokens
-        except ModuleNotFoundError as error:
-            text = f"{error.name} is missing: install Midturn's `serve` extra"
-            raise StartupError(text) from error
         given = tokens.take_from_environment()
         if given and new_token:
             raise ConfigError(f"--new-token has no effect while {tokens.VARIABLE} is set")
         state_dir = served_state_dir(options.load(), scripted=options.scripted)
         with server.listen(host, port) as listener:
             anyio.run(_serve, options, state_dir, listener, given, new_token)
+
+
+@contextmanager
+def needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise StartupError(f"{error.name} is missing: install Midturn's `serve` extra") from error
 
 
 async def _serve(
@@ -94,7 +103,8 @@ async def _serve(
             if not given and not new_token:
                 stored = tokens.load(state_dir)
             token = given or stored or tokens.generate(state_dir)
-            await tasks.start(answer, Gateway(opened.agent, token=token))
+            token_dir = _token_dir(state_dir, opened.config, options.scripted)
+            await tasks.start(answer, Gateway(opened.agent, token=token, token_dir=token_dir))
             if isinstance(token, str):
                 about = f"{token}  (shown only this once)"
             elif given:
@@ -107,6 +117,20 @@ async def _serve(
             await signalled.wait()
         harness_closed.set()
         await port_closed.wait()
+
+
+def _token_dir(state_dir: Path, config: Config, scripted: bool) -> Path | None:
+    from harness.gateway.named_tokens import FOLDER_NAME
+
+    folder = state_dir / FOLDER_NAME
+    exposure = token_folder.exposure(folder, config, scripted=scripted)
+    if exposure:
+        typer.echo(plain(f"The tokens of `midturn token` are not accepted: {exposure}."), err=True)
+        return None
+    caution = token_folder.caution(folder)
+    if caution and folder.exists():
+        typer.echo(plain(caution), err=True)
+    return folder
 
 
 def _greet(opened: Opened, scripted: bool, state_dir: Path, token: str, address: str) -> None:

@@ -138,6 +138,18 @@ class Stop(Struct):
     role: Annotated[Key | None, Meta(description="Spare what this role may not end.")] = None
 
 
+class StopBody(Struct):
+    """`role` is also taken here, as on the other routes: to overlook it would stop as the host."""
+
+    role: Key | None = None
+
+
+class Undo(Input):
+    """With `role`, only a run that this role may steer is taken back."""
+
+    role: Key | None = None
+
+
 class Resume(Input):
     after: Annotated[
         Seq | None,
@@ -169,6 +181,12 @@ class History(Struct):
 
 class TokenCounts(Struct):
     usage: list[TokenCount]
+
+
+class Diff(Struct):
+    """`patch` is in git's format, and empty if nothing has changed."""
+
+    patch: str
 
 
 class Cleared(Struct):

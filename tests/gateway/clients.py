@@ -109,11 +109,11 @@ async def on_loopback(app):
 
 
 @asynccontextmanager
-async def site(*script, runtime=loop_on, max_streams=8, **options):
+async def site(*script, runtime=loop_on, max_streams=8, token_dir=None, **options):
     """A harness behind a gateway: `.url`, and the client `.http`."""
     async with (
         scripted_harness(runtime, *script, **options) as watch,
-        Gateway(watch.agent, token=TOKEN, max_streams=max_streams) as gateway,
+        Gateway(watch.agent, token=TOKEN, max_streams=max_streams, token_dir=token_dir) as gateway,
         on_loopback(gateway) as watch.url,
         Client(watch.url) as watch.http,
     ):

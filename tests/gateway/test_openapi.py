@@ -11,21 +11,15 @@ pytestmark = pytest.mark.anyio
 
 
 async def test_schemathesis_finds_no_fault(tmp_path):
-    # A stream never ends, and a drain ends the rest. A message can fit the schema and yet be empty.
+    # A stream never ends, and a drain ends the rest. A message can fit the schema and be empty.
     (tmp_path / "schemathesis.toml").write_text(
         "[checks.positive_data_acceptance]\nexpected-statuses = ['2xx', 404, 409, 422]\n"
     )
     async with site() as s:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{s.url}/openapi.json"]
         command += ["--url", s.url, "-H", f"Authorization: Bearer {TOKEN}", "--checks", "all"]
-        command += [
-            "--exclude-path-regex",
-            "/(events|drain)$",
-            "--seed",
-            "1",
-            "--max-examples",
-            "10",
-        ]
+        command += ["--exclude-path-regex", "/(events|drain)$"]
+        command += ["--seed", "1", "--max-examples", "10"]
         command += ["--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"]
         done = await anyio.run_process(command, cwd=tmp_path, check=False)
         assert done.returncode == 0, (done.stdout + done.stderr).decode()

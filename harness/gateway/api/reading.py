@@ -31,6 +31,7 @@ class Reading:
             get(f"{SESSION}/status", self.get_status, {200: shapes.SessionStatus}),
             get(f"{SESSION}/history", self.get_history, {200: shapes.History}),
             get(f"{SESSION}/usage", self.get_usage, {200: shapes.TokenCounts}),
+            get(f"{SESSION}/diff", self.get_diff, {200: shapes.Diff}),
             get(attachment, self.get_attachment, {200: BYTES}, [404]),
             get(f"{SESSION}/events", self.session_events, stream, [410, 429]),
             get("/v1/sessions", self.list_sessions, {200: shapes.Sessions}),
@@ -51,6 +52,10 @@ class Reading:
     async def get_usage(self, request: Request, session: str) -> Response:
         """Read the session's tokens, by the model and by the sender who started each run."""
         return as_json(shapes.TokenCounts(await self._agent.usage(session)))
+
+    async def get_diff(self, request: Request, session: str) -> Response:
+        """Read all that has changed in the session's worktree since its branch began."""
+        return as_json(shapes.Diff(await self._agent.diff(session)))
 
     async def get_attachment(self, request: Request, session: str, attachment_id: str) -> Response:
         """Read the file that an `attachment` event announced."""

@@ -8,6 +8,7 @@ from harness.gateway import shapes
 from harness.gateway.answers import as_json
 from harness.gateway.rights import Need
 from harness.gateway.routing import Operation
+from harness.intake.limits import check_key
 from harness.sessions.status import Load
 
 
@@ -28,6 +29,7 @@ class Service:
 
     async def clear_lane(self, request: Request, lane: str) -> Response:
         """Reject the lane's waiting messages. Runs go on."""
+        check_key("lane", lane)
         return as_json(shapes.Cleared(await self._agent.clear_lane(lane)))
 
     async def drain(self, request: Request, body: shapes.Drain) -> Response:

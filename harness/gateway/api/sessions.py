@@ -14,6 +14,7 @@ from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import SESSION, Operation
 from harness.queue.commands import Command
 from harness.sessions.stopping import StopReport
+from harness.sessions.undo import UndoReport
 
 _COMMANDS = {"approve": Command.APPROVE, "deny": Command.DENY}
 
@@ -28,6 +29,7 @@ class Sessions:
         return [
             post(f"{SESSION}/stop", self.stop, {200: StopReport}, needs=Need.ACT),
             post(f"{SESSION}/approvals/{{request_id}}", self.decide, done, [404], Need.ACT),
+            post(f"{SESSION}/undo", self.undo, {200: UndoReport}, needs=Need.ACT),
             post(f"{SESSION}/configure", self.configure, done, needs=Need.MANAGE),
             post(f"{SESSION}/fork", self.fork, done, needs=Need.MANAGE),
             # Not a DELETE of the session's path, of which any mistyped route would be a reading.
@@ -37,14 +39,26 @@ class Sessions:
         ]
 
     async def stop(
-        self, request: Request, caller: Rights, session: str, query: shapes.Stop
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        query: shapes.Stop,
+        body: shapes.StopBody,
     ) -> Response:
         """Cancel what waits, pause the goal, and end the run and the subagents.
 
         Answers once they have really ended.
         """
-        query.role = self._acting.role(caller, query.role, Command.STOP)
-        return as_json(await self._agent.stop(session, **asdict(query)))
+        role = self._acting.role(caller, query.role or body.role, Command.STOP)
+        return as_json(await self._agent.stop(session, background=query.background, role=role))
+
+    async def undo(
+        self, request: Request, caller: Rights, session: str, query: shapes.Input, body: shapes.Undo
+    ) -> Response:
+        """Take back an idle session's last run, in its worktree and in its conversation."""
+        role = self._acting.role(caller, body.role, Command.UNDO)
+        return as_json(await self._agent.undo(session, role=role))
 
     async def decide(
         self, request: Request, caller: Rights, session: str, request_id: str, body: shapes.Decision

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import asdict
@@ -62,7 +63,7 @@ class Work:
         body.sender = caller.signed(body.sender)
         self._acting.require_lane(caller, body.lane)
         await self._acting.require_same_profile(caller, session, body.route)
-        fields = asdict(body) | {
+        fields: dict[str, Any] = asdict(body) | {
             "images": body.images or (),
             "files": [File(file.name, file.data) for file in body.files or ()],
             "output_schema": _read_schema(body.output_schema),

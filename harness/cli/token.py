@@ -1,0 +1,107 @@
+"""`midturn token`: further tokens for `midturn serve`, which need not be stopped for it."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from harness.cli import token_folder
+from harness.cli.options import Options, reporting, served_state_dir, with_options
+from harness.cli.serve import needing_the_extra
+from harness.cli.text import plain
+from harness.config import Config
+from harness.errors import ConfigError, StoreError
+from harness.sessions.roles import check_known
+
+if TYPE_CHECKING:
+    from harness.gateway.named_tokens import NamedTokens, StoredToken
+    from harness.gateway.rights import Rights
+
+
+class Action(StrEnum):
+    CREATE = "create"
+    LIST = "list"
+    REVOKE = "revoke"
+
+
+@with_options
+def command(
+    options: Options,
+    action: Action,
+    name: Annotated[str, typer.Argument(help="The token to create or revoke.")] = "",
+    role: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A role that it may use. Repeatable.")
+    ] = None,
+    prefix: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only the sessions that begin with this.")
+    ] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="It may only read.")] = False,
+) -> None:
+    """Create, list or revoke tokens for the HTTP API. Give the flags that `serve` gets."""
+    with reporting("token"):
+        with needing_the_extra():
+            from harness.gateway.named_tokens import FOLDER_NAME, NamedTokens
+            from harness.gateway.rights import Rights
+        if prefix == "":
+            # An unset shell variable must not make a token for every session.
+            raise ConfigError("--prefix is empty; give one, or leave it out")
+        rights = Rights(
+            name=name, roles=tuple(role or ()), prefix=prefix or "", read_only=read_only
+        )
+        if rights.is_limited and action is not Action.CREATE:
+            raise ConfigError("--role, --prefix and --read-only are for create")
+        if bool(name) == (action is Action.LIST):
+            raise ConfigError("give create NAME, list, or revoke NAME")
+        config = options.load()
+        tokens = NamedTokens(served_state_dir(config, scripted=options.scripted) / FOLDER_NAME)
+        if action is Action.CREATE:
+            _create(tokens, rights, config, options.scripted)
+        elif action is Action.LIST:
+            _list(tokens)
+        else:
+            tokens.revoke(name)
+            _remark(f"The token {name} is revoked.")
+
+
+def _create(tokens: "NamedTokens", rights: "Rights", config: Config, scripted: bool) -> None:
+    if config.roles:
+        check_known("--role", "role", rights.roles, config.roles)
+    exposure = token_folder.exposure(tokens.folder, config, scripted=scripted)
+    if exposure:
+        raise ConfigError(exposure)
+    typer.echo(tokens.create(rights))
+    _remark(f"It is shown only this once. Its hash is in {tokens.folder}.")
+    caution = token_folder.caution(tokens.folder)
+    if caution:
+        _remark(caution)
+
+
+def _list(tokens: "NamedTokens") -> None:
+    names = tokens.names()
+    if not names:
+        _remark(f"There are no tokens in {tokens.folder}.")
+    width = max(map(len, names), default=0)
+    for name in names:
+        try:
+            token = tokens.read(name)
+        except StoreError as error:
+            typer.echo(plain(f"{name:{width}}  refused: {error}"))
+            continue
+        if token:
+            typer.echo(plain(f"{name:{width}}  {token.created:%Y-%m-%d}  {_limits(token)}"))
+
+
+def _limits(token: "StoredToken") -> str:
+    limits = []
+    if token.roles:
+        limits.append(f"roles {', '.join(token.roles)}")
+    if token.prefix:
+        limits.append(f"prefix {token.prefix!r}")
+    if token.read_only:
+        limits.append("read-only")
+    return "; ".join(limits) or "full rights"
+
+
+def _remark(text: str) -> None:
+    """Standard output has only what a script wants."""
+    typer.echo(plain(text), err=True)

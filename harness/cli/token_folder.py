@@ -1,0 +1,51 @@
+"""Whether the agent could write among the tokens, and so make one or lift a limit."""
+
+import tempfile
+from pathlib import Path
+
+from harness.config import Config
+
+_REMEDY = "choose a state directory elsewhere"
+
+
+def exposure(folder: Path, config: Config, *, scripted: bool) -> str | None:
+    """Why tokens cannot be kept there. A scripted trial works in a folder of its own."""
+    if scripted:
+        return None
+    for place in _writable_places(config):
+        if _is_within(folder, place):
+            return f"{folder} is inside {place}, where the agent may write; {_REMEDY}"
+    return None
+
+
+def caution(folder: Path) -> str | None:
+    """Trials keep their state among temporary files, so this is not refused."""
+    if _is_within(folder, Path(tempfile.gettempdir())) or _is_within(folder, Path("/tmp")):
+        return f"Codex's sandbox can write temporary folders, and so {folder}; {_REMEDY}."
+    return None
+
+
+def _writable_places(config: Config) -> list[Path]:
+    codex = config.codex
+    if codex.url:
+        return []
+    setups = []
+    if config.runtime == "codex":
+        setups.append((codex.cwd, codex.sandbox))
+    for profile in config.profiles.values():
+        # With a worktree, the agent writes that and not the checkout.
+        if (profile.runtime or config.runtime) == "codex" and not profile.worktree:
+            setups.append((profile.cwd or codex.cwd, profile.sandbox or codex.sandbox))
+    return [_whole(Path(cwd or "")) for cwd, sandbox in setups if sandbox != "read-only"]
+
+
+def _is_within(folder: Path, place: Path) -> bool:
+    """A link on the way counts too, since the agent could point it elsewhere."""
+    folder = folder.expanduser().absolute()
+    entries = [_whole(each.parent) / each.name for each in (folder, *folder.parents)]
+    links = [entry for entry in entries if entry.is_symlink()]
+    return any(path.is_relative_to(_whole(place)) for path in (_whole(folder), *links))
+
+
+def _whole(path: Path) -> Path:
+    return path.expanduser().resolve()

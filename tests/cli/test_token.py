@@ -1,0 +1,70 @@
+"""`midturn token` beside a running `midturn serve`."""
+
+from pathlib import Path
+
+import anyio
+import pytest
+
+from harness import load_config
+from harness.cli.token_folder import exposure
+from harness.gateway.named_tokens import NamedTokens
+from harness.gateway.rights import Rights
+from harness.testing import ScriptedModel
+from tests.gateway.clients import SERVE, Client, at, environment, flags_for, refusal, served
+
+pytestmark = pytest.mark.anyio
+
+
+async def token(folder, *args):
+    command = [*SERVE[:-1], "token", *args]
+    done = await anyio.run_process(command, cwd=folder, env=environment(folder), check=False)
+    return done.returncode, done.stdout.decode().strip(), done.stderr.decode()
+
+
+async def test_a_token_is_made_listed_and_revoked_while_the_server_runs(tmp_path):
+    (tmp_path / "team.toml").write_text("runtime = 'loop'\n[roles.lead]\n[roles.guest]")
+    flags = "--scripted", "--config", "team.toml"
+    async with served(tmp_path, *flags) as server:
+        _, made, _ = await token(tmp_path, "create", "ben", "--role=guest", "--prefix=b:", *flags)
+        async with Client(server.url, made) as ben:
+            assert (await ben.say("/status", "b:1"))["role"] == "guest"
+            assert refusal(await ben.get(at("a", "status"))) == (403, "not_allowed")
+            _, listed, _ = await token(tmp_path, "list", *flags)
+            assert listed.startswith("ben ") and listed.endswith("roles guest; prefix 'b:'")
+            await token(tmp_path, "revoke", "ben", *flags)
+            assert refusal(await ben.get(at("b:1", "status"))) == (401, "unauthorized")
+        assert (await server.http.get("/v1/load")).status_code == 200
+
+
+async def test_tokens_in_the_agents_own_folder_are_neither_made_nor_accepted(tmp_path):
+    status, made, said = await token(tmp_path, "create", "ben", "--state-dir", "kept")
+    assert (status, made) == (2, "")
+    assert "where the agent may write" in said
+    planted = NamedTokens(tmp_path / "kept/tokens").create(Rights(name="agent"))
+    async with ScriptedModel() as model:
+        flags = *flags_for(model, tmp_path), "--cwd", tmp_path, "--state-dir", "kept"
+        async with served(tmp_path, *flags) as server, Client(server.url, planted) as agent:
+            assert refusal(await agent.get("/v1/sessions")) == (401, "unauthorized")
+    assert "are not accepted" in server.output
+
+
+@pytest.mark.parametrize(
+    ("text", "folder", "is_exposed"),
+    [
+        ("codex.cwd = 'repo'", "state", False),
+        ("codex.cwd = 'repo'", "repo/../state", False),
+        ("codex.cwd = 'repo'", "repo/link", True),
+        ("codex.cwd = 'repo'\nprofiles.all.cwd = '.'", "state", True),
+        ("codex = { cwd = '.', sandbox = 'read-only' }", "state", False),
+        ("codex.sandbox = 'read-only'\nprofiles.a.sandbox = 'workspace-write'", "state", True),
+    ],
+)
+def test_every_folder_that_the_agent_may_write_counts(
+    tmp_path, monkeypatch, text, folder, is_exposed
+):
+    monkeypatch.chdir(tmp_path)
+    Path("repo").mkdir()
+    Path("repo/link").symlink_to(tmp_path / "state")
+    Path("team.toml").write_text(text)
+    found = exposure(Path(folder, "tokens"), load_config("team.toml"), scripted=False)
+    assert bool(found) == is_exposed
