@@ -1,4 +1,4 @@
-"""A child `codex app-server`, spoken to over its standard streams."""
+"""A child process, such as `codex app-server`, spoken to over its standard streams."""
 
 import os
 import re
@@ -37,9 +37,10 @@ def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
 
 
 class _Child:
-    def __init__(self, process: Process, limit_bytes: int, redactor: Redactor) -> None:
+    def __init__(self, name: str, process: Process, limit_bytes: int, redactor: Redactor) -> None:
         assert process.stdin and process.stdout
         self.pid = process.pid
+        self._name = name
         self._process = process
         self._stdin = process.stdin
         self._stdout = process.stdout
@@ -88,10 +89,10 @@ class _Child:
             ending = "closed its pipes"
         else:
             ending = f"exited with status {code}"
-        return ConnectionClosed(f"Codex {ending}{self.diagnostics()}")
+        return ConnectionClosed(f"{self._name} {ending}{self.diagnostics()}")
 
     async def end(self) -> None:
-        """End of input lets Codex end its commands itself. Killing is for one that hangs."""
+        """End of input lets an agent end its commands itself. Killing is for one that hangs."""
         with anyio.move_on_after(_EXIT_WAIT_S), suppress(*_BROKEN):
             await self._stdin.aclose()
             async for _ in self._stdout:
@@ -114,22 +115,43 @@ async def stdio(
 ) -> AsyncIterator[Transport]:
     """Run `codex app-server ARGS` for the length of the block.
 
-    `home` is its `CODEX_HOME`, and `env` adds to its environment. It never inherits a `MIDTURN_`
-    variable, since those hold secrets that the agent's commands must not read. It gets a session
-    of its own, so that Ctrl-C in a terminal reaches the host alone.
+    `home` is its `CODEX_HOME`, and `env` adds to its environment, as for `child_process`.
     """
-    path = find_codex(binary)
+    command = [os.fspath(find_codex(binary)), "app-server", *args]
+    env = dict(env or {})
+    if home is not None:
+        env["CODEX_HOME"] = os.path.abspath(os.path.expanduser(home))
+    async with child_process(
+        "Codex", command, _REMEDY, env=env, max_frame_bytes=max_frame_bytes
+    ) as child:
+        yield child
+
+
+@asynccontextmanager
+async def child_process(
+    name: str,
+    command: Sequence[str],
+    remedy: str,
+    *,
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    max_frame_bytes: int = MAX_FRAME_BYTES,
+) -> AsyncIterator[Transport]:
+    """Run a program that takes and gives one frame a line, for the length of the block.
+
+    `env` adds to its environment. It never inherits a `MIDTURN_` variable, since those hold secrets
+    that the agent's commands must not read. It gets a session of its own, so that Ctrl-C in a
+    terminal reaches the host alone. Errors call it `name`, and end in `remedy` if it cannot be run.
+    """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("MIDTURN_")}
     environment.update(env or {})
-    if home is not None:
-        environment["CODEX_HOME"] = os.path.abspath(os.path.expanduser(home))
     try:
         process = await anyio.open_process(
-            [path, "app-server", *args], env=environment, start_new_session=True
+            command, cwd=cwd, env=environment, start_new_session=True
         )
     except OSError as error:
-        raise BinaryNotFound(f"cannot run {path}: {error.strerror}; {_REMEDY}") from error
-    child = _Child(process, max_frame_bytes, Redactor(environment))
+        raise BinaryNotFound(f"cannot run {command[0]}: {error.strerror}; {remedy}") from error
+    child = _Child(name, process, max_frame_bytes, Redactor(environment))
     try:
         async with background() as tasks:
             assert process.stderr

@@ -25,6 +25,7 @@ from harness.runtimes.codex.tracking.endings import OWN_RUNS
 from harness.runtimes.codex.tracking.stored import Deliveries, Resumed
 from harness.runtimes.codex.tracking.tracker import TurnTracker
 from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
+from harness.runtimes.facts import tell
 from protocol import ServerRequest, messages
 from protocol.tasks import background
 
@@ -285,7 +286,7 @@ class TurnDriver:
             self._has_marked = True
             self.run.mark(self.tracker.stored_id)
         for fact in self.tracker.take_facts():
-            self._tell(fact)
+            tell(self.run, fact, self._steer)
         # Nobody waits for a state in which the turn has neither an id nor an outcome.
         if self.tracker.state is not state and (self.tracker.id or self.tracker.outcome):
             self._wake()
@@ -300,29 +301,6 @@ class TurnDriver:
         if self._moved is None:
             self._moved = anyio.Event()
         await self._moved.wait()
-
-    def _tell(self, fact: outputs.Fact) -> None:
-        match fact:
-            case outputs.Reasoning():
-                self.run.reasoning(fact.delta)
-            case outputs.Text():
-                self.run.text(fact.delta)
-            case outputs.Seen():
-                self.run.seen(fact.only)
-            case outputs.Entered():
-                self.run.entered(fact.delivery_id)
-            case outputs.Missing():
-                self.run.missing(fact.delivery_id)
-            case outputs.Replied():
-                self.run.reply(fact.text)
-            case outputs.Steerable():
-                self.run.accept_steers(self._steer)
-            case outputs.Retrying():
-                self.run.retrying(fact.reason)
-            case outputs.Attached():
-                self.run.attach(fact.name, fact.media_type, fact.data)
-            case _:
-                self.run.emit(fact)
 
 
 def _fallback(refusal: protocol.RpcError) -> Fallback:

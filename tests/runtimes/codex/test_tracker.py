@@ -13,17 +13,11 @@ from harness.queue.model import Delivery, End, Ending, Part, RunKind
 from harness.runtimes.codex import tracking
 from harness.runtimes.codex.tracking.outputs import (
     EndWork,
-    Entered,
-    Missing,
-    Replied,
-    Seen,
     SpareCommands,
     StartCompaction,
     StartReview,
     StartTurn,
     Steer,
-    Steerable,
-    Text,
 )
 from harness.runtimes.codex.tracking.states import (
     SIGN_TRANSITIONS,
@@ -33,6 +27,7 @@ from harness.runtimes.codex.tracking.states import (
 )
 from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
 from harness.runtimes.codex.tracking.tracker import TurnTracker
+from harness.runtimes.facts import Entered, Missing, Replied, Seen, Steerable, Text
 from protocol import Notification, TextInput, messages
 
 A = Delivery("a", (Part("first"),))

@@ -11,9 +11,9 @@ from harness.runtimes.codex.tracking.items import (
     is_tool,
     with_plan,
 )
-from harness.runtimes.codex.tracking.outputs import Entered, Replied, Seen
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.stored import Deliveries, Stored
+from harness.runtimes.facts import Entered, Replied, Seen
 from protocol.messages import Item, Turn
 
 

@@ -1,8 +1,4 @@
-"""Turns the items of a turn into facts.
-
-Most providers do not say whether a message is commentary or an answer. Such a message is held
-until the next item shows which it was: a tool call makes it commentary.
-"""
+"""Turns the items of a turn into facts."""
 
 from collections.abc import Iterable
 
@@ -17,24 +13,17 @@ from harness.runtimes.codex.tracking.items import (
     tool_started,
     with_plan,
 )
-from harness.runtimes.codex.tracking.outputs import (
-    Entered,
-    Fact,
-    Reasoning,
-    Replied,
-    Retrying,
-    Seen,
-    Text,
-)
 from harness.runtimes.codex.tracking.results import image_of
+from harness.runtimes.facts import Entered, Reasoning, Seen
+from harness.runtimes.replies import Replies
 from protocol import messages
 from protocol.messages import Item
 
 
-class ItemReporter:
+class ItemReporter(Replies):
     def __init__(self, kind: RunKind, opening_id: str | None, pending: Iterable[str]) -> None:
+        super().__init__()
         self.kind = kind
-        self.facts: list[Fact] = []
         self.stopping = False
         self.deliveries = set(pending)
         """Ours. A thread also holds the messages of earlier runs, and of other clients."""
@@ -45,21 +34,17 @@ class ItemReporter:
         self.open_tools: dict[str, Item] = {}
         self.skipped: set[str] = set()
         """Calls that were declined for a waiting steer."""
-        self.held: str | None = None
         self.plan = ""
         """It waits for the message that it was cut out of, if there is one."""
-        self.streamed: list[str] = []
         self.has_gap = False
         """A part of the turn went unheard, so an item may end whose start we never saw."""
         self._begun: set[str] = set()
-        self._retrying = False
 
     def hear(self, event: messages.ThreadEvent) -> None:
         """Take an event that is about no whole item."""
         match event:
             case messages.TextDelta():
-                self.streamed.append(event.delta)
-                self.facts.append(Text(event.delta))
+                self.stream(event.delta)
             case messages.ReasoningDelta():
                 self.facts.append(Reasoning(event.delta))
             case messages.PlanUpdated():
@@ -69,8 +54,7 @@ class ItemReporter:
             case messages.DiffUpdated():
                 self.facts.append(events.DiffUpdated(diff=event.diff))
             case messages.ErrorReported(will_retry=True):
-                self._retrying = True
-                self.facts.append(Retrying(event.error.message))
+                self.retrying(event.error.message)
 
     def started(self, item: Item) -> None:
         if item.id in self.open_tools:
@@ -80,11 +64,11 @@ class ItemReporter:
             self.calling_tool()
         if not is_output(item):
             return
-        self._end_retrying()
+        self.end_retrying()
         if is_tool(item):
             self.calling_tool()
         elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
-            self._close_message()
+            self.close_message()
         if is_scripted(item):
             self.facts.append(Seen(frozenset(self.deliveries - self.entered_midway)))
         # A stopped review ends with a message of Codex's own, which is no output of the model.
@@ -110,7 +94,7 @@ class ItemReporter:
         if item.type == "userMessage" and item.client_id:
             # Not `item/started`: only by now has Codex stored it.
             self._hold_plan()
-            self._close_message()
+            self.close_message()
             if item.client_id in self.deliveries:
                 self.facts.append(Entered(item.client_id))
                 if item.client_id != self.opening_id:
@@ -120,42 +104,28 @@ class ItemReporter:
         elif item.type == "plan":
             self.plan = item.text
         elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
-            self.streamed = []
-            self._close_message()
-            self.held = item.text or None
+            self.hold(item.text)
             if item.phase == "commentary":
                 self.calling_tool()
                 return
             self._hold_plan()
             if item.phase:
-                self._close_message()
+                self.close_message()
         elif self.open_tools.pop(item.id, None):
             ended = tool_ended(item, skipped=item.id in self.skipped, stopped=self.stopping)
             self.facts.append(ended)
             if item.type == "imageGeneration" and ended.status == "completed":
                 self.facts.append(image_of(item))
 
-    def calling_tool(self) -> None:
-        if self.held is not None:
-            self.facts.append(events.Commentary(text=self.held))
-            self.held = None
-
     def finish(self, *, completed: bool) -> None:
         self._hold_plan()
-        if not completed:
-            if self.kind is RunKind.REVIEW:
-                self.held = None
-            self.calling_tool()
-        self._close_message()
+        if not completed and self.kind is RunKind.REVIEW:
+            self.held = None
+        super().finish(completed=completed)
 
     def _hold_plan(self) -> None:
         if self.plan:
             self.held, self.plan = with_plan(self.held, self.plan), ""
-
-    def _end_retrying(self) -> None:
-        if self._retrying:
-            self._retrying = False
-            self.facts.append(Retrying(None))
 
     def _make_up_for_gap(self, item: Item) -> None:
         if item.id not in self._begun:
@@ -166,12 +136,3 @@ class ItemReporter:
         if item.type == "exitedReviewMode" and not self.stopping:
             # The output that led to it may have been missed, and a reply is to what was seen.
             self.facts.append(Seen())
-
-    def _close_message(self) -> None:
-        """A steer cuts a streaming answer off, and Codex never completes that item."""
-        if self.held is not None:
-            self.facts.append(Replied(self.held))
-            self.held = None
-        if self.streamed:
-            self.facts.append(events.ReplySuperseded(text="".join(self.streamed)))
-            self.streamed = []

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from harness.events import Notice
-from harness.runtimes.codex.tracking.outputs import Attached
+from harness.runtimes.facts import Attached
 from protocol.messages import Item
 
 _IMAGE_FORMATS = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}

@@ -25,6 +25,7 @@ from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.states import Sign, Step, TurnState
 from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
 from harness.runtimes.codex.tracking.unclaimed import begins_turn
+from harness.runtimes.facts import Entered, Fact, Missing, Seen, Steerable
 from protocol import messages
 from protocol.errors import CodexError
 
@@ -56,9 +57,8 @@ class TurnTracker:
         self._unsent_steer: str | None = None
         self._steering_offered = False
 
-    def take_facts(self) -> list[outputs.Fact]:
-        facts, self.items.facts = self.items.facts, []
-        return facts
+    def take_facts(self) -> list[Fact]:
+        return self.items.take_facts()
 
     # Connections and frames
 
@@ -174,7 +174,7 @@ class TurnTracker:
         self.outcome = ending
         completed = ending.status is End.COMPLETED
         if completed and self._kind in OWN_RUNS:
-            self.items.facts.append(outputs.Seen())
+            self.items.facts.append(Seen())
         self.items.finish(completed=completed)
 
     def doubt(self, cause: Exception) -> None:
@@ -236,9 +236,7 @@ class TurnTracker:
         if not (completed and self._kind in OWN_RUNS):
             # A steer that never left us is not missing, or its next try would count as a second.
             found = {self._unsent_steer, *(item.client_id for _, item in items)}
-            self.items.facts += [
-                outputs.Missing(id) for id in deliveries.pending if id not in found
-            ]
+            self.items.facts += [Missing(id) for id in deliveries.pending if id not in found]
         self.end(ending)
 
     def _drop_repeats(self, items: Sequence[Stored]) -> None:
@@ -295,7 +293,7 @@ class TurnTracker:
         self.id = self.last_id = turn_id
         if self._opening_id and self._kind is not RunKind.TURN:
             # Codex echoes no client id for a review or a compaction.
-            self.items.facts.append(outputs.Entered(self._opening_id))
+            self.items.facts.append(Entered(self._opening_id))
         while self._early:
             self.hear(self._early.popleft())
         self._offer_steering()
@@ -310,7 +308,7 @@ class TurnTracker:
     def _offer_steering(self) -> None:
         if not self._steering_offered and self.state in states.STEERABLE:
             self._steering_offered = True
-            self.items.facts.append(outputs.Steerable())
+            self.items.facts.append(Steerable())
 
 
 def _input(delivery: Delivery) -> list[messages.TextInput | messages.ImageInput]:

@@ -1,0 +1,72 @@
+"""Ends the commands that an agent has started. Linux only, since it reads `/proc`.
+
+A command can outlive the turn and the agent, and can detach itself. It still carries the
+environment that it was started with, so a variable there says whose it is.
+"""
+
+import os
+import signal
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+MARK = "MIDTURN_AGENT_MARK"
+"""Set for an agent that works for one session alone, and so inherited by all that it starts."""
+
+_SWEEPS = 5
+
+
+class Process(NamedTuple):
+    pid: int
+    leader: int
+    """Of its session, in the operating system's sense."""
+    started_ticks: int
+    variables: list[bytes]
+
+
+def now_ticks() -> int:
+    """The clock in which `/proc` gives a process's start."""
+    with suppress(OSError):
+        seconds = float(Path("/proc/uptime").read_text().split()[0])
+        return round(seconds * os.sysconf("SC_CLK_TCK"))
+    return 0
+
+
+def end_marked(mark: str, since_ticks: int = 0, agent_pid: int | None = None) -> None:
+    """Kill what the agent with this `MARK` has started since then. With 0, kill the agent too.
+
+    Agents start each command in a session of its own. So what a command that an earlier run left
+    running has started in the meantime is spared with it.
+    """
+
+    def command_of(process: Process) -> int:
+        if process.leader == agent_pid:
+            return process.pid
+        return process.leader
+
+    end_commands([f"{MARK}={mark}"], since_ticks, command_of)
+
+
+def end_commands(
+    marks: Collection[str], since_ticks: int, command_of: Callable[[Process], Hashable]
+) -> None:
+    """Kill each process that has one of `marks`, as `NAME=VALUE`, unless its command is older."""
+    for _ in range(_SWEEPS):
+        processes = list(_marked({mark.encode() for mark in marks}))
+        older = {command_of(each) for each in processes if each.started_ticks < since_ticks}
+        doomed = [each.pid for each in processes if command_of(each) not in older]
+        if not doomed:
+            return
+        for pid in doomed:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _marked(marks: set[bytes]) -> Iterator[Process]:
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            variables = (folder / "environ").read_bytes().split(b"\0")
+            if not marks.isdisjoint(variables):
+                stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+                yield Process(int(folder.name), int(stat[3]), int(stat[19]), variables)
