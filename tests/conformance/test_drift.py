@@ -71,7 +71,7 @@ def test_additions_and_changes_to_what_midturn_ignores_are_no_drift(target):
         d["TurnInterruptParams"]["properties"]["turnId"]["type"] = ["string", "null"]
         d["ThreadItem"]["oneOf"].append({"type": "object", "properties": {"type": {"enum": ["x"]}}})
         d["Thread"]["properties"].pop("cliVersion")
-        drop(d["ClientRequest"], "thread/archive", "method")
+        drop(d["ClientRequest"], "model/list", "method")
         drop(d["ClientRequest"], "thread/revert", "method")  # Midturn can do without it.
 
     assert drift_after(change, target) == set()

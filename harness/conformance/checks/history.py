@@ -1,8 +1,9 @@
-"""Cutting a thread's history, adding to it, and copying it."""
+"""Cutting a thread's history, adding to it, copying it, and putting it away."""
 
 from harness.conformance.suite import Checks, expect, same
-from harness.conformance.under_test import CodexUnderTest
+from harness.conformance.under_test import CodexUnderTest, refused
 from harness.testing import Fail
+from protocol import ThreadGone
 
 checks = Checks[CodexUnderTest]()
 
@@ -52,3 +53,35 @@ async def fork(codex: CodexUnderTest) -> None:
     prompt = await codex.run("third")
     same("the prompt", prompt.user_texts, ["first", "second", "third"])
     same("the model", prompt.body["model"], "other")
+
+
+@checks.add("history.fork-before")
+async def fork_before(codex: CodexUnderTest) -> None:
+    """A copy made before a turn lacks that turn."""
+    await codex.run("first")
+    await codex.run("second")
+    reply = await codex.call("thread/fork", excludeTurns=True, beforeTurnId=codex.turn)
+    codex.thread = reply["thread"]["id"]
+    prompt = await codex.run("third")
+    with codex.since(0, 154, 0):
+        same("the prompt", prompt.user_texts, ["first", "third"])
+
+
+@checks.add("history.delete")
+async def delete(codex: CodexUnderTest) -> None:
+    """A deleted thread is gone, also for a new server."""
+    await codex.run("first")
+    await codex.call("thread/delete")
+    await codex.restart()
+    await refused(ThreadGone, codex.client.resume_thread(codex.thread))
+
+
+@checks.add("history.archive")
+async def archive(codex: CodexUnderTest) -> None:
+    """Archiving unloads a thread at once, and thread/unarchive brings its history back."""
+    await codex.run("first")
+    await codex.call("thread/archive")
+    same("the loaded threads", (await codex.client.request("thread/loaded/list", {}))["data"], [])
+    await codex.call("thread/unarchive")
+    await codex.client.resume_thread(codex.thread)
+    same("the prompt", (await codex.run("second")).user_texts, ["first", "second"])
