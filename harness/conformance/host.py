@@ -89,6 +89,7 @@ class WatchedRun:
     events: list[Event] = field(default_factory=list)
     stopping: bool = False
     ends_background: bool = False
+    travels: bool = False
     goal: Goal | None = None
     own_work: OwnWork = field(default_factory=IgnoredWork)
     setup: Setup = field(default_factory=Setup)

@@ -114,6 +114,13 @@ class Run(Protocol):
     def transcript(self) -> Transcript: ...
 
     @property
+    def travels(self) -> bool:
+        """The last run may have been on another host, and the next may be.
+
+        A runtime that keeps conversations on this machine must then keep them in `transcript` too.
+        """
+
+    @property
     def setup(self) -> Setup:
         """Beside `role` and the tools, it holds only what the runtime has declared in `takes`."""
 

@@ -63,6 +63,18 @@ class KeepsThreads(Protocol):
         """One that is gone already is no error. A copy of one must stay whole."""
 
 
+@runtime_checkable
+class LetsGo(Protocol):
+    """A runtime that holds on to a session between its runs."""
+
+    async def let_go(self, session: str) -> None:
+        """Another host may have the session next. It has no run here, and may never have had one.
+
+        End what it has left running, hear nothing more of it, and take nothing for granted about
+        its conversation if it comes back. It raises nothing.
+        """
+
+
 def check_permissions(sandbox: object, approval_policy: object) -> None:
     if sandbox not in (None, *SANDBOXES):
         raise ConfigError(f"unknown sandbox {sandbox!r}; choose {', '.join(SANDBOXES)}")

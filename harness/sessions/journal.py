@@ -65,6 +65,9 @@ class _Commit:
 
 
 class Journal:
+    travels = False
+    """Whether other hosts share the store, so that a session may move to one of them."""
+
     def __init__(self, store: Store, subscribers: Subscribers, retention: Retention) -> None:
         self.receipts = OpenReceipts()
         self.dispatch = Dispatch()

@@ -92,6 +92,7 @@ class LiveRun:
         self.kind = order.kind
         self.input: Delivery | None = None
         self.transcript = journal.transcript()
+        self.travels = journal.travels
         self.setup = Setup()
         self.output_schema = _output_schema(queue)
         self.stopping = False

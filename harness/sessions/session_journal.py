@@ -12,6 +12,7 @@ class SessionJournal:
         self.key = key
         self.record = stored or SessionRecord()
         """Change it through `update`."""
+        self.travels = journal.travels
         self.delta = journal.delta
         self.flush = journal.catch_up
         self.record_entry = journal.record
