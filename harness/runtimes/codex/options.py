@@ -53,7 +53,10 @@ class ThreadOptions:
                 "with guard, set hooks in Codex's own files: a profile's config would replace ours"
             )
         # Only the runtime's own folder was checked for a file that turns hooks off.
-        return _merged(config, as_tables(self.guard_config | {"features.hooks": True}))
+        config = _merged(config, as_tables(self.guard_config | {"features.hooks": True}))
+        # As a table, `hooks` would replace the one on Codex's command line, which has the guard.
+        hooks = config.pop("hooks")
+        return config | {f"hooks.{name}": value for name, value in hooks.items()}
 
 
 def as_tables(config: Mapping[str, Any]) -> dict[str, Any]:
