@@ -106,8 +106,12 @@ class ThreadLoader:
         owed = [id for id in run.pending() if not (run.input and id == run.input.id)]
         stored: set[str | None] = set()
         resumed = None
-        while run.thread and resumed is None:
+        if run.thread:
             resumed = await self.resume(link, run, work, had_context=True)
+        if run.thread and resumed is None:  # It has moved to a copy, on today's provider.
+            resumed = await self.resume(link, run, work, had_context=True)
+        if run.thread and resumed is None:
+            raise Unavailable("it refuses the thread's model provider, also in a copy")
         if run.thread and resumed:
             if resumed.busy:
                 await self.end_leftover(link, work, run.thread)

@@ -25,6 +25,7 @@ from harness.runtimes.codex.config_files import Unwatched
 from harness.runtimes.codex.in_force import InForce, read_in_force
 from harness.runtimes.codex.options import NO_SETUP, ThreadOptions
 from harness.runtimes.codex.server import Basis, Link, Unavailable
+from harness.runtimes.codex.tracking.endings import ONE_PROVIDER
 from harness.runtimes.codex.tracking.recent import remember
 from harness.runtimes.codex.tracking.stored import Resumed
 from harness.runtimes.codex.tracking.usage import UsageCounter
@@ -84,6 +85,8 @@ class Settings:
         try:
             resumed, found = await history.resume(link.client, thread, options, with_turn=with_turn)
         except RpcError as error:
+            if _refuses_provider(error, today.model_provider):
+                raise Unavailable(f"{error} {ONE_PROVIDER}") from error  # A copy would not help.
             if blames_provider(error):
                 raise ProviderChanged from error
             raise
@@ -212,6 +215,12 @@ async def unsubscribe(link: Link, thread: str) -> None:
     link.loaded_under.pop(thread, None)
     with suppress(RpcError):  # If it mattered, the next resume's reply shows it.
         await link.client.request("thread/unsubscribe", {"threadId": thread})
+
+
+def _refuses_provider(error: RpcError, wanted: str | None) -> bool:
+    if not isinstance(error.data, dict) or error.data.get("type") != "modelProviderMismatch":
+        return False
+    return bool(error.data.get("modelProvider") == wanted)
 
 
 def blames_provider(error: RpcError) -> bool:

@@ -15,6 +15,8 @@ OWN_RUNS = (RunKind.REVIEW, RunKind.COMPACT)
 _MIN_UNQUOTED_CHARS = 8
 """A shorter message may be a word of the error's own, unless it stands in quotes."""
 
+ONE_PROVIDER = "This Codex serves one provider: upgrade it, or give the profile its own runtime"
+
 
 def ending_of(turn: messages.Turn) -> Ending:
     if turn.status in ("interrupted", "inProgress"):
@@ -36,7 +38,7 @@ def refused_start(error: errors.CodexError, opening: Delivery | None) -> Ending 
     if isinstance(error, errors.InputTooLarge | errors.InvalidRequest):
         return Ending(End.INVALID, reason)
     if isinstance(error, errors.RpcError) and "modelProviderMismatch" in str(error.data):
-        reason += " This Codex serves one provider: upgrade it, or give the profile its own runtime"
+        reason += f" {ONE_PROVIDER}"
     if isinstance(error, errors.RpcError) and not isinstance(error, errors.ThreadNotLoaded):
         return Ending(End.FAILED, f"Codex did not start the run: {reason}")
     return None
