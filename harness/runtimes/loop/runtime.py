@@ -115,10 +115,12 @@ class LoopRuntime:
     async def fork_thread(
         self, source: Conversation, before: str | None, setup: Setup
     ) -> Conversation:
-        """The copy gets a name of its own at its first run."""
-        if before is None:
-            return Conversation(transcript=source.transcript)
-        return Conversation(transcript=log_before(source.transcript, before))
+        log = source.transcript
+        if before is not None:
+            log = log_before(log, before)
+        if not log:
+            return Conversation()
+        return Conversation(secrets.token_hex(16), log)
 
     def _own_opening(self) -> _Opening:
         # A runtime that wraps this one may have opened it in another task, and so another context.
