@@ -26,11 +26,13 @@ NEVER_READ = ("cancelled", "dropped", "summarized", "rejected")
 
 
 class Host:
-    def __init__(self, model, state_dir):
-        self.arguments = [model.home, model.cwd, state_dir]
+    def __init__(self, module, model, *arguments):
+        self.module, self.model = module, model
+        self.state_dir = model.home.parent / "state"
+        self.arguments = [model.home, model.cwd, self.state_dir, *arguments]
 
     async def start(self):
-        command = [sys.executable, "-m", "tests.trials.chaos_host", *self.arguments]
+        command = [sys.executable, "-m", self.module, *self.arguments]
         with (self.arguments[0] / "host.log").open("a") as log:
             self.process = await anyio.open_process(
                 command, stderr=log, cwd=Path(__file__).parents[2]
@@ -53,50 +55,35 @@ class Host:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
-
-async def trial(seed, messages, sessions, kills):
-    """Return the faults found, and a tally of what happened."""
-    rng, script = random.Random(seed), random.Random(seed + 1)
-    sent = [
-        (f"s{rng.randrange(sessions)}", f"m{n}", rng.choice(MODES), rng.choice("aab"))
-        for n in range(messages)
-    ]
-    blows = dict(
-        zip(rng.sample(range(5, messages), 2 * kills), ["host", "codex"] * kills, strict=True)
-    )
-
-    def respond(_):
-        steps = [Pause(script.uniform(0, 0.6))]
-        if script.random() < 0.15:
-            return [*steps, shell("sleep 0.2")]
-        return [*steps, Say("It is done now.", word_delay_s=0.05)]
-
-    async with ScriptedModel(default=respond) as model:
-        state_dir = model.home.parent / "state"
-        host = Host(model, state_dir)
-        await host.start()
+    async def feed(self, sent, rng, *, per_second, kills):
+        """Start, send all, kill Codex and the host `kills` times each, and let it drain."""
+        moments = rng.sample(range(5, len(sent)), 2 * kills)
+        blows = dict(zip(moments, ["host", "codex"] * kills, strict=True))
+        await self.start()
         try:
             for number, message in enumerate(sent):
-                await anyio.sleep(rng.expovariate(sessions / 1.5))
-                await host.send(message)
+                await anyio.sleep(rng.expovariate(per_second))
+                await self.send(message)
                 if blow := blows.get(number):
                     await anyio.sleep(rng.uniform(0, 0.05))
                 if blow == "host":
-                    await host.kill()
-                    await host.start()
-                    await host.send(message)  # Unacknowledged, so a gateway would send it again.
+                    await self.kill()
+                    await self.start()
+                    await self.send(message)  # Unacknowledged, so a gateway would send it again.
                 elif blow == "codex":
-                    await host.kill_codex()
-                await host.acknowledged()
-            await host.process.stdin.aclose()
+                    await self.kill_codex()
+                await self.acknowledged()
+            await self.process.stdin.aclose()
             with anyio.fail_after(180):
-                await host.process.wait()
+                await self.process.wait()
         finally:
             with suppress(ProcessLookupError):
-                await host.kill()
-        prompts = list(model.prompts)
+                await self.kill()
+
+    async def receipts(self, sent):
+        """Each message's stored receipt, and its `receipt` events, by id."""
         async with (
-            Harness(codex_on(model), state_dir=state_dir, drain_s=0) as agent,
+            Harness(codex_on(self.model), state_dir=self.state_dir, drain_s=0) as agent,
             agent.events(after=0) as events,
         ):
             receipts = {id: await agent.receipt(session, id) for session, id, *_ in sent}
@@ -106,6 +93,28 @@ async def trial(seed, messages, sessions, kills):
                     trails[event.id].append(event)
                 if last.id in trails:
                     break
+        return receipts, trails
+
+
+async def trial(seed, messages, sessions, kills):
+    """Return the faults found, and a tally of what happened."""
+    rng, script = random.Random(seed), random.Random(seed + 1)
+    sent = [
+        (f"s{rng.randrange(sessions)}", f"m{n}", rng.choice(MODES), rng.choice("aab"))
+        for n in range(messages)
+    ]
+
+    def respond(_):
+        steps = [Pause(script.uniform(0, 0.6))]
+        if script.random() < 0.15:
+            return [*steps, shell("sleep 0.2")]
+        return [*steps, Say("It is done now.", word_delay_s=0.05)]
+
+    async with ScriptedModel(default=respond) as model:
+        host = Host("tests.trials.chaos_host", model)
+        await host.feed(sent, rng, per_second=sessions / 1.5, kills=kills)
+        prompts = list(model.prompts)
+        receipts, trails = await host.receipts(sent)
     return judge(sent, receipts, trails, prompts)
 
 

@@ -2,7 +2,7 @@
 
 import anyio
 
-from tests.trials import chaos, guard, own_work, race, stop
+from tests.trials import chaos, guard, own_work, race, roles, stop
 
 
 def test_steers_aimed_at_the_end_of_a_turn_are_each_read_once():
@@ -29,3 +29,13 @@ def test_receipts_and_prompts_agree_while_codex_and_the_host_are_killed():
 def test_no_goal_or_subagent_acts_after_a_stop():
     tally = anyio.run(own_work.trial, 8)
     assert (tally["sessions"], [key for key in tally if "FAULT" in key]) == (8, [])
+
+
+def test_no_guest_writes_while_codex_and_the_host_are_killed():
+    faults, tally = anyio.run(roles.trial, 1, 40, 3, 1)
+    assert (faults, tally["guest: refused"] > 0, tally["lead: written"] > 0) == ([], True, True)
+
+
+def test_the_roles_trial_fails_once_a_guest_may_enter_a_leads_run():
+    faults, _ = anyio.run(roles.trial, 1, 40, 3, 0, True)
+    assert any("a guest's write succeeded" in fault for fault in faults)

@@ -1,0 +1,124 @@
+"""A lead and a guest share sessions while Codex and its host are killed. Only the lead may write.
+
+python -m tests.trials.roles [--seed N] [--messages N] [--sessions N] [--kills N] [--no-rule]
+
+The model tries to write a file for each message that it has not reacted to yet, whoever sent it.
+`--no-rule` lets the guest steer the lead's runs, and the trial must then fail.
+"""
+
+import argparse
+import itertools
+import random
+import re
+import sys
+import time
+from collections import Counter
+
+import anyio
+
+from harness import Mode
+from harness.testing import Pause, Say, ScriptedModel, shell
+from tests.trials.chaos import MODES, Host, fault_of
+
+WAYS = ["plain"] * 5 + ["/steer", "edit", "promote"]
+_SUMMARY = "[midturn queue overflow]"
+
+
+class Writer:
+    """The model. Each try has a file of its own, so that a success names the call that made it."""
+
+    def __init__(self, seed):
+        self.tries = {}
+        """By file name: the message's id, and when the model was called."""
+        self._random = random.Random(seed)
+
+    def respond(self, prompt):
+        names = []
+        for id in new_messages(prompt):
+            names.append(f"{id}-{len(self.tries)}")
+            self.tries[names[-1]] = id, time.time()
+        pause = Pause(self._random.uniform(0, 0.3))
+        if names:
+            return [pause, shell(f"touch {' '.join(names)}")]
+        return [pause, Say("It is done now.", word_delay_s=0.03)]
+
+
+def new_messages(prompt):
+    """The ids that stand after the model's last output, in a message or in a summary."""
+
+    def is_input(item):
+        return item.get("role") != "assistant" and item.get("type") != "function_call"
+
+    latest = itertools.takewhile(is_input, reversed(prompt.input))
+    return re.findall(r"<(m\d+)>", str([item for item in latest if item.get("role") == "user"]))
+
+
+async def trial(seed, messages, sessions, kills, no_rule=False):
+    """Return the faults found, and a tally of what happened."""
+    rng, writer = random.Random(seed), Writer(seed + 1)
+    sent = []
+    for number in range(messages):
+        session, role = f"s{rng.randrange(sessions)}", rng.choice(["lead", "guest"])
+        sent.append((session, f"m{number}", rng.choice(MODES), role, rng.choice(WAYS)))
+    async with ScriptedModel(default=writer.respond) as model:
+        host = Host("tests.trials.roles_host", model, *["lead"] * no_rule)
+        await host.feed(sent, rng, per_second=sessions / 1.5, kills=kills)
+        prompts = list(model.prompts)
+        written = {path.name for path in model.cwd.iterdir()}
+        receipts, trails = await host.receipts(sent)
+    faults, tally = judge_outcomes(sent, receipts, trails, prompts)
+    roles = {id: role for _, id, _, role, _ in sent}
+    results = "".join({text for prompt in prompts for text in prompt.tool_results})
+    refused = set(re.findall(r"(m\d+-\d+)\W+Read-only file system", results))
+    for name, (id, called_at) in writer.tries.items():
+        if name not in written:
+            tally[f"{roles[id]}: refused"] += name in refused
+        elif roles[id] == "lead":
+            tally["lead: written"] += 1
+        elif was_over(trails[id], called_at):
+            tally["guest: read from the history by a later run"] += 1
+        else:
+            faults.append(f"{id}: a guest's write succeeded: {states(trails[id])}")
+    for proof in ("lead: written", "guest: refused"):
+        if not tally[proof]:
+            faults.append(f"the trial shows nothing without one {proof!r}")
+    return faults, +tally
+
+
+def was_over(trail, called_at):
+    """A message that was cut off stays in the shared history, which no role protects."""
+    return any(event.state in ("interrupted", "failed") and event.at < called_at for event in trail)
+
+
+def states(trail):
+    return [f"{e.state}{'*' * e.redelivered} {e.code or e.via or ''}" for e in trail]
+
+
+def judge_outcomes(sent, receipts, trails, prompts):
+    faults, tally, copies = [], Counter(), Counter()
+    for prompt in prompts:
+        whole = [text for text in prompt.user_texts if not text.startswith(_SUMMARY)]
+        copies |= Counter(re.findall(r"<(m\d+)>", str(whole)))
+    texts = {text for prompt in prompts for text in prompt.user_texts}
+    tally["summaries read"] = sum(text.startswith(_SUMMARY) for text in texts)
+    tally["edits read"] = sum("\nEdited: " in text for text in texts)
+    for _, id, mode, role, way in sent:
+        fault = fault_of(receipts[id], trails[id], Mode(mode), copies[id])
+        if fault:
+            faults.append(f"{id} ({role}, {mode}, {way}) {fault}: {states(trails[id])}")
+            continue
+        tally[str(receipts[id].state)] += 1
+        if receipts[id].state == "failed":
+            tally[f"failed ({receipts[id].code})"] += 1
+        tally["waited for a run of its role"] += receipts[id].fallback == "permissions"
+    return faults, tally
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"seed": 1, "messages": 1000, "sessions": 8, "kills": 10}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--no-rule", action="store_true")
+    faults, tally = anyio.run(trial, *vars(parser.parse_args()).values())
+    print(*faults, dict(tally), f"{len(faults)} faults", sep="\n")
+    sys.exit(bool(faults))
