@@ -110,6 +110,38 @@ async def test_in_a_pipe_each_line_gets_a_receipt_and_a_bad_one_harms_no_other()
     assert "\x1b" not in out
 
 
+async def test_a_profile_a_role_and_a_file_reach_the_run(tmp_path):
+    log = tmp_path / "build log.txt"
+    log.write_text("ImportError")
+    async with ScriptedModel(shell("touch made"), "Read.") as model:
+        config = tmp_path / "team.toml"
+        config.write_text(
+            f"[codex]\nhome = '{model.home}'\nsandbox = 'workspace-write'\n"
+            "[profiles.web]\ncwd = '.'\ninstructions = 'Use pnpm.'\n"
+            "[roles.guest]\nsandbox = 'read-only'\napproval_policy = 'never'\n"
+        )
+        flags = "--config", config, "--profile", "web"
+        lines = f"/file '{log}'\nWhy?\n".encode()
+        status, out, _ = await piped(model, lines, *flags, "--role", "guest")
+        refused, _, said = await piped(model, lines, *flags)
+    assert status == 0 and "profile web, role guest" in out
+    assert "Use pnpm." in str(model.prompts[0].body)
+    stored = '[midturn file {"name":"build log.txt"'
+    assert stored in model.prompts[0].user_texts[-1]
+    assert len(model.prompts) == 2 and not (tmp_path / "made").exists()
+    assert refused == 2 and "give --role: guest" in said
+
+
+async def test_a_missing_file_is_named_and_a_file_needs_no_text(tmp_path):
+    (tmp_path / "a.log").write_text("x")
+    lines = f"/file {tmp_path}/gone\n/file {tmp_path}/a.log\n".encode()
+    async with ScriptedModel("Read.") as model:
+        status, out, _ = await piped(model, lines)
+    assert status == 1 and "there is no file" in out
+    [prompt] = model.prompts
+    assert '"name":"a.log"' in prompt.user_texts[-1]
+
+
 async def test_a_state_directory_continues_the_thread_and_no_message_counts_as_a_duplicate(
     tmp_path,
 ):
