@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against, deltas, latency, real, scale
+from benchmarks import against, deltas, latency, real, scale, serving
 
 MEASURES = {
     measure.__name__: measure
@@ -15,6 +15,8 @@ MEASURES = {
         scale.durable,
         scale.growth,
         scale.soak,
+        serving.bodies,
+        serving.stalled,
         real.real,
     )
 }

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import deltas, latency, real, scale
+from benchmarks import deltas, latency, real, scale, serving
 from benchmarks.common import CHECKOUT, PACKAGES, isolated
 
 LEGEND = """
@@ -88,6 +88,14 @@ def real_cost(tree, size):
     return {"s of Midturn's CPU": ours, "s of Codex's CPU": codex}
 
 
+def refusal_cost(tree, _):
+    return {"MiB": isolated(serving.refusal_cost, "images", b'"ab"', tree=tree) / scale.MIB}
+
+
+def stall_cost(cost, tree, size):
+    return {"MiB": isolated(cost, size, tree=tree) / scale.MIB}
+
+
 CASES = {
     "flood": [
         Case("CPU a delta, {size:,} in one turn", partial(delta_cost, 1, 0), 100_000, 7),
@@ -103,6 +111,11 @@ CASES = {
     "durable": [Case("{size:,} durable `submit`, 100 senders", submit_time, 10_000, 5)],
     "growth": list(growth_cases()),
     "soak": [Case("Soak of {size:,} durable messages", soak_levels, 5000, 2)],
+    "bodies": [Case("Refusing a 30 MB body of short strings", refusal_cost, 1, 2)],
+    "stalled": [
+        Case("{size:,} stalled replays", partial(stall_cost, serving.replay_cost), 30, 2),
+        Case("{size:,} stalled streams", partial(stall_cost, serving.live_cost), 300, 2),
+    ],
     "real": [Case("{size:,} sessions on the real Codex", real_cost, 20, 3)],
 }
 

@@ -35,6 +35,10 @@ class Acting:
             raise NotAllowed(f"the role {role} may not use /{command}")
         return role
 
+    def require_command(self, caller: Rights, command: Command) -> None:
+        if caller.roles and not self._roles_with(caller, command):
+            raise NotAllowed(f"no role of this token's may use /{command}")
+
     def require_own(self, caller: Rights, message: Receipt) -> None:
         """For an edit or a retry, whose text runs with the message's role."""
         if caller.roles and message.role not in caller.roles:
@@ -44,8 +48,8 @@ class Acting:
         if not caller.roles:
             return
         reach = self._team.roles.reach
-        for role in set(caller.roles) & set(self._team.roles.by_name):
-            if self._may_use(role, command) and reach.may_end(role, message.role):
+        for role in self._roles_with(caller, command):
+            if reach.may_end(role, message.role):
                 return
         raise NotAllowed(f"no role of this token's may use /{command} on that message")
 
@@ -66,6 +70,10 @@ class Acting:
                 f"the channel {route.channel!r:.60} would choose this session's profile, "
                 "which only the host can do"
             )
+
+    def _roles_with(self, caller: Rights, command: Command) -> list[str]:
+        known = [role for role in caller.roles if role in self._team.roles.by_name]
+        return [role for role in known if self._may_use(role, command)]
 
     def _may_use(self, role: str, command: Command | None) -> bool:
         listed = self._team.roles.get(role).commands

@@ -4,7 +4,6 @@ Paths are matched before they are percent-decoded, which Starlette's router cann
 lets a session key or a message id hold any character.
 """
 
-import codecs
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,18 +11,15 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote, unquote, unquote_to_bytes
 
-import anyio
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import ASGIApp, Scope
 
 from harness.gateway.answers import Refusal
+from harness.gateway.bodies import read_body
 from harness.gateway.rights import Need, Rights
 from harness.gateway.shapes import Input
 
-MAX_BODY_BYTES = 72 * 1024 * 1024
-"""Holds a message at all its limits at once: images and files in base64, and text in escapes."""
-BODY_TIMEOUT_S = 60
 SESSION = "/v1/sessions/{session}"
 MESSAGE = SESSION + "/messages/{message_id}"
 
@@ -75,7 +71,7 @@ class Operation:
         if self.query:
             found["query"] = parse(dict(request.query_params), self.query, "the query")
         if self.body:
-            found["body"] = _decode(await _read(request), self.body)
+            found["body"] = await read_body(request, self.body)
         return found
 
 
@@ -116,31 +112,3 @@ def parse(value: object, shape: type[_Shape], what: str) -> _Shape:
         return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:
         raise Refusal("invalid", f"{what} is wrong: {error}") from None
-
-
-async def _read(request: Request) -> bytearray:
-    too_large = Refusal("too_large", f"the body is larger than {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        with anyio.fail_after(BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal("timeout", f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
-    return body
-
-
-def _decode(body: bytearray, shape: type[Input]) -> Input:
-    try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape)
-    except msgspec.ValidationError as error:
-        raise Refusal("invalid", f"the body is wrong: {error}") from None
-    except RecursionError:
-        raise Refusal("invalid", "the body is nested too deeply") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        text = f"the body is not JSON in UTF-8, or holds half a surrogate pair: {error}"
-        raise Refusal("bad_request", text) from None

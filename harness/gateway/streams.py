@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 
 import anyio
-import msgspec
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -12,6 +11,7 @@ from harness.agent import Harness
 from harness.errors import EventsMissed, HarnessClosed, StoreError
 from harness.events import Event
 from harness.gateway.answers import Refusal
+from harness.gateway.frames import Frames, Reader
 from harness.gateway.rights import Rights
 from harness.gateway.shapes import Resume
 from harness.receipts import Receipt
@@ -20,9 +20,6 @@ from protocol.tasks import background
 EVENT_STREAM = "text/event-stream"
 PING_S = 15
 SEND_TIMEOUT_S = 60
-
-# Some clients split lines wherever Unicode allows it. In JSON these have another spelling.
-_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 
 
 class Slots:
@@ -51,42 +48,41 @@ class _Ping(ServerSentEvent):
         return b": ping\n"
 
 
-def event_stream(
-    agent: Harness, slots: Slots, caller: Rights, session: str | None, resume: Resume
-) -> ASGIApp:
-    """Subscribes before the headers go out, so whoever has them misses nothing that follows."""
+class EventStreams:
+    def __init__(self, agent: Harness, slots: Slots) -> None:
+        self._agent = agent
+        self._slots = slots
+        self._frames = Frames()
 
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with slots.hold(), suppress(TimeoutError):
-            async with agent.events(
-                session, after=resume.after, store_id=resume.store_id
-            ) as events:
-                await EventSourceResponse(
-                    _frames(events, caller),
-                    headers={"Midturn-Store-Id": agent.store_id},
-                    ping=PING_S,
-                    ping_message_factory=_Ping,
-                    send_timeout=SEND_TIMEOUT_S,
-                )(scope, receive, send)
+    def open(self, caller: Rights, session: str | None, resume: Resume) -> ASGIApp:
+        """Subscribes before the headers go out, so whoever has them misses nothing that follows."""
 
-    return respond
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            reader = Reader(self._frames, send)
+            with self._slots.hold(), suppress(TimeoutError), reader.scope:
+                async with self._agent.events(
+                    session, after=resume.after, store_id=resume.store_id
+                ) as events:
+                    await EventSourceResponse(
+                        self._visible(events, caller),
+                        headers={"Midturn-Store-Id": self._agent.store_id},
+                        ping=PING_S,
+                        ping_message_factory=_Ping,
+                        send_timeout=SEND_TIMEOUT_S,
+                    )(scope, receive, reader.send)
 
+        return respond
 
-async def _frames(events: AsyncIterator[Event], caller: Rights) -> AsyncIterator[bytes]:
-    yield _Ping().encode()
-    # Ending is the remedy: the client resumes from the store, or is told why it cannot.
-    with suppress(EventsMissed, StoreError):
-        async for event in events:
-            if not caller.sees(event.session):
-                continue
-            data = msgspec.json.encode(event)
-            if not data.isascii():
-                for char, escape in _BREAKS:
-                    data = data.replace(char, escape)
-            if event.seq:
-                yield b"id: %d\ndata: %b\n\n" % (event.seq, data)
-            else:
-                yield b"data: %b\n\n" % data
+    async def _visible(self, events: AsyncIterator[Event], caller: Rights) -> AsyncIterator[bytes]:
+        store_id = self._agent.store_id
+        yield _Ping().encode()
+        # Ending is the remedy: the client resumes from the store, or is told why it cannot.
+        with suppress(EventsMissed, StoreError):
+            async for event in events:
+                if caller.sees(event.session):
+                    frame = self._frames.of(event, store_id)
+                    del event  # It may be this reader's own copy, which a stall would keep.
+                    yield frame
 
 
 async def wait_for(receipt: Receipt, timeout_s: float, receive: Receive) -> None:

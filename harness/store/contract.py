@@ -86,4 +86,8 @@ class Store(Protocol):
         """0 if there has never been an event."""
 
     async def events(self, session: str | None, after: int, until: int, limit: int) -> EventPage:
-        """Those of one session or of all, with `after < seq <= until`, oldest first."""
+        """Those of one session or of all, with `after < seq <= until`, oldest first.
+
+        A page ends before the event that would take it past `EVENT_PAGE_BYTES`, unless that is
+        its first. So only an empty page is the end.
+        """

@@ -183,6 +183,10 @@ class Unsettled(Struct):
     """The receipt, with the `seq` and `at` of the first one."""
 
 
+EVENT_PAGE_BYTES = 64 * 1024
+"""A stalled subscriber keeps its page, so this is what each one can cost."""
+
+
 class EventPage(Struct):
     events: list[Event]
     pruned_seq: int

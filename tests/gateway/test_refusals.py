@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from harness import ConfigError, Harness, StoreError
-from harness.gateway import Gateway, routing
+from harness.gateway import Gateway, bodies
 from harness.store.sqlite import SqliteStore
 from harness.testing import ScriptedModel
 from tests.gateway.clients import TOKEN, Client, at, on_loopback, refusal, site
@@ -90,12 +90,12 @@ async def status_of_unfinished_post(url, header, body):
 
 
 async def test_a_body_that_is_too_large_or_too_slow_is_refused_before_its_end(monkeypatch):
-    size = routing.MAX_BODY_BYTES + 1
+    size = bodies.MAX_BODY_BYTES + 1
     chunk = b"%x\r\n%b\r\n" % (size, b" " * size)
     async with site() as s:
         assert await status_of_unfinished_post(s.url, f"content-length: {size}", b"") == 413
         assert await status_of_unfinished_post(s.url, "transfer-encoding: chunked", chunk) == 413
-        monkeypatch.setattr(routing, "BODY_TIMEOUT_S", 0.01)
+        monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.01)
         assert await status_of_unfinished_post(s.url, "content-length: 9", b"{") == 408
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import Profile, Role
-from harness.gateway.routing import MAX_BODY_BYTES
+from harness.gateway.bodies import MAX_BODY_BYTES
 from harness.intake.limits import MAX_FILE_BYTES, MAX_IMAGE_BYTES
 from harness.testing import shell
 from protocol.messages import MAX_INPUT_CHARS
@@ -136,7 +136,7 @@ async def test_bad_files_and_schemas_are_refused_by_name():
             (b'{"text": "a", "output_schema": {"type": 5}}', 422, "invalid", "output_schema"),
             (b'{"output_schema": {"a": "\xff"}}', 422, "invalid", "output_schema"),
             (b'{"output_schema": %b}' % deep, 422, "invalid", "too deeply"),
-            (b'{"output_schema": [%b1]}' % (b"1," * 600_000), 413, "too_large", "output_schema"),
+            (b'{"output_schema": [%b1]}' % (b" " * 1_200_000), 413, "too_large", "output_schema"),
         ):
             answer = await s.http.post(MESSAGES, content=body)
             assert refusal(answer) == (status, code)

@@ -134,6 +134,7 @@ async def test_a_token_with_a_role_acts_as_no_other(limited):
             ("POST", "review", {}),
             ("POST", "compact", {}),
             ("POST", "undo", {}),
+            ("GET", "diff", None),
             ("PATCH", "messages/m", {"text": "x"}),
             ("DELETE", "messages/m", None),
             ("POST", "messages/m/promote", None),

@@ -15,6 +15,7 @@ from harness.queue.settings import Mode
 from harness.queue.transitions import Presence, Stage
 from harness.queue.work import Goal, Origin, WorkRecord
 from harness.store.records import (
+    EVENT_PAGE_BYTES,
     Batch,
     Choices,
     MessageChange,
@@ -140,6 +141,16 @@ async def test_a_call_after_closing_says_so(open_it):
     with pytest.raises(StoreError, match="closed") as raised:
         await store.session("s")
     assert "corrupt" not in str(raised.value)
+
+
+@pytest.mark.anyio
+async def test_a_page_of_events_is_bounded_by_bytes_and_holds_at_least_one(store):
+    sizes = 1, 1, EVENT_PAGE_BYTES, 1
+    events = [Notice(session="s", code="code", text="x" * size) for size in sizes]
+    await store.commit(Batch(events=events))
+    first, second, large, last = (event.seq for event in events)
+    pages = [await seqs(store, after=after) for after in (0, second, large)]
+    assert pages == [[first, second], [large], [last]]
 
 
 @pytest.mark.anyio

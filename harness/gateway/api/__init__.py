@@ -17,6 +17,6 @@ def operations(agent: Harness, slots: Slots) -> list[Operation]:
         *Work(agent, slots, acting).operations(),
         *Messages(agent, slots, acting).operations(),
         *Sessions(agent, acting).operations(),
-        *Reading(agent, slots).operations(),
+        *Reading(agent, slots, acting).operations(),
         *Service(agent).operations(),
     ]

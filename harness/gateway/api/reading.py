@@ -9,20 +9,23 @@ from starlette.types import ASGIApp
 
 from harness.agent import Harness
 from harness.gateway import shapes
+from harness.gateway.acting import Acting
 from harness.gateway.answers import PRIVACY_HEADERS, Refusal, as_json
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import SESSION, Operation, parse
-from harness.gateway.streams import EVENT_STREAM, Slots, event_stream
+from harness.gateway.streams import EVENT_STREAM, EventStreams, Slots
 from harness.intake.limits import MAX_NAME_CHARS
+from harness.queue.commands import Command
 from harness.sessions.status import Status
 
 BYTES = "application/octet-stream"
 
 
 class Reading:
-    def __init__(self, agent: Harness, slots: Slots) -> None:
+    def __init__(self, agent: Harness, slots: Slots, acting: Acting) -> None:
         self._agent = agent
-        self._slots = slots
+        self._streams = EventStreams(agent, slots)
+        self._acting = acting
 
     def operations(self) -> list[Operation]:
         get, stream = partial(Operation, "GET", needs=Need.READ), {200: EVENT_STREAM}
@@ -53,8 +56,9 @@ class Reading:
         """Read the session's tokens, by the model and by the sender who started each run."""
         return as_json(shapes.TokenCounts(await self._agent.usage(session)))
 
-    async def get_diff(self, request: Request, session: str) -> Response:
+    async def get_diff(self, request: Request, caller: Rights, session: str) -> Response:
         """Read all that has changed in the session's worktree since its branch began."""
+        self._acting.require_command(caller, Command.DIFF)
         return as_json(shapes.Diff(await self._agent.diff(session)))
 
     async def get_attachment(self, request: Request, session: str, attachment_id: str) -> Response:
@@ -79,11 +83,11 @@ class Reading:
         self, request: Request, caller: Rights, session: str, query: shapes.Resume
     ) -> ASGIApp:
         """Follow one session, which need not exist yet."""
-        return event_stream(self._agent, self._slots, caller, session, _resume(request, query))
+        return self._streams.open(caller, session, _resume(request, query))
 
     async def all_events(self, request: Request, caller: Rights, query: shapes.Resume) -> ASGIApp:
         """Follow every session."""
-        return event_stream(self._agent, self._slots, caller, None, _resume(request, query))
+        return self._streams.open(caller, None, _resume(request, query))
 
 
 def _last_key_before(prefix: str) -> str:

@@ -12,7 +12,7 @@ from msgspec.json import encode
 
 from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
-from harness.store.records import Batch, EventPage, SessionRecord, Unsettled
+from harness.store.records import EVENT_PAGE_BYTES, Batch, EventPage, SessionRecord, Unsettled
 from harness.store.sqlite import history
 from harness.store.sqlite.outbox import keeping
 
@@ -137,7 +137,15 @@ def events(db: Connection, session: str | None, after: int, until: int, limit: i
         rows = db.execute(
             f"SELECT data FROM events WHERE {where} ORDER BY seq LIMIT :limit", values
         )
-        return EventPage([_decode_event(data) for (data,) in rows], pruned_seq(db, session))
+        found: list[Event] = []
+        size = 0
+        for (data,) in rows:
+            size += len(data)
+            if found and size > EVENT_PAGE_BYTES:
+                break
+            found.append(_decode_event(data))
+        rows.close()
+        return EventPage(found, pruned_seq(db, session))
 
 
 def pruned_seq(db: Connection, session: str | None) -> int:

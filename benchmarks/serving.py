@@ -1,0 +1,130 @@
+"""What large bodies and stalled readers cost the HTTP gateway in memory.
+
+Gateway and clients share a process. The clients are bare sockets, and allocate nothing meanwhile.
+"""
+
+import asyncio
+import re
+import resource
+import socket
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from benchmarks.common import Row, ask, harness_on_standin, isolated, resident_bytes
+
+MIB = 1024 * 1024
+CAP_BYTES = 2048 * MIB
+BODY_BYTES = 30_000_000
+REPLY = "large 900000"
+
+
+@asynccontextmanager
+async def gateway_on_standin():
+    """Gives the harness, and a function that sends a request and returns its socket."""
+    from harness.gateway import Gateway, server
+
+    async def request(line, body=b""):
+        client, loop = stack.enter_context(socket.socket()), asyncio.get_running_loop()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.setblocking(False)
+        head = f"{line} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer t\r\n"
+        await loop.sock_connect(client, listener.getsockname())
+        await loop.sock_sendall(client, f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
+        await loop.sock_sendall(client, body)
+        return client
+
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+    with server.listen("127.0.0.1", 0) as listener:
+        # The kernel would otherwise take megabytes for each reader, and hide the stall.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        async with (
+            harness_on_standin(durable=True) as (agent, _),
+            Gateway(agent, token="t") as gateway,
+            server.serving(gateway, listener),
+        ):
+            await ask(agent, "warm-up")
+            with ExitStack() as stack:
+                yield agent, request
+
+
+async def status_of(client):
+    return int((await asyncio.get_running_loop().sock_recv(client, 12))[-3:])
+
+
+def watch_peak():
+    """Gives a function that tells by how much resident memory has risen at most, from now on."""
+    before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")
+
+    def rise():
+        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+        return int(peak_kib) * 1024 - before
+
+    return rise
+
+
+async def refusal_cost(field, item):
+    body = b'{"%b":[%b%b]}' % (
+        field.encode(),
+        (item + b",") * (BODY_BYTES // (len(item) + 1)),
+        item,
+    )
+    async with gateway_on_standin() as (_, request):
+        rise = watch_peak()
+        assert await status_of(await request("POST /v1/sessions/s/messages", body)) == 422
+        return rise()
+
+
+def bodies():
+    for field, item in (("images", b'"ab"'), ("files", b'{"name":"ab","data":""}')):
+        size = isolated(refusal_cost, field, item)
+        yield Row(
+            f"Refusing a 30 MB body of short strings in `{field}`",
+            f"{size / MIB:.0f} MiB more",
+            f"{size / BODY_BYTES:.1f} times its size",
+            "3",
+            size <= 3 * BODY_BYTES,
+        )
+
+
+async def replay_cost(readers):
+    """Each begins at another place, so that they have little to share."""
+    async with gateway_on_standin() as (agent, request):
+        places = []
+        async with agent.events("s") as events:
+            for _ in range(readers):
+                await ask(agent, "s", REPLY)
+                places.append((await anext(events)).seq)
+                while (await anext(events)).type != "run.ended":
+                    pass
+        rise = watch_peak()
+        for place in places:
+            assert await status_of(await request(f"GET /v1/events?after={place}")) == 200
+        await asyncio.sleep(5)
+        return rise()
+
+
+async def live_cost(readers):
+    async with gateway_on_standin() as (agent, request):
+        rise = watch_peak()
+        for _ in range(readers):
+            assert await status_of(await request("GET /v1/events")) == 200
+        for _ in range(4):
+            await ask(agent, "s", REPLY)
+        await asyncio.sleep(5)
+        return rise()
+
+
+def stalled():
+    for measure, cost, readers in (
+        ("30 stalled readers, replaying 30 replies of 900 KB", replay_cost, 30),
+        ("300 stalled streams, and four replies of 900 KB", live_cost, 300),
+    ):
+        size = isolated(cost, readers)
+        yield Row(
+            measure,
+            f"{size / MIB:.0f} MiB more",
+            f"{size / MIB / readers:.2f} MiB a reader",
+            "100 MiB in all",
+            size <= 100 * MIB,
+        )
