@@ -5,28 +5,27 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
 
 import anyio
 from msgspec import UNSET, UnsetType
 
-from harness.errors import ConfigError, HarnessClosed, StoreError, check_type
+from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event
-from harness.intake import amending, choosing
-from harness.intake.admission import Intake
+from harness.host.calls import SessionCalls
+from harness.host.contract import Answer, Arguments, Host, Method
+from harness.host.options import Options
+from harness.host.sole import open_sole_host
+from harness.intake import amending
 from harness.intake.arguments import make_message, make_result
 from harness.intake.content import Submission
-from harness.intake.conversations import Conversations
 from harness.intake.files import GivenFile
 from harness.intake.images import Image
 from harness.intake.limits import check_key
-from harness.intake.permissions import Authorize, Permissions
+from harness.intake.permissions import Authorize
 from harness.outbox.outboxes import LEASE_S, LIMIT, MAX_AGE_S, Outboxes, Wanted
 from harness.outbox.posts import Post, consume
-from harness.outbox.subscriptions import Subscribers
-from harness.queue import facts
 from harness.queue.message import Kind
 from harness.queue.model import Priority, Route
 from harness.queue.settings import (
@@ -37,25 +36,18 @@ from harness.queue.settings import (
 )
 from harness.receipts import Receipt
 from harness.runtimes import Runtime
-from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.tools import Tool
 from harness.sessions import options
-from harness.sessions.approvals import Approvals, Decider, unknown_request
+from harness.sessions.approvals import Decider
 from harness.sessions.history import MAX_PAGE
-from harness.sessions.journal import open_journal
-from harness.sessions.lanes import Lane, Lanes, read_lanes
-from harness.sessions.lifetime import open_sessions
+from harness.sessions.lanes import Lane, read_lanes
 from harness.sessions.profiles import Profile, Role
-from harness.sessions.registry import Service, Sessions
-from harness.sessions.session import Session
-from harness.sessions.status import Load, Status, status_of
-from harness.sessions.stopping import Stopping, StopReport
-from harness.sessions.undo import UndoReport, undo
+from harness.sessions.status import Load, Status
+from harness.sessions.stopping import StopReport
+from harness.sessions.undo import UndoReport
+from harness.store.contract import Store
 from harness.store.posts import PostStatus
 from harness.store.records import HistoryItem, Retention, TokenCount
-from harness.store.sqlite import open_store
-from harness.workspaces.files import open_shelf
-from harness.workspaces.root import open_worktrees
 
 _DEFAULT_QUEUE = QueueSettings()
 
@@ -106,56 +98,32 @@ class Harness(anyio.AsyncContextManagerMixin):
         check_type("drain_s", drain_s, int | float, "a number")
         check_type("bot_name", bot_name, str | None, "a str")
         self.runtime = runtime
-        self._settings = options.read_settings(queue, channels or {})
-        self._team = options.read_team(
-            runtime, tools, channels or {}, profiles, roles, default_role
+        self._options = Options(
+            settings=options.read_settings(queue, channels or {}),
+            team=options.read_team(runtime, tools, channels or {}, profiles, roles, default_role),
+            tools=tuple(tools),
+            state_dir=options.read_state_dir(state_dir),
+            lanes=read_lanes(max_concurrent, lanes or {}),
+            retention=Retention(
+                math.ceil(min(keep_events, sys.maxsize)), keep_receipts_s, history_s=keep_history_s
+            ),
+            authorize=authorize,
+            bot_name=bot_name,
+            run_timeout_s=run_timeout_s,
+            approval_timeout_s=approval_timeout_s,
+            ageing_s=ageing_s,
+            drain_s=drain_s,
         )
-        self._state_dir = options.read_state_dir(state_dir)
-        self.state_dir = self._state_dir
+        self.state_dir = self._options.state_dir
         self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
         self.default_role = default_role
-        self._lanes = read_lanes(max_concurrent, lanes or {})
-        self._tools = tuple(tools)
-        self._authorize = authorize
-        self._bot_name = bot_name
-        self._run_timeout_s = run_timeout_s
-        self._approval_timeout_s = approval_timeout_s
-        self._ageing_s = ageing_s
-        self._drain_s = drain_s
-        kept_events = math.ceil(min(keep_events, sys.maxsize))
-        self._retention = Retention(kept_events, keep_receipts_s, history_s=keep_history_s)
-        self._sessions: Sessions | None = None
+        self._host: Host | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        team, settings = self._team, self._settings
-        team.check_folders()
-        lanes = Lanes(self._lanes, self._run_timeout_s, self._ageing_s)
-        async with AsyncExitStack() as stack:
-            enter = stack.enter_async_context
-            host_calls = await enter(open_host_calls())
-            store = await enter(open_store(self._state_dir))
-            shelf = await enter(open_shelf(self._state_dir))
-            worktrees = await enter(open_worktrees(self._state_dir, team.worktree_sources.values()))
-            subscribers = Subscribers(store, await store.last_seq())
-            for runtime in team.runtimes:
-                await enter(runtime.open(self._tools))
-            journal = await enter(open_journal(store, subscribers, self._retention))
-            timeout_s = self._approval_timeout_s
-            sessions = await enter(
-                open_sessions(
-                    team, worktrees, store, journal, lanes, host_calls, settings, timeout_s
-                )
-            )
-            allowed = Permissions(self._authorize, host_calls)
-            self._intake = Intake(sessions, journal, settings, allowed, team, shelf, self._bot_name)
-            turnstiles = self._intake.turnstiles
-            self._conversations = Conversations(sessions, turnstiles, journal, store, shelf)
-            self._outboxes = Outboxes(store.posts, journal.dispatch, journal.flush)
-            self._store, self._subscribers = store, subscribers
-            self._journal, self._sessions = journal, sessions
+        self._options.team.check_folders()
+        async with open_sole_host(self._options) as self._host:
             yield self
-            await sessions.drain(self._drain_s)
 
     # Giving work
 
@@ -252,7 +220,7 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def retry(self, session: str, message_id: str) -> Receipt:
         """Send a failed message again. Asking twice gives the same new receipt."""
         receipt = await self.receipt(session, message_id)
-        past = await self._store.past_message(session, message_id)
+        past = await self._require_open().store.past_message(session, message_id)
         return await self._accept(Submission(amending.second_try(message_id, receipt, past)))
 
     # Changing it, and taking it back
@@ -261,14 +229,12 @@ class Harness(anyio.AsyncContextManagerMixin):
         """Change a message's text in its place. False if it no longer waits."""
         check_key("message_id", message_id)
         check_type("text", text, str, "a str")
-        async with self._conversations_of(session).alone(session) as held:
-            return amending.edit(held, message_id, text)
+        return await self._call(SessionCalls.edit, session, message_id, text)
 
     async def promote(self, session: str, message_id: str) -> bool:
         """Send a message now: as a steer, or else as the next run. False if it no longer waits."""
         check_key("message_id", message_id)
-        async with self._conversations_of(session).alone(session) as held:
-            return amending.promote(held, message_id)
+        return await self._call(SessionCalls.promote, session, message_id)
 
     async def stop(
         self, session: str, *, background: bool = False, role: str | None = None
@@ -278,45 +244,23 @@ class Harness(anyio.AsyncContextManagerMixin):
         With `background`, also end the commands that earlier runs left running. With `role`, spare
         what that role may not end. Returns once all the rest has really ended.
         """
-        found = self._find_session(session)
-        self._team.roles.get(role)
-        self._intake.turnstiles.stop(session, partial(self._team.roles.reach.may_end, role))
-        if found is None and not background:
-            await self._journal.flush()
-            return StopReport(was_running=False)
-        async with self._require_open().hold(session) as held:
-            self._require_open()
-            background &= self._team.abilities(held.journal.record.choices).has_background
-            stopping = Stopping(held, background=background, role=role)
-        await stopping.wait()
-        await self._journal.flush()
-        return await stopping.report()
+        self._options.team.roles.get(role)
+        return await self._call(SessionCalls.stop, session, bool(background), role)
 
     async def cancel(self, session: str, message_id: str) -> bool:
         """Withdraw one message. False if it no longer waits."""
         check_key("message_id", message_id)
-        found = self._find_session(session)
-        waits = found is not None and found.queue.entries.waiting.get(message_id) is not None
-        if found and waits:
-            found.apply(facts.Cancel(message_id))
-        await self._journal.flush()
-        return waits
+        return await self._call(SessionCalls.cancel, session, message_id)
 
     async def clear_lane(self, lane: str) -> int:
         """Reject the lane's waiting messages, and return how many. Runs go on."""
-        sessions, before = self._require_open(), self.load().waiting
-        sessions.tell_all(facts.ClearLane(lane))
-        cleared = before - self.load().waiting
-        await self._journal.flush()
-        return cleared
+        return await self._require_open().clear_lane(lane)
 
     async def drain(self, timeout_s: float | None = None) -> None:
         """Refuse new work for good, and wait up to `timeout_s` (`drain_s`) for the rest."""
         if timeout_s is None:
-            timeout_s = self._drain_s
+            timeout_s = self._options.drain_s
         await self._require_opened().drain(timeout_s)
-        with suppress(StoreError):
-            await self._journal.flush()
 
     # Approvals. Each returns once the decision is stored, and raises `UnknownRequest` unless that
     # request is open in that session. `by` is recorded. With `role`, they raise `NotAllowed` unless
@@ -325,14 +269,12 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def approve(
         self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
     ) -> None:
-        self._approvals(session, request_id).approve(request_id, _decider(by, role))
-        await self._journal.flush()
+        await self._call(SessionCalls.approve, session, request_id, _decider(by, role))
 
     async def deny(
         self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
     ) -> None:
-        self._approvals(session, request_id).deny(request_id, _decider(by, role))
-        await self._journal.flush()
+        await self._call(SessionCalls.deny, session, request_id, _decider(by, role))
 
     async def answer(
         self,
@@ -344,8 +286,9 @@ class Harness(anyio.AsyncContextManagerMixin):
         role: str | None = None,
     ) -> None:
         """`answers` maps the ids of the request's questions to their answers."""
-        self._approvals(session, request_id).answer(request_id, answers, _decider(by, role))
-        await self._journal.flush()
+        await self._call(
+            SessionCalls.answer, session, request_id, dict(answers), _decider(by, role)
+        )
 
     # A session as a whole. Each raises `ConfigError` with the reason, and has then changed nothing.
 
@@ -360,33 +303,31 @@ class Harness(anyio.AsyncContextManagerMixin):
         """In force from the next run. What is left out stays, and `None` takes a choice back."""
         given = {"profile": profile, "model": model, "effort": effort}
         changes = {name: value for name, value in given.items() if value is not UNSET}
-        async with self._conversations_of(session).alone(session) as held:
-            choosing.configure(held, changes)
+        await self._call(SessionCalls.configure, session, changes)
 
     async def fork(self, session: str, new_session: str, *, before: str | None = None) -> None:
         """Copy the conversation: all its finished runs, or those before that message's."""
         check_key("new_session", new_session)
         if before is not None:
             check_key("before", before)
-        await self._conversations_of(session).fork(session, new_session, before)
+        await self._call(SessionCalls.fork, session, new_session, before)
 
     async def attach(self, session: str, thread: str) -> None:
         """Go on in a thread that was started elsewhere. The session must be idle."""
         check_key("thread", thread)
-        await self._conversations_of(session).attach(session, thread)
+        await self._call(SessionCalls.attach, session, thread)
 
     async def forget(self, session: str) -> None:
         """Stop the session, and delete all that is kept of it."""
-        await self._conversations_of(session).forget(session)
+        await self._call(SessionCalls.forget, session)
 
     async def undo(self, session: str, *, role: str | None = None) -> UndoReport:
         """Take back an idle session's last run, in its worktree and in its conversation.
 
         With `role`, raises `NotAllowed` unless that role may steer the run's.
         """
-        async with self._conversations_of(session).alone(session) as held:
-            self._team.roles.get(role)
-            return await undo(held, role)
+        self._options.team.roles.get(role)
+        return await self._call(SessionCalls.undo, session, role)
 
     # What chats should be told
 
@@ -409,8 +350,7 @@ class Harness(anyio.AsyncContextManagerMixin):
     @property
     def outboxes(self) -> Outboxes:
         """For `backlogs()`, `given_up(name)`, `resend(name, key)` and `remove(name)`."""
-        self._require_opened()
-        return self._outboxes
+        return self._require_opened().outboxes
 
     async def posts(self, session: str, message_id: str) -> list[PostStatus]:
         """What became of the posts for a message, in each outbox."""
@@ -422,15 +362,12 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     async def diff(self, session: str) -> str:
         """A patch of all that has changed in the session's worktree since its branch began."""
-        check_key("session", session)
-        async with self._require_open().hold(session) as held:
-            return await held.workspace.diff()
+        return await self._call(SessionCalls.diff, session)
 
     @property
     def store_id(self) -> str:
         """Names the store in which `seq` is counted. Without `state_dir`, it is new each time."""
-        self._require_opened()
-        return self._store.id
+        return self._require_opened().store.id
 
     @asynccontextmanager
     async def events(
@@ -444,101 +381,80 @@ class Harness(anyio.AsyncContextManagerMixin):
         if session is not None:
             check_key("session", session)
         check_type("after", after, int | None, "an event's seq")
-        self._require_open()
-        async with self._subscribers.subscribe(session, after, store_id) as subscription:
+        host = self._require_open()
+        await host.hear_others()
+        async with host.subscribers.subscribe(session, after, store_id) as subscription:
             yield subscription
 
     async def status(self, session: str) -> Status:
-        check_key("session", session)
-        await anyio.lowlevel.checkpoint()
-        async with self._require_open().hold(session) as held:
-            return status_of(held, self._settings.resolve(None, held.journal.record.override))
+        return await self._call(SessionCalls.status, session)
 
     async def receipt(self, session: str, message_id: str) -> Receipt | None:
         """Find a receipt again, also after a restart."""
         check_key("session", session)
         check_key("message_id", message_id)
-        self._require_open()
-        receipt = await self._journal.receipt(session, message_id)
-        await self._journal.flush()
-        return receipt
+        return await self._require_open().receipt(session, message_id)
 
     async def history(self, session: str, *, after: int = 0, limit: int = 100) -> list[HistoryItem]:
         """Whole messages and replies, oldest first. The next page is after the last `seq`."""
-        found = self._find_session(session)
         if not (isinstance(after, int) and 0 <= after <= sys.maxsize):
             raise ConfigError(f"after must be an item's seq, not {after!r:.60}")
         if not (isinstance(limit, int) and 1 <= limit <= MAX_PAGE):
             raise ConfigError(f"limit must be a whole number from 1 to {MAX_PAGE}: {limit!r:.60}")
-        unsettled = []
-        if found:
-            unsettled = [*found.queue.entries.delivered, *found.queue.entries.waiting]
-        return await self._journal.history(session, unsettled, after, limit)
+        return await self._call(SessionCalls.history, session, after, limit)
 
     async def usage(self, session: str) -> list[TokenCount]:
         """The session's tokens, by the model and by the sender who started each run."""
         check_key("session", session)
-        self._require_open()
-        await self._journal.flush()
-        return await self._store.usage(session)
+        store = await self._flushed_store()
+        return await store.usage(session)
 
     async def attachment(self, session: str, attachment_id: str) -> bytes | None:
         """The file that an `attachment` event announced. `None` if it is not kept."""
         check_key("session", session)
         check_key("attachment_id", attachment_id)
-        self._require_open()
-        await self._journal.flush()
-        return await self._store.attachment(session, attachment_id)
+        store = await self._flushed_store()
+        return await store.attachment(session, attachment_id)
 
     async def sessions(self, *, after: str = "", limit: int = 100) -> list[str]:
         """One page of the known sessions' keys, in sorted order."""
         check_type("after", after, str, "a session's key")
         check_type("limit", limit, int, "a whole number")
-        self._require_open()
-        await self._journal.flush()
-        return await self._store.sessions(after, limit)
+        store = await self._flushed_store()
+        return await store.sessions(after, limit)
 
     def load(self) -> Load:
-        sessions = self._require_opened()
-        busy = sessions.busy.values()
-        return Load(
-            accepting=sessions.service is Service.OPEN and not self._journal.failure,
-            active_sessions=len(busy),
-            runs=sum(session.run is not None for session in busy),
-            waiting=sum(len(session.queue.entries.waiting) for session in busy),
-            paused=sum(session.queue.paused is not None for session in busy),
-        )
+        return self._require_opened().load()
 
     async def _accept(self, submission: Submission) -> Receipt:
-        self._require_opened()
-        return await self._intake.accept(submission)
+        return await self._require_opened().accept(submission)
 
-    def _require_opened(self) -> Sessions:
+    async def _call(
+        self,
+        method: Method[Arguments, Answer],
+        session: str,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Answer:
+        check_key("session", session)
+        return await self._require_open().call(method, session, *args, **kwargs)
+
+    async def _flushed_store(self) -> Store:
+        host = self._require_open()
+        await host.flush()
+        return host.store
+
+    def _require_opened(self) -> Host:
         """It may have closed since."""
-        if self._sessions is None:
+        if self._host is None:
             raise HarnessClosed("the harness is not open: use `async with Harness(...) as agent`")
-        return self._sessions
+        return self._host
 
-    def _require_open(self) -> Sessions:
-        sessions = self._require_opened()
-        if sessions.closed:
+    def _require_open(self) -> Host:
+        host = self._require_opened()
+        if host.closed:
             raise HarnessClosed("the harness has closed")
-        return sessions
-
-    def _find_session(self, session: str) -> Session | None:
-        check_key("session", session)
-        return self._require_open().find(session)
-
-    def _approvals(self, session: str, request_id: str) -> Approvals:
-        found = self._find_session(session)
-        if found is None:
-            raise unknown_request(request_id)
-        return found.approvals
-
-    def _conversations_of(self, session: str) -> Conversations:
-        check_key("session", session)
-        self._require_open()
-        return self._conversations
+        return host
 
 
 def _decider(by: str | None, role: str | None) -> Decider:

@@ -11,12 +11,13 @@ from harness.queue.commands import Command
 from harness.queue.model import Route
 from harness.receipts import Receipt
 from harness.sessions.planning import with_channel
+from harness.store.records import SessionRecord
 
 
 class Acting:
     def __init__(self, agent: Harness) -> None:
         self._agent = agent
-        self._team = agent._team
+        self._team = agent._options.team
 
     def role(self, caller: Rights, asked: str | None, command: Command | None = None) -> str | None:
         """The role to act in. `command` is the chat command that would do the same."""
@@ -55,15 +56,15 @@ class Acting:
 
     def require_lane(self, caller: Rights, lane: str | None) -> None:
         """Each made-up lane would be one more run at once, past the host's limits."""
-        if caller.is_limited and lane is not None and lane not in self._agent._lanes:
+        if caller.is_limited and lane is not None and lane not in self._agent._options.lanes:
             raise NotAllowed("a limited token may name only a lane that the host has set up")
 
     async def require_same_profile(self, caller: Rights, session: str, route: Route | None) -> None:
         """A channel can give a session its profile, and with it a folder and a sandbox."""
         if not caller.roles or route is None or route.channel not in self._team.channels:
             return
-        async with self._agent._require_open().hold(session) as held:
-            now = held.journal.record.choices
+        store = await self._agent._flushed_store()
+        now = (await store.session(session) or SessionRecord()).choices
         then = with_channel(self._team, now, route.channel)
         if then.by_channel not in (now.by_channel, now.granted):
             raise NotAllowed(

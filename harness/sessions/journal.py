@@ -68,9 +68,11 @@ class Journal:
     travels = False
     """Whether other hosts share the store, so that a session may move to one of them."""
 
-    def __init__(self, store: Store, subscribers: Subscribers, retention: Retention) -> None:
+    def __init__(
+        self, store: Store, subscribers: Subscribers, dispatch: Dispatch, retention: Retention
+    ) -> None:
         self.receipts = OpenReceipts()
-        self.dispatch = Dispatch()
+        self.dispatch = dispatch
         self.failure: StoreError | None = None
         self.failed = anyio.Event()
         self._store = store
@@ -220,13 +222,16 @@ class Journal:
             self.failed.set()
         finally:
             self._writer.cancel()
-            kept = HarnessClosed("the harness closed; the message is kept for its next start")
-            self.receipts.give_up(self.failure or kept)
-            self._subscribers.close(self.failure)
-            self.dispatch.close(self.failure)
+            self._end_waits()
             for commit in (self._writing, self._open):
                 if commit and commit.done:
                     commit.done.set()
+
+    def _end_waits(self) -> None:
+        kept = HarnessClosed("the harness closed; the message is kept for its next start")
+        self.receipts.give_up(self.failure or kept)
+        self._subscribers.close(self.failure)
+        self.dispatch.close(self.failure)
 
     async def _write_until_closed(self) -> None:
         while True:
@@ -243,7 +248,7 @@ class Journal:
         self._open = _Commit()
         if commit.batch:
             self.dispatch.add_posts(commit.batch)
-            await self._store.commit(commit.batch)
+            await self._write(commit.batch)
         self._writing = None
         if commit.done:
             # First, so that a steer is on its way before the subscribers have their turn.
@@ -254,6 +259,9 @@ class Journal:
         self._events_to_prune -= len(commit.batch.events)
         if self._events_to_prune < 0 or anyio.current_time() >= self._prune_at:
             await self._prune()
+
+    async def _write(self, batch: Batch) -> None:
+        await self._store.commit(batch)
 
     def _publish(self, news: _News) -> None:
         if isinstance(news, _Delta):
@@ -279,16 +287,12 @@ class Journal:
 
 
 @asynccontextmanager
-async def open_journal(
-    store: Store, subscribers: Subscribers, retention: Retention
-) -> AsyncIterator[Journal]:
+async def writing(journal: Journal) -> AsyncIterator[None]:
     """Leaving commits what is left, and then ends every subscription and every wait."""
-    journal = Journal(store, subscribers, retention)
-    journal.dispatch.in_use = await store.posts.any_registered()
     async with background() as tasks:
         tasks.start_soon(journal._keep_writing)
         try:
-            yield journal
+            yield
         finally:
             journal._writer.deadline = anyio.current_time() + _CLOSE_WAIT_S
             journal._wake_writer()

@@ -54,7 +54,6 @@ async def open_sessions(
             sessions = Sessions(journal, tasks, make_session)
             group.start_soon(sessions.stop_if_store_fails)
             try:
-                await sessions.restore(store)
                 yield sessions
             finally:
                 await sessions.close()

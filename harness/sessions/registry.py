@@ -25,6 +25,7 @@ from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
 from harness.store.contract import Store
+from harness.store.records import SessionRecord, Unsettled
 
 _STOP_WAIT_S = 5
 
@@ -65,9 +66,7 @@ class Sessions:
             if key not in self._loaded:
                 stored = await self._journal.session(key)
                 if key not in self._loaded:
-                    journal = SessionJournal(self._journal, key, stored)
-                    self._loaded[key] = self._make_session(journal, self._note_change)
-                    self._pay_visits(self._loaded[key])
+                    self._pay_visits(self._load(key, stored))
             yield self._loaded[key]
         finally:
             self._holders[key] -= 1
@@ -78,8 +77,7 @@ class Sessions:
     def erase(self, session: Session) -> None:
         """Delete all that is stored of an idle session. Hold it until that is committed."""
         self._journal.forget(session.key)
-        journal = SessionJournal(self._journal, session.key, None)
-        self._loaded[session.key] = self._make_session(journal, self._note_change)
+        journal = self._load(session.key, None).journal
         journal.emit(events.Notice(code="forgotten", text="This session has been forgotten."))
 
     def find(self, key: str) -> Session | None:
@@ -94,7 +92,7 @@ class Sessions:
             action(self._loaded[key])
         elif key in self._visits:
             self._visits[key].append(action)
-        elif not self.closed:
+        elif not (self.closed or self._journal.travels):
             self._visits[key] = [action]
             self._tasks.start_task(self._load_for_visits, key)
 
@@ -112,16 +110,37 @@ class Sessions:
             log.write(logging.ERROR, f"the runtime's news was lost: {error}", key)
 
     async def restore(self, store: Store) -> None:
-        """Close what the last process left open, and take up its messages."""
         for key in await store.sessions_with_work():
             unsettled = await store.unsettled(key)
             async with self.hold(key) as session:
-                _close_what_was_open(session.journal)
-                for message in unsettled:
-                    if message.receipt and message.arrival:
-                        receipts = message.receipt, message.arrival
-                        self._journal.receipts.add(message.entry.message, *receipts)
-                session.apply(facts.Restored([message.entry for message in unsettled]))
+                self.take_up(session, unsettled)
+
+    def take_up(self, session: Session, unsettled: list[Unsettled]) -> None:
+        """Close what the session's last owner left open, and go on with its messages."""
+        _close_what_was_open(session.journal)
+        for message in unsettled:
+            if message.receipt and message.arrival:
+                self._journal.receipts.add(message.entry.message, message.receipt, message.arrival)
+        session.apply(facts.Restored([message.entry for message in unsettled]))
+
+    def pin(self, key: str, stored: SessionRecord | None) -> Session:
+        """With several hosts, a session is in memory for just as long as this one owns it."""
+        self._holders[key] += 1
+        return self._load(key, stored)
+
+    def unpin(self, key: str) -> None:
+        """For a session with no run and no other holder. Its messages stay in the store."""
+        session = self._loaded[key]
+        if not session.queue.idle:
+            session.apply(facts.ShutDown())
+        del self._holders[key], self._loaded[key]
+        self.busy.pop(key, None)
+        self._announce_change()
+
+    def _load(self, key: str, stored: SessionRecord | None) -> Session:
+        journal = SessionJournal(self._journal, key, stored)
+        self._loaded[key] = self._make_session(journal, self._note_change)
+        return self._loaded[key]
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and let what there is run for a time."""
@@ -161,6 +180,9 @@ class Sessions:
         else:
             self.busy[session.key] = session
             session.journal.ensure_stored()
+        self._announce_change()
+
+    def _announce_change(self) -> None:
         if self._changed:
             self._changed.set()
             self._changed = None

@@ -51,7 +51,7 @@ async def test_the_history_is_kept_for_its_time_or_not_at_all():
         assert await said(chat, "s") == ["middle", "Done.", "new", "Done."]
     async with watching(Toy(), keep_history_s=0) as chat:
         await talk(chat, "secret")
-        assert await said(chat, "s") == await chat.agent._store.history("s", 0, 10) == []
+        assert await said(chat, "s") == await chat.agent._host.store.history("s", 0, 10) == []
 
 
 @virtual_time

@@ -61,7 +61,7 @@ class Host:
         replacements = {
             "anyio.to_thread.run_sync": self._on_a_thread,
             "secrets.token_hex": lambda _: self._world.new_id("id"),
-            "harness.agent.open_store": self._open_store,
+            "harness.host.sole.open_store": self._open_store,
             "harness.sessions.tool_activity.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
             "harness.runtimes.codex.runtime.open_guard": self._open_guard,

@@ -110,7 +110,7 @@ async def test_a_full_disk_is_an_error_and_never_a_false_acknowledgement(tmp_pat
     runtime = Toy(**{"x" * 10_000: until_stopped})
     async with Harness(runtime, state_dir=tmp_path, queue=queue) as agent:
         async with agent.events() as events:
-            agent._store._writer._db.execute("PRAGMA max_page_count = 60")
+            agent._host.store._writer._db.execute("PRAGMA max_page_count = 60")
             with pytest.raises(StoreError, match="disk is full"):
                 for number in range(100):
                     accepted.append(await agent.submit("s", "x" * 10_000, message_id=str(number)))

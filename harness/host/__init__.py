@@ -1,0 +1,1 @@
+"""One process's part of a harness: what it opens, and the calls that it carries out."""

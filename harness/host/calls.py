@@ -1,0 +1,185 @@
+"""The calls that need a session in memory, and so are carried out by its owner.
+
+`Harness` has checked their arguments, and documents them. With several hosts, a call whose first
+argument is a session may come from another process, so its annotations are its form on the wire.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import anyio
+
+from harness.errors import HarnessClosed
+from harness.host.options import Options
+from harness.intake import amending, choosing
+from harness.intake.admission import Intake
+from harness.intake.conversations import Conversations
+from harness.intake.permissions import Permissions
+from harness.queue import facts
+from harness.runtimes.host_calls import open_host_calls
+from harness.sessions.approvals import Approvals, Decider, unknown_request
+from harness.sessions.journal import Journal, writing
+from harness.sessions.lanes import Lanes
+from harness.sessions.lifetime import open_sessions
+from harness.sessions.registry import Service, Sessions
+from harness.sessions.session import Session
+from harness.sessions.status import Load, Status, status_of
+from harness.sessions.stopping import Stopping, StopReport
+from harness.sessions.undo import UndoReport, undo
+from harness.store.contract import Store
+from harness.store.records import HistoryItem
+from harness.workspaces.files import open_shelf
+from harness.workspaces.root import open_worktrees
+
+
+class SessionCalls:
+    def __init__(
+        self,
+        options: Options,
+        sessions: Sessions,
+        lanes: Lanes,
+        journal: Journal,
+        intake: Intake,
+        conversations: Conversations,
+    ) -> None:
+        self.sessions = sessions
+        self.lanes = lanes
+        self.intake = intake
+        self._team = options.team
+        self._settings = options.settings
+        self._journal = journal
+        self._conversations = conversations
+
+    async def edit(self, session: str, message_id: str, text: str) -> bool:
+        async with self._alone(session) as held:
+            return amending.edit(held, message_id, text)
+
+    async def promote(self, session: str, message_id: str) -> bool:
+        async with self._alone(session) as held:
+            return amending.promote(held, message_id)
+
+    async def stop(self, session: str, background: bool, role: str | None) -> StopReport:
+        self.intake.turnstiles.stop(session, partial(self._team.roles.reach.may_end, role))
+        if self.sessions.find(session) is None and not background:
+            await self._journal.flush()
+            return StopReport(was_running=False)
+        async with self.sessions.hold(session) as held:
+            if self.sessions.closed:
+                raise HarnessClosed("the harness has closed")
+            background &= self._team.abilities(held.journal.record.choices).has_background
+            stopping = Stopping(held, background=background, role=role)
+        await stopping.wait()
+        await self._journal.flush()
+        return await stopping.report()
+
+    async def cancel(self, session: str, message_id: str) -> bool:
+        found = self.sessions.find(session)
+        waits = found is not None and found.queue.entries.waiting.get(message_id) is not None
+        if found and waits:
+            found.apply(facts.Cancel(message_id))
+        await self._journal.flush()
+        return waits
+
+    async def approve(self, session: str, request_id: str, decider: Decider) -> None:
+        self._approvals(session, request_id).approve(request_id, decider)
+        await self._journal.flush()
+
+    async def deny(self, session: str, request_id: str, decider: Decider) -> None:
+        self._approvals(session, request_id).deny(request_id, decider)
+        await self._journal.flush()
+
+    async def answer(
+        self,
+        session: str,
+        request_id: str,
+        answers: dict[str, str | Sequence[str]],
+        decider: Decider,
+    ) -> None:
+        self._approvals(session, request_id).answer(request_id, answers, decider)
+        await self._journal.flush()
+
+    async def configure(self, session: str, changes: dict[str, str | None]) -> None:
+        async with self._alone(session) as held:
+            choosing.configure(held, changes)
+
+    async def fork(self, session: str, new_session: str, before: str | None) -> None:
+        await self._conversations.fork(session, new_session, before)
+
+    async def attach(self, session: str, thread: str) -> None:
+        await self._conversations.attach(session, thread)
+
+    async def forget(self, session: str) -> None:
+        await self._conversations.forget(session)
+
+    async def undo(self, session: str, role: str | None) -> UndoReport:
+        async with self._alone(session) as held:
+            return await undo(held, role)
+
+    async def diff(self, session: str) -> str:
+        async with self.sessions.hold(session) as held:
+            return await held.workspace.diff()
+
+    async def status(self, session: str) -> Status:
+        await anyio.lowlevel.checkpoint()
+        async with self.sessions.hold(session) as held:
+            return status_of(held, self._settings.resolve(None, held.journal.record.override))
+
+    async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
+        found, unsettled = self.sessions.find(session), []
+        if found:
+            unsettled = [*found.queue.entries.delivered, *found.queue.entries.waiting]
+        return await self._journal.history(session, unsettled, after, limit)
+
+    # For all of this host's sessions
+
+    async def clear_lane(self, lane: str) -> int:
+        before = self.load().waiting
+        self.sessions.tell_all(facts.ClearLane(lane))
+        cleared = before - self.load().waiting
+        await self._journal.flush()
+        return cleared
+
+    def load(self) -> Load:
+        busy = self.sessions.busy.values()
+        return Load(
+            accepting=self.sessions.service is Service.OPEN and not self._journal.failure,
+            active_sessions=len(busy),
+            runs=sum(session.run is not None for session in busy),
+            waiting=sum(len(session.queue.entries.waiting) for session in busy),
+            paused=sum(session.queue.paused is not None for session in busy),
+        )
+
+    def _alone(self, session: str) -> AbstractAsyncContextManager[Session]:
+        return self._conversations.alone(session)
+
+    def _approvals(self, session: str, request_id: str) -> Approvals:
+        found = self.sessions.find(session)
+        if found is None:
+            raise unknown_request(request_id)
+        return found.approvals
+
+
+@asynccontextmanager
+async def open_calls(
+    options: Options, store: Store, journal: Journal
+) -> AsyncIterator[SessionCalls]:
+    """Opens the runtimes and the sessions, of which none is in memory yet. Leaving stops runs."""
+    team, settings, state_dir = options.team, options.settings, options.state_dir
+    lanes = Lanes(options.lanes, options.run_timeout_s, options.ageing_s)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        host_calls = await enter(open_host_calls())
+        shelf = await enter(open_shelf(state_dir))
+        worktrees = await enter(open_worktrees(state_dir, team.worktree_sources.values()))
+        for runtime in team.runtimes:
+            await enter(runtime.open(options.tools))
+        await enter(writing(journal))
+        timeout_s = options.approval_timeout_s
+        sessions = await enter(
+            open_sessions(team, worktrees, store, journal, lanes, host_calls, settings, timeout_s)
+        )
+        allowed = Permissions(options.authorize, host_calls)
+        intake = Intake(sessions, journal, settings, allowed, team, shelf, options.bot_name)
+        conversations = Conversations(sessions, intake.turnstiles, journal, store, shelf)
+        yield SessionCalls(options, sessions, lanes, journal, intake, conversations)

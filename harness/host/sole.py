@@ -1,0 +1,79 @@
+"""The host that has its store to itself, and so owns every session."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+
+import anyio
+
+from harness.errors import StoreError
+from harness.host.calls import SessionCalls, open_calls
+from harness.host.contract import Answer, Arguments, Method
+from harness.host.options import Options
+from harness.outbox.dispatch import Dispatch
+from harness.outbox.outboxes import Outboxes
+from harness.outbox.subscriptions import Subscribers
+from harness.receipts import Receipt
+from harness.sessions.journal import Journal
+from harness.store.contract import Store
+from harness.store.sqlite import open_store
+
+
+class SoleHost:
+    """Implements `harness.host.contract.Host`."""
+
+    def __init__(
+        self, store: Store, subscribers: Subscribers, journal: Journal, calls: SessionCalls
+    ) -> None:
+        self.store = store
+        self.subscribers = subscribers
+        self.outboxes = Outboxes(store.posts, journal.dispatch, journal.flush)
+        self.accept = calls.intake.accept
+        self.flush = journal.flush
+        self.clear_lane = calls.clear_lane
+        self.load = calls.load
+        self._journal = journal
+        self._calls = calls
+        self._duties: defaultdict[str, anyio.Semaphore] = defaultdict(lambda: anyio.Semaphore(1))
+
+    @property
+    def closed(self) -> bool:
+        return self._calls.sessions.closed
+
+    async def call(
+        self,
+        method: Method[Arguments, Answer],
+        session: str,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Answer:
+        return await method(self._calls, session, *args, **kwargs)
+
+    async def receipt(self, session: str, message_id: str) -> Receipt | None:
+        receipt = await self._journal.receipt(session, message_id)
+        await self._journal.flush()
+        return receipt
+
+    async def hear_others(self) -> None:
+        """There are none."""
+
+    async def drain(self, timeout_s: float) -> None:
+        await self._calls.sessions.drain(timeout_s)
+        with suppress(StoreError):
+            await self._journal.flush()
+
+    def duty(self, name: str) -> AbstractAsyncContextManager[object]:
+        return self._duties[name]
+
+
+@asynccontextmanager
+async def open_sole_host(options: Options) -> AsyncIterator[SoleHost]:
+    async with open_store(options.state_dir) as store:
+        subscribers = Subscribers(store, await store.last_seq())
+        dispatch = Dispatch()
+        dispatch.in_use = await store.posts.any_registered()
+        journal = Journal(store, subscribers, dispatch, options.retention)
+        async with open_calls(options, store, journal) as calls:
+            await calls.sessions.restore(store)
+            yield SoleHost(store, subscribers, journal, calls)
+            await calls.sessions.drain(options.drain_s)
