@@ -1,5 +1,6 @@
 """`midturn token` beside a running `midturn serve`."""
 
+import hashlib
 from pathlib import Path
 
 import anyio
@@ -34,6 +35,18 @@ async def test_a_token_is_made_listed_and_revoked_while_the_server_runs(tmp_path
             await token(tmp_path, "revoke", "ben", *flags)
             assert refusal(await ben.get(at("b:1", "status"))) == (401, "unauthorized")
         assert (await server.http.get("/v1/load")).status_code == 200
+
+
+async def test_a_token_file_of_release_0_1_keeps_full_rights_and_is_not_rewritten(tmp_path):
+    released = "mt_" + "x" * 43
+    sha256 = hashlib.sha256(released.encode()).hexdigest()
+    path, text = tmp_path / "kept/token.json", f'{{"version":1,"sha256":"{sha256}"}}'
+    path.parent.mkdir(0o700)
+    path.write_text(text)
+    flags = "--scripted", "--runtime", "loop", "--state-dir", "kept"
+    async with served(tmp_path, *flags, token=None) as server, Client(server.url, released) as http:
+        assert (await http.post("/v1/lanes/main/clear")).status_code == 200
+    assert path.read_text() == text
 
 
 async def test_tokens_in_the_agents_own_folder_are_neither_made_nor_accepted(tmp_path):

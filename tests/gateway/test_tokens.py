@@ -118,6 +118,27 @@ async def test_a_prefix_hides_other_sessions_in_lists_events_and_forks(limited):
         assert forks[0].content == forks[1].content
 
 
+async def test_another_sessions_ids_are_no_use_inside_the_prefix(limited):
+    async def ask(arguments):
+        current_run.get().attach("plot.png", "image/png", b"secret")
+        await current_run.get().ask(ApprovalRequested(kind="command", summary="deploy"))
+        return "asked"
+
+    tools = [Tool("ask", "Asks.", {"type": "object"}, ask)]
+    async with limited(Call("ask", {}), rights={"prefix": "b:"}, tools=tools) as s:
+        await s.http.say("work", message_id="m")
+        request, made = await s.event("approval.requested"), await s.event("attachment")
+        for method, route, body in (
+            ("GET", f"attachments/{made.id}", None),
+            ("GET", "messages/m", None),
+            ("POST", f"approvals/{request.request_id}", {"decision": "approve"}),
+        ):
+            inside = await s.bot.request(method, at("b:1", route), json=body)
+            climbing = await s.bot.request(method, at("b:/../s", route), json=body)
+            assert inside.status_code == climbing.status_code == 404
+            assert (await s.http.request(method, at("s", route), json=body)).is_success
+
+
 async def test_a_token_with_a_role_acts_as_no_other(limited):
     options = {"roles": ROLES, "default_role": "lead"}
     async with limited(HOLD, rights={"roles": ("guest",)}, **options) as s:
