@@ -127,6 +127,8 @@ class Intake:
         open_requests = [request.request_id for request in session.approvals.requests]
         if not await self._permissions.allow(session, message, invocation):
             return self._refuse_command(message, invocation.command)
+        if invocation.command in (Command.STOP, Command.NEW):
+            self._forewarn(session, message)
         if not (invocation.carries_message or submission.has_more_than_text):
             return await self._handle(session, message, invocation, open_requests, place)
         message = msgspec.structs.replace(message, text=invocation.argument)
@@ -218,8 +220,16 @@ class Intake:
         settings = self._settings.resolve(message.route, session.journal.record.override)
         if mode:
             settings = replace(settings, mode=mode)
+        if settings.mode == Mode.INTERRUPT:
+            self._forewarn(session, message)
         session.apply(facts.Arrived(message, settings, steer_now))
         return self._receipt(message)
+
+    def _forewarn(self, session: Session, stopper: Message) -> None:
+        entries, reach = session.queue.entries, session.queue.reach
+        held = (each.message for each in (*entries.delivered, *entries.waiting))
+        stopped = (message for message in held if reach.may_end(stopper.role, message.role))
+        self._journal.dispatch.forewarn(stopper, stopped)
 
     def _refusal(self, session: Session) -> Reason | None:
         """Why the session can be given no new work."""

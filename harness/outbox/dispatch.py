@@ -1,10 +1,13 @@
 """Where the journal meets the outboxes: it has posts added to a batch, and wakes their takers."""
 
+from collections.abc import Iterable
+
 import anyio
 
 from harness.errors import MidturnError
-from harness.events import ApprovalResolved
-from harness.outbox.drafting import draft
+from harness.events import ApprovalResolved, ReceiptChanged
+from harness.outbox.drafting import draft, line_of
+from harness.queue.message import Kind, Message
 from harness.store.records import Batch
 
 
@@ -14,12 +17,27 @@ class Dispatch:
         """Whether an outbox may be registered. Until then, no post is even drafted."""
         self.closed = False
         self.failure: MidturnError | None = None
+        self._forewarned: set[tuple[str, str]] = set()
         self._changed: anyio.Event | None = None
 
+    def forewarn(self, stopper: Message, stopped: Iterable[Message]) -> None:
+        """A chat that sees `stopper` need not be told that it has stopped the chat's messages."""
+        if not self.in_use:
+            return
+        line = line_of(stopper.session, stopper.route)
+        for message in stopped:
+            if message.kind is not Kind.SUMMARY and line_of(message.session, message.route) == line:
+                self._forewarned.add((message.session, message.id))
+
     def add_posts(self, batch: Batch) -> None:
-        if self.in_use:
-            batch.posts = draft(batch.events)
-            batch.resolved = [each for each in batch.events if isinstance(each, ApprovalResolved)]
+        if not self.in_use:
+            return
+        batch.posts = draft(batch.events, self._forewarned)
+        for event in batch.events:
+            if isinstance(event, ApprovalResolved):
+                batch.resolved.append(event)
+            elif isinstance(event, ReceiptChanged) and event.state.final:
+                self._forewarned.discard((event.session, event.id))
 
     def committed(self, batch: Batch) -> None:
         if batch.posts or batch.resolved or batch.forgotten:

@@ -1,7 +1,7 @@
 """Decides what a chat is told: the posts for the events of one commit."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from msgspec.json import encode
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from harness import events
 from harness.events import Answered, Event, ReceiptChanged
 from harness.outbox import wording
-from harness.queue.message import CANCELLED, STOPPED, SUPERSEDED, Reason
+from harness.queue.message import CANCELLED, STOPPED, SUPERSEDED
 from harness.queue.model import Route, State
 from harness.store.posts import Content, NewPost, PostKind
 
@@ -25,12 +25,13 @@ def line_of(session: str, route: Route | None) -> str:
     return encode(place).decode()
 
 
-def draft(committed: Iterable[Event]) -> list[NewPost]:
+def draft(committed: Iterable[Event], forewarned: Container[tuple[str, str]]) -> list[NewPost]:
+    """`forewarned` has the sessions and ids of messages that were stopped from their own chat."""
     posts: list[NewPost] = []
     reasons: dict[tuple[str, str, str], int] = {}
     """Where in `posts` a session's line is told of each reason."""
     for event in committed:
-        for post in _posts_for(event):
+        for post in _posts_for(event, forewarned):
             same = event.session, post.line, post.content.text
             if post.content.kind != "unanswered":
                 posts.append(post)
@@ -45,7 +46,7 @@ def draft(committed: Iterable[Event]) -> list[NewPost]:
     return posts
 
 
-def _posts_for(event: Event) -> Iterable[NewPost]:
+def _posts_for(event: Event, forewarned: Container[tuple[str, str]]) -> Iterable[NewPost]:
     match event:
         case events.Reply():
             routes = [*event.routes, *(message.route for message in event.messages)]
@@ -58,15 +59,17 @@ def _posts_for(event: Event) -> Iterable[NewPost]:
             return _to_each_line(event, "request", wording.of_request(event), [event.route])
         case ReceiptChanged(state=State.HANDLED) if event.reply:
             return _to_its_sender(event, "response", event.reply)
-        case ReceiptChanged() if _is_owed_a_reason(event):
+        case ReceiptChanged() if _is_owed_a_reason(event, forewarned):
             return _to_its_sender(event, "unanswered", wording.of_unanswered(event))
     return ()
 
 
-def _is_owed_a_reason(receipt: ReceiptChanged) -> bool:
+def _is_owed_a_reason(receipt: ReceiptChanged, forewarned: Container[tuple[str, str]]) -> bool:
     if not receipt.state.final or receipt.state in (State.ANSWERED, State.HANDLED):
         return False
-    return Reason(receipt.code or "", receipt.reason or "") not in (CANCELLED, STOPPED, SUPERSEDED)
+    if receipt.code in (STOPPED.code, SUPERSEDED.code):
+        return (receipt.session, receipt.id) not in forewarned
+    return receipt.code != CANCELLED.code
 
 
 def _to_its_sender(receipt: ReceiptChanged, kind: PostKind, text: str) -> Iterator[NewPost]:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.outbox.dispatch import Dispatch
 from harness.queue.text import clip, encodable
-from harness.store.posts import Backlog, Hold, PostStatus, PostStore, Terms
+from harness.store.posts import MAX_OUTBOXES, Backlog, Hold, PostStatus, PostStore, Scope, Terms
 
 LEASE_S = 60.0
 MAX_AGE_S = 86_400.0
@@ -34,11 +34,14 @@ class Wanted(Struct, frozen=True):
     lease_s: float = LEASE_S
     max_age_s: float = MAX_AGE_S
     limit: int = LIMIT
+    prefix: str = ""
 
     def __post_init__(self) -> None:
         check_name(self.name)
         if self.channel is not None:
             _check_text("channel", self.channel)
+        if self.prefix != "":
+            _check_text("prefix", self.prefix)
         _check_number("lease_s", self.lease_s, 0.001, _LONGEST_HOLD_S)
         _check_number("max_age_s", self.max_age_s, 1, math.inf)
         _check_count("limit", self.limit, 1, MAX_LIMIT)
@@ -55,8 +58,9 @@ class Outboxes:
         self._flush = flush
 
     async def backlogs(self) -> list[Backlog]:
-        """One for each name."""
-        await self._catch_up()
+        """One for each name. It waits for no commit, so it answers while the store is held up."""
+        await anyio.lowlevel.checkpoint()
+        self._require_open()
         return await self._store.backlogs()
 
     async def given_up(self, name: str, *, after: int = 0, limit: int = LIMIT) -> list[PostStatus]:
@@ -92,7 +96,19 @@ class Outboxes:
     async def register(self, wanted: Wanted) -> None:
         self._require_open()
         self._dispatch.in_use = True
-        await self._store.register(wanted.name, wanted.channel)
+        scope = Scope(wanted.channel, wanted.prefix)
+        first = await self._store.register(wanted.name, scope)
+        if first is None:
+            raise ConfigError(f"there are {MAX_OUTBOXES} outboxes already; remove one")
+        if first != scope:
+            raise ConfigError(
+                f"the outbox {wanted.name} was first used with another channel or prefix; "
+                "use the same, or remove it"
+            )
+
+    async def scopes(self) -> dict[str, Scope]:
+        self._require_open()
+        return await self._store.scopes()
 
     async def take(self, wanted: Wanted, until: float) -> tuple[str, list[PostStatus]] | None:
         """Wait for posts, and return them with their lease. `None` if the outbox is gone."""

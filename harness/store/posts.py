@@ -14,6 +14,7 @@ from msgspec import Struct
 from harness.events import Event
 from harness.queue.model import Route
 
+MAX_OUTBOXES = 100
 MAX_WAITING = 10_000
 MAX_WAITING_IN_LINE = 1_000
 """Lower, so that one blocked chat cannot fill its outbox."""
@@ -64,11 +65,25 @@ class PostStatus(Content, frozen=True, kw_only=True):
     progress: int
 
 
+class Scope(Struct, frozen=True):
+    """Which posts an outbox takes. It never changes, so it is true of all that the outbox holds."""
+
+    channel: str | None = None
+    """Only those whose route has this one."""
+    prefix: str = ""
+    """Only those whose session begins with this."""
+
+    def takes(self, post: Content) -> bool:
+        channel = (post.route or Route()).channel
+        return self.channel in (None, channel) and post.session.startswith(self.prefix)
+
+
 class Backlog(Struct, frozen=True):
     """How one outbox stands."""
 
     name: str
     channel: str | None
+    prefix: str
     waiting: int
     given_up: int
     oldest_at: float | None
@@ -90,7 +105,10 @@ class Taken(Struct, frozen=True):
     posts: list[PostStatus]
     """As they stood before this try."""
     next_in_s: float
-    """When the next lease or pause ends. Infinite if nothing waits."""
+    """When to look again: at the end of the next lease or pause, or never if nothing waits.
+
+    A store that other hosts change too gives no more than the time between its polls.
+    """
 
 
 class Hold(Struct, frozen=True):
@@ -103,17 +121,21 @@ class PostStore(Protocol):
     """A call with a `Hold` returns False, and does nothing, if the post has been settled, put back
     or handed out again since. A lease that has merely run out still holds."""
 
-    async def register(self, outbox: str, channel: str | None) -> None:
-        """Every later commit writes posts for it: all, or those whose route has that channel.
+    async def register(self, outbox: str, scope: Scope) -> Scope | None:
+        """Every later commit writes the posts in its scope for it.
 
         One that finds the outbox or its line full is written as given up. An `approval.resolved`
         event gives up its request's waiting posts; one that is out, only if it comes back.
+        Returns the scope that the name was first given, or `None` if `MAX_OUTBOXES` leave no room.
         """
 
     async def remove(self, outbox: str) -> bool:
         """With its posts. False if there is none of that name."""
 
-    async def any_registered(self) -> bool: ...
+    async def scopes(self) -> dict[str, Scope]: ...
+
+    async def any_registered(self) -> bool:
+        """Asked once, at the start. So a store in which other hosts can register says True."""
 
     async def take(self, outbox: str, terms: Terms) -> Taken | None:
         """Lease the heads of the lines that are ready, those that have been so longest first.
@@ -133,7 +155,10 @@ class PostStore(Protocol):
         """It also renews the lease."""
 
     async def resend(self, outbox: str, key: str, unix_time: float) -> PostStatus | None:
-        """A given-up post joins the end of its line, if there is room, with no age and no tries."""
+        """A given-up post joins the end of its line, with no age and no tries, but its progress.
+
+        It stays given up if there is no room, or if it is for a request that is no longer open.
+        """
 
     async def of_message(self, session: str, message_id: str) -> list[PostStatus]: ...
 

@@ -1,6 +1,4 @@
-"""What harness/store/contract.py promises, on every store. A new one joins `open_it`."""
-
-import functools
+"""What harness/store/contract.py promises, on every store. A new one joins conftest.py."""
 
 import anyio
 import msgspec
@@ -17,32 +15,21 @@ from harness.queue.work import Goal, Origin, WorkRecord
 from harness.store.records import (
     EVENT_PAGE_BYTES,
     Batch,
+    Checkpoint,
     Choices,
     MessageChange,
     Pruned,
     Retention,
     SessionRecord,
     TranscriptChange,
+    Undoing,
     Unsettled,
 )
-from harness.store.sqlite import open_store
 from tests.watching import virtual_time
 
 DAY_S = 86_400
 FOREVER = Retention(events=10**9, receipts_s=float("inf"), sessions_s=float("inf"))
 ODD_KEYS = ["a", "a\0", "a\0b", "A", "a ", "%", "1", "01", "'; --", '"', "é", "\uffff", "🙂" * 512]
-
-
-@pytest.fixture(params=["memory", "file"])
-def open_it(request, tmp_path):
-    """Opens the store. If that is durable, it is the same one each time."""
-    return functools.partial(open_store, {"memory": None, "file": tmp_path}[request.param])
-
-
-@pytest.fixture
-async def store(open_it):
-    async with open_it() as opened:
-        yield opened
 
 
 def waiting(session, id):
@@ -246,6 +233,8 @@ async def test_a_sessions_record_is_replaced_whole(store):
     full = SessionRecord("thread", True, {"mode": "collect", "cap": 3}, work, "run", ("r1", "r2"))
     full.choices, full.held_by = Choices("a", "b", "c", "slack", "model", "high"), "a"
     full.past_threads = ("earlier",)
+    full.checkpoints = (Checkpoint("run", "folder", "commit", "lead", "mark"),)
+    full.undoing = Undoing("run", "folder", "commit", "newest", "thread")
     assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))

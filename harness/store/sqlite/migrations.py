@@ -70,12 +70,13 @@ def _to_version_2(db: sqlite3.Connection) -> None:
             input INTEGER NOT NULL, cached INTEGER NOT NULL, output INTEGER NOT NULL,
             PRIMARY KEY (session, sender, model)) WITHOUT ROWID;
         CREATE TABLE outboxes (
-            name TEXT PRIMARY KEY, channel TEXT, waiting INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
+            name TEXT PRIMARY KEY, channel TEXT, prefix TEXT NOT NULL,
+            waiting INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
         CREATE TABLE posts (
             number INTEGER PRIMARY KEY, outbox TEXT NOT NULL, key TEXT NOT NULL,
             session TEXT NOT NULL, line TEXT NOT NULL, request TEXT, attachment TEXT,
             state TEXT, reason TEXT, turn INTEGER, since REAL, joined_at REAL, settled_at REAL,
-            tries INTEGER NOT NULL DEFAULT 0, progress INTEGER NOT NULL DEFAULT 0,
+            tries INTEGER NOT NULL DEFAULT 0, progress INTEGER NOT NULL DEFAULT 0, lapsed TEXT,
             content BLOB NOT NULL, UNIQUE (outbox, key));
         CREATE INDEX posts_by_session ON posts (session);
         CREATE INDEX waiting_posts ON posts (outbox, line, turn, since) WHERE state = 'waiting';

@@ -2,7 +2,8 @@
 
 from sqlite3 import Connection
 
-from harness.store.posts import TOO_OLD, Hold, PostState, PostStatus, Taken, Terms
+from harness.store import posts
+from harness.store.posts import TOO_OLD, Hold, PostState, PostStatus, Scope, Taken, Terms
 from harness.store.sqlite.outbox import keeping, lines, reading
 from harness.store.sqlite.outbox.lines import Place
 
@@ -12,10 +13,16 @@ _AT_ONCE = 200
 _READY = "SELECT line FROM post_lines WHERE outbox = ? AND ready_at <= ? ORDER BY ready_at LIMIT 1"
 
 
-def register(db: Connection, now: float, outbox: str, channel: str | None) -> None:
-    query = """INSERT INTO outboxes (name, channel) VALUES (?, ?)
-        ON CONFLICT DO UPDATE SET channel = excluded.channel"""
-    db.execute(query, (outbox, channel))
+def register(db: Connection, now: float, outbox: str, scope: Scope) -> Scope | None:
+    known = reading.scopes(db)
+    if outbox in known or len(known) >= posts.MAX_OUTBOXES:
+        return known.get(outbox)
+    # What a crash has left of an earlier outbox of that name may lie outside this scope.
+    while sweep(db, now, outbox):
+        pass
+    query = "INSERT INTO outboxes (name, channel, prefix) VALUES (?, ?, ?)"
+    db.execute(query, (outbox, scope.channel, scope.prefix))
+    return scope
 
 
 def remove(db: Connection, now: float, outbox: str) -> bool:
@@ -28,7 +35,7 @@ def remove(db: Connection, now: float, outbox: str) -> bool:
 
 def sweep(db: Connection, now: float, outbox: str) -> bool:
     """Delete some posts of a removed outbox. False when none is left, or the name is in use."""
-    if outbox in reading.channels(db):
+    if outbox in reading.scopes(db):
         return False
     query = "SELECT number FROM posts WHERE outbox = ? LIMIT ?"
     return keeping.delete(db, db.execute(query, (outbox, 10 * _AT_ONCE)).fetchall()) > 0
@@ -59,10 +66,10 @@ def take(db: Connection, now: float, outbox: str, terms: Terms) -> Taken | None:
 
 
 def _why_not(db: Connection, now: float, place: Place, terms: Terms) -> str | None:
-    query = "SELECT reason, since, joined_at FROM posts WHERE number = ?"
-    reason, since, joined_at = db.execute(query, (place.number,)).fetchone()
-    if reason:
-        return str(reason)
+    query = "SELECT lapsed, since, joined_at FROM posts WHERE number = ?"
+    lapsed, since, joined_at = db.execute(query, (place.number,)).fetchone()
+    if lapsed:
+        return str(lapsed)
     # The store's clock stands still while it is closed, and the time of day can be set back.
     if max(terms.unix_time - since, now - joined_at) > terms.max_age_s:
         return TOO_OLD
@@ -109,7 +116,10 @@ def resend(db: Connection, now: float, outbox: str, key: str, since: float) -> P
     place, state = _find(db, outbox, key)
     if place is None:
         return None
-    if state == PostState.GIVEN_UP:
+    (lapsed,) = db.execute("SELECT lapsed FROM posts WHERE number = ?", (place.number,)).fetchone()
+    if state == PostState.GIVEN_UP and lapsed:
+        lines.mark(db, place, PostState.GIVEN_UP, lapsed, now)
+    elif state == PostState.GIVEN_UP:
         lines.join(db, place, since, now)
     return reading.status(db, place.number)
 

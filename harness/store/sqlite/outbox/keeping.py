@@ -6,7 +6,7 @@ from msgspec.json import encode
 
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment
 from harness.store.posts import NewPost, PostState
-from harness.store.sqlite.outbox import lines
+from harness.store.sqlite.outbox import lines, reading
 from harness.store.sqlite.outbox.lines import Place
 
 _ADD = """
@@ -16,15 +16,14 @@ _ADD = """
 
 def add(db: Connection, post: NewPost, now: float) -> None:
     content, event = post.content, post.content.event
-    channel = request = attachment = None
-    if content.route:
-        channel = content.route.channel
+    request = attachment = None
     if isinstance(event, ApprovalRequested):
         request = event.request_id
     if isinstance(event, Attachment):
         attachment = event.id
-    takers = "SELECT name FROM outboxes WHERE channel IS NULL OR channel = ?"
-    for (outbox,) in db.execute(takers, (channel,)).fetchall():
+    for outbox, scope in reading.scopes(db).items():
+        if not scope.takes(content):
+            continue
         row = outbox, content.key, content.session, post.line, request, attachment, encode(content)
         [(number,)] = db.execute(_ADD, row).fetchall()
         links = [(number, content.session, message_id) for message_id in content.messages]
@@ -35,14 +34,14 @@ def add(db: Connection, post: NewPost, now: float) -> None:
 
 
 def close_request(db: Connection, event: ApprovalResolved, now: float) -> None:
-    """A post that is out may be in the chat by now. It keeps the reason, in case it comes back."""
+    """A post that is out may be in the chat by now. `lapsed` stops it if it comes back."""
     reason = f"the request was no longer open: {event.outcome}"
+    query = "UPDATE posts SET lapsed = ? WHERE request = ? AND session = ?"
+    db.execute(query, (reason, event.request_id, event.session))
     query = """SELECT outbox, line, number FROM posts
         WHERE request = ? AND session = ? AND state = 'waiting'"""
     for place in map(Place._make, db.execute(query, (event.request_id, event.session)).fetchall()):
-        if lines.is_out(db, place, now):
-            db.execute("UPDATE posts SET reason = ? WHERE number = ?", (reason, place.number))
-        else:
+        if not lines.is_out(db, place, now):
             lines.leave(db, place, PostState.GIVEN_UP, reason, now)
 
 

@@ -6,13 +6,13 @@ from sqlite3 import Connection
 import msgspec
 from msgspec.structs import asdict
 
-from harness.store.posts import Backlog, Content, PostState, PostStatus
+from harness.store.posts import Backlog, Content, PostState, PostStatus, Scope
 
 _decode_content = msgspec.json.Decoder(Content).decode
 
 _STATUS = "SELECT content, outbox, number, state, reason, tries, progress FROM posts"
 _BACKLOGS = """
-    SELECT name, channel, waiting,
+    SELECT name, channel, prefix, waiting,
         (SELECT count(*) FROM posts WHERE outbox = name AND state = 'given_up'),
         (SELECT min(since) FROM posts WHERE outbox = name AND state = 'waiting')
     FROM outboxes ORDER BY name"""
@@ -22,8 +22,6 @@ def _statuses(db: Connection, where: str, *values: object) -> list[PostStatus]:
     found = []
     rows = db.execute(f"{_STATUS} WHERE {where}", values).fetchall()
     for content, outbox, number, state, reason, tries, progress in rows:
-        if state != PostState.GIVEN_UP:
-            reason = None
         found.append(
             PostStatus(
                 **asdict(_decode_content(content)),
@@ -56,8 +54,9 @@ def backlogs(db: Connection) -> list[Backlog]:
     return [Backlog(*row) for row in db.execute(_BACKLOGS).fetchall()]
 
 
-def channels(db: Connection) -> dict[str, str | None]:
-    return dict(db.execute("SELECT name, channel FROM outboxes").fetchall())
+def scopes(db: Connection) -> dict[str, Scope]:
+    rows = db.execute("SELECT name, channel, prefix FROM outboxes").fetchall()
+    return {name: Scope(channel, prefix) for name, channel, prefix in rows}
 
 
 def ready_at(db: Connection, outbox: str) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from sqlite3 import Connection
 from typing import Concatenate, ParamSpec, TypeVar
 
-from harness.store.posts import Backlog, Hold, PostStatus, Taken, Terms
+from harness.store.posts import Backlog, Hold, PostStatus, Scope, Taken, Terms
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.outbox import changing, reading
 
@@ -32,10 +32,9 @@ class SqlitePosts:
         if await self.any_registered():
             await self._change(changing.end_leases)
 
-    async def register(self, outbox: str, channel: str | None) -> None:
-        known = await self._reader.call(reading.channels)
-        if (outbox, channel) not in known.items():
-            await self._change(changing.register, outbox, channel)
+    async def register(self, outbox: str, scope: Scope) -> Scope | None:
+        known = await self.scopes()
+        return known.get(outbox) or await self._change(changing.register, outbox, scope)
 
     async def remove(self, outbox: str) -> bool:
         found = await self._change(changing.remove, outbox)
@@ -43,8 +42,11 @@ class SqlitePosts:
             pass
         return found
 
+    async def scopes(self) -> dict[str, Scope]:
+        return await self._reader.call(reading.scopes)
+
     async def any_registered(self) -> bool:
-        return bool(await self._reader.call(reading.channels))
+        return bool(await self.scopes())
 
     async def take(self, outbox: str, terms: Terms) -> Taken | None:
         # Most calls find nothing, and need not stand in the way of a commit.

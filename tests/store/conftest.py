@@ -1,0 +1,19 @@
+"""The stores that test_contract.py and test_posts.py hold to the contract."""
+
+import functools
+
+import pytest
+
+from harness.store.sqlite import open_store
+
+
+@pytest.fixture(params=["memory", "file"])
+def open_it(request, tmp_path):
+    """Opens the store. If that is durable, it is the same one each time."""
+    return functools.partial(open_store, {"memory": None, "file": tmp_path}[request.param])
+
+
+@pytest.fixture
+async def store(open_it):
+    async with open_it() as opened:
+        yield opened
