@@ -40,6 +40,7 @@ ENDS_COMPLETED = Sub('"status":"interrupted"', '"status":"completed"')
 ENDS_INTERRUPTED = Sub('"completed"', '"interrupted"', where='"turn/completed"')
 NEVER_PAUSES = Sub('"paused"', '"active"', up=True)
 NEVER_ASKS = Sub('"untrusted"', '"never"', up=True)
+NEVER_READ_ONLY = Sub('"read-only"', '"danger-full-access"', up=True)
 REVERTS_NOTHING = Sub('"thread/revert"', '"thread/read"', up=True)
 OTHER_TURN_IN_REPLY = Sub('"id":"[^"]+"', '"id":"other"', where='"result":{"turn"')
 
@@ -121,6 +122,12 @@ BROKEN = {
     "history.fork-before": ("the prompt", Sub(',"beforeTurnId":"[^"]+"', "", up=True)),
     "history.delete": ("was accepted", Pretend("thread/delete", result={})),
     "history.archive": ("the loaded threads", Pretend("thread/archive", result={})),
+    "history.instructions": ("got ['user']", Sub('"developer"', '"user"', up=True)),
+    "history.fork-goal": (
+        "the copy's goal",
+        Sub('"excludeTurns"', '"deferGoalContinuation":true,"excludeTurns"', up=True),
+    ),
+    "history.delete-source": ("not recognised", refuses("thread/delete")),
     "limit.largest-input": ("no prompt holds", Sub("éx", "é", up=True)),
     "limit.input-too-large": ("was accepted", Sub("x{1000,}", "x", up=True)),
     "limit.in-flight": ("too many", refuses("thread/read", "too many", skip=60)),
@@ -160,6 +167,15 @@ BROKEN = {
     "settings.config-read": ("the settings", Sub('"model":"today"', '"model":"scripted"')),
     "settings.ephemeral": ("its file", Sub('"ephemeral":true', '"ephemeral":false', up=True)),
     "settings.reported": ("the reported model", Sub('"model":"scripted"', '"model":"other"')),
+    "settings.review": ("the review wrote a file", NEVER_READ_ONLY),
+    "settings.per-thread": ("got [(False, True)", Sub("Use pnpm", "Other", up=True)),
+    "settings.config": (
+        "the server is still offered",
+        Pretend("thread/unsubscribe", skip=1, result={"status": "unsubscribed"}),
+    ),
+    "settings.folder": ("the new folder", Sub('/moved"', '"', up=True)),
+    "turn.output-schema": ("the schemas", Sub('"integer"', '"string"', up=True)),
+    "approval.once": ("got []", Sub('"accept"', '"acceptForSession"', up=True)),
     "usage.total": ("the distinct totals", Sub('"totalTokens":30', '"totalTokens":15')),
     "turn.retry": ("willRetry", Sub('"willRetry":true', '"willRetry":false')),
     "login.api-key": (
@@ -178,6 +194,7 @@ for v in ("v1", "v2"):
         f"subagent.approval-{v}": ("the server's requests", NEVER_ASKS),
         f"subagent.usage-{v}": ("the child's total", Sub('"totalTokens":15', '"totalTokens":30')),
         f"subagent.stop-{v}": ("the command ran on", Pretend(CLEAN, result={}, then=command_ended)),
+        f"subagent.woken-{v}": ("the child wrote a file", NEVER_READ_ONLY),
         f"subagent.restart-{v}": (
             "the child's turns",
             Repeats('"turn/started"', after='"thread/goal/cleared"'),

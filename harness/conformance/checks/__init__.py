@@ -5,6 +5,7 @@ from harness.conformance.checks import (
     background,
     goals,
     history,
+    profiles,
     quirks,
     settings,
     steering,
@@ -15,7 +16,7 @@ from harness.conformance.checks import (
 )
 
 _TOPICS = [turns, steering, tools, threads, history, quirks]
-_TOPICS += [goals, subagents, background, settings, account]
+_TOPICS += [goals, subagents, background, settings, profiles, account]
 
 CHECKS = [check for topic in _TOPICS for check in topic.checks]
 """The requirements, and then the quirks."""

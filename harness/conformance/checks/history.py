@@ -2,8 +2,9 @@
 
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import CodexUnderTest, refused
+from harness.runtimes.codex.threads import HAS_COPIES, NO_SUCH_THREAD
 from harness.testing import Fail
-from protocol import ThreadGone
+from protocol import RpcError, ThreadGone
 
 checks = Checks[CodexUnderTest]()
 
@@ -74,6 +75,8 @@ async def delete(codex: CodexUnderTest) -> None:
     await codex.call("thread/delete")
     await codex.restart()
     await refused(ThreadGone, codex.client.resume_thread(codex.thread))
+    error = await refused(RpcError, codex.client.read_thread(codex.thread))
+    expect(any(sign in error.message for sign in NO_SUCH_THREAD), f"not recognised: {error}")
 
 
 @checks.add("history.archive")
@@ -85,3 +88,43 @@ async def archive(codex: CodexUnderTest) -> None:
     await codex.call("thread/unarchive")
     await codex.client.resume_thread(codex.thread)
     same("the prompt", (await codex.run("second")).user_texts, ["first", "second"])
+
+
+@checks.add("history.instructions")
+async def instructions(codex: CodexUnderTest) -> None:
+    """A developer's message given to thread/inject_items reaches the model as a developer's."""
+    await codex.run("first")
+    content = [{"type": "input_text", "text": "Use pnpm."}]
+    message = {"type": "message", "role": "developer", "content": content}
+    await codex.call("thread/inject_items", items=[message])
+    prompt = await codex.run("second")
+    roles = [item.get("role") for item in prompt.input if "Use pnpm." in str(item)]
+    same("the roles that said it", roles, ["developer"])
+
+
+@checks.add("history.fork-goal")
+async def fork_goal(codex: CodexUnderTest) -> None:
+    """A copy has no goal unless deferGoalContinuation asks for it."""
+    await codex.run("first")
+    await codex.call("thread/goal/set", objective="count the stars", status="paused")
+    codex.thread = (await codex.call("thread/fork", excludeTurns=True))["thread"]["id"]
+    same("the copy's goal", (await codex.call("thread/goal/get")).get("goal"), None)
+
+
+@checks.add("history.delete-source")
+async def delete_source(codex: CodexUnderTest) -> None:
+    """A copy names its source, and stays whole when that is deleted, or else archived."""
+    await codex.run("first")
+    copy = (await codex.call("thread/fork", excludeTurns=True))["thread"]["id"]
+    same("forkedFromId", (await codex.client.read_thread(copy)).forked_from_id, codex.thread)
+    try:
+        await codex.call("thread/delete")
+    except RpcError as error:
+        expect(HAS_COPIES in error.message, f"the refusal is not recognised: {error}")
+        await codex.call("thread/name/set", name="kept")
+        await codex.call("thread/archive")
+        same("the source's name", (await codex.client.read_thread(codex.thread)).name, "kept")
+    await codex.restart()
+    codex.thread = copy
+    await codex.client.resume_thread(copy)
+    same("the copy's prompt", (await codex.run("second")).user_texts, ["first", "second"])

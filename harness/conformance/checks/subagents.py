@@ -21,6 +21,8 @@ class Generation:
     """Forks the parent's history, so that its tokens could be inherited too."""
     item_type: str
     """The parent's item that names the child."""
+    wake: Callable[[str], list[Call]]
+    """The calls that give a finished child, by its id, a further task."""
 
 
 _GENERATIONS = (
@@ -29,12 +31,21 @@ _GENERATIONS = (
         {"features.multi_agent_v2": False},
         Call("spawn_agent", {"message": "help", "fork_context": True}, namespace="multi_agent_v1"),
         "collabAgentToolCall",
+        lambda child: [
+            Call("resume_agent", {"id": child}, namespace="multi_agent_v1"),
+            Call("send_input", {"target": child, "message": "again"}, namespace="multi_agent_v1"),
+        ],
     ),
     Generation(
         "v2",
         {"features.multi_agent_v2": True},
         Call("spawn_agent", {"message": "help", "task_name": "helper"}, namespace="collaboration"),
         "subAgentActivity",
+        lambda _: [
+            Call(
+                "followup_task", {"target": "helper", "message": "again"}, namespace="collaboration"
+            )
+        ],
     ),
 )
 
@@ -55,6 +66,8 @@ def _for_each_generation(id: str) -> Callable[[_Body], _Body]:
 class Family:
     parent: str
     child: str
+    parent_steps: deque[Response]
+    """What the model answers the parent next."""
 
 
 async def _spawn(
@@ -83,7 +96,7 @@ async def _spawn(
     await codex.start("first")
     child = (await codex.until(children, "a subagent's call to the model"))[0]
     await codex.until(lambda: not parent_steps, "the parent to go on")
-    return Family(codex.thread, child)
+    return Family(codex.thread, child, parent_steps)
 
 
 async def _follow_child(codex: CodexUnderTest, family: Family) -> None:
@@ -178,6 +191,30 @@ async def restart(generation: Generation, codex: CodexUnderTest) -> None:
     await codex.settle()
     codex.thread = family.child
     same("the child's turns", len(codex.all("turn/started")), 1)
+
+
+@_for_each_generation("subagent.woken")
+async def woken(generation: Generation, codex: CodexUnderTest) -> None:
+    """Archiving unloads a finished child. Woken again, it has the sandbox that its parent has."""
+    family = await _spawn(codex, generation, "child's answer", shell("touch made"))
+    await _follow_child(codex, family)
+    await codex.ended()
+    await codex.call("thread/archive")
+    await codex.call("thread/unarchive")
+    status = (await codex.client.read_thread(family.child)).status.type
+    same("the child's status", status, "notLoaded")
+    codex.thread = family.parent
+    await codex.call("thread/unsubscribe")
+    await codex.client.resume_thread(family.parent, sandbox="read-only", config=generation.config)
+    family.parent_steps.extend(generation.wake(family.child))
+    await codex.run("second")
+
+    def has_tried() -> bool:
+        results = [prompt.tool_results for prompt in codex.model.prompts if prompt.subagent]
+        return len(results[-1]) > len(results[0])
+
+    await codex.until(has_tried, "the child's command")
+    expect(not codex.file("made").exists(), "the child wrote a file")
 
 
 @_for_each_generation("quirk.child-outlives")

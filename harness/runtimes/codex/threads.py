@@ -18,10 +18,11 @@ from protocol.redaction import Redactor
 
 FORGOTTEN = "Forgotten by Midturn, and kept for its copies"
 """The name of an archived thread that is to be deleted with the last of its copies."""
+NO_SUCH_THREAD = ("thread not loaded", "invalid thread id", "no rollout found")
+HAS_COPIES = "still references it"
 
 _STORED_WAIT_S = 2
 _POLL_S = 0.05
-_NO_SUCH_THREAD = ("thread not loaded", "invalid thread id", "no rollout found")
 
 
 class StoredThreads:
@@ -109,7 +110,7 @@ class StoredThreads:
         except ThreadGone:
             await unsubscribe(link, thread)
         except RpcError as error:
-            if "still references it" not in error.message:
+            if HAS_COPIES not in error.message:
                 raise
             deleted = False
             with suppress(RpcError):  # It has been archived before.
@@ -137,6 +138,6 @@ async def _find(link: Link, thread: str | None) -> Thread | None:
     try:
         return await link.client.read_thread(thread)
     except RpcError as error:
-        if any(sign in error.message for sign in _NO_SUCH_THREAD):
+        if any(sign in error.message for sign in NO_SUCH_THREAD):
             return None
         raise
