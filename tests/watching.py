@@ -80,7 +80,12 @@ class Watch:
 @asynccontextmanager
 async def watching(runtime, **options):
     options = {"queue": QueueSettings(debounce_ms=0), "drain_s": 0} | options
-    agent = Harness(runtime, **options)
+    async with watch_of(Harness(runtime, **options)) as watch:
+        yield watch
+
+
+@asynccontextmanager
+async def watch_of(agent):
     async with agent, agent.events(after=0) as events, background() as tasks:
         watch = Watch(agent)
         tasks.start_soon(watch.collect, events)

@@ -53,8 +53,8 @@ def new_messages(prompt):
     return re.findall(r"<(m\d+)>", str([item for item in latest if item.get("role") == "user"]))
 
 
-async def trial(seed, messages, sessions, kills, no_rule=False):
-    """Return the faults found, and a tally of what happened."""
+async def trial(seed, messages, sessions, kills, no_rule=False, gap_s=1.5):
+    """Return the faults found, and a tally. `gap_s` is the mean between a session's messages."""
     rng, writer = random.Random(seed), Writer(seed + 1)
     sent = []
     for number in range(messages):
@@ -62,7 +62,7 @@ async def trial(seed, messages, sessions, kills, no_rule=False):
         sent.append((session, f"m{number}", rng.choice(MODES), role, rng.choice(WAYS)))
     async with ScriptedModel(default=writer.respond) as model:
         host = Host("tests.trials.roles_host", model, *["lead"] * no_rule)
-        await host.feed(sent, rng, per_second=sessions / 1.5, kills=kills)
+        await host.feed(sent, rng, per_second=sessions / gap_s, kills=kills)
         prompts = list(model.prompts)
         written = {path.name for path in model.cwd.iterdir()}
         receipts, trails = await host.receipts(sent)

@@ -6,11 +6,18 @@ import signal
 
 import pytest
 
-from harness import Role
+from harness import Role, Tool
 from harness.testing import Call, Fail, Gate, ScriptedModel, shell
 from protocol import connect
 from protocol.transports.websocket import websocket
-from tests.runtimes.codex.agents import GENERATIONS, complete_goal, family, spawn, status_when
+from tests.runtimes.codex.agents import (
+    GENERATIONS,
+    complete_goal,
+    create_goal,
+    family,
+    spawn,
+    status_when,
+)
 from tests.runtimes.codex.hosts import answered, host, notices, on_asyncio, one_host, writes
 from tests.runtimes.remote.network import TOKEN, codex_at, served
 from tests.watching import codex_children, eventually, scripted_harness, texts, watching
@@ -59,8 +66,8 @@ async def test_a_review_a_goal_and_a_subagent_have_their_runs_sandbox():
         await answered(r, "delegate", role="guest")
         await eventually(lambda: any(p.subagent and p.tool_results for p in r.model.prompts))
         assert files(r) == []
-    refusals = {text for p in r.model.prompts for text in p.tool_results if "Read-only" in text}
-    assert len(refusals) == 3
+    refused = {text for p in r.model.prompts for text in p.tool_results if "Read-only" in text}
+    assert len(refused) == 3
 
 
 async def test_a_guests_message_in_a_leads_goal_gets_a_run_of_its_own():
@@ -172,3 +179,82 @@ async def test_a_guest_gets_no_run_while_another_client_keeps_the_leads_sandbox_
         assert await r.settled(refused) == ["failed"]
     assert "keeps its old sandbox" in refused.reason
     assert len(model.prompts) == 1
+
+
+def goal_writer(objective, tries):
+    """In each turn of that goal, try a write. Complete the goal after `tries` of them."""
+    made = []
+
+    def respond(prompt):
+        last = prompt.input[-1]
+        if last.get("role") != "user" or objective not in str(last):
+            return "OK"
+        made.append(shell(f"touch goal{len(made)}"))
+        if len(made) < tries:
+            return made[-1]
+        return [made[-1], complete_goal(prompt)]
+
+    return respond
+
+
+def refusals(r):
+    return [text for text in r.model.prompts[-1].tool_results if "Read-only" in text]
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["at once", "after a restart"])
+async def test_a_guests_goal_is_still_a_guests_after_a_leads_run(restart):
+    gate = Gate()
+    async with ScriptedModel([gate, "Step."]) as model:
+        if restart:
+            async with host(model, roles=ROLES) as r:
+                await r.say("/goal Count the stars.", role="guest")
+                await gate.reached()
+        async with host(model, roles=ROLES) as r:
+            model.default = goal_writer("Count the stars", 3)
+            if not restart:
+                await r.say("/goal Count the stars.", role="guest")
+                await gate.reached()
+            leads = await r.say("Hello.", role="lead", mode="followup")
+            gate.release()
+            assert await r.settled(leads) == ["answered"]
+            if restart:
+                await r.say("/goal resume", role="guest")
+            await r.event("notice", code="goal_ended")
+            await status_when(r, lambda status: status.state == "idle")
+            assert (files(r), len(refusals(r))) == ([], 3)
+
+
+async def test_a_goal_that_replaces_the_leads_in_a_guests_run_is_the_guests():
+    gate = Gate()
+    steps = [complete_goal, create_goal("Count the stars")]
+    writer = goal_writer("Count the stars", 2)
+
+    def respond(prompt):
+        if steps and prompt.count("A guest asks."):
+            return steps.pop(0)(prompt)
+        return writer(prompt)
+
+    async with one_host(roles=ROLES) as r:
+        r.model.add([gate, "Step."])
+        r.model.default = respond
+        await r.say("/goal Tidy up.", role="lead")
+        await gate.reached()
+        await r.say("A guest asks.", role="guest")
+        gate.release()
+        await eventually(lambda: files(r) or len(refusals(r)) == 2)
+        assert files(r) == []
+
+
+async def test_a_guest_cannot_call_the_host_tools_that_its_thread_offers_to_the_lead():
+    calls = []
+
+    async def deploy(_):
+        calls.append("deploy")
+
+    roles = {"lead": Role(), "guest": Role(tools=[])}
+    tools = [Tool("deploy", "", {"type": "object"}, deploy)]
+    async with one_host(roles=roles, tools=tools) as r:
+        for role, count in (("guest", 0), ("lead", 1), ("guest", 1)):
+            r.model.add(Call("deploy"))
+            await answered(r, "go", role=role)
+            assert len(calls) == count

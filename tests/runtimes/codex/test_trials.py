@@ -32,10 +32,10 @@ def test_no_goal_or_subagent_acts_after_a_stop():
 
 
 def test_no_guest_writes_while_codex_and_the_host_are_killed():
-    faults, tally = anyio.run(roles.trial, 1, 40, 3, 1)
+    faults, tally = anyio.run(roles.trial, 1, 30, 3, 1, False, 0.5)
     assert (faults, tally["guest: refused"] > 0, tally["lead: written"] > 0) == ([], True, True)
 
 
 def test_the_roles_trial_fails_once_a_guest_may_enter_a_leads_run():
-    faults, _ = anyio.run(roles.trial, 1, 40, 3, 0, True)
+    faults, _ = anyio.run(roles.trial, 1, 30, 3, 0, True, 0.5)
     assert any("a guest's write succeeded" in fault for fault in faults)
