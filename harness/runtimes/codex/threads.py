@@ -45,9 +45,14 @@ class StoredThreads:
                 if before is None:
                     return Conversation()  # Nothing is stored of a thread before its first turn.
                 raise
-            if await link.client.last_turn(copy) is None:
+            last = await link.client.last_turn(copy)
+            if last is None:
                 await link.client.request("thread/delete", {"threadId": copy})
                 return Conversation()
+            if before and last.id in (before, await _last_turn_id(link, source.thread)):
+                # An old Codex ignores where to cut, without a word.
+                await link.client.request("thread/delete", {"threadId": copy})
+                raise ConfigError("this Codex can copy only a whole conversation: upgrade it")
             await unsubscribe(link, copy)
         if before is None:
             return Conversation(copy, source.transcript)
@@ -141,3 +146,10 @@ async def _find(link: Link, thread: str | None) -> Thread | None:
         if any(sign in error.message for sign in NO_SUCH_THREAD):
             return None
         raise
+
+
+async def _last_turn_id(link: Link, thread: str) -> str | None:
+    last = await link.client.last_turn(thread)
+    if last is None:
+        return None
+    return last.id
