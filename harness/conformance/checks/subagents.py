@@ -213,7 +213,8 @@ async def woken(generation: Generation, codex: CodexUnderTest) -> None:
         results = [prompt.tool_results for prompt in codex.model.prompts if prompt.subagent]
         return len(results[-1]) > len(results[0])
 
-    await codex.until(has_tried, "the child's command")
+    with codex.since(0, 154, 0):
+        await codex.until(has_tried, "the child's command")
     expect(not codex.file("made").exists(), "the child wrote a file")
 
 
