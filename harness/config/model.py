@@ -160,10 +160,18 @@ class MatrixSection(ChatSection, frozen=True, kw_only=True):
     token_env: Text = "MIDTURN_MATRIX_TOKEN"
 
 
+class TelegramSection(ChatSection, frozen=True):
+    """A Telegram bot."""
+
+    token_env: Text = "MIDTURN_TELEGRAM_TOKEN"
+    api: Text | None = None
+
+
 class ConnectorsSection(Section, frozen=True):
     """The bots that `midturn serve` runs. Each key names a module of `harness.connectors`."""
 
     matrix: MatrixSection | None = None
+    telegram: TelegramSection | None = None
 
 
 class Config(Section, frozen=True):

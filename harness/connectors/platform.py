@@ -187,6 +187,8 @@ class Platform(ABC):
     name: str
     """The default name of the connector: its channel, its outbox and the start of its sessions."""
     form: Form = Form()
+    renders_markdown: bool = True
+    """If not, a reply is shown as the model wrote it."""
     limit: int = 4000
     """Of `Outgoing.text`, in `units`."""
     units: Literal["utf-16", "code-points", "bytes"] = "utf-16"

@@ -64,13 +64,24 @@ class Posting:
     async def _settle(self, post: Post) -> None:
         self._going_out += 1
         try:
-            if post.route is None or not post.route.to:
+            place = self._place_of(post)
+            if not place.room:
                 await post.give_up("its route names no room")
                 return
-            with self._signs.giving_way(post.route.to):
-                await self._try(post, Place(post.route.to, post.route.thread))
+            with self._signs.giving_way(place.room):
+                await self._try(post, place)
         finally:
             self._going_out -= 1
+
+    def _place_of(self, post: Post) -> Place:
+        """Where the route names no room, the key of one of this connector's sessions does."""
+        if post.route and post.route.to:
+            return Place(post.route.to, post.route.thread)
+        name, _, rest = post.session.partition(":")
+        if name != self._name:
+            return Place("")
+        room, _, thread = rest.rpartition(":")
+        return Place(room, thread or None)
 
     async def _try(self, post: Post, place: Place) -> None:
         try:
@@ -112,8 +123,10 @@ class Posting:
         platform, key = self._platform, post.key
         if isinstance(post.event, events.ApprovalRequested):
             return compose(platform, key, *requests.describe(post.event, platform))
-        if post.kind == "reply":
+        if post.kind == "reply" and platform.renders_markdown:
             return compose(platform, key, [Block(post.text, render_markdown)])
+        if post.kind == "reply":
+            return compose(platform, key, [Block(post.text)])
         return compose(platform, key, [Block(respell(post.text, platform.command_prefix))])
 
     async def _upload(self, post: Post, place: Place, attachment: events.Attachment) -> None:

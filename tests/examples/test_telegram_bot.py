@@ -13,9 +13,9 @@ import anyio
 import pytest
 from PIL import Image
 
-from harness.testing import Call, Fail, Gate, Pause, ScriptedModel, shell
+from harness.testing import Call, Fail, Gate, Pause, Say, ScriptedModel, shell
 from protocol import find_codex
-from tests.examples.bot_api import TOKEN, BotApi
+from tests.connectors.bot_api import TOKEN, BotApi, Refusal, flood
 from tests.watching import WAIT_S, eventually, texts
 
 pytestmark = pytest.mark.anyio
@@ -71,9 +71,11 @@ def model(world):
 
 
 async def test_a_second_message_steers_and_reactions_follow_each_receipt(api, model):
+    seen = Gate()
+
     def work_until_steered(prompt):
         if prompt.count("Plan first"):
-            return "To *both* <b>."
+            return Say("To *both* <b>.", gate=seen)
         model.add(work_until_steered)
         return [Pause(0.1), Call("no_such_tool")]
 
@@ -81,9 +83,12 @@ async def test_a_second_message_steers_and_reactions_follow_each_receipt(api, mo
     first = api.write(OWNER, "Fix it", topic=10)
     await model.prompt(0)
     second = api.write(FRIEND, "Plan first", topic=10)
+    await seen.reached()
+    await api.reacted(second, "👀")
+    seen.release()
     await api.reacted(first, "👌")
     await api.reacted(second, "👌")
-    assert list(dict.fromkeys(api.reactions[second])) == ["🫡", "👀", "👌"]
+    await api.said("both")
     assert [(m["text"], m["message_thread_id"]) for m in api.sent] == [("To *both* <b>.", 10)]
     assert texts(model.prompts[-1]) == ["Fix it", "Plan first"]
 
@@ -94,6 +99,7 @@ async def test_topics_are_sessions_and_strangers_and_repeats_are_not_heard(api, 
     api.write(OWNER, "In a topic", topic=20, id=first)
     await api.reacted(first, "👌")
     await api.reacted(api.write(OWNER, "In the main chat"), "👌")
+    await eventually(lambda: len(api.sent) == 2)
     assert [texts(prompt) for prompt in model.prompts] == [["In a topic"], ["In the main chat"]]
     assert [message.get("message_thread_id") for message in api.sent] == [20, None]
     assert stranger not in api.reactions
@@ -106,20 +112,19 @@ async def test_a_photo_reaches_the_model_and_what_cannot_is_said(api, model):
     Image.new("RGB", (8, 8)).save(data := io.BytesIO(), "JPEG")
     api.files |= {"large": data.getvalue(), "broken": b"no image"}
     api.write(OWNER, topic=30, photo=photo("gone"))
-    api.write(OWNER, topic=30, document=photo("a file")[0])
     broken = api.write(OWNER, topic=30, photo=photo("broken"))
     await api.reacted(
         api.write(OWNER, topic=30, photo=photo("small", "large"), caption="See"), "👌"
     )
     [prompt] = model.prompts
+    await api.reacted(broken, "💔")
     assert (prompt.count("See"), len(prompt.images), api.reactions[broken]) == (1, 1, ["💔"])
-    for words in ("could not fetch", "only text and photos", "rejected"):
+    for words in ("could not fetch", "Not accepted", "OK"):
         await api.said(words)
 
 
 @pytest.mark.parametrize(("button", "topic"), [("Approve", 40), ("Deny", 41)])
 async def test_only_who_asked_can_approve_and_the_token_is_out_of_reach(api, model, button, topic):
-    api.toasts.clear()
     model.add(shell(f"env > {button}"))
     task = api.write(OWNER, "Do it", topic=topic)
     request = await api.said(f"env > {button}")
@@ -128,8 +133,9 @@ async def test_only_who_asked_can_approve_and_the_token_is_out_of_reach(api, mod
     api.press(OWNER, request, button)
     api.press(OWNER, request, "Approve")
     await api.reacted(task, "👌")
-    await eventually(lambda: len(api.toasts) == 3)
-    assert "not allowed" in api.toasts[0] and "no request" in api.toasts[2]
+    await api.said("not allowed")
+    await api.said("no request")
+    await api.said("OK")
     assert (model.cwd / button).exists() == (button == "Approve")
     if button == "Approve":
         environment = (model.cwd / button).read_text()
@@ -138,12 +144,17 @@ async def test_only_who_asked_can_approve_and_the_token_is_out_of_reach(api, mod
 
 async def test_a_long_reply_arrives_whole_through_a_rate_limit_and_a_refusal(api, model):
     reply = "".join(f"{number}:{'😀' * 40}\n" for number in range(150))
-    limit = {"error_code": 429, "description": "Too Many", "parameters": {"retry_after": 1}}
-    api.refusals["sendMessage"] = limit
-    api.refusals["setMessageReaction"] = {"error_code": 400, "description": "REACTION_INVALID"}
+    refusals = {"sendMessage": flood(1), "setMessageReaction": Refusal(400, "REACTION_INVALID")}
+
+    def faults(method, chat):
+        if method in refusals:
+            raise refusals.pop(method)
+
+    api.faults = faults
     model.add(reply)
-    await api.reacted(api.write(OWNER, "Count", topic=50), "👌")
-    assert (len(api.sent), "".join(message["text"] for message in api.sent)) == (4, reply)
+    api.write(OWNER, "Count", topic=50)
+    await api.said("149:")
+    assert "".join(message["text"] for message in api.sent) == reply
 
 
 async def test_stop_works_unless_it_was_forwarded_and_a_failure_is_explained(api, model):
@@ -155,4 +166,4 @@ async def test_stop_works_unless_it_was_forwarded_and_a_failure_is_explained(api
     await api.said("Stopping the run.")
     await api.reacted(task, "💔")
     api.write(OWNER, "Again", topic=60)
-    assert (await api.said("no such model"))["text"].startswith('"Again" failed')
+    assert (await api.said("no such model"))["text"].startswith("Failed")

@@ -1,0 +1,5 @@
+"""A Telegram bot, by long polling. It needs the extra `telegram`, and runs on asyncio."""
+
+from harness.connectors.telegram.bot import Telegram, from_config
+
+__all__ = ["Telegram", "from_config"]
