@@ -202,7 +202,7 @@ async def test_a_goal_goes_on_under_a_new_model():
     async with one_host() as r:
         r.model.add([gate, "Step."])
         r.model.default = lambda p: (
-            "Step." if p.tool_results or p.body["model"] != "big" else complete_goal(p)
+            "Step." if "output" in p.input[-1] or p.body["model"] != "big" else complete_goal(p)
         )
         await r.say("/goal Tidy up")
         await gate.reached()

@@ -33,6 +33,10 @@ def files(r):
     return sorted(path.name for path in r.model.cwd.glob("[!.]*"))
 
 
+def begins_goals_turn(prompt):
+    return "<codex_internal_context" in str(prompt.input[-1])
+
+
 @pytest.mark.parametrize("first", ROLES)
 async def test_roles_alternate_on_one_thread_also_after_failed_turns_and_a_restart(first):
     order = sorted(ROLES, key=lambda role: role != first)
@@ -74,9 +78,9 @@ async def test_a_guests_message_in_a_leads_goal_gets_a_run_of_its_own():
     gate = Gate()
 
     def respond(prompt):
-        if "guest" in str(prompt.input[-1]) and prompt.input[-1].get("role") == "user":
+        if "A guest asks." in str(prompt.input[-1]) and prompt.input[-1].get("role") == "user":
             return shell("touch guests")
-        if len(prompt.tool_results) == 1 and "output" not in prompt.input[-1]:
+        if begins_goals_turn(prompt) and prompt.count("A guest asks."):
             return [shell("touch leads"), complete_goal(prompt)]
         return "OK"
 
@@ -186,8 +190,7 @@ def goal_writer(objective, tries):
     made = []
 
     def respond(prompt):
-        last = prompt.input[-1]
-        if last.get("role") != "user" or objective not in str(last):
+        if not (begins_goals_turn(prompt) and objective in str(prompt.input)):
             return "OK"
         made.append(shell(f"touch goal{len(made)}"))
         if len(made) < tries:
