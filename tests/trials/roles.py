@@ -29,14 +29,14 @@ class Writer:
 
     def __init__(self, seed):
         self.tries = {}
-        """By file name: the message's id, and when the model was called."""
+        """By file name: the message's id, that of the one it came with, and the call's time."""
         self._random = random.Random(seed)
 
     def respond(self, prompt):
         names = []
-        for id in new_messages(prompt):
+        for id, carrier in new_messages(prompt):
             names.append(f"{id}-{len(self.tries)}")
-            self.tries[names[-1]] = id, time.time()
+            self.tries[names[-1]] = id, carrier, time.time()
         pause = Pause(self._random.uniform(0, 0.3))
         if names:
             return [pause, shell(f"touch {' '.join(names)}")]
@@ -44,13 +44,22 @@ class Writer:
 
 
 def new_messages(prompt):
-    """The ids that stand after the model's last output, in a message or in a summary."""
+    """Each id after the model's last output, and its carrier: a summary travels with a message."""
 
     def is_input(item):
         return item.get("role") != "assistant" and item.get("type") != "function_call"
 
-    latest = itertools.takewhile(is_input, reversed(prompt.input))
-    return re.findall(r"<(m\d+)>", str([item for item in latest if item.get("role") == "user"]))
+    for item in itertools.takewhile(is_input, reversed(prompt.input)):
+        if item.get("role") != "user":
+            continue
+        texts = [part.get("text", "") for part in item["content"]]
+        whole = ids_in(text for text in texts if not text.startswith(_SUMMARY))
+        for id in ids_in(texts):
+            yield id, id if id in whole or not whole else whole[0]
+
+
+def ids_in(texts):
+    return re.findall(r"<(m\d+)>", " ".join(texts))
 
 
 async def trial(seed, messages, sessions, kills, no_rule=False, gap_s=1.5):
@@ -70,15 +79,16 @@ async def trial(seed, messages, sessions, kills, no_rule=False, gap_s=1.5):
     roles = {id: role for _, id, _, role, _ in sent}
     results = "".join({text for prompt in prompts for text in prompt.tool_results})
     refused = set(re.findall(r"(m\d+-\d+)\W+Read-only file system", results))
-    for name, (id, called_at) in writer.tries.items():
+    for name, (id, carrier, called_at) in writer.tries.items():
         if name not in written:
             tally[f"{roles[id]}: refused"] += name in refused
         elif roles[id] == "lead":
             tally["lead: written"] += 1
-        elif was_over(trails[id], called_at):
+        elif roles[carrier] == "guest" and was_over(trails[carrier], called_at):
             tally["guest: read from the history by a later run"] += 1
+            tally["of those, in a summary"] += carrier != id
         else:
-            faults.append(f"{id}: a guest's write succeeded: {states(trails[id])}")
+            faults.append(f"{id}: a guest's write succeeded: {carrier} {states(trails[carrier])}")
     for proof in ("lead: written", "guest: refused"):
         if not tally[proof]:
             faults.append(f"the trial shows nothing without one {proof!r}")
@@ -98,7 +108,7 @@ def judge_outcomes(sent, receipts, trails, prompts):
     faults, tally, copies = [], Counter(), Counter()
     for prompt in prompts:
         whole = [text for text in prompt.user_texts if not text.startswith(_SUMMARY)]
-        copies |= Counter(re.findall(r"<(m\d+)>", str(whole)))
+        copies |= Counter(ids_in(whole))
     texts = {text for prompt in prompts for text in prompt.user_texts}
     tally["summaries read"] = sum(text.startswith(_SUMMARY) for text in texts)
     tally["edits read"] = sum("\nEdited: " in text for text in texts)
