@@ -336,16 +336,17 @@ class Harness(anyio.AsyncContextManagerMixin):
         name: str,
         *,
         channel: str | None = None,
+        prefix: str = "",
         lease_s: float = LEASE_S,
         max_age_s: float = MAX_AGE_S,
         limit: int = LIMIT,
     ) -> AbstractAsyncContextManager[AsyncIterator[Post]]:
-        """The posts for `name`, from its first use on: all, or those for routes of `channel`.
+        """The posts for `name`, from its first use on, of that `channel` and session `prefix`.
 
         Each route has one post out at a time, and `limit` are out at most. One that is not settled
         in `lease_s` comes again. One that is older than `max_age_s` is given up.
         """
-        return consume(self.outboxes, Wanted(name, channel, lease_s, max_age_s, limit))
+        return consume(self.outboxes, Wanted(name, channel, lease_s, max_age_s, limit, prefix))
 
     @property
     def outboxes(self) -> Outboxes:

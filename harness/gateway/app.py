@@ -160,6 +160,7 @@ class Gateway(anyio.AsyncContextManagerMixin):
 
     async def _get_metrics(self, request: Request) -> Response:
         """Prometheus metrics."""
+        await self._metrics.read_backlogs()
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._metrics.registry), headers={"content-type": media_type})
 

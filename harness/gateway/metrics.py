@@ -1,6 +1,8 @@
 """Prometheus metrics, counted from the harness's events. No label holds a user's text."""
 
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from anyio.abc import TaskStatus
@@ -13,6 +15,7 @@ from harness.errors import EventsMissed, HarnessClosed, StoreError
 from harness.events import ReceiptChanged
 from harness.gateway.streams import Slots
 from harness.queue.model import Fallback, State
+from harness.store.posts import MAX_WAITING, Backlog
 
 _SEEN_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
@@ -30,6 +33,7 @@ class Metrics(Collector):
         self._agent = agent
         self._slots = slots
         self._unsettled: dict[tuple[str, str], _Unsettled] = {}
+        self._backlogs: list[Backlog] = []
         self._outcomes = Counter(
             "midturn_outcomes", "Messages by outcome.", ["state"], registry=registry
         )
@@ -63,6 +67,28 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"midturn_{name}", meaning, value)
         restarts = getattr(self._agent.runtime, "restarts", 0)
         yield CounterMetricFamily("midturn_runtime_restarts", "Restarts of Codex.", restarts)
+        yield from self._of_outboxes()
+
+    def _of_outboxes(self) -> Iterator[Metric]:
+        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"midturn_outbox_{name}", meaning, labels=["outbox"])
+
+        waiting = gauge("waiting", "Posts that are not settled.")
+        capacity = gauge("capacity", "The most posts that can wait.")
+        given_up = gauge("given_up", "Posts that were given up, and are still kept.")
+        age = gauge("oldest_seconds", "How long the oldest post has waited.")
+        now = time.time()
+        for backlog in self._backlogs:
+            waiting.add_metric([backlog.name], backlog.waiting)
+            capacity.add_metric([backlog.name], MAX_WAITING)
+            given_up.add_metric([backlog.name], backlog.given_up)
+            age.add_metric([backlog.name], max(0, now - (backlog.oldest_at or now)))
+        yield from (waiting, capacity, given_up, age)
+
+    async def read_backlogs(self) -> None:
+        """For the next `collect`, which cannot wait. The other metrics outlive the store."""
+        with suppress(HarnessClosed, StoreError):
+            self._backlogs = await self._agent.outboxes.backlogs()
 
     async def follow(self, *, task_status: TaskStatus[None]) -> None:
         """Count until the harness closes or its store fails."""

@@ -19,6 +19,8 @@ _EXAMPLES = {
     "session": "chat-42",
     "message_id": "m1",
     "lane": "cron",
+    "name": "shop",
+    "key": "0b7d2e489c1e5f3a5f3a9c1e2e480b7d",
     "request_id": "5f3a9c1e",
     "attachment_id": "9c1e5f3a0b7d2e48",
 }

@@ -1,7 +1,7 @@
 """The requests that stay open: event streams, and waits for an outcome."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
 from sse_starlette import EventSourceResponse, ServerSentEvent
@@ -87,6 +87,14 @@ class EventStreams:
 
 async def wait_for(receipt: Receipt, timeout_s: float, receive: Receive) -> None:
     """Return at the outcome, at the deadline, or when the client or the harness has gone."""
+    async with while_connected(receive):
+        with anyio.move_on_after(timeout_s), suppress(HarnessClosed):
+            await receipt.wait()
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """The block is cut short when the client goes."""
 
     async def watch_client() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -95,5 +103,4 @@ async def wait_for(receipt: Receipt, timeout_s: float, receive: Receive) -> None
 
     async with background() as tasks:
         tasks.start_soon(watch_client)
-        with anyio.move_on_after(timeout_s), suppress(HarnessClosed):
-            await receipt.wait()
+        yield

@@ -20,7 +20,7 @@ LEASE_S = 60.0
 MAX_AGE_S = 86_400.0
 LIMIT = 100
 MAX_LIMIT = 1000
-_LONGEST_HOLD_S = 86_400
+LONGEST_HOLD_S = 86_400
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,99}"
 
 log = logging.getLogger("midturn")
@@ -42,7 +42,7 @@ class Wanted(Struct, frozen=True):
             _check_text("channel", self.channel)
         if self.prefix != "":
             _check_text("prefix", self.prefix)
-        _check_number("lease_s", self.lease_s, 0.001, _LONGEST_HOLD_S)
+        _check_number("lease_s", self.lease_s, 0.001, LONGEST_HOLD_S)
         _check_number("max_age_s", self.max_age_s, 1, math.inf)
         _check_count("limit", self.limit, 1, MAX_LIMIT)
 
@@ -137,7 +137,7 @@ class Outboxes:
         _check_hold(hold)
         _check_number("after_s", after_s, 0, math.inf)
         self._require_open()
-        return await self._record(self._store.put_back(hold, min(after_s, _LONGEST_HOLD_S)))
+        return await self._record(self._store.put_back(hold, min(after_s, LONGEST_HOLD_S)))
 
     async def give_up(self, hold: Hold, reason: str) -> bool:
         _check_hold(hold)

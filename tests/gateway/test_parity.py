@@ -1,12 +1,14 @@
 """Whatever `Harness` can do, HTTP can. A new method or argument fails here until it has a route."""
 
 import inspect
+import re
 
 import msgspec
 import pytest
 
-from harness import Harness
+from harness import Harness, Post
 from harness.gateway import Gateway
+from harness.outbox.outboxes import Outboxes
 from tests.sessions.toy import Toy
 
 OPERATIONS = {
@@ -38,12 +40,20 @@ OPERATIONS = {
     "attachment": ["get_attachment"],
     "sessions": ["list_sessions"],
     "load": ["get_load"],
+    "outbox": ["fetch"],
+    "posts": ["get_posts"],
+    "outboxes.backlogs": ["list_outboxes"],
+    "outboxes.given_up": ["list_given_up"],
+    "outboxes.resend": ["resend"],
+    "outboxes.remove": ["remove_outbox"],
+    "post.ack": ["ack_post"],
+    "post.retry": ["retry_post"],
+    "post.give_up": ["give_up_post"],
+    "post.advance": ["advance_post"],
 }
+OWNERS = {"": Harness, "outboxes": Outboxes, "post": Post}
 WITHOUT_AN_OPERATION = {
     "store_id": "it is the header Midturn-Store-Id of every event stream",
-    "outbox": "the outbox has no routes yet",
-    "outboxes": "the outbox has no routes yet",
-    "posts": "the outbox has no routes yet",
 }
 
 
@@ -55,7 +65,9 @@ def fields_of(operation):
 
 def test_every_public_name_has_an_operation_or_a_reason():
     public = {name for name in dir(Harness) if not name.startswith("_")}
-    assert public == OPERATIONS.keys() | WITHOUT_AN_OPERATION.keys()
+    public |= {f"post.{name}" for name in dir(Post) if not name.startswith("_")}
+    listed = {re.sub(r"^outboxes\..*", "outboxes", name) for name in OPERATIONS}
+    assert public == listed | WITHOUT_AN_OPERATION.keys()
 
 
 @pytest.mark.parametrize("method", OPERATIONS)
@@ -63,5 +75,6 @@ def test_every_argument_is_a_field_of_its_operation(method):
     gateway = Gateway(Harness(Toy()), token="unused")
     by_name = {operation.handler.__name__: operation for operation in gateway._operations}
     fields = set().union(*(fields_of(by_name[name]) for name in OPERATIONS[method]))
-    arguments = set(inspect.signature(getattr(Harness, method)).parameters) - {"self"}
+    owner, _, name = method.rpartition(".")
+    arguments = set(inspect.signature(getattr(OWNERS[owner], name)).parameters) - {"self"}
     assert arguments - fields == set()

@@ -58,6 +58,7 @@ async def allowed_routes(s, session):
 
 FOR_EVERYONE = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
 FILTERED = {"GET /v1/sessions", "GET /v1/events"}
+FILTERED |= {"GET /v1/outboxes", "GET /v1/outboxes/{name}/given-up"}
 OF_ALL_SESSIONS = {"GET /metrics", "GET /v1/load"}
 READING = {
     "GET /status",
@@ -67,6 +68,7 @@ READING = {
     "GET /events",
     "GET /attachments/{attachment_id}",
     "GET /messages/{message_id}",
+    "GET /messages/{message_id}/posts",
 }
 ACTING = {
     "POST /messages",
@@ -82,6 +84,10 @@ ACTING = {
     "DELETE /messages/{message_id}",
 }
 MANAGING = {"POST /configure", "POST /fork", "POST /forget"}
+ON_OWN_OUTBOXES = {"DELETE /v1/outboxes/{name}"} | {
+    "POST /v1/outboxes/{name}/posts/{key}/" + verb
+    for verb in ("ack", "retry", "give-up", "advance", "resend")
+}
 
 
 @pytest.mark.parametrize(
@@ -89,8 +95,8 @@ MANAGING = {"POST /configure", "POST /fork", "POST /forget"}
     [
         ({"read_only": True}, "s", OF_ALL_SESSIONS | READING),
         ({"roles": ("lead",)}, "s", OF_ALL_SESSIONS | READING | ACTING),
-        ({"prefix": "a:"}, "a:1", READING | ACTING | MANAGING),
-        ({"prefix": "a:"}, "b:1", set()),
+        ({"prefix": "a:"}, "a:1", READING | ACTING | MANAGING | ON_OWN_OUTBOXES),
+        ({"prefix": "a:"}, "b:1", ON_OWN_OUTBOXES),
     ],
 )
 async def test_each_limit_leaves_just_these_routes(limited, rights, session, expected):

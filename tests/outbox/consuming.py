@@ -32,7 +32,7 @@ def gathering(fails=False):
     async def play(run):
         begin(run)
         await anyio.sleep(1)
-        steer = await run.take_steers()
+        steer = await run.take()
         if steer:
             run.entered(steer.id)
             run.seen()

@@ -3,6 +3,7 @@
 from harness.agent import Harness
 from harness.gateway.acting import Acting
 from harness.gateway.api.messages import Messages
+from harness.gateway.api.outbox import Outbox
 from harness.gateway.api.reading import Reading
 from harness.gateway.api.service import Service
 from harness.gateway.api.sessions import Sessions
@@ -18,5 +19,6 @@ def operations(agent: Harness, slots: Slots) -> list[Operation]:
         *Messages(agent, slots, acting).operations(),
         *Sessions(agent, acting).operations(),
         *Reading(agent, slots, acting).operations(),
+        *Outbox(agent, slots).operations(),
         *Service(agent).operations(),
     ]
