@@ -1,7 +1,12 @@
 """How long to pause before trying something again."""
 
+import math
 import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 
 _MAX_DOUBLINGS = 64
 """Far past any longest pause, and far short of the 1,024 at which a float overflows."""
@@ -21,3 +26,14 @@ class Backoff:
         if self.jitter:
             pause_s *= random.uniform(1 - self.jitter, 1)
         return pause_s
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            wait_s = float(headers[name]) / per_second
+            if 0 <= wait_s < math.inf:
+                return wait_s
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None

@@ -174,6 +174,14 @@ class ConnectorsSection(Section, frozen=True):
     telegram: TelegramSection | None = None
 
 
+class WebhookSection(Section, frozen=True, kw_only=True):
+    """An address to which `midturn serve` sends posts."""
+
+    url: Text
+    secret_env: Text
+    channel: Text | None = None
+
+
 class Config(Section, frozen=True):
     """Midturn's settings."""
 
@@ -192,6 +200,7 @@ class Config(Section, frozen=True):
     roles: dict[str, RoleSection] | None = None
     default_role: Text | None = None
     connectors: ConnectorsSection = ConnectorsSection()
+    webhooks: dict[str, WebhookSection] = {}
 
     def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
         """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from harness import Config, ConfigError, Harness, StartupError
 from harness.connectors.chat import ChatConnector
+from harness.connectors.webhook import Webhook
 from protocol.environment import take_secret
 
 
@@ -22,6 +23,11 @@ def make_connectors(config: Config) -> list[Connector]:
     connectors: list[Connector] = []
     for name, section in config.connectors.given().items():
         connectors.append(_make_chat(name, section))
+    # Each is taken once, as webhooks may share one.
+    variables = sorted({hook.secret_env for hook in config.webhooks.values()})
+    secrets = {variable: require_secret(variable, "a webhook's secret") for variable in variables}
+    for name, hook in config.webhooks.items():
+        connectors.append(Webhook(name, hook.url, secrets[hook.secret_env], channel=hook.channel))
     return connectors
 
 

@@ -3,15 +3,12 @@
 Which answers are retried, and after how long, follows OpenAI's own client.
 """
 
-import math
 import re
-import time
 from collections.abc import Mapping
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from harness.runtimes.loop.model import FailureKind, ModelError
+from protocol.backoff import retry_after_s
 
 MAX_RETRY_AFTER_S = 120
 
@@ -38,7 +35,7 @@ class Transient(ModelError):
 
 def http_failure(error: object, status: int, headers: Mapping[str, str]) -> ModelError:
     """Interpret a refused request. A server that says whether to retry knows better than we do."""
-    wait_s = _retry_after_s(headers)
+    wait_s = retry_after_s(headers)
     found = failure(error, status, wait_s)
     advice = headers.get("x-should-retry")
     if advice == "false":
@@ -93,14 +90,3 @@ def _is_temporary(status: int | None, code: str) -> bool:
     if status:
         return status in (408, 409, 429) or status >= 500
     return _TEMPORARY.search(code) is not None
-
-
-def _retry_after_s(headers: Mapping[str, str]) -> float | None:
-    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            wait_s = float(headers[name]) / per_second
-            if 0 <= wait_s < math.inf:
-                return wait_s
-    with suppress(KeyError, ValueError, OverflowError):
-        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return None
