@@ -14,6 +14,8 @@ async def test_schemathesis_finds_no_fault(tmp_path):
     # A stream never ends, and a drain ends the rest. A message can fit the schema and be empty.
     (tmp_path / "schemathesis.toml").write_text(
         "[checks.positive_data_acceptance]\nexpected-statuses = ['2xx', 404, 409, 422]\n"
+        # On an empty outbox, it would wait for as long as it is asked to.
+        "[[operations]]\ninclude-operation-id = 'fetch'\nparameters = { 'query.wait_s' = 0 }\n"
     )
     async with site() as s:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{s.url}/openapi.json"]
