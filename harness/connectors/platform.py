@@ -1,4 +1,4 @@
-"""All that a chat product has to supply: a `Platform`. `matrix.py` is the example.
+"""All that a chat product has to supply: a `Platform`. `matrix/` is the example.
 
 A platform only translates. It turns the product's events into `Message`, `Edit`, `Deletion` and
 `Press`, makes one API call for each method, and turns the SDK's errors into the four kinds below.
@@ -135,6 +135,8 @@ class Outgoing:
     plain: str
     """The same with no markup and no escapes, for a product that wants a fallback."""
     buttons: tuple[Button, ...] = ()
+    about: str | None = None
+    """The id of the message whose lack of an answer it explains. Quote that, if you can."""
 
 
 class Mark(Enum):

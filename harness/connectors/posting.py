@@ -1,5 +1,6 @@
 """Carries an outbox's posts to a platform. Each is acknowledged, tried again, or given up."""
 
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -105,6 +106,7 @@ class Posting:
             self._showing.remark(place, f"refused {post.key}", text)
         else:
             await post.ack()
+            await self._showing.catch_up(self._agent, post)
 
     async def _send(self, post: Post, place: Place) -> None:
         messages = await anyio.to_thread.run_sync(self._compose, post)
@@ -127,7 +129,10 @@ class Posting:
             return compose(platform, key, [Block(post.text, render_markdown)])
         if post.kind == "reply":
             return compose(platform, key, [Block(post.text)])
-        return compose(platform, key, [Block(respell(post.text, platform.command_prefix))])
+        messages = compose(platform, key, [Block(respell(post.text, platform.command_prefix))])
+        if post.kind == "unanswered" and post.messages:
+            return [replace(message, about=post.messages[-1]) for message in messages]
+        return messages
 
     async def _upload(self, post: Post, place: Place, attachment: events.Attachment) -> None:
         data = await self._agent.attachment(post.session, attachment.id)

@@ -1,11 +1,12 @@
 """Follows the harness's events, and shows them as signs: receipts, typing and progress."""
 
+import time
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import anyio
 
-from harness import Event, Harness, State, events
+from harness import Event, Harness, Post, State, events
 from harness.connectors.composing import Block, compose
 from harness.connectors.memory import Memory
 from harness.connectors.platform import Mark, Outgoing, Place, Platform
@@ -46,6 +47,7 @@ class Showing:
         self._memory = memory
         self._signs = signs
         self._progress_s = progress_s
+        self._following_since = 0.0
         self._runs: dict[str, _Run] = {}
         self._marks: dict[tuple[str, str], Mark] = {}
         self._requests: dict[str, tuple[Place, str, Outgoing]] = {}
@@ -65,16 +67,26 @@ class Showing:
     async def follow(self, agent: Harness, subscribed: anyio.Event) -> None:
         self._runs.clear()
         async with agent.events() as stream, background() as self._tasks:
+            self._following_since = time.time()
             subscribed.set()
             async for event in stream:
                 if event.seq is not None and event.session.startswith(f"{self._name}:"):
                     await self._show(event)
 
+    async def catch_up(self, agent: Harness, post: Post) -> None:
+        """Mark the outcomes that came before we followed, as those of a crash do."""
+        if post.at >= self._following_since:
+            return
+        for message_id in post.messages:
+            receipt = await agent.receipt(post.session, message_id)
+            if receipt and receipt.state.final:
+                await self._show_receipt(post.session, message_id, receipt.state)
+
     async def _show(self, event: Event) -> None:
         run = self._runs.get(event.session)
         match event:
             case events.ReceiptChanged():
-                await self._show_receipt(event)
+                await self._show_receipt(event.session, event.id, event.state)
             case events.ApprovalResolved() if event.request_id in self._requests:
                 self._close_request(event)
             case events.RunStarted():
@@ -91,20 +103,20 @@ class Showing:
             case events.ToolStarted() if run:
                 run.lines["tool"] = f"{event.name}: {event.detail}"
 
-    async def _show_receipt(self, receipt: events.ReceiptChanged) -> None:
-        session = await self._memory.sessions.get(receipt.session)
+    async def _show_receipt(self, session_key: str, message_id: str, state: State) -> None:
+        session = await self._memory.sessions.get(session_key)
         # A button's press and a queued review have receipts too, but no message to react to.
-        if session is None or not await self._memory.messages.get(session.place.room, receipt.id):
+        if session is None or not await self._memory.messages.get(session.place.room, message_id):
             return
-        place, mark = session.place, _MARKS.get(receipt.state, Mark.UNANSWERED)
-        key = place.room, receipt.id
+        place, mark = session.place, _MARKS.get(state, Mark.UNANSWERED)
+        key = place.room, message_id
 
         async def react() -> None:
             before = self._marks.get(key)
             if mark is not before:
-                await self._platform.react(place, receipt.id, mark, before)
+                await self._platform.react(place, message_id, mark, before)
             self._marks[key] = mark
-            if receipt.state.final:
+            if state.final:
                 del self._marks[key]
             elif len(self._marks) > MAX_WAITING:
                 del self._marks[next(iter(self._marks))]

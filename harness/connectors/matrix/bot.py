@@ -12,6 +12,7 @@ from nio import Api
 from harness import ConfigError, File, StartupError
 from harness.connectors.composing import key_of
 from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
+from harness.connectors.matrix.events import AUTOMATED
 from harness.connectors.matrix.form import MatrixHtml
 from harness.connectors.matrix.syncing import Syncing, look_around
 from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, Refused, RemoteFile
@@ -62,7 +63,7 @@ class Matrix(Platform):
         await Syncing(self._client, self._own_id, inbox).run(self._present)
 
     async def send(self, place: Place, message: Outgoing) -> str:
-        return await self._post(place, message.key, _content(message))
+        return await self._post(place, message.key, _content(message), message.about)
 
     async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
         content = {
@@ -75,7 +76,7 @@ class Matrix(Platform):
         await self._put(place.room, "m.room.message", content, message.key)
 
     async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
-        method, path, _ = Api.upload(NO_TOKEN, file.name)
+        method, path, *_ = Api.upload(NO_TOKEN, file.name)
         stored = await self._client.call((method, path, io.BytesIO(file.data)), media_type)
         content = {
             "msgtype": "m.file",
@@ -110,14 +111,23 @@ class Matrix(Platform):
         request = Api.room_typing(NO_TOKEN, place.room, self._own_id, active, _TYPING_MS)
         await self._client.call(request)
 
-    async def _post(self, place: Place, key: str, content: dict[str, Any]) -> str:
+    async def _post(
+        self, place: Place, key: str, content: dict[str, Any], about: str | None = None
+    ) -> str:
+        relation: dict[str, Any] = {}
         if place.thread:
-            content["m.relates_to"] = {
+            relation = {
                 "rel_type": "m.thread",
                 "event_id": place.thread,
                 "is_falling_back": True,
                 "m.in_reply_to": {"event_id": place.thread},
             }
+        if about and about.startswith("$"):
+            relation |= {"is_falling_back": False, "m.in_reply_to": {"event_id": about}}
+        if relation:
+            content["m.relates_to"] = relation
+        # A notice would say this too, but clients do not notify people of those.
+        content[AUTOMATED] = True
         return await self._put(place.room, "m.room.message", content, key)
 
     async def _put(self, room: str, kind: str, content: dict[str, Any], key: str) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from harness.connectors.platform import Deletion, Edit, Message, Place, RemoteFile
 
+AUTOMATED = "org.matrix.msc1767.automated"
 _MEDIA = ("m.image", "m.file", "m.audio", "m.video")
 _QUOTED_REPLY = re.compile(r"\A> (?:\* )?<@.*\n(?:>.*\n)*\n?")
 _PILL = re.compile(r'<a href="https://matrix\.to/#/([^"?]{1,800})[^"]{0,800}">([^<]{1,300})</a>')
@@ -42,6 +43,7 @@ class _Content(Struct):
     url: str | None = None
     info: _Info | None = None
     redacts: str | None = None
+    automated: bool = field(name=AUTOMATED, default=False)
     relation: _Relation | None = field(name="m.relates_to", default=None)
     mentions: _Mentions | None = field(name="m.mentions", default=None)
     new_content: "_Content | None" = field(name="m.new_content", default=None)
@@ -99,7 +101,7 @@ def translate(room: str, event: RoomEvent, own_id: str) -> Message | Edit | Dele
         event.sender,
         _text(content, own_id),
         addressed=_mentions(content, own_id),
-        from_bot=content.msgtype == "m.notice",
+        from_bot=content.msgtype == "m.notice" or content.automated,
         files=_files(content),
     )
 
