@@ -160,6 +160,14 @@ class MatrixSection(ChatSection, frozen=True, kw_only=True):
     token_env: Text = "MIDTURN_MATRIX_TOKEN"
 
 
+class SlackSection(ChatSection, frozen=True):
+    """A Slack app, in Socket Mode."""
+
+    token_env: Text = "MIDTURN_SLACK_TOKEN"
+    app_token_env: Text = "MIDTURN_SLACK_APP_TOKEN"
+    api: Text | None = None
+
+
 class TelegramSection(ChatSection, frozen=True):
     """A Telegram bot."""
 
@@ -171,6 +179,7 @@ class ConnectorsSection(Section, frozen=True):
     """The bots that `midturn serve` runs. Each key names a module of `harness.connectors`."""
 
     matrix: MatrixSection | None = None
+    slack: SlackSection | None = None
     telegram: TelegramSection | None = None
 
 

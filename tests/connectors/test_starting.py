@@ -68,10 +68,18 @@ def test_a_secret_comes_from_a_variable_alone_and_is_not_left_to_inherit(config,
     assert b"BOT_KEY" not in subprocess.check_output("env")
 
 
-def test_a_missing_extra_is_named(config, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("harness.connectors.matrix")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "aiohttp", None)
-    monkeypatch.setitem(sys.modules, "nio", None)
-    with pytest.raises(StartupError, match="install Midturn's `matrix` extra"):
-        make_connectors(config(MATRIX))
+@pytest.mark.parametrize(
+    ("extra", "sdk", "text"),
+    [
+        ("matrix", "nio", MATRIX),
+        ("slack", "slack_sdk", "[connectors.slack]"),
+        ("telegram", "aiogram", "[connectors.telegram]"),
+    ],
+)
+def test_a_missing_extra_is_named(config, monkeypatch, extra, sdk, text):
+    for name in list(sys.modules):
+        if name.startswith((f"harness.connectors.{extra}", f"{sdk}.")):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, sdk, None)
+    with pytest.raises(StartupError, match=f"install Midturn's `{extra}` extra"):
+        make_connectors(config(text))

@@ -1,0 +1,5 @@
+"""A Slack app, in Socket Mode. It needs the extra `slack`, and runs on asyncio."""
+
+from harness.connectors.slack.bot import Slack, from_config
+
+__all__ = ["Slack", "from_config"]

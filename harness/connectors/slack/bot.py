@@ -1,0 +1,213 @@
+"""`Slack`: the calls that a connector makes."""
+
+import json
+import re
+import warnings
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from decimal import Decimal
+from email.utils import parsedate_to_datetime
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from aiohttp import ClientSession
+from yarl import URL
+
+from harness import ConfigError, File, StartupError
+from harness.connectors.platform import (
+    Inbox,
+    Mark,
+    Outgoing,
+    Place,
+    Platform,
+    PlatformError,
+    Refused,
+    RemoteFile,
+    Scope,
+    Unavailable,
+)
+from harness.connectors.slack.client import BadToken, patiently, translating, web_client
+from harness.connectors.slack.form import Mrkdwn
+from harness.connectors.slack.listening import Listening
+from harness.connectors.starting import require_secret
+
+if TYPE_CHECKING:
+    from harness.config.model import SlackSection
+
+MANIFEST = json.loads(files(__package__).joinpath("manifest.json").read_bytes())
+_REACTIONS = {
+    Mark.WAITING: "hourglass_flowing_sand",
+    Mark.SEEN: "eyes",
+    Mark.DONE: "white_check_mark",
+    Mark.UNANSWERED: "x",
+}
+
+
+def from_config(section: "SlackSection") -> "Slack":
+    token = require_secret(section.token_env, "the app's bot token, xoxb-...")
+    app_token = require_secret(section.app_token_env, "the app-level token, xapp-...")
+    return Slack(token, app_token, api=section.api)
+
+
+class Slack(Platform):
+    """`api` is the address of another Web API, such as GovSlack's."""
+
+    name = "slack"
+    form = Mrkdwn()
+    limit = 3000  # Of the section that a message with buttons needs.
+    opens_threads = True
+    has_buttons = True
+    command_prefix = "!"
+    typing_s = 30
+
+    def __init__(self, token: str, app_token: str, *, api: str | None = None) -> None:
+        self._api = api or "https://slack.com/api/"
+        if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", self._api):
+            raise ConfigError("api must be a URL, such as https://slack.com/api/")
+        # With a person's token, the bot would read and write as that person.
+        if not (token.startswith("xoxb-") and app_token.startswith("xapp-")):
+            raise ConfigError("Slack's bot token begins with xoxb-, and its app token with xapp-")
+        self._token = token
+        self._app_token = app_token
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[str]:
+        # Its successor serves only apps that are declared as agents. If it goes, a sign is lost.
+        warnings.filterwarnings("ignore", "assistant.threads.setStatus is deprecated")
+        self._session = ClientSession()
+        self._web = web_client(self._token, self._api, self._session)
+        try:
+            await self._check_bot_token()
+            await self._check_app_token()
+            yield self._own_id
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._session.close()
+
+    async def _check_bot_token(self) -> None:
+        try:
+            answer = await patiently(self._web.auth_test)
+        except BadToken as error:
+            raise StartupError(f"{error}: copy the bot token from OAuth & Permissions") from None
+        granted = answer.headers.get("X-OAuth-Scopes", "").replace(",", " ").split()
+        missing = [
+            each for each in MANIFEST["oauth_config"]["scopes"]["bot"] if each not in granted
+        ]
+        if missing:
+            raise StartupError(f"add the scopes {', '.join(missing)}, and install the app again")
+        self._own_id: str = answer["user_id"]
+        self._connected_at = int(parsedate_to_datetime(answer.headers["Date"]).timestamp())
+
+    async def _check_app_token(self) -> None:
+        try:
+            self._first_url = await self._socket_url()
+        except (BadToken, Refused) as error:
+            advice = "turn Socket Mode on, and make an app-level token with connections:write"
+            raise StartupError(f"{error}: {advice}") from None
+
+    async def _socket_url(self) -> str:
+        answer = await patiently(self._web.apps_connections_open, app_token=self._app_token)
+        return str(answer["url"])
+
+    async def listen(self, inbox: Inbox) -> None:
+        first_start = await inbox.cursor() or str(self._connected_at)
+        await inbox.move_cursor(first_start)
+        url = self._first_url
+        while True:
+            await Listening(self._web, inbox, self._own_id, Decimal(first_start)).run(url)
+            url = await self._socket_url()
+
+    async def send(self, place: Place, message: Outgoing) -> str:
+        with translating(Scope.METHOD_IN_ROOM):
+            sent = await self._web.chat_postMessage(
+                channel=place.room,
+                thread_ts=place.thread,
+                unfurl_links=False,
+                unfurl_media=False,
+                **_content(message),
+            )
+        return str(sent["ts"])
+
+    async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
+        """Blocks that are not named would stay, and the buttons with them."""
+        content: dict[str, Any] = {"blocks": [], **_content(message)}
+        with translating():
+            await self._web.chat_update(channel=place.room, ts=message_id, **content)
+
+    async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
+        with translating():
+            await self._web.files_upload_v2(
+                channel=place.room, thread_ts=place.thread, filename=file.name, file=file.data
+            )
+
+    async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
+        """An event from a channel that is shared with another company has only the file's id."""
+        data, headers = bytearray(), {"Authorization": f"Bearer {self._token}"}
+        with translating():
+            known = (await self._web.files_info(file=file.ref))["file"]
+            url = URL(known.get("url_private_download") or known.get("url_private") or "")
+            if not self._is_slacks(url):
+                raise Refused("it is not stored in Slack")
+            options: dict[str, Any] = {"allow_redirects": False, "proxy": self._web.proxy}
+            async with self._session.get(url, headers=headers, **options) as response:
+                if response.status == 429 or response.status >= 500:
+                    raise Unavailable(f"Slack answered {response.status}")
+                if response.status != 200:
+                    raise Refused(f"Slack answered {response.status}")
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    if len(data) > max_bytes:
+                        raise Refused(f"it has more than {max_bytes:,} bytes")
+        return bytes(data)
+
+    def _is_slacks(self, url: URL) -> bool:
+        """Whoever adds an external file chooses its address, and must not be sent the token."""
+        api = URL(self._api)
+        is_same_way = (url.scheme, url.port) == (api.scheme, api.port)
+        return is_same_way and url.host in (api.host, f"files.{api.host}")
+
+    async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
+        message: dict[str, Any] = {"channel": place.room, "timestamp": message_id}
+        try:
+            with translating():
+                await self._web.reactions_add(name=_REACTIONS[mark], **message)
+        except Refused as error:
+            if str(error) != "already_reacted":
+                raise
+        if before:
+            # Removing has a lower limit of its own, which must not hold up adding.
+            with suppress(PlatformError), translating():
+                await self._web.reactions_remove(name=_REACTIONS[before], **message)
+
+    async def typing(self, place: Place, active: bool) -> None:
+        """An app cannot type, but it can show a status in a thread."""
+        if place.thread is None:
+            return
+        status = ""
+        if active:
+            status = "is working…"
+        with translating():
+            await self._web.assistant_threads_setStatus(
+                channel_id=place.room, thread_ts=place.thread, status=status
+            )
+
+
+def _content(message: Outgoing) -> dict[str, Any]:
+    """`parse` and `verbatim` keep Slack from making pings of plain names, such as `@here`."""
+    content: dict[str, Any] = {"text": message.text, "parse": "none"}
+    buttons = [
+        {
+            "type": "button",
+            "action_id": f"choice-{number}",
+            "text": {"type": "plain_text", "text": button.label},
+            "value": button.value,
+        }
+        for number, button in enumerate(message.buttons)
+    ]
+    if buttons:
+        content["blocks"] = [
+            {"type": "section", "text": {"type": "mrkdwn", "text": message.text, "verbatim": True}},
+            {"type": "actions", "elements": buttons},
+        ]
+    return content

@@ -1,0 +1,95 @@
+"""Slack's Web API, and what its errors mean."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import anyio
+from aiohttp import ClientError, ClientSession
+from slack_sdk.errors import SlackApiError, SlackClientError
+from slack_sdk.web.async_client import AsyncWebClient
+from slack_sdk.web.async_slack_response import AsyncSlackResponse
+
+from harness.connectors.platform import (
+    PlatformError,
+    RateLimited,
+    Refused,
+    RoomGone,
+    Scope,
+    Unavailable,
+)
+
+SILENT = logging.Logger("slack", logging.CRITICAL)
+"""For the SDK, which would log the socket's secret address."""
+
+_BAD_TOKEN = {
+    "account_inactive",
+    "invalid_auth",
+    "missing_scope",
+    "not_allowed_token_type",
+    "not_authed",
+    "token_expired",
+    "token_revoked",
+}
+_PASSING = {
+    "accesslimited",
+    "fatal_error",
+    "internal_error",
+    "org_login_required",
+    "request_timeout",
+    "service_unavailable",
+    "team_added_to_org",
+}
+_ROOM_GONE = {"channel_not_found", "is_archived", "not_in_channel"}
+_RATE_LIMITED = {"ratelimited", "rate_limited"}
+_READ_S = 30
+
+
+class BadToken(Unavailable):
+    pass
+
+
+def web_client(token: str, api: str, session: ClientSession) -> AsyncWebClient:
+    return AsyncWebClient(token, api, session=session, logger=SILENT, retry_handlers=[])
+
+
+@contextmanager
+def translating(limited: Scope = Scope.METHOD) -> Iterator[None]:
+    """Slack limits each method by itself, and `chat.postMessage` in each channel."""
+    try:
+        yield
+    except SlackApiError as error:
+        raise _error(error.response, limited) from None
+    except (SlackClientError, ClientError, TimeoutError) as error:
+        raise Unavailable(f"Slack is out of reach: {type(error).__name__}") from None
+
+
+async def patiently(method: Callable[..., Awaitable[AsyncSlackResponse]], **arguments: Any) -> Any:
+    """For a call that no connector makes, and so none tries again: it waits out a rate limit."""
+    while True:
+        try:
+            with translating(), anyio.fail_after(_READ_S):
+                return await method(**arguments)
+        except RateLimited as limit:
+            await anyio.sleep(limit.after_s)
+
+
+def _error(response: object, limited: Scope) -> PlatformError:
+    if not isinstance(response, AsyncSlackResponse):
+        return Unavailable("the answer is not Slack's")
+    code = ""
+    if isinstance(response.data, dict):
+        code = str(response.data.get("error", ""))[:60]
+    if response.status_code == 429 or code in _RATE_LIMITED:
+        after_s = response.headers.get("Retry-After", "")
+        if not after_s.isdecimal():
+            after_s = 30
+        return RateLimited(int(after_s), limited)
+    if code in _BAD_TOKEN:
+        return BadToken(f"Slack refuses the token ({code})")
+    if code in _ROOM_GONE:
+        return RoomGone(code)
+    if code in _PASSING or not code or response.status_code >= 500:
+        return Unavailable(f"Slack answered {code or response.status_code}")
+    return Refused(code)

@@ -1,0 +1,117 @@
+"""Socket Mode. An event is acknowledged once the inbox has it, and rooms go side by side."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from decimal import Decimal
+from typing import Any
+
+import anyio
+from aiohttp import ClientError, WSMessage
+from slack_sdk.socket_mode.aiohttp import SocketModeClient
+from slack_sdk.web.async_client import AsyncWebClient
+
+from harness.connectors.platform import Inbox, Unavailable
+from harness.connectors.slack import history
+from harness.connectors.slack.client import SILENT
+from harness.connectors.slack.events import press_of
+from harness.connectors.slack.rooms import Room
+from protocol.tasks import background
+
+_MAX_IN_HAND = 1000
+"""Of events that wait for their rooms. Beyond that, the socket is not read."""
+_ROUTINE = ("warning", "refresh_requested")
+_CONNECT_S = 20
+_CHECK_S = 1
+_FINISH_S = 5
+
+Listener = Callable[[WSMessage], Awaitable[None]]
+
+
+class _Socket(SocketModeClient):
+    async def connect_to_new_endpoint(self, force: bool = False) -> None:
+        """The SDK would reconnect unseen, and nobody would look for what was missed meanwhile."""
+
+
+class Listening:
+    """For the length of one socket."""
+
+    def __init__(
+        self, web: AsyncWebClient, inbox: Inbox, own_id: str, first_start: Decimal
+    ) -> None:
+        self._web = web
+        self._inbox = inbox
+        self._own_id = own_id
+        self._first_start = first_start
+        self._rooms: dict[str, Room] = {}
+        self._in_hand = anyio.Semaphore(_MAX_IN_HAND)
+
+    async def run(self, url: str) -> None:
+        """Returns when Slack asks for a new socket, as it does every few hours."""
+        send, receive = anyio.create_memory_object_stream[dict[str, Any]]()
+
+        async def on_message(message: WSMessage) -> None:
+            await send.send(json.loads(message.data))
+
+        async with send, receive, self._open(url, on_message) as socket, background() as tasks:
+            while True:
+                envelope = {}
+                with anyio.move_on_after(_CHECK_S):
+                    envelope = await receive.receive()
+                match envelope.get("type"):
+                    case "hello":
+                        tasks.start_soon(self._catch_up)
+                    case "disconnect" if envelope.get("reason") in _ROUTINE:
+                        return await self._finish()
+                    case "disconnect":
+                        raise Unavailable(
+                            f"Slack closed the socket: {envelope.get('reason')!r:.60}"
+                        )
+                    case None if not await socket.is_connected():
+                        raise Unavailable("the socket to Slack was lost")
+                if "envelope_id" in envelope:
+                    await self._in_hand.acquire()
+                    tasks.start_soon(self._settle, socket, envelope)
+
+    async def _finish(self) -> None:
+        """A press that is dropped now would not come again."""
+        with anyio.move_on_after(_FINISH_S):
+            for _ in range(_MAX_IN_HAND):
+                await self._in_hand.acquire()
+
+    @asynccontextmanager
+    async def _open(self, url: str, on_message: Listener) -> AsyncIterator[_Socket]:
+        socket = _Socket("", SILENT, self._web, on_message_listeners=[on_message])
+        socket.wss_uri = url
+        try:
+            with anyio.move_on_after(_CONNECT_S):
+                await socket.connect()  # type: ignore[no-untyped-call]
+            yield socket
+        finally:
+            with anyio.CancelScope(shield=True):
+                await socket.close()  # type: ignore[no-untyped-call]
+
+    def _room(self, room: str) -> Room:
+        if room not in self._rooms:
+            self._rooms[room] = Room(room, self._web, self._inbox, self._own_id, self._first_start)
+        return self._rooms[room]
+
+    async def _catch_up(self) -> None:
+        for room in await history.own_rooms(self._web):
+            await self._room(room).catch_up()
+
+    async def _settle(self, socket: _Socket, envelope: dict[str, Any]) -> None:
+        await self._take(envelope["payload"])
+        # On a socket that has just closed it fails, and the event comes again.
+        with suppress(ClientError, ConnectionError):
+            await socket.send_socket_mode_response({"envelope_id": envelope["envelope_id"]})
+        self._in_hand.release()
+
+    async def _take(self, payload: dict[str, Any]) -> None:
+        event, press = payload.get("event", {}), press_of(payload)
+        if press:
+            await self._inbox.take(press)
+        elif event.get("type") == "message":
+            await self._room(event["channel"]).take(event)
+        elif event.get("type") == "member_joined_channel" and event["user"] == self._own_id:
+            await self._room(event["channel"]).join(event["event_ts"])
