@@ -116,6 +116,8 @@ class Thread(_Wire):
     name: str | None = None
     model: str | None = None
     forked_from_id: str | None = None
+    path: str | None = None
+    """Of its rollout, on the server's machine."""
 
 
 class ThreadEvent(_Wire):

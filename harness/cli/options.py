@@ -141,6 +141,8 @@ def served_state_dir(config: Config, *, scripted: bool = False) -> Path:
         name = "scripted"
     elif name == "codex":
         place = config.codex.url or Path(config.codex.cwd or "").expanduser().resolve()
+        if isinstance(place, list):
+            place = place[0]  # The list may grow.
         name += "-" + hashlib.sha256(ascii(str(place)).encode()).hexdigest()[:12]
     return platformdirs.user_state_path("midturn") / "serve" / name
 

@@ -22,6 +22,7 @@ _OPENAI = "https://api.openai.com/v1"
 _YEAR_S = 365 * 86_400
 
 Text: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]+$", description="text that is not empty")]
+Urls: TypeAlias = Annotated[list[Text], Meta(min_length=1, description="a list of URLs")]
 Count: TypeAlias = Annotated[int, Meta(ge=1, description="a whole number from 1")]
 Tries: TypeAlias = Annotated[int, Meta(ge=0, description="a whole number from 0")]
 Seconds: TypeAlias = Annotated[
@@ -114,7 +115,7 @@ class CodexSection(Section, frozen=True):
 
     binary: Text | None = None
     home: Text | None = None
-    url: Text | None = None
+    url: Text | Urls | None = None
     cwd: Text | None = None
     model: Text | None = None
     sandbox: Sandbox | None = None

@@ -121,11 +121,22 @@ class Supervisor(Generic[L]):
             await self._changed.wait()
         return self.current
 
-    async def run(self, *, task_status: TaskStatus[None]) -> None:
-        """Raises if the first connection fails. After that it never ends."""
-        failure, _ = await self._serve(task_status.started)
-        if self.current is None:
+    def try_again(self) -> None:
+        """Begin a new round if the last one has failed, without waiting for it."""
+        self._wanted.set()
+
+    async def run(
+        self, must_start: bool = True, *, task_status: TaskStatus[CodexError | None]
+    ) -> None:
+        """Raises if the first connection fails. After that it never ends.
+
+        Without `must_start`, that failure is what it is started with, and it goes on trying.
+        """
+        failure, _ = await self._serve(lambda: task_status.started(None))
+        if self.current is None and must_start:
             raise failure
+        if self.current is None:
+            task_status.started(failure)
         crashes, down_since = 0, anyio.current_time()
         while not self._is_final(failure):
             cause = self._redact(str(failure))

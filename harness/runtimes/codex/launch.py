@@ -85,7 +85,7 @@ class Launcher:
         elif self.replay:
             self._player = Player(self.replay, paths=paths)
 
-    def connection(self, args: Sequence[str]) -> Opener:
+    def connection(self, args: Sequence[str], env: Mapping[str, str]) -> Opener:
         if self._player:
             return self._player.connect()
         if self.url:
@@ -93,7 +93,7 @@ class Launcher:
 
             opener = websocket(self.url, token=self.token)
         else:
-            opener = stdio(self.binary, home=self.home, args=args)
+            opener = stdio(self.binary, home=self.home, args=args, env=env)
         if self._recorder:
             opener = self._recorder.wrap(opener)
         if self.strict:
@@ -129,3 +129,17 @@ def provider_args(config: Mapping[str, Any]) -> list[str]:
         if value is not None:
             settings[f"{table}.{key}"] = value
     return [f"--config={key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def listed_urls(url: str | Sequence[str] | None, *, has_cassette: bool) -> list[str | None]:
+    """One entry for each server. `None` stands for a local one."""
+    if url is None or isinstance(url, str):
+        return [url or None]
+    is_list = isinstance(url, Sequence) and len(url) > 0
+    if not (is_list and all(isinstance(each, str) and each for each in url)):
+        raise ConfigError("url must be a URL, or a list of at least one")
+    if len(set(url)) < len(url):
+        raise ConfigError("url lists a server twice")
+    if len(url) > 1 and has_cassette:
+        raise ConfigError("a cassette holds one server, so record and replay take only one url")
+    return list(url)

@@ -120,6 +120,8 @@ class Router:
         turn_id = request.params.get("turnId")
         await work.wait_until(lambda: not work.unclaimed.has(turn_id), _RUN_WAIT_S)
         turn = self.turns.get(thread)
+        if self._shared and thread not in self._owners.by_thread:
+            await anyio.sleep_forever()  # It has been left to another host meanwhile.
         if turn is None or turn.link is None:
             return await refuse(request)
         return await turn.answer(

@@ -2,28 +2,34 @@
 
 import inspect
 import os
+import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import protocol
 from harness.errors import ConfigError, HarnessClosed, StartupError
-from harness.queue.model import Ending
+from harness.queue.model import End, Ending, RunKind
+from harness.runtimes import commands
+from harness.runtimes.codex import descriptors
 from harness.runtimes.codex.guard import Guard, open_guard
-from harness.runtimes.codex.launch import Launcher, PathLike, provider_args
+from harness.runtimes.codex.launch import Launcher, PathLike, listed_urls, provider_args
 from harness.runtimes.codex.loading import ThreadLoader
 from harness.runtimes.codex.login import Login
+from harness.runtimes.codex.opening import Opening, unless_stopped
 from harness.runtimes.codex.options import ThreadOptions
 from harness.runtimes.codex.own_work.owners import Owners
 from harness.runtimes.codex.own_work.upkeep import ThreadUpkeep
+from harness.runtimes.codex.placement import server_for
 from harness.runtimes.codex.requests import tool_spec
 from harness.runtimes.codex.router import Router
 from harness.runtimes.codex.runner import Runner
-from harness.runtimes.codex.server import Supervisor, Upkeep
+from harness.runtimes.codex.server import Supervisor, Unavailable, Upkeep
 from harness.runtimes.codex.settings import Settings
 from harness.runtimes.codex.threads import StoredThreads
+from harness.runtimes.codex.travel import items, traveller
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Conversation, Setup, check_permissions
 from harness.runtimes.tools import Tool
@@ -37,14 +43,8 @@ if TYPE_CHECKING:
 _SETTINGS = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
 
 
-class _Opening(NamedTuple):
-    runner: Runner
-    threads: StoredThreads
-    redactor: Redactor
-
-
 class CodexRuntime:
-    """Starts Codex, or with `url` connects to one that runs already.
+    """Starts Codex, or with `url` connects to one that runs already, or to a list of them.
 
     A setting that is `None` is left to the user's own Codex configuration. `config` holds further
     keys of that configuration. With `guard`, no tool starts while a steer is waiting.
@@ -67,7 +67,7 @@ class CodexRuntime:
         sandbox: str | None = None,
         approval_policy: str | Mapping[str, Any] | None = None,
         config: Mapping[str, Any] | None = None,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         token: str | None = None,
         guard: bool = False,
         strict: bool = False,
@@ -93,12 +93,15 @@ class CodexRuntime:
             raise ConfigError(
                 "with guard, set hooks in Codex's own files: config would replace ours"
             )
+        urls = listed_urls(url, has_cassette=bool(record or replay))
         folder = None
         if not url:
             folder = Path(cwd or "").expanduser().resolve()
         elif cwd:
             folder = Path(cwd)  # It is on the server's machine, so it cannot be resolved here.
-        self._launcher = Launcher(binary, home, folder, url, token, record, replay, strict)
+        self._launchers = [
+            Launcher(binary, home, folder, each, token, record, replay, strict) for each in urls
+        ]
         self._guard = guard
         self._options: dict[str, Any] = {
             "cwd": None,
@@ -127,37 +130,61 @@ class CodexRuntime:
         elif url:
             self._upkeep = replace(self._upkeep, outage_s=reconnect_s)
         self._in_use = False
-        self._opening: _Opening | None = None
+        self._openings: list[Opening] = []
 
     @property
     def restarts(self) -> int:
         """How often Codex has been started, or connected to, again."""
-        if self._opening is None:
-            return 0
-        return self._opening.runner.supervisor.restarts
+        return sum(opening.supervisor.restarts for opening in self._openings)
 
     async def request(self, method: str, params: Any = None) -> Any:
-        """Call any method of the running app-server, such as `account/read`."""
-        link = await self._opened().runner.supervisor.link()
+        """Call any method of the running app-server, such as `account/read`.
+
+        Of several, it is the one that has the thread in `threadId`, or else the first.
+        """
+        opening = self._opened()[0]
+        if isinstance(params, Mapping) and params.get("threadId"):
+            opening = await server_for(self._opened(), "", params["threadId"])
+        link = await opening.supervisor.link()
         return await link.client.request(method, params)
 
     async def run(self, run: Run) -> Ending:
-        opening = self._opened()
-        if run.setup.config:
-            opening.redactor.learn(run.setup.config)
-        return await opening.runner.run(run)
+        openings = self._opened()
+        if len(openings) == 1:
+            return await openings[0].run(run)
+        try:
+            found = await unless_stopped(run, lambda: server_for(openings, run.session, run.thread))
+        except Unavailable as error:
+            if run.kind in (RunKind.RECOVER, RunKind.STOP):
+                return Ending(End.ABANDONED, str(error))
+            return Ending(End.FAILED, str(error))
+        if found is None:
+            return Ending(End.INTERRUPTED)
+        return await found.run(run)
+
+    async def let_go(self, session: str) -> None:
+        """End what the session has left running, and stop listening to its thread."""
+        for opening in self._openings:
+            await opening.let_go(session)
 
     async def fork_thread(
         self, source: Conversation, before: str | None, setup: Setup
     ) -> Conversation:
-        return await self._opened().threads.fork(source, before, setup)
+        if items.has_rollout(source.transcript):
+            return await traveller.fork(source, before)
+        return await (await self._holder(source.thread)).threads.fork(source, before, setup)
 
     async def check_thread(self, thread: str) -> None:
-        await self._opened().threads.check(thread)
+        opening = await self._holder(thread)
+        await opening.threads.check(thread)
+        opening.doubt([thread])
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
         """One that has a copy is only archived, and is deleted with the last of its copies."""
-        await self._opened().threads.delete(threads)
+        for thread in threads:
+            opening = await self._holder(thread)
+            opening.doubt([thread])
+            await opening.threads.delete([thread])
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
@@ -165,17 +192,27 @@ class CodexRuntime:
             raise StartupError("this CodexRuntime is open already: give each Harness its own")
         self._in_use = True
         try:
-            async with self._running(tools) as self._opening:
+            async with AsyncExitStack() as stack:
+                failures: list[str] = []
+                openings = [
+                    await stack.enter_async_context(self._running(launcher, tools, failures))
+                    for launcher in self._launchers
+                ]
+                if len(failures) == len(openings):
+                    raise StartupError("; ".join(failures))
+                self._openings = openings
                 try:
                     yield
                 finally:
-                    self._opening = None
+                    self._openings = []
         finally:
             self._in_use = False
 
     @asynccontextmanager
-    async def _running(self, tools: Sequence[Tool]) -> AsyncIterator[_Opening]:
-        launcher = self._launcher
+    async def _running(
+        self, launcher: Launcher, tools: Sequence[Tool], failures: list[str]
+    ) -> AsyncIterator[Opening]:
+        """One of several servers may be away at the start. It then adds to `failures`."""
         if self._guard and launcher.url:
             raise StartupError("the tool guard cannot be installed on a remote Codex")
         if launcher.local and launcher.cwd and not launcher.cwd.is_dir():
@@ -193,12 +230,14 @@ class CodexRuntime:
             options, launcher.config(), router.usage, can_ask=launcher.starts_spare_threads
         )
         login = Login(local=launcher.local, recorded=bool(launcher.record))
+        mark, travel = uuid.uuid4().hex, None
         async with launcher.playing(), AsyncExitStack() as stack:
+            stack.callback(lambda: _end_strays(travel, mark))
             guard = None
             if self._guard:
                 guard = await stack.enter_async_context(open_guard(router.must_skip))
             supervisor = Supervisor(
-                lambda: self._connect(router, guard, options, login),
+                lambda: self._connect(launcher, mark, router, guard, options, login),
                 router.connected,
                 launcher.is_final,
                 redact,
@@ -210,35 +249,67 @@ class CodexRuntime:
                 local_folder = launcher.cwd
             tasks = await stack.enter_async_context(background())
             try:
-                await tasks.start(supervisor.run)
+                failure = await tasks.start(supervisor.run, len(self._launchers) == 1)
             except protocol.CodexError as error:
                 raise StartupError(redact(str(error))) from error
+            if failure:
+                failures.append(redact(str(failure)))
             timeout_s = self._interrupt_timeout_s
             loader = ThreadLoader(supervisor, owners, settings, login, timeout_s, remote=remote)
             runner = Runner(
                 supervisor, router.turns, owners, loader, local_folder, timeout_s, redact
             )
-            yield _Opening(runner, StoredThreads(supervisor, owners, settings, redactor), redactor)
+            room = None
+            if launcher.local:
+                travel = traveller.Traveller(runner, owners)
+            if launcher.local and self._idle_s and descriptors.are_scarce():
+                room = descriptors.Room(threads.release_oldest)
+            stored = StoredThreads(supervisor, owners, settings, redactor)
+            parts = supervisor, owners, runner, stored, router.usage, redactor, travel, room
+            yield Opening(launcher.url, *parts, timeout_s)
 
     @asynccontextmanager
     async def _connect(
-        self, router: Router, guard: Guard | None, options: ThreadOptions, login: Login
+        self,
+        launcher: Launcher,
+        mark: str,
+        router: Router,
+        guard: Guard | None,
+        options: ThreadOptions,
+        login: Login,
     ) -> AsyncIterator[protocol.CodexClient]:
-        args = provider_args(self._config)
+        args = provider_args(self._config) + descriptors.launch_args()
         if guard:
             args += guard.args
         async with protocol.connect(
-            self._launcher.connection(args),
+            launcher.connection(args, {commands.MARK: mark}),
             on_notification=router.hear,
             on_request=router.answer,
             timeout_s=self._request_timeout_s,
         ) as client:
+            if launcher.local:
+                descriptors.raise_limit(client.connection.pid)
             login.connected(client)
-            if guard and self._launcher.cwd:
-                options.guard_config = await guard.trust(client, self._launcher.cwd)
+            if guard and launcher.cwd:
+                options.guard_config = await guard.trust(client, launcher.cwd)
             yield client
 
-    def _opened(self) -> _Opening:
-        if self._opening is None:
+    async def _holder(self, thread: str | None) -> Opening:
+        try:
+            return await server_for(self._opened(), "", thread)
+        except Unavailable as error:
+            raise ConfigError(str(error)) from None
+
+    def _opened(self) -> list[Opening]:
+        if not self._openings:
             raise HarnessClosed("the runtime is not open")
-        return self._opening
+        return self._openings
+
+
+def _end_strays(travel: traveller.Traveller | None, mark: str) -> None:
+    """Codex ends its commands as it exits, but not those that have detached themselves.
+
+    This host's sessions now go to others, and such a command would work on beside their runs.
+    """
+    if travel and travel.has_run:
+        commands.end_marked(mark)

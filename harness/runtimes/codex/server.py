@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import anyio
@@ -60,6 +61,13 @@ class Link(supervision.Link):
         """Set to have the server restarted for a new login, however long its runs take."""
         self.suspect = anyio.Event()
         """Set to have the server probed at once."""
+
+    @property
+    def home(self) -> Path:
+        """Codex's own folder, on the server's machine."""
+        if self.client.server.codex_home is None:
+            raise Unavailable("this Codex does not name its home; upgrade it")
+        return Path(self.client.server.codex_home)
 
     @property
     def usable(self) -> bool:

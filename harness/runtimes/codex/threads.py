@@ -60,7 +60,7 @@ class StoredThreads:
 
     async def check(self, thread: str) -> None:
         async with self._link(f"go on in thread {thread!r:.100}") as link:
-            found = await _find(link, thread)
+            found = await find_thread(link, thread)
             if found is None:
                 raise ConfigError(f"Codex has no thread {thread!r:.100}")
             if found.parent_thread_id:
@@ -76,10 +76,10 @@ class StoredThreads:
     async def delete(self, threads: Sequence[str]) -> None:
         async with self._link("delete the conversation") as link:
             for thread in threads:
-                found = await _find(link, thread)
+                found = await find_thread(link, thread)
                 # Deleting a copy may free the thread that it was made from.
                 while found and await self._delete(link, found.id):
-                    found = await _find(link, found.forked_from_id)
+                    found = await find_thread(link, found.forked_from_id)
                     if found and found.name != FORGOTTEN:
                         break
 
@@ -137,7 +137,7 @@ class StoredThreads:
             raise ConfigError(f"Codex could not {purpose}: {reason}") from None
 
 
-async def _find(link: Link, thread: str | None) -> Thread | None:
+async def find_thread(link: Link, thread: str | None) -> Thread | None:
     if thread is None:
         return None
     try:

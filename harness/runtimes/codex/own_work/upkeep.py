@@ -5,8 +5,8 @@ word, so those keep it for `background_s`, and their end is announced.
 """
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import anyio
@@ -20,6 +20,8 @@ from protocol import CodexError, messages
 
 MAX_IDLE_THREADS = 200
 _LOOK_EVERY_S = 5
+_UNLOAD_WAIT_S = 5
+_UNLOAD_POLL_S = 0.2
 
 log = logging.getLogger("midturn.codex")
 
@@ -87,13 +89,30 @@ class ThreadUpkeep:
             else:
                 due = age_s >= idle_s or len(idle) > MAX_IDLE_THREADS
             if due:
-                del idle[thread]
-                link.releasing[thread] = anyio.Event()
-                try:
-                    with suppress(CodexError):
-                        await self._release(link, thread, work)
-                finally:
-                    link.releasing.pop(thread).set()
+                with _releasing(link, thread):
+                    await self._release(link, thread, work)
+
+    async def release_oldest(self, link: Link, count: int) -> None:
+        """Of the threads that have nothing running. Returns once Codex has unloaded them."""
+        unused = [thread for thread in link.idle_threads if self._is_unused(thread)]
+        async with anyio.create_task_group() as tasks:
+            for thread in unused[:count]:
+                tasks.start_soon(self._unload, link, thread)
+
+    def _is_unused(self, thread: str) -> bool:
+        work = self.owners.by_thread.get(thread)
+        if work is None:
+            return True
+        is_busy = work.in_run or work.unclaimed
+        return not (is_busy or work.live_subagents(thread) or work.commands(thread))
+
+    async def _unload(self, link: Link, thread: str) -> None:
+        if thread not in link.idle_threads or not self._is_unused(thread):
+            return
+        with _releasing(link, thread), anyio.move_on_after(_UNLOAD_WAIT_S):
+            await self._release(link, thread, self.owners.by_thread.get(thread))
+            while (await link.client.read_thread(thread)).status.type != "notLoaded":
+                await anyio.sleep(_UNLOAD_POLL_S)
 
     async def _release(self, link: Link, thread: str, work: SessionWork | None) -> None:
         link.loaded_under.pop(thread, None)
@@ -108,3 +127,15 @@ class ThreadUpkeep:
         for member in family:
             await link.client.request("thread/unsubscribe", {"threadId": member})
         log.info("released idle thread %s", thread)
+
+
+@contextmanager
+def _releasing(link: Link, thread: str) -> Iterator[None]:
+    """A run that wants the thread waits for the end of this block."""
+    del link.idle_threads[thread]
+    link.releasing[thread] = anyio.Event()
+    try:
+        with suppress(CodexError):
+            yield
+    finally:
+        link.releasing.pop(thread).set()

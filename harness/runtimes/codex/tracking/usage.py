@@ -27,6 +27,9 @@ class UsageCounter:
         if model:
             remember(self._models, thread, model, MAX_THREADS)
 
+    def forget(self, thread: str) -> None:
+        self._totals.pop(thread, None)
+
     def turn_started(self, thread: str) -> None:
         remember(self._totals, thread, self._totals.get(thread), MAX_THREADS)
 

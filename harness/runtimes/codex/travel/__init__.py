@@ -1,0 +1,1 @@
+"""Takes a local Codex's conversations from host to host, through the sessions' transcripts."""

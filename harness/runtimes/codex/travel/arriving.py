@@ -1,0 +1,81 @@
+"""Makes this home's copy of a thread the stored one, whatever it was before.
+
+Codex keeps an index of each rollout and, while a thread is loaded, its history in memory. So a file
+is never changed under it: the old copy is deleted through Codex, and the stored one is put in its
+place. Where the old copy has to stay, the conversation goes on under a new thread id.
+"""
+
+from pathlib import Path
+
+import anyio
+
+from harness.runtimes.codex.server import Link
+from harness.runtimes.codex.threads import find_thread
+from harness.runtimes.codex.travel import rollouts
+from harness.runtimes.codex.travel.rollouts import BadRollout, Place
+from protocol import RpcError
+from protocol.messages import Thread
+
+
+async def bring_here(link: Link, thread: str, stored: bytes) -> tuple[str, Place]:
+    """The thread that holds `stored` here. Raises `CodexError`, `OSError` and `BadRollout`."""
+    rollouts.check(thread, stored)
+    home = link.home
+    found = await _look_up(link, thread)
+    is_loaded = found is not None and found.status.type != "notLoaded"
+    # Another host may share the home. Its Codex holds a thread for a minute, or while it is frozen.
+    if is_loaded or not rollouts.is_held(home, thread):
+        if found and found.path:
+            place = await anyio.to_thread.run_sync(_end_if_same, home, Path(found.path), stored)
+            if place:
+                return thread, place
+        if found is None or await _delete(link, thread):
+            place = await _put(link, home, thread, stored)
+            if place:
+                return thread, place
+    thread = rollouts.new_thread_id()
+    place = await _put(link, home, thread, stored)
+    if place is None:
+        raise BadRollout(f"Codex {link.client.server.version} cannot read it")
+    return thread, place
+
+
+def _end_if_same(home: Path, path: Path, stored: bytes) -> Place | None:
+    if path.parent.name == rollouts.ARCHIVE:
+        return None
+    try:
+        whole, place = rollouts.read_whole(home, path)
+    except (OSError, BadRollout):
+        return None
+    if rollouts.body(whole) != rollouts.body(stored):
+        return None
+    return place
+
+
+async def _delete(link: Link, thread: str) -> bool:
+    try:
+        await link.client.request("thread/delete", {"threadId": thread})
+    except RpcError:
+        return False  # A fork in this home reads its history from it.
+    return True
+
+
+async def _put(link: Link, home: Path, thread: str, stored: bytes) -> Place | None:
+    """`None` if Codex does not take the file for that thread's."""
+    try:
+        path = await anyio.to_thread.run_sync(rollouts.write, home, thread, stored)
+    except FileExistsError:
+        return None
+    written = path.stat()
+    found = await _look_up(link, thread)
+    if found and found.path and Path(found.path).resolve() == path.resolve():
+        return Place(Path(found.path), written.st_ino, written.st_size)
+    path.unlink()
+    return None
+
+
+async def _look_up(link: Link, thread: str) -> Thread | None:
+    try:
+        return await find_thread(link, thread)
+    except RpcError:
+        return None  # The copy here is damaged, which is one more reason to replace it.
