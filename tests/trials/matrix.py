@@ -21,7 +21,7 @@ from typing import NamedTuple
 import anyio
 
 from harness.testing import Pause, ScriptedModel
-from tests.connectors.synapse import Synapse, quoted_by, register, thread_of
+from tests.connectors.matrix.synapse import Synapse, quoted_by, register, thread_of
 from tests.watching import WAIT_S, texts
 
 CONFIG = """\

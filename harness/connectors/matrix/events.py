@@ -71,9 +71,16 @@ def parse(raw: object) -> RoomEvent | None:
         return None
 
 
+def is_own_membership(raw: object, own_id: str) -> bool:
+    """An invitation's events are the inviting server's word, and may have any shape."""
+    if not isinstance(raw, dict):
+        return False
+    return (raw.get("type"), raw.get("state_key")) == ("m.room.member", own_id)
+
+
 def is_own_join(raw: dict[str, Any], own_id: str) -> bool:
     """A change of the display name is a `join` too, but after another."""
-    if (raw.get("type"), raw.get("state_key")) != ("m.room.member", own_id):
+    if not is_own_membership(raw, own_id):
         return False
     before = raw.get("unsigned", {}).get("prev_content", {})
     return bool(raw["content"].get("membership") == "join" != before.get("membership"))

@@ -57,8 +57,8 @@ class Syncing:
         """Others' invitations stay open, and are looked at again at the next start."""
         for room, invitation in invitations.items():
             for event in invitation.get("invite_state", {}).get("events", ()):
-                is_ours = (event["type"], event["state_key"]) == ("m.room.member", self._own_id)
-                if is_ours and self._inbox.lets_in(event["sender"]):
+                is_ours = events.is_own_membership(event, self._own_id)
+                if is_ours and self._inbox.lets_in(str(event.get("sender"))):
                     self._invited.add(room)
         for room in list(self._invited):
             try:
