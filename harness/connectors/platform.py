@@ -6,8 +6,8 @@ A platform only translates. It turns the product's events into `Message`, `Edit`
 rate limits. So turn the SDK's own retries off.
 
 To have `midturn serve` start it, add a section to `ConnectorsSection` in `harness/config/model.py`,
-and give the module `harness/connectors/NAME.py` a function `from_config(section) -> Platform`. Its
-extra is called NAME too.
+and give the package `harness/connectors/NAME/` a function `from_config(section) -> Platform`.
+Import its SDK under `needing_extra`.
 """
 
 from abc import ABC, abstractmethod

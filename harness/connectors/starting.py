@@ -35,7 +35,7 @@ def _make_chat(name: str, section: Any) -> ChatConnector:
     try:
         module = importlib.import_module(f"harness.connectors.{name}")
     except ModuleNotFoundError as error:
-        raise StartupError(f"{error.name} is missing: install Midturn's `{name}` extra") from error
+        raise StartupError(str(error)) from error
     shared = ("users", "rooms", "groups", "progress_s")
     settings = {key: value for key, value in section.given().items() if key in shared}
     return ChatConnector(module.from_config(section), **settings)

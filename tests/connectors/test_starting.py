@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import sys
@@ -83,3 +84,5 @@ def test_a_missing_extra_is_named(config, monkeypatch, extra, sdk, text):
     monkeypatch.setitem(sys.modules, sdk, None)
     with pytest.raises(StartupError, match=f"install Midturn's `{extra}` extra"):
         make_connectors(config(text))
+    with pytest.raises(ImportError, match=f"install Midturn's `{extra}` extra"):
+        importlib.import_module(f"harness.connectors.{extra}")

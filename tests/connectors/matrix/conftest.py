@@ -7,10 +7,7 @@ from harness import QueueSettings
 from harness.connectors import ChatConnector
 from harness.connectors.matrix import Matrix
 from harness.testing import ScriptedModel
-from tests.connectors.matrix.synapse import (
-    Synapse,
-    register,
-)
+from tests.connectors.matrix.synapse import Synapse, register
 from tests.watching import codex_on, texts, watching
 
 FOLLOWUP = QueueSettings(mode="followup", debounce_ms=0)
