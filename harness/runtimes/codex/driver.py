@@ -77,6 +77,9 @@ class TurnDriver:
         """A request shows that the model calls a tool, which Codex may give no item for."""
         self._feed(self.tracker.items.calling_tool)
 
+    def asked(self, call_id: str) -> None:
+        self._feed(self.tracker.items.asked, call_id)
+
     def skipped_tool(self, call_id: str) -> None:
         self._feed(self.tracker.items.skipped.add, call_id)
 

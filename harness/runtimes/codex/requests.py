@@ -32,6 +32,8 @@ async def answer(
     if approval is None:
         return await refuse(request)
     turn.calling_tool()
+    if approval.kind in ("question", "permissions"):
+        turn.asked(params.get("itemId", ""))
     decision = await turn.run.ask(approval, yield_to_steer=guard)
     if decision.outcome == "skipped":
         turn.skipped_tool(params.get("itemId", ""))

@@ -26,7 +26,11 @@ def is_delegation(item: Item) -> bool:
 
 def is_scripted(item: Item) -> bool:
     """A tool that the model's script called, which can be long after the model wrote it."""
-    return is_tool(item) and item.id.startswith("exec-")
+    return is_tool(item) and is_scripted_call(item.id)
+
+
+def is_scripted_call(call_id: str) -> bool:
+    return call_id.startswith("exec-")
 
 
 def is_output(item: Item) -> bool:

@@ -8,6 +8,7 @@ from harness.runtimes.codex.tracking.items import (
     is_delegation,
     is_output,
     is_scripted,
+    is_scripted_call,
     is_tool,
     tool_ended,
     tool_started,
@@ -70,13 +71,21 @@ class ItemReporter(Replies):
         elif item.type == "agentMessage" and self.kind is not RunKind.REVIEW:
             self.close_message()
         if is_scripted(item):
-            self.facts.append(Seen(frozenset(self.deliveries - self.entered_midway)))
+            self._seen_by_script()
         # A stopped review ends with a message of Codex's own, which is no output of the model.
         elif not (self.kind is RunKind.REVIEW and self.stopping):
             self.facts.append(Seen())
         if is_tool(item):
             self.open_tools[item.id] = item
             self.facts.append(tool_started(item))
+
+    def asked(self, call_id: str) -> None:
+        """A question, or a request for permissions, is output of the model that has no item."""
+        self.end_retrying()
+        if is_scripted_call(call_id):
+            self._seen_by_script()
+        else:
+            self.facts.append(Seen())
 
     def completed(self, item: Item) -> None:
         if self.has_gap:
@@ -122,6 +131,9 @@ class ItemReporter(Replies):
         if not completed and self.kind is RunKind.REVIEW:
             self.held = None
         super().finish(completed=completed)
+
+    def _seen_by_script(self) -> None:
+        self.facts.append(Seen(frozenset(self.deliveries - self.entered_midway)))
 
     def _hold_plan(self) -> None:
         if self.plan:
