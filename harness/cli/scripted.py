@@ -1,6 +1,6 @@
 """A model to try by hand: it works slowly, and then quotes what it has read.
 
-Every command that it runs is a constant of this module, and none holds a word that a user typed.
+Every command that it runs is a constant, and none holds a word that a user typed.
 """
 
 import json
@@ -16,28 +16,28 @@ import anyio
 
 from harness.agent import Harness
 from harness.cli.display import count
+from harness.cli.scripted_scenes import (
+    APPROVAL_COMMAND,
+    CODEX_CONFIG,
+    SECRET_PHRASE,
+    ask,
+    loop_tools,
+    scene,
+)
 from harness.config import Config
 from harness.errors import StartupError
-from harness.events import ApprovalRequested, Question
 from harness.queue.text import clip
-from harness.runtimes import Decision
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ResponsesModel
 from harness.runtimes.tools import Tool
 from harness.sessions.profiles import Profile
-from harness.sessions.run import current_run
-from harness.testing import Call, Pause, Prompt, Say, ScriptedModel, shell
+from harness.testing import Pause, Prompt, Say, ScriptedModel, shell
 from harness.testing.script import Response
 
-APPROVAL_PHRASE = "ask for approval"
-QUESTION_PHRASE = "ask me a question"
 QUICK_PHRASE = "answer now"
 
 SLOW_COMMAND = "sleep 4; echo 3 tests passed"
-APPROVAL_COMMAND = "echo approved | tee approved.txt"
 
-_WHY = "Write approved.txt in the trial's own folder"
-_QUESTION = Question("colour", "Which colour should the button be?", ("Green", "Blue"))
 _ASIDE = "I will run the tests first. Send more while they run, and I will read it next."
 _SUMMARY = "A summary of a scripted conversation."
 _LABEL = re.compile(r"\A\[midturn message .*\n")
@@ -53,13 +53,10 @@ def respond(prompt: Prompt) -> Response:
         return [Pause(3), _SUMMARY]
     unanswered = _since_last(prompt.input, _is_answer)
     fresh = _since_last(unanswered, lambda item: "output" in item)
+    special = scene(prompt, _texts(fresh))
+    if special:
+        return special
     asked = " ".join(_texts(fresh)).lower()
-    if APPROVAL_PHRASE in asked:
-        return shell(APPROVAL_COMMAND, sandbox_permissions="require_escalated", justification=_WHY)
-    if QUESTION_PHRASE in asked:
-        options = [{"label": label, "description": label} for label in _QUESTION.options]
-        question = {"id": _QUESTION.id, "header": "Colour", "question": _QUESTION.text}
-        return Call("request_user_input", {"questions": [question | {"options": options}]})
     results = Prompt({"input": unanswered}).tool_results
     if not results and QUICK_PHRASE not in asked:
         return [Say(_ASIDE, "commentary", word_delay_s=_WORD_DELAY_S), shell(SLOW_COMMAND)]
@@ -68,7 +65,7 @@ def respond(prompt: Prompt) -> Response:
     lines += [f'{n}. "{_short(text)}"' for n, text in enumerate(texts[:_QUOTED], 1)]
     if len(texts) > _QUOTED:
         lines.append(f"and {len(texts) - _QUOTED} more.")
-    if results:
+    if results and not any(SECRET_PHRASE in text.lower() for text in texts):
         lines.append("My tool said: " + _short(results[-1].strip().rpartition("\n")[2]))
     return Say("\n".join(lines), "final_answer", word_delay_s=_WORD_DELAY_S)
 
@@ -112,7 +109,7 @@ def shell_tool(folder: Path, *commands: str) -> Tool:
         why = arguments.get("justification")
         if why:
             summary = f"Run a command: {why}"
-            decision = await _ask(kind="command", summary=summary, detail=command)
+            decision = await ask(kind="command", summary=summary, detail=command)
             if decision.outcome != "approved":
                 raise PermissionError(f"the request was {decision.outcome}")
         done = await anyio.run_process(command, cwd=folder, start_new_session=True)
@@ -120,17 +117,6 @@ def shell_tool(folder: Path, *commands: str) -> Tool:
 
     schema = {"type": "object", "properties": {"cmd": {"enum": [*commands]}}, "required": ["cmd"]}
     return Tool("exec_command", "Run a shell command.", schema, run)
-
-
-async def _ask_question(arguments: dict[str, Any]) -> str:
-    decision = await _ask(kind="question", summary=_QUESTION.text, questions=(_QUESTION,))
-    return json.dumps({"answers": decision.answers})
-
-
-async def _ask(**request: Any) -> Decision:
-    run = current_run.get()
-    assert run
-    return await run.ask(ApprovalRequested(**request))
 
 
 class _HomedCodex(CodexRuntime):
@@ -180,18 +166,13 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
         arguments["state_dir"] = state
         arguments["profiles"] = _harmless_profiles(config)
         if config.runtime == "loop":
-            question = Tool(
-                "request_user_input", "Ask the user.", {"type": "object"}, _ask_question
-            )
-            tools = [shell_tool(folder, SLOW_COMMAND, APPROVAL_COMMAND), question]
+            tools = [shell_tool(folder, SLOW_COMMAND, APPROVAL_COMMAND), *loop_tools()]
             loop = config.make_runtime(model=loop_model(model))
             yield Trial(config.make_harness(loop, tools=tools, **arguments), folder)
             return
         settings = {"sandbox": "workspace-write", "approval_policy": "on-request"}
         settings |= config.codex.given("home", "url", "cwd", "model", "config")
-        features = {"features.default_mode_request_user_input": True}
-        features["suppress_unstable_features_warning"] = True
-        runtime = _HomedCodex(model.home, home, cwd=folder, config=features, **settings)
+        runtime = _HomedCodex(model.home, home, cwd=folder, config=CODEX_CONFIG, **settings)
         yield Trial(config.make_harness(runtime, **arguments), folder)
 
 
