@@ -144,6 +144,8 @@ class ApprovalResolved(_Event, tag="approval.resolved", kw_only=True):
     outcome: Outcome
     by: str | None = None
     """Who decided, if a person did and the host has named them."""
+    answers: dict[str, list[str]] = {}
+    """By the id of each question that is not secret."""
 
 
 class Notice(_Event, tag="notice", kw_only=True):

@@ -14,6 +14,7 @@ import anyio
 
 from harness.errors import ConfigError, StoreError, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
+from harness.queue.text import encodable
 from harness.queue.work import Origin
 from harness.runtimes import Decision
 from harness.sessions.roles import Roles
@@ -137,7 +138,11 @@ class Approvals:
         entry = self._open.pop(request_id)
         entry.decision = decision
         entry.settled.set()
-        self._announce(ApprovalResolved(request_id=request_id, outcome=decision.outcome, by=by))
+        resolved = ApprovalResolved(request_id=request_id, outcome=decision.outcome, by=by)
+        for question in entry.request.questions:
+            if question.id in decision.answers and not question.secret:
+                resolved.answers[question.id] = list(map(encodable, decision.answers[question.id]))
+        self._announce(resolved)
         return decision
 
     def _announce(self, event: Event) -> None:

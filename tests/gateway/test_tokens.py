@@ -56,8 +56,14 @@ async def allowed_routes(s, session):
     return allowed
 
 
-FOR_EVERYONE = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
-FILTERED = {"GET /v1/sessions", "GET /v1/events"}
+FOR_EVERYONE = {
+    "GET /v1/access",
+    "POST /v1/markdown",
+    "GET /healthz",
+    "GET /readyz",
+    "GET /openapi.json",
+}
+FILTERED = {"GET /v1/search", "GET /v1/requests", "GET /v1/sessions", "GET /v1/events"}
 FILTERED |= {"GET /v1/outboxes", "GET /v1/outboxes/{name}/given-up"}
 OF_ALL_SESSIONS = {"GET /metrics", "GET /v1/load"}
 READING = {

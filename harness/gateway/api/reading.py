@@ -71,10 +71,10 @@ class Reading:
 
     async def list_sessions(self, request: Request, caller: Rights, query: shapes.Page) -> Response:
         """List the known sessions."""
-        after = max(query.after, _last_key_before(caller.prefix))
+        after = max(query.after, last_key_before(caller.prefix))
         found = await self._agent.sessions(after=after, limit=query.limit + 1)
         keys = [key for key in found if caller.sees(key)]
-        page = [_summary(await self._agent.status(key)) for key in keys[: query.limit]]
+        page = [summary(await self._agent.status(key)) for key in keys[: query.limit]]
         if len(keys) > len(page):
             return as_json(shapes.Sessions(page, page[-1].session))
         return as_json(shapes.Sessions(page, None))
@@ -90,14 +90,14 @@ class Reading:
         return self._streams.open(caller, None, _resume(request, query))
 
 
-def _last_key_before(prefix: str) -> str:
+def last_key_before(prefix: str) -> str:
     """The keys with a prefix sort together, and start at the first one after this."""
     if not prefix:
         return ""
     return prefix[:-1] + chr(ord(prefix[-1]) - 1) + chr(sys.maxunicode) * MAX_NAME_CHARS
 
 
-def _summary(status: Status) -> shapes.SessionSummary:
+def summary(status: Status) -> shapes.SessionSummary:
     counts = len(status.waiting), len(status.approvals)
     return shapes.SessionSummary(status.session, status.state, *counts)
 

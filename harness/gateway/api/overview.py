@@ -1,0 +1,114 @@
+"""Finds sessions and open requests. It asks the store, so that every host gives the same answer."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from harness.agent import Harness
+from harness.events import ApprovalRequested
+from harness.gateway.answers import as_json
+from harness.gateway.api.reading import last_key_before, summary
+from harness.gateway.rights import Need, Rights
+from harness.gateway.routing import Operation
+from harness.gateway.shapes import Input, Name, SessionSummary
+from harness.store.contract import Store
+from harness.store.records import SessionRecord
+
+_KEYS_AT_ONCE = 2000
+
+
+class Limit(Input):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class Search(Limit):
+    text: Annotated[Name, Meta(description="Words that the key must hold, in any case.")] = ""
+    state: Annotated[
+        Literal["any", "asking", "active", "idle"],
+        Meta(description="`asking` has an open request. `active` has any work."),
+    ] = "any"
+
+
+class Found(Struct):
+    """Those that ask come first, then those that run, those that wait, and the idle."""
+
+    sessions: list[SessionSummary]
+    more: bool
+
+
+class OpenRequests(Struct):
+    """Oldest first. Each expires `timeout_s` after its `at`."""
+
+    requests: list[ApprovalRequested]
+    more: bool
+
+
+class Overview:
+    def __init__(self, agent: Harness) -> None:
+        self._agent = agent
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation("GET", "/v1/search", self.search_sessions, {200: Found}, needs=Need.READ),
+            Operation(
+                "GET", "/v1/requests", self.list_requests, {200: OpenRequests}, needs=Need.READ
+            ),
+        ]
+
+    async def search_sessions(self, request: Request, caller: Rights, query: Search) -> Response:
+        """Find sessions by key and state, the active ones first."""
+        store = await self._agent._flushed_store()
+        words = query.text.casefold().split()
+        active = await _active(store, caller, words)
+        keys = []
+        if query.state == "asking":
+            keys = [key for key, record in active.items() if record.approvals]
+        elif query.state != "idle":
+            keys = list(active)
+        found = [summary(await self._agent.status(key)) for key in keys[: query.limit + 1]]
+        if query.state in ("any", "idle"):
+            async with aclosing(_all_keys(store, caller)) as known:
+                async for key in known:
+                    if len(found) > query.limit:
+                        break
+                    if key not in active and _matches(key, words):
+                        found.append(SessionSummary(key, "idle", 0, 0))
+        return as_json(Found(found[: query.limit], len(found) > query.limit))
+
+    async def list_requests(self, request: Request, caller: Rights, query: Limit) -> Response:
+        """List the open approvals and questions of all sessions."""
+        active = await _active(await self._agent._flushed_store(), caller, [])
+        asking = [key for key, record in active.items() if record.approvals]
+        found: list[ApprovalRequested] = []
+        for key in asking[: query.limit + 1]:
+            found += (await self._agent.status(key)).approvals
+        found.sort(key=lambda each: each.at or 0)
+        return as_json(OpenRequests(found[: query.limit], len(found) > query.limit))
+
+
+def _matches(key: str, words: list[str]) -> bool:
+    return all(word in key.casefold() for word in words)
+
+
+async def _active(store: Store, caller: Rights, words: list[str]) -> dict[str, SessionRecord]:
+    """The sessions that have work, the most pressing first."""
+    records = {}
+    for key in await store.sessions_with_work():
+        if caller.sees(key) and _matches(key, words):
+            records[key] = await store.session(key) or SessionRecord()
+    order = sorted(records, key=lambda key: (not records[key].approvals, not records[key].run, key))
+    return {key: records[key] for key in order}
+
+
+async def _all_keys(store: Store, caller: Rights) -> AsyncGenerator[str, None]:
+    keys = await store.sessions(last_key_before(caller.prefix), _KEYS_AT_ONCE)
+    while keys:
+        for key in keys:
+            if not caller.sees(key):
+                return
+            yield key
+        keys = await store.sessions(keys[-1], _KEYS_AT_ONCE)
