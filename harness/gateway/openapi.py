@@ -42,7 +42,7 @@ class _Document:
         if op.needs is not Need.NO_TOKEN:
             errors |= {401, 403, 503}
             security.append({"token": []})
-        if parameters:
+        if parameters or op.body:
             errors |= {400, 422}
         if op.body:
             errors |= {408, 413}
