@@ -59,6 +59,8 @@ class Harness(anyio.AsyncContextManagerMixin):
     `max_concurrent` is the limit of the lane `main`. `authorize(message, command)` decides who may
     use which chat command; without it, anyone may, except that `/approve` is for the sender who
     started the run. `profiles` say where and how sessions work, and `roles` what senders may do.
+    With `store`, a postgresql:// URL, it is one of several hosts, and `lease_s` is how long the
+    others wait for it when it dies.
     Leaving the block lets accepted work run for `drain_s`, then stops it.
     """
 
@@ -84,6 +86,8 @@ class Harness(anyio.AsyncContextManagerMixin):
         roles: Mapping[str, Role] | None = None,
         default_role: str | None = None,
         keep_history_s: float = 30 * 86_400,
+        store: str | None = None,
+        lease_s: float = 10,
     ) -> None:
         options.check_above_zero(
             max_concurrent=max_concurrent,
@@ -97,12 +101,15 @@ class Harness(anyio.AsyncContextManagerMixin):
             options.check_above_zero(keep_history_s=keep_history_s)
         check_type("drain_s", drain_s, int | float, "a number")
         check_type("bot_name", bot_name, str | None, "a str")
+        options.check_store(store, lease_s)
         self.runtime = runtime
         self._options = Options(
             settings=options.read_settings(queue, channels or {}),
             team=options.read_team(runtime, tools, channels or {}, profiles, roles, default_role),
             tools=tuple(tools),
             state_dir=options.read_state_dir(state_dir),
+            store=store,
+            lease_s=lease_s,
             lanes=read_lanes(max_concurrent, lanes or {}),
             retention=Retention(
                 math.ceil(min(keep_events, sys.maxsize)), keep_receipts_s, history_s=keep_history_s
@@ -122,7 +129,7 @@ class Harness(anyio.AsyncContextManagerMixin):
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         self._options.team.check_folders()
-        async with open_sole_host(self._options) as self._host:
+        async with _open_host(self._options) as self._host:
             yield self
 
     # Giving work
@@ -359,6 +366,14 @@ class Harness(anyio.AsyncContextManagerMixin):
         check_key("message_id", message_id)
         return await self.outboxes.of_message(session, message_id)
 
+    def duty(self, name: str) -> AbstractAsyncContextManager[object]:
+        """Wait until no block of that name is open on any host, and keep the others waiting.
+
+        If this host loses its lease, the block is cut short with a `StoreError`.
+        """
+        check_key("name", name)
+        return self._require_open().duty(name)
+
     # Looking
 
     async def diff(self, session: str) -> str:
@@ -456,6 +471,14 @@ class Harness(anyio.AsyncContextManagerMixin):
         if host.closed:
             raise HarnessClosed("the harness has closed")
         return host
+
+
+def _open_host(given: Options) -> AbstractAsyncContextManager[Host]:
+    if given.store is None:
+        return open_sole_host(given)
+    from harness.cluster.opening import open_shared_host
+
+    return open_shared_host(given, given.store)
 
 
 def _decider(by: str | None, role: str | None) -> Decider:

@@ -17,7 +17,7 @@ PREVIEW_CHARS = 1000
 class Receipt:
     """Follows a message to its outcome. It never shows a state that a crash could take back."""
 
-    __slots__ = ("_error", "_latest", "_settled")
+    __slots__ = ("__weakref__", "_error", "_latest", "_settled")
 
     def __init__(self, latest: ReceiptChanged) -> None:
         self._latest = latest

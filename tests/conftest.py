@@ -4,13 +4,14 @@ import site
 import pytest
 from hypothesis import settings
 
+from tests.postgres import throwaway_server
 from tests.watching import codex_on, loop_on
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # Variables by which the user's settings would reach a test, by how their names start.
-USERS_OWN = ("MIDTURN_", "CODEX_", "OPENAI_", "XDG_", "GIT_", "BASH_", "ZDOTDIR", "TTY_")
+USERS_OWN = ("MIDTURN_", "CODEX_", "OPENAI_", "XDG_", "GIT_", "BASH_", "ZDOTDIR", "TTY_", "PG")
 USERS_OWN_EXACTLY = {"ENV", "SHELLOPTS", "CDPATH", "FORCE_COLOR", "NO_COLOR", "COLUMNS", "LINES"}
 
 
@@ -22,6 +23,20 @@ def anyio_backend(request):
 @pytest.fixture(params=[codex_on, loop_on], ids=["codex", "loop"])
 def runtime(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with throwaway_server() as server:
+        yield server
+
+
+@pytest.fixture
+def database(request):
+    """The URL of an empty database."""
+    assert request.node.get_closest_marker("postgres"), "it needs a server, so mark the test"
+    with request.getfixturevalue("postgres_server").database() as url:
+        yield url
 
 
 def is_users_own(variable):

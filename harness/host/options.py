@@ -1,7 +1,7 @@
 """The arguments of `Harness`, once they have been checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.intake.permissions import Authorize
@@ -19,6 +19,8 @@ class Options:
     tools: tuple[Tool, ...]
     lanes: Mapping[str, Lane]
     state_dir: Path | None
+    store: str | None = field(repr=False)
+    lease_s: float
     retention: Retention
     authorize: Authorize | None
     bot_name: str | None

@@ -67,16 +67,14 @@ class Intake:
         """Return once the message, or its outcome, is stored."""
         if self._journal.failure:
             raise self._journal.failure
-        message, default_role = submission.message, self._team.roles.default
-        if message.role is None and default_role is not None:
-            message = submission.message = msgspec.structs.replace(message, role=default_role)
+        message = submission.message = content.with_default_role(submission.message, self._team)
         async with self.turnstiles.enter(message.session, message.role) as place:
             try:
                 receipt = await self._admit(submission, place)
             except StoreError:
                 if not self._closed:
                     raise
-                receipt = _turn_away(submission.message, SHUTDOWN)
+                receipt = turn_away(submission.message, SHUTDOWN)
         await self._journal.flush()
         return receipt
 
@@ -93,7 +91,7 @@ class Intake:
             if first:
                 return first
         if self._closed:
-            return _turn_away(message, SHUTDOWN)
+            return turn_away(message, SHUTDOWN)
         try:
             message = await content.check_message(submission, self._team)
             invocation = _invocation(submission)
@@ -106,7 +104,7 @@ class Intake:
                 return await self._obey(session, message, submission, invocation, place)
         except Rejected as error:
             if error.reason.code == "overloaded":
-                return _turn_away(message, error.reason)
+                return turn_away(message, error.reason)
             return self._settle(storable(message), Outcome(State.REJECTED, error.reason))
 
     def _note_channel(self, session: Session, message: Message) -> None:
@@ -181,7 +179,7 @@ class Intake:
         place: Place,
     ) -> Receipt:
         if self._closed:
-            return _turn_away(message, SHUTDOWN)
+            return turn_away(message, SHUTDOWN)
 
         def enqueue(work: Message) -> Receipt:
             if place.stopped:
@@ -216,7 +214,7 @@ class Intake:
     ) -> Receipt:
         refusal = self._refusal(session)
         if refusal:
-            return _turn_away(message, refusal)
+            return turn_away(message, refusal)
         settings = self._settings.resolve(message.route, session.journal.record.override)
         if mode:
             settings = replace(settings, mode=mode)
@@ -242,7 +240,7 @@ class Intake:
 
     def _settle(self, message: Message, outcome: Outcome, reply: str | None = None) -> Receipt:
         if self._closed:
-            return _turn_away(message, SHUTDOWN)
+            return turn_away(message, SHUTDOWN)
         self._journal.record(settled(message, outcome, reply))
         return self._receipt(message)
 
@@ -266,7 +264,7 @@ def _invocation(submission: Submission) -> Invocation | None:
     return invocation
 
 
-def _turn_away(message: Message, reason: Reason) -> Receipt:
+def turn_away(message: Message, reason: Reason) -> Receipt:
     what = f"message rejected: {reason.code}"
     log.write(logging.INFO, what, message.session, message_id=message.id)
     return Receipt(describe(settled(storable(message), Outcome(State.REJECTED, reason))))

@@ -9,7 +9,7 @@ from harness.errors import ConfigError
 from harness.intake.files import GivenFile, load_files
 from harness.intake.images import Image, load_images
 from harness.intake.limits import Rejected, check_text
-from harness.queue.message import Kind, Message, SavedFile
+from harness.queue.message import Kind, Message, Reason, SavedFile
 from harness.queue.settings import Mode
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
@@ -25,15 +25,25 @@ class Submission:
     files: Sequence[GivenFile] = ()
     mode: Mode | None = None
     may_be_command: bool = False
+    fault: Reason | None = None
+    """What another host has found wrong with it."""
 
     @property
     def has_more_than_text(self) -> bool:
         return bool(self.images or self.files or self.message.images or self.message.files)
 
 
+def with_default_role(message: Message, team: Team) -> Message:
+    if message.role is None and team.roles.default is not None:
+        return replace(message, role=team.roles.default)
+    return message
+
+
 async def check_message(submission: Submission, team: Team) -> Message:
     """Returns the message with its images. Raises `Rejected`."""
     message = submission.message
+    if submission.fault:
+        raise Rejected(submission.fault.code, submission.fault.text)
     _check_role(message, team)
     may_be_empty = submission.has_more_than_text or message.kind is not Kind.CHAT
     check_text(message, team.max_input_chars, may_be_empty=may_be_empty)
@@ -79,6 +89,9 @@ async def with_files(
         entries = [entry for each in queues for entry in (*each.waiting, *each.delivered)]
         return [file for entry in entries for file in entry.message.files]
 
+    if sessions.travel and not shelf.is_lasting:
+        text = "with several hosts, files need a state_dir on storage that all of them share"
+        raise Rejected("unsupported", text)
     loaded = await load_files(files)
     try:
         return replace(message, files=await shelf.save(message.session, loaded, needed))

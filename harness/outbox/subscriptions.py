@@ -188,6 +188,14 @@ class Subscribers:
         for subscription in self._by_session.get(session, ()):
             subscription._add_delta(kind, session, run, text)
 
+    def cut_off(self) -> None:
+        """Events have been pruned before they could be published."""
+        for group in (self._to_all, *self._by_session.values()):
+            for subscription in group:
+                if subscription._flow is _OPEN:
+                    subscription._flow = _Flow.OVERFLOWED
+                    subscription._wake()
+
     def close(self, error: MidturnError | None = None) -> None:
         """Subscribers get what is buffered, and then `error` or the end."""
         for group in (self._to_all, *self._by_session.values()):

@@ -54,13 +54,13 @@ class _Delta(NamedTuple):
     text: str
 
 
-_News: TypeAlias = Event | _Delta
+News: TypeAlias = Event | _Delta
 
 
 class _Commit:
     def __init__(self) -> None:
         self.batch = Batch()
-        self.news: list[_News] = []
+        self.news: list[News] = []
         self.done: anyio.Event | None = None
 
 
@@ -235,7 +235,7 @@ class Journal:
 
     async def _write_until_closed(self) -> None:
         while True:
-            if self._open.batch or self._open.news:
+            if self._has_work():
                 await self._commit()
             elif self._writer.deadline < math.inf:
                 return
@@ -243,12 +243,14 @@ class Journal:
                 self._work = anyio.Event()
                 await self._work.wait()
 
+    def _has_work(self) -> bool:
+        return bool(self._open.batch or self._open.news)
+
     async def _commit(self) -> None:
         commit = self._writing = self._open
         self._open = _Commit()
-        if commit.batch:
-            self.dispatch.add_posts(commit.batch)
-            await self._write(commit.batch)
+        self.dispatch.add_posts(commit.batch)
+        await self._write(commit.batch)
         self._writing = None
         if commit.done:
             # First, so that a steer is on its way before the subscribers have their turn.
@@ -261,9 +263,10 @@ class Journal:
             await self._prune()
 
     async def _write(self, batch: Batch) -> None:
-        await self._store.commit(batch)
+        if batch:
+            await self._store.commit(batch)
 
-    def _publish(self, news: _News) -> None:
+    def _publish(self, news: News) -> None:
         if isinstance(news, _Delta):
             self._subscribers.publish_delta(*news)
             return

@@ -86,6 +86,12 @@ class _Traffic:
         return bisect.bisect_left(self.waiting, ticket.standing, key=attrgetter("standing"))
 
 
+def _tell_holders(traffic: _Traffic) -> None:
+    for holder in traffic.running:
+        if holder.on_wanted:
+            holder.on_wanted()
+
+
 class Lanes:
     def __init__(self, lanes: Mapping[str, Lane], timeout_s: float, ageing_s: float) -> None:
         self._lanes = lanes
@@ -93,9 +99,29 @@ class Lanes:
         self._ageing_s = ageing_s
         self._traffic: defaultdict[str, _Traffic] = defaultdict(_Traffic)
         self._serials = itertools.count()
+        self._is_closed = False
 
     def timeout_s(self, name: str) -> float:
         return self._lane(name).timeout_s or self._timeout_s
+
+    def limit(self, name: str) -> int:
+        if self._is_closed:
+            return 0
+        return self._lane(name).limit
+
+    def free(self) -> dict[str, int]:
+        """The slots that nobody holds or waits for, in each lane that is in use."""
+        return {
+            name: max(0, self.limit(name) - len(traffic.running) - len(traffic.waiting))
+            for name, traffic in self._traffic.items()
+            if traffic.running or traffic.waiting
+        }
+
+    def close(self) -> None:
+        """Grant no more slots, except to work that is going already."""
+        self._is_closed = True
+        for traffic in self._traffic.values():
+            _tell_holders(traffic)
 
     def request(self, slot: Slot, since: float, on_grant: Callable[[], None]) -> Ticket:
         """A free slot is granted at once, and then `on_grant` is not called."""
@@ -103,21 +129,19 @@ class Lanes:
         ticket = Ticket(slot, since, on_grant, standing)
         traffic = self._traffic[slot.lane]
         was_wanted = self.is_wanted(slot.lane)
-        if slot.at_once or len(traffic.running) < self._lane(slot.lane).limit:
+        if slot.at_once or len(traffic.running) < self.limit(slot.lane):
             traffic.running[ticket] = None
             ticket.granted = True
         else:
             traffic.waiting.insert(traffic.place_of(ticket), ticket)
         if not was_wanted and self.is_wanted(slot.lane):
-            for holder in traffic.running:
-                if holder.on_wanted:
-                    holder.on_wanted()
+            _tell_holders(traffic)
         return ticket
 
     def is_wanted(self, lane: str) -> bool:
         """Whether someone waits for a slot of this lane, or it is over its limit."""
         traffic = self._traffic[lane]
-        return bool(traffic.waiting) or len(traffic.running) > self._lane(lane).limit
+        return bool(traffic.waiting) or len(traffic.running) > self.limit(lane)
 
     def release(self, ticket: Ticket) -> None:
         """Free a slot, or stop waiting for one."""
@@ -126,12 +150,12 @@ class Lanes:
             del traffic.waiting[traffic.place_of(ticket)]
             return
         del traffic.running[ticket]
-        if traffic.waiting and len(traffic.running) < self._lane(ticket.slot.lane).limit:
+        if traffic.waiting and len(traffic.running) < self.limit(ticket.slot.lane):
             heir = traffic.waiting.pop(0)
             traffic.running[heir] = None
             heir.granted = True
             heir.on_grant()
-        elif not traffic.running:
+        elif not (traffic.running or traffic.waiting):
             del self._traffic[ticket.slot.lane]
 
     def ahead_of(self, ticket: Ticket) -> int:

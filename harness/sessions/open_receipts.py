@@ -79,6 +79,11 @@ class OpenReceipts:
         if committed.state.final:
             del self._open[key]
 
+    def drop(self, sessions: set[str]) -> None:
+        """Another host goes on with their messages."""
+        if sessions:
+            self._open = {key: each for key, each in self._open.items() if key[0] not in sessions}
+
     def give_up(self, error: MidturnError) -> None:
         for known in self._open.values():
             known.receipt._update(known.receipt.snapshot(), error)

@@ -27,6 +27,15 @@ def read_state_dir(state_dir: str | os.PathLike[str] | None) -> Path | None:
     return Path(state_dir).expanduser()
 
 
+def check_store(store: str | None, lease_s: float) -> None:
+    """The URL may hold a password, so no error shows it."""
+    check_type("store", store, str | None, "a postgresql:// URL")
+    if store is not None and not store.startswith(("postgresql://", "postgres://")):
+        raise ConfigError("store must begin with postgresql://; for SQLite, give state_dir")
+    if not (isinstance(lease_s, int | float) and 1 <= lease_s <= 3600):
+        raise ConfigError(f"lease_s must be a number from 1 to 3600, not {lease_s!r:.60}")
+
+
 def read_settings(queue: QueueSettings, channels: Mapping[str, Override]) -> HostSettings:
     check_type("queue", queue, QueueSettings, "a QueueSettings")
     overrides = {}

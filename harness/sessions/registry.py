@@ -9,7 +9,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from enum import Enum, auto
 from typing import TypeAlias
@@ -46,6 +46,7 @@ class Sessions:
         self.service = Service.OPEN
         self.busy: dict[str, Session] = {}
         """Those that have work."""
+        self.travel = journal.travels
         self._journal = journal
         self._tasks = tasks
         self._make_session = make_session
@@ -92,7 +93,7 @@ class Sessions:
             action(self._loaded[key])
         elif key in self._visits:
             self._visits[key].append(action)
-        elif not (self.closed or self._journal.travels):
+        elif not (self.closed or self.travel):
             self._visits[key] = [action]
             self._tasks.start_task(self._load_for_visits, key)
 
@@ -128,13 +129,17 @@ class Sessions:
         self._holders[key] += 1
         return self._load(key, stored)
 
-    def unpin(self, key: str) -> None:
-        """For a session with no run and no other holder. Its messages stay in the store."""
-        session = self._loaded[key]
-        if not session.queue.idle:
-            session.apply(facts.ShutDown())
-        del self._holders[key], self._loaded[key]
-        self.busy.pop(key, None)
+    def is_held(self, key: str) -> bool:
+        """By more than its pin."""
+        return self._holders[key] > 1
+
+    def unpin(self, keys: Iterable[str]) -> None:
+        """For sessions that have no run, and are not held. Their messages stay in the store."""
+        for key in keys:
+            if key in self.busy:
+                self._loaded[key].apply(facts.ShutDown())
+            del self._holders[key], self._loaded[key]
+            self.busy.pop(key, None)
         self._announce_change()
 
     def _load(self, key: str, stored: SessionRecord | None) -> Session:

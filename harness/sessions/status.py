@@ -60,6 +60,8 @@ class Status(Struct, frozen=True):
     """These four are for the next run. `None` is what the runtime chooses by itself."""
     role: str | None = None
     """The run's."""
+    owner: str | None = None
+    """With several hosts, the one that has its work."""
 
 
 class Load(Struct, frozen=True):
@@ -71,6 +73,8 @@ class Load(Struct, frozen=True):
     waiting: int
     paused: int = 0
     """Sessions whose work waits for a usage limit or a login."""
+    host: str | None = None
+    """With several hosts, this one's name. The counts are its own."""
 
 
 def status_of(session: Session, settings: QueueSettings) -> Status:

@@ -23,6 +23,11 @@ OUTBOX_FULL = "the outbox was full"
 LINE_FULL = "too many posts were waiting for its route"
 TOO_OLD = "it had waited too long"
 
+
+def no_longer_open(outcome: str) -> str:
+    return f"the request was no longer open: {outcome}"
+
+
 PostKind: TypeAlias = Literal["reply", "response", "notice", "request", "attachment", "unanswered"]
 
 
@@ -105,10 +110,7 @@ class Taken(Struct, frozen=True):
     posts: list[PostStatus]
     """As they stood before this try."""
     next_in_s: float
-    """When to look again: at the end of the next lease or pause, or never if nothing waits.
-
-    A store that other hosts change too gives no more than the time between its polls.
-    """
+    """When to look again: at the end of the next lease or pause, or never if nothing waits."""
 
 
 class Hold(Struct, frozen=True):

@@ -173,6 +173,13 @@ class Batch(Struct):
     def __bool__(self) -> bool:
         return bool(self.messages or self.sessions or self.events or self.transcripts)
 
+    def touched(self) -> set[str]:
+        """The sessions that it changes. Its other parts come with an event or a record."""
+        sessions = {session for session, _ in self.messages} | set(self.sessions)
+        sessions.update(event.session for event in self.events)
+        sessions.update(change.session for change in self.transcripts)
+        return sessions
+
 
 class Unsettled(Struct):
     """A message that has no outcome yet."""

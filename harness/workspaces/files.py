@@ -43,6 +43,7 @@ class FileShelf:
     def __init__(self, root: Path | None) -> None:
         """Without `root`, a temporary folder is made when the first file comes."""
         self.root = root
+        self.is_lasting = root is not None
         self._sizes: dict[Path, int] | None = None
         """Of each message's folder, oldest first."""
         self._in_use = anyio.Lock()

@@ -4,12 +4,15 @@ import functools
 
 import pytest
 
+from harness.store import postgres
 from harness.store.sqlite import open_store
 
 
-@pytest.fixture(params=["memory", "file"])
+@pytest.fixture(params=["memory", "file", pytest.param("postgres", marks=pytest.mark.postgres)])
 def open_it(request, tmp_path):
     """Opens the store. If that is durable, it is the same one each time."""
+    if request.param == "postgres":
+        return functools.partial(postgres.open_store, request.getfixturevalue("database"))
     return functools.partial(open_store, {"memory": None, "file": tmp_path}[request.param])
 
 

@@ -25,7 +25,7 @@ from harness.store.records import (
     Undoing,
     Unsettled,
 )
-from tests.watching import virtual_time
+from tests.store.clocks import in_store_time, pass_time
 
 DAY_S = 86_400
 FOREVER = Retention(events=10**9, receipts_s=float("inf"), sessions_s=float("inf"))
@@ -301,24 +301,24 @@ async def test_pruning_keeps_the_last_events_and_notes_whose_it_took(store):
     assert await store.last_seq() == c2
 
 
-@virtual_time
+@in_store_time
 async def test_a_receipt_is_kept_for_its_time_from_its_outcome(open_it):
     retention = msgspec.structs.replace(FOREVER, events=1, receipts_s=100)
     async with open_it() as store:
-        await anyio.sleep(0.9)
+        await pass_time(store, 0.9)
         await store.commit(Batch(answered("s", "early") | waiting("s", "late")))
-        await anyio.sleep(99.9)
+        await pass_time(store, 99.9)
         assert await store.prune(retention) == Pruned()
         await store.commit(Batch(answered("s", "late") | waiting("s", "never")))
-        await anyio.sleep(5)
+        await pass_time(store, 5)
         assert await store.prune(retention) == Pruned(receipts=1)
         assert await store.receipt("s", "early") is None and await store.receipt("s", "late")
-        await anyio.sleep(1000 * DAY_S)
+        await pass_time(store, 1000 * DAY_S)
         assert await store.prune(retention) == Pruned(receipts=1)
         assert (await store.receipt("s", "never")).state == "queued"
 
 
-@virtual_time
+@in_store_time
 async def test_an_idle_session_goes_with_its_transcript_and_one_with_work_never_does(open_it):
     retention = Retention(events=1, receipts_s=DAY_S, sessions_s=10 * DAY_S)
     async with open_it() as store:
@@ -327,41 +327,41 @@ async def test_an_idle_session_goes_with_its_transcript_and_one_with_work_never_
         [idle_seq] = await seqs(store, "idle")
         done = answered("idle", "idle") | answered("running", "running") | answered("used", "used")
         await store.commit(Batch(done, {"running": SessionRecord(run="r")}))
-        await anyio.sleep(9 * DAY_S)
+        await pass_time(store, 9 * DAY_S)
         assert (await store.prune(retention)).sessions == 0
         await store.commit(Batch(sessions={"used": SessionRecord()}))
-        await anyio.sleep(2 * DAY_S)
+        await pass_time(store, 2 * DAY_S)
         assert await store.prune(retention) == Pruned(sessions=1)
         assert await store.sessions("", 9) == ["running", "used", "waits"]
         assert (await store.transcript("idle"), await store.transcript("used")) == ([], [b"used"])
         assert await pruned_seq(store, "idle") >= idle_seq
 
 
-@virtual_time
+@in_store_time
 async def test_attachments_go_oldest_first_when_too_many_and_otherwise_with_the_receipts(open_it):
     retention = msgspec.structs.replace(FOREVER, receipts_s=100, attachment_bytes=20)
     async with open_it() as store:
         for id in "cab":
             await store.commit(Batch(events=notices("s"), attachments={("s", id): bytes(10)}))
-            await anyio.sleep(30)
+            await pass_time(store, 30)
         assert await store.attachment("other", "a") is None
         assert await store.prune(retention) == Pruned(attachments=1)
         assert [bool(await store.attachment("s", id)) for id in "cab"] == [False, True, True]
-        await anyio.sleep(50)
+        await pass_time(store, 50)
         assert await store.prune(retention) == Pruned(attachments=1)
         assert [bool(await store.attachment("s", id)) for id in "cab"] == [False, False, True]
 
 
-@virtual_time
+@in_store_time
 async def test_reopening_makes_nothing_older_or_younger(open_it):
     retention = msgspec.structs.replace(FOREVER, receipts_s=100)
     async with open_it() as store:
         await store.commit(Batch(answered("s", "early")))
-        await anyio.sleep(90)
+        await pass_time(store, 90)
         await store.commit(Batch(answered("s", "late")))
     async with open_it() as store:
         assert await store.prune(retention) == Pruned()
-        await anyio.sleep(20)
+        await pass_time(store, 20)
         assert await store.prune(retention) == Pruned(receipts=int(store.durable))
         assert bool(await store.receipt("s", "late")) is store.durable
 

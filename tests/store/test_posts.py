@@ -9,8 +9,8 @@ from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Noti
 from harness.store import posts as limits
 from harness.store.posts import Backlog, Content, Hold, NewPost, Scope, Terms
 from harness.store.records import Batch, Pruned
+from tests.store.clocks import in_store_time, pass_time
 from tests.store.test_contract import DAY_S, FOREVER, ODD_KEYS, notices
-from tests.watching import virtual_time
 
 NOW = 1_800_000_000.0
 TERMS = Terms(lease="lease", lease_s=60, limit=100, max_age_s=DAY_S, unix_time=NOW)
@@ -129,18 +129,18 @@ async def test_takers_that_share_an_outbox_get_each_post_once_and_in_order(store
     assert sorted(seen, key=lambda key: key[0]) == sorted(keys)
 
 
-@virtual_time
+@in_store_time
 async def test_a_lease_ends_unless_it_is_renewed_and_its_holder_then_loses_the_post(open_it):
     async with open_it() as store:
         await fill(store, "a1", "a2")
         assert await take(store) == ["a1"]
         assert not await store.posts.advance(hold("a2"), 1)
-        await anyio.sleep(70)
+        await pass_time(store, 70)
         assert await store.posts.advance(hold("a1"), 2)
-        await anyio.sleep(50)
+        await pass_time(store, 50)
         nothing = await store.posts.take("o", TERMS)
         assert nothing.posts == [] and 0 < nothing.next_in_s <= 10
-        await anyio.sleep(11)
+        await pass_time(store, 11)
         [again] = (await store.posts.take("o", replace(TERMS, lease="second"))).posts
         assert (again.key, again.tries, again.progress) == ("a1", 1, 2)
         assert not await store.posts.advance(hold("a1"), 3)
@@ -152,7 +152,7 @@ async def test_a_lease_ends_unless_it_is_renewed_and_its_holder_then_loses_the_p
         assert (await fate(store, "a1"), await take(store)) == (("posted", None), ["a2"])
 
 
-@virtual_time
+@in_store_time
 async def test_a_pause_holds_up_its_own_line_alone(open_it):
     async with open_it() as store:
         await fill(store, "a1", "a2")
@@ -160,19 +160,19 @@ async def test_a_pause_holds_up_its_own_line_alone(open_it):
         assert await store.posts.put_back(hold("a1"), 100)
         assert not await store.posts.put_back(hold("a1"), 0)
         await fill(store, "a3", "b1")
-        await anyio.sleep(99)
+        await pass_time(store, 99)
         assert await take(store) == ["b1"]
-        await anyio.sleep(2)
+        await pass_time(store, 2)
         assert await take(store) == ["a1"]
 
 
-@virtual_time
+@in_store_time
 async def test_an_old_post_is_given_up_by_either_clock_and_is_young_when_resent(open_it):
     async with open_it() as store:
         await fill(store, "a1")
         await store.commit(batch(post("a2", at=NOW + DAY_S)))
         assert await take(store, unix_time=NOW + DAY_S + 1) == ["a2"]
-        await anyio.sleep(DAY_S + 1)
+        await pass_time(store, DAY_S + 1)
         assert await take(store) == []
         assert await fate(store, "a1") == await fate(store, "a2") == ("given_up", limits.TOO_OLD)
         await store.posts.resend("o", "a1", NOW + 9 * DAY_S)
@@ -246,7 +246,7 @@ async def test_removing_takes_all_of_one_outbox_and_forgetting_all_of_one_sessio
     assert [each.waiting for each in await store.posts.backlogs()] == [1, 0]
 
 
-@virtual_time
+@in_store_time
 async def test_a_post_that_waits_is_never_pruned_nor_is_its_attachment(open_it):
     retention = replace(FOREVER, events=1, receipts_s=100, sessions_s=100, attachment_bytes=1)
     file = Attachment(session="s", id="f", name="f.png", media_type="image/png", size=7)
@@ -258,7 +258,7 @@ async def test_a_post_that_waits_is_never_pruned_nor_is_its_attachment(open_it):
         attached = batch(post("c1", event=file), post("c2"))
         await store.commit(replace(attached, attachments={("s", "f"): b"picture"}))
         assert (await store.prune(retention)).posts == 0
-        await anyio.sleep(1000 * DAY_S)
+        await pass_time(store, 1000 * DAY_S)
         assert (await store.prune(retention)).posts == 2
         assert await store.attachment("s", "f") == b"picture"
         assert await take(store, max_age_s=float("inf")) == ["c1"]
@@ -266,7 +266,7 @@ async def test_a_post_that_waits_is_never_pruned_nor_is_its_attachment(open_it):
         assert await store.prune(retention) == Pruned(attachments=1)
 
 
-@virtual_time
+@in_store_time
 async def test_order_progress_and_pauses_outlive_the_process(open_it):
     async with open_it() as store:
         await fill(store, "a1", "a2", "b1")
@@ -277,6 +277,6 @@ async def test_order_progress_and_pauses_outlive_the_process(open_it):
         if not store.durable:
             assert await store.posts.scopes() == {}
             return
-        await anyio.sleep(TERMS.lease_s + 1)
+        await pass_time(store, TERMS.lease_s + 1)
         [again] = (await store.posts.take("o", TERMS)).posts
         assert (again.key, again.tries, again.progress) == ("a1", 1, 2)

@@ -12,6 +12,7 @@ from msgspec.json import encode
 
 from harness.events import Event, Usage
 from harness.queue.message import Message
+from harness.store.encoding import MOST_TOKENS
 from harness.store.records import Batch, HistoryItem, PastMessage, TokenCount
 
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
@@ -47,8 +48,7 @@ def count_tokens(db: Connection, events: list[Event]) -> None:
         if isinstance(event, Usage):
             key = event.session, event.sender or "", event.model or ""
             counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
-            # A runtime may report any number, and one too large for SQLite would fail the commit.
-            db.execute(_ADD_USAGE, (*key, *(min(max(n, 0), 1 << 40) for n in counts)))
+            db.execute(_ADD_USAGE, (*key, *(min(max(n, 0), MOST_TOKENS) for n in counts)))
 
 
 def prune(db: Connection, stored_before: float, up_to_seq: int, limit: int) -> int:

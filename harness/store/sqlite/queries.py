@@ -11,14 +11,17 @@ import msgspec
 from msgspec.json import encode
 
 from harness.events import Event, ReceiptChanged
-from harness.queue.entry import Entry
+from harness.store.encoding import (
+    decode_entry,
+    decode_event,
+    decode_receipt,
+    decode_record,
+    encode_event,
+    encode_progress,
+)
 from harness.store.records import EVENT_PAGE_BYTES, Batch, EventPage, SessionRecord, Unsettled
 from harness.store.sqlite import history
 from harness.store.sqlite.outbox import keeping
-
-_decode_event = msgspec.json.Decoder(Event).decode
-_decode_receipt = msgspec.json.Decoder(ReceiptChanged).decode
-_decode_record = msgspec.json.Decoder(SessionRecord).decode
 
 _TABLES_BY_SESSION = (
     "messages",
@@ -81,21 +84,11 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", items)
 
 
-def _encode_event(event: Event) -> bytes:
-    """Without the fields that are unset, which are nearly half of a receipt."""
-    fields = msgspec.structs.asdict(event).items()
-    kept = {name: value for name, value in fields if value is not None and value is not False}
-    if getattr(event, "output", None) is False:
-        kept["output"] = False  # That is an answer, unlike the default of a flag.
-    kept["type"] = event.type
-    return encode(kept)
-
-
 def _add_events(db: Connection, events: list[Event], last: int) -> None:
     rows = []
     for seq, event in enumerate(events, last + 1):
         event.seq = seq
-        rows.append((seq, event.session, _encode_event(event)))
+        rows.append((seq, event.session, encode_event(event)))
     db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
 
 
@@ -105,12 +98,12 @@ def _save_messages(db: Connection, batch: Batch, now: int) -> None:
     for key, change in batch.messages.items():
         entry, receipt = change.entry, None
         if change.receipt:
-            receipt = _encode_event(change.receipt)
+            receipt = encode_event(change.receipt)
         if entry.outcome:
             rows.append((*key, receipt, None, now))
             settled.append(key)
             continue
-        rows.append((*key, receipt, encode(msgspec.structs.replace(entry, message=None)), None))
+        rows.append((*key, receipt, encode_progress(entry), None))
         if change.is_new and change.arrival:
             bodies.append((*key, encode(entry.message), change.arrival.seq, change.arrival.at))
         elif change.is_new:
@@ -143,7 +136,7 @@ def events(db: Connection, session: str | None, after: int, until: int, limit: i
             size += len(data)
             if found and size > EVENT_PAGE_BYTES:
                 break
-            found.append(_decode_event(data))
+            found.append(decode_event(data))
         rows.close()
         return EventPage(found, pruned_seq(db, session))
 
@@ -162,14 +155,14 @@ def pruned_seq(db: Connection, session: str | None) -> int:
 def receipt(db: Connection, session: str, message_id: str) -> ReceiptChanged | None:
     query = "SELECT receipt FROM messages WHERE session = ? AND id = ? AND receipt NOT NULL"
     for (data,) in db.execute(query, (session, message_id)).fetchall():
-        return _decode_receipt(data)
+        return decode_receipt(data)
     return None
 
 
 def session(db: Connection, session: str) -> SessionRecord | None:
     query = "SELECT record FROM sessions WHERE session = ? AND record NOT NULL"
     for (data,) in db.execute(query, (session,)).fetchall():
-        return _decode_record(data)
+        return decode_record(data)
     return None
 
 
@@ -196,11 +189,10 @@ def unsettled(db: Connection, session: str) -> list[Unsettled]:
         CROSS JOIN messages USING (session, id) WHERE bodies.session = ?"""
     found = []
     for progress, body, latest, seq, at in db.execute(query, (session,)).fetchall():
-        fields = msgspec.json.decode(progress) | {"message": msgspec.json.decode(body)}
-        receipt = arrival = latest and _decode_receipt(latest)
+        receipt = arrival = latest and decode_receipt(latest)
         if receipt and seq:
             arrival = msgspec.structs.replace(receipt, seq=seq, at=at)
-        found.append(Unsettled(msgspec.convert(fields, Entry), receipt, arrival))
+        found.append(Unsettled(decode_entry(progress, body), receipt, arrival))
     return found
 
 

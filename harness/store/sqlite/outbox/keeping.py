@@ -5,7 +5,7 @@ from sqlite3 import Connection
 from msgspec.json import encode
 
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment
-from harness.store.posts import NewPost, PostState
+from harness.store.posts import NewPost, PostState, no_longer_open
 from harness.store.sqlite.outbox import lines, reading
 from harness.store.sqlite.outbox.lines import Place
 
@@ -35,7 +35,7 @@ def add(db: Connection, post: NewPost, now: float) -> None:
 
 def close_request(db: Connection, event: ApprovalResolved, now: float) -> None:
     """A post that is out may be in the chat by now. `lapsed` stops it if it comes back."""
-    reason = f"the request was no longer open: {event.outcome}"
+    reason = no_longer_open(event.outcome)
     query = "UPDATE posts SET lapsed = ? WHERE request = ? AND session = ?"
     db.execute(query, (reason, event.request_id, event.session))
     query = """SELECT outbox, line, number FROM posts

@@ -1,0 +1,1 @@
+"""Several hosts on one store. Only a harness that is given `store=` loads it."""

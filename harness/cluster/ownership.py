@@ -1,0 +1,175 @@
+"""Which sessions this term owns. Each is in memory from its claim to its release.
+
+- A session is claimed by the first host that is called for it, or that finds it orphaned.
+- It is released when it has been idle for a while, when another host has a slot that it waits for,
+  or when this host drains. It then has no run, no subagent and no caller here.
+- All that this host has changed in it is stored before its release, and its runtime has let go.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+from harness.cluster.hints import ORPHANS, Bell, Hints
+from harness.cluster.lease import Lease
+from harness.outbox import log
+from harness.runtimes import Runtime
+from harness.runtimes.setup import LetsGo
+from harness.sessions.journal import Journal
+from harness.sessions.registry import Sessions
+from harness.store.contract import Store
+from harness.store.hosts import Claim
+from protocol.tasks import foreign_code
+
+LINGER_S = 30
+"""How long an idle session stays. Its next message then finds its thread loaded."""
+_CLAIMS_AT_ONCE = 200
+_LET_GO_WAIT_S = 30
+
+
+class _Claiming:
+    def __init__(self) -> None:
+        self.done = anyio.Event()
+        self.owner: str | None = None
+
+
+class Ownership:
+    def __init__(
+        self,
+        lease: Lease,
+        store: Store,
+        journal: Journal,
+        sessions: Sessions,
+        runtimes: Iterable[Runtime],
+        hints: Hints,
+    ) -> None:
+        self.owned: dict[str, float] = {}
+        """By session, when it was last known to have work."""
+        self._lease = lease
+        self._store = store
+        self._journal = journal
+        self._sessions = sessions
+        self._runtimes = [runtime for runtime in runtimes if isinstance(runtime, LetsGo)]
+        self._hints = hints
+        self._callers: Counter[str] = Counter()
+        self._claiming: dict[str, _Claiming] = {}
+        self._leaving: dict[str, anyio.Event] = {}
+        self._wanted = Bell()
+
+    @contextmanager
+    def calling(self, key: str) -> Iterator[None]:
+        """If it is owned in this block, it stays so."""
+        self._callers[key] += 1
+        try:
+            yield
+        finally:
+            self._callers[key] -= 1
+            if not self._callers[key]:
+                del self._callers[key]
+            if key in self._sessions.busy:
+                self.owned[key] = anyio.current_time()
+
+    async def find_owner(self, key: str) -> str:
+        """It is this term, if the session had none. Call it in `calling`, and `while_held`."""
+        while key not in self.owned:
+            if key in self._leaving:
+                await self._leaving[key].wait()
+                continue
+            claiming = self._want(key)
+            await claiming.done.wait()
+            if claiming.owner and claiming.owner != self._lease.term:
+                return claiming.owner
+        return self._lease.term
+
+    def adopt(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key not in self.owned and key not in self._leaving:
+                self._want(key)
+
+    def can_release(self, key: str) -> bool:
+        session = self._sessions.find(key)
+        if session is None or session.run or key in self._callers:
+            return False
+        activity = session.queue.work.activity
+        return not (activity.subagents or activity.turn or self._sessions.is_held(key))
+
+    def release(self, heirs: dict[str, str | None], tasks: TaskGroup) -> None:
+        """For sessions that `can_release`."""
+        if not heirs:
+            return
+        gone = anyio.Event()
+        have_work = [key for key in heirs if key in self._sessions.busy]
+        for key in heirs:
+            del self.owned[key]
+            self._leaving[key] = gone
+        self._sessions.unpin(heirs)
+        tasks.start_soon(self._lease.serve, self._finish_release, heirs, have_work, gone)
+
+    async def released(self) -> None:
+        for gone in set(self._leaving.values()):
+            await gone.wait()
+
+    async def keep_claiming(self) -> None:
+        """One statement serves all who ask while the last is on its way."""
+        lease = self._lease
+        while True:
+            if not self._claiming:
+                await self._wanted.wait()
+                continue
+            keys = list(self._claiming)[:_CLAIMS_AT_ONCE]
+            claims = await lease.insist(lease.hosts.claim, lease.term, keys)
+            for key in keys:
+                claim = claims.get(key)
+                if claim and claim.owner == lease.term:
+                    await self._take(key, claim)
+                claiming = self._claiming.pop(key)
+                if claim:
+                    claiming.owner = claim.owner
+                claiming.done.set()
+
+    def _want(self, key: str) -> _Claiming:
+        if key not in self._claiming:
+            self._claiming[key] = _Claiming()
+            self._wanted.ring()
+        return self._claiming[key]
+
+    async def _take(self, key: str, claim: Claim) -> None:
+        if not claim.has_work:
+            self._sessions.pin(key, claim.record)
+            self.owned[key] = -math.inf
+            return
+        unsettled = await self._lease.insist(self._store.unsettled, key)
+        log.write(logging.INFO, "session taken over, with its work", key)
+        self.owned[key] = anyio.current_time()
+        self._sessions.take_up(self._sessions.pin(key, claim.record), unsettled)
+
+    async def _finish_release(
+        self, heirs: dict[str, str | None], have_work: list[str], gone: anyio.Event
+    ) -> None:
+        lease = self._lease
+        await self._journal.flush()
+        self._journal.receipts.drop(set(have_work))
+        async with anyio.create_task_group() as tasks:
+            for runtime in self._runtimes:
+                for key in heirs:
+                    tasks.start_soon(_let_go, runtime, key)
+        await lease.insist(lease.hosts.release, lease.term, heirs)
+        for key in heirs:
+            del self._leaving[key]
+        gone.set()
+        for key in have_work:
+            log.write(logging.INFO, "session handed over, with its work", key)
+            self._hints.give(ORPHANS)
+
+
+async def _let_go(runtime: LetsGo, key: str) -> None:
+    try:
+        with anyio.fail_after(_LET_GO_WAIT_S), foreign_code():
+            await runtime.let_go(key)
+    except Exception as error:
+        log.write(logging.ERROR, "the runtime did not let go of the session", key, error=error)

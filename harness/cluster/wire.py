@@ -1,0 +1,150 @@
+"""The form of a call between hosts, and which calls there are.
+
+During a rolling upgrade two releases talk to each other, so a call's name and arguments never
+change: a new need gets a new call. A host that does not know one answers with an error.
+"""
+
+import typing
+from collections.abc import Awaitable, Callable, Sequence
+from enum import Enum, auto
+from functools import cache
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+
+from harness import errors
+from harness.cluster.parcels import submit
+from harness.errors import ConfigError, MidturnError
+from harness.host.calls import SessionCalls
+
+Function: TypeAlias = Callable[..., Awaitable[Any]]
+
+
+class Nature(Enum):
+    READS = auto()
+    """It waits for no earlier call, and is made again if its owner dies."""
+    DECIDES = auto()
+    """The same. A request does not outlive its owner, so the second answer is true."""
+    REPEATABLE = auto()
+    """It keeps its place among the session's messages, and twice is as good as once."""
+    ONCE = auto()
+    """It keeps its place, and a second answer might be untrue."""
+
+
+async def give_up(calls: SessionCalls, session: str) -> bool:
+    """Another host needs the session, to fork into it. False if it has work."""
+    return session not in calls.sessions.busy
+
+
+async def clear_lane(calls: SessionCalls, lane: str) -> int:
+    """For a whole host, and so with no session."""
+    return await calls.clear_lane(lane)
+
+
+NATURES: dict[Function, Nature] = {
+    SessionCalls.status: Nature.READS,
+    SessionCalls.history: Nature.READS,
+    SessionCalls.diff: Nature.READS,
+    SessionCalls.approve: Nature.DECIDES,
+    SessionCalls.deny: Nature.DECIDES,
+    SessionCalls.answer: Nature.DECIDES,
+    submit: Nature.REPEATABLE,
+    give_up: Nature.REPEATABLE,
+    clear_lane: Nature.REPEATABLE,
+    SessionCalls.stop: Nature.REPEATABLE,
+    SessionCalls.configure: Nature.REPEATABLE,
+    SessionCalls.attach: Nature.REPEATABLE,
+    SessionCalls.forget: Nature.REPEATABLE,
+    SessionCalls.cancel: Nature.ONCE,
+    SessionCalls.edit: Nature.ONCE,
+    SessionCalls.promote: Nature.ONCE,
+    SessionCalls.fork: Nature.ONCE,
+    SessionCalls.undo: Nature.ONCE,
+}
+_BY_NAME = {function.__name__: function for function in NATURES}
+_ERRORS = {
+    error.__name__: error
+    for error in (
+        errors.ConfigError,
+        errors.NotAllowed,
+        errors.StartupError,
+        errors.StoreError,
+        errors.UnknownRequest,
+    )
+}
+
+
+class Moved(Exception):
+    """The host that was asked does not own the session, and has done nothing."""
+
+
+class Request(Struct):
+    caller: str
+    name: str
+    session: str
+    arguments: Raw
+
+
+class _Answer(Struct, omit_defaults=True):
+    value: Raw = Raw(b"null")
+    moved: bool = False
+    error: str | None = None
+    text: str = ""
+
+
+@cache
+def _types(function: Function) -> tuple[Any, Any]:
+    """Of the arguments after the session, and of the result."""
+    hints = typing.get_type_hints(function)
+    hints.pop("calls", None)
+    _, *arguments, result = hints.values()
+    return tuple[*arguments], result  # type: ignore[valid-type]
+
+
+def write_request(
+    caller: str, function: Function, session: str, arguments: Sequence[object]
+) -> bytes:
+    try:
+        raw = Raw(msgspec.json.encode(arguments))
+        return msgspec.json.encode(Request(caller, function.__name__, session, raw))
+    except (UnicodeError, TypeError) as error:
+        raise ConfigError(f"the call cannot be passed to the session's host: {error}") from None
+
+
+def read_request(data: bytes) -> Request:
+    return msgspec.json.decode(data, type=Request)
+
+
+def read_call(request: Request) -> tuple[Function, Sequence[object]]:
+    function = _BY_NAME.get(request.name)
+    if function is None:
+        raise ConfigError(f"the session's host is too old for the call {request.name}; upgrade it")
+    try:
+        return function, msgspec.json.decode(request.arguments, type=_types(function)[0])
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{request.name} has a wrong argument: {error}") from None
+
+
+def write_result(value: object) -> bytes:
+    return msgspec.json.encode(_Answer(Raw(msgspec.json.encode(value))))
+
+
+def write_error(error: Exception) -> bytes:
+    if isinstance(error, Moved):
+        return msgspec.json.encode(_Answer(moved=True))
+    text = str(error).encode(errors="replace").decode()
+    for name, kind in _ERRORS.items():
+        if isinstance(error, kind):
+            return msgspec.json.encode(_Answer(error=name, text=text))
+    return msgspec.json.encode(_Answer(error="", text=f"the session's host has failed: {text}"))
+
+
+def read_answer(function: Function, data: bytes) -> Any:
+    """Raises what the call raised, or `Moved`."""
+    answer = msgspec.json.decode(data, type=_Answer)
+    if answer.moved:
+        raise Moved
+    if answer.error is not None:
+        raise _ERRORS.get(answer.error, MidturnError)(answer.text)
+    return msgspec.json.decode(answer.value, type=_types(function)[1])

@@ -1,0 +1,207 @@
+"""`PostgresStore`, and how one is opened.
+
+An event's `seq` is given by the commit that stores it, so it stands in a column beside the data.
+"""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import anyio
+import msgspec
+import psycopg
+from msgspec.structs import replace
+
+from harness.errors import StoreError
+from harness.events import Event, ReceiptChanged
+from harness.queue.message import Message
+from harness.store.encoding import decode_entry, decode_event, decode_receipt, decode_record
+from harness.store.postgres import batches
+from harness.store.postgres.address import Address
+from harness.store.postgres.columns import key, text_of
+from harness.store.postgres.database import Database, connect, open_database
+from harness.store.postgres.hosts import PostgresHosts
+from harness.store.postgres.migrations import migrate
+from harness.store.postgres.posts import PostgresPosts
+from harness.store.records import (
+    EVENT_PAGE_BYTES,
+    Batch,
+    EventPage,
+    HistoryItem,
+    PastMessage,
+    Pruned,
+    Retention,
+    SessionRecord,
+    TokenCount,
+    Unsettled,
+)
+
+_PRUNED_AT_ONCE = 5000
+"""Rows of each kind. A prune holds up every host's commits."""
+
+_SAVE = "SELECT midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
+_PRUNE = "SELECT * FROM midturn.prune(%s, %s, %s, %s, %s, %s)"
+_UNSETTLED = """
+    SELECT progress, body, receipt, receipt_seq, seq, at FROM midturn.bodies AS b,
+    LATERAL (SELECT * FROM midturn.messages WHERE session = b.session AND id = b.id OFFSET 0) AS m
+    WHERE b.session = %s"""
+_PAGE = """
+    SELECT seq, data FROM (
+        SELECT *, sum(octet_length(data)) OVER ahead AS size, row_number() OVER ahead AS place
+        FROM found WINDOW ahead AS (ORDER BY seq)) AS counted
+    WHERE size <= %s OR place = 1"""
+_ALL_EVENTS = f"""
+    WITH found AS (SELECT * FROM midturn.events WHERE seq > %s AND seq <= %s ORDER BY seq LIMIT %s)
+    SELECT pruned_seq, NULL FROM midturn.store UNION ALL {_PAGE}"""
+_SESSION_EVENTS = f"""
+    WITH found AS (
+        SELECT * FROM midturn.events WHERE session = %s AND seq > %s AND seq <= %s
+        ORDER BY seq LIMIT %s)
+    SELECT greatest(unowned_seq, (SELECT pruned_seq FROM midturn.sessions WHERE session = %s)), NULL
+    FROM midturn.store UNION ALL {_PAGE}"""
+
+_Event = TypeVar("_Event", bound=Event)
+_decode_item = msgspec.json.Decoder(HistoryItem).decode
+
+
+class PostgresStore:
+    """Implements `harness.store.hosts.SharedStore`."""
+
+    durable = True
+
+    def __init__(self, database: Database, store_id: str) -> None:
+        self.id = store_id
+        self.posts = PostgresPosts(database)
+        self.hosts = PostgresHosts(database)
+        self.database = database
+        self._rows, self._value = database.rows, database.value
+
+    async def commit(self, batch: Batch) -> None:
+        """With no fence. A host commits through `hosts`."""
+        [(base,)] = await self.database.rows_once(_SAVE, *batches.arguments(batch))
+        batches.number_events(batch, base)
+
+    async def prune(self, retention: Retention) -> Pruned:
+        ages = float(retention.receipts_s), float(retention.sessions_s)
+        sizes = retention.attachment_bytes, float(retention.history_s), _PRUNED_AT_ONCE
+        [counts] = await self._rows(_PRUNE, retention.events, *ages, *sizes)
+        return Pruned(*counts)
+
+    async def session(self, session: str) -> SessionRecord | None:
+        query = "SELECT record FROM midturn.sessions WHERE session = %s"
+        record = await self._value(query, session.encode())
+        if record is None:
+            return None
+        return decode_record(record)
+
+    async def sessions(self, after: str, limit: int) -> list[str]:
+        query = """SELECT session FROM midturn.sessions WHERE session > %s AND record IS NOT NULL
+            ORDER BY 1 LIMIT %s"""
+        rows = await self._rows(query, after.encode(errors="surrogatepass"), _count(limit))
+        return [session.decode() for (session,) in rows]
+
+    async def sessions_with_work(self) -> list[str]:
+        query = """SELECT session FROM midturn.bodies
+            UNION SELECT session FROM midturn.sessions WHERE busy"""
+        return [session.decode() for (session,) in await self._rows(query)]
+
+    async def unsettled(self, session: str) -> list[Unsettled]:
+        found = []
+        rows = await self._rows(_UNSETTLED, session.encode())
+        for progress, body, latest, latest_seq, seq, at in rows:
+            receipt = arrival = None
+            if latest:
+                receipt = arrival = _numbered(decode_receipt(latest), latest_seq)
+            if receipt and seq:
+                arrival = replace(receipt, seq=seq, at=at)
+            found.append(Unsettled(decode_entry(progress, body), receipt, arrival))
+        return found
+
+    async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None:
+        query = """SELECT receipt, receipt_seq FROM midturn.messages
+            WHERE session = %s AND id = %s AND receipt IS NOT NULL"""
+        for data, seq in await self._rows(query, session.encode(), key(message_id)):
+            return _numbered(decode_receipt(data), seq)
+        return None
+
+    async def transcript(self, session: str) -> list[bytes]:
+        query = "SELECT item FROM midturn.transcripts WHERE session = %s ORDER BY number"
+        return [item for (item,) in await self._rows(query, session.encode())]
+
+    async def attachment(self, session: str, attachment_id: str) -> bytes | None:
+        query = "SELECT data FROM midturn.attachments WHERE session = %s AND id = %s"
+        data: bytes | None = await self._value(query, session.encode(), key(attachment_id))
+        return data
+
+    async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
+        query = """SELECT seq, item FROM midturn.history WHERE session = %s AND seq > %s
+            ORDER BY seq LIMIT %s"""
+        rows = await self._rows(query, session.encode(), after, limit)
+        return [replace(_decode_item(item), seq=seq) for seq, item in rows]
+
+    async def past_message(self, session: str, message_id: str) -> PastMessage | None:
+        query = """SELECT run, mark, failed FROM midturn.history WHERE session = %s AND id = %s
+            ORDER BY seq DESC LIMIT 1"""
+        for run, mark, body in await self._rows(query, session.encode(), key(message_id)):
+            failed = body and msgspec.json.decode(body, type=Message)
+            return PastMessage(text_of(run), text_of(mark), failed)
+        return None
+
+    async def usage(self, session: str) -> list[TokenCount]:
+        query = """SELECT sender, model, input, cached, output FROM midturn.usage
+            WHERE session = %s ORDER BY 1, 2"""
+        return [
+            TokenCount(sender.decode() or None, model.decode() or None, *counts)
+            for sender, model, *counts in await self._rows(query, session.encode())
+        ]
+
+    async def session_of(self, thread: str) -> str | None:
+        query = "SELECT session FROM midturn.sessions WHERE thread = %s"
+        return text_of(await self._value(query, key(thread)))
+
+    async def last_seq(self) -> int:
+        return int(await self._value("SELECT last_seq FROM midturn.store"))
+
+    async def events(self, session: str | None, after: int, until: int, limit: int) -> EventPage:
+        if session is None:
+            rows = await self._rows(_ALL_EVENTS, after, until, limit, EVENT_PAGE_BYTES)
+        else:
+            own = session.encode()
+            rows = await self._rows(
+                _SESSION_EVENTS, own, after, until, limit, own, EVENT_PAGE_BYTES
+            )
+        [pruned_seq] = [seq for seq, data in rows if data is None]
+        found = sorted(row for row in rows if row[1] is not None)
+        return EventPage([_numbered(decode_event(data), seq) for seq, data in found], pruned_seq)
+
+
+def _numbered(event: _Event, seq: int | None) -> _Event:
+    event.seq = seq
+    return event
+
+
+def _count(limit: int) -> int:
+    """As SQLite reads a limit, for which one below 0 is none."""
+    if 0 <= limit <= sys.maxsize:
+        return limit
+    return sys.maxsize
+
+
+@asynccontextmanager
+async def open_store(url: str) -> AsyncIterator[PostgresStore]:
+    """Makes or migrates the schema. Raises `ConfigError` for a bad URL, and `StoreError`."""
+    address = Address(url)
+    store_id = await anyio.to_thread.run_sync(_prepare, address, abandon_on_cancel=True)
+    async with open_database(address) as database:
+        yield PostgresStore(database, store_id)
+
+
+def _prepare(address: Address) -> str:
+    try:
+        with connect(address) as connection:
+            migrate(connection)
+            [(store_id,)] = connection.execute("SELECT id FROM midturn.store").fetchall()
+    except psycopg.Error as error:
+        raise StoreError(f"cannot use the database: {address.explain(error)}") from None
+    return str(store_id)
