@@ -17,6 +17,8 @@ from harness import errors
 from harness.cluster.parcels import submit
 from harness.errors import ConfigError, MidturnError
 from harness.host.calls import SessionCalls
+from harness.queue.settings import QueueSettings
+from harness.sessions.status import Status
 
 Function: TypeAlias = Callable[..., Awaitable[Any]]
 
@@ -93,6 +95,12 @@ class _Answer(Struct, omit_defaults=True):
     text: str = ""
 
 
+class _SentStatus(Status, frozen=True):
+    """msgspec cannot read the `Mode | str` of `QueueSettings`."""
+
+    settings: Any
+
+
 @cache
 def _types(function: Function) -> tuple[Any, Any]:
     """Of the arguments after the session, and of the result."""
@@ -147,4 +155,7 @@ def read_answer(function: Function, data: bytes) -> Any:
         raise Moved
     if answer.error is not None:
         raise _ERRORS.get(answer.error, MidturnError)(answer.text)
+    if function is SessionCalls.status:
+        sent = msgspec.json.decode(answer.value, type=_SentStatus)
+        return Status(**msgspec.structs.asdict(sent) | {"settings": QueueSettings(**sent.settings)})
     return msgspec.json.decode(answer.value, type=_types(function)[1])

@@ -96,7 +96,8 @@ class FileShelf:
 
     def _take_stock(self) -> dict[Path, int]:
         self.root = self.root or Path(tempfile.mkdtemp(prefix="midturn-files-"))
-        self.root.mkdir(mode=0o700, exist_ok=True)
+        for folder in (self.root.parent, self.root):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The state directory may lie inside a repository.
         (self.root / ".gitignore").write_text("*\n")
         folders = sorted(self.root.glob("*/*/"), key=lambda folder: folder.stat().st_mtime)

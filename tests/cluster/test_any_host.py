@@ -3,15 +3,25 @@
 import inspect
 
 import anyio
+import msgspec
 import pytest
 
-from harness import ConfigError, EventsMissed, File, Role, Route, StoreError, Tool, UnknownRequest
+from harness import (
+    ConfigError,
+    EventsMissed,
+    File,
+    NotAllowed,
+    Role,
+    Route,
+    StoreError,
+    UnknownRequest,
+)
 from harness.cluster import ownership, wire
 from harness.host.calls import SessionCalls
-from harness.testing import Call, Gate, Say
+from harness.testing import Gate, Say, shell
 from tests.cluster.hosts import cluster_on, until
 from tests.postgres import run
-from tests.watching import HOLD, picture, texts
+from tests.watching import HOLD, codex_on, picture, texts
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
 
@@ -37,6 +47,9 @@ def test_every_call_on_a_session_can_pass_between_hosts():
     methods = inspect.getmembers(SessionCalls, inspect.iscoroutinefunction)
     on_a_session = {each for _, each in methods if "session" in inspect.signature(each).parameters}
     assert on_a_session and on_a_session <= set(wire.NATURES)
+    for function in wire.NATURES.keys() - {SessionCalls.status}:
+        for kind in wire._types(function):
+            msgspec.json.Decoder(kind)
 
 
 async def test_steers_given_to_another_host_enter_the_run_in_order(either_way):
@@ -125,26 +138,20 @@ async def test_images_and_files_are_read_where_they_were_given(database, tmp_pat
 
 
 async def test_a_request_is_settled_from_another_host_under_its_roles(database):
-    done = []
-
-    async def deploy(_):
-        done.append(True)
-        return "deployed"
-
-    options = {
-        "tools": [Tool("deploy", "Deploys.", {"type": "object"}, deploy, needs_approval=True)],
-        "roles": {"lead": Role(approves=["lead"]), "guest": Role()},
-        "default_role": "lead",
-    }
-    async with cluster_on(database, Call("deploy")) as cluster:
-        owner, other = await cluster.start(**options), await cluster.start(**options)
+    lead = Role(sandbox="workspace-write", approves=["lead"])
+    options = {"roles": {"lead": lead, "guest": Role()}, "default_role": "lead"}
+    async with cluster_on(database, shell("touch made")) as cluster:
+        made = cluster.model.cwd / "made"
+        runtimes = [codex_on(cluster.model, approval_policy="untrusted") for _ in range(2)]
+        owner, other = [await cluster.start(runtime, **options) for runtime in runtimes]
         receipt = await owner.say("go")
         request = await other.event("approval.requested")
-        with pytest.raises(Exception, match="guest") as refused:
+        with pytest.raises(NotAllowed, match="guest"):
             await other.agent.approve("s", request.request_id, role="guest")
-        assert (refused.typename, done) == ("NotAllowed", [])
+        assert (await other.agent.status("s")).approvals[0].detail == request.detail
+        assert not made.exists()
         await other.agent.approve("s", request.request_id, by="ana", role="lead")
-        assert (await owner.settled(receipt), done) == (["answered"], [True])
+        assert (await owner.settled(receipt), made.exists()) == (["answered"], True)
         assert (await owner.event("approval.resolved")).by == "ana"
 
 

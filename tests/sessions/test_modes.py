@@ -84,12 +84,17 @@ async def test_collect_gives_each_route_one_run_oldest_first(runtime):
 
 
 async def test_interrupt_aborts_the_run_and_starts_the_newest(runtime):
-    async with busy(runtime, queue=queue("interrupt")) as r:
-        a, b = await r.say("A"), await r.say("B")
+    async with busy(runtime, HOLD, queue=queue("interrupt"), lanes={"full": 1}) as r:
+        # However soon the run ends, A must still be waiting when B comes.
+        await r.say("in the way", "other", lane="full")
+        await r.event("tool.started", session="other")
+        a, b = await r.say("A", lane="full"), await r.say("B", lane="full")
+        await r.agent.stop("other")
         assert await r.settled(r.first, a, b) == ["interrupted", "cancelled", "answered"]
-    assert news(r) == [["start"], ["B"]]
+    assert [texts(prompt) for prompt in r.model.prompts[2:]] == [["start", "B"]]
     assert (r.first.in_history, a.in_history) == (True, False)
-    assert [event.status for event in r.all("run.ended")] == ["interrupted", "completed"]
+    ended = r.all("run.ended", session="s")
+    assert [event.status for event in ended] == ["interrupted", "completed"]
 
 
 async def test_a_steer_passes_a_followup_and_a_messages_own_mode_wins(runtime):
