@@ -32,9 +32,11 @@ from harness.workspaces.files import File
 
 # A program that needs only `Harness` and `CodexRuntime` loads none of these.
 _LOADED_ON_USE = {
+    "AcpRuntime": "harness.runtimes.acp",
     "ChatModel": "harness.runtimes.loop",
     "Config": "harness.config",
     "LoopRuntime": "harness.runtimes.loop",
+    "PiRuntime": "harness.runtimes.pi",
     "ResponsesModel": "harness.runtimes.loop",
     "load_config": "harness.config",
     "split_text": "harness.outbox.splitting",
@@ -43,7 +45,9 @@ _LOADED_ON_USE = {
 if TYPE_CHECKING:
     from harness.config import Config, load_config
     from harness.outbox.splitting import split_text
+    from harness.runtimes.acp import AcpRuntime
     from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
+    from harness.runtimes.pi import PiRuntime
 else:
 
     def __getattr__(name: str) -> object:
@@ -53,6 +57,7 @@ else:
 
 
 __all__ = [
+    "AcpRuntime",
     "ChatModel",
     "CodexRuntime",
     "Command",
@@ -70,6 +75,7 @@ __all__ = [
     "MidturnError",
     "Mode",
     "NotAllowed",
+    "PiRuntime",
     "Post",
     "Priority",
     "Profile",

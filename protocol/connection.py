@@ -19,7 +19,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 import msgspec
@@ -44,6 +44,16 @@ _BACKOFF = Backoff(first_s=0.05, longest_s=2)
 _INTERNAL_ERROR = -32603
 _NULL = msgspec.Raw(b"null")
 log = logging.getLogger("midturn.protocol")
+
+
+class Peer(NamedTuple):
+    """The other end: what errors call it, and how its error replies are read."""
+
+    name: str
+    read_error: Callable[[int, str, Any], errors.RpcError] = errors.RpcError
+
+
+_CODEX = Peer("Codex", errors.rpc_error)
 
 
 class _Error(msgspec.Struct):
@@ -74,8 +84,8 @@ def _encode(frame: dict[str, Any]) -> bytes:
     return data
 
 
-def _log_skipped(line: bytes, error: Exception) -> None:
-    log.warning("skipped a line of %d bytes from Codex: %s", len(line), error)
+def _log_skipped(peer: Peer, line: bytes, error: Exception) -> None:
+    log.warning("skipped a line of %d bytes from %s: %s", len(line), peer.name, error)
     if log.isEnabledFor(logging.DEBUG):
         text = Redactor(os.environ).redact(line.decode(errors="replace"))
         log.debug("the skipped line began with %.200r", text)
@@ -97,11 +107,13 @@ class Connection:
         on_notification: NotificationHandler,
         on_request: RequestHandler,
         timeout_s: float,
+        peer: Peer = _CODEX,
     ) -> None:
         self.failure: errors.CodexError | None = None
         """Why the connection ended, once it has."""
         self.pid: int | None = getattr(transport, "pid", None)
         """The server's process id, if the transport knows it."""
+        self._peer = peer
         self._transport = transport
         self._tasks = tasks
         self._on_notification = on_notification
@@ -134,11 +146,14 @@ class Connection:
                 await anyio.sleep(pause_s)
         diagnostics = getattr(self._transport, "diagnostics", str)()
         raise errors.RequestTimeout(
-            f"Codex did not answer {method} in {timeout_s:g} s{diagnostics}"
+            f"{self._peer.name} did not answer {method} in {timeout_s:g} s{diagnostics}"
         )
 
-    async def notify(self, method: str) -> None:
-        await self._send(_encode({"method": method}))
+    async def notify(self, method: str, params: Any = None) -> None:
+        frame = {"method": method}
+        if params is not None:
+            frame["params"] = params
+        await self._send(_encode(frame))
 
     def withdraw(self, request_id: int | str) -> None:
         """Cancel the handler of a server request that no longer needs an answer."""
@@ -177,7 +192,7 @@ class Connection:
             raise await self.wait_closed()
         error = call.reply.error
         if error:
-            raise errors.rpc_error(error.code, error.message, error.data)
+            raise self._peer.read_error(error.code, error.message, error.data)
         return call.reply.result
 
     async def _send(self, frame: bytes) -> None:
@@ -204,7 +219,7 @@ class Connection:
                     try:
                         frame = _decode(line)
                     except UNDECODABLE as error:
-                        _log_skipped(line, error)
+                        _log_skipped(self._peer, line, error)
                         continue
                     if self.failure:
                         return
@@ -223,7 +238,9 @@ class Connection:
                 call.done.set()
             return
         if len(self._serving) >= _MAX_SERVER_REQUESTS:
-            raise errors.ProtocolViolation(f"Codex has {_MAX_SERVER_REQUESTS} requests open")
+            raise errors.ProtocolViolation(
+                f"{self._peer.name} has {_MAX_SERVER_REQUESTS} requests open"
+            )
         scope = self._serving[frame_id] = anyio.CancelScope()
         self._tasks.start_soon(self._serve, frame_id, frame.method, frame.params, scope)
 
@@ -256,15 +273,16 @@ async def open_connection(
     on_notification: NotificationHandler = lambda _: None,
     on_request: RequestHandler = refuse,
     timeout_s: float = 30,
+    peer: Peer = _CODEX,
 ) -> AsyncIterator[Connection]:
     """A connection that has not shaken hands yet. Most programs want `protocol.connect`."""
     if inspect.iscoroutinefunction(on_notification):
         raise TypeError("on_notification must be a plain function: it is never awaited")
     async with background() as tasks:
-        connection = Connection(transport, tasks, on_notification, on_request, timeout_s)
+        connection = Connection(transport, tasks, on_notification, on_request, timeout_s, peer)
         tasks.start_soon(connection._read)
         tasks.start_soon(connection._write)
         try:
             yield connection
         finally:
-            connection.close(errors.ConnectionClosed("the connection to Codex was closed"))
+            connection.close(errors.ConnectionClosed(f"the connection to {peer.name} was closed"))

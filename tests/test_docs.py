@@ -17,7 +17,7 @@ SAMPLES = {
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
 PUBLIC = {
-    "harness": """Command
+    "harness": """Command AcpRuntime PiRuntime
         ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
@@ -106,6 +106,7 @@ def test_importing_the_library_loads_nothing_that_only_some_programs_need():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = "typer rich prompt_toolkit starlette uvicorn httpx jsonschema PIL json5 pytest"
     heavy += " harness.config harness.runtimes.loop harness.connectors markdown_it nio"
+    heavy += " harness.runtimes.child"
     assert "harness" in loaded
     assert all(map(importlib.util.find_spec, heavy.split())), "a misspelt name is never loaded"
     assert set(loaded).isdisjoint(heavy.split())

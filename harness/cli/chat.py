@@ -131,10 +131,13 @@ async def _greet(
     if status.profile in config.profiles and not options.scripted:
         runtime = config.profiles[status.profile].runtime or runtime
     on_codex = runtime == "codex"
-    if on_codex:
-        facts, model = ["on Codex"], config.codex.model
-    else:
-        facts, model = ["on the in-process loop"], config.loop.model
+    name, model = {
+        "codex": ("Codex", config.codex.model),
+        "loop": ("the in-process loop", config.loop.model),
+        "acp": ("an ACP agent", None),
+        "pi": ("Pi", config.pi.model),
+    }[runtime]
+    facts = [f"on {name}"]
     model = status.model or model
     if model and not options.scripted:
         facts.append(model)

@@ -25,13 +25,12 @@ from harness.agent import Harness
 from harness.cli.flags import declare_flags
 from harness.cli.text import plain
 from harness.config import Config
-from harness.config.layers import SETTINGS, layered
+from harness.config.layers import ALSO_SETS, SETTINGS, layered
 from harness.errors import ConfigError, MidturnError, StartupError
 from harness.runtimes.codex import CodexRuntime
 from protocol import CodexError, find_codex
 
 _NOT_SCRIPTED = ("cwd", "model", "url", "base_url", "api")
-_OTHER_RUNTIME = {"codex": "loop", "loop": "codex"}
 
 
 def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -48,7 +47,9 @@ class Options:
     scripted: Annotated[
         bool, _flag("Options", None, "Try it on a scripted model, with no account.", "--scripted")
     ] = False
-    runtime: Annotated[str | None, _flag("Options", "NAME", "codex (default) or loop.")] = None
+    runtime: Annotated[
+        str | None, _flag("Options", "NAME", "codex (default), loop, acp or pi.")
+    ] = None
     model: Annotated[str | None, _flag("Options", "NAME", "The model.", "--model")] = None
     state_dir: Annotated[
         Path | None, _flag("Options", "DIR", "Keep messages and threads over restarts.")
@@ -86,12 +87,13 @@ class Options:
         flags = {name: getattr(self, name) for name in SETTINGS}
         given = {name: value for name, value in flags.items() if value is not None}
         config = layered(self.config, given, _spell)
-        other = _OTHER_RUNTIME[config.runtime]
-        if any(profile.runtime == other for profile in config.profiles.values()):
-            return config
         for name in given:
-            if name != "model" and SETTINGS[name].startswith(f"{other}."):
-                raise ConfigError(f"{_spell(name)} is for --runtime {other}, not {config.runtime}")
+            table = SETTINGS[name].partition(".")[0]
+            takers = {table, *ALSO_SETS.get(name, ())}
+            if table in ("codex", "loop") and takers.isdisjoint(config.runtimes):
+                raise ConfigError(f"{_spell(name)} is for --runtime {table}, not {config.runtime}")
+        if self.scripted and config.runtime in ("acp", "pi"):
+            raise ConfigError(f"--scripted is for --runtime codex or loop, not {config.runtime}")
         return config
 
 
@@ -139,12 +141,19 @@ def served_state_dir(config: Config, *, scripted: bool = False) -> Path:
     name: str = config.runtime
     if scripted:
         name = "scripted"
-    elif name == "codex":
-        place = config.codex.url or Path(config.codex.cwd or "").expanduser().resolve()
-        if isinstance(place, list):
-            place = place[0]  # The list may grow.
-        name += "-" + hashlib.sha256(ascii(str(place)).encode()).hexdigest()[:12]
+    elif name != "loop":
+        place = str(_own_folder(config))
+        if name == "codex" and config.codex.url:
+            url = config.codex.url
+            place = url if isinstance(url, str) else url[0]  # The list may grow.
+        elif name == "acp":
+            place += str(config.acp.command)  # One agent cannot load another's conversations.
+        name += "-" + hashlib.sha256(ascii(place).encode()).hexdigest()[:12]
     return platformdirs.user_state_path("midturn") / "serve" / name
+
+
+def _own_folder(config: Config) -> Path:
+    return Path(config.folder_of(config.runtime) or "").expanduser().resolve()
 
 
 @dataclass(frozen=True)
@@ -177,7 +186,9 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
         if isinstance(agent.runtime, CodexRuntime):
             await _check_login(agent.runtime, config)
             if not config.codex.url:
-                folder = Path(config.codex.cwd or "").expanduser().resolve()
+                folder = _own_folder(config)
+        elif config.runtime != "loop":
+            folder = _own_folder(config)
         yield Opened(agent, config, folder)
 
 

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from harness.config import Config
+from harness.config.model import ProfileSection
 
 _REMEDY = "choose a state directory elsewhere"
 
@@ -26,17 +27,16 @@ def caution(folder: Path) -> str | None:
 
 
 def _writable_places(config: Config) -> list[Path]:
-    codex = config.codex
-    if codex.url:
-        return []
-    setups = []
-    if config.runtime == "codex":
-        setups.append((codex.cwd, codex.sandbox))
-    for profile in config.profiles.values():
+    places = []
+    for profile in (ProfileSection(), *config.profiles.values()):
+        runtime = profile.runtime or config.runtime
+        sandbox = profile.sandbox or config.codex.sandbox
+        if runtime == "codex" and (config.codex.url or sandbox == "read-only"):
+            continue
         # With a worktree, the agent writes that and not the checkout.
-        if (profile.runtime or config.runtime) == "codex" and not profile.worktree:
-            setups.append((profile.cwd or codex.cwd, profile.sandbox or codex.sandbox))
-    return [_whole(Path(cwd or "")) for cwd, sandbox in setups if sandbox != "read-only"]
+        if runtime != "loop" and not profile.worktree:
+            places.append(_whole(Path(profile.cwd or config.folder_of(runtime) or "")))
+    return places
 
 
 def _is_within(folder: Path, place: Path) -> bool:

@@ -16,7 +16,8 @@ MAX_FILE_BYTES = 1024 * 1024
 
 _OPENCLAW = {"mode": "mode", "debounceMs": "debounce_ms", "cap": "cap", "drop": "drop"}
 _OPENCLAW_BY_CHANNEL = {"byChannel": "mode", "debounceMsByChannel": "debounce_ms"}
-_MIDTURN_ONLY = set(Config.__struct_fields__) - {"version", "channels"}
+_MIDTURN_ONLY = set(Config.__struct_fields__) - {"version", "channels", "acp"}
+"""OpenClaw has keys of those three names too."""
 
 
 def read_files(path: Path) -> list[dict[str, Any]]:
@@ -53,10 +54,16 @@ def _make_paths_absolute(values: dict[str, Any], folder: Path) -> None:
     if "url" not in codex:  # A remote server's folder is not ours to resolve.
         paths.append((codex, "cwd"))
     for profile in values.get("profiles", {}).values():
-        if "url" not in codex or profile.get("runtime", values.get("runtime")) == "loop":
+        if "url" not in codex or profile.get("runtime", values.get("runtime", "codex")) != "codex":
             paths.append((profile, "cwd"))
     if os.sep in codex.get("binary", ""):  # A bare name is looked up on PATH.
         paths.append((codex, "binary"))
+    acp, pi = values.get("acp", {}), values.get("pi", {})
+    paths += [(acp, "cwd"), (pi, "cwd"), (pi, "home")]
+    if os.sep in pi.get("binary", ""):
+        paths.append((pi, "binary"))
+    if "command" in acp and os.sep in acp["command"][0]:
+        acp["command"][0] = str(folder / os.path.expanduser(acp["command"][0]))
     for table, key in paths:
         if key in table:
             table[key] = str(folder / os.path.expanduser(table[key]))

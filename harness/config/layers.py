@@ -27,7 +27,10 @@ SETTINGS = {
     "base_url": "loop.base_url",
     "api": "loop.api",
 }
-"""What a flag or a variable can set, and its key in the file. `model` also sets `loop.model`."""
+"""What a flag or a variable can set, and its key in the file."""
+
+ALSO_SETS = {"model": ("loop", "pi"), "cwd": ("acp", "pi")}
+"""The further tables in which a setting has the same key."""
 
 _SECTIONS: dict[str, type[Section]] = {
     "": Config,
@@ -86,8 +89,8 @@ def _layer(settings: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str
         if section:
             table = layer.setdefault(section, {})
         table[key] = check_value(_SECTIONS[section], key, value, spell(name))
-        if name == "model":
-            layer.setdefault("loop", {})[key] = value
+        for further in ALSO_SETS.get(name, ()):
+            layer.setdefault(further, {})[key] = value
     return layer
 
 

@@ -9,8 +9,10 @@ from harness.agent import Harness
 from harness.errors import ConfigError
 from harness.queue.settings import MAX_CAP, Drop, Mode, QueueSettings
 from harness.runtimes import Runtime
+from harness.runtimes.acp import AcpRuntime
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ChatModel, LoopRuntime, Model, ResponsesModel
+from harness.runtimes.pi import PiRuntime
 from harness.sessions.lanes import Lane
 from harness.sessions.profiles import Profile, Role
 
@@ -36,7 +38,10 @@ Duration: TypeAlias = (
     | Annotated[str, Meta(description="a number with ms, s, m, h or d")]
 )
 Names: TypeAlias = Annotated[list[str], Meta(description="a list of names")]
-RuntimeName: TypeAlias = Literal["codex", "loop"]
+Words: TypeAlias = Annotated[
+    list[str], Meta(min_length=1, description='a list of words, such as ["opencode", "acp"]')
+]
+RuntimeName: TypeAlias = Literal["codex", "loop", "acp", "pi"]
 Sandbox: TypeAlias = Literal["read-only", "workspace-write", "danger-full-access"]
 ApprovalPolicy: TypeAlias = Literal["untrusted", "on-request", "never"] | dict[str, Any]
 
@@ -192,6 +197,25 @@ class WebhookSection(Section, frozen=True, kw_only=True):
     channel: Text | None = None
 
 
+class AcpSection(Section, frozen=True):
+    """An agent that speaks the Agent Client Protocol."""
+
+    command: Words | None = None
+    cwd: Text | None = None
+    env: dict[str, str] | None = None
+
+
+class PiSection(Section, frozen=True):
+    """The Pi coding agent. What is left out comes from Pi's own settings."""
+
+    binary: Text | None = None
+    home: Text | None = None
+    cwd: Text | None = None
+    provider: Text | None = None
+    model: Text | None = None
+    env: dict[str, str] | None = None
+
+
 class Config(Section, frozen=True):
     """Midturn's settings."""
 
@@ -211,6 +235,18 @@ class Config(Section, frozen=True):
     default_role: Text | None = None
     connectors: ConnectorsSection = ConnectorsSection()
     webhooks: dict[str, WebhookSection] = {}
+    acp: AcpSection = AcpSection()
+    pi: PiSection = PiSection()
+
+    @property
+    def runtimes(self) -> list[RuntimeName]:
+        """Those that are in use, the file's own first."""
+        named = [profile.runtime for profile in self.profiles.values() if profile.runtime]
+        return list(dict.fromkeys([self.runtime, *named]))
+
+    def folder_of(self, runtime: RuntimeName) -> str | None:
+        """The `cwd` in that runtime's table."""
+        return {"codex": self.codex.cwd, "acp": self.acp.cwd, "pi": self.pi.cwd}.get(runtime)
 
     def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
         """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""
@@ -230,19 +266,27 @@ class Config(Section, frozen=True):
         settings["default_role"] = self.default_role
         return Harness(runtime or self.make_runtime(), **settings | arguments)
 
-    def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime:
+    def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime | AcpRuntime | PiRuntime:
         """`arguments` go to the runtime's class and win. Secrets are read here, and never kept."""
         if self.runtime == "codex":
             token = None
             if self.codex.url:
                 token = os.environ.get(TOKEN_VARIABLE) or None
             return CodexRuntime(**{"token": token, **self.codex.given()} | arguments)
+        if self.runtime == "pi":
+            return PiRuntime(**self.pi.given() | arguments)
+        if self.runtime == "acp":
+            if not (self.acp.command or "command" in arguments):
+                raise ConfigError(
+                    'an ACP agent needs a command: set one under [acp], such as ["opencode", "acp"]'
+                )
+            return AcpRuntime(**self.acp.given() | arguments)
         settings = self.loop.given("model", "api", "base_url", "options", "max_retries")
         model = arguments.pop("model", None) or _make_model(self.loop)
         return LoopRuntime(model, **settings | arguments)
 
     def _make_profiles(self) -> dict[str, Profile]:
-        """Those that name the other runtime share one, which its own table sets up."""
+        """Those that name another runtime share one, which its own table sets up."""
         runtimes: dict[str, Runtime | None] = {self.runtime: None}
         profiles = {}
         for name, profile in self.profiles.items():

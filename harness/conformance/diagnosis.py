@@ -1,14 +1,16 @@
-"""Is this machine ready to run Midturn on Codex? Nothing here calls a model."""
+"""Is this machine ready to run Midturn? Nothing here calls a model."""
 
 import os
 import re
 import shlex
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from harness.conformance.drift import find_drift
-from harness.errors import StoreError
+from harness.errors import ConfigError, StartupError, StoreError
+from harness.runtimes.child.runtime import ChildRuntime
 from harness.store.sqlite import FILE_NAME, check_directory
 from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
 from protocol.strict import generate_schema
@@ -41,11 +43,22 @@ async def diagnose(binary: str | None, home: str | Path | None, state_dir: Path)
         found["binary"] = Finding("binary", "ok", str(path))
         found["drift"] = await _drift(path)
         found |= {finding.topic: finding for finding in await _ask_server(path, home)}
-    found["state"] = _state(state_dir)
+    found["state"] = check_state(state_dir)
     return [
         found.get(topic, Finding(topic, "note", "not checked", "Mend the problem above first."))
         for topic in ("binary", "version", "login", "sandbox", "drift", "state")
     ]
+
+
+async def diagnose_agent(topic: str, make: Callable[[], object]) -> Finding:
+    """Whether Pi or an ACP agent is there, starts and shakes hands."""
+    try:
+        runtime = make()
+        assert isinstance(runtime, ChildRuntime)
+        async with runtime.open(()):
+            return Finding(topic, "ok", f"{runtime.description}; its login is not tried")
+    except (ConfigError, StartupError) as error:
+        return Finding(topic, "problem", str(error), f"Mend that, or the settings under [{topic}].")
 
 
 async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:
@@ -138,7 +151,7 @@ async def _drift(path: Path) -> Finding:
     return Finding("drift", "ok", "its schemas hold all that Midturn relies on")
 
 
-def _state(folder: Path) -> Finding:
+def check_state(folder: Path) -> Finding:
     """Makes nothing: a directory with no database yet need only be writable."""
     folder = folder.expanduser().absolute()
     if not os.path.exists(folder / FILE_NAME):

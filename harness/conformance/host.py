@@ -22,12 +22,13 @@ from harness.runtimes import (
     Part,
     RunKind,
     Runtime,
+    SteerRefused,
 )
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, execute
 from harness.testing import Prompt, ScriptedModel
-from harness.testing.script import Response
+from harness.testing.script import Responder, Response
 from protocol.tasks import background
 
 T = TypeVar("T")
@@ -103,14 +104,22 @@ class WatchedRun:
     def thread(self) -> str | None:
         return self.transcript.thread
 
-    async def steer(self, text: str) -> None:
-        """Push the steer if the runtime has asked for that, or else leave it to be taken."""
+    async def steer(self, text: str) -> bool:
+        """Push the steer if the runtime has asked for that, or else leave it to be taken.
+
+        False if it is refused.
+        """
         self.offered.append(text)
         if self._send:
             with within(self.host.wait_s, "`send` to return"):
-                await self._send(Delivery(text, (Part(text),)))
+                try:
+                    await self._send(Delivery(text, (Part(text),)))
+                except SteerRefused:
+                    self.offered.remove(text)
+                    return False
         else:
             self._waiting = Delivery(text, (Part(text),))
+        return True
 
     async def ended(self, status: End = End.COMPLETED, *or_else: End) -> Ending:
         ending = await self.host.until(lambda: self.ending, "`Runtime.run` to return")
@@ -234,7 +243,7 @@ class Host:
     def start(
         self,
         input: str | Sequence[Part] | None,
-        *script: Response,
+        *script: Response | Responder,
         session: str = "chat",
         kind: RunKind = RunKind.TURN,
         pending: Sequence[str] = (),

@@ -1,5 +1,6 @@
 """Checks for any implementation of the runtime contract."""
 
+import re
 from collections.abc import Callable, Collection
 
 import anyio
@@ -19,7 +20,7 @@ from harness.conformance.suite import (
 from harness.conformance.under_test import PIXEL
 from harness.events import Commentary, ToolEnded, ToolStarted
 from harness.runtimes import End, Part, RunKind, Runtime
-from harness.testing import Call, Fail, Gate, Say, ScriptedModel
+from harness.testing import Fail, Gate, Say, ScriptedModel
 
 checks = Checks[Host]()
 
@@ -46,7 +47,7 @@ async def check_runtime(
 
 
 async def _in_tool(host: Host) -> WatchedRun:
-    run = host.start("<first>", Call("hold", {"key": 7}), "the answer")
+    run = host.start("<first>", lambda prompt: prompt.call("hold", {"key": 7}), "the answer")
     await host.until(lambda: host.calls or run.ending, "the host's tool to be called")
     same("the tool's calls", host.calls, [{"key": 7}])
     return run
@@ -102,7 +103,7 @@ async def stream(host: Host) -> None:
 async def parts(host: Host) -> None:
     """Every part of a delivery reaches the model, in order, with its images."""
     prompt = await host.prompt_of([Part("<one>", (PIXEL,)), Part("<two>")])
-    same("the parts", [t for t in prompt.user_texts if t in ("<one>", "<two>")], ["<one>", "<two>"])
+    same("the parts", re.findall("<one>|<two>", "".join(prompt.user_texts)), ["<one>", "<two>"])
     same("images in the prompt", len(prompt.images), 1)
 
 
@@ -160,7 +161,7 @@ async def tool(host: Host) -> None:
 async def commentary(host: Host) -> None:
     """What the model says on its way to a tool is commentary, and no reply."""
     host.held = False
-    run = host.start("<first>", ["let me look", Call("hold")], "the answer")
+    run = host.start("<first>", lambda prompt: ["let me look", prompt.call("hold")], "the answer")
     await run.ended()
     same("the replies", [f for f in run.facts if f.startswith("reply")], ["reply the answer"])
     same("commentary", [e.text for e in run.events if isinstance(e, Commentary)], ["let me look"])
@@ -170,7 +171,7 @@ async def commentary(host: Host) -> None:
 async def steer(host: Host) -> None:
     """A steer during a tool lets it finish, then enters once and is seen in the same run."""
     run = await _in_tool(host)
-    await run.steer("<note>")
+    expect(await run.steer("<note>"), "the steer was refused")
     host.held = False
     await run.ended()
     prompt = host.model.prompts[-1]

@@ -27,6 +27,11 @@ from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult
 
 SKIPPED = "Skipped due to queued user message."
+REVIEW = (
+    "Review the work done so far, and change nothing. Report each fault that you find, the most "
+    "serious first, with where it is and why it matters. If you find none, say so."
+)
+"""Opens a review on a runtime that has no reviews of its own."""
 
 
 class SteerRefused(Exception):

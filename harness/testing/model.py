@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -75,6 +75,7 @@ class _Exchange:
         self._stream = stream
         self._http = h11.Connection(h11.SERVER)
         self.streaming = False
+        self._items_sent = 0
 
     async def read(self) -> tuple[bytes, bytes]:
         target, body = b"", bytearray()
@@ -110,6 +111,10 @@ class _Exchange:
             self.streaming = True
             await self._head(200, "text/event-stream")
             await self.event("response.created", response={"id": "resp"})
+        if kind.startswith("response.output_"):
+            fields["output_index"] = self._items_sent
+        if kind == "response.output_item.done":
+            self._items_sent += 1
         data = json.dumps({"type": kind, **fields})
         await self._send(h11.Data(f"event: {kind}\ndata: {data}\n\n".encode()))
 
@@ -148,6 +153,9 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
     def __init__(self, *script: Response | Responder, default: Response | Responder = "OK") -> None:
         self.prompts: list[Prompt] = []
         self.default = default
+        self.is_aside: Callable[[Prompt], bool] = lambda _: False
+        """Picks the calls that an agent makes for itself, as for a title. They are refused, are
+        not recorded, and take nothing from the script."""
         self._script = deque(script)
         self._ids = itertools.count(1)
 
@@ -189,6 +197,8 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
                     await exchange.fail(Fail(404, "the scripted model serves /v1/responses only"))
 
     def _next(self, prompt: Prompt) -> Sequence[Step]:
+        if self.is_aside(prompt):
+            return [Fail(400, "the scripted model answers no aside")]
         self.prompts.append(prompt)
         self._asked.set()
         self._asked = anyio.Event()
@@ -233,6 +243,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
             item |= {"type": "function_call", "arguments": text}
         if call.namespace:
             item["namespace"] = call.namespace
+        item |= {"id": f"fc_{item['call_id']}", "status": "completed"}
         await exchange.event("response.output_item.done", item=item)
 
     async def _say(self, exchange: _Exchange, say: Say) -> None:

@@ -141,13 +141,17 @@ class Prompt:
     def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Call:
         """A call to the tool `name`, in the namespace in which this prompt offers it, if any.
 
-        Codex moves tools between namespaces from one version to the next.
+        Codex moves tools between namespaces from one version to the next. Other agents put the
+        name of an MCP server before the names of its tools, and this finds those too.
         """
         # OpenAI's own models are offered their tools in an item of the input.
         for holder in (self.body, *self.input):
             for offered in holder.get("tools", []):
                 if any(tool.get("name") == name for tool in offered.get("tools", [])):
                     return Call(name, arguments or {}, namespace=offered["name"])
+        names = [tool.get("name", "") for tool in self.body.get("tools", [])]
+        if name not in names:
+            name = next((each for each in names if each.endswith(f"_{name}")), name)
         return Call(name, arguments or {})
 
     def count(self, text: str) -> int:

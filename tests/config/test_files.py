@@ -70,7 +70,7 @@ def test_another_encoding_is_named_as_the_cause(write, encoding):
         ("[limits]\nrun_timeout_s = inf", "limits.run_timeout_s: bad value inf; give a number"),
         ("limits.max_concurrent = 4.0", "limits.max_concurrent: bad value 4.0; give a whole"),
         ("lanes.main = 2\nlimits.max_concurrent = 3", "lanes.main and limits.max_concurrent"),
-        ("runtime = 'pi'", "runtime: bad value 'pi'; give one of codex, loop"),
+        ("runtime = 'pie'", "runtime: bad value 'pie'; give one of codex, loop, acp, pi"),
         ("[codex]\nguard = 'no'", "codex.guard: bad value 'no'; give true or false"),
         ("[codex]\ncwd = ''", "codex.cwd: bad value ''; give text that is not empty"),
         ("profiles.web.sandbox = 'all'", "profiles.web.sandbox: bad value 'all'; give one of read"),

@@ -1,6 +1,7 @@
 """Aims steers at the last milliseconds of real turns: `python -m tests.trials.race [COUNT]`."""
 
 import random
+import re
 import sys
 from collections import Counter
 
@@ -10,10 +11,10 @@ from harness.testing import Gate
 from tests.watching import codex_on, scripted_harness
 
 
-async def trial(count, seed=0):
+async def trial(count, seed=0, make_runtime=codex_on):
     """Count how each steer got through, and how often it stands in the prompt that answered it."""
     rng, tally, aim_s = random.Random(seed), Counter(), 0.005
-    async with scripted_harness(codex_on) as r:
+    async with scripted_harness(make_runtime) as r:
         for number in range(count):
             session, marker, gate = f"s{number // 10}", f"<steer {number}>", Gate()
             r.model.add(["Done.", gate])
@@ -32,7 +33,8 @@ async def trial(count, seed=0):
             copies = r.model.prompts[-1].count(marker)
             tally["once" if copies == 1 and steer.state == "answered" else "wrong"] += 1
         for prompt in r.model.prompts:
-            tally["wrong"] += any(n > 1 for t, n in Counter(prompt.user_texts).items() if "<" in t)
+            markers = re.findall(r"<steer \d+>", "".join(prompt.user_texts))
+            tally["wrong"] += len(markers) != len(set(markers))
     return tally
 
 

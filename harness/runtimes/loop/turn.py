@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.events import Commentary, Notice
 from harness.queue.model import Delivery, End, Ending, Part, RunKind
-from harness.runtimes.contract import Run
+from harness.runtimes.contract import REVIEW, Run
 from harness.runtimes.loop.calls import Batch, Policy, unless_stopping
 from harness.runtimes.loop.history import ContentRemoved, Cut, History, Withdrawn, note
 from harness.runtimes.loop.model import (
@@ -22,10 +22,6 @@ from harness.runtimes.loop.model_call import ModelCall
 
 FollowUp = Callable[[str], Awaitable[str | None]]
 
-_REVIEW = (
-    "Review the work done so far, and change nothing. Report each fault that you find, the most "
-    "serious first, with where it is and why it matters. If you find none, say so."
-)
 # Without this, the next run would read the stopped request as one that still stands.
 _STOPPED = "<turn_aborted>The work above was stopped. Resume it only if asked.</turn_aborted>"
 _CUT_SHORT = "Not run: your message was cut short, so the arguments may be incomplete."
@@ -66,7 +62,7 @@ class Turn:
         opening = run.input
         if opening:
             if run.kind is RunKind.REVIEW:
-                opening = replace(opening, parts=(Part(_REVIEW), *opening.parts))
+                opening = replace(opening, parts=(Part(REVIEW), *opening.parts))
             self._enter(opening)
         try:
             return await self._loop()

@@ -1,0 +1,208 @@
+"""One ACP agent's process. It is offered no file and no terminal of the host's."""
+
+import logging
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from harness.runtimes.acp import messages
+from harness.runtimes.acp.messages import dig, text_at
+from harness.runtimes.acp.turn import NOT_PERMITTED, AcpTurn, Offers
+from harness.runtimes.child.history import Author, Stored
+from harness.runtimes.child.link import (
+    REQUEST_TIMEOUT_S,
+    AgentLink,
+    ConversationGone,
+    Launch,
+    decode,
+)
+from harness.runtimes.contract import Run
+from protocol.connection import Connection, Peer, open_connection
+from protocol.errors import ProtocolViolation, RpcError
+from protocol.messages import Notification, ServerRequest
+from protocol.transports.base import Transport
+
+_HELLO = {
+    "protocolVersion": messages.VERSION,
+    "clientInfo": {"name": "midturn", "version": "1"},
+    "clientCapabilities": {
+        "fs": {"readTextFile": False, "writeTextFile": False},
+        "terminal": False,
+        # Otherwise warnings come as messages, and would pass for the model's output.
+        "session": {"notices": {}},
+    },
+}
+_GONE = re.compile(r"no rollout found|(session|thread).*not found|invalid session", re.IGNORECASE)
+
+log = logging.getLogger("midturn.agent")
+
+
+class _Versioned:
+    """Adds the `jsonrpc` member, which `Connection` leaves out as Codex does."""
+
+    def __init__(self, child: Transport) -> None:
+        self._child = child
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._child, name)
+
+    async def send(self, frame: bytes) -> None:
+        await self._child.send(b'{"jsonrpc":"2.0",' + frame[1:])
+
+    async def receive(self) -> Sequence[bytes]:
+        return await self._child.receive()
+
+
+class _Replay:
+    """The history, as `session/load` tells it."""
+
+    def __init__(self, session_id: str) -> None:
+        self.session_id = session_id
+        self.history: list[Stored] = []
+        self._last: tuple[str, str | None] | None = None
+
+    def hear(self, update: messages.Update) -> None:
+        kind, text = update.session_update, update.text
+        if kind == "user_message_chunk":
+            author = Author.USER
+        elif update.is_output and kind != "plan":  # The newest plan may be told at any place.
+            author = Author.MODEL
+        else:
+            return
+        if kind == "agent_thought_chunk":
+            text = ""
+        if self._last == (kind, update.message_id):
+            text = self.history.pop().text + text
+        self._last = kind, update.message_id
+        self.history.append(Stored(author, text))
+
+
+class _Listener:
+    """Takes what the agent sends to whoever waits for it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.turn: AcpTurn | None = None
+        self.replay: _Replay | None = None
+        self.commands: set[str] = set()
+        self._calls = launch.calls
+        self._notices: deque[tuple[str | None, str | None]] = deque(maxlen=64)
+
+    def hear(self, notification: Notification) -> None:
+        if notification.method != "session/update":
+            return
+        try:
+            updated = decode(notification.raw, messages.Updated, "update")
+        except ProtocolViolation as error:
+            log.warning("%s", error)
+            return
+        update = updated.update
+        if update.available_commands is not None:
+            self.commands = {command.name for command in update.available_commands}
+        elif self.replay and self.replay.session_id == updated.session_id:
+            self.replay.hear(update)
+        elif self.turn and self.turn.is_open:
+            is_ours = self.turn.run.thread == updated.session_id
+            if is_ours and not self._is_repeated_notice(update):
+                self.turn.hear(update)
+
+    def _is_repeated_notice(self, update: messages.Update) -> bool:
+        """Codex warns of the same thing at every turn."""
+        if update.session_update != "notice":
+            return False
+        notice = update.title, update.description
+        repeated = notice in self._notices
+        self._notices.append(notice)
+        return repeated
+
+    async def answer(self, request: ServerRequest) -> Any:
+        if request.method != "session/request_permission":
+            raise RpcError(-32601, f"this client does not handle {request.method}")
+        calls = self._calls()
+        if not (self.turn and self.turn.is_open and calls):
+            return NOT_PERMITTED
+        asked = msgspec.convert(request.params, messages.PermissionRequest)
+        return await self.turn.permit(asked, calls)
+
+
+class AcpLink(AgentLink):
+    connection: Connection
+
+    def __init__(
+        self,
+        connection: Connection,
+        listener: _Listener,
+        launch: Launch,
+        agent: messages.Initialized,
+    ) -> None:
+        super().__init__(connection)
+        self.can_load = dig(agent.agent_capabilities, "loadSession") is True
+        self._listener = listener
+        self._place = {"cwd": launch.cwd, "mcpServers": _servers(launch)}
+        self._offers = Offers(
+            # Only the history can show what became of a steer.
+            steering=agent.extra("steering", "supported") is True and self.can_load,
+            images=dig(agent.agent_capabilities, "promptCapabilities", "image") is True,
+            compaction=lambda: "compact" in listener.commands,
+        )
+        name = " ".join(text_at(agent.agent_info, key) for key in ("name", "version")).strip()
+        self.description = name or "an ACP agent"
+        if not self._offers.steering:
+            self.description += "; it takes no steers"
+        if not self.can_load:
+            self.description += "; its conversations end with its process"
+
+    async def start_conversation(self) -> str:
+        reply = await self.connection.request("session/new", self._place)
+        return decode(reply, messages.NewSession, "new session").session_id
+
+    async def load(self, thread: str) -> list[Stored]:
+        if not self.can_load:
+            raise ConversationGone("the agent cannot load a conversation")
+        replay = self._listener.replay = _Replay(thread)
+        try:
+            await self.connection.request("session/load", {"sessionId": thread, **self._place})
+        except RpcError as error:
+            if error.code == messages.NOT_FOUND or _GONE.search(error.message):
+                raise ConversationGone("the agent no longer has it") from error
+            advice = "If that lasts, /new starts another"
+            text = f"the agent cannot load the conversation: {error.message}. {advice}"
+            raise RpcError(error.code, text) from error
+        finally:
+            self._listener.replay = None
+        return replay.history
+
+    def turn(self, run: Run) -> AcpTurn:
+        assert self.thread
+        self._listener.turn = AcpTurn(run, self.connection, self.thread, self._offers)
+        return self._listener.turn
+
+
+def _servers(launch: Launch) -> list[dict[str, Any]]:
+    tools = launch.tools
+    if tools is None:
+        return []
+    env = [{"name": name, "value": value} for name, value in tools.env.items()]
+    return [{"name": tools.name, "command": tools.command, "args": tools.args, "env": env}]
+
+
+@asynccontextmanager
+async def open_link(name: str, child: Transport, launch: Launch) -> AsyncIterator[AcpLink]:
+    listener = _Listener(launch)
+    async with open_connection(
+        _Versioned(child),
+        on_notification=listener.hear,
+        on_request=listener.answer,
+        timeout_s=REQUEST_TIMEOUT_S,
+        peer=Peer(name, messages.read_error),
+    ) as connection:
+        reply = await connection.request("initialize", _HELLO)
+        agent = decode(reply, messages.Initialized, "greeting")
+        if agent.protocol_version != messages.VERSION:
+            raise ProtocolViolation(
+                f"{name} speaks version {agent.protocol_version} of ACP, not {messages.VERSION}"
+            )
+        yield AcpLink(connection, listener, launch, agent)

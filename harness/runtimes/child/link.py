@@ -1,0 +1,164 @@
+"""What a runtime with a child process for each session must supply: a link, and its turns."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import anyio
+import msgspec
+
+from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
+from harness.runtimes import supervision
+from harness.runtimes.child.calls import RunCalls
+from harness.runtimes.child.history import Stored
+from harness.runtimes.contract import Run, SteerRefused
+from harness.runtimes.facts import Entered, Fact, Seen, tell
+from harness.runtimes.setup import Setup
+from protocol.errors import CodexError, ProtocolViolation
+from protocol.messages import UNDECODABLE
+
+T = TypeVar("T")
+
+REQUEST_TIMEOUT_S = 60
+CONTINUE = "[midturn continue] Answer what is still unanswered above."
+"""Neither Pi nor ACP has a request that calls the model on the history as it stands."""
+
+# Agents pass a provider's error on as text alone.
+_BLOCKED = re.compile(
+    r"^401\b|\(401\)|unauthori[sz]ed|(no|invalid|incorrect) api.?key|usage.?limit"
+    r"|insufficient.quota|authentication required",
+    re.IGNORECASE,
+)
+
+
+class ConversationGone(Exception):
+    """The agent does not have the conversation, and never will again."""
+
+
+class ToolCommand(NamedTuple):
+    """Starts the MCP server that has the host's tools."""
+
+    name: str
+    command: str
+    args: list[str]
+    env: dict[str, str]
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that one process is started with."""
+
+    program: str
+    cwd: str
+    env: dict[str, str]
+    setup: Setup
+    tools: ToolCommand | None
+    calls: Callable[[], RunCalls | None]
+    """Gives those of the session's run, if one is going."""
+    scratch: Path
+    """A private folder, which goes with the process."""
+
+
+class Turn(ABC):
+    """One run on one link. Its methods raise a `CodexError` if the agent is lost."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.unproven: list[str] = []
+        """The deliveries about which only the stored history can tell."""
+        self.unplaced: list[str] = []
+        """The replies of which only the stored history can tell what they answer."""
+        self.on_output: Callable[[], None] = lambda: None
+        self._entered: set[str] = set()
+        self._seen: set[str] = set()
+        self._steering = anyio.Lock()
+        self._takes_steers = run.kind is RunKind.TURN
+
+    @abstractmethod
+    async def play(self) -> Ending:
+        """Return when the agent says that the turn is over."""
+
+    @abstractmethod
+    async def cancel(self) -> None:
+        """Is repeated until `play` returns, since an agent can miss one that comes too early."""
+
+    @abstractmethod
+    def close(self, *, completed: bool) -> None:
+        """Report what is held back, and hear no more."""
+
+    @abstractmethod
+    async def _send_steer(self, delivery: Delivery) -> None: ...
+
+    @property
+    def all_seen(self) -> bool:
+        return self._seen.issuperset(self.run.pending())
+
+    async def steer(self, delivery: Delivery) -> None:
+        try:
+            async with self._steering:
+                if not self._takes_steers:
+                    raise SteerRefused(Fallback.TURN_ENDED)
+                await self._send_steer(delivery)
+        except CodexError:
+            await anyio.sleep_forever()  # It may have been taken. The run's end settles that.
+
+    async def end_steering(self) -> None:
+        """Return once no steer is on its way."""
+        self._takes_steers = False
+        async with self._steering:
+            pass
+
+    def tell(self, facts: list[Fact]) -> None:
+        for fact in facts:
+            if isinstance(fact, Entered):
+                self._entered.add(fact.delivery_id)
+            elif isinstance(fact, Seen):
+                self._seen |= self._entered
+                self.on_output()
+            tell(self.run, fact, self.steer)
+
+
+class AgentLink(supervision.Link, ABC):
+    """One process, which has one conversation open at a time."""
+
+    description: str
+    """The agent's name and version, and what it can do."""
+    can_load = True
+    thread: str | None = None
+    """The conversation that is open."""
+    mark: str
+    """What the process, and all that it starts, has in `commands.MARK`."""
+
+    @abstractmethod
+    async def start_conversation(self) -> str: ...
+
+    @abstractmethod
+    async def load(self, thread: str) -> list[Stored]:
+        """Open it, unless it is open, and return its history. Raises `ConversationGone`."""
+
+    @abstractmethod
+    def turn(self, run: Run) -> Turn: ...
+
+
+def failure(reason: str) -> Ending:
+    if _BLOCKED.search(reason):
+        return Ending(End.BLOCKED, reason)
+    return Ending(End.FAILED, reason)
+
+
+def decode(raw: msgspec.Raw, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except UNDECODABLE as error:
+        raise ProtocolViolation(f"the agent's {what} cannot be read: {error}") from error
+
+
+def image_block(data_url: str) -> dict[str, str]:
+    """Pi and ACP happen to have the same shape for it."""
+    head, _, data = data_url.partition(",")
+    media_type = head.removeprefix("data:").partition(";")[0]
+    return {"type": "image", "mimeType": media_type, "data": data}

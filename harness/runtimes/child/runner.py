@@ -1,0 +1,182 @@
+"""Carries out one run on a session's process.
+
+Invariants:
+
+- A delivery that the turn gave no proof about is looked up in the agent's stored history. Where
+  that cannot be read, the run is `ABANDONED`, so that nothing is claimed and nothing is repeated.
+- The process's mark is stored before it gets a prompt, so that the next host can end its commands.
+- An agent that ignores a stop is killed.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+import anyio
+import msgspec
+from anyio.to_thread import run_sync
+
+from harness.events import Notice
+from harness.queue.model import End, Ending, RunKind
+from harness.runtimes.child.calls import RunCalls
+from harness.runtimes.child.history import Stored, audit
+from harness.runtimes.child.link import AgentLink, ConversationGone, Turn
+from harness.runtimes.commands import end_marked, now_ticks
+from harness.runtimes.contract import Run
+from harness.runtimes.facts import Fact, Replied, tell
+from harness.runtimes.supervision import Supervisor
+from protocol.errors import CodexError, ConnectionClosed
+from protocol.tasks import background
+
+STOP_WAIT_S = 10
+_CANCEL_AGAIN_S = 0.5
+
+log = logging.getLogger("midturn.agent")
+
+
+class Memo(msgspec.Struct):
+    """The one item of the session's transcript."""
+
+    mark: str = ""
+    """Of the process that last had a prompt."""
+    has_history: bool = False
+    """Agents store nothing of a conversation until a turn is well under way."""
+
+
+async def read_memo(run: Run) -> Memo:
+    items = await run.transcript.load()
+    with suppress(msgspec.MsgspecError):
+        if items:
+            return msgspec.json.decode(items[0], type=Memo)
+    return Memo()
+
+
+class Runner:
+    def __init__(
+        self, run: Run, memo: Memo, supervisor: Supervisor[AgentLink], calls: RunCalls
+    ) -> None:
+        self._run = run
+        self._memo = memo
+        self._supervisor = supervisor
+        self._calls = calls
+
+    async def carry_out(self) -> Ending:
+        """Raises a `CodexError` if the conversation cannot be opened. Nothing was sent then."""
+        run = self._run
+        if run.kind is RunKind.RECOVER:
+            return await self._settle(Ending(End.LOST, "the host stopped during the run"), ())
+        link = await self._supervisor.link()
+        if not await self._reopen(link):
+            if run.input is None:
+                self._tell(audit([], run.pending()))
+                return Ending(End.LOST, "the conversation is gone")
+            link.thread = await link.start_conversation()
+            await run.bind(link.thread)
+        self._store(Memo(link.mark, self._memo.has_history))
+        await run.transcript.flush()
+        if run.stopping:
+            return Ending(End.INTERRUPTED)
+        turn = link.turn(run)
+        turn.on_output = lambda: self._store(Memo(link.mark, has_history=True))
+        ending = await self._play(link, turn)
+        lost_unseen = ending.status is End.LOST and not turn.all_seen
+        if lost_unseen or turn.unproven or turn.unplaced:
+            return await self._settle(ending, turn.unplaced)
+        return ending
+
+    async def _reopen(self, link: AgentLink) -> bool:
+        thread = self._run.thread
+        if thread is None:
+            return False
+        return link.thread == thread or await self._load(link, thread) is not None
+
+    async def _load(self, link: AgentLink, thread: str) -> list[Stored] | None:
+        """`None` if the conversation is gone."""
+        try:
+            history = await link.load(thread)
+        except ConversationGone as gone:
+            link.thread = None
+            log.warning("session %r lost its conversation: %s", self._run.session, gone)
+            if self._memo.has_history:
+                text = f"The session goes on without its earlier context, since {gone}."
+                self._run.emit(Notice(code="context_lost", text=text))
+            self._store(Memo(self._memo.mark))
+            await self._run.bind(None)
+            return None
+        link.thread = thread
+        return history
+
+    async def _play(self, link: AgentLink, turn: Turn) -> Ending:
+        began = now_ticks()
+        ending = Ending(End.LOST)
+        try:
+            async with background() as tasks:
+                tasks.start_soon(self._stop_when_asked, link, turn)
+                ending = await turn.play()
+            link.proven = True
+        except CodexError as error:
+            # A turn that cannot be followed must not go on.
+            link.connection.close(error)
+            await run_sync(end_marked, link.mark)
+            ending = Ending(End.LOST, str(error))
+        finally:
+            turn.close(completed=ending.status is End.COMPLETED)
+        await self._calls.end()
+        if self._run.stopping:
+            await run_sync(end_marked, link.mark, began, link.connection.pid)
+        return ending
+
+    async def _stop_when_asked(self, link: AgentLink, turn: Turn) -> None:
+        await self._run.wait_stopping()
+        with anyio.move_on_after(STOP_WAIT_S), suppress(CodexError):
+            while True:
+                await turn.cancel()
+                await self._calls.end()
+                await anyio.sleep(_CANCEL_AGAIN_S)
+        link.connection.close(ConnectionClosed("the agent ignored a stop, and was killed"))
+
+    async def _settle(self, ending: Ending, replies: Sequence[str]) -> Ending:
+        """Report what the stored history says about each delivery that has no outcome."""
+        thread, had_history = self._run.thread, self._memo.has_history
+        history: list[Stored] | None = []
+        try:
+            if thread is not None:
+                link = await self._supervisor.link()
+                if link.thread == thread and not link.can_load:
+                    return _unverified(ending, "the agent cannot show its history")
+                history = await self._load(link, thread)
+                # What an agent never stored, its model never answered.
+                if history is None and link.can_load and not had_history:
+                    history = []
+            why = "the agent no longer has the conversation"
+        except CodexError as error:
+            history, why = None, str(error)
+        if history is None:
+            self._tell([Replied(text) for text in replies])
+            return Ending(End.ABANDONED, _both(ending.reason, why))
+        self._tell(audit(history, self._run.pending(), replies))
+        return ending
+
+    def _tell(self, facts: Sequence[Fact]) -> None:
+        for fact in facts:
+            tell(self._run, fact, _no_steering)
+
+    def _store(self, memo: Memo) -> None:
+        if memo != self._memo:
+            self._memo = memo
+            self._run.transcript.replace([msgspec.json.encode(memo)])
+
+
+def _unverified(ending: Ending, why: str) -> Ending:
+    """A failed run's opening message fails with it, wherever it stands."""
+    if ending.status is End.FAILED:
+        return ending
+    return Ending(End.ABANDONED, _both(ending.reason, why))
+
+
+def _both(first: str, second: str) -> str:
+    return "; ".join(filter(None, (first, second)))
+
+
+async def _no_steering(delivery: object) -> None:
+    raise AssertionError("an audit offers no steering")

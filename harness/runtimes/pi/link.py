@@ -1,0 +1,122 @@
+"""One process of Pi's. A conversation's name is the path of its session file."""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from harness.runtimes.child.history import Author, Stored
+from harness.runtimes.child.link import (
+    REQUEST_TIMEOUT_S,
+    AgentLink,
+    ConversationGone,
+    Launch,
+    decode,
+)
+from harness.runtimes.contract import Run
+from harness.runtimes.pi import messages
+from harness.runtimes.pi.turn import PiTurn, hold_dialog
+from protocol.connection import Connection, Peer, open_connection
+from protocol.errors import CodexError, ProtocolViolation
+from protocol.messages import Notification, ServerRequest
+from protocol.transports.base import Transport
+
+log = logging.getLogger("midturn.agent")
+
+
+class _Listener:
+    """Takes what Pi sends to the turn that is open."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.turn: PiTurn | None = None
+        self._calls = launch.calls
+
+    def hear(self, notification: Notification) -> None:
+        if not (self.turn and self.turn.is_open):
+            return
+        try:
+            event = decode(notification.raw, messages.Event, notification.method)
+        except ProtocolViolation as error:
+            log.warning("%s", error)
+            return
+        self.turn.hear(event)
+
+    async def answer(self, request: ServerRequest) -> Any:
+        calls = self._calls()
+        if not (self.turn and self.turn.is_open and calls):
+            return {"cancelled": True}
+        return await hold_dialog(request.method, request.params, calls)
+
+
+class PiLink(AgentLink):
+    connection: Connection
+
+    def __init__(self, connection: Connection, listener: _Listener, state: messages.State) -> None:
+        super().__init__(connection)
+        if state.model is None or state.model.provider == "unknown":
+            raise CodexError("Pi has no model: run `pi` and /login, or add one to its models.json")
+        self.description = f"Pi, on {state.model.provider}/{state.model.id}"
+        self._listener = listener
+        self._model = state.model
+        self._thinking_level = state.thinking_level
+        self._unused_file = state.session_file
+        """Of the session that Pi has started with."""
+
+    async def start_conversation(self) -> str:
+        file, self._unused_file = self._unused_file, None
+        if file is None:
+            file = (await self._switch("new_session", {})).session_file
+        if file is None:
+            raise ProtocolViolation("Pi names no file for its session")
+        return file
+
+    async def load(self, thread: str) -> list[Stored]:
+        if self.thread != thread:
+            # Pi would start an empty session there.
+            if not (os.path.isabs(thread) and os.path.isfile(thread)):
+                raise ConversationGone("Pi's file of it is gone")
+            self._unused_file = None
+            await self._switch("switch_session", {"sessionPath": thread})
+        reply = await self.connection.request("get_entries")
+        history = []
+        for entry in decode(reply, messages.Entries, "history").entries:
+            if entry.message and entry.message.role == "user":
+                history.append(Stored(Author.USER, entry.message.text))
+            elif entry.message and entry.message.is_output:
+                history.append(Stored(Author.MODEL, entry.message.text))
+        return history
+
+    def turn(self, run: Run) -> PiTurn:
+        takes_images = "image" in self._model.input
+        self._listener.turn = PiTurn(run, self.connection, takes_images=takes_images)
+        return self._listener.turn
+
+    async def _switch(self, command: str, params: dict[str, str]) -> messages.State:
+        """A session brings its last model along, but a run's is that of its setup."""
+        request = self.connection.request
+        if decode(await request(command, params), messages.Switched, command).cancelled:
+            raise CodexError(f"an extension of Pi's has refused {command}")
+        state = await _state(self.connection)
+        if state.model != self._model:
+            model = self._model
+            await request("set_model", {"provider": model.provider, "modelId": model.id})
+        await request("set_thinking_level", {"level": self._thinking_level})
+        return state
+
+
+async def _state(connection: Connection) -> messages.State:
+    return decode(await connection.request("get_state"), messages.State, "state")
+
+
+@asynccontextmanager
+async def open_link(child: Transport, launch: Launch) -> AsyncIterator[PiLink]:
+    listener = _Listener(launch)
+    async with open_connection(
+        messages.AsJsonRpc(child),
+        on_notification=listener.hear,
+        on_request=listener.answer,
+        timeout_s=REQUEST_TIMEOUT_S,
+        peer=Peer("Pi"),
+    ) as connection:
+        yield PiLink(connection, listener, await _state(connection))

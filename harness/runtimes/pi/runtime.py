@@ -1,0 +1,91 @@
+"""Pi as a `Runtime`: its settings, and its command line."""
+
+import json
+import math
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from harness.errors import ConfigError, check_type
+from harness.runtimes.child.link import AgentLink, Launch, ToolCommand
+from harness.runtimes.child.runtime import ChildRuntime
+from harness.runtimes.pi.link import open_link
+from protocol.errors import CodexError
+from protocol.transports.stdio import child_process
+
+_REMEDY = "npm install --global @earendil-works/pi-coding-agent"
+_EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class PiRuntime(ChildRuntime):
+    """Runs `pi --mode rpc` once for each session.
+
+    `home` is Pi's folder of settings, logins and sessions, and `env` adds to its environment. What
+    is left out comes from Pi's own settings.
+    """
+
+    takes = frozenset({"cwd", "model", "effort", "instructions"})
+
+    def __init__(
+        self,
+        *,
+        binary: str | os.PathLike[str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        provider: str | None = None,
+        model: str | None = None,
+        home: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        for name, path in (("binary", binary), ("home", home)):
+            check_type(name, path, str | os.PathLike | None, "a path")
+        for name, word in (("provider", provider), ("model", model)):
+            check_type(name, word, str | None, "a str")
+        if provider and not model:
+            raise ConfigError("Pi takes a provider only together with a model")
+        super().__init__(os.fspath(binary or "pi"), _REMEDY, cwd, env)
+        if home:
+            self._env["PI_CODING_AGENT_DIR"] = os.path.abspath(os.path.expanduser(home))
+        self._provider = provider
+        self.own_setup = replace(self.own_setup, model=model)
+
+    @asynccontextmanager
+    async def _connect(self, launch: Launch) -> AsyncIterator[AgentLink]:
+        command = [launch.program, "--mode", "rpc", *self._flags(launch)]
+        process = child_process("Pi", command, _REMEDY, cwd=launch.cwd, env=launch.env)
+        async with process as child, open_link(child, launch) as link:
+            yield link
+
+    def _flags(self, launch: Launch) -> list[str]:
+        setup = launch.setup
+        if setup.effort not in (None, *_EFFORTS):
+            raise CodexError(f"Pi has no effort {setup.effort!r}; choose {', '.join(_EFFORTS)}")
+        flags = {
+            "--provider": self._provider,
+            "--model": setup.model or self.own_setup.model,
+            "--thinking": setup.effort,
+        }
+        if setup.instructions:
+            # As a file, since Pi reads any text that happens to name one.
+            instructions = launch.scratch / "instructions.md"
+            instructions.write_text(setup.instructions, encoding="utf-8")
+            flags["--append-system-prompt"] = str(instructions)
+        if launch.tools:
+            extension = launch.scratch / "tools.mjs"
+            extension.write_text(_extension_for(launch.tools))
+            flags["--extension"] = str(extension)
+        return [word for flag, value in flags.items() if value for word in (flag, value)]
+
+
+def _extension_for(tools: ToolCommand) -> str:
+    """Pi takes an MCP server for one process only from an extension."""
+    server = {
+        "command": tools.command,
+        "args": tools.args,
+        "env": tools.env,
+        "exposure": "direct",
+        "timeout": math.ceil(min(tools.timeout_s, 86_400)) + 10,
+    }
+    arguments = f"{json.dumps(tools.name)}, {json.dumps(server)}"
+    return f"export default (pi) => {{ pi.registerMcpServer({arguments}); }};\n"

@@ -1,0 +1,103 @@
+"""An ACP agent for what the real ones will not do on demand. A prompt's last word says what.
+
+It declares nothing. The protocol's own package judges each frame that it gets.
+"""
+
+import json
+import sys
+import time
+
+from acp import schema
+
+MODELS = {
+    "initialize": schema.InitializeRequest,
+    "session/new": schema.NewSessionRequest,
+    "session/prompt": schema.PromptRequest,
+    "session/cancel": schema.CancelNotification,
+}
+
+
+def send(**frame):
+    print(json.dumps({"jsonrpc": "2.0", **frame}), flush=True)
+
+
+def receive():
+    frame = json.loads(sys.stdin.readline() or sys.exit())
+    assert frame["jsonrpc"] == "2.0"
+    if "method" in frame:
+        MODELS[frame["method"]].model_validate(frame["params"])
+    return frame
+
+
+def update(kind, /, **fields):
+    params = {"sessionId": "s1", "update": {"sessionUpdate": kind, **fields}}
+    schema.SessionNotification.model_validate(params)
+    send(method="session/update", params=params)
+
+
+def say(text):
+    update("agent_message_chunk", content={"type": "text", "text": text})
+
+
+def ask(method, **params):
+    send(id="mine", method=method, params={"sessionId": "s1", **params})
+    return receive()
+
+
+def ask_permission(*kinds):
+    diff = {"type": "diff", "path": "/a.txt", "oldText": "old", "newText": "new"}
+    call = {"toolCallId": "c", "kind": "edit", "title": "Edit a.txt", "content": [diff]}
+    options = [{"optionId": kind, "name": kind, "kind": kind} for kind in kinds]
+    result = ask("session/request_permission", toolCall=call, options=options)["result"]
+    schema.RequestPermissionResponse.model_validate(result)
+    say(result["outcome"].get("optionId", "cancelled"))
+
+
+def play(word, hello):
+    match word:
+        case "files":
+            asked = [ask(method) for method in ("fs/read_text_file", "terminal/create")]
+            say(json.dumps([hello["clientCapabilities"], [a["error"]["code"] for a in asked]]))
+        case "draw":
+            update("agent_thought_chunk", content={"type": "text", "text": "Hm."})
+            image = {"type": "image", "mimeType": "image/png", "data": "cG5n"}
+            update("agent_message_chunk", content=image)
+            print("not JSON", flush=True)
+            say("Drawn.")
+        case "edit":
+            ask_permission("allow_always", "allow_once", "reject_always", "reject_once")
+        case "always":
+            ask_permission("allow_always", "reject_once")
+        case "run":
+            update("tool_call", toolCallId="c", title="sleep", kind="execute", status="in_progress")
+            assert receive()["method"] == "session/cancel"
+            update("tool_call_update", toolCallId="c", status="completed")
+            return "cancelled"
+        case "hang":
+            say("Working")
+            time.sleep(300)
+        case "die":
+            sys.exit("out of memory")
+        case "refuse":
+            return "refusal"
+        case _:
+            say("OK")
+    return "end_turn"
+
+
+def main(version="1"):
+    while True:
+        frame = receive()
+        match frame["method"]:
+            case "initialize":
+                hello = frame["params"]
+                send(id=frame["id"], result={"protocolVersion": int(version)})
+            case "session/new":
+                send(id=frame["id"], result={"sessionId": "s1"})
+            case "session/prompt":
+                word = frame["params"]["prompt"][-1]["text"].split()[-1]
+                send(id=frame["id"], result={"stopReason": play(word, hello)})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
