@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against, deltas, latency, real, scale, serving
+from benchmarks import against, deltas, inputs, latency, real, scale, serving
 
 MEASURES = {
     measure.__name__: measure
@@ -17,6 +17,8 @@ MEASURES = {
         scale.soak,
         serving.bodies,
         serving.stalled,
+        inputs.images,
+        inputs.diffs,
         real.real,
     )
 }

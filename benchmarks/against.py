@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import deltas, latency, real, scale, serving
+from benchmarks import deltas, inputs, latency, real, scale, serving
 from benchmarks.common import CHECKOUT, PACKAGES, isolated
 
 LEGEND = """
@@ -96,6 +96,15 @@ def stall_cost(cost, tree, size):
     return {"MiB": isolated(cost, size, tree=tree) / scale.MIB}
 
 
+def image_cost(tree, size):
+    data = isolated(inputs.plain_image, "WEBP", size, {"lossless": True})
+    return {"MiB": isolated(inputs.images_cost, [data], tree=tree) / scale.MIB}
+
+
+def diffs_cost(tree, size):
+    return {"MB": isolated(inputs.diffs_cost, size, tree=tree) / 1e6}
+
+
 CASES = {
     "flood": [
         Case("CPU a delta, {size:,} in one turn", partial(delta_cost, 1, 0), 100_000, 7),
@@ -116,6 +125,8 @@ CASES = {
         Case("{size:,} stalled replays", partial(stall_cost, serving.replay_cost), 30, 2),
         Case("{size:,} stalled streams", partial(stall_cost, serving.live_cost), 300, 2),
     ],
+    "images": [Case("Ten WebPs of {size:,} pixels a side at once", image_cost, 2500, 2)],
+    "diffs": [Case("Stored diffs of {size:,} edits", diffs_cost, 100, 2)],
     "real": [Case("{size:,} sessions on the real Codex", real_cost, 20, 3)],
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import importlib
 import multiprocessing
+import re
 import resource
 import shlex
 import statistics
@@ -18,6 +19,8 @@ STANDIN = (sys.executable, str(Path(__file__).with_name("standin.py")))
 CHECKOUT = Path(__file__).resolve().parents[1]
 PACKAGES = ("harness", "protocol")
 REPEATS = 5
+MIB = 1024 * 1024
+CAP_BYTES = 2048 * MIB
 
 
 class Row(NamedTuple):
@@ -100,3 +103,19 @@ async def ask(agent, session, text="Hello.", **options):
 def resident_bytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def cap_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+
+
+def watch_peak():
+    """Gives a function that tells by how much resident memory has risen at most, from now on."""
+    before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")
+
+    def rise():
+        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+        return int(peak_kib) * 1024 - before
+
+    return rise

@@ -4,16 +4,11 @@ Gateway and clients share a process. The clients are bare sockets, and allocate 
 """
 
 import asyncio
-import re
-import resource
 import socket
 from contextlib import ExitStack, asynccontextmanager
-from pathlib import Path
 
-from benchmarks.common import Row, ask, harness_on_standin, isolated, resident_bytes
+from benchmarks.common import MIB, Row, ask, cap_memory, harness_on_standin, isolated, watch_peak
 
-MIB = 1024 * 1024
-CAP_BYTES = 2048 * MIB
 BODY_BYTES = 30_000_000
 REPLY = "large 900000"
 
@@ -33,7 +28,7 @@ async def gateway_on_standin():
         await loop.sock_sendall(client, body)
         return client
 
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+    cap_memory()
     with server.listen("127.0.0.1", 0) as listener:
         # The kernel would otherwise take megabytes for each reader, and hide the stall.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
@@ -49,18 +44,6 @@ async def gateway_on_standin():
 
 async def status_of(client):
     return int((await asyncio.get_running_loop().sock_recv(client, 12))[-3:])
-
-
-def watch_peak():
-    """Gives a function that tells by how much resident memory has risen at most, from now on."""
-    before = resident_bytes()
-    Path("/proc/self/clear_refs").write_text("5")
-
-    def rise():
-        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-        return int(peak_kib) * 1024 - before
-
-    return rise
 
 
 async def refusal_cost(field, item):

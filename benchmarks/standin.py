@@ -5,6 +5,7 @@ A turn does what its text says:
     flood TURNS DELTAS PACE_MS   once that many turns are open, share the deltas out among them
     hold                         stay open and silent, and take steers
     large CHARS                  answer in one frame of that size
+    edit COUNT CHARS             report the whole diff twice after each of so many edits
     anything else                answer at once
 """
 
@@ -56,6 +57,10 @@ class Turn:
 
     def delta(self):
         return self.event(DELTA, itemId=self.answer_id, delta=WORD)
+
+    def edits(self, count, chars):
+        diffs = ("x" * chars * done for done in range(1, count + 1))
+        return b"".join(self.event("turn/diff/updated", diff=diff) * 2 for diff in diffs)
 
     def finish(self, text="Done."):
         item = {"type": "agentMessage", "id": self.answer_id, "text": text}
@@ -114,6 +119,8 @@ def serve():
                         if len(gathering) == int(count):
                             order = gathering, int(deltas), float(pace_ms)
                             threading.Thread(target=flood, args=order, daemon=True).start()
+                    case ["edit", count, chars]:
+                        after += turn.edits(int(count), int(chars)) + turn.finish()
                     case ["large", chars]:
                         after += turn.finish("x" * int(chars))
                     case _:

@@ -1,53 +1,62 @@
 """Reads and checks a message's images, off the event loop."""
 
 import base64
-import io
 import os
+import traceback
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
 
 import anyio
+from anyio.lowlevel import RunVar
 
-from harness.intake.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGES, Rejected
+from harness.intake.image_formats import check_image
+from harness.intake.limits import MAX_IMAGE_BYTES, MAX_IMAGES, Rejected
 
 Image: TypeAlias = os.PathLike[str] | bytes | str
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
+_limiter = RunVar[anyio.CapacityLimiter]("image limiter")
 
 
 async def load_images(images: Sequence[Image]) -> tuple[str, ...]:
-    """Read, decode and turn each image into a data URL. Raises `Rejected`."""
+    """Read, check and turn each image into a data URL. Raises `Rejected`."""
     if len(images) > MAX_IMAGES:
         raise Rejected(
             "too_large", f"too many images: {len(images)}, and the limit is {MAX_IMAGES}"
         )
-    return await anyio.to_thread.run_sync(_load_images, images)
-
-
-def _load_images(images: Sequence[Image]) -> tuple[str, ...]:
-    import PIL.Image
-
     urls, room = [], MAX_IMAGE_BYTES
     for number, image in enumerate(images, 1):
-        try:
-            data = _read(image, room)
-            room -= len(data)
-            with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
-                if picture.width * picture.height > MAX_IMAGE_PIXELS:
-                    raise ValueError(f"it has more than {MAX_IMAGE_PIXELS:,} pixels")
-                picture.load()
-                # A camera's JPEG with a second frame goes by the name MPO.
-                kind = str(picture.format).lower().replace("mpo", "jpeg")
-        except PIL.UnidentifiedImageError:
-            raise Rejected(
-                "bad_image", f"image {number} is not a {', '.join(_FORMATS)} image"
-            ) from None
-        except Rejected:
-            raise
-        except Exception as error:  # Decoders raise errors of many kinds for damaged data.
-            raise Rejected("bad_image", f"image {number} is unreadable: {error}") from error
-        urls.append(f"data:image/{kind};base64,{base64.b64encode(data).decode()}")
+        url, size = await anyio.to_thread.run_sync(_load, number, image, room, limiter=_turn())
+        urls.append(url)
+        room -= size
     return tuple(urls)
+
+
+def _turn() -> anyio.CapacityLimiter:
+    """Images are checked one at a time, so that many cost no more memory than one."""
+    limiter = _limiter.get(None)
+    if limiter is None:
+        limiter = anyio.CapacityLimiter(1)
+        _limiter.set(limiter)
+    return limiter
+
+
+def _load(number: int, image: Image, room: int) -> tuple[str, int]:
+    try:
+        data = _read(image, room)
+        # The C library keeps freed memory by thread, and a new thread takes over that of the last
+        # one that ended. Each of the shared worker threads would keep a canvas of its own.
+        with ThreadPoolExecutor(1) as thread:
+            kind = thread.submit(check_image, data).result()
+    except Rejected:
+        raise
+    except Exception as error:  # Decoders raise errors of many kinds for damaged data.
+        # Its frames hold the pixels, and would live on beside those of the next image.
+        traceback.clear_frames(error.__traceback__)
+        raise Rejected("bad_image", f"image {number} is unreadable: {error}") from error
+    if kind is None:
+        raise Rejected("bad_image", f"image {number} is not a PNG, JPEG, GIF, WEBP image")
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}", len(data)
 
 
 def _read(image: Image, room: int) -> bytes:

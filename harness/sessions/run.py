@@ -371,6 +371,7 @@ class LiveRun:
         # The check copies the text twice, and a reply can be large.
         plain = type(text) is str and text.isascii()
         if plain or storable_copy(text, str, self._fail) is not None:
+            self.output.release_diff()
             self._tell(facts.Replied(text))
             if text and not text.isspace():
                 self.output.last_commentary = ""

@@ -13,6 +13,7 @@ from harness import events
 from harness.queue import facts
 from harness.queue.model import Route
 from harness.queue.text import encodable
+from harness.sessions.diffs import Diffs
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tool_activity import ToolActivity
 
@@ -72,12 +73,22 @@ class RunOutput:
         self._on_usage = on_usage
         self._on_fault = on_fault
         self._told_of_retry = False
+        self._diffs = Diffs()
 
     def close(self) -> None:
         """End the tools that are still open. Whatever is reported later is dropped."""
         for cancellation in self.tools.cancellations():
             self.emit(cancellation)
+        self.release_diff()
         self._journal = None
+
+    def release_diff(self) -> None:
+        """Whoever reads a reply, or the run's end, has the diff as it stands then."""
+        self._emit_diff(self._diffs.release())
+
+    def _emit_diff(self, event: events.DiffUpdated | None) -> None:
+        if event and self._journal is not None:
+            self._journal.emit(event)
 
     def text(self, delta: str) -> None:
         if not str.isascii(delta):
@@ -95,6 +106,9 @@ class RunOutput:
         if self._journal is None or checked is None:
             return
         match checked:
+            case events.DiffUpdated():
+                self._emit_diff(self._diffs.offer(checked))
+                return
             case events.ToolStarted():
                 self.tools.started(checked)
             case events.ToolEnded():
