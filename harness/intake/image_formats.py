@@ -189,7 +189,7 @@ def _check_gif(data: bytes) -> None:
     """Decodes the first frame, at a byte a pixel, and alone: an extension can double that."""
     screen_width, screen_height, flags = struct.unpack("<HHB", _part(data, 6, 5))
     at = 13 + _gif_palette_bytes(flags)
-    while (block := _part(data, at, 1)) != b",":
+    while (block := bytes(_part(data, at, 1))) != b",":
         if block == b";":
             raise ValueError("it has no pixels")
         if block == b"!":
