@@ -6,6 +6,7 @@ import pytest
 
 from harness.events import DiffUpdated
 from harness.runtimes import End, Ending
+from harness.testing import shell
 from tests.sessions.toy import COMPLETED, Toy, begin
 from tests.watching import codex_on, patch, scripted_harness, watching
 
@@ -59,7 +60,7 @@ async def test_a_large_diff_that_changes_and_does_not_grow_still_comes_now_and_t
 
 
 async def test_the_last_diff_on_codex_has_every_edit():
-    edits = [patch(f"{number}.txt", f"{number:x>20000}") for number in range(10)]
+    edits = [shell(patch(f"{number}.txt", f"{number:x>20000}")) for number in range(10)]
     async with scripted_harness(codex_on, *edits) as w:
         await w.say("Edit")
         await w.event("run.ended")
