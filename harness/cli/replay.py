@@ -1,5 +1,6 @@
 """`midturn replay`: draw a cassette, or play it in place of Codex."""
 
+import shlex
 import time
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from harness.cli import timeline
 from harness.cli.stdio_bridge import Scrub, StdioBridge, reporting
 from protocol.cassettes import CassetteError, Player
 from protocol.cassettes.format import load
+from protocol.cassettes.matching import Match
 
 
 def _positive(value: float | None) -> float | None:
@@ -33,6 +35,9 @@ def command(
         float, typer.Option(callback=_positive, help="Seconds by which the client may be late.")
     ] = 5,
     scrub: Scrub = None,
+    match: Annotated[
+        Match, typer.Option(help="How closely the client's frames must match.")
+    ] = "prompt",
     everything: Annotated[
         bool, typer.Option("--all", help="Draw every frame, the routine ones too.")
     ] = False,
@@ -45,9 +50,16 @@ def command(
         raise typer.BadParameter("give one cassette; further arguments go with --stdio")
     with reporting("replay"):
         if stdio:
-            anyio.run(
-                _play, Player(cassette, speed=speed, filters=scrub or (), patience_s=patience)
+            command = f"have the client start `midturn record {shlex.quote(str(cassette))}`"
+            player = Player(
+                cassette,
+                speed=speed,
+                filters=scrub or (),
+                patience_s=patience,
+                match=match,
+                record_with=command,
             )
+            anyio.run(_play, player)
         else:
             _draw(cassette, speed, everything)
 

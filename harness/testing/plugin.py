@@ -8,9 +8,10 @@ managers, which makes them work under any async test runner.
 from __future__ import annotations
 
 import re
+import shlex
 import shutil
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,16 +39,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "codex_cassette(path=None, filters=(), speed=None, patience_s=5): "
+        "codex_cassette(path=None, match='prompt', filters=(), speed=None, patience_s=5): "
         "options for the fixture of that name",
     )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, None]:
     cassette = (getattr(item, "funcargs", None) or {}).get("_midturn_cassette")
     if cassette and call.when == "call":
         cassette.passed = call.excinfo is None
+    report = (yield).get_result()
+    if report.failed and call.excinfo and not item.config.getoption("fulltrace", False):
+        error = _cassette_error(call.excinfo.value)
+        if error:  # Its traceback shows only what the test happened to be waiting for.
+            found = pytest.ExceptionInfo.from_exc_info((type(error), error, call.excinfo.tb))
+            report.longrepr = found.getrepr(style="value", chain=False)
+
+
+def _cassette_error(error: BaseException) -> BaseException | None:
+    if type(error).__module__ == "protocol.cassettes.errors":
+        return error
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_cassette_error, error.exceptions)), None)
+    return None
 
 
 class Codex:
@@ -64,6 +81,8 @@ class Codex:
         """In a replay nothing asks it, so it has no prompts and no gate is reached."""
         self.cwd = cwd
         self.replaying = player is not None
+        self.cassette: dict[str, Any] = {"record": recorder, "replay": player}
+        """The arguments that put a runtime on the cassette."""
         self._home = None
         if player is None:
             self._home = model.home
@@ -75,7 +94,7 @@ class Codex:
         from harness import CodexRuntime
 
         defaults: dict[str, Any] = {"home": self._home, "cwd": self.cwd}
-        return CodexRuntime(record=self._recorder, replay=self._player, **defaults | options)
+        return CodexRuntime(**self.cassette, **defaults | options)
 
     def connect(self, **options: Any) -> AbstractAsyncContextManager[CodexClient]:
         """A bare client on it. The options are those of `protocol.connect`."""
@@ -171,7 +190,7 @@ def _midturn_cassette(
     marks = list(request.node.iter_markers("codex_cassette"))[::-1]
     options = {key: value for mark in marks for key, value in mark.kwargs.items()}
     given = options.pop("path", next((mark.args[0] for mark in marks[::-1] if mark.args), None))
-    unknown = options.keys() - {"filters", "speed", "patience_s"}
+    unknown = options.keys() - {"match", "filters", "speed", "patience_s"}
     if unknown:
         pytest.fail(f"the mark codex_cassette has no option {unknown.pop()}", pytrace=False)
     path = request.path.parent / (given or f"cassettes/{request.path.stem}/{_name(request)}.jsonl")
@@ -180,6 +199,8 @@ def _midturn_cassette(
         "once": not path.exists(),
         "rewrite": path not in _midturn_recorded,
     }[request.config.getoption("midturn_record")]
+    test = shlex.quote(str(request.config.cwd_relative_nodeid(request.node.nodeid)))
+    options["record_with"] = f"pytest {test} --midturn-record=rewrite"
     cassette = _Cassette(path, tmp_path_factory.mktemp("cassette"), recording, options)
     yield cassette
     if cassette.passed and cassette.draft.exists():

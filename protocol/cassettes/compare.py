@@ -9,9 +9,7 @@ from typing import Any
 from protocol.cassettes.scrub import SECRET
 
 ABSENT: Any = object()
-_FRAME_CHARS = 600
-_VALUE_CHARS = 120
-_FIELDS_SHOWN = 5
+_VALUE_CHARS = 160
 # Upgrading the client must not spoil its cassettes.
 _NEVER_COMPARED = {"params.clientInfo.version"}
 
@@ -21,18 +19,18 @@ class Difference:
     field: str
     expected: Any
     actual: Any
+    why: str | None = None
+    """Why it is more than a matter of wording."""
 
-    def __str__(self) -> str:
+    def shown(self) -> tuple[str, str]:
+        """Both values. Long texts begin shortly before they part."""
         expected, actual = self.expected, self.actual
         if isinstance(expected, str) and isinstance(actual, str):
             pairs = enumerate(zip_longest(expected, actual))
             skip = next((at for at, (old, new) in pairs if old != new), 0) - _VALUE_CHARS // 4
             if skip > 0 and max(len(expected), len(actual)) > _VALUE_CHARS - 2:
                 expected, actual = f"...{expected[skip:]}", f"...{actual[skip:]}"
-        return (
-            f"{show(self.field, _VALUE_CHARS)[1:].removesuffix(chr(34))}: "
-            f"expected {show(expected, _VALUE_CHARS)}, got {show(actual, _VALUE_CHARS)}"
-        )
+        return show(expected), show(actual)
 
 
 def differences(
@@ -75,7 +73,7 @@ def _fits(expected: str, actual: str) -> bool:
     return actual.startswith(first) and actual.endswith(last, at)
 
 
-def show(value: Any, limit_chars: int = _FRAME_CHARS) -> str:
+def show(value: Any, limit_chars: int = _VALUE_CHARS) -> str:
     """JSON on one line, cut short, with nothing in it that a terminal would act on."""
     if value is ABSENT:
         return "nothing"
@@ -89,10 +87,3 @@ def _printable(char: str) -> str:
     if char.isprintable():
         return char
     return ascii(char)[1:-1]
-
-
-def explain(expected: Any, actual: Any, found: list[Difference]) -> str:
-    # Two frames with different methods differ in nearly every other field as well.
-    found = [one for one in found if one.field == "method"] or found
-    lines = [f"  expected: {show(expected)}", f"  actual:   {show(actual)}"]
-    return "\n".join([*lines, *(f"  differs:  {one}" for one in found[:_FIELDS_SHOWN])])

@@ -8,68 +8,96 @@ overtaking them with a frame of this thread, or by falling silent (`loose`).
 Sessions start with identical frames, so which recorded thread a `thread/start` gets is a guess.
 When a later frame proves it wrong, the session trades recorded threads with another. The client
 keeps the ids that it was given, and the recorded ones are renamed to suit.
+
+A recorded request that the client need not send holds frames like any other, until it is waived.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from itertools import takewhile
+from typing import NamedTuple
 
-from protocol.cassettes.additions import ADDED_SINCE
-from protocol.cassettes.compare import explain, show
+from protocol.cassettes.compare import show
 from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import Frame, thread_of
+from protocol.cassettes.matching import LEVELS, Matching
+from protocol.cassettes.methods import drives_turn
+from protocol.cassettes.misses import Misses
 from protocol.cassettes.scrub import Scrubber
-from protocol.cassettes.steps import Step, steps_by_thread
+from protocol.cassettes.steps import Step, roots_of_subagents, steps_by_thread
 from protocol.cassettes.thread_replay import Aliases, Attempt, Sent, ThreadReplay
 
 
+class _Tried(NamedTuple):
+    replay: ThreadReplay
+    aliases: Aliases
+    attempt: Attempt
+
+
 class Playback:
-    def __init__(self, cassette: Cassette, scrubber: Scrubber, name: str) -> None:
+    def __init__(
+        self, cassette: Cassette, scrubber: Scrubber, matching: Matching, misses: Misses
+    ) -> None:
         self.loose = False
         """Whether each thread has been let go on by itself."""
-        self._name = name
-        self.additions = ADDED_SINCE[cassette.header.cassette]
+        self._matching = matching
+        self._misses = misses
+        self._roots = roots_of_subagents(cassette)
         self._replays = {
-            key: ThreadReplay(thread, scrubber, self.additions)
-            for key, thread in steps_by_thread(cassette).items()
+            key: ThreadReplay(thread, scrubber, matching)
+            for key, thread in steps_by_thread(cassette, self._roots).items()
         }
         self._aliases = Aliases()
         self._ended: set[int] = set()
+        self._waived: set[Step] = set()
 
     def accept(self, sent: Sent) -> None:
         """Accept a frame from the client. Raises `ReplayMismatch`."""
         thread = thread_of(sent.raw)
         key = self._aliases.recorded.get(thread, thread or "")
+        key = self._roots.get(key, key)
         if key in self._replays:
             own = [self._replays[key]]
         else:
             own = self._by_next_frame()
         if any(replay.accept(sent, self._aliases) for replay in own):
             return
-        attempts = [attempt for replay in own for attempt in replay.attempts(sent, self._aliases)]
+        tried = [one for replay in own for one in _tries(replay, sent, self._aliases)]
         for other, mine, theirs, aliases in self._trades(key):
             if mine.accept(sent, aliases):
                 self._replays |= {other: mine, key: theirs}
                 self._aliases = aliases
                 return
-            attempts += mine.attempts(sent, aliases)
-        raise self._mismatch(sent, attempts, own)
+            tried += _tries(mine, sent, aliases)
+        raise self._mismatch(sent, tried, own)
 
     def release(self) -> list[tuple[Step, Frame]]:
         """The server's frames that nothing holds any more, in their recorded order."""
         unsent = [step.line for step in self._unsent()]
         free: list[tuple[Step, ThreadReplay]] = []
         for replay in self._replays.values():
-            for step in replay.pending.values():
-                if step.entry.connection in self._ended:
-                    continue
-                held = bisect_right(unsent, step.since) < bisect_right(unsent, step.line)
-                if step.from_client or (held and not (self.loose and step.since)):
-                    break
-                free.append((step, replay))
+            free += [(step, replay) for step in self._free(replay, unsent)]
         free.sort(key=lambda pair: pair[0].line)
         return [(step, replay.play(step, self._aliases)) for step, replay in free]
+
+    def waivable(self) -> list[Step]:
+        """The recorded requests that hold frames back, and that the client need not send."""
+        first = list(takewhile(self._is_optional, self._unsent()))
+        for replay in self._replays.values():
+            questions = []
+            for step in replay.pending.values():
+                if self._counts(step, replay) and self._is_optional(step):
+                    questions.append(step)
+                elif self._counts(step, replay):
+                    first += [one for one in questions if one.from_client and not step.from_client]
+                    break
+        return first
+
+    def waive(self) -> None:
+        """Go on without those. They are still answered if they come."""
+        self._waived.update(self.waivable())
 
     def end(self, connection: int) -> None:
         """The client has left this connection, so what remains of it holds nothing back."""
@@ -80,12 +108,42 @@ class Playback:
         return next(iter(self._unsent()), None)
 
     def unplayed(self) -> list[Step]:
-        return [step for replay in self._replays.values() for step in replay.pending.values()]
+        """What is left. Of a client's frames, only those that it must send."""
+        left = [step for replay in self._replays.values() for step in replay.pending.values()]
+        owed = [step for step in left if not self._is_optional(step)]
+        if owed != left and not any(step.from_client for step in owed):
+            return []  # It left before those were waived.
+        return owed
+
+    def _free(self, replay: ThreadReplay, unsent: list[int]) -> list[Step]:
+        free = []
+        steps = (step for step in replay.pending.values() if self._counts(step, replay))
+        for step in steps:
+            held = bisect_right(unsent, step.since) < bisect_right(unsent, step.line)
+            if step.from_client or (held and not (self.loose and step.since)):
+                break
+            free.append(step)
+        if self.loose:  # A question may come earlier than it was recorded.
+            answers = (step for step in steps if step.request and self._is_optional(step))
+            free += [step for step in answers if step.request not in replay.unsent]
+        return free
+
+    def _counts(self, step: Step, replay: ThreadReplay) -> bool:
+        request = step.request or step
+        is_waived = request in self._waived and request in replay.unsent
+        return not is_waived and step.entry.connection not in self._ended
+
+    def _is_optional(self, step: Step) -> bool:
+        return step.method in self._matching.optional
 
     def _unsent(self) -> list[Step]:
-        steps = (step for replay in self._replays.values() for step in replay.unsent)
-        live = (step for step in steps if step.entry.connection not in self._ended)
-        return sorted(live, key=lambda step: step.line)
+        steps = (
+            step
+            for replay in self._replays.values()
+            for step in replay.unsent
+            if self._counts(step, replay)
+        )
+        return sorted(steps, key=lambda step: step.line)
 
     def _by_next_frame(self) -> list[ThreadReplay]:
         waiting = (replay for replay in self._replays.values() if replay.unsent)
@@ -110,27 +168,33 @@ class Playback:
             if theirs:
                 yield other, mine, theirs, aliases
 
-    def _mismatch(
-        self, sent: Sent, attempts: list[Attempt], own: list[ThreadReplay]
-    ) -> ReplayMismatch:
-        attempts = attempts or [
-            replay.attempt(replay.unsent[0], sent, self._aliases)
-            for replay in own[:1]
-            if replay.unsent
-        ]
-        if not attempts:
-            expected = "nothing more"
-            if thread_of(sent.raw):
-                expected += " for this thread"
-            return ReplayMismatch(
-                f"{self._name}: the client sent a frame that was not recorded\n"
-                f"  expected: {expected}\n  actual:   {show(sent.clean)}"
-            )
-        nearest = min(attempts, key=_distance)
-        return ReplayMismatch(
-            f"{self._name}, line {nearest.step.line}: the client sent another frame than was "
-            f"recorded\n{explain(nearest.expected, sent.clean, nearest.differences)}"
-        )
+    def _mismatch(self, sent: Sent, tried: list[_Tried], own: list[ThreadReplay]) -> ReplayMismatch:
+        if not tried:
+            owed = [step for replay in own[:1] for step in replay.unsent]
+            owed = [step for step in owed if not self._is_optional(step)]
+            if drives_turn(sent.raw):
+                owed = [step for step in owed if drives_turn(step.frame)]
+            if not owed:
+                return self._misses.unrecorded(sent.clean, sent.method)
+            tried = [_Tried(own[0], self._aliases, own[0].attempt(owed[0], sent, self._aliases))]
+        nearest = min(tried, key=lambda one: _distance(one.attempt))
+        step = nearest.attempt.step
+        if step.frame.get("method") != sent.raw.get("method"):
+            return self._misses.other_method(step, sent.clean, sent.method)
+        return self._misses.differs(step, nearest.attempt.differences, _advice(nearest, sent))
+
+
+def _tries(replay: ThreadReplay, sent: Sent, aliases: Aliases) -> list[_Tried]:
+    return [_Tried(replay, aliases, attempt) for attempt in replay.attempts(sent, aliases)]
+
+
+def _advice(tried: _Tried, sent: Sent) -> str | None:
+    """The first level at which the frame would pass, or else why no level lets a message pass."""
+    for match in LEVELS:
+        found = tried.replay.attempt(tried.attempt.step, sent, tried.aliases, match).differences
+        if not found:
+            return f'match="{match}" lets this pass'
+    return next((one.why for one in found if one.why), None)
 
 
 def _distance(attempt: Attempt) -> float:

@@ -11,20 +11,21 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from protocol.cassettes.compare import show
 from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import load
 from protocol.cassettes.frames import Frame, decode, is_request, thread_of
+from protocol.cassettes.matching import LEVELS, Match, Matching
+from protocol.cassettes.methods import REPEATED, STARTS, TURN_BEGAN, TURN_ENDED
+from protocol.cassettes.misses import Misses
 from protocol.cassettes.playback import Playback
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
-from protocol.cassettes.steps import REPEATED, Step
+from protocol.cassettes.steps import Step
 from protocol.cassettes.thread_replay import Sent
 from protocol.errors import ConnectionClosed
 from protocol.transports.base import Transport
 
 _LOOSEN_AFTER_S = 1.0
 _AFTER_REPLY_S = 0.001
-_STARTS = ("turn/start", "review/start", "thread/compact/start")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class _Released:
 
 class Player:
     """Stands in for the Codex that the cassette at `path` recorded. Raises `CassetteError`.
+
+    `match` says how closely the client's frames must match: `exact`ly, in all that makes the
+    model's `prompt`, in the `messages` but not the setup, or in `shape` but not in wording.
+    A mismatch ends with `record_with`, which says how to record the cassette again.
 
     With `speed=None` recorded pauses take no time; `1` is real time, and `2` twice as fast.
     `filters` and `paths` are as for `Recorder`. A client that keeps a turn or a request waiting for
@@ -50,7 +55,11 @@ class Player:
         filters: Iterable[Filter] = (),
         paths: Paths | None = None,
         patience_s: float = 5,
+        match: Match = "prompt",
+        record_with: str | None = None,
     ) -> None:
+        if match not in LEVELS:
+            raise ValueError(f"match must be one of {', '.join(LEVELS)}, not {match!r}")
         if speed is not None and not speed > 0:
             raise ValueError(f"speed must be above 0, not {speed}")
         if not patience_s > 0:
@@ -63,7 +72,10 @@ class Player:
         self._ignore = cassette.header.ignore
         self.connections = max((one.connection for one in cassette.entries.values()), default=1)
         self._scrubber = Scrubber(filters, paths)
-        self._playback = Playback(cassette, self._scrubber, str(self.path))
+        self._matching = Matching(match, cassette, self._scrubber)
+        record_with = record_with or f"run it with record={str(self.path)!r} in place of replay="
+        self._misses = Misses(str(self.path), record_with)
+        self._playback = Playback(cassette, self._scrubber, self._matching, self._misses)
         self._connections: dict[int, _Connection] = defaultdict(lambda: _Connection(self))
         self._opened = 0
         self._failure: ReplayMismatch | None = None
@@ -95,7 +107,7 @@ class Player:
     async def connect(self) -> AsyncIterator[Transport]:
         """The next recorded connection. Its `send` and `receive` raise `ReplayMismatch`."""
         if self._opened >= self.connections:
-            self._fail(f"{self.path}: the client connects again, which was not recorded")
+            self._fail(self._misses.connects_again(self.connections))
         self._check()
         self._opened += 1
         connection = self._connections[self._opened]
@@ -122,16 +134,10 @@ class Player:
                 for one in connection.inbox
                 if one.step
             )
-            left += [step for step in late if step.method == "turn/completed"]
+            left += [step for step in late if step.method in TURN_ENDED]
         if left:
             first = min(left, key=lambda step: (not step.from_client, step.line))
-            count = f"{len(left)} frames were"
-            if len(left) == 1:
-                count = "1 frame was"
-            raise ReplayMismatch(
-                f"{self.path}, line {first.line}: {count} left unplayed\n"
-                f"  expected: {show(first.frame)}\n  actual:   the client left"
-            )
+            raise self._misses.unsent(first, "the client left") from None
 
     def hang_up(self) -> None:
         """The client will send no more. Its connection closes once it has had what is due."""
@@ -140,10 +146,10 @@ class Player:
 
     def _check(self) -> None:
         if self._failure:
-            raise self._failure
+            raise self._failure from None  # What it cancelled or broke would only hide it.
 
-    def _fail(self, message: str) -> None:
-        self._failure = self._failure or ReplayMismatch(message)
+    def _fail(self, mismatch: ReplayMismatch) -> None:
+        self._failure = self._failure or mismatch
         for scope in self._blocks:
             scope.cancel()
         self._wake()
@@ -154,14 +160,15 @@ class Player:
                 connection.changed.set()
 
     def _accept(self, connection: int, frame: Frame, method: str) -> bool:
-        """False for a request that was not recorded, and that the cassette's format excuses."""
+        """False for a request that was not recorded, and that may be sent all the same."""
         self._playback.loose = self._out_of_order
         try:
-            self._playback.accept(Sent(connection, frame, self._scrubber.frame(frame, method)))
+            clean = self._scrubber.frame(frame, method)
+            self._playback.accept(Sent(connection, method, frame, clean))
         except ReplayMismatch as mismatch:
-            if is_request(frame) and method in self._playback.additions.methods:
+            if is_request(frame) and method in self._matching.extra:
                 return False
-            self._fail(str(mismatch))
+            self._fail(mismatch)
         self._check()
         self._advance()
         return True
@@ -180,6 +187,13 @@ class Player:
 
         Only one that is `waiting` for us can be too late. An idle one may take all day.
         """
+        if self._playback.waivable():
+            deadline_s = self._busy_until_s + _LOOSEN_AFTER_S
+            if anyio.current_time() < deadline_s:
+                return deadline_s
+            self._playback.waive()
+            self._advance_in_silence()
+            return -math.inf
         step, loose = self._playback.awaited(), self._playback.loose
         if step is None or (loose and not waiting):
             return math.inf
@@ -191,18 +205,20 @@ class Player:
         if anyio.current_time() < deadline_s:
             return deadline_s
         if loose:
-            self._fail(
-                f"{self.path}, line {step.line}: the client did not send a recorded frame\n"
-                f"  expected: {show(step.frame)}\n  actual:   nothing for {allowed_s:.1f} s"
-            )
+            self._fail(self._misses.unsent(step, f"nothing for {allowed_s:.1f} s"))
         else:
-            silent_since_s, self._playback.loose = self._busy_until_s, True
-            self._advance()
-            if not any(connection.inbox for connection in self._connections.values()):
-                self._busy_until_s = silent_since_s
-            else:
-                self._out_of_order = True
+            self._playback.loose = True
+            self._out_of_order |= self._advance_in_silence()
         return -math.inf
+
+    def _advance_in_silence(self) -> bool:
+        """Whether that freed any frames. If not, the silence goes on."""
+        silent_since_s = self._busy_until_s
+        self._advance()
+        freed = any(connection.inbox for connection in self._connections.values())
+        if not freed:
+            self._busy_until_s = silent_since_s
+        return freed
 
 
 def _refusal(message: str) -> Frame:
@@ -226,7 +242,7 @@ class _Connection:
         self._asked: dict[int | str, str] = {}
         self._last_sent: dict[str | None, str] = {}
         self._replies_to_added: list[tuple[Frame, Frame]] = []
-        """Recorded requests, with their replies, of methods that Midturn may also send unasked."""
+        """Recorded requests, with their replies, of methods that may also come unrecorded."""
         self._replied = False
 
     async def send(self, frame: bytes) -> None:
@@ -242,13 +258,13 @@ class _Connection:
         thread = thread_of(sent)
         if sent.get("method") in self._player._ignore:
             self._answer(sent, _refusal(f"{method} was left out of the cassette"))
-        elif self._last_sent.get(thread) == method == REPEATED:
+        elif self._last_sent.get(thread) == method and method in REPEATED:
             self._answer(sent, {"result": {}})
         elif self._player._accept(self.number, sent, method):
             self._last_sent[thread] = method
             if is_request(sent):
                 self._requests[sent["id"]] = sent
-            if method in _STARTS:
+            if method in STARTS:
                 self._ended.discard(thread)
         else:
             self._answer(sent, self._reply_to_added(sent))
@@ -291,7 +307,8 @@ class _Connection:
         for earlier, reply in reversed(self._replies_to_added):
             if (earlier["method"], earlier.get("params")) == (method, request.get("params")):
                 return reply
-        return _refusal(f"Invalid request: unknown variant `{method}`")
+        advice = f"It is not in the cassette. To record again: {self._player._misses.record_with}"
+        return _refusal(f"Invalid request: unknown variant `{method}`. {advice}")
 
     def _answer(self, sent: Frame, reply: Frame) -> None:
         if "id" in sent:
@@ -319,14 +336,14 @@ class _Connection:
                     self._asked[request_id] = method
                 case {"id": request_id}:
                     request = self._requests.pop(request_id, {})
-                    if request.get("method") in _STARTS and "result" in frame:
+                    if request.get("method") in STARTS and "result" in frame:
                         self._turns |= {thread_of(request)} - self._ended
-                    if request.get("method") in self._player._playback.additions.methods:
+                    if request.get("method") in self._player._matching.extra:
                         self._replies_to_added.append((request, frame))
                     self._replied = True
-                case {"method": "turn/started"}:
+                case {"method": method} if method in TURN_BEGAN:
                     self._turns.add(thread_of(frame))
-                case {"method": "turn/completed"}:
+                case {"method": method} if method in TURN_ENDED:
                     self._turns.discard(thread_of(frame))
                     self._ended.add(thread_of(frame))
         return frames

@@ -7,6 +7,7 @@ still an absolute path, and on replay stands for the folder that has that name t
 import os
 import re
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -46,6 +47,11 @@ _BLANKS: dict[str, dict[str, Any]] = {
     "remoteControl/": {"serverName": SECRET, "environmentId": SECRET},
 }
 _RANDOM_FOLDER = re.compile(r"(?<=/<tmp>)/(pytest-of-[^/\s]+/pytest-\d+|tmp[a-z0-9_]{8}\b)")
+_FILES_SUFFIX = re.compile(r"/[0-9a-f]{20}/[0-9a-f]{12}(?=/)")
+_FILES_FOLDER = re.compile(
+    rf"""((?<="path":")/[^"\n]{{0,512}}?|(?<![\w/])/[^\s"']{{0,512}}?){_FILES_SUFFIX.pattern}"""
+)
+"""Where Midturn has put a message's files."""
 _PLACEHOLDER = re.compile(r"/<([^<>/]+)>")
 _DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*")
 
@@ -73,6 +79,8 @@ class Scrubber:
 
         given_paths = {name: _absolute(path) for name, path in (paths or {}).items() if path}
         usual = {"work": os.getcwd(), "home": _absolute("~"), "tmp": tempfile.gettempdir()}
+        if sys.prefix != sys.base_prefix:  # An MCP server's command often lies there.
+            usual["venv"] = sys.prefix
         self._folders = usual | given_paths
         self._names: dict[str, str] = {}
         for name, folder in [*usual.items(), ("tmp", "/tmp"), *given_paths.items()]:
@@ -102,6 +110,8 @@ class Scrubber:
         for secret in self._secrets:
             text = text.replace(secret, SECRET)
         if "/" in text:
+            if _FILES_SUFFIX.search(text):
+                text = _FILES_FOLDER.sub("/<files>", text)
             text = self._any_folder.sub(lambda found: f"/<{self._names[found[0]]}>", text)
             text = _RANDOM_FOLDER.sub("", text)
         for pattern in self._patterns:

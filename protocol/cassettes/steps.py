@@ -1,13 +1,15 @@
-"""A cassette taken apart by thread, since only the frames of one thread have a fixed order."""
+"""A cassette taken apart by thread, since only the frames of one thread have a fixed order.
+
+A subagent's frames count as those of the thread that it descends from.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from protocol.cassettes.format import Cassette, Entry
-from protocol.cassettes.frames import Frame, is_request, text_at, thread_of
-
-REPEATED = "thread/backgroundTerminals/clean"
-"""Clients send this until the commands have ended. How often is chance, so a series counts once."""
+from protocol.cassettes.frames import Frame, dig, is_request, text_at, thread_of
+from protocol.cassettes.methods import REPEATED
 
 
 @dataclass(eq=False)
@@ -22,6 +24,8 @@ class Step:
     """What this frame answers."""
     since: int = 0
     """The line of the last client frame before it in its thread, or 0."""
+    subagent: int = 0
+    """Which of its thread's subagents it is about, counting from 1."""
 
     @property
     def frame(self) -> Frame:
@@ -40,7 +44,7 @@ class Step:
 RecordedThread = list[Step]
 
 
-def steps_by_thread(cassette: Cassette) -> dict[str | int, RecordedThread]:
+def steps_by_thread(cassette: Cassette, roots: dict[str, str]) -> dict[str | int, RecordedThread]:
     """By the thread's id. A frame of no thread stands alone with its reply, by its line."""
     steps = steps_of(cassette)
     started = {
@@ -51,22 +55,51 @@ def steps_by_thread(cassette: Cassette) -> dict[str | int, RecordedThread]:
     threads: dict[str | int, RecordedThread] = defaultdict(list)
     last_sent: dict[tuple[int, str | None], str] = {}
     repeats = set()
+    subagents: dict[str, list[str]] = defaultdict(list)
+    for subagent, root in roots.items():
+        subagents[root].append(subagent)
     for step in steps:
         first = step.request or step
         if step.from_client:
             place = step.entry.connection, thread_of(step.frame)
-            if last_sent.get(place) == step.method == REPEATED:
+            if last_sent.get(place) == step.method and step.method in REPEATED:
                 repeats.add(step)
             last_sent[place] = step.method
         if first in repeats:
             continue
-        thread = threads[thread_of(first.frame) or started.get(first) or _key_without_thread(first)]
+        key = thread_of(first.frame) or started.get(first)
+        if key in roots:
+            step.subagent = subagents[roots[key]].index(key) + 1
+            key = roots[key]
+        thread = threads[key or _key_without_thread(first)]
         if thread and thread[-1].from_client:
             step.since = thread[-1].line
         elif thread:
             step.since = thread[-1].since
         thread.append(step)
     return dict(threads)
+
+
+def roots_of_subagents(cassette: Cassette) -> dict[str, str]:
+    """For each subagent's thread, the one that it descends from and that is no subagent's."""
+    roots: dict[str, str] = {}
+    known: set[str] = set()
+    for entry in cassette.entries.values():
+        for parent, child in _descents(entry.frame):
+            if parent and isinstance(child, str) and child not in known and child != parent:
+                roots[child] = roots.get(parent, parent)
+                known |= {parent, child}
+    return {child: roots.get(root, root) for child, root in roots.items()}
+
+
+def _descents(frame: Frame) -> Iterator[tuple[str | None, object]]:
+    for part in ("params", "result"):
+        yield text_at(frame, part, "thread", "parentThreadId"), dig(frame, part, "thread", "id")
+    item = dig(frame, "params", "item")
+    yield thread_of(frame), dig(item, "agentThreadId")
+    receivers = dig(item, "receiverThreadIds")
+    if isinstance(receivers, list):
+        yield from ((thread_of(frame), child) for child in receivers)
 
 
 def _key_without_thread(step: Step) -> int:

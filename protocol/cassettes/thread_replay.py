@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from protocol.cassettes.additions import Additions
-from protocol.cassettes.compare import Difference, differences
-from protocol.cassettes.frames import Frame, dig, is_request, text_at
+from protocol.cassettes.compare import Difference
+from protocol.cassettes.frames import Frame, dig, is_request, text_at, thread_of
+from protocol.cassettes.matching import Match, Matching
+from protocol.cassettes.methods import DELIVERY_LABEL, TURN_ENDED, drives_turn, label_in
 from protocol.cassettes.scrub import Scrubber
 from protocol.cassettes.steps import RecordedThread, Step
+from protocol.cassettes.wording import Pair, pairs
 
 MESSAGE_ID = "clientUserMessageId"
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -22,7 +24,10 @@ class Aliases:
     def __init__(self, other: "Aliases | None" = None) -> None:
         self.live: dict[Any, Any] = {}
         self.recorded: dict[Any, Any] = {}
+        self.texts: dict[str, str] = {}
+        """The client's own labels and objectives, by the recorded ones. The server echoes them."""
         if other:
+            self.texts.update(other.texts)
             self.live.update(other.live)
             self.recorded.update(other.recorded)
 
@@ -41,8 +46,9 @@ class Aliases:
 def _is_id(key: str, value: Any) -> bool:
     if key == "requestId":
         return isinstance(value, int | str)
-    named = key == "id" or (key.endswith("Id") and key not in ("clientId", MESSAGE_ID))
-    return named and isinstance(value, str)
+    named = key.endswith("Id") and key not in ("clientId", MESSAGE_ID)
+    # Pi knows a conversation by its file.
+    return (named or key in ("id", "sessionFile", "sessionPath")) and isinstance(value, str)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class Sent:
     """A frame from the client."""
 
     connection: int
+    method: str
+    """Its own, or that of the request which it answers."""
     raw: Frame
     clean: Frame
 
@@ -59,37 +67,40 @@ class Attempt:
     """A sent frame, held against one recorded frame."""
 
     step: Step
-    expected: Frame
     differences: list[Difference]
 
 
 class ThreadReplay:
-    def __init__(self, thread: RecordedThread, scrubber: Scrubber, additions: Additions) -> None:
+    def __init__(self, thread: RecordedThread, scrubber: Scrubber, matching: Matching) -> None:
         self.thread = thread
         self.pending = OrderedDict((step.line, step) for step in thread)
         self.unsent = [step for step in thread if step.from_client]
         self.log: list[Sent | tuple[Step, Frame]] = []
         """What the client has sent and been given here, in order."""
         self._scrubber = scrubber
-        self._additions = additions
+        self._matching = matching
+        self._messages: list[Pair] = []
         self._request_ids: dict[Step, int | str] = {}
         self._message_ids: dict[str, str] = {}
         self._work: str | None = None
 
     def attempts(self, sent: Sent, aliases: Aliases) -> Iterator[Attempt]:
         """Hold `sent` against each recorded frame that it could be."""
-        method = sent.raw.get("method")
+        thread = thread_of(sent.raw)
+        thread = aliases.recorded.get(thread, thread)
         for step in self.unsent:
-            if step.entry.connection != sent.connection:
+            if step.entry.connection != sent.connection or thread_of(step.frame) != thread:
                 continue
-            if _drives_turn(method) and _drives_turn(step.frame.get("method")):
+            if drives_turn(sent.raw) and drives_turn(step.frame):
                 yield self.attempt(step, sent, aliases)
                 return
-            if step.frame.get("method") == method:
+            if step.frame.get("method") == sent.raw.get("method"):
                 yield self.attempt(step, sent, aliases)
 
-    def attempt(self, step: Step, sent: Sent, aliases: Aliases) -> Attempt:
-        expected = self._render(step, aliases, restore=False)
+    def attempt(
+        self, step: Step, sent: Sent, aliases: Aliases, match: Match | None = None
+    ) -> Attempt:
+        expected = self._render(step, aliases, _labels(step.frame, sent.raw), restore=False)
         if is_request(expected) and is_request(sent.raw):
             expected["id"] = sent.raw["id"]
         recorded, live = (text_at(f, "params", MESSAGE_ID) for f in (step.frame, sent.raw))
@@ -99,9 +110,9 @@ class ThreadReplay:
                 expected["params"][MESSAGE_ID] = dig(sent.clean, "params", MESSAGE_ID)
             else:
                 expected["params"][MESSAGE_ID] = self._message_ids.get(recorded, "<a new id>")
-        found = differences(expected, sent.clean, self._scrubber.text)
-        unexcused = [one for one in found if not self._additions.excuses(step.method, one)]
-        return Attempt(step, expected, unexcused)
+        match = match or self._matching.match
+        found = self._matching.differences(match, step.method, expected, sent.clean, self._messages)
+        return Attempt(step, found)
 
     def accept(self, sent: Sent, aliases: Aliases) -> bool:
         """Mark the recorded frame that `sent` is as sent, if there is one."""
@@ -111,6 +122,11 @@ class ThreadReplay:
         del self.pending[step.line]
         self.unsent.remove(step)
         self.log.append(sent)
+        self._messages += pairs(step.frame, sent.clean)
+        aliases.texts |= _labels(step.frame, sent.raw)
+        recorded, live = (text_at(f, "params", "objective") for f in (step.frame, sent.raw))
+        if recorded and live:
+            aliases.texts[recorded] = live
         if is_request(sent.raw):
             self._request_ids[step] = sent.raw["id"]
         recorded, live = (text_at(f, "params", MESSAGE_ID) for f in (step.frame, sent.raw))
@@ -124,7 +140,7 @@ class ThreadReplay:
     def play(self, step: Step, aliases: Aliases) -> Frame:
         """Mark a server frame as played, and return it as the client is to get it."""
         del self.pending[step.line]
-        frame = self._render(step, aliases, restore=True)
+        frame = self._render(step, aliases, aliases.texts, restore=True)
         self.log.append((step, frame))
         return frame
 
@@ -135,7 +151,7 @@ class ThreadReplay:
         `aliases` learns their ids. One that follows an unsent frame there has to say the same, too:
         then the two merely crossed on the wire.
         """
-        moved = ThreadReplay(thread, self._scrubber, self._additions)
+        moved = ThreadReplay(thread, self._scrubber, self._matching)
         alike: dict[object, deque[Step]] = defaultdict(deque)
         for step in thread:
             if not step.from_client:
@@ -155,11 +171,13 @@ class ThreadReplay:
                     aliases.learn(step.frame.get(part), frame.get(part))
                 if is_request(frame):
                     aliases.learn(step.frame["id"], frame["id"], "requestId")
-            elif "id" in frame or given.method == "turn/completed":
+            elif "id" in frame or given.method in TURN_ENDED:
                 return None
         return moved
 
-    def _render(self, step: Step, aliases: Aliases, *, restore: bool) -> Frame:
+    def _render(
+        self, step: Step, aliases: Aliases, texts: dict[str, str], *, restore: bool
+    ) -> Frame:
         def render(key: str, value: Any) -> Any:
             if isinstance(value, dict):
                 return {render("", k): render(k, v) for k, v in value.items()}
@@ -171,6 +189,10 @@ class ThreadReplay:
                 return value
             if key == "clientId":
                 return self._message_ids.get(value, value)
+            if key == "objective" and value in texts:
+                return texts[value]
+            if texts:
+                value = DELIVERY_LABEL.sub(lambda found: texts.get(found[0], found[0]), value)
             if aliases.live:
                 value = _UUID.sub(lambda found: str(aliases.live.get(found[0], found[0])), value)
             if restore:
@@ -188,14 +210,16 @@ class ThreadReplay:
         return frame
 
 
-def _drives_turn(method: str | None) -> bool:
-    """These must come in their recorded order. Other requests of a thread may race with them."""
-    return (method or "").startswith(("turn/", "review/", "thread/compact/"))
+def _labels(recorded: Frame, sent: Frame) -> dict[str, str]:
+    old, new = label_in(recorded), label_in(sent)
+    if old and new:
+        return {old: new}
+    return {}
 
 
 def _kind(step: Step) -> object:
     item = text_at(step.frame, "params", "item", "type")
-    return step.entry.connection, step.method, item, tuple(sorted(step.frame.keys()))
+    return step.entry.connection, step.subagent, step.method, item, tuple(sorted(step.frame))
 
 
 def _gist(key: str, value: Any) -> Any:

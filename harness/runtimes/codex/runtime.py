@@ -227,7 +227,11 @@ class CodexRuntime:
         )
         options = ThreadOptions(self._options, self._config, [tool_spec(tool) for tool in tools])
         settings = Settings(
-            options, launcher.config(), router.usage, can_ask=launcher.starts_spare_threads
+            options,
+            launcher.config(),
+            router.usage,
+            can_ask=launcher.starts_spare_threads,
+            on_cassette=bool(launcher.record or launcher.replay),
         )
         login = Login(local=launcher.local, recorded=bool(launcher.record))
         mark, travel = uuid.uuid4().hex, None

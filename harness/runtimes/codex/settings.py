@@ -45,13 +45,20 @@ class ProviderChanged(Exception):
 
 class Settings:
     def __init__(
-        self, options: ThreadOptions, config: Unwatched, usage: UsageCounter, *, can_ask: bool
+        self,
+        options: ThreadOptions,
+        config: Unwatched,
+        usage: UsageCounter,
+        *,
+        can_ask: bool,
+        on_cassette: bool,
     ) -> None:
         """Without `can_ask`, today's settings are unknown, and only the host's are given."""
         self.options = options
         self._config = config
         self._usage = usage
         self._can_ask = can_ask
+        self._on_cassette = on_cassette
         self._asking = anyio.Lock()
         self._asked: Link | None = None
         self._known: OrderedDict[bytes, InForce] = OrderedDict()
@@ -65,8 +72,8 @@ class Settings:
         reply = await link.client.request("thread/start", params)
         thread, found = read_in_force("thread/start", reply)
         await _refuse_if_wider(link, thread, found, setup)
-        if setup != NO_SETUP:
-            # This saves a throwaway thread. Without a setup, released cassettes expect that one.
+        if setup != NO_SETUP and not self._on_cassette:
+            # This saves a throwaway thread, or not, by the order in which the sessions come.
             remember(self._known_on(link), self._key(basis), found, _MAX_KNOWN)
         self._accept(link, thread, basis, found)
         return thread

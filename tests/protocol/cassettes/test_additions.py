@@ -28,11 +28,12 @@ def steered(folder, version=1):
 
 def lacking(request):
     message = f"Invalid request: unknown variant `{request['method']}`"
+    message += ". It is not in the cassette. To record again: record it"
     return {"id": request["id"], "error": {"code": -32600, "message": message}}
 
 
 async def play(path, *frames):
-    player, heard = Player(path), []
+    player, heard = Player(path, match="exact", record_with="record it"), []
     async with player.playing(), wire(player) as codex:
         for frame in frames:
             await codex.send(frame)
@@ -91,7 +92,7 @@ async def test_a_listed_request_that_was_recorded_is_played_and_must_not_change(
     path = write(tmp_path / "c.jsonl", *entries, cassette=1)
     heard = await play(path, other, recorded, recorded | {"id": 3})
     assert heard == [lacking(other), ok(1, data=["x"]), ok(3, data=["x"])]
-    with pytest.raises(ReplayMismatch, match="left unplayed"):
+    with pytest.raises(ReplayMismatch, match="thread/list was not sent"):
         await play(path, other)
 
 
@@ -106,10 +107,10 @@ async def test_an_added_request_does_not_end_a_series_of_repeats(tmp_path):
 def test_the_replay_command_does_the_same(tmp_path, version, status):
     path = steered(tmp_path, version)
     sent = "\n".join(map(json.dumps, [GOAL, RICHER_START, FIRST, SECOND]))
-    command = [sys.executable, "-m", "harness.cli", "replay", path, "--stdio"]
+    command = [sys.executable, "-m", "harness.cli", "replay", path, "--stdio", "--match=exact"]
     done = subprocess.run(command, input=sent, capture_output=True, text=True)
     assert done.returncode == status
-    assert (lacking(GOAL) in map(json.loads, done.stdout.splitlines())) == (version == 1)
+    assert ("unknown variant `thread/goal/get`" in done.stdout) == (version == 1)
 
 
 @pytest.mark.anyio
@@ -119,4 +120,4 @@ async def test_the_real_codex_refuses_a_method_that_it_lacks_in_the_same_words()
             await client.request("no/such", {})
     expected = lacking(ask(1, "no/such"))["error"]
     assert raised.value.code == expected["code"]
-    assert raised.value.message.startswith(expected["message"])
+    assert raised.value.message.startswith(expected["message"].partition(".")[0])

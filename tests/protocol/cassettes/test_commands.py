@@ -96,7 +96,7 @@ def test_replay_stands_in_for_codex_before_the_sdk(recorded, tmp_path):
 
 def test_the_sdk_is_told_of_a_mismatch(recorded, tmp_path):
     config = CodexConfig(launch_args_override=(*MIDTURN, "replay", str(recorded[0]), "--stdio"))
-    with pytest.raises(CodexError, match=r'expected "In German, please\.", got "In Welsh\."'):
+    with pytest.raises(CodexError, match=r'"In German, please\."\n.*"In Welsh\."'):
         converse(config, tmp_path, steer="In Welsh.")
 
 
@@ -112,12 +112,14 @@ def test_a_client_may_be_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("last", "complaint"), [([], "left unplayed"), ([HELLO | {"id": 9}], "another frame")]
+    ("last", "complaint"),
+    [([], "thread/start was not sent"), ([HELLO | {"id": 9}], "method differs")],
 )
 def test_a_replay_that_went_wrong_exits_1(last, complaint):
     done = midturn("replay", BURST, "--stdio", frames=frames_of(BURST, "client")[:2] + last)
     assert done.returncode == 1
-    assert re.match(rf"midturn replay: .*burst.jsonl, line \d+: .*{complaint}", done.stderr)
+    assert done.stderr.startswith(f"midturn replay: {complaint}\n")
+    assert re.search(r"To record again: .*`midturn record .*burst.jsonl`\n$", done.stderr)
 
 
 def test_a_replay_that_is_terminated_still_minds_unplayed_frames():
@@ -126,7 +128,7 @@ def test_a_replay_that_is_terminated_still_minds_unplayed_frames():
         assert "userAgent" in process.stdout.readline()
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 1
-        assert "left unplayed" in process.stderr.read()
+        assert "initialized was not sent" in process.stderr.read()
 
 
 def test_the_stand_in_takes_a_speed(tmp_path):

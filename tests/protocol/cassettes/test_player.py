@@ -62,42 +62,47 @@ async def test_request_and_message_ids_are_the_clients_own(steered):
 
 
 @pytest.mark.parametrize(
-    ("frame", "difference"),
+    ("frame", "field", "values"),
     [
         (
             say(2, "turn/steer", "Use spaces.", clientUserMessageId="m2"),
-            'params.input[0].text: expected "Use tabs.", got "Use spaces."',
+            "params.input[0].text",
+            ('"Use tabs."', '"Use spaces."'),
         ),
-        (ask(2, "turn/interrupt"), 'method: expected "turn/steer", got "turn/interrupt"'),
         (
-            say(2, "turn/steer", "Use tabs."),
-            'params.clientUserMessageId: expected "m2", got nothing',
+            ask(2, "turn/interrupt"),
+            "method",
+            ('turn/steer ["Use tabs."]', 'turn/interrupt {"threadId": "t"}'),
         ),
+        (say(2, "turn/steer", "Use tabs."), "params.clientUserMessageId", ('"m2"', "nothing")),
         (
             say(2, "turn/steer", "Use tabs.", clientUserMessageId="m1"),
-            'params.clientUserMessageId: expected "<a new id>", got "m1"',
+            "params.clientUserMessageId",
+            ('"<a new id>"', '"m1"'),
         ),
         (
             say(2, "turn/steer", "Use tabs.", "other", clientUserMessageId="m2"),
-            'params.threadId: expected "t", got "other"',
+            "params.threadId",
+            ('"t"', '"other"'),
         ),
         (
             say(2, "turn/steer", "\x1b[2J\x9b", clientUserMessageId="m2"),
-            r'params.input[0].text: expected "Use tabs.", got "\u001b[2J\x9b"',
+            "params.input[0].text",
+            ('"Use tabs."', r'"\u001b[2J\x9b"'),
         ),
     ],
 )
 @virtual_time
-async def test_a_mismatch_shows_both_frames_and_the_field(steered, frame, difference):
-    async with wire(Player(steered)) as codex:
+async def test_a_mismatch_leads_with_the_field_and_both_values(steered, frame, field, values):
+    async with wire(Player(steered, match="exact")) as codex:
         await codex.send(START)
         with pytest.raises(ReplayMismatch) as caught:
             await codex.send(frame)
-    where, expected, actual, differs = str(caught.value).splitlines()
-    assert where.startswith(f"{steered}, line 5: ")
-    assert expected.startswith('  expected: {"id": 2, "method": "turn/steer"')
-    assert actual.startswith(f'  actual:   {{"id": 2, "method": "{frame["method"]}"')
-    assert differs == f"  differs:  {difference}"
+    what, recorded, actual, *_, where, remedy = str(caught.value).splitlines()
+    assert what.startswith(f"{field} differs")
+    assert (recorded, actual) == (f"  recorded: {values[0]}", f"  actual:   {values[1]}")
+    assert where == f"  cassette: {steered}, line 5"
+    assert remedy == f"To record again: run it with record='{steered}' in place of replay="
 
 
 @virtual_time
@@ -105,7 +110,7 @@ async def test_a_difference_deep_in_a_long_text_is_shown(tmp_path):
     text = "word " * 1000
     path = write(tmp_path / "c", (0, "client", say(1, "turn/start", f"{text}left")))
     async with wire(Player(path)) as codex:
-        with pytest.raises(ReplayMismatch, match=r'word left", got "\.\.\..* word right"'):
+        with pytest.raises(ReplayMismatch, match=r'word left"\n.*"\.\.\..* word right"'):
             await codex.send(say(1, "turn/start", f"{text}right"))
 
 
@@ -113,14 +118,14 @@ async def test_a_difference_deep_in_a_long_text_is_shown(tmp_path):
 async def test_a_frame_past_the_end_is_a_mismatch(steered):
     async with wire(Player(steered)) as codex:
         await codex.send(START, STEER)
-        with pytest.raises(ReplayMismatch, match=r"(?s)nothing more for this thread.*One more"):
+        with pytest.raises(ReplayMismatch, match=r"not recorded\n.*nothing more\n.*One more"):
             await codex.send(say(3, "turn/start", "One more."))
 
 
 @virtual_time
 async def test_frames_left_unplayed_fail(steered):
     player = Player(steered)
-    with pytest.raises(ReplayMismatch, match=r"line 5: 4 frames were left unplayed\n.*Use tabs"):
+    with pytest.raises(ReplayMismatch, match=r"not sent\n.*Use tabs.*\n.*the client left"):
         async with player.playing(), wire(player) as codex:
             await codex.send(START)
 
@@ -133,7 +138,7 @@ async def test_a_client_that_waits_for_what_it_holds_up_fails_in_time(tmp_path, 
     async with wire(Player(path, patience_s=3)) as codex:
         await codex.send(START)
         await codex.hear(3.9)
-        with pytest.raises(ReplayMismatch, match=r"did not send.*\n.*Use tabs.*\n.*for 4\.0 s"):
+        with pytest.raises(ReplayMismatch, match=r"not sent\n.*Use tabs.*\n.*for 4\.0 s"):
             await codex.hear(0.2)
 
 
@@ -253,7 +258,7 @@ async def test_a_crash_is_replayed_and_then_the_next_connection(tmp_path):
         await codex.send(ask(7, "thread/resume"))
         assert await codex.hear() == [ok(7)]
     player.finish()
-    with pytest.raises(ReplayMismatch, match="connects again"):
+    with pytest.raises(ReplayMismatch, match="number of connections"):
         async with wire(player):
             pass
 

@@ -1,6 +1,7 @@
 """The plugin, as a project that has installed Midturn meets it."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -82,10 +83,28 @@ def test_a_test_that_fails_while_recording_leaves_the_old_cassette(project):
     assert (results, path.read_bytes()) == (["recorded Wrong."], before)
 
 
-def test_a_mismatch_fails_the_test(project):
+def test_a_mismatch_is_one_short_failure_whose_command_records_again(project):
     done, _ = run_chat(project, "-x", text="Goodbye.")
-    assert done.returncode == 1
-    assert 'expected "Hello.", got "Goodbye."' in done.stdout
+    lines = done.stdout.splitlines()
+    title = next(number for number, line in enumerate(lines) if line.startswith("___"))
+    assert lines[title + 1 : title + 5] == [
+        "params.input[0].text differs in turn/start",
+        '  recorded: "Hello."',
+        '  actual:   "Goodbye."',
+        '  note:     match="shape" lets this pass',
+    ]
+    assert (done.returncode, len(lines) < 20, "Cancelled" in done.stdout) == (1, True, False)
+    program, *args = shlex.split(lines[title + 6].removeprefix("To record again: "))
+    assert (program, run_pytest(project, *args).returncode) == ("pytest", 0)
+    assert "Goodbye." in next(project.rglob("*.jsonl")).read_text()
+
+
+def test_a_mark_chooses_how_strictly_frames_match(project):
+    mark = "import pytest\ndef pytest_itemcollected(item):\n"
+    mark += "    item.add_marker(pytest.mark.codex_cassette(match='shape'))\n"
+    (project / "conftest.py").write_text(mark)
+    done, results = run_chat(project, text="Goodbye.")
+    assert (done.returncode, results) == (0, ["replayed Hi."] * 2), done.stdout
 
 
 def test_by_default_nothing_is_recorded(tmp_path):

@@ -137,7 +137,7 @@ async def test_probes_stay_out_of_a_recording_with_filters(tmp_path):
 
 @pytest.mark.anyio
 async def test_a_mismatch_ends_the_harness_block_whatever_it_waits_for():
-    difference = 'expected "Refactor the parser.", got "Refactor the lexer."'
+    difference = 'recorded: "Refactor the parser."\n  actual:   "Refactor the lexer."'
     with pytest.raises(ReplayMismatch, match=difference):
         async with watching(replaying(BURST)) as chat:
             await chat.say("Refactor the lexer.")
@@ -148,14 +148,14 @@ async def test_a_mismatch_ends_the_harness_block_whatever_it_waits_for():
 
 @virtual_time
 async def test_a_steer_that_never_comes_fails_the_replay():
-    with pytest.raises(ReplayMismatch, match=r"(?s)did not send a recorded frame.*turn/steer"):
+    with pytest.raises(ReplayMismatch, match=r"^turn/steer was not sent\n.*\n.*nothing for"):
         async with watching(replaying(BURST)) as chat:
             await chat.settled(await chat.say("Refactor the parser."))
 
 
 @pytest.mark.anyio
 async def test_a_conversation_that_stops_short_fails_the_replay():
-    with pytest.raises(ReplayMismatch, match=r"(?s)left unplayed.*Try again"):
+    with pytest.raises(ReplayMismatch, match=r"^turn/start was not sent\n.*Try again"):
         async with watching(replaying(ROOT / "fixtures/failure.jsonl")) as chat:
             assert await chat.settled(await chat.say("Fix the test.")) == ["failed"]
 

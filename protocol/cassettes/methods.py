@@ -1,0 +1,68 @@
+"""What a replay knows of the methods of Codex, ACP and Pi. No two of them share a name."""
+
+import re
+from collections.abc import Iterator
+
+from protocol.cassettes.frames import Frame, dig, text_at
+
+REPEATED = frozenset({"thread/backgroundTerminals/clean", "session/cancel", "abort"})
+"""Clients send these until they take effect. How often is chance, so a series counts once."""
+
+QUESTIONS = frozenset(
+    {
+        "account/rateLimits/read",
+        "account/read",
+        "config/read",
+        "mcpServerStatus/list",
+        "model/list",
+        "skills/list",
+        "thread/backgroundTerminals/list",
+        "thread/goal/get",
+        "thread/items/list",
+        "thread/list",
+        "thread/loaded/list",
+        "thread/read",
+        "thread/turns/list",
+    }
+)
+"""Requests that change nothing, and of which the model learns nothing."""
+
+STARTS = ("turn/start", "review/start", "thread/compact/start")
+TURN_BEGAN = ("turn/started", "agent_start")
+TURN_ENDED = ("turn/completed", "agent_settled")
+
+DELIVERY_LABEL = re.compile(r"\[midturn delivery [0-9a-f]+\]")
+"""ACP and Pi keep no id with a message, so Midturn puts one in its text."""
+
+_OF_ACP = ("session/prompt", "_session/steering", "session/cancel")
+_OF_PI = ("prompt", "steer", "abort", "compact")
+
+
+def drives_turn(frame: Frame) -> bool:
+    """These must come in their recorded order. Other requests of a thread may race with them."""
+    method = frame.get("method", "")
+    if method == "thread/goal/set":
+        return text_at(frame, "params", "objective") is not None
+    return method in _OF_ACP + _OF_PI or method.startswith(("turn/", "review/", "thread/compact/"))
+
+
+def texts_of(frame: Frame) -> Iterator[tuple[str, str]]:
+    """Each field of a client's frame that holds messages, with its text."""
+    for name in ("input", "prompt"):
+        blocks = dig(frame, "params", name)
+        if isinstance(blocks, list):
+            for index, block in enumerate(blocks):
+                if text_at(block, "text") is not None:
+                    yield f"params.{name}[{index}].text", block["text"]
+    for name in ("message", "objective", "target.instructions"):
+        text = text_at(frame, "params", *name.split("."))
+        if text is not None:
+            yield f"params.{name}", text
+
+
+def label_in(frame: Frame) -> str | None:
+    """It leads the first text. One further on would be a user's."""
+    for _, text in texts_of(frame):
+        found = DELIVERY_LABEL.match(text)
+        return found and found[0]
+    return None
