@@ -120,7 +120,7 @@ class Playback:
         steps = (step for step in replay.pending.values() if self._counts(step, replay))
         for step in steps:
             held = bisect_right(unsent, step.since) < bisect_right(unsent, step.line)
-            if step.from_client or (held and not (self.loose and step.since)):
+            if step.from_client or (held and not (self.loose and replay.has_begun)):
                 break
             free.append(step)
         if self.loose:  # A question may come earlier than it was recorded.

@@ -77,6 +77,8 @@ class ThreadReplay:
         self.unsent = [step for step in thread if step.from_client]
         self.log: list[Sent | tuple[Step, Frame]] = []
         """What the client has sent and been given here, in order."""
+        self.has_begun = False
+        """Whether the client has sent it a frame."""
         self._scrubber = scrubber
         self._matching = matching
         self._messages: list[Pair] = []
@@ -122,6 +124,7 @@ class ThreadReplay:
         del self.pending[step.line]
         self.unsent.remove(step)
         self.log.append(sent)
+        self.has_begun = True
         self._messages += pairs(step.frame, sent.clean)
         aliases.texts |= _labels(step.frame, sent.raw)
         recorded, live = (text_at(f, "params", "objective") for f in (step.frame, sent.raw))

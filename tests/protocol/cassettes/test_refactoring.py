@@ -55,7 +55,7 @@ class Gateway:
             await anyio.sleep(self.pause_s)
             more |= {"sender": sender, "route": Route(to=room)}
             if self.message_id:
-                more["id"] = f"{self.message_id}-{len(text)}"
+                more["message_id"] = f"{self.message_id}-{len(text)}"
             text = self.text.format(text=text)
             return await chat.say(text, self.session.format(room=room), **more)
 
