@@ -160,6 +160,9 @@ class WatchedRun:
     def missing(self, delivery_id: str) -> None:
         self._fact(f"missing {delivery_id}")
 
+    def doubtful(self, delivery_id: str) -> None:
+        self._fact(f"doubtful {delivery_id}")
+
     def seen(self, only: Collection[str] | None = None) -> None:
         if only is None:
             only = self.offered

@@ -57,6 +57,15 @@ class Delivered:
                 entry.redelivered = True
         return entries
 
+    def mark_doubtful(self, delivery_id: str) -> list[Entry]:
+        entries = self.deliveries.get(delivery_id, ())
+        unentered = [entry for entry in entries if entry.stage in UNENTERED_STAGES]
+        for entry in unentered:
+            entry.learn(Evidence.CRASH)
+            if not entry.withdrawn:
+                entry.redelivered = True
+        return unentered
+
     def mark_seen(self, only: Collection[str] | None) -> list[Entry]:
         seen = [entry for entry in self.unseen.values() if entry.can(Move.SEE)]
         if only is not None:

@@ -153,6 +153,10 @@ class Missing(Fact, frozen=True):
     delivery: str
 
 
+class Doubtful(Fact, frozen=True):
+    delivery: str
+
+
 class Seen(Fact, frozen=True):
     only: Collection[str] | None = None
 

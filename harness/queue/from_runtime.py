@@ -75,6 +75,10 @@ def missing(state: QueueState, fact: facts.Missing, now: float) -> None:
     state.entries.note(state.entries.delivered.mark_missing(fact.delivery))
 
 
+def doubtful(state: QueueState, fact: facts.Doubtful, now: float) -> None:
+    state.entries.note(state.entries.delivered.mark_doubtful(fact.delivery))
+
+
 def seen(state: QueueState, fact: facts.Seen, now: float) -> None:
     state.entries.note(state.entries.delivered.mark_seen(fact.only))
 

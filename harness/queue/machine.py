@@ -46,6 +46,7 @@ _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] =
     facts.Invalid: from_runtime.invalid,
     facts.Entered: from_runtime.entered,
     facts.Missing: from_runtime.missing,
+    facts.Doubtful: from_runtime.doubtful,
     facts.Seen: from_runtime.seen,
     facts.Replied: from_runtime.replied,
     facts.Misbehaved: from_runtime.misbehaved,

@@ -95,7 +95,7 @@ class Presence(StrEnum):
 
     ABSENT = auto()
     DOUBTFUL = auto()
-    """It was on its way during a crash, and the model may have read it without leaving a trace."""
+    """A crash or an interrupt met it on its way, and it may have entered without a trace."""
     PRESENT = auto()
     PERHAPS_TWICE = auto()
     """It is present, and an earlier copy is in doubt."""

@@ -190,6 +190,12 @@ class Run(Protocol):
     def missing(self, delivery_id: str) -> None:
         """The delivery is not in the stored history, whatever was reported before."""
 
+    def doubtful(self, delivery_id: str) -> None:
+        """The delivery may be in the history, and nothing can tell. Ignored if it has entered.
+
+        Its messages are then never `cancelled`, and are marked if they are delivered again.
+        """
+
     def seen(self, only: Collection[str] | None = None) -> None:
         """The model produced output with everything that has entered in view. Cheap to repeat.
 

@@ -359,6 +359,10 @@ class LiveRun:
         if self._was_given(delivery_id):
             self._tell(facts.Missing(delivery_id))
 
+    def doubtful(self, delivery_id: str) -> None:
+        if self._was_given(delivery_id):
+            self._tell(facts.Doubtful(delivery_id))
+
     def seen(self, only: Collection[str] | None = None) -> None:
         if self._queue.entries.delivered.awaiting_output:
             self._tell(facts.Seen(only))

@@ -19,7 +19,7 @@ import anyio
 from msgspec.structs import replace
 
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import orphans, refused_input
+from harness.runtimes.codex import orphans, refused_input, unechoed
 from harness.runtimes.codex.driver import TurnDriver
 from harness.runtimes.codex.loading import POLL_S, TRIES, ThreadLoader, forget_thread, mark_idle
 from harness.runtimes.codex.login import with_remedy
@@ -30,6 +30,7 @@ from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.server import Link, Supervisor, Unavailable
 from harness.runtimes.codex.stopping import StopIgnored
 from harness.runtimes.codex.tracking.stored import Resumed
+from harness.runtimes.codex.tracking.tracker import TurnTracker
 from harness.runtimes.contract import Run
 from protocol import CodexError, RpcError
 from protocol.tasks import background
@@ -47,6 +48,8 @@ class Runner:
         folder: Path | None,
         interrupt_timeout_s: float,
         redact: Callable[[str], str],
+        *,
+        remote: bool,
     ) -> None:
         """`turns` is the router's, by thread. `folder` is given only for a local Codex."""
         self.supervisor = supervisor
@@ -56,6 +59,7 @@ class Runner:
         self._folder = folder
         self._interrupt_timeout_s = interrupt_timeout_s
         self._redact = redact
+        self._remote = remote
 
     async def run(self, run: Run) -> Ending:
         began = 0
@@ -68,6 +72,8 @@ class Runner:
                 async with background() as tasks:
                     turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
                     ending = await self._carry_out(turn)
+                if ending.status is End.INTERRUPTED:
+                    await self._doubt_unechoed(run, turn.tracker)
             stopped = run.stopping or ending.status is End.INTERRUPTED
             if stopped and ending.status is not End.ABANDONED:
                 ending = await self._end_own_work(run, work) or ending
@@ -98,6 +104,18 @@ class Runner:
                 return await refused_input.take_out(link, run, await turn.begin())
         except (CodexError, StopIgnored) as error:
             return await self._recover(turn, await self._leave(link, error), had_context)
+
+    async def _doubt_unechoed(self, run: Run, tracker: TurnTracker) -> None:
+        link, doubtful = self.supervisor.current, []
+        if not (link and run.thread and tracker.last_id):
+            return
+        if self._remote:  # Its rollouts are out of reach.
+            doubtful = [id for id in run.pending() if id != tracker.unsent_steer]
+        elif self._folder:
+            home, sent = link.client.server.codex_home, tracker.items.unechoed
+            doubtful = await unechoed.perhaps_entered(home, run.thread, tracker.last_id, sent)
+        for delivery_id in doubtful:
+            run.doubtful(delivery_id)
 
     def _follows_as_it_is(self, run: Run, work: SessionWork) -> bool:
         """Whether the run is for a turn that has begun, even if that run has been stopped."""

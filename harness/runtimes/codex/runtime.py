@@ -261,7 +261,14 @@ class CodexRuntime:
             timeout_s = self._interrupt_timeout_s
             loader = ThreadLoader(supervisor, owners, settings, login, timeout_s, remote=remote)
             runner = Runner(
-                supervisor, router.turns, owners, loader, local_folder, timeout_s, redact
+                supervisor,
+                router.turns,
+                owners,
+                loader,
+                local_folder,
+                timeout_s,
+                redact,
+                remote=bool(launcher.url),
             )
             room = None
             if launcher.local:

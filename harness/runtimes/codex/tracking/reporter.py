@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from harness import events
-from harness.queue.model import RunKind
+from harness.queue.model import Delivery, RunKind
 from harness.runtimes.codex.tracking.items import (
     is_delegation,
     is_output,
@@ -32,6 +32,10 @@ class ItemReporter(Replies):
         if opening_id:
             self.deliveries.add(opening_id)
         self.entered_midway: set[str] = set()
+        self.half_echoed: set[str] = set()
+        """Codex has begun to tell of these deliveries. They enter unless it is killed."""
+        self.unechoed: dict[str, Delivery] = {}
+        """What this run has sent, and Codex has not told of as stored."""
         self.open_tools: dict[str, Item] = {}
         self.skipped: set[str] = set()
         """Calls that were declined for a waiting steer."""
@@ -61,6 +65,8 @@ class ItemReporter(Replies):
         if item.id in self.open_tools:
             return
         self._begun.add(item.id)
+        if item.client_id in self.unechoed:
+            self.half_echoed.add(item.client_id)
         if is_delegation(item):
             self.calling_tool()
         if not is_output(item):
@@ -104,6 +110,8 @@ class ItemReporter(Replies):
             # Not `item/started`: only by now has Codex stored it.
             self._hold_plan()
             self.close_message()
+            self.unechoed.pop(item.client_id, None)
+            self.half_echoed.discard(item.client_id)
             if item.client_id in self.deliveries:
                 self.facts.append(Entered(item.client_id))
                 if item.client_id != self.opening_id:

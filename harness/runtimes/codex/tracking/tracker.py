@@ -54,7 +54,7 @@ class TurnTracker:
         self.items = ItemReporter(kind, self._opening_id, pending)
         self._early: deque[messages.ThreadEvent] = deque(maxlen=_MAX_EARLY_EVENTS)
         self._started_id: str | None = None
-        self._unsent_steer: str | None = None
+        self.unsent_steer: str | None = None
         self._steering_offered = False
 
     def take_facts(self) -> list[Fact]:
@@ -70,6 +70,7 @@ class TurnTracker:
         self._step(Step.DETACH)
         self.id = self.outcome = None
         self._early.clear()
+        self.items.half_echoed.clear()
 
     def takes_text(self, event: messages.TextDelta) -> bool:
         """The short way for the commonest frame, which makes no fact: pass the delta on if this
@@ -115,6 +116,7 @@ class TurnTracker:
             return outputs.StartTurn([], None)
         if self._kind is RunKind.REVIEW:
             return outputs.StartReview(self._opening.parts[0].text)
+        self.items.unechoed[self._opening.id] = self._opening
         return outputs.StartTurn(_input(self._opening), self._opening.id)
 
     def start_accepted(self, turn_id: str) -> None:
@@ -131,16 +133,17 @@ class TurnTracker:
     # Steering
 
     def queue_steer(self, delivery: Delivery) -> None:
-        self._unsent_steer = delivery.id
+        self.unsent_steer = delivery.id
         self.steers.add(delivery.id)
         self.items.deliveries.add(delivery.id)
 
     def send_steer(self, delivery: Delivery) -> outputs.Steer | None:
         """For a turn whose `id` is known. `None` if it is too late."""
         assert self.id
-        self._unsent_steer = None
+        self.unsent_steer = None
         if self.outcome is not None:
             return None
+        self.items.unechoed[delivery.id] = delivery
         return outputs.Steer(self.id, _input(delivery), delivery.id)
 
     # Stopping and ending
@@ -235,7 +238,7 @@ class TurnTracker:
         catch_up(self.items, items, deliveries, ours, failed=not completed)
         if not (completed and self._kind in OWN_RUNS):
             # A steer that never left us is not missing, or its next try would count as a second.
-            found = {self._unsent_steer, *(item.client_id for _, item in items)}
+            found = {self.unsent_steer, *(item.client_id for _, item in items)}
             self.items.facts += [Missing(id) for id in deliveries.pending if id not in found]
         self.end(ending)
 
@@ -279,6 +282,8 @@ class TurnTracker:
             ending = endings.ending_of(turn)
             if self.state is TurnState.PICKED_UP_SILENT and ending.status is End.COMPLETED:
                 ending = Ending(End.LOST, "its turn was cut short")
+            # An interrupt can cut an echo in two.
+            self.items.facts += map(Entered, sorted(self.items.half_echoed))
             self.end(ending)
         elif self.state in states.PICKED_UP:
             self.end(Ending(End.LOST, "the review could not be followed to its end"))

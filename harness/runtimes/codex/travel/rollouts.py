@@ -6,7 +6,9 @@ depends on another's files, and no path ever comes from the store.
 """
 
 import fcntl
+import glob
 import io
+import itertools
 import os
 import tempfile
 import time
@@ -119,6 +121,18 @@ def before_turn(whole: bytes, turn_id: str | None) -> bytes:
     if not any(start < end for start in turns.values()):
         return b""
     return whole[:end]
+
+
+def input_of(home: Path, thread: str, turn_id: str) -> set[str]:
+    """The texts of the messages that entered from that turn's start on. Raises `OSError`."""
+    texts: set[str] = set()
+    for path in (home / _SESSIONS).rglob(f"rollout-*{glob.escape(thread)}*.jsonl"):
+        with path.open("rb") as file:
+            for line in itertools.dropwhile(lambda line: turn_id.encode() not in line, file):
+                payload = _record(line)["payload"]
+                if payload.get("role") == "user":
+                    texts.update(part.get("text", "") for part in payload.get("content", ()))
+    return texts
 
 
 def is_held(home: Path, thread: str) -> bool:
