@@ -46,6 +46,7 @@ from harness.sessions.status import Load, Status
 from harness.sessions.stopping import StopReport
 from harness.sessions.undo import UndoReport
 from harness.store.contract import Store
+from harness.store.notes import Notes
 from harness.store.posts import PostStatus
 from harness.store.records import HistoryItem, Retention, TokenCount
 
@@ -365,6 +366,12 @@ class Harness(anyio.AsyncContextManagerMixin):
         check_key("session", session)
         check_key("message_id", message_id)
         return await self.outboxes.of_message(session, message_id)
+
+    # For a gateway that runs on several hosts, or must outlive its process
+
+    def notes(self, name: str, *, keep: int | None = None) -> Notes:
+        """Small values in the store. With `keep`, only what the last `keep` writes wrote stays."""
+        return Notes(self._require_open().store.notes, name, keep)
 
     def duty(self, name: str) -> AbstractAsyncContextManager[object]:
         """Wait until no block of that name is open on any host, and keep the others waiting.

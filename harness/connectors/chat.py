@@ -1,11 +1,9 @@
 """`ChatConnector`: a bot on any `Platform`."""
 
-import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 import anyio
@@ -13,7 +11,7 @@ import anyio
 from harness import ConfigError, Harness, StartupError
 from harness.connectors.access import Access
 from harness.connectors.calls import Calls, log
-from harness.connectors.memory import open_memory
+from harness.connectors.memory import Memory
 from harness.connectors.platform import Platform, Unavailable
 from harness.connectors.posting import Posting
 from harness.connectors.showing import Showing
@@ -32,7 +30,8 @@ class ChatConnector:
     `users` maps the platform's user ids to roles, and nobody else is let in. As a list, it lets
     them in with the harness's `default_role`, or with no role if it has none. `rooms` maps rooms'
     ids to profiles. With `groups="all"`, a message in a group needs no mention. A run shows its
-    progress every `progress_s`. `name` tells two bots on one platform apart.
+    progress every `progress_s`. `name` tells two bots on one platform apart. Of several hosts,
+    one runs it at a time.
     """
 
     def __init__(
@@ -60,15 +59,41 @@ class ChatConnector:
     @asynccontextmanager
     async def open(self, agent: Harness) -> AsyncIterator[None]:
         """Raises `ConfigError` and `StartupError`. A platform that is down is waited for."""
-        name, platform = self.name, self._platform
+        name = self.name
         self._access.check(name, agent)
         if not self._access.roles:
             log.warning("%s: users is empty, so nobody is let in", name)
         # From here on no post is missed, though the platform may not be reached for a while.
         async with agent.outbox(name, channel=name):
             pass
-        async with open_memory(_path(agent.state_dir, name)) as memory, background() as tasks:
-            calls = Calls()
+        start = _Start()
+        if agent.load().host:
+            await self._check_platform()
+            start.tried.set()
+        async with background() as tasks:
+            tasks.start_soon(supervise, name, partial(self._serve, agent, start))
+            await start.tried.wait()
+            if start.refusal:
+                raise StartupError(f"{name}: {start.refusal}") from start.refusal
+            yield
+            if start.link:
+                await start.link.finish()
+
+    async def _check_platform(self) -> None:
+        """One of several hosts may not have the duty for days, and a bad token must show now."""
+        try:
+            with anyio.move_on_after(_CONNECT_S):
+                async with self._platform.connect():
+                    pass
+        except StartupError as error:
+            raise StartupError(f"{self.name}: {error}") from error
+        except Exception as error:
+            log.warning("%s: cannot connect just now: %s", self.name, type(error).__name__)
+
+    async def _serve(self, agent: Harness, start: "_Start") -> None:
+        name, platform = self.name, self._platform
+        async with agent.duty(f"midturn.connector.{name}"), background() as tasks:
+            calls, memory = Calls(), Memory(agent, name)
             signs = Signs(calls, platform.sign_gap_s)
             showing = Showing(name, platform, memory, signs, self._progress_s)
             posting = Posting(agent, name, platform, calls, signs, showing)
@@ -78,28 +103,35 @@ class ChatConnector:
             subscribed = anyio.Event()
             tasks.start_soon(supervise, name, partial(showing.follow, agent, subscribed))
             await subscribed.wait()
-            link = _Link(platform, taking, posting, signs)
-            tasks.start_soon(supervise, name, link.run)
-            await link.tried.wait()
-            if link.refusal:
-                raise StartupError(f"{name}: {link.refusal}") from link.refusal
-            yield
-            link.listening.cancel()
-            with anyio.move_on_after(_LAST_POSTS_S):
-                await posting.wait_quiet()
+            start.link = _Link(platform, taking, posting, signs, start)
+            try:
+                await supervise(name, start.link.run)
+            finally:
+                start.link = None
+
+
+class _Start:
+    """What `open` learns from the task that does the work."""
+
+    def __init__(self) -> None:
+        self.tried = anyio.Event()
+        self.refusal: StartupError | None = None
+        self.link: _Link | None = None
+        """While this host has the duty."""
 
 
 class _Link:
     """All that needs the platform's connection, and begins anew with it."""
 
-    def __init__(self, platform: Platform, taking: Taking, posting: Posting, signs: Signs) -> None:
+    def __init__(
+        self, platform: Platform, taking: Taking, posting: Posting, signs: Signs, start: _Start
+    ) -> None:
         self._platform = platform
         self._taking = taking
         self._posting = posting
         self._signs = signs
-        self.tried = anyio.Event()
-        self.refusal: StartupError | None = None
-        self.listening = anyio.CancelScope()
+        self._start = start
+        self._listening = anyio.CancelScope()
 
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
@@ -108,12 +140,12 @@ class _Link:
             try:
                 self._taking.own_id = await stack.enter_async_context(self._platform.connect())
             except StartupError as error:
-                if self.tried.is_set():
+                if self._start.tried.is_set():
                     raise
-                self.refusal = error
+                self._start.refusal = error
                 return
             finally:
-                self.tried.set()
+                self._start.tried.set()
             connecting.deadline = float("inf")
             log.info("%s: connected as %r", self._taking.name, self._taking.own_id)
             tasks = await stack.enter_async_context(background())
@@ -121,18 +153,19 @@ class _Link:
             tasks.start_soon(self._listen)
             await self._posting.run()
 
+    async def finish(self) -> None:
+        self._listening.cancel()
+        await self._last_posts()
+
     async def _listen(self) -> None:
         try:
-            with anyio.CancelScope() as self.listening:
+            with anyio.CancelScope() as self._listening:
                 await self._platform.listen(self._taking)
                 raise Unavailable("the connection has ended")
         except Exception:
-            with anyio.move_on_after(_LAST_POSTS_S):
-                await self._posting.wait_quiet()
+            await self._last_posts()
             raise
 
-
-def _path(state_dir: str | os.PathLike[str] | None, name: str) -> Path | None:
-    if state_dir is None:
-        return None
-    return Path(state_dir, "connectors", f"{name}.sqlite")
+    async def _last_posts(self) -> None:
+        with anyio.move_on_after(_LAST_POSTS_S):
+            await self._posting.wait_quiet()

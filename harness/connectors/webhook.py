@@ -55,7 +55,11 @@ class Webhook:
         return any(each.waiting for each in backlogs if each.name == self.name)
 
     async def _run(self, agent: Harness, transport: httpx.AsyncHTTPTransport) -> None:
-        async with agent.outbox(self.name, channel=self._channel) as posts, background() as tasks:
+        async with (
+            agent.duty(f"midturn.connector.{self.name}"),
+            agent.outbox(self.name, channel=self._channel) as posts,
+            background() as tasks,
+        ):
             async for post in posts:
                 tasks.start_soon(self._deliver, transport, post)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import anyio
 from anyio.abc import TaskStatus
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,6 +16,7 @@ from harness.errors import EventsMissed, HarnessClosed, StoreError
 from harness.events import ReceiptChanged
 from harness.gateway.streams import Slots
 from harness.queue.model import Fallback, State
+from harness.store.hosts import StoreAway
 from harness.store.posts import MAX_WAITING, Backlog
 
 _SEEN_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
@@ -104,6 +106,10 @@ class Metrics(Collector):
                 return
             except EventsMissed as missed:
                 after = missed.resume_after
+            except StoreAway:
+                if after is None:
+                    raise
+                await anyio.sleep(1)
             except StoreError as error:
                 self.failure = error
                 return

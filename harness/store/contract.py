@@ -14,6 +14,7 @@ Every method raises `StoreError`.
 from typing import Protocol
 
 from harness.events import ReceiptChanged
+from harness.store.notes import NoteStore
 from harness.store.posts import PostStore
 from harness.store.records import (
     Batch,
@@ -39,6 +40,9 @@ class Store(Protocol):
 
     @property
     def posts(self) -> PostStore: ...
+
+    @property
+    def notes(self) -> NoteStore: ...
 
     async def commit(self, batch: Batch) -> None:
         """Store all of it or none, and give each of its events its `seq`.

@@ -23,6 +23,7 @@ from harness.store.postgres.columns import key, text_of
 from harness.store.postgres.database import Database, connect, open_database
 from harness.store.postgres.hosts import PostgresHosts
 from harness.store.postgres.migrations import migrate
+from harness.store.postgres.notes import PostgresNotes
 from harness.store.postgres.posts import PostgresPosts
 from harness.store.records import (
     EVENT_PAGE_BYTES,
@@ -73,6 +74,7 @@ class PostgresStore:
     def __init__(self, database: Database, store_id: str) -> None:
         self.id = store_id
         self.posts = PostgresPosts(database)
+        self.notes = PostgresNotes(database)
         self.hosts = PostgresHosts(database)
         self.database = database
         self._rows, self._value = database.rows, database.value

@@ -91,6 +91,10 @@ def _to_version_2(db: sqlite3.Connection) -> None:
         CREATE TABLE post_messages (
             session TEXT, id TEXT, number INTEGER, PRIMARY KEY (session, id, number)) WITHOUT ROWID;
         CREATE INDEX messages_by_post ON post_messages (number);
+        CREATE TABLE notes (
+            book TEXT, key BLOB, value BLOB NOT NULL, number INTEGER NOT NULL,
+            PRIMARY KEY (book, key)) WITHOUT ROWID;
+        CREATE INDEX notes_by_age ON notes (book, number);
         CREATE TABLE store (id TEXT NOT NULL, unowned_seq INTEGER NOT NULL)
         """,
     )

@@ -29,6 +29,7 @@ from harness.store.sqlite import directory, history, pruning, queries
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.errors import FAILURES, explain
 from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
+from harness.store.sqlite.notes import SqliteNotes
 from harness.store.sqlite.outbox.store import SqlitePosts
 
 _Connection: TypeAlias = FileConnection | MemoryConnection
@@ -49,6 +50,7 @@ class SqliteStore:
         self._check_in_place = check_in_place
         self._epoch = 0.0
         self.posts = SqlitePosts(reader, writer, check_in_place, self._clock)
+        self.notes = SqliteNotes(reader, writer)
 
     async def start(self) -> Self:
         self.id, age_s = await self._reader.call(queries.identity)

@@ -101,3 +101,12 @@ CREATE TABLE midturn.usage (
     output bigint NOT NULL,
     PRIMARY KEY (session, spender)
 );
+
+CREATE TABLE midturn.notes (
+    book text,
+    key bytea,
+    value bytea NOT NULL,
+    number bigint NOT NULL,
+    PRIMARY KEY (book, key)
+);
+CREATE INDEX ON midturn.notes (book, number);

@@ -1,0 +1,73 @@
+"""Small values that a gateway keeps in the store, such as a chat product's cursor."""
+
+import re
+from typing import Protocol
+
+from harness.errors import ConfigError, check_type
+
+MAX_KEY_BYTES = 1000
+MAX_VALUE_BYTES = 64 * 1024
+
+
+class NoteStore(Protocol):
+    """Each call is durable when it returns, and raises `StoreError`."""
+
+    async def get(self, book: str, key: bytes) -> bytes | None: ...
+
+    async def items(self, book: str) -> list[tuple[bytes, bytes]]:
+        """In the order of their keys."""
+
+    async def put(self, book: str, key: bytes, value: bytes, keep: int | None) -> None:
+        """With `keep`, what was not written by one of the book's last `keep` writes goes."""
+
+    async def add(self, book: str, key: bytes, value: bytes) -> bytes:
+        """Only if the key is new. Returns the value that it has then."""
+
+    async def remove(self, book: str, key: bytes) -> bool: ...
+
+
+class Notes:
+    """One named book of notes, which every host of the store shares."""
+
+    def __init__(self, store: NoteStore, name: str, keep: int | None = None) -> None:
+        if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII)):
+            raise ConfigError(f"name must be up to 100 letters, digits, _, . or -: {name!a:.60}")
+        if not (keep is None or (isinstance(keep, int) and 0 < keep < 2**62)):
+            raise ConfigError(f"keep must be a whole number above 0, or None: {keep!r:.60}")
+        self._store = store
+        self._name = name
+        self._keep = keep
+
+    async def get(self, key: str) -> bytes | None:
+        return await self._store.get(self._name, _encode(key))
+
+    async def items(self) -> dict[str, bytes]:
+        """All of them at once, so it is for a small book."""
+        found = await self._store.items(self._name)
+        return {key.decode(errors="surrogatepass"): value for key, value in found}
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self._store.put(self._name, _encode(key), _checked(value), self._keep)
+
+    async def add(self, key: str, value: bytes) -> bytes:
+        """As `dict.setdefault`: of several callers one wins, and all get its value."""
+        return await self._store.add(self._name, _encode(key), _checked(value))
+
+    async def remove(self, key: str) -> bool:
+        """False if there was none."""
+        return await self._store.remove(self._name, _encode(key))
+
+
+def _encode(key: str) -> bytes:
+    check_type("key", key, str, "a str")
+    data = key.encode(errors="surrogatepass")
+    if len(data) > MAX_KEY_BYTES:
+        raise ConfigError(f"a note's key has {MAX_KEY_BYTES:,} bytes at most, not {len(data):,}")
+    return data
+
+
+def _checked(value: bytes) -> bytes:
+    check_type("value", value, bytes, "bytes")
+    if len(value) > MAX_VALUE_BYTES:
+        raise ConfigError(f"a note has {MAX_VALUE_BYTES:,} bytes at most, not {len(value):,}")
+    return value
