@@ -9,7 +9,18 @@ import typer
 
 from harness.cli.logs import Level, with_logging
 
-COMMANDS = ("demo", "chat", "serve", "token", "login", "record", "replay", "conformance", "doctor")
+COMMANDS = (
+    "demo",
+    "chat",
+    "serve",
+    "token",
+    "store",
+    "login",
+    "record",
+    "replay",
+    "conformance",
+    "doctor",
+)
 _LOG_LEVELS = {"serve": Level.INFO}
 
 

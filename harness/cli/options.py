@@ -20,9 +20,11 @@ from typing import Annotated, Any
 
 import platformdirs
 import typer
+from msgspec import structs
 
 from harness.agent import Harness
 from harness.cli.flags import declare_flags
+from harness.cli.store_password import hide_store_password
 from harness.cli.text import plain
 from harness.config import Config
 from harness.config.layers import ALSO_SETS, SETTINGS, layered
@@ -53,6 +55,10 @@ class Options:
     model: Annotated[str | None, _flag("Options", "NAME", "The model.", "--model")] = None
     state_dir: Annotated[
         Path | None, _flag("Options", "DIR", "Keep messages and threads over restarts.")
+    ] = None
+    store: Annotated[
+        str | None,
+        _flag("Options", "URL", "PostgreSQL, for several hosts. With a password: MIDTURN_STORE."),
     ] = None
     mode: Annotated[
         str | None,
@@ -87,6 +93,9 @@ class Options:
         flags = {name: getattr(self, name) for name in SETTINGS}
         given = {name: value for name, value in flags.items() if value is not None}
         config = layered(self.config, given, _spell)
+        if self.scripted and not self.store:
+            # A trial must not join a team's hosts, and answer their sessions from a script.
+            config = structs.replace(config, store=None)
         for name in given:
             table = SETTINGS[name].partition(".")[0]
             takers = {table, *ALSO_SETS.get(name, ())}
@@ -170,7 +179,7 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
 
     Raises `ConfigError`, `StoreError`, and `StartupError`, which includes a missing login.
     """
-    config = options.load()
+    config = hide_store_password(options.load())
     async with AsyncExitStack() as stack:
         if options.scripted:
             from harness.cli.scripted import scripted_trial

@@ -50,7 +50,9 @@ def command(
         given = tokens.take_from_environment()
         if given and new_token:
             raise ConfigError(f"--new-token has no effect while {tokens.VARIABLE} is set")
-        state_dir = served_state_dir(options.load(), scripted=options.scripted)
+        config, state_dir = options.load(), None
+        if config.state_dir or not config.store:
+            state_dir = served_state_dir(config, scripted=options.scripted)
         with server.listen(host, port) as listener:
             anyio.run(_serve, options, state_dir, listener, given, new_token)
 
@@ -65,7 +67,7 @@ def needing_the_extra() -> Iterator[None]:
 
 async def _serve(
     options: Options,
-    state_dir: Path,
+    state_dir: Path | None,
     listener: socket.socket,
     given: "TokenHash | None",
     new_token: bool,
@@ -73,6 +75,7 @@ async def _serve(
     """The port outlives the harness, so clients see its drain through to the last event."""
     from harness.connectors import make_connectors, running
     from harness.gateway import Gateway, server, tokens
+    from harness.gateway.shared_tokens import SharedTokens
 
     connectors = make_connectors(options.load())
     signalled, harness_closed, port_closed = anyio.Event(), anyio.Event(), anyio.Event()
@@ -99,11 +102,12 @@ async def _serve(
             running(opened.agent, connectors),
         ):
             # Only now is the start sure to succeed: a token that is never shown must not be stored.
-            stored = None
-            if not given and not new_token:
-                stored = tokens.load(state_dir)
-            token = given or stored or tokens.generate(state_dir)
-            token_dir = _token_dir(state_dir, opened.config, options.scripted)
+            token_dir = None
+            if state_dir and not opened.config.store:
+                token = given or _own_token(state_dir, new_token)
+                token_dir = _token_dir(state_dir, opened.config, options.scripted)
+            else:
+                token = given or await SharedTokens(opened.agent.notes).own(anew=new_token)
             await tasks.start(answer, Gateway(opened.agent, token=token, token_dir=token_dir))
             if isinstance(token, str):
                 about = f"{token}  (shown only this once)"
@@ -117,6 +121,14 @@ async def _serve(
             await signalled.wait()
         harness_closed.set()
         await port_closed.wait()
+
+
+def _own_token(state_dir: Path, anew: bool) -> "TokenHash | str":
+    from harness.gateway import tokens
+
+    if anew:
+        return tokens.generate(state_dir)
+    return tokens.load(state_dir) or tokens.generate(state_dir)
 
 
 def _token_dir(state_dir: Path, config: Config, scripted: bool) -> Path | None:
@@ -133,10 +145,14 @@ def _token_dir(state_dir: Path, config: Config, scripted: bool) -> Path | None:
     return folder
 
 
-def _greet(opened: Opened, scripted: bool, state_dir: Path, token: str, address: str) -> None:
+def _greet(
+    opened: Opened, scripted: bool, state_dir: Path | None, token: str, address: str
+) -> None:
     runtime: str = opened.config.runtime
     if scripted:
         runtime += ", on a scripted model"
     facts = {"Runtime": runtime, "Folder": opened.folder, "State": state_dir, "Token": token}
+    if opened.config.store:
+        facts |= {"State": "in PostgreSQL", "Files": state_dir, "Host": opened.agent.load().host}
     lines = [f"{name + ':':9}{value}" for name, value in facts.items() if value]
     typer.echo(plain("\n".join([*lines, f"Serving the API and the console at {address}"])))

@@ -1,8 +1,10 @@
 """`midturn token`: further tokens for `midturn serve`, which need not be stopped for it."""
 
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
+import anyio
 import typer
 
 from harness.cli import token_folder
@@ -14,7 +16,7 @@ from harness.errors import ConfigError, StoreError
 from harness.sessions.roles import check_known
 
 if TYPE_CHECKING:
-    from harness.gateway.named_tokens import NamedTokens, StoredToken
+    from harness.gateway.named_tokens import NamedTokens, StoredToken, TokenSource
     from harness.gateway.rights import Rights
 
 
@@ -53,19 +55,40 @@ def command(
         if bool(name) == (action is Action.LIST):
             raise ConfigError("give create NAME, list, or revoke NAME")
         config = options.load()
+        if config.roles:
+            check_known("--role", "role", rights.roles, config.roles)
+        if config.store:
+            anyio.run(_in_store, config.store, action, rights)
+            return
         tokens = NamedTokens(served_state_dir(config, scripted=options.scripted) / FOLDER_NAME)
         if action is Action.CREATE:
             _create(tokens, rights, config, options.scripted)
         elif action is Action.LIST:
-            _list(tokens)
+            _list(tokens, tokens.folder)
         else:
             tokens.revoke(name)
             _remark(f"The token {name} is revoked.")
 
 
+async def _in_store(url: str, action: Action, rights: "Rights") -> None:
+    from harness.cluster.opening import open_shared_store
+    from harness.gateway.shared_tokens import SharedTokens
+    from harness.store.notes import Notes
+
+    async with open_shared_store(url) as store:
+        tokens = SharedTokens(partial(Notes, store.notes))
+        if action is Action.CREATE:
+            typer.echo(await tokens.create(rights))
+            _remark("It is shown only this once. Its hash is in the store.")
+        elif action is Action.LIST:
+            await tokens.refresh()
+            _list(tokens, "the store")
+        else:
+            await tokens.revoke(rights.name or "")
+            _remark(f"The token {rights.name} is revoked.")
+
+
 def _create(tokens: "NamedTokens", rights: "Rights", config: Config, scripted: bool) -> None:
-    if config.roles:
-        check_known("--role", "role", rights.roles, config.roles)
     exposure = token_folder.exposure(tokens.folder, config, scripted=scripted)
     if exposure:
         raise ConfigError(exposure)
@@ -76,10 +99,10 @@ def _create(tokens: "NamedTokens", rights: "Rights", config: Config, scripted: b
         _remark(caution)
 
 
-def _list(tokens: "NamedTokens") -> None:
+def _list(tokens: "TokenSource", where: object) -> None:
     names = tokens.names()
     if not names:
-        _remark(f"There are no tokens in {tokens.folder}.")
+        _remark(f"There are no tokens in {where}.")
     width = max(map(len, names), default=0)
     for name in names:
         try:

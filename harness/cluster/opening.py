@@ -1,21 +1,29 @@
 """Opens the store that a URL names, and a host on it."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 from harness.cluster.member import Member, open_member
 from harness.errors import ConfigError, StartupError
 from harness.host.options import Options
+from harness.sessions.options import check_store_url
 from harness.store.hosts import SharedStore
 
 
 def open_shared_store(url: str) -> AbstractAsyncContextManager[SharedStore]:
-    try:
+    check_store_url(url)
+    with needing_postgres():
         from harness.store.postgres import open_store
+    return open_store(url)
+
+
+@contextmanager
+def needing_postgres() -> Iterator[None]:
+    try:
+        yield
     except ImportError as error:
         missing = error.name or "libpq"
         raise StartupError(f"{missing} is missing: install Midturn's `postgres` extra") from error
-    return open_store(url)
 
 
 @asynccontextmanager

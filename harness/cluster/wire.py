@@ -156,6 +156,6 @@ def read_answer(function: Function, data: bytes) -> Any:
     if answer.error is not None:
         raise _ERRORS.get(answer.error, MidturnError)(answer.text)
     if function is SessionCalls.status:
-        sent = msgspec.json.decode(answer.value, type=_SentStatus)
-        return Status(**msgspec.structs.asdict(sent) | {"settings": QueueSettings(**sent.settings)})
+        fields = msgspec.structs.asdict(msgspec.json.decode(answer.value, type=_SentStatus))
+        return Status(settings=QueueSettings(**fields.pop("settings")), **fields)
     return msgspec.json.decode(answer.value, type=_types(function)[1])

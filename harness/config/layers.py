@@ -15,6 +15,7 @@ from harness.errors import ConfigError
 SETTINGS = {
     "runtime": "runtime",
     "state_dir": "state_dir",
+    "store": "store",
     "mode": "queue.mode",
     "debounce": "queue.debounce_ms",
     "model": "codex.model",

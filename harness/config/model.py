@@ -113,6 +113,7 @@ class LimitsSection(Section, frozen=True):
     keep_events: Count | None = None
     keep_receipts_s: Seconds | None = None
     keep_history_s: Wait | None = None
+    lease_s: Seconds | None = None
 
 
 class CodexSection(Section, frozen=True):
@@ -222,6 +223,7 @@ class Config(Section, frozen=True):
     version: Literal[1] = 1
     runtime: RuntimeName = "codex"
     state_dir: Text | None = None
+    store: Text | None = None
     openclaw: Text | None = None
     queue: QueueSection = QueueSection()
     channels: dict[str, ChannelSection] = {}
@@ -255,6 +257,7 @@ class Config(Section, frozen=True):
             "channels": {name: channel.given() for name, channel in self.channels.items()},
             "lanes": {name: _make_lane(lane) for name, lane in self.lanes.items()},
             "state_dir": self.state_dir,
+            "store": self.store,
             **self.limits.given(),
         }
         if self.bot_name is not None:

@@ -20,13 +20,14 @@ from harness.errors import ConfigError, HarnessClosed, StoreError
 from harness.gateway import api
 from harness.gateway.answers import Refusal, as_error, as_json, unauthorized
 from harness.gateway.metrics import Metrics
-from harness.gateway.named_tokens import NamedTokens
+from harness.gateway.named_tokens import NamedTokens, TokenSource, name_in
 from harness.gateway.openapi import describe
 from harness.gateway.pages import console_page
 from harness.gateway.revocation import Revocable
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import Operation, find, raw_path
 from harness.gateway.shapes import Health
+from harness.gateway.shared_tokens import SharedTokens
 from harness.gateway.streams import Slots
 from harness.gateway.tokens import TokenHash
 from protocol.tasks import background
@@ -42,7 +43,8 @@ class Gateway(anyio.AsyncContextManagerMixin):
     Run on its own, it opens the harness and itself with the server's lifespan. A mounted app gets
     no lifespan, so its host does that: `async with agent, gateway`. `max_streams` limits event
     streams and waits for an outcome together. `token_dir` is the folder of the further tokens
-    that `midturn token` manages. The agent must not be able to write there.
+    that `midturn token` manages. The agent must not be able to write there. With several hosts
+    and no `token_dir`, they are read from the store.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class Gateway(anyio.AsyncContextManagerMixin):
         slots = Slots(max_streams)
         self._agent = agent
         self._token = token
-        self._named_tokens: NamedTokens | None = None
+        self._named_tokens: TokenSource | None = None
         if token_dir is not None:
             self._named_tokens = NamedTokens(Path(token_dir).expanduser().absolute())
         self._metrics = Metrics(agent, slots)
@@ -80,6 +82,9 @@ class Gateway(anyio.AsyncContextManagerMixin):
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         async with background() as tasks:
             await tasks.start(self._metrics.follow)
+            if self._agent.load().host and not isinstance(self._named_tokens, NamedTokens):
+                self._named_tokens = SharedTokens(self._agent.notes)
+                tasks.start_soon(self._named_tokens.keep_current)
             self._open = True
             try:
                 yield self
@@ -91,6 +96,14 @@ class Gateway(anyio.AsyncContextManagerMixin):
             await self._router(scope, receive, send)
             return
         authorization = Request(scope).headers.get("authorization", "")
+        if isinstance(self._named_tokens, SharedTokens) and name_in(authorization):
+            try:
+                await self._named_tokens.refresh()
+            except StoreError as error:
+                log.warning("tokens cannot be checked: %s", error)
+                refusal = Refusal("store_failed", "tokens cannot be checked just now; try again")
+                await as_error(refusal)(scope, receive, send)
+                return
         caller = self._rights_of(authorization)
         if caller and caller.name:
             revocable = Revocable(

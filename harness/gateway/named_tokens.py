@@ -7,6 +7,7 @@ process needs to be told of a change, and two that make changes need no lock.
 import os
 import re
 import secrets
+from abc import ABC, abstractmethod
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -35,21 +36,28 @@ class StoredToken(Versioned, forbid_unknown_fields=True):
     read_only: bool
 
 
-class NamedTokens:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+class TokenSource(ABC):
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def read(self, name: str) -> StoredToken | None:
+        """Raises `StoreError` if it is damaged."""
 
     def rights_of(self, authorization: str) -> Rights | None:
-        """`None` for a wrong token. Raises `StoreError` if its file cannot be read."""
-        found = _NAME_IN_HEADER.match(authorization)
-        if found is None:
+        """`None` for a wrong token. Raises `StoreError` if it cannot be read."""
+        name = name_in(authorization)
+        if name is None:
             return None
-        token = self.read(found[1])
+        token = self.read(name)
         if token is None or not TokenHash(token.sha256).admits(authorization):
             return None
-        return Rights(
-            name=found[1], roles=token.roles, prefix=token.prefix, read_only=token.read_only
-        )
+        return Rights(name=name, roles=token.roles, prefix=token.prefix, read_only=token.read_only)
+
+
+class NamedTokens(TokenSource):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def names(self) -> list[str]:
         stems = (path.stem for path in self.folder.glob("*.json"))
@@ -58,29 +66,21 @@ class NamedTokens:
     def read(self, name: str) -> StoredToken | None:
         path = self._path(name)
         try:
-            data = path.read_bytes()
-            found = msgspec.json.decode(data, type=Versioned).version
-            if found > FORMAT_VERSION:
-                raise StoreError(f"{path} has the newer format version {found}; upgrade Midturn")
-            return msgspec.json.decode(data, type=StoredToken)
+            return decode(path.read_bytes(), path)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError) as error:
+        except OSError as error:
             raise StoreError(f"cannot read {path}: {error}; revoke that token") from error
 
     def create(self, rights: Rights) -> str:
         """Returns the token, of which only the hash is kept."""
+        token, stored = mint(rights)
         path = self._path(rights.name or "")
-        _check_limits(rights)
-        token = f"mt_{rights.name}.{secrets.token_urlsafe(32)}"
-        now = datetime.now(UTC).replace(microsecond=0)
-        limits = rights.roles, rights.prefix, rights.read_only
-        stored = StoredToken(FORMAT_VERSION, TokenHash.of(token).sha256, now, *limits)
         draft = self.folder / f"{secrets.token_hex(8)}.new"
         try:
             for folder in (self.folder.parent, self.folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            write_durably(draft, msgspec.json.encode(stored))
+            write_durably(draft, stored)
             try:
                 os.link(draft, path)  # Unlike a rename, it replaces nothing.
             except FileExistsError:
@@ -103,9 +103,7 @@ class NamedTokens:
             raise StoreError(f"cannot remove {path}: {error}") from error
 
     def _path(self, name: str) -> Path:
-        if not re.fullmatch(_NAME, name):
-            wanted = "up to 40 small letters, digits, - and _"
-            raise ConfigError(f"a token's name must be {wanted}, not {name!a:.60}")
+        check_name(name)
         return self.folder / f"{name}.json"
 
     def _sync(self) -> None:
@@ -115,6 +113,40 @@ class NamedTokens:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def name_in(authorization: str) -> str | None:
+    found = _NAME_IN_HEADER.match(authorization)
+    if found is None:
+        return None
+    return found[1]
+
+
+def mint(rights: Rights) -> tuple[str, bytes]:
+    """A new token, and what is stored of it."""
+    check_name(rights.name or "")
+    _check_limits(rights)
+    token = f"mt_{rights.name}.{secrets.token_urlsafe(32)}"
+    now = datetime.now(UTC).replace(microsecond=0)
+    limits = rights.roles, rights.prefix, rights.read_only
+    stored = StoredToken(FORMAT_VERSION, TokenHash.of(token).sha256, now, *limits)
+    return token, msgspec.json.encode(stored)
+
+
+def decode(data: bytes, where: object) -> StoredToken:
+    try:
+        found = msgspec.json.decode(data, type=Versioned).version
+        if found > FORMAT_VERSION:
+            raise StoreError(f"{where} has the newer format version {found}; upgrade Midturn")
+        return msgspec.json.decode(data, type=StoredToken)
+    except ValueError as error:
+        raise StoreError(f"cannot read {where}: {error}; revoke that token") from error
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(_NAME, name):
+        wanted = "up to 40 small letters, digits, - and _"
+        raise ConfigError(f"a token's name must be {wanted}, not {name!a:.60}")
 
 
 def _check_limits(rights: Rights) -> None:

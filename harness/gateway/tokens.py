@@ -1,6 +1,5 @@
 """The server's own token. The agent can read its user's files, so only a hash is ever kept."""
 
-import ctypes
 import hashlib
 import hmac
 import os
@@ -13,6 +12,7 @@ from typing import Annotated, Self
 import msgspec
 
 from harness.errors import ConfigError, StoreError
+from protocol.environment import take_secret
 
 VARIABLE = "MIDTURN_TOKEN"
 FILE_NAME = "token.json"
@@ -52,25 +52,32 @@ def _hash(token: str) -> str:
 
 def take_from_environment() -> TokenHash | None:
     """Read `MIDTURN_TOKEN`, and leave no trace of it for the agent's commands to find."""
-    if VARIABLE not in os.environ:
+    token = take_secret(VARIABLE)
+    if token is None:
         return None
-    # Unsetting leaves the bytes where `ps e` and /proc/PID/environ show them, so overwrite them.
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_void_p
-    address = getenv(VARIABLE.encode())
-    if address:
-        ctypes.memset(address, 0, len(ctypes.string_at(address)))
-    return TokenHash.of(os.environ.pop(VARIABLE).strip(), VARIABLE)
+    return TokenHash.of(token, VARIABLE)
+
+
+def mint() -> str:
+    return f"mt_{secrets.token_urlsafe(32)}"
+
+
+def encode(token: TokenHash) -> bytes:
+    return msgspec.json.encode(_File(FORMAT_VERSION, token.sha256))
+
+
+def decode(data: bytes, where: object) -> TokenHash:
+    """Raises `ValueError` if it is damaged."""
+    found = msgspec.json.decode(data, type=Versioned).version
+    if found > FORMAT_VERSION:
+        raise StoreError(f"{where} has the newer format version {found}; upgrade Midturn")
+    return TokenHash(msgspec.json.decode(data, type=_File).sha256)
 
 
 def load(state_dir: Path) -> TokenHash | None:
     path = state_dir / FILE_NAME
     try:
-        data = path.read_bytes()
-        found = msgspec.json.decode(data, type=Versioned).version
-        if found > FORMAT_VERSION:
-            raise StoreError(f"{path} has the newer format version {found}; upgrade Midturn")
-        return TokenHash(msgspec.json.decode(data, type=_File).sha256)
+        return decode(path.read_bytes(), path)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
@@ -79,11 +86,11 @@ def load(state_dir: Path) -> TokenHash | None:
 
 def generate(state_dir: Path) -> str:
     """Make a token, and store its hash in place of any earlier one."""
-    token = f"mt_{secrets.token_urlsafe(32)}"
+    token = mint()
     path = state_dir / FILE_NAME
     draft = path.with_suffix(".new")
     try:
-        write_durably(draft, msgspec.json.encode(_File(FORMAT_VERSION, _hash(token))))
+        write_durably(draft, encode(TokenHash.of(token)))
         draft.replace(path)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error}; check its disk and permissions") from error

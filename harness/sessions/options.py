@@ -28,12 +28,16 @@ def read_state_dir(state_dir: str | os.PathLike[str] | None) -> Path | None:
 
 
 def check_store(store: str | None, lease_s: float) -> None:
-    """The URL may hold a password, so no error shows it."""
-    check_type("store", store, str | None, "a postgresql:// URL")
-    if store is not None and not store.startswith(("postgresql://", "postgres://")):
-        raise ConfigError("store must begin with postgresql://; for SQLite, give state_dir")
+    if store is not None:
+        check_store_url(store)
     if not (isinstance(lease_s, int | float) and 1 <= lease_s <= 3600):
         raise ConfigError(f"lease_s must be a number from 1 to 3600, not {lease_s!r:.60}")
+
+
+def check_store_url(store: object) -> None:
+    """It may hold a password, so no error shows it."""
+    if not (isinstance(store, str) and store.startswith(("postgresql://", "postgres://"))):
+        raise ConfigError("store must begin with postgresql://; for SQLite, give state_dir")
 
 
 def read_settings(queue: QueueSettings, channels: Mapping[str, Override]) -> HostSettings:

@@ -16,7 +16,7 @@ async def test_a_connector_moves_with_its_cursor_when_its_host_is_cut_off(databa
         lost, other = await cluster.start(store=wire.url, lease_s=4), await cluster.start()
         async with ChatConnector(here, users=["ann"]).open(lost.agent):
             assert await here.ask("hello") == "one"
-            await here.inbox.move_cursor("sync", "17")
+            await here.inbox.move_cursor("17", "sync")
             async with ChatConnector(there, users=["ann"]).open(other.agent):
                 assert await here.ask("again") == "two"
                 assert there.inbox is None

@@ -154,8 +154,9 @@ class Served:
 
 
 @asynccontextmanager
-async def served(folder, *flags, token=TOKEN, port=0):
-    command, env = [*SERVE, "--port", str(port), *map(str, flags)], environment(folder, token)
+async def served(folder, *flags, token=TOKEN, port=0, variables=None):
+    command = [*SERVE, "--port", str(port), *map(str, flags)]
+    env = environment(folder, token) | (variables or {})
     async with await anyio.open_process(command, env=env, cwd=folder, stderr=STDOUT) as process:
         server = Served(process)
         try:

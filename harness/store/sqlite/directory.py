@@ -98,6 +98,24 @@ def check_directory(folder: Path) -> None:
             raise explain(error, path) from error
 
 
+@contextmanager
+def snapshot(folder: Path) -> Iterator[sqlite3.Connection]:
+    """A temporary copy in the current format. The directory is locked, and left as it is."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        raise StoreError(f"{folder} is not a state directory: it has no {FILE_NAME}")
+    with locked(folder), closing(connect("")) as copy:
+        try:
+            check_size(path)
+            with closing(connect(path)) as db:
+                check_contents(db, path)
+                db.backup(copy)
+            migrate(copy)
+            yield copy
+        except FAILURES as error:
+            raise explain(error, path) from error
+
+
 class OpenFiles:
     """The database and its log. Writes to a deleted file succeed, and are lost with the process."""
 

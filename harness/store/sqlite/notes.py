@@ -4,9 +4,7 @@ from sqlite3 import Connection
 
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 
-_ROW = (
-    "notes SELECT :book, :key, :value, coalesce(max(number), 0) + 1 FROM notes WHERE book = :book"
-)
+_ROW = "SELECT :book, :key, :value, coalesce(max(number), 0) + 1 FROM notes WHERE book = :book"
 _MAKE_ROOM = """DELETE FROM notes WHERE book = :book
     AND number <= (SELECT max(number) FROM notes WHERE book = :book) - :keep"""
 
@@ -50,12 +48,12 @@ def _items(db: Connection, book: str) -> list[tuple[bytes, bytes]]:
 def _put(db: Connection, values: dict[str, object]) -> None:
     db.execute("BEGIN IMMEDIATE")
     with db:
-        db.execute(f"REPLACE INTO {_ROW}", values)
+        db.execute(f"REPLACE INTO notes {_ROW}", values)
         db.execute(_MAKE_ROOM, values)
 
 
 def _add(db: Connection, book: str, key: bytes, value: bytes) -> bytes:
-    db.execute(f"INSERT OR IGNORE INTO {_ROW}", {"book": book, "key": key, "value": value})
+    db.execute(f"INSERT OR IGNORE INTO notes {_ROW}", {"book": book, "key": key, "value": value})
     return _get(db, book, key) or b""
 
 

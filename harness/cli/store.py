@@ -1,0 +1,49 @@
+"""`midturn store copy`: moves a state directory into PostgreSQL."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.cli.options import reporting
+from harness.cli.serve import needing_the_extra
+from harness.cli.text import plain
+from harness.cluster.opening import needing_postgres
+from harness.errors import ConfigError
+from harness.sessions.options import check_store_url
+
+
+class Action(StrEnum):
+    COPY = "copy"
+
+
+def command(
+    action: Action,
+    source: Annotated[Path, typer.Argument(metavar="FROM", help="A state directory, not in use.")],
+    target: Annotated[
+        str, typer.Argument(metavar="[TO]", help="A postgresql:// URL. Default: MIDTURN_STORE.")
+    ] = "",
+) -> None:
+    """Copy a state directory into an empty PostgreSQL database: all of it, or nothing."""
+    with reporting("store"):
+        with needing_postgres():
+            from harness.store.postgres.copying import copy_state
+        url, folder = target or os.environ.get("MIDTURN_STORE"), source.expanduser()
+        if not url:
+            raise ConfigError("give the database's URL, or set MIDTURN_STORE")
+        check_store_url(url)
+        counts = copy_state(folder, url, _tokens(folder))
+        names = "sessions", "messages", "events", "posts"
+        typer.echo("Copied " + ", ".join(f"{name}: {counts[name]:,}" for name in names) + ".")
+        if any((folder / name).exists() for name in ("files", "worktrees")):
+            typer.echo(plain(f"Files and worktrees stay in {folder}: keep it as the state_dir."))
+
+
+def _tokens(folder: Path) -> list[tuple[str, str, bytes]]:
+    if not any(folder.glob("token*")):
+        return []
+    with needing_the_extra():
+        from harness.gateway.shared_tokens import as_notes
+    return as_notes(folder)
