@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from harness.cli.login import CodexFlag, ConfigFlag, HomeFlag
 from harness.cli.options import served_state_dir
 from harness.config import Config, load_config
-from harness.conformance.diagnosis import Finding, check_state, diagnose, diagnose_agent
+from harness.conformance.diagnosis import (
+    Finding,
+    check_state,
+    check_store,
+    diagnose,
+    diagnose_agent,
+)
 from harness.conformance.report import printable
 from harness.errors import ConfigError
 
@@ -23,7 +29,7 @@ def command(
     home: HomeFlag = None,
     state_dir: Annotated[Path | None, typer.Option(help="Default: the one serve uses.")] = None,
 ) -> None:
-    """Check the binary, version, login, sandbox, drift and state directory, and any other agent.
+    """Check the binary, version, login, sandbox, drift, state and store, and any other agent.
 
     Exits 1 if any has a problem, and 2 for a bad setting. No model is called.
     """
@@ -33,6 +39,8 @@ def command(
         typer.echo(f"midturn doctor: {printable(str(error))}", err=True)
         raise typer.Exit(2) from None
     findings = anyio.run(_examine, settings, home)
+    if settings.store:
+        findings.append(check_store(settings.store))
     for topic, level, text, remedy in findings:
         typer.echo(f"{typer.style(f'{level:8}', _COLOURS[level])}{topic:9}{printable(text)}")
         if remedy:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from harness.cluster.opening import needing_postgres
 from harness.conformance.drift import find_drift
 from harness.errors import ConfigError, StartupError, StoreError
 from harness.runtimes.child.runtime import ChildRuntime
@@ -149,6 +150,20 @@ async def _drift(path: Path) -> Finding:
         remedy = f"Upgrade Midturn, or pip install 'openai-codex-cli-bin<={NEWEST_CHECKED}'"
         return Finding("drift", "problem", "; ".join(lines), remedy)
     return Finding("drift", "ok", "its schemas hold all that Midturn relies on")
+
+
+def check_store(url: str) -> Finding:
+    """It blocks, and makes nothing."""
+    try:
+        with needing_postgres():
+            from harness.store.postgres.checking import describe
+        text, unsafe_settings = describe(url)
+    except (ConfigError, StartupError, StoreError) as error:
+        return Finding("store", "problem", str(error), "Mend that, or the setting `store`.")
+    if unsafe_settings:
+        remedy = f"Turn {' and '.join(unsafe_settings)} on, or a crash can lose accepted messages."
+        return Finding("store", "note", text, remedy)
+    return Finding("store", "ok", text)
 
 
 def check_state(folder: Path) -> Finding:

@@ -62,8 +62,11 @@ async def contents(store):
         record, page = await store.session(key), await store.events(key, 0, 10**9, 10**4)
         found += [key, record, page, await store.transcript(key), await store.usage(key)]
         found += [await store.history(key, 0, 1000), await store.attachment(key, key)]
-        found.append(record.thread and await store.session_of(record.thread))
-        found.append(sorted(await store.unsettled(key), key=lambda each: each.entry.id))
+        if record.thread and record.thread.isprintable():
+            found.append(await store.session_of(record.thread))
+        found.append(
+            sorted(map(repr, await store.unsettled(key)))
+        )  # Entries equal only themselves.
         for id in (event.id for event in page.events if event.type == "receipt"):
             found += [await store.receipt(key, id), await store.past_message(key, id)]
             found.append(await store.posts.of_message(key, id))

@@ -95,3 +95,19 @@ async def test_a_host_is_alive_but_not_ready_while_the_database_is_away(
         postgres_server.start()
         await readiness_becomes(httpx.codes.OK)
         assert (await http.say("/status", wait_s=WAIT_S))["state"] == "handled"
+
+
+async def test_doctor_checks_the_store_and_changes_nothing(tmp_path, database):
+    async def finding(url):
+        _, said = await midturn(tmp_path, "doctor", MIDTURN_STORE=url)
+        assert PASSWORD not in said
+        return said[said.rindex("\n", 0, said.index(" store  ")) :].strip()
+
+    empty = await finding(database)
+    assert empty.startswith("note") and "nothing yet" in empty and "Turn fsync on" in empty
+    assert run(database, "SELECT FROM pg_namespace WHERE nspname = 'midturn'") == []
+    async with served(tmp_path, "--store", database, *SCRIPTED):
+        [(host,)] = run(database, "SELECT name FROM midturn.hosts")
+        assert host in await finding(database)
+    refused = await finding(database.replace(PASSWORD, PASSWORD + "-not"))
+    assert refused.startswith("problem") and "authentication failed" in refused

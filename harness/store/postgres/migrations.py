@@ -19,10 +19,8 @@ log = logging.getLogger("midturn")
 
 def migrate(connection: Connection) -> None:
     """It blocks."""
-    server = connection.info.server_version // 10_000
-    if server < OLDEST_SERVER:
-        raise StoreError(f"the store needs PostgreSQL {OLDEST_SERVER} or newer, not {server}")
-    if _version(connection) == FORMAT_VERSION:
+    check_server(connection)
+    if stored_version(connection) == FORMAT_VERSION:
         return
     with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -30,7 +28,7 @@ def migrate(connection: Connection) -> None:
         connection.execute("SET LOCAL idle_in_transaction_session_timeout = '20s'")
         connection.execute("SET LOCAL lock_timeout = '60s'")
         connection.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
-        for version in range(_version(connection) + 1, FORMAT_VERSION + 1):
+        for version in range(stored_version(connection) + 1, FORMAT_VERSION + 1):
             _take_step(connection, version)
             log.info("brought the database's schema to format version %d", version)
 
@@ -45,7 +43,14 @@ def _take_step(connection: Connection, version: int) -> None:
     connection.execute("UPDATE midturn.store SET version = %s", [version])
 
 
-def _version(connection: Connection) -> int:
+def check_server(connection: Connection) -> None:
+    server = connection.info.server_version // 10_000
+    if server < OLDEST_SERVER:
+        raise StoreError(f"the store needs PostgreSQL {OLDEST_SERVER} or newer, not {server}")
+
+
+def stored_version(connection: Connection) -> int:
+    """0 if there is no store yet."""
     made = "SELECT 1 FROM pg_tables WHERE schemaname = 'midturn' AND tablename = 'store'"
     if not connection.execute(made).fetchall():
         return 0
