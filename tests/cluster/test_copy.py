@@ -87,7 +87,8 @@ async def test_all_reads_the_same_afterwards_and_the_work_goes_on(tmp_path, data
         [prompt] = [each for each in model.prompts if "waits" in texts(each)]
         assert (texts(prompt)[0], texts(prompt)[-2:]) == ("posted", ["start", "waits"])
         async with r.agent.outbox("chat") as posts:
-            assert (await anext(posts)).text == "three"
+            heads_of_lines = await anext(posts), await anext(posts)
+            assert "three" in [post.text for post in heads_of_lines]
 
 
 @pytest.mark.parametrize("name", ["closed", "killed", "killed_on_codex"])

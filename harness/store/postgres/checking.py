@@ -14,7 +14,7 @@ _HOSTS = "SELECT name FROM midturn.hosts WHERE expires_at > midturn.clock() ORDE
 
 
 def describe(url: str) -> tuple[str, list[str]]:
-    """What is there, and its settings that can lose a commit. It blocks, and raises `StoreError`."""
+    """What is there, and any setting that can lose a commit. It blocks, and raises `StoreError`."""
     address = Address(url)
     try:
         with connect(address) as connection:
