@@ -37,6 +37,8 @@ _HELLO = {
     },
 }
 _GONE = re.compile(r"no rollout found|(session|thread).*not found|invalid session", re.IGNORECASE)
+_MAX_LISTED = 100
+"""OpenCode's list of sessions ends here, and does not say that there are more."""
 
 log = logging.getLogger("midturn.agent")
 
@@ -157,7 +159,7 @@ class AcpLink(AgentLink):
 
     async def start_conversation(self) -> str:
         reply = await self.connection.request("session/new", self._place)
-        return decode(reply, messages.NewSession, "new session").session_id
+        return decode(reply, messages.Session, "new session").session_id
 
     async def load(self, thread: str) -> list[Stored]:
         if not self.can_load:
@@ -166,7 +168,7 @@ class AcpLink(AgentLink):
         try:
             await self.connection.request("session/load", {"sessionId": thread, **self._place})
         except RpcError as error:
-            if error.code == messages.NOT_FOUND or _GONE.search(error.message):
+            if await self._is_gone(thread, error):
                 raise ConversationGone("the agent no longer has it") from error
             advice = "If that lasts, /new starts another"
             text = f"the agent cannot load the conversation: {error.message}. {advice}"
@@ -179,6 +181,20 @@ class AcpLink(AgentLink):
         assert self.thread
         self._listener.turn = AcpTurn(run, self.connection, self.thread, self._offers)
         return self._listener.turn
+
+    async def _is_gone(self, thread: str, error: RpcError) -> bool:
+        """OpenCode has one error for a missing session and a broken store. Its list tells which."""
+        if error.code == messages.NOT_FOUND or _GONE.search(error.message):
+            return True
+        if dig(error.data, "service") != "session":
+            return False
+        try:
+            reply = await self.connection.request("session/list", {})
+        except RpcError:
+            return False
+        listed = decode(reply, messages.Listed, "list of sessions")
+        is_whole = listed.next_cursor is None and len(listed.sessions) < _MAX_LISTED
+        return is_whole and all(each.session_id != thread for each in listed.sessions)
 
 
 def _servers(launch: Launch) -> list[dict[str, Any]]:

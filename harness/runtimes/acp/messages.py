@@ -24,8 +24,13 @@ class Initialized(Message, kw_only=True):
     agent_info: dict[str, Any] | None = None
 
 
-class NewSession(Message, kw_only=True):
+class Session(Message, kw_only=True):
     session_id: str
+
+
+class Listed(Message, kw_only=True):
+    sessions: list[Session]
+    next_cursor: str | None = None
 
 
 class Tokens(Message):

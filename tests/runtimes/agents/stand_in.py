@@ -1,9 +1,11 @@
 """An ACP agent for what the real ones will not do on demand. A prompt's last word says what.
 
-It declares nothing. The protocol's own package judges each frame that it gets.
+It declares nothing, unless `LISTS` has its answers to `session/list`: then every load fails as on
+OpenCode. The protocol's own package judges each frame that it gets.
 """
 
 import json
+import os
 import sys
 import time
 
@@ -12,6 +14,8 @@ from acp import schema
 MODELS = {
     "initialize": schema.InitializeRequest,
     "session/new": schema.NewSessionRequest,
+    "session/load": schema.LoadSessionRequest,
+    "session/list": schema.ListSessionsRequest,
     "session/prompt": schema.PromptRequest,
     "session/cancel": schema.CancelNotification,
 }
@@ -86,12 +90,21 @@ def play(word, hello):
 
 
 def main(version="1"):
+    lists = json.loads(os.environ.get("LISTS", "[]"))
     while True:
         frame = receive()
         match frame["method"]:
             case "initialize":
                 hello = frame["params"]
-                send(id=frame["id"], result={"protocolVersion": int(version)})
+                agent = {"protocolVersion": int(version)}
+                if lists:
+                    agent["agentCapabilities"] = {"loadSession": True}
+                send(id=frame["id"], result=agent)
+            case "session/load":
+                error = {"code": -32603, "message": "it failed", "data": {"service": "session"}}
+                send(id=frame["id"], error=error)
+            case "session/list":
+                send(id=frame["id"], **lists.pop(0))
             case "session/new":
                 send(id=frame["id"], result={"sessionId": "s1"})
             case "session/prompt":

@@ -12,8 +12,9 @@ from tests.watching import picture, watching
 pytestmark = [pytest.mark.agents, pytest.mark.anyio]
 
 
-def stand_in(*arguments):
-    return AcpRuntime([sys.executable, Path(__file__).with_name("stand_in.py"), *arguments])
+def stand_in(*arguments, **env):
+    program = Path(__file__).with_name("stand_in.py")
+    return AcpRuntime([sys.executable, program, *arguments], env=env)
 
 
 async def outcome(r, text, **options):
@@ -57,6 +58,28 @@ async def test_an_agent_that_dies_and_cannot_load_loses_its_context_and_repeats_
         died = await outcome(r, "die")
         assert (died.state, died.code) == ("failed", "unverified")
         assert "out of memory" in died.reason
+        assert (await outcome(r, "hello")).reply == "OK"
+    assert len(r.all("notice", code="context_lost")) == 1
+
+
+def listing(*ids, **more):
+    return {"result": {"sessions": [{"sessionId": id, "cwd": "/"} for id in ids], **more}}
+
+
+async def test_a_load_that_fails_costs_the_context_only_if_a_whole_list_lacks_it(tmp_path):
+    no_proof = [
+        listing("other", "s1"),
+        listing("other", nextCursor="2"),
+        listing(*map(str, range(100))),
+        {"error": {"code": -32603, "message": "that too"}},
+    ]
+    runtime = stand_in(LISTS=json.dumps([*no_proof, listing("other")]))
+    async with watching(runtime, state_dir=tmp_path) as r:
+        await outcome(r, "hello")
+    async with watching(runtime, state_dir=tmp_path) as r:
+        for _ in no_proof:
+            assert "cannot load the conversation: it failed" in (await outcome(r, "hello")).reason
+        assert not r.all("notice", code="context_lost")
         assert (await outcome(r, "hello")).reply == "OK"
     assert len(r.all("notice", code="context_lost")) == 1
 
