@@ -241,7 +241,7 @@ async def test_the_consoles_files_need_no_token_and_allow_nothing_from_elsewhere
     async with site() as s, Client(s.url, token=None) as stranger:
         page = await stranger.get("/")
         policy = page.headers["content-security-policy"]
-        assert set(re.findall(r"-src ([^;]+)", policy)) == {"'none'", "'self'"}
+        assert set(re.findall(r"-src ([^;]+)", policy)) == {"'none'", "'self'", "'self' blob:"}
         assert "default-src 'none'" in policy and "trusted-types 'none'" in policy
         linked = re.findall(r'(?:src|href)="([^"]+)"', page.text)
         assert "console/main.js" in linked

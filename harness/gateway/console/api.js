@@ -4,9 +4,11 @@ const RETRY_MS = 1000;
 const ANSWER_MS = 60_000;
 const SILENCE_MS = 45_000; // The server pings every 15 s.
 
+/** @type {(session: string, rest: string) => string} */
 export const at = (session, rest) => `v1/sessions/${encodeURIComponent(session)}/${rest}`;
 
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+/** @param {number} ms */
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 const visibilityChange = (signal) => new Promise((resolve) => {
   document.addEventListener("visibilitychange", resolve, { once: true, signal });
@@ -27,10 +29,16 @@ export class Api {
     return Date.now() / 1000 + this.#skew;
   }
 
-  async call(method, path, body) {
-    const signal = AbortSignal.timeout(ANSWER_MS);
+  /** @type {(method: string, path: string, body?: object, hangUp?: AbortSignal) => Promise<any>} */
+  async call(method, path, body, hangUp) {
+    const signal = AbortSignal.any([AbortSignal.timeout(ANSWER_MS), ...(hangUp ? [hangUp] : [])]);
     const answer = await this.#fetch(path, { method, body: JSON.stringify(body), signal });
     return answer.status === 204 ? null : answer.json();
+  }
+
+  /** @param {string} path */
+  async bytes(path) {
+    return (await this.#fetch(path, { signal: AbortSignal.timeout(ANSWER_MS) })).arrayBuffer();
   }
 
   /** Read a session's events from the first, over any number of breaks, until `signal`. */
@@ -66,14 +74,17 @@ export class Api {
       const query = new URLSearchParams(cursor);
       const answer = await this.#fetch(at(session, `events?${query}`), { signal });
       cursor.store_id = answer.headers.get("midturn-store-id");
+      if (!answer.body) return;
       const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
       onOpen();
       let rest = "";
-      for (let chunk; !(chunk = await reader.read()).done && !signal.aborted; ) {
+      for (;;) {
+        const chunk = await reader.read();
+        if (chunk.done || signal.aborted) return;
         clearTimeout(timer);
         timer = watch();
         const lines = (rest + chunk.value).split("\n");
-        rest = lines.pop();
+        rest = lines.pop() ?? "";
         for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
       }
     } finally {
@@ -88,12 +99,14 @@ export class Api {
       throw new Error("the server cannot be reached");
     });
     // The header is only good to a second or two, so a small difference is no difference.
-    const skew = (Date.parse(answer.headers.get("date")) - Date.now()) / 1000;
+    const skew = (Date.parse(answer.headers.get("date") ?? "") - Date.now()) / 1000;
     this.#skew = Math.abs(skew) > 3 ? skew : 0;
     if (answer.ok) return answer;
     if (answer.status === 401) this.#onRefused();
     const { error } = await answer.json().catch(() => ({}));
     const message = error?.message ?? `the server answered ${answer.status}`;
-    throw Object.assign(new Error(message), { code: error?.code });
+    // A proxy's own refusal has no code. Only its 5xx leaves open whether the request got through.
+    const code = error?.code ?? (answer.status < 500 ? "refused" : undefined);
+    throw Object.assign(new Error(message), { code });
   }
 }

@@ -1,71 +1,96 @@
-// The conversation.
+// The conversation: a page of entries, and then what has yet to reach the server.
 
-import { $, exact, h, reconcile } from "./dom.js";
-import { capital, duration, explain, textOf, toneOf, viaOf, withoutShell } from "./words.js";
+import { $, button, h, reconcile, words } from "./dom.js";
+import { enclosures, entryView, isFragment } from "./entries.js";
+import { confirmSend, sendAgain, sendsOf, withdraw } from "./sends.js";
+import { guarded } from "./steady.js";
 
-/** Marks the `/queue` commands that the mode switch sends. */
-export const MODE_SWITCH = "console-mode-";
+/** @import { Session } from "./session.js" */
+/** @import { Send } from "./types" */
 
 const NEAR_THE_END_PX = 60;
-
-const words = (text) => h("p.words", { dir: "auto" }, text);
-
-const result = ({ status, seconds }) =>
-  h("span.result", {}, status ? `${capital(status)} · ${duration(seconds)}` : "Running…");
-
-const views = {
-  message: (message) => [
-    message.sender && h("bdi.sender", {}, message.sender),
-    h(`div.bubble.${message.via === "steer" ? "steer" : ""}`, {}, words(textOf(message))),
-    h("p.receipt", {},
-      viaOf(message) && h(`span.via.${message.via}`, {}, viaOf(message)),
-      h(`span.state.${toneOf(message)}`, {}, capital(message.state))),
-    explain(message) && h("p.quiet", {}, explain(message)),
-  ],
-  draft: ({ text }) => [words(text)],
-  commentary: ({ text }) => [words(text)],
-  superseded: ({ text }) => [words(text), h("p.quiet", {}, "Cut off, and never a reply")],
-  reply: ({ text, answers }) => [
-    words(text),
-    answers > 1 && h("p.quiet", {}, `One answer to ${answers} messages`),
-  ],
-  tool: (tool) => [
-    h("details", {},
-      h("summary", {},
-        h("code", {}, exact(withoutShell(tool.detail) || tool.name)),
-        result(tool)),
-      h("pre", {}, [exact(`${tool.name} ${tool.detail}`), tool.output].join("\n\n").trim())),
-  ],
-  request: (request) => [words(exact(request.summary)), result(request)],
-  plan: ({ steps }) => steps.map(({ text, status }) =>
-    words(`${status === "completed" ? "✓" : "○"} ${text}`)),
-  command: ({ id, text, reply }) => id.startsWith(MODE_SWITCH)
-    ? [words(capital(reply.split("\n")[0]))]
-    : [h("code", {}, text), words(reply)],
-  notice: ({ text }) => [words(text)],
+const SEND_STATES = {
+  waiting: "Waits for the message before it",
+  sending: "Sending…",
+  unsure: "Not confirmed, trying again",
+  withdrawing: "Withdrawing…",
+  unsent: "Not sent",
 };
 
+const scroller = $("scroller");
 let pinned = true;
+let lastTop = 0;
 
 export function toTheEnd() {
   pinned = true;
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+  scroller.scrollTop = scroller.scrollHeight;
 }
 
-export function showChat(entries) {
-  const build = (entry) => h(`li.${entry.kind}`, {}, views[entry.kind](entry));
-  $("scroller").ariaBusy = entries.some((entry) => entry.kind === "draft");
-  $("welcome").hidden = entries.length > 0;
-  reconcile($("entries"), entries, (entry) => entry.key, build);
+/** @type {(item: Send, session: Session) => HTMLElement} */
+function sendView(item, session) {
+  const { body, state, why } = item;
+  const cancel = () => session.act("DELETE", `messages/${item.id}`);
+  const actions = [];
+  if (state === "unsent") {
+    actions.push(button("Send again", () => sendAgain(item), "small"));
+    actions.push(button("Discard", () => confirmSend(item.id), "small"));
+  } else if (state !== "withdrawing") {
+    actions.push(button("Withdraw", () => withdraw(item, cancel), "small"));
+  }
+  return h(`li.send.${state}`, {},
+    h("div.bubble", {},
+      words(body.text), enclosures(body.files.map((file) => file.name), body.images.length)),
+    h("p.quiet", {}, [SEND_STATES[state], why].filter(Boolean).join(": ")),
+    h("div.under", {}, actions.map(guarded)));
+}
+
+/** @param {Session} session */
+export function showChat(session) {
+  const page = session.page();
+  const sends = sendsOf(session.key);
+  const live = session.link === "live";
+  // A refused message shows once: as the item that can be sent again.
+  const entries = page.entries.filter(
+    (entry) => entry.state !== "rejected" || !sends.some((each) => each.id === entry.id));
+  scroller.ariaBusy = String(Boolean(session.story.draft) || !live);
+  $("welcome").hidden = !live || entries.length + sends.length > 0;
+  $("show-earlier").hidden = !page.earlier;
+  $("show-later").hidden = !page.later;
+  $("show-earlier").onclick = () => turnPage(() => session.showEarlier(), session);
+  $("show-later").onclick = () => turnPage(() => session.showLater(), session);
+  $("newest").hidden = pinned && !page.later;
+  $("newest").onclick = () => {
+    session.showNewest();
+    toTheEnd();
+  };
+  reconcile($("entries"), entries, (entry) => entry.key, (entry) => entryView(entry, session),
+    (entry) => `${entry.version} ${entry.request?.version} ${isFragment(entry, session)}`);
+  reconcile($("sends"), sends, (each) => each.id, (each) => sendView(each, session),
+    (each) => each.state + each.why);
   if (pinned) toTheEnd();
+  if (live) session.completion.fill(page);
+}
+
+/** What the reader was looking at stays where it was. */
+function turnPage(turn, session) {
+  const { top } = scroller.getBoundingClientRect();
+  const anchor = [...$("entries").children].find((li) => li.getBoundingClientRect().bottom > top);
+  const before = anchor?.getBoundingClientRect().top ?? 0;
+  pinned = false;
+  turn();
+  showChat(session);
+  if (anchor?.isConnected) scroller.scrollTop += anchor.getBoundingClientRect().top - before;
 }
 
 // The chat follows the newest text, unless its reader has scrolled up.
-let lastTop = 0;
-$("scroller").addEventListener("scroll", ({ target }) => {
-  const { scrollHeight, scrollTop, clientHeight } = target;
-  if (scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX) pinned = true;
+scroller.addEventListener("scroll", () => {
+  const { scrollHeight, scrollTop, clientHeight } = scroller;
+  const hasLater = !$("show-later").hidden;
+  if (scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX) pinned = !hasLater;
   else if (scrollTop < lastTop) pinned = false;
   lastTop = scrollTop;
+  $("newest").hidden = pinned;
 });
-new ResizeObserver(() => pinned && toTheEnd()).observe($("scroller"));
+const follower = new ResizeObserver(() => pinned && toTheEnd());
+follower.observe(scroller);
+follower.observe($("entries"));

@@ -1,167 +1,178 @@
-// Folds one session's events into what the page shows. It touches neither the page nor a clock.
-//
-// An episode lasts from a message to an idle session until the session is idle again. It holds
-// the messages, and spans of time: runs, the model's work, tools and requests.
+// Folds one session's events into the entries of its chat. It touches neither the page nor a clock.
 
-const MAX_ENTRIES = 400;
-const MAX_EPISODES = 100;
-const MAX_PER_EPISODE = 200;
+import { Episodes } from "./episodes.js";
+import { change, item, settled } from "./items.js";
+
+/** @import { Item } from "./types" */
+
 const HOLE = " … ";
-const UNSETTLED = ["queued", "sent", "seen"];
-
-let ids = 0;
-
-function keep(list, fields, limit = MAX_PER_EPISODE) {
-  const item = { key: ++ids, ...fields };
-  if (list.push(item) > limit) list.shift();
-  return item;
-}
-
-/** A new key makes the page draw it again. */
-function change(item, fields) {
-  return Object.assign(item, fields, { key: ++ids });
-}
-
-export const settled = (message) => !UNSETTLED.includes(message.state);
 
 export class Story {
+  /** @type {Item[]} */
   entries = [];
-  episodes = [];
-  #episode = null;
-  #run = null;
-  #model = null;
-  #draft = null;
-  #plan = null;
-  #messages = new Map();
+  episodes = new Episodes();
+  /** @type {Map<string, Item>} */
+  messages = new Map();
+  /** @type {Map<string, Item>} */
+  requests = new Map();
+  firstSeq = Infinity;
+  /** @type {Item | undefined} */
+  draft;
+  /** @type {{id: string, kind: string} | undefined} */
+  #run;
+  /** @type {Item | undefined} */
+  #plan;
+  /** @type {Item | undefined} */
+  #changes;
+  /** @type {Map<string, Item>} */
   #tools = new Map();
-  #requests = new Map();
+  #unsettled = new Set();
+  #asking = new Set();
+  #heardText = false;
 
   apply(event) {
+    if (event.seq < this.firstSeq) {
+      this.firstSeq = event.seq;
+      // On a slow connection the history can come before the events that tell the same.
+      this.entries = this.entries.filter((entry) => !entry.past || entry.seq < event.seq);
+    }
     this.#handlers[event.type]?.(event);
-    if (event.at && this.#episode) this.#advance(event.at);
+    this.episodes.apply(event, this.#unsettled.size > 0);
   }
 
   /** Deltas are not stored, so the text that is streaming will have a hole until it is whole. */
   markBreak() {
-    const draft = this.#draft;
-    if (draft && !draft.text.endsWith(HOLE)) change(draft, { text: draft.text + HOLE });
+    const { draft } = this;
+    this.#heardText = false;
+    if (draft && !draft.text.endsWith(HOLE)) change(draft, { text: draft.text + HOLE, hole: true });
+  }
+
+  /** @param {{kind: string, [field: string]: unknown}} fields */
+  add(fields) {
+    const entry = item({ run: this.#run?.id, ...fields });
+    this.entries.push(entry);
+    return entry;
+  }
+
+  /** @param {Item[]} past Messages and replies, of which those without an event go first. */
+  addPast(past) {
+    const older = past.filter((each) => each.seq < this.firstSeq && !this.messages.has(each.id));
+    this.entries = [...older, ...this.entries];
   }
 
   #handlers = {
     receipt: (event) => this.#receipt(event),
     delivery: ({ messages }) => {
-      for (const message of messages.map((id) => this.#messages.get(id))) {
-        if (message) change(message, { work: this.#run?.label });
+      for (const message of messages.map((id) => this.messages.get(id))) {
+        if (message) change(message, { work: this.#run?.kind, run: this.#run?.id });
       }
     },
-    "run.started": ({ kind, at }) => {
-      const episode = this.#enter(at);
-      this.#run = keep(episode.runs, { from: at, label: kind, number: ++episode.runCount });
+    "run.started": ({ kind, run }) => {
+      this.#run = { id: run, kind };
     },
     "run.ended": (event) => this.#endRun(event),
     "text.delta": ({ text }) => {
-      this.#draft ??= this.#add({ kind: "draft", text: "" });
-      change(this.#draft, { text: this.#draft.text + text });
+      this.draft ??= this.add({ kind: "draft", text: "", firstHeard: !this.#heardText });
+      this.#heardText = true;
+      change(this.draft, { text: this.draft.text + text });
     },
     commentary: ({ text }) => this.#say({ kind: "commentary", text }),
     "reply.superseded": ({ text }) => this.#say({ kind: "superseded", text }),
-    reply: ({ text, messages }) => {
-      this.#say({ kind: "reply", text, answers: messages.length });
-      if (this.#model) change(this.#model, { label: "Answer" });
-    },
+    reply: ({ text, messages }) => this.#say({ kind: "reply", text, answers: messages.length }),
     "tool.started": ({ call, name, detail, at }) => {
-      const taken = [...this.#tools.values()].map((tool) => tool.span.row);
-      const row = [0, 1, 2].find((number) => !taken.includes(number)) ?? 3;
-      const span = keep(this.#enter(at).tools, { from: at, label: detail || name, row });
-      this.#tools.set(call, { span, entry: this.#add({ kind: "tool", name, detail }) });
+      this.#tools.set(call, this.add({ kind: "tool", name, detail, at }));
     },
     "tool.ended": ({ call, status, output, at }) => {
-      this.#close(this.#tools, call, at, { status, output });
+      const tool = this.#tools.get(call);
+      if (tool) change(tool, { status, output, seconds: at - tool.at });
+      this.#tools.delete(call);
     },
-    "approval.requested": ({ request_id, summary, at }) => {
-      const span = keep(this.#enter(at).requests, { from: at, label: summary });
-      this.#requests.set(request_id, { span, entry: { kind: "request", summary } });
+    "approval.requested": ({ request_id, kind, summary, detail, questions }) => {
+      const tool = this.#toolThatAsks(detail);
+      if (tool) change(tool, { waits: true });
+      const fields = { kind: "request", about: kind, summary, detail, questions, tool };
+      this.requests.set(request_id, this.add(fields));
+      this.#asking.add(request_id);
     },
-    "approval.resolved": ({ request_id, outcome, at }) => {
-      const entry = this.#close(this.#requests, request_id, at, { status: outcome });
-      if (entry) this.#add(entry);
+    "approval.resolved": ({ request_id, outcome, by, answers }) => {
+      const request = this.requests.get(request_id);
+      if (request) change(request, { outcome, by, answers });
+      if (request?.tool) change(request.tool, { waits: false });
+      this.#asking.delete(request_id);
     },
     plan: ({ steps }) => {
-      this.#plan = change(this.#plan ?? this.#add({ kind: "plan" }), { steps });
+      this.#plan = change(this.#plan ?? this.add({ kind: "plan" }), { steps });
     },
-    notice: ({ text }) => this.#add({ kind: "notice", text }),
+    diff: ({ diff }) => {
+      this.#changes = change(this.#changes ?? this.add({ kind: "changes" }), { patch: diff });
+    },
+    attachment: ({ id, name, media_type, size }) => {
+      this.add({ kind: "attachment", id, name, media_type, size });
+    },
+    notice: ({ text }) => {
+      const last = this.entries.at(-1);
+      if (last?.kind === "ending" && text.includes(last.reason)) change(last, { told: true });
+      this.add({ kind: "notice", text });
+    },
   };
 
-  #receipt({ id, state, via, fallback, reason, reply, preview, sender, at }) {
-    if (state === "handled") return this.#add({ kind: "command", id, text: preview, reply });
-    let message = this.#messages.get(id);
+  /** A request does not name its call. It is the one that it quotes, or that has just begun. */
+  #toolThatAsks(detail) {
+    const open = [...this.#tools.values()].filter((tool) => !tool.waits);
+    const quoted = open.findLast((tool) => tool.detail && detail.includes(tool.detail));
+    const newest = this.entries.findLast((entry) => entry.kind !== "message");
+    return quoted ?? open.find((tool) => tool === newest);
+  }
+
+  #receipt({ id, seq, state, via, fallback, code, reason, reply, preview, sender, role, at }) {
+    if (state === "handled") return this.add({ kind: "command", id, text: preview, reply });
+    // That is how a send is withdrawn, which shows as an item of its own.
+    if (code === "empty" && id.startsWith("console-")) return;
+    let message = this.messages.get(id);
     if (!message) {
-      const during = this.#doing();
-      message = this.#add({ kind: "message", text: preview, sender, during, steps: [] });
-      const { messages } = this.#enter(at);
-      if (messages.push(message) > MAX_PER_EPISODE) messages.shift();
-      this.#messages.set(id, message);
+      const fields = { id, seq, at, sender, role, during: this.#doing(), run: null, steps: [] };
+      message = this.add({ kind: "message", ...fields });
+      this.episodes.addMessage(message, at);
+      this.messages.set(id, message);
     }
+    // A receipt that is `queued` again may tell of an edit.
+    if (state === "queued" || !message.state) change(message, { text: preview, whole: undefined });
     if (message.state !== state) message.steps.push({ state, at });
     change(message, { state, via, fallback, reason });
-    if (settled(message)) this.#messages.delete(id);
+    if (settled(message)) this.#unsettled.delete(id);
+    else this.#unsettled.add(id);
   }
 
   #doing() {
-    if (this.#requests.size) return "request";
+    if (this.#asking.size) return "request";
     if (this.#tools.size) return "tool";
-    return this.#run && (this.#draft ? "draft" : this.#run.label);
+    return this.#run && (this.draft ? "draft" : this.#run.kind);
   }
 
-  #endRun({ status, reason, at }) {
-    for (const open of [this.#tools, this.#requests]) {
-      for (const id of open.keys()) this.#close(open, id, at, { status: "cancelled" });
-    }
-    if (this.#draft) this.#say({ kind: "superseded" });
+  #endRun({ run, status, reason }) {
+    for (const tool of this.#tools.values()) change(tool, { status: "cancelled" });
+    this.#tools.clear();
+    if (this.draft) this.#say({ kind: "superseded" });
     // The run that a recovery looked into has had its notice.
-    if (status !== "completed" && this.#run?.label !== "recover") {
-      const text = `The run ${status === "failed" ? "failed" : "was interrupted"}`;
-      this.#add({ kind: "notice", text: reason ? `${text}: ${reason}` : text });
+    if (status !== "completed" && this.#run?.kind !== "recover") {
+      this.#addEnding(this.#run?.id ?? run, status, reason);
     }
-    if (this.#run) change(this.#run, { to: at });
-    this.#run = this.#plan = null;
+    this.#run = undefined;
+    this.#plan = undefined;
+    this.#changes = undefined;
   }
 
-  #close(open, id, at, fields) {
-    const item = open.get(id);
-    if (!item) return;
-    open.delete(id);
-    change(item.span, { to: at, status: fields.status });
-    return change(item.entry, { ...fields, seconds: at - item.span.from });
+  /** It stands under the run that it ends, and is the one place that gives the reason. */
+  #addEnding(run, status, reason) {
+    const own = this.entries.filter((entry) => entry.run === run);
+    for (const entry of own) if (entry.kind === "message") change(entry, { told: reason });
+    const told = own.some((entry) => entry.kind === "notice" && entry.text.includes(reason));
+    const place = this.entries.lastIndexOf(own[own.length - 1]) + 1 || this.entries.length;
+    this.entries.splice(place, 0, item({ kind: "ending", status, reason, told }));
   }
 
   #say(fields) {
-    change(this.#draft ?? this.#add({}), fields);
-    this.#draft = null;
-  }
-
-  #add(fields) {
-    return keep(this.entries, fields, MAX_ENTRIES);
-  }
-
-  #enter(from) {
-    const lists = { messages: [], runs: [], model: [], tools: [], requests: [] };
-    this.#episode ??= keep(this.episodes, { from, runCount: 0, ...lists }, MAX_EPISODES);
-    return this.#episode;
-  }
-
-  /** The model counts as working whenever a run waits for neither a tool nor a person. */
-  #advance(at) {
-    const working = this.#run && !this.#tools.size && !this.#requests.size;
-    if (working) this.#model ??= keep(this.#episode.model, { from: at });
-    else if (this.#model) {
-      change(this.#model, { to: at });
-      this.#model = null;
-    }
-    this.#episode.latest = at;
-    if (!this.#run && !this.#messages.size) {
-      this.#episode.to = at;
-      this.#episode = null;
-    }
+    change(this.draft ?? this.add({ kind: "draft" }), fields);
+    this.draft = undefined;
   }
 }

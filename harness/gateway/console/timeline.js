@@ -1,107 +1,92 @@
-// One episode as a chart. Each shape carries its times as CSS variables, in seconds from the
-// episode's start, so the passing of time only changes `--now` and `--span`.
+// One episode as a chart: its axis, its zoom, and the way to other episodes.
 
-import { $, exact, h, reconcile, setText } from "./dom.js";
-import { settled } from "./story.js";
-import {
-  capital, count, duration, textOf, toneOf, untilSeen, viaOf, withoutShell,
-} from "./words.js";
+import { app, redraw } from "./app.js";
+import { $, control, h, reconcile, setText } from "./dom.js";
+import { rowsOf, shape, troubles } from "./lanes.js";
+import { clock, count, duration, viaOf } from "./words.js";
 
-const STEPS_S = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600, 1800, 3600, 21600, 86400];
-const MAX_TICKS = 6;
-const PHASES = { queued: "Window", sent: "Sent", seen: "Seen" };
-const RUNS = { review: "Review", compact: "Compaction", recover: "Recovery" };
+/** @import { Episode } from "./types" */
 
-function shape(name, episode, { from, to }, title, text) {
-  const end = to === undefined ? "var(--now)" : to - episode.from;
-  const took = to === undefined || to === from ? "" : `: ${duration(to - from)}`;
-  const times = { "--from": from - episode.from, "--to": end };
-  return h(`i.${name}`, { ...times, title: title + took }, text && h("span", {}, text));
-}
+const TICK_PX = 84;
+const MAX_TICKS = 400;
+const MAX_ZOOM = 128;
+const GROWTH_UNITS = 6;
 
-const mark = (name, episode, at, title, text) =>
-  shape(`mark.${name}`, episode, { from: at, to: at }, title, text);
+let zoom = 1;
+/** @type {Episode | undefined} */
+let drawn;
 
-const row = (name, label, shapes) =>
-  h(`div.row.${name}`, {}, h("div.label", {}, label), h("div.track", {}, shapes));
-
-function messageRow(episode, message) {
-  const { steps, state, via } = message;
-  const shapes = steps.flatMap(({ state, at }, n) => PHASES[state]
-    ? [shape(`bar.${state}`, episode, { from: at, to: steps[n + 1]?.at }, PHASES[state])]
-    : []);
-  shapes.push(mark("arrived", episode, steps[0].at, "Arrived"));
-  const wait = untilSeen(message);
-  if (wait !== undefined) {
-    const at = steps[0].at + wait;
-    if (via === "steer") shapes.push(mark("joins", episode, at, ""));
-    shapes.push(mark("seen", episode, at, `Seen after ${duration(wait)}`));
-  }
-  if (settled(message)) {
-    const sign = state === "answered" ? "✓" : "✕";
-    shapes.push(mark(`outcome.${toneOf(message)}`, episode, steps.at(-1).at, capital(state), sign));
-  }
-  const way = toneOf(message) === "bad" ? undefined : viaOf(message);
-  const label = [
-    h("bdi", { title: textOf(message) }, textOf(message)),
-    h(`span.via.${way ? via : ""}`, {}, way ?? capital(state)),
-  ];
-  return row(`of-message.${via ?? ""}`, label, shapes);
-}
-
-function activityRows(episode) {
-  const { model, tools, requests } = episode;
-  const lane = (label, name, spans) => {
-    const bar = (span) => {
-      const text = exact(withoutShell(span.label ?? ""));
-      return shape(`bar.${name}.${span.status ?? ""}`, episode, span, text || label, text);
-    };
-    const key = label + spans.map((span) => span.key);
-    return { key, build: () => row("of-agent", label, spans.map(bar)) };
-  };
-  const toolRows = [...new Set(tools.map((tool) => tool.row))].sort();
-  return [
-    lane("Model", "model", model),
-    ...toolRows.map((n) => lane(n ? "" : "Tools", "work", tools.filter((tool) => tool.row === n))),
-    ...(requests.length ? [lane("Approvals", "asking", requests)] : []),
-  ];
-}
-
-function backdrop(episode, step, span) {
-  const ticks = Array.from({ length: Math.floor(span / step) + 1 }, (_, n) => n * step);
-  return [
-    ...episode.runs.map((run) => {
-      const name = RUNS[run.label] ?? `Run ${run.number}`;
-      return { key: run.key, build: () => shape("run", episode, run, name, name) };
-    }),
-    ...ticks.map((at) => ({
-      key: `tick ${at}`,
-      build: () => h("i.tick", { "--from": at }, h("span", {}, duration(at))),
-    })),
-  ];
-}
-
-function headline({ messages, runCount }) {
+/** @param {Episode} episode */
+function headline({ messages, runCount, from }) {
   const steered = messages.filter((message) => viaOf(message) === "Steered").length;
   const text = `${count(messages.length, "message")}, ${count(runCount, "run")}`;
-  return steered ? `${text}, ${steered} steered mid-turn` : text;
+  return `${steered ? `${text}, ${steered} steered mid-turn` : text} · ${clock(from, true)}`;
 }
 
-export function showTimeline(episode, now) {
+/** @type {(episode: Episode, span: number, width: number) => void} */
+function showAxis(episode, span, width) {
+  const number = Math.max(1, Math.min(Math.floor(width / TICK_PX), MAX_TICKS));
+  const step = Math.max(span / number, 1);
+  const ticks = Array.from({ length: Math.ceil(span / step - 0.5) || 1 }, (_, n) => {
+    return { x: n * step, text: clock(episode.scale.time(n * step)) };
+  });
+  reconcile($("axis"), ticks, ({ x, text }) => `${x} ${text}`, ({ x, text }) =>
+    h("i.tick", { "--from": x }, text));
+  reconcile($("folds"), episode.scale.folds, (fold) => fold, (fold) =>
+    shape("fold", episode, fold, duration(fold.to - fold.from)));
+}
+
+/** @type {(episode: Episode, now: number) => void} */
+function showChart(episode, now) {
+  const chart = $("chart");
+  const elapsed = episode.scale.place(episode.to ?? now);
+  // While it lasts, the scale grows in steps, so that the shapes stand still in between.
+  let span = (Math.floor(elapsed / GROWTH_UNITS) + 1) * GROWTH_UNITS;
+  if (episode.to) span = Math.max(elapsed, 0.1);
+  const room = chart.clientWidth - $("corner").offsetWidth - 44;
+  const width = room * zoom;
+  const atTheEnd = chart.scrollWidth - chart.scrollLeft - chart.clientWidth < 4;
+  const grew = chart.style.getPropertyValue("--span") !== `${span}`;
+  chart.style.setProperty("--now", `${elapsed}`);
+  chart.style.setProperty("--span", `${span}`);
+  chart.style.setProperty("--width", `${width}px`);
+  showAxis(episode, span, width);
+  reconcile($("rows"), rowsOf(episode), (row) => row.key, (row) => row.build(), (row) => row.version);
+  if (!episode.to && grew && atTheEnd) chart.scrollLeft = chart.scrollWidth;
+}
+
+/** @param {import("./session.js").Session} session */
+export function showTimeline(session) {
+  const { all } = session.story.episodes;
+  const chosen = session.episode ? all.indexOf(session.episode) : -1;
+  const index = chosen < 0 ? all.length - 1 : chosen;
+  for (const [id, to] of Object.entries({ earlier: index - 1, later: index + 1 })) {
+    control(id).disabled = !all[to];
+    $(id).onclick = () => {
+      session.episode = to < all.length - 1 ? all[to] : undefined;
+      redraw();
+    };
+  }
+  const episode = all[index];
+  if (episode !== drawn) {
+    $("detail").replaceChildren();
+    zoom = 1;
+    drawn = episode;
+  }
+  control("zoom-out").disabled = zoom === 1;
+  control("zoom-in").disabled = !episode || zoom === MAX_ZOOM;
   $("chart").hidden = !episode;
   setText($("headline"), episode ? headline(episode) : "The way that each message takes");
-  if (!episode) return;
-  const elapsed = (episode.to ?? Math.max(now, episode.latest)) - episode.from;
-  const step = STEPS_S.find((each) => elapsed / each < MAX_TICKS) ?? elapsed / MAX_TICKS;
-  // While it lasts, the scale grows in steps, so that the shapes stand still in between.
-  const span = episode.to ? Math.max(elapsed, 0.1) : Math.max(step * MAX_TICKS, 6);
-  $("chart").style.setProperty("--now", elapsed);
-  $("chart").style.setProperty("--span", span);
-  const messages = episode.messages.map((message) => ({
-    key: message.key,
-    build: () => messageRow(episode, message),
-  }));
-  const show = (id, parts) => reconcile($(id), parts, (part) => part.key, (part) => part.build());
-  show("backdrop", backdrop(episode, episode.to ? step : span / MAX_TICKS, span));
-  show("rows", [...activityRows(episode), ...messages]);
+  reconcile($("troubles"), episode ? troubles(episode) : [], String, (text) => h("li", {}, text));
+  // With no server to hear from, nothing is known to go on.
+  if (episode) showChart(episode, session.link === "live" ? app.api.now() : episode.latest);
+}
+
+for (const [id, factor] of Object.entries({ "zoom-in": 2, "zoom-out": 0.5 })) {
+  $(id).onclick = () => {
+    const left = $("chart").scrollLeft;
+    zoom = Math.min(Math.max(zoom * factor, 1), MAX_ZOOM);
+    app.draw();
+    $("chart").scrollLeft = left * factor;
+  };
 }

@@ -1,6 +1,6 @@
 // How the page words modes, receipts and times.
 
-import { settled } from "./story.js";
+import { settled } from "./items.js";
 
 const PREVIEW_CHARS = 1000;
 
@@ -19,6 +19,7 @@ export const WHY_WAITING = {
   runtime: "until the runtime can take it",
   lane: "for a free slot",
   earlier: "behind an earlier message",
+  permissions: "for a run of its own role",
   paused: "while the queue is paused",
 };
 
@@ -45,13 +46,17 @@ const FALLBACKS = {
   turn_ended: "the run ended first",
   refused: "the runtime refused it",
   behind_earlier: "an earlier message was waiting",
+  permissions: "the run has another role",
   runtime_lost: "the runtime was lost",
 };
 
+/** @param {string} text */
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
+/** @type {(number: number, noun: string) => string} */
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 
+/** @param {number} seconds */
 export function duration(seconds) {
   if (seconds < 100) return `${Number(seconds.toFixed(seconds < 0.1 ? 2 : 1))} s`;
   if (seconds < 6000) return `${Number((seconds / 60).toFixed(1))} min`;
@@ -61,9 +66,69 @@ export function duration(seconds) {
 /** For tight places only: an approval shows its command whole. */
 export const withoutShell = (command) => command.replace(/^\S*sh -l?c (['"]?)(.*)\1$/s, "$2");
 
-export function textOf({ text, work }) {
+/** @type {(name: string, detail: string) => string} A command or a path speaks for itself. */
+export function toolLabel(name, detail) {
+  if (!detail || detail === "{}") return name;
+  return detail.startsWith("{") ? `${name} ${detail}` : withoutShell(detail);
+}
+
+/** @param {number} bytes */
+export function size(bytes) {
+  if (bytes < 1024) return count(bytes, "byte");
+  if (bytes < 1024 ** 2) return `${Math.round(bytes / 1024)} KiB`;
+  return `${Number((bytes / 1024 ** 2).toFixed(1))} MiB`;
+}
+
+const TIME = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+
+/** @type {(at: number, dateOnly?: boolean) => string} */
+export const clock = (at, dateOnly) => (dateOnly ? DATE : TIME).format(at * 1000);
+
+/** @param {number} seconds Until a request expires. */
+export function countdown(seconds) {
+  if (seconds <= 0) return "Its time is up";
+  if (seconds > 86_400) return "Expires in over a day";
+  const whole = Math.ceil(seconds);
+  return `Expires in ${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
+}
+
+const UNDECIDED = {
+  expired: "Expired: nobody decided in time",
+  withdrawn: "Withdrawn: its run ended",
+  skipped: "Skipped for a newer message",
+};
+
+/** @param {Record<string, any>} request */
+export const decision = ({ outcome, by }) =>
+  UNDECIDED[outcome] ?? capital(by ? `${outcome} by ${by}` : outcome);
+
+/** @param {Record<string, any>} person */
+export const who = ({ sender, role }) => [sender, role].filter(Boolean).join(" · ");
+
+/** @type {(state: string, openRequests: number) => string} */
+export const stateOf = (state, openRequests) => (openRequests ? "needs you" : state);
+
+/** @param {string} reason It may quote a provider's answer, which is JSON around one sentence. */
+export function readable(reason) {
+  return reason.replace(/\{.*\}/s, (json) => {
+    try {
+      const { error, message, detail } = JSON.parse(json);
+      return [error?.message, message, detail, error].find((each) => typeof each === "string") ?? json;
+    } catch {
+      return json;
+    }
+  });
+}
+
+/** @param {Record<string, any>} message */
+export const isCut = ({ text, whole }) => !whole && [...text].length >= PREVIEW_CHARS;
+
+/** @param {Record<string, any>} message */
+export function textOf(message) {
+  const { text, work } = message;
   if (!text) return { review: "Review", compact: "Compaction" }[work] ?? "(no text)";
-  return [...text].length < PREVIEW_CHARS ? text : `${text}…`;
+  return isCut(message) ? `${text}…` : text;
 }
 
 /** A message has steered only once the model has seen it. */
@@ -72,6 +137,7 @@ export function viaOf(message) {
   return settled(message) ? undefined : "Steering";
 }
 
+/** @param {Record<string, any>} message */
 export function untilSeen({ steps }) {
   const seen = steps.find((step) => step.state === "seen" || step.state === "answered");
   return seen && seen.at - steps[0].at;
@@ -84,12 +150,12 @@ export function toneOf(message) {
 
 /** What is worth saying about a message's way, beyond its state. */
 export function explain(message) {
-  const { during, fallback, reason } = message;
+  const { during, fallback, reason, told } = message;
   const seen = untilSeen(message);
   return [
     during && `Arrived ${DURING[during]}`,
     fallback && `Could not steer: ${FALLBACKS[fallback] ?? fallback}`,
     during && seen !== undefined && `Seen after ${duration(seen)}`,
-    reason && capital(reason),
+    reason && !(told && reason.includes(told)) && capital(readable(reason)),
   ].filter(Boolean).join(" · ");
 }

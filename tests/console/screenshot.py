@@ -1,4 +1,4 @@
-"""Retakes docs/images/console.png: `python -m tests.gateway.screenshot`.
+"""Retakes docs/images/console.png: `python -m tests.console.screenshot`.
 
 The page, the server and Codex are real. The model is scripted, and the senders are made up.
 """
@@ -11,20 +11,24 @@ import PIL.Image
 
 from harness import QueueSettings
 from harness.testing import Pause, Say, shell
-from tests.gateway.browser import console, expect
+from tests.console.browser import chromium, expect, open_console
 from tests.gateway.clients import site
 from tests.watching import codex_on
 
 TARGET = Path(__file__).parents[2] / "docs" / "images" / "console.png"
 SESSION = "telegram:-100123/topic 7"
-ANSWER = "The test fails on a naive timestamp. Plan: parse it as UTC in dates.py. No edits yet."
+ANSWER = """`parse_date` drops the **time zone**. My plan, with the API unchanged:
+
+```diff
+-    return datetime.fromisoformat(text[:19])
++    return datetime.fromisoformat(text)
+```"""
 
 
 async def perform(s, page):
     (s.model.cwd / "test.sh").write_text("sleep 4; echo 1 failed, 41 passed")
     for other in ("slack:ops", "web:support"):
         await s.http.say("/queue collect", other)
-    await page.goto(f"{s.url}/#session={SESSION}")
     s.model.add([Pause(1), shell("sh test.sh")], [Pause(0.5), Say(ANSWER, word_delay_s=0.12)])
     await s.http.say("Fix the failing test", SESSION, sender="ana")
     await s.event("tool.started")
@@ -37,7 +41,11 @@ async def perform(s, page):
 
 
 async def main():
-    async with site(runtime=codex_on, queue=QueueSettings()) as s, console(s.url) as page:
+    async with (
+        site(runtime=codex_on, queue=QueueSettings()) as s,
+        chromium() as browser,
+        open_console(browser, s.url, size="desktop", session=SESSION) as page,
+    ):
         await perform(s, page)
         picture = PIL.Image.open(io.BytesIO(await page.screenshot()))
     TARGET.parent.mkdir(exist_ok=True)

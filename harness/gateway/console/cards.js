@@ -1,0 +1,119 @@
+// The session's open requests. They hang from the top of the chat, and the waiting messages stand
+// on its bottom, so that a change in one never moves the other's buttons.
+
+import { at } from "./api.js";
+import { app, complain, identity } from "./app.js";
+import { $, button, exact, h, reconcile, setText } from "./dom.js";
+import { recall, remember } from "./memory.js";
+import { diff } from "./rich.js";
+import { SteadyList, guarded } from "./steady.js";
+import { countdown, decision, who } from "./words.js";
+
+/** @import { Session } from "./session.js" */
+/** @import { Question, Request } from "./types" */
+
+const TITLES = {
+  command: "Run this command?",
+  file_change: "Make this change?",
+  permissions: "Grant these permissions?",
+  question: "The agent asks",
+  elicitation: "A tool asks",
+};
+
+/** @type {SteadyList<Request>} */
+const list = new SteadyList($("requests"), (request) => request.request_id);
+/** Half-typed secrets outlive a change of session, and are never stored. */
+const secrets = new Map();
+/** @type {Set<string>} Requests that the server has told us are no longer open. */
+const closed = new Set();
+
+const draftKey = (request, question) => `answer ${request.request_id} ${question.id}`;
+
+/** @type {(request: Request, question: Question) => {node: HTMLElement, input: HTMLInputElement}} */
+function field(request, question) {
+  const { text, options, secret } = question;
+  const key = draftKey(request, question);
+  const keep = () => (secret ? secrets.set(key, input.value) : remember(key, input.value));
+  const input = /** @type {HTMLInputElement} */ (h("input.acts", {
+    type: secret ? "password" : "text",
+    // A form does not say here which of its fields are optional. Its tool is the judge.
+    required: request.kind === "question",
+    autocomplete: "off",
+    value: secrets.get(key) ?? recall(key) ?? "",
+    oninput: keep,
+  }));
+  const choose = (option) => button(option, () => {
+    input.value = option;
+    keep();
+  }, "small.acts");
+  const node = h("div.question", {}, h("label", {}, exact(text), input), options.map(choose));
+  return { node, input };
+}
+
+/** @type {(session: Session, request: Request, body: object) => Promise<void>} */
+async function decide(session, request, body) {
+  const { sender: by, role } = identity();
+  const path = at(session.key, `approvals/${encodeURIComponent(request.request_id)}`);
+  complain("");
+  try {
+    await app.api.call("POST", path, { ...body, by, role });
+  } catch (error) {
+    if (error.code !== "unknown_request") return complain(error.message);
+    session.story.add({ kind: "late", request: session.story.requests.get(request.request_id) });
+  }
+  closed.add(request.request_id);
+  for (const question of request.questions) {
+    secrets.delete(draftKey(request, question));
+    remember(draftKey(request, question), null);
+  }
+  session.refresh();
+}
+
+/** @type {(request: Request, session: Session) => HTMLElement} */
+function card(request, session) {
+  const { kind, summary, detail, questions } = request;
+  const fields = questions.map((question) => field(request, question));
+  const asking = questions.length > 0;
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const given = questions.map(({ id }, n) => [id, fields[n].input.value]);
+    const answers = Object.fromEntries(given.filter(([, value]) => value));
+    decide(session, request, asking ? { decision: "answer", answers } : { decision: "approve" });
+  };
+  const deny = button("Deny", () => decide(session, request, { decision: "deny" }), "acts");
+  return h("form.card", { onsubmit, ariaLabel: asking ? "Question" : "Approval" },
+    h("div.card-head", {},
+      h("h2", {}, TITLES[kind]),
+      who(request) && h("bdi.quiet", {}, `For ${who(request)}`)),
+    kind !== "question" && h("p.words", {}, exact(summary)),
+    detail && (kind === "file_change" ? diff(exact(detail)) : h("pre", {}, exact(detail))),
+    fields.map(({ node }) => node),
+    h("div.actions", {},
+      h("span.deadline", {}),
+      guarded(deny),
+      guarded(h("button.primary.acts", {}, asking ? "Answer" : "Approve"))));
+}
+
+/** @param {Session} session */
+export function showCards(session) {
+  const { status, story, key } = session;
+  const open = status.approvals.filter(({ request_id }) =>
+    !closed.has(request_id) && !story.requests.get(request_id)?.outcome);
+  const rows = list.rows(key, open);
+  // A card that is added below the others moves none of them.
+  for (const item of open) {
+    if (!rows.some((row) => row.item === item)) rows.push({ item, gone: false });
+  }
+  reconcile($("requests"), rows, ({ item }) => `${session.number} ${item.request_id}`,
+    ({ item }) => card(item, session));
+  rows.forEach(({ item, gone }, n) => {
+    const node = $("requests").children[n];
+    const entry = story.requests.get(item.request_id);
+    let text = countdown(item.at + item.timeout_s - app.api.now());
+    if (gone) text = entry?.outcome ? decision(entry) : "No longer open";
+    else if (open.length > 1) text += ` · ${open.indexOf(item) + 1} of ${open.length}`;
+    setText(node.getElementsByClassName("deadline")[0], text);
+    node.classList.toggle("gone", gone);
+    for (const each of node.querySelectorAll("button, input")) each.toggleAttribute("disabled", gone);
+  });
+}

@@ -1,0 +1,47 @@
+// The messages that wait, above the composer.
+
+import { ask } from "./dialog.js";
+import { $, button, h, reconcile, setText } from "./dom.js";
+import { SteadyList, guarded } from "./steady.js";
+import { WHY_WAITING, count, isCut, textOf, who } from "./words.js";
+
+/** @import { Session } from "./session.js" */
+/** @import { Waiting } from "./types" */
+
+/** @type {SteadyList<Waiting>} */
+const list = new SteadyList($("waiting"), (message) => message.id);
+
+/** @type {(session: Session, message: Waiting, path: string) => void} */
+function edit(session, { id, preview }, path) {
+  const message = session.story.messages.get(id) ?? { text: preview };
+  const box = h("textarea", { value: message.text, rows: 5, ariaLabel: "New text" });
+  const warning = isCut(message) && h("p", {}, "Only the start is shown, and the rest would go.");
+  ask("Edit the message", [warning, box], "Save", () =>
+    session.act("PATCH", path, { text: /** @type {HTMLTextAreaElement} */ (box).value }));
+}
+
+/** @type {(message: Waiting, gone: boolean, session: Session) => HTMLElement} */
+function row(message, gone, session) {
+  const path = `messages/${encodeURIComponent(message.id)}`;
+  const why = gone ? "No longer waits" : `Waits ${WHY_WAITING[message.why] ?? ""}`;
+  const actions = [
+    button("Edit", () => edit(session, message, path), "small.acts"),
+    button("Send now", () => session.act("POST", `${path}/promote`), "small.acts"),
+    button("Cancel", () => session.act("DELETE", path), "small.acts"),
+  ];
+  for (const action of actions) action.toggleAttribute("disabled", gone);
+  return h(`li.${gone ? "gone" : ""}`, {},
+    h("bdi.text", {}, textOf({ text: message.preview })),
+    h("span.quiet", {}, who(message) && [h("bdi", {}, who(message)), " · "], why),
+    h("div.under", {}, actions.map(guarded)));
+}
+
+/** @param {Session} session */
+export function showQueue(session) {
+  const { waiting } = session.status;
+  const rows = list.rows(session.key, waiting);
+  $("waiting").hidden = !rows.length;
+  setText($("waiting-count"), `${count(waiting.length, "message")} waiting`);
+  reconcile($("queue"), rows, ({ item }) => `${session.number} ${item.id}`,
+    ({ item, gone }) => row(item, gone, session), (each) => JSON.stringify(each));
+}

@@ -1,0 +1,87 @@
+// The shapes that the modules share. /openapi.json describes those that come from the server.
+
+export interface Question { id: string; text: string; options: string[]; secret: boolean }
+
+export interface Request {
+  session: string;
+  request_id: string;
+  at: number;
+  timeout_s: number;
+  kind: "command" | "file_change" | "permissions" | "question" | "elicitation";
+  summary: string;
+  detail: string;
+  questions: Question[];
+  sender: string | null;
+  role: string | null;
+}
+
+export interface Waiting {
+  id: string;
+  preview: string;
+  sender: string | null;
+  role: string | null;
+  why: string;
+}
+
+export interface Status {
+  state: string;
+  waiting: Waiting[];
+  approvals: Request[];
+  subagents: { id: string; task: string }[];
+  background: { id: string; command: string }[];
+  settings?: { mode: string };
+  goal?: { objective: string; state: string; tokens_used: number } | null;
+  run?: string | null;
+  paused?: string | null;
+  profile?: string | null;
+  model?: string | null;
+  effort?: string | null;
+  role?: string | null;
+  cwd?: string | null;
+  owner?: string | null;
+}
+
+export interface Summary { session: string; state: string; approvals: number }
+
+export interface Access {
+  token: { name: string | null; roles: string[]; prefix: string; read_only: boolean };
+  roles: string[];
+  default_role: string | null;
+  profiles: string[];
+}
+
+export interface Tree {
+  tag: string;
+  children: (Tree | string)[];
+  href?: string;
+  start?: number;
+  language?: string;
+  align?: string;
+}
+
+/** Something that the page shows. It is drawn again when its `version` changes. */
+export interface Item { key: number; version: number; [field: string]: any }
+
+export interface Episode {
+  from: number;
+  to?: number;
+  latest: number;
+  runCount: number;
+  scale: import("./scale.js").Scale;
+  messages: Item[];
+  runs: Item[];
+  model: Item[];
+  tools: Item[];
+  requests: Item[];
+  outages: Item[];
+}
+
+export interface Content { text: string; images: string[]; files: { name: string; data: string }[] }
+
+export interface Send {
+  id: string;
+  session: string;
+  body: Content & { sender?: string; role?: string };
+  state: "waiting" | "sending" | "unsure" | "withdrawing" | "unsent";
+  why?: string;
+}

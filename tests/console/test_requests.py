@@ -1,0 +1,189 @@
+"""Approvals and questions: seen in time, and never decided by accident."""
+
+import re
+
+import anyio
+import pytest
+
+from harness import Config
+from harness.cli.scripted import scripted_trial
+from harness.events import Question
+from harness.gateway import Gateway
+from harness.testing import Call
+from tests.console.browser import (
+    audit,
+    audit_each_size,
+    button,
+    click,
+    expect,
+    field,
+    middle,
+    say,
+    set_hidden,
+    turn_to,
+    visit,
+)
+from tests.gateway.asking import ASK, ask_tool
+from tests.gateway.clients import TOKEN, on_loopback, site
+from tests.watching import HOLD, watch_of
+
+pytestmark = [pytest.mark.anyio, pytest.mark.browser]
+
+CLICK_WHAT_APPEARS = """() => new Promise((resolve) => {
+    new MutationObserver((_, observer) => {
+        const approve = document.querySelector(".card .primary");
+        if (!approve) return;
+        observer.disconnect();
+        const click = new MouseEvent("click", { detail: 1, bubbles: true, cancelable: true });
+        window.tookTheClick = approve.dispatchEvent(click);
+    }).observe(document.body, { childList: true, subtree: true });
+    resolve();
+})"""
+
+
+async def test_cancel_stays_put_while_a_request_comes_and_goes(console):
+    asks = anyio.Event()
+    async with site(ASK, HOLD, tools=[ask_tool(asks)]) as s, console(s.url) as page:
+        await say(page, "Deploy")
+        await s.event("tool.started")
+        waiting = await s.say("Later", mode="followup")
+        cancel = button(page, "Cancel")
+        await cancel.hover()
+        place = await middle(cancel)
+        asks.set()
+        await expect(button(page, "Approve")).to_be_enabled()
+        assert await middle(cancel) == place
+        await audit(page)
+        await s.agent.deny("s", (await s.event("approval.requested")).request_id)
+        await expect(page.locator(".card")).to_have_count(0)
+        await page.mouse.click(*place)
+        assert await s.settled(waiting) == ["cancelled"]
+
+
+async def test_approve_stays_put_while_messages_and_requests_come_and_go(console):
+    async with site(ASK, ASK, tools=[ask_tool()]) as s, console(s.url) as page:
+        await say(page, "Deploy")
+        approve = button(page, "Approve")
+        await approve.hover()
+        place = await middle(approve)
+        await s.say("Later", mode="followup")
+        await expect(button(page, "Cancel")).to_be_visible()
+        assert await middle(approve) == place
+        await s.agent.deny("s", (await s.event("approval.requested")).request_id, by="ben")
+        await expect(page.locator(".card")).to_have_count(2)
+        await expect(page.locator(".card").first).to_contain_text("Denied by ben")
+        await page.mouse.click(*place)
+        await page.mouse.move(0, 0)
+        await expect(page.locator(".card")).to_have_count(1)
+        await click(page, "Deny")
+        assert (await s.event("approval.resolved", 2)).outcome == "denied"
+
+
+async def test_a_button_that_has_just_appeared_takes_no_click(console):
+    async with site(ASK, tools=[ask_tool()]) as s, console(s.url) as page:
+        await page.evaluate(CLICK_WHAT_APPEARS)
+        await say(page, "Deploy")
+        await expect(page.locator(".tool")).to_contain_text("Waiting for a decision")
+        await click(page, "Deny")
+        assert (await s.event("approval.resolved")).outcome == "denied"
+        assert await page.evaluate("window.tookTheClick") is False
+
+
+async def test_another_sessions_request_shows_in_the_title_the_list_and_then_in_view(console):
+    long = "\n\n".join(["A line."] * 100)
+    async with site(long, ASK, tools=[ask_tool()]) as s, console(s.url) as page:
+        await s.settled(await s.say("Talk", "other"))
+        await set_hidden(page, True)
+        await s.say("Deploy", "other")
+        await expect(page).to_have_title("(1) s · Midturn")
+        await set_hidden(page, False)
+        await turn_to(page, "Sessions")
+        await expect(page.locator("#inbox-list a")).to_have_text("otherRun a command")
+        await audit(page)
+        await click(page, "1 to decide")
+        await expect(page.locator(".reply")).to_be_visible()
+        await page.locator("#scroller").evaluate("node => { node.scrollTop = 300 }")
+        await expect(page.locator(".card")).to_be_in_viewport(ratio=1)
+        await click(page, "Approve")
+        await expect(page).to_have_title("other · Midturn")
+
+
+async def test_a_late_decision_is_told_who_was_first(console):
+    async def let_another_go_first(route):
+        await s.agent.deny("s", (await s.event("approval.requested")).request_id, by="ben")
+        await route.continue_()
+
+    async with site(ASK, tools=[ask_tool()]) as s, console(s.url) as page:
+        await page.route("**/approvals/*", let_another_go_first)
+        await say(page, "Deploy")
+        deadline = page.locator(".deadline")
+        await expect(deadline).to_have_text(re.compile(r"Expires in \d+:\d\d"))
+        await expect(deadline).not_to_have_text(await deadline.text_content())
+        await click(page, "Approve")
+        await expect(page.locator(".late")).to_contain_text("too late. Denied by ben.")
+        await expect(page.locator("#toast")).to_be_hidden()
+
+
+async def test_an_expired_request_says_so(console):
+    async with site(ASK, tools=[ask_tool()], approval_timeout_s=0.1) as s, console(s.url) as page:
+        await say(page, "Deploy")
+        await expect(page.locator(".request")).to_contain_text("Expired: nobody decided in time")
+        await expect(page.locator(".card")).to_have_count(0)
+
+
+async def test_answers_keep_their_drafts_and_focus_and_show_unless_secret(console):
+    questions = Question("who", "Who?"), Question("pin", "PIN?", secret=True)
+    tool = ask_tool(kind="question", questions=questions, detail="")
+    async with site(Call("ask"), tools=[tool]) as s, console(s.url) as page:
+        await say(page, "Log in")
+        await field(page, "Who?").fill("Half a na")
+        await s.say("Later", mode="followup")
+        await expect(page.locator("#queue")).to_contain_text("Later")
+        await expect(field(page, "Who?")).to_be_focused()
+        await page.reload()
+        await field(page, "PIN?").fill("swordfish")
+        await visit(page, "other")
+        await visit(page, "s")
+        await expect(field(page, "Who?")).to_have_value("Half a na")
+        await expect(field(page, "PIN?")).to_have_value("swordfish")
+        assert "swordfish" not in await page.evaluate("JSON.stringify(sessionStorage)")
+        await audit(page)
+        await click(page, "Answer")
+        await expect(page.locator(".answer")).to_have_text(["Who? Half a na", "PIN? (secret)"])
+
+
+CARDS = {
+    "ask for approval": ("Run this command?", "tee approved.txt", []),
+    "ask to edit": ("Make this change?", "A note", []),
+    "ask for permissions": ("Grant these permissions?", "network", []),
+    "ask me several questions": ("The agent asks", "How large", ["Blue", "Small"]),
+    "ask me a secret": ("The agent asks", "password", ["Skip"]),
+    "ask for a form": ("A tool asks", "the release", ["Monday", "true"]),
+}
+
+
+async def test_each_card_that_codex_can_bring(desktop):
+    async with (
+        scripted_trial(Config()) as trial,
+        watch_of(trial.agent) as r,
+        Gateway(r.agent, token=TOKEN) as gateway,
+        on_loopback(gateway) as url,
+        desktop(url) as page,
+    ):
+        for phrase, (title, shown, choices) in CARDS.items():
+            await visit(page, phrase)
+            message = await say(page, phrase)
+            card = page.locator(".card")
+            await expect(card.get_by_role("heading")).to_have_text(title)
+            await expect(card).to_contain_text(shown)
+            await expect(message.locator(".state")).to_have_text("Seen")
+            await audit_each_size(page)
+            for choice in choices:
+                await click(card, choice)
+            await card.locator(".primary").click()
+            await r.event("approval.resolved", session=phrase)
+        for phrase in CARDS:
+            await r.event("receipt", session=phrase, state="answered")
+        assert "Monday" in (await r.event("reply", session="ask for a form")).text
+        assert (trial.folder / "approved.txt").exists()
+        assert (trial.folder / ".codex" / "notes.txt").exists()

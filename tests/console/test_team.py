@@ -1,0 +1,184 @@
+"""Many sessions, roles and tokens, and what goes on beside a chat."""
+
+import anyio
+import pytest
+
+from harness import Profile, Role, Route
+from harness.gateway.named_tokens import NamedTokens
+from harness.gateway.rights import Rights
+from harness.testing import Gate, shell
+from tests.console.browser import (
+    audit,
+    audit_each_size,
+    button,
+    click,
+    enter,
+    expect,
+    field,
+    say,
+    turn_to,
+)
+from tests.gateway.asking import ASK, ask_tool
+from tests.gateway.clients import site
+from tests.runtimes.codex.agents import Command, family, spawn
+from tests.watching import HOLD, codex_on
+from tests.workspaces.repos import sh
+
+pytestmark = [pytest.mark.anyio, pytest.mark.browser]
+
+TOPIC = "telegram:-1001234567890123456789/a topic with a long name/"
+
+
+async def add_sessions(s, count):
+    async def add(first):
+        for n in range(first, count, 50):
+            await s.say("/queue collect", f"{TOPIC}{n:05}")
+
+    async with anyio.create_task_group() as tasks:
+        for first in range(50):
+            tasks.start_soon(add, first)
+
+
+async def test_active_sessions_come_first_and_a_new_one_only_on_purpose(console):
+    async with site(HOLD, ASK, tools=[ask_tool()]) as s:
+        await add_sessions(s, 150)
+        await s.say("Go", "y runs")
+        await s.hold.reached()
+        await s.say("Go", "z asks")
+        await s.event("approval.requested")
+        async with console(s.url) as page:
+            await turn_to(page, "Sessions")
+            rows = page.locator("#session-list a")
+            await expect(rows).to_contain_text(["z asksNeeds you", "y runsRunning", "/00000"])
+            key = rows.nth(2).locator(".key")
+            assert await key.evaluate("node => node.scrollWidth <= node.clientWidth")
+            await audit(page)
+            await enter(page, "Search sessions", "nothing like it")
+            await expect(page.get_by_text("No session found")).to_be_visible()
+            await expect(page.locator("#title")).to_have_text("s")
+            await enter(page, "Search sessions", "00149 ")
+            await expect(page.locator("#title")).to_have_text(f"{TOPIC}00149")
+            await turn_to(page, "Sessions")
+            await click(page, "New session")
+            await enter(page, "Session key", "fresh ")
+            await say(page, "Hello")
+            await s.event("reply", session="fresh")
+
+
+async def test_one_session_is_found_among_10_000_by_key_and_by_state(desktop):
+    async with site(HOLD) as s:
+        await add_sessions(s, 10_000)
+        await s.say("Go", f"{TOPIC}07777")
+        async with desktop(s.url) as page:
+            keys = page.locator("#session-list .key")
+            await click(page, "Show more")
+            await expect(keys).to_have_count(100)
+            await field(page, "State").select_option("Active")
+            await expect(keys).to_have_text([f"{TOPIC}07777"])
+            await field(page, "State").select_option("Idle")
+            await field(page, "Search sessions").fill("TOPIC 09999")
+            await expect(keys).to_have_text([f"{TOPIC}09999"])
+
+
+async def test_a_reading_token_shows_everything_and_no_control(console, tmp_path):
+    tokens = NamedTokens(tmp_path / "tokens")
+    token = tokens.create(Rights(name="viewer", read_only=True))
+    async with site(ASK, tools=[ask_tool()], token_dir=tokens.folder) as s:
+        await s.say("Deploy")
+        await s.event("approval.requested")
+        await s.say("Later", mode="followup")
+        async with console(s.url, token=token) as page:
+            await expect(page.locator(".card")).to_contain_text("make deploy")
+            await expect(page.locator("#queue")).to_contain_text("Later")
+            await audit(page)
+            shown = set()
+            for view in ("Details", "Sessions", "Chat"):
+                await turn_to(page, view)
+                shown |= set(
+                    await page.locator("button:visible, textarea:visible").all_inner_texts()
+                )
+            views = {"Sessions", "Chat", "Timeline", "Details"}
+            assert shown - views <= {"1 to decide", "Forget the token", "Show the diff", "↓ Newest"}
+
+
+async def test_a_name_a_role_and_a_profile_are_chosen_and_tokens_are_counted(console):
+    team = {"roles": {"lead": Role(approves=["lead"])}, "profiles": {"docs": Profile()}}
+    async with site(ASK, tools=[ask_tool()], **team) as s, console(s.url) as page:
+        await turn_to(page, "Sessions")
+        await click(page, "You: unnamed")
+        await field(page, "Role").select_option("lead")
+        await enter(page, "Your name", "ana")
+        await turn_to(page, "Details")
+        await click(page, "Change")
+        await field(page, "Profile").select_option("docs")
+        await audit(page)
+        await click(page, "Save")
+        await expect(field(page, "Setup")).to_contain_text("Profiledocs")
+        await turn_to(page, "Chat")
+        await expect(await say(page, "Deploy")).to_contain_text("ana · lead")
+        await click(page, "Approve")
+        await expect(page.locator(".request")).to_contain_text("Approved by ana")
+        await turn_to(page, "Details")
+        await expect(field(page, "Tokens").get_by_role("cell").first).to_have_text("ana")
+        await audit(page)
+
+
+async def test_a_post_that_did_not_go_out_is_listed_and_sent_again(console):
+    async with site("Lost words") as s, s.agent.outbox("shop") as posts, console(s.url) as page:
+        await s.say("Hi", route=Route(to="a"))
+        await (await anext(posts)).give_up("the chat is gone")
+        await turn_to(page, "Sessions")
+        await click(page, "1 post did not go out")
+        await expect(page.locator(".post")).to_contain_text("Lost wordsThe chat is gone")
+        await audit(page)
+        await click(page, "Send again")
+        assert (await anext(posts)).text == "Lost words"
+
+
+async def test_a_worktrees_diff_and_undo(desktop, tmp_path):
+    sh(tmp_path, "git init -q repo && cd repo && git commit -q --allow-empty -m first")
+    profiles = {"web": Profile(cwd=tmp_path / "repo", worktree=True)}
+    async with site(shell("echo hi > made"), runtime=codex_on, profiles=profiles) as s:
+        await s.agent.configure("s", profile="web")
+        await s.say("Make it")
+        await s.event("run.ended")
+        async with desktop(s.url) as page:
+            await turn_to(page, "Details")
+            await click(page, "Show the diff")
+            await expect(page.locator("dialog .added")).to_have_text("+hi")
+            await audit(page)
+            await click(page, "Close")
+            await click(page, "Undo the last run")
+            await click(page, "Undo")
+            await expect(page.locator("li.stop")).to_contain_text("made")
+            assert await s.agent.diff("s") == ""
+
+
+async def test_subagents_and_background_commands_are_listed_and_stopped(desktop):
+    server, helper = Command(yield_time_ms=250), Command()
+    model = family([server.call, spawn("first"), "Delegated."], [helper.call])
+    async with site(default=model, runtime=codex_on) as s, desktop(s.url) as page:
+        await say(page, "Go")
+        await helper.started(s)
+        await click(page, "1 subagent, 1 background command")
+        await expect(field(page, "Subagents")).to_contain_text("Look into it")
+        await audit_each_size(page, "Details")
+        await click(page, "Stop them and the run")
+        await helper.ended()
+        assert server.alive()
+        await click(page, "Stop everything")
+        await server.ended()
+
+
+async def test_a_goal_is_shown_paused_and_cleared(desktop):
+    gate = Gate()
+    async with site([gate, "A step"], runtime=codex_on) as s, desktop(s.url) as page:
+        await enter(page, "Message", "/goal Tidy up")
+        await gate.reached()
+        await turn_to(page, "Details")
+        goal = field(page, "Goal")
+        await expect(goal).to_contain_text("Tidy upActive")
+        await click(goal, "Pause")
+        await expect(button(goal, "Resume")).to_be_visible()
+        await click(goal, "Clear")
+        await expect(goal).to_contain_text("None")
