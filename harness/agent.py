@@ -11,6 +11,7 @@ from typing import Any, Self
 import anyio
 from msgspec import UNSET, UnsetType
 
+from harness import traces
 from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event
 from harness.host.calls import SessionCalls
@@ -450,6 +451,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         return self._require_opened().load()
 
     async def _accept(self, submission: Submission) -> Receipt:
+        submission.message = traces.in_current_trace(submission.message)
         return await self._require_opened().accept(submission)
 
     async def _call(

@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 # Variables by which the user's settings would reach a test, by how their names start.
 USERS_OWN = ("MIDTURN_", "CODEX_", "OPENAI_", "XDG_", "GIT_", "BASH_", "ZDOTDIR", "TTY_", "PG")
+USERS_OWN += ("OTEL_",)
 USERS_OWN_EXACTLY = {"ENV", "SHELLOPTS", "CDPATH", "FORCE_COLOR", "NO_COLOR", "COLUMNS", "LINES"}
 
 

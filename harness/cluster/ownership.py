@@ -153,7 +153,7 @@ class Ownership:
     ) -> None:
         lease = self._lease
         await self._journal.flush()
-        self._journal.receipts.drop(set(have_work))
+        self._journal.hand_over(set(have_work))
         async with anyio.create_task_group() as tasks:
             for runtime in self._runtimes:
                 for key in heirs:

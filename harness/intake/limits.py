@@ -83,7 +83,7 @@ def storable(message: Message) -> Message:
         route = Route(**{field: _storable_name(value) for field, value in fields.items()})
     text = encodable(message.text[:1000])
     sender, role = _storable_name(message.sender), _storable_name(message.role)
-    return Message(message.id, text, message.session, sender, route, role=role)
+    return Message(message.id, text, message.session, sender, route, role=role, trace=message.trace)
 
 
 def _storable_name(value: object) -> str | None:

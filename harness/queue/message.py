@@ -52,6 +52,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
     files: tuple[SavedFile, ...] = ()
     output_schema: str | None = None
     """As JSON."""
+    trace: tuple[tuple[str, str], ...] = ()
+    """The W3C headers that name its sender's span."""
 
 
 def routes_of(messages: Iterable[Message]) -> tuple[Route, ...]:

@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeAlias
 import anyio
 from msgspec.structs import astuple, replace
 
+from harness import traces
 from harness.errors import HarnessClosed, StoreError
 from harness.events import Event, ReceiptChanged, Reply
 from harness.outbox.dispatch import Dispatch
@@ -72,6 +73,7 @@ class Journal:
         self, store: Store, subscribers: Subscribers, dispatch: Dispatch, retention: Retention
     ) -> None:
         self.receipts = OpenReceipts()
+        self.spans = traces.make_spans(self.receipts.message_and_arrival)
         self.dispatch = dispatch
         self.failure: StoreError | None = None
         self.failed = anyio.Event()
@@ -139,6 +141,12 @@ class Journal:
     def forget(self, session: str) -> None:
         """Call it with nothing of the session uncommitted, and emit an event with it."""
         self._open.batch.forgotten.append(session)
+
+    def hand_over(self, sessions: set[str]) -> None:
+        """Another host goes on with their messages. Call it with nothing of theirs uncommitted."""
+        self.receipts.drop(sessions)
+        if self.spans and sessions:
+            self.spans.leave(sessions)
 
     async def flush(self) -> None:
         """Return once everything so far is committed and published. Raises `StoreError`.
@@ -223,6 +231,8 @@ class Journal:
         finally:
             self._writer.cancel()
             self._end_waits()
+            if self.spans:
+                self.spans.leave()
             for commit in (self._writing, self._open):
                 if commit and commit.done:
                     commit.done.set()
@@ -270,6 +280,8 @@ class Journal:
         if isinstance(news, _Delta):
             self._subscribers.publish_delta(*news)
             return
+        if self.spans:
+            self.spans.note(news)
         if isinstance(news, ReceiptChanged):
             self.receipts.show(news)
         else:

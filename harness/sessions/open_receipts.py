@@ -47,6 +47,11 @@ class OpenReceipts:
             return None
         return self._open[key].arrival
 
+    def message_and_arrival(self, key: Key) -> tuple[Message, ReceiptChanged] | None:
+        if key not in self._open:
+            return None
+        return self._open[key].message, self._open[key].arrival
+
     def is_new(self, message: Message) -> bool:
         """Whether it has just come, or been edited."""
         known = self._open.get((message.session, message.id))

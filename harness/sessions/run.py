@@ -198,7 +198,7 @@ class LiveRun:
                 return Ending(End.INTERRUPTED)
             if isinstance(self._plan, ConfigError):
                 return self._unplanned(self._plan)
-            with foreign_code():
+            with foreign_code(), self._journal.in_span(self.id):
                 return self._checked_ending(await self._plan.runtime.run(self))
         except Exception as error:
             self._log_raised(error)
@@ -399,7 +399,8 @@ class LiveRun:
         token, listener = current_run.set(self), on_left_running.set(self._left_running)
         try:
             await self._journal.flush()
-            return await execute(tool, arguments, self._host_calls)
+            with self._journal.in_span(self.id, tool.name):
+                return await execute(tool, arguments, self._host_calls)
         finally:
             current_run.reset(token)
             on_left_running.reset(listener)

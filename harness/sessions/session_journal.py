@@ -1,6 +1,7 @@
 """One session's part of the journal."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from harness.events import Attachment, Event
 from harness.sessions.journal import Journal
@@ -36,6 +37,12 @@ class SessionJournal:
     def attach(self, event: Attachment, data: bytes) -> None:
         self._journal.save_attachment(self.key, event.id, data)
         self.emit(event)
+
+    def in_span(self, run_id: str, tool: str | None = None) -> AbstractContextManager[object]:
+        """Spans that begin in this block belong to the run's, or the tool's. Flush first."""
+        if self._journal.spans is None:
+            return nullcontext()
+        return self._journal.spans.within(self.key, run_id, tool)
 
     def transcript(self) -> "StoredTranscript":
         return StoredTranscript(self._journal, self.key)

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
+from harness import traces
 from harness.agent import Harness
 from harness.events import ReceiptChanged
 from harness.gateway import shapes
@@ -122,13 +123,17 @@ class Work:
     async def _give(
         self, request: Request, query: shapes.Wait, accept: Callable[[], Awaitable[Receipt]]
     ) -> Response:
+        async def accept_in_trace() -> Receipt:
+            with traces.continuing(request.headers.getlist):
+                return await accept()
+
         if query.wait_s:
             # The slot comes first: a request that is refused must not leave its message behind.
             with self._slots.hold():
-                receipt = await accept()
+                receipt = await accept_in_trace()
                 await wait_for(receipt, query.wait_s, request.receive)
         else:
-            receipt = await accept()
+            receipt = await accept_in_trace()
         now = receipt.snapshot()
         if now.state is State.REJECTED:
             raise Refusal(now.code or "invalid", now.reason or "", receipt=now)
