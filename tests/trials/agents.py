@@ -12,8 +12,14 @@ from tests.agents import MAKERS, run_command
 from tests.trials import race
 from tests.watching import processes, scripted_harness
 
-# A cancelled message is in the history, unread, if it had entered when the stop came.
-TRUE_OUTCOMES = {("cancelled", False, 0), ("cancelled", True, 1), ("interrupted", True, 1)}
+
+def is_true(steer, *, was_seen, was_given, copies):
+    """`was_given` is about the prompts before the stop, and `copies` about the one after it."""
+    if steer.state == "cancelled":
+        return not (steer.in_history or was_seen or was_given or copies)
+    # One that has entered is `interrupted` even if no call has had it, since later ones will.
+    stays = steer.state == "interrupted" and steer.in_history and copies == 1
+    return stays and (was_given or not was_seen)
 
 
 async def stop_trial(make_runtime, count, seed=0):
@@ -44,11 +50,14 @@ async def stop_trial(make_runtime, count, seed=0):
 
             r.model.default = "OK"
             await r.settled(await r.say("What now?", session))
-            outcome = str(steer.state), steer.in_history, r.model.prompts[-1].count(marker)
-            seen_falsely = steer.state == "interrupted" and not was_given
-            if outcome not in TRUE_OUTCOMES or seen_falsely or first.state != "interrupted":
+            copies = r.model.prompts[-1].count(marker)
+            was_seen = bool(r.all("receipt", id=steer.id, state="seen"))
+            true = is_true(steer, was_seen=was_seen, was_given=was_given, copies=copies)
+            if true and first.state == "interrupted":
+                tally[f"{steer.state}, {'seen' if was_seen else 'unseen'}"] += 1
+            else:
                 tally["wrong"] += 1
-            tally["{}, in_history={}, copies={}".format(*outcome)] += 1
+                print(f"{number}: {first.state}, {steer}, {was_seen=}, {was_given=}, {copies=}")
             r.model.prompts.clear()
     return tally
 
