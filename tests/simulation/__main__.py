@@ -13,6 +13,9 @@ from contextlib import ExitStack
 
 import msgspec
 
+from tests.postgres import throwaway_server
+from tests.simulation.hosts import world as hosts
+from tests.simulation.hosts.safeguards import HOST_SAFEGUARDS
 from tests.simulation.safeguards import SAFEGUARDS, removed
 from tests.simulation.weather import BEYOND_THE_PROMISE, HAZARDS, TRAITS
 from tests.simulation.world import simulate
@@ -22,7 +25,7 @@ _SEEDS_A_ROUND = 200
 
 def _names(text):
     names = [name for name in text.split(",") if name]
-    known = (*HAZARDS, *TRAITS, *BEYOND_THE_PROMISE)
+    known = (*HAZARDS, *TRAITS, *BEYOND_THE_PROMISE, *hosts.HAZARDS)
     if unknown := set(names) - set(known):
         choices = ", ".join(known)
         raise argparse.ArgumentTypeError(f"unknown {unknown.pop()!r}; choose from {choices}")
@@ -37,14 +40,19 @@ def _parse():
     add("--workers", type=int, default=os.cpu_count())
     add("--seed", type=int, help="run this seed alone, and print its trace")
     add("--only", type=_names, help="these hazards and traits, in place of each seed's own")
-    add("--without", choices=SAFEGUARDS, metavar="SAFEGUARD", help="remove a safeguard")
+    safeguards = SAFEGUARDS | HOST_SAFEGUARDS
+    add("--without", choices=safeguards, metavar="SAFEGUARD", help="remove a safeguard")
+    add("--hosts", action="store_true", help="simulate several hosts; it needs PostgreSQL")
     return parser.parse_args()
 
 
 def _run(options, seed):
     began = time.process_time()
     with removed(options.without):
-        result = simulate(seed, options.only)
+        if options.hosts:
+            result = hosts.simulate(options.server_url, seed, options.only, options.without)
+        else:
+            result = simulate(seed, options.only)
     result.counts["cpu_ms"] = round(1000 * (time.process_time() - began))
     if options.seed is None:
         result.trace = []
@@ -53,7 +61,7 @@ def _run(options, seed):
 
 def _report(options, result):
     without = f" --without {options.without}" if options.without else ""
-    print(f"{result.describe()}{without}", flush=True)
+    print(f"{result.describe()}{without}{' --hosts' * options.hosts}", flush=True)
 
 
 def _replay(options):
@@ -91,4 +99,7 @@ def _sweep(options):
 
 if __name__ == "__main__":
     options = _parse()
-    sys.exit(_sweep(options) if options.seed is None else _replay(options))
+    with ExitStack() as servers:
+        if options.hosts:
+            options.server_url = servers.enter_context(throwaway_server()).url()
+        sys.exit(_sweep(options) if options.seed is None else _replay(options))

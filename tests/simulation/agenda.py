@@ -32,14 +32,16 @@ class Agenda(trio.abc.Clock):
     def clear(self):
         self._due.clear()
 
-    def wake(self, event):
-        """With `spawn`, the only way in which an action may touch a task."""
+    def touch(self, function, *arguments):
+        """The only way in which an action may touch a task."""
         self._host_can_run = True
-        event.set()
+        function(*arguments)
+
+    def wake(self, event):
+        self.touch(event.set)
 
     def spawn(self, nursery, function, *arguments):
-        self._host_can_run = True
-        nursery.start_soon(function, *arguments)
+        self.touch(nursery.start_soon, function, *arguments)
 
     async def sleep(self, delay_s):
         event = trio.Event()

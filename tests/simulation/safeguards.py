@@ -3,12 +3,16 @@
 from contextlib import nullcontext
 
 from tests.simulation.codex_safeguards import CODEX_SAFEGUARDS
+from tests.simulation.hosts.safeguards import HOST_SAFEGUARDS
 from tests.simulation.mutation import Safeguard, mutated
 from tests.simulation.own_work_safeguards import OWN_WORK_SAFEGUARDS
 
 
 def removed(name):
-    return mutated(*SAFEGUARDS[name][:3]) if name else nullcontext()
+    safeguard = (SAFEGUARDS | HOST_SAFEGUARDS).get(name)
+    if safeguard and safeguard.module:
+        return mutated(*safeguard[:3])
+    return nullcontext()
 
 
 SAFEGUARDS = {

@@ -31,7 +31,7 @@ HARMLESS = {"stall", "overload", *CALM}
 
 
 class Weather:
-    def __init__(self, random, only=None):
+    def __init__(self, random, only=None, hazards=HAZARDS):
         """`only` names the hazards and traits to use, in place of the seed's own choice."""
         share = random.choice((0, 0.15, 0.15, 0.3, 0.6))
         chosen = {name for name in HAZARDS if name not in _OWN_WORK and random.random() < share}
@@ -39,8 +39,8 @@ class Weather:
         chosen |= set(random.choices(traits, (50, 25, 19, 5, 1))) - {""}
         chosen |= {name for name in _OWN_WORK if random.random() < 0.4}
         self.names = chosen if only is None else set(only)
-        scales = {name: random.choice((0.3, 1, 2.5)) for name in HAZARDS}
-        self._chances = {n: HAZARDS[n] * scales[n] for n in HAZARDS if n in self.names}
+        scales = {name: random.choice((0.3, 1, 2.5)) for name in hazards}
+        self._chances = {n: hazards[n] * scales[n] for n in hazards if n in self.names}
         self._random = random.random
         self._lags = random.choice(
             ((0, 0, 0, 0.001), (0, 0, 0.001, 0.002, 0.01), (0, 0.001, 0.01, 0.05, 0.2))

@@ -1,23 +1,16 @@
 """One seed, from an empty disk to rest."""
 
-import itertools
-import logging
-import traceback
 from collections import Counter
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import closing
 from random import Random
-from unittest.mock import patch
-
-import trio
 
 from harness.store.sqlite.directory import connect
 from harness.store.sqlite.migrations import migrate
-from tests.simulation.agenda import Agenda
 from tests.simulation.codex import Codex
 from tests.simulation.goals import Goals
 from tests.simulation.host import Host
 from tests.simulation.judge import Judge
+from tests.simulation.stage import Result, Stage
 from tests.simulation.subagents import Subagents
 from tests.simulation.users import Users
 from tests.simulation.watch import Watch
@@ -29,41 +22,11 @@ _PATIENCE_S = 8000
 _LONGEST_SEED_S = 3 * _PATIENCE_S
 
 
-@dataclass
-class Result:
-    seed: int
-    only: list | None
-    check: str | None
-    failure: str | None
-    counts: Counter
-    trace: list
-
-    def describe(self):
-        only = "" if self.only is None else f" --only={','.join(self.only)}"
-        command = f"python -m tests.simulation --seed {self.seed}{only}"
-        return f"{self.check}: {self.failure}\n  to reproduce: {command}"
-
-
-class _Errors(logging.Handler):
-    """The harness logs an error only for a fault of its own."""
-
-    def __init__(self, world):
-        super().__init__()
-        self._world = world
-
-    def emit(self, record):
-        self._world.broken("exception", self.format(record))
-
-
-class World:
+class World(Stage):
     def __init__(self, seed, only, disk):
+        super().__init__()
         random = Random(seed)
-        self.check = self.failure = None
-        self.trace = []
         self._unseen = []
-        self._ids = itertools.count(1)
-        self._over = trio.Event()
-        self.agenda = Agenda(self.raised)
         self.weather = Weather(random, only)
         self.instant_interrupt = self.weather.pick(True, True, False)
         self.phases = self.weather.pick(True, False)
@@ -75,31 +38,12 @@ class World:
         self.users = Users(self, random, MESSAGES_A_SEED)
         self.note("setup", (sorted(self.weather.names), self.host.queue))
 
-    def new_id(self, kind):
-        return f"{kind}-{next(self._ids)}"
-
-    def note(self, source, what):
-        if not self.check:
-            self.trace.append((self.agenda.now, source, what))
-
-    def broken(self, check, text):
-        if not self.check:
-            self.check, self.failure = check, text
-            self.agenda.wake(self._over)
-
-    def raised(self, error):
-        self.broken("exception", "".join(traceback.format_exception(error)))
-
-    async def run(self):
+    def play(self, tasks):
         self.agenda.after(10, self._look, -1, 0)
-        try:
-            async with trio.open_nursery() as tasks:
-                tasks.start_soon(self.host.keep_running)
-                await self._over.wait()
-                self.host.crash()
-                tasks.cancel_scope.cancel()
-        finally:
-            self.agenda.clear()
+        tasks.start_soon(self.host.keep_running)
+
+    def end(self):
+        self.host.crash()
 
     def _look(self, seq, since):
         judge, agent, now = self.judge, self.host.agent, self.agenda.now
@@ -116,33 +60,17 @@ class World:
         too_long = now - since > _PATIENCE_S or now > _LONGEST_SEED_S
         if too_long or (at_rest and not self._unseen and now > since):
             judge.at_rest(agent and agent.load(), self.codex.threads.values())
-            return self.agenda.wake(self._over)
+            return self.finish()
         self.users.resume_paused()
         return self.agenda.after(10, self._look, seq, since)
 
 
 def simulate(seed, only=None):
     """`only` names the hazards and traits to use, in place of the seed's own choice."""
-    with ExitStack() as stack:
-        disk = stack.enter_context(closing(connect(":memory:")))
+    with closing(connect(":memory:")) as disk:
         migrate(disk)
         world = World(seed, only, disk)
-        log = logging.getLogger("midturn")
-        stack.callback(log.setLevel, log.level)
-        log.setLevel(logging.ERROR)
-        for replacement in (
-            *world.host.patches(),
-            patch.multiple(log, handlers=[_Errors(world)], propagate=False),
-            # The switch that trio keeps for Hypothesis: tasks run in an order drawn from `_r`.
-            patch.multiple(
-                "trio._core._run", _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(seed)
-            ),
-        ):
-            stack.enter_context(replacement)
-        try:
-            trio.run(world.run, clock=world.agenda)
-        except Exception as error:
-            world.raised(error)
+        world.run(seed, world.host.patches())
     letters = world.judge.letters.values()
     counts = Counter(f"outcome {letter.outcome.state}" for letter in letters if letter.outcome)
     counts.update({f"hazard {name}": count for name, count in world.weather.struck.items()})

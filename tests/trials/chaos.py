@@ -122,7 +122,7 @@ def judge(sent, receipts, trails, prompts):
     faults, tally, copies = [], Counter(), Counter()
     kinds = {id: (session, mode, topic) for session, id, mode, topic in sent}
     for prompt in prompts:
-        ids = [id for text in prompt.user_texts for id in re.findall(r"\n<(m\d+)>\Z", text)]
+        ids = ids_in(prompt)
         copies |= Counter(ids)
         groups = defaultdict(list)
         for id in dict.fromkeys(ids):
@@ -139,6 +139,20 @@ def judge(sent, receipts, trails, prompts):
         tally["redelivered"] += receipt.redelivered
         tally["doubled, and marked"] += copies[id] > planned(receipt, kinds[id][1])
     return sorted(set(faults)), tally
+
+
+def ids_in(prompt):
+    return [id for text in prompt.user_texts for id in re.findall(r"\n<(m\d+)>\Z", text)]
+
+
+def forgotten(receipts, prompts):
+    """Each session's last prompt must hold all that is said to be in its history."""
+    latest = {receipts[ids[0]].session: ids for ids in map(ids_in, prompts) if ids}
+    return [
+        f"{id} is {receipt.state} and in the history, and its session's last prompt lacks it"
+        for id, receipt in receipts.items()
+        if receipt.in_history and id not in latest.get(receipt.session, ())
+    ]
 
 
 def planned(receipt, mode):

@@ -1,0 +1,24 @@
+"""What keeps several hosts apart, and the edits that take it out."""
+
+from tests.simulation.mutation import Safeguard
+
+SQL_EDITS = {
+    "fence": [("PERFORM midturn.require_term(me);", ""), ("IF FOUND THEN", "IF false THEN")],
+    "commit-once": [("IF commit_number <= host.last_commit THEN", "IF false THEN")],
+}
+"""To the function `midturn.commit`."""
+
+HOST_SAFEGUARDS = {
+    "fence": Safeguard("", "", "", "one owner", "freeze_in_commit"),
+    "commit-once": Safeguard("", "", "", "events", "lost_answer"),
+    "stop-before-the-lease-ends": Safeguard(
+        "harness.cluster.lease",
+        "return self._renewed_at + self._lease_s * _WORKING_SHARE",
+        "return self._renewed_at + self._lease_s * 3",
+        "one run",
+        "cut_off",
+    ),
+    "take-up-an-orphan": Safeguard(
+        "harness.cluster.ownership", "if not claim.has_work:", "if True:", "stuck", "kill"
+    ),
+}

@@ -1,0 +1,35 @@
+"""A quick slice of the simulation of several hosts, and the proof that its checks can fail."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.hosts.safeguards import HOST_SAFEGUARDS
+from tests.simulation.hosts.world import HAZARDS, simulate
+from tests.simulation.safeguards import removed
+
+pytestmark = pytest.mark.postgres
+SEARCHED_SEEDS = 40
+
+
+def test_the_promise_holds_through_every_hazard(postgres_server):
+    wanted, counts = {f"hazard {name}" for name in HAZARDS}, Counter()
+    for seed in range(SEARCHED_SEEDS):
+        result = simulate(postgres_server.url(), seed)
+        assert not result.check, f"{result.describe()} --hosts"
+        counts += result.counts
+        if seed >= 3 and wanted <= set(counts):
+            break
+    assert wanted <= set(counts)
+
+
+@pytest.mark.parametrize("name", HOST_SAFEGUARDS)
+def test_the_promise_breaks_without(postgres_server, name):
+    safeguard, url = HOST_SAFEGUARDS[name], postgres_server.url()
+    seeds = range(safeguard.first_seed, safeguard.first_seed + SEARCHED_SEEDS)
+    with removed(name):
+        results = (simulate(url, seed, safeguard.only.split(","), name) for seed in seeds)
+        assert any(result.check == safeguard.check for result in results)
+    rows = (Path(__file__).parents[3] / "docs/simulation.md").read_text().splitlines()
+    assert any(f"| `{name}` |" in row and f"| {safeguard.check} |" in row for row in rows)
