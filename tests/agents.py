@@ -38,13 +38,14 @@ def _apart(model):
     }
 
 
-def codex_acp_on(model, mode="agent-full-access"):
+def codex_acp_on(model, mode="agent-full-access", record=None):
     model.is_aside = lambda prompt: prompt.count("generate a very short title")
     env = {"CODEX_HOME": str(model.home), "INITIAL_AGENT_MODE": mode, "NO_BROWSER": "1"}
-    return AcpRuntime([Agents().program("codex-acp")], cwd=model.cwd, env=_apart(model) | env)
+    command = [Agents().program("codex-acp")]
+    return AcpRuntime(command, cwd=model.cwd, env=_apart(model) | env, record=record)
 
 
-def opencode_on(model, **settings):
+def opencode_on(model, record=None, **settings):
     provider = {
         "npm": "@ai-sdk/openai",
         "options": {"baseURL": model.base_url, "apiKey": "x"},
@@ -64,10 +65,11 @@ def opencode_on(model, **settings):
         "OPENCODE_PURE": "1",
         "npm_config_offline": "true",  # It installs a package for plugins into a new home.
     }
-    return AcpRuntime([Agents().program("opencode"), "acp"], cwd=model.cwd, env=_apart(model) | env)
+    command = [Agents().program("opencode"), "acp"]
+    return AcpRuntime(command, cwd=model.cwd, env=_apart(model) | env, record=record)
 
 
-def pi_on(model, **settings):
+def pi_on(model, record=None, **settings):
     home = model.home / "pi"
     home.mkdir(exist_ok=True)
     provider = {"baseUrl": model.base_url, "api": "openai-responses", "apiKey": "x"}
@@ -89,6 +91,7 @@ def pi_on(model, **settings):
         model="scripted",
         home=home,
         env=_apart(model) | {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"},
+        record=record,
     )
 
 

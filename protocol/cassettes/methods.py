@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from protocol.cassettes.frames import Frame, dig, text_at
 
@@ -31,11 +32,62 @@ STARTS = ("turn/start", "review/start", "thread/compact/start")
 TURN_BEGAN = ("turn/started", "agent_start")
 TURN_ENDED = ("turn/completed", "agent_settled")
 
+PROCESS_START = "process/start"
+PROCESS_EXITED = "process/exited"
+"""A session's thread has these on ACP and Pi, where each session has processes of its own."""
+
 DELIVERY_LABEL = re.compile(r"\[midturn delivery [0-9a-f]+\]")
 """ACP and Pi keep no id with a message, so Midturn puts one in its text."""
 
 _OF_ACP = ("session/prompt", "_session/steering", "session/cancel")
 _OF_PI = ("prompt", "steer", "abort", "compact")
+
+_PIECES = (
+    ("delta",),
+    ("assistantMessageEvent", "delta"),
+    ("update", "content", "text"),
+    ("update", "_meta", "terminal_output_delta", "data"),
+)
+
+
+class Piece(NamedTuple):
+    """A piece of a text that is streamed."""
+
+    keys: tuple[str, ...]
+    """Where in the frame it stands."""
+    item: str
+    """Empty for the message that ACP or Pi has open."""
+    kind: str
+
+
+def piece_in(frame: Frame) -> Piece | None:
+    params = frame.get("params")
+    kind = text_at(params, "update", "sessionUpdate") or text_at(
+        params, "assistantMessageEvent", "type"
+    )
+    keys = next((keys for keys in _PIECES if text_at(params, *keys) is not None), None)
+    if keys is None or "method" not in frame or kind == "user_message_chunk":
+        return None
+    item = text_at(params, "itemId") or text_at(params, "update", "toolCallId")
+    return Piece(("params", *keys), item or "", kind or frame["method"])
+
+
+def streams_ended_by(frame: Frame, method: str) -> tuple[str, ...] | None:
+    """Of a server's frame: those of one item, or with `()` all of its thread's."""
+    item = text_at(frame, "params", "item", "id")
+    if method == "item/completed" and item:
+        return (item,)
+    if text_at(frame, "params", "update", "sessionUpdate") in ("tool_call", "user_message_chunk"):
+        return ("",)
+    if method in (
+        "turn/completed",
+        "message_end",
+        "session/prompt",
+        "session/load",
+        PROCESS_EXITED,
+    ):
+        return ()
+    return None
 
 
 def drives_turn(frame: Frame) -> bool:

@@ -15,7 +15,7 @@ from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import load
 from protocol.cassettes.frames import Frame, decode, is_request, thread_of
 from protocol.cassettes.matching import LEVELS, Match, Matching
-from protocol.cassettes.methods import REPEATED, STARTS, TURN_BEGAN, TURN_ENDED
+from protocol.cassettes.methods import PROCESS_START, REPEATED, STARTS, TURN_BEGAN, TURN_ENDED
 from protocol.cassettes.misses import Misses
 from protocol.cassettes.playback import Playback
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
@@ -262,6 +262,8 @@ class _Connection:
             self._answer(sent, {"result": {}})
         elif self._player._accept(self.number, sent, method):
             self._last_sent[thread] = method
+            if method == PROCESS_START:
+                self._stop_waiting(thread)
             if is_request(sent):
                 self._requests[sent["id"]] = sent
             if method in STARTS:
@@ -291,6 +293,11 @@ class _Connection:
             self.changed = anyio.Event()
             with anyio.CancelScope(deadline=wake_s):
                 await self.changed.wait()
+
+    def _stop_waiting(self, thread: str | None) -> None:
+        """What the thread's last process left open is never answered."""
+        self._turns.discard(thread)
+        self._requests = {id: one for id, one in self._requests.items() if thread_of(one) != thread}
 
     def _about_to_close(self) -> bool:
         if not self.inbox:

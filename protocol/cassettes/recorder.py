@@ -1,5 +1,6 @@
 """Writes a cassette of whatever passes through a transport."""
 
+import copy
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
@@ -12,17 +13,18 @@ import msgspec
 
 from protocol.cassettes.errors import CassetteError
 from protocol.cassettes.format import VERSION, Entry, Header
-from protocol.cassettes.frames import Frame, decode, text_at, thread_of
+from protocol.cassettes.frames import Frame, decode, dig, text_at, thread_of
+from protocol.cassettes.methods import piece_in, streams_ended_by
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
-from protocol.errors import ConnectionClosed
+from protocol.errors import CodexError, ConnectionClosed
 from protocol.messages import ServerInfo
 from protocol.transports.base import Opener, Transport
 
 MAX_HELD_ENTRIES = 50_000
 """Entries wait in memory behind a text that is still streaming, up to this many."""
 
-_Side: TypeAlias = Literal["client", "server"]
-_OTHER_SIDE: dict[_Side, _Side] = {"client": "server", "server": "client"}
+Side: TypeAlias = Literal["client", "server"]
+_OTHER_SIDE: dict[Side, Side] = {"client": "server", "server": "client"}
 
 
 class Recorder:
@@ -49,7 +51,7 @@ class Recorder:
         self._codex: str | None = None
         self._has_header = False
         self._held: deque[tuple[Entry, _Stream | None]] = deque()
-        self._streams: dict[tuple[int, str | None, str | None, str], _Stream] = {}
+        self._streams: dict[tuple[int, str | None, str, str], _Stream] = {}
 
     def leave_out(self, method: str) -> None:
         """Add to `ignore`, before the first connection."""
@@ -59,46 +61,48 @@ class Recorder:
     async def wrap(self, opener: Opener) -> AsyncIterator[Transport]:
         """`opener`, recorded as the cassette's next connection. Raises `CassetteError`."""
         async with opener as transport:
-            if not self._connections:
-                self._started_s = anyio.current_time()
-                self._write(b"", "wb")
-            self._connections += 1
-            number = self._connections
-            try:
-                yield _Tap(self, transport, number)
-            finally:
-                self._codex = self._codex or "unknown"
-                self._end_streams(number)
-                self._flush()
+            with self.tape() as tape:
+                yield _Tap(tape, transport)
+
+    @contextmanager
+    def tape(self) -> Iterator["Tape"]:
+        """The cassette's next connection, for frames that pass through no single transport."""
+        if not self._connections:
+            self._started_s = anyio.current_time()
+            self._write(b"", "wb")
+        self._connections += 1
+        number = self._connections
+        try:
+            yield Tape(self, number)
+        finally:
+            self._codex = self._codex or "unknown"
+            self._end_streams(number)
+            self._flush()
 
     def _now_ms(self) -> int:
         return round(1000 * (anyio.current_time() - self._started_s))
 
-    def _add(self, number: int, side: _Side, raw: Frame, method: str) -> None:
+    def _add(self, number: int, side: Side, raw: Frame, method: str, thread: str | None) -> None:
+        """For a reply, `method` and `thread` are those of its request."""
         clean = self._scrubber.frame(raw, method)
         if side == "client":
             self._held.append((Entry(self._now_ms(), number, client=clean), None))
             return
         if "method" not in raw and not self._codex:
             self._codex = ServerInfo(text_at(raw, "result", "userAgent") or "").version
-        thread, stream = thread_of(raw), None
-        if "method" in raw and all(text_at(f, "params", "delta") is not None for f in (raw, clean)):
-            key = (number, thread, text_at(raw, "params", "itemId"), method)
+        piece, ended, stream = piece_in(raw), streams_ended_by(raw, method), None
+        if piece and text_at(clean, *piece.keys) is not None:
+            key = (number, thread, piece.item, piece.kind)
             stream = self._streams.get(key)
             if stream is None or stream.ended:
-                stream = self._streams[key] = _Stream(raw, self._scrubber)
+                stream = self._streams[key] = _Stream(raw, piece.keys, self._scrubber)
             stream.add(raw, clean)
-        elif method in ("item/completed", "turn/completed"):
-            item = text_at(raw, "params", "item", "id")
-            if item:
-                self._end_streams(number, thread, item)
-            else:
-                self._end_streams(number, thread)
+        elif ended is not None:
+            self._end_streams(number, thread, *ended)
         self._held.append((Entry(self._now_ms(), number, server=clean), stream))
 
     def _add_closed(self, number: int, error: ConnectionClosed) -> None:
-        # Codex's log follows the semicolon. It is about this machine, and no part of the protocol.
-        reason = self._scrubber.text(str(error).partition(";")[0])
+        reason = self._scrubber.text(without_log(error))
         self._held.append((Entry(self._now_ms(), number, closed=reason), None))
 
     def _end_streams(self, *start: object) -> None:
@@ -136,76 +140,70 @@ class Recorder:
             ) from error
 
 
+def without_log(error: CodexError) -> str:
+    """The agent's log follows the semicolon. It is about this machine, not about the protocol."""
+    return str(error).partition(";")[0]
+
+
 class _Stream:
     """The deltas of one text. A secret may be split across them, so it is scrubbed whole."""
 
-    def __init__(self, first: Frame, scrubber: Scrubber) -> None:
+    def __init__(self, first: Frame, keys: tuple[str, ...], scrubber: Scrubber) -> None:
         self.ended = False
         self._first = first
+        *self._within, self._name = keys
         self._scrubber = scrubber
         self._pieces: list[str] = []
-        self._params: deque[dict[str, str]] = deque()
+        self._holders: deque[dict[str, str]] = deque()
 
     def add(self, raw: Frame, clean: Frame) -> None:
-        self._pieces.append(raw["params"]["delta"])
-        self._params.append(clean["params"])
+        self._pieces.append(dig(raw, *self._within, self._name))
+        self._holders.append(dig(clean, *self._within))
 
     def end(self) -> None:
         """Keep the deltas at either end that are right, and merge the others into one."""
         if self.ended:
             return
         self.ended = True
-        joined = self._first | {"params": self._first["params"] | {"delta": "".join(self._pieces)}}
-        whole = text_at(self._scrubber.frame(joined, joined["method"]), "params", "delta") or ""
-        wrong, start, end = self._params, 0, len(whole)
-        while len(wrong) > 1 and whole.startswith(wrong[0]["delta"], start):
-            start += len(wrong.popleft()["delta"])
-        while len(wrong) > 1 and whole.endswith(wrong[-1]["delta"], start, end):
-            end -= len(wrong.pop()["delta"])
-        for params in wrong:
-            params["delta"] = ""
-        wrong[0]["delta"] = whole[start:end]
+        joined, name = copy.deepcopy(self._first), self._name
+        dig(joined, *self._within)[name] = "".join(self._pieces)
+        whole = text_at(self._scrubber.frame(joined, joined["method"]), *self._within, name) or ""
+        wrong, start, end = self._holders, 0, len(whole)
+        while len(wrong) > 1 and whole.startswith(wrong[0][name], start):
+            start += len(wrong.popleft()[name])
+        while len(wrong) > 1 and whole.endswith(wrong[-1][name], start, end):
+            end -= len(wrong.pop()[name])
+        for holder in wrong:
+            holder[name] = ""
+        wrong[0][name] = whole[start:end]
 
 
-class _Tap:
-    """One connection. The client and Codex get each other's frames untouched."""
+class Tape:
+    """One connection of a cassette that is being written."""
 
-    def __init__(self, recorder: Recorder, transport: Transport, number: int) -> None:
-        self.diagnostics = getattr(transport, "diagnostics", str)
+    def __init__(self, recorder: Recorder, number: int) -> None:
         self._recorder = recorder
-        self._transport = transport
         self._number = number
         self._closed = False
-        self._asked: dict[tuple[str, int | str], str] = {}
+        self._asked: dict[tuple[str, int | str], tuple[str, str | None]] = {}
 
-    async def send(self, frame: bytes) -> None:
-        self._note("client", [frame])
-        with self._noting_closure():
-            await self._transport.send(frame)
-
-    async def receive(self) -> Sequence[bytes]:
-        with self._noting_closure():
-            frames = await self._transport.receive()
-        self._note("server", frames)
-        return frames
-
-    def _note(self, side: _Side, lines: Sequence[bytes]) -> None:
+    def note(self, side: Side, frames: Iterable[Frame]) -> None:
         if self._closed:
             return
-        for frame in filter(None, map(decode, lines)):
+        for frame in frames:
             if "method" in frame:
-                asker, method = side, frame["method"]
+                asker, method, thread = side, frame["method"], thread_of(frame)
                 if "id" in frame:
-                    self._asked[side, frame["id"]] = method
+                    self._asked[side, frame["id"]] = method, thread
             else:
                 asker = _OTHER_SIDE[side]
-                method = self._asked.pop((asker, frame["id"]), "")
+                method, thread = self._asked.pop((asker, frame["id"]), ("", None))
             if asker == "server" or method not in self._recorder._ignore:
-                self._recorder._add(self._number, side, frame, method)
+                self._recorder._add(self._number, side, frame, method, thread)
         self._recorder._flush()
 
     @contextmanager
-    def _noting_closure(self) -> Iterator[None]:
+    def noting_closure(self) -> Iterator[None]:
         try:
             yield
         except ConnectionClosed as error:
@@ -213,3 +211,23 @@ class _Tap:
                 self._closed = True
                 self._recorder._add_closed(self._number, error)
             raise
+
+
+class _Tap:
+    """One connection. The client and Codex get each other's frames untouched."""
+
+    def __init__(self, tape: Tape, transport: Transport) -> None:
+        self.diagnostics = getattr(transport, "diagnostics", str)
+        self._tape = tape
+        self._transport = transport
+
+    async def send(self, frame: bytes) -> None:
+        self._tape.note("client", filter(None, [decode(frame)]))
+        with self._tape.noting_closure():
+            await self._transport.send(frame)
+
+    async def receive(self) -> Sequence[bytes]:
+        with self._tape.noting_closure():
+            frames = await self._transport.receive()
+        self._tape.note("server", filter(None, map(decode, frames)))
+        return frames

@@ -52,6 +52,8 @@ _FILES_FOLDER = re.compile(
     rf"""((?<="path":")/[^"\n]{{0,512}}?|(?<![\w/])/[^\s"']{{0,512}}?){_FILES_SUFFIX.pattern}"""
 )
 """Where Midturn has put a message's files."""
+_PI_FOLDER = re.compile(r"(?<=/sessions/)--[^/\n]{0,512}--(?=/)")
+"""Pi names the folder of a conversation after the whole path that it works in."""
 _PLACEHOLDER = re.compile(r"/<([^<>/]+)>")
 _DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*")
 
@@ -113,7 +115,7 @@ class Scrubber:
             if _FILES_SUFFIX.search(text):
                 text = _FILES_FOLDER.sub("/<files>", text)
             text = self._any_folder.sub(lambda found: f"/<{self._names[found[0]]}>", text)
-            text = _RANDOM_FOLDER.sub("", text)
+            text = _PI_FOLDER.sub("--work--", _RANDOM_FOLDER.sub("", text))
         for pattern in self._patterns:
             text = pattern.sub(SECRET, text)
         return _ASSIGNED.sub(rf"\1{SECRET}", text)

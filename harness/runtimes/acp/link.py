@@ -43,7 +43,7 @@ _MAX_LISTED = 100
 log = logging.getLogger("midturn.agent")
 
 
-class _Versioned:
+class Versioned:
     """Adds the `jsonrpc` member, which `Connection` leaves out as Codex does."""
 
     def __init__(self, child: Transport) -> None:
@@ -209,7 +209,7 @@ def _servers(launch: Launch) -> list[dict[str, Any]]:
 async def open_link(name: str, child: Transport, launch: Launch) -> AsyncIterator[AcpLink]:
     listener = _Listener(launch)
     async with open_connection(
-        _Versioned(child),
+        child,
         on_notification=listener.hear,
         on_request=listener.answer,
         timeout_s=REQUEST_TIMEOUT_S,

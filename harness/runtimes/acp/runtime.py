@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING
 
 from harness.errors import ConfigError
-from harness.runtimes.acp.link import open_link
+from harness.runtimes.acp.link import Versioned, open_link
 from harness.runtimes.child.link import AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
+from protocol.transports.base import Transport
 from protocol.transports.stdio import child_process
+
+if TYPE_CHECKING:
+    from protocol.cassettes import Player, Recorder
 
 _PACKAGES = {
     "claude-agent-acp": "@agentclientprotocol/claude-agent-acp",
@@ -22,6 +27,7 @@ class AcpRuntime(ChildRuntime):
     """Runs `command`, such as `["opencode", "acp"]`, once for each session.
 
     `env` adds to its environment. The model, the login and the permissions are the agent's own.
+    `record` and `replay` take a cassette, as on Codex.
     """
 
     takes = frozenset({"cwd"})
@@ -32,6 +38,8 @@ class AcpRuntime(ChildRuntime):
         *,
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        record: "str | os.PathLike[str] | Recorder | None" = None,
+        replay: "str | os.PathLike[str] | Player | None" = None,
     ) -> None:
         is_list = isinstance(command, list | tuple) and len(command) > 0
         if not (is_list and all(map(_is_word, command))):
@@ -41,14 +49,17 @@ class AcpRuntime(ChildRuntime):
         remedy = "install the agent, or give its whole path"
         if self._name in _PACKAGES:
             remedy = f"npm install --global {_PACKAGES[self._name]}"
-        super().__init__(program, remedy, cwd, env)
+        super().__init__(program, remedy, cwd, env, record, replay)
 
     @asynccontextmanager
-    async def _connect(self, launch: Launch) -> AsyncIterator[AgentLink]:
+    async def _spawn(self, launch: Launch) -> AsyncIterator[Transport]:
         command = [launch.program, *self._args]
         process = child_process(self._name, command, self._remedy, cwd=launch.cwd, env=launch.env)
-        async with process as child, open_link(self._name, child, launch) as link:
-            yield link
+        async with process as child:
+            yield Versioned(child)
+
+    def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
+        return open_link(self._name, child, launch)
 
 
 def _is_word(word: object) -> bool:

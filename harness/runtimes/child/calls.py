@@ -1,6 +1,6 @@
 """What an agent asks of a run, from tasks that belong to its connection: tools and approvals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import anyio
 
 from harness.events import ApprovalRequested
 from harness.runtimes.contract import Decision, Run
-from harness.runtimes.tools import Tool, ToolResult
+from harness.runtimes.tools import Tool, ToolResult, check_arguments
 
 
 class RunCalls:
@@ -17,14 +17,18 @@ class RunCalls:
         self._open: dict[anyio.CancelScope, anyio.Event] = {}
         self._ended = False
 
+    @property
+    def are_taken(self) -> bool:
+        return not (self._ended or self._run.stopping)
+
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
-        if not (self._ended or self._run.stopping):
+        if self.are_taken:
             with self._call():
                 return await self._run.invoke(tool, arguments)
         return ToolResult("The run was stopped.", failed=True)
 
     async def ask(self, request: ApprovalRequested) -> Decision:
-        if not (self._ended or self._run.stopping):
+        if self.are_taken:
             with self._call():
                 return await self._run.ask(request)
         return Decision("withdrawn")
@@ -45,3 +49,28 @@ class RunCalls:
                 yield
             finally:
                 self._open.pop(scope).set()
+
+
+class HostTools:
+    """Those of one process. A tool can be called only during a run, and as that run."""
+
+    def __init__(self, tools: Sequence[Tool], current: Callable[[], RunCalls | None]) -> None:
+        self.by_name = {tool.name: tool for tool in tools}
+        self.current = current
+
+    @property
+    def are_awaited(self) -> bool:
+        """Otherwise the run is ending, and it is chance whether the agent still takes a result."""
+        calls = self.current()
+        return calls is not None and calls.are_taken
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        if name not in self.by_name:
+            return ToolResult(f"There is no tool {name}.", failed=True)
+        fault = check_arguments(self.by_name[name], arguments)
+        if fault:
+            return ToolResult(fault, failed=True)
+        calls = self.current()
+        if calls is None:
+            return ToolResult("Not run: no run is going.", failed=True)
+        return await calls.invoke(self.by_name[name], arguments)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -56,11 +56,14 @@ class Launch:
     cwd: str
     env: dict[str, str]
     setup: Setup
+    """With the runtime's own model, where it names none."""
     tools: ToolCommand | None
     calls: Callable[[], RunCalls | None]
     """Gives those of the session's run, if one is going."""
     scratch: Path
     """A private folder, which goes with the process."""
+    has_file: Callable[[str], Awaitable[bool]]
+    """Whether a file of the agent's is there. In a replay, whether it was."""
 
 
 class Turn(ABC):

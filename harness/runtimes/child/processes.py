@@ -4,7 +4,7 @@ Invariants:
 
 - A session has at most one process, and the last one is gone before the next is started.
 - A process is never ended under a run. One without a run is ended after `idle_s`, and the one that
-  has waited longest as soon as more than `MAX_IDLE` are waiting.
+  has waited longest as soon as more than `max_idle` are waiting.
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable
@@ -17,8 +17,6 @@ from anyio.abc import TaskGroup, TaskStatus
 from harness.runtimes.supervision import L, Supervisor
 from protocol.errors import CodexError
 
-MAX_IDLE = 8
-
 
 class _Kept(Generic[L]):
     def __init__(self, supervisor: Supervisor[L], basis: Hashable) -> None:
@@ -29,10 +27,11 @@ class _Kept(Generic[L]):
 
 
 class SessionProcesses(Generic[L]):
-    def __init__(self, tasks: TaskGroup, idle_s: float) -> None:
+    def __init__(self, tasks: TaskGroup, idle_s: float, max_idle: float) -> None:
         """The processes end with `tasks`."""
         self._tasks = tasks
         self._idle_s = idle_s
+        self._max_idle = max_idle
         self._kept: dict[str, _Kept[L]] = {}
         self._idle: dict[str, _Kept[L]] = {}
 
@@ -71,7 +70,7 @@ class SessionProcesses(Generic[L]):
             return
         kept.scope.deadline = anyio.current_time() + self._idle_s
         self._idle[session] = kept
-        if len(self._idle) > MAX_IDLE:
+        if len(self._idle) > self._max_idle:
             self._idle.pop(next(iter(self._idle))).scope.cancel()
 
     async def _keep(

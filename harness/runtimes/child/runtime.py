@@ -12,9 +12,10 @@ import secrets
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.to_thread import run_sync
@@ -22,11 +23,12 @@ from msgspec.structs import replace
 
 from harness.errors import ConfigError, HarnessClosed, StartupError, check_type
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.child.calls import RunCalls
+from harness.runtimes.child.calls import HostTools, RunCalls
 from harness.runtimes.child.link import AgentLink, Launch, failure
 from harness.runtimes.child.processes import SessionProcesses
 from harness.runtimes.child.programs import find_program
 from harness.runtimes.child.runner import Runner, read_memo
+from harness.runtimes.child.source import Source, Sources
 from harness.runtimes.commands import MARK, end_marked
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup
@@ -35,8 +37,13 @@ from harness.runtimes.tools import Tool
 from protocol.errors import CodexError
 from protocol.redaction import Redactor
 from protocol.tasks import background
+from protocol.transports.base import Opener, Transport
+
+if TYPE_CHECKING:
+    from protocol.cassettes import Player, Recorder
 
 IDLE_S = 600
+MAX_IDLE = 8
 
 log = logging.getLogger("midturn.agent")
 
@@ -45,6 +52,7 @@ log = logging.getLogger("midturn.agent")
 class _Opening:
     program: str
     tools: Sequence[Tool]
+    sources: Sources
     processes: SessionProcesses[AgentLink]
     calls: dict[str, RunCalls] = field(default_factory=dict)
     """Of each session that has a run."""
@@ -62,6 +70,8 @@ class ChildRuntime(ABC):
         remedy: str,
         cwd: str | os.PathLike[str] | None,
         env: Mapping[str, str] | None,
+        record: "str | os.PathLike[str] | Recorder | None",
+        replay: "str | os.PathLike[str] | Player | None",
     ) -> None:
         """`remedy` says what to install if `program` is missing."""
         check_type("cwd", cwd, str | os.PathLike | None, "a path")
@@ -71,6 +81,10 @@ class ChildRuntime(ABC):
             is_text = isinstance(name, str) and isinstance(value, str)
             if not is_text or "=" in name or "\0" in name + value:
                 raise ConfigError(f"env: {name!a:.60} must be a variable's name, with a str")
+        if record and replay:
+            raise ConfigError("give either record or replay, not both")
+        self._record = record
+        self._replay = replay
         self._program = program
         self._remedy = remedy
         self._cwd = os.path.realpath(os.path.expanduser(cwd or "."))
@@ -79,32 +93,58 @@ class ChildRuntime(ABC):
         self.own_setup = Setup(cwd=self._cwd)
 
     @abstractmethod
-    def _connect(self, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
-        """Start the process, and shake hands. Raises a `CodexError`."""
+    def _spawn(self, launch: Launch) -> Opener:
+        """Start the process, as a peer in JSON-RPC. Raises a `CodexError`."""
+
+    @abstractmethod
+    def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
+        """Shake hands. Raises a `CodexError`."""
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
         if self._opening:
             raise StartupError(f"this {type(self).__name__} is open already: make another")
+        program = self._program
+        if not self._replay:
+            program = self._check_machine(tools)
+        async with self._sources() as sources:
+            try:
+                async with self._start(sources(None), program, Setup(), (), lambda: None) as link:
+                    self.description = link.description
+            except CodexError as error:
+                raise StartupError(self._redact(str(error))) from None
+            idle_s: float = IDLE_S
+            max_idle: float = MAX_IDLE
+            if not link.can_load:
+                idle_s = math.inf  # The conversation would go with the process.
+            if self._record or self._replay:
+                idle_s = max_idle = math.inf  # No replay could end the same ones at the same time.
+            async with background() as tasks:
+                processes = SessionProcesses[AgentLink](tasks, idle_s, max_idle)
+                self._opening = _Opening(program, tools, sources, processes)
+                try:
+                    yield
+                finally:
+                    self._opening = None
+
+    def _check_machine(self, tools: Sequence[Tool]) -> str:
+        """Return the program's path. A replay needs none of this."""
         if tools and importlib.util.find_spec("mcp") is None:
             raise StartupError("host tools reach this agent over MCP: pip install 'midturn[mcp]'")
         if not os.path.isdir(self._cwd):
             raise StartupError(f"the folder {self._cwd} does not exist")
-        program = find_program(self._program, self._remedy, self._env)
-        try:
-            async with self._start(program, Setup(), (), lambda: None) as link:
-                self.description = link.description
-        except CodexError as error:
-            raise StartupError(self._redact(str(error))) from None
-        idle_s: float = IDLE_S
-        if not link.can_load:
-            idle_s = math.inf  # The conversation would go with the process.
-        async with background() as tasks:
-            self._opening = _Opening(program, tools, SessionProcesses(tasks, idle_s))
-            try:
-                yield
-            finally:
-                self._opening = None
+        return find_program(self._program, self._remedy, self._env)
+
+    def _sources(self) -> AbstractAsyncContextManager[Sources]:
+        if self._record:
+            from harness.runtimes.child.cassette.recording import recording
+
+            return recording(self._record, self._cwd)
+        if self._replay:
+            from harness.runtimes.child.cassette.replaying import replaying
+
+            return replaying(self._replay, self._cwd)
+        return nullcontext(lambda session: Source())
 
     async def run(self, run: Run) -> Ending:
         if self._opening is None:
@@ -124,7 +164,8 @@ class ChildRuntime(ABC):
         tools = [tool for tool in opening.tools if setup.tools is None or tool.name in setup.tools]
 
         def connect() -> AbstractAsyncContextManager[AgentLink]:
-            return self._start(opening.program, setup, tools, lambda: opening.calls.get(session))
+            source, program = opening.sources(session), opening.program
+            return self._start(source, program, setup, tools, lambda: opening.calls.get(session))
 
         def supervise() -> Supervisor[AgentLink]:
             return Supervisor(os.path.basename(self._program), connect, self._redact, log)
@@ -143,6 +184,7 @@ class ChildRuntime(ABC):
     @asynccontextmanager
     async def _start(
         self,
+        source: Source,
         program: str,
         setup: Setup,
         tools: Sequence[Tool],
@@ -152,13 +194,13 @@ class ChildRuntime(ABC):
         async with AsyncExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="midturn-")))
             stack.callback(end_marked, mark)
-            command = None
-            if tools:
-                from harness.runtimes.child.tool_server import serve_tools
-
-                command = await stack.enter_async_context(serve_tools(tools, scratch, calls))
-            env = self._env | {MARK: mark}
-            launch = Launch(program, setup.cwd or self._cwd, env, setup, command, calls, scratch)
-            link = await stack.enter_async_context(self._connect(launch))
+            host_tools = HostTools(tools, calls)
+            command = await stack.enter_async_context(source.offer(host_tools, scratch))
+            cwd, env = setup.cwd or self._cwd, self._env | {MARK: mark}
+            setup = replace(setup, model=setup.model or self.own_setup.model)
+            launch = Launch(program, cwd, env, setup, command, calls, scratch, source.has_file)
+            process = source.process(self._spawn(launch), launch, host_tools)
+            child = await stack.enter_async_context(process)
+            link = await stack.enter_async_context(self._greet(child, launch))
             link.mark = mark
             yield link

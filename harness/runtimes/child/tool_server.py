@@ -1,11 +1,8 @@
-"""Offers the host's tools to one process, as an MCP server on a socket in a private folder.
-
-A tool can be called only during a run, and as that run. No call outlives it.
-"""
+"""Offers the host's tools to one process, as an MCP server on a socket in a private folder."""
 
 import logging
 import sys
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -17,10 +14,10 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from harness.runtimes.child.calls import RunCalls
+from harness.runtimes.child.calls import HostTools
 from harness.runtimes.child.link import ToolCommand
 from harness.runtimes.commands import MARK
-from harness.runtimes.tools import Tool, ToolResult, check_arguments
+from harness.runtimes.tools import Tool
 from protocol.tasks import background
 from protocol.transports.base import MAX_FRAME_BYTES
 
@@ -52,10 +49,8 @@ class _Lines:
 
 
 @asynccontextmanager
-async def serve_tools(
-    tools: Sequence[Tool], folder: Path, current: Callable[[], RunCalls | None]
-) -> AsyncIterator[ToolCommand]:
-    server = _make_server({tool.name: tool for tool in tools}, current)
+async def serve_tools(tools: HostTools, folder: Path) -> AsyncIterator[ToolCommand]:
+    server = _make_server(tools)
 
     async def serve(stream: SocketStream) -> None:
         lines = cast(Any, _Lines(stream))
@@ -70,29 +65,18 @@ async def serve_tools(
         tasks.start_soon(listener.serve, serve)
         args = ["-I", "-S", str(Path(__file__).with_name("relay.py")), str(address)]
         # Without the mark, a stop does not take the relay for one of the run's commands.
-        longest_s = max(tool.timeout_s for tool in tools)
+        longest_s = max(tool.timeout_s for tool in tools.by_name.values())
         yield ToolCommand(NAME, sys.executable, args, {MARK: "none"}, longest_s)
 
 
-def _make_server(tools: dict[str, Tool], current: Callable[[], RunCalls | None]) -> Server[Any]:
+def _make_server(tools: HostTools) -> Server[Any]:
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_describe(tool) for tool in tools.values()])
-
-    async def call(name: str, arguments: dict[str, Any]) -> ToolResult:
-        if name not in tools:
-            return ToolResult(f"There is no tool {name}.", failed=True)
-        fault = check_arguments(tools[name], arguments)
-        if fault:
-            return ToolResult(fault, failed=True)
-        calls = current()
-        if calls is None:
-            return ToolResult("Not run: no run is going.", failed=True)
-        return await calls.invoke(tools[name], arguments)
+        return types.ListToolsResult(tools=[_describe(tool) for tool in tools.by_name.values()])
 
     async def call_tool(
         context: object, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        result = await call(params.name, params.arguments or {})
+        result = await tools.call(params.name, params.arguments or {})
         content = types.TextContent(type="text", text=result.text)
         return types.CallToolResult(content=[content], is_error=result.failed)
 

@@ -1,7 +1,6 @@
 """One process of Pi's. A conversation's name is the path of its session file."""
 
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -52,12 +51,15 @@ class _Listener:
 class PiLink(AgentLink):
     connection: Connection
 
-    def __init__(self, connection: Connection, listener: _Listener, state: messages.State) -> None:
+    def __init__(
+        self, connection: Connection, listener: _Listener, launch: Launch, state: messages.State
+    ) -> None:
         super().__init__(connection)
         if state.model is None or state.model.provider == "unknown":
             raise CodexError("Pi has no model: run `pi` and /login, or add one to its models.json")
         self.description = f"Pi, on {state.model.provider}/{state.model.id}"
         self._listener = listener
+        self._has_file = launch.has_file
         self._model = state.model
         self._thinking_level = state.thinking_level
         self._unused_file = state.session_file
@@ -74,7 +76,7 @@ class PiLink(AgentLink):
     async def load(self, thread: str) -> list[Stored]:
         if self.thread != thread:
             # Pi would start an empty session there.
-            if not (os.path.isabs(thread) and os.path.isfile(thread)):
+            if not await self._has_file(thread):
                 raise ConversationGone("Pi's file of it is gone")
             self._unused_file = None
             await self._switch("switch_session", {"sessionPath": thread})
@@ -113,10 +115,10 @@ async def _state(connection: Connection) -> messages.State:
 async def open_link(child: Transport, launch: Launch) -> AsyncIterator[PiLink]:
     listener = _Listener(launch)
     async with open_connection(
-        messages.AsJsonRpc(child),
+        child,
         on_notification=listener.hear,
         on_request=listener.answer,
         timeout_s=REQUEST_TIMEOUT_S,
         peer=Peer("Pi"),
     ) as connection:
-        yield PiLink(connection, listener, await _state(connection))
+        yield PiLink(connection, listener, launch, await _state(connection))

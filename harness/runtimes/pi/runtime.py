@@ -4,7 +4,8 @@ import json
 import math
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,8 +13,13 @@ from harness.errors import ConfigError, check_type
 from harness.runtimes.child.link import AgentLink, Launch, ToolCommand
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.pi.link import open_link
+from harness.runtimes.pi.messages import AsJsonRpc
 from protocol.errors import CodexError
+from protocol.transports.base import Transport
 from protocol.transports.stdio import child_process
+
+if TYPE_CHECKING:
+    from protocol.cassettes import Player, Recorder
 
 _REMEDY = "npm install --global @earendil-works/pi-coding-agent"
 _EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -23,7 +29,7 @@ class PiRuntime(ChildRuntime):
     """Runs `pi --mode rpc` once for each session.
 
     `home` is Pi's folder of settings, logins and sessions, and `env` adds to its environment. What
-    is left out comes from Pi's own settings.
+    is left out comes from Pi's own settings. `record` and `replay` take a cassette, as on Codex.
     """
 
     takes = frozenset({"cwd", "model", "effort", "instructions"})
@@ -37,6 +43,8 @@ class PiRuntime(ChildRuntime):
         model: str | None = None,
         home: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        record: "str | os.PathLike[str] | Recorder | None" = None,
+        replay: "str | os.PathLike[str] | Player | None" = None,
     ) -> None:
         for name, path in (("binary", binary), ("home", home)):
             check_type(name, path, str | os.PathLike | None, "a path")
@@ -44,18 +52,21 @@ class PiRuntime(ChildRuntime):
             check_type(name, word, str | None, "a str")
         if provider and not model:
             raise ConfigError("Pi takes a provider only together with a model")
-        super().__init__(os.fspath(binary or "pi"), _REMEDY, cwd, env)
+        super().__init__(os.fspath(binary or "pi"), _REMEDY, cwd, env, record, replay)
         if home:
             self._env["PI_CODING_AGENT_DIR"] = os.path.abspath(os.path.expanduser(home))
         self._provider = provider
         self.own_setup = replace(self.own_setup, model=model)
 
     @asynccontextmanager
-    async def _connect(self, launch: Launch) -> AsyncIterator[AgentLink]:
+    async def _spawn(self, launch: Launch) -> AsyncIterator[Transport]:
         command = [launch.program, "--mode", "rpc", *self._flags(launch)]
         process = child_process("Pi", command, _REMEDY, cwd=launch.cwd, env=launch.env)
-        async with process as child, open_link(child, launch) as link:
-            yield link
+        async with process as child:
+            yield AsJsonRpc(child)
+
+    def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
+        return open_link(child, launch)
 
     def _flags(self, launch: Launch) -> list[str]:
         setup = launch.setup
@@ -63,7 +74,7 @@ class PiRuntime(ChildRuntime):
             raise CodexError(f"Pi has no effort {setup.effort!r}; choose {', '.join(_EFFORTS)}")
         flags = {
             "--provider": self._provider,
-            "--model": setup.model or self.own_setup.model,
+            "--model": setup.model,
             "--thinking": setup.effort,
         }
         if setup.instructions:

@@ -99,7 +99,7 @@ async def test_a_conversation_that_is_gone_is_replaced_with_a_notice(agent_name,
 
 
 async def test_a_sessions_idle_process_is_ended_and_its_history_stays(monkeypatch):
-    monkeypatch.setattr("harness.runtimes.child.processes.MAX_IDLE", 1)
+    monkeypatch.setattr("harness.runtimes.child.runtime.MAX_IDLE", 1)
     async with scripted_harness(pi_on) as r:
         for session in "aba":
             await r.settled(await r.say(f"<{session}>", session))

@@ -1,0 +1,1 @@
+"""Records an agent's processes into a cassette, and plays them back without the agent."""
