@@ -1,4 +1,4 @@
-"""`python -m tests.test_diagrams` draws the diagrams of docs/architecture.md from the tables."""
+"""`python -m tests.test_diagrams` draws the diagrams of the architecture page from the tables."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 from harness.queue import transitions, verdicts
 
-PAGE = Path(__file__).parents[1] / "docs/architecture.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/architecture.md"
 
 
 def diagram(table):
@@ -42,7 +42,7 @@ def test_the_manual_shows_the_table_as_it_is(name):
 
 def test_every_file_that_the_page_names_exists():
     names = re.findall(r"`([\w/]+(?:\.py|/))`", PAGE.read_text())
-    places = [PAGE.parents[1] / folder for folder in ("", "harness", "harness/runtimes/codex")]
+    places = [PAGE.parents[2] / folder for folder in ("", "harness", "harness/runtimes/codex")]
     assert len(names) > 20
     assert [name for name in names if not any((at / name).exists() for at in places)] == []
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CODE_BLOCK = re.compile(r"```.*?```", re.S)
 SAMPLES = {
     f"{page.stem}-{number}": code
@@ -64,8 +64,8 @@ def names_in_code(text):
 
 def test_the_checks_below_have_something_to_check():
     assert promised_lines(SAMPLES["README-1"]) == ["answered Here is the plan."]
-    assert ("docs/guarantees.md", "trials") in local_links(ROOT / "README.md")
-    assert ROOT / "docs/cli.md" in PAGES
+    assert ("docs/reference/guarantees.md", "trials") in local_links(ROOT / "README.md")
+    assert ROOT / "docs/reference/cli.md" in PAGES
     assert names_in_code("Run `a.b` or\n```py\nc()\n```\nStop\n```text\nd\n```") == {"a", "b", "c"}
 
 

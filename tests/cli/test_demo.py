@@ -6,7 +6,7 @@ import pytest
 from protocol import find_codex
 from tests.cli.terminals import in_terminal, midturn
 
-MANUAL = Path(__file__).parents[2] / "docs/cli.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/cli.md"
 
 
 def timeless(text):

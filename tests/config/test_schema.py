@@ -15,7 +15,7 @@ from harness.config.model import FORMAT_VERSION, Section
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = ROOT / "schemas/config.schema.json"
-MANUAL = ROOT / "docs/configuration.md"
+MANUAL = ROOT / "docs/reference/configuration.md"
 
 
 def without_nulls(schema):

@@ -5,7 +5,7 @@ from harness.conformance import runtime
 from harness.conformance.checks import CHECKS
 from harness.conformance.diagnosis import NEWEST_CHECKED, OLDEST_SUPPORTED
 
-PAGE = (Path(__file__).parents[2] / "docs/conformance.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/conformance.md").read_text()
 
 
 def test_the_manual_lists_exactly_the_checks_that_exist():

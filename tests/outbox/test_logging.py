@@ -1,4 +1,4 @@
-"""What docs/logging.md says. Pruning is in test_retention.py, and Codex's life with its runtime."""
+"""What docs/operations.md says of logs. Pruning is in test_retention.py."""
 
 import logging
 import subprocess

@@ -1,7 +1,7 @@
 """People write in rooms of a real Synapse, while `midturn serve` is killed and Synapse restarted.
 
 Then the rooms are read back. The mode is `followup`, so each message is owed a post of its own.
-It needs MIDTURN_TEST_SYNAPSE, as docs/connectors.md says.
+It needs MIDTURN_TEST_SYNAPSE, as docs/reference/connectors.md says.
 
 python -m tests.trials.matrix [--seed N] [--messages N] [--rooms N] [--kills N]
 """

@@ -9,7 +9,7 @@ from harness.conformance import Status, check_runtime, runtime, suite
 from tests.agents import MAKERS
 from tests.watching import WAIT_S, codex_on, loop_on
 
-PAGE = (Path(__file__).parents[3] / "docs/runtimes.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/runtimes.md").read_text()
 COLUMNS = {"codex": codex_on, "loop": loop_on, **MAKERS}
 
 

@@ -31,5 +31,5 @@ def test_the_promise_breaks_without(postgres_server, name):
     with removed(name):
         results = (simulate(url, seed, safeguard.only.split(","), name) for seed in seeds)
         assert any(result.check == safeguard.check for result in results)
-    rows = (Path(__file__).parents[3] / "docs/simulation.md").read_text().splitlines()
+    rows = (Path(__file__).parents[3] / "docs/reference/simulation.md").read_text().splitlines()
     assert any(f"| `{name}` |" in row and f"| {safeguard.check} |" in row for row in rows)
