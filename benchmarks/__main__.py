@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against, deltas, inputs, latency, real, scale, serving
+from benchmarks import against, deltas, hosts, inputs, latency, real, scale, serving
 
 MEASURES = {
     measure.__name__: measure
@@ -20,6 +20,7 @@ MEASURES = {
         inputs.images,
         inputs.diffs,
         real.real,
+        hosts.hosts,
     )
 }
 

@@ -206,6 +206,6 @@ def print_table(revision, names, rounds=None):
         print_row(*heads)
         print_row(*["---"] * len(heads))
         for name in names:
-            for case in CASES[name]:
+            for case in CASES.get(name, ()):
                 print_case(case, earlier, rounds or case.rounds)
     print(LEGEND)

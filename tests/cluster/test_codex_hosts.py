@@ -7,7 +7,7 @@ import pytest
 from harness import CodexRuntime
 from harness.testing import Gate, Pause, shell
 from tests.cluster.codex_host import host_process
-from tests.cluster.hosts import cluster_on, until, wire_to
+from tests.cluster.hosts import cluster_on, until
 from tests.cluster.test_failover import SHORT, expire, outcomes
 from tests.postgres import run
 from tests.runtimes.codex.moves import another_home
@@ -96,6 +96,7 @@ async def posted(host, posts):
             return found
         if post.session == "s":
             found.append(post.text if post.kind == "reply" else post.kind)
+    return None
 
 
 def is_gone(pid):
@@ -210,7 +211,11 @@ async def test_the_turn_outlives_its_host_and_the_next_owner_steers_it_and_repli
         gate.release()
         [one] = await h.receipts("one")
         assert await h.second.settled(one, steer) == ["answered", "answered"]
-        assert (one.reply, one.redelivered, outcomes(h.second, one)) == ("Once.", False, ["answered"])
+        assert (one.reply, one.redelivered, outcomes(h.second, one)) == (
+            "Once.",
+            False,
+            ["answered"],
+        )
         assert texts(h.model.prompts[-1]) == ["one", "steer"]
         assert await posted(h.second, posts) == ["Once."]
 

@@ -81,19 +81,23 @@ class Host:
                 await self.kill()
 
     async def receipts(self, sent):
-        """Each message's stored receipt, and its `receipt` events, by id."""
-        async with (
-            Harness(codex_on(self.model), state_dir=self.state_dir, drain_s=0) as agent,
-            agent.events(after=0) as events,
-        ):
-            receipts = {id: await agent.receipt(session, id) for session, id, *_ in sent}
-            last, trails = await agent.submit("end", "/status"), defaultdict(list)
-            async for event in events:
-                if event.type == "receipt":
-                    trails[event.id].append(event)
-                if last.id in trails:
-                    break
-        return receipts, trails
+        return await stored_receipts(self.model, sent, state_dir=self.state_dir)
+
+
+async def stored_receipts(model, sent, **store):
+    """Each message's stored receipt, and its `receipt` events, by id."""
+    async with (
+        Harness(codex_on(model), drain_s=0, **store) as agent,
+        agent.events(after=0) as events,
+    ):
+        receipts = {id: await agent.receipt(session, id) for session, id, *_ in sent}
+        last, trails = await agent.submit("end", "/status"), defaultdict(list)
+        async for event in events:
+            if event.type == "receipt":
+                trails[event.id].append(event)
+            if last.id in trails:
+                break
+    return receipts, trails
 
 
 async def trial(seed, messages, sessions, kills):
