@@ -17,6 +17,7 @@ MEASURES = {
         scale.soak,
         serving.bodies,
         serving.stalled,
+        serving.answers,
         inputs.images,
         inputs.diffs,
         real.real,
@@ -56,6 +57,8 @@ def main():
             parser.error(f"unknown measure {name}; choose {', '.join(MEASURES)}")
     if arguments.rounds is not None and (arguments.against is None or arguments.rounds < 2):
         parser.error("--rounds goes with --against, and a spread takes 2 or more")
+    if arguments.against is not None and not set(arguments.names) <= set(against.CASES):
+        parser.error(f"--against measures only {', '.join(against.CASES)}")
     if arguments.against is None:
         print_table(names)
     else:

@@ -129,6 +129,7 @@ CASES = {
     "diffs": [Case("Stored diffs of {size:,} edits", diffs_cost, 100, 2)],
     "real": [Case("{size:,} sessions on the real Codex", real_cost, 20, 3)],
 }
+"""The other measures need what version 0.1.0 does not have."""
 
 
 @contextmanager

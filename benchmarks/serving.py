@@ -4,6 +4,7 @@ Gateway and clients share a process. The clients are bare sockets, and allocate 
 """
 
 import asyncio
+import json
 import socket
 from contextlib import ExitStack, asynccontextmanager
 
@@ -11,6 +12,14 @@ from benchmarks.common import MIB, Row, ask, cap_memory, harness_on_standin, iso
 
 BODY_BYTES = 30_000_000
 REPLY = "large 900000"
+SPARSE_TABLE = "|a" * 256 + "\n" + "|-" * 256 + "\n" + "a\n" * 256 + "\n"
+MARKDOWN = {
+    "sparse tables": SPARSE_TABLE * 100,
+    "one long link, used often": f"[a]: https://{'a' * 30_000}\n\n" + "[a] " * 8000,
+    "list items": "- a\n" * 50_000,
+    "emphasis": "*a" * 100_000,
+    "a row of stars": "a" + "*" * 199_999,
+}
 
 
 @asynccontextmanager
@@ -110,4 +119,66 @@ def stalled():
             f"{size / MIB / readers:.2f} MiB a reader",
             "100 MiB in all",
             size <= 100 * MIB,
+        )
+
+
+async def stall(request, line, readers):
+    for client in [await request(line) for _ in range(readers)]:
+        assert await status_of(client) == 200
+    await asyncio.sleep(1)
+
+
+async def page_cost(readers, line):
+    """Of 40 sessions with a large reply each, and one with 40. Every post is ready."""
+    async with gateway_on_standin() as (agent, request):
+        async with agent.outbox("o"):
+            pass
+        for number in range(40):
+            await ask(agent, "s", REPLY)
+            await ask(agent, f"s{number}", REPLY)
+        rise = watch_peak()
+        await stall(request, line, readers)
+        return rise()
+
+
+async def attachment_cost(readers):
+    from harness.events import Attachment
+
+    async with gateway_on_standin() as (agent, request):
+        journal, size = agent._host._journal, 20 * MIB
+        journal.save_attachment("s", "a", bytes(size))
+        journal.emit(Attachment(session="s", id="a", name="a", media_type="a/b", size=size))
+        await ask(agent, "s")
+        rise = watch_peak()
+        await stall(request, "GET /v1/sessions/s/attachments/a", readers)
+        return rise()
+
+
+async def markdown_cost(text):
+    async with gateway_on_standin() as (_, request):
+        rise = watch_peak()
+        body = json.dumps({"texts": [text]}).encode()
+        assert await status_of(await request("POST /v1/markdown", body)) == 200
+        return rise()
+
+
+def answers():
+    measures = {
+        "30 stalled readers of large answers": {
+            "history": (page_cost, 30, "GET /v1/sessions/s/history"),
+            "posts": (page_cost, 30, "POST /v1/outboxes/o/fetch"),
+            "an attachment": (attachment_cost, 30),
+        },
+        "Parsing Markdown that unfolds": {
+            name: (markdown_cost, text) for name, text in MARKDOWN.items()
+        },
+    }
+    for measure, cases in measures.items():
+        costs = {name: isolated(*case) for name, case in cases.items()}
+        yield Row(
+            measure,
+            "; ".join(f"{name} {size / MIB:.0f}" for name, size in costs.items()),
+            f"at most {max(costs.values()) / MIB:.0f} MiB more",
+            "100 MiB",
+            max(costs.values()) <= 100 * MIB,
         )

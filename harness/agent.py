@@ -420,7 +420,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         return await self._require_open().receipt(session, message_id)
 
     async def history(self, session: str, *, after: int = 0, limit: int = 100) -> list[HistoryItem]:
-        """Whole messages and replies, oldest first. The next page is after the last `seq`."""
+        """Whole messages and replies, oldest first. Read on after the last `seq` until none."""
         if not (isinstance(after, int) and 0 <= after <= sys.maxsize):
             raise ConfigError(f"after must be an item's seq, not {after!r:.60}")
         if not (isinstance(limit, int) and 1 <= limit <= MAX_PAGE):
@@ -433,12 +433,18 @@ class Harness(anyio.AsyncContextManagerMixin):
         store = await self._flushed_store()
         return await store.usage(session)
 
-    async def attachment(self, session: str, attachment_id: str) -> bytes | None:
-        """The file that an `attachment` event announced. `None` if it is not kept."""
+    async def attachment(
+        self, session: str, attachment_id: str, *, start: int = 0, size: int | None = None
+    ) -> bytes | None:
+        """The file that an `attachment` event announced, or a part. `None` if it is not kept."""
         check_key("session", session)
         check_key("attachment_id", attachment_id)
+        if not (isinstance(start, int) and 0 <= start <= sys.maxsize):
+            raise ConfigError(f"start must be a whole number from 0: {start!r:.60}")
+        if not (size is None or (isinstance(size, int) and 1 <= size <= sys.maxsize)):
+            raise ConfigError(f"size must be a whole number from 1: {size!r:.60}")
         store = await self._flushed_store()
-        return await store.attachment(session, attachment_id)
+        return await store.attachment(session, attachment_id, start, size)
 
     async def sessions(self, *, after: str = "", limit: int = 100) -> list[str]:
         """One page of the known sessions' keys, in sorted order."""

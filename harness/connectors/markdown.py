@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-_PARSER = MarkdownIt("js-default")
+from harness.markdown import BoundedParser
+
+_PARSER = BoundedParser(MarkdownIt("js-default"))
 _PING = re.compile(r"@(?=(?:room|channel|here|everyone|all)\b)", re.I)
 _LINKABLE = re.compile(r"(?:https?://|mailto:)[^\s<>|\"]+", re.I)
 
@@ -86,7 +88,7 @@ PLAIN = Form()
 
 def render_markdown(form: Form, text: str) -> str:
     try:
-        rendered = form.join(_children(form, SyntaxTreeNode(_PARSER.parse(text))))
+        rendered = form.join(_children(form, SyntaxTreeNode(_PARSER.parse(text) or ())))
     except RecursionError:
         rendered = ""
     if not rendered.strip():

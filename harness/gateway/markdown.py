@@ -9,8 +9,11 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from msgspec import Struct
 
-_PARSER = MarkdownIt("commonmark", {"html": False, "breaks": True})
-_PARSER.enable(["table", "strikethrough"])
+from harness.markdown import BoundedParser
+
+_PARSER = BoundedParser(
+    MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
+)
 _LINKS = ("https://", "http://", "mailto:")
 _MAX_DEPTH = 40
 """The parser limits the nesting of blocks, and not that of emphasis."""
@@ -30,8 +33,11 @@ class Element(Struct, omit_defaults=True):
 
 
 def parse(text: str) -> Element:
+    tokens = _PARSER.parse(text)
+    if tokens is None:
+        return Element("div", [Element("pre", [text])])
     root = Element("div", [])
-    _fill(root, _PARSER.parse(text))
+    _fill(root, tokens)
     return root
 
 

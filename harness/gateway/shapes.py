@@ -173,6 +173,11 @@ class HistoryPage(Input):
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = 100
 
 
+class Part(Input):
+    start: Annotated[int, Meta(ge=0, le=sys.maxsize, description="Bytes to skip.")] = 0
+    size: Annotated[int, Meta(ge=1, le=sys.maxsize, description="Bytes at most.")] | None = None
+
+
 class History(Struct):
     """One page. An empty one is the end."""
 

@@ -1,9 +1,11 @@
 """What of a session goes into its history, and how that is read back."""
 
+from msgspec.json import encode
+
 from harness.events import ReceiptChanged, Reply
 from harness.queue.entry import Entry
 from harness.queue.model import State
-from harness.store.records import HistoryChange, HistoryItem
+from harness.store.records import HistoryChange, HistoryItem, one_page
 
 MAX_PAGE = 1000
 _NOT_CONVERSATION = (State.HANDLED, State.REJECTED)
@@ -41,6 +43,10 @@ def of_reply(reply: Reply) -> HistoryChange:
 def merged(
     stored: list[HistoryItem], unsettled: list[HistoryItem], after: int, limit: int
 ) -> list[HistoryItem]:
-    """A message that was settled while the store was read is in both, and the store's is newer."""
+    """A message that was settled while the store was read is in both, and the store's is newer.
+
+    It is measured as the store measures, so it never goes on past a stored page that is full.
+    """
     by_seq = {item.seq: item for item in (*unsettled, *stored) if item.seq > after}
-    return [by_seq[seq] for seq in sorted(by_seq)[:limit]]
+    items = (by_seq[seq] for seq in sorted(by_seq)[:limit])
+    return one_page(items, lambda item: len(encode(item)))

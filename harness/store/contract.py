@@ -73,10 +73,13 @@ class Store(Protocol):
 
     async def transcript(self, session: str) -> list[bytes]: ...
 
-    async def attachment(self, session: str, attachment_id: str) -> bytes | None: ...
+    async def attachment(
+        self, session: str, attachment_id: str, start: int = 0, size: int | None = None
+    ) -> bytes | None:
+        """Its bytes from `start`, and no more than `size` of them."""
 
     async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
-        """Settled messages and replies with `seq > after`, in that order."""
+        """Settled messages and replies with `seq > after`, in that order. See `PAGE_BYTES`."""
 
     async def past_message(self, session: str, message_id: str) -> PastMessage | None: ...
 

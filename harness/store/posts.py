@@ -143,7 +143,7 @@ class PostStore(Protocol):
         """Lease the heads of the lines that are ready, those that have been so longest first.
 
         A head that is older than `max_age_s`, by `unix_time` or by the store's clock, is given up
-        instead. `None` if there is no such outbox.
+        instead. It takes one page: see `PAGE_BYTES`. `None` if there is no such outbox.
         """
 
     async def ack(self, outbox: str, key: str) -> bool:

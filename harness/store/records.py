@@ -1,6 +1,7 @@
 """What the store keeps, and the batch of changes that is its only kind of write."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -192,6 +193,20 @@ class Unsettled(Struct):
 
 EVENT_PAGE_BYTES = 64 * 1024
 """A stalled subscriber keeps its page, so this is what each one can cost."""
+PAGE_BYTES = 256 * 1024
+"""A page of history or of posts ends with the item that fills this, whatever its `limit`."""
+
+_Item = TypeVar("_Item")
+
+
+def one_page(items: Iterable[_Item], size_of: Callable[[_Item], int]) -> list[_Item]:
+    page, size = [], 0
+    for item in items:
+        page.append(item)
+        size += size_of(item)
+        if size >= PAGE_BYTES:
+            break
+    return page
 
 
 class EventPage(Struct):

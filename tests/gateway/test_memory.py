@@ -1,13 +1,17 @@
 """The bounds on what bodies and stalled readers can cost. `benchmarks/serving.py` measures them."""
 
 import json
+import random
 import tracemalloc
 
 import anyio
 import pytest
 
-from harness.events import Notice, TextDelta
-from harness.gateway import frames
+from harness import ConfigError
+from harness.connectors.markdown import PLAIN, render_markdown
+from harness.events import Attachment, Notice, TextDelta
+from harness.gateway import frames, markdown
+from harness.gateway.api.reading import PART_BYTES
 from harness.gateway.bodies import MAX_BODY_PARTS
 from harness.gateway.frames import SLICE_BYTES, Frames, Reader
 from tests.gateway.clients import at, refusal, site
@@ -110,3 +114,32 @@ async def test_a_reply_larger_than_the_budget_and_a_page_arrives_whole(monkeypat
             assert (await replayed.until("reply"))["text"] == reply
             await replayed.until("run.ended")
     assert replayed.events == live.stored()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|a" * 256 + "\n" + "|-" * 256 + "\n" + "a\n" * 256,
+        f"[a]: https://{'a' * 3000}\n\n" + "[a] " * 800,
+        "*a" * 50_000,
+    ],
+    ids=["sparse table", "repeated link", "emphasis"],
+)
+async def test_markdown_that_unfolds_is_shown_as_it_is(text):
+    assert markdown.parse(text).children == [markdown.Element("pre", [text])]
+    assert render_markdown(PLAIN, text) == text
+
+
+@pytest.mark.parametrize("size", [0, PART_BYTES, 2 * PART_BYTES + 1])
+async def test_an_attachment_that_goes_out_in_parts_arrives_whole(size):
+    data = random.Random(0).randbytes(size)
+    async with site() as s:
+        journal = s.agent._host._journal
+        journal.save_attachment("s", "a", data)
+        journal.emit(Attachment(session="s", id="a", name="a", media_type="a/b", size=size))
+        assert (await s.http.get(at("s", "attachments/a"))).content == data
+        part = await s.http.get(at("s", "attachments/a"), params={"start": 1, "size": PART_BYTES})
+        assert part.content == data[1 : PART_BYTES + 1]
+        for wrong in ({"start": -1}, {"size": 0}):
+            with pytest.raises(ConfigError, match="must be a whole number"):
+                await s.agent.attachment("s", "a", **wrong)

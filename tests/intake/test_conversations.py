@@ -5,6 +5,7 @@ import pytest
 
 from harness import ConfigError, File, Profile
 from harness.events import Usage
+from harness.store.records import PAGE_BYTES
 from tests.sessions.team import TeamToy
 from tests.sessions.toy import Toy, answer
 from tests.watching import virtual_time, watching
@@ -40,6 +41,19 @@ async def test_the_history_is_whole_paged_and_in_order_over_a_restart(tmp_path):
         rest = await chat.agent.history("s", after=first[-1].seq)
     assert [(item.seq, item.at) for item in first + rest[:1]] == [(i.seq, i.at) for i in before]
     assert [item.state for item in first[2:] + rest] == ["interrupted", "answered", None]
+
+
+@virtual_time
+async def test_a_waiting_message_does_not_hide_what_a_full_page_of_history_left_out():
+    texts = [letter * PAGE_BYTES for letter in "ab"]
+    async with watching(TeamToy()) as chat:
+        await talk(chat, *texts)
+        await chat.reach(await chat.say("hold"), "seen")
+        pages = [await chat.agent.history("s")]
+        while pages[-1]:
+            pages.append(await chat.agent.history("s", after=pages[-1][-1].seq))
+    found = [[item.text[:5] for item in page] for page in pages]
+    assert found == [["aaaaa"], ["Done.", "bbbbb"], ["Done.", "hold"], []]
 
 
 @virtual_time

@@ -14,9 +14,12 @@ from harness.queue.transitions import Presence, Stage
 from harness.queue.work import Goal, Origin, WorkRecord
 from harness.store.records import (
     EVENT_PAGE_BYTES,
+    PAGE_BYTES,
     Batch,
     Checkpoint,
     Choices,
+    HistoryChange,
+    HistoryItem,
     MessageChange,
     Pruned,
     Retention,
@@ -403,3 +406,22 @@ async def test_a_cancelled_read_harms_no_other(store):
                     await anyio.lowlevel.checkpoint()
                 cancelled.cancel_scope.cancel()
     await assert_holds_whole_batch(store, "s")
+
+
+@pytest.mark.anyio
+async def test_an_attachment_can_be_read_in_parts(store):
+    files = {("s", "a"): b"abcde", ("s", "empty"): b""}
+    await store.commit(Batch(events=notices("s"), attachments=files))
+    parts = [(0, 2), (4, 2), (5, 2), (2**62, 2), (1, None), (1, 2**62)]
+    found = [await store.attachment("s", "a", *part) for part in parts]
+    assert found == [b"ab", b"e", b"", b"", b"bcde", b"bcde"]
+    assert await store.attachment("s", "empty", 0, 2) == b""
+
+
+@pytest.mark.anyio
+async def test_a_page_of_history_ends_with_the_item_that_fills_it(store):
+    events = notices("sss")
+    item = HistoryItem(kind="reply", text="x" * (PAGE_BYTES // 2))
+    await store.commit(Batch(events=events, history=[HistoryChange(item, e) for e in events]))
+    pages = [await store.history("s", after, 100) for after in (0, 2)]
+    assert [[item.seq for item in page] for page in pages] == [[1, 2], [3]]

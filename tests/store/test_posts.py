@@ -8,7 +8,7 @@ from harness import Route, StoreError
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Notice
 from harness.store import posts as limits
 from harness.store.posts import Backlog, Content, Hold, NewPost, Scope, Terms
-from harness.store.records import Batch, Pruned
+from harness.store.records import PAGE_BYTES, Batch, Pruned
 from tests.store.clocks import in_store_time, pass_time
 from tests.store.test_contract import DAY_S, FOREVER, ODD_KEYS, notices
 
@@ -280,3 +280,16 @@ async def test_order_progress_and_pauses_outlive_the_process(open_it):
         await pass_time(store, TERMS.lease_s + 1)
         [again] = (await store.posts.take("o", TERMS)).posts
         assert (again.key, again.tries, again.progress) == ("a1", 1, 2)
+
+
+@pytest.mark.anyio
+async def test_large_posts_come_a_page_at_a_time(store):
+    await store.posts.register("o", Scope())
+    await store.commit(batch(*(post(key, text="x" * (PAGE_BYTES // 2)) for key in "abc")))
+    pages = [await take(store), await take(store)]
+    assert list(map(len, pages)) == [2, 1]
+    for key in "abc":
+        assert await store.posts.give_up(hold(key), "no")
+    first = await store.posts.given_up("o", 0, 100)
+    rest = await store.posts.given_up("o", first[-1].number, 100)
+    assert [[each.key for each in page] for page in (first, rest)] == [["a", "b"], ["c"]]

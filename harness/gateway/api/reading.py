@@ -1,10 +1,11 @@
 """Shows sessions, and changes nothing."""
 
 import sys
+from collections.abc import AsyncIterator
 from functools import partial
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp
 
 from harness.agent import Harness
@@ -19,6 +20,8 @@ from harness.queue.commands import Command
 from harness.sessions.status import Status
 
 BYTES = "application/octet-stream"
+PART_BYTES = 256 * 1024
+"""An attachment is read a part at a time, so that a stalled client keeps no more of it."""
 
 
 class Reading:
@@ -61,13 +64,30 @@ class Reading:
         self._acting.require_command(caller, Command.DIFF)
         return as_json(shapes.Diff(await self._agent.diff(session)))
 
-    async def get_attachment(self, request: Request, session: str, attachment_id: str) -> Response:
+    async def get_attachment(
+        self, request: Request, session: str, attachment_id: str, query: shapes.Part
+    ) -> Response:
         """Read the file that an `attachment` event announced."""
-        data = await self._agent.attachment(session, attachment_id)
-        if data is None:
-            raise Refusal("not_found", f"this session has no attachment {attachment_id!r:.60}")
+        end = query.start + (query.size or sys.maxsize)
+
+        async def read(start: int) -> bytes:
+            size = min(PART_BYTES, end - start)
+            part = await self._agent.attachment(session, attachment_id, start=start, size=size)
+            if part is None:
+                raise Refusal("not_found", f"this session has no attachment {attachment_id!r:.60}")
+            return part
+
+        async def parts(part: bytes) -> AsyncIterator[bytes]:
+            """If the file is pruned meanwhile, the client sees an answer that breaks off."""
+            yield part
+            for start in range(query.start + PART_BYTES, end, PART_BYTES):
+                if len(part) < PART_BYTES:
+                    return
+                part = await read(start)
+                yield part
+
         # Not its own media type: a browser must never run what the agent made on this origin.
-        return Response(data, 200, PRIVACY_HEADERS, BYTES)
+        return StreamingResponse(parts(await read(query.start)), 200, PRIVACY_HEADERS, BYTES)
 
     async def list_sessions(self, request: Request, caller: Rights, query: shapes.Page) -> Response:
         """List the known sessions."""

@@ -21,6 +21,7 @@ from harness.store.posts import (
     Taken,
     Terms,
 )
+from harness.store.records import PAGE_BYTES
 
 _decode_content = msgspec.json.Decoder(Content).decode
 
@@ -29,6 +30,11 @@ _NEXT_IN = """
     SELECT coalesce((SELECT min(ready_at) FROM midturn.post_lines WHERE outbox = name), 'infinity')
         - midturn.clock()
     FROM midturn.outboxes WHERE name = %s"""
+_GIVEN_UP = """(
+        SELECT *, sum(octet_length(content)) OVER (ORDER BY number) - octet_length(content) AS ahead
+        FROM midturn.posts WHERE outbox = %s AND state = 'given_up' AND number > %s
+        ORDER BY number LIMIT %s) AS counted
+    WHERE ahead < %s ORDER BY number"""
 _BACKLOGS = """
     SELECT name, channel, prefix, waiting,
         (SELECT count(*) FROM midturn.posts WHERE outbox = name AND state = 'given_up'),
@@ -69,9 +75,9 @@ class PostgresPosts:
         # Most calls find nothing, and need not stand in the way of a commit.
         next_in_s = await self._value(_NEXT_IN, outbox)
         if next_in_s is not None and next_in_s <= 0:
-            lease = columns.key(terms.lease), float(terms.lease_s), terms.limit
+            lease = columns.key(terms.lease), float(terms.lease_s), terms.limit, PAGE_BYTES
             age = float(terms.max_age_s), float(terms.unix_time), TOO_OLD.encode()
-            source = "midturn.take_posts(%s, %s, %s, %s, %s, %s, %s)"
+            source = "midturn.take_posts(%s, %s, %s, %s, %s, %s, %s, %s)"
             taken = await self._statuses(source, outbox, *lease, *age)
             next_in_s = await self._value(_NEXT_IN, outbox)
         if next_in_s is None:
@@ -101,9 +107,7 @@ class PostgresPosts:
         return await self._statuses(source, session.encode(), columns.key(message_id))
 
     async def given_up(self, outbox: str, after: int, limit: int) -> list[PostStatus]:
-        source = """midturn.posts WHERE outbox = %s AND state = 'given_up' AND number > %s
-            ORDER BY number LIMIT %s"""
-        return await self._statuses(source, outbox, after, limit)
+        return await self._statuses(_GIVEN_UP, outbox, after, limit, PAGE_BYTES)
 
     async def backlogs(self) -> list[Backlog]:
         rows = await self._rows(_BACKLOGS)

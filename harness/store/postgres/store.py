@@ -27,6 +27,7 @@ from harness.store.postgres.notes import PostgresNotes
 from harness.store.postgres.posts import PostgresPosts
 from harness.store.records import (
     EVENT_PAGE_BYTES,
+    PAGE_BYTES,
     Batch,
     EventPage,
     HistoryItem,
@@ -47,6 +48,15 @@ _UNSETTLED = """
     SELECT progress, body, receipt, receipt_seq, seq, at FROM midturn.bodies AS b,
     LATERAL (SELECT * FROM midturn.messages WHERE session = b.session AND id = b.id OFFSET 0) AS m
     WHERE b.session = %s"""
+_ATTACHMENT = """
+    SELECT substr(data, least(%s::bigint, octet_length(data))::integer + 1,
+        least(%s::bigint, octet_length(data))::integer)
+    FROM midturn.attachments WHERE session = %s AND id = %s"""
+_HISTORY = """
+    SELECT seq, item FROM (
+        SELECT seq, item, sum(octet_length(item)) OVER (ORDER BY seq) - octet_length(item) AS ahead
+        FROM midturn.history WHERE session = %s AND seq > %s ORDER BY seq LIMIT %s) AS counted
+    WHERE ahead < %s ORDER BY seq"""
 _PAGE = """
     SELECT seq, data FROM (
         SELECT *, sum(octet_length(data)) OVER ahead AS size, row_number() OVER ahead AS place
@@ -131,15 +141,15 @@ class PostgresStore:
         query = "SELECT item FROM midturn.transcripts WHERE session = %s ORDER BY number"
         return [item for (item,) in await self._rows(query, session.encode())]
 
-    async def attachment(self, session: str, attachment_id: str) -> bytes | None:
-        query = "SELECT data FROM midturn.attachments WHERE session = %s AND id = %s"
-        data: bytes | None = await self._value(query, session.encode(), key(attachment_id))
+    async def attachment(
+        self, session: str, attachment_id: str, start: int = 0, size: int | None = None
+    ) -> bytes | None:
+        values = start, size, session.encode(), key(attachment_id)
+        data: bytes | None = await self._value(_ATTACHMENT, *values)
         return data
 
     async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
-        query = """SELECT seq, item FROM midturn.history WHERE session = %s AND seq > %s
-            ORDER BY seq LIMIT %s"""
-        rows = await self._rows(query, session.encode(), after, limit)
+        rows = await self._rows(_HISTORY, session.encode(), after, limit, PAGE_BYTES)
         return [replace(_decode_item(item), seq=seq) for seq, item in rows]
 
     async def past_message(self, session: str, message_id: str) -> PastMessage | None:

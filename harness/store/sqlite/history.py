@@ -5,6 +5,7 @@ in the order of their ages, while `seq` keeps the order in which people saw them
 """
 
 import math
+from contextlib import closing
 from sqlite3 import Connection
 
 import msgspec
@@ -13,7 +14,7 @@ from msgspec.json import encode
 from harness.events import Event, Usage
 from harness.queue.message import Message
 from harness.store.encoding import MOST_TOKENS
-from harness.store.records import Batch, HistoryItem, PastMessage, TokenCount
+from harness.store.records import Batch, HistoryItem, PastMessage, TokenCount, one_page
 
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
 
@@ -66,7 +67,8 @@ def prune(db: Connection, stored_before: float, up_to_seq: int, limit: int) -> i
 
 def page(db: Connection, session: str, after: int, limit: int) -> list[HistoryItem]:
     query = "SELECT item FROM history WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"
-    return [_decode_item(item) for (item,) in db.execute(query, (session, after, limit))]
+    with closing(db.execute(query, (session, after, limit))) as rows:
+        return [_decode_item(item) for (item,) in one_page(rows, lambda row: len(row[0]))]
 
 
 def past_message(db: Connection, session: str, message_id: str) -> PastMessage | None:

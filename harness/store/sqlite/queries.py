@@ -196,10 +196,17 @@ def unsettled(db: Connection, session: str) -> list[Unsettled]:
     return found
 
 
-def attachment(db: Connection, session: str, attachment_id: str) -> bytes | None:
-    query = "SELECT data FROM attachments WHERE session = ? AND id = ?"
-    for (data,) in db.execute(query, (session, attachment_id)).fetchall():
-        return bytes(data)
+def attachment(
+    db: Connection, session: str, attachment_id: str, start: int, size: int | None
+) -> bytes | None:
+    query = "SELECT rowid FROM attachments WHERE session = ? AND id = ?"
+    db.execute("BEGIN")
+    with db:
+        for (rowid,) in db.execute(query, (session, attachment_id)).fetchall():
+            # `substr` would load all of it first.
+            with db.blobopen("attachments", "data", rowid, readonly=True) as blob:
+                blob.seek(min(start, len(blob)))
+                return blob.read(min(size or len(blob), len(blob)))
     return None
 
 

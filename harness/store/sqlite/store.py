@@ -82,8 +82,10 @@ class SqliteStore:
     async def transcript(self, session: str) -> list[bytes]:
         return await self._reader.call(queries.transcript, session)
 
-    async def attachment(self, session: str, attachment_id: str) -> bytes | None:
-        return await self._reader.call(queries.attachment, session, attachment_id)
+    async def attachment(
+        self, session: str, attachment_id: str, start: int = 0, size: int | None = None
+    ) -> bytes | None:
+        return await self._reader.call(queries.attachment, session, attachment_id, start, size)
 
     async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
         return await self._reader.call(history.page, session, after, limit)

@@ -28,8 +28,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION midturn.take_posts(
-    box text, holder bytea, lease_s float8, most integer, max_age_s float8, unix_time float8,
-    too_old bytea
+    box text, holder bytea, lease_s float8, most integer, room_bytes integer, max_age_s float8,
+    unix_time float8, too_old bytea
 ) RETURNS SETOF midturn.posts LANGUAGE plpgsql AS $$
 DECLARE
     now float8;
@@ -44,7 +44,7 @@ BEGIN
         SELECT line INTO ready FROM midturn.post_lines
         WHERE outbox = box AND ready_at <= now ORDER BY ready_at LIMIT 1;
         -- A short lease may have run out already.
-        EXIT WHEN ready IS NULL OR ready = ANY (taken) OR cardinality(taken) = most;
+        EXIT WHEN ready IS NULL OR ready = ANY (taken) OR cardinality(taken) = most OR room_bytes <= 0;
         post := midturn.head_of(box, ready);
         IF post.lapsed IS NOT NULL THEN
             PERFORM midturn.settle_post(post, 'given_up', post.lapsed);
@@ -54,6 +54,7 @@ BEGIN
             UPDATE midturn.posts SET tries = tries + 1 WHERE number = post.number;
             PERFORM midturn.hold_line(post, holder, lease_s);
             taken := taken || ready;
+            room_bytes := room_bytes - octet_length(post.content);
             RETURN NEXT post;
         END IF;
     END LOOP;

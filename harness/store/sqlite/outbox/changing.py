@@ -4,6 +4,7 @@ from sqlite3 import Connection
 
 from harness.store import posts
 from harness.store.posts import TOO_OLD, Hold, PostState, PostStatus, Scope, Taken, Terms
+from harness.store.records import PAGE_BYTES
 from harness.store.sqlite.outbox import keeping, lines, reading
 from harness.store.sqlite.outbox.lines import Place
 
@@ -47,9 +48,10 @@ def end_leases(db: Connection, now: float) -> None:
 
 def take(db: Connection, now: float, outbox: str, terms: Terms) -> Taken | None:
     taken: list[PostStatus] = []
+    size = 0
     for _ in range(_AT_ONCE):
         ready = db.execute(_READY, (outbox, now)).fetchone()
-        if ready is None or len(taken) == terms.limit:
+        if ready is None or len(taken) == terms.limit or size >= PAGE_BYTES:
             break
         place = lines.head(db, outbox, ready[0])
         reason = _why_not(db, now, place, terms)
@@ -57,7 +59,8 @@ def take(db: Connection, now: float, outbox: str, terms: Terms) -> Taken | None:
             lines.leave(db, place, PostState.GIVEN_UP, reason, now)
             continue
         taken.append(reading.status(db, place.number))
-        db.execute("UPDATE posts SET tries = tries + 1 WHERE number = ?", (place.number,))
+        query = "UPDATE posts SET tries = tries + 1 WHERE number = ? RETURNING length(content)"
+        size += db.execute(query, (place.number,)).fetchall()[0][0]
         lines.hold_line(db, place, terms.lease, terms.lease_s, now)
     ready_at = reading.ready_at(db, outbox)
     if ready_at is None:

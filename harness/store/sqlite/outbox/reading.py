@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from harness.store.posts import Backlog, Content, PostState, PostStatus, Scope
+from harness.store.records import one_page
 
 _decode_content = msgspec.json.Decoder(Content).decode
 
@@ -46,8 +47,12 @@ def of_message(db: Connection, session: str, message_id: str) -> list[PostStatus
 
 
 def given_up(db: Connection, outbox: str, after: int, limit: int) -> list[PostStatus]:
-    where = "outbox = ? AND state = 'given_up' AND number > ? ORDER BY number LIMIT ?"
-    return _statuses(db, where, outbox, after, limit)
+    query = """SELECT number, length(content) FROM posts
+        WHERE outbox = ? AND state = 'given_up' AND number > ? ORDER BY number LIMIT ?"""
+    db.execute("BEGIN")
+    with db:
+        rows = db.execute(query, (outbox, after, limit)).fetchall()
+        return [status(db, number) for number, _ in one_page(rows, lambda row: row[1])]
 
 
 def backlogs(db: Connection) -> list[Backlog]:
