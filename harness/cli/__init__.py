@@ -41,16 +41,20 @@ def _midturn(
 
 
 def main() -> None:
+    make_app(_needed_commands(sys.argv[1:]))(prog_name="midturn")
+
+
+def make_app(commands: Sequence[str]) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_midturn)
-    for name in _needed_commands(sys.argv[1:]):
+    for name in commands:
         command = with_logging(
             import_module(f"harness.cli.{name}").command,
             default_level=_LOG_LEVELS.get(name, Level.WARNING),
             reads_variables=name != "demo",  # The demo runs alike on every machine.
         )
         app.command(name)(command)
-    app(prog_name="midturn")
+    return app
 
 
 def _needed_commands(arguments: list[str]) -> Sequence[str]:

@@ -15,7 +15,8 @@ COLUMNS = {"codex": codex_on, "loop": loop_on, **MAKERS}
 
 def table():
     """For each check, what each runtime's column says."""
-    rows = [line.strip("| ").split(" | ") for line in PAGE.splitlines() if line.startswith("|")]
+    lines = PAGE.partition("## What each can do")[2].splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
     assert [name.strip("`").lower() for name in rows[0][2:]] == list(COLUMNS)
     return {
         f"runtime.{name}": dict(zip(COLUMNS, row[2:], strict=True))

@@ -1,4 +1,4 @@
-"""The config file of docs/reference/teams.md, as it stands there, on the real binary."""
+"""The config file of docs/team.md, as it stands there, on the real binary."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from tests.workspaces.repos import sh
 
 pytestmark = on_asyncio
 
-PAGE = (Path(__file__).parents[3] / "docs/reference/teams.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/team.md").read_text()
 REPOSITORIES = ("web", "api", "docs")
 
 
