@@ -11,6 +11,7 @@ from harness.store.sqlite import SqliteStore
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from protocol import ConnectionClosed
 from tests.simulation.codex import MAX_INPUT_CHARS
+from tests.simulation.roles import ROLES
 
 
 class _Runtime(CodexRuntime):
@@ -136,6 +137,7 @@ class Host:
             state_dir="simulated" if self._durable else None,
             max_concurrent=self.max_concurrent,
             tools=[self._tool],
+            roles=ROLES if "roles" in weather else None,
             run_timeout_s=weather.pick(60, 400) if "model_hangs" in weather else 3600,
             approval_timeout_s=20,
             drain_s=weather.pick(0, 1, 5),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from harness import Mode, State, Via
 from harness.queue.model import End
+from tests.simulation.roles import RoleRule
 from tests.simulation.weather import HARMLESS, TRAITS
 
 _TOKEN = re.compile(r"^<(m\d+)>", re.MULTILINE)
@@ -37,6 +38,7 @@ class Letter:
     text: str
     route: Any = None
     options: dict = field(default_factory=dict)
+    role: str | None = None
     bad: bool = False
     mode: Mode | None = None
     """`None` where a sender cannot know it."""
@@ -49,7 +51,8 @@ class Letter:
 
     def __repr__(self):
         return (
-            f"{self.id} to {self.session}: {self.kind} {self.text[:40]!a} {self.mode} {self.route}"
+            f"{self.id} to {self.session}: {self.kind} {self.text[:40]!a} {self.mode} {self.route} "
+            f"{self.role}"
         )
 
 
@@ -66,7 +69,7 @@ class Chat:
     untouched: set = field(default_factory=set)
     """Messages that wait, and have never been in a delivery."""
     latest: dict = field(default_factory=dict)
-    """By route and by whether it steers: the latest arrival that has entered the history."""
+    """By route, role and whether it steers: the latest arrival that has entered the history."""
     paused: bool = False
     highest_cap: int = 0
 
@@ -85,6 +88,7 @@ class Judge:
         self._runs = {}
         self._sessions = {}
         self._credited = set()
+        self._roles = RoleRule(world)
         self._harmless = world.weather.names <= HARMLESS
 
     # What users do
@@ -117,6 +121,7 @@ class Judge:
         if sum(other.session == run.session for other in self._runs) > 1:
             self.broken("one run", f"{run.session} has two runs")
         self._world.watch.run_begins(run)
+        self._roles.run_begins(run)
 
     def run_returns(self, run, ending):
         first = self._runs.pop(run) - (run.kind == "recover")
@@ -157,6 +162,7 @@ class Judge:
         if session := self.session_of(turn.thread):
             chat = self.chats[session]
             chat.turns.append(turn)
+            self._roles.turn_begins(turn, session)
             for other in turn.thread.turns[-5:]:
                 if other.starter == "other" and chat.began_at <= other.heard_at < math.inf:
                     other.crossed = turn.crossed = True
@@ -170,6 +176,7 @@ class Judge:
             self.broken("approval", f"{command} runs, and nobody approved it")
 
     def entered(self, thread, given, listed):
+        self._roles.entered(thread.turn, given.texts)
         for id in _TOKEN.findall("\n".join(given.texts)):
             self._world.watch.takes_over(thread.turn)
             letter = self.letters.get(id) or self.letters[f"result:{id}"]
@@ -184,13 +191,14 @@ class Judge:
                 self._check_outcome(letter)
 
     def _check_order(self, letter):
-        """Within a route, only a steer overtakes, and only what is not a steer."""
+        """Within a route and a role, only a steer overtakes, and only what is not a steer."""
         latest, steers = self.chats[letter.session].latest, letter.mode.steers
-        for passer in (latest.get((letter.route, False)), latest.get((letter.route, steers))):
+        line = letter.route, letter.role
+        for passer in (latest.get((line, False)), latest.get((line, steers))):
             if passer and passer.arrival > letter.arrival:
                 text = f"{passer.id} ({passer.mode}) overtook {letter.id} ({letter.mode})"
                 self.broken("order", text)
-        latest[letter.route, steers] = letter
+        latest[line, steers] = letter
 
     def _check_copies(self, letter):
         if len(letter.copies) == 1:

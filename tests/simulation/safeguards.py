@@ -146,6 +146,19 @@ SAFEGUARDS = {
         "junk",
         first_seed=11,
     ),
+    "bar-another-roles-steer": Safeguard(
+        "harness.queue.steering",
+        "if state.run and not state.reach.may_enter(entry.role, state.role):",
+        "if False:",
+        "role",
+        "roles",
+    ),
+    "bar-a-steer-that-waited": Safeguard(
+        "harness.queue.scheduling", "steering.keep_other_roles_out(state)", "pass", "role", "roles"
+    ),
+    "batch-by-role": Safeguard(
+        "harness.queue.batching", " or entry.role != first.role:", ":", "role", "roles"
+    ),
     **CODEX_SAFEGUARDS,
     **OWN_WORK_SAFEGUARDS,
 }

@@ -61,5 +61,17 @@ class Subagents:
     def _on_thread_list(self, params, *_):
         family = self._world.codex.threads[params["ancestorThreadId"]].descendants
         newest = self._world.agenda.now - _LISTED_AFTER_S
+        if params.get("archived"):
+            return {"data": []}
         listed = [each for each in family if each.born <= newest or not each.parent.turn]
         return {"data": [each.describe() for each in reversed(listed)]}
+
+    def _on_thread_archive(self, params, *_):
+        """All that the harness wants of it: the thread is unloaded at once."""
+        thread = self._world.codex.threads[params["threadId"]]
+        if thread.turn:
+            thread.turn.end("interrupted")
+        for command in list(thread.commands):
+            command.end("failed")
+        thread.server, thread.subscribers = None, []
+        return {}

@@ -8,6 +8,7 @@ from harness import HarnessClosed, Mode, Route, State, UnknownRequest
 from harness.store.sqlite import queries
 from tests.simulation.codex import MAX_INPUT_CHARS, POISON
 from tests.simulation.judge import Letter
+from tests.simulation.roles import ROLES
 
 _ROUTES = (None, Route(channel="web", to="a"), Route(channel="web", to="b"), Route(channel="sms"))
 _PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
@@ -215,7 +216,11 @@ class Users:
         self.left -= 1
         token = self._world.new_id("m").replace("-", "")
         id = f"result:{token}" if kind == "result" else token
-        return Letter(id, session, kind, text.format(token), self._pick(*self._routes), options)
+        letter = Letter(id, session, kind, text.format(token), self._pick(*self._routes), options)
+        if "roles" in self._world.weather:
+            # The checks on stops take every stop to reach everything, as only a lead's does.
+            letter.role = "lead" if text.startswith(("/stop", "/new")) else self._pick(*ROLES)
+        return letter
 
     def _send(self, letter):
         self._unconfirmed[letter.id] = letter
@@ -264,12 +269,15 @@ class Users:
 
     def _hand_in(self, agent, letter):
         session, text, route = letter.session, letter.text, letter.route
+        options = {"role": letter.role} | letter.options
         match letter.kind:
             case "review":
-                return agent.review(session, text, route=route, message_id=letter.id)
+                return agent.review(session, text, route=route, message_id=letter.id, **options)
             case "compact":
-                return agent.compact(session, message_id=letter.id)
+                return agent.compact(session, message_id=letter.id, **options)
             case "result":
                 run_id, now = letter.id.removeprefix("result:"), self._world.agenda.now
-                return agent.report(session, text, run_id=run_id, ended_at=now, route=route)
-        return agent.submit(session, text, route=route, message_id=letter.id, **letter.options)
+                return agent.report(
+                    session, text, run_id=run_id, ended_at=now, route=route, **options
+                )
+        return agent.submit(session, text, route=route, message_id=letter.id, **options)

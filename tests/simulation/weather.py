@@ -1,6 +1,8 @@
 """What can go wrong in one seed, and how often. Each seed gets only some of the hazards, since
 one that is always on hides the faults that need a quiet stretch."""
 
+from copy import copy
+
 HAZARDS = {
     # The chance at each opportunity, before the seed scales it.
     "stall": 0.01,
@@ -20,7 +22,7 @@ HAZARDS = {
     "restart": 0.02,
     "neighbour": 0.01,
 }
-TRAITS = ("remote", "guard", "crowd", "junk", "goals", "subagents")
+TRAITS = ("remote", "guard", "crowd", "junk", "goals", "subagents", "roles")
 _OWN_WORK = ("goals", "subagents", "neighbour")
 BEYOND_THE_PROMISE = ("late_request",)
 """No seed chooses these, since no client could keep the promise under them."""
@@ -38,6 +40,9 @@ class Weather:
         traits = ("", "remote", "guard", "junk", "crowd")
         chosen |= set(random.choices(traits, (50, 25, 19, 5, 1))) - {""}
         chosen |= {name for name in _OWN_WORK if random.random() < 0.4}
+        # From a copy, which leaves the seed's other draws as they are.
+        if copy(random).random() < 0.3:
+            chosen.add("roles")
         self.names = chosen if only is None else set(only)
         scales = {name: random.choice((0.3, 1, 2.5)) for name in hazards}
         self._chances = {n: hazards[n] * scales[n] for n in hazards if n in self.names}
