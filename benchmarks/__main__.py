@@ -2,7 +2,18 @@
 
 import argparse
 
-from benchmarks import against, deltas, hosts, inputs, latency, real, scale, serving
+from benchmarks import (
+    against,
+    crowd,
+    deltas,
+    hosts,
+    inputs,
+    latency,
+    real,
+    scale,
+    serving,
+    worktrees,
+)
 
 MEASURES = {
     measure.__name__: measure
@@ -20,7 +31,9 @@ MEASURES = {
         serving.answers,
         inputs.images,
         inputs.diffs,
+        worktrees.worktree,
         real.real,
+        crowd.crowd,
         hosts.hosts,
     )
 }
