@@ -1,4 +1,4 @@
-"""`midturn demo`: steering, shown on the real Codex and a scripted model."""
+"""`midturn demo`: steering and stopping, shown on the real Codex and a scripted model."""
 
 import os
 from contextlib import ExitStack
@@ -31,7 +31,7 @@ def command(
         str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
     ] = None,
 ) -> None:
-    """Watch messages steer a running agent. Needs no account, key or network.
+    """Watch messages steer and stop a running agent. Needs no account, key or network.
 
     Exits 1 if an outcome is wrong.
     """
@@ -69,6 +69,8 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
                 await story.burst(agent)
                 timeline.heading("2. A message arrives during a compaction")
                 await story.fallback(agent)
+                timeline.heading("3. Someone says stop while a command runs")
+                await story.stop(agent)
         checks = story.checks()
         timeline.evidence(checks)
     wrong = sum(not check.holds for check in checks)

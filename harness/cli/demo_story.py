@@ -36,7 +36,10 @@ BURST = (
     Line("#5", "ana", "And keep it short"),
 )
 LATE = Line("#6", "ben", "Staging is back")
-LINES = (TASK, *BURST, LATE)
+ANSWERED = (TASK, *BURST, LATE)
+GO = Line("#7", "ana", "Yes, deploy")
+STOP = Line("#8", "ben", "/stop")
+LINES = (*ANSWERED, GO)
 
 _TESTS, _DEPLOY = "sh test.sh", "sh deploy.sh"
 _PASSED = "3 tests passed"
@@ -44,7 +47,7 @@ _PASSED = "3 tests passed"
 _FILES = {
     "test.sh": f"for n in $(seq 600); do [ -e hold ] || break; sleep 0.1; done; echo {_PASSED}\n",
     "hold": "",
-    "deploy.sh": "touch deployed\n",
+    "deploy.sh": "for n in $(seq 600); do echo $n >> uploaded; sleep 0.1; done\n",
 }
 _QUIET_WINDOW_MS = 1000
 _TYPING_S = 0.25
@@ -75,6 +78,8 @@ class Story:
         self._events: list[Event] = []
         self._changed = anyio.Event()
         self._summary = Gate()
+        self._deployed_unasked = False
+        self._deployed_after_stop = False
         commands = [shell(_TESTS)]
         if on_loop:
             commands.append(shell(_DEPLOY))
@@ -83,6 +88,7 @@ class Story:
             "All 3 tests pass. I have not deployed.",
             [self._summary, "The tests pass. The deploy is on hold."],
             "Good. Shall I deploy now?",
+            shell(_DEPLOY),
         )
 
     def harness(self, binary: str | None) -> Harness:
@@ -135,6 +141,24 @@ class Story:
         self._summary.release()
         await self._until("the followup's answer", lambda: self._settled(LATE))
 
+    async def stop(self, agent: Harness) -> None:
+        uploaded = self.model.cwd / "uploaded"
+        self._deployed_unasked = uploaded.exists()
+        started = self._count(ToolStarted)
+        await _send(agent, GO)
+        await self._until("the deploy to be asked for", lambda: self._count(ToolStarted) > started)
+        with anyio.move_on_after(_STEP_WAIT_S) as waiting:
+            while not uploaded.exists():
+                await anyio.sleep(0.05)
+        if waiting.cancelled_caught:
+            raise MidturnError(f"waited {_STEP_WAIT_S} s for the deploy; try `midturn doctor`")
+        await anyio.sleep(_BEAT_S)
+        await _send(agent, STOP)
+        await self._until("the stop", lambda: self._settled(GO))
+        so_far = uploaded.read_text()
+        await anyio.sleep(_BEAT_S)
+        self._deployed_after_stop = uploaded.read_text() != so_far
+
     def sighting(self, line: Line) -> Sighting:
         copies = [_texts(prompt).count(line.text) for prompt in self.model.prompts]
         first = next((n for n, found in enumerate(copies, 1) if found), None)
@@ -163,16 +187,20 @@ class Story:
                 and self.sighting(LATE).first_call == 4,
             ),
             Check(
-                "Every message was answered, and no prompt held one twice",
-                all(self.receipts[line.id].state is State.ANSWERED for line in LINES)
+                "The stop ended the deploy, which wrote nothing more",
+                self.receipts[GO.id].state is State.INTERRUPTED and not self._deployed_after_stop,
+            ),
+            Check(
+                "Every other message was answered, and no prompt held one twice",
+                all(self.receipts[line.id].state is State.ANSWERED for line in ANSWERED)
                 and all(self.sighting(line).copies == 1 for line in LINES),
             ),
         ]
         if self.on_loop:
             ended = [event.status for event in self._events if isinstance(event, ToolEnded)]
-            skipped = ended[1:] == ["skipped"] and second.tool_results[1:] == [SKIPPED]
-            untouched = not (self.model.cwd / "deployed").exists()
-            checks.insert(1, Check("The deploy was skipped, and never ran", skipped and untouched))
+            skipped = ended[1:2] == ["skipped"] and second.tool_results[1:] == [SKIPPED]
+            untouched = not self._deployed_unasked
+            checks.insert(1, Check("The first deploy was skipped", skipped and untouched))
         return checks
 
     @property
@@ -198,7 +226,7 @@ class Story:
         with anyio.move_on_after(_STEP_WAIT_S):
             while not condition():
                 for event in self._events:
-                    if isinstance(event, RunEnded) and event.status != "completed":
+                    if isinstance(event, RunEnded) and event.status == "failed":
                         raise MidturnError(f"a run {event.status}: {event.reason}")
                 await self._changed.wait()
             return

@@ -51,15 +51,16 @@ class Timeline:
             case events.RunEnded() if self._compacting:
                 self._compacting = False
                 self._row("midturn", Text(f"the compaction has {event.status}"))
+            case events.RunEnded(status="interrupted"):
+                self._row("midturn", Text("has stopped the run and its command", "bold green"))
             case events.ToolStarted():
                 self._row("model", safe(f"asks to run `{tool_label(event)}`"))
             case events.ToolEnded(status="skipped"):
                 text = f"`{tool_label(event)}` is skipped, because messages are waiting"
                 self._row("tool", safe(text, "bold yellow"))
             case events.ToolEnded():
-                self._row(
-                    "tool", safe(f"`{tool_label(event)}` {event.status}: {event.output.strip()}")
-                )
+                text = f"`{tool_label(event)}` {event.status}: {event.output.strip()}"
+                self._row("tool", safe(text.removesuffix(": ")))
             case events.Reply() if not self._compacting:
                 self._row("model", safe(f'"{event.text}"'))
 

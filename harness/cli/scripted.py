@@ -6,10 +6,12 @@ Every command that it runs is a constant, and none holds a word that a user type
 import json
 import os
 import re
+import signal
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, CalledProcessError
 from typing import Any, TypeAlias
 
 import anyio
@@ -112,11 +114,27 @@ def shell_tool(folder: Path, *commands: str) -> Tool:
             decision = await ask(kind="command", summary=summary, detail=command)
             if decision.outcome != "approved":
                 raise PermissionError(f"the request was {decision.outcome}")
-        done = await anyio.run_process(command, cwd=folder, start_new_session=True)
-        return done.stdout.decode()
+        return await _run_in_shell(command, folder)
 
     schema = {"type": "object", "properties": {"cmd": {"enum": [*commands]}}, "required": ["cmd"]}
     return Tool("exec_command", "Run a shell command.", schema, run)
+
+
+async def _run_in_shell(command: str, folder: Path) -> str:
+    """A stop ends the whole process group, since the shell's children would outlive it."""
+    async with await anyio.open_process(
+        command, cwd=folder, stdin=DEVNULL, stderr=DEVNULL, start_new_session=True
+    ) as process:
+        assert process.stdout
+        try:
+            output = b"".join([chunk async for chunk in process.stdout])
+        except anyio.get_cancelled_exc_class():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        raise CalledProcessError(process.returncode, command)
+    return output.decode()
 
 
 class _HomedCodex(CodexRuntime):

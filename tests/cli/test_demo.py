@@ -37,7 +37,8 @@ async def test_on_the_loop_it_is_drawn_live_and_shows_an_unstarted_tool_being_sk
     assert "#1 seen" in screen.text
     assert "`sh deploy.sh` is skipped" in screen.text
     assert "result     Skipped due to queued user message." in screen.text
-    assert "ok     The deploy was skipped, and never ran" in screen.text
+    assert "ok     The first deploy was skipped" in screen.text
+    assert "ok     The stop ended the deploy" in screen.text
 
 
 def test_it_fails_when_a_message_is_acknowledged_but_never_reaches_the_model(tmp_path):
@@ -48,7 +49,7 @@ def test_it_fails_when_a_message_is_acknowledged_but_never_reaches_the_model(tmp
     assert status == 1
     assert re.search(r"#3 +Staging is down +answered +steer +- +never", out)
     assert "WRONG  The model's next call held all four, in order" in out
-    assert err.startswith("midturn demo: 2 of 5 checks failed")
+    assert err.startswith("midturn demo: 2 of 6 checks failed")
 
 
 @pytest.mark.parametrize(

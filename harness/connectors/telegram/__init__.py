@@ -1,6 +1,6 @@
 """A Telegram bot, by long polling. It needs the extra `telegram`, and runs on asyncio."""
 
-from harness.connectors.extras import needing_extra
+from harness.extras import needing_extra
 
 with needing_extra("telegram"):
     from harness.connectors.telegram.bot import Telegram, from_config

@@ -1,4 +1,4 @@
-"""Each product's SDK is an extra, and whoever lacks one is told which."""
+"""Whoever imports a part without its extra is told which to install."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
