@@ -25,6 +25,9 @@ _SETTINGS = {
     "core.repositoryformatversion": "1",
     "core.quotepath": "false",
     "core.logallrefupdates": "false",
+    # `git status` then lists only the folders that have changed. It needs both.
+    "core.untrackedcache": "true",
+    "status.showuntrackedfiles": "all",
 }
 
 
