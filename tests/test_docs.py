@@ -166,10 +166,14 @@ def test_a_config_file_loads(name, tmp_path):
     text = blocks("toml")[name]
     if name == "docs/team-2":  # The page adds it to its first.
         text = blocks("toml")["docs/team-1"] + text
-    [openclaw] = blocks("json5").values()
-    (tmp_path / "openclaw.json").write_text(openclaw)
     (tmp_path / "midturn.toml").write_text(text)
     assert load_config(tmp_path / "midturn.toml") != Config()
+
+
+def test_an_openclaw_file_loads(tmp_path):
+    for text in blocks("json5").values():
+        (tmp_path / "openclaw.json").write_text(text)
+        assert load_config(tmp_path / "openclaw.json") != Config()
 
 
 def test_json_is_json():

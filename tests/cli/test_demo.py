@@ -6,7 +6,8 @@ import pytest
 from protocol import find_codex
 from tests.cli.terminals import in_terminal, midturn
 
-MANUAL = Path(__file__).parents[2] / "docs/reference/cli.md"
+EXPECTED = Path(__file__).with_name("demo.txt")
+README = Path(__file__).parents[2] / "README.md"
 
 
 def timeless(text):
@@ -20,12 +21,13 @@ def wrapper(tmp_path, body):
     return path
 
 
-def test_without_a_terminal_the_demo_prints_what_the_manual_shows(tmp_path):
+def test_without_a_terminal_the_demo_prints_its_story_as_the_readme_shows(tmp_path):
     settings = {"MIDTURN_MODE": "interrupt", "MIDTURN_CONFIG": "none.toml", "HOME": str(tmp_path)}
     status, out, err = midturn("demo", "--codex", find_codex(), **settings)
     assert (status, err) == (0, "")
-    [shown] = re.findall(r"```text\n(Midturn demo.*?)```", MANUAL.read_text(), re.DOTALL)
-    assert timeless(out) == timeless(shown)
+    assert timeless(out) == timeless(EXPECTED.read_text())
+    [shown] = re.findall(r"```text\n(.*?)```", README.read_text(), re.DOTALL)
+    assert timeless(shown) in timeless(out)
     assert list(tmp_path.iterdir()) == []
 
 
