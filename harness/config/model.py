@@ -223,7 +223,6 @@ class Config(Section, frozen=True):
     version: Literal[1] = 1
     runtime: RuntimeName = "codex"
     state_dir: Text | None = None
-    store: Text | None = None
     openclaw: Text | None = None
     queue: QueueSection = QueueSection()
     channels: dict[str, ChannelSection] = {}
@@ -239,6 +238,7 @@ class Config(Section, frozen=True):
     webhooks: dict[str, WebhookSection] = {}
     acp: AcpSection = AcpSection()
     pi: PiSection = PiSection()
+    store: Text | None = None
 
     @property
     def runtimes(self) -> list[RuntimeName]:

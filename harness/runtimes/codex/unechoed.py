@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 
 from harness.queue.model import Delivery
-from harness.runtimes.codex.travel import rollouts
+from harness.runtimes.codex import rollouts
 
 
 async def perhaps_entered(

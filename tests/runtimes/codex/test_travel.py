@@ -7,7 +7,8 @@ import anyio
 import pytest
 
 from harness import Profile
-from harness.runtimes.codex.travel import items, rollouts
+from harness.runtimes.codex import rollouts
+from harness.runtimes.codex.travel import items
 from harness.sessions.journal import Journal
 from harness.testing import Call, Fail, Gate, Pause, ScriptedModel, shell
 from tests.runtimes.codex.agents import Command, complete_goal, family, spawn, status_when

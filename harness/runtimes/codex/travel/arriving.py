@@ -9,10 +9,10 @@ from pathlib import Path
 
 import anyio
 
+from harness.runtimes.codex import rollouts
+from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.server import Link
 from harness.runtimes.codex.threads import find_thread
-from harness.runtimes.codex.travel import rollouts
-from harness.runtimes.codex.travel.rollouts import BadRollout, Place
 from protocol import RpcError
 from protocol.messages import Thread
 

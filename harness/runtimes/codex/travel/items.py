@@ -7,7 +7,7 @@ make up a whole rollout. Any other item is a note, of which the last one counts.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harness.runtimes.codex.travel.rollouts import BadRollout
+from harness.runtimes.codex.rollouts import BadRollout
 
 FORMAT = 1
 _KIND = b"codex-rollout "

@@ -15,10 +15,11 @@ from typing import Any
 import anyio
 
 from harness.events import Event, Notice
+from harness.runtimes.codex import rollouts
+from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.server import Supervisor
 from harness.runtimes.codex.threads import find_thread
-from harness.runtimes.codex.travel import items, rollouts
-from harness.runtimes.codex.travel.rollouts import BadRollout, Place
+from harness.runtimes.codex.travel import items
 from harness.runtimes.contract import Run, Transcript
 from protocol import CodexError
 

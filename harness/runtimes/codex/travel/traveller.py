@@ -13,13 +13,13 @@ import anyio
 
 from harness.errors import ConfigError
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import briefing
+from harness.runtimes.codex import briefing, rollouts
 from harness.runtimes.codex.loading import TRIES
 from harness.runtimes.codex.own_work.owners import Owners
+from harness.runtimes.codex.rollouts import BadRollout
 from harness.runtimes.codex.runner import Runner
 from harness.runtimes.codex.settings import unsubscribe
-from harness.runtimes.codex.travel import arriving, items, rollouts
-from harness.runtimes.codex.travel.rollouts import BadRollout
+from harness.runtimes.codex.travel import arriving, items
 from harness.runtimes.codex.travel.sending import SendingRun, Stay
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Conversation
