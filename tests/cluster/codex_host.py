@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from harness import CodexRuntime, Harness, QueueSettings, Tool
+from harness import CodexRuntime, Harness, QueueSettings, StoreError, Tool
 from protocol import find_codex
 from protocol.tasks import background
 from protocol.transports.stdio import _Child
@@ -98,6 +98,16 @@ async def _hold(_):
     await anyio.sleep_forever()
 
 
+async def _submit(agent, session, text, options):
+    """A host that has just thawed refuses calls until it has joined again."""
+    with anyio.fail_after(WAIT_S):
+        while True:
+            try:
+                return await agent.submit(session, text, message_id=text, **options)
+            except StoreError:
+                await anyio.sleep(0.05)
+
+
 async def _serve(codex, options):
     options = {"queue": QueueSettings(debounce_ms=0), "drain_s": WAIT_S} | options
     tools = [Tool("hold", "Waits.", {"type": "object"}, _hold)]
@@ -105,8 +115,7 @@ async def _serve(codex, options):
         _tell("joined", agent.load().host)
         async for line in anyio.wrap_file(sys.stdin):
             session, text, options = json.loads(line)
-            await eventually(lambda: agent.load().accepting)
-            await agent.submit(session, text, message_id=text, **options)
+            await _submit(agent, session, text, options)
             _tell("stored", text)
 
 

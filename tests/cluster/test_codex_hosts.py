@@ -250,8 +250,7 @@ async def test_a_reply_that_the_killed_host_had_posted_is_not_posted_again(hosts
         await until(h._recovers)
         end.release()
         await h.answered("two")
-        assert await posted(h.second, posts) == replies(h.second)
-        print(replies(h.second))
+        assert await posted(h.second, posts) == replies(h.second) == ["First.", "Second."]
 
 
 @pytest.mark.parametrize("asking", [ESCALATE, HOLD], ids=["approval", "tool"])
