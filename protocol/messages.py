@@ -40,9 +40,15 @@ class ServerInfo(_Wire):
         return self.user_agent.partition("/")[2].partition(" ")[0] or "unknown"
 
 
+class ChangeKind(_Wire):
+    type: str = "update"
+
+
 class FileChange(_Wire):
     path: str
     diff: str = ""
+    """Of a file that is added or deleted, this is the bare content."""
+    kind: ChangeKind | None = None
 
 
 class Item(_Wire):

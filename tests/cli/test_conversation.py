@@ -55,9 +55,9 @@ async def test_a_file_change_shows_its_diff_and_is_made_only_when_approved():
     script = shell(patch("a.txt", "alpha")), shell(patch("b.txt", "beta"))
     async with scripted_harness(careful, *script) as r, chatting(r.agent) as chat:
         await chat.type("edit")
-        await chat.shows("│ alpha")
+        await chat.shows("│ +alpha")
         await chat.type(" N ")
-        await chat.shows("│ beta")
+        await chat.shows("│ +beta")
         await chat.type("/approve")
         await chat.shows("✓ #1 answered")
         assert [path.name for path in r.model.cwd.glob("*.txt")] == ["b.txt"]

@@ -1,5 +1,6 @@
 """Answers the server's requests: approvals, questions and calls of host tools."""
 
+import io
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,12 @@ from harness.runtimes.codex.own_work.session_work import Child
 from harness.runtimes.contract import SKIPPED, Decision
 from harness.runtimes.tools import Tool, ToolResult, check_arguments
 from protocol import ServerRequest, refuse
-from protocol.messages import Item
+from protocol.messages import FileChange, Item
+
+_WHOLE_FILES = {
+    "add": ("+", "the file's whole new content"),
+    "delete": ("-", "the file is deleted"),
+}
 
 
 def tool_spec(tool: Tool) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def _describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approva
             item = open_tools.get(params.get("itemId", ""))
             diffs = []
             if item:
-                diffs = [f"--- {change.path}\n{change.diff}" for change in item.changes]
+                diffs = [_as_diff(change) for change in item.changes]
             if params.get("grantRoot"):
                 diffs.append(f"Also allows writing under {params['grantRoot']}")
             detail = "\n".join(diffs)
@@ -115,6 +121,15 @@ def _describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approva
                 kind="elicitation", summary=text, detail=_subject(params), questions=questions
             )
     return None
+
+
+def _as_diff(change: FileChange) -> str:
+    """Codex gives the same text for a file that it adds as for one that it deletes."""
+    if change.kind is None or change.kind.type not in _WHOLE_FILES:
+        return f"--- {change.path}\n{change.diff}"
+    sign, remark = _WHOLE_FILES[change.kind.type]
+    lines = "".join(sign + line for line in io.StringIO(change.diff))
+    return f"--- {change.path}\n@@ {remark} @@\n{lines}"
 
 
 def _subject(params: dict[str, Any]) -> str:

@@ -37,6 +37,26 @@ async def test_only_an_approval_lets_it_happen(verdict, command, kind, shown):
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("edit", "shown"),
+    [
+        ("Add File: new\n+-one\n+two", "whole new content @@\n+-one\n+two\n"),
+        ("Delete File: old", "is deleted @@\n-one\n-two\n"),
+        ("Update File: old\n@@\n-one\n+three", "\n-one\n+three\n two\n"),
+        ("Update File: old\n*** Move to: moved\n@@\n-one\n+three", "/moved"),
+    ],
+    ids=["add", "delete", "update", "move"],
+)
+async def test_a_request_to_edit_says_what_becomes_of_the_file(edit, shown):
+    command = f"apply_patch <<'EOF'\n*** Begin Patch\n*** {edit}\n*** End Patch\nEOF"
+    async with scripted_harness(asking, shell(command)) as r:
+        (r.model.cwd / "old").write_text("one\ntwo\n")
+        await r.say("start")
+        assert (await r.event("approval.requested")).detail.endswith(shown)
+        await r.agent.stop("s")
+
+
+@pytest.mark.anyio
 async def test_a_stop_withdraws_the_request_and_the_model_does_not_go_on():
     async with scripted_harness(asking, shell("touch made")) as r:
         await r.say("start")
