@@ -59,7 +59,13 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     server, closed = _Server(config), anyio.Event()
 
     async def serve() -> None:
-        await server.serve([listener])
+        try:
+            await server.serve([listener])
+        finally:
+            # If cancelled, uvicorn leaves the loop watching the socket's number. The next socket
+            # to get that number would never be served.
+            for each in getattr(server, "servers", ()):
+                each.close()
         closed.set()
 
     async with background() as tasks:

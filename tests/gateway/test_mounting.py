@@ -63,3 +63,12 @@ async def test_it_runs_on_trio(anyio_backend):
         async with httpx.AsyncClient(transport=transport, headers=headers) as http:
             url = "http://gateway" + at("s", "messages?wait_s=60")
             assert (await http.post(url, json={"text": "Hi"})).json()["reply"] == "On trio"
+
+
+async def test_a_server_that_an_error_has_ended_leaves_nothing_in_the_way_of_the_next():
+    with pytest.raises(LookupError):
+        async with on_loopback(Starlette()) as url, Client(url) as http:
+            await http.get("/")
+            raise LookupError
+    async with on_loopback(Starlette()) as url, Client(url) as http:
+        assert (await http.get("/")).status_code == 404
