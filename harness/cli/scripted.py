@@ -68,7 +68,7 @@ def respond(prompt: Prompt) -> Response:
     if len(texts) > _QUOTED:
         lines.append(f"and {len(texts) - _QUOTED} more.")
     if results and not any(SECRET_PHRASE in text.lower() for text in texts):
-        lines.append("My tool said: " + _short(results[-1].strip().rpartition("\n")[2]))
+        lines.append("\nMy tool said: " + _short(results[-1].strip().rpartition("\n")[2]))
     return Say("\n".join(lines), "final_answer", word_delay_s=_WORD_DELAY_S)
 
 

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from harness.gateway import Gateway
     from harness.gateway.tokens import TokenHash
 
+_THINGS_TO_TRY = 'any task, "ask for approval", "ask me a question" or "write a report"'
+
 
 @with_options
 def command(
@@ -154,5 +156,7 @@ def _greet(
     facts = {"Runtime": runtime, "Folder": opened.folder, "State": state_dir, "Token": token}
     if opened.config.store:
         facts |= {"State": "in PostgreSQL", "Files": state_dir, "Host": opened.agent.load().host}
+    if scripted:
+        facts["Try"] = _THINGS_TO_TRY
     lines = [f"{name + ':':9}{value}" for name, value in facts.items() if value]
     typer.echo(plain("\n".join([*lines, f"Serving the API and the console at {address}"])))

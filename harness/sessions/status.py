@@ -62,6 +62,8 @@ class Status(Struct, frozen=True):
     """The run's."""
     owner: str | None = None
     """With several hosts, the one that has its work."""
+    worktree: bool = False
+    """Whether its profile gives it one, as `diff` and `undo` need."""
 
 
 class Load(Struct, frozen=True):
@@ -115,6 +117,7 @@ def _chosen(session: Session) -> dict[str, Any]:
         "model": choices.model or profile.model or own.model,
         "effort": choices.effort or profile.effort or own.effort,
         "cwd": session.workspace.cwd or profile.cwd or own.cwd,
+        "worktree": session.workspace.source is not None,
     }
 
 

@@ -61,6 +61,17 @@ async def test_the_chat_keeps_most_of_the_screens_height(console):
         assert chat["height"] > 0.7 * page.viewport_size["height"]
 
 
+async def test_an_error_covers_neither_the_tabs_nor_stop_nor_a_card(console):
+    async with site(ASK, tools=[ask_tool()]) as s, console(s.url) as page:
+        await page.route("**/approvals/*", lambda route: route.abort())
+        await say(page, "Deploy")
+        await click(page, "Approve")
+        await expect(page.locator("#toast")).to_contain_text("The server cannot be reached")
+        await audit(page)
+        for each in await page.locator("#views :visible, #stop, .card pre, .card button").all():
+            await each.click(trial=True)
+
+
 async def test_it_works_under_a_prefix(desktop):
     async with scripted_harness(loop_on, "Mounted") as r, Gateway(r.agent, token=TOKEN) as gateway:
         host = Starlette(routes=[Mount("/agent", gateway)])

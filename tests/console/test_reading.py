@@ -10,9 +10,9 @@ from harness import Tool
 from harness.events import Commentary
 from harness.sessions.run import current_run
 from harness.testing import Call, Fail, Gate, Say, shell
-from tests.console.browser import audit, audit_each_size, button, click, expect, say, visit
-from tests.gateway.clients import site
-from tests.watching import HOLD, codex_on, patch, picture
+from tests.console.browser import audit, audit_each_size, button, click, expect, middle, say, visit
+from tests.gateway.clients import served, site
+from tests.watching import HOLD, WAIT_S, codex_on, patch, picture
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -30,6 +30,18 @@ It is **this**, see [the docs](https://example.org/docs). ![cat](https://example
 | --- | ---: |
 | dates | 1 |
 """
+SHIFT_AT_THE_TOP = """async () => {
+    const [scroller, entries] = ["scroller", "entries"].map((id) => document.getElementById(id));
+    const frame = () => new Promise(requestAnimationFrame);
+    while (entries.querySelector(".commentary > .words")) await frame();
+    const read = entries.firstChild;
+    scroller.scrollTop = 0;
+    const before = read.getBoundingClientRect().top;
+    await frame();
+    await frame();
+    const shift = Math.abs(Math.trunc(read.getBoundingClientRect().top - before));
+    return { turned: read !== entries.firstChild, shift };
+}"""
 
 
 def tool_that(act):
@@ -111,28 +123,44 @@ async def test_an_interrupts_notice_stands_under_the_run_that_it_ended(console):
 
 
 FAILURES = {
-    "refusal": Fail(400, "The model says no.", "invalid_prompt"),
-    "context": [Say("Reading", "commentary"), Fail(400, "Too long.", "context_length_exceeded")],
-    "limit": Fail(429, "The usage limit is reached.", "usage_limit_reached"),
-    "login": Fail(401, "The key is not valid.", "invalid_api_key"),
-    "outage": Fail(500, "The provider is down."),
+    "refuse this": "refuses this request",
+    "overflow the context": "context window",
+    "hit the usage limit": "usage limit.",
+    "fail the login": "The key is not valid",
 }
 
 
-async def test_each_failure_of_the_model_is_told_once_and_in_words(desktop):
-    def fail(prompt):
-        return FAILURES[prompt.user_texts[-1]]
-
-    async with site(default=fail, runtime=codex_on) as s, desktop(s.url) as page:
-        for name in FAILURES:
-            await s.say(name, name)
-            await s.event("run.ended", session=name)
-            await visit(page, name)
+async def test_the_scripted_models_answers_and_failures_are_told_once_and_in_words(
+    desktop, tmp_path
+):
+    async with served(tmp_path, "--scripted") as server, desktop(server.url) as page:
+        assert '"write a report"' in server.output
+        await say(page, "write a report")
+        await expect(page.locator(".reply table")).to_be_visible()
+        await say(page, "write a long answer")
+        await expect(page.locator(".prose p", has_text="Paragraph 400 of")).to_be_in_viewport()
+        for phrase, reason in FAILURES.items():
+            await visit(page, phrase)
+            await say(page, phrase)
             await expect(page.locator(".ending").first).to_contain_text("The run failed")
             chat = await page.locator("#entries").inner_text()
-            assert "{" not in chat
-            assert chat.count("The model says no.") == (name == "refusal")
+            assert "{" not in chat and chat.count(reason) == 1, chat
             await audit(page)
+
+
+async def test_a_paused_queue_says_why_and_is_resumed(desktop):
+    gate = Gate()
+    script = [gate, Fail(429, "The usage limit is reached.", "usage_limit_reached")], "Back"
+    async with site(*script, runtime=codex_on) as s, desktop(s.url) as page:
+        await say(page, "Work")
+        await gate.reached()
+        held = await s.say("Then this", mode="followup")
+        gate.release()
+        await expect(page.locator("#state")).to_have_text("Paused")
+        await expect(page.locator("#waiting")).to_contain_text("usage limit")
+        await audit_each_size(page)
+        await click(page, "Resume")
+        assert await s.settled(held) == ["answered"]
 
 
 async def test_on_codex_an_edit_shows_its_diff_and_a_steer_cuts_an_answer_off(desktop):
@@ -151,7 +179,7 @@ async def test_on_codex_an_edit_shows_its_diff_and_a_steer_cuts_an_answer_off(de
         await audit_each_size(page)
 
 
-async def test_of_10_000_events_only_a_page_is_drawn_and_the_rest_can_be_reached(desktop):
+async def test_of_10_000_events_a_few_are_drawn_and_scrolling_brings_the_rest_with_no_jump(desktop):
     async def talk(run):
         for n in range(10_000):
             run.emit(Commentary(text=f"Step {n}."))
@@ -163,10 +191,14 @@ async def test_of_10_000_events_only_a_page_is_drawn_and_the_rest_can_be_reached
             entries = page.locator("#entries > li")
             await expect(entries.last).to_be_in_viewport()
             await expect(entries.first).to_have_text("Step 9951.")
-            for first in range(9901, 9650, -50):
-                await click(page, "Show earlier")
-                await expect(entries.first).to_have_text(f"Step {first}.")
-            await expect(entries).to_have_count(200)
+            await page.mouse.move(*await middle(page.locator("#scroller")))
+            for step, wheel_px in (("Step 9500.", -1500), ("Step 9900.", 1500)):
+                with anyio.fail_after(WAIT_S):
+                    while not await page.get_by_text(step).count():
+                        await page.mouse.wheel(0, wheel_px)
+                await expect(entries).to_have_count(200)
+            for _ in range(3):
+                assert await page.evaluate(SHIFT_AT_THE_TOP) == {"turned": True, "shift": 0}
             await click(page, "↓ Newest")
             await expect(page.locator(".reply")).to_be_in_viewport()
 
@@ -176,6 +208,7 @@ async def test_history_shows_where_there_are_no_events(console):
         await s.settled(await s.say("Before the fork", "source"))
         await s.agent.fork("source", "s")
         async with console(s.url) as page:
+            await expect(page.locator(".reply strong")).to_have_text("Then")
             await say(page, "After it")
-            await expect(page.locator(".bubble")).to_have_text(["Before the fork", "After it"])
             await expect(page.locator(".reply .prose")).to_have_text(["Then", "Now"])
+            await expect(page.locator(".bubble")).to_have_text(["Before the fork", "After it"])

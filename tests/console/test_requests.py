@@ -154,7 +154,7 @@ async def test_answers_keep_their_drafts_and_focus_and_show_unless_secret(consol
 
 CARDS = {
     "ask for approval": ("Run this command?", "tee approved.txt", []),
-    "ask to edit": ("Make this change?", "A note", []),
+    "ask to edit": ("Make this change?", "+A note", []),
     "ask for permissions": ("Grant these permissions?", "network", []),
     "ask me several questions": ("The agent asks", "How large", ["Blue", "Small"]),
     "ask me a secret": ("The agent asks", "password", ["Skip"]),
@@ -180,7 +180,9 @@ async def test_each_card_that_codex_can_bring(desktop):
             await audit_each_size(page)
             for choice in choices:
                 await click(card, choice)
-            await card.locator(".primary").click()
+            await expect(card.locator("[aria-pressed=true]")).to_have_text(choices)
+            await expect(card.locator("[type=password]")).to_have_count(int("secret" in phrase))
+            await click(card, "Answer" if choices else "Approve")
             await r.event("approval.resolved", session=phrase)
         for phrase in CARDS:
             await r.event("receipt", session=phrase, state="answered")

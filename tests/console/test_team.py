@@ -19,7 +19,7 @@ from tests.console.browser import (
     turn_to,
 )
 from tests.gateway.asking import ASK, ask_tool
-from tests.gateway.clients import site
+from tests.gateway.clients import served, site
 from tests.runtimes.codex.agents import Command, family, spawn
 from tests.watching import HOLD, codex_on
 from tests.workspaces.repos import sh
@@ -27,6 +27,8 @@ from tests.workspaces.repos import sh
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
 TOPIC = "telegram:-1001234567890123456789/a topic with a long name/"
+SHOWS_ITS_END = """node =>
+    node.getBoundingClientRect().right <= node.parentNode.getBoundingClientRect().right + 1"""
 
 
 async def add_sessions(s, count):
@@ -58,6 +60,7 @@ async def test_active_sessions_come_first_and_a_new_one_only_on_purpose(console)
             await expect(page.locator("#title")).to_have_text("s")
             await enter(page, "Search sessions", "00149 ")
             await expect(page.locator("#title")).to_have_text(f"{TOPIC}00149")
+            assert await page.locator("#title").evaluate(SHOWS_ITS_END)
             await turn_to(page, "Sessions")
             await click(page, "New session")
             await enter(page, "Session key", "fresh ")
@@ -98,7 +101,7 @@ async def test_a_reading_token_shows_everything_and_no_control(console, tmp_path
                     await page.locator("button:visible, textarea:visible").all_inner_texts()
                 )
             views = {"Sessions", "Chat", "Timeline", "Details"}
-            assert shown - views <= {"1 to decide", "Forget the token", "Show the diff", "↓ Newest"}
+            assert shown - views <= {"1 to decide", "Forget the token", "↓ Newest"}
 
 
 async def test_a_name_a_role_and_a_profile_are_chosen_and_tokens_are_counted(console):
@@ -182,3 +185,20 @@ async def test_a_goal_is_shown_paused_and_cleared(desktop):
         await expect(button(goal, "Resume")).to_be_visible()
         await click(goal, "Clear")
         await expect(goal).to_contain_text("None")
+
+
+async def test_another_hosts_session_names_its_host_and_takes_a_decision(
+    desktop, tmp_path, postgres_server
+):
+    with postgres_server.database() as database:
+        flags = "--store", database, "--scripted", "--runtime", "loop"
+        async with served(tmp_path, *flags) as owner, served(tmp_path, *flags) as other:
+            receipt = await owner.http.say("ask for approval")
+            async with desktop(other.url) as page:
+                await expect(page).to_have_title("(1) s · Midturn")
+                await turn_to(page, "Details")
+                host = await owner.printed(r"Host: +(\S+)\n")
+                await expect(field(page, "Setup")).to_contain_text(f"Host{host}")
+                await click(page, "Approve")
+                await expect(page.locator(".reply")).to_contain_text("My tool said: approved")
+            assert (await owner.http.outcome(receipt))["state"] == "answered"

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from tests.console.browser import audit, audit_each_size, button, click, enter, expect, say, turn_to
+from tests.gateway.asking import ASK, ask_tool
 from tests.gateway.clients import served, site
 from tests.watching import HOLD
 
@@ -39,6 +40,17 @@ async def test_a_steer_is_set_against_the_tool_and_earlier_work_can_be_reached(c
         [waited] = await boxes(steer.locator(".bar.queued"))
         assert tool["left"] <= waited["left"] < tool["right"] <= seen["right"]
         await audit(page)
+
+
+async def test_a_tool_that_awaits_a_decision_is_not_drawn_as_work(desktop):
+    async with site(ASK, tools=[ask_tool()]) as s, desktop(s.url) as page:
+        await say(page, "Deploy")
+        await click(page, "Approve")
+        await expect(page.locator("#rows .outcome")).to_be_visible()
+        await expect(page.locator(".bar.run")).to_have_text("✓ Run 1")
+        before, after = await boxes(page.locator(".bar.work"))
+        [asking] = await boxes(page.locator(".bar.asking"))
+        assert before["right"] - 3 <= asking["left"] < asking["right"] <= after["left"] + 1
 
 
 async def test_hours_and_many_runs_fold_under_a_fixed_axis_with_details(console, monkeypatch):
@@ -92,5 +104,5 @@ async def test_a_killed_servers_outage_is_not_work_and_its_run_has_failed(deskto
             await expect(page.locator("#troubles")).to_contain_text("the host ended during the run")
             [outage] = await boxes(page.locator(".bar.outage"))
             for work in await boxes(page.locator(".bar:is(.model, .work, .asking)")):
-                assert work["right"] <= outage["left"] + 3
+                assert work["right"] <= outage["left"] + 3 or work["left"] >= outage["right"] - 3
             await audit_each_size(page, "Timeline")

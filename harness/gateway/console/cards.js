@@ -33,20 +33,29 @@ const draftKey = (request, question) => `answer ${request.request_id} ${question
 function field(request, question) {
   const { text, options, secret } = question;
   const key = draftKey(request, question);
-  const keep = () => (secret ? secrets.set(key, input.value) : remember(key, input.value));
+  const markChosen = () => {
+    for (const [n, choice] of choices.entries()) choice.ariaPressed = `${options[n] === input.value}`;
+  };
+  const keep = () => {
+    if (secret) secrets.set(key, input.value);
+    else remember(key, input.value);
+    markChosen();
+  };
   const input = /** @type {HTMLInputElement} */ (h("input.acts", {
     type: secret ? "password" : "text",
     // A form does not say here which of its fields are optional. Its tool is the judge.
     required: request.kind === "question",
     autocomplete: "off",
+    placeholder: options.length ? "Choose, or type an answer" : undefined,
     value: secrets.get(key) ?? recall(key) ?? "",
     oninput: keep,
   }));
-  const choose = (option) => button(option, () => {
+  const choices = options.map((option) => button(exact(option), () => {
     input.value = option;
     keep();
-  }, "small.acts");
-  const node = h("div.question", {}, h("label", {}, exact(text), input), options.map(choose));
+  }, "small.acts"));
+  markChosen();
+  const node = h("div.question", {}, h("label", {}, exact(text), input), choices);
   return { node, input };
 }
 

@@ -9,6 +9,7 @@ import { guarded } from "./steady.js";
 /** @import { Send } from "./types" */
 
 const NEAR_THE_END_PX = 60;
+const TURN_AHEAD_PX = 400;
 const SEND_STATES = {
   waiting: "Waits for the message before it",
   sending: "Sending…",
@@ -24,6 +25,14 @@ let lastTop = 0;
 export function toTheEnd() {
   pinned = true;
   scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+}
+
+/** @param {Session} session The last page is drawn at once: the end of another is not the end. */
+export function showNewest(session) {
+  session.showNewest();
+  pinned = true;
+  showChat(session);
 }
 
 /** @type {(item: Send, session: Session) => HTMLElement} */
@@ -59,10 +68,7 @@ export function showChat(session) {
   $("show-earlier").onclick = () => turnPage(() => session.showEarlier(), session);
   $("show-later").onclick = () => turnPage(() => session.showLater(), session);
   $("newest").hidden = pinned && !page.later;
-  $("newest").onclick = () => {
-    session.showNewest();
-    toTheEnd();
-  };
+  $("newest").onclick = () => showNewest(session);
   reconcile($("entries"), entries, (entry) => entry.key, (entry) => entryView(entry, session),
     (entry) => `${entry.version} ${entry.request?.version} ${isFragment(entry, session)}`);
   reconcile($("sends"), sends, (each) => each.id, (each) => sendView(each, session),
@@ -73,23 +79,30 @@ export function showChat(session) {
 
 /** What the reader was looking at stays where it was. */
 function turnPage(turn, session) {
+  pinned = false;
+  showChat(session); // An entry that is due to be drawn again would be lost as an anchor.
   const { top } = scroller.getBoundingClientRect();
   const anchor = [...$("entries").children].find((li) => li.getBoundingClientRect().bottom > top);
   const before = anchor?.getBoundingClientRect().top ?? 0;
-  pinned = false;
   turn();
   showChat(session);
   if (anchor?.isConnected) scroller.scrollTop += anchor.getBoundingClientRect().top - before;
+  lastTop = scroller.scrollTop;
 }
 
-// The chat follows the newest text, unless its reader has scrolled up.
+// The chat follows the newest text, unless its reader has scrolled up. It turns its own pages.
 scroller.addEventListener("scroll", () => {
   const { scrollHeight, scrollTop, clientHeight } = scroller;
-  const hasLater = !$("show-later").hidden;
-  if (scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX) pinned = !hasLater;
-  else if (scrollTop < lastTop) pinned = false;
+  const [earlier, later] = [$("show-earlier"), $("show-later")];
+  const below = scrollHeight - scrollTop - clientHeight;
+  const moved = scrollTop - lastTop;
   lastTop = scrollTop;
+  if (below < NEAR_THE_END_PX) pinned = later.hidden;
+  else if (moved < 0) pinned = false;
   $("newest").hidden = pinned;
+  if (pinned) return;
+  if (moved < 0 && scrollTop < TURN_AHEAD_PX && !earlier.hidden) earlier.click();
+  if (moved > 0 && below < TURN_AHEAD_PX && !later.hidden) later.click();
 });
 const follower = new ResizeObserver(() => pinned && toTheEnd());
 follower.observe(scroller);

@@ -2,7 +2,7 @@
 
 import { complain, identity, redraw } from "./app.js";
 import { readChosen } from "./attachments.js";
-import { toTheEnd } from "./chat.js";
+import { showNewest } from "./chat.js";
 import { closeDialog, show } from "./dialog.js";
 import { $, button, control, h, reconcile, setText } from "./dom.js";
 import { MODE_SWITCH } from "./entries.js";
@@ -51,8 +51,7 @@ function sendTyped() {
   box.value = "";
   remember(`draft ${session.key}`, null);
   chosenFiles.delete(session.key);
-  session.showNewest();
-  toTheEnd();
+  showNewest(session);
 }
 
 /** @param {File[]} files */

@@ -5,7 +5,7 @@ import { app, identity, redraw } from "./app.js";
 import { ask, choiceField, show, textField } from "./dialog.js";
 import { $, button, exact, h, reconcile, words } from "./dom.js";
 import { codeBlock } from "./rich.js";
-import { send } from "./sends.js";
+import { sendCommand } from "./sends.js";
 import { guarded } from "./steady.js";
 import { stop } from "./stop.js";
 import { capital } from "./words.js";
@@ -68,9 +68,8 @@ function setup(session, facts) {
 
 function goal(session, current) {
   if (!current) return [quiet("None. Send /goal and a text to set one.")];
-  const command = (label, word) => guarded(button(label, () => {
-    send(session.key, { text: `/goal ${word}`, images: [], files: [] });
-  }, "small.acts"));
+  const command = (label, word) =>
+    guarded(button(label, () => sendCommand(session.key, `/goal ${word}`), "small.acts"));
   return [
     words(current.objective),
     quiet(`${capital(current.state.replace("_", " "))} · ${current.tokens_used} tokens`),
@@ -97,12 +96,14 @@ function tokens(_, counts) {
   return [h("div.table", { tabIndex: 0 }, h("table", {}, h("thead", {}, head), h("tbody", {}, rows)))];
 }
 
-const changes = (session) => [
-  quiet("For a profile that gives each session a worktree."),
-  h("div.under", {},
-    button("Show the diff", () => showDiff(session), "small"),
-    button("Undo the last run", () => undo(session), "small.acts")),
-];
+function changes(session, hasWorktree) {
+  if (!hasWorktree) return [quiet("Diff and undo need a profile that gives each session a worktree.")];
+  return [
+    h("div.under", {},
+      button("Show the diff", () => showDiff(session), "small"),
+      button("Undo the last run", () => undo(session), "small.acts")),
+  ];
+}
 
 /** @param {Session} session */
 export function showDetails(session) {
@@ -123,7 +124,7 @@ export function showDetails(session) {
     { title: "Goal", view: goal, data: status.goal },
     { title: "Subagents", view: subagents, data: status.subagents.map((s) => s.task || s.id) },
     { title: "Background commands", view: commands, data: status.background.map((c) => c.command) },
-    { title: "Changes", view: changes, data: null },
+    { title: "Changes", view: changes, data: status.worktree },
     { title: "Tokens", view: tokens, data: usage.get(session) ?? [] },
   ];
   reconcile($("details"), sections, ({ title }) => `${session.number} ${title}`,

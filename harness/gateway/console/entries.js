@@ -58,7 +58,7 @@ const views = {
     words(draft.text),
   ],
   commentary: (entry) => [prose(entry)],
-  superseded: ({ text }) => [words(text), note("Cut off, and never a reply")],
+  superseded: ({ text }) => [words(text), note("Overtaken or cut off, so not the reply")],
   reply: (reply) => [
     prose(reply),
     h("div.under", {},
@@ -77,7 +77,7 @@ const views = {
     h("details", {},
       h("summary", {},
         h("bdi", {}, exact(request.summary)),
-        h("span.result", {}, request.outcome ? decision(request) : "Open")),
+        h("span.result", {}, request.outcome ? decision(request) : "Undecided")),
       h("pre", { tabIndex: 0 }, exact(request.detail || request.summary))),
     ...(request.outcome === "answered" ? request.questions : []).map(({ id, text, secret }) => {
       const answer = secret ? "(secret)" : request.answers?.[id]?.join(", ");
@@ -102,7 +102,7 @@ const views = {
   stop: ({ text }) => [words(text)],
   ending({ status, reason, told }) {
     const text = status === "failed" ? "✕ The run failed" : "■ The run was interrupted";
-    return [words(reason && !told ? `${text}: ${readable(reason)}` : text)];
+    return [h(`p.words.${status}`, {}, reason && !told ? `${text}: ${readable(reason)}` : text)];
   },
 };
 

@@ -36,6 +36,22 @@ export class Episodes {
     keep(this.#enter(at).messages, message);
   }
 
+  /** @param {Record<string, any>} tool */
+  startTool({ call, name, detail, at }) {
+    const taken = [...this.#waits.values()].map((span) => span.row);
+    const row = [0, 1, 2].find((number) => !taken.includes(number)) ?? 3;
+    const span = item({ from: at, label: toolLabel(name, detail), row });
+    this.#waits.set(call, keep(this.#enter(at).tools, span));
+  }
+
+  /**
+   * A tool does no work while it waits for a decision.
+   * @type {(call: string, at: number) => void}
+   */
+  pauseTool(call, at) {
+    this.#close(call, at, "asked");
+  }
+
   /** @param {boolean} unsettled Whether any message is. */
   apply(event, unsettled) {
     if (!event.at) return;
@@ -57,12 +73,7 @@ export class Episodes {
       if (reason === HOST_ENDED && this.#open) this.#markOutage(this.#open, at);
     },
     reply: () => this.#model && change(this.#model, { label: "Answer" }),
-    "tool.started": ({ call, name, detail, at }) => {
-      const taken = [...this.#waits.values()].map((span) => span.row);
-      const row = [0, 1, 2].find((number) => !taken.includes(number)) ?? 3;
-      const span = item({ from: at, label: toolLabel(name, detail), row });
-      this.#waits.set(call, keep(this.#enter(at).tools, span));
-    },
+    "tool.started": (event) => this.startTool(event),
     "tool.ended": ({ call, status, at }) => this.#close(call, at, status),
     "approval.requested": ({ request_id, summary, at }) => {
       const span = item({ from: at, label: summary });

@@ -2,14 +2,16 @@
 
 import { ask } from "./dialog.js";
 import { $, button, h, reconcile, setText } from "./dom.js";
+import { sendCommand } from "./sends.js";
 import { SteadyList, guarded } from "./steady.js";
-import { WHY_WAITING, count, isCut, textOf, who } from "./words.js";
+import { WHY_WAITING, capital, count, isCut, readable, textOf, who } from "./words.js";
 
 /** @import { Session } from "./session.js" */
 /** @import { Waiting } from "./types" */
 
 /** @type {SteadyList<Waiting>} */
 const list = new SteadyList($("waiting"), (message) => message.id);
+guarded($("resume"));
 
 /** @type {(session: Session, message: Waiting, path: string) => void} */
 function edit(session, { id, preview }, path) {
@@ -38,10 +40,13 @@ function row(message, gone, session) {
 
 /** @param {Session} session */
 export function showQueue(session) {
-  const { waiting } = session.status;
+  const { waiting, paused } = session.status;
   const rows = list.rows(session.key, waiting);
   $("waiting").hidden = !rows.length;
-  setText($("waiting-count"), `${count(waiting.length, "message")} waiting`);
+  const pause = paused ? ` · ${capital(readable(paused))}` : "";
+  setText($("waiting-count"), `${count(waiting.length, "message")} waiting${pause}`);
+  $("resume").hidden = !paused;
+  $("resume").onclick = () => sendCommand(session.key, "/resume");
   reconcile($("queue"), rows, ({ item }) => `${session.number} ${item.id}`,
     ({ item, gone }) => row(item, gone, session), (each) => JSON.stringify(each));
 }

@@ -27,6 +27,9 @@ export function send(session, content) {
   deliver(session);
 }
 
+/** @type {(session: string, text: string) => void} */
+export const sendCommand = (session, text) => send(session, { text, images: [], files: [] });
+
 /** @param {Send} unsent Its id has an outcome, so the new try gets another. */
 export function sendAgain(unsent) {
   confirmSend(unsent.id);

@@ -79,6 +79,8 @@ export function showSidebar(session) {
   reconcile($("session-list"), rows, (row) => row.key, ({ key, current, state }) =>
     link(key, current, state !== "idle" && h("span.quiet", {}, capital(state))),
   (row) => row.state + row.current);
+  const narrowed = control("search").value || control("filter").value !== "any";
+  setText($("none-found"), narrowed ? "No session found" : "Your first message starts one.");
   $("none-found").hidden = rows.length > 0;
   $("more").hidden = !found.more || limit >= MAX_LISTED;
   setText($("you"), `You: ${who(identity()) || "unnamed"}`);

@@ -46,12 +46,11 @@ async function askToStop(session, background) {
   await session.refresh();
 }
 
-/** @param {Session} session */
+/** @param {Session} session The end of the run itself is an event, and shows as such. */
 function describe({ story }, report) {
   const named = (id) => `“${textOf(story.messages.get(id) ?? {}).slice(0, 80)}”`;
   const list = (title, names) => names.length > 0 && `${title}: ${names.join(", ")}`;
   return [
-    report.was_running && "Stopped.",
     list("Cancelled", report.cancelled.map(named)),
     list("Ended", report.stopped_tools.map(withoutShell)),
     list("Subagents ended", report.stopped_subagents.map((each) => each.task || each.id)),

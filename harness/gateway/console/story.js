@@ -31,7 +31,7 @@ export class Story {
   #heardText = false;
 
   apply(event) {
-    if (event.seq < this.firstSeq) {
+    if (event.seq && event.seq < this.firstSeq) {
       this.firstSeq = event.seq;
       // On a slow connection the history can come before the events that tell the same.
       this.entries = this.entries.filter((entry) => !entry.past || entry.seq < event.seq);
@@ -80,24 +80,29 @@ export class Story {
     "reply.superseded": ({ text }) => this.#say({ kind: "superseded", text }),
     reply: ({ text, messages }) => this.#say({ kind: "reply", text, answers: messages.length }),
     "tool.started": ({ call, name, detail, at }) => {
-      this.#tools.set(call, this.add({ kind: "tool", name, detail, at }));
+      this.#tools.set(call, this.add({ kind: "tool", call, name, detail, at }));
     },
     "tool.ended": ({ call, status, output, at }) => {
       const tool = this.#tools.get(call);
       if (tool) change(tool, { status, output, seconds: at - tool.at });
       this.#tools.delete(call);
     },
-    "approval.requested": ({ request_id, kind, summary, detail, questions }) => {
+    "approval.requested": ({ request_id, kind, summary, detail, questions, at }) => {
       const tool = this.#toolThatAsks(detail);
-      if (tool) change(tool, { waits: true });
+      if (tool) {
+        change(tool, { waits: true });
+        this.episodes.pauseTool(tool.call, at);
+      }
       const fields = { kind: "request", about: kind, summary, detail, questions, tool };
       this.requests.set(request_id, this.add(fields));
       this.#asking.add(request_id);
     },
-    "approval.resolved": ({ request_id, outcome, by, answers }) => {
+    "approval.resolved": ({ request_id, outcome, by, answers, at }) => {
       const request = this.requests.get(request_id);
       if (request) change(request, { outcome, by, answers });
-      if (request?.tool) change(request.tool, { waits: false });
+      const tool = request?.tool;
+      if (tool) change(tool, { waits: false });
+      if (tool && !tool.status && outcome !== "withdrawn") this.episodes.startTool({ ...tool, at });
       this.#asking.delete(request_id);
     },
     plan: ({ steps }) => {

@@ -20,7 +20,7 @@ let drawn;
 function headline({ messages, runCount, from }) {
   const steered = messages.filter((message) => viaOf(message) === "Steered").length;
   const text = `${count(messages.length, "message")}, ${count(runCount, "run")}`;
-  return `${steered ? `${text}, ${steered} steered mid-turn` : text} · ${clock(from, true)}`;
+  return `${steered ? `${text}, ${steered} steered` : text} · ${clock(from, true)}`;
 }
 
 /** @type {(episode: Episode, span: number, width: number) => void} */

@@ -38,6 +38,7 @@ export interface Status {
   effort?: string | null;
   role?: string | null;
   cwd?: string | null;
+  worktree?: boolean;
   owner?: string | null;
 }
 

@@ -32,7 +32,7 @@ const VIA = {
 
 const DURING = {
   tool: "while a tool ran",
-  request: "while an approval was open",
+  request: "while a request was open",
   draft: "while the model wrote",
   turn: "while the model worked",
   review: "during a review",
