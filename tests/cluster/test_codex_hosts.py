@@ -245,7 +245,7 @@ async def test_a_reply_that_the_killed_host_had_posted_is_not_posted_again(hosts
         await h.reach("two", "sent")
         gate.release()
         await end.reached()
-        await h.reach("two", "delivered")
+        await h.second.event("reply", text="First.")
         await h.kill()
         await until(h._recovers)
         end.release()
