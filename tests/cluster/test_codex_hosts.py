@@ -36,12 +36,12 @@ class Pair:
 
     async def follows(self):
         """Wait until the second host has taken the turn over, which a steer then proves."""
-        await until(self._recovers)
+        await until(self.recovers)
         steer = await self.second.say("steer")
         await self.second.reach(steer, "sent")
         return steer
 
-    async def _recovers(self):
+    async def recovers(self):
         return self.second.agent.load().runs
 
     async def thaw(self):
@@ -236,20 +236,15 @@ async def test_a_turn_that_ends_between_two_owners_is_replied_to_once(hosts):
 async def test_a_reply_that_the_killed_host_had_posted_is_not_posted_again(hosts):
     gate = Gate()
     async with (
-        hosts("remote", [gate, "First."], [end := Gate(), "Second."]) as h,
+        hosts("remote", ["First.", "Second.", gate]) as h,
         h.second.agent.outbox("chat") as posts,
     ):
         await h.first.say("one")
-        await gate.reached()
-        await h.first.say("two")
-        await h.reach("two", "sent")
-        gate.release()
-        await end.reached()
         await h.second.event("reply", text="First.")
         await h.kill()
-        await until(h._recovers)
-        end.release()
-        await h.answered("two")
+        await until(h.recovers)
+        gate.release()
+        await h.answered("one")
         assert await posted(h.second, posts) == replies(h.second) == ["First.", "Second."]
 
 

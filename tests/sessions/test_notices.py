@@ -113,6 +113,7 @@ async def test_codexs_usage_limit_resumes_at_its_reset_time():
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # Uvicorn runs on nothing else.
 async def test_an_attachment_is_stored_for_its_own_session_alone(tmp_path):
     def act(run):
         run.attach("plot.png", "image/png", b"\x89PNG")

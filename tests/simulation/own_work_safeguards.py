@@ -117,7 +117,7 @@ OWN_WORK_SAFEGUARDS = {
     ),
     "get-back-under-the-limit": Safeguard(
         "harness.sessions.lanes",
-        "if traffic.waiting and len(traffic.running) < self._lane(ticket.slot.lane).limit:",
+        "if traffic.waiting and len(traffic.running) < self.limit(ticket.slot.lane):",
         "if traffic.waiting:",
         "lanes",
         "neighbour",

@@ -55,8 +55,8 @@ SAFEGUARDS = {
     ),
     "mark-a-redelivery": Safeguard(
         "harness.queue.delivered",
-        "entry.redelivered = True",
-        "pass",
+        "if entry.stage is not Stage.SEEN and not entry.withdrawn:",
+        "if False:",
         "duplicate",
         "crash_in_echo",
         first_seed=19,
@@ -127,8 +127,8 @@ SAFEGUARDS = {
     ),
     "lane-limit": Safeguard(
         "harness.sessions.lanes",
-        "slot.at_once or len(traffic.running) < self._lane",
-        "slot.at_once or len(traffic.running) <= self._lane",
+        "slot.at_once or len(traffic.running) < self.limit",
+        "slot.at_once or len(traffic.running) <= self.limit",
         "lanes",
         first_seed=14,
     ),

@@ -89,6 +89,7 @@ class Stage:
             try:
                 trio.run(self._run, clock=self.agenda)
             except Exception as error:
+                self._over = trio.Event()  # Nobody waits any more, and trio is gone.
                 self.raised(error)
 
     async def _run(self):

@@ -197,6 +197,7 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
         role="guest",
         files=(SavedFile("a.log", "/files/a.log", 3),),
         output_schema="{}",
+        trace=(("traceparent", "00-1-2-01"),),
     )
     entry = Entry(
         message,

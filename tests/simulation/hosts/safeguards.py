@@ -10,7 +10,7 @@ SQL_EDITS = {
 
 HOST_SAFEGUARDS = {
     "fence": Safeguard("", "", "", "one owner", "freeze_in_commit"),
-    "commit-once": Safeguard("", "", "", "events", "lost_answer"),
+    "commit-once": Safeguard("", "", "", "prompts", "lost_answer", first_seed=3),
     "stop-before-the-lease-ends": Safeguard(
         "harness.cluster.lease",
         "return self._renewed_at + self._lease_s * _WORKING_SHARE",
