@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from harness import CodexRuntime
-from harness.testing import Gate, Pause, shell
+from harness.testing import Gate, Pause, Say, shell
 from tests.cluster.codex_host import host_process
 from tests.cluster.hosts import cluster_on, until
 from tests.cluster.test_failover import SHORT, expire, outcomes
@@ -236,16 +236,16 @@ async def test_a_turn_that_ends_between_two_owners_is_replied_to_once(hosts):
 async def test_a_reply_that_the_killed_host_had_posted_is_not_posted_again(hosts):
     gate = Gate()
     async with (
-        hosts("remote", ["First.", "Second.", gate]) as h,
+        hosts("remote", [Say("Once.", phase="final_answer"), gate]) as h,
         h.second.agent.outbox("chat") as posts,
     ):
         await h.first.say("one")
-        await h.second.event("reply", text="First.")
+        await h.second.event("reply")
         await h.kill()
         await until(h.recovers)
         gate.release()
         await h.answered("one")
-        assert await posted(h.second, posts) == replies(h.second) == ["First.", "Second."]
+        assert await posted(h.second, posts) == replies(h.second) == ["Once."]
 
 
 @pytest.mark.parametrize("asking", [ESCALATE, HOLD], ids=["approval", "tool"])

@@ -51,7 +51,7 @@ def test_the_promise_breaks_without(name):
 
 
 def test_a_failure_prints_a_command_that_gives_the_same_trace_in_any_process():
-    arguments = ("--without", "mark-a-redelivery", "--only=crash_in_echo,host_crash,stall")
+    arguments = ("--without", "recover-after-a-restart", "--only=crash_in_echo,host_crash,stall")
     sweep = command("--messages", "600", "--workers", "2", *arguments)
     assert sweep.returncode == 1, sweep.stderr
     failure, advice = sweep.stdout.splitlines()[:2]

@@ -79,7 +79,7 @@ class Life:
 
     def cut_off(self):
         self._world.note(self.name, "is cut off")
-        self.cut_until = self._world.agenda.now + self._world.weather.pick(0.2, 0.8, 2) * LEASE_S
+        self.cut_until = self._world.agenda.now + self._world.weather.pick(0.2, 0.8, 3) * LEASE_S
 
     def drain(self):
         self._world.note(self.name, "drains")
@@ -143,7 +143,7 @@ class Life:
         return AssistantMessage(world.new_id("answer"))
 
     async def _use_tool(self, arguments):
-        await self._work(arguments["session"], self._world.weather.pick(0, 0.3, 2, 2, 15))
+        await self._work(arguments["session"], self._world.weather.pick(0, 0.3, 2, 2, 40))
         return "done"
 
     async def _work(self, session, for_s):
