@@ -99,18 +99,25 @@ async def bare_asyncio(_, deltas, pace_ms):
 
 def flood():
     one, many = (1, 100_000, 0), (200, 100_000, 0)
-    ours, least, ours_many = medians((midturn, *one), (floor, *one), (midturn, *many), repeats=15)
-    theirs, theirs_many = medians((official, *one), (official, *many), repeats=3)
+    ours, least, ours_many = medians((midturn, *one), (floor, *one), (midturn, *many), repeats=9)
+    [theirs] = medians((official, *one), repeats=3)
     yield Row(
         "CPU a delta, 100,000 in one turn",
-        f"Midturn {ours:.1f} µs; official {theirs:.0f} µs; floor {least:.1f} µs",
+        f"Midturn {ours:.1f} µs; official {theirs:.0f} µs",
         f"{theirs / ours:.0f} times less",
-        "30 times less",
-        theirs / ours >= 30,
+        "60 times less",
+        theirs / ours >= 60,
+    )
+    yield Row(
+        "The same against the floor",
+        f"Midturn {ours:.1f} µs; floor {least:.1f} µs",
+        f"{ours / least:.1f} times the floor",
+        "2",
+        ours / least <= 2,
     )
     yield Row(
         "The same over 200 turns",
-        f"Midturn {ours_many:.1f} µs; official {theirs_many:.0f} µs",
+        f"Midturn {ours_many:.1f} µs",
         f"{ours_many / ours:.2f} times one turn",
         "1.5",
         ours_many / ours <= 1.5,
@@ -119,7 +126,7 @@ def flood():
 
 def paced():
     ours, bare, theirs = medians(
-        *((rival, 1, 3000, 1) for rival in (midturn, bare_asyncio, official))
+        *((rival, 1, 3000, 1) for rival in (midturn, bare_asyncio, official)), repeats=3
     )
     yield Row(
         "CPU a delta, 1 ms apart",

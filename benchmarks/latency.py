@@ -8,6 +8,7 @@ import time
 
 from benchmarks.common import (
     CHECKOUT,
+    PACKAGES,
     STANDIN,
     Row,
     check_origin,
@@ -18,6 +19,8 @@ from benchmarks.common import (
 
 WINDOW_S = 0.01
 SAMPLES = 1000
+REQUIRED = {"anyio", "msgspec", "sniffio", "typing_extensions"}
+"""What `import harness` may load: anyio brings or looks for the last two."""
 STEER_CASES = (
     ("100 silent turns", "hold", False),
     ("100 streaming turns", "flood 100 10000000 1", False),
@@ -105,6 +108,15 @@ def import_ms(module, tree=None):
     return 1000 * float(seconds)
 
 
+def libraries_loaded():
+    program = (
+        "import sys; before = set(sys.modules); import harness; print(*set(sys.modules) - before)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", program], cwd=CHECKOUT, text=True)
+    names = {module.partition(".")[0] for module in modules.split()}
+    return names - sys.stdlib_module_names - set(PACKAGES)
+
+
 def imports():
     # As after `pip install`, both have their bytecode.
     for module in ("harness", "protocol", "openai_codex"):
@@ -114,10 +126,11 @@ def imports():
         subprocess.run([sys.executable, "-c", program], check=True)
     rounds = [(import_ms("harness"), import_ms("openai_codex")) for _ in range(9)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    loaded = libraries_loaded()
     yield Row(
         "`import harness`",
-        f"Midturn {ours:.0f} ms; official {theirs:.0f} ms",
+        f"Midturn {ours:.0f} ms; official {theirs:.0f} ms; loads {', '.join(sorted(loaded))}",
         f"{theirs / ours:.1f} times faster",
-        "4",
-        theirs / ours >= 4,
+        "7.8, and no extra",
+        theirs / ours >= 7.8 and loaded <= REQUIRED,
     )

@@ -88,8 +88,8 @@ def durable():
         "Durable `submit`, 100 senders",
         f"Midturn {ours:,.0f} a second; plain SQLite {plain:,.0f}",
         f"{ours / plain:.2f} times the rate",
-        "1",
-        ours >= plain,
+        "1.5",
+        ours >= 1.5 * plain,
     )
 
 
@@ -150,7 +150,7 @@ async def cost_of(work, size, traced):
 
 def mean_costs(work, size):
     """Both sizes run equally long, so that a machine's slow spells weigh on them alike."""
-    order = ([size] * 5 + [10 * size] + [size] * 5) * 3
+    order = ([size] * 5 + [10 * size] + [size] * 5) * 2
     costs = {size: [], 10 * size: []}
     for n in order:
         costs[n].append(isolated(cost_of, work, n, False))

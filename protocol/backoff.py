@@ -5,15 +5,14 @@ import random
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
+
+from msgspec import Struct
 
 _MAX_DOUBLINGS = 64
 """Far past any longest pause, and far short of the 1,024 at which a float overflows."""
 
 
-@dataclass(frozen=True)
-class Backoff:
+class Backoff(Struct, frozen=True):
     """Pauses that double from `first_s` up to `longest_s`."""
 
     first_s: float
@@ -29,6 +28,8 @@ class Backoff:
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:
+    from email.utils import parsedate_to_datetime  # Slow to import, and Codex has no use for it.
+
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             wait_s = float(headers[name]) / per_second

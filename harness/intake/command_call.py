@@ -1,7 +1,8 @@
 """What a chat command is given, and what it words its reply with."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from harness.errors import NotAllowed
 from harness.queue.message import Message, Reason
@@ -14,8 +15,7 @@ from harness.sessions.session import Session
 _LISTED = 20
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     """One use of a command."""
 
     session: Session

@@ -1,8 +1,8 @@
 """Checks what a message holds against the limits, and against what its session can take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.errors import ConfigError
@@ -17,8 +17,7 @@ from harness.sessions.team import Team
 from harness.workspaces.files import FileShelf
 
 
-@dataclass
-class Submission:
+class Submission(Struct):
     message: Message
     """If its id is empty it gets a new one, and so cannot be a duplicate."""
     images: Sequence[Image] = ()

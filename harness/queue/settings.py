@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeAlias, TypeVar
 
+from msgspec import Struct
+
 from harness.errors import ConfigError
 from harness.queue.model import Route
 
@@ -133,8 +135,7 @@ def longest_wait_ms(settings: QueueSettings) -> float:
     return settings.max_wait_ms
 
 
-@dataclass(frozen=True)
-class HostSettings:
+class HostSettings(Struct, frozen=True):
     """The host's settings. A session's own win over its channel's, and those over the global."""
 
     base: QueueSettings

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from harness.queue.effects import Effect, Handover, Slot
 from harness.queue.entries import Entries
@@ -16,8 +17,7 @@ from harness.queue.work import Work, WorkRecord
 _NO_WORK = WorkRecord()
 
 
-@dataclass
-class ActiveRun:
+class ActiveRun(Struct):
     id: str
     kind: RunKind
     limit_s: float

@@ -7,10 +7,10 @@ runs on an approval of which a crash would leave no record.
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import anyio
+from msgspec import Struct, field
 
 from harness.errors import ConfigError, StoreError, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
@@ -23,8 +23,7 @@ from harness.sessions.session_journal import SessionJournal
 MAX_OPEN = 100
 
 
-@dataclass
-class _Open:
+class _Open(Struct):
     request: ApprovalRequested
     run: str | None
     """`None` for a subagent's, which can outlive any run."""

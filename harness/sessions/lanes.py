@@ -9,8 +9,10 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
+
+from msgspec import Struct, field
 
 from harness.errors import ConfigError, check_type
 from harness.queue.effects import Slot
@@ -64,8 +66,7 @@ def lane_within(parent: str, wanted: str | None) -> str:
     return wanted
 
 
-@dataclass(eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     slot: Slot
     since: float
     on_grant: Callable[[], None]
@@ -76,8 +77,7 @@ class Ticket:
     """Called while it holds a slot, when someone begins to wait for one."""
 
 
-@dataclass
-class _Traffic:
+class _Traffic(Struct):
     running: dict[Ticket, None] = field(default_factory=dict)
     waiting: list[Ticket] = field(default_factory=list)
     """Sorted by standing."""

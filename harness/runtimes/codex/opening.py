@@ -1,10 +1,10 @@
 """One app-server of an open `CodexRuntime`, and what is done around each run on it."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
+from msgspec import Struct
 
 from harness.queue.model import Ending, RunKind
 from harness.runtimes.codex import orphans
@@ -25,8 +25,7 @@ T = TypeVar("T")
 _WITH_WORK_UNDER_WAY = (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP)
 
 
-@dataclass(frozen=True)
-class Opening:
+class Opening(Struct, frozen=True):
     url: str | None
     supervisor: Supervisor
     owners: Owners

@@ -1,8 +1,9 @@
 """What a thread is started or loaded with: a run's setup, laid over the runtime's own options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from harness.runtimes.codex.server import Unavailable
 from harness.runtimes.setup import Setup
@@ -10,8 +11,7 @@ from harness.runtimes.setup import Setup
 NO_SETUP = Setup()
 
 
-@dataclass
-class ThreadOptions:
+class ThreadOptions(Struct):
     """What the host asked for. A setting that is `None` is left to Codex."""
 
     settings: dict[str, Any]

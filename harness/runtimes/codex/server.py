@@ -11,12 +11,12 @@ import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec import Struct
 
 from harness.runtimes import supervision
 from harness.runtimes.codex.config_files import Stamp
@@ -30,8 +30,7 @@ __all__ = ["Basis", "Link", "Supervisor", "Unavailable", "Upkeep"]
 log = logging.getLogger("midturn.codex")
 
 
-@dataclass(frozen=True)
-class Upkeep:
+class Upkeep(Struct, frozen=True):
     probe_s: float | None
     restart_wait_s: float
     """How long other runs get to finish when the server must be restarted."""

@@ -7,9 +7,9 @@ word, so those keep it for `background_s`, and their end is announced.
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 import anyio
+from msgspec import Struct
 
 from harness.runtimes.codex import orphans
 from harness.runtimes.codex.own_work import ending, finding
@@ -26,8 +26,7 @@ _UNLOAD_POLL_S = 0.2
 log = logging.getLogger("midturn.codex")
 
 
-@dataclass(frozen=True)
-class ThreadUpkeep:
+class ThreadUpkeep(Struct, frozen=True):
     owners: Owners
     deliver: Callable[[messages.ThreadEvent], None]
     idle_s: float | None

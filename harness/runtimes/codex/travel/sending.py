@@ -8,11 +8,11 @@ them out.
 import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import anyio
+from msgspec import Struct
 
 from harness.events import Event, Notice
 from harness.runtimes.codex import rollouts
@@ -28,8 +28,7 @@ _LOOK_EVERY_S = 0.2
 log = logging.getLogger("midturn.codex")
 
 
-@dataclass
-class Stay:
+class Stay(Struct):
     """What the store has of a session that is on this host. It saves reading that again."""
 
     thread: str | None
