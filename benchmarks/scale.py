@@ -34,7 +34,7 @@ async def idle_cost(count):
         await asyncio.sleep(0.1)
         before = resident_bytes(), len(asyncio.all_tasks()), timers()
         await in_parallel(lambda number: ask(agent, f"telegram:{number}"), count, 50)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(2)  # The last threads are being released.
         after = resident_bytes(), len(asyncio.all_tasks()), timers()
     return [now - then for now, then in zip(after, before, strict=True)]
 

@@ -5,6 +5,7 @@ import pytest
 
 from harness import QueueSettings
 from harness.runtimes.codex.launch import PROBE
+from harness.runtimes.codex.own_work.upkeep import MAX_IDLE_THREADS
 from tests.puppet import Turn, puppeted
 from tests.watching import virtual_time
 
@@ -253,6 +254,22 @@ async def test_an_idle_thread_is_released_and_a_passing_error_does_not_lose_it()
         await r.say("C")
         assert (await r.codex.turn()).thread == first.thread
     assert ("disk I/O error" in b.reason, r.all("notice")) == (True, [])
+
+
+@virtual_time
+async def test_the_threads_past_the_limit_are_released_together_and_no_others():
+    async with puppeted() as r:
+        r.codex.manual.add("thread/unsubscribe")
+        threads = []
+        for number in range(MAX_IDLE_THREADS + 3):
+            receipt = await r.say("A", f"s{number}")
+            turn = await r.codex.turn()
+            await turn.answer()
+            await r.settled(receipt)
+            threads.append(turn.thread)
+        await anyio.sleep(10)
+        unanswered = r.codex.all("thread/unsubscribe")
+        assert {request.params["threadId"] for request in unanswered} == set(threads[:3])
 
 
 @virtual_time

@@ -5,6 +5,7 @@ word, so those keep it for `background_s`, and their end is announced.
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -20,6 +21,9 @@ from protocol import CodexError, messages
 
 MAX_IDLE_THREADS = 200
 _LOOK_EVERY_S = 5
+_LOOK_WHEN_FULL_S = 0.5
+_RELEASED_AT_ONCE = 32
+"""One at a time would fall ever further behind many short sessions."""
 _UNLOAD_WAIT_S = 5
 _UNLOAD_POLL_S = 0.2
 
@@ -40,7 +44,10 @@ class ThreadUpkeep(Struct, frozen=True):
         """Runs until it is cancelled, which happens when the connection has closed."""
         async with self.owners.looking_up(link.client, self.deliver):
             while self.idle_s:
-                await anyio.sleep(min(self.idle_s, self.background_s, _LOOK_EVERY_S))
+                pause_s = min(self.idle_s, self.background_s, _LOOK_EVERY_S)
+                if len(link.idle_threads) >= MAX_IDLE_THREADS:
+                    pause_s = min(pause_s, _LOOK_WHEN_FULL_S)
+                await anyio.sleep(pause_s)
                 await self._release_idle(link, self.idle_s)
             await anyio.sleep_forever()
 
@@ -77,19 +84,28 @@ class ThreadUpkeep(Struct, frozen=True):
 
     async def _release_idle(self, link: Link, idle_s: float) -> None:
         idle = link.idle_threads
-        for thread, since in list(idle.items()):
-            if idle.get(thread) != since:
-                continue  # It has had a run meanwhile.
-            age_s, work = anyio.current_time() - since, self.owners.by_thread.get(thread)
-            if work and (work.unclaimed or work.live_subagents(thread) or work.in_run):
-                due = False
-            elif work and work.commands(thread):
-                due = age_s >= self.background_s
-            else:
-                due = age_s >= idle_s or len(idle) > MAX_IDLE_THREADS
-            if due:
-                with _releasing(link, thread):
-                    await self._release(link, thread, work)
+        due = deque(each for each in idle.items() if self._is_due(link, each[0], idle_s))
+
+        async def release_in_turn() -> None:
+            while due:
+                thread, since = due.popleft()
+                # It may have had a run meanwhile, or enough others have gone.
+                if idle.get(thread) == since and self._is_due(link, thread, idle_s):
+                    with _releasing(link, thread):
+                        await self._release(link, thread, self.owners.by_thread.get(thread))
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(len(due), _RELEASED_AT_ONCE)):
+                tasks.start_soon(release_in_turn)
+
+    def _is_due(self, link: Link, thread: str, idle_s: float) -> bool:
+        age_s = anyio.current_time() - link.idle_threads[thread]
+        work = self.owners.by_thread.get(thread)
+        if work and (work.unclaimed or work.live_subagents(thread) or work.in_run):
+            return False
+        if work and work.commands(thread):
+            return age_s >= self.background_s
+        return age_s >= idle_s or len(link.idle_threads) > MAX_IDLE_THREADS
 
     async def release_oldest(self, link: Link, count: int) -> None:
         """Of the threads that have nothing running. Returns once Codex has unloaded them."""
