@@ -9,8 +9,8 @@ SQL_EDITS = {
 """To the function `midturn.commit`."""
 
 HOST_SAFEGUARDS = {
-    "fence": Safeguard("", "", "", "one owner", "freeze_in_commit"),
-    "commit-once": Safeguard("", "", "", "prompts", "lost_answer", first_seed=3),
+    "fence": Safeguard("", "", "", "one owner", "freeze_in_commit", first_seed=1),
+    "commit-once": Safeguard("", "", "", "prompts", "lost_answer"),
     "stop-before-the-lease-ends": Safeguard(
         "harness.cluster.lease",
         "return self._renewed_at + self._lease_s * _WORKING_SHARE",
