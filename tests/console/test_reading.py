@@ -148,6 +148,13 @@ async def test_the_scripted_models_answers_and_failures_are_told_once_and_in_wor
             await audit(page)
 
 
+async def test_json_that_a_proxy_quotes_in_its_refusal_shows_as_its_sentence(desktop):
+    quoted = Fail(400, '{"error": {"message": "No such model."}}', "invalid_prompt")
+    async with site(quoted) as s, desktop(s.url) as page:
+        await say(page, "Go")
+        await expect(page.locator(".ending")).to_contain_text("(HTTP 400): No such model.")
+
+
 async def test_a_paused_queue_says_why_and_is_resumed(desktop):
     gate = Gate()
     script = [gate, Fail(429, "The usage limit is reached.", "usage_limit_reached")], "Back"
