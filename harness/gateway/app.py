@@ -167,9 +167,13 @@ class Gateway(anyio.AsyncContextManagerMixin):
     async def _readiness(self, request: Request) -> Response:
         """Whether new messages are accepted."""
         healthy = await self._health(request)
-        if not self._agent.load().accepting:
-            raise Refusal("shutdown", "the server is draining, and takes no new work")
-        return healthy
+        load = self._agent.load()
+        if load.accepting:
+            return healthy
+        if load.host:
+            why = "this host is draining or has lost the database; its log says which"
+            raise Refusal("shutdown", why)
+        raise Refusal("shutdown", "the server is draining, and takes no new work")
 
     async def _get_metrics(self, request: Request) -> Response:
         """Prometheus metrics."""

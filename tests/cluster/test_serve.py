@@ -90,6 +90,7 @@ async def test_a_host_is_alive_but_not_ready_while_the_database_is_away(
 
         postgres_server.stop()
         await readiness_becomes(httpx.codes.SERVICE_UNAVAILABLE)
+        assert "lost the database" in (await http.get("/readyz")).text
         answer = await http.post(at("s", "messages"), json={"text": "hello"})
         assert (refusal(answer)[0], (await http.get("/healthz")).status_code) == (503, 200)
         postgres_server.start()
