@@ -1,5 +1,6 @@
 """`Post`, and the iterator that hands posts to a consumer in this process."""
 
+import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +12,8 @@ from msgspec.structs import replace
 from harness.errors import HarnessClosed, StoreError
 from harness.outbox.outboxes import Outboxes, Wanted
 from harness.store.posts import Hold, PostStatus
+
+log = logging.getLogger("midturn")
 
 
 class Post:
@@ -83,8 +86,10 @@ class Consumer:
         try:
             taken = await self.outboxes.take(replace(self._wanted, limit=1), math.inf)
         except HarnessClosed:
-            taken = None
+            raise StopAsyncIteration from None
         if taken is None:
+            # The consumer may be a bot or a webhook, whose silence nothing else would explain.
+            log.warning("outbox %s was removed, so its consumer stops", self._wanted.name)
             raise StopAsyncIteration
         lease, [status] = taken
         post = Post(status, lease, self)

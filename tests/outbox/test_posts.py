@@ -205,7 +205,7 @@ async def test_nothing_is_handed_out_before_it_is_stored(monkeypatch):
 
 
 @virtual_time
-async def test_removing_a_name_or_closing_the_harness_ends_its_consumers():
+async def test_removing_a_name_or_closing_the_harness_ends_its_consumers(caplog):
     async def consume(name, task_status):
         async with agent.outbox(name) as posts:
             task_status.started()
@@ -223,6 +223,7 @@ async def test_removing_a_name_or_closing_the_harness_ends_its_consumers():
         assert ended == ["removed"]
         assert [each.outbox for each in await agent.posts("s", "1")] == ["kept"]
     assert ended == ["removed", "kept"]
+    assert caplog.messages == ["outbox removed was removed, so its consumer stops"]
 
 
 @virtual_time
