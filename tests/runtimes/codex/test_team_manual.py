@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import File, Route, load_config
+from harness.cli.token_folder import exposure
 from harness.testing import ScriptedModel, shell
 from tests.runtimes.codex.hosts import answered, on_asyncio, told
 from tests.watching import codex_children, texts, watch_of
@@ -33,6 +34,11 @@ def config(tmp_path):
         sh(tmp_path / name, "git -c user.name=a -c user.email=a@b commit -qm First --allow-empty")
     (tmp_path / "midturn.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])
     return load_config(tmp_path / "midturn.toml", state_dir=str(tmp_path / "state"))
+
+
+async def test_no_session_can_write_beside_the_config_file(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert exposure(tmp_path / "state/tokens", config, scripted=False) is None
 
 
 async def test_a_lead_writes_in_three_repositories_and_a_guest_only_reads(config, tmp_path):
