@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from protocol.cassettes.compare import Difference, show
 from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.frames import Frame
-from protocol.cassettes.methods import DELIVERY_LABEL, texts_of
 from protocol.cassettes.steps import Step
+from protocol.cassettes.wording import messages_in
 
 _OTHERS_NAMED = 4
 
@@ -29,6 +29,10 @@ class Misses:
     def other_method(self, step: Step, sent: Frame, method: str) -> ReplayMismatch:
         both = _gist(step.frame, step.method), _gist(sent, method)
         return self._miss("method differs", *both, step.line, {})
+
+    def other_count(self, step: Step, sent: Frame) -> ReplayMismatch:
+        what = f"the number of messages differs in {_name(step.frame, step.method)}"
+        return self._miss(what, _counted(step.frame), _counted(sent), step.line, {})
 
     def unsent(self, step: Step, instead: str) -> ReplayMismatch:
         what = f"{_name(step.frame, step.method)} was not sent"
@@ -65,8 +69,12 @@ def _name(frame: Frame, method: str) -> str:
     return f"the reply to {_bare(method)}"
 
 
+def _counted(frame: Frame) -> str:
+    messages = messages_in(frame)
+    return f"{len(messages)}: {show(messages)}"
+
+
 def _gist(frame: Frame, method: str) -> str:
     """Its messages, if it has any."""
-    texts = [text for _, text in texts_of(frame) if not DELIVERY_LABEL.fullmatch(text)]
-    body = texts or frame.get("params", frame.get("result", frame.get("error")))
+    body = messages_in(frame) or frame.get("params", frame.get("result", frame.get("error")))
     return f"{_name(frame, method)} {show(body)}"

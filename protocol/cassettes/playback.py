@@ -28,6 +28,7 @@ from protocol.cassettes.misses import Misses
 from protocol.cassettes.scrub import Scrubber
 from protocol.cassettes.steps import Step, roots_of_subagents, steps_by_thread
 from protocol.cassettes.thread_replay import Aliases, Attempt, Sent, ThreadReplay
+from protocol.cassettes.wording import messages_in
 
 
 class _Tried(NamedTuple):
@@ -181,6 +182,8 @@ class Playback:
         step = nearest.attempt.step
         if step.frame.get("method") != sent.raw.get("method"):
             return self._misses.other_method(step, sent.clean, sent.method)
+        if len(messages_in(step.frame)) != len(messages_in(sent.clean)):
+            return self._misses.other_count(step, sent.clean)
         return self._misses.differs(step, nearest.attempt.differences, _advice(nearest, sent))
 
 

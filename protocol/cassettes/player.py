@@ -205,7 +205,8 @@ class Player:
         if anyio.current_time() < deadline_s:
             return deadline_s
         if loose:
-            self._fail(self._misses.unsent(step, f"nothing for {allowed_s:.1f} s"))
+            waited = f"the recorded pause, and a patience of {grace_s:g} s"
+            self._fail(self._misses.unsent(step, f"nothing for {allowed_s:.1f} s ({waited})"))
         else:
             self._playback.loose = True
             self._out_of_order |= self._advance_in_silence()

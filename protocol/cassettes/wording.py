@@ -45,6 +45,12 @@ def pairs(recorded: Frame, sent: Frame) -> Iterator[Pair]:
             yield from (Pair(field, *pair) for pair in zip_longest(*both, fillvalue=ABSENT))
 
 
+def messages_in(frame: Frame) -> list[str]:
+    """Each message of a client's frame, without its labels."""
+    found = (message for field, text in texts_of(frame) for message in _messages(field, text))
+    return [_LABEL.sub("", message).strip() for message in found if message]
+
+
 class Wording:
     def __init__(self, cassette: Cassette) -> None:
         self._lines: dict[str, int] = {}

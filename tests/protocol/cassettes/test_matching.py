@@ -140,6 +140,18 @@ async def test_a_lost_doubled_or_reordered_message_always_fails(tmp_path, match,
         assert "lets this pass" not in str(miss.value), order
 
 
+@pytest.mark.parametrize("way", [in_a_batch, to_acp, to_pi])
+@virtual_time
+async def test_a_batch_that_lacks_a_message_is_shown_whole_and_without_labels(tmp_path, way):
+    texts = [labelled("ana", text) for text in TEXTS]
+    with pytest.raises(ReplayMismatch, match=r"^the number of messages differs in") as miss:
+        await play(cassette(tmp_path, *way(texts)), "prompt", *way(texts[1:]))
+    assert str(miss.value).splitlines()[1:3] == [
+        '  recorded: 3: ["Fix the parser.", "Use tabs in it.", "Be brief."]',
+        '  actual:   2: ["Use tabs in it.", "Be brief."]',
+    ]
+
+
 @pytest.mark.parametrize("way", WAYS[:-1])
 @virtual_time
 async def test_new_wording_does_not_hide_one(tmp_path, way):

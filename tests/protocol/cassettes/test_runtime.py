@@ -148,7 +148,7 @@ async def test_a_mismatch_ends_the_harness_block_whatever_it_waits_for():
 
 @virtual_time
 async def test_a_steer_that_never_comes_fails_the_replay():
-    with pytest.raises(ReplayMismatch, match=r"^turn/steer was not sent\n.*\n.*nothing for"):
+    with pytest.raises(ReplayMismatch, match=r"^turn/steer was not sent\n.*\n.*patience of 5 s"):
         async with watching(replaying(BURST)) as chat:
             await chat.settled(await chat.say("Refactor the parser."))
 
