@@ -78,10 +78,12 @@ async def _status(call: Call) -> str:
 
 async def _stop(call: Call) -> str:
     """Whatever else it says, someone who types this wants the agent stopped."""
-    background = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
-    background = background and call.abilities.has_background
+    wants_all = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
+    background = wants_all and call.abilities.has_background
     stopping = Stopping(call.session, background=background, role=call.message.role)
     reply = await _describe_stop(call.session, stopping)
+    if wants_all and not background:
+        reply += "\nIf an earlier run left a command running, this runtime cannot see or end it."
     if len(call.argument.split()) > 1:
         reply += "\nThe rest of your message was not passed to the agent."
     return reply

@@ -69,7 +69,7 @@ async def test_a_command_for_another_bot_is_neither_carried_out_nor_text(name, t
 async def test_a_stop_says_that_its_other_words_went_nowhere():
     async with puppeted() as r:
         assert "not passed" in (await r.say("/stop and fix the build instead")).reply
-        assert "not passed" not in (await r.say("/stop all")).reply
+        assert (await r.say("/stop all")).reply == "Nothing was running."
 
 
 @pytest.mark.anyio
