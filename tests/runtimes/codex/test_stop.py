@@ -69,6 +69,24 @@ async def test_stop_spares_other_sessions_and_what_earlier_runs_left_running():
         assert server.alive() and others.alive()
 
 
+async def test_stop_all_ends_an_unlisted_command_that_detached_itself_in_an_earlier_run():
+    marker = uuid.uuid4().hex
+    detach = f"setsid sh -c 'touch up; sleep 100; : {marker}' >/dev/null 2>&1 &"
+    script = shell(f"{detach} until [ -e up ]; do sleep 0.05; done"), "It is up."
+
+    def running():
+        return processes(lambda _, line: marker in line)
+
+    async with scripted_harness(
+        functools.partial(codex_on, sandbox="danger-full-access"), *script
+    ) as r:
+        await r.settled(await r.say("start"))
+        await r.agent.stop("s")
+        assert running() and not (await r.agent.status("s")).background
+        await r.agent.stop("s", background=True)
+        await eventually(lambda: not running())
+
+
 async def test_stop_ends_a_command_that_detached_itself():
     marker = uuid.uuid4().hex
     detached = shell(f"setsid sh -c 'touch up; sleep 100; : {marker}' >/dev/null 2>&1 & sleep 100")
