@@ -42,6 +42,7 @@ def foreign_code() -> Iterator[None]:
         raise
     except BaseException as error:
         passing = KeyboardInterrupt, anyio.get_cancelled_exc_class()
-        if isinstance(error, BaseExceptionGroup) and error.subgroup(passing):
-            raise
+        if isinstance(error, BaseExceptionGroup) and (ours := error.subgroup(passing)):
+            # Errors that came with it would pass `except Exception` in its company.
+            raise ours from error
         raise RuntimeError(f"it raised {error!r}") from error

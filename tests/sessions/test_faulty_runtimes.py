@@ -8,6 +8,7 @@ import pytest
 
 from harness import events
 from harness.runtimes import End, Ending, InvalidDelivery, SteerRefused
+from protocol.tasks import foreign_code
 from tests.sessions.toy import COMPLETED, Toy, answer, begin, taking, until_stopped
 from tests.watching import virtual_time, watching
 
@@ -206,3 +207,14 @@ async def test_what_a_run_reports_after_its_end_is_ignored(act):
         await anyio.sleep(1)
         status = await r.agent.status("s")
     assert (r.events[before:], status.thread, status.settings.mode) == ([], None, "collect")
+
+
+@pytest.mark.anyio
+async def test_an_error_that_comes_with_a_cancellation_ends_with_it():
+    with anyio.CancelScope() as scope, foreign_code():
+        scope.cancel()
+        try:
+            await anyio.sleep_forever()
+        except anyio.get_cancelled_exc_class() as cancellation:
+            raise BaseExceptionGroup("its tasks", [cancellation, OSError()]) from None
+    assert scope.cancelled_caught

@@ -69,7 +69,7 @@ class World(Stage):
         while True:
             self.lives[place] = life = Life(self)
             await life.live()
-            await trio.sleep(self.weather.pick(0.1, 2, 15))
+            await self.agenda.sleep(self.weather.pick(0.1, 2, 15))
 
     def _look(self, seq):
         if self.judge.seq == seq:
@@ -79,7 +79,7 @@ class World(Stage):
 
     async def _use(self):
         sessions = [f"s{number}" for number in range(self._sessions)]
-        await trio.sleep(1)
+        await self.agenda.sleep(1)
         async with trio.open_nursery() as people:
             for session in sessions:
                 people.start_soon(self._chat, session, MESSAGES_A_SEED // len(sessions))
@@ -94,11 +94,11 @@ class World(Stage):
 
     async def _all_settled(self):
         while len(self.judge.outcomes) < len(self.judge.sent):
-            await trio.sleep(1)
+            await self.agenda.sleep(1)
 
     async def _chat(self, session, count):
         for _ in range(count):
-            await trio.sleep(self.weather.pick(*self._gaps_s))
+            await self.agenda.sleep(self.weather.pick(*self._gaps_s))
             self.agenda.after(self.weather.lag(), self._strike)
             if self.weather.chance(0.03):
                 await self._on_next_host(lambda agent: agent.stop(session))
@@ -129,9 +129,9 @@ class World(Stage):
 
         while True:
             life, receipt = await self._on_next_host(submit)
-            if receipt and receipt.code != "shutdown":
+            if receipt and (receipt.state, receipt.code) != ("rejected", "shutdown"):
                 break
-            await trio.sleep(0.3)
+            await self.agenda.sleep(0.3)
         if not life.dead:
             life.start_soon(wait)
 
