@@ -16,7 +16,7 @@ from protocol.transports.websocket import websocket
 from tests.runtimes.codex.agents import Command, codex_goal, family, spawn, status_when
 from tests.runtimes.codex.moves import another_home, two_hosts
 from tests.runtimes.remote.network import TOKEN, Network, Server, codex_at
-from tests.watching import texts, watching
+from tests.watching import eventually, texts, watching
 
 pytestmark = pytest.mark.anyio
 
@@ -62,8 +62,8 @@ async def test_a_host_that_has_let_go_hears_nothing_and_counts_nothing(tmp_path,
 
 
 async def test_letting_go_ends_commands_subagents_and_a_goal(tmp_path, travels):
-    own, theirs = Command(yield_time_ms=50), Command()
-    async with on_one_server(tmp_path) as hosts:
+    own, theirs, heard = Command(yield_time_ms=50), Command(), []
+    async with on_one_server(tmp_path, on_notification=heard.append) as hosts:
         runtime = hosts.runtimes["a"]
         async with watching(runtime) as r:
             r.model = hosts.model
@@ -82,6 +82,7 @@ async def test_letting_go_ends_commands_subagents_and_a_goal(tmp_path, travels):
         asked = len(r.model.prompts)
         await runtime.request("thread/goal/set", {"threadId": thread, "objective": "Paint"})
         await r.model.prompt(asked)
+        await eventually(lambda: "thread/goal/updated" in [each.method for each in heard])
         await runtime.let_go("s")
         await hosts.server.wait_for(thread, "idle")
         goal = await runtime.request("thread/goal/get", {"threadId": thread})
