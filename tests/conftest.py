@@ -65,3 +65,13 @@ def codex_under_test():
         if binary := os.environ.get("MIDTURN_TEST_CODEX"):
             patch.setattr("codex_cli_bin.bundled_codex_path", lambda: binary)
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Tests log lone surrogates on purpose, and a worker can send back only UTF-8."""
+    report = yield
+    report.sections = [
+        (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
+    ]
+    return report
