@@ -171,9 +171,8 @@ async def test_a_lost_doubled_or_reordered_message_fails(recorded, notes):
     for match in LEVELS:
         if match == "shape":
             gateway = replace(gateway, text="A user writes: {text}")
-        with pytest.raises(
-            ReplayMismatch, match=r"^params\.(message|prompt\[\d\](\.text)?) differs"
-        ):
+        what = r"params\.(message|prompt\[\d\](\.text)?)|the number of messages"
+        with pytest.raises(ReplayMismatch, match=rf"^({what}) differs"):
             await gateway.run(replay(match))
 
 
