@@ -80,9 +80,11 @@ async def test_letting_go_ends_commands_subagents_and_a_goal(tmp_path, travels):
         # No harness is there to give the goal's turn a run.
         r.model.add(Pause())
         asked = len(r.model.prompts)
+        heard.clear()
         await runtime.request("thread/goal/set", {"threadId": thread, "objective": "Paint"})
         await r.model.prompt(asked)
-        await eventually(lambda: "thread/goal/updated" in [each.method for each in heard])
+        # The model can be called before this host, the thread's one subscriber, hears of the goal.
+        await eventually(lambda: "turn/started" in [each.method for each in heard])
         await runtime.let_go("s")
         await hosts.server.wait_for(thread, "idle")
         goal = await runtime.request("thread/goal/get", {"threadId": thread})
