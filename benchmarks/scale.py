@@ -179,9 +179,9 @@ def soak_retention(count):
     from harness import Harness
 
     options = {"keep_events": count}
-    # Version 0.1.0, which `--against` may measure, keeps receipts by `keep_events`.
+    # Version 0.1.0, which `--against` may measure, keeps receipts by `keep_events`, and no history.
     if "keep_receipts_s" in inspect.signature(Harness).parameters:
-        options["keep_receipts_s"] = count / 10_000
+        options["keep_receipts_s"] = options["keep_history_s"] = count / 10_000
     return options
 
 
