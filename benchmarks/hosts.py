@@ -14,8 +14,8 @@ from benchmarks.common import (
     isolated,
     medians,
 )
+from benchmarks.scale import TEXT, submit_rate_on
 
-TEXT = "Don't edit anything yet, just show me the plan. " * 4
 SETTINGS = {"fsync": "on", "shared_preload_libraries": "pg_stat_statements"}
 IDLE_S = 20
 CLONE = """
@@ -54,16 +54,7 @@ def fresh(url):
 
 
 async def submit_rate(url, count):
-    from harness import QueueSettings
-
-    queue = QueueSettings("followup", cap=count)
-    async with harness_on_standin(store=fresh(url), queue=queue) as (agent, _):
-        sessions = await hold_turns(agent, 100)
-        began = time.perf_counter()
-        await in_parallel(lambda n: agent.submit(sessions[n % 100], TEXT), count, 100)
-        rate = count / (time.perf_counter() - began)
-        assert agent.load().waiting == count
-    return rate
+    return await submit_rate_on(count, store=fresh(url))
 
 
 async def psycopg_rate(url, count):

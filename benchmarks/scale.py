@@ -55,10 +55,14 @@ def idle():
 
 
 async def submit_rate(count):
+    return await submit_rate_on(count, durable=True)
+
+
+async def submit_rate_on(count, **storage):
     from harness import QueueSettings
 
     queue = QueueSettings("followup", cap=count)
-    async with harness_on_standin(durable=True, queue=queue) as (agent, _):
+    async with harness_on_standin(queue=queue, **storage) as (agent, _):
         sessions = await hold_turns(agent, 100)
         began = time.perf_counter()
         await in_parallel(lambda n: agent.submit(sessions[n % 100], TEXT), count, 100)
