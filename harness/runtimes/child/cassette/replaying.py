@@ -30,13 +30,13 @@ async def replaying(player: str | os.PathLike[str] | Player, cwd: str) -> AsyncI
     if not isinstance(player, Player):
         player = Player(player, paths={"work": cwd})
     async with player.playing(), player.connect() as transport, background() as tasks:
-        switchboard = _Switchboard(transport)
-        tasks.start_soon(switchboard.run)
-        sources: dict[str | None, Source] = defaultdict(lambda: _Replayed(switchboard))
+        router = _Router(transport)
+        tasks.start_soon(router.run)
+        sources: dict[str | None, Source] = defaultdict(lambda: _Replayed(router))
         yield sources.__getitem__
 
 
-class _Switchboard:
+class _Router:
     """Takes each of the cassette's frames to the process that it came from."""
 
     def __init__(self, transport: Transport) -> None:
@@ -79,8 +79,8 @@ class _Switchboard:
 
 
 class _Replayed(Source):
-    def __init__(self, switchboard: _Switchboard) -> None:
-        self._switchboard = switchboard
+    def __init__(self, router: _Router) -> None:
+        self._router = router
         self._thread = ""
 
     def offer(
@@ -92,19 +92,19 @@ class _Replayed(Source):
     async def process(
         self, spawn: Opener, launch: Launch, tools: HostTools
     ) -> AsyncIterator[Transport]:
-        switchboard = self._switchboard
+        router = self._router
         if not self._thread:
-            started = await switchboard.ask({"method": frames.THREAD_START, "params": {}})
+            started = await router.ask({"method": frames.THREAD_START, "params": {}})
             self._thread = text_at(started, "thread", "id") or ""
         async with background() as tasks:
-            process = _Process(switchboard, self._thread, tools, tasks)
+            process = _Process(router, self._thread, tools, tasks)
             start = self._frame(PROCESS_START, frames.setup_of(launch, tools))
             # What comes before the reply is still the last process's.
-            await switchboard.ask(start, process.plug_in)
+            await router.ask(start, process.plug_in)
             yield process
 
     async def has_file(self, path: str) -> bool:
-        found = await self._switchboard.ask(self._frame(frames.HAS_FILE, {"sessionPath": path}))
+        found = await self._router.ask(self._frame(frames.HAS_FILE, {"sessionPath": path}))
         return dig(found, "exists") is True
 
     def _frame(self, method: str, params: dict[str, Any]) -> Frame:
@@ -114,10 +114,8 @@ class _Replayed(Source):
 class _Process:
     """The transport that one link is given."""
 
-    def __init__(
-        self, switchboard: _Switchboard, thread: str, tools: HostTools, tasks: TaskGroup
-    ) -> None:
-        self._switchboard = switchboard
+    def __init__(self, router: _Router, thread: str, tools: HostTools, tasks: TaskGroup) -> None:
+        self._router = router
         self._thread = thread
         self._tools = tools
         self._tasks = tasks
@@ -126,7 +124,7 @@ class _Process:
         self._exited = False
 
     def plug_in(self) -> None:
-        self._switchboard.processes[self._thread] = self
+        self._router.processes[self._thread] = self
 
     def put(self, frame: Frame) -> None:
         self._exited |= frame.get("method") == PROCESS_EXITED
@@ -140,9 +138,9 @@ class _Process:
         if sent.get("method") == frames.LEFT_OUT:
             self.put({"id": sent["id"], "result": {}})
         elif is_request(sent):
-            await self._switchboard.request(sent, lambda got: self.put(got | {"id": sent["id"]}))
+            await self._router.request(sent, lambda got: self.put(got | {"id": sent["id"]}))
         else:
-            await self._switchboard.send(sent)
+            await self._router.send(sent)
 
     async def receive(self) -> Sequence[bytes]:
         """One at a time, so that a tool is called only when all before it has been heard."""
@@ -161,4 +159,4 @@ class _Process:
         params = request["params"]
         result = await self._tools.call(params["tool"], params["arguments"])
         if self._tools.are_awaited and not self._exited:
-            await self._switchboard.send(frames.tool_reply(request["id"], result))
+            await self._router.send(frames.tool_reply(request["id"], result))
