@@ -17,8 +17,8 @@ import inspect
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import anyio
@@ -124,6 +124,7 @@ class Connection:
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
         self._serving: dict[int | str, anyio.CancelScope] = {}
         self._closed = anyio.Event()
+        self._on_close: dict[object, Callable[[errors.CodexError], object]] = {}
         self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](2 * MAX_IN_FLIGHT)
 
     async def request(
@@ -166,6 +167,18 @@ class Connection:
         assert self.failure
         return self.failure
 
+    @contextmanager
+    def on_close(self, tell: Callable[[errors.CodexError], object]) -> Iterator[None]:
+        """Call `tell` if the connection has ended, or ends in this block. It costs no task."""
+        if self.failure:
+            tell(self.failure)
+        key = object()
+        self._on_close[key] = tell
+        try:
+            yield
+        finally:
+            del self._on_close[key]
+
     def close(self, failure: errors.CodexError) -> None:
         """End the connection: every request in flight, and every later one, raises `failure`."""
         if self.failure:
@@ -178,6 +191,8 @@ class Connection:
             call.done.set()
         for scope in self._serving.values():
             scope.cancel()
+        for tell in self._on_close.values():
+            tell(failure)
 
     async def _call(self, method: str, params: Any) -> msgspec.Raw:
         request_id = next(self._ids)

@@ -1,7 +1,7 @@
 """Keeps tasks, and their cancellation, with their owners."""
 
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import anyio
@@ -9,12 +9,17 @@ from anyio.abc import TaskGroup
 
 
 @asynccontextmanager
-async def background() -> AsyncIterator[TaskGroup]:
-    """A task group whose tasks end with the block, and which raises a lone error unwrapped."""
+async def background(is_used: Callable[[], bool] = lambda: True) -> AsyncIterator[TaskGroup]:
+    """A task group whose tasks end with the block, and which raises a lone error unwrapped.
+
+    Cancelling is dear on asyncio, also with nothing to cancel. So a group that every run opens, and
+    few use, says through `is_used` whether a task was started.
+    """
     try:
         async with anyio.create_task_group() as tasks:
             yield tasks
-            tasks.cancel_scope.cancel()
+            if is_used():
+                tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         if len(group.exceptions) > 1:
             raise

@@ -7,7 +7,6 @@ shutdown or overload is not stored at all, so that the same id can be tried agai
 
 import logging
 import secrets
-from dataclasses import replace
 
 import msgspec
 
@@ -31,7 +30,7 @@ from harness.queue.commands import (
 from harness.queue.entry import settled
 from harness.queue.message import SHUTDOWN, STOPPED, Message, Outcome, Reason
 from harness.queue.model import State
-from harness.queue.settings import HostSettings, Mode
+from harness.queue.settings import HostSettings, Mode, with_mode
 from harness.receipts import Receipt, describe
 from harness.sessions.journal import Journal
 from harness.sessions.planning import with_channel
@@ -217,7 +216,7 @@ class Intake:
             return turn_away(message, refusal)
         settings = self._settings.resolve(message.route, session.journal.record.override)
         if mode:
-            settings = replace(settings, mode=mode)
+            settings = with_mode(settings, mode)
         if settings.mode == Mode.INTERRUPT:
             self._forewarn(session, message)
         session.apply(facts.Arrived(message, settings, steer_now))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -127,6 +128,12 @@ class QueueSettings:
     def __post_init__(self) -> None:
         for key, read in _READERS.items():
             object.__setattr__(self, key, read(getattr(self, key)))
+
+
+@lru_cache(maxsize=256)
+def with_mode(settings: QueueSettings, mode: Mode) -> QueueSettings:
+    """Remembered, since making one checks all its fields again."""
+    return replace(settings, mode=mode)
 
 
 def longest_wait_ms(settings: QueueSettings) -> float:

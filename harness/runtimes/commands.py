@@ -6,6 +6,8 @@ environment that it was started with, so a variable there says whose it is.
 
 import os
 import signal
+import sys
+import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -27,10 +29,9 @@ class Process(NamedTuple):
 
 def now_ticks() -> int:
     """The clock in which `/proc` gives a process's start."""
-    with suppress(OSError):
-        seconds = float(Path("/proc/uptime").read_text().split()[0])
-        return round(seconds * os.sysconf("SC_CLK_TCK"))
-    return 0
+    if sys.platform != "linux":
+        return 0
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 10**9
 
 
 def end_marked(mark: str, since_ticks: int = 0, agent_pid: int | None = None) -> None:

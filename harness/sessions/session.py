@@ -57,7 +57,7 @@ class Session:
         self._tasks = tasks
         self._own_work = own_work
         self._on_change = on_change
-        self._timer = Timer(tasks)
+        self._timer = Timer(tasks.timers)
 
     def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
         """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""

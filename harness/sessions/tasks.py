@@ -8,6 +8,7 @@ from anyio.abc import TaskGroup
 
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.run import LiveRun
+from harness.sessions.timer import Timers
 
 
 class SessionTasks:
@@ -22,6 +23,8 @@ class SessionTasks:
         self.host_calls = host_calls
         self._tasks = tasks
         self._context = contextvars.copy_context()
+        self.timers = Timers()
+        self.start_task(self.timers.keep_time)
 
     def start_run(self, run: LiveRun) -> None:
         self.start_task(run.execute)

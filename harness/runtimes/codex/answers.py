@@ -39,15 +39,15 @@ class Answers:
     def __init__(self, tasks: TaskGroup, wait_stopping: Callable[[], Awaitable[None]]) -> None:
         self._tasks = tasks
         self._wait_stopping = wait_stopping
-        self._watching = False
+        self.have_begun = False
         self._answers: dict[tuple[int | str, str], _Answer] = {}
 
     async def get(
         self, request: ServerRequest, connection: Connection, respond: Callable[[], Awaitable[Any]]
     ) -> Any:
         """Cancelling this cancels `respond`, unless it is for the loss of `connection`."""
-        if not self._watching:
-            self._watching = True
+        if not self.have_begun:
+            self.have_begun = True
             self._tasks.start_soon(self._cancel_on_stop)
         key = request.id, request.method
         if key not in self._answers:

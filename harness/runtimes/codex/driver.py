@@ -55,7 +55,7 @@ class TurnDriver:
         self._has_marked = False
         self._requests: set[int | str] = set()
         """The server's requests that are being answered."""
-        self._answers = Answers(tasks, run.wait_stopping)
+        self.answers = Answers(tasks, run.wait_stopping)
         self._interrupt_timeout_s = interrupt_timeout_s
         self._moved: anyio.Event | None = None
         self._interrupting: anyio.CancelScope | None = None
@@ -97,7 +97,7 @@ class TurnDriver:
             # An approval shows the diff of an item that a pick-up may not have told yet.
             while self.tracker.id is None:
                 await self._next_move()
-            return await self._answers.get(request, connection, respond)
+            return await self.answers.get(request, connection, respond)
         finally:
             self._requests.discard(request.id)
 
@@ -209,24 +209,27 @@ class TurnDriver:
         async with background() as tasks:
             if start is not None:
                 tasks.start_soon(self._start, link.client, start)
-            tasks.start_soon(self._watch_connection, link)
             tasks.start_soon(self._stop_on_request, link)
-            # Paused any earlier, a goal that has just been started would get no turn at all.
-            while self.tracker.id is None and self.tracker.outcome is None:
-                await self._next_move()
-            with goals.GoalKeeper(link.client, self.work, self.run, tasks) as keeper:
-                while self.tracker.outcome is None:
-                    await self._next_move()
-                if self._interrupting:
-                    self._interrupting.cancel()  # It must not hit the thread's next turn.
-                if isinstance(self.tracker.outcome, Exception):
-                    raise self.tracker.outcome
-                await keeper.settle(self.tracker.outcome, self.tracker.id)
+            with link.client.connection.on_close(self._doubt):
+                await self._await_end(link, tasks)
         link.proven = True
         return await self._clean_up(link)
 
-    async def _watch_connection(self, link: Link) -> None:
-        self._feed(self.tracker.doubt, await link.client.connection.wait_closed())
+    async def _await_end(self, link: Link, tasks: TaskGroup) -> None:
+        # Paused any earlier, a goal that has just been started would get no turn at all.
+        while self.tracker.id is None and self.tracker.outcome is None:
+            await self._next_move()
+        with goals.GoalKeeper(link.client, self.work, self.run, tasks) as keeper:
+            while self.tracker.outcome is None:
+                await self._next_move()
+            if self._interrupting:
+                self._interrupting.cancel()  # It must not hit the thread's next turn.
+            if isinstance(self.tracker.outcome, Exception):
+                raise self.tracker.outcome
+            await keeper.settle(self.tracker.outcome, self.tracker.id)
+
+    def _doubt(self, cause: Exception) -> None:
+        self._feed(self.tracker.doubt, cause)
 
     async def _stop_on_request(self, link: Link) -> None:
         await self.run.wait_stopping()
@@ -242,7 +245,7 @@ class TurnDriver:
         with anyio.move_on_after(self._interrupt_timeout_s):
             await stopping.interrupt(link.client, self._thread, lambda: self.tracker.interrupt_id)
             await anyio.sleep_forever()
-        self._feed(self.tracker.doubt, stopping.StopIgnored())
+        self._doubt(stopping.StopIgnored())
 
     async def _clean_up(self, link: Link) -> Ending:
         ending = self.tracker.outcome

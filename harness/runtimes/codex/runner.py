@@ -69,7 +69,7 @@ class Runner:
         with self._owners.during(run) as work:
             ending = Ending(End.INTERRUPTED)
             if run.kind is not RunKind.STOP:
-                async with background() as tasks:
+                async with background(lambda: turn.answers.have_begun) as tasks:
                     turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
                     ending = await self._carry_out(turn)
                 if ending.status is End.INTERRUPTED:
