@@ -17,7 +17,7 @@ import inspect
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,7 +27,8 @@ from anyio.abc import TaskGroup
 
 from protocol import errors
 from protocol.backoff import Backoff
-from protocol.messages import UNDECODABLE, Notification, ServerRequest
+from protocol.joining import join_deltas
+from protocol.messages import UNDECODABLE, Notification, ServerRequest, TextDelta
 from protocol.redaction import Redactor
 from protocol.refusals import refuse
 from protocol.tasks import background, foreign_code
@@ -113,6 +114,8 @@ class Connection:
         """Why the connection ended, once it has."""
         self.pid: int | None = getattr(transport, "pid", None)
         """The server's process id, if the transport knows it."""
+        self.on_text: Callable[[TextDelta], object] | None = None
+        """If set, it gets the deltas that `join_deltas` knows, in place of `on_notification`."""
         self._peer = peer
         self._transport = transport
         self._tasks = tasks
@@ -230,20 +233,30 @@ class Connection:
     async def _read(self) -> None:
         try:
             while not self.failure:
-                for line in await self._transport.receive():
-                    try:
-                        frame = _decode(line)
-                    except UNDECODABLE as error:
-                        _log_skipped(self._peer, line, error)
-                        continue
+                lines = await self._transport.receive()
+                frames: Iterable[bytes | TextDelta] = lines
+                if self.on_text:
+                    frames = join_deltas(lines)
+                for frame in frames:
                     if self.failure:
                         return
-                    if frame.id is not None:
-                        self._dispatch(frame.id, frame)
-                    elif frame.method is not None:
-                        self._on_notification(Notification(frame.method, frame.params))
+                    if not isinstance(frame, TextDelta):
+                        self._take(frame)
+                    elif self.on_text:
+                        self.on_text(frame)
         except errors.CodexError as error:
             self.close(error)
+
+    def _take(self, line: bytes) -> None:
+        try:
+            frame = _decode(line)
+        except UNDECODABLE as error:
+            _log_skipped(self._peer, line, error)
+            return
+        if frame.id is not None:
+            self._dispatch(frame.id, frame)
+        elif frame.method is not None:
+            self._on_notification(Notification(frame.method, frame.params))
 
     def _dispatch(self, frame_id: int | str, frame: _Frame) -> None:
         if frame.method is None:

@@ -152,3 +152,17 @@ def test_lines_do_not_depend_on_how_the_stream_is_cut(chunks):
     splitter = LineSplitter()
     lines = [line for chunk in chunks for line in splitter.feed(chunk)]
     assert lines == b"".join(chunks).split(b"\n")[:-1]
+
+
+@virtual_time
+async def test_the_end_is_told_once_to_whoever_is_watching_then_or_later():
+    told, failure = [], protocol.ConnectionClosed("gone")
+    async with talking() as (connection, _, _):
+        with connection.on_close(lambda error: told.append(("left", error))):
+            pass
+        with connection.on_close(lambda error: told.append(("during", error))):
+            connection.close(failure)
+            connection.close(protocol.ConnectionClosed("again"))
+        with connection.on_close(lambda error: told.append(("after", error))):
+            pass
+    assert told == [("during", failure), ("after", failure)]

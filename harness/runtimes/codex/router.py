@@ -57,6 +57,8 @@ class Router:
     def connected(self, link: Link) -> None:
         self._link = link
         self._news.connected(link)
+        if self._observer is None:  # An observer is promised every frame as it came.
+            link.client.connection.on_text = self._hear_text
 
     def hear(self, notification: Notification) -> None:
         if self._observer:
@@ -76,13 +78,17 @@ class Router:
             return
         if event is None:
             self._news.hear_untyped(notification)
-            return
-        turn = self.turns.get(event.thread_id)
-        if type(event) is messages.TextDelta and turn and turn.tracker.takes_text(event):
-            turn.run.text(event.delta)
-            return
-        if isinstance(event, messages.RequestResolved) and self._link:
+        elif isinstance(event, messages.TextDelta):
+            self._hear_text(event)
+        elif isinstance(event, messages.RequestResolved) and self._link:
             self._link.client.connection.withdraw(event.request_id)
+        elif not self._owners.holds_back(event):
+            self.deliver(event)
+
+    def _hear_text(self, event: messages.TextDelta) -> None:
+        turn = self.turns.get(event.thread_id)
+        if turn and turn.tracker.takes_text(event):
+            turn.run.text(event.delta)
         elif not self._owners.holds_back(event):
             self.deliver(event)
 
