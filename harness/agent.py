@@ -17,7 +17,6 @@ from harness.events import Event
 from harness.host.calls import SessionCalls
 from harness.host.contract import Answer, Arguments, Host, Method
 from harness.host.options import Options
-from harness.host.sole import open_sole_host
 from harness.intake import amending
 from harness.intake.arguments import make_message, make_result
 from harness.intake.content import Submission
@@ -489,7 +488,10 @@ class Harness(anyio.AsyncContextManagerMixin):
 
 
 def _open_host(given: Options) -> AbstractAsyncContextManager[Host]:
+    """A program loads only the store that it uses."""
     if given.store is None:
+        from harness.host.sole import open_sole_host
+
         return open_sole_host(given)
     from harness.cluster.opening import open_shared_host
 

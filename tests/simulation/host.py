@@ -65,7 +65,7 @@ class Host:
             "harness.host.sole.open_store": self._open_store,
             "harness.sessions.tool_activity.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
-            "harness.runtimes.codex.runtime.open_guard": self._open_guard,
+            "harness.runtimes.codex.wiring.open_guard": self._open_guard,
             "harness.runtimes.codex.orphans.now_ticks": lambda: self._world.agenda.now,
             "harness.runtimes.codex.orphans.end_orphans": self._end_orphans,
         }

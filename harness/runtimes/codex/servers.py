@@ -1,0 +1,90 @@
+"""The app-servers of an open `CodexRuntime`. Each call goes to the one that has its thread."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from harness.errors import ConfigError, StartupError
+from harness.queue.model import End, Ending, RunKind
+from harness.runtimes.codex.arguments import Arguments
+from harness.runtimes.codex.opening import Opening, unless_stopped
+from harness.runtimes.codex.placement import server_for
+from harness.runtimes.codex.server import Unavailable
+from harness.runtimes.codex.travel import items, traveller
+from harness.runtimes.codex.wiring import open_server
+from harness.runtimes.contract import Run
+from harness.runtimes.setup import Conversation, Setup
+from harness.runtimes.tools import Tool
+
+
+class Servers:
+    """`CodexRuntime` documents the calls."""
+
+    def __init__(self, openings: list[Opening]) -> None:
+        self._openings = openings
+
+    @property
+    def restarts(self) -> int:
+        return sum(opening.supervisor.restarts for opening in self._openings)
+
+    async def request(self, method: str, params: Any = None) -> Any:
+        opening = self._openings[0]
+        if isinstance(params, Mapping) and params.get("threadId"):
+            opening = await server_for(self._openings, "", params["threadId"])
+        link = await opening.supervisor.link()
+        return await link.client.request(method, params)
+
+    async def run(self, run: Run) -> Ending:
+        openings = self._openings
+        if len(openings) == 1:
+            return await openings[0].run(run)
+        try:
+            found = await unless_stopped(run, lambda: server_for(openings, run.session, run.thread))
+        except Unavailable as error:
+            if run.kind in (RunKind.RECOVER, RunKind.STOP):
+                return Ending(End.ABANDONED, str(error))
+            return Ending(End.FAILED, str(error))
+        if found is None:
+            return Ending(End.INTERRUPTED)
+        return await found.run(run)
+
+    async def let_go(self, session: str) -> None:
+        for opening in self._openings:
+            await opening.let_go(session)
+
+    async def fork_thread(
+        self, source: Conversation, before: str | None, setup: Setup
+    ) -> Conversation:
+        if items.has_rollout(source.transcript):
+            return await traveller.fork(source, before)
+        return await (await self._holder(source.thread)).threads.fork(source, before, setup)
+
+    async def check_thread(self, thread: str) -> None:
+        opening = await self._holder(thread)
+        await opening.threads.check(thread)
+        opening.doubt([thread])
+
+    async def delete_threads(self, threads: Sequence[str]) -> None:
+        for thread in threads:
+            opening = await self._holder(thread)
+            opening.doubt([thread])
+            await opening.threads.delete([thread])
+
+    async def _holder(self, thread: str | None) -> Opening:
+        try:
+            return await server_for(self._openings, "", thread)
+        except Unavailable as error:
+            raise ConfigError(str(error)) from None
+
+
+@asynccontextmanager
+async def open_servers(given: Arguments, tools: Sequence[Tool]) -> AsyncIterator[Servers]:
+    async with AsyncExitStack() as stack:
+        failures: list[str] = []
+        openings = [
+            await stack.enter_async_context(open_server(given, launcher, tools, failures))
+            for launcher in given.launchers
+        ]
+        if len(failures) == len(openings):
+            raise StartupError("; ".join(failures))
+        yield Servers(openings)
