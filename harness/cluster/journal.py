@@ -87,13 +87,6 @@ class SharedJournal(Journal):
         await super().catch_up()
         self._lease.check()
 
-    def fail(self, error: StoreError) -> None:
-        """Nothing more is stored, and the sessions stop their runs."""
-        self.failure = self.failure or error
-        self.failed.set()
-        self._writer.deadline = anyio.current_time() + 1
-        self._wake_writer()
-
     async def keep_sending_deltas(self) -> None:
         while True:
             await self._streaming.wait()

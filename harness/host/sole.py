@@ -1,5 +1,6 @@
 """The host that has its store to itself, and so owns every session."""
 
+import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -10,13 +11,17 @@ from harness.errors import StoreError
 from harness.host.calls import SessionCalls, open_calls
 from harness.host.contract import Answer, Arguments, Method
 from harness.host.options import Options
+from harness.intake.content import Submission
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.outboxes import Outboxes
 from harness.outbox.subscriptions import Subscribers
 from harness.receipts import Receipt
 from harness.sessions.journal import Journal
 from harness.store.contract import Store
+from harness.store.records import Batch
 from harness.store.sqlite import open_store
+
+log = logging.getLogger("midturn")
 
 
 class SoleHost:
@@ -28,7 +33,6 @@ class SoleHost:
         self.store = store
         self.subscribers = subscribers
         self.outboxes = Outboxes(store.posts, journal.dispatch, journal.flush)
-        self.accept = calls.intake.accept
         self.flush = journal.flush
         self.clear_lane = calls.clear_lane
         self.load = calls.load
@@ -39,6 +43,22 @@ class SoleHost:
     @property
     def closed(self) -> bool:
         return self._calls.sessions.closed
+
+    async def accept(self, submission: Submission) -> Receipt:
+        try:
+            return await self._calls.intake.accept(submission)
+        except StoreError:
+            if not self._journal.failure:
+                await self._try_to_write()
+            raise
+
+    async def _try_to_write(self) -> None:
+        """A read has failed. If more than one row is damaged, the host must not pass for ready."""
+        try:
+            await self.store.commit(Batch())
+        except StoreError as error:
+            log.error("the store has failed: %s", error)
+            self._journal.fail(error)
 
     async def call(
         self,

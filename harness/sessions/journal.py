@@ -166,6 +166,13 @@ class Journal:
         if self.failure:
             raise self.failure
 
+    def fail(self, error: StoreError) -> None:
+        """Nothing more is stored, and the sessions stop their runs."""
+        self.failure = self.failure or error
+        self.failed.set()
+        self._writer.deadline = anyio.current_time() + 1
+        self._wake_writer()
+
     # Reading, with what is not committed yet
 
     async def receipt(self, session: str, message_id: str) -> Receipt | None:

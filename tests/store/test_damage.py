@@ -56,6 +56,8 @@ async def test_a_host_whose_files_are_taken_away_acknowledges_nothing_more(tmp_p
     folder = tmp_path / "state"
     async with Harness(Toy(), state_dir=folder) as agent:
         await agent.submit("s", "/status", message_id="before")
+        # This comes after the first pruning, which would else find the harm by itself.
+        await agent.submit("s", "/status")
         harm(folder)
         for _ in range(2):
             with pytest.raises(StoreError, match="restore a backup"):
