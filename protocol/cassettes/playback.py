@@ -108,6 +108,19 @@ class Playback:
         """The first frame that the client has yet to send."""
         return next(iter(self._unsent()), None)
 
+    def mistaken_for_later(self) -> ReplayMismatch | None:
+        """Why a replay has stalled, if a changed request happened to equal a later recorded one.
+
+        A thread's requests may race, so that was no miss when it came.
+        """
+        for replay in self._replays.values():
+            for step, sent in replay.passed_over.items():
+                tried = _Tried(replay, self._aliases, replay.attempt(step, sent, self._aliases))
+                found = tried.attempt.differences
+                if found and self._counts(step, replay) and not self._is_optional(step):
+                    return self._misses.differs(step, found, _advice(tried, sent))
+        return None
+
     def unplayed(self) -> list[Step]:
         """What is left. Of a client's frames, only those that it must send."""
         left = [step for replay in self._replays.values() for step in replay.pending.values()]

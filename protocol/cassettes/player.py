@@ -15,7 +15,14 @@ from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import load
 from protocol.cassettes.frames import Frame, decode, is_request, thread_of
 from protocol.cassettes.matching import LEVELS, Match, Matching
-from protocol.cassettes.methods import PROCESS_START, REPEATED, STARTS, TURN_BEGAN, TURN_ENDED
+from protocol.cassettes.methods import (
+    PROCESS_START,
+    REPEATED,
+    STARTS,
+    TURN_BEGAN,
+    TURN_ENDED,
+    drives_turn,
+)
 from protocol.cassettes.misses import Misses
 from protocol.cassettes.playback import Playback
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
@@ -136,8 +143,7 @@ class Player:
             )
             left += [step for step in late if step.method in TURN_ENDED]
         if left:
-            first = min(left, key=lambda step: (not step.from_client, step.line))
-            raise self._misses.unsent(first, "the client left") from None
+            raise self._misses.unsent(_most_telling(left), "the client left") from None
 
     def hang_up(self) -> None:
         """The client will send no more. Its connection closes once it has had what is due."""
@@ -206,7 +212,8 @@ class Player:
             return deadline_s
         if loose:
             waited = f"the recorded pause, and a patience of {grace_s:g} s"
-            self._fail(self._misses.unsent(step, f"nothing for {allowed_s:.1f} s ({waited})"))
+            silence = self._misses.unsent(step, f"nothing for {allowed_s:.1f} s ({waited})")
+            self._fail(self._playback.mistaken_for_later() or silence)
         else:
             self._playback.loose = True
             self._out_of_order |= self._advance_in_silence()
@@ -220,6 +227,16 @@ class Player:
         if not freed:
             self._busy_until_s = silent_since_s
         return freed
+
+
+def _most_telling(left: list[Step]) -> Step:
+    """A lost message says more than the requests that would have got its thread ready."""
+    left = sorted(left, key=lambda step: (not step.from_client, step.line))
+    first, thread = left[0], thread_of(left[0].frame)
+    if thread is None:
+        return first
+    own = (step for step in left if step.from_client and thread_of(step.frame) == thread)
+    return next((step for step in own if drives_turn(step.frame)), first)
 
 
 def _refusal(message: str) -> Frame:

@@ -79,6 +79,8 @@ class ThreadReplay:
         """What the client has sent and been given here, in order."""
         self.has_begun = False
         """Whether the client has sent it a frame."""
+        self.passed_over: dict[Step, Sent] = {}
+        """Unsent frames, each with a request of its method that was taken for a later one."""
         self._scrubber = scrubber
         self._matching = matching
         self._messages: list[Pair] = []
@@ -121,6 +123,10 @@ class ThreadReplay:
         step = next((a.step for a in self.attempts(sent, aliases) if not a.differences), None)
         if step is None:
             return False
+        for earlier in self.unsent[: self.unsent.index(step)]:
+            if is_request(earlier.frame) and _is_same_call(earlier, step):
+                self.passed_over.setdefault(earlier, sent)
+        self.passed_over.pop(step, None)
         del self.pending[step.line]
         self.unsent.remove(step)
         self.log.append(sent)
@@ -218,6 +224,10 @@ def _labels(recorded: Frame, sent: Frame) -> dict[str, str]:
     if old and new:
         return {old: new}
     return {}
+
+
+def _is_same_call(one: Step, other: Step) -> bool:
+    return one.method == other.method and thread_of(one.frame) == thread_of(other.frame)
 
 
 def _kind(step: Step) -> object:

@@ -130,6 +130,32 @@ async def test_frames_left_unplayed_fail(steered):
             await codex.send(START)
 
 
+@virtual_time
+async def test_a_lost_last_message_is_named_and_not_the_requests_before_it(tmp_path):
+    frames = START, ask(2, "thread/unsubscribe"), say(3, "turn/start", "One more.")
+    player = Player(write(tmp_path / "c.jsonl", *((0, "client", frame) for frame in frames)))
+    with pytest.raises(ReplayMismatch, match=r"^turn/start was not sent\n.*One more"):
+        async with player.playing(), wire(player) as codex:
+            await codex.send(START)
+
+
+@virtual_time
+async def test_a_changed_request_that_equals_a_later_one_is_shown_as_a_change(tmp_path):
+    narrow = ask(1, "thread/resume", sandbox="read-only")
+    wide = ask(2, "thread/resume", sandbox="workspace-write")
+    exchange = ("client", narrow), ("server", ok(1)), ("client", wide), ("server", ok(2))
+    player = Player(write(tmp_path / "c.jsonl", *((0, *entry) for entry in exchange)))
+    with pytest.raises(ReplayMismatch) as miss:
+        async with player.playing(), wire(player) as codex:
+            await codex.send(wide)
+            await codex.hear(60)
+    assert str(miss.value).splitlines()[:3] == [
+        "params.sandbox differs in thread/resume",
+        '  recorded: "read-only"',
+        '  actual:   "workspace-write"',
+    ]
+
+
 @pytest.mark.parametrize("before_the_steer", [OPENING, OPENING[:1], []])
 @virtual_time
 async def test_a_client_that_waits_for_what_it_holds_up_fails_in_time(tmp_path, before_the_steer):
