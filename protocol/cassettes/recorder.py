@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import anyio
 import msgspec
@@ -62,7 +62,7 @@ class Recorder:
         """`opener`, recorded as the cassette's next connection. Raises `CassetteError`."""
         async with opener as transport:
             with self.tape() as tape:
-                yield _Tap(tape, transport)
+                yield Tap(transport, tape)
 
     @contextmanager
     def tape(self) -> Iterator["Tape"]:
@@ -184,12 +184,9 @@ class Tape:
     def __init__(self, recorder: Recorder, number: int) -> None:
         self._recorder = recorder
         self._number = number
-        self._closed = False
         self._asked: dict[tuple[str, int | str], tuple[str, str | None]] = {}
 
     def note(self, side: Side, frames: Iterable[Frame]) -> None:
-        if self._closed:
-            return
         for frame in frames:
             if "method" in frame:
                 asker, method, thread = side, frame["method"], thread_of(frame)
@@ -202,32 +199,49 @@ class Tape:
                 self._recorder._add(self._number, side, frame, method, thread)
         self._recorder._flush()
 
+    def note_lines(self, side: Side, lines: Sequence[bytes]) -> None:
+        self.note(side, filter(None, map(decode, lines)))
+
+    def note_closure(self, error: ConnectionClosed) -> None:
+        self._recorder._add_closed(self._number, error)
+
+
+class Listener(Protocol):
+    def note_lines(self, side: Side, lines: Sequence[bytes]) -> None: ...
+
+    def note_closure(self, error: ConnectionClosed) -> None: ...
+
+
+class Tap:
+    """A transport that is overheard until it closes. Both ends get their frames untouched."""
+
+    def __init__(self, transport: Transport, listener: Listener, pid: int | None = None) -> None:
+        """A replay has no `pid`, so give one only if no frame depends on it."""
+        self.pid = pid
+        self.diagnostics = getattr(transport, "diagnostics", str)
+        self._transport = transport
+        self._listener = listener
+        self._closed = False
+
+    async def send(self, frame: bytes) -> None:
+        if not self._closed:
+            self._listener.note_lines("client", [frame])
+        with self._noting_closure():
+            await self._transport.send(frame)
+
+    async def receive(self) -> Sequence[bytes]:
+        with self._noting_closure():
+            lines = await self._transport.receive()
+        if not self._closed:
+            self._listener.note_lines("server", lines)
+        return lines
+
     @contextmanager
-    def noting_closure(self) -> Iterator[None]:
+    def _noting_closure(self) -> Iterator[None]:
         try:
             yield
         except ConnectionClosed as error:
             if not self._closed:
                 self._closed = True
-                self._recorder._add_closed(self._number, error)
+                self._listener.note_closure(error)
             raise
-
-
-class _Tap:
-    """One connection. The client and Codex get each other's frames untouched."""
-
-    def __init__(self, tape: Tape, transport: Transport) -> None:
-        self.diagnostics = getattr(transport, "diagnostics", str)
-        self._tape = tape
-        self._transport = transport
-
-    async def send(self, frame: bytes) -> None:
-        self._tape.note("client", filter(None, [decode(frame)]))
-        with self._tape.noting_closure():
-            await self._transport.send(frame)
-
-    async def receive(self) -> Sequence[bytes]:
-        with self._tape.noting_closure():
-            frames = await self._transport.receive()
-        self._tape.note("server", filter(None, map(decode, frames)))
-        return frames

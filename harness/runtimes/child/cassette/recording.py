@@ -3,13 +3,8 @@
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-)
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +15,7 @@ from harness.runtimes.child.source import Source, Sources
 from harness.runtimes.tools import ToolResult
 from protocol.cassettes.frames import Frame, decode
 from protocol.cassettes.methods import PROCESS_EXITED, PROCESS_START
-from protocol.cassettes.recorder import Recorder, Side, Tape, without_log
+from protocol.cassettes.recorder import Recorder, Side, Tap, Tape, without_log
 from protocol.errors import CodexError, ConnectionClosed
 from protocol.transports.base import Opener, Transport
 
@@ -38,102 +33,78 @@ async def recording(
         yield sources.__getitem__
 
 
-class _Recorded(Source):
+class _Track:
+    """One session's share of the tape, where it stands as a thread."""
+
     def __init__(self, tape: Tape, number: int) -> None:
         self._tape = tape
         self._thread = f"session-{number}"
         self._ids = (f"{self._thread}/host-{count}" for count in itertools.count(1))
         request_id = next(self._ids)
         tape.note("client", [{"id": request_id, "method": frames.THREAD_START, "params": {}}])
-        self._note("server", {"id": request_id, "result": {"thread": {"id": self._thread}}})
+        self.note("server", {"id": request_id, "result": {"thread": {"id": self._thread}}})
 
-    def offer(
-        self, tools: HostTools, scratch: Path
-    ) -> AbstractAsyncContextManager[ToolCommand | None]:
-        return super().offer(_RecordedTools(tools, self), scratch)
+    def note(self, side: Side, *passing: Frame) -> None:
+        self._tape.note(side, [frames.in_thread(frame, self._thread) for frame in passing])
 
-    @asynccontextmanager
-    async def process(
-        self, spawn: Opener, launch: Launch, tools: HostTools
-    ) -> AsyncIterator[Transport]:
-        request_id = self._ask("client", PROCESS_START, frames.setup_of(launch, tools))
-        async with AsyncExitStack() as stack:
-            try:
-                child = await stack.enter_async_context(spawn)
-            except CodexError as error:
-                self._note("server", {"id": request_id, "error": {"message": without_log(error)}})
-                raise
-            self._note("server", {"id": request_id, "result": {}})
-            yield _Tap(child, self)
-
-    async def has_file(self, path: str) -> bool:
-        request_id = self._ask("client", frames.HAS_FILE, {"sessionPath": path})
-        exists = await super().has_file(path)
-        self._note("server", {"id": request_id, "result": {"exists": exists}})
-        return exists
-
-    def _ask(self, side: Side, method: str, params: dict[str, Any]) -> str:
+    def note_request(self, side: Side, method: str, params: dict[str, Any]) -> str:
+        """Returns the id for its reply."""
         request_id = next(self._ids)
-        self._note(side, {"id": request_id, "method": method, "params": params})
+        self.note(side, {"id": request_id, "method": method, "params": params})
         return request_id
 
-    def _pass(self, side: Side, lines: Sequence[bytes]) -> None:
+    def note_lines(self, side: Side, lines: Sequence[bytes]) -> None:
         """Every process counts its requests from the same number."""
         passing = list(filter(None, map(decode, lines)))
         for frame in passing:
             if "id" in frame:
                 frame["id"] = f"{self._thread}/{frame['id']}"
-        self._note(side, *passing)
+        self.note(side, *passing)
 
-    def _note(self, side: Side, *passing: Frame) -> None:
-        self._tape.note(side, [frames.in_thread(frame, self._thread) for frame in passing])
+    def note_closure(self, error: ConnectionClosed) -> None:
+        self.note("server", {"method": PROCESS_EXITED, "params": {"reason": without_log(error)}})
+
+
+class _Recorded(Source):
+    def __init__(self, tape: Tape, number: int) -> None:
+        self._track = _Track(tape, number)
+
+    def offer(
+        self, tools: HostTools, scratch: Path
+    ) -> AbstractAsyncContextManager[ToolCommand | None]:
+        return super().offer(_RecordedTools(tools, self._track), scratch)
+
+    @asynccontextmanager
+    async def process(
+        self, spawn: Opener, launch: Launch, tools: HostTools
+    ) -> AsyncIterator[Transport]:
+        track = self._track
+        request_id = track.note_request("client", PROCESS_START, frames.setup_of(launch, tools))
+        async with AsyncExitStack() as stack:
+            try:
+                child = await stack.enter_async_context(spawn)
+            except CodexError as error:
+                track.note("server", {"id": request_id, "error": {"message": without_log(error)}})
+                raise
+            track.note("server", {"id": request_id, "result": {}})
+            yield Tap(child, track, getattr(child, "pid", None))
+
+    async def has_file(self, path: str) -> bool:
+        request_id = self._track.note_request("client", frames.HAS_FILE, {"sessionPath": path})
+        exists = await super().has_file(path)
+        self._track.note("server", {"id": request_id, "result": {"exists": exists}})
+        return exists
 
 
 class _RecordedTools(HostTools):
-    def __init__(self, tools: HostTools, source: _Recorded) -> None:
+    def __init__(self, tools: HostTools, track: _Track) -> None:
         super().__init__(list(tools.by_name.values()), tools.current)
-        self._source = source
+        self._track = track
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         asked = {"tool": name, "arguments": arguments}
-        request_id = self._source._ask("server", frames.TOOL_CALL, asked)
+        request_id = self._track.note_request("server", frames.TOOL_CALL, asked)
         result = await super().call(name, arguments)
         if self.are_awaited:
-            self._source._note("client", frames.tool_reply(request_id, result))
+            self._track.note("client", frames.tool_reply(request_id, result))
         return result
-
-
-class _Tap:
-    """One process. It and its client get each other's frames untouched."""
-
-    def __init__(self, child: Transport, source: _Recorded) -> None:
-        self._child = child
-        self._source = source
-        self._exited = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._child, name)
-
-    async def send(self, frame: bytes) -> None:
-        if not self._exited:
-            self._source._pass("client", [frame])
-        with self._noting_exit():
-            await self._child.send(frame)
-
-    async def receive(self) -> Sequence[bytes]:
-        with self._noting_exit():
-            lines = await self._child.receive()
-        if not self._exited:
-            self._source._pass("server", lines)
-        return lines
-
-    @contextmanager
-    def _noting_exit(self) -> Iterator[None]:
-        try:
-            yield
-        except ConnectionClosed as error:
-            if not self._exited:
-                self._exited = True
-                exited = {"method": PROCESS_EXITED, "params": {"reason": without_log(error)}}
-                self._source._note("server", exited)
-            raise
