@@ -3,7 +3,6 @@
 python -m tests.trials.chaos [--seed N] [--messages N] [--sessions N] [--kills N]
 """
 
-import argparse
 import json
 import os
 import random
@@ -19,6 +18,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from harness import Harness, Mode
 from harness.testing import Pause, Say, ScriptedModel, shell
+from tests.trials.command_line import parser_of, report_and_exit
 from tests.watching import WAIT_S, codex_children, codex_on, eventually
 
 MODES = [*Mode, Mode.STEER, Mode.STEER, Mode.QUEUE, Mode.COLLECT]
@@ -177,9 +177,6 @@ def fault_of(receipt, trail, mode, copies):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "messages": 2000, "sessions": 20, "kills": 25}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser = parser_of(__doc__, seed=1, messages=2000, sessions=20, kills=25)
     faults, tally = anyio.run(trial, *vars(parser.parse_args()).values())
-    print(*faults, dict(tally), f"{len(faults)} faults", sep="\n")
-    sys.exit(bool(faults))
+    report_and_exit(faults, tally)

@@ -3,7 +3,6 @@
 python -m tests.trials.descriptors --sessions 200 --soft 1024 --hard 1024
 """
 
-import argparse
 import collections
 import resource
 import sys
@@ -12,6 +11,7 @@ import anyio
 
 from harness import Lane
 from tests.runtimes.codex.test_results import MCP_SERVER
+from tests.trials.command_line import parser_of
 from tests.watching import codex_on, scripted_harness, texts
 
 SERVER = {"command": sys.executable, "args": ["-IS", "-c", MCP_SERVER], "required": True}
@@ -30,9 +30,7 @@ async def trial(sessions, at_once):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"sessions": 200, "at-once": 8, "soft": 1024, "hard": 0}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser = parser_of(__doc__, sessions=200, at_once=8, soft=1024, hard=0)
     given = parser.parse_args()
     hard = given.hard or resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (given.soft, hard))

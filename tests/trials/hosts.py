@@ -3,11 +3,9 @@
 python -m tests.trials.hosts [--seed N] [--messages N] [--sessions N] [--rounds N]
 """
 
-import argparse
 import itertools
 import random
 import signal
-import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -21,6 +19,7 @@ from tests.gateway.clients import Client, at, served
 from tests.postgres import throwaway_server
 from tests.runtimes.codex.moves import another_home
 from tests.trials.chaos import MODES, forgotten, judge, stored_receipts
+from tests.trials.command_line import parser_of, report_and_exit
 from tests.watching import codex_on, eventually
 
 LEASE_S = 5
@@ -184,9 +183,6 @@ async def trial(seed, messages, sessions, rounds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "messages": 2000, "sessions": 20, "rounds": 4}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser = parser_of(__doc__, seed=1, messages=2000, sessions=20, rounds=4)
     faults, tally = anyio.run(trial, *vars(parser.parse_args()).values())
-    print(*faults, dict(tally), f"{len(faults)} faults", sep="\n")
-    sys.exit(bool(faults))
+    report_and_exit(faults, tally)

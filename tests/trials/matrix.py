@@ -6,7 +6,6 @@ It needs MIDTURN_TEST_SYNAPSE, as docs/reference/connectors.md says.
 python -m tests.trials.matrix [--seed N] [--messages N] [--rooms N] [--kills N]
 """
 
-import argparse
 import json
 import os
 import random
@@ -22,6 +21,7 @@ import anyio
 
 from harness.testing import Pause, ScriptedModel
 from tests.connectors.matrix.synapse import Synapse, quoted_by, register, thread_of
+from tests.trials.command_line import parser_of, report_and_exit
 from tests.watching import WAIT_S, texts
 
 CONFIG = """\
@@ -186,11 +186,8 @@ def judge(written, posts):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "messages": 300, "rooms": 10, "kills": 10}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser = parser_of(__doc__, seed=1, messages=300, rooms=10, kills=10)
     sizes = vars(parser.parse_args()).values()
     with tempfile.TemporaryDirectory() as folder, Synapse(folder).running() as synapse:
         faults, tally = anyio.run(trial, synapse, *sizes)
-    print(*faults, dict(tally), f"{len(faults)} faults", sep="\n")
-    sys.exit(bool(faults))
+    report_and_exit(faults, tally)

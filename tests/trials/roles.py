@@ -6,11 +6,9 @@ The model tries to write a file for each message that it has not reacted to yet,
 `--no-rule` lets the guest steer the lead's runs, and the trial must then fail.
 """
 
-import argparse
 import itertools
 import random
 import re
-import sys
 import time
 from collections import Counter
 
@@ -19,6 +17,7 @@ import anyio
 from harness import Mode
 from harness.testing import Pause, Say, ScriptedModel, shell
 from tests.trials.chaos import MODES, Host, fault_of
+from tests.trials.command_line import parser_of, report_and_exit
 
 WAYS = ["plain"] * 5 + ["/steer", "edit", "promote"]
 _SUMMARY = "[midturn queue overflow]"
@@ -125,10 +124,7 @@ def judge_outcomes(sent, receipts, trails, prompts):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "messages": 1000, "sessions": 8, "kills": 10}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser = parser_of(__doc__, seed=1, messages=1000, sessions=8, kills=10)
     parser.add_argument("--no-rule", action="store_true")
     faults, tally = anyio.run(trial, *vars(parser.parse_args()).values())
-    print(*faults, dict(tally), f"{len(faults)} faults", sep="\n")
-    sys.exit(bool(faults))
+    report_and_exit(faults, tally)
