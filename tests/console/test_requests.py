@@ -1,5 +1,6 @@
 """Approvals and questions: seen in time, and never decided by accident."""
 
+import json
 import re
 
 import anyio
@@ -152,10 +153,67 @@ async def test_answers_keep_their_drafts_and_focus_and_show_unless_secret(consol
         await expect(page.locator(".answer")).to_have_text(["Who? Half a na", "PIN? (secret)"])
 
 
+def entry(access, **path):
+    return {"access": access, "path": path}
+
+
+ASKED = {
+    "network": {"enabled": True},
+    "fileSystem": {
+        "read": None,
+        "write": ["/srv/<b>data</b>"],
+        "globScanMaxDepth": 3,
+        "entries": [
+            entry("write", type="path", path="/srv/<b>data</b>"),
+            entry("read", type="path", path="/a\nNo access to /b\u202e"),
+            entry("deny", type="glob_pattern", pattern="**/.env"),
+            entry("read", type="special", value={"kind": "root"}),
+            entry("write", type="special", value={"kind": "project_roots", "subpath": ".git"}),
+        ],
+    },
+}
+LINES = [
+    "Use the network",
+    'Write "/srv/<b>data</b>"',
+    r'Read "/a\nNo access to /b\u{202e}"',
+    'No access to whatever matches "**/.env"',
+    "Read the whole file system",
+    """Write ".git" in the project's folders""",
+    "Match patterns to a depth of 3",
+]
+NOT_ALL_KNOWN = [
+    ASKED | {"devices": ["camera"]},
+    ASKED | {"network": True},
+    ASKED | {"network": {"enabled": True, "listen": [22]}},
+    ASKED | {"fileSystem": {"write": "/"}},
+    ASKED | {"fileSystem": {"entries": [entry("execute", type="path", path="/")]}},
+    ASKED | {"fileSystem": {"entries": [entry("read", type="path", path="/a", also="/b")]}},
+    ASKED | {"fileSystem": {"entries": [entry("read", type="special", value={"kind": "new"})]}},
+    {},
+]
+
+
+async def test_permissions_show_as_lines_on_the_card_and_in_the_chat(console):
+    tool = ask_tool(kind="permissions", detail=json.dumps(ASKED))
+    async with site(ASK, tools=[tool]) as s, console(s.url) as page:
+        await say(page, "Deploy")
+        assert (await page.locator(".card pre").text_content()).split("\n") == LINES
+        assert (await page.locator(".request pre").text_content()).split("\n") == LINES
+        await expect(page.locator(".card pre *")).to_have_count(0)
+        await audit(page)
+
+
+async def test_permissions_with_a_part_that_is_not_known_show_as_they_came(desktop):
+    details = [*map(json.dumps, NOT_ALL_KNOWN), "May I go on?"]
+    word = "async (all) => all.map((await import('/console/permissions.js')).permissionLines)"
+    async with site() as s, desktop(s.url) as page:
+        assert await page.evaluate(word, details) == details
+
+
 CARDS = {
     "ask for approval": ("Run this command?", "tee approved.txt", []),
     "ask to edit": ("Make this change?", "+A note", []),
-    "ask for permissions": ("Grant these permissions?", "network", []),
+    "ask for permissions": ("Grant these permissions?", "Use the network", []),
     "ask me several questions": ("The agent asks", "How large", ["Blue", "Small"]),
     "ask me a secret": ("The agent asks", "password", ["Skip"]),
     "ask for a form": ("A tool asks", "the release", ["Monday", "true"]),

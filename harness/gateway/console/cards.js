@@ -5,6 +5,7 @@ import { at } from "./api.js";
 import { app, complain, identity } from "./app.js";
 import { $, button, exact, h, reconcile, setText } from "./dom.js";
 import { recall, remember } from "./memory.js";
+import { permissionLines } from "./permissions.js";
 import { diff } from "./rich.js";
 import { SteadyList, guarded } from "./steady.js";
 import { countdown, decision, who } from "./words.js";
@@ -78,6 +79,13 @@ async function decide(session, request, body) {
   session.refresh();
 }
 
+/** @type {(kind: string, detail: string) => HTMLElement} */
+function subject(kind, detail) {
+  if (kind === "file_change") return diff(exact(detail));
+  if (kind === "permissions") return h("pre", {}, exact(permissionLines(detail)));
+  return h("pre", {}, exact(detail));
+}
+
 /** @type {(request: Request, session: Session) => HTMLElement} */
 function card(request, session) {
   const { kind, summary, detail, questions } = request;
@@ -95,7 +103,7 @@ function card(request, session) {
       h("h2", {}, TITLES[kind]),
       who(request) && h("bdi.quiet", {}, `For ${who(request)}`)),
     kind !== "question" && h("p.words", {}, exact(summary)),
-    detail && (kind === "file_change" ? diff(exact(detail)) : h("pre", {}, exact(detail))),
+    detail && subject(kind, detail),
     fields.map(({ node }) => node),
     h("div.actions", {},
       h("span.deadline", {}),

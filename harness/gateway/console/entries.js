@@ -2,6 +2,7 @@
 
 import { attachment } from "./attachments.js";
 import { button, exact, h, words } from "./dom.js";
+import { permissionLines } from "./permissions.js";
 import { codeBlock, copyButton, markdown } from "./rich.js";
 import { guarded } from "./steady.js";
 import {
@@ -24,6 +25,12 @@ const prose = ({ text, tree }) => (tree ? h("div.prose", { dir: "auto" }, markdo
 export function enclosures(names = [], images = 0) {
   const all = images ? [...names, count(images, "image")] : names;
   return all.length > 0 && h("p.chips", {}, all.map((name) => h("bdi.via", {}, name)));
+}
+
+/** @param {Item} request */
+function asked({ about, detail, summary }) {
+  if (!detail) return summary;
+  return about === "permissions" ? permissionLines(detail) : detail;
 }
 
 /** @param {Item} tool */
@@ -78,7 +85,7 @@ const views = {
       h("summary", {},
         h("bdi", {}, exact(request.summary)),
         h("span.result", {}, request.outcome ? decision(request) : "Undecided")),
-      h("pre", { tabIndex: 0 }, exact(request.detail || request.summary))),
+      h("pre", { tabIndex: 0 }, exact(asked(request)))),
     ...(request.outcome === "answered" ? request.questions : []).map(({ id, text, secret }) => {
       const answer = secret ? "(secret)" : request.answers?.[id]?.join(", ");
       return h("p.answer", {}, h("bdi.quiet", {}, text), " ", h("bdi", {}, answer));
