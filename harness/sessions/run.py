@@ -167,6 +167,8 @@ class LiveRun:
         finally:
             self.output.close()
             self.over.set()
+            # asyncio keeps cancelled timers, and through their contexts the run, for a while.
+            self._send = None
 
     def interrupt(self) -> None:
         self.stopping = True

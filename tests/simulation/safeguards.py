@@ -101,7 +101,7 @@ SAFEGUARDS = {
         "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2
     ),
     "turnstile": Safeguard(
-        "harness.intake.turnstiles", "if line[0] is not place:", "if False:", "order", first_seed=17
+        "harness.intake.turnstiles", "if line[0] is not self:", "if False:", "order", first_seed=17
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",

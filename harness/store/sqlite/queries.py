@@ -59,8 +59,8 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             for table in (*_TABLES_BY_SESSION, "events"):
                 db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten,))
             keeping.forget(db, forgotten, now)
-        if batch.events:
-            _add_events(db, batch.events, last)
+        if batch.events or batch.messages:
+            _save_messages(db, batch, _add_events(db, batch.events, last), now)
             history.count_tokens(db, batch.events)
         for post in batch.posts:
             keeping.add(db, post, now)
@@ -70,8 +70,6 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             history.save(db, batch, now)
         for copy in batch.history_copies:
             history.copy(db, copy.source, copy.to, copy.before_run, now)
-        if batch.messages:
-            _save_messages(db, batch, now)
         if batch.sessions:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
@@ -84,21 +82,27 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", items)
 
 
-def _add_events(db: Connection, events: list[Event], last: int) -> None:
+def _add_events(db: Connection, events: list[Event], last: int) -> dict[int | None, bytes]:
+    """Returns their stored forms by `seq`, since most receipts are stored a second time."""
     rows = []
+    encoded: dict[int | None, bytes] = {}
     for seq, event in enumerate(events, last + 1):
         event.seq = seq
-        rows.append((seq, event.session, encode_event(event)))
+        encoded[seq] = encode_event(event)
+        rows.append((seq, event.session, encoded[seq]))
     db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+    return encoded
 
 
-def _save_messages(db: Connection, batch: Batch, now: int) -> None:
+def _save_messages(
+    db: Connection, batch: Batch, encoded: dict[int | None, bytes], now: int
+) -> None:
     rows: list[tuple[object, ...]] = []
     bodies, settled = [], []
     for key, change in batch.messages.items():
         entry, receipt = change.entry, None
         if change.receipt:
-            receipt = encode_event(change.receipt)
+            receipt = encoded.get(change.receipt.seq) or encode_event(change.receipt)
         if entry.outcome:
             rows.append((*key, receipt, None, now))
             settled.append(key)
@@ -108,7 +112,8 @@ def _save_messages(db: Connection, batch: Batch, now: int) -> None:
             bodies.append((*key, encode(entry.message), change.arrival.seq, change.arrival.at))
         elif change.is_new:
             bodies.append((*key, encode(entry.message), None, None))
-    db.executemany("REPLACE INTO messages VALUES (?, ?, ?, ?, ?)", rows)
+    if rows:
+        db.executemany("REPLACE INTO messages VALUES (?, ?, ?, ?, ?)", rows)
     if bodies:
         db.executemany("REPLACE INTO bodies VALUES (?, ?, ?, ?, ?)", bodies)
     if settled:
