@@ -19,7 +19,9 @@ def begin(run):
 
 async def answer(run):
     begin(run)
-    run.reply("Done.")
+    # A host can die between a reply and the end of its run.
+    if not (run.kind == "recover" and all(map(run.answered, run.pending()))):
+        run.reply("Done.")
     return COMPLETED
 
 

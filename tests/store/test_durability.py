@@ -99,7 +99,8 @@ async def test_writes_leave_the_event_loop_free_and_concurrent_ones_share_a_comm
         await eventually(lambda: commits)
         for number in range(50):
             tasks.start_soon(r.say, "/status", str(number))
-        await anyio.wait_all_tasks_blocked()
+        # Each session is first read on a thread, so tasks that are blocked may yet have to write.
+        await eventually(lambda: len(r.agent._host._journal._open.batch.messages) == 50)
         assert r.events == []
         proceed.set()
     assert commits == [1, 50]
