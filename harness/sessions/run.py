@@ -99,7 +99,7 @@ class LiveRun:
         self.origin = order.origin
         self.own_work = own_work
         self.output = output = RunOutput(
-            self.id, order.origin.sender, journal, self.routes, self._count, self._fail
+            self.id, order.origin, journal, self.routes, self._count, self._fail
         )
         self.text, self.reasoning, self.emit = output.text, output.reasoning, output.emit
         self.retrying, self.attach = output.retrying, output.attach

@@ -13,6 +13,7 @@ from harness import events
 from harness.queue import facts
 from harness.queue.model import Route
 from harness.queue.text import encodable
+from harness.queue.work import Origin
 from harness.sessions.diffs import Diffs
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tool_activity import ToolActivity
@@ -56,7 +57,7 @@ class RunOutput:
     def __init__(
         self,
         run_id: str,
-        sender: str | None,
+        origin: Origin,
         journal: SessionJournal,
         routes: Callable[[], tuple[Route, ...]],
         on_usage: Callable[[events.Usage], None],
@@ -66,7 +67,7 @@ class RunOutput:
         self.retry_reason: str | None = None
         self.last_commentary = ""
         self._run_id = run_id
-        self._sender = sender
+        self._origin = origin
         self._session = journal.key
         self._journal: SessionJournal | None = journal
         self._routes = routes
@@ -118,7 +119,9 @@ class RunOutput:
             case events.Notice():
                 checked.routes = self._routes()
             case events.Usage():
-                checked.sender = self._sender
+                checked.sender = self._origin.sender
+            case events.Reply():
+                checked.messages, checked.routes = (), self._origin.routes
         self._journal.emit(checked)
         if isinstance(checked, events.Usage):
             self._on_usage(checked)
