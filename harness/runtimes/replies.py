@@ -39,11 +39,14 @@ class Replies:
     def close_message(self) -> None:
         """No tool call follows. A message that is still streaming was cut off, as by a steer."""
         if self.held is not None:
-            self.facts.append(Replied(self.held))
+            self.reply(self.held)
             self.held = None
         if self.streamed:
             self.facts.append(events.ReplySuperseded(text="".join(self.streamed)))
             self.streamed = []
+
+    def reply(self, text: str) -> None:
+        self.facts.append(Replied(text))
 
     def finish(self, *, completed: bool) -> None:
         """The last message of a run that did not complete is no answer."""

@@ -10,6 +10,7 @@ from tests.cluster.codex_host import host_process
 from tests.cluster.hosts import cluster_on, until
 from tests.cluster.test_failover import SHORT, expire, outcomes
 from tests.postgres import run
+from tests.runtimes.codex.agents import complete_goal
 from tests.runtimes.codex.moves import another_home
 from tests.runtimes.remote.network import TOKEN, Server
 from tests.watching import HOLD, codex_children, eventually, processes, texts
@@ -246,6 +247,35 @@ async def test_a_reply_that_the_killed_host_had_posted_is_not_posted_again(hosts
         gate.release()
         await h.answered("one")
         assert await posted(h.second, posts) == replies(h.second) == ["Once."]
+
+
+async def test_a_second_answer_between_two_owners_is_posted_and_the_first_is_not_again(hosts):
+    gate = Gate()
+    script = [Say("First.", phase="final_answer"), gate, Say("Second.", phase="final_answer")]
+    async with hosts("remote", script) as h, h.second.agent.outbox("chat") as posts:
+        await h.first.say("one")
+        await h.second.event("reply")
+        await h.first.kill()
+        gate.release()
+        await h.server.wait_for(h.model.prompts[0].thread, "idle")
+        expire(h.database, h.first)
+        await h.answered("one")
+        assert await posted(h.second, posts) == ["First.", "Second."]
+
+
+async def test_a_goals_turns_between_two_owners_each_give_one_reply(hosts):
+    gate = Gate()
+    script = "One.", [gate, "Two."], complete_goal, "Done."
+    async with hosts("remote", *script) as h:
+        await h.first.say("/goal Paint the shed")
+        await h.second.event("reply")
+        await gate.reached()
+        await h.first.kill()
+        gate.release()
+        await h.server.wait_for((await h.model.prompt(3)).thread, "idle")
+        expire(h.database, h.first)
+        await h.second.event("reply", text="Done.")
+        assert replies(h.second) == ["One.", "Two.", "Done."]
 
 
 @pytest.mark.parametrize("asking", [ESCALATE, HOLD], ids=["approval", "tool"])

@@ -28,11 +28,25 @@ CODEX_SAFEGUARDS = {
     ),
     "read-the-history-back": Safeguard(
         f"{_CODEX}.history",
-        "return items[:oldest][::-1]",
-        "return []",
+        "items[:oldest][::-1]",
+        "[]",
         "in_history",
         "codex_crash",
         first_seed=4,
+    ),
+    "read-from-the-bookmark": Safeguard(
+        f"{_CODEX}.history",
+        " or (bookmark and unread is None):",
+        ":",
+        "one reply",
+        "remote,goals,disconnect,host_crash",
+    ),
+    "count-what-was-given": Safeguard(
+        f"{_CODEX}.tracking.catch_up",
+        "return self._given[digest(text)] <= 0",
+        "return True",
+        "one reply",
+        "remote,goals,disconnect,host_crash",
     ),
     "interrupt-the-turn": Safeguard(
         f"{_CODEX}.stopping",

@@ -51,6 +51,9 @@ class Watch:
     def __init__(self, world):
         self._world, self._judge, self._broken = world, world.judge, world.broken
         self._calm = world.weather.names <= CALM
+        names = world.weather.names
+        self._only_absences = "remote" in names and names <= CALM | {"disconnect", "host_crash"}
+        self._due = []
         self._sessions = defaultdict(_Session)
         self._ticks = itertools.count(1)
         self._arrivals = {}
@@ -168,6 +171,8 @@ class Watch:
                 session.moved_at = self._world.agenda.now
                 self._open_runs.discard(event.run)
             case "reply":
+                if event.text.startswith("answer") and event.text in self._replies:
+                    self._broken("one reply", f"{event.text} is a reply for the second time")
                 self._replies.add(event.text)
                 if "aside-" in event.text:
                     self._broken("subagent", f"a subagent's text is a reply: {event.text!r}")
@@ -244,6 +249,10 @@ class Watch:
                 self._broken("fair", f"the goal of {thread.id} goes on, and {key} waits")
 
     def turn_ends(self, turn):
+        for_the_chat = turn.starter in ("us", "goal") and turn.mandate.given < math.inf
+        answers = turn.kind == "turn" and turn.status == "completed" and not turn.thread.parent
+        if self._only_absences and for_the_chat and answers:
+            self._due.append(turn)
         if turn.ours or turn.thread.parent or not self._calm:
             return
         if turn.status == "completed" and turn.answers and turn.heard_at < math.inf:
@@ -259,6 +268,15 @@ class Watch:
         stopped = chat.stopped_at > turn.heard_at - _TOLD_WITHIN_S
         if not (left or stopped or answer.startswith("remark") or answer in self._replies):
             self._broken("unseen", f"no run gave {answer}, the answer of {turn.id}")
+
+    def check_replies(self):
+        """For a harness that has come to rest, after lost connections and killed hosts."""
+        for turn in self._due:
+            if self._session(turn.thread).excused >= 0 or turn.left:
+                continue
+            for answer in turn.answers:
+                if answer.startswith("answer") and answer not in self._replies:
+                    self._broken("one reply", f"no run gave {answer}, an answer of {turn.id}")
 
     def unseen_turns(self):
         """For a harness that calls itself idle."""

@@ -60,6 +60,7 @@ class World(Stage):
         too_long = now - since > _PATIENCE_S or now > _LONGEST_SEED_S
         if too_long or (at_rest and not self._unseen and now > since):
             judge.at_rest(agent and agent.load(), self.codex.threads.values())
+            self.watch.check_replies()
             return self.finish()
         self.users.resume_paused()
         return self.agenda.after(10, self._look, seq, since)

@@ -2,7 +2,7 @@
 
 Codex puts instructions into a thread's history when it begins and after a compaction, and takes
 host tools only when it begins. It tells of neither afterwards. So what a thread was given is noted
-in the session's transcript, which is otherwise empty on Codex, and goes when the thread does.
+in the session's transcript, beside any bookmark, and goes when the thread does.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.events import Notice
+from harness.runtimes.codex.bookmarks import only_bookmark, without_bookmark
 from harness.runtimes.codex.config_files import READ_CONFIG
 from harness.runtimes.codex.options import ThreadOptions
 from harness.runtimes.contract import Run
@@ -73,7 +74,7 @@ async def note_cut(run: Run) -> None:
 
 def after_cut(transcript: Sequence[bytes]) -> list[bytes]:
     """The latest instructions may have stood in the part of the history that is gone."""
-    if not transcript:
+    if not without_bookmark(transcript):
         return []
     return [msgspec.json.encode(replace(_read(transcript), instructions=_UNKNOWN))]
 
@@ -106,12 +107,14 @@ def _digest(setup: Setup) -> str:
 
 
 def _read(transcript: Sequence[bytes]) -> _Given:
-    if transcript:
+    notes = without_bookmark(transcript)
+    if notes:
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(transcript[-1], type=_Given)
+            return msgspec.json.decode(notes[-1], type=_Given)
     return _Given()
 
 
 async def _note(run: Run, given: _Given) -> None:
-    run.transcript.replace([msgspec.json.encode(given)])
+    kept = only_bookmark(await run.transcript.load())
+    run.transcript.replace([*kept, msgspec.json.encode(given)])
     await run.transcript.flush()

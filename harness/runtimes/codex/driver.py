@@ -17,12 +17,14 @@ from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.queue.work import GoalState
 from harness.runtimes.codex import history, stopping
 from harness.runtimes.codex.answers import Answers
+from harness.runtimes.codex.bookmarks import StoredBookmark
 from harness.runtimes.codex.own_work import goals
 from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.server import Link
 from harness.runtimes.codex.tracking import outputs
+from harness.runtimes.codex.tracking.bookmark import Bookmark
 from harness.runtimes.codex.tracking.endings import OWN_RUNS
-from harness.runtimes.codex.tracking.stored import Deliveries, Resumed
+from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed
 from harness.runtimes.codex.tracking.tracker import TurnTracker
 from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
 from harness.runtimes.facts import tell
@@ -53,12 +55,41 @@ class TurnDriver:
         """When the usage limit that ended the turn is over, if Codex said."""
         self._thread = ""
         self._has_marked = False
+        self._stored: StoredBookmark | None = None
         self._requests: set[int | str] = set()
         """The server's requests that are being answered."""
         self._answers = Answers(tasks, run.wait_stopping)
         self._interrupt_timeout_s = interrupt_timeout_s
         self._moved: anyio.Event | None = None
         self._interrupting: anyio.CancelScope | None = None
+
+    async def keep_bookmark(self) -> None:
+        """For a Codex whose turns outlive the connection. Call it once the thread is ready."""
+        self._stored = StoredBookmark(self.run, await self.run.transcript.load())
+        if self.run.kind in OWN_RUNS:
+            self.drop_bookmark()  # Such a turn's stored messages are not what it answers.
+        else:
+            self.tracker.items.keeps_bookmark = True
+            self.tracker.items.bookmark = self._stored.bookmark
+
+    def drop_bookmark(self) -> None:
+        if self._stored:
+            self._stored.save(None)
+            self._stored = None
+
+    async def read_up_to_goal(self, link: Link) -> None:
+        """A goal's turns carry no id of ours, so only the turn before them says where they begin.
+
+        A bookmark is still there if a run gave up on the server, or lost it just as it ended.
+        """
+        thread, unclaimed = self.run.thread, self.work.unclaimed
+        assert thread
+        newest = await history.newest_turn(link.client, thread)
+        bookmark = self.tracker.items.bookmark
+        items, unread = await history.read_back(link.client, thread, (), bookmark=bookmark)
+        unheard = [stored for stored in items if not unclaimed.has(stored.turn.id)]
+        self._feed(self.tracker.find_earlier, History(unheard, unread), newest)
+        await self.run.transcript.flush()
 
     def attach(self, link: Link, thread: str) -> None:
         self.link, self._thread, self.found_running = link, thread, False
@@ -118,17 +149,34 @@ class TurnDriver:
         """Tell what happened while we were away, and follow the turn if it is still running."""
         assert self.link
         link, tracker, running = self.link, self.tracker, resumed.running
-        items = await history.read_back(
-            link.client, self._thread, self.run.pending(), running, tracker.steers
-        )
+        found = await self._read_back(link, running)
         if running:
-            self._feed(tracker.find_running, running, items, self._deliveries())
+            self._feed(tracker.find_running, running, found, self._deliveries())
             return await self._follow(link)
         if self.run.kind in OWN_RUNS and tracker.last_id:
-            items = await history.recent_turn(link.client, self._thread, tracker.last_id)
-        self._feed(tracker.find_ended, resumed, items, self._deliveries(), reason)
+            found = History(await history.recent_turn(link.client, self._thread, tracker.last_id))
+        self._feed(tracker.find_ended, resumed, found, self._deliveries(), reason)
         self.work.unclaimed.drop_ended()
         return await self._clean_up(link)
+
+    async def _read_back(self, link: Link, running: messages.Turn | None) -> History:
+        reporter, pending = self.tracker.items, self.run.pending()
+        bookmark = reporter.bookmark
+        # Without a bookmark no turn was followed, except by a release that kept none.
+        nothing_given = not (bookmark or any(map(self.run.answered, pending)))
+        if reporter.keeps_bookmark and nothing_given and running:
+            bookmark = Bookmark(running.id)
+        items, unread = await history.read_back(
+            link.client, self._thread, pending, running, self.tracker.steers, bookmark
+        )
+        if reporter.keeps_bookmark and nothing_given:
+            unread = {turn.id for turn, _ in items}
+        if running is None:
+            # A turn that has begun since the resume is heard whole, and gets a run of its own.
+            ours = {turn.id for turn, item in items if item.client_id in pending}
+            later = set(filter(self.work.unclaimed.is_running, unread)) - ours
+            items = [stored for stored in items if stored.turn.id not in later]
+        return History(items, unread)
 
     def _deliveries(self) -> Deliveries:
         pending = self.run.pending()
@@ -290,6 +338,8 @@ class TurnDriver:
             self.run.mark(self.tracker.stored_id)
         for fact in self.tracker.take_facts():
             tell(self.run, fact, self._steer)
+        if self._stored:
+            self._stored.save(self.tracker.items.bookmark)
         # Nobody waits for a state in which the turn has neither an id nor an outcome.
         if self.tracker.state is not state and (self.tracker.id or self.tracker.outcome):
             self._wake()

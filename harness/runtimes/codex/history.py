@@ -6,12 +6,14 @@ from typing import Any
 import msgspec
 
 from harness.runtimes.codex.in_force import InForce, read_in_force
-from harness.runtimes.codex.tracking.stored import Resumed, Stored
+from harness.runtimes.codex.tracking.bookmark import Bookmark
+from harness.runtimes.codex.tracking.stored import History, Resumed, Stored
 from protocol import CodexClient, ProtocolViolation, RpcError
 from protocol.messages import Turn, parse_item
 
 _NEWEST_TURN = {"limit": 1, "sortDirection": "desc", "itemsView": "full"}
 _PAGE_TURNS = 2
+_NO_TURNS = "not materialized"
 
 
 async def resume(
@@ -40,33 +42,57 @@ async def read_back(
     wanted: Collection[str],
     running: Turn | None = None,
     steers: Collection[str] = (),
-) -> list[Stored]:
-    """The items from the oldest of the wanted deliveries on, oldest first.
+    bookmark: Bookmark | None = None,
+) -> History:
+    """The items from the oldest of the wanted deliveries on, or from the bookmark if that is older.
 
     `steers` are newer than the others, so the whole thread need not be searched for a lost one.
     """
     items: list[Stored] = []
     sought, oldest = set(wanted), 0
+    turn_ids: list[str] = []
+    unread: list[str] | None = None
 
     def take(turn: Turn) -> None:
-        nonlocal oldest
+        nonlocal oldest, unread
+        is_marked = bookmark is not None and turn.id == bookmark.turn
+        if bookmark and is_marked and bookmark.closed is None:
+            unread, oldest = list(turn_ids), len(items)
+        turn_ids.append(turn.id)
         for item in map(parse_item, reversed(turn.items)):
             items.append(Stored(turn, item))
             if item.client_id in sought:
                 sought.remove(item.client_id)
                 oldest = len(items)
+        if is_marked and unread is None:
+            unread, oldest = list(turn_ids), len(items)
 
     others, cursor = sought.difference(steers) or set(sought), None
     if running:
         take(running)
-    while sought & others:
+    while sought & others or (bookmark and unread is None):
         turns, cursor = await _page(client, thread, cursor)
         for turn in turns:
             if not (running and turn.id == running.id):
                 take(turn)
         if cursor is None:
             break
-    return items[:oldest][::-1]
+    if bookmark and bookmark.turn is None:
+        unread, oldest = turn_ids, len(items)
+    # Without its turn, which another client may have taken back, a bookmark says nothing.
+    return History(items[:oldest][::-1], frozenset(unread or ()))
+
+
+async def newest_turn(client: CodexClient, thread: str) -> str | None:
+    try:
+        last = await client.last_turn(thread)
+    except RpcError as error:
+        if _NO_TURNS in error.message:
+            return None
+        raise
+    if last is None:
+        return None
+    return last.id
 
 
 async def recent_turn(client: CodexClient, thread: str, turn_id: str) -> list[Stored]:
@@ -81,6 +107,6 @@ async def _page(
     try:
         return await client.list_turns(thread, cursor=cursor, limit=_PAGE_TURNS)
     except RpcError as error:
-        if "not materialized" in error.message:
+        if _NO_TURNS in error.message:
             return [], None
         raise

@@ -119,8 +119,8 @@ class ThreadLoader:
             if run.thread != work.thread:
                 await self._hold_goal(link, run, work)  # The thread was copied.
             await self.catch_up(link, run, work, busy=resumed.busy)
-            items = await history.read_back(link.client, run.thread, owed)
-            stored = {item.client_id for _, item in items}
+            found = await history.read_back(link.client, run.thread, owed)
+            stored = {item.client_id for _, item in found.items}
         lost = [id for id in owed if id not in stored]
         if lost:
             for delivery_id in lost:
@@ -191,7 +191,7 @@ class ThreadLoader:
         if self._remote or work.has_commands(thread):
             between_runs = not (busy or run.stopping or run.kind is RunKind.RECOVER)
             await finding.find_commands(link.client, work, thread, list_unknown=between_runs)
-        work.out_of_sight = False
+        work.out_of_sight = work.lost_turn = False
 
     async def _link_unless_stopped(self, run: Run) -> Link | None:
         if self._supervisor.current and self._supervisor.current.usable:

@@ -67,7 +67,7 @@ class Runner:
             run.watch_files(Path(run.setup.cwd or self._folder))
             began = orphans.now_ticks()
         with self._owners.during(run) as work:
-            ending = Ending(End.INTERRUPTED)
+            ending, turn = Ending(End.INTERRUPTED), None
             if run.kind is not RunKind.STOP:
                 async with background() as tasks:
                     turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
@@ -80,8 +80,11 @@ class Runner:
             if self._folder and (stopped or ending.status in (End.LOST, End.ABANDONED)):
                 await _end_orphans(run, work, began)
             has_searched = run.kind is RunKind.RECOVER or ending.status is End.ABANDONED
-            if work.out_of_sight and not has_searched and (work.children or work.commands()):
+            may_go_on = work.children or work.commands() or work.may_answer
+            if work.out_of_sight and not has_searched and may_go_on:
                 work.line.lost_sight()  # The connection was lost just as the run ended.
+            if turn and not (work.may_answer or ending.status is End.ABANDONED):
+                turn.drop_bookmark()
             self._forget_unloaded(work)
         if ending.reason:
             return with_remedy(replace(ending, reason=self._redact(ending.reason)))
@@ -90,6 +93,8 @@ class Runner:
     async def _carry_out(self, turn: TurnDriver) -> Ending:
         run, work = turn.run, turn.work
         if run.kind is RunKind.RECOVER:
+            if self._remote:
+                await turn.keep_bookmark()
             return await self._recover(turn, "the host ended during the run", had_context=True)
         had_context = run.thread is not None
         link: Link | Ending | None = self.supervisor.current
@@ -100,6 +105,10 @@ class Runner:
         if isinstance(link, Ending):
             return link
         try:
+            if self._remote:
+                await turn.keep_bookmark()
+            if self._remote and run.kind is RunKind.AGENT and not work.unclaimed:
+                await turn.read_up_to_goal(link)
             with self._attached(turn, link):
                 return await refused_input.take_out(link, run, await turn.begin())
         except (CodexError, StopIgnored) as error:

@@ -25,7 +25,7 @@ from harness.runtimes.codex.tracking.states import (
     IllegalStep,
     TurnState,
 )
-from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
+from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed, Stored
 from harness.runtimes.codex.tracking.tracker import TurnTracker
 from harness.runtimes.facts import Entered, Missing, Replied, Seen, Steerable, Text
 from protocol import Notification, TextInput, messages
@@ -106,7 +106,7 @@ def reconnect(tracker):
 
 def stored(*items, status="inProgress"):
     turn = messages.Turn("t", status)
-    return turn, [Stored(turn, messages.parse_item(item)) for item in items]
+    return turn, History([Stored(turn, messages.parse_item(item)) for item in items])
 
 
 def find_ended(tracker, items, *pending):
@@ -296,7 +296,7 @@ def test_a_recovery_does_not_take_the_ending_of_another_clients_later_turn():
     tracker.attach()
     _, items = stored(user("a"), status="interrupted")
     theirs = messages.Turn("theirs", "completed")
-    items += [Stored(theirs, messages.parse_item(item)) for item in (user("z"), said("Hi"))]
+    items.items.extend(Stored(theirs, messages.parse_item(it)) for it in (user("z"), said("Hi")))
     page = {"thread": {"id": "thread"}, "initialTurnsPage": {"data": [{"id": theirs.id}]}}
     tracker.find_ended(msgspec.convert(page, Resumed), items, Deliveries(["a"]), "it died")
     assert tracker.outcome == Ending(End.LOST, "it died")

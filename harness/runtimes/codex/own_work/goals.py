@@ -20,6 +20,7 @@ from msgspec.structs import replace
 import protocol
 from harness.queue.model import End, Ending
 from harness.queue.work import Goal, GoalState
+from harness.runtimes.codex.bookmarks import only_bookmark
 from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.tracking.goal import read_goal
 from harness.runtimes.contract import Run
@@ -52,8 +53,15 @@ async def hold_before_loading(client: CodexClient, work: SessionWork, run: Run) 
             work.line.goal_changed(replace(found, state=GoalState.PAUSED))
     elif found.state is GoalState.PAUSED and run.goal is None:
         work.line.goal_changed(found)  # It came with a thread that was attached.
-    elif found.state is GoalState.COMPLETE and run.goal and run.goal.tokens_used:
+    elif found.state is GoalState.COMPLETE and await _has_begun(run):
         work.line.goal_changed(found)  # It was reached while nobody listened.
+
+
+async def _has_begun(run: Run) -> bool:
+    """Otherwise the session's goal is a new one, though perhaps in the words of the last."""
+    if run.goal is None:
+        return False
+    return bool(run.goal.tokens_used or only_bookmark(await run.transcript.load()))
 
 
 @asynccontextmanager

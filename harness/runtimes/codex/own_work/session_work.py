@@ -44,6 +44,8 @@ class SessionWork:
         self.in_run = False
         self.out_of_sight = False
         """A remote server has gone on unheard, so what is listed here may be out of date."""
+        self.lost_turn = False
+        """The frames of a turn that no run had followed went with the connection."""
         self.on_goal_active: Callable[[], None] | None = None
         self._published = _NOTHING
         self._moved: anyio.Event | None = None
@@ -64,6 +66,11 @@ class SessionWork:
             if tracker.life is Life.IDLE:
                 found += [_command(it.id, it.command, tracker.thread) for it in tracker.commands]
         return found
+
+    @property
+    def may_answer(self) -> bool:
+        """Whether a turn may come, or has, that no run has followed."""
+        return bool(self.unclaimed or self.lost_turn or self.goal.active)
 
     def has_commands(self, thread: str) -> bool:
         if thread in self.children:

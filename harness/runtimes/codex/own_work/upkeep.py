@@ -60,7 +60,7 @@ class ThreadUpkeep(Struct, frozen=True):
             elif work.out_of_sight:
                 pass  # This was a failed try to connect.
             elif had_turn or work.in_run or work.live_subagents() or work.commands():
-                work.out_of_sight = True
+                work.out_of_sight, work.lost_turn = True, had_turn
                 if not work.in_run:
                     work.line.lost_sight()
                 work.publish()

@@ -1,9 +1,11 @@
 """Reports, from the stored items, the part of a turn that went unheard."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from harness.events import Commentary
 from harness.queue.model import RunKind
+from harness.runtimes.codex.tracking.bookmark import Bookmark, digest
 from harness.runtimes.codex.tracking.items import (
     is_delegation,
     is_output,
@@ -12,14 +14,14 @@ from harness.runtimes.codex.tracking.items import (
     with_plan,
 )
 from harness.runtimes.codex.tracking.reporter import ItemReporter
-from harness.runtimes.codex.tracking.stored import Deliveries, Stored
-from harness.runtimes.facts import Entered, Replied, Seen
+from harness.runtimes.codex.tracking.stored import Deliveries, History, Stored
+from harness.runtimes.facts import Entered, Seen
 from protocol.messages import Item, Turn
 
 
 def catch_up(
     reporter: ItemReporter,
-    items: Sequence[Stored],
+    history: History,
     deliveries: Deliveries,
     turn_id: str | None,
     *,
@@ -27,66 +29,100 @@ def catch_up(
 ) -> None:
     """Report what entered and was seen, and the tools and answers that never reached us.
 
-    A last message is held like any other, unless the turn has `failed` or was cut short.
+    `turn_id` is the turn whose end is the run's. If it is the newest, its last message is held like
+    any other, unless it has `failed` or was cut short.
     """
     reporter.has_gap = True
     reporter.plan = ""  # It is among the items.
+    reporter.past_own_turn = False
     reporter.deliveries.update(deliveries.pending)
     if reporter.kind is RunKind.REVIEW:
-        for _, item in items:
+        for _, item in history.items:
             if item.type == "exitedReviewMode":
                 reporter.completed(item)
         return
-    reading = _Reading(reporter, items, deliveries, turn_id)
-    for turn, item in items:
+    reading = _Reading(reporter, history, deliveries, turn_id)
+    for turn, item in history.items:
         reading.read(turn, item)
-    if reading.reply_is_due and not failed:
-        reporter.held = reading.answer
+    reading.finish(failed=failed)
 
 
 class _Reading:
-    """One pass over the stored items, oldest first."""
+    """One pass over the stored items, oldest first.
+
+    It must cut them into the same messages as the reporter does, or the bookmark would not match.
+    """
 
     def __init__(
-        self,
-        reporter: ItemReporter,
-        items: Sequence[Stored],
-        deliveries: Deliveries,
-        turn_id: str | None,
+        self, reporter: ItemReporter, history: History, deliveries: Deliveries, turn_id: str | None
     ) -> None:
-        self.answer = ""
+        self._held = ""
         """The model's newest message, while nothing has shown it to be commentary."""
-        self._answer_ends_turn = False
+        self._held_ends_turn = False
         self._plan = ""
+        self._turn: Turn | None = None
+        """The one that is being read."""
         self._reporter = reporter
         self._turn_id = turn_id
+        self._unread = history.unread
+        self._bookmark = reporter.bookmark
+        self._given: Counter[str] = Counter()
+        """The bookmark's digests for this turn that no stored message has matched yet."""
         self._pending = deliveries.pending
         self._answered = set(deliveries.answered)
         self._entered: list[str] = []
+        self._has_answer = False
+        """The newest of those has an answer among the items that have been read."""
         self._steered_turns: dict[str, str] = {}
         """By delivery."""
+        items = history.items
         self._last_words = {turn.id: item for turn, item in items if item.type == "agentMessage"}
         self._unclosed = _take_unclosed(reporter, items)
 
-    @property
-    def reply_is_due(self) -> bool:
-        return bool(self.answer) and self._entered[-1] not in self._answered
-
     def read(self, turn: Turn, item: Item) -> None:
+        if self._turn is None or turn.id != self._turn.id:
+            self._leave_turn()
+            self._enter_turn(turn)
         if item.type == "userMessage":
             self._read_input(turn, item)
         elif is_delegation(item):
-            self.answer = self._plan
-        elif self._entered and is_output(item):
+            self._pass_as_commentary(self._take_held())
+        elif is_output(item):
             self._read_output(turn, item)
 
+    def finish(self, *, failed: bool) -> None:
+        if self._turn is None or self._turn.id != self._turn_id:
+            self._leave_turn()
+            return
+        last = with_plan(self._held, self._plan)
+        if last and not failed and self._is_due(last):
+            self._reporter.held, self._reporter.plan = self._held or None, self._plan
+        else:
+            self._reporter.count_message(last)
+
+    def _enter_turn(self, turn: Turn) -> None:
+        self._turn, self._given = turn, Counter()
+        if self._bookmark and self._bookmark.turn == turn.id:
+            self._given.update(self._bookmark.closed or ())
+        if self._reporter.keeps_bookmark:
+            self._reporter.bookmark = Bookmark(turn.id)
+
+    def _leave_turn(self) -> None:
+        if self._turn is None:
+            return
+        last = self._take_held_with_plan()
+        if self._turn.status == "completed":
+            self._pass_as_answer(last)
+            if self._has_answer:
+                self._reporter.past_own_turn = True
+
     def _read_input(self, turn: Turn, item: Item) -> None:
-        self._reply()
-        self.answer = self._plan = ""
+        self._pass_as_answer(self._take_held_with_plan())
         if item.client_id is None or item.client_id not in self._pending:
             return
         self._entered.append(item.client_id)
         self._reporter.facts.append(Entered(item.client_id))
+        self._has_answer = self._reporter.past_own_turn = False
         if item.client_id != self._reporter.opening_id:
             self._steered_turns[item.client_id] = turn.id
             if turn.id == self._turn_id:
@@ -96,26 +132,34 @@ class _Reading:
         # A command is stored where it ended. It may have begun before a steer or an answer.
         ended_command = item.type == "commandExecution" and item.status != "inProgress"
         stored_late = ended_command or is_scripted(item)
+        if item.type == "agentMessage":
+            self._close_earlier_message(turn)
         in_view = self._entered
         if stored_late:
             in_view = [id for id in in_view if self._steered_turns.get(id) != turn.id]
-        self._reporter.facts.append(Seen(frozenset(in_view)))
-        if is_tool(item) or item.phase == "commentary":
-            if self._unclosed and self._unclosed in (self.answer, item.text):
-                self._reporter.facts.append(Commentary(text=self._unclosed))
-                self._unclosed = None
-            if is_tool(item):
-                self._read_tool(turn, item)
-            if not (stored_late and self._answer_ends_turn):
-                self.answer = self._plan
+        if self._entered:
+            self._reporter.facts.append(Seen(frozenset(in_view)))
+        if is_tool(item):
+            if not (stored_late and self._held_ends_turn):
+                self._pass_as_commentary(self._take_held())
+            self._read_tool(turn, item)
+        elif item.phase == "commentary":
+            self._pass_as_commentary(item.text)
         elif item.type == "plan":
-            self.answer = self._plan = item.text
+            self._plan = item.text
         elif item.type == "agentMessage":
-            self.answer, self._plan = with_plan(item.text, self._plan), ""
+            self._held, self._plan = with_plan(item.text, self._plan), ""
             is_last = item is self._last_words[turn.id]
-            self._answer_ends_turn = is_last and turn.status == "completed"
+            self._held_ends_turn = is_last and turn.status == "completed"
             if item.phase:
-                self._reply()
+                self._pass_as_answer(self._take_held())
+
+    def _close_earlier_message(self, turn: Turn) -> None:
+        if turn.id in self._unread:
+            self._pass_as_answer(self._take_held())
+        else:
+            # Such a turn gives a delivery one answer at most, and the later is the better.
+            self._reporter.count_message(self._take_held())
 
     def _read_tool(self, turn: Turn, item: Item) -> None:
         running = item.status == "inProgress"
@@ -125,10 +169,40 @@ class _Reading:
         if not running:
             self._reporter.close_item(item)
 
-    def _reply(self) -> None:
-        if self.reply_is_due:
-            self._reporter.facts.append(Replied(self.answer))
+    def _take_held(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+    def _take_held_with_plan(self) -> str:
+        plan, self._plan = self._plan, ""
+        return with_plan(self._take_held(), plan)
+
+    def _is_due(self, text: str) -> bool:
+        assert self._turn
+        if self._turn.id in self._unread:
+            return self._given[digest(text)] <= 0
+        return bool(self._entered) and self._entered[-1] not in self._answered
+
+    def _pass_as_answer(self, text: str) -> None:
+        if not text:
+            return
+        if self._is_due(text):
+            self._reporter.reply(text)
             self._answered.update(self._entered)
+        self._has_answer = bool(self._entered)
+        self._count(text)
+
+    def _pass_as_commentary(self, text: str) -> None:
+        if not text:
+            return
+        if text == self._unclosed:
+            self._reporter.facts.append(Commentary(text=text))
+            self._unclosed = None
+        self._count(text)
+
+    def _count(self, text: str) -> None:
+        self._given[digest(text)] -= 1
+        self._reporter.count_message(text)
 
 
 def _take_unclosed(reporter: ItemReporter, items: Sequence[Stored]) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from harness import events
 from harness.queue.model import Delivery, RunKind
+from harness.runtimes.codex.tracking.bookmark import Bookmark
 from harness.runtimes.codex.tracking.items import (
     is_delegation,
     is_output,
@@ -43,7 +44,37 @@ class ItemReporter(Replies):
         """It waits for the message that it was cut out of, if there is one."""
         self.has_gap = False
         """A part of the turn went unheard, so an item may end whose start we never saw."""
+        self.keeps_bookmark = False
+        self.bookmark: Bookmark | None = None
+        self.past_own_turn = False
+        """Our deliveries have their answer, from a turn that has completed. What a later turn says,
+        as for a goal, must not take that answer's place."""
         self._begun: set[str] = set()
+
+    def enter_turn(self, turn_id: str) -> None:
+        known = self.bookmark
+        if known and known.turn == turn_id and known.closed is not None:
+            return
+        if self.keeps_bookmark:
+            self.bookmark = Bookmark(turn_id)
+
+    def count_message(self, text: str | None) -> None:
+        if text and self.bookmark:
+            self.bookmark = self.bookmark.with_message(text)
+
+    def calling_tool(self) -> None:
+        self.count_message(self.held)
+        super().calling_tool()
+
+    def close_message(self) -> None:
+        self.count_message(self.held)
+        super().close_message()
+
+    def reply(self, text: str) -> None:
+        if not self.past_own_turn:
+            super().reply(text)
+        elif text.strip():
+            self.facts.append(events.Reply(text=text))
 
     def hear(self, event: messages.ThreadEvent) -> None:
         """Take an event that is about no whole item."""
@@ -114,6 +145,7 @@ class ItemReporter(Replies):
             self.half_echoed.discard(item.client_id)
             if item.client_id in self.deliveries:
                 self.facts.append(Entered(item.client_id))
+                self.past_own_turn = False
                 if item.client_id != self.opening_id:
                     self.entered_midway.add(item.client_id)
         elif item.type == "exitedReviewMode":

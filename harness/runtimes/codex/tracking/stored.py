@@ -20,6 +20,16 @@ class Deliveries(NamedTuple):
     answered: Collection[str] = ()
 
 
+class History(NamedTuple):
+    items: Sequence[Stored]
+    """Oldest first."""
+    unread: Collection[str] = ()
+    """The turns whose every answer is due, but for those in the bookmark.
+
+    Of any other, all that is known is which deliveries have a reply.
+    """
+
+
 class _Page(msgspec.Struct):
     data: list[Turn] = []
 

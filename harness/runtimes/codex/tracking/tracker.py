@@ -18,12 +18,13 @@ from collections.abc import Iterable, Sequence
 
 from harness.queue.model import Delivery, End, Ending, RunKind
 from harness.runtimes.codex.tracking import endings, outputs, states
+from harness.runtimes.codex.tracking.bookmark import after_turn
 from harness.runtimes.codex.tracking.catch_up import catch_up
 from harness.runtimes.codex.tracking.endings import OWN_RUNS
 from harness.runtimes.codex.tracking.items import is_command, is_output
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.states import Sign, Step, TurnState
-from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
+from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed, Stored
 from harness.runtimes.codex.tracking.unclaimed import begins_turn
 from harness.runtimes.facts import Entered, Fact, Missing, Seen, Steerable
 from protocol import messages
@@ -87,7 +88,7 @@ class TurnTracker:
             self._hear_early(event)
         elif self._kind is RunKind.AGENT and begins_turn(event) and self.outcome is None:
             # Another client's review. Its items and its end do not have the id of its start.
-            self.id = self.last_id = begins_turn(event)
+            self._take_id(begins_turn(event) or self.id)
         elif isinstance(event, messages.TurnCompleted):
             self._hear_end(event.turn)
         elif getattr(event, "turn_id", None) != self.id:
@@ -205,10 +206,15 @@ class TurnTracker:
 
     # Catching up, on a new connection
 
+    def find_earlier(self, history: History, newest: str | None) -> None:
+        """Before a goal is started: all turns up to the `newest` are over, and none is ours."""
+        catch_up(self.items, history, Deliveries(()), None, failed=False)
+        self.items.bookmark = after_turn(newest)
+
     def find_running(
-        self, running: messages.Turn, items: Sequence[Stored], deliveries: Deliveries
+        self, running: messages.Turn, history: History, deliveries: Deliveries
     ) -> None:
-        turn_id = running.id
+        turn_id, items = running.id, history.items
         if self._kind is RunKind.REVIEW and self.last_id:
             # The id that a review's events carry is not the one that Codex lists as running.
             turn_id = self.last_id
@@ -217,15 +223,16 @@ class TurnTracker:
             self._step(Step.FIND_RUNNING)
         else:
             self._step(Step.FIND_SILENT)
-        catch_up(self.items, items, deliveries, turn_id, failed=False)
+        catch_up(self.items, history, deliveries, turn_id, failed=False)
         self._drop_repeats(items)
         self._started_id = running.id
         self._follow(turn_id)
 
     def find_ended(
-        self, resumed: Resumed, items: Sequence[Stored], deliveries: Deliveries, reason: str
+        self, resumed: Resumed, history: History, deliveries: Deliveries, reason: str
     ) -> None:
         """`reason` says why the turn went unheard, and stands if it was cut short."""
+        items = history.items
         # The newest of `items` may belong to the turn before this one, whose ending is not ours.
         ours = self.last_id or endings.own_turn(self._kind, self._opening_id, resumed.newest, items)
         if self._kind is RunKind.RECOVER and not self.last_id:
@@ -235,12 +242,14 @@ class TurnTracker:
         if ending is None:
             ending = Ending(End.LOST, reason)
         completed = ending.status is End.COMPLETED
-        catch_up(self.items, items, deliveries, ours, failed=not completed)
+        catch_up(self.items, history, deliveries, ours, failed=not completed)
         if not (completed and self._kind in OWN_RUNS):
             # A steer that never left us is not missing, or its next try would count as a second.
             found = {self.unsent_steer, *(item.client_id for _, item in items)}
             self.items.facts += [Missing(id) for id in deliveries.pending if id not in found]
         self.end(ending)
+        if items and self.items.keeps_bookmark:
+            self.items.bookmark = after_turn(items[-1].turn.id)
 
     def _drop_repeats(self, items: Sequence[Stored]) -> None:
         """A connection that was subscribed already has heard the end of `items` as well."""
@@ -294,8 +303,12 @@ class TurnTracker:
             self.state = states.after_sign(self.state, Sign.BEGAN)
         self._follow(turn_id)
 
-    def _follow(self, turn_id: str) -> None:
+    def _take_id(self, turn_id: str) -> None:
         self.id = self.last_id = turn_id
+        self.items.enter_turn(turn_id)
+
+    def _follow(self, turn_id: str) -> None:
+        self._take_id(turn_id)
         if self._opening_id and self._kind is not RunKind.TURN:
             # Codex echoes no client id for a review or a compaction.
             self.items.facts.append(Entered(self._opening_id))

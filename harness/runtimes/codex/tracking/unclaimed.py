@@ -34,6 +34,9 @@ class UnclaimedTurns:
     def has(self, turn_id: object) -> bool:
         return any(turn_id in turn.ids for turn in self._turns)
 
+    def is_running(self, turn_id: str) -> bool:
+        return self.running and turn_id in self._turns[-1].ids
+
     def oldest(self) -> list[messages.ThreadEvent]:
         return list(self._turns[0].frames)
 
