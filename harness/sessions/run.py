@@ -28,7 +28,7 @@ from harness.queue.message import Reason, routes_of
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
-from harness.queue.work import Goal
+from harness.queue.work import BackgroundCommand, Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
@@ -105,6 +105,8 @@ class LiveRun:
         self.retrying, self.attach = output.retrying, output.attach
         self.unconfirmed: str | None = None
         """It was told to stop, and this may still go on."""
+        self.found_background: dict[str, BackgroundCommand] = {}
+        """By id: the commands that the runtime has listed while it carried out `/stop all`."""
         self.over = anyio.Event()
         self._plan = plan
         self._workspace = workspace
