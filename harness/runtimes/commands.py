@@ -1,4 +1,4 @@
-"""Ends the commands that an agent has started. Linux only, since it reads `/proc`.
+"""Finds and ends the commands that an agent has started. Linux only, since it reads `/proc`.
 
 A command can outlive the turn and the agent, and can detach itself. It still carries the
 environment that it was started with, so a variable there says whose it is.
@@ -19,10 +19,12 @@ _SWEEPS = 5
 
 class Process(NamedTuple):
     pid: int
+    parent: int
     leader: int
     """Of its session, in the operating system's sense."""
     started_ticks: int
     variables: list[bytes]
+    arguments: list[bytes]
 
 
 def now_ticks() -> int:
@@ -52,21 +54,40 @@ def end_commands(
     marks: Collection[str], since_ticks: int, command_of: Callable[[Process], Hashable]
 ) -> None:
     """Kill each process that has one of `marks`, as `NAME=VALUE`, unless its command is older."""
-    for _ in range(_SWEEPS):
-        processes = list(_marked({mark.encode() for mark in marks}))
+
+    def doomed() -> list[Process]:
+        processes = list(marked(marks))
         older = {command_of(each) for each in processes if each.started_ticks < since_ticks}
-        doomed = [each.pid for each in processes if command_of(each) not in older]
+        return [each for each in processes if command_of(each) not in older]
+
+    kill_all(doomed)
+
+
+def kill_all(find: Callable[[], list[Process]]) -> None:
+    """Looks again after each round, since a process can fork until the moment that it is killed."""
+    for _ in range(_SWEEPS):
+        doomed = find()
         if not doomed:
             return
-        for pid in doomed:
+        for process in doomed:
             with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(process.pid, signal.SIGKILL)
 
 
-def _marked(marks: set[bytes]) -> Iterator[Process]:
+def marked(marks: Collection[str]) -> Iterator[Process]:
+    """The processes that have one of `marks`, as `NAME=VALUE`."""
+    wanted = {mark.encode() for mark in marks}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             variables = (folder / "environ").read_bytes().split(b"\0")
-            if not marks.isdisjoint(variables):
-                stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-                yield Process(int(folder.name), int(stat[3]), int(stat[19]), variables)
+            if wanted.isdisjoint(variables):
+                continue
+            stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            yield Process(
+                pid=int(folder.name),
+                parent=int(stat[1]),
+                leader=int(stat[3]),
+                started_ticks=int(stat[19]),
+                variables=variables,
+                arguments=(folder / "cmdline").read_bytes().rstrip(b"\0").split(b"\0"),
+            )

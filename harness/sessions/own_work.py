@@ -29,8 +29,16 @@ class OwnWorkLine:
 
     def report(self, activity: Activity) -> None:
         checked = storable_copy(activity, Activity, self._warn)
-        if checked:
-            self._tell(facts.ActivityChanged(checked))
+        if checked is None:
+            return
+
+        def note(session: Session) -> None:
+            run = session.run
+            if run and run.ends_background:
+                run.found_background |= {each.id: each for each in checked.background}
+            session.apply(facts.ActivityChanged(checked))
+
+        self._sessions.visit(self._key, note)
 
     def lost_sight(self) -> None:
         self._tell(facts.LostSight())

@@ -1,5 +1,6 @@
 """Stops a session, and says what the stop found."""
 
+import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -10,6 +11,8 @@ from harness.queue.work import BackgroundCommand, Subagent
 from harness.sessions.run import LiveRun
 from harness.sessions.session import Session
 from harness.sessions.tool_activity import describe_tool
+
+_SEARCH_WAIT_S = 2
 
 
 class StopReport(Struct, frozen=True):
@@ -58,6 +61,7 @@ class Stopping:
         ends_run = reach.may_end(role, queue.role)
         self.found_run = ends_run and session.run is not None
         self._session = session
+        self._searches = background and not self.found_run
         self._found = StopReport(was_running=False)
         if ends_run:
             self._found = _what_runs(session, background)
@@ -78,9 +82,16 @@ class Stopping:
                 self._runs.append(run)
 
     async def report(self) -> StopReport:
+        if self._searches:
+            # A command that no list had is found only now, and may be all that there is to report.
+            with anyio.move_on_after(_SEARCH_WAIT_S):
+                await self.wait()
         files: tuple[str, ...] = ()
         finished: list[str] = []
+        commands = {each.id: each for each in self._found.stopped_background}
         for run in self._runs:
+            for command in run.found_background.values():
+                commands.setdefault(command.id, command)
             files += await run.changed_files()
             finished += run.output.tools.finished
         return replace(
@@ -88,6 +99,7 @@ class Stopping:
             cancelled=tuple(entry.id for entry in self.entries if entry.state is State.CANCELLED),
             finished_tools=tuple(finished),
             stopped_tools=tuple(tool for tool in self._found.stopped_tools if tool not in finished),
+            stopped_background=tuple(commands.values()),
             changed_files=tuple(dict.fromkeys(files)),
             unconfirmed=any(run.unconfirmed for run in self._runs),
         )

@@ -67,6 +67,7 @@ class Host:
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
             "harness.runtimes.codex.runtime.open_guard": self._open_guard,
             "harness.runtimes.codex.orphans.now_ticks": lambda: self._world.agenda.now,
+            "harness.runtimes.codex.orphans.find_orphans": lambda *_: [],
             "harness.runtimes.codex.orphans.end_orphans": self._end_orphans,
         }
         return [patch(target, replacement) for target, replacement in replacements.items()]

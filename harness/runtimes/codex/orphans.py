@@ -5,19 +5,37 @@ which Codex then neither lists nor ends. A command can also detach itself. Eithe
 carries the variables in which Codex names the thread and the tool call that started it.
 """
 
-from harness.runtimes.commands import Process, end_commands, now_ticks
+from collections.abc import Callable, Iterable
 
-__all__ = ["end_orphans", "now_ticks"]
+from harness.queue.work import BackgroundCommand
+from harness.runtimes.commands import Process, end_commands, marked, now_ticks
+from harness.runtimes.left_commands import describe
+
+__all__ = ["end_orphans", "find_orphans", "now_ticks"]
+
+_CALL_ID = b"CODEX_TOOL_CALL_ID="
 
 
 def end_orphans(thread: str, since_ticks: int) -> None:
     """Kill what the thread's tool calls have started since then, and spare earlier calls' work."""
-    marks = [f"{name}={thread}" for name in ("CODEX_THREAD_ID", "CODEX_SESSION_ID")]
-    end_commands(marks, since_ticks, _tool_call_of)
+    end_commands(_marks([thread]), since_ticks, _tool_call_of)
 
 
-def _tool_call_of(process: Process) -> bytes | int:
+def find_orphans(threads: Iterable[str], redact: Callable[[str], str]) -> list[BackgroundCommand]:
+    """One for each tool call that has a process, under the id by which Codex would list it."""
+    calls: dict[str, list[Process]] = {}
+    for process in marked(_marks(threads)):
+        calls.setdefault(_tool_call_of(process), []).append(process)
+    return [describe(id, members, redact) for id, members in calls.items()]
+
+
+def _marks(threads: Iterable[str]) -> list[str]:
+    names = ("CODEX_THREAD_ID", "CODEX_SESSION_ID")
+    return [f"{name}={thread}" for thread in threads for name in names]
+
+
+def _tool_call_of(process: Process) -> str:
     for variable in process.variables:
-        if variable.startswith(b"CODEX_TOOL_CALL_ID="):
-            return variable
-    return process.pid
+        if variable.startswith(_CALL_ID):
+            return variable.removeprefix(_CALL_ID).decode(errors="replace")
+    return str(process.pid)

@@ -78,7 +78,7 @@ class Runner:
             if stopped and ending.status is not End.ABANDONED:
                 ending = await self._end_own_work(run, work) or ending
             if self._folder and (stopped or ending.status in (End.LOST, End.ABANDONED)):
-                await _end_orphans(run, work, began)
+                await self._end_unlisted(run, work, began)
             has_searched = run.kind is RunKind.RECOVER or ending.status is End.ABANDONED
             may_go_on = work.children or work.commands() or work.may_answer
             if work.out_of_sight and not has_searched and may_go_on:
@@ -162,6 +162,17 @@ class Runner:
         await own_ending.end_subagents(link.client, self._owners, work, self._interrupt_timeout_s)
         if run.ends_background:
             await own_ending.end_commands(link.client, work, _threads(run, work))
+
+    async def _end_unlisted(self, run: Run, work: SessionWork, began: int) -> None:
+        """They are listed first, since a stop's report is made of what its session has listed."""
+        if run.kind is RunKind.STOP and run.ends_background:
+            find, threads = orphans.find_orphans, _threads(run, work)
+            work.detached = await anyio.to_thread.run_sync(find, threads, self._redact)
+            work.publish()
+        try:
+            await _end_orphans(run, work, began)
+        finally:
+            work.detached = ()
 
     def _forget_unloaded(self, work: SessionWork) -> None:
         """Only an idle thread is ever released, so nothing else would forget these."""
@@ -252,7 +263,8 @@ async def _end_orphans(run: Run, work: SessionWork, began: int) -> None:
     since: dict[str, int] = {}
     if run.thread:
         since[run.thread] = began
-    if run.ends_background:
+    if run.kind is RunKind.STOP and run.ends_background:
+        # Such a run follows every `/stop all`, so the stopped one need not end these unreported.
         since |= dict.fromkeys(_threads(run, work), 0)
     for tracker in work.subagents():
         if tracker.has_worked and tracker not in work.live_subagents():

@@ -2,6 +2,7 @@
 
 import functools
 import uuid
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -69,22 +70,48 @@ async def test_stop_spares_other_sessions_and_what_earlier_runs_left_running():
         assert server.alive() and others.alive()
 
 
-async def test_stop_all_ends_an_unlisted_command_that_detached_itself_in_an_earlier_run():
+@asynccontextmanager
+async def detached_earlier(*script):
+    """A session whose finished run has left a command that Codex does not know of."""
     marker = uuid.uuid4().hex
     detach = f"setsid sh -c 'touch up; sleep 100; : {marker}' >/dev/null 2>&1 &"
-    script = shell(f"{detach} until [ -e up ]; do sleep 0.05; done"), "It is up."
-
-    def running():
-        return processes(lambda _, line: marker in line)
-
-    async with scripted_harness(
-        functools.partial(codex_on, sandbox="danger-full-access"), *script
-    ) as r:
+    start = shell(f"{detach} until [ -e up ]; do sleep 0.05; done")
+    unsandboxed = functools.partial(codex_on, sandbox="danger-full-access")
+    async with scripted_harness(unsandboxed, start, "It is up.", *script) as r:
+        r.running = lambda: processes(lambda _, line: marker in line)
         await r.settled(await r.say("start"))
-        await r.agent.stop("s")
-        assert running() and not (await r.agent.status("s")).background
-        await r.agent.stop("s", background=True)
-        await eventually(lambda: not running())
+        yield r
+
+
+async def test_stop_all_ends_and_reports_a_command_that_detached_itself_in_an_earlier_run():
+    async with detached_earlier() as r:
+        assert (await r.agent.stop("s")).stopped_background == ()
+        assert r.running()
+        [ended] = (await r.agent.stop("s", background=True)).stopped_background
+        assert ended.command.startswith("sh -c 'touch up; sleep 100;")
+        await eventually(lambda: not r.running())
+        assert (await r.agent.status("s")).background == ()
+
+
+async def test_the_reply_to_stop_all_names_a_detached_command():
+    async with detached_earlier() as r:
+        reply = (await r.say("/stop all")).reply
+        assert reply.startswith("Stopping.\nCommands being ended") and "touch up" in reply
+        await eventually(lambda: not r.running())
+        assert (await r.say("/stop all")).reply == "Nothing was running."
+
+
+async def test_stop_all_reports_each_command_once_whether_or_not_codex_knew_it():
+    server, ours = Command(yield_time_ms=250), Command()
+    async with detached_earlier(server.call, "Serving.", ours.call) as r:
+        await r.settled(await r.say("serve"))
+        await r.say("work")
+        await ours.started(r)
+        await r.event("tool.started", 3)
+        report = await r.agent.stop("s", background=True)
+    listed, detached = report.stopped_background
+    assert server.marker in listed.command and "touch up" in detached.command
+    assert len(report.stopped_tools) == 1
 
 
 async def test_stop_ends_a_command_that_detached_itself():

@@ -2,17 +2,14 @@
 
 from contextlib import suppress
 
-from harness.events import Notice
-from harness.queue.text import clip
 from harness.queue.work import BackgroundCommand
 from harness.runtimes.codex import stopping
 from harness.runtimes.codex.own_work.owners import Owners
 from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
+from harness.runtimes.left_commands import ended_notice
 from protocol import CodexClient, RpcError
 from protocol.messages import Item, Thread
-
-_LISTED = 10
 
 
 async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork, root: str) -> None:
@@ -67,11 +64,5 @@ async def find_commands(
 def tell_ended(
     work: SessionWork, why: str, commands: list[BackgroundCommand], subagents: int = 0
 ) -> None:
-    lines = [f"- {clip(' '.join(each.command.split()), 200)}" for each in commands[:_LISTED]]
-    if len(commands) > _LISTED:
-        lines.append(f"- and {len(commands) - _LISTED} more")
-    if subagents:
-        lines.append(f"- subagents at work: {subagents}")
-    if lines:
-        text = "\n".join([f"What was left running has ended, {why}:", *lines])
-        work.line.emit(Notice(code="background_ended", text=text))
+    if commands or subagents:
+        work.line.emit(ended_notice(why, commands, subagents))

@@ -3,7 +3,7 @@
 Whoever changes something here calls `publish`, which tells the harness and wakes every waiter.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import anyio
@@ -14,10 +14,10 @@ from harness.runtimes.codex.tracking.goal import GoalTracker
 from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
 from harness.runtimes.codex.tracking.unclaimed import UnclaimedTurns
 from harness.runtimes.contract import OwnWork
+from harness.runtimes.left_commands import MAX_COMMAND_CHARS
 from harness.runtimes.setup import Setup
 from protocol import messages
 
-_MAX_COMMAND_CHARS = 1000
 _NOTHING = Activity()
 
 
@@ -38,6 +38,8 @@ class SessionWork:
         """What that thread was last made ready for. `None` if that is not known."""
         self.left_running: dict[str, dict[str, str]] = {}
         """Commands by item id, for each loaded thread: the session's own, and any before `/new`."""
+        self.detached: Sequence[BackgroundCommand] = ()
+        """Commands that Codex does not know of, while the stop that has found them ends them."""
         self.children: dict[str, Child] = {}
         self.unclaimed = UnclaimedTurns()
         self.goal = GoalTracker()
@@ -115,9 +117,9 @@ class SessionWork:
         # During a run, an unclaimed turn may yet prove to be that run's own.
         turn = not self.in_run and bool(self.unclaimed)
         activity = _NOTHING
-        if turn or self.children or any(self.left_running.values()):
+        if turn or self.children or self.detached or any(self.left_running.values()):
             subagents = tuple(Subagent(each.thread, each.task) for each in self.live_subagents())
-            activity = Activity(turn, subagents, tuple(self.commands()))
+            activity = Activity(turn, subagents, (*self.commands(), *self.detached))
         if activity != self._published:
             self._published = activity
             self.line.report(activity)
@@ -137,4 +139,4 @@ class SessionWork:
 
 
 def _command(item_id: str, text: str, subagent: str | None = None) -> BackgroundCommand:
-    return BackgroundCommand(item_id, clip(text, _MAX_COMMAND_CHARS), subagent)
+    return BackgroundCommand(item_id, clip(text, MAX_COMMAND_CHARS), subagent)
