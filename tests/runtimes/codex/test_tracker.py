@@ -302,6 +302,42 @@ def test_a_recovery_does_not_take_the_ending_of_another_clients_later_turn():
     assert tracker.outcome == Ending(End.LOST, "it died")
 
 
+def answers_of(facts):
+    return [fact.text for fact in facts if isinstance(fact, Replied)]
+
+
+@pytest.mark.parametrize("successor", ["the same host", "another host"])
+def test_a_gap_at_any_place_changes_no_answer(successor):
+    kinds = [
+        said("Hi"),
+        said("Hi") | {"phase": "final_answer"},
+        said("Hi") | {"phase": "commentary"},
+        {"type": "plan", "text": "Plan"},
+        {"type": "fileChange", "status": "completed"},
+        user("z"),
+    ]
+    for chosen in itertools.product(kinds, repeat=4):
+        items = [item | {"id": str(place)} for place, item in enumerate(chosen)]
+        items.append(said("Hi"))
+        frames = [event for item in items for event in whole(item)]
+        wanted = answers_of(hear(running(), *frames, turn_completed()))
+        _, history = stored(user("a"), *items, status="completed")
+        for place in range(len(frames) + 1):
+            tracker = running()
+            tracker.items.keeps_bookmark = True
+            tracker.items.enter_turn("t")
+            given = hear(tracker, *frames[:place])
+            if successor == "another host":
+                bookmark, tracker = tracker.items.bookmark, TurnTracker(RunKind.RECOVER, None, "a")
+                tracker.items.keeps_bookmark, tracker.items.bookmark = True, bookmark
+                tracker.last_id = "t"
+                tracker.attach()
+            else:
+                reconnect(tracker)
+            given += find_ended(tracker, History(history.items, {"t"}), "a")
+            assert answers_of(given) == wanted, (items, place)
+
+
 @pytest.mark.parametrize(("sent", "missing"), [(True, [Missing("b")]), (False, [])])
 def test_a_steer_is_missing_after_a_crash_only_if_it_had_left_us(sent, missing):
     tracker = running()
