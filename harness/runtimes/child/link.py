@@ -14,6 +14,7 @@ from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes import supervision
 from harness.runtimes.child.calls import RunCalls
 from harness.runtimes.child.history import Stored
+from harness.runtimes.child.left_running import LeftRunning
 from harness.runtimes.contract import Run, SteerRefused
 from harness.runtimes.facts import Entered, Fact, Seen, tell
 from harness.runtimes.setup import Setup
@@ -133,8 +134,12 @@ class AgentLink(supervision.Link, ABC):
     can_load = True
     thread: str | None = None
     """The conversation that is open."""
-    mark: str
-    """What the process, and all that it starts, has in `commands.MARK`."""
+    left: LeftRunning
+
+    @property
+    def mark(self) -> str:
+        """What the process, and all that it starts, has in `commands.MARK`."""
+        return self.left.agent.mark
 
     @abstractmethod
     async def start_conversation(self) -> str: ...

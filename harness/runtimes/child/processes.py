@@ -53,6 +53,13 @@ class SessionProcesses(Generic[L]):
         finally:
             self._rest(session, kept)
 
+    def link_of(self, session: str) -> L | None:
+        """Of the session's process, if it has one. This starts none."""
+        kept = self._kept.get(session)
+        if kept is None:
+            return None
+        return kept.supervisor.current
+
     async def _claim(self, session: str, basis: Hashable) -> _Kept[L] | None:
         self._idle.pop(session, None)
         kept = self._kept.get(session)

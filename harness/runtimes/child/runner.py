@@ -15,11 +15,13 @@ from contextlib import suppress
 import anyio
 import msgspec
 from anyio.to_thread import run_sync
+from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.child.calls import RunCalls
 from harness.runtimes.child.history import Stored, audit
+from harness.runtimes.child.left_running import Agent
 from harness.runtimes.child.link import AgentLink, ConversationGone, Turn
 from harness.runtimes.commands import end_marked, now_ticks
 from harness.runtimes.contract import Run
@@ -41,6 +43,13 @@ class Memo(msgspec.Struct):
     """Of the process that last had a prompt."""
     has_history: bool = False
     """Agents store nothing of a conversation until a turn is well under way."""
+    pid: int | None = None
+    ready_ticks: int = 0
+    """With `mark`, these two make up that process's `Agent`."""
+
+    @property
+    def agent(self) -> Agent:
+        return Agent(self.mark, self.pid, self.ready_ticks)
 
 
 async def read_memo(run: Run) -> Memo:
@@ -72,13 +81,15 @@ class Runner:
                 return Ending(End.LOST, "the conversation is gone")
             link.thread = await link.start_conversation()
             await run.bind(link.thread)
-        self._store(Memo(link.mark, self._memo.has_history))
+        agent = link.left.agent
+        self._store(Memo(agent.mark, self._memo.has_history, agent.pid, agent.ready_ticks))
         await run.transcript.flush()
         if run.stopping:
             return Ending(End.INTERRUPTED)
         turn = link.turn(run)
-        turn.on_output = lambda: self._store(Memo(link.mark, has_history=True))
+        turn.on_output = lambda: self._store(replace(self._memo, has_history=True))
         ending = await self._play(link, turn)
+        await link.left.look(run.own_work)
         lost_unseen = ending.status is End.LOST and not turn.all_seen
         if lost_unseen or turn.unproven or turn.unplaced:
             return await self._settle(ending, turn.unplaced)
@@ -100,7 +111,7 @@ class Runner:
             if self._memo.has_history:
                 text = f"The session goes on without its earlier context, since {gone}."
                 self._run.emit(Notice(code="context_lost", text=text))
-            self._store(Memo(self._memo.mark))
+            self._store(replace(self._memo, has_history=False))
             await self._run.bind(None)
             return None
         link.thread = thread

@@ -24,12 +24,13 @@ from msgspec.structs import replace
 from harness.errors import ConfigError, HarnessClosed, StartupError, check_type
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.child.calls import HostTools, RunCalls
+from harness.runtimes.child.left_running import Agent, LeftRunning
 from harness.runtimes.child.link import AgentLink, Launch, failure
 from harness.runtimes.child.processes import SessionProcesses
 from harness.runtimes.child.programs import find_program
-from harness.runtimes.child.runner import Runner, read_memo
+from harness.runtimes.child.runner import Memo, Runner, read_memo
 from harness.runtimes.child.source import Source, Sources
-from harness.runtimes.commands import MARK, end_marked
+from harness.runtimes.commands import MARK, end_marked, now_ticks
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup
 from harness.runtimes.supervision import Supervisor
@@ -59,6 +60,7 @@ class _Opening:
 
 
 class ChildRuntime(ABC):
+    has_background = True
     has_local_files = True
     max_input_chars = 1 << 20
     description = ""
@@ -159,6 +161,31 @@ class ChildRuntime(ABC):
                 await calls.end()
         return replace(ending, reason=self._redact(ending.reason))
 
+    async def let_go(self, session: str) -> None:
+        """No stop on another host could reach what the session has left running here."""
+        if self._opening is None:
+            return
+        link = self._opening.processes.link_of(session)
+        if link:
+            await link.left.end("since the session may move to another host")
+
+    async def _end_left_running(self, opening: _Opening, run: Run, memo: Memo) -> None:
+        """A host that is killed between runs leaves its agent's commands behind, unlisted.
+
+        The memo is all that names them, and is about to name another process.
+        """
+        link = opening.processes.link_of(run.session)
+        if memo.mark and not (link and link.mark == memo.mark):
+            earlier = LeftRunning(memo.agent, self._redact)
+            await earlier.look(run.own_work)
+            if run.kind is RunKind.STOP:
+                await earlier.end()
+            else:
+                await earlier.end("since the host that started it has gone")
+        if link and run.kind is RunKind.STOP:
+            await link.left.look(run.own_work)
+            await link.left.end()
+
     async def _run(self, opening: _Opening, run: Run, calls: RunCalls) -> Ending:
         session, setup, memo = run.session, run.setup, await read_memo(run)
         tools = [tool for tool in opening.tools if setup.tools is None or tool.name in setup.tools]
@@ -172,6 +199,10 @@ class ChildRuntime(ABC):
 
         if run.kind is RunKind.RECOVER and memo.mark:
             await run_sync(end_marked, memo.mark)
+        else:
+            await self._end_left_running(opening, run, memo)
+        if run.kind is RunKind.STOP:
+            return Ending(End.INTERRUPTED)  # With no subagents here, it was for `/stop all`.
         run.watch_files(Path(setup.cwd or self._cwd))
         try:
             async with opening.processes.use(session, setup, supervise) as supervisor:
@@ -193,6 +224,8 @@ class ChildRuntime(ABC):
         mark = secrets.token_hex(16)
         async with AsyncExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="midturn-")))
+            left = LeftRunning(Agent(mark), self._redact)
+            stack.callback(left.close)
             stack.callback(end_marked, mark)
             host_tools = HostTools(tools, calls)
             command = await stack.enter_async_context(source.offer(host_tools, scratch))
@@ -202,5 +235,7 @@ class ChildRuntime(ABC):
             process = source.process(self._spawn(launch), launch, host_tools)
             child = await stack.enter_async_context(process)
             link = await stack.enter_async_context(self._greet(child, launch))
-            link.mark = mark
-            yield link
+            left.agent, link.left = Agent(mark, link.connection.pid, now_ticks()), left
+            async with background() as tasks:
+                tasks.start_soon(left.keep_looking)
+                yield link

@@ -6,6 +6,7 @@ OpenCode. The protocol's own package judges each frame that it gets.
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -77,6 +78,11 @@ def play(word, hello):
             assert receive()["method"] == "session/cancel"
             update("tool_call_update", toolCallId="c", status="completed")
             return "cancelled"
+        case "spawn":
+            quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            helper = subprocess.Popen(["sleep", "300"], stdout=subprocess.DEVNULL, **quiet)
+            orphan = subprocess.check_output("sleep 300 >/dev/null & echo $!", shell=True, **quiet)
+            say(f"{helper.pid} {int(orphan)}")
         case "hang":
             say("Working")
             time.sleep(300)

@@ -102,7 +102,6 @@ async def test_a_stop_ends_the_runs_commands_and_spares_earlier_ones(agent_name)
         await r.say("/stop")
         assert await r.settled(receipt) == ["interrupted"]
         await eventually(lambda: not running(new))
-        assert "cannot see or end it" in (await r.say("/stop all")).reply
         assert running(old)
         assert r.all("tool.ended")[-1].status == "cancelled"
 
