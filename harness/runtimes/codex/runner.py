@@ -66,8 +66,9 @@ class Runner:
         if self._folder:
             run.watch_files(Path(run.setup.cwd or self._folder))
             began = orphans.now_ticks()
+        turn: TurnDriver | None = None
         with self._owners.during(run) as work:
-            ending, turn = Ending(End.INTERRUPTED), None
+            ending = Ending(End.INTERRUPTED)
             if run.kind is not RunKind.STOP:
                 async with background() as tasks:
                     turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
