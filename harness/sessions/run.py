@@ -28,7 +28,7 @@ from harness.queue.message import Reason, routes_of
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
-from harness.queue.work import Goal
+from harness.queue.work import BackgroundCommand, Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
@@ -99,12 +99,14 @@ class LiveRun:
         self.origin = order.origin
         self.own_work = own_work
         self.output = output = RunOutput(
-            self.id, order.origin.sender, journal, self.routes, self._count, self._fail
+            self.id, order.origin, journal, self.routes, self._count, self._fail
         )
         self.text, self.reasoning, self.emit = output.text, output.reasoning, output.emit
         self.retrying, self.attach = output.retrying, output.attach
         self.unconfirmed: str | None = None
         """It was told to stop, and this may still go on."""
+        self.found_background: dict[str, BackgroundCommand] = {}
+        """By id: the commands that the runtime has listed while it carried out `/stop all`."""
         self.over = anyio.Event()
         self._plan = plan
         self._workspace = workspace

@@ -66,6 +66,7 @@ class Runner:
         if self._folder:
             run.watch_files(Path(run.setup.cwd or self._folder))
             began = orphans.now_ticks()
+        turn: TurnDriver | None = None
         with self._owners.during(run) as work:
             ending = Ending(End.INTERRUPTED)
             if run.kind is not RunKind.STOP:
@@ -78,10 +79,13 @@ class Runner:
             if stopped and ending.status is not End.ABANDONED:
                 ending = await self._end_own_work(run, work) or ending
             if self._folder and (stopped or ending.status in (End.LOST, End.ABANDONED)):
-                await _end_orphans(run, work, began)
+                await self._end_unlisted(run, work, began)
             has_searched = run.kind is RunKind.RECOVER or ending.status is End.ABANDONED
-            if work.out_of_sight and not has_searched and (work.children or work.commands()):
+            may_go_on = work.children or work.commands() or work.may_answer
+            if work.out_of_sight and not has_searched and may_go_on:
                 work.line.lost_sight()  # The connection was lost just as the run ended.
+            if turn and not (work.may_answer or ending.status is End.ABANDONED):
+                turn.drop_bookmark()
             self._forget_unloaded(work)
         if ending.reason:
             return with_remedy(replace(ending, reason=self._redact(ending.reason)))
@@ -90,6 +94,8 @@ class Runner:
     async def _carry_out(self, turn: TurnDriver) -> Ending:
         run, work = turn.run, turn.work
         if run.kind is RunKind.RECOVER:
+            if self._remote:
+                await turn.keep_bookmark()
             return await self._recover(turn, "the host ended during the run", had_context=True)
         had_context = run.thread is not None
         link: Link | Ending | None = self.supervisor.current
@@ -100,6 +106,10 @@ class Runner:
         if isinstance(link, Ending):
             return link
         try:
+            if self._remote:
+                await turn.keep_bookmark()
+            if self._remote and run.kind is RunKind.AGENT and not work.unclaimed:
+                await turn.read_up_to_goal(link)
             with self._attached(turn, link):
                 return await refused_input.take_out(link, run, await turn.begin())
         except (CodexError, StopIgnored) as error:
@@ -153,6 +163,17 @@ class Runner:
         await own_ending.end_subagents(link.client, self._owners, work, self._interrupt_timeout_s)
         if run.ends_background:
             await own_ending.end_commands(link.client, work, _threads(run, work))
+
+    async def _end_unlisted(self, run: Run, work: SessionWork, began: int) -> None:
+        """They are listed first, since a stop's report is made of what its session has listed."""
+        if run.kind is RunKind.STOP and run.ends_background:
+            find, threads = orphans.find_orphans, _threads(run, work)
+            work.detached = await anyio.to_thread.run_sync(find, threads, self._redact)
+            work.publish()
+        try:
+            await _end_orphans(run, work, began)
+        finally:
+            work.detached = ()
 
     def _forget_unloaded(self, work: SessionWork) -> None:
         """Only an idle thread is ever released, so nothing else would forget these."""
@@ -243,7 +264,8 @@ async def _end_orphans(run: Run, work: SessionWork, began: int) -> None:
     since: dict[str, int] = {}
     if run.thread:
         since[run.thread] = began
-    if run.ends_background:
+    if run.kind is RunKind.STOP and run.ends_background:
+        # Such a run follows every `/stop all`, so the stopped one need not end these unreported.
         since |= dict.fromkeys(_threads(run, work), 0)
     for tracker in work.subagents():
         if tracker.has_worked and tracker not in work.live_subagents():

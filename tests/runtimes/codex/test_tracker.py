@@ -25,7 +25,7 @@ from harness.runtimes.codex.tracking.states import (
     IllegalStep,
     TurnState,
 )
-from harness.runtimes.codex.tracking.stored import Deliveries, Resumed, Stored
+from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed, Stored
 from harness.runtimes.codex.tracking.tracker import TurnTracker
 from harness.runtimes.facts import Entered, Missing, Replied, Seen, Steerable, Text
 from protocol import Notification, TextInput, messages
@@ -106,7 +106,7 @@ def reconnect(tracker):
 
 def stored(*items, status="inProgress"):
     turn = messages.Turn("t", status)
-    return turn, [Stored(turn, messages.parse_item(item)) for item in items]
+    return turn, History([Stored(turn, messages.parse_item(item)) for item in items])
 
 
 def find_ended(tracker, items, *pending):
@@ -296,10 +296,46 @@ def test_a_recovery_does_not_take_the_ending_of_another_clients_later_turn():
     tracker.attach()
     _, items = stored(user("a"), status="interrupted")
     theirs = messages.Turn("theirs", "completed")
-    items += [Stored(theirs, messages.parse_item(item)) for item in (user("z"), said("Hi"))]
+    items.items.extend(Stored(theirs, messages.parse_item(it)) for it in (user("z"), said("Hi")))
     page = {"thread": {"id": "thread"}, "initialTurnsPage": {"data": [{"id": theirs.id}]}}
     tracker.find_ended(msgspec.convert(page, Resumed), items, Deliveries(["a"]), "it died")
     assert tracker.outcome == Ending(End.LOST, "it died")
+
+
+def answers_of(facts):
+    return [fact.text for fact in facts if isinstance(fact, Replied)]
+
+
+@pytest.mark.parametrize("successor", ["the same host", "another host"])
+def test_a_gap_at_any_place_changes_no_answer(successor):
+    kinds = [
+        said("Hi"),
+        said("Hi") | {"phase": "final_answer"},
+        said("Hi") | {"phase": "commentary"},
+        {"type": "plan", "text": "Plan"},
+        {"type": "fileChange", "status": "completed"},
+        user("z"),
+    ]
+    for chosen in itertools.product(kinds, repeat=4):
+        items = [item | {"id": str(place)} for place, item in enumerate(chosen)]
+        items.append(said("Hi"))
+        frames = [event for item in items for event in whole(item)]
+        wanted = answers_of(hear(running(), *frames, turn_completed()))
+        _, history = stored(user("a"), *items, status="completed")
+        for place in range(len(frames) + 1):
+            tracker = running()
+            tracker.items.keeps_bookmark = True
+            tracker.items.enter_turn("t")
+            given = hear(tracker, *frames[:place])
+            if successor == "another host":
+                bookmark, tracker = tracker.items.bookmark, TurnTracker(RunKind.RECOVER, None, "a")
+                tracker.items.keeps_bookmark, tracker.items.bookmark = True, bookmark
+                tracker.last_id = "t"
+                tracker.attach()
+            else:
+                reconnect(tracker)
+            given += find_ended(tracker, History(history.items, {"t"}), "a")
+            assert answers_of(given) == wanted, (items, place)
 
 
 @pytest.mark.parametrize(("sent", "missing"), [(True, [Missing("b")]), (False, [])])
