@@ -70,11 +70,7 @@ class Runner:
         with self._owners.during(run) as work:
             ending = Ending(End.INTERRUPTED)
             if run.kind is not RunKind.STOP:
-                async with background(lambda: turn.answers.have_begun) as tasks:
-                    turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
-                    ending = await self._carry_out(turn)
-                if ending.status is End.INTERRUPTED:
-                    await self._doubt_unechoed(run, turn.tracker)
+                turn, ending = await self._drive(run, work)
             stopped = run.stopping or ending.status is End.INTERRUPTED
             if stopped and ending.status is not End.ABANDONED:
                 ending = await self._end_own_work(run, work) or ending
@@ -90,6 +86,14 @@ class Runner:
         if ending.reason:
             return with_remedy(replace(ending, reason=self._redact(ending.reason)))
         return ending
+
+    async def _drive(self, run: Run, work: SessionWork) -> tuple[TurnDriver, Ending]:
+        async with background(lambda: turn.answers.have_begun) as tasks:
+            turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
+            ending = await self._carry_out(turn)
+        if ending.status is End.INTERRUPTED:
+            await self._doubt_unechoed(run, turn.tracker)
+        return turn, ending
 
     async def _carry_out(self, turn: TurnDriver) -> Ending:
         run, work = turn.run, turn.work
