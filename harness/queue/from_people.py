@@ -160,6 +160,8 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
             entries.waiting.append(entry)
     work = state.work
     work.unfinished, work.owed_stop = work.stored.unfinished, work.stored.owed_stop
+    for entry in entries.delivered:
+        work.owed_stop = entry.withdrawn or work.owed_stop
     state.needs_recovery = bool(entries.delivered) or work.unfinished
 
 

@@ -61,8 +61,9 @@ def urgent_run(state: QueueState) -> RunKind | None:
     """The kind of run that cannot wait, if one is needed."""
     work = state.work
     must_stop = work.owed_stop and work.outlives_stop
-    # The end of any other run would settle messages whose fate has not been looked up.
-    if state.needs_recovery and (work.unfinished or must_stop) and not state.closing:
+    # The end of any other run would settle messages whose fate has not been looked up. Their turn
+    # may still be going, so a stop cannot wait for a slot.
+    if state.needs_recovery and (work.unfinished or work.owed_stop) and not state.closing:
         return RunKind.RECOVER
     if work.activity.turn:
         return RunKind.AGENT
@@ -74,7 +75,9 @@ def urgent_run(state: QueueState) -> RunKind | None:
 def save(state: QueueState) -> None:
     work, run = state.work, state.run
     own_run = run is not None and run.kind in (RunKind.AGENT, RunKind.STOP)
-    unfinished = work.unfinished or own_run or bool(work.activity.subagents)
+    # Every stop ends a subagent's commands, so the next host must look for those too.
+    of_subagents = work.activity.subagents or work.commands_to_end(False)
+    unfinished = work.unfinished or own_run or bool(of_subagents)
     owed_stop = None
     if run and run.kind is RunKind.STOP:
         owed_stop = run.cause

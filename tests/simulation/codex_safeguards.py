@@ -68,7 +68,7 @@ CODEX_SAFEGUARDS = {
         "return any(False for",
         "stopped",
         "remote",
-        first_seed=8,
+        first_seed=18,
     ),
     "end-the-orphans": Safeguard(
         f"{_CODEX}.runner",
@@ -90,6 +90,6 @@ CODEX_SAFEGUARDS = {
         "TurnState.STARTING and self._kind is not RunKind.REVIEW",
         "one run",
         "outsider,stall",
-        first_seed=3,
+        first_seed=172,
     ),
 }

@@ -73,6 +73,7 @@ class Goals:
             return False
         objective = self._world.new_id("objective")
         thread.goal = Goal(objective, "active", turn.mandate, self._world.agenda.now)
+        self._world.watch.made_goals[objective] = turn.mandate
         self._world.users.may_stop_now(thread)
         self._announce(thread, turn)
         return True

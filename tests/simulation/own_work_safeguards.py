@@ -3,6 +3,7 @@
 from tests.simulation.mutation import Safeguard
 
 _CODEX = "harness.runtimes.codex"
+_ABSENCES = "remote,disconnect,host_crash,goals,subagents,neighbour"
 
 OWN_WORK_SAFEGUARDS = {
     "end-the-subagents": Safeguard(
@@ -19,7 +20,7 @@ OWN_WORK_SAFEGUARDS = {
         "pass",
         "after stop",
         "subagents",
-        first_seed=3,
+        first_seed=5,
     ),
     "stop-without-a-run": Safeguard(
         "harness.queue.own_work",
@@ -35,7 +36,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "after stop",
         "subagents",
-        first_seed=3,
+        first_seed=5,
     ),
     "find-the-subagents-again": Safeguard(
         f"{_CODEX}.own_work.finding",
@@ -51,7 +52,7 @@ OWN_WORK_SAFEGUARDS = {
         "work.stored.unfinished, None",
         "after stop",
         "subagents,remote,host_crash",
-        first_seed=2,
+        first_seed=127,
     ),
     "stop-all-ends-all": Safeguard(
         "harness.queue.from_people",
@@ -59,7 +60,7 @@ OWN_WORK_SAFEGUARDS = {
         "pass",
         "after stop",
         "subagents",
-        first_seed=8,
+        first_seed=17,
     ),
     "a-stop-pauses-the-goal": Safeguard(
         "harness.queue.from_people", "goals.pause(state)", "pass", "after stop", "goals"
@@ -70,7 +71,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "after stop",
         "goals,stall",
-        first_seed=20,
+        first_seed=31,
     ),
     "wait-for-the-next-turn": Safeguard(
         f"{_CODEX}.driver",
@@ -97,7 +98,7 @@ OWN_WORK_SAFEGUARDS = {
         "return len(",
         "fair",
         "goals",
-        first_seed=54,
+        first_seed=175,
     ),
     "a-goal-waits-for-a-slot": Safeguard(
         "harness.queue.scheduling",
@@ -105,15 +106,39 @@ OWN_WORK_SAFEGUARDS = {
         "Slot(work.goal_origin.lane, Priority.NORMAL, at_once=True)",
         "lanes",
         "goals",
-        first_seed=4,
+        first_seed=41,
     ),
     "a-recovery-waits-for-a-slot": Safeguard(
         "harness.queue.own_work",
-        "if state.needs_recovery and (work.unfinished or must_stop) and not",
+        "if state.needs_recovery and (work.unfinished or work.owed_stop) and not",
         "if state.needs_recovery and not",
         "lanes",
         "neighbour,host_crash",
-        first_seed=3,
+        first_seed=13,
+    ),
+    "repeat-an-unanswered-pause": Safeguard(
+        f"{_CODEX}.own_work.goals",
+        " or work.goal.pause_unanswered):",
+        "):",
+        "after stop",
+        _ABSENCES,
+        first_seed=149,
+    ),
+    "search-for-subagents-again": Safeguard(
+        f"{_CODEX}.runner",
+        "        if turn.found_running:\n",
+        "        if False:\n",
+        "after stop",
+        _ABSENCES,
+        first_seed=40,
+    ),
+    "end-an-unheard-interrupts-commands": Safeguard(
+        f"{_CODEX}.tracking.tracker",
+        " or self._found_interrupted or ",
+        " or ",
+        "stopped",
+        _ABSENCES,
+        first_seed=16,
     ),
     "get-back-under-the-limit": Safeguard(
         "harness.sessions.lanes",
@@ -121,7 +146,7 @@ OWN_WORK_SAFEGUARDS = {
         "if traffic.waiting:",
         "lanes",
         "neighbour",
-        first_seed=4,
+        first_seed=7,
     ),
     "a-subagent-is-not-its-parent": Safeguard(
         f"{_CODEX}.router",

@@ -40,7 +40,7 @@ SAFEGUARDS = {
         "else VERDICTS[_standing(entry, opening)][close]",
         "cause",
         "stall",
-        first_seed=11,
+        first_seed=12,
     ),
     "entered-is-not-cancelled": Safeguard(
         "harness.queue.entry", "if self.in_history:", "if False:", "never read"
@@ -59,7 +59,7 @@ SAFEGUARDS = {
         "if False:",
         "duplicate",
         "crash_in_echo",
-        first_seed=19,
+        first_seed=23,
     ),
     "keep-its-place": Safeguard(
         "harness.queue.waiting",
@@ -74,7 +74,7 @@ SAFEGUARDS = {
         "return (entry.message.route, entry.role) in self._held_routes",
         "return False",
         "order",
-        first_seed=1,
+        first_seed=6,
     ),
     "batch-by-route": Safeguard(
         "harness.queue.batching",
@@ -101,7 +101,7 @@ SAFEGUARDS = {
         "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2
     ),
     "turnstile": Safeguard(
-        "harness.intake.turnstiles", "if line[0] is not self:", "if False:", "order", first_seed=17
+        "harness.intake.turnstiles", "if line[0] is not self:", "if False:", "order", first_seed=19
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",
@@ -116,7 +116,7 @@ SAFEGUARDS = {
         "if self.stopping or",
         "duplicate",
         "host_crash",
-        first_seed=24,
+        first_seed=34,
     ),
     "recover-after-a-restart": Safeguard(
         "harness.queue.from_people",
@@ -154,7 +154,12 @@ SAFEGUARDS = {
         "roles",
     ),
     "bar-a-steer-that-waited": Safeguard(
-        "harness.queue.scheduling", "steering.keep_other_roles_out(state)", "pass", "role", "roles"
+        "harness.queue.scheduling",
+        "steering.keep_other_roles_out(state)",
+        "pass",
+        "role",
+        "roles",
+        first_seed=11,
     ),
     "batch-by-role": Safeguard(
         "harness.queue.batching", " or entry.role != first.role:", ":", "role", "roles"

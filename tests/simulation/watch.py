@@ -54,6 +54,7 @@ class Watch:
         names = world.weather.names
         self._only_absences = "remote" in names and names <= CALM | {"disconnect", "host_crash"}
         self._due = []
+        self.made_goals = {}
         self._sessions = defaultdict(_Session)
         self._ticks = itertools.count(1)
         self._arrivals = {}
@@ -131,7 +132,7 @@ class Watch:
                 self._begun_at_rest[run.id] = next(self._ticks)
         elif run.kind != "recover":
             session.busy = next(self._ticks)
-        elif session.busy <= session.rested:
+        elif session.busy <= session.rested and not run.stopping:
             self._needs_a_slot(run, "has only messages to look for")
         thread = self._world.codex.threads.get(run.thread)
         turn = thread and thread.turn
@@ -213,7 +214,8 @@ class Watch:
         session.thread = thread.id
         if not thread.turn:
             self._starts_work(thread)
-        made = thread.goal.mandate
+        # The session may bring back a goal that the model replaced while no host listened.
+        made = thread.goal.mandate or self.made_goals.get(thread.goal.objective)
         return made if made and made.given > session.goal.given else session.goal
 
     def _starts_work(self, thread):
@@ -239,6 +241,8 @@ class Watch:
         if not (self._calm and after and not thread.parent):
             return
         own = self._session(thread)
+        if own.thread != thread.id:
+            return  # The goal is another client's, in a thread that the session has left.
         if max(thread.goal.active_since, after.heard_at, own.moved_at) > in_time:
             return
         lane_is_full = len(self._open_runs) >= self._world.host.max_concurrent

@@ -208,12 +208,7 @@ class Runner:
                     if resumed and resumed.busy and _must_not_follow(run, resumed):
                         await self._loader.end_leftover(link, work, resumed.thread.id)
                     elif resumed and (resumed.running or not resumed.busy):
-                        turn.found_running = resumed.running is not None
-                        link.proven |= turn.found_running
-                        if turn.found_running and work.setup is None:
-                            work.setup = run.setup  # An earlier process made the thread ready.
-                        await self._loader.catch_up(link, run, work, busy=True)
-                        return await turn.pick_up(resumed, reason)
+                        return await self._pick_up(turn, link, resumed, reason)
                 if resumed:
                     # A turn is just starting, or just ending. Until it has, the thread is not idle.
                     link.idle_threads.pop(resumed.thread.id, None)
@@ -230,6 +225,18 @@ class Runner:
                     tries = 0
                 reason = await self._leave(link, error)
         return Ending(End.ABANDONED, f"the thread could not be read in {TRIES} tries: {reason}")
+
+    async def _pick_up(self, turn: TurnDriver, link: Link, resumed: Resumed, reason: str) -> Ending:
+        run, work = turn.run, turn.work
+        turn.found_running = resumed.running is not None
+        link.proven |= turn.found_running
+        if turn.found_running and work.setup is None:
+            work.setup = run.setup  # An earlier process made the thread ready.
+        await self._loader.catch_up(link, run, work, busy=True)
+        ending = await turn.pick_up(resumed, reason)
+        if turn.found_running:
+            await finding.find_unlisted(link.client, self._owners, work, resumed.thread.id)
+        return ending
 
     async def _leave(self, link: Link, error: Exception) -> str:
         """Only a restart ends a turn that ignores its interrupt. Other runs may finish first."""

@@ -8,11 +8,29 @@ from harness.runtimes.codex.own_work.owners import Owners
 from harness.runtimes.codex.own_work.session_work import SessionWork
 from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
 from harness.runtimes.left_commands import ended_notice
-from protocol import CodexClient, RpcError
+from protocol import CodexClient, CodexError, RpcError
 from protocol.messages import Item, Thread
 
 
 async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork, root: str) -> None:
+    await _adopt_listed(client, owners, root)
+    for tracker in work.subagents(root):
+        await _catch_up(client, tracker)
+    work.publish()
+
+
+async def find_unlisted(client: CodexClient, owners: Owners, work: SessionWork, root: str) -> None:
+    """For the end of a turn that was picked up. Codex lists a new subagent only after a moment, so
+    the first search misses one that began just before it, and we hear nothing of its turn."""
+    with suppress(CodexError):  # The next connection searches again.
+        await _adopt_listed(client, owners, root)
+        for tracker in work.subagents(root):
+            if not tracker.has_worked:
+                await _catch_up(client, tracker)
+    work.publish()
+
+
+async def _adopt_listed(client: CodexClient, owners: Owners, root: str) -> None:
     listed: list[Thread] = []
     with suppress(RpcError):
         listed = await client.list_all(
@@ -22,9 +40,6 @@ async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork,
         if thread.status.type != "notLoaded":
             task = thread.preview or thread.agent_nickname or ""
             owners.adopt(thread.id, root, task, thread.model)
-    for tracker in work.subagents(root):
-        await _catch_up(client, tracker)
-    work.publish()
 
 
 async def _catch_up(client: CodexClient, tracker: SubagentTracker) -> None:

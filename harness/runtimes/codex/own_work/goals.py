@@ -132,6 +132,7 @@ async def _pause(client: CodexClient, work: SessionWork) -> None:
     work.goal.pausing()
     with suppress(protocol.RpcError):  # Someone has cleared it.
         await client.request("thread/goal/set", {"threadId": work.thread, "status": "paused"})
+    work.goal.pause_unanswered = False
 
 
 class GoalKeeper:
@@ -170,7 +171,7 @@ class GoalKeeper:
             await work.wait_until(lambda: work.unclaimed or not work.goal.active, TURN_WAIT_S)
             if work.unclaimed and work.goal.active:
                 return
-        if not (work.goal.active or self._has_paused):
+        if not (work.goal.active or self._has_paused or work.goal.pause_unanswered):
             return
         if work.goal.goal and work.goal.goal.state in (GoalState.ACTIVE, GoalState.PAUSED):
             await _pause(self._client, work)

@@ -27,6 +27,8 @@ class GoalTracker:
     def __init__(self) -> None:
         self.goal: Goal | None = None
         """As Codex has it, or will once it has read what we have sent."""
+        self.pause_unanswered = False
+        """The request for a pause may never have left, so Codex's goal may still be active."""
         self._activating: Goal | None = None
 
     @property
@@ -36,11 +38,12 @@ class GoalTracker:
         return None
 
     def pausing(self) -> None:
+        self.pause_unanswered = True
         if self.goal:
             self.goal = _as(self.goal, GoalState.PAUSED)
 
     def clearing(self) -> None:
-        self.goal = None
+        self.goal, self.pause_unanswered = None, False
 
     def activating(self, goal: Goal) -> None:
         self._activating = goal

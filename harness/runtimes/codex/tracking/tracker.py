@@ -57,6 +57,8 @@ class TurnTracker:
         self._started_id: str | None = None
         self.unsent_steer: str | None = None
         self._steering_offered = False
+        self._found_interrupted = False
+        """On a server that lives on, and with it the commands of that turn."""
 
     def take_facts(self) -> list[Fact]:
         return self.items.take_facts()
@@ -189,7 +191,7 @@ class TurnTracker:
     def clean_up(self) -> outputs.EndWork | outputs.SpareCommands | None:
         """What to do about the work that an ended turn has left running."""
         assert isinstance(self.outcome, Ending)
-        if self.items.stopping or self.outcome.status is End.INTERRUPTED:
+        if self.items.stopping or self._found_interrupted or self.outcome.status is End.INTERRUPTED:
             return outputs.EndWork()
         commands = tuple(filter(is_command, self.items.open_tools.values()))
         if commands and self.outcome.status is not End.LOST:
@@ -241,6 +243,8 @@ class TurnTracker:
         ending = endings.stored_ending(self._kind, resumed.thread, own_items)
         if ending is None:
             ending = Ending(End.LOST, reason)
+        if own_items and self.items.keeps_bookmark:
+            self._found_interrupted = own_items[0].turn.status == "interrupted"
         completed = ending.status is End.COMPLETED
         catch_up(self.items, history, deliveries, ours, failed=not completed)
         if not (completed and self._kind in OWN_RUNS):
