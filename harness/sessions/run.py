@@ -9,7 +9,6 @@
 
 import logging
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from pathlib import Path
@@ -27,12 +26,12 @@ from harness.queue.effects import Effect, Hand, StartRun
 from harness.queue.message import Reason, routes_of
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
 from harness.queue.state import QueueState
-from harness.queue.text import encodable
 from harness.queue.work import BackgroundCommand, Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, execute
+from harness.sessions import endings
 from harness.sessions.approvals import Approvals
 from harness.sessions.planning import move_to_thread
 from harness.sessions.run_output import RunOutput, spending, storable_copy
@@ -56,11 +55,6 @@ def current_session() -> str | None:
     if run is None:
         return None
     return run.session
-
-
-def _describe(error: Exception) -> str:
-    """Its class and its text. Unlike `str` and `repr`, this cannot raise."""
-    return encodable("".join(traceback.format_exception_only(error)).strip())
 
 
 def _output_schema(queue: QueueState) -> dict[str, Any] | None:
@@ -201,12 +195,13 @@ class LiveRun:
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
             if isinstance(self._plan, ConfigError):
-                return self._unplanned(self._plan)
+                return endings.unplanned(self.kind, self._plan)
             with foreign_code(), self._journal.in_span(self.id):
-                return self._checked_ending(await self._plan.runtime.run(self))
+                ending = await self._plan.runtime.run(self)
+                return endings.checked(ending, self._fault, self._fail)
         except Exception as error:
             self._log_raised(error)
-            return Ending(End.ABANDONED, f"the runtime raised {_describe(error)}")
+            return Ending(End.ABANDONED, f"the runtime raised {endings.describe(error)}")
 
     async def _set_up(self) -> None:
         if isinstance(self._plan, ConfigError):
@@ -221,25 +216,6 @@ class LiveRun:
         except ConfigError as error:
             self._plan = error
 
-    def _unplanned(self, error: ConfigError) -> Ending:
-        if self.kind in (RunKind.RECOVER, RunKind.STOP):
-            return Ending(End.ABANDONED, encodable(str(error)))
-        return Ending(End.FAILED, encodable(str(error)))
-
-    def _checked_ending(self, ending: object) -> Ending:
-        if not isinstance(ending, Ending):
-            return Ending(
-                End.FAILED, f"the runtime returned {type(ending).__name__}, not an Ending"
-            )
-        if ending.status not in tuple(End):
-            return Ending(End.FAILED, f"the runtime ended with the status {ending.status!a:.40}")
-        if self._fault and ending.status == End.COMPLETED:
-            return Ending(End.FAILED, self._fault)
-        resume_at = ending.resume_at
-        if resume_at is not None:
-            resume_at = storable_copy(resume_at, float, self._fail)
-        return Ending(End(ending.status), encodable(str(ending.reason)), resume_at)
-
     async def _push(self, delivery: Delivery, scope: anyio.CancelScope) -> None:
         with scope:
             try:
@@ -252,10 +228,10 @@ class LiveRun:
                 fallback = storable_copy(refusal.fallback, Fallback, self._fail) or Fallback.REFUSED
                 self._tell(facts.Refused(delivery.id, fallback))
             except InvalidDelivery as error:
-                self._tell(facts.Invalid(delivery.id, _describe(error).partition(": ")[2]))
+                self._tell(facts.Invalid(delivery.id, endings.describe(error).partition(": ")[2]))
             except Exception as error:
                 self._log_raised(error)
-                self._fail(f"the runtime raised {_describe(error)}")
+                self._fail(f"the runtime raised {endings.describe(error)}")
             else:
                 self._tell(facts.Accepted(delivery.id))
 

@@ -100,7 +100,8 @@ class PromptTracker(Replies):
                     output_tokens=usage.output_tokens,
                 )
             )
-        if reason == "cancelled":
+        # An agent may call it `end_turn` when our cancelling of its tool was what ended the turn.
+        if reason == "cancelled" or self.stopping:
             return Ending(End.INTERRUPTED)
         if self._error is not None:
             return failure(self._error.strip() or "the agent's turn failed")

@@ -73,11 +73,12 @@ def play(word, hello):
             ask_permission("allow_always", "allow_once", "reject_always", "reject_once")
         case "always":
             ask_permission("allow_always", "reject_once")
-        case "run":
+        case "run" | "sloppy":
             update("tool_call", toolCallId="c", title="sleep", kind="execute", status="in_progress")
             assert receive()["method"] == "session/cancel"
             update("tool_call_update", toolCallId="c", status="completed")
-            return "cancelled"
+            if word == "run":
+                return "cancelled"
         case "spawn":
             quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             helper = subprocess.Popen(["sleep", "300"], stdout=subprocess.DEVNULL, **quiet)

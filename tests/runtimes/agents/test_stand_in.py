@@ -100,9 +100,10 @@ async def test_another_version_of_the_protocol_is_refused_at_the_start():
             pass
 
 
-async def test_a_command_that_a_stop_has_killed_is_cancelled_whatever_the_agent_calls_it():
+@pytest.mark.parametrize("word", ["run", "sloppy"])
+async def test_what_a_stop_has_cut_off_is_reported_so_whatever_the_agent_calls_it(word):
     async with watching(stand_in()) as r:
-        receipt = await r.say("run")
+        receipt = await r.say(word)
         await r.event("tool.started")
         await r.say("/stop")
         assert await r.settled(receipt) == ["interrupted"]
