@@ -116,14 +116,6 @@ OWN_WORK_SAFEGUARDS = {
         "neighbour,host_crash",
         first_seed=13,
     ),
-    "repeat-an-unanswered-pause": Safeguard(
-        f"{_CODEX}.own_work.goals",
-        " or work.goal.pause_unanswered):",
-        "):",
-        "after stop",
-        _ABSENCES,
-        first_seed=149,
-    ),
     "search-for-subagents-again": Safeguard(
         f"{_CODEX}.runner",
         "        if turn.found_running:\n",

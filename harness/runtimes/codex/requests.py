@@ -51,7 +51,10 @@ async def answer_subagent(request: ServerRequest, child: Child) -> Any:
     approval = _describe(request, child.tracker.open_tools)
     if approval is None:
         return await refuse(request)
-    return await _reply(request, approval, await child.line.ask(approval))
+    decision = await child.line.ask(approval)
+    if approval.kind == "command" and decision.outcome == "approved":
+        child.tracker.approved(request.params.get("itemId", ""), request.params.get("command"))
+    return await _reply(request, approval, decision)
 
 
 async def _reply(request: ServerRequest, approval: ApprovalRequested, decision: Decision) -> Any:

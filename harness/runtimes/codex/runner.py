@@ -68,6 +68,8 @@ class Runner:
             began = orphans.now_ticks()
         turn: TurnDriver | None = None
         with self._owners.during(run) as work:
+            if work.unclaimed:
+                began = work.unclaimed_ticks
             ending = Ending(End.INTERRUPTED)
             if run.kind is not RunKind.STOP:
                 turn, ending = await self._drive(run, work)

@@ -10,9 +10,10 @@ import anyio
 
 from harness.queue.text import clip
 from harness.queue.work import Activity, BackgroundCommand, Subagent
+from harness.runtimes.codex import orphans
 from harness.runtimes.codex.tracking.goal import GoalTracker
 from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
-from harness.runtimes.codex.tracking.unclaimed import UnclaimedTurns
+from harness.runtimes.codex.tracking.unclaimed import UnclaimedTurns, begins_turn
 from harness.runtimes.contract import OwnWork
 from harness.runtimes.left_commands import MAX_COMMAND_CHARS
 from harness.runtimes.setup import Setup
@@ -42,6 +43,8 @@ class SessionWork:
         """Commands that Codex does not know of, while the stop that has found them ends them."""
         self.children: dict[str, Child] = {}
         self.unclaimed = UnclaimedTurns()
+        self.unclaimed_ticks = 0
+        """When the newest of those began. Its commands can be older than the run that it gets."""
         self.goal = GoalTracker()
         self.in_run = False
         self.out_of_sight = False
@@ -110,6 +113,8 @@ class SessionWork:
                 self.on_goal_active()
             self._wake()
         elif not followed:
+            if begins_turn(event):
+                self.unclaimed_ticks = orphans.now_ticks()
             self.unclaimed.hear(event)
             self.publish()
 

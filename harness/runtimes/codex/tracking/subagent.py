@@ -41,6 +41,12 @@ class SubagentTracker:
     def running(self, turn_id: str) -> None:
         self.life, self.turn_id, self.has_worked = Life.RUNNING, turn_id, True
 
+    def approved(self, item_id: str, command: str | None) -> None:
+        """If its start fell into a gap, Codex listed no process then, and announces none now."""
+        if self.life is Life.RUNNING and item_id and len(self.open_tools) < _MAX_OPEN_TOOLS:
+            item = Item(type="commandExecution", id=item_id, command=command or "")
+            self.open_tools.setdefault(item_id, item)
+
     def hear(self, event: messages.ThreadEvent) -> None:
         match event:
             case messages.TurnStarted():
