@@ -52,7 +52,7 @@ OWN_WORK_SAFEGUARDS = {
         "work.stored.unfinished, None",
         "after stop",
         "subagents,remote,host_crash",
-        first_seed=127,
+        first_seed=177,
     ),
     "stop-all-ends-all": Safeguard(
         "harness.queue.from_people",
@@ -118,8 +118,8 @@ OWN_WORK_SAFEGUARDS = {
     ),
     "search-for-subagents-again": Safeguard(
         f"{_CODEX}.runner",
-        "        if turn.found_running:\n",
-        "        if False:\n",
+        "if turn.found_running or work.live_subagents():",
+        "if False:",
         "after stop",
         _ABSENCES,
         first_seed=40,

@@ -236,7 +236,7 @@ class Runner:
             work.setup = run.setup  # An earlier process made the thread ready.
         await self._loader.catch_up(link, run, work, busy=True)
         ending = await turn.pick_up(resumed, reason)
-        if turn.found_running:
+        if turn.found_running or work.live_subagents():
             await finding.find_unlisted(link.client, self._owners, work, resumed.thread.id)
         return ending
 

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import anyio
 
-from harness.queue.model import End, Ending
 from harness.queue.work import Goal
 from harness.runtimes import Decision
 from harness.runtimes.codex import orphans, requests
@@ -19,12 +18,18 @@ from tests.watching import virtual_time
 
 @virtual_time
 async def test_orphans_are_looked_for_from_the_start_of_a_turn_that_is_older_than_its_run(
-    monkeypatch,
+    monkeypatch, tmp_path
 ):
+    async def in_place(function, *arguments, **_):
+        return function(*arguments)  # Virtual time would race ahead of a thread.
+
     searches, ticks = [], iter(range(1, 100))
+    monkeypatch.setattr(anyio.to_thread, "run_sync", in_place)
     monkeypatch.setattr(orphans, "now_ticks", lambda: next(ticks))
     monkeypatch.setattr(orphans, "end_orphans", lambda _, since: searches.append(since))
     async with puppeted() as r, anyio.create_task_group() as tasks:
+        # Only a local Codex has its orphans looked for.
+        r.agent.runtime._servers._openings[0].runner._folder = tmp_path
         receipt = await r.say("start")
         turn = await r.codex.turn()
         await turn.answer()
@@ -41,7 +46,7 @@ async def test_orphans_are_looked_for_from_the_start_of_a_turn_that_is_older_tha
 
 
 @virtual_time
-async def test_a_pause_that_was_cancelled_on_its_way_is_sent_again_after_the_next_turn():
+async def test_a_pause_that_was_cancelled_on_its_way_is_sent_again_in_the_next_turn():
     sent, may_send = [], anyio.Event()
 
     async def request(method, params):
@@ -51,7 +56,7 @@ async def test_a_pause_that_was_cancelled_on_its_way_is_sent_again_after_the_nex
     async def at_once(*_):
         pass
 
-    client = SimpleNamespace(request=request, steer_turn=at_once)
+    client = SimpleNamespace(request=request)
     run = SimpleNamespace(wait_goal_held=at_once)
     work = SessionWork("s", line=None)
     work.thread, work.goal.goal = "thread", Goal("Reach it.")
@@ -61,8 +66,8 @@ async def test_a_pause_that_was_cancelled_on_its_way_is_sent_again_after_the_nex
     may_send.set()
     for _ in range(2):
         async with background() as tasks:
-            with GoalKeeper(client, work, run, tasks) as keeper:
-                await keeper.settle(Ending(End.INTERRUPTED), "turn")
+            with GoalKeeper(client, work, run, tasks):
+                await anyio.sleep(1)
     assert sent == [("thread/goal/set", "paused")]
 
 

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import anyio
+
 from harness.queue.work import BackgroundCommand
 from harness.runtimes.codex import stopping
 from harness.runtimes.codex.own_work.owners import Owners
@@ -10,6 +12,8 @@ from harness.runtimes.codex.tracking.subagent import Life, SubagentTracker
 from harness.runtimes.left_commands import ended_notice
 from protocol import CodexClient, CodexError, RpcError
 from protocol.messages import Item, Thread
+
+_LISTED_AFTER_S = 0.1
 
 
 async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork, root: str) -> None:
@@ -20,8 +24,10 @@ async def find_subagents(client: CodexClient, owners: Owners, work: SessionWork,
 
 
 async def find_unlisted(client: CodexClient, owners: Owners, work: SessionWork, root: str) -> None:
-    """For the end of a turn that was picked up. Codex lists a new subagent only after a moment, so
-    the first search misses one that began just before it, and we hear nothing of its turn."""
+    """For the end of a recovery that found work going. Codex lists a new subagent only after a
+    moment, so the first search misses one that began just before, and we hear nothing of it."""
+    if work.live_subagents(root):
+        await anyio.sleep(_LISTED_AFTER_S)
     with suppress(CodexError):  # The next connection searches again.
         await _adopt_listed(client, owners, root)
         for tracker in work.subagents(root):

@@ -150,6 +150,9 @@ class GoalKeeper:
     def __enter__(self) -> Self:
         self._work.on_goal_active = self._watch
         self._watch()
+        if self._work.goal.pause_unanswered:
+            self._has_paused = True
+            self._tasks.start_soon(self._pause_again)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -171,7 +174,7 @@ class GoalKeeper:
             await work.wait_until(lambda: work.unclaimed or not work.goal.active, TURN_WAIT_S)
             if work.unclaimed and work.goal.active:
                 return
-        if not (work.goal.active or self._has_paused or work.goal.pause_unanswered):
+        if not (work.goal.active or self._has_paused):
             return
         if work.goal.goal and work.goal.goal.state in (GoalState.ACTIVE, GoalState.PAUSED):
             await _pause(self._client, work)
@@ -185,6 +188,10 @@ class GoalKeeper:
             if self._work.goal.active:
                 self._has_paused = True
                 await _pause(self._client, self._work)
+
+    async def _pause_again(self) -> None:
+        with suppress(protocol.CodexError):
+            await _pause(self._client, self._work)
 
     async def _another_turn_exists(self, own_turn: str | None) -> bool:
         """Only the refusal of a steer tells of a turn that Codex has not announced yet."""

@@ -46,7 +46,7 @@ class GoalTracker:
         self.goal, self.pause_unanswered = None, False
 
     def activating(self, goal: Goal) -> None:
-        self._activating = goal
+        self._activating, self.pause_unanswered = goal, False
 
     def activation_answered(self, *, accepted: bool) -> None:
         if accepted and self._activating:
