@@ -233,19 +233,22 @@ class Connection:
     async def _read(self) -> None:
         try:
             while not self.failure:
-                lines = await self._transport.receive()
-                frames: Iterable[bytes | TextDelta] = lines
-                if self.on_text:
-                    frames = join_deltas(lines)
-                for frame in frames:
-                    if self.failure:
-                        return
-                    if not isinstance(frame, TextDelta):
-                        self._take(frame)
-                    elif self.on_text:
-                        self.on_text(frame)
+                # No name here holds the lines, so a large one is freed before the next wait.
+                self._take_all(await self._transport.receive())
         except errors.CodexError as error:
             self.close(error)
+
+    def _take_all(self, lines: Iterable[bytes]) -> None:
+        frames: Iterable[bytes | TextDelta] = lines
+        if self.on_text:
+            frames = join_deltas(lines)
+        for frame in frames:
+            if self.failure:
+                return
+            if not isinstance(frame, TextDelta):
+                self._take(frame)
+            elif self.on_text:
+                self.on_text(frame)
 
     def _take(self, line: bytes) -> None:
         try:
