@@ -122,8 +122,6 @@ def _begin_recovery(state: QueueState, run: ActiveRun) -> None:
         if entry.stage is Stage.SENDING and run.can(Change.CHECK):
             run.change(Change.CHECK)
             run.unacknowledged = entry.delivery
-        if entry.withdrawn:
-            state.work.owed_stop = entry.withdrawn
 
 
 def _next_kind(state: QueueState) -> RunKind:
