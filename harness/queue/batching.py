@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from harness.queue import prompt
+from harness.queue import images, prompt
 from harness.queue.entry import Entry
 from harness.queue.message import Kind
 from harness.queue.model import Part
@@ -94,7 +94,7 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
             continue
         part = _part(entry)
         chars += len(part.text)
-        image_chars += sum(map(len, part.images))
+        image_chars += images.chars(part.images)
         if entries and (room == 0 or chars > max_chars or image_chars > MAX_BATCH_IMAGE_CHARS):
             break
         entries.append(entry)

@@ -3,16 +3,26 @@
 import msgspec
 from msgspec.json import encode
 
+from harness.errors import StoreError
 from harness.events import Event, ReceiptChanged
+from harness.queue import images
 from harness.queue.entry import Entry
-from harness.store.records import SessionRecord
+from harness.queue.message import Message
+from harness.store.records import HistoryChange, HistoryItem, MessageChange, SessionRecord
 
 MOST_TOKENS = 1 << 40
 """Of one `usage` event. A runtime may report any number, and one too large would fail a commit."""
 
+SAME_AS_BODY = b""
+"""As a failed message in the history, it tells the store to copy that message's body there."""
+
 decode_event = msgspec.json.Decoder(Event).decode
 decode_receipt = msgspec.json.Decoder(ReceiptChanged).decode
 decode_record = msgspec.json.Decoder(SessionRecord).decode
+
+
+class _Progress(msgspec.Struct):
+    message: Message | None = None
 
 
 def encode_event(event: Event) -> bytes:
@@ -30,6 +40,44 @@ def encode_progress(entry: Entry) -> bytes:
     return encode(msgspec.structs.replace(entry, message=None))
 
 
-def decode_entry(progress: bytes, body: bytes) -> Entry:
-    fields = msgspec.json.decode(progress) | {"message": msgspec.json.decode(body)}
+def encode_body(change: MessageChange) -> bytes | None:
+    """The whole message, or `None` if the stored body is to stay as it is."""
+    message = change.entry.message
+    if not change.is_new or images.are_in_store(message.images):
+        return None
+    return encode(message)
+
+
+def needs_body(progress: bytes) -> bool:
+    return msgspec.json.decode(progress, type=_Progress).message is None
+
+
+def decode_entry(progress: bytes, body: bytes | None) -> Entry:
+    """`body` may be left out unless `needs_body` says otherwise."""
+    fields = msgspec.json.decode(progress)
+    if fields["message"] is None:
+        assert body
+        fields["message"] = msgspec.json.decode(body)
     return msgspec.convert(fields, Entry)
+
+
+def decode_images(body: bytes | None) -> tuple[str, ...]:
+    if body is None:
+        raise StoreError("the store no longer has the images of a message")
+    return msgspec.json.decode(body, type=Message).images
+
+
+def encode_failed(change: HistoryChange) -> bytes | None:
+    if change.failed is None:
+        return None
+    if images.are_in_store(change.failed.images):
+        return SAME_AS_BODY
+    return encode(change.failed)
+
+
+def decode_failed(failed: bytes | None, item: bytes) -> Message | None:
+    """The text is the history item's, since a copied body lacks the edits of its message."""
+    if failed is None:
+        return None
+    text = msgspec.json.decode(item, type=HistoryItem).text
+    return msgspec.structs.replace(msgspec.json.decode(failed, type=Message), text=text)
