@@ -67,7 +67,11 @@ class Store(Protocol):
     async def sessions_with_work(self) -> list[str]:
         """Those with an unsettled message, or whose record is `busy`."""
 
-    async def unsettled(self, session: str) -> list[Unsettled]: ...
+    async def unsettled(self, session: str) -> list[Unsettled]:
+        """Their images stay in the store: see `harness.queue.images`."""
+
+    async def images(self, session: str, message_id: str) -> tuple[str, ...]:
+        """The data URLs of an unsettled message."""
 
     async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None: ...
 

@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from harness.errors import StoreError
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Event, Usage
 from harness.store import posts
-from harness.store.encoding import MOST_TOKENS, encode_event, encode_progress
+from harness.store.encoding import (
+    MOST_TOKENS,
+    encode_body,
+    encode_event,
+    encode_failed,
+    encode_progress,
+)
 from harness.store.postgres.columns import as_json, in_json, key_in_json
 from harness.store.posts import NewPost
 from harness.store.records import Batch, HistoryChange, MessageChange, SessionRecord
@@ -136,7 +142,7 @@ def _history(change: HistoryChange, places: _Places) -> _Row:
         "item": in_json(encode(replace(change.item, at=change.event.at or 0))),
     }
     if change.failed:
-        row["failed"] = in_json(encode(change.failed))
+        row["failed"] = in_json(encode_failed(change))
     return row
 
 
@@ -160,7 +166,7 @@ def _message(session: str, message_id: str, change: MessageChange, places: _Plac
         return row
     row["progress"] = in_json(encode_progress(change.entry))
     if change.is_new:
-        row["body"] = in_json(encode(change.entry.message))
+        row["body"] = in_json(encode_body(change))
     if change.is_new and change.arrival:
         row["seq"], row["at"] = places.seq(change.arrival), change.arrival.at
     return row

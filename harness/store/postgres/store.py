@@ -15,8 +15,15 @@ from msgspec.structs import replace
 
 from harness.errors import StoreError
 from harness.events import Event, ReceiptChanged
-from harness.queue.message import Message
-from harness.store.encoding import decode_entry, decode_event, decode_receipt, decode_record
+from harness.store.encoding import (
+    decode_entry,
+    decode_event,
+    decode_failed,
+    decode_images,
+    decode_receipt,
+    decode_record,
+    needs_body,
+)
 from harness.store.postgres import batches
 from harness.store.postgres.address import Address
 from harness.store.postgres.columns import key, text_of
@@ -45,9 +52,11 @@ _PRUNED_AT_ONCE = 5000
 _SAVE = "SELECT midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
 _PRUNE = "SELECT * FROM midturn.prune(%s, %s, %s, %s, %s, %s)"
 _UNSETTLED = """
-    SELECT progress, body, receipt, receipt_seq, seq, at FROM midturn.bodies AS b,
+    SELECT b.id, progress, CASE WHEN octet_length(body) <= %s THEN body END,
+        receipt, receipt_seq, seq, at FROM midturn.bodies AS b,
     LATERAL (SELECT * FROM midturn.messages WHERE session = b.session AND id = b.id OFFSET 0) AS m
     WHERE b.session = %s"""
+_BODY = "SELECT body FROM midturn.bodies WHERE session = %s AND id = %s"
 _ATTACHMENT = """
     SELECT substr(data, least(%s::bigint, octet_length(data))::integer + 1,
         least(%s::bigint, octet_length(data))::integer)
@@ -120,8 +129,11 @@ class PostgresStore:
 
     async def unsettled(self, session: str) -> list[Unsettled]:
         found = []
-        rows = await self._rows(_UNSETTLED, session.encode())
-        for progress, body, latest, latest_seq, seq, at in rows:
+        rows = await self._rows(_UNSETTLED, PAGE_BYTES, session.encode())
+        for message_key, progress, small_body, latest, latest_seq, seq, at in rows:
+            body = small_body
+            if body is None and needs_body(progress):
+                body = await self._value(_BODY, session.encode(), message_key)
             receipt = arrival = None
             if latest:
                 receipt = arrival = _numbered(decode_receipt(latest), latest_seq)
@@ -129,6 +141,9 @@ class PostgresStore:
                 arrival = replace(receipt, seq=seq, at=at)
             found.append(Unsettled(decode_entry(progress, body), receipt, arrival))
         return found
+
+    async def images(self, session: str, message_id: str) -> tuple[str, ...]:
+        return decode_images(await self._value(_BODY, session.encode(), key(message_id)))
 
     async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None:
         query = """SELECT receipt, receipt_seq FROM midturn.messages
@@ -153,11 +168,10 @@ class PostgresStore:
         return [replace(_decode_item(item), seq=seq) for seq, item in rows]
 
     async def past_message(self, session: str, message_id: str) -> PastMessage | None:
-        query = """SELECT run, mark, failed FROM midturn.history WHERE session = %s AND id = %s
-            ORDER BY seq DESC LIMIT 1"""
-        for run, mark, body in await self._rows(query, session.encode(), key(message_id)):
-            failed = body and msgspec.json.decode(body, type=Message)
-            return PastMessage(text_of(run), text_of(mark), failed)
+        query = """SELECT run, mark, failed, item FROM midturn.history
+            WHERE session = %s AND id = %s ORDER BY seq DESC LIMIT 1"""
+        for run, mark, failed, item in await self._rows(query, session.encode(), key(message_id)):
+            return PastMessage(text_of(run), text_of(mark), decode_failed(failed, item))
         return None
 
     async def usage(self, session: str) -> list[TokenCount]:

@@ -12,8 +12,7 @@ import msgspec
 from msgspec.json import encode
 
 from harness.events import Event, Usage
-from harness.queue.message import Message
-from harness.store.encoding import MOST_TOKENS
+from harness.store.encoding import MOST_TOKENS, decode_failed, encode_failed
 from harness.store.records import Batch, HistoryItem, PastMessage, TokenCount, one_page
 
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
@@ -22,6 +21,11 @@ _ADD_USAGE = """
     INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
     SET input = input + excluded.input, cached = cached + excluded.cached,
         output = output + excluded.output"""
+# An empty `failed` is `SAME_AS_BODY`.
+_SAVE = """
+    INSERT INTO history VALUES (:session, :seq, :id, :run, :mark, :now, :item, CASE :failed
+        WHEN x'' THEN (SELECT body FROM bodies WHERE session = :session AND id = :id)
+        ELSE :failed END)"""
 _COPY = """
     INSERT INTO history SELECT :to, seq, id, run, mark, :now, item, NULL FROM history
     WHERE session = :source AND rowid < coalesce(
@@ -30,14 +34,11 @@ _COPY = """
 
 
 def save(db: Connection, batch: Batch, now: int) -> None:
-    rows = []
     for change in batch.history:
-        item, body = change.dated(), None
-        if change.failed:
-            body = encode(change.failed)
-        key = change.event.session, item.seq, item.id, item.run
-        rows.append((*key, change.mark, now, encode(item), body))
-    db.executemany("INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        item = change.dated()
+        key = {"session": change.event.session, "seq": item.seq, "id": item.id, "run": item.run}
+        rest = {"mark": change.mark, "item": encode(item), "failed": encode_failed(change)}
+        db.execute(_SAVE, {**key, **rest, "now": now})
 
 
 def copy(db: Connection, source: str, to: str, before_run: str | None, now: int) -> None:
@@ -72,10 +73,10 @@ def page(db: Connection, session: str, after: int, limit: int) -> list[HistoryIt
 
 
 def past_message(db: Connection, session: str, message_id: str) -> PastMessage | None:
-    query = """SELECT run, mark, failed FROM history WHERE session = ? AND id = ?
+    query = """SELECT run, mark, failed, item FROM history WHERE session = ? AND id = ?
         ORDER BY seq DESC LIMIT 1"""
-    for run, mark, body in db.execute(query, (session, message_id)).fetchall():
-        return PastMessage(run, mark, body and msgspec.json.decode(body, type=Message))
+    for run, mark, failed, item in db.execute(query, (session, message_id)).fetchall():
+        return PastMessage(run, mark, decode_failed(failed, item))
     return None
 
 

@@ -14,10 +14,13 @@ from harness.events import Event, ReceiptChanged
 from harness.store.encoding import (
     decode_entry,
     decode_event,
+    decode_images,
     decode_receipt,
     decode_record,
+    encode_body,
     encode_event,
     encode_progress,
+    needs_body,
 )
 from harness.store.records import EVENT_PAGE_BYTES, Batch, EventPage, SessionRecord, Unsettled
 from harness.store.sqlite import history
@@ -59,15 +62,16 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             for table in (*_TABLES_BY_SESSION, "events"):
                 db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten,))
             keeping.forget(db, forgotten, now)
+        encoded = _add_events(db, batch.events, last)
+        if batch.history:
+            history.save(db, batch, now)  # First, since it may copy a body that is then deleted.
         if batch.events or batch.messages:
-            _save_messages(db, batch, _add_events(db, batch.events, last), now)
+            _save_messages(db, batch, encoded, now)
             history.count_tokens(db, batch.events)
         for post in batch.posts:
             keeping.add(db, post, now)
         for resolved in batch.resolved:
             keeping.close_request(db, resolved, now)
-        if batch.history:
-            history.save(db, batch, now)
         for copy in batch.history_copies:
             history.copy(db, copy.source, copy.to, copy.before_run, now)
         if batch.sessions:
@@ -108,10 +112,11 @@ def _save_messages(
             settled.append(key)
             continue
         rows.append((*key, receipt, encode_progress(entry), None))
-        if change.is_new and change.arrival:
-            bodies.append((*key, encode(entry.message), change.arrival.seq, change.arrival.at))
-        elif change.is_new:
-            bodies.append((*key, encode(entry.message), None, None))
+        body = encode_body(change)
+        if body and change.arrival:
+            bodies.append((*key, body, change.arrival.seq, change.arrival.at))
+        elif body:
+            bodies.append((*key, body, None, None))
     if rows:
         db.executemany("REPLACE INTO messages VALUES (?, ?, ?, ?, ?)", rows)
     if bodies:
@@ -190,15 +195,29 @@ def sessions_with_work(db: Connection) -> list[str]:
 
 def unsettled(db: Connection, session: str) -> list[Unsettled]:
     # CROSS fixes the order of the join: a session has few bodies, and may have many receipts.
-    query = """SELECT progress, body, receipt, seq, at FROM bodies
+    query = """SELECT id, progress, receipt, seq, at FROM bodies
         CROSS JOIN messages USING (session, id) WHERE bodies.session = ?"""
     found = []
-    for progress, body, latest, seq, at in db.execute(query, (session,)).fetchall():
+    for message_id, progress, latest, seq, at in db.execute(query, (session,)).fetchall():
+        body = None
+        if needs_body(progress):
+            body = _body(db, session, message_id)
         receipt = arrival = latest and decode_receipt(latest)
         if receipt and seq:
             arrival = msgspec.structs.replace(receipt, seq=seq, at=at)
         found.append(Unsettled(decode_entry(progress, body), receipt, arrival))
     return found
+
+
+def images(db: Connection, session: str, message_id: str) -> tuple[str, ...]:
+    return decode_images(_body(db, session, message_id))
+
+
+def _body(db: Connection, session: str, message_id: str) -> bytes | None:
+    query = "SELECT body FROM bodies WHERE session = ? AND id = ?"
+    for (body,) in db.execute(query, (session, message_id)).fetchall():
+        return bytes(body)
+    return None
 
 
 def attachment(

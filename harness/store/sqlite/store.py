@@ -76,6 +76,9 @@ class SqliteStore:
     async def unsettled(self, session: str) -> list[Unsettled]:
         return await self._reader.call(queries.unsettled, session)
 
+    async def images(self, session: str, message_id: str) -> tuple[str, ...]:
+        return await self._reader.call(queries.images, session, message_id)
+
     async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None:
         return await self._reader.call(queries.receipt, session, message_id)
 
