@@ -16,11 +16,17 @@ import typer
 
 from harness import Harness, LoopRuntime, ResponsesModel, Status
 from harness.cli import COMMANDS
+from harness.connectors.webhook import Webhook
 from harness.gateway import Gateway
 
 MODULES = [
     "harness",
     "harness.conformance",
+    "harness.connectors",
+    "harness.connectors.matrix",
+    "harness.connectors.platform",
+    "harness.connectors.slack",
+    "harness.connectors.telegram",
     "harness.events",
     "harness.gateway",
     "harness.runtimes",
@@ -130,7 +136,7 @@ def describe_python():
     [waiting_message, _] = typing.get_args(typing.get_type_hints(Status)["waiting"])
     load = typing.get_type_hints(Harness.load)["return"]
     fixture = importlib.import_module("harness.testing.plugin").Codex
-    for cls in (waiting_message, load, fixture):
+    for cls in (waiting_message, load, fixture, Webhook):
         entries |= describe_class(cls.__name__, cls)
     return entries
 
@@ -144,7 +150,7 @@ def describe_commands():
         for parameter in typer.main.get_command(app).params:
             spellings = "/".join(parameter.opts + parameter.secondary_opts)
             if not parameter.required:
-                spellings += f" = {parameter.default}"
+                spellings += f" = {parameter.default}".rstrip()
             if parameter.param_type_name == "argument":
                 arguments.append(spellings)
             else:
@@ -216,7 +222,7 @@ def broken_calls(old, new):
     if [one for one in new if one in old] != old or new[: len(positional)] != positional:
         yield "the order has changed"
     for one in new:
-        if one not in old and " = " not in one and not one.endswith("..."):
+        if one not in old and " =" not in one and not one.endswith("..."):
             yield f"{one} is new and required"
 
 

@@ -1,4 +1,4 @@
-"""What the release recorded still replays. test_gateway.py shows that for a steer."""
+"""What a release recorded still replays. The tests in the releases' folders show more of that."""
 
 import json
 from pathlib import Path
@@ -8,13 +8,15 @@ import pytest
 from harness import CodexRuntime
 from tests.watching import watching
 
-CASSETTES = Path(__file__).parent / "cassettes"
+HERE = Path(__file__).parent
 
 
 @pytest.mark.anyio
 async def test_a_recorded_stop_replays():
     runtime = CodexRuntime(
-        replay=CASSETTES / "interrupt.jsonl", sandbox="workspace-write", approval_policy="never"
+        replay=HERE / "0.1.0/cassettes/interrupt.jsonl",
+        sandbox="workspace-write",
+        approval_policy="never",
     )
     async with watching(runtime) as chat:
         task = await chat.say("Rewrite everything.")
@@ -24,6 +26,7 @@ async def test_a_recorded_stop_replays():
     assert urgent.reply == "Stopped."
 
 
-def test_none_has_been_recorded_again():
-    headers = [path.read_bytes().splitlines()[0] for path in CASSETTES.rglob("*.jsonl")]
-    assert [json.loads(header)["cassette"] for header in headers] == [1, 1]
+@pytest.mark.parametrize(("release", "formats"), [("0.1.0", [1, 1]), ("0.2.0", [2, 2, 2, 2])])
+def test_none_has_been_recorded_again(release, formats):
+    paths = (HERE / release / "cassettes").rglob("*.jsonl")
+    assert [json.loads(path.read_bytes().splitlines()[0])["cassette"] for path in paths] == formats

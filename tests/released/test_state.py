@@ -1,4 +1,4 @@
-"""A state directory that the release left behind opens whole."""
+"""A state directory that 0.1.0 left behind opens whole."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ from tests.watching import codex_on, loop_on, texts, watching
 
 pytestmark = pytest.mark.anyio
 
-STATE = Path(__file__).parent / "state"
+STATE = Path(__file__).parent / "0.1.0" / "state"
 WAITING = {
     "modes": "1 2 3 4 5 6 7",
     "images": "image",

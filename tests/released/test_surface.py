@@ -1,4 +1,4 @@
-"""Whatever a program could name in the release is still there, and is called as it was."""
+"""Whatever a program could name in a release is still there, and is called as it was."""
 
 from pathlib import Path
 
@@ -6,13 +6,14 @@ import pytest
 
 from tests.released import surface
 
-RELEASED = surface.from_text(Path(__file__).with_name("surface.txt").read_text())
 SIGNATURE = ["a", "b = 1", "*c = 2", "*d = 3"]
 
 
-def test_nothing_that_was_released_is_lost_renamed_reordered_or_given_another_default():
-    assert {"harness.Harness()", "midturn serve ()", "GET /healthz"} <= RELEASED.keys()
-    assert list(surface.breaks(RELEASED, surface.describe())) == []
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_nothing_that_was_released_is_lost_renamed_reordered_or_given_another_default(release):
+    released = surface.from_text((Path(__file__).parent / release / "surface.txt").read_text())
+    assert {"harness.Harness()", "midturn serve ()", "GET /healthz"} <= released.keys()
+    assert list(surface.breaks(released, surface.describe())) == []
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.watching import eventually, watching
 
 pytestmark = pytest.mark.anyio
 
-RELEASED = Path(__file__).parents[1] / "released" / "state"
+RELEASED = Path(__file__).parents[1] / "released" / "0.1.0" / "state"
 
 
 def files(folder):

@@ -1,4 +1,4 @@
-"""Writes the state directories in `state/`. It must run on the release: see README.md here.
+"""Writes the state directories in `state/`. It must run on the release: see ../README.md.
 
 Beside each directory it writes the events that the release had announced by then.
 """

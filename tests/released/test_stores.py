@@ -1,0 +1,190 @@
+"""The stores that 0.2.0 left behind open whole: two state directories, and a PostgreSQL dump."""
+
+import json
+import shutil
+from contextlib import asynccontextmanager
+
+import msgspec
+import pytest
+
+from harness import CodexRuntime, Profile, Role
+from harness.cluster import wire
+from harness.connectors.memory import KnownMessage, Memory
+from harness.testing import ScriptedModel
+from tests.gateway.clients import Client, served
+from tests.postgres import run
+from tests.released.stored import kept, read_by_release, restore_dump, unpacked
+from tests.watching import loop_on, texts, watching
+
+pytestmark = pytest.mark.anyio
+
+ANSWER = '{"ok": true}'
+WAITING = ["steer", "file", "image", "schema", "edited"]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["closed", "killed", pytest.param("postgres", marks=pytest.mark.postgres)])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def place(name):
+    with unpacked(name) as place:
+        yield place
+
+
+@pytest.fixture
+def store(name, request):
+    if name != "postgres":
+        return None
+    url = request.getfixturevalue("database")
+    restore_dump(url)
+    return url
+
+
+@asynccontextmanager
+async def reopened(place, store):
+    """With the profiles and roles that the release had."""
+    home, repository = place / "codex", place / "repository"
+    async with ScriptedModel(default=ANSWER) as model:
+        home.mkdir(exist_ok=True)
+        for file in ("config.toml", ".env"):
+            shutil.copy(model.home / file, home)
+        codex = CodexRuntime(
+            home=home, cwd=repository, sandbox="danger-full-access", approval_policy="never"
+        )
+        async with watching(
+            loop_on(model),
+            state_dir=place / "state",
+            store=store,
+            profiles={"code": Profile(runtime=codex, cwd=repository, worktree=True)},
+            roles={"owner": Role(steers=["guest"]), "guest": Role()},
+            default_role="owner",
+        ) as chat:
+            chat.model = model
+            yield chat
+
+
+def assert_same(now, before):
+    assert kept(json.loads(msgspec.json.encode(now)), before) == before
+
+
+async def outcomes(chat, session, *ids):
+    return await chat.settled(*[await chat.agent.receipt(session, id) for id in ids])
+
+
+def prompt_ending_in(chat, text):
+    [prompt] = [each for each in chat.model.prompts if texts(each)[-1] == text]
+    return prompt
+
+
+async def test_all_that_the_release_read_reads_the_same(name, place, store):
+    before = read_by_release(name)
+    async with reopened(place, store) as chat:
+        agent = chat.agent
+        await chat.event("receipt", session="marker")
+        assert agent.store_id == before["store_id"]
+        assert_same(chat.events[: len(before["events"])], before["events"])
+        for session, old in before["sessions"].items():
+            assert_same(await agent.history(session), old["history"])
+            assert_same(await agent.usage(session), old["usage"])
+            assert_same({id: await agent.posts(session, id) for id in old["posts"]}, old["posts"])
+        assert await agent.notes("book").items() == {"Größe": b"\x00\xff"}
+        memory = Memory(agent, "telegram")
+        assert await memory.cursors.get("updates") == "17"
+        assert await memory.messages.get("room", "1") == KnownMessage("talked", "ana")
+
+        again = await agent.retry("talked", "failed")
+        assert await chat.settled(again) == ["answered"]
+    [prompt] = [each for each in chat.model.prompts if each.count("Is it warm?")]
+    assert (texts(prompt)[-1], prompt.tool_results) == ("Is it bright?", ["It is 21 degrees."])
+
+
+async def test_what_was_in_flight_gets_its_outcome_and_what_waited_runs(name, place, store):
+    cut_short = "interrupted" if name == "closed" else "failed"
+    async with reopened(place, store) as chat:
+        assert await outcomes(chat, "busy", "start", *WAITING) == [cut_short] + ["answered"] * 5
+        assert await outcomes(chat, "busy-code", "start", "next") == [cut_short, "answered"]
+        assert (await chat.agent.receipt("busy", "schema")).output == {"ok": True}
+        assert (await chat.agent.receipt("busy", "image")).role == "guest"
+        assert "+half" in await chat.agent.diff("busy-code")
+    last = prompt_ending_in(chat, "edited later")
+    [file] = place.glob("state/files/*/*/notes.txt")
+    assert (last.count(str(file)), file.read_text()) == (1, "Buy milk.\n")
+    assert (last.count("Start working"), len(last.images)) == (1, 1)
+    on_codex = prompt_ending_in(chat, "Then this")
+    assert (texts(on_codex)[0], len(on_codex.tool_results)) == ("Start working", 1)
+    assert not chat.all("notice", code="context_lost")
+
+
+async def test_a_worktree_keeps_its_files_its_conversation_and_its_undo(name, place, store):
+    [files] = place.glob("state/worktrees/code-*/*/files")
+    async with reopened(place, store) as chat:
+        assert await chat.agent.diff("code") == read_by_release(name)["diff"]
+        status = await chat.agent.status("code")
+        assert (status.profile, status.effort, status.cwd) == ("code", "low", str(files))
+        report = await chat.agent.undo("code")
+        assert report.changed_files == (str(files / "two.txt"),)
+        assert await chat.settled(await chat.say("Go on", "code")) == ["answered"]
+    assert texts(prompt_ending_in(chat, "Go on")) == ["Write one", "Go on"]
+    assert sorted(path.name for path in files.glob("*.[tl]*")) == ["build.log", "one.txt"]
+
+
+async def test_posts_go_out_in_order_with_their_keys_and_progress(name, place, store):
+    before = read_by_release(name)["sessions"]["talked"]["posts"]
+    [waits], [failed], [given_up] = before["waits"], before["failed"], before["given-up"]
+    async with reopened(place, store) as chat:
+        outboxes = chat.agent.outboxes
+        assert_same(await outboxes.given_up("chat"), [given_up])
+        async with chat.agent.outbox("chat", channel="chat") as posts:
+            post = await anext(posts)
+            assert (post.key, post.text, post.progress) == (waits["key"], "Calm enough.", 1)
+            await post.ack()
+            assert (await anext(posts)).key == failed["key"]
+        async with chat.agent.outbox("t", prefix="team:") as posts:
+            assert (await anext(posts)).text == "Hello, team."
+        assert (await outboxes.resend("chat", given_up["key"])).state == "waiting"
+
+
+async def test_each_token_keeps_its_rights(place, store, tmp_path):
+    config = tmp_path / "midturn.toml"
+    config.write_text('default_role = "owner"\n[roles.owner]\n[roles.guest]\n')
+    flags = ["--scripted", "--runtime", "loop", "--config", config, "--state-dir", place / "state"]
+    if store:
+        flags += ["--store", store]
+    expected = {
+        "mt_example": (200, 200, 200),
+        "mt_team.example": (403, 200, 200),
+        "mt_reader.example": (200, 200, 403),
+        "mt_team.other": (401, 401, 401),
+    }
+    async with served(tmp_path, *flags, token=None) as server:
+        for token, statuses in expected.items():
+            async with Client(server.url, token) as http:
+                answers = [
+                    await http.get("/v1/sessions/talked/status"),
+                    await http.get("/v1/sessions/team:a/status"),
+                    await http.post("/v1/sessions/team:a/stop"),
+                ]
+            assert tuple(answer.status_code for answer in answers) == statuses, token
+
+
+@pytest.mark.postgres
+async def test_the_calls_that_dead_hosts_left_are_readable_and_are_not_carried_out(database):
+    restore_dump(database)
+    requests = [
+        wire.read_request(data) for (data,) in run(database, "SELECT request FROM midturn.calls")
+    ]
+    names = sorted(wire.read_call(request)[0].__name__ for request in requests)
+    assert names == ["cancel", "status", "submit"]
+    with unpacked("postgres") as place:
+        async with reopened(place, database) as chat:
+            assert await outcomes(chat, "busy", *WAITING) == ["answered"] * 5
+            assert await outcomes(chat, "busy-code", "next") == ["answered"]
+    assert not any(prompt.count("Never acknowledged") for prompt in chat.model.prompts)
+    assert run(database, "SELECT count(*) FROM midturn.calls") == [(0,)]
