@@ -7,12 +7,12 @@ import anyio
 from harness.cluster.feed import Feed
 from harness.cluster.hints import NEWS, POSTS, Bell, Hints
 from harness.cluster.lease import Lease
-from harness.errors import StoreError
+from harness.errors import HarnessClosed, StoreError
 from harness.events import Event, TextDelta
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind
 from harness.sessions.journal import Journal, News
-from harness.store.hosts import Delta, SharedStore
+from harness.store.hosts import Delta, LeaseLost, SharedStore
 from harness.store.records import Batch, Retention
 
 _DELTAS_EVERY_S = 0.05
@@ -84,8 +84,16 @@ class SharedJournal(Journal):
         super().emit(event)
 
     async def catch_up(self) -> None:
-        await super().catch_up()
+        try:
+            await super().catch_up()
+        except HarnessClosed:
+            raise LeaseLost("this host left the store before the change was stored") from None
         self._lease.check()
+
+    def fail(self, error: StoreError) -> None:
+        """The term ends with its journal, and the next begins from what is stored."""
+        self._lease.lose(error)
+        super().fail(self._lease.lost or error)
 
     async def keep_sending_deltas(self) -> None:
         while True:

@@ -4,7 +4,9 @@
   two awaits is therefore committed together, and concurrent writers share a commit.
 - Events and receipts are published only once their batch is committed, so nobody learns of
   something that a crash could undo. Whoever is about to act on a change awaits `flush` first.
-- A failed commit is final: memory and store now differ, and only a restart can reconcile them.
+- A waiter is told that its batch is stored only if the store said so. Whatever else ends the
+  writer is a failure, be it an exception of any kind or a cancellation.
+- A failure is final: memory and store now differ, and only a restart can reconcile them.
 """
 
 import logging
@@ -38,7 +40,7 @@ from harness.store.records import (
     SessionRecord,
     TranscriptChange,
 )
-from protocol.tasks import background
+from protocol.tasks import background, foreign_code
 
 _CLOSE_WAIT_S = 30
 _PRUNE_EVERY_S = 3600
@@ -62,7 +64,9 @@ class _Commit:
     def __init__(self) -> None:
         self.batch = Batch()
         self.news: list[News] = []
+        self.is_stored = False
         self.done: anyio.Event | None = None
+        """Set when it is stored, or never will be."""
 
 
 class Journal:
@@ -149,22 +153,25 @@ class Journal:
             self.spans.leave(sessions)
 
     async def flush(self) -> None:
-        """Return once everything so far is committed and published. Raises `StoreError`.
+        """Return once everything so far is committed and published.
 
+        Raises `StoreError`, and `HarnessClosed` for a change that came after the last commit.
         It always yields, so that a caller who polls cannot starve the rest.
         """
-        if self._pending() is None:
+        if self._pending() is None or self._writer.cancel_called:
             await anyio.lowlevel.checkpoint()
         await self.catch_up()
 
     async def catch_up(self) -> None:
         """The same, without a pause if there is nothing to wait for."""
         commit = self._pending()
-        if commit:
+        if commit and not self._writer.cancel_called:
             commit.done = commit.done or anyio.Event()
             await commit.done.wait()
         if self.failure:
             raise self.failure
+        if commit and not commit.is_stored:
+            raise HarnessClosed("the harness closed before the change was stored")
 
     def fail(self, error: StoreError) -> None:
         """Nothing more is stored, and the sessions stop their runs."""
@@ -214,8 +221,6 @@ class Journal:
     # The writer
 
     def _pending(self) -> _Commit | None:
-        if self._writer.cancel_called:
-            return None
         if self._open.batch:
             return self._open
         return self._writing
@@ -227,14 +232,18 @@ class Journal:
 
     async def _keep_writing(self) -> None:
         try:
-            with self._writer:
+            with self._writer, foreign_code():
                 await self._write_until_closed()
             if self._writer.cancelled_caught:
                 raise StoreError(f"the store did not take its last changes in {_CLOSE_WAIT_S} s")
         except StoreError as error:
             log.error("the store has failed: %s", error)
-            self.failure = error
-            self.failed.set()
+            self.fail(error)
+        except BaseException as error:
+            self.fail(StoreError(f"a commit was cut short by {type(error).__name__}"))
+            log.exception("the store has failed: %s", self.failure)
+            if not isinstance(error, Exception):
+                raise
         finally:
             self._writer.cancel()
             self._end_waits()
@@ -268,7 +277,7 @@ class Journal:
         self._open = _Commit()
         self.dispatch.add_posts(commit.batch)
         await self._write(commit.batch)
-        self._writing = None
+        self._writing, commit.is_stored = None, True
         if commit.done:
             # First, so that a steer is on its way before the subscribers have their turn.
             commit.done.set()
