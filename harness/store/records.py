@@ -75,6 +75,8 @@ class SessionRecord(Struct, omit_defaults=True):
     checkpoints: tuple[Checkpoint, ...] = ()
     """Of this conversation's last runs, oldest first."""
     undoing: Undoing | None = None
+    worktrees: dict[str, str] = {}
+    """With several hosts: by the user's folder, the id of the worktree with the session's work."""
 
     @property
     def busy(self) -> bool:
