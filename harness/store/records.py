@@ -77,6 +77,8 @@ class SessionRecord(Struct, omit_defaults=True):
     undoing: Undoing | None = None
     worktrees: dict[str, str] = {}
     """With several hosts: by the user's folder, the id of the worktree with the session's work."""
+    failed_recoveries: int = 0
+    """How many hosts have died or stalled while they were resuming this session's work."""
 
     @property
     def busy(self) -> bool:

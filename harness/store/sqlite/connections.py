@@ -45,14 +45,14 @@ class _Job:
         self.work = work
         self.done = False
         self.result: Any = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
 
     def run(self) -> None:
         if self.done:
             return
         try:
             self.result = self.work()
-        except Exception as error:
+        except BaseException as error:  # It belongs to this job's caller, not to the thread's.
             self.error = error
         self.done = True
 
