@@ -69,6 +69,8 @@ class Taking:
         if not self.lets_in(incoming.sender):
             if isinstance(incoming, Message) and (incoming.direct or incoming.addressed):
                 self._note_stranger(incoming)
+            # A backlog of strangers' events would otherwise be gone through with no pause.
+            await anyio.lowlevel.checkpoint()
             return
         try:
             match incoming:

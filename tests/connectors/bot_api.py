@@ -15,6 +15,7 @@ from tests.watching import eventually
 TOKEN = "42:not-a-real-token"
 BOT = {"id": 42, "is_bot": True, "first_name": "Bot", "username": "test_bot"}
 GROUP = -100123
+SPLICE = "<splice>"
 _REACTIONS = "👍👎👌👀🫡💔🤔"
 _TAGS = {"message", "b", "i", "u", "s", "a", "code", "pre", "blockquote"}
 _ENTITY = re.compile(r"(?P<bot_command>^/\w+(@\w+)?)|(?P<mention>(?<!\w)@\w+)")
@@ -37,6 +38,10 @@ class BotApi(anyio.AsyncContextManagerMixin):
         self.reactions, self.files = {}, {}
         self.faults = lambda method, chat: None
         self.webhook = ""
+        self.quoted = None
+        """What each of the bot's messages replies to."""
+        self.spliced = "null"
+        """JSON that goes out in the place of each `SPLICE`, for what Python cannot encode."""
         self.updates = []
         """Those that no poll has confirmed."""
         self.update_ids = itertools.count(1000)
@@ -86,7 +91,8 @@ class BotApi(anyio.AsyncContextManagerMixin):
             if request.match_info["token"] != TOKEN:
                 raise Refusal(401, "Unauthorized")
             self.faults(method, int(fields.get("chat_id", 0)))
-            return web.json_response({"ok": True, "result": await self._result(method, fields)})
+            answer = json.dumps({"ok": True, "result": await self._result(method, fields)})
+            return web.json_response(text=answer.replace(f'"{SPLICE}"', self.spliced))
         except Refusal as error:
             return web.json_response({"ok": False, **error.body}, status=error.body["error_code"])
 
@@ -104,6 +110,8 @@ class BotApi(anyio.AsyncContextManagerMixin):
                 return dict.fromkeys(("file_id", "file_unique_id", "file_path"), fields["file_id"])
             case "sendMessage":
                 self.sent.append(_message(next(self._ids), chat, topic) | _content(fields))
+                if self.quoted:
+                    self.sent[-1]["reply_to_message"] = self.quoted
                 return self.sent[-1]
             case "editMessageText":
                 return self._edit(chat, int(fields["message_id"]), _content(fields))

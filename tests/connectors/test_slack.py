@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from harness import ConfigError, StartupError, load_config
-from harness.connectors import make_connectors, posting, running, supervising
+from harness.connectors import ChatConnector, make_connectors, posting, running, supervising
 from harness.connectors.markdown import render_markdown
 from harness.connectors.slack import Slack, history, listening
 from harness.connectors.slack.form import as_typed
@@ -369,3 +369,20 @@ async def test_a_kicked_bot_gives_up_that_rooms_posts_and_an_outage_gives_up_non
         assert (await api.said("Done."))["channel"] == "D1"
         post = await first_given_up(agent, "slack")
     assert post.reason == "the bot cannot post in that room: not_in_channel"
+
+
+async def test_a_message_of_an_unknown_shape_blocks_neither_the_history_nor_the_socket(api):
+    odd = {"files": [{"mode": "hidden_by_limit"}], "attachments": "none"}
+    async with harness(toy := Toy()) as agent:
+        connector = ChatConnector(Slack(TOKEN, APP_TOKEN, api=api.url), users=[ANN])
+        async with connector.open(agent):
+            await eventually(lambda: api.socket is not None)
+            await api.write(EVE, "live", **odd)
+            await ask(api, "first")
+            await api.acknowledged()
+        await eventually(lambda: api.socket is None)
+        await api.write(EVE, "missed", **odd)
+        missed = await api.write(ANN, "second")
+        async with connector.open(agent):
+            await api.reacted(missed, DONE)
+    assert (toy.given, api.sockets_opened) == (["first", "second"], 2)

@@ -12,7 +12,7 @@ from harness.connectors import make_connectors, posting, running, supervising
 from harness.connectors.telegram import Telegram
 from harness.events import Commentary
 from protocol.backoff import Backoff
-from tests.connectors.bot_api import BOT, GROUP, TOKEN, BotApi, Refusal, flood
+from tests.connectors.bot_api import BOT, GROUP, SPLICE, TOKEN, BotApi, Refusal, flood
 from tests.connectors.loopback import first_given_up
 from tests.connectors.paper import bot, harness
 from tests.connectors.test_posting import saying
@@ -23,6 +23,11 @@ from tests.watching import eventually, picture
 pytestmark = pytest.mark.anyio
 
 ANN, BEN, EVE = 1, 2, 3
+HOSTILE_JSON = {
+    "deep": "[" * 100_000 + "]" * 100_000,
+    "half a surrogate pair": r'"\ud800"',
+    "a long number": "1" * 5000,
+}
 
 
 @pytest.fixture
@@ -290,3 +295,38 @@ async def test_an_outage_loses_nothing_and_the_log_has_no_token(api, caplog):
     assert (len(api.sent), failing) == (1, {})
     assert "another program" in caplog.text
     assert TOKEN not in caplog.text
+
+
+def nested_styles(depth):
+    """aiogram's models take about fifteen times as long for each further style."""
+    text = "word"
+    for _ in range(depth):
+        text = {"type": "code", "text": text}
+    return {"rich_message": {"blocks": [{"type": "paragraph", "text": text}]}}
+
+
+async def test_nested_styles_hold_nothing_up_on_any_path_that_they_can_come_by(api, caplog):
+    caplog.set_level(logging.INFO)
+    styles = nested_styles(12)
+    styled = {"message_id": 900, "date": 1, "chat": {"id": ANN, "type": "private"}} | styles
+    api.quoted = styled
+    async with telegram(api, Toy(go=asking())):
+        api.write(EVE, chat=EVE, **styles)
+        api.write(EVE, chat=EVE, kind="edited_message", **styles)
+        api.write(ANN, "go", chat=ANN, reply_to_message=styled, pinned_message=styled)
+        api.press(ANN, await api.said("rm -r *build*") | styles, "Approve")
+        await api.said("Got approved")
+        await api.said("Approved by 1.")
+    assert "'3' is not among the users" in caplog.text
+    assert "tried again" not in caplog.text
+
+
+@pytest.mark.parametrize("value", HOSTILE_JSON.values(), ids=HOSTILE_JSON)
+async def test_an_update_that_cannot_be_decoded_does_not_block_its_batch(api, value):
+    api.spliced = value
+    api.write(EVE, "before", chat=EVE, rich_message=SPLICE)
+    api.write(EVE, chat=EVE, entities=SPLICE)
+    last = api.write(ANN, "after", chat=ANN, reply_markup=SPLICE)
+    async with telegram(api, toy := Toy()):
+        await api.reacted(last, "👌")
+    assert toy.given == ["after"]

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-import msgspec
 from aiohttp import ClientError, ClientResponse
 from nio import AsyncClient
 
+from harness.connectors.decoding import Shape, decode, decode_batch
 from harness.connectors.platform import (
     PlatformError,
     RateLimited,
@@ -42,10 +42,12 @@ class Client:
     async def call(self, request: Sequence[Any], media_type: str = "application/json") -> Any:
         """`request` is a method, a path and perhaps a body, as `nio.Api` gives them."""
         async with self.open(request, media_type) as response:
-            answer = await _read(response)
-        if not answer and response.content_type != "application/json":
-            raise Unavailable("the answer is not a homeserver's")
-        return answer
+            return await _read(response, dict[str, Any])
+
+    async def fetch(self, request: Sequence[Any], shape: type[Shape]) -> Shape:
+        """For an answer that holds what other people wrote. `shape` names what is used of it."""
+        async with self.open(request) as response:
+            return await _read(response, shape)
 
     @asynccontextmanager
     async def open(
@@ -58,17 +60,17 @@ class Client:
         try:
             async with await sending as sent:
                 if sent.status != 200:
-                    raise _error(sent, await _read(sent))
+                    raise _error(sent, decode(await sent.read(), dict[str, Any]) or {})
                 yield sent
         except (ClientError, TimeoutError) as error:
             raise Unavailable(f"the homeserver is out of reach: {type(error).__name__}") from error
 
 
-async def _read(response: ClientResponse) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(await response.read(), type=dict[str, Any])
-    except msgspec.DecodeError:
-        return {}
+async def _read(response: ClientResponse, shape: type[Shape]) -> Shape:
+    answer = await decode_batch(await response.read(), shape)
+    if answer is None:
+        raise Unavailable("the answer is not a homeserver's")
+    return answer
 
 
 def _error(response: ClientResponse, body: dict[str, Any]) -> PlatformError:

@@ -2,18 +2,18 @@
 
 import html
 import re
-from typing import Any
 from urllib.parse import unquote
 
-import msgspec
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
+from harness.connectors.decoding import decode
 from harness.connectors.platform import Deletion, Edit, Message, Place, RemoteFile
 
 AUTOMATED = "org.matrix.msc1767.automated"
 _MEDIA = ("m.image", "m.file", "m.audio", "m.video")
 _QUOTED_REPLY = re.compile(r"\A> (?:\* )?<@.*\n(?:>.*\n)*\n?")
-_PILL = re.compile(r'<a href="https://matrix\.to/#/([^"?]{1,800})[^"]{0,800}">([^<]{1,300})</a>')
+_AFTER_NAME = re.compile(r"[:,]?\s++(?=\S)")
+_PILL = re.compile(r'<a href="https://matrix\.to/#/([^"?]{1,800}+)[^"]{0,800}+">([^<]{1,300}+)</a>')
 
 
 class _Target(Struct):
@@ -48,6 +48,10 @@ class _Content(Struct):
     mentions: _Mentions | None = field(name="m.mentions", default=None)
     new_content: "_Content | None" = field(name="m.new_content", default=None)
 
+    @property
+    def is_automated(self) -> bool:
+        return self.msgtype == "m.notice" or self.automated
+
 
 class RoomEvent(Struct):
     type: str
@@ -64,26 +68,34 @@ class RoomEvent(Struct):
         return relation.in_reply_to.event_id
 
 
-def parse(raw: object) -> RoomEvent | None:
-    try:
-        return msgspec.convert(raw, RoomEvent)
-    except (msgspec.ValidationError, RecursionError):
-        return None
+class _Member(Struct):
+    membership: str = ""
 
 
-def is_own_membership(raw: object, own_id: str) -> bool:
-    """An invitation's events are the inviting server's word, and may have any shape."""
-    if not isinstance(raw, dict):
-        return False
-    return (raw.get("type"), raw.get("state_key")) == ("m.room.member", own_id)
+class _Unsigned(Struct):
+    prev_content: _Member = field(default_factory=_Member)
 
 
-def is_own_join(raw: dict[str, Any], own_id: str) -> bool:
-    """A change of the display name is a `join` too, but after another."""
-    if not is_own_membership(raw, own_id):
-        return False
-    before = raw.get("unsigned", {}).get("prev_content", {})
-    return bool(raw["content"].get("membership") == "join" != before.get("membership"))
+class Membership(Struct):
+    type: str
+    state_key: str
+    sender: str
+    event_id: str = ""
+    """An invitation's events have none."""
+    content: _Member = field(default_factory=_Member)
+    unsigned: _Unsigned = field(default_factory=_Unsigned)
+
+    @property
+    def is_join(self) -> bool:
+        """A change of the display name is a `join` too, but after another."""
+        return self.content.membership == "join" != self.unsigned.prev_content.membership
+
+
+def own_membership(raw: Raw, own_id: str) -> Membership | None:
+    event = decode(raw, Membership)
+    if event and (event.type, event.state_key) == ("m.room.member", own_id):
+        return event
+    return None
 
 
 def translate(room: str, event: RoomEvent, own_id: str) -> Message | Edit | Deletion | None:
@@ -108,8 +120,22 @@ def translate(room: str, event: RoomEvent, own_id: str) -> Message | Edit | Dele
         event.sender,
         _text(content, own_id),
         addressed=_mentions(content, own_id),
-        from_bot=content.msgtype == "m.notice" or content.automated,
+        from_bot=content.is_automated,
         files=_files(content),
+    )
+
+
+def from_stranger(room: str, event: RoomEvent, own_id: str) -> Message:
+    """Just enough for the inbox to log the id of someone who tries to reach the bot."""
+    content = event.content
+    mentioned = (content.mentions or _Mentions()).user_ids
+    return Message(
+        event.event_id,
+        Place(room),
+        event.sender,
+        "",
+        addressed=own_id in mentioned or own_id in content.body,
+        from_bot=content.is_automated,
     )
 
 
@@ -117,11 +143,8 @@ def _own_pills(content: _Content, own_id: str) -> list[str]:
     """The names under which it links to us."""
     own_words = (content.formatted_body or "").rpartition("</mx-reply>")[2]
     pills = _PILL.findall(own_words)
-    return [html.unescape(name) for target, name in pills if unquote(target) == own_id]
-
-
-def _id_pattern(own_id: str) -> str:
-    return rf"{re.escape(own_id)}(?![.-]?\w)"
+    names = [html.unescape(name) for target, name in pills if unquote(target) == own_id]
+    return [name for name in names if name]
 
 
 def _body(content: _Content) -> str:
@@ -133,14 +156,19 @@ def _body(content: _Content) -> str:
 def _mentions(content: _Content, own_id: str) -> bool:
     if content.mentions and own_id in content.mentions.user_ids:
         return True
-    return bool(_own_pills(content, own_id) or re.search(_id_pattern(own_id), _body(content)))
+    whole_id = rf"{re.escape(own_id)}(?![.-]?\w)"
+    return bool(_own_pills(content, own_id) or re.search(whole_id, _body(content)))
 
 
 def _text(content: _Content, own_id: str) -> str:
+    """Without a mention of us at its start, unless the message would then be empty."""
     body = _body(content)
-    names = [_id_pattern(own_id), *map(re.escape, _own_pills(content, own_id)[:1])]
-    # A mention that stands alone is kept, or the message would be empty.
-    return re.sub(rf"\A\s*(?:{'|'.join(names)})[:,]?\s+(?=\S)", "", body)
+    for name in (own_id, *_own_pills(content, own_id)[:1]):
+        before, found, after = body.partition(name)
+        gap = _AFTER_NAME.match(after)
+        if found and gap and not before.strip():
+            return after[gap.end() :]
+    return body
 
 
 def _files(content: _Content) -> tuple[RemoteFile, ...]:

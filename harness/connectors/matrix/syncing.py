@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import anyio
+from msgspec import Raw, Struct, field
 from nio import Api, MessageDirection
 
 from harness.connectors.calls import log
+from harness.connectors.decoding import decode
 from harness.connectors.matrix import events
 from harness.connectors.matrix.client import NO_TOKEN, Client
 from harness.connectors.platform import Inbox, Message, Place, PlatformError, Refused, RoomGone
@@ -20,16 +22,53 @@ _TYPES = ["m.room.message", "m.room.redaction", "m.room.encrypted", "m.room.memb
 _ENCRYPTED = "I cannot read encrypted rooms. Please invite me to a room without encryption."
 
 
+class _Events(Struct):
+    events: list[Raw] = []
+    limited: bool = False
+
+
+class _Room(Struct):
+    timeline: _Events = field(default_factory=_Events)
+
+
+class _Invitation(Struct):
+    invite_state: _Events = field(default_factory=_Events)
+
+
+class _Rooms(Struct):
+    join: dict[str, _Room] = {}
+    invite: dict[str, Raw] = {}
+    """An invitation is the inviting server's word, and may have any shape."""
+
+
+class Batch(Struct):
+    next_batch: str
+    rooms: _Rooms = field(default_factory=_Rooms)
+
+
+class _Page(Struct):
+    chunk: list[Raw]
+    end: str | None = None
+
+
+class _Members(Struct):
+    joined: dict[str, Raw]
+
+
+class _Sent(Struct):
+    sender: str = ""
+
+
 def _sync(since: str | None, wait_ms: int, timeline: dict[str, Any]) -> Any:
     room = {"timeline": timeline, "state": _NOTHING, "ephemeral": _NOTHING}
     wanted = {"presence": _NOTHING, "account_data": _NOTHING, "room": room}
     return Api.sync(NO_TOKEN, since, wait_ms, wanted)
 
 
-async def look_around(client: Client) -> Any:
+async def look_around(client: Client) -> Batch:
     """The present: a token, and the open invitations."""
     # A first sync never waits. An odd wait keeps Synapse from answering out of its cache.
-    return await client.call(_sync(None, 1 + secrets.randbelow(_WAIT_MS), _NOTHING))
+    return await client.fetch(_sync(None, 1 + secrets.randbelow(_WAIT_MS), _NOTHING), Batch)
 
 
 class Syncing:
@@ -39,26 +78,27 @@ class Syncing:
         self._inbox = inbox
         self._invited: set[str] = set()
 
-    async def run(self, present: Any) -> None:
-        since = await self._inbox.cursor() or present["next_batch"]
+    async def run(self, present: Batch) -> None:
+        since = await self._inbox.cursor() or present.next_batch
         batch = present
         while True:
             await self._inbox.move_cursor(since)
-            await self._join_rooms(batch.get("rooms", {}).get("invite", {}))
+            await self._join_rooms(batch.rooms.invite)
             timeline = {"types": _TYPES, "limit": TIMELINE_LIMIT}
-            batch = await self._client.call(_sync(since, _WAIT_MS, timeline))
+            batch = await self._client.fetch(_sync(since, _WAIT_MS, timeline), Batch)
             async with anyio.create_task_group() as tasks:
-                for room, news in batch.get("rooms", {}).get("join", {}).items():
-                    told = self._events(room, news.get("timeline", {}), since, batch["next_batch"])
+                for room, news in batch.rooms.join.items():
+                    told = self._events(room, news.timeline, since, batch.next_batch)
                     tasks.start_soon(self._take_room, room, told)
-            since = batch["next_batch"]
+            since = batch.next_batch
 
-    async def _join_rooms(self, invitations: dict[str, Any]) -> None:
+    async def _join_rooms(self, invitations: dict[str, Raw]) -> None:
         """Others' invitations stay open, and are looked at again at the next start."""
-        for room, invitation in invitations.items():
-            for event in invitation.get("invite_state", {}).get("events", ()):
-                is_ours = events.is_own_membership(event, self._own_id)
-                if is_ours and self._inbox.lets_in(str(event.get("sender"))):
+        for room, raw in invitations.items():
+            invitation = decode(raw, _Invitation) or _Invitation()
+            async for event in _each(invitation.invite_state.events):
+                ours = events.own_membership(event, self._own_id)
+                if ours and self._inbox.lets_in(ours.sender):
                     self._invited.add(room)
         for room in list(self._invited):
             try:
@@ -70,48 +110,53 @@ class Syncing:
             self._invited.remove(room)
 
     async def _events(
-        self, room: str, timeline: dict[str, Any], since: str, until: str
-    ) -> AsyncIterator[Any]:
+        self, room: str, timeline: _Events, since: str, until: str
+    ) -> AsyncIterator[events.RoomEvent]:
         """All between two tokens, except what came before we joined."""
-        told = _each(timeline.get("events", ()))
-        own = timeline.get("events", ())
-        if timeline.get("limited"):
+        told, own = _each(timeline.events), _each(timeline.events)
+        if timeline.limited:
             told = self._pages(room, since, until, {"types": _TYPES})
             only_ours = {"types": ["m.room.member"], "senders": [self._own_id]}
-            own = [event async for event in self._pages(room, since, until, only_ours)]
-        joins = [event["event_id"] for event in own if events.is_own_join(event, self._own_id)]
-        async for event in told:
-            if not joins:
+            own = self._pages(room, since, until, only_ours)
+        awaited_join = None
+        async for raw in own:
+            ours = events.own_membership(raw, self._own_id)
+            if ours and ours.is_join:
+                awaited_join = ours.event_id
+        async for raw in told:
+            event = decode(raw, events.RoomEvent)
+            if event and awaited_join is None:
                 yield event
-            elif event["event_id"] == joins[-1]:
-                joins.clear()
+            elif event and event.event_id == awaited_join:
+                awaited_join = None
 
     async def _pages(
         self, room: str, start: str | None, until: str, wanted: dict[str, Any]
-    ) -> AsyncIterator[Any]:
+    ) -> AsyncIterator[Raw]:
         while start:
             forward = MessageDirection.front
             request = Api.room_messages(NO_TOKEN, room, start, until, forward, 200, wanted)
-            page = await self._client.call(request)
-            for event in page["chunk"]:
+            page = await self._client.fetch(request, _Page)
+            async for event in _each(page.chunk):
                 yield event
-            if page.get("end") == start:
+            if page.end == start:
                 return
-            start = page.get("end")
+            start = page.end
 
-    async def _take_room(self, room: str, told: AsyncIterator[Any]) -> None:
-        members = None
+    async def _take_room(self, room: str, told: AsyncIterator[events.RoomEvent]) -> None:
+        members: _Members | None = None
         try:
-            async for raw in told:
-                event = events.parse(raw)
-                if event is None or event.sender == self._own_id:
+            async for event in told:
+                if not self._inbox.lets_in(event.sender):
+                    await self._inbox.take(events.from_stranger(room, event, self._own_id))
                     continue
-                if event.type == "m.room.encrypted" and self._inbox.lets_in(event.sender):
+                if event.type == "m.room.encrypted":
                     await self._inbox.tell_once(Place(room), "encrypted", _ENCRYPTED)
                 incoming = events.translate(room, event, self._own_id)
                 if isinstance(incoming, Message):
-                    members = members or await self._client.call(Api.joined_members(NO_TOKEN, room))
-                    direct = set(members["joined"]) == {self._own_id, event.sender}
+                    request = Api.joined_members(NO_TOKEN, room)
+                    members = members or await self._client.fetch(request, _Members)
+                    direct = members.joined.keys() == {self._own_id, event.sender}
                     addressed = incoming.addressed or await self._replies_to_us(room, event)
                     incoming = replace(incoming, direct=direct, addressed=addressed)
                 if incoming:
@@ -123,15 +168,15 @@ class Syncing:
         target = event.replies_to
         if not (target and target.startswith("$") and len(target.encode()) <= 255):
             return False
-        if not self._inbox.lets_in(event.sender):
-            return False
         try:
-            earlier = await self._client.call(Api.room_get_event(NO_TOKEN, room, target))
+            earlier = await self._client.fetch(Api.room_get_event(NO_TOKEN, room, target), _Sent)
         except (Refused, RoomGone):
             return False
-        return bool(earlier.get("sender") == self._own_id)
+        return earlier.sender == self._own_id
 
 
-async def _each(items: list[Any]) -> AsyncIterator[Any]:
+async def _each(items: list[Raw]) -> AsyncIterator[Raw]:
+    """Other tasks run between two, since a stranger's event is passed over with no wait."""
     for item in items:
+        await anyio.lowlevel.checkpoint()
         yield item

@@ -27,7 +27,7 @@ from harness.connectors.platform import (
     Scope,
     Unavailable,
 )
-from harness.connectors.slack.client import BadToken, patiently, translating, web_client
+from harness.connectors.slack.client import BadToken, Response, patiently, translating, web_client
 from harness.connectors.slack.form import Mrkdwn
 from harness.connectors.slack.listening import Listening
 from harness.connectors.starting import require_secret
@@ -75,7 +75,7 @@ class Slack(Platform):
     async def connect(self) -> AsyncIterator[str]:
         # Its successor serves only apps that are declared as agents. If it goes, a sign is lost.
         warnings.filterwarnings("ignore", "assistant.threads.setStatus is deprecated")
-        self._session = ClientSession()
+        self._session = ClientSession(response_class=Response)
         self._web = web_client(self._token, self._api, self._session)
         try:
             await self._check_bot_token()

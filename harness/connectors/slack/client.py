@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import anyio
-from aiohttp import ClientError, ClientSession
+from aiohttp import ClientError, ClientResponse, ClientSession
+from msgspec import Raw, Struct
 from slack_sdk.errors import SlackApiError, SlackClientError
 from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
+from harness.connectors.decoding import decode, decode_batch
 from harness.connectors.platform import (
     PlatformError,
     RateLimited,
@@ -19,6 +21,7 @@ from harness.connectors.platform import (
     Scope,
     Unavailable,
 )
+from harness.connectors.slack.events import Event
 
 SILENT = logging.Logger("slack", logging.CRITICAL)
 """For the SDK, which would log the socket's secret address."""
@@ -48,6 +51,28 @@ _READ_S = 30
 
 class BadToken(Unavailable):
     pass
+
+
+class _History(Struct):
+    ok: bool
+    messages: list[Raw]
+    response_metadata: dict[str, Any] = {}
+
+
+class Response(ClientResponse):
+    async def json(self, *arguments: Any, **options: Any) -> Any:
+        """The SDK would build a whole page of history at once, with all that strangers wrote."""
+        page = None
+        if self.url.name in ("conversations.history", "conversations.replies") and self.ok:
+            page = await decode_batch(await self.read(), _History)
+        if page is None:
+            return await super().json(*arguments, **options)
+        messages = []
+        for raw in page.messages:
+            await anyio.lowlevel.checkpoint()
+            if message := decode(raw, Event):
+                messages.append(message)
+        return {"ok": page.ok, "messages": messages, "response_metadata": page.response_metadata}
 
 
 def web_client(token: str, api: str, session: ClientSession) -> AsyncWebClient:

@@ -1,7 +1,9 @@
 """Translates Slack's events. A message from a room's history has the same form as a live one."""
 
 import re
-from typing import Any
+from typing import Any, Required, TypedDict
+
+import msgspec
 
 from harness.connectors.platform import Deletion, Edit, Incoming, Message, Place, Press, RemoteFile
 from harness.connectors.slack.form import as_typed
@@ -9,18 +11,59 @@ from harness.connectors.slack.form import as_typed
 _WRITTEN = (None, "file_share", "thread_broadcast", "me_message")
 """The subtypes that a person writes. The others tell of joins, topics, pins and the like."""
 
+# All that is read of a message. Its `blocks` repeat the text, at up to thirty times the size.
+
+
+class _File(TypedDict, total=False):
+    id: Required[str]
+    name: str | None
+    mimetype: str | None
+    size: int | None
+
+
+class _Attachment(TypedDict, total=False):
+    is_share: bool
+    text: str | None
+
+
+class Posted(TypedDict, total=False):
+    ts: Required[str]
+    subtype: str | None
+    user: str
+    bot_id: str | None
+    text: str
+    thread_ts: str
+    parent_user_id: str
+    latest_reply: str
+    files: list[_File]
+    attachments: list[_Attachment]
+
+
+class Event(Posted, total=False):
+    hidden: bool
+    deleted_ts: str
+    message: Posted
+    previous_message: Posted | None
+
+
+def parse(raw: dict[str, Any]) -> Event | None:
+    try:
+        return msgspec.convert(raw, Event)
+    except msgspec.ValidationError:
+        return None
+
 
 def is_direct(room: str) -> bool:
     return room.startswith("D")
 
 
-def translate(room: str, event: dict[str, Any], own_id: str) -> Incoming | None:
-    subtype, before = event.get("subtype"), event.get("previous_message") or {}
+def translate(room: str, event: Event, own_id: str) -> Incoming | None:
+    subtype, before = event.get("subtype"), event.get("previous_message") or Posted(ts="")
     if subtype in _WRITTEN and "user" in event:
         return _message(room, event, own_id)
-    if subtype == "message_deleted":
+    if subtype == "message_deleted" and "deleted_ts" in event:
         return Deletion(room, event["deleted_ts"], before.get("user", ""))
-    if subtype != "message_changed":
+    if subtype != "message_changed" or "message" not in event:
         return None
     now = event["message"]
     # The root of a thread is not deleted, but replaced.
@@ -40,7 +83,7 @@ def press_of(payload: dict[str, Any]) -> Press | None:
     return Press(f"press-{action['action_ts']}", place, sender, action.get("value", ""))
 
 
-def _message(room: str, event: dict[str, Any], own_id: str) -> Message:
+def _message(room: str, event: Posted, own_id: str) -> Message:
     mentions_us = re.search(_mention(own_id), event.get("text", "")) is not None
     return Message(
         event["ts"],
@@ -55,7 +98,7 @@ def _message(room: str, event: dict[str, Any], own_id: str) -> Message:
     )
 
 
-def _place(room: str, message: dict[str, Any]) -> Place:
+def _place(room: str, message: Posted) -> Place:
     """A root gains a `thread_ts` with its first reply, but stays where it was written."""
     if message.get("thread_ts") == message["ts"]:
         return Place(room)
@@ -66,16 +109,17 @@ def _mention(user: str) -> str:
     return rf"<@{user}(?:\|[^<>]*)?>"
 
 
-def _text(message: dict[str, Any], own_id: str) -> str:
+def _text(message: Posted, own_id: str) -> str:
     written = message.get("text", "")
     text = re.sub(rf"\A\s*{_mention(own_id)}[,:]?\s*", "", written) or written
     return as_typed("\n\n".join(filter(None, [text, *_shared(message)])))
 
 
-def _shared(message: dict[str, Any]) -> list[str]:
-    return [each.get("text", "") for each in message.get("attachments", ()) if each.get("is_share")]
+def _shared(message: Posted) -> list[str]:
+    attachments = message.get("attachments", [])
+    return [each.get("text") or "" for each in attachments if each.get("is_share")]
 
 
-def _file(file: dict[str, Any]) -> RemoteFile:
+def _file(file: _File) -> RemoteFile:
     name = file.get("name") or "file"
-    return RemoteFile(file["id"], name, file.get("mimetype", ""), file.get("size"))
+    return RemoteFile(file["id"], name, file.get("mimetype") or "", file.get("size"))

@@ -10,6 +10,7 @@ from slack_sdk.web.async_client import AsyncWebClient
 
 from harness.connectors.platform import Refused
 from harness.connectors.slack.client import patiently
+from harness.connectors.slack.events import Event
 
 PAGE = 200
 MAX_THREADS = 20
@@ -50,9 +51,7 @@ async def own_rooms(web: AsyncWebClient) -> list[str]:
     return [room["id"] async for page in pages for room in page]
 
 
-async def read_roots(
-    web: AsyncWebClient, room: str, cursor: Cursor, own_id: str
-) -> list[dict[str, Any]]:
+async def read_roots(web: AsyncWebClient, room: str, cursor: Cursor, own_id: str) -> list[Event]:
     """All since the floor or the bot's joining, and the rest of that page, for its new replies."""
     roots = []
     async with aclosing(_pages(web.conversations_history, "messages", channel=room)) as pages:
@@ -64,8 +63,8 @@ async def read_roots(
 
 
 async def read_missed(
-    web: AsyncWebClient, room: str, cursor: Cursor, roots: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
+    web: AsyncWebClient, room: str, cursor: Cursor, roots: list[Event]
+) -> list[Event]:
     """The roots and the replies that the cursor does not have, oldest first."""
     messages = {root["ts"]: root for root in roots}
     threads = [thread for thread in cursor.threads if thread not in messages]
@@ -80,11 +79,11 @@ async def read_missed(
     return [messages[ts] for ts in sorted(messages, key=Decimal) if not cursor.has(ts)]
 
 
-def newest(roots: list[dict[str, Any]]) -> Decimal:
+def newest(roots: list[Event]) -> Decimal:
     return max((Decimal(root.get("latest_reply", root["ts"])) for root in roots), default=Decimal())
 
 
-def joined_at(roots: list[dict[str, Any]], user: str) -> Decimal | None:
+def joined_at(roots: list[Event], user: str) -> Decimal | None:
     for root in roots:
         if root.get("subtype") in ("channel_join", "group_join") and root.get("user") == user:
             return Decimal(root["ts"])
@@ -93,7 +92,7 @@ def joined_at(roots: list[dict[str, Any]], user: str) -> Decimal | None:
 
 async def _pages(
     method: Callable[..., Awaitable[Any]], key: str, **arguments: Any
-) -> AsyncGenerator[list[dict[str, Any]], None]:
+) -> AsyncGenerator[list[Any], None]:
     while True:
         answer = await patiently(method, limit=PAGE, **arguments)
         yield answer[key]

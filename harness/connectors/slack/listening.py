@@ -14,7 +14,7 @@ from slack_sdk.web.async_client import AsyncWebClient
 from harness.connectors.platform import Inbox, Unavailable
 from harness.connectors.slack import history
 from harness.connectors.slack.client import SILENT
-from harness.connectors.slack.events import press_of
+from harness.connectors.slack.events import parse, press_of
 from harness.connectors.slack.rooms import Room
 from protocol.tasks import background
 
@@ -111,7 +111,7 @@ class Listening:
         event, press = payload.get("event", {}), press_of(payload)
         if press:
             await self._inbox.take(press)
-        elif event.get("type") == "message":
-            await self._room(event["channel"]).take(event)
+        elif event.get("type") == "message" and (message := parse(event)):
+            await self._room(event["channel"]).take(message)
         elif event.get("type") == "member_joined_channel" and event["user"] == self._own_id:
             await self._room(event["channel"]).join(event["event_ts"])

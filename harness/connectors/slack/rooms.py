@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
 
 import anyio
 import msgspec
@@ -11,7 +10,7 @@ from slack_sdk.web.async_client import AsyncWebClient
 from harness.connectors.calls import log
 from harness.connectors.platform import Inbox, Refused, RoomGone
 from harness.connectors.slack import history
-from harness.connectors.slack.events import is_direct, translate
+from harness.connectors.slack.events import Event, is_direct, translate
 from harness.connectors.slack.history import Cursor
 
 
@@ -33,7 +32,7 @@ class Room:
         async with self._turn:
             await self._caught_up()
 
-    async def take(self, event: dict[str, Any]) -> None:
+    async def take(self, event: Event) -> None:
         async with self._turn:
             cursor = await self._caught_up()
             await self._give(cursor, event)
@@ -74,7 +73,7 @@ class Room:
         self._cursor = cursor
         return cursor
 
-    async def _give(self, cursor: Cursor, event: dict[str, Any]) -> None:
+    async def _give(self, cursor: Cursor, event: Event) -> None:
         incoming = translate(self.id, event, self.own_id)
         if incoming is None:
             return

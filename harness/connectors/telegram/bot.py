@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from aiogram import Bot, types
-from aiogram.client.session.aiohttp import AiohttpSession
-from aiogram.client.telegram import TelegramAPIServer
+from aiogram import methods, types
+from msgspec import Raw, Struct
 
 from harness import ConfigError, File, StartupError
 from harness.connectors.platform import (
@@ -22,7 +21,7 @@ from harness.connectors.platform import (
     Scope,
 )
 from harness.connectors.starting import require_secret
-from harness.connectors.telegram.errors import BadToken, translating
+from harness.connectors.telegram.client import BadToken, Client
 from harness.connectors.telegram.form import TelegramHtml
 from harness.connectors.telegram.updates import Updates
 
@@ -33,6 +32,22 @@ if TYPE_CHECKING:
 _REACTIONS = {Mark.WAITING: "🫡", Mark.SEEN: "👀", Mark.DONE: "👌", Mark.UNANSWERED: "💔"}
 _PHOTO_TYPES = ("image/png", "image/jpeg")
 _UPLOAD_S = 120
+
+
+class _Me(Struct):
+    username: str = ""
+
+
+class _Webhook(Struct):
+    url: str
+
+
+class _Sent(Struct):
+    message_id: int
+
+
+class _StoredFile(Struct):
+    file_path: str = ""
 
 
 def from_config(section: "TelegramSection") -> "Telegram":
@@ -58,42 +73,42 @@ class Telegram(Platform):
             )
         if not re.fullmatch(r"https?://[^\s/?#@{}]+(/[^\s?#{}]*)?", api):
             raise ConfigError("api must be a URL, such as https://api.telegram.org")
-        self._bot = Bot(token, AiohttpSession(api=TelegramAPIServer.from_base(api)))
+        self._client = Client(token, api)
         self.renders_markdown = markdown
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[str]:
         try:
             await self._check()
-            yield str(self._bot.id)
+            yield str(self._client.own_id)
         finally:
             with anyio.CancelScope(shield=True):
-                await self._bot.session.close()
+                await self._client.close()
 
     async def _check(self) -> None:
         try:
-            with translating(Scope.METHOD):
-                self._username = (await self._bot.get_me()).username or ""
-                webhook = await self._bot.get_webhook_info()
+            me = await self._client.call(methods.GetMe(), _Me, Scope.METHOD)
+            webhook = await self._client.call(methods.GetWebhookInfo(), _Webhook, Scope.METHOD)
         except BadToken as error:
             raise StartupError(f"{error}: ask @BotFather for the bot's token") from None
         if webhook.url:
             raise StartupError("the bot has a webhook, so it cannot poll: call deleteWebhook")
+        self._username = me.username
 
     async def listen(self, inbox: Inbox) -> None:
-        await Updates(self._bot, self._username, inbox).run()
+        await Updates(self._client, self._username, inbox).run()
 
     async def send(self, place: Place, message: Outgoing) -> str:
-        with translating(Scope.ROOM):
-            sent = await self._bot.send_message(**_address(place), **_content(message))
+        method = methods.SendMessage(**_address(place), **_content(message))
+        sent = await self._client.call(method, _Sent, Scope.ROOM)
         return str(sent.message_id)
 
     async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
+        method = methods.EditMessageText(
+            chat_id=place.room, message_id=int(message_id), **_content(message)
+        )
         try:
-            with translating(Scope.METHOD_IN_ROOM):
-                await self._bot.edit_message_text(
-                    chat_id=place.room, message_id=int(message_id), **_content(message)
-                )
+            await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
         except Refused as error:
             if "not modified" not in str(error):
                 raise
@@ -104,35 +119,31 @@ class Telegram(Platform):
         data, address = types.BufferedInputFile(file.data, name), _address(place)
         if media_type in _PHOTO_TYPES:
             # One that is too large or too narrow for a photo still goes as a document.
-            with suppress(Refused), translating(Scope.ROOM):
-                await self._bot.send_photo(photo=data, request_timeout=_UPLOAD_S, **address)
+            with suppress(Refused):
+                photo = methods.SendPhoto(photo=data, **address)
+                await self._client.call(photo, Raw, Scope.ROOM, _UPLOAD_S)
                 return
-        with translating(Scope.ROOM):
-            await self._bot.send_document(document=data, request_timeout=_UPLOAD_S, **address)
+        document = methods.SendDocument(document=data, **address)
+        await self._client.call(document, Raw, Scope.ROOM, _UPLOAD_S)
 
     async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
-        data, session = bytearray(), self._bot.session
-        with translating(Scope.METHOD):
-            path = (await self._bot.get_file(file.ref)).file_path
-            url = session.api.file_url(self._bot.token, path or "")
-            async with aclosing(session.stream_content(url, timeout=60)) as chunks:
-                async for chunk in chunks:
-                    data += chunk
-                    if len(data) > max_bytes:
-                        raise Refused(f"it has more than {max_bytes:,} bytes")
-        return bytes(data)
+        method = methods.GetFile(file_id=file.ref)
+        stored = await self._client.call(method, _StoredFile, Scope.METHOD)
+        return await self._client.download(stored.file_path, max_bytes)
 
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
         """A bot has one reaction on a message, so this replaces the last."""
         reaction = types.ReactionTypeEmoji(emoji=_REACTIONS[mark])
-        with translating(Scope.METHOD_IN_ROOM):
-            await self._bot.set_message_reaction(place.room, int(message_id), [reaction])
+        method = methods.SetMessageReaction(
+            chat_id=place.room, message_id=int(message_id), reaction=[reaction]
+        )
+        await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
 
     async def typing(self, place: Place, active: bool) -> None:
         """It cannot be turned off, but ends with the next message or after five seconds."""
         if active:
-            with translating(Scope.METHOD_IN_ROOM):
-                await self._bot.send_chat_action(action="typing", **_address(place))
+            method = methods.SendChatAction(action="typing", **_address(place))
+            await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
 
 
 def _address(place: Place) -> dict[str, Any]:

@@ -5,13 +5,13 @@ The cursor is Telegram's own: it keeps an update, for up to a day, until a poll 
 
 import re
 from contextlib import suppress
-from typing import Any
 
 import anyio
-from aiogram import Bot, types
-from aiogram.methods import TelegramMethod
+from aiogram.methods import AnswerCallbackQuery, GetUpdates
+from msgspec import Raw, Struct, field
 
 from harness.connectors.calls import log
+from harness.connectors.decoding import decode
 from harness.connectors.platform import (
     Edit,
     Inbox,
@@ -23,29 +23,107 @@ from harness.connectors.platform import (
     RateLimited,
     RemoteFile,
     Scope,
+    Unavailable,
 )
-from harness.connectors.telegram.errors import translating
+from harness.connectors.telegram.client import Client
 
 _POLL_S = 30
 _TOAST_S = 5
+_KINDS = ["message", "edited_message", "callback_query"]
 _FILE_KINDS = ("document", "audio", "voice", "video", "video_note")
 _COMMAND_FOR = re.compile(r"(/\w+)@(\w+)", re.A)
 
+# All that is read of an update. No type holds itself, so nesting costs nothing.
 
-class _GetUpdates(TelegramMethod[list[dict[str, Any]]]):
-    """aiogram's own fails a whole batch, for ever, over one update that it cannot parse."""
 
-    __returning__ = list[dict[str, Any]]
-    __api_method__ = "getUpdates"
+class _Present(Struct):
+    """An object of which only its presence matters."""
 
-    offset: int | None
-    timeout: int = _POLL_S
-    allowed_updates: list[str] = ["message", "edited_message", "callback_query"]  # noqa: RUF012
+
+class _User(Struct):
+    id: int
+    is_bot: bool = False
+
+
+class _Chat(Struct):
+    id: int
+    type: str
+
+
+class _Entity(Struct):
+    type: str
+    offset: int
+    length: int
+    user: _User | None = None
+
+
+class _File(Struct):
+    file_id: str
+    file_name: str | None = None
+    mime_type: str | None = None
+    file_size: int | None = None
+
+
+class _Head(Struct):
+    """Who wrote a message, and where."""
+
+    message_id: int
+    chat: _Chat
+    sender: _User | None = field(name="from", default=None)
+    message_thread_id: int | None = None
+    is_topic_message: bool = False
+    forum_topic_created: _Present | None = None
+
+    @property
+    def place(self) -> Place:
+        """A chain of replies has a `message_thread_id` too, but it is no topic."""
+        if self.is_topic_message:
+            return Place(str(self.chat.id), str(self.message_thread_id))
+        return Place(str(self.chat.id))
+
+
+class _Message(_Head):
+    text: str = ""
+    caption: str = ""
+    entities: list[_Entity] = []
+    caption_entities: list[_Entity] = []
+    reply_to_message: _Head | None = None
+    sender_chat: _Present | None = None
+    forward_origin: _Present | None = None
+    via_bot: _Present | None = None
+    media_group_id: str | None = None
+    photo: list[_File] = []
+    document: _File | None = None
+    audio: _File | None = None
+    voice: _File | None = None
+    video: _File | None = None
+    video_note: _File | None = None
+
+    @property
+    def written(self) -> str:
+        return self.text or self.caption
+
+
+class _Query(Struct):
+    id: str
+    sender: _User = field(name="from")
+    message: _Head | None = None
+    data: str = ""
+
+
+class _Numbered(Struct):
+    update_id: int
+
+
+class _Update(Struct):
+    message: _Message | None = None
+    edited_message: _Message | None = None
+    callback_query: _Query | None = None
 
 
 class Updates:
-    def __init__(self, bot: Bot, username: str, inbox: Inbox) -> None:
-        self._bot = bot
+    def __init__(self, client: Client, username: str, inbox: Inbox) -> None:
+        self._client = client
         self._username = username.lower()
         self._inbox = inbox
         self._addressed_album: str | None = None
@@ -56,46 +134,65 @@ class Updates:
             updates = await self._poll(offset)
             # It is sent only once, since ids begin anew, at random, after a quiet week.
             offset = None
-            for update in updates:
-                await self._take(update)
-                offset = update["update_id"] + 1
+            for raw in updates:
+                numbered = decode(raw, _Numbered)
+                if numbered is None:
+                    raise Unavailable("an update has no id")
+                await self._take(numbered.update_id, raw)
+                offset = numbered.update_id + 1
 
-    async def _poll(self, offset: int | None) -> list[dict[str, Any]]:
+    async def _poll(self, offset: int | None) -> list[Raw]:
+        method = GetUpdates(offset=offset, timeout=_POLL_S, allowed_updates=_KINDS)
         while True:
             try:
-                with translating(Scope.METHOD):
-                    return await self._bot(_GetUpdates(offset=offset), _POLL_S + 15)
+                return await self._client.call(method, list[Raw], Scope.METHOD, _POLL_S + 15)
             except RateLimited as limit:
                 await anyio.sleep(limit.after_s)
 
-    async def _take(self, raw: dict[str, Any]) -> None:
-        try:
-            update = types.Update.model_validate(raw)
-        except ValueError:
-            log.warning("telegram: skipped update %s, which aiogram cannot read", raw["update_id"])
+    async def _take(self, update_id: int, raw: Raw) -> None:
+        update = decode(raw, _Update)
+        if update is None:
+            log.warning("telegram: skipped update %s, which has an unknown shape", update_id)
             return
         incoming = self._translate(update)
         if incoming:
             await self._inbox.take(incoming)
         if update.callback_query:
             # This only stops the button's spinner, and is refused for a press that has waited.
-            with suppress(PlatformError), translating(Scope.METHOD), anyio.move_on_after(_TOAST_S):
-                await self._bot.answer_callback_query(update.callback_query.id)
+            method = AnswerCallbackQuery(callback_query_id=update.callback_query.id)
+            with suppress(PlatformError), anyio.move_on_after(_TOAST_S):
+                await self._client.call(method, Raw, Scope.METHOD)
 
-    def _translate(self, update: types.Update) -> Incoming | None:
-        query, edited = update.callback_query, update.edited_message
+    def _translate(self, update: _Update) -> Incoming | None:
+        query = update.callback_query
         if query and query.message and query.data:
-            sender = str(query.from_user.id)
-            return Press(f"press-{query.id}", _place(query.message), sender, query.data)
-        if edited and edited.from_user and self._text(edited):
-            room, sender = str(edited.chat.id), str(edited.from_user.id)
-            return Edit(room, str(edited.message_id), sender, self._text(edited))
-        if update.message and update.message.from_user:
-            return self._message(update.message, update.message.from_user)
+            return Press(f"press-{query.id}", query.message.place, str(query.sender.id), query.data)
+        message = update.message or update.edited_message
+        if message is None or message.sender is None:
+            return None
+        sender = str(message.sender.id)
+        if not self._inbox.lets_in(sender):
+            return self._from_stranger(message, message.sender)
+        if update.message:
+            return self._message(message, message.sender)
+        if message.written:
+            return Edit(str(message.chat.id), str(message.message_id), sender, self._text(message))
         return None
 
-    def _message(self, message: types.Message, sender: types.User) -> Message | None:
-        written, files = message.text or message.caption or "", _files(message)
+    def _from_stranger(self, message: _Message, sender: _User) -> Message:
+        """Just enough for the inbox to log the id of someone who tries to reach the bot."""
+        return Message(
+            str(message.message_id),
+            message.place,
+            str(sender.id),
+            "",
+            direct=message.chat.type == "private",
+            addressed=self._replies_to_us(message) or self._username in message.written.lower(),
+            from_bot=sender.is_bot,
+        )
+
+    def _message(self, message: _Message, sender: _User) -> Message | None:
+        written, files = message.written, _files(message)
         forwarded = bool(message.forward_origin or message.via_bot)
         command = _COMMAND_FOR.match(written)
         is_for_another_bot = command and command[2].lower() != self._username and not forwarded
@@ -109,7 +206,7 @@ class Updates:
             addressed = message.media_group_id == self._addressed_album
         return Message(
             str(message.message_id),
-            _place(message),
+            message.place,
             str(sender.id),
             self._text(message),
             direct=message.chat.type == "private",
@@ -119,46 +216,38 @@ class Updates:
             files=files,
         )
 
-    def _replies_to_us(self, message: types.Message) -> bool:
+    def _replies_to_us(self, message: _Message) -> bool:
         # In a topic, a message that replies to nothing replies to the topic's creation.
         earlier = message.reply_to_message
-        if earlier is None or earlier.from_user is None or earlier.forum_topic_created:
+        if earlier is None or earlier.sender is None or earlier.forum_topic_created:
             return False
-        return earlier.from_user.id == self._bot.id
+        return earlier.sender.id == self._client.own_id
 
-    def _mentions_us(self, message: types.Message) -> bool:
-        written = message.text or message.caption or ""
-        for entity in message.entities or message.caption_entities or ():
-            if entity.user and entity.user.id == self._bot.id:
+    def _mentions_us(self, message: _Message) -> bool:
+        # An entity's place is counted in UTF-16 units.
+        units, name = message.written.encode("utf-16-le"), f"@{self._username}".encode("utf-16-le")
+        for entity in message.entities or message.caption_entities:
+            if entity.user and entity.user.id == self._client.own_id:
                 return True
-            is_ours = entity.extract_from(written).lower().endswith(f"@{self._username}")
-            if is_ours and entity.type in ("mention", "bot_command"):
+            marked = units[2 * entity.offset : 2 * (entity.offset + entity.length)]
+            if entity.type in ("mention", "bot_command") and marked.lower().endswith(name):
                 return True
         return False
 
-    def _text(self, message: types.Message) -> str:
+    def _text(self, message: _Message) -> str:
         """Without our name in `@our_bot hello` and `/stop@our_bot`."""
-        written = message.text or message.caption or ""
         name = f"@{re.escape(self._username)}\\b"
-        text = re.sub(rf"\A{name}[,:]?\s*", "", written, flags=re.I)
-        return re.sub(rf"\A(/\w+){name}", r"\1", text, flags=re.I) or written
+        text = re.sub(rf"\A{name}[,:]?\s*", "", message.written, flags=re.I)
+        return re.sub(rf"\A(/\w+){name}", r"\1", text, flags=re.I) or message.written
 
 
-def _place(message: types.Message | types.InaccessibleMessage) -> Place:
-    """A chain of replies has a `message_thread_id` too, but it is no topic."""
-    if isinstance(message, types.Message) and message.is_topic_message:
-        return Place(str(message.chat.id), str(message.message_thread_id))
-    return Place(str(message.chat.id))
-
-
-def _files(message: types.Message) -> tuple[RemoteFile, ...]:
+def _files(message: _Message) -> tuple[RemoteFile, ...]:
     if message.photo:
         largest = message.photo[-1]
         return (RemoteFile(largest.file_id, "photo.jpg", "image/jpeg", largest.file_size),)
     for kind in _FILE_KINDS:
-        file = getattr(message, kind)
+        file: _File | None = getattr(message, kind)
         if file:
-            name = getattr(file, "file_name", None) or kind
-            media_type = getattr(file, "mime_type", None) or ""
-            return (RemoteFile(file.file_id, name, media_type, file.file_size),)
+            name = file.file_name or kind
+            return (RemoteFile(file.file_id, name, file.mime_type or "", file.file_size),)
     return ()

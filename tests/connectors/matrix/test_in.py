@@ -153,3 +153,14 @@ async def test_an_encrypted_room_is_told_once(w):
             await w.ann.read(w.dm, w.bot, count)
     [told] = bodies(await w.ann.read(room, w.bot))
     assert told.startswith("I cannot read encrypted rooms")
+
+
+async def test_events_that_are_slow_to_match_or_oddly_shaped_hold_nobody_up(w):
+    room = await w.ann.room(w.bot, w.eve)
+    blank_pill = f'<a href="https://matrix.to/#/{w.bot.id}"> </a>'
+    async with w.serving(Toy()):
+        for _ in range(20):
+            await w.eve.say(room, " " * 60_000, formatted_body=blank_pill)
+        await w.eve.say(room, "odd", mention=w.bot, info=[[[]]], filename={})
+        await w.ann.say(room, "hello", mention=w.bot)
+        assert bodies(await w.ann.read(room, w.bot, 1)) == ["Done."]

@@ -1,0 +1,103 @@
+"""One call to the Bot API, and what its errors mean.
+
+aiogram builds and sends the requests, but reads no result. Its models take exponential time over
+nested styles, and the answer to one of our own calls can quote a stranger's message too.
+"""
+
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any, Generic
+
+from aiogram import Bot, exceptions
+from aiogram.client.session.aiohttp import AiohttpSession
+from aiogram.client.telegram import TelegramAPIServer
+from aiogram.methods import Response, TelegramMethod
+from aiohttp import ClientError, ClientResponseError
+from msgspec import Struct
+
+from harness.connectors.decoding import Shape, decode_batch
+from harness.connectors.platform import RateLimited, Refused, RoomGone, Scope, Unavailable
+
+_ROOM_GONE = ("chat not found", "chat_write_forbidden", "no rights to send a message")
+
+
+class BadToken(Unavailable):
+    pass
+
+
+class _Answer(Struct, Generic[Shape]):
+    result: Shape
+
+
+class _Session(AiohttpSession):
+    def check_response(
+        self, bot: Bot, method: TelegramMethod[Any], status_code: int, content: str
+    ) -> Response[Any]:
+        """A success gives its whole text as the result. An error has no result to validate."""
+        if status_code == 200:
+            return Response.model_construct(ok=True, result=content)
+        return super().check_response(bot, method, status_code, content)
+
+
+class Client:
+    def __init__(self, token: str, api: str) -> None:
+        self._bot = Bot(token, _Session(api=TelegramAPIServer.from_base(api)))
+        self.own_id = self._bot.id
+
+    async def close(self) -> None:
+        await self._bot.session.close()
+
+    async def call(
+        self,
+        method: TelegramMethod[Any],
+        shape: type[Shape],
+        limited: Scope,
+        timeout_s: int | None = None,
+    ) -> Shape:
+        """`shape` names what is used of the result. `limited` is what a flood wait applies to."""
+        with _translating(limited):
+            content = await self._bot(method, timeout_s)
+        answer = await decode_batch(content.encode(), _Answer[shape])  # type: ignore[valid-type]
+        if answer is None:
+            raise Unavailable("the answer is not Telegram's")
+        return answer.result
+
+    async def download(self, path: str, max_bytes: int) -> bytes:
+        data, session = bytearray(), self._bot.session
+        url = session.api.file_url(self._bot.token, path)
+        with _translating(Scope.METHOD):
+            async with aclosing(session.stream_content(url, timeout=60)) as chunks:
+                async for chunk in chunks:
+                    data += chunk
+                    if len(data) > max_bytes:
+                        raise Refused(f"it has more than {max_bytes:,} bytes")
+        return bytes(data)
+
+
+@contextmanager
+def _translating(limited: Scope) -> Iterator[None]:
+    """No cause is kept: each URL holds the token."""
+    try:
+        yield
+    except exceptions.TelegramRetryAfter as error:
+        raise RateLimited(error.retry_after, limited) from None
+    except (exceptions.TelegramUnauthorizedError, exceptions.TelegramNotFound):
+        raise BadToken("Telegram refuses the token") from None
+    except exceptions.TelegramMigrateToChat as error:
+        raise RoomGone(f"the group has become the supergroup {error.migrate_to_chat_id}") from None
+    except exceptions.TelegramForbiddenError as error:
+        raise RoomGone(error.message[:200]) from None
+    except exceptions.TelegramEntityTooLarge:
+        raise Refused("it is too large for Telegram") from None
+    except exceptions.TelegramBadRequest as error:
+        if any(words in error.message.lower() for words in _ROOM_GONE):
+            raise RoomGone(error.message[:200]) from None
+        raise Refused(error.message[:200]) from None
+    except exceptions.TelegramConflictError:
+        raise Unavailable("another program, or a webhook, takes this bot's updates") from None
+    except ClientResponseError as error:
+        if error.status < 500 and error.status != 429:
+            raise Refused(f"Telegram answered {error.status}") from None
+        raise Unavailable(f"Telegram answered {error.status}") from None
+    except (exceptions.AiogramError, ClientError, TimeoutError) as error:
+        raise Unavailable(f"Telegram is out of reach: {type(error).__name__}") from None
