@@ -166,7 +166,14 @@ def processes(matches):
 
 
 def codex_children(pid=None):
-    return processes(lambda parent, line: parent == (pid or os.getpid()) and "app-server" in line)
+    """Those of a host, or of its watchdog."""
+    parents = {pid or os.getpid(), *watchdogs(pid)}
+    return processes(lambda parent, line: parent in parents and "app-server" in line)
+
+
+def watchdogs(pid=None):
+    host = pid or os.getpid()
+    return processes(lambda parent, line: parent == host and "watchdog_process.py" in line)
 
 
 def patch(path, text):

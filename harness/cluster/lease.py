@@ -21,7 +21,7 @@ from protocol.backoff import Backoff
 _WORKING_SHARE = 0.7
 """Of a lease: how long after its last renewal a host goes on working."""
 _STOPPING_SHARE = 0.9
-"""By then it has stopped its runs, or it closes its runtimes on them."""
+"""By then it has stopped its runs. The watchdog ends every program that is left."""
 _PAUSES = Backoff(0.05, 0.5)
 
 _Arguments = ParamSpec("_Arguments")
@@ -35,35 +35,38 @@ class Lease:
     def __init__(self, hosts: HostStore, lease_s: float) -> None:
         self.term = secrets.token_hex(8)
         self.hosts = hosts
+        self.lease_s = lease_s
         self.renew_every_s = min(lease_s / 10, 1)
         self.roll = Roll({}, [])
         """As of the last renewal."""
         self.lost: LeaseLost | None = None
         self.on_lost: Callable[[LeaseLost], None] = lambda error: None
-        self._lease_s = lease_s
+        self.on_deadline_moved: Callable[[], None] = lambda: None
+        """Called when `stopped_by` has changed."""
         self._renewed_at = -math.inf
         self._scopes: set[anyio.CancelScope] = set()
         self._renewing = anyio.Lock()
 
     @property
     def stopped_by(self) -> float:
-        return self._renewed_at + self._lease_s * _STOPPING_SHARE
+        return self._renewed_at + self.lease_s * _STOPPING_SHARE
 
     @property
     def _works_until(self) -> float:
-        return self._renewed_at + self._lease_s * _WORKING_SHARE
+        return self._renewed_at + self.lease_s * _WORKING_SHARE
 
     async def begin(self, name: str) -> None:
         self._renewed_at = anyio.current_time()
-        await self.hosts.join(self.term, name, self._lease_s)
+        await self.hosts.join(self.term, name, self.lease_s)
 
     async def renew(self, room: Callable[[], Room]) -> None:
         """One at a time, so that an older `room` cannot replace a newer one."""
         async with self._renewing:
             asked_at = anyio.current_time()
-            roll = await self.insist(self.hosts.renew, self.term, self._lease_s, room())
+            roll = await self.insist(self.hosts.renew, self.term, self.lease_s, room())
             self.check()
             self.roll, self._renewed_at = roll, asked_at
+            self.on_deadline_moved()
 
     async def watch(self) -> None:
         """Returns once the lease is lost."""
@@ -84,6 +87,7 @@ class Lease:
         if isinstance(error, LeaseLost):
             # The store has said so, and another host may have its sessions already.
             self._renewed_at = -math.inf
+            self.on_deadline_moved()
         self._end(str(error))
 
     def close(self) -> None:

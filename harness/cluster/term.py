@@ -18,6 +18,7 @@ from harness.cluster.journal import SharedJournal
 from harness.cluster.lease import Lease
 from harness.cluster.ownership import Ownership
 from harness.cluster.routing import Router
+from harness.cluster.watchdog import watching_programs
 from harness.host.calls import SessionCalls, open_calls
 from harness.host.options import Options
 from harness.outbox.dispatch import Dispatch
@@ -80,7 +81,7 @@ class Term:
             async with background() as keeping:
                 keeping.start_soon(lease.watch)
                 keeping.start_soon(lease.serve, self._keep_renewing)
-                with work:
+                with watching_programs(lease, keeping), work:
                     async with open_calls(options, self._store, self.journal) as self.calls:
                         await self._take_calls(on_serving)
         finally:

@@ -2,20 +2,24 @@
 
 import os
 import shutil
+import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
 from anyio.abc import ByteReceiveStream, Process
+from anyio.to_thread import run_sync
 
 from harness.errors import ConfigError
+from protocol.transports.stdio import current_spawner
 
 DEADLINE_S = 120.0
 MAX_OUTPUT_BYTES = 256 * 1024 * 1024
 
 _EXIT_WAIT_S = 2.0
 _COMPLAINT_BYTES = 2000
+_MARK = "MIDTURN_GIT_MARK"
 _SETTINGS = (
     *("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor="),
     # Many sessions move refs at once, and by default git gives up on a lock after a moment.
@@ -52,48 +56,85 @@ def users_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith("GIT_CONFIG_")}
 
 
-async def git(
-    *arguments: str,
-    cwd: Path,
-    variables: Mapping[str, str],
-    stdin: bytes = b"",
-    max_bytes: int = MAX_OUTPUT_BYTES,
-) -> bytes:
-    """Its output. No `GIT_` variable is inherited, since one could name the user's index."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    environment = {**inherited, **_IDENTITY, "LC_ALL": "C", **variables}
-    command = [find_git(), *_SETTINGS, *arguments]
-    try:
-        # In a session of its own, so that Ctrl-C in a terminal does not cut a save short.
-        process = await anyio.open_process(
-            command, cwd=cwd, env=environment, start_new_session=True
-        )
-    except OSError as error:
-        raise WorktreeError(f"cannot run git in {cwd}: {error.strerror}") from error
-    output, complaint = bytearray(), bytearray()
-    try:
-        with anyio.move_on_after(DEADLINE_S) as waiting:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(_feed, process, stdin)
-                tasks.start_soon(_keep_end, process.stderr, complaint)
-                assert process.stdout
-                async for chunk in process.stdout:
-                    output += chunk
-                    if len(output) > max_bytes:
-                        tasks.cancel_scope.cancel()
-                        break
-                await process.wait()
-    finally:
-        with anyio.CancelScope(shield=True):
-            await _end(process)
-    if waiting.cancelled_caught:
-        raise WorktreeError(f"git {arguments[0]} did not finish in {DEADLINE_S:g} s")
-    if len(output) > max_bytes:
-        raise TooMuchOutput(arguments[0], bytes(output[:max_bytes]))
-    if process.returncode != 0:
-        said = " ".join(complaint.decode(errors="replace").split())
-        raise WorktreeError(f"git {arguments[0]} failed: {said or process.returncode}")
-    return bytes(output)
+class Git:
+    """Runs git for the worktrees under one root.
+
+    A git can outlive a host that is killed, and would then disturb the next host's work. Among
+    several hosts, the watchdog ends it. A single host has none, and so ends its predecessor's.
+    """
+
+    def __init__(self, root: Path) -> None:
+        # Taken now, since a call may come from a task of the user's.
+        self._spawner = current_spawner.get()
+        self._mark = str(root)
+        with suppress(OSError):  # A container may have another folder under the same path.
+            self._mark += f":{root.parent.stat().st_ino}"
+        self._may_have_leftovers = not self._spawner.is_watched
+        self._ending_leftovers = anyio.Lock(fast_acquire=True)
+
+    async def run(
+        self,
+        *arguments: str,
+        cwd: Path,
+        variables: Mapping[str, str],
+        stdin: bytes = b"",
+        max_bytes: int = MAX_OUTPUT_BYTES,
+    ) -> bytes:
+        """Its output. No `GIT_` variable is inherited, since one could name the user's index."""
+        await self._end_leftovers()
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
+        environment |= {**_IDENTITY, "LC_ALL": "C", **variables}
+        if not self._spawner.is_watched:
+            environment[_MARK] = self._mark
+        command = [find_git(), *_SETTINGS, *arguments]
+        try:
+            process = await self._spawner.start(command, cwd, environment)
+        except OSError as error:
+            raise WorktreeError(f"cannot run git in {cwd}: {error.strerror}") from error
+        output, complaint = bytearray(), bytearray()
+        try:
+            with anyio.move_on_after(DEADLINE_S) as waiting:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(_feed, process, stdin)
+                    tasks.start_soon(_keep_end, process.stderr, complaint)
+                    assert process.stdout
+                    async for chunk in process.stdout:
+                        output += chunk
+                        if len(output) > max_bytes:
+                            tasks.cancel_scope.cancel()
+                            break
+                    await process.wait()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await _end(process)
+        if waiting.cancelled_caught:
+            raise WorktreeError(f"git {arguments[0]} did not finish in {DEADLINE_S:g} s")
+        if len(output) > max_bytes:
+            raise TooMuchOutput(arguments[0], bytes(output[:max_bytes]))
+        if process.returncode != 0:
+            said = " ".join(complaint.decode(errors="replace").split())
+            raise WorktreeError(f"git {arguments[0]} failed: {said or process.returncode}")
+        return bytes(output)
+
+    async def _end_leftovers(self) -> None:
+        """Before our first call. No live host has our mark, since we hold the state directory."""
+        async with self._ending_leftovers:
+            for number in signal.SIGTERM, signal.SIGKILL:
+                with anyio.move_on_after(_EXIT_WAIT_S):
+                    while self._may_have_leftovers:
+                        self._may_have_leftovers = await run_sync(_signal_all, self._mark, number)
+            self._may_have_leftovers = False
+
+
+def _signal_all(mark: str, number: int) -> bool:
+    """Returns whether any process has the mark. It finds none without Linux's `/proc`."""
+    wanted, found = os.fsencode(f"{_MARK}={mark}"), False
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if wanted in environment.read_bytes().split(b"\0"):
+                os.kill(int(environment.parent.name), number)
+                found = True
+    return found
 
 
 async def _feed(process: Process, data: bytes) -> None:

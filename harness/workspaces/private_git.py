@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from harness.workspaces.git import MAX_OUTPUT_BYTES, git
+from harness.workspaces.git import MAX_OUTPUT_BYTES, Git
 
 _NO_COMMIT = "ref: refs/heads/none"
 # Files are kept byte for byte, and no attribute hides a change from a diff.
@@ -32,10 +32,11 @@ _SETTINGS = {
 
 
 class PrivateGit:
-    def __init__(self, folder: Path, files: Path, users_git_dir: Path) -> None:
+    def __init__(self, folder: Path, files: Path, users_git_dir: Path, git: Git) -> None:
         self.files = files
         self._folder = folder
         self._users_git_dir = users_git_dir
+        self._git = git
 
     def exists(self) -> bool:
         return (self._folder / "config").exists()
@@ -106,7 +107,7 @@ class PrivateGit:
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
         }
-        return await git(
+        return await self._git.run(
             *arguments, cwd=self._folder, variables=variables, stdin=stdin, max_bytes=max_bytes
         )
 

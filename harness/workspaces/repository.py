@@ -9,11 +9,14 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import anyio
 from msgspec import Struct
 
-from harness.workspaces.git import WorktreeError, find_git, git, users_settings
+from harness.workspaces.git import Git, WorktreeError, find_git, users_settings
 
 _SETTINGS_KEPT = ("core.excludesfile", "core.sharedrepository", "extensions.objectformat")
+_STALE_LOCK_S = 5.0
+_POLL_S = 0.02
 
 
 class Checkout(Struct, frozen=True):
@@ -24,21 +27,21 @@ class Checkout(Struct, frozen=True):
     git_dir: Path
     """The one that all of the repository's worktrees share."""
 
-    async def head(self) -> str | None:
+    async def head(self, git: Git) -> str | None:
         """Its commit, or `None` before the first."""
         arguments = "rev-list", "-1", "--ignore-missing", "HEAD", "--"
-        found = await git(*arguments, cwd=self.top, variables=users_settings())
+        found = await git.run(*arguments, cwd=self.top, variables=users_settings())
         return found.decode().strip() or None
 
 
-async def find_checkout(folder: Path) -> Checkout:
+async def find_checkout(folder: Path, git: Git) -> Checkout:
     find_git()
     folder = folder.resolve()
     if not folder.is_dir():
         raise WorktreeError(f"cannot make a worktree of {folder}: there is no such folder")
     arguments = "rev-parse", "--git-common-dir", "--show-cdup", "--is-inside-work-tree"
     try:
-        answer = await git(*arguments, cwd=folder, variables=users_settings())
+        answer = await git.run(*arguments, cwd=folder, variables=users_settings())
     except WorktreeError as error:
         raise WorktreeError(f"cannot make a worktree of {folder}: {error}") from error
     if not answer.endswith(b"\ntrue\n"):
@@ -49,8 +52,9 @@ async def find_checkout(folder: Path) -> Checkout:
 
 
 class Repository:
-    def __init__(self, git_dir: Path) -> None:
+    def __init__(self, git_dir: Path, git: Git) -> None:
         self.git_dir = git_dir
+        self.git = git
 
     async def refs(self, *patterns: str) -> dict[str, str]:
         """The commit of each ref that matches."""
@@ -68,11 +72,29 @@ class Repository:
         arguments = ["update-ref", "--no-deref", "-m", "midturn", ref, commit]
         if expected is not None:
             arguments.append(expected)
+        await self._drop_stale_lock(ref)
         await self._git(*arguments)
 
     async def delete_refs(self, prefix: str) -> None:
-        orders = "".join(f"delete {ref}\n" for ref in await self.refs(prefix))
+        refs = await self.refs(prefix)
+        for ref in refs:
+            await self._drop_stale_lock(ref)
+        orders = "".join(f"delete {ref}\n" for ref in refs)
         await self._git("update-ref", "--no-deref", "--stdin", stdin=os.fsencode(orders))
+
+    async def _drop_stale_lock(self, ref: str) -> None:
+        """A git that is killed leaves its lock for good, while a live one holds it for a moment.
+
+        The ref is a session's own, and a session's calls come one at a time.
+        """
+        lock = self.git_dir / f"{ref}.lock"
+        with suppress(OSError):
+            found = lock.stat()
+            with anyio.move_on_after(_STALE_LOCK_S) as waiting:
+                while lock.stat().st_mtime_ns == found.st_mtime_ns:
+                    await anyio.sleep(_POLL_S)
+            if waiting.cancelled_caught:
+                lock.unlink()
 
     async def settings(self) -> dict[str, str]:
         """Those that say what is ignored and how objects are stored. None names a program."""
@@ -129,7 +151,7 @@ class Repository:
     async def _git(self, *arguments: str, stdin: bytes = b"", git_dir: Path | None = None) -> str:
         variables = users_settings() | {"GIT_DIR": str(git_dir or self.git_dir)}
         return os.fsdecode(
-            await git(*arguments, cwd=self.git_dir, variables=variables, stdin=stdin)
+            await self.git.run(*arguments, cwd=self.git_dir, variables=variables, stdin=stdin)
         )
 
 

@@ -31,7 +31,7 @@ def files_in(home: Path) -> Path:
 
 
 def private_git(home: Path, repository: Repository) -> PrivateGit:
-    return PrivateGit(home / "git", files_in(home), repository.git_dir)
+    return PrivateGit(home / "git", files_in(home), repository.git_dir, repository.git)
 
 
 class Worktree:

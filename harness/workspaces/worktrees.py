@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import anyio
 from msgspec import Struct
 
-from harness.workspaces.git import WorktreeError
+from harness.workspaces.git import Git, WorktreeError
 from harness.workspaces.repository import Checkout, Repository, find_checkout
 from harness.workspaces.worktree import Worktree, base_ref, branch_ref, files_in, private_git
 
@@ -34,6 +34,7 @@ class Start(Struct, frozen=True):
 class Worktrees:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
+        self._git = Git(self.root)
         self._turns: WeakValueDictionary[Path, anyio.Lock] = WeakValueDictionary()
         self._checkouts: dict[Path, Checkout] = {}
         self.in_temporary_folder = _is_temporary(self.root)
@@ -42,7 +43,7 @@ class Worktrees:
     async def find(self, folder: Path) -> Checkout:
         """Raises unless it is in a checkout. From then on, `cwd_of` and `has` know it."""
         if folder not in self._checkouts:
-            self._checkouts[folder] = await find_checkout(folder)
+            self._checkouts[folder] = await find_checkout(folder, self._git)
             self.in_temporary_folder |= _is_temporary(self._checkouts[folder].git_dir)
         return self._checkouts[folder]
 
@@ -68,7 +69,8 @@ class Worktrees:
                 name, _ = _read_about(home)
             except OSError as error:
                 raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
-        return Worktree(home, name, Repository(checkout.git_dir), checkout.subfolder, turn)
+        repository = Repository(checkout.git_dir, self._git)
+        return Worktree(home, name, repository, checkout.subfolder, turn)
 
     async def copy(self, source: Worktree, commit: str, session: str, folder: Path) -> None:
         """Give a session the files of one of another's checkpoints."""
@@ -94,7 +96,8 @@ class Worktrees:
             for about in sorted(folder.glob("*/about")):
                 home = about.parent
                 name, git_dir = _read_about(home)
-                worktree = Worktree(home, name, Repository(git_dir), Path(), self._turn(home))
+                repository = Repository(git_dir, self._git)
+                worktree = Worktree(home, name, repository, Path(), self._turn(home))
                 try:
                     await worktree.remove()
                 except WorktreeError as error:
@@ -109,13 +112,13 @@ class Worktrees:
     ) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         (self.root / ".gitignore").write_text("*\n")  # The root may lie in somebody's checkout.
-        repository = Repository(checkout.git_dir)
+        repository = Repository(checkout.git_dir, self._git)
         private = private_git(home, repository)
         private.create(await repository.settings())
         name, is_new = await _choose_name(repository, _label(session, str(home)))
         if is_new:
             if start is None:
-                head = await checkout.head()
+                head = await checkout.head(self._git)
                 if head is None:
                     nothing = await private.name("mktree")
                     head = await private.commit(nothing, None, "Begin with no files")

@@ -6,6 +6,7 @@ import shutil
 import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import anyio
@@ -34,6 +35,33 @@ def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
     if found is None:
         raise BinaryNotFound(f"no Codex executable at {os.fspath(binary or 'codex')!r}: {_REMEDY}")
     return Path(found).absolute()
+
+
+def inherited_environment() -> dict[str, str]:
+    """Without the `MIDTURN_` variables, whose secrets the agent's commands must not read."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("MIDTURN_")}
+
+
+class Spawner:
+    """Starts programs as children of this process."""
+
+    is_watched = False
+    """Whether something else ends those programs if this process dies."""
+
+    async def start(
+        self, command: Sequence[str], cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
+    ) -> Process:
+        """In a session of its own, so that Ctrl-C in a terminal reaches the host alone."""
+        return await anyio.open_process(command, cwd=cwd, env=env, start_new_session=True)
+
+    def kill_group(self, process: Process) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+_UNWATCHED = Spawner()
+current_spawner = ContextVar("current_spawner", default=_UNWATCHED)
+"""A host of several sets one that starts programs through its watchdog."""
 
 
 class _Child:
@@ -91,15 +119,14 @@ class _Child:
             ending = f"exited with status {code}"
         return ConnectionClosed(f"{self._name} {ending}{self.diagnostics()}")
 
-    async def end(self) -> None:
+    async def end(self, spawner: Spawner) -> None:
         """End of input lets an agent end its commands itself. Killing is for one that hangs."""
         with anyio.move_on_after(_EXIT_WAIT_S), suppress(*_BROKEN):
             await self._stdin.aclose()
             async for _ in self._stdout:
                 pass
             await self._process.wait()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        spawner.kill_group(self._process)
         with anyio.move_on_after(_EXIT_WAIT_S):
             await self._process.aclose()
 
@@ -139,16 +166,13 @@ async def child_process(
 ) -> AsyncIterator[Transport]:
     """Run a program that takes and gives one frame a line, for the length of the block.
 
-    `env` adds to its environment. It never inherits a `MIDTURN_` variable, since those hold secrets
-    that the agent's commands must not read. It gets a session of its own, so that Ctrl-C in a
-    terminal reaches the host alone. Errors call it `name`, and end in `remedy` if it cannot be run.
+    `env` adds to its `inherited_environment`. Errors call it `name`, and end in `remedy` if it
+    cannot be run.
     """
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("MIDTURN_")}
-    environment.update(env or {})
+    environment = inherited_environment() | dict(env or {})
+    spawner = current_spawner.get()
     try:
-        process = await anyio.open_process(
-            command, cwd=cwd, env=environment, start_new_session=True
-        )
+        process = await spawner.start(command, cwd, environment)
     except OSError as error:
         raise BinaryNotFound(f"cannot run {command[0]}: {error.strerror}; {remedy}") from error
     child = _Child(name, process, max_frame_bytes, Redactor(environment))
@@ -159,4 +183,4 @@ async def child_process(
             yield child
     finally:
         with anyio.CancelScope(shield=True):
-            await child.end()
+            await child.end(spawner)

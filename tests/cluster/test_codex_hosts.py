@@ -153,7 +153,7 @@ def not_accepting(h):
 
 async def test_a_thawed_hosts_own_turn_leaves_no_trace_in_the_session(hosts):
     gate = Gate()
-    script = [shell("true"), [gate, shell("touch unseen")], "Next.", HOLD]
+    script = [shell("true"), [gate, shell("touch unseen")], "Next."]
     async with hosts("local", *script, **SHORT) as h, h.second.agent.outbox("chat") as posts:
         await h.first.say("one")
         await gate.reached()
@@ -162,21 +162,20 @@ async def test_a_thawed_hosts_own_turn_leaves_no_trace_in_the_session(hosts):
         [codex], thread = codex_children(h.first.pid), h.model.prompts[0].thread
         h.first.freeze()
         await h.answered("two")
+        assert is_gone(codex)
         gate.release()
-        await h.model.prompt(3)
-        assert (h.model.cwd / "unseen").exists()  # Nothing can stop its Codex meanwhile.
         await h.second.event("run.ended", 2)
         stored = stored_of(h)
 
         assert_silent(await h.thaw(), thread)
-        assert stored_of(h) == stored and is_gone(codex)
+        assert stored_of(h) == stored
         assert await posted(h.second, posts) == ["unanswered", "Next."]
 
         await h.cluster.close()
         await h.first.say("three")
-        prompt = await h.model.prompt(5)
+        prompt = await h.model.prompt(4)
         assert (texts(prompt), answers(prompt)) == (["one", "two", "three"], ["Next."])
-        assert "unseen" not in str(prompt.input)
+        assert "unseen" not in str(prompt.input) and not (h.model.cwd / "unseen").exists()
 
 
 def stored_of(h):

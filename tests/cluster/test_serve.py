@@ -10,7 +10,7 @@ import pytest
 from harness.testing import ScriptedModel, shell
 from tests.gateway.clients import Client, at, environment, flags_for, refusal, served
 from tests.postgres import PASSWORD, run
-from tests.watching import WAIT_S, codex_children
+from tests.watching import WAIT_S, codex_children, watchdogs
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
 SCRIPTED = "--scripted", "--runtime", "loop"
@@ -63,7 +63,11 @@ async def test_the_agent_cannot_find_the_password(tmp_path, database, variable):
         served(tmp_path, *flags_for(model, tmp_path), variables=variables) as server,
     ):
         assert (await server.http.say("Look", wait_s=WAIT_S))["state"] == "answered"
-        pids = server.process.pid, *codex_children(server.process.pid)
+        pids = (
+            server.process.pid,
+            *watchdogs(server.process.pid),
+            *codex_children(server.process.pid),
+        )
         seen = [Path(f"/proc/{pid}/environ").read_text() for pid in pids]
     [listed] = model.prompts[-1].tool_results
     assert "PATH=" in listed and PASSWORD not in "".join([listed, *seen, server.output])
