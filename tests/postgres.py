@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback, and PgBouncer in front of it."""
+"""A throwaway PostgreSQL server on loopback, a standby of it, and PgBouncer in front of it."""
 
 import itertools
 import os
@@ -97,15 +97,35 @@ class Server:
             self.process = None
 
     @contextmanager
-    def database(self):
+    def database(self, encoding="UTF8", **defaults):
+        """`defaults` are settings for every session in it."""
         name = f"test_{next(self._numbers)}"
-        run(self.url(), f"CREATE DATABASE {name}")
+        run(self.url(), f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}'")
         try:
+            for setting, value in defaults.items():
+                run(self.url(), f"ALTER DATABASE {name} SET {setting} = '{value}'")
             yield self.url(name)
         finally:
             if self.process is None:
                 self.start()
             run(self.url(), f"DROP DATABASE {name} WITH (FORCE)")
+
+    @contextmanager
+    def standby(self):
+        """Gives a server that streams from this one."""
+        with _server_folder() as folder:
+            options = "--pgdata=data --write-recovery-conf --checkpoint=fast --no-sync"
+            command = [program("pg_basebackup"), "--dbname", self.url(), *options.split()]
+            subprocess.run(command, cwd=folder, check=True, **_as_server_user())
+            standby = Server(folder, self._settings)
+            standby.start()
+            try:
+                wait_for_rows(
+                    self.url(), "SELECT FROM pg_stat_replication WHERE state = 'streaming'"
+                )
+                yield standby
+            finally:
+                standby.stop()
 
     @contextmanager
     def pgbouncer(self, url):
@@ -132,9 +152,39 @@ class Server:
 
 def run(url, statement, *values):
     """Returns its rows."""
-    with psycopg.connect(url, autocommit=True) as connection:
+    with psycopg.connect(url, autocommit=True, client_encoding="UTF8") as connection:
         cursor = connection.execute(statement, values or None)
         return cursor.fetchall() if cursor.description is not None else []
+
+
+def wait_for_rows(url, statement, *values):
+    deadline = time.monotonic() + START_WAIT_S
+    while not (rows := run(url, statement, *values)):
+        assert time.monotonic() < deadline, statement
+        time.sleep(0.02)
+    return rows
+
+
+def wait_until_blocked(url, count=1, for_s=0):
+    """Until so many statements in that database have waited so long for a lock."""
+    blocked = """SELECT FROM pg_stat_activity WHERE datname = current_database()
+        AND wait_event_type = 'Lock' AND now() - query_start > %s * interval '1 s' OFFSET %s"""
+    wait_for_rows(url, blocked, for_s, count - 1)
+
+
+@contextmanager
+def holding(url, statement):
+    """Keeps the statement's locks until the block ends, and then commits."""
+    with psycopg.connect(url) as connection:
+        connection.execute("SET idle_in_transaction_session_timeout = 0")
+        connection.execute(statement)
+        yield connection
+
+
+def dump(url, *options):
+    """The schema and every row, as text."""
+    lines = subprocess.check_output([program("pg_dump"), *options, url], text=True).splitlines()
+    return [line for line in lines if "restrict " not in line]  # Those hold a random key.
 
 
 @contextmanager

@@ -157,12 +157,11 @@ def check_store(url: str) -> Finding:
     try:
         with needing_postgres():
             from harness.store.postgres.checking import describe
-        text, unsafe_settings = describe(url)
+        text, risks = describe(url)
     except (ConfigError, StartupError, StoreError) as error:
         return Finding("store", "problem", str(error), "Mend that, or the setting `store`.")
-    if unsafe_settings:
-        remedy = f"Turn {' and '.join(unsafe_settings)} on, or a crash can lose accepted messages."
-        return Finding("store", "note", text, remedy)
+    if risks:
+        return Finding("store", "note", text, " ".join(risks))
     return Finding("store", "ok", text)
 
 

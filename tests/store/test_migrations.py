@@ -18,7 +18,7 @@ from harness.queue.message import Message, Reason
 from harness.store.sqlite import FILE_NAME, directory, open_store
 from harness.store.sqlite.migrations import FORMAT_VERSION
 
-RELEASED = Path(__file__).parents[1] / "released" / "state"
+RELEASED = Path(__file__).parents[1] / "released" / "0.1.0" / "state"
 NAMES = ["closed", "killed", "killed_on_codex"]
 KILLED = 9
 

@@ -37,6 +37,8 @@ class Address:
         if "PGCONNECT_TIMEOUT" not in os.environ:
             self.parameters["connect_timeout"] = 10
         self.parameters |= given
+        # With the database's own encoding, psycopg would give bytes for the text of SQL_ASCII.
+        self.parameters["client_encoding"] = "UTF8"
         self._password = str(given.get("password") or "")
 
     def explain(self, error: psycopg.Error) -> str:

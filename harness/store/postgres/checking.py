@@ -1,43 +1,81 @@
-"""Says whether a database will do as the store. It changes nothing."""
+"""Says whether a database will do as the store.
+
+It does what a starting host would, and rolls that back. So it changes nothing, and finds whatever
+would stop a host, also where nobody has thought of the cause.
+"""
+
+from typing import NamedTuple
 
 import psycopg
+from psycopg import sql
 
 from harness.errors import StoreError
 from harness.store.postgres.address import Address
 from harness.store.postgres.database import Connection, connect
-from harness.store.postgres.migrations import FORMAT_VERSION, check_server, stored_version
+from harness.store.postgres.migrations import FORMAT_VERSION, lease_holders, upgrade
 
-_MAY_MAKE_TABLES = """SELECT coalesce(
-    (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'midturn'),
-    has_database_privilege(current_database(), 'CREATE'))"""
-_HOSTS = "SELECT name FROM midturn.hosts WHERE expires_at > midturn.clock() ORDER BY name"
+_TABLES_WITH_A_COLUMN = """
+    SELECT relname, min(attname) FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid
+    WHERE relnamespace = 'midturn'::regnamespace AND relkind = 'r'
+        AND attnum > 0 AND NOT attisdropped
+    GROUP BY relname"""
+# They touch no row, but PostgreSQL still checks the privileges, and what publications require.
+_EMPTY_WRITES = sql.SQL("""
+    INSERT INTO midturn.{table} OVERRIDING SYSTEM VALUE SELECT * FROM midturn.{table} WHERE false;
+    UPDATE midturn.{table} SET {column} = DEFAULT WHERE false;
+    DELETE FROM midturn.{table} WHERE false""")
 
 
-def describe(url: str) -> tuple[str, list[str]]:
-    """What is there, and any setting that can lose a commit. It blocks, and raises `StoreError`."""
+class Description(NamedTuple):
+    text: str
+    risks: list[str]
+    """A remedy for each setting that can lose a commit."""
+
+
+def describe(url: str) -> Description:
+    """It blocks, and raises `StoreError`."""
     address = Address(url)
     try:
-        with connect(address) as connection:
-            check_server(connection)
-            if _setting(connection, "transaction_read_only") == "on":
-                raise StoreError("the database is read-only, as a standby is")
-            off = [n for n in ("fsync", "synchronous_commit") if _setting(connection, n) == "off"]
+        with connect(address) as connection, connection.own_transaction():
+            with connection.transaction(force_rollback=True):
+                found = upgrade(connection)
+                _try_writes(connection)
+                hosts = lease_holders(connection)
             server = connection.info.server_version // 10_000
-            return f"PostgreSQL {server} {_contents(connection)}", off
+            return Description(f"PostgreSQL {server} {_contents(found, hosts)}", _risks(connection))
     except psycopg.Error as error:
         raise StoreError(f"cannot use the database: {address.explain(error)}") from None
 
 
-def _setting(connection: Connection, name: str) -> str:
-    [(value,)] = connection.execute("SELECT current_setting(%s)", [name]).fetchall()
-    return str(value)
+def _try_writes(connection: Connection) -> None:
+    for table, column in connection.execute(_TABLES_WITH_A_COLUMN).fetchall():
+        names = {"table": sql.Identifier(table), "column": sql.Identifier(column)}
+        connection.execute(_EMPTY_WRITES.format(**names))
 
 
-def _contents(connection: Connection) -> str:
-    version = stored_version(connection)
-    if version < FORMAT_VERSION and connection.execute(_MAY_MAKE_TABLES).fetchone() != (True,):
-        raise StoreError("this user may not create the schema midturn, or tables in it")
+def _contents(version: int, hosts: list[str]) -> str:
     if not version:
         return "holds nothing yet, and can be written"
-    hosts = ", ".join(name for (name,) in connection.execute(_HOSTS))
-    return f"holds format version {version}; its hosts: {hosts or 'none'}"
+    if version < FORMAT_VERSION:
+        return f"holds format version {version}, which the first host migrates to {FORMAT_VERSION}"
+    return f"holds format version {version}; its hosts: {', '.join(hosts) or 'none'}"
+
+
+def _risks(connection: Connection) -> list[str]:
+    risks = []
+    if off := [
+        name for name in ("fsync", "synchronous_commit") if connection.setting(name) == "off"
+    ]:
+        risks.append(f"Turn {' and '.join(off)} on, or a crash can lose accepted messages.")
+    # A subscriber of a publication also counts here, but it is connected to a database.
+    standbys = (
+        "SELECT FROM pg_stat_replication JOIN pg_stat_activity USING (pid) WHERE datid IS NULL"
+    )
+    waits = connection.setting("synchronous_commit") not in ("off", "local")
+    is_synchronous = waits and connection.setting("synchronous_standby_names")
+    if not is_synchronous and connection.execute(standbys).rowcount:
+        risks.append(
+            "Set synchronous_standby_names and synchronous_commit = on, or promoting a standby can "
+            "lose accepted messages."
+        )
+    return risks

@@ -17,7 +17,7 @@ from harness.store.encoding import decode_receipt, decode_record
 from harness.store.postgres.address import Address
 from harness.store.postgres.columns import key
 from harness.store.postgres.database import Connection, connect
-from harness.store.postgres.migrations import migrate
+from harness.store.postgres.migrations import upgrade
 from harness.store.posts import Content
 from harness.store.sqlite import queries
 from harness.store.sqlite.directory import snapshot
@@ -37,17 +37,16 @@ def copy_state(folder: Path, url: str, more_notes: Iterable[Note] = ()) -> dict[
     """It blocks. Returns the number of rows by table, and raises `StoreError`."""
     address = Address(url)
     try:
-        with snapshot(folder) as source, connect(address) as target:
-            migrate(target)
-            with target.transaction():
-                # A host that starts meanwhile waits, before it has learnt the store's id.
-                target.execute("LOCK midturn.store, midturn.hosts, midturn.notes")
-                if target.execute(_IS_USED).fetchone() != (False,):
-                    raise StoreError(
-                        "the database holds a store already, and nothing was copied; use another, "
-                        "or stop its hosts and drop the schema midturn"
-                    )
-                return _copy(source, target, more_notes)
+        with snapshot(folder) as source, connect(address) as target, target.own_transaction():
+            upgrade(target)
+            # A host that starts meanwhile waits, before it has learnt the store's id.
+            target.execute("LOCK midturn.store, midturn.hosts, midturn.notes")
+            if target.execute(_IS_USED).fetchone() != (False,):
+                raise StoreError(
+                    "the database holds a store already, and nothing was copied; use another, "
+                    "or stop its hosts and drop the schema midturn"
+                )
+            return _copy(source, target, more_notes)
     except psycopg.Error as error:
         raise StoreError(f"cannot copy to the database: {address.explain(error)}") from None
 

@@ -1,14 +1,19 @@
 """Runs statements on PostgreSQL, each as a transaction of its own.
 
-psycopg's async connection needs asyncio, so its sync pool is used from worker threads. Nothing is
-kept on a connection from one statement to the next, so PgBouncer's transaction mode will do.
+psycopg's async connection needs asyncio, so its sync pool is used from worker threads. No statement
+depends on an earlier one on its connection, so PgBouncer's transaction mode will do.
+
+A server, a database or a role often has defaults that were meant for another application. They are
+overridden for the session. Behind a pooler the session is shared with other clients, so there they
+are overridden in a transaction, and only where they get in the way: a transaction takes further
+round trips, and holds its locks while it waits for this host.
 """
 
 import itertools
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from enum import Enum, auto
-from typing import Any, LiteralString, TypeAlias
+from typing import Any, LiteralString, Self
 
 import anyio
 import psycopg
@@ -19,14 +24,86 @@ from harness.store.hosts import LeaseLost, StoreAway
 from harness.store.postgres.address import Address
 from protocol.backoff import Backoff
 
-Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
-
 _LEASE_LOST = "MT001"
-_PASSING = ("08", "40", "57P", "53300", "25006")
-"""By SQLSTATE: a lost connection, a deadlock, a restart, no room, and a primary that is no more."""
+_PASSING = ("08", "40", "57", "55P03", "25P03", "25P04", "53300", "25006")
+"""By SQLSTATE: a lost connection, a deadlock, a restart or a cancellation, three kinds of timeout,
+no room, and a primary that is no more."""
 _PATIENCE_S = 5
 _ANSWER_WAIT_S = 60
 _PAUSES = Backoff(0.005, 0.5)
+
+_SETTINGS = {
+    "default_transaction_isolation": "read committed",
+    "statement_timeout": "0",
+    "transaction_timeout": "0",
+    "idle_session_timeout": "0",
+    "lock_timeout": f"{_ANSWER_WAIT_S}s",
+}
+# It skips those that this version of the server lacks.
+_SET = """SELECT set_config(name, value, %s) FROM unnest(%s::text[], %s::text[]) AS s (name, value)
+    WHERE current_setting(name, true) IS NOT NULL"""
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """Its calls block."""
+
+    is_pooled: bool
+    _reads_committed: bool
+
+    @classmethod
+    def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
+        """To the first of the URL's servers that can be written."""
+        parameters |= {"autocommit": True, "prepare_threshold": None}
+        with ExitStack() as unused:
+            connection = super().connect(conninfo, **parameters)
+            unused.callback(connection.close)
+            if connection.setting("transaction_read_only") == "on":
+                # Not at first, since PgBouncer tells libpq that a promoted standby is still one.
+                parameters["target_session_attrs"] = "read-write"
+                connection.close()
+                connection = super().connect(conninfo, **parameters)
+                unused.callback(connection.close)
+            connection._set_up()
+            unused.pop_all()
+        return connection
+
+    def setting(self, name: str) -> str:
+        [(value,)] = self.execute("SELECT current_setting(%s)", [name]).fetchall()
+        return str(value)
+
+    @contextmanager
+    def own_transaction(self, idle_s: int = 20) -> Iterator[None]:
+        """With Midturn's settings. If this host freezes, the server ends it after `idle_s`."""
+        with self.transaction():
+            self.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            idle = {"idle_in_transaction_session_timeout": f"{idle_s}s"}
+            self._set(_SETTINGS | idle, is_local=True)
+            yield
+
+    def rows(self, query: LiteralString, values: Sequence[object]) -> list[tuple[Any, ...]]:
+        if self._reads_committed:
+            # A statement that has timed out has changed nothing.
+            with suppress(psycopg.errors.QueryCanceled, psycopg.errors.LockNotAvailable):
+                return self._fetch(query, values)
+        with self.own_transaction(idle_s=2):
+            return self._fetch(query, values)
+
+    def _fetch(self, query: LiteralString, values: Sequence[object]) -> list[tuple[Any, ...]]:
+        cursor = self.execute(query, values, binary=True)
+        if cursor.rownumber is None:
+            return []
+        return cursor.fetchall()
+
+    def _set_up(self) -> None:
+        # A pooler gives a process id of its own making.
+        [(server_process,)] = self.execute("SELECT pg_backend_pid()").fetchall()
+        self.is_pooled = server_process != self.info.backend_pid
+        if not self.is_pooled:
+            self._set(_SETTINGS, is_local=False)
+        self._reads_committed = self.setting("transaction_isolation") == "read committed"
+
+    def _set(self, settings: Mapping[str, str], *, is_local: bool) -> None:
+        self.execute(_SET, [is_local, list(settings), list(settings.values())])
 
 
 class Track(Enum):
@@ -79,10 +156,7 @@ class Database:
         try:
             connection = self._pool.getconn()
             try:
-                cursor = connection.execute(query, values, binary=True)
-                if cursor.rownumber is None:
-                    return []
-                return cursor.fetchall()
+                return connection.rows(query, values)
             except psycopg.errors.ReadOnlySqlTransaction:
                 connection.close()  # After a failover, a new connection may find the new primary.
                 raise
@@ -108,7 +182,7 @@ class Database:
 
 def connect(address: Address) -> Connection:
     """It blocks."""
-    return psycopg.connect(autocommit=True, prepare_threshold=None, **address.parameters)
+    return Connection.connect(**address.parameters)
 
 
 def _ignore_hints(connection: Connection) -> None:
@@ -119,7 +193,8 @@ def _ignore_hints(connection: Connection) -> None:
 @asynccontextmanager
 async def open_database(address: Address) -> AsyncIterator[Database]:
     pool: ConnectionPool[Connection] = ConnectionPool(
-        kwargs={"autocommit": True, "prepare_threshold": None, **address.parameters},
+        connection_class=Connection,
+        kwargs=address.parameters,
         min_size=2,
         max_size=sum(_CONNECTIONS.values()),
         configure=_ignore_hints,

@@ -13,6 +13,7 @@ from harness.store.postgres import batches
 from harness.store.postgres.columns import as_json, in_json, key
 from harness.store.postgres.database import Database, Track
 from harness.store.postgres.listening import listen
+from harness.store.postgres.migrations import FORMAT_VERSION
 from harness.store.records import Batch
 
 _NEWS_AT_ONCE = 200
@@ -40,8 +41,8 @@ class PostgresHosts:
         self._rows, self._value = database.rows, database.value
 
     async def join(self, term: str, name: str, lease_s: float) -> None:
-        values = term, name, float(lease_s), encode(Room(accepting=False))
-        await self._rows("SELECT midturn.join(%s, %s, %s, %s)", *values, track=Track.LEASE)
+        values = term, name, float(lease_s), encode(Room(accepting=False)), FORMAT_VERSION
+        await self._rows("SELECT midturn.join(%s, %s, %s, %s, %s)", *values, track=Track.LEASE)
 
     async def renew(self, term: str, lease_s: float, room: Room) -> Roll:
         query = "SELECT * FROM midturn.renew(%s, %s, %s)"

@@ -34,10 +34,8 @@ class _Hints:
 def _start_listening(address: Address) -> Connection | None:
     connection = connect(address)
     try:
-        # A pooler gives a process id of its own making. Behind one, LISTEN would stay on a
-        # connection that others get next.
-        [(server_process,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
-        if server_process == connection.info.backend_pid:
+        # Behind a pooler, LISTEN would stay on a connection that others get next.
+        if not connection.is_pooled:
             connection.execute("LISTEN midturn")
             return connection
     except psycopg.Error:

@@ -226,8 +226,6 @@ async def open_store(url: str) -> AsyncIterator[PostgresStore]:
 def _prepare(address: Address) -> str:
     try:
         with connect(address) as connection:
-            migrate(connection)
-            [(store_id,)] = connection.execute("SELECT id FROM midturn.store").fetchall()
+            return migrate(connection)
     except psycopg.Error as error:
         raise StoreError(f"cannot use the database: {address.explain(error)}") from None
-    return str(store_id)
