@@ -5,6 +5,7 @@ import io
 import os
 from contextlib import asynccontextmanager
 from pathlib import Path
+from unittest.mock import patch as replacing
 
 import anyio
 import PIL.Image
@@ -12,6 +13,7 @@ import trio.testing
 
 from harness import CodexRuntime, Harness, LoopRuntime, QueueSettings, ResponsesModel, Tool
 from harness.testing import Call, Gate, ScriptedModel
+from harness.validation import checks
 from protocol.tasks import background
 
 HOLD = Call("hold")
@@ -130,13 +132,23 @@ def picture(colour="red", format="PNG"):
     return data.getvalue()
 
 
+def checks_in_process():
+    """Virtual time does not wait for a worker process, so its checks are made in this one."""
+
+    async def check(validator, request):
+        return checks.check(request)
+
+    return replacing("harness.validation.validator.Validator._check", check)
+
+
 def virtual_time(test):
     """Run an async test on a clock that jumps whenever every task waits."""
 
     @functools.wraps(test)
     def run(*args, **kwargs):
         clock = trio.testing.MockClock(autojump_threshold=0)
-        trio.run(functools.partial(test, *args, **kwargs), clock=clock)
+        with checks_in_process():
+            trio.run(functools.partial(test, *args, **kwargs), clock=clock)
 
     return run
 

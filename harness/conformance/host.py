@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,9 +26,10 @@ from harness.runtimes import (
 )
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.setup import Setup
-from harness.runtimes.tools import Tool, ToolResult, execute
+from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
 from harness.testing import Prompt, ScriptedModel
 from harness.testing.script import Responder, Response
+from harness.validation.validator import Validator
 from protocol.tasks import background
 
 T = TypeVar("T")
@@ -202,6 +203,10 @@ class WatchedRun:
     async def ask(self, request: ApprovalRequested, *, yield_to_steer: bool = False) -> Decision:
         """The only tools are the suite's own, which do no harm."""
         return Decision("approved")
+
+    async def check_arguments(self, tool: Tool, arguments: object) -> str | None:
+        async with aclosing(Validator()) as validator:
+            return await check_arguments(tool, arguments, validator)
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
         async with open_host_calls() as host_calls:

@@ -5,7 +5,7 @@ argument is a session may come from another process, so its annotations are its 
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 
 import anyio
@@ -29,6 +29,7 @@ from harness.sessions.stopping import Stopping, StopReport
 from harness.sessions.undo import UndoReport, undo
 from harness.store.contract import Store
 from harness.store.records import HistoryItem
+from harness.validation.validator import Validator
 from harness.workspaces.files import open_shelf
 from harness.workspaces.root import open_worktrees
 
@@ -170,6 +171,7 @@ async def open_calls(
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         host_calls = await enter(open_host_calls())
+        validator = await enter(aclosing(Validator()))
         shelf = await enter(open_shelf(state_dir))
         worktrees = await enter(open_worktrees(state_dir, team.worktree_sources.values()))
         for runtime in team.runtimes:
@@ -177,9 +179,13 @@ async def open_calls(
         await enter(writing(journal))
         timeout_s = options.approval_timeout_s
         sessions = await enter(
-            open_sessions(team, worktrees, store, journal, lanes, host_calls, settings, timeout_s)
+            open_sessions(
+                team, worktrees, store, journal, lanes, host_calls, validator, settings, timeout_s
+            )
         )
         allowed = Permissions(options.authorize, host_calls)
-        intake = Intake(sessions, journal, settings, allowed, team, shelf, options.bot_name)
+        intake = Intake(
+            sessions, journal, settings, allowed, team, shelf, validator, options.bot_name
+        )
         conversations = Conversations(sessions, intake.turnstiles, journal, store, shelf)
         yield SessionCalls(options, sessions, lanes, journal, intake, conversations)

@@ -10,7 +10,7 @@ import secrets
 
 import msgspec
 
-from harness.errors import NotAllowed, StoreError
+from harness.errors import ConfigError, NotAllowed, StoreError
 from harness.intake import content
 from harness.intake.command_call import Call
 from harness.intake.commands import carry_out, start_afresh
@@ -37,6 +37,7 @@ from harness.sessions.planning import with_channel
 from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
 from harness.sessions.team import Team
+from harness.validation.validator import Validator
 from harness.workspaces.files import FileShelf
 
 MAX_ACTIVE_SESSIONS = 10_000
@@ -51,6 +52,7 @@ class Intake:
         permissions: Permissions,
         team: Team,
         shelf: FileShelf,
+        validator: Validator,
         bot_name: str | None,
     ) -> None:
         self.turnstiles = Turnstiles()
@@ -60,6 +62,7 @@ class Intake:
         self._permissions = permissions
         self._team = team
         self._shelf = shelf
+        self._validator = validator
         self._bot_name = bot_name
 
     async def accept(self, submission: Submission) -> Receipt:
@@ -92,6 +95,8 @@ class Intake:
         if self._closed:
             return turn_away(message, SHUTDOWN)
         try:
+            if message.output_schema:
+                await self._check_schema(message.output_schema)
             message = await content.check_message(submission, self._team)
             invocation = _invocation(submission)
             if invocation and is_for_another_bot(message.text, self._bot_name):
@@ -105,6 +110,13 @@ class Intake:
             if error.reason.code == "overloaded":
                 return turn_away(message, error.reason)
             return self._settle(storable(message), Outcome(State.REJECTED, error.reason))
+
+    async def _check_schema(self, schema: str) -> None:
+        fault = await self._validator.check_schema(schema)
+        if fault and fault.cause == "not_checked":
+            raise Rejected("overloaded", f"the output_schema could not be checked: {fault.detail}")
+        if fault:
+            raise ConfigError(f"bad output_schema: {fault.detail}")
 
     def _note_channel(self, session: Session, message: Message) -> None:
         if message.route and message.route.channel in self._team.channels:

@@ -8,13 +8,14 @@ import msgspec
 
 from harness.errors import ConfigError, check_type
 from harness.intake.limits import check_key
-from harness.queue import output, prompt
+from harness.queue import prompt
 from harness.queue.message import Kind, Message, Result
 from harness.queue.model import Priority, Route
 from harness.queue.settings import choose
 from harness.queue.text import encodable
 from harness.sessions.lanes import MAIN, default_priority, lane_within
 from harness.sessions.run import current_run
+from harness.validation.validator import MAX_SCHEMA_CHARS
 
 _MAX_TIME = 1e300
 
@@ -61,12 +62,12 @@ def make_message(
 
 
 def _as_json(schema: Mapping[str, Any]) -> str:
+    """Whether it is a valid schema is checked later, since that can take long."""
     check_type("output_schema", schema, Mapping, "a JSON Schema, as a mapping")
     try:
         encoded = msgspec.json.encode(dict(schema)).decode()
-        if len(encoded) > output.MAX_SCHEMA_CHARS:
-            raise ConfigError(f"it is longer than {output.MAX_SCHEMA_CHARS:,} characters")
-        output.validator_for(msgspec.json.decode(encoded))
+        if len(encoded) > MAX_SCHEMA_CHARS:
+            raise ConfigError(f"it is longer than {MAX_SCHEMA_CHARS:,} characters")
     except (ValueError, TypeError, RecursionError) as error:
         raise ConfigError(f"bad output_schema: {error}") from error
     return encoded

@@ -1,6 +1,6 @@
 """All that can happen to a session. `machine.step` takes one of these at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -180,3 +180,6 @@ class Returned(Fact, frozen=True):
 
 class Ended(Fact, frozen=True):
     """It has returned, and no task of the run is left."""
+
+    output_faults: Mapping[str, str] = {}
+    """By message id, why its answer does not pass its `output_schema`."""

@@ -1,6 +1,7 @@
 """What the machine does with the facts that a runtime reports. Each needs an active run."""
 
 import math
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from harness.queue import facts, goals, own_work, steering, verdicts
@@ -136,7 +137,7 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
     assert ending
     state.run, state.idle_since = None, now
     delivered = [entry.message for entry in state.entries.delivered]
-    _apply_verdicts(state, run, ending)
+    _apply_verdicts(state, run, ending, fact.output_faults)
     if ending.status is End.BLOCKED and not run.cause:
         _pause(state, ending, run.blocked_s, now, delivered)
     goals.after_run(state, run, ending)
@@ -146,13 +147,17 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
     state.orders.append(EndRun(_failure(run, ending)))
 
 
-def _apply_verdicts(state: QueueState, run: ActiveRun, ending: Ending) -> None:
+def _apply_verdicts(
+    state: QueueState, run: ActiveRun, ending: Ending, output_faults: Mapping[str, str]
+) -> None:
     entries, kept = state.entries, []
     for entry in entries.take_all_back():
         if ending.status is End.LOST and entry.stage in UNENTERED_STAGES:
             entry.learn(Evidence.CRASH)
         verdict = verdicts.verdict_on(entry, run.opening, ending, run.cause)
         outcome = verdicts.outcome_of(verdict, entry, ending, run.cause)
+        if verdict is Verdict.ANSWER and entry.id in output_faults:
+            outcome = Outcome(State.FAILED, Reason("invalid_output", output_faults[entry.id]))
         if outcome:
             entries.settle(entry, outcome)
             continue

@@ -7,7 +7,6 @@ a message.
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from harness.queue import output
 from harness.queue.entry import Entry
 from harness.queue.message import SHUTDOWN, SUPERSEDED, Kind, Outcome, Reason
 from harness.queue.model import End, Ending, State, Via
@@ -130,7 +129,7 @@ def outcome_of(
     """`None` if the message goes on to another run."""
     match verdict:
         case Verdict.ANSWER:
-            return _answered(entry)
+            return Outcome(State.ANSWERED)
         case Verdict.BREAK:
             return broken_by(ending, cause)
         case Verdict.CANCEL:
@@ -146,14 +145,6 @@ def outcome_of(
                 State.FAILED, Reason("tries_exhausted", f"{text}: {ending.reason or last}")
             )
     return None
-
-
-def _answered(entry: Entry) -> Outcome:
-    schema = entry.message.output_schema
-    fault = schema and output.fault_in(entry.reply, schema)
-    if fault:
-        return Outcome(State.FAILED, Reason("invalid_output", fault))
-    return Outcome(State.ANSWERED)
 
 
 def broken_by(ending: Ending, cause: Reason | None) -> Outcome:

@@ -232,6 +232,9 @@ class Run(Protocol):
         With `yield_to_steer`, a waiting steer settles it as `skipped`.
         """
 
+    async def check_arguments(self, tool: Tool, arguments: object) -> str | None:
+        """What is wrong with a host tool's arguments, in words for the model, or `None`."""
+
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
         """Run a host tool whose arguments have been checked, as work nested in this run."""
 

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import anyio
+import msgspec
 
 from harness.errors import ConfigError
-from harness.queue.output import validator_for
 from harness.queue.text import encodable
 from harness.runtimes.host_calls import HostCalls
+from harness.validation.checks import check_schema
+from harness.validation.validator import Validator
 
 
 class ToolResult(NamedTuple):
@@ -28,31 +30,35 @@ class Tool:
     run: Callable[[dict[str, Any]], Awaitable[str]]
     _: KW_ONLY
     timeout_s: float = 600
-    _validator: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ConfigError(f"tool name {self.name!r}: use 1 to 64 letters, digits, _ or -")
-        try:
-            object.__setattr__(self, "_validator", validator_for(dict(self.parameters)))
-        except ConfigError as error:
-            raise ConfigError(f"tool {self.name}: bad parameters: {error}") from error
+        # The schema is the host's own, so unlike a model's arguments it needs no worker.
+        fault = check_schema(dict(self.parameters))
+        if fault:
+            raise ConfigError(f"tool {self.name}: bad parameters: {fault.detail}")
 
 
-def check_arguments(tool: Tool, arguments: object) -> str | None:
+async def check_arguments(tool: Tool, arguments: object, validator: Validator) -> str | None:
     """What is wrong with the arguments, in words for the model, or `None`."""
-    from jsonschema.exceptions import best_match
-    from referencing.exceptions import Unresolvable
-
     if not isinstance(arguments, dict):
         return f"Invalid arguments for {tool.name}: expected a JSON object."
     try:
-        error = best_match(tool._validator.iter_errors(arguments))
-    except Unresolvable as broken:
-        return f"The schema of {tool.name} is broken: {broken}"
-    if error is None:
+        value = msgspec.json.encode(arguments).decode()
+    except RecursionError:
+        return f"Invalid arguments for {tool.name}: they are nested too deeply."
+    fault = await validator.check_value(msgspec.json.encode(dict(tool.parameters)).decode(), value)
+    if fault is None:
         return None
-    return f"Invalid arguments for {tool.name} at {error.json_path}: {error.message}"
+    match fault.cause:
+        case "mismatch":
+            return f"Invalid arguments for {tool.name} at {fault.detail}"
+        case "not_json":
+            return f"Invalid arguments for {tool.name}: {fault.detail}"
+        case "bad_schema":
+            return f"The schema of {tool.name} is broken: {fault.detail}"
+    return f"{tool.name} was not run, as its arguments could not be checked: {fault.detail}"
 
 
 async def execute(tool: Tool, arguments: dict[str, Any], host_calls: HostCalls) -> ToolResult:

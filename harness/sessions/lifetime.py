@@ -21,6 +21,7 @@ from harness.sessions.tasks import SessionTasks
 from harness.sessions.team import Team
 from harness.sessions.workspace import Workspace
 from harness.store.contract import Store
+from harness.validation.validator import Validator
 from protocol.tasks import background
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ async def open_sessions(
     journal: Journal,
     lanes: Lanes,
     host_calls: HostCalls,
+    validator: Validator,
     settings: HostSettings,
     approval_timeout_s: float,
 ) -> AsyncIterator[Sessions]:
@@ -50,7 +52,7 @@ async def open_sessions(
 
     try:
         async with background() as group:
-            tasks = SessionTasks(group, host_calls)
+            tasks = SessionTasks(group, host_calls, validator)
             sessions = Sessions(journal, tasks, make_session)
             group.start_soon(sessions.stop_if_store_fails)
             try:

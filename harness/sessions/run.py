@@ -24,13 +24,13 @@ from harness.outbox import log
 from harness.queue import facts
 from harness.queue.effects import Effect, Hand, StartRun
 from harness.queue.message import Reason, routes_of
-from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind
+from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State
 from harness.queue.state import QueueState
 from harness.queue.work import BackgroundCommand, Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
-from harness.runtimes.tools import Tool, ToolResult, execute
+from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
 from harness.sessions import endings
 from harness.sessions.approvals import Approvals
 from harness.sessions.planning import move_to_thread
@@ -39,6 +39,7 @@ from harness.sessions.session_journal import SessionJournal
 from harness.sessions.team import Plan
 from harness.sessions.workspace import Workspace
 from harness.sessions.worktree_run import WorktreeRun, kept_out_of_worktrees
+from harness.validation.validator import Validator
 from protocol.tasks import background, foreign_code
 
 _STEER_WAIT_S = 10
@@ -80,6 +81,7 @@ class LiveRun:
         journal: SessionJournal,
         approvals: Approvals,
         host_calls: HostCalls,
+        validator: Validator,
     ) -> None:
         self.id = order.id
         self.session = journal.key
@@ -113,6 +115,9 @@ class LiveRun:
         self._journal = journal
         self._approvals = approvals
         self._host_calls = host_calls
+        self._validator = validator
+        self._checking_arguments = anyio.Lock()
+        """One check at a time keeps calls in their order, and leaves workers for other runs."""
         self._stop = anyio.Event()
         self._queue_moved: anyio.Event | None = None
         self._tasks: TaskGroup | None = None
@@ -159,7 +164,7 @@ class LiveRun:
                 self._apply(facts.Returned(ending, time.time(), self.output.last_commentary))
             if self._worktree:
                 await self._worktree.end()
-            self._apply(facts.Ended())
+            self._apply(facts.Ended(await self._check_answers(ending)))
         finally:
             self.output.close()
             self.over.set()
@@ -202,6 +207,19 @@ class LiveRun:
         except Exception as error:
             self._log_raised(error)
             return Ending(End.ABANDONED, f"the runtime raised {endings.describe(error)}")
+
+    async def _check_answers(self, ending: Ending) -> dict[str, str]:
+        """By message id, why its answer does not pass its `output_schema`."""
+        if ending.status is not End.COMPLETED:
+            return {}
+        faults = {}
+        for entry in list(self._queue.entries.delivered):
+            schema = entry.message.output_schema
+            if schema and entry.state is State.SEEN:
+                fault = await self._validator.check_answer(schema, entry.reply or "")
+                if fault:
+                    faults[entry.id] = fault
+        return faults
 
     async def _set_up(self) -> None:
         if isinstance(self._plan, ConfigError):
@@ -372,6 +390,10 @@ class LiveRun:
         if decision.outcome == "skipped":
             await self.checkpoint()
         return decision
+
+    async def check_arguments(self, tool: Tool, arguments: object) -> str | None:
+        async with self._checking_arguments:
+            return await check_arguments(tool, arguments, self._validator)
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
         if self.setup.tools is not None and tool.name not in self.setup.tools:

@@ -138,6 +138,7 @@ class Session:
             journal,
             self.approvals,
             self._tasks.host_calls,
+            self._tasks.validator,
         )
         ticket.on_wanted = self.run.queue_moved
         journal.update(run=self.run.id)

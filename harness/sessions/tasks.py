@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.run import LiveRun
 from harness.sessions.timer import Timers
+from harness.validation.validator import Validator
 
 
 class SessionTasks:
@@ -19,8 +20,9 @@ class SessionTasks:
     harnesses can tell which one a run is from.
     """
 
-    def __init__(self, tasks: TaskGroup, host_calls: HostCalls) -> None:
+    def __init__(self, tasks: TaskGroup, host_calls: HostCalls, validator: Validator) -> None:
         self.host_calls = host_calls
+        self.validator = validator
         self._tasks = tasks
         self._context = contextvars.copy_context()
         self.timers = Timers()

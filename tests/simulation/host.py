@@ -12,6 +12,7 @@ from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from protocol import ConnectionClosed
 from tests.simulation.codex import MAX_INPUT_CHARS
 from tests.simulation.roles import ROLES
+from tests.watching import checks_in_process
 
 
 class _Runtime(CodexRuntime):
@@ -70,7 +71,7 @@ class Host:
             "harness.runtimes.codex.orphans.find_orphans": lambda *_: [],
             "harness.runtimes.codex.orphans.end_orphans": self._end_orphans,
         }
-        return [patch(target, replacement) for target, replacement in replacements.items()]
+        return [*map(patch, replacements, replacements.values()), checks_in_process()]
 
     async def keep_running(self):
         while True:

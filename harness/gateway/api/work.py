@@ -21,8 +21,8 @@ from harness.gateway.routing import MESSAGE, SESSION, Operation
 from harness.gateway.streams import Slots, wait_for
 from harness.queue.commands import Command
 from harness.queue.model import State
-from harness.queue.output import MAX_SCHEMA_CHARS
 from harness.receipts import Receipt
+from harness.validation.validator import MAX_SCHEMA_CHARS
 from harness.workspaces.files import File
 
 _MAX_SCHEMA_BYTES = 10 * MAX_SCHEMA_CHARS

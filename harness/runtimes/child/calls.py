@@ -8,7 +8,7 @@ import anyio
 
 from harness.events import ApprovalRequested
 from harness.runtimes.contract import Decision, Run
-from harness.runtimes.tools import Tool, ToolResult, check_arguments
+from harness.runtimes.tools import Tool, ToolResult
 
 
 class RunCalls:
@@ -24,7 +24,11 @@ class RunCalls:
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
         if self.are_taken:
             with self._call():
-                return await self._run.invoke(tool, arguments)
+                fault = await self._run.check_arguments(tool, arguments)
+                if fault:
+                    return ToolResult(fault, failed=True)
+                if self.are_taken:
+                    return await self._run.invoke(tool, arguments)
         return ToolResult("The run was stopped.", failed=True)
 
     async def ask(self, request: ApprovalRequested) -> Decision:
@@ -67,9 +71,6 @@ class HostTools:
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         if name not in self.by_name:
             return ToolResult(f"There is no tool {name}.", failed=True)
-        fault = check_arguments(self.by_name[name], arguments)
-        if fault:
-            return ToolResult(fault, failed=True)
         calls = self.current()
         if calls is None:
             return ToolResult("Not run: no run is going.", failed=True)

@@ -11,7 +11,7 @@ from harness.events import ApprovalRequested, Question
 from harness.runtimes.codex.driver import TurnDriver
 from harness.runtimes.codex.own_work.session_work import Child
 from harness.runtimes.contract import SKIPPED, Decision
-from harness.runtimes.tools import Tool, ToolResult, check_arguments
+from harness.runtimes.tools import Tool, ToolResult
 from protocol import ServerRequest, refuse
 from protocol.messages import FileChange, Item
 
@@ -68,7 +68,7 @@ async def _reply(request: ServerRequest, approval: ApprovalRequested, decision: 
 
 async def _call(tool: Tool, params: dict[str, Any], turn: TurnDriver, guard: bool) -> ToolResult:
     run = turn.run
-    complaint = check_arguments(tool, params.get("arguments"))
+    complaint = await run.check_arguments(tool, params.get("arguments"))
     if complaint:
         return ToolResult(complaint, failed=True)
     if guard and await run.checkpoint():

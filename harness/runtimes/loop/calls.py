@@ -13,7 +13,7 @@ from harness.queue.text import encodable
 from harness.runtimes.contract import SKIPPED, Run
 from harness.runtimes.loop.history import History
 from harness.runtimes.loop.model import ToolCall, ToolMessage
-from harness.runtimes.tools import Tool, ToolResult, check_arguments
+from harness.runtimes.tools import Tool, ToolResult
 
 NOT_STARTED = "Cancelled: the run was stopped before this call started."
 CANCELLED = "Cancelled: the run was stopped while this call ran. It may have had some effect."
@@ -106,7 +106,7 @@ class Batch:
         """Look the tool up, check the arguments and ask the hook. `None` if that refuses it."""
         await unless_stopping(self._run)
         self._announce(slot)
-        use = self._read(slot.call)
+        use = await self._read(slot.call)
         if isinstance(use, str):
             self._record(slot, "failed", use)
             return None
@@ -121,16 +121,16 @@ class Batch:
         self._record(slot, "declined", f"Blocked: {reason}")
         return None
 
-    def _read(self, call: ToolCall) -> ToolUse | str:
+    async def _read(self, call: ToolCall) -> ToolUse | str:
         """The call as the hooks see it, or what is wrong with it."""
         tool = self._tools.get(call.name)
         if tool is None:
             return f"Unknown tool {call.name}. Tools: {', '.join(self._tools) or 'none'}."
         try:
             arguments = msgspec.json.decode(call.arguments.strip() or "{}")
-            fault = check_arguments(tool, arguments)
         except (msgspec.DecodeError, RecursionError) as error:
-            fault = f"Invalid arguments for {call.name}: {error}"
+            return f"Invalid arguments for {call.name}: {error}"
+        fault = await self._run.check_arguments(tool, arguments)
         session = self._run.session
         return fault or ToolUse(session=session, call=call.id, name=call.name, arguments=arguments)
 

@@ -7,6 +7,7 @@ from trio.testing import MockClock
 
 from harness import Harness, LoopRuntime, QueueSettings, Tool
 from harness.runtimes.loop import AssistantMessage, ModelError, ToolCall, ToolMessage, UserMessage
+from tests.watching import checks_in_process
 
 ticks = st.integers(0, 3)
 calls = st.lists(
@@ -91,7 +92,10 @@ def test_every_call_is_paired_under_random_steers_and_aborts(
         "before_tool": world.hook if hooked else None,
     }
     clock = {"clock": MockClock(autojump_threshold=0)}
-    receipts, events = anyio.run(play, world, steps, loop, backend="trio", backend_options=clock)
+    with checks_in_process():
+        receipts, events = anyio.run(
+            play, world, steps, loop, backend="trio", backend_options=clock
+        )
 
     for messages in world.requests:
         owed = []

@@ -12,6 +12,7 @@ from trio._core._run import GLOBAL_RUN_CONTEXT, Runner
 from harness import EventsMissed, Harness, HarnessClosed, LoopRuntime, StoreError, Tool
 from harness.runtimes.loop.model import AssistantMessage, ToolCall, UserMessage
 from tests.simulation.hosts.database import Link
+from tests.watching import checks_in_process
 
 LEASE_S = 10
 _life = ContextVar("life", default=None)
@@ -32,7 +33,7 @@ def patches(world):
         "harness.store.postgres.open_store": lambda _: _life.get().link.open_store(),
         "harness.store.postgres.hosts.listen": Link.listen,
     }
-    return [patch(target, replacement) for target, replacement in replacements.items()]
+    return [*map(patch, replacements, replacements.values()), checks_in_process()]
 
 
 class Life:
