@@ -25,7 +25,9 @@ from harness.events import Event, ReceiptChanged, Reply
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.log import log_event
 from harness.outbox.subscriptions import DeltaKind, Subscribers
+from harness.queue import images
 from harness.queue.entry import Entry
+from harness.queue.message import Message
 from harness.receipts import Receipt
 from harness.sessions import history
 from harness.sessions.open_receipts import OpenReceipts
@@ -43,6 +45,8 @@ from harness.store.records import (
 from protocol.tasks import background, foreign_code
 
 _CLOSE_WAIT_S = 30
+_MAX_COMMIT_CHARS = 8 * 1024 * 1024
+"""Of the new messages in one commit. The message that passes it is the commit's last."""
 _PRUNE_EVERY_S = 3600
 _PRUNE_EVERY_EVENTS = (256, 2000)
 """The least and the most. Between them, it is a fiftieth of the events that are kept."""
@@ -67,6 +71,8 @@ class _Commit:
         self.is_stored = False
         self.done: anyio.Event | None = None
         """Set when it is stored, or never will be."""
+        self.message_chars = 0
+        self.with_images: list[Entry] = []
 
 
 class Journal:
@@ -95,6 +101,11 @@ class Journal:
 
     # Writing
 
+    async def wait_for_room(self) -> None:
+        """Keeps commits small. Record the new message before the next await."""
+        while self._open.message_chars >= _MAX_COMMIT_CHARS and self._pending():
+            await self.catch_up()
+
     def record(self, entry: Entry) -> None:
         """Store a message's progress, and announce its receipt if that has changed."""
         key = entry.message.session, entry.message.id
@@ -103,6 +114,10 @@ class Journal:
         if receipt and changed:
             self.emit(receipt)
         if entry.outcome or self._store.durable:
+            if is_new and not entry.outcome:
+                self._open.message_chars += _chars(entry.message)
+                if images.are_in_memory(entry.message.images):
+                    self._open.with_images.append(entry)
             earlier = self._open.batch.messages.get(key)
             is_new = is_new or (earlier is not None and earlier.is_new)
             arrival = self.receipts.arrival(key)
@@ -200,6 +215,9 @@ class Journal:
                 return replace(commit.batch.sessions[session])
         return await self._store.session(session)
 
+    async def images(self, session: str, message_id: str) -> tuple[str, ...]:
+        return await self._store.images(session, message_id)
+
     async def transcript(self, session: str) -> list[bytes]:
         await self.flush()
         return await self._store.transcript(session)
@@ -278,6 +296,9 @@ class Journal:
         self.dispatch.add_posts(commit.batch)
         await self._write(commit.batch)
         self._writing, commit.is_stored = None, True
+        for entry in commit.with_images:
+            entry.message = images.left_in_store(entry.message)
+            self.receipts.replace_message(entry.message)
         if commit.done:
             # First, so that a steer is on its way before the subscribers have their turn.
             commit.done.set()
@@ -315,6 +336,10 @@ class Journal:
                 "and %d posts"
             )
             log.info(text, *astuple(pruned))
+
+
+def _chars(message: Message) -> int:
+    return len(message.text) + sum(map(len, message.images))
 
 
 @asynccontextmanager

@@ -52,6 +52,12 @@ class OpenReceipts:
             return None
         return self._open[key].message, self._open[key].arrival
 
+    def replace_message(self, message: Message) -> None:
+        """With another form of itself, which is no edit."""
+        known = self._open.get((message.session, message.id))
+        if known:
+            known.message = message
+
     def is_new(self, message: Message) -> bool:
         """Whether it has just come, or been edited."""
         known = self._open.get((message.session, message.id))

@@ -21,7 +21,7 @@ from anyio.abc import TaskGroup
 from harness import events
 from harness.errors import ConfigError, StoreError
 from harness.outbox import log
-from harness.queue import facts
+from harness.queue import facts, images
 from harness.queue.effects import Effect, Hand, StartRun
 from harness.queue.message import Reason, routes_of
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State
@@ -196,6 +196,8 @@ class LiveRun:
     async def _call(self) -> Ending:
         try:
             await self._journal.flush()
+            if self.input:
+                self.input = await self._with_images(self.input)
             await self._set_up()
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
@@ -238,6 +240,7 @@ class LiveRun:
         with scope:
             try:
                 await self._journal.flush()
+                delivery = await self._with_images(delivery)
                 if self.stopping or self._tasks is None or self._send is None:
                     raise SteerRefused(Fallback.TURN_ENDED)
                 with foreign_code():
@@ -252,6 +255,9 @@ class LiveRun:
                 self._fail(f"the runtime raised {endings.describe(error)}")
             else:
                 self._tell(facts.Accepted(delivery.id))
+
+    async def _with_images(self, delivery: Delivery) -> Delivery:
+        return await images.loaded(delivery, self._journal.images)
 
     def _tell(self, fact: facts.Fact) -> list[Effect]:
         if self._tasks is None:
@@ -334,7 +340,7 @@ class LiveRun:
             if isinstance(effect, Hand):
                 self._given.add(effect.handover.delivery.id)
                 await self._journal.flush()
-                return effect.handover.delivery
+                return await self._with_images(effect.handover.delivery)
         return None
 
     async def checkpoint(self) -> bool:

@@ -44,6 +44,9 @@ class SessionJournal:
             return nullcontext()
         return self._journal.spans.within(self.key, run_id, tool)
 
+    async def images(self, message_id: str) -> tuple[str, ...]:
+        return await self._journal.images(self.key, message_id)
+
     def transcript(self) -> "StoredTranscript":
         return StoredTranscript(self._journal, self.key)
 
