@@ -154,10 +154,12 @@ class Intake:
         """For a message that the model is to read. Raises `Rejected`."""
         content.check_session_takes(session, message, with_files=bool(submission.files))
         if not submission.files:
+            await self._journal.wait_for_room()
             return self._queue_up(session, message, submission.mode, command, place)
         message = await content.with_files(message, submission.files, self._shelf, self._sessions)
         try:
             check_text(message, self._team.max_input_chars, may_be_empty=True)
+            await self._journal.wait_for_room()
             return self._queue_up(session, message, submission.mode, command, place)
         finally:
             entries = session.queue.entries
