@@ -15,6 +15,7 @@ from harness.intake import goal_command
 from harness.intake.turnstiles import Turnstiles
 from harness.outbox import log
 from harness.queue.text import encodable
+from harness.runtimes import streaming
 from harness.runtimes.setup import Conversation, Forks, KeepsThreads
 from harness.sessions import planning
 from harness.sessions.journal import Journal
@@ -65,24 +66,25 @@ class Conversations:
             cut = await self._cut(source, before)
             is_running = source.run is not None and source.run.id == cut.run
             commit, checkpoints = await source.workspace.files_before(cut, is_running=is_running)
-            copy = Conversation()
+            copy = streaming.Fork.of(Conversation())
             if record.thread and not record.fresh:
-                whole = Conversation(record.thread, await source.journal.transcript().load())
-                copy = await runtime.fork_thread(whole, cut.mark, plan.setup)
-            if commit:
-                await source.workspace.copy_files(commit, new_key)
+                thread, items = record.thread, await source.journal.transcript().snapshot()
+                copy = await streaming.fork(runtime, thread, items, cut.mark, plan.setup)
             if copy.thread is None:
                 checkpoints = ()
-            new.journal.update(
-                checkpoints=checkpoints,
-                thread=copy.thread,
-                fresh=False,
-                choices=record.choices,
-                held_by=record.held_by,
-                override=record.override,
-            )
-            new.journal.transcript().replace(copy.transcript)
-            self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
+            async with new.journal.transcript().draft(copy.items) as adopt_transcript:
+                if commit:
+                    await source.workspace.copy_files(commit, new_key)
+                adopt_transcript()
+                new.journal.update(
+                    checkpoints=checkpoints,
+                    thread=copy.thread,
+                    fresh=False,
+                    choices=record.choices,
+                    held_by=record.held_by,
+                    override=record.override,
+                )
+                self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
 
     async def _cut(self, source: Session, before: str | None) -> PastMessage:
         """The first run that the copy is without. One that is going is always left out."""

@@ -41,6 +41,7 @@ from harness.store.records import (
     Retention,
     SessionRecord,
     TranscriptChange,
+    TranscriptPage,
 )
 from protocol.tasks import background, foreign_code
 
@@ -218,9 +219,9 @@ class Journal:
     async def images(self, session: str, message_id: str) -> tuple[str, ...]:
         return await self._store.images(session, message_id)
 
-    async def transcript(self, session: str) -> list[bytes]:
-        await self.flush()
-        return await self._store.transcript(session)
+    async def transcript(self, session: str, after: int) -> TranscriptPage:
+        """Flush before the first page."""
+        return await self._store.transcript(session, after)
 
     async def history(
         self, session: str, unsettled: list[Entry], after: int, limit: int
@@ -336,6 +337,8 @@ class Journal:
                 "and %d posts"
             )
             log.info(text, *astuple(pruned))
+        if await self._store.sweep():
+            self._events_to_prune = -1  # It goes on after the next commit.
 
 
 def _chars(message: Message) -> int:

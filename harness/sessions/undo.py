@@ -5,10 +5,13 @@ session to the earlier conversation, and notes that the files are owed. So an un
 has either not happened, or is finished at the worktree's next use.
 """
 
+from contextlib import AsyncExitStack
+
 from msgspec import Struct
 
 from harness.errors import ConfigError, NotAllowed
-from harness.runtimes.setup import Conversation, Forks
+from harness.runtimes import streaming
+from harness.runtimes.setup import Forks
 from harness.sessions import planning
 from harness.sessions.session import Session
 from harness.sessions.worktree_run import MAX_CHANGED_FILES
@@ -60,16 +63,19 @@ async def _take_back_conversation(session: Session, role: str | None) -> Undoing
     await worktree.commit_of(last.commit)
     newest = await worktree.checkpoint("Save the worktree before an undo")
     earlier = await _conversation_before(session, last)
-    _require_quiet(session)
-    owed = Undoing(last.run, last.source, last.commit, newest, record.thread)
-    if earlier:
-        planning.move_to_thread(journal, earlier.thread)
-        journal.transcript().replace(earlier.transcript)
-    journal.update(checkpoints=record.checkpoints[:-1], undoing=owed)
+    async with AsyncExitStack() as stack:
+        if earlier:
+            adopt = await stack.enter_async_context(journal.transcript().draft(earlier.items))
+        _require_quiet(session)
+        owed = Undoing(last.run, last.source, last.commit, newest, record.thread)
+        if earlier:
+            planning.move_to_thread(journal, earlier.thread)
+            adopt()
+        journal.update(checkpoints=record.checkpoints[:-1], undoing=owed)
     return owed
 
 
-async def _conversation_before(session: Session, checkpoint: Checkpoint) -> Conversation | None:
+async def _conversation_before(session: Session, checkpoint: Checkpoint) -> streaming.Fork | None:
     """`None` if the run never got into the conversation."""
     record, team = session.journal.record, session.team
     runtime = team.holder(record)
@@ -78,8 +84,8 @@ async def _conversation_before(session: Session, checkpoint: Checkpoint) -> Conv
     if checkpoint.mark is None:
         return None
     setup = planning.plan_continuation(team, record, session.queue.role).setup
-    whole = Conversation(record.thread, await session.journal.transcript().load())
-    return await runtime.fork_thread(whole, checkpoint.mark, setup)
+    items = await session.journal.transcript().snapshot()
+    return await streaming.fork(runtime, record.thread, items, checkpoint.mark, setup)
 
 
 def _require_quiet(session: Session) -> None:

@@ -25,6 +25,7 @@ from harness.store.records import (
     Retention,
     SessionRecord,
     TokenCount,
+    TranscriptPage,
     Unsettled,
 )
 
@@ -59,6 +60,12 @@ class Store(Protocol):
         Age must be measured on a clock that cannot jump.
         """
 
+    async def sweep(self) -> bool:
+        """Delete some items of replaced transcripts and dead drafts. False if there were none.
+
+        A commit that replaces a transcript deletes only `SWEPT_BYTES` of it, and hides the rest.
+        """
+
     async def session(self, session: str) -> SessionRecord | None: ...
 
     async def sessions(self, after: str, limit: int) -> list[str]:
@@ -75,7 +82,8 @@ class Store(Protocol):
 
     async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None: ...
 
-    async def transcript(self, session: str) -> list[bytes]: ...
+    async def transcript(self, session: str, after: int = 0) -> TranscriptPage:
+        """The first items past that position. See `TRANSCRIPT_PAGE_BYTES`."""
 
     async def attachment(
         self, session: str, attachment_id: str, start: int = 0, size: int | None = None

@@ -1,6 +1,7 @@
 """What the store keeps, and the batch of changes that is its only kind of write."""
 
 from collections.abc import Callable, Iterable
+from enum import StrEnum, auto
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -150,11 +151,35 @@ class TokenCount(Struct, frozen=True):
     output_tokens: int
 
 
+class Edit(StrEnum):
+    """A transcript that is too large for one commit is written as a draft, which nobody reads."""
+
+    APPEND = auto()
+    REPLACE = auto()
+    ADD_TO_DRAFT = auto()
+    ADOPT_DRAFT = auto()
+    """The draft replaces the transcript."""
+    DROP_DRAFT = auto()
+
+
 class TranscriptChange(Struct):
     session: str
-    items: tuple[bytes, ...]
-    replaces: bool
-    """The items replace the transcript, rather than add to it."""
+    edit: Edit
+    items: tuple[bytes, ...] = ()
+
+
+TRANSCRIPT_PAGE_BYTES = 1024 * 1024
+TRANSCRIPT_PAGE_ITEMS = 1000
+"""One read of a transcript, or one commit of a draft, ends with the item that fills either."""
+SWEPT_BYTES = 4 * 1024 * 1024
+"""How much of the discarded items one step deletes."""
+
+
+class TranscriptPage(Struct):
+    items: dict[int, bytes]
+    """By their positions, which rise."""
+    end: int
+    """The position of the transcript's last item, or where the page began if it is empty."""
 
 
 class Batch(Struct):

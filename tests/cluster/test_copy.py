@@ -19,6 +19,7 @@ from tests.gateway.clients import Client, environment, served
 from tests.postgres import run
 from tests.released.test_state import STATE, WAITING
 from tests.store.test_contract import ODD_KEYS, whole_batch
+from tests.store.transcripts import transcript_of
 from tests.watching import HOLD, loop_on, scripted_harness, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
@@ -60,7 +61,7 @@ async def contents(store):
     found += [await store.posts.backlogs(), await store.posts.given_up("chat", 0, 99)]
     for key in await store.sessions("", 1000):
         record, page = await store.session(key), await store.events(key, 0, 10**9, 10**4)
-        found += [key, record, page, await store.transcript(key), await store.usage(key)]
+        found += [key, record, page, await transcript_of(store, key), await store.usage(key)]
         found += [await store.history(key, 0, 1000), await store.attachment(key, key)]
         if record.thread and record.thread.isprintable():
             found.append(await store.session_of(record.thread))
@@ -79,7 +80,7 @@ async def test_all_reads_the_same_afterwards_and_the_work_goes_on(tmp_path, data
     assert all(counts.values()), counts
     tables = run(database, "SELECT tablename FROM pg_tables WHERE schemaname = 'midturn'")
     not_copied = {name for (name,) in tables} - counts.keys()
-    assert not_copied == {"store", "clock", "hosts", "calls", "duties", "deltas"}
+    assert not_copied == {"store", "clock", "hosts", "calls", "duties", "deltas", "hidden_items"}
     async with sqlite.open_store(tmp_path) as before, postgres.open_store(database) as after:
         assert (after.id, await contents(after)) == (before.id, await contents(before))
     async with ScriptedModel() as model, watching(loop_on(model), store=database) as r:

@@ -3,9 +3,11 @@
 import anyio
 import pytest
 
-from harness import ConfigError, File, Profile
+from harness import ConfigError, File, LoopRuntime, Profile
 from harness.events import Usage
-from harness.store.records import PAGE_BYTES
+from harness.runtimes import Conversation
+from harness.runtimes.loop import AssistantMessage
+from harness.store.records import PAGE_BYTES, TRANSCRIPT_PAGE_BYTES
 from tests.sessions.team import TeamToy
 from tests.sessions.toy import Toy, answer
 from tests.watching import virtual_time, watching
@@ -114,6 +116,52 @@ async def test_a_fork_has_the_finished_runs_or_those_before_a_message():
         assert await chat.agent.sessions() == ["early", "s", "whole"]
     assert lengths == {"whole": 2, "early": 1}
     assert (toy.runs[-1].thread, toy.runs[-1].setup.model) == ("copy of thread of s", "big")
+
+
+class Echo:
+    def __init__(self):
+        self.requests = []
+
+    async def respond(self, request, stream):
+        self.requests.append(request)
+        return AssistantMessage("Done.")
+
+
+@virtual_time
+async def test_the_loop_forks_in_pages_and_a_subclass_gets_and_gives_whole_lists():
+    class Shortening(LoopRuntime):
+        async def fork_thread(self, source, before, setup):
+            copy = await super().fork_thread(source, before, setup)
+            return Conversation(copy.thread, copy.transcript[2 : len(source.transcript)])
+
+    texts = [letter * 600_000 for letter in "abcd"]
+    for runtime, kept in ((LoopRuntime, texts[:3]), (Shortening, texts[1:3])):
+        model = Echo()
+        async with watching(runtime(model)) as chat:
+            await talk(chat, *texts)
+            await chat.agent.fork("s", "copy", before="d" * 20)
+            await talk(chat, "Hi", session="copy")
+        asked = model.requests[-1].messages[::2]
+        assert [message.parts[0].text for message in asked] == [*kept, "Hi"]
+
+
+@virtual_time
+async def test_a_reader_of_pages_sees_no_later_item_and_notices_a_replacement():
+    async def read(run):
+        run.transcript.replace(items)
+        snapshot = await run.transcript.snapshot()
+        run.transcript.append(b"later")
+        await run.transcript.flush()
+        found.append([item async for item in snapshot])
+        run.transcript.replace([*reversed(items)])
+        with pytest.raises(ConfigError, match="rewritten while it was read"):
+            found.append([item async for item in snapshot])
+        return await answer(run)
+
+    items, found = [letter * TRANSCRIPT_PAGE_BYTES for letter in (b"a", b"b")] + [b"c"], []
+    async with watching(Toy(read=read)) as chat:
+        assert await chat.settled(await chat.say("read")) == ["answered"]
+    assert found == [items]
 
 
 @virtual_time

@@ -29,6 +29,7 @@ ON_SQLITE = [
     ("harness.store.sqlite.queries.commit", AFTER),
     ("harness.store.sqlite.SqliteStore.commit", AFTER),
     ("harness.store.sqlite.SqliteStore.prune", BEFORE),
+    ("harness.store.sqlite.SqliteStore.sweep", BEFORE),
 ]
 ON_POSTGRES = [
     ("harness.store.postgres.hosts.PostgresHosts.commit", BEFORE),

@@ -15,9 +15,13 @@ from harness.queue.work import Goal, Origin, WorkRecord
 from harness.store.records import (
     EVENT_PAGE_BYTES,
     PAGE_BYTES,
+    SWEPT_BYTES,
+    TRANSCRIPT_PAGE_BYTES,
+    TRANSCRIPT_PAGE_ITEMS,
     Batch,
     Checkpoint,
     Choices,
+    Edit,
     HistoryChange,
     HistoryItem,
     MessageChange,
@@ -29,6 +33,7 @@ from harness.store.records import (
     Unsettled,
 )
 from tests.store.clocks import in_store_time, pass_time
+from tests.store.transcripts import pages_of, transcript_of
 
 DAY_S = 86_400
 FOREVER = Retention(events=10**9, receipts_s=float("inf"), sessions_s=float("inf"))
@@ -51,7 +56,7 @@ def notices(sessions):
 
 
 def whole_batch(session):
-    transcript = TranscriptChange(session, (session.encode(),), replaces=False)
+    transcript = TranscriptChange(session, Edit.APPEND, (session.encode(),))
     records = {session: SessionRecord(thread=session)}
     files = {(session, session): b"\xff\0" + session.encode()}
     return Batch(waiting(session, session), records, notices([session]), [transcript], files)
@@ -69,7 +74,7 @@ async def assert_empty(store):
     assert (await store.last_seq(), await seqs(store), await pruned_seq(store, None)) == (0, [], 0)
     assert (await store.session("s"), await store.receipt("s", "s")) == (None, None)
     assert await store.sessions("", 10) == await store.sessions_with_work() == []
-    assert await store.unsettled("s") == await store.transcript("s") == []
+    assert await store.unsettled("s") == await transcript_of(store, "s") == []
     assert await store.attachment("s", "s") is None
 
 
@@ -77,7 +82,7 @@ async def assert_holds_whole_batch(store, key):
     [unsettled] = await store.unsettled(key)
     assert (unsettled.entry.id, (await store.receipt(key, key)).id) == (key, key)
     assert (await store.session(key)).thread == key
-    assert await store.transcript(key) == [key.encode()]
+    assert await transcript_of(store, key) == [key.encode()]
     assert await store.attachment(key, key) == b"\xff\0" + key.encode()
     assert [event.session for event in (await store.events(key, 0, 10**9, 9)).events] == [key]
 
@@ -101,7 +106,7 @@ async def test_a_batch_is_stored_whole_or_not_at_all(store, spoiled):
         case "sessions":
             batch.sessions[key] = SessionRecord()
         case "transcripts":
-            batch.transcripts.append(TranscriptChange(key, (b"",), replaces=False))
+            batch.transcripts.append(TranscriptChange(key, Edit.APPEND, (b"",)))
     with pytest.raises(StoreError, match="surrogates"):
         await store.commit(batch)
     await assert_empty(store)
@@ -239,6 +244,7 @@ async def test_a_sessions_record_is_replaced_whole(store):
     full.past_threads = ("earlier",)
     full.checkpoints = (Checkpoint("run", "folder", "commit", "lead", "mark"),)
     full.undoing = Undoing("run", "folder", "commit", "newest", "thread")
+    full.worktrees, full.failed_recoveries = {"folder": "id"}, 1
     assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))
@@ -261,19 +267,66 @@ async def test_a_session_has_work_while_a_message_is_unsettled_or_its_record_is_
     assert sorted(await store.sessions_with_work()) == ["goal", "running", "waits"]
 
 
+async def edit(store, *changes):
+    await store.commit(Batch(transcripts=[TranscriptChange("s", *each) for each in changes]))
+    return await transcript_of(store, "s")
+
+
+async def sweeps(store):
+    count = 0
+    while await store.sweep():
+        count += 1
+    return count
+
+
 @pytest.mark.anyio
 async def test_a_transcript_takes_any_bytes_and_its_changes_in_order(store):
-    async def change(*changes):
-        await store.commit(Batch(transcripts=[TranscriptChange(*each) for each in changes]))
-        return await store.transcript("s")
-
+    await store.commit(whole_batch("other"))
     items = b"\xff\0", b"", b"same", b"same"
-    assert await change(("s", items, False), ("other", (b"x",), False)) == [*items]
-    assert await change(("s", (b"more",), False)) == [*items, b"more"]
-    mixed = ("s", (b"lost",), False), ("s", (b"new",), True), ("s", (b"last",), False)
-    assert await change(*mixed) == [b"new", b"last"]
-    assert await change(("s", (), True)) == []
-    assert await store.transcript("other") == [b"x"]
+    assert await edit(store, (Edit.APPEND, items)) == [*items]
+    assert await edit(store, (Edit.APPEND, (b"more",))) == [*items, b"more"]
+    mixed = (Edit.APPEND, (b"lost",)), (Edit.REPLACE, (b"new",)), (Edit.APPEND, (b"last",))
+    assert await edit(store, *mixed) == [b"new", b"last"]
+    assert await edit(store, (Edit.REPLACE,)) == []
+    assert (await transcript_of(store, "other"), await sweeps(store)) == ([b"other"], 0)
+
+
+@pytest.mark.anyio
+async def test_a_transcript_is_read_in_pages_of_bounded_size_and_length(store):
+    half = bytes(TRANSCRIPT_PAGE_BYTES // 2)
+    await edit(store, (Edit.APPEND, (half, half, half * 3, *[b""] * TRANSCRIPT_PAGE_ITEMS, b"end")))
+    assert list(map(len, await pages_of(store, "s"))) == [2, 1, TRANSCRIPT_PAGE_ITEMS, 1]
+    end = (await store.transcript("s")).end
+    assert (await store.transcript("s", end - 1)).items == {end: b"end"}
+
+
+@pytest.mark.anyio
+async def test_a_draft_is_unseen_until_it_replaces_the_transcript(store):
+    assert await edit(store, (Edit.APPEND, (b"old",)), (Edit.ADD_TO_DRAFT, (b"x",))) == [b"old"]
+    assert await edit(store, (Edit.DROP_DRAFT,), (Edit.ADD_TO_DRAFT, (b"1",))) == [b"old"]
+    assert await edit(store, (Edit.REPLACE, (b"y",)), (Edit.ADD_TO_DRAFT, (b"2",))) == [b"y"]
+    assert await edit(store, (Edit.ADOPT_DRAFT,), (Edit.DROP_DRAFT,)) == [b"1", b"2"]
+    await sweeps(store)
+    assert await edit(store, (Edit.APPEND, (b"3",))) == [b"1", b"2", b"3"]
+
+
+@pytest.mark.anyio
+async def test_a_large_transcript_that_is_replaced_is_deleted_step_by_step(store):
+    await edit(store, (Edit.APPEND, (bytes(SWEPT_BYTES),) * 3))
+    assert await edit(store, (Edit.REPLACE, (b"new",))) == [b"new"]
+    assert (await sweeps(store), await transcript_of(store, "s")) == (2, [b"new"])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "open_it", ["file", pytest.param("postgres", marks=pytest.mark.postgres)], indirect=True
+)
+async def test_the_draft_of_a_host_that_has_gone_is_swept(open_it):
+    async with open_it() as store:
+        await edit(store, (Edit.APPEND, (b"old",)), (Edit.ADD_TO_DRAFT, (b"half",)))
+    async with open_it() as store:
+        assert (await sweeps(store), await transcript_of(store, "s")) == (1, [b"old"])
+        assert await edit(store, (Edit.ADOPT_DRAFT,)) == []
 
 
 @pytest.mark.anyio
@@ -337,7 +390,7 @@ async def test_an_idle_session_goes_with_its_transcript_and_one_with_work_never_
         await pass_time(store, 2 * DAY_S)
         assert await store.prune(retention) == Pruned(sessions=1)
         assert await store.sessions("", 9) == ["running", "used", "waits"]
-        assert (await store.transcript("idle"), await store.transcript("used")) == ([], [b"used"])
+        assert [await transcript_of(store, key) for key in ("idle", "used")] == [[], [b"used"]]
         assert await pruned_seq(store, "idle") >= idle_seq
 
 

@@ -3,24 +3,31 @@
 The first line names the thread. That of a forked or reverted thread also points into another file,
 which holds the earlier history. What travels is always *whole*: it points nowhere, so no session
 depends on another's files, and no path ever comes from the store.
+
+A rollout can be larger than memory, and so can one of its lines. It is only ever handled in pieces,
+and every function that touches a file blocks.
 """
 
 import fcntl
 import glob
-import io
 import itertools
 import os
+import shutil
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
 ARCHIVE = "archived_sessions"
+PIECE_BYTES = 1 << 20
 _SESSIONS = "sessions"
+_ARRIVING = ".arriving-"
+_MAX_HEADER_BYTES = 16 << 20
+_MAX_TURN_START_BYTES = 1 << 16
 _OF_A_COPY = ("history_base", "forked_from_id", "forked_from_ordinal_exclusive")
 _EMPTY_RECORD = {"type": "event_msg", "payload": {"type": "token_count", "info": None}}
 
@@ -37,90 +44,148 @@ class Place(NamedTuple):
     offset: int = 0
 
 
-def read_whole(home: Path, path: Path) -> tuple[bytes, Place]:
-    """With all that it takes from other files. Raises `OSError` and `BadRollout`."""
-    own, place = read_on(Place(path))
-    parts, seen = [own], {path}
-    base = _header(own)["payload"].get("history_base")
-    while base:
-        source = _find(home, base["thread_id"])
-        if source in seen:
-            raise BadRollout("its files point at each other")
-        seen.add(source)
-        with source.open("rb") as file:
-            parts.append(file.read(base["end_byte_offset"]))
-        base = _header(parts[-1])["payload"].get("history_base")
-    if len(parts) == 1:
-        return own, place
-    # The newest header says what holds now. Records are numbered on from file to file.
-    first, *later = reversed(parts)
-    header = _header(own) | {"ordinal": _header(first).get("ordinal", 0)}
-    for key in _OF_A_COPY:
-        header["payload"].pop(key, None)
-    joined = [_line(header), body(first)]
-    for part in later:
+class _Part(NamedTuple):
+    """What one file gives to a whole rollout: a first line, and then its bytes up to `end`."""
+
+    first_line: bytes
+    start: Place
+    end: int
+
+
+class Whole:
+    """A thread's rollout with all that it takes from other files, up to its last whole line."""
+
+    def __init__(self, home: Path, path: Path) -> None:
+        """Raises `OSError` and `BadRollout`."""
+        self.end = end_of_lines(Place(path))
+        files = [(*_read_header(path), self.end.offset)]
+        while base := files[0][0]["payload"].get("history_base"):
+            source = _find(home, base["thread_id"])
+            if any(start.path == source for _, start, _ in files):
+                raise BadRollout("its files point at each other")
+            files.insert(0, (*_read_header(source), base["end_byte_offset"]))
+        (oldest, start, end), *later = files
+        if not later:
+            self._parts = [_Part(b"", start._replace(offset=0), end)]
+            return
+        # The newest header says what holds now. Records are numbered on from file to file.
+        header = _without_base(later[-1][0]) | {"ordinal": oldest.get("ordinal", 0)}
+        self._parts = [_Part(_line(header), start, end)]
         # Codex reads a history backwards, and would stop at a header.
-        joined += [_line(_header(part) | _EMPTY_RECORD), body(part)]
-    return b"".join(joined), place
+        self._parts += [_Part(_line(own | _EMPTY_RECORD), start, end) for own, start, end in later]
+
+    def pieces(self) -> Iterator[bytes]:
+        """No file stays open between two of them. Raises `OSError` and `BadRollout`."""
+        for first_line, place, end in self._parts:
+            if first_line:
+                yield first_line
+            while place.offset < end:
+                piece, place = read_piece(place, end)
+                yield piece
+
+    def has_same_records(self, other: IO[bytes]) -> bool:
+        """The first lines do not count, since they differ from home to home."""
+        other.seek(0)
+        other.readline(_MAX_HEADER_BYTES)
+        is_past_header = False
+        for piece in self.pieces():
+            if not is_past_header:
+                _, newline, piece = piece.partition(b"\n")
+                is_past_header = bool(newline)
+            if other.read(len(piece)) != piece:
+                return False
+        return not other.read(1)
 
 
-def read_on(place: Place) -> tuple[bytes, Place]:
-    """The whole lines that have been added. Raises `OSError`, and `BadRollout` for another file."""
+def end_of_lines(place: Place) -> Place:
+    """Where the file's last whole line ends, if that is past `place`.
+
+    Raises `OSError`, and `BadRollout` if it is another file by now.
+    """
     with place.path.open("rb") as file:
-        found = os.fstat(file.fileno())
-        if place.inode not in (None, found.st_ino) or found.st_size < place.offset:
-            raise BadRollout("its file has been replaced")
+        found = _require_same(file, place)
+        end = _end_of_lines(file, place.offset, found.st_size)
+    return Place(place.path, found.st_ino, end)
+
+
+def read_piece(place: Place, end: int) -> tuple[bytes, Place]:
+    """The next piece of what stands before `end`. Raises as `end_of_lines` does."""
+    with place.path.open("rb") as file:
+        found = _require_same(file, place._replace(offset=end))
         file.seek(place.offset)
-        data = file.read()
-    lines = data[: data.rfind(b"\n") + 1]
-    return lines, Place(place.path, found.st_ino, place.offset + len(lines))
+        piece = file.read(min(end - place.offset, PIECE_BYTES))
+    return piece, Place(place.path, found.st_ino, place.offset + len(piece))
 
 
-def write(home: Path, thread: str, whole: bytes) -> Path:
+def drop_half_line(file: IO[bytes]) -> bool:
+    """Say whether there was one at the end."""
+    size = file.seek(0, os.SEEK_END)
+    return file.truncate(_end_of_lines(file, 0, size)) < size
+
+
+def write(home: Path, thread: str, whole: IO[bytes]) -> Place:
     """Put it where Codex finds it as `thread`. Raises `OSError` and `BadRollout`."""
-    check(thread, whole)
-    header = _header(whole)
+    header = _without_base(check(thread, whole))
     header["payload"]["id"] = thread
     if "session_id" in header["payload"]:
         header["payload"]["session_id"] = thread
-    for key in _OF_A_COPY:
-        header["payload"].pop(key, None)
     now = time.localtime()
     folder = home / _SESSIONS / time.strftime("%Y/%m/%d", now)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"rollout-{time.strftime('%Y-%m-%dT%H-%M-%S', now)}-{thread}.jsonl"
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".arriving-") as file:
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{_ARRIVING}{thread}-") as file:
         file.write(_line(header))
-        file.write(body(whole))
+        shutil.copyfileobj(whole, file)
         file.flush()
         os.link(file.name, path)  # Codex never sees half of it, and no file is overwritten.
-    return path
+        return Place(path, os.fstat(file.fileno()).st_ino, file.tell())
 
 
-def check(thread: str, whole: bytes) -> None:
-    """Raises `BadRollout` unless it could be written."""
+def check(thread: str, whole: IO[bytes]) -> dict[str, Any]:
+    """Read its header. Raises `BadRollout` unless it could be written."""
     if not is_thread_id(thread):
         raise BadRollout(f"{thread!r:.60} is not the id of a Codex thread")
-    _header(whole)
+    whole.seek(0)
+    return _header(whole)
 
 
-def body(whole: bytes) -> bytes:
-    """All but the first line, which differs from home to home."""
-    return whole.partition(b"\n")[2]
+class Turns:
+    """Finds where a rollout's turns begin, from its pieces in their order."""
 
+    def __init__(self) -> None:
+        self._starts: dict[str, int] = {}
+        self._end_of_lines = 0
+        self._open_line = b""
+        """Only its beginning, if it is too long to be the start of a turn."""
+        self._open_size = 0
 
-def before_turn(whole: bytes, turn_id: str | None) -> bytes:
-    """What comes before that turn, or else all. Empty if that holds no turn."""
-    turns = dict(reversed(list(_turn_starts(whole))))
-    end = len(whole)
-    if turn_id in turns:
-        end = turns[turn_id]
-    elif turn_id and any(other > turn_id for other in turns):
-        # Ids grow with time. The newest turn may be named a moment before it is stored.
-        raise BadRollout("the place to cut it at is no longer in it")
-    if not any(start < end for start in turns.values()):
-        return b""
-    return whole[:end]
+    def read(self, piece: bytes) -> None:
+        *ended, rest = piece.split(b"\n")
+        for part in ended:
+            self._extend_line(part)
+            if b'"task_started"' in self._open_line:
+                payload = _record(self._open_line)["payload"]
+                if payload.get("type") == "task_started":
+                    self._starts.setdefault(str(payload.get("turn_id")), self._end_of_lines)
+            self._end_of_lines += self._open_size + 1
+            self._open_line, self._open_size = b"", 0
+        self._extend_line(rest)
+
+    def size_before(self, turn_id: str | None) -> int:
+        """Of what comes before that turn, or else of all. 0 if that holds no turn."""
+        end = self._end_of_lines
+        if turn_id in self._starts:
+            end = self._starts[turn_id]
+        elif turn_id and any(other > turn_id for other in self._starts):
+            # Ids grow with time. The newest turn may be named a moment before it is stored.
+            raise BadRollout("the place to cut it at is no longer in it")
+        if not any(start < end for start in self._starts.values()):
+            return 0
+        return end
+
+    def _extend_line(self, part: bytes) -> None:
+        self._open_line += part[: _MAX_TURN_START_BYTES - len(self._open_line)]
+        self._open_size += len(part)
 
 
 def input_of(home: Path, thread: str, turn_id: str) -> set[str]:
@@ -160,14 +225,21 @@ def is_thread_id(name: str) -> bool:
         return False
 
 
-def _turn_starts(whole: bytes) -> Iterator[tuple[str, int]]:
-    offset = 0
-    for line in io.BytesIO(whole):
-        if b'"task_started"' in line:
-            payload = _record(line)["payload"]
-            if payload.get("type") == "task_started":
-                yield str(payload.get("turn_id")), offset
-        offset += len(line)
+def _require_same(file: IO[bytes], place: Place) -> os.stat_result:
+    found = os.fstat(file.fileno())
+    if place.inode not in (None, found.st_ino) or found.st_size < place.offset:
+        raise BadRollout("its file has been replaced")
+    return found
+
+
+def _end_of_lines(file: IO[bytes], start: int, end: int) -> int:
+    while end > start:
+        begin = file.seek(max(start, end - (1 << 16)))
+        newline = file.read(end - begin).rfind(b"\n")
+        if newline >= 0:
+            return begin + newline + 1
+        end = begin
+    return start
 
 
 def _find(home: Path, rollout_id: str) -> Path:
@@ -179,11 +251,22 @@ def _find(home: Path, rollout_id: str) -> Path:
     raise BadRollout("the file that it was copied from is missing")
 
 
-def _header(data: bytes) -> dict[str, Any]:
-    header = _record(io.BytesIO(data).readline())
+def _read_header(path: Path) -> tuple[dict[str, Any], Place]:
+    """The header, and where it ends."""
+    with path.open("rb") as file:
+        return _header(file), Place(path, os.fstat(file.fileno()).st_ino, file.tell())
+
+
+def _header(file: IO[bytes]) -> dict[str, Any]:
+    header = _record(file.readline(_MAX_HEADER_BYTES))
     if header.get("type") != "session_meta":
         raise BadRollout("it does not begin as Codex's rollouts do")
     return header
+
+
+def _without_base(header: dict[str, Any]) -> dict[str, Any]:
+    payload = {key: value for key, value in header["payload"].items() if key not in _OF_A_COPY}
+    return header | {"payload": payload}
 
 
 def _record(line: bytes) -> dict[str, Any]:

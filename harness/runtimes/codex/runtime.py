@@ -12,7 +12,8 @@ from harness.queue.model import Ending
 from harness.runtimes.codex.arguments import Arguments
 from harness.runtimes.codex.launch import Launcher, PathLike, listed_urls
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import Conversation, Setup, check_permissions
+from harness.runtimes.setup import Setup, check_permissions
+from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _SETTINGS = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
 
 
-class CodexRuntime:
+class CodexRuntime(StreamsForks):
     """Starts Codex, or with `url` connects to one that runs already, or to a list of them.
 
     A setting that is `None` is left to the user's own Codex configuration. `config` holds further
@@ -135,10 +136,10 @@ class CodexRuntime:
         if self._servers:
             await self._servers.let_go(session)
 
-    async def fork_thread(
-        self, source: Conversation, before: str | None, setup: Setup
-    ) -> Conversation:
-        return await self._opened().fork_thread(source, before, setup)
+    async def stream_fork(
+        self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
+    ) -> Fork:
+        return await self._opened().stream_fork(thread, source, before, setup)
 
     async def check_thread(self, thread: str) -> None:
         await self._opened().check_thread(thread)

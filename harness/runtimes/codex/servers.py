@@ -14,6 +14,7 @@ from harness.runtimes.codex.travel import items, traveller
 from harness.runtimes.codex.wiring import open_server
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Conversation, Setup
+from harness.runtimes.streaming import Fork, Snapshot
 from harness.runtimes.tools import Tool
 
 
@@ -52,12 +53,13 @@ class Servers:
         for opening in self._openings:
             await opening.let_go(session)
 
-    async def fork_thread(
-        self, source: Conversation, before: str | None, setup: Setup
-    ) -> Conversation:
-        if items.has_rollout(source.transcript):
+    async def stream_fork(
+        self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
+    ) -> Fork:
+        if await items.has_rollout(source):
             return await traveller.fork(source, before)
-        return await (await self._holder(source.thread)).threads.fork(source, before, setup)
+        notes = Conversation(thread, [note async for note in source])
+        return Fork.of(await (await self._holder(thread)).threads.fork(notes, before, setup))
 
     async def check_thread(self, thread: str) -> None:
         opening = await self._holder(thread)

@@ -7,7 +7,7 @@ run is the conversation as it was then.
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from enum import IntEnum
 from typing import Self, TypeAlias
 
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from harness.errors import ConfigError, StoreError
 from harness.queue.model import Part
 from harness.queue.text import encodable
+from harness.runtimes import streaming
 from harness.runtimes.contract import Transcript
 from harness.runtimes.loop.model import (
     AssistantMessage,
@@ -84,16 +85,44 @@ def _decode(item: bytes) -> Entry:
     raise StoreError(f"The stored conversation {fault}. /new starts a fresh one.")
 
 
-def _place(log: Sequence[bytes]) -> str:
-    """Its length, and a digest by which to tell it from a log that a compaction began anew."""
-    return f"{len(log)}:{hashlib.sha256(b''.join([*log[:1], *log[-1:]])).hexdigest()[:16]}"
+class _End:
+    """Follows the end of a log that is being read."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._first = self._last = b""
+
+    def advance(self, item: bytes) -> None:
+        if not self.length:
+            self._first = item
+        self._last = item
+        self.length += 1
+
+    def place(self) -> str:
+        """The length, and a digest by which to tell it from a log that a compaction began anew."""
+        digest = hashlib.sha256(self._first)
+        digest.update(self._last)
+        return f"{self.length}:{digest.hexdigest()[:16]}"
 
 
-def log_before(log: Sequence[bytes], place: str) -> Sequence[bytes]:
-    length = place.partition(":")[0]
-    if length.isdecimal() and _place(log[: int(length)]) == place:
-        return log[: int(length)]
-    raise ConfigError("the conversation cannot go back to that run: it has been compacted since")
+async def length_before(log: streaming.Snapshot, place: str | None) -> int:
+    """How many items the log had at that place, or has now."""
+    end, wanted = _End(), (place or "").partition(":")[0]
+    async for item in log:
+        if str(end.length) == wanted:
+            break
+        end.advance(item)
+    if place not in (None, end.place()):
+        raise ConfigError(
+            "the conversation cannot go back to that run: it has been compacted since"
+        )
+    return end.length
+
+
+async def first_items(log: streaming.Snapshot, count: int) -> streaming.Items:
+    items = aiter(log)
+    for _ in range(count):
+        yield await anext(items)
 
 
 def note(text: str) -> UserMessage:
@@ -108,16 +137,19 @@ class History:
         self.stopped = False
         """The last thing that happened is that a run was stopped."""
         self.place = ""
-        """Where the log ended when it was loaded, for `log_before`."""
+        """Where the log ended when it was loaded, for `length_before`."""
 
     @classmethod
-    async def load(cls, transcript: Transcript) -> Self:
+    async def load(cls, transcript: Transcript, *, with_content: bool = True) -> Self:
         """Read the log, and give a result to every call that a crash left without one."""
-        history = cls(transcript)
-        log = await transcript.load()
-        history.place = _place(log)
-        for item in log:
-            history._apply(_decode(item))
+        history, end = cls(transcript), _End()
+        async for item in await streaming.snapshot(transcript):
+            end.advance(item)
+            entry = _decode(item)
+            if not with_content:
+                entry = _without_content(entry)
+            history._apply(entry)
+        history.place = end.place()
         answered = {m.call for m in history._unanswered() if isinstance(m, ToolMessage)}
         for call in history._last_calls():
             if call.id not in answered:
@@ -208,6 +240,18 @@ def _after_cut(message: Message, cut: Cut, *, unanswered: bool) -> Message:
         case AssistantMessage() if cut >= Cut.IMAGES_AND_STATE:
             return replace(message, state={})
     return message
+
+
+def _without_content(entry: Entry) -> Entry:
+    """All that a recovery needs: who spoke, and which calls have their results."""
+    match entry:
+        case UserMessage():
+            return replace(entry, parts=())
+        case ToolMessage():
+            return replace(entry, text="")
+        case AssistantMessage():
+            return AssistantMessage(calls=tuple(replace(c, arguments="") for c in entry.calls))
+    return entry
 
 
 def _without_images(part: Part) -> Part:

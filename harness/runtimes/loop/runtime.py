@@ -15,11 +15,12 @@ from harness.runtimes.contract import Run
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
 from harness.runtimes.loop.compaction import compact
-from harness.runtimes.loop.history import History, Stopped, log_before
+from harness.runtimes.loop.history import History, Stopped, first_items, length_before
 from harness.runtimes.loop.host_code import calling_through
 from harness.runtimes.loop.model import Model, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.setup import Conversation, Setup
+from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
 from protocol.tasks import background, foreign_code
 
@@ -31,7 +32,7 @@ class _Opening(NamedTuple):
     tools: tuple[Tool, ...]
 
 
-class LoopRuntime:
+class LoopRuntime(StreamsForks):
     """An agent loop in this process, over any `Model` and the harness's tools.
 
     `before_tool` may block a call by returning a reason, and `after_tool` may replace its result.
@@ -92,8 +93,9 @@ class LoopRuntime:
             yield
 
     async def run(self, run: Run) -> Ending:
+        calls_model = run.kind is not RunKind.RECOVER
         try:
-            history = await History.load(run.transcript)
+            history = await History.load(run.transcript, with_content=calls_model)
         except StoreError as error:
             if run.kind is RunKind.RECOVER:
                 return Ending(End.ABANDONED, str(error))
@@ -112,15 +114,13 @@ class LoopRuntime:
             history.add(Stopped())
         return ending or Ending(End.INTERRUPTED)
 
-    async def fork_thread(
-        self, source: Conversation, before: str | None, setup: Setup
-    ) -> Conversation:
-        log = source.transcript
-        if before is not None:
-            log = log_before(log, before)
-        if not log:
-            return Conversation()
-        return Conversation(secrets.token_hex(16), log)
+    async def stream_fork(
+        self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
+    ) -> Fork:
+        length = await length_before(source, before)
+        if not length:
+            return Fork.of(Conversation())
+        return Fork(secrets.token_hex(16), first_items(source, length))
 
     def _own_opening(self) -> _Opening:
         # A runtime that wraps this one may have opened it in another task, and so another context.

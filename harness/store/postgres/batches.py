@@ -1,4 +1,4 @@
-"""Turns a batch into the arguments of `midturn.save`, in version_1/5_commit.sql."""
+"""Turns a batch into the arguments of `midturn.save`, in version_2/2_conversations.sql."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -192,7 +192,7 @@ def _transcripts(batch: Batch) -> list[_Row]:
     return [
         {
             "session": in_json(change.session),
-            "replaces": change.replaces,
+            "edit": change.edit,
             "items": [in_json(item) for item in change.items],
         }
         for change in batch.transcripts

@@ -22,6 +22,7 @@ from harness.store.posts import Content
 from harness.store.sqlite import queries
 from harness.store.sqlite.directory import snapshot
 from harness.store.sqlite.outbox.changing import end_leases
+from harness.store.sqlite.transcripts import IS_SHOWN
 
 Note: TypeAlias = tuple[str, str, bytes]
 """Its book, its key and its value."""
@@ -103,7 +104,7 @@ def _tables(db: sqlite3.Connection) -> dict[str, Iterable[_Row]]:
         ),
         "bodies": select("bytes(session), key(id), body, seq, at", "bodies"),
         "events": select("seq, bytes(session), data", "events"),
-        "transcripts": select("bytes(session), position, item", "transcripts"),
+        "transcripts": select("bytes(session), position, item", f"transcripts WHERE {IS_SHOWN}"),
         "attachments": select("bytes(session), key(id), rowid, stored_at, data", "attachments"),
         "history": select(
             "rowid, bytes(session), seq, key(id), bytes(run), bytes(mark), stored_at, item, failed",

@@ -35,6 +35,8 @@ from harness.store.postgres.posts import PostgresPosts
 from harness.store.records import (
     EVENT_PAGE_BYTES,
     PAGE_BYTES,
+    TRANSCRIPT_PAGE_BYTES,
+    TRANSCRIPT_PAGE_ITEMS,
     Batch,
     EventPage,
     HistoryItem,
@@ -43,6 +45,7 @@ from harness.store.records import (
     Retention,
     SessionRecord,
     TokenCount,
+    TranscriptPage,
     Unsettled,
 )
 
@@ -109,6 +112,9 @@ class PostgresStore:
         [counts] = await self._rows(_PRUNE, retention.events, *ages, *sizes)
         return Pruned(*counts)
 
+    async def sweep(self) -> bool:
+        return bool(await self._value("SELECT midturn.sweep()"))
+
     async def session(self, session: str) -> SessionRecord | None:
         query = "SELECT record FROM midturn.sessions WHERE session = %s"
         record = await self._value(query, session.encode())
@@ -152,9 +158,13 @@ class PostgresStore:
             return _numbered(decode_receipt(data), seq)
         return None
 
-    async def transcript(self, session: str) -> list[bytes]:
-        query = "SELECT item FROM midturn.transcripts WHERE session = %s ORDER BY number"
-        return [item for (item,) in await self._rows(query, session.encode())]
+    async def transcript(self, session: str, after: int = 0) -> TranscriptPage:
+        query = "SELECT * FROM midturn.transcript_page(%s, %s, %s, %s)"
+        bounds = TRANSCRIPT_PAGE_ITEMS, TRANSCRIPT_PAGE_BYTES
+        rows = await self._rows(query, session.encode(), after, *bounds)
+        if not rows:
+            return TranscriptPage({}, after)
+        return TranscriptPage({position: item for position, item, _ in rows}, end=rows[0][2])
 
     async def attachment(
         self, session: str, attachment_id: str, start: int = 0, size: int | None = None

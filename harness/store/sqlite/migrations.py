@@ -145,7 +145,22 @@ def _name_the_states(old: dict[str, Any]) -> dict[str, Any]:
     return new
 
 
-_STEPS = (_to_version_1, _to_version_2)
+def _to_version_3(db: sqlite3.Connection) -> None:
+    _run(
+        db,
+        """
+        CREATE TABLE hidden_items (
+            position INTEGER PRIMARY KEY, session TEXT NOT NULL, is_draft INTEGER NOT NULL);
+        CREATE INDEX hidden_items_by_session ON hidden_items (session);
+        CREATE INDEX untried_lines ON post_lines (outbox, ready_at) WHERE held_s IS NULL;
+        CREATE TABLE given_up_counts (
+            outbox TEXT, reason TEXT, count INTEGER NOT NULL,
+            PRIMARY KEY (outbox, reason)) WITHOUT ROWID
+        """,
+    )
+
+
+_STEPS = (_to_version_1, _to_version_2, _to_version_3)
 FORMAT_VERSION = len(_STEPS)
 
 

@@ -54,7 +54,7 @@ def prune(db: Connection, retention: Retention, now: int, durable: bool) -> Prun
         limits = now - retention.sessions_s - 1, _PRUNED_AT_ONCE
         stale = db.execute(_STALE_SESSIONS, limits).fetchall()
         for session, pruned_seq in stale:
-            for table in ("transcripts", "usage", "sessions"):
+            for table in ("transcripts", "hidden_items", "usage", "sessions"):
                 db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
             db.execute("UPDATE store SET unowned_seq = max(unowned_seq, ?)", (pruned_seq,))
     return Pruned(events, receipts, len(stale), attachments, items, posts)

@@ -23,7 +23,7 @@ from harness.store.encoding import (
     needs_body,
 )
 from harness.store.records import EVENT_PAGE_BYTES, Batch, EventPage, SessionRecord, Unsettled
-from harness.store.sqlite import history
+from harness.store.sqlite import history, transcripts
 from harness.store.sqlite.outbox import keeping
 
 _TABLES_BY_SESSION = (
@@ -31,6 +31,7 @@ _TABLES_BY_SESSION = (
     "bodies",
     "sessions",
     "transcripts",
+    "hidden_items",
     "attachments",
     "history",
     "usage",
@@ -80,10 +81,7 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         for key, data in batch.attachments.items():
             db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?)", (*key, now, data))
         for change in batch.transcripts:
-            if change.replaces:
-                db.execute("DELETE FROM transcripts WHERE session = ?", (change.session,))
-            items = [(change.session, item) for item in change.items]
-            db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", items)
+            transcripts.change(db, change)
 
 
 def _add_events(db: Connection, events: list[Event], last: int) -> dict[int | None, bytes]:
@@ -232,8 +230,3 @@ def attachment(
                 blob.seek(min(start, len(blob)))
                 return blob.read(min(size or len(blob), len(blob)))
     return None
-
-
-def transcript(db: Connection, session: str) -> list[bytes]:
-    query = "SELECT item FROM transcripts WHERE session = ? ORDER BY position"
-    return [item for (item,) in db.execute(query, (session,))]

@@ -23,9 +23,10 @@ from harness.store.records import (
     Retention,
     SessionRecord,
     TokenCount,
+    TranscriptPage,
     Unsettled,
 )
-from harness.store.sqlite import directory, history, pruning, queries
+from harness.store.sqlite import directory, history, pruning, queries, transcripts
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.errors import FAILURES, explain
 from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
@@ -64,6 +65,9 @@ class SqliteStore:
     async def prune(self, retention: Retention) -> Pruned:
         return await self._writer.call(pruning.prune, retention, self._now(), self.durable)
 
+    async def sweep(self) -> bool:
+        return await self._writer.call(transcripts.sweep)
+
     async def session(self, session: str) -> SessionRecord | None:
         return await self._reader.call(queries.session, session)
 
@@ -82,8 +86,8 @@ class SqliteStore:
     async def receipt(self, session: str, message_id: str) -> ReceiptChanged | None:
         return await self._reader.call(queries.receipt, session, message_id)
 
-    async def transcript(self, session: str) -> list[bytes]:
-        return await self._reader.call(queries.transcript, session)
+    async def transcript(self, session: str, after: int = 0) -> TranscriptPage:
+        return await self._reader.call(transcripts.page, session, after)
 
     async def attachment(
         self, session: str, attachment_id: str, start: int = 0, size: int | None = None
@@ -156,4 +160,5 @@ def _prepare(db: sqlite3.Connection, path: Path) -> directory.OpenFiles:
     found = migrate(db)
     if found < FORMAT_VERSION:
         log.info("migrated %s from format version %d to %d", path, found, FORMAT_VERSION)
+    transcripts.drop_drafts(db)
     return directory.OpenFiles(path)

@@ -84,11 +84,11 @@ async def two_hosts(folder, *script, names="ab", **options):
 
 
 def count_loads(monkeypatch):
-    loads, load = [], StoredTranscript.load
+    loads, load = [], StoredTranscript.snapshot
 
     async def counted(self):
         loads.append(await load(self))
         return loads[-1]
 
-    monkeypatch.setattr(StoredTranscript, "load", counted)
+    monkeypatch.setattr(StoredTranscript, "snapshot", counted)
     return loads

@@ -1,15 +1,20 @@
 """A local Codex's conversation is whole on whichever host runs next, judged by the prompts."""
 
+import io
 import sqlite3
-from contextlib import closing
+import threading
+from contextlib import asynccontextmanager, closing
 
 import anyio
 import pytest
 
-from harness import Profile
+from harness import Harness, Profile, StoreError
 from harness.runtimes.codex import rollouts
 from harness.runtimes.codex.travel import items
+from harness.sessions import session_journal
 from harness.sessions.journal import Journal
+from harness.store.records import Edit
+from harness.store.sqlite import SqliteStore
 from harness.testing import Call, Fail, Gate, Pause, ScriptedModel, shell
 from tests.runtimes.codex.agents import Command, complete_goal, family, spawn, status_when
 from tests.runtimes.codex.moves import count_loads, two_hosts
@@ -68,7 +73,7 @@ async def test_a_session_that_stays_is_read_once_and_only_added_to(tmp_path, mon
         assert (len(loads), file.stat().st_ino) == (1, inode)
         after = sql(hosts.state, "SELECT * FROM transcripts")
         assert after[: len(before)] == before
-        assert items.unpack([row[-1] for row in after]).rollout == file.read_bytes()
+        assert b"".join(items.unpack(row[-1]) for row in after) == file.read_bytes()
 
 
 async def test_a_single_host_stores_nothing_and_its_threads_travel_later(tmp_path, monkeypatch):
@@ -308,13 +313,139 @@ async def test_what_cannot_be_read_fails_the_run_and_is_kept(tmp_path, change, c
         assert len(list(hosts.homes["a"].rglob("rollout-*"))) == 1
 
 
+# A conversation that is many times as large as a piece
+
+PIECE = 2000
+LONG = " ".join(map(str, range(3000)))
+
+
+@pytest.fixture
+def commits(monkeypatch):
+    """Makes pieces small. Gives each commit's changes to transcripts, and can fail a commit."""
+    monkeypatch.setattr(rollouts, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(session_journal, "TRANSCRIPT_PAGE_BYTES", PIECE)
+    monkeypatch.setattr("harness.store.sqlite.transcripts.TRANSCRIPT_PAGE_BYTES", PIECE)
+    commit = SqliteStore.commit
+
+    class Commits(list):
+        def is_fatal(self, changes):
+            return False
+
+    async def noted(self, batch):
+        made.append(batch.transcripts)
+        if made.is_fatal(batch.transcripts):
+            made.is_fatal = Commits().is_fatal
+            raise StoreError("as if killed")
+        await commit(self, batch)
+
+    made = Commits()
+    monkeypatch.setattr(SqliteStore, "commit", noted)
+    return made
+
+
+@asynccontextmanager
+async def crashing(hosts, **options):
+    async with Harness(hosts.runtimes["a"], state_dir=hosts.state, **options) as agent:
+        with pytest.raises(StoreError, match="as if killed"):
+            yield agent
+    await hosts.runtimes["a"].let_go("s")
+
+
+def fatal_at(edit, number):
+    """The commit that holds that many changes of this kind, counted from now."""
+    count = 0
+
+    def is_fatal(changes):
+        nonlocal count
+        count += sum(change.edit is edit for change in changes)
+        return count >= number
+
+    return is_fatal
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_it_travels_in_pieces_and_its_file_is_read_off_the_loop(
+    tmp_path, monkeypatch, commits
+):
+    readers, check = set(), rollouts._require_same
+
+    def noted(*arguments):
+        readers.add(threading.current_thread())
+        return check(*arguments)
+
+    monkeypatch.setattr(rollouts, "_require_same", noted)
+    monkeypatch.delattr(session_journal.StoredTranscript, "load")
+    async with two_hosts(tmp_path) as hosts:
+        monkeypatch.setattr(Journal, "travels", False)
+        await hosts.say("a", LONG)
+        monkeypatch.setattr(Journal, "travels", True)
+        async with hosts.on("a") as r:
+            await r.settled(await r.say(f"{LONG} again"))
+            await r.settled(last := await r.say("last"))
+            await r.agent.fork("s", "copy", before=last.id)
+        assert await hosts.say("b", "other", "copy") == [LONG, f"{LONG} again", "other"]
+    sizes = [sum(len(item) for change in each for item in change.items) for each in commits]
+    assert max(sizes) < 4 * PIECE and sum(sizes) > 50 * PIECE
+    assert readers and threading.current_thread() not in readers
+
+
+@pytest.mark.parametrize(("edit", "number"), [(Edit.ADD_TO_DRAFT, 5), (Edit.ADOPT_DRAFT, 1)])
+async def test_a_crash_during_an_undo_or_a_fork_leaves_what_was_there(
+    tmp_path, commits, edit, number
+):
+    profile = Profile(cwd=make_repository(tmp_path / "repository"), worktree=True)
+    team = {"profiles": {"web": profile}}
+    async with two_hosts(tmp_path) as hosts:
+        async with hosts.on("a", **team) as r:
+            await r.agent.configure("s", profile="web")
+            await r.settled(await r.say(LONG))
+            await r.settled(await r.say("two"))
+        for call, *arguments in (("undo", "s"), ("fork", "s", "copy")):
+            commits.is_fatal = fatal_at(edit, number)
+            async with crashing(hosts, **team) as agent:
+                await getattr(agent, call)(*arguments)
+        assert await hosts.say("b", "three", **team) == [LONG, "two", "three"]
+        assert await hosts.say("b", "alone", "copy", **team) == ["alone"]
+    assert sql(hosts.state, "SELECT * FROM hidden_items") == []
+
+
+async def test_a_crash_in_the_middle_of_a_line_loses_only_that_line(tmp_path, commits):
+    async with two_hosts(tmp_path) as hosts:
+        await hosts.say("a", "one")
+        commits.is_fatal = lambda changes: any(
+            b" 1500 1501 " in item or b" 1510 1511 " in item
+            for change in changes
+            for item in change.items
+        )
+        async with crashing(hosts) as agent:
+            await (await agent.submit("s", LONG, message_id="long")).wait()
+        [(last,)] = sql(hosts.state, "SELECT item FROM transcripts ORDER BY position DESC LIMIT 1")
+        assert not last.endswith(b"\n")
+        async with hosts.on("b") as r:
+            assert await r.settled(await r.agent.receipt("s", "long")) == ["answered"]
+        assert await hosts.say("a", "three") == ["one", LONG, "three"]
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_turns_are_found_wherever_the_pieces_are_cut(size):
+    start = b'{"payload":{"type":"task_started","turn_id":"%d"}}\n'
+    first = b"{}\n" + start % 1 + b'{"payload":{"text":"task_started"}}\n'
+    whole, turns = first + start % 3 + b'{"half', rollouts.Turns()
+    for offset in range(0, len(whole), size):
+        turns.read(whole[offset : offset + size])
+    sizes = [turns.size_before(turn) for turn in ("1", "3", "4", None)]
+    assert sizes == [0, len(first), *[len(first + start % 3)] * 2]
+    with pytest.raises(rollouts.BadRollout, match="no longer in it"):
+        turns.size_before("2")
+
+
 def test_nothing_from_the_store_names_a_file(tmp_path):
     home, base = tmp_path / "home", b'"history_base":{"thread_id":"../../x","end_byte_offset":1}'
-    whole = b'{"type":"session_meta","payload":{"id":"../x",%s}}\n' % base
+    whole = io.BytesIO(b'{"type":"session_meta","payload":{"id":"../x",%s}}\n' % base)
     for name in ("../../../../x", "/x", ""):
         with pytest.raises(rollouts.BadRollout, match="not the id"):
             rollouts.write(home, name, whole)
     assert not list(tmp_path.iterdir())
-    path = rollouts.write(home, rollouts.new_thread_id(), whole)
+    path = rollouts.write(home, rollouts.new_thread_id(), whole).path
     assert (path.is_relative_to(home), b".." in path.read_bytes()) == (True, False)
     assert path.stat().st_mode & 0o077 == 0

@@ -6,8 +6,9 @@ place. Where the old copy has to stay, the conversation goes on under a new thre
 """
 
 from pathlib import Path
+from typing import IO
 
-import anyio
+from anyio.to_thread import run_sync
 
 from harness.runtimes.codex import rollouts
 from harness.runtimes.codex.rollouts import BadRollout, Place
@@ -17,16 +18,16 @@ from protocol import RpcError
 from protocol.messages import Thread
 
 
-async def bring_here(link: Link, thread: str, stored: bytes) -> tuple[str, Place]:
+async def bring_here(link: Link, thread: str, stored: IO[bytes]) -> tuple[str, Place]:
     """The thread that holds `stored` here. Raises `CodexError`, `OSError` and `BadRollout`."""
-    rollouts.check(thread, stored)
+    await run_sync(rollouts.check, thread, stored)
     home = link.home
     found = await _look_up(link, thread)
     is_loaded = found is not None and found.status.type != "notLoaded"
     # Another host may share the home. Its Codex holds a thread for a minute, or while it is frozen.
-    if is_loaded or not rollouts.is_held(home, thread):
+    if is_loaded or not await run_sync(rollouts.is_held, home, thread):
         if found and found.path:
-            place = await anyio.to_thread.run_sync(_end_if_same, home, Path(found.path), stored)
+            place = await run_sync(_end_if_same, home, Path(found.path), stored)
             if place:
                 return thread, place
         if found is None or await _delete(link, thread):
@@ -40,16 +41,16 @@ async def bring_here(link: Link, thread: str, stored: bytes) -> tuple[str, Place
     return thread, place
 
 
-def _end_if_same(home: Path, path: Path, stored: bytes) -> Place | None:
+def _end_if_same(home: Path, path: Path, stored: IO[bytes]) -> Place | None:
     if path.parent.name == rollouts.ARCHIVE:
         return None
     try:
-        whole, place = rollouts.read_whole(home, path)
+        whole = rollouts.Whole(home, path)
+        if whole.has_same_records(stored):
+            return whole.end
     except (OSError, BadRollout):
-        return None
-    if rollouts.body(whole) != rollouts.body(stored):
-        return None
-    return place
+        pass
+    return None
 
 
 async def _delete(link: Link, thread: str) -> bool:
@@ -60,17 +61,16 @@ async def _delete(link: Link, thread: str) -> bool:
     return True
 
 
-async def _put(link: Link, home: Path, thread: str, stored: bytes) -> Place | None:
+async def _put(link: Link, home: Path, thread: str, stored: IO[bytes]) -> Place | None:
     """`None` if Codex does not take the file for that thread's."""
     try:
-        path = await anyio.to_thread.run_sync(rollouts.write, home, thread, stored)
+        written = await run_sync(rollouts.write, home, thread, stored)
     except FileExistsError:
         return None
-    written = path.stat()
     found = await _look_up(link, thread)
-    if found and found.path and Path(found.path).resolve() == path.resolve():
-        return Place(Path(found.path), written.st_ino, written.st_size)
-    path.unlink()
+    if found and found.path and Path(found.path).resolve() == written.path.resolve():
+        return written._replace(path=Path(found.path))
+    await run_sync(written.path.unlink)
     return None
 
 

@@ -1,29 +1,44 @@
 """Copies what Codex writes of a thread into the session's transcript, while a run lasts.
 
-Codex writes a record before it tells of it. New lines are taken just before each fact is reported,
-and both are stored in that order. So whatever a crash leaves of the facts, the stored rollout bears
-them out.
+Codex writes a record before it tells of it. So a fact waits until the lines that were there when it
+was reported have been read, and both are stored in that order. Whatever a crash leaves of the
+facts, the stored rollout bears them out. All else that the run reports keeps its place in line.
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
+from anyio.abc import TaskStatus
+from anyio.to_thread import run_sync
 from msgspec import Struct
 
-from harness.events import Event, Notice
+from harness.events import Notice
+from harness.runtimes import streaming
 from harness.runtimes.codex import rollouts
 from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.server import Supervisor
 from harness.runtimes.codex.threads import find_thread
 from harness.runtimes.codex.travel import items
-from harness.runtimes.contract import Run, Transcript
+from harness.runtimes.contract import Run
 from protocol import CodexError
 
 _LOOK_EVERY_S = 0.2
+_OTHER_REPORTS = (
+    "missing",
+    "doubtful",
+    "mark",
+    "text",
+    "reasoning",
+    "retrying",
+    "attach",
+    "accept_steers",
+)
 
 log = logging.getLogger("midturn.codex")
 
@@ -41,84 +56,136 @@ class SendingRun:
     """Stands in for a `Run`, and passes on all that it does not name."""
 
     def __init__(self, run: Run, stay: Stay, supervisor: Supervisor) -> None:
-        self.transcript = _Notes(run.transcript, stay)
         self._run = run
         self._stay = stay
         self._supervisor = supervisor
         self._has_warned = False
+        self._reading = anyio.Lock(fast_acquire=True)
+        self._backlog: deque[Callable[[], object]] = deque()
+        self._reported: anyio.Event | None = None
+        """It wakes `keep_sending`, and is there only while that runs."""
+        self.transcript = _Notes(run, stay, self.catch_up)
+        self.own_work = _OwnWork(run, self._in_order)
+        for name in ("entered", "seen", "reply", "emit"):
+            setattr(self, name, partial(self._after_new_lines, getattr(run, name)))
+        for name in _OTHER_REPORTS:
+            setattr(self, name, partial(self._in_order, getattr(run, name)))
+        for name in ("take", "checkpoint", "ask", "invoke", "wait_goal_held"):
+            setattr(self, name, partial(self._when_caught_up, getattr(run, name)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._run, name)
 
-    def entered(self, delivery_id: str) -> None:
-        self.send_new_lines()
-        self._run.entered(delivery_id)
-
-    def seen(self, only: Collection[str] | None = None) -> None:
-        self.send_new_lines()
-        self._run.seen(only)
-
-    def reply(self, text: str) -> None:
-        self.send_new_lines()
-        self._run.reply(text)
-
-    def emit(self, event: Event) -> None:
-        self.send_new_lines()
-        self._run.emit(event)
-
     async def bind(self, thread: str | None) -> None:
+        await self.catch_up()
         stay = self._stay
-        stay.thread, stay.place = thread, None
+        async with self._reading:
+            stay.thread, stay.place = thread, None
         if thread is None:
             self._run.transcript.replace(stay.notes)
         else:
             await self.follow_file()
         await self._run.bind(thread)
 
-    async def keep_sending(self) -> None:
-        """Codex tells of some records with no frame, such as a tool's result."""
-        while True:
-            await anyio.sleep(_LOOK_EVERY_S)
-            self.send_new_lines()
-
-    def send_new_lines(self) -> None:
-        stay = self._stay
-        if stay.place is None:
-            return
+    async def keep_sending(self, task_status: TaskStatus[None]) -> None:
+        """If it is cancelled, the reports that still wait are lost, as they would be in a crash."""
+        self._reported = anyio.Event()
+        task_status.started()
         try:
-            lines, stay.place = rollouts.read_on(stay.place)
-        except BadRollout:
-            stay.place = None
-        except OSError:
-            pass  # A thread has no file before its first turn. Any other cause is told at the end.
-        else:
-            if lines:
-                self._run.transcript.append(*items.pack(lines))
+            while True:
+                if not self._backlog:
+                    self._reported = anyio.Event()
+                    # Codex tells of some records with no frame, such as a tool's result.
+                    with anyio.move_on_after(_LOOK_EVERY_S):
+                        await self._reported.wait()
+                borne_out = len(self._backlog)
+                async with self._reading:
+                    await self._send_new_lines()
+                for _ in range(borne_out):
+                    self._backlog.popleft()()
+        finally:
+            self._reported = None
+            self._backlog.clear()
+
+    async def catch_up(self) -> None:
+        """Return once the harness has been told all that was reported so far."""
+        if self._backlog:
+            told = anyio.Event()
+            self._backlog.append(told.set)
+            await told.wait()
+
+    async def drain(self) -> None:
+        """As `catch_up`, and with nothing left waiting when it returns."""
+        while self._backlog:
+            await self.catch_up()
 
     async def follow_file(self) -> None:
         """Send the whole if the thread has another file by now, as it does after a revert."""
         stay, link = self._stay, self._supervisor.current
-        self.send_new_lines()
-        if link is None or stay.thread is None:
-            return
         found = None
-        with suppress(CodexError):  # The run deals with a lost Codex, and its next look catches up.
-            found = await find_thread(link, stay.thread)
-        if found is None or found.path is None:
+        if link and stay.thread:
+            with suppress(CodexError):  # The run deals with a lost Codex. Its next look catches up.
+                found = await find_thread(link, stay.thread)
+        async with self._reading:
+            await self._send_new_lines()
+            if link and found and found.path:
+                try:
+                    await self._move_to(link.home, Path(found.path))
+                except (OSError, BadRollout) as error:
+                    self._warn(error)
+
+    def _after_new_lines(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._reported is None:
+            report(*args, **kwargs)
+        else:
+            self._backlog.append(partial(report, *args, **kwargs))
+            self._reported.set()
+
+    def _in_order(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._backlog:
+            self._backlog.append(partial(report, *args, **kwargs))
+        else:
+            report(*args, **kwargs)
+
+    async def _when_caught_up(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        await self.catch_up()
+        return await call(*args, **kwargs)
+
+    async def _send_new_lines(self) -> None:
+        stay, transcript = self._stay, self._run.transcript
+        if stay.place is None:
             return
-        path, home = Path(found.path), link.home
         try:
-            if stay.place and stay.place.path == path and stay.place.offset:
-                rollouts.read_on(stay.place)
-            elif path.exists():
-                stay.place = None
-                whole, stay.place = await anyio.to_thread.run_sync(rollouts.read_whole, home, path)
-                self._run.transcript.replace([*items.pack(whole), *stay.notes])
-            else:
-                stay.place = Place(path)
-        except (OSError, BadRollout) as error:
-            self._warn(error)
-        self.send_new_lines()
+            end = (await run_sync(rollouts.end_of_lines, stay.place)).offset
+            while stay.place.offset < end:
+                piece, stay.place = await run_sync(rollouts.read_piece, stay.place, end)
+                transcript.append(items.pack(piece))
+                if len(piece) == rollouts.PIECE_BYTES:
+                    await transcript.flush()
+        except BadRollout:
+            stay.place = None
+        except OSError:
+            pass  # A thread has no file before its first turn. Any other cause is told at the end.
+
+    async def _move_to(self, home: Path, path: Path) -> None:
+        stay = self._stay
+        if stay.place and stay.place.path == path and stay.place.offset:
+            await run_sync(rollouts.end_of_lines, stay.place)  # Raises if it is unreadable.
+        elif await run_sync(path.exists):
+            stay.place = None
+            whole = await run_sync(rollouts.Whole, home, path)
+            await streaming.rewrite(self._run.transcript, self._items_of(whole))
+            stay.place = whole.end
+            await self._send_new_lines()
+        else:
+            stay.place = Place(path)
+
+    async def _items_of(self, whole: rollouts.Whole) -> streaming.Items:
+        pieces = whole.pieces()
+        while piece := await run_sync(next, pieces, b""):
+            yield items.pack(piece)
+        for note in self._stay.notes:
+            yield note
 
     def _warn(self, error: Exception) -> None:
         if self._has_warned:
@@ -131,13 +198,26 @@ class SendingRun:
         run.emit(Notice(code="context_at_risk", text=text))
 
 
+class _OwnWork:
+    """The run's `OwnWork`. What a goal has spent depends on the order of its news and the run's."""
+
+    def __init__(self, run: Run, in_order: Callable[..., None]) -> None:
+        self.ask = run.own_work.ask
+        for name in ("report", "lost_sight", "goal_changed", "emit"):
+            setattr(self, name, partial(in_order, getattr(run.own_work, name)))
+
+
 class _Notes:
     """The transcript as `briefing` knows it: one note, and nothing else."""
 
-    def __init__(self, transcript: Transcript, stay: Stay) -> None:
-        self.flush = transcript.flush
-        self._transcript = transcript
+    def __init__(self, run: Run, stay: Stay, catch_up: Callable[[], Awaitable[None]]) -> None:
+        self._transcript = run.transcript
         self._stay = stay
+        self._catch_up = catch_up
+
+    async def flush(self) -> None:
+        await self._catch_up()
+        await self._transcript.flush()
 
     async def load(self) -> list[bytes]:
         return list(self._stay.notes)

@@ -5,18 +5,21 @@
 - A thread of which nothing is stored goes on as this home has it, and is stored from then on.
 """
 
+import tempfile
 from collections.abc import Collection
 from contextlib import suppress
-from typing import cast
+from typing import IO, cast
 
 import anyio
+from anyio.to_thread import run_sync
 
 from harness.errors import ConfigError
 from harness.queue.model import End, Ending, RunKind
+from harness.runtimes import streaming
 from harness.runtimes.codex import briefing, rollouts
 from harness.runtimes.codex.loading import TRIES
 from harness.runtimes.codex.own_work.owners import Owners
-from harness.runtimes.codex.rollouts import BadRollout
+from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.runner import Runner
 from harness.runtimes.codex.settings import unsubscribe
 from harness.runtimes.codex.travel import arriving, items
@@ -41,7 +44,7 @@ class Traveller:
             return await self._runner.run(run)  # It adds nothing to the conversation.
         try:
             stay = await self._stay_for(run)
-        except (CodexError, OSError, BadRollout) as error:
+        except (CodexError, OSError, BadRollout, ConfigError) as error:
             reason = f"the stored conversation could not be given to Codex: {error}"
             if run.kind is RunKind.RECOVER:
                 return Ending(End.ABANDONED, reason)
@@ -49,8 +52,9 @@ class Traveller:
         sending = SendingRun(run, stay, self._supervisor)
         await sending.follow_file()
         async with background() as tasks:
-            tasks.start_soon(sending.keep_sending)
+            await tasks.start(sending.keep_sending)
             ending = await self._runner.run(cast(Run, sending))
+            await sending.drain()
         await sending.follow_file()
         return ending
 
@@ -65,45 +69,91 @@ class Traveller:
         stay = self._stays.pop(run.session, None)
         if run.thread is None:
             stay = Stay(None, [])
-        elif stay is None or stay.thread != run.thread or _has_lost_its_file(stay):
+        elif stay is None or stay.thread != run.thread or await _has_lost_its_file(stay):
             stay = await self._arrive(run, run.thread)
         self._stays[run.session] = stay
         return stay
 
     async def _arrive(self, run: Run, thread: str) -> Stay:
-        notes, stored = items.unpack(await run.transcript.load())
-        if not stored:
-            return Stay(thread, notes)
+        transcript = await streaming.snapshot(run.transcript)
+        if not await items.has_rollout(transcript):
+            return Stay(thread, [note async for note in transcript][-1:])
+        # The system's temporary folder may be in memory. With no name, a crash leaves nothing.
+        home = (await self._supervisor.link(even_if_leaving=True)).home
+        stored = await run_sync(lambda: tempfile.TemporaryFile(dir=home))  # noqa: SIM115
+        try:
+            notes = await _download(transcript, stored)
+            was_cut_short = await run_sync(rollouts.drop_half_line, stored)
+            here, place = await self._bring_here(thread, stored)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await run_sync(stored.close)
+        if here != thread:
+            await run.bind(here)
+        if was_cut_short:
+            return Stay(here, notes)  # Nothing can follow half a line, so all is stored afresh.
+        return Stay(here, notes, place)
+
+    async def _bring_here(self, thread: str, stored: IO[bytes]) -> tuple[str, Place]:
         for _ in range(TRIES - 1):
             with suppress(ConnectionClosed):
-                return await self._bring_here(run, thread, notes, stored)
-        return await self._bring_here(run, thread, notes, stored)
+                return await self._try_bringing(thread, stored)
+        return await self._try_bringing(thread, stored)
 
-    async def _bring_here(self, run: Run, thread: str, notes: list[bytes], stored: bytes) -> Stay:
+    async def _try_bringing(self, thread: str, stored: IO[bytes]) -> tuple[str, Place]:
         link = await self._supervisor.link(even_if_leaving=True)
         with link.in_use():
             if link.idle_threads.pop(thread, None) is not None:
                 await unsubscribe(link, thread)
             self._owners.forget(thread)
-            here, place = await arriving.bring_here(link, thread, stored)
-        if here != thread:
-            await run.bind(here)
-        return Stay(here, notes, place)
+            return await arriving.bring_here(link, thread, stored)
 
 
-async def fork(source: Conversation, before: str | None) -> Conversation:
+async def _download(transcript: streaming.Snapshot, file: IO[bytes]) -> list[bytes]:
+    """Write its rollout to the file, and return its notes."""
+    notes = []
+    async for item in transcript:
+        piece = items.unpack(item)
+        if piece is None:
+            notes = [item]
+        else:
+            await run_sync(file.write, piece)
+    return notes
+
+
+async def fork(source: streaming.Snapshot, before: str | None) -> streaming.Fork:
     """No home is needed for this: the copy's first run puts it in one."""
+    turns, notes = rollouts.Turns(), []
     try:
-        notes, stored = items.unpack(source.transcript)
-        kept = await anyio.to_thread.run_sync(rollouts.before_turn, stored, before)
+        async for item in source:
+            piece = items.unpack(item)
+            if piece is None:
+                notes = [item]
+            else:
+                turns.read(piece)
+        size = turns.size_before(before)
     except BadRollout as error:
         raise ConfigError(f"the conversation cannot be copied: {error}") from None
-    if not kept:
-        return Conversation()
+    if not size:
+        return streaming.Fork.of(Conversation())
     if before:
         notes = briefing.after_cut(notes)
-    return Conversation(rollouts.new_thread_id(), [*items.pack(kept), *notes])
+    return streaming.Fork(rollouts.new_thread_id(), _beginning(source, size, notes))
 
 
-def _has_lost_its_file(stay: Stay) -> bool:
-    return stay.place is not None and stay.place.offset > 0 and not stay.place.path.exists()
+async def _beginning(source: streaming.Snapshot, size: int, notes: list[bytes]) -> streaming.Items:
+    async for item in source:
+        piece = items.unpack(item)
+        if piece:
+            yield items.pack(piece[:size])
+            size -= len(piece)
+        if size <= 0:
+            break
+    for note in notes:
+        yield note
+
+
+async def _has_lost_its_file(stay: Stay) -> bool:
+    if stay.place is None or stay.place.offset == 0:
+        return False
+    return not await run_sync(stay.place.path.exists)
