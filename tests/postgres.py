@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psycopg
 
+from harness.conformance.diagnosis import check_store
+
 PASSWORD = "correct-horse"
 START_WAIT_S = 60
 
@@ -179,6 +181,11 @@ def holding(url, statement):
         connection.execute("SET idle_in_transaction_session_timeout = 0")
         connection.execute(statement)
         yield connection
+
+
+def doctor(url, state_dir=Path("/nonexistent")):
+    """What `midturn doctor` says about the store."""
+    return check_store(url, state_dir)
 
 
 def dump(url, *options):

@@ -40,7 +40,7 @@ def command(
         raise typer.Exit(2) from None
     findings = anyio.run(_examine, settings, home)
     if settings.store:
-        findings.append(check_store(settings.store))
+        findings.append(check_store(settings.store, served_state_dir(settings)))
     for topic, level, text, remedy in findings:
         typer.echo(f"{typer.style(f'{level:8}', _COLOURS[level])}{topic:9}{printable(text)}")
         if remedy:

@@ -13,6 +13,8 @@ from harness.conformance.drift import find_drift
 from harness.errors import ConfigError, StartupError, StoreError
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.store.sqlite import FILE_NAME, check_directory
+from harness.workspaces.files import is_missing
+from harness.workspaces.worktrees import Worktrees
 from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
 from protocol.strict import generate_schema
 
@@ -152,14 +154,22 @@ async def _drift(path: Path) -> Finding:
     return Finding("drift", "ok", "its schemas hold all that Midturn relies on")
 
 
-def check_store(url: str) -> Finding:
+def check_store(url: str, state_dir: Path) -> Finding:
     """It blocks, and makes nothing."""
     try:
         with needing_postgres():
             from harness.store.postgres.checking import describe
-        text, risks = describe(url)
+        text, risks, with_worktrees, files = describe(url)
     except (ConfigError, StartupError, StoreError) as error:
         return Finding("store", "problem", str(error), "Mend that, or the setting `store`.")
+    worktrees = Worktrees(state_dir / "worktrees")
+    missing = [
+        f"the worktree of {key!r:.60}" for key in with_worktrees if not worktrees.has_any(key)
+    ]
+    missing += [f"the file {file.path}" for file in files if is_missing(file)]
+    if missing:
+        remedy = f"Give all hosts one state_dir, shared and at the same path. This is {state_dir}."
+        return Finding("store", "problem", f"{text}; this host cannot see {missing[0]}", remedy)
     if risks:
         return Finding("store", "note", text, " ".join(risks))
     return Finding("store", "ok", text)

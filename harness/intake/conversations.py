@@ -74,7 +74,7 @@ class Conversations:
                 checkpoints = ()
             async with new.journal.transcript().draft(copy.items) as adopt_transcript:
                 if commit:
-                    await source.workspace.copy_files(commit, new_key)
+                    await source.workspace.copy_files(commit, new.workspace)
                 adopt_transcript()
                 new.journal.update(
                     checkpoints=checkpoints,

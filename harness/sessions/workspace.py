@@ -1,4 +1,8 @@
-"""A session's worktree, and the checkpoints that its record keeps of it."""
+"""A session's worktree, and the checkpoints that its record keeps of it.
+
+A session moves between hosts and its worktree does not. So with several hosts the record names the
+worktree, and a host that lacks it refuses the work instead of making another.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
     from harness.workspaces.worktrees import Worktrees
 
 MAX_CHECKPOINTS = 20
+_ID_UNKNOWN = ""
 
 
 class Workspace:
@@ -30,6 +35,10 @@ class Workspace:
         self._finishing: anyio.Lock | None = None
         self._journal = journal
         self._team = team
+        record = journal.record
+        if journal.travels and record.checkpoints and not record.worktrees:
+            # It is from 0.2.0 or `store copy`. Note it now, since `/new` clears the checkpoints.
+            journal.update(worktrees={record.checkpoints[-1].source: _ID_UNKNOWN})
 
     @property
     def source(self) -> str | None:
@@ -52,9 +61,8 @@ class Workspace:
         return self.source
 
     async def open(self, source: str) -> "Worktree":
-        assert self.worktrees
         await self.finish_undo()
-        return await self.worktrees.open(self._journal.key, Path(source))
+        return await self._open(source)
 
     async def finish_undo(self) -> None:
         """Put the files back, if an undo still owes that."""
@@ -66,14 +74,14 @@ class Workspace:
             owed = journal.record.undoing
             if owed:
                 await journal.flush()
-                worktree = await self.worktrees.open(journal.key, Path(owed.source))
+                worktree = await self._open(owed.source)
                 self.kept_ref = await worktree.restore(owed.commit, owed.newest)
                 journal.update(undoing=None)
                 await journal.flush()
 
     async def diff(self) -> str:
         source = self.require_source()
-        if not self._has_begun(source):
+        if not await self._has_begun(source):
             return ""
         worktree = await self.open(source)
         return await worktree.diff(await worktree.base())
@@ -89,7 +97,7 @@ class Workspace:
     ) -> tuple[str | None, tuple[Checkpoint, ...]]:
         """The commit that a fork at this run begins with, if any, and its checkpoints."""
         source = self.source
-        if source is None or not self._has_begun(source):
+        if source is None or not await self._has_begun(source):
             return None, ()
         worktree = await self.open(source)
         checkpoints = tuple(c for c in self._journal.record.checkpoints if c.source == source)
@@ -104,20 +112,55 @@ class Workspace:
             f"the files are known only for the last {MAX_CHECKPOINTS} runs in this worktree"
         )
 
-    async def copy_files(self, commit: str, new_session: str) -> None:
+    async def copy_files(self, commit: str, target: "Workspace") -> None:
         assert self.worktrees
         source = self.require_source()
-        await self.worktrees.copy(await self.open(source), commit, new_session, Path(source))
+        original = await self.open(source)
+        await target._require_here(source)
+        await self.worktrees.copy(original, commit, target._journal.key, Path(source))
+        target._note_worktree(source)
 
     async def remove(self) -> None:
         """Raises if a worktree has to be kept."""
-        if self.worktrees:
-            await self.finish_undo()
-            await self.worktrees.remove(self._journal.key)
+        if self.worktrees is None:
+            return
+        if self._journal.record.worktrees and not self.worktrees.has_any(self._journal.key):
+            raise ConfigError(
+                "it is in the state_dir of another host, which this one does not share"
+            )
+        await self.finish_undo()
+        await self.worktrees.remove(self._journal.key)
 
-    def _has_begun(self, source: str) -> bool:
+    async def _open(self, source: str) -> "Worktree":
+        assert self.worktrees
+        await self._require_here(source)
+        worktree = await self.worktrees.open(self._journal.key, Path(source))
+        self._note_worktree(source)
+        return worktree
+
+    async def _require_here(self, source: str) -> None:
+        assert self.worktrees
+        if not self._journal.travels:
+            return
+        key, record, folder = self._journal.key, self._journal.record, Path(source)
+        if source in record.worktrees:
+            await self.worktrees.require(key, folder, record.worktrees[source])
+        elif (record.thread or record.past_threads) and await self.worktrees.was_made(key, folder):
+            # An older record with no checkpoint left has only the repository to show it.
+            await self.worktrees.require(key, folder, _ID_UNKNOWN)
+
+    def _note_worktree(self, source: str) -> None:
+        assert self.worktrees
+        journal = self._journal
+        if journal.travels:
+            worktree_id = self.worktrees.id_of(journal.key, Path(source))
+            if journal.record.worktrees.get(source) != worktree_id:
+                journal.update(worktrees=journal.record.worktrees | {source: worktree_id})
+
+    async def _has_begun(self, source: str) -> bool:
         """Looking at a session that has never run must not make it a branch."""
         assert self.worktrees
+        await self._require_here(source)
         if any(checkpoint.source == source for checkpoint in self._journal.record.checkpoints):
             return True
         return self.worktrees.has(self._journal.key, Path(source))

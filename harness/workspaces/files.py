@@ -107,6 +107,22 @@ class FileShelf:
         }
 
 
+def is_missing(file: SavedFile) -> bool:
+    """It blocks. It goes by the message's folder, since the agent may have moved the file."""
+    return not os.path.isdir(os.path.dirname(file.path))
+
+
+async def explain_missing(files: Sequence[SavedFile]) -> str | None:
+    """Why these cannot be given to the agent, if so."""
+    for file in files:
+        if await anyio.to_thread.run_sync(is_missing, file):
+            return (
+                f"the file {file.path} is not on this host: it was deleted, or another host saved "
+                "it, and all hosts must share one state_dir, at the same path"
+            )
+    return None
+
+
 def _write(folder: Path, files: Sequence[File]) -> tuple[SavedFile, ...]:
     folder.mkdir(parents=True)
     saved = []

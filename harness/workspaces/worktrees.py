@@ -3,6 +3,7 @@
     ROOT/SESSION/REPOSITORY/files    the worktree
     ROOT/SESSION/REPOSITORY/git      Midturn's private git folder for it
     ROOT/SESSION/REPOSITORY/about    its name, and where its repository is
+    ROOT/SESSION/REPOSITORY/id       with several hosts: tells it from one in another's ROOT
 
 All of it can be made again from the branch, but for ignored files and unsaved changes.
 """
@@ -11,6 +12,7 @@ import hashlib
 import itertools
 import os
 import re
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -21,6 +23,8 @@ from msgspec import Struct
 from harness.workspaces.git import Git, WorktreeError
 from harness.workspaces.repository import Checkout, Repository, find_checkout
 from harness.workspaces.worktree import Worktree, base_ref, branch_ref, files_in, private_git
+
+_SHARE = "all hosts must share one state_dir, at the same path; nothing was changed"
 
 
 class Start(Struct, frozen=True):
@@ -53,6 +57,48 @@ class Worktrees:
 
     def has(self, session: str, folder: Path) -> bool:
         return self._home(session, self._checkouts[folder]).exists()
+
+    def has_any(self, session: str) -> bool:
+        return self._folder_of(session).exists()
+
+    async def was_made(self, session: str, folder: Path) -> bool:
+        """Whether the repository lists a worktree of that session, under whatever root."""
+        checkout = await self.find(folder)
+        ending = (files_in(self._home(session, checkout)) / ".git").relative_to(self.root)
+
+        def search() -> bool:
+            for pointer in checkout.git_dir.glob("worktrees/*/gitdir"):
+                with suppress(OSError):
+                    if pointer.read_bytes().endswith(os.fsencode(f"/{ending}\n")):
+                        return True
+            return False
+
+        return await anyio.to_thread.run_sync(search)
+
+    def id_of(self, session: str, folder: Path) -> str:
+        """For a worktree that has been opened. It gets its id at the first call."""
+        path = self._home(session, self._checkouts[folder]) / "id"
+        try:
+            if not path.exists():
+                with path.with_suffix(".new").open("w") as draft:
+                    draft.write(secrets.token_hex(8))
+                    draft.flush()
+                    os.fsync(draft.fileno())
+                path.with_suffix(".new").replace(path)
+            return path.read_text()
+        except OSError as error:
+            raise WorktreeError(f"cannot use the worktree in {path.parent}: {error}") from error
+
+    async def require(self, session: str, folder: Path, worktree_id: str) -> None:
+        """Raises unless that worktree is under this root. An empty id matches any.
+
+        An empty folder in its place passes too. That is how an operator gives a lost one up.
+        """
+        home = self._home(session, await self.find(folder))
+        if not home.exists():
+            raise WorktreeError(f"this session's worktree is not on this host, in {home}: {_SHARE}")
+        if worktree_id and (home / "about").exists() and self.id_of(session, folder) != worktree_id:
+            raise WorktreeError(f"this session's work is in another worktree than {home}: {_SHARE}")
 
     async def open(self, session: str, folder: Path, start: Start | None = None) -> Worktree:
         """The session's worktree of the repository that `folder` is in.

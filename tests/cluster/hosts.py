@@ -61,8 +61,8 @@ class Cluster:
 
 
 @asynccontextmanager
-async def cluster_on(url, *script):
-    async with ScriptedModel(*script, default="OK") as model, background() as tasks:
+async def cluster_on(url, *script, default="OK"):
+    async with ScriptedModel(*script, default=default) as model, background() as tasks:
         cluster = Cluster(url, model, tasks)
         yield cluster
         await cluster.close()

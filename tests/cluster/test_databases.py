@@ -4,18 +4,22 @@ import itertools
 from contextlib import ExitStack, contextmanager
 
 import anyio
+import psycopg
 import pytest
 from anyio.to_thread import run_sync
 
 from harness import Route, StoreError
-from harness.conformance.diagnosis import check_store
 from harness.store import sqlite
+from harness.store.hosts import StoreAway
 from harness.store.postgres import open_store
+from harness.store.postgres.address import Address
 from harness.store.postgres.copying import copy_state
+from harness.store.postgres.database import connect
 from harness.store.records import Batch
 from tests.cluster.hosts import cluster_on, until
 from tests.postgres import (
     PASSWORD,
+    doctor,
     holding,
     run,
     throwaway_server,
@@ -72,7 +76,7 @@ def complaints(caplog):
 
 async def two_hosts_work(url):
     """A bit of everything, on both hosts at once."""
-    assert check_store(url).level != "problem"
+    assert doctor(url).level != "problem"
     async with cluster_on(url, HOLD, TEXT) as cluster:
         owner, other = hosts = [await cluster.start(), await cluster.start()]
         first_terms = terms(hosts)
@@ -219,6 +223,15 @@ async def test_a_migration_and_a_copy_wait_out_a_lock_too(postgres_server, tmp_p
             assert await start() == store_id
 
 
+async def test_a_host_that_freezes_in_a_transaction_loses_its_locks(database, postgres_server):
+    with postgres_server.pgbouncer(database) as pooled, connect(Address(pooled)) as frozen:
+        with pytest.raises(psycopg.Error) as raised, frozen.own_transaction(idle_s=1):
+            frozen.execute("SELECT pg_advisory_xact_lock(1)")
+            run(database, "SET lock_timeout = '60s'; SELECT pg_advisory_xact_lock(1)")
+        async with open_store(pooled) as store:
+            assert isinstance(store.database.translate(raised.value), StoreAway)
+
+
 @pytest.fixture
 def primary():
     with throwaway_server() as server:
@@ -242,11 +255,11 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
 
     with primary.standby() as standby:
         url = naming(standby, primary)
-        assert "Set synchronous_standby_names" in check_store(url).remedy
+        assert "Set synchronous_standby_names" in doctor(url).remedy
         run(primary.url(), "ALTER SYSTEM SET synchronous_standby_names = '*'")
         run(primary.url(), "SELECT pg_reload_conf()")
         wait_for_rows(primary.url(), "SELECT FROM pg_stat_replication WHERE sync_state = 'sync'")
-        assert "standby" not in check_store(url).remedy
+        assert "standby" not in doctor(url).remedy
 
         async with cluster_on(url) as cluster:
             hosts = [await cluster.start(lease_s=120), await cluster.start(lease_s=120)]
@@ -274,7 +287,7 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
 async def test_a_standby_alone_is_refused_until_it_is_promoted_also_behind_a_pooler(primary):
     with primary.standby() as standby, standby.pgbouncer(standby.url()) as pooled:
         for url in (standby.url(), pooled):
-            assert "read-only" in check_store(url).text
+            assert "read-only" in doctor(url).text
             with pytest.raises(StoreError, match="read-only"):
                 async with open_store(url):
                     pass
@@ -295,12 +308,12 @@ async def test_the_doctor_finds_what_would_stop_a_host_later(database, change, s
     name = database.rpartition("/")[2]
     run(database, f"CREATE ROLE limited LOGIN PASSWORD '{PASSWORD}'")
     try:
-        assert "permission denied for database" in check_store(url).text
+        assert "permission denied for database" in doctor(url).text
         run(database, f"GRANT CREATE ON DATABASE {name} TO limited")
         async with open_store(url):
-            assert check_store(url).level != "problem"
+            assert doctor(url).level != "problem"
         run(database, change)
-        finding = check_store(url)
+        finding = doctor(url)
         assert finding.level == "problem" and said in finding.text
     finally:
         run(database, "DROP OWNED BY limited CASCADE; DROP ROLE limited")

@@ -9,13 +9,12 @@ import psycopg
 import pytest
 
 from harness import StoreError
-from harness.conformance.diagnosis import check_store
 from harness.store.postgres import migrations
 from harness.store.postgres.address import Address
 from harness.store.postgres.database import Connection, connect
 from harness.store.postgres.migrations import FORMAT_VERSION
-from tests.postgres import dump, holding, run, wait_until_blocked
-from tests.released.stored import restore_dump
+from tests.postgres import doctor, dump, holding, run, wait_until_blocked
+from tests.released.stored import restore_dump, unpacked
 
 pytestmark = [
     pytest.mark.postgres,
@@ -100,7 +99,7 @@ def test_it_is_refused_while_an_old_host_holds_a_lease_and_does_not_wait_for_tha
     with holding(old, "SELECT FROM midturn.store FOR UPDATE"):
         with pytest.raises(StoreError, match=UPGRADE_STEP):
             migrate(old)
-        finding = check_store(old)
+        finding = doctor(old)
     assert finding.level == "problem" and "stop all of them" in finding.text
     assert dump(old) == before
     run(old, "DELETE FROM midturn.hosts WHERE term = 'old-term'")
@@ -182,5 +181,7 @@ def test_every_table_has_a_key_as_a_publication_requires(old):
 
 def test_the_doctor_tries_the_migration_and_keeps_nothing_of_it(old):
     before = dump(old)
-    assert "format version 1, which the first host migrates" in check_store(old).text
+    with unpacked("postgres") as place:
+        finding = doctor(old, place / "state")
+    assert finding.level != "problem" and "version 1, which the first host migrates" in finding.text
     assert dump(old) == before

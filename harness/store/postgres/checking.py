@@ -6,10 +6,12 @@ would stop a host, also where nobody has thought of the cause.
 
 from typing import NamedTuple
 
+import msgspec
 import psycopg
 from psycopg import sql
 
 from harness.errors import StoreError
+from harness.queue.message import Message, SavedFile
 from harness.store.postgres.address import Address
 from harness.store.postgres.database import Connection, connect
 from harness.store.postgres.migrations import FORMAT_VERSION, lease_holders, upgrade
@@ -25,11 +27,25 @@ _EMPTY_WRITES = sql.SQL("""
     UPDATE midturn.{table} SET {column} = DEFAULT WHERE false;
     DELETE FROM midturn.{table} WHERE false""")
 
+# A sample of each will do, since a host shares either the whole state directory or none of it.
+_WITH_WORKTREES = """
+    SELECT session FROM (SELECT * FROM midturn.sessions ORDER BY touched DESC LIMIT 10000) AS recent
+    WHERE position('"worktrees":{' IN record) > 0 OR position('"checkpoints":[' IN record) > 0
+    LIMIT 100"""
+_WITH_FILES = """SELECT body FROM midturn.bodies
+    WHERE octet_length(body) < 100000 AND position('"files":[' IN body) > 0 LIMIT 100"""
+
+_decode_message = msgspec.json.Decoder(Message).decode
+
 
 class Description(NamedTuple):
     text: str
     risks: list[str]
     """A remedy for each setting that can lose a commit."""
+    with_worktrees: list[str]
+    """Some of the sessions that have one."""
+    files: list[SavedFile]
+    """Some of those whose messages have no outcome yet."""
 
 
 def describe(url: str) -> Description:
@@ -41,8 +57,12 @@ def describe(url: str) -> Description:
                 found = upgrade(connection)
                 _try_writes(connection)
                 hosts = lease_holders(connection)
+                sessions = [session.decode() for (session,) in connection.execute(_WITH_WORKTREES)]
+                messages = [_decode_message(body) for (body,) in connection.execute(_WITH_FILES)]
             server = connection.info.server_version // 10_000
-            return Description(f"PostgreSQL {server} {_contents(found, hosts)}", _risks(connection))
+            text = f"PostgreSQL {server} {_contents(found, hosts)}"
+            files = [file for message in messages for file in message.files]
+            return Description(text, _risks(connection), sessions, files)
     except psycopg.Error as error:
         raise StoreError(f"cannot use the database: {address.explain(error)}") from None
 
