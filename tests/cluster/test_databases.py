@@ -4,17 +4,14 @@ import itertools
 from contextlib import ExitStack, contextmanager
 
 import anyio
-import psycopg
 import pytest
 from anyio.to_thread import run_sync
 
 from harness import Route, StoreError
 from harness.store import sqlite
-from harness.store.hosts import StoreAway
 from harness.store.postgres import open_store
-from harness.store.postgres.address import Address
 from harness.store.postgres.copying import copy_state
-from harness.store.postgres.database import connect
+from harness.store.postgres.database import Connection
 from harness.store.records import Batch
 from tests.cluster.hosts import cluster_on, until
 from tests.postgres import (
@@ -223,13 +220,26 @@ async def test_a_migration_and_a_copy_wait_out_a_lock_too(postgres_server, tmp_p
             assert await start() == store_id
 
 
-async def test_a_host_that_freezes_in_a_transaction_loses_its_locks(database, postgres_server):
-    with postgres_server.pgbouncer(database) as pooled, connect(Address(pooled)) as frozen:
-        with pytest.raises(psycopg.Error) as raised, frozen.own_transaction(idle_s=1):
-            frozen.execute("SELECT pg_advisory_xact_lock(1)")
-            run(database, "SET lock_timeout = '60s'; SELECT pg_advisory_xact_lock(1)")
+async def test_a_host_that_freezes_in_a_transaction_loses_its_locks_and_tries_again(
+    postgres_server, monkeypatch
+):
+    fetch = Connection._fetch
+
+    def fetch_and_freeze(*arguments):
+        monkeypatch.undo()
+        rows = fetch(*arguments)
+        run(url, "SET lock_timeout = '60s'; LOCK midturn.notes")
+        return rows
+
+    with (
+        postgres_server.database(default_transaction_isolation="serializable") as url,
+        postgres_server.pgbouncer(url) as pooled,
+    ):
         async with open_store(pooled) as store:
-            assert isinstance(store.database.translate(raised.value), StoreAway)
+            monkeypatch.setattr(Connection, "_fetch", fetch_and_freeze)
+            await store.notes.put("book", b"key", b"value", None)
+            assert Connection._fetch is fetch
+            assert await store.notes.get("book", b"key") == b"value"
 
 
 @pytest.fixture

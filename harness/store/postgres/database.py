@@ -25,9 +25,9 @@ from harness.store.postgres.address import Address
 from protocol.backoff import Backoff
 
 _LEASE_LOST = "MT001"
-_PASSING = ("08", "40", "57", "55P03", "25P03", "25P04", "53300", "25006")
-"""By SQLSTATE: a lost connection, a deadlock, a restart or a cancellation, three kinds of timeout,
-no room, and a primary that is no more."""
+_PASSING = ("08", "40", "57", "55P03", "53300", "25006")
+"""By SQLSTATE: a lost connection, a deadlock, a restart or a cancellation, a lock's timeout, no
+room, and a primary that is no more."""
 _PATIENCE_S = 5
 _ANSWER_WAIT_S = 60
 _PAUSES = Backoff(0.005, 0.5)
@@ -159,6 +159,11 @@ class Database:
                 return connection.rows(query, values)
             except psycopg.errors.ReadOnlySqlTransaction:
                 connection.close()  # After a failover, a new connection may find the new primary.
+                raise
+            except psycopg.Error as error:
+                if connection.broken:
+                    why = self.address.explain(error)
+                    raise StoreAway(f"the database cannot be reached: {why}") from None
                 raise
             finally:
                 self._pool.putconn(connection)
