@@ -1,5 +1,6 @@
 """`midturn serve`: the HTTP API and the console."""
 
+import gc
 import ipaddress
 import signal
 import socket
@@ -120,6 +121,8 @@ async def _serve(
             _greet(opened, options.scripted, state_dir, about, server.address_of(listener))
             if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
                 typer.echo("This is plain HTTP beyond loopback: put TLS in front of it.", err=True)
+            # A full collection would otherwise hold the event loop while it walks every module.
+            gc.freeze()
             await signalled.wait()
         harness_closed.set()
         await port_closed.wait()
