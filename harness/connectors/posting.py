@@ -29,6 +29,8 @@ _LEASE_S = 300
 """Longer than any call may take, so that no post comes again while it is being sent."""
 _BACKOFF = Backoff(first_s=1, longest_s=60, jitter=0.2)
 _QUIET_S = 0.1
+_MAX_UPLOADING_BYTES = 256 * 1024**2
+"""Thousands of posts can be out to rooms that hang, and an upload holds its file in memory."""
 
 
 class Posting:
@@ -48,6 +50,7 @@ class Posting:
         self._signs = signs
         self._showing = showing
         self._going_out = 0
+        self._uploading_bytes = 0
 
     async def run(self) -> None:
         """Returns when the harness closes."""
@@ -135,9 +138,15 @@ class Posting:
         return messages
 
     async def _upload(self, post: Post, place: Place, attachment: events.Attachment) -> None:
-        data = await self._agent.attachment(post.session, attachment.id)
-        if data is None:
-            raise Refused(f"{attachment.name} is no longer kept")
-        file, media_type = File(attachment.name, data), attachment.media_type
-        upload = partial(self._platform.upload, place, post.key, file, media_type)
-        await self._calls.make("upload", place.room, upload)
+        if self._uploading_bytes >= _MAX_UPLOADING_BYTES:
+            raise Unavailable("too many files are being uploaded")
+        self._uploading_bytes += attachment.size
+        try:
+            data = await self._agent.attachment(post.session, attachment.id)
+            if data is None:
+                raise Refused(f"{attachment.name} is no longer kept")
+            file, media_type = File(attachment.name, data), attachment.media_type
+            upload = partial(self._platform.upload, place, post.key, file, media_type)
+            await self._calls.make("upload", place.room, upload)
+        finally:
+            self._uploading_bytes -= attachment.size

@@ -19,6 +19,8 @@ class Dispatch:
         self.failure: MidturnError | None = None
         self._forewarned: set[tuple[str, str]] = set()
         self._changed: anyio.Event | None = None
+        self.store_used = anyio.Event()
+        """Set when this host has added or taken posts, so the store may have given some up."""
 
     def forewarn(self, stopper: Message, stopped: Iterable[Message]) -> None:
         """A chat that sees `stopper` need not be told that it has stopped the chat's messages."""
@@ -40,6 +42,8 @@ class Dispatch:
                 self._forewarned.discard((event.session, event.id))
 
     def committed(self, batch: Batch) -> None:
+        if batch.posts:
+            self.store_used.set()
         if batch.posts or batch.resolved or batch.forgotten:
             self.wake()
 

@@ -7,20 +7,32 @@ import secrets
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import anyio
 from msgspec import Struct
 
-from harness.errors import ConfigError, HarnessClosed, check_type
+from harness.errors import ConfigError, HarnessClosed, StoreError, check_type
 from harness.outbox.dispatch import Dispatch
 from harness.queue.text import clip, encodable
-from harness.store.posts import MAX_OUTBOXES, Backlog, Hold, PostStatus, PostStore, Scope, Terms
+from harness.store.posts import (
+    MAX_OUTBOXES,
+    Backlog,
+    Hold,
+    PostStatus,
+    PostStore,
+    Scope,
+    Terms,
+    owner_of,
+)
 
 LEASE_S = 60.0
 MAX_AGE_S = 86_400.0
 LIMIT = 100
 MAX_LIMIT = 1000
 LONGEST_HOLD_S = 86_400
+_LOOK_EVERY_S = 2
+_LOG_EVERY_S = 60
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,99}"
 
 log = logging.getLogger("midturn")
@@ -33,7 +45,8 @@ class Wanted(Struct, frozen=True):
     channel: str | None = None
     lease_s: float = LEASE_S
     max_age_s: float = MAX_AGE_S
-    limit: int = LIMIT
+    limit: int | None = None
+    """`None` leaves it to the consumer."""
     prefix: str = ""
 
     def __post_init__(self) -> None:
@@ -44,7 +57,8 @@ class Wanted(Struct, frozen=True):
             _check_text("prefix", self.prefix)
         _check_number("lease_s", self.lease_s, 0.001, LONGEST_HOLD_S)
         _check_number("max_age_s", self.max_age_s, 1, math.inf)
-        _check_count("limit", self.limit, 1, MAX_LIMIT)
+        if self.limit is not None:
+            _check_count("limit", self.limit, 1, MAX_LIMIT)
 
 
 class Outboxes:
@@ -76,6 +90,7 @@ class Outboxes:
         _check_post(name, key)
         await self._catch_up()
         status = await self._store.resend(name, key, time.time())
+        self._dispatch.store_used.set()
         self._dispatch.wake()
         return status
 
@@ -86,6 +101,23 @@ class Outboxes:
         found = await self._store.remove(name)
         self._dispatch.wake()
         return found
+
+    async def keep_logging(self) -> None:
+        """Log what the store gives up by itself, in one line a minute for each outbox and reason.
+
+        The counts are stored, so what is left at the end is logged after the next start.
+        """
+        while True:
+            self._dispatch.store_used = anyio.Event()
+            counts = []
+            with suppress(StoreError):  # The journal reports a store that fails.
+                counts = await self._store.take_given_up_counts()
+            for each in counts:
+                log.warning(
+                    "outbox %s gave up %d post(s): %s", each.outbox, each.count, each.reason
+                )
+            await anyio.sleep(_LOG_EVERY_S if counts else _LOOK_EVERY_S)
+            await self._dispatch.store_used.wait()
 
     # For consumers
 
@@ -99,7 +131,10 @@ class Outboxes:
         scope = Scope(wanted.channel, wanted.prefix)
         first = await self._store.register(wanted.name, scope)
         if first is None:
-            raise ConfigError(f"there are {MAX_OUTBOXES} outboxes already; remove one")
+            whose = ""
+            if owner := owner_of(wanted.name, scope):
+                whose = f" whose names begin with {owner}."
+            raise ConfigError(f"there are {MAX_OUTBOXES} outboxes{whose} already; remove one")
         if first != scope:
             raise ConfigError(
                 f"the outbox {wanted.name} was first used with another channel or prefix; "
@@ -110,15 +145,21 @@ class Outboxes:
         self._require_open()
         return await self._store.scopes()
 
-    async def take(self, wanted: Wanted, until: float) -> tuple[str, list[PostStatus]] | None:
-        """Wait for posts, and return them with their lease. `None` if the outbox is gone."""
-        lease = secrets.token_hex(8)
+    async def take(
+        self, wanted: Wanted, until: float, *, retries: bool = True
+    ) -> tuple[str, list[PostStatus]] | None:
+        """Wait for posts, and return them with their lease. `None` if the outbox is gone.
+
+        Without `retries`, it takes only posts that have never been handed out.
+        """
+        lease, limit = secrets.token_hex(8), wanted.limit or LIMIT
         while True:
             changed = self._dispatch.next_change()
             # What is not committed yet may close a request whose post waits.
             await self._catch_up()
-            terms = Terms(lease, wanted.lease_s, wanted.limit, wanted.max_age_s, time.time())
+            terms = Terms(lease, wanted.lease_s, limit, wanted.max_age_s, time.time(), retries)
             taken = await self._store.take(wanted.name, terms)
+            self._dispatch.store_used.set()
             if taken is None:
                 return None
             left_s = until - anyio.current_time()

@@ -15,9 +15,12 @@ from harness.events import Event
 from harness.queue.model import Route
 
 MAX_OUTBOXES = 100
+"""For each owner: see `owner_of`."""
 MAX_WAITING = 10_000
 MAX_WAITING_IN_LINE = 1_000
 """Lower, so that one blocked chat cannot fill its outbox."""
+HEAD_START_S = 60.0
+"""A post's first try goes before other lines' retries, unless they are overdue by this much."""
 
 OUTBOX_FULL = "the outbox was full"
 LINE_FULL = "too many posts were waiting for its route"
@@ -83,6 +86,25 @@ class Scope(Struct, frozen=True):
         return self.channel in (None, channel) and post.session.startswith(self.prefix)
 
 
+def owner_of(outbox: str, scope: Scope) -> str:
+    """Whose quota of names an outbox counts toward. The host's is the empty string.
+
+    A token with a prefix can only make outboxes that have a prefix and are named `TOKEN.NAME`.
+    """
+    owner, dot, _ = outbox.partition(".")
+    if dot and scope.prefix:
+        return owner
+    return ""
+
+
+class GivenUpCount(Struct, frozen=True):
+    """Posts that the store gave up by itself, because of a bound or their age."""
+
+    outbox: str
+    reason: str
+    count: int
+
+
 class Backlog(Struct, frozen=True):
     """How one outbox stands."""
 
@@ -104,6 +126,8 @@ class Terms(Struct, frozen=True):
     limit: int
     max_age_s: float
     unix_time: float
+    retries: bool = True
+    """If False, lines whose head has been handed out before are left alone."""
 
 
 class Taken(Struct, frozen=True):
@@ -126,9 +150,11 @@ class PostStore(Protocol):
     async def register(self, outbox: str, scope: Scope) -> Scope | None:
         """Every later commit writes the posts in its scope for it.
 
-        One that finds the outbox or its line full is written as given up. An `approval.resolved`
-        event gives up its request's waiting posts; one that is out, only if it comes back.
-        Returns the scope that the name was first given, or `None` if `MAX_OUTBOXES` leave no room.
+        One that finds its line full is written as given up. In a full outbox, the last post of the
+        longest line is given up, which may be the new one: blocked lines cannot crowd out the rest.
+        An `approval.resolved` event gives up its request's waiting posts; one that is out, only if
+        it comes back.
+        Returns the scope that the name was first given, or `None` if its owner has `MAX_OUTBOXES`.
         """
 
     async def remove(self, outbox: str) -> bool:
@@ -142,6 +168,7 @@ class PostStore(Protocol):
     async def take(self, outbox: str, terms: Terms) -> Taken | None:
         """Lease the heads of the lines that are ready, those that have been so longest first.
 
+        A head that has never been handed out counts as ready `HEAD_START_S` earlier.
         A head that is older than `max_age_s`, by `unix_time` or by the store's clock, is given up
         instead. It takes one page: see `PAGE_BYTES`. `None` if there is no such outbox.
         """
@@ -168,3 +195,6 @@ class PostStore(Protocol):
         """Those with `number > after`."""
 
     async def backlogs(self) -> list[Backlog]: ...
+
+    async def take_given_up_counts(self) -> list[GivenUpCount]:
+        """The counts since the last call on any host. Each post is counted in one answer only."""

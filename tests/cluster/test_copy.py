@@ -80,7 +80,16 @@ async def test_all_reads_the_same_afterwards_and_the_work_goes_on(tmp_path, data
     assert all(counts.values()), counts
     tables = run(database, "SELECT tablename FROM pg_tables WHERE schemaname = 'midturn'")
     not_copied = {name for (name,) in tables} - counts.keys()
-    assert not_copied == {"store", "clock", "hosts", "calls", "duties", "deltas", "hidden_items"}
+    assert not_copied == {
+        "store",
+        "clock",
+        "hosts",
+        "calls",
+        "duties",
+        "deltas",
+        "given_up_counts",
+        "hidden_items",
+    }
     async with sqlite.open_store(tmp_path) as before, postgres.open_store(database) as after:
         assert (after.id, await contents(after)) == (before.id, await contents(before))
     async with ScriptedModel() as model, watching(loop_on(model), store=database) as r:

@@ -6,6 +6,7 @@ import pytest
 
 from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.store import posts as limits
 from harness.testing import ScriptedModel
 from tests.gateway.clients import Client, at, flags_for, refusal, served, site
 from tests.gateway.test_serve import escalated
@@ -123,6 +124,22 @@ async def test_a_limited_token_settles_nothing_that_is_not_its_own(tmp_path):
         assert refusal(await s.http.post("/v1/outboxes/b.own/fetch")) == (422, "invalid")
         listed = (await reader.get("/v1/outboxes")).json()["outboxes"]
         assert [each["waiting"] for each in listed] == [1, 2]
+
+
+async def test_a_token_that_has_used_up_its_names_leaves_the_others_theirs(tmp_path):
+    tokens = NamedTokens(tmp_path / "tokens")
+    async with (
+        site(token_dir=tokens.folder) as s,
+        Client(s.url, tokens.create(Rights(name="a", prefix="a:"))) as greedy,
+        Client(s.url, tokens.create(Rights(name="b", prefix="b:"))) as other,
+    ):
+        for number in range(limits.MAX_OUTBOXES):
+            await fetch(greedy, f"a.{number}")
+        refused = await greedy.post("/v1/outboxes/a.more.still/fetch", json={"prefix": "a:1"})
+        assert refusal(refused) == (422, "invalid")
+        assert "100 outboxes whose names begin with a. already" in refused.text
+        await fetch(other, "b.own")
+        await fetch(s.http, "webhook:new")
 
 
 async def test_after_a_kill_a_split_reply_goes_on_and_a_dead_request_is_not_posted(tmp_path):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.released import surface
 
+# Changes that users gain from. Each has an upgrade step in CHANGELOG.md.
+ANNOUNCED = {"harness.Harness.outbox(): *limit = 100 is gone or changed"}
 SIGNATURE = ["a", "b = 1", "*c = 2", "*d = 3"]
 
 
@@ -13,7 +15,7 @@ SIGNATURE = ["a", "b = 1", "*c = 2", "*d = 3"]
 def test_nothing_that_was_released_is_lost_renamed_reordered_or_given_another_default(release):
     released = surface.from_text((Path(__file__).parent / release / "surface.txt").read_text())
     assert {"harness.Harness()", "midturn serve ()", "GET /healthz"} <= released.keys()
-    assert list(surface.breaks(released, surface.describe())) == []
+    assert set(surface.breaks(released, surface.describe())) <= ANNOUNCED
 
 
 @pytest.mark.parametrize(

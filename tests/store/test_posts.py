@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from harness import Route, StoreError
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Notice
 from harness.store import posts as limits
-from harness.store.posts import Backlog, Content, Hold, NewPost, Scope, Terms
+from harness.store.posts import Backlog, Content, GivenUpCount, Hold, NewPost, Scope, Terms
 from harness.store.records import PAGE_BYTES, Batch, Pruned
 from tests.store.clocks import in_store_time, pass_time
 from tests.store.test_contract import DAY_S, FOREVER, ODD_KEYS, notices
@@ -221,13 +221,84 @@ async def test_a_request_that_has_closed_is_never_handed_out_again(store):
 async def test_what_finds_no_room_is_given_up_and_can_be_resent(store, monkeypatch):
     for name, bound in {"MAX_WAITING": 3, "MAX_WAITING_IN_LINE": 2, "MAX_OUTBOXES": 1}.items():
         monkeypatch.setattr(limits, name, bound)
-    await fill(store, "a1", "a2", "a3", "b1", "c1")
+    await fill(store, "a1", "a2", "a3", "b1", "b2")
     assert await fate(store, "a3") == ("given_up", limits.LINE_FULL)
-    assert (await store.posts.resend("o", "c1", NOW)).reason == limits.OUTBOX_FULL
+    assert (await store.posts.resend("o", "b2", NOW)).reason == limits.OUTBOX_FULL
     await store.posts.ack("o", "b1")
-    assert (await store.posts.resend("o", "c1", NOW)).state == "waiting"
+    assert (await store.posts.resend("o", "b2", NOW)).state == "waiting"
     assert await store.posts.register("another", Scope()) is None
     assert await store.posts.register("o", Scope()) == Scope()
+
+
+@pytest.mark.anyio
+async def test_in_a_full_outbox_the_longest_line_makes_room(store, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WAITING", 5)
+    await fill(store, "a1", "a2", "a3", "b1", "b2")
+    assert await take(store) == ["a1", "b1"]
+    await store.commit(batch(post("c1")))
+    assert [each.key for each in await store.posts.given_up("o", 0, 9)] == ["a3"]
+    assert (await store.posts.resend("o", "a3", NOW)).reason == limits.OUTBOX_FULL
+    await store.commit(batch(post("d1"), post("e1"), post("f1")))
+    given_up = await store.posts.given_up("o", 0, 9)
+    assert [each.key for each in given_up] == ["a2", "a3", "b2", "f1"]
+    assert await take(store) == ["c1", "d1", "e1"]
+    assert await store.posts.advance(hold("a1"), 1)
+    assert await store.posts.backlogs() == [Backlog("o", None, "", 5, 4, NOW)]
+    assert await store.posts.take_given_up_counts() == [GivenUpCount("o", limits.OUTBOX_FULL, 5)]
+
+
+@pytest.mark.anyio
+async def test_what_the_store_gives_up_by_itself_is_counted_once(store, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WAITING_IN_LINE", 1)
+    await fill(store, "a1", "a2", "a3", "b1")
+    await store.commit(batch(request("c1")))
+    await take(store)
+    await deny(store, "c1")
+    await store.posts.give_up(hold("b1"), "the consumer logs this itself")
+    for key in ("a1", "c1"):
+        await store.posts.put_back(hold(key), 0)
+    assert await take(store, unix_time=NOW + 2 * DAY_S) == []
+    assert set(await store.posts.take_given_up_counts()) == {
+        GivenUpCount("o", limits.LINE_FULL, 2),
+        GivenUpCount("o", limits.TOO_OLD, 1),
+    }
+    assert await store.posts.take_given_up_counts() == []
+
+
+@pytest.mark.anyio
+async def test_each_owner_has_its_own_quota_of_names(store, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OUTBOXES", 2)
+    shop, team, whole = Scope(prefix="shop:"), Scope(prefix="team:"), Scope()
+    for name, scope, fits in [
+        ("shop.a", shop, True),
+        ("shop.b.c", shop, True),
+        ("shop.d.e", Scope(prefix="shop:1"), False),
+        ("team.a", team, True),
+        ("shop.of-the-host", whole, True),
+        ("shop", shop, True),
+        ("webhook:x", whole, False),
+        ("team.b", team, True),
+    ]:
+        assert (await store.posts.register(name, scope) == scope) == fits, name
+
+
+@in_store_time
+async def test_first_tries_go_before_retries_that_are_not_long_overdue(open_it):
+    async with open_it() as store:
+        await fill(store, "a1", "a2", "b1", "c1")
+        await take(store, lease_s=1)
+        await store.posts.put_back(hold("b1"), 0)
+        await pass_time(store, 5)
+        await store.posts.ack("o", "a1")
+        assert await take(store, limit=1, lease_s=DAY_S) == ["a2"]
+        only_first_tries = await store.posts.take("o", replace(TERMS, retries=False))
+        assert (only_first_tries.posts, only_first_tries.next_in_s) == ([], float("inf"))
+
+        await pass_time(store, limits.HEAD_START_S)
+        await store.commit(batch(post("d1"), post("e1")))
+        assert await take(store, limit=1) == ["b1"]
+        assert await take(store, retries=False) == ["d1", "e1"]
+        assert await take(store) == ["c1"]
 
 
 @pytest.mark.anyio

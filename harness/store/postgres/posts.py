@@ -1,4 +1,4 @@
-"""`PostgresPosts`: the outbox's calls, whose rules are in version_1/4_consumers.sql."""
+"""`PostgresPosts`: the outbox's calls, whose rules are SQL functions in the `version_` folders."""
 
 from typing import Any, LiteralString
 
@@ -14,6 +14,7 @@ from harness.store.posts import (
     TOO_OLD,
     Backlog,
     Content,
+    GivenUpCount,
     Hold,
     PostState,
     PostStatus,
@@ -30,6 +31,16 @@ _NEXT_IN = """
     SELECT coalesce((SELECT min(ready_at) FROM midturn.post_lines WHERE outbox = name), 'infinity')
         - midturn.clock()
     FROM midturn.outboxes WHERE name = %s"""
+_NEXT_UNTRIED_IN = """
+    SELECT coalesce((
+        SELECT min(ready_at) FROM midturn.post_lines WHERE outbox = name AND held_s IS NULL
+    ), 'infinity') - midturn.clock()
+    FROM midturn.outboxes WHERE name = %s"""
+# It skips the rows that a commit holds, so the two cannot deadlock.
+_TAKE_COUNTS = """
+    DELETE FROM midturn.given_up_counts WHERE (outbox, reason) IN (
+        SELECT outbox, reason FROM midturn.given_up_counts FOR UPDATE SKIP LOCKED)
+    RETURNING outbox, reason, count"""
 _GIVEN_UP = """(
         SELECT *, sum(octet_length(content)) OVER (ORDER BY number) - octet_length(content) AS ahead
         FROM midturn.posts WHERE outbox = %s AND state = 'given_up' AND number > %s
@@ -72,14 +83,16 @@ class PostgresPosts:
 
     async def take(self, outbox: str, terms: Terms) -> Taken | None:
         taken: list[PostStatus] = []
+        next_in = _NEXT_IN if terms.retries else _NEXT_UNTRIED_IN
         # Most calls find nothing, and need not stand in the way of a commit.
-        next_in_s = await self._value(_NEXT_IN, outbox)
+        next_in_s = await self._value(next_in, outbox)
         if next_in_s is not None and next_in_s <= 0:
             lease = columns.key(terms.lease), float(terms.lease_s), terms.limit, PAGE_BYTES
             age = float(terms.max_age_s), float(terms.unix_time), TOO_OLD.encode()
-            source = "midturn.take_posts(%s, %s, %s, %s, %s, %s, %s, %s)"
-            taken = await self._statuses(source, outbox, *lease, *age)
-            next_in_s = await self._value(_NEXT_IN, outbox)
+            order = terms.retries, posts.HEAD_START_S
+            source = "midturn.take_posts(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
+            taken = await self._statuses(source, outbox, *lease, *age, *order)
+            next_in_s = await self._value(next_in, outbox)
         if next_in_s is None:
             return None
         return Taken(taken, next_in_s)
@@ -115,6 +128,10 @@ class PostgresPosts:
             Backlog(name, text_of(channel), prefix.decode(), *counts)
             for name, channel, prefix, *counts in rows
         ]
+
+    async def take_given_up_counts(self) -> list[GivenUpCount]:
+        rows = await self._rows(_TAKE_COUNTS)
+        return [GivenUpCount(outbox, reason.decode(), count) for outbox, reason, count in rows]
 
     async def _if_held(self, function: LiteralString, hold: Hold, value: object) -> bool:
         held = hold.outbox, columns.key(hold.key), columns.key(hold.lease)

@@ -3,7 +3,16 @@
 from sqlite3 import Connection
 
 from harness.store import posts
-from harness.store.posts import TOO_OLD, Hold, PostState, PostStatus, Scope, Taken, Terms
+from harness.store.posts import (
+    TOO_OLD,
+    GivenUpCount,
+    Hold,
+    PostState,
+    PostStatus,
+    Scope,
+    Taken,
+    Terms,
+)
 from harness.store.records import PAGE_BYTES
 from harness.store.sqlite.outbox import keeping, lines, reading
 from harness.store.sqlite.outbox.lines import Place
@@ -11,12 +20,22 @@ from harness.store.sqlite.outbox.lines import Place
 _AT_ONCE = 200
 """Posts that one transaction looks at, so that it holds no commit up for long."""
 
-_READY = "SELECT line FROM post_lines WHERE outbox = ? AND ready_at <= ? ORDER BY ready_at LIMIT 1"
+_NEXT_LINE = """
+    SELECT line FROM (
+        SELECT * FROM (
+            SELECT line, ready_at - :head_start_s AS due FROM post_lines
+            WHERE outbox = :outbox AND ready_at <= :now AND held_s IS NULL
+            ORDER BY ready_at LIMIT 1)
+        UNION ALL SELECT * FROM (
+            SELECT line, ready_at FROM post_lines
+            WHERE outbox = :outbox AND ready_at <= :now AND :retries ORDER BY ready_at LIMIT 1))
+    ORDER BY due LIMIT 1"""
 
 
 def register(db: Connection, now: float, outbox: str, scope: Scope) -> Scope | None:
     known = reading.scopes(db)
-    if outbox in known or len(known) >= posts.MAX_OUTBOXES:
+    owners = [posts.owner_of(*each) for each in known.items()]
+    if outbox in known or owners.count(posts.owner_of(outbox, scope)) >= posts.MAX_OUTBOXES:
         return known.get(outbox)
     # What a crash has left of an earlier outbox of that name may lie outside this scope.
     while sweep(db, now, outbox):
@@ -49,12 +68,16 @@ def end_leases(db: Connection, now: float) -> None:
 def take(db: Connection, now: float, outbox: str, terms: Terms) -> Taken | None:
     taken: list[PostStatus] = []
     size = 0
+    wanted = {"outbox": outbox, "now": now, "retries": terms.retries}
+    wanted["head_start_s"] = posts.HEAD_START_S
     for _ in range(_AT_ONCE):
-        ready = db.execute(_READY, (outbox, now)).fetchone()
+        ready = db.execute(_NEXT_LINE, wanted).fetchone()
         if ready is None or len(taken) == terms.limit or size >= PAGE_BYTES:
             break
         place = lines.head(db, outbox, ready[0])
         reason = _why_not(db, now, place, terms)
+        if reason == TOO_OLD:
+            lines.count_given_up(db, place, reason)
         if reason:
             lines.leave(db, place, PostState.GIVEN_UP, reason, now)
             continue
@@ -62,7 +85,7 @@ def take(db: Connection, now: float, outbox: str, terms: Terms) -> Taken | None:
         query = "UPDATE posts SET tries = tries + 1 WHERE number = ? RETURNING length(content)"
         size += db.execute(query, (place.number,)).fetchall()[0][0]
         lines.hold_line(db, place, terms.lease, terms.lease_s, now)
-    ready_at = reading.ready_at(db, outbox)
+    ready_at = reading.ready_at(db, outbox, terms.retries)
     if ready_at is None:
         return None
     return Taken(taken, ready_at - now)
@@ -125,6 +148,11 @@ def resend(db: Connection, now: float, outbox: str, key: str, since: float) -> P
     elif state == PostState.GIVEN_UP:
         lines.join(db, place, since, now)
     return reading.status(db, place.number)
+
+
+def take_given_up_counts(db: Connection, now: float) -> list[GivenUpCount]:
+    rows = db.execute("DELETE FROM given_up_counts RETURNING outbox, reason, count").fetchall()
+    return [GivenUpCount(*row) for row in rows]
 
 
 def _find(db: Connection, outbox: str, key: str) -> tuple[Place | None, str | None]:

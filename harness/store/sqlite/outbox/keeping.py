@@ -30,7 +30,9 @@ def add(db: Connection, post: NewPost, now: float) -> None:
         db.executemany(
             "INSERT OR IGNORE INTO post_messages (number, session, id) VALUES (?, ?, ?)", links
         )
-        lines.join(db, Place(outbox, post.line, number), content.at, now)
+        place = Place(outbox, post.line, number)
+        lines.make_room(db, place, now)
+        lines.join(db, place, content.at, now)
 
 
 def close_request(db: Connection, event: ApprovalResolved, now: float) -> None:

@@ -1,7 +1,8 @@
 """How a post joins its line and leaves it. These run inside their caller's transaction.
 
 `post_lines` has a row for each line in which posts wait. Its `ready_at` is the end of the head's
-lease or pause, so finding work reads only the lines that have some.
+lease or pause, so finding work reads only the lines that have some. Its `held_s` is null until the
+head has been handed out.
 """
 
 from sqlite3 import Connection
@@ -23,6 +24,14 @@ _WAIT = """
 _HEAD = """
     SELECT number FROM posts WHERE outbox = ? AND line = ? AND state = 'waiting'
     ORDER BY turn LIMIT 1"""
+_LAST_OF_LONGEST = """
+    SELECT outbox, line, number FROM posts
+    WHERE outbox = :outbox AND state = 'waiting' AND line = (
+        SELECT line FROM post_lines WHERE outbox = :outbox AND waiting > 1 + coalesce((
+            SELECT waiting FROM post_lines WHERE outbox = :outbox AND line = :line), 0)
+        ORDER BY waiting DESC LIMIT 1)
+    ORDER BY turn DESC LIMIT 1"""
+_COUNT = "INSERT INTO given_up_counts VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET count = count + 1"
 
 
 class Place(NamedTuple):
@@ -36,11 +45,25 @@ def head(db: Connection, outbox: str, line: str) -> Place:
     return Place(outbox, line, number)
 
 
+def make_room(db: Connection, place: Place, now: float) -> None:
+    """In a full outbox, give up the last post of a line that is longer than this one will be."""
+    if _why_full(db, place) != posts.OUTBOX_FULL:
+        return
+    for last in map(Place._make, db.execute(_LAST_OF_LONGEST, place._asdict()).fetchall()):
+        leave(db, last, PostState.GIVEN_UP, posts.OUTBOX_FULL, now)
+        count_given_up(db, last, posts.OUTBOX_FULL)
+
+
+def count_given_up(db: Connection, place: Place, reason: str) -> None:
+    db.execute(_COUNT, (place.outbox, reason))
+
+
 def join(db: Connection, place: Place, since: float, now: float) -> None:
     """For a post that is not waiting. Where there is no room, it is given up."""
     full = _why_full(db, place)
     if full:
         mark(db, place, PostState.GIVEN_UP, full, now)
+        count_given_up(db, place, full)
         return
     values = place._asdict() | {"since": since, "now": now}
     db.execute(_WAIT, values)
@@ -50,10 +73,12 @@ def join(db: Connection, place: Place, since: float, now: float) -> None:
 
 def leave(db: Connection, place: Place, state: PostState, reason: str | None, now: float) -> None:
     """For a post that is waiting."""
-    if head(db, place.outbox, place.line) == place:
-        hold_line(db, place, None, 0, now)
-    mark(db, place, state, reason, now)
     line = place.outbox, place.line
+    if head(db, *line) == place:
+        query = """UPDATE post_lines SET lease = NULL, held_s = NULL, ready_at = ?, touched = ?
+            WHERE outbox = ? AND line = ?"""
+        db.execute(query, (now, now, *line))
+    mark(db, place, state, reason, now)
     db.execute("UPDATE post_lines SET waiting = waiting - 1 WHERE outbox = ? AND line = ?", line)
     db.execute("DELETE FROM post_lines WHERE outbox = ? AND line = ? AND waiting = 0", line)
     db.execute("UPDATE outboxes SET waiting = waiting - 1 WHERE name = ?", (place.outbox,))

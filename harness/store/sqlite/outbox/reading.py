@@ -64,10 +64,16 @@ def scopes(db: Connection) -> dict[str, Scope]:
     return {name: Scope(channel, prefix) for name, channel, prefix in rows}
 
 
-def ready_at(db: Connection, outbox: str) -> float | None:
+def ready_at(db: Connection, outbox: str, retries: bool) -> float | None:
     """When its first line is ready. `None` if there is no such outbox."""
-    query = """SELECT coalesce((SELECT min(ready_at) FROM post_lines WHERE outbox = name), ?)
-        FROM outboxes WHERE name = ?"""
-    for (first,) in db.execute(query, (math.inf, outbox)).fetchall():
-        return float(first)
+    first = "SELECT min(ready_at) FROM post_lines WHERE outbox = name"
+    if not retries:
+        first += " AND held_s IS NULL"
+    query = f"SELECT coalesce(({first}), ?) FROM outboxes WHERE name = ?"
+    for (at,) in db.execute(query, (math.inf, outbox)).fetchall():
+        return float(at)
     return None
+
+
+def has_given_up_counts(db: Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM given_up_counts LIMIT 1").fetchall())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from sqlite3 import Connection
 from typing import Concatenate, ParamSpec, TypeVar
 
-from harness.store.posts import Backlog, Hold, PostStatus, Scope, Taken, Terms
+from harness.store.posts import Backlog, GivenUpCount, Hold, PostStatus, Scope, Taken, Terms
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.outbox import changing, reading
 
@@ -50,7 +50,7 @@ class SqlitePosts:
 
     async def take(self, outbox: str, terms: Terms) -> Taken | None:
         # Most calls find nothing, and need not stand in the way of a commit.
-        ready_at = await self._reader.call(reading.ready_at, outbox)
+        ready_at = await self._reader.call(reading.ready_at, outbox, terms.retries)
         if ready_at is None:
             return None
         if ready_at > self._clock():
@@ -80,6 +80,11 @@ class SqlitePosts:
 
     async def backlogs(self) -> list[Backlog]:
         return await self._reader.call(reading.backlogs)
+
+    async def take_given_up_counts(self) -> list[GivenUpCount]:
+        if not await self._reader.call(reading.has_given_up_counts):
+            return []
+        return await self._change(changing.take_given_up_counts)
 
     async def _change(
         self,
