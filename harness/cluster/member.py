@@ -202,6 +202,7 @@ async def open_member(options: Options, store: SharedStore) -> AsyncIterator[Mem
             tasks.start_soon(member.hints.keep_hearing)
             tasks.start_soon(member.feed.keep_reading, member.hints)
             tasks.start_soon(member.dispatch.keep_waking)
+            tasks.start_soon(member.outboxes.keep_logging)
             async with background() as terms:
                 left = anyio.Event()
 
