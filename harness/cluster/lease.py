@@ -85,7 +85,7 @@ class Lease:
         if self.lost:
             return
         if isinstance(error, LeaseLost):
-            # The store has said so, and another host may have its sessions already.
+            # No time is left to stop runs: another host may have its sessions already.
             self._renewed_at = -math.inf
             self.on_deadline_moved()
         self._end(str(error))

@@ -26,7 +26,6 @@ from anyio.abc import ByteReceiveStream, ByteSendStream, Process, TaskGroup, Tas
 from harness.cluster import watchdog_process
 from harness.cluster.lease import Lease
 from harness.cluster.watchdog_process import DEADLINE, KILLING_S, NUMBER
-from harness.errors import StoreError
 from harness.store.hosts import LeaseLost
 from protocol.transports.stdio import Spawner, current_spawner, inherited_environment
 
@@ -89,6 +88,7 @@ class _Watchdog(Spawner):
                     with anyio.CancelScope(shield=True):  # It must not go with this caller.
                         await self._tasks.start(self._run)
                 stdin, stdout, stderr, launch, channel = self._request_start(unless_started)
+                unless_started.callback(_send_signal, channel, signal.SIGKILL)
                 pid = await _read_number(channel)
             await launch.send(order)
             with suppress(anyio.EndOfStream):
@@ -141,6 +141,8 @@ class _Watchdog(Spawner):
             finally:
                 with suppress(OSError):
                     control.shutdown(socket.SHUT_WR)
+                    if process.returncode is None:
+                        process.send_signal(signal.SIGCONT)  # In case that is why it hangs.
                 with anyio.move_on_after(KILLING_S + _EXIT_WAIT_S, shield=True):
                     await process.aclose()
 
@@ -153,7 +155,7 @@ class _Watchdog(Spawner):
                 if not control.recv(4096):
                     break
         self._lease.check()  # After a freeze, it has only done its job.
-        self._lease.lose(StoreError("its watchdog has died or hangs"))
+        self._lease.lose(LeaseLost("its watchdog has died or hangs"))
 
 
 class _Stream(ByteReceiveStream, ByteSendStream):
@@ -243,9 +245,7 @@ class _Program(Process):
         return self._returncode
 
     def send_signal(self, signal: int) -> None:
-        """To its whole group."""
-        with suppress(OSError, anyio.ClosedResourceError):
-            os.write(self._channel.fileno(), bytes([signal]))
+        _send_signal(self._channel, signal)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
@@ -264,6 +264,12 @@ class _Program(Process):
             with anyio.move_on_after(_EXIT_WAIT_S, shield=True):
                 await self.wait()
             self._channel.close()
+
+
+def _send_signal(channel: _Stream, number: int) -> None:
+    """To the program's whole group."""
+    with suppress(OSError, anyio.ClosedResourceError):
+        os.write(channel.fileno(), bytes([number]))
 
 
 async def _read_number(stream: _Stream) -> int:

@@ -15,7 +15,7 @@ one byte. A message that carries five descriptors also starts a program:
     stdin, stdout, stderr
     launch     The host sends the command. It gets back an `errno`, or nothing if the program runs.
     channel    The host gets the process id and later the exit status, each as a `NUMBER`. It sends
-               signals, one byte each. Closing the channel kills the program.
+               signals, one byte each.
 """
 
 import ctypes
@@ -135,7 +135,6 @@ class _Watchdog:
             _signal_child(pid, wanted[0])
         else:
             self._selector.unregister(channel)
-            _signal_child(pid, signal.SIGKILL)
 
     def _reap(self) -> bool:
         """Returns whether any child is left."""

@@ -1,23 +1,27 @@
-"""A host on Codex in a process of its own, which a test can kill, freeze and drain.
+"""A host in a process of its own, which a test can kill, freeze and drain.
 
 It submits each line of its input, and drains at the input's end. Its output is one JSON pair a
 line, and tells of each frame for Codex before that is sent.
 """
 
+import ctypes
 import json
+import os
 import signal
 import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from harness import CodexRuntime, Harness, QueueSettings, StoreError, Tool
+from harness import CodexRuntime, Harness, Profile, QueueSettings, StoreError, Tool
 from protocol import find_codex
 from protocol.tasks import background
 from protocol.transports.stdio import _Child
 from protocol.transports.websocket import _Socket
+from tests.agents import MAKERS
 from tests.watching import WAIT_S, eventually
 
 
@@ -30,13 +34,23 @@ class HostProcess:
     def all(self, kind):
         return [value for each, value in self.told if each == kind]
 
-    async def say(self, text, session="s", **options):
-        """Returns once it is stored. The text is the message's id as well."""
+    async def send(self, text, session="s", **options):
+        """The text is the message's id as well."""
         await self._process.stdin.send(json.dumps([session, text, options]).encode() + b"\n")
+
+    async def say(self, text, session="s", **options):
+        """Returns once it is stored."""
+        await self.send(text, session, **options)
         await eventually(lambda: text in self.all("stored"))
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
+
+    def freeze_group(self):
+        os.killpg(self.pid, signal.SIGSTOP)
+
+    def hold_the_gil(self):
+        self._process.send_signal(signal.SIGUSR1)
 
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
@@ -62,12 +76,16 @@ class HostProcess:
 
 @asynccontextmanager
 async def host_process(backend, codex, **options):
-    """`codex` holds the arguments of its runtime, and `options` those of its harness."""
-    if "url" not in codex:
+    """`codex` holds the arguments of its runtime, and `options` those of its harness.
+
+    For another agent, it has the name as `agent`, and the model's `base_url`, `home` and `cwd`.
+    """
+    if not codex.keys() & {"url", "agent", "binary"}:
         codex = codex | {"binary": find_codex()}
     arguments = json.dumps([backend, codex, options], default=str)
     command, root = [sys.executable, "-m", __name__, arguments], Path(__file__).parents[2]
-    async with await anyio.open_process(command, cwd=root, stderr=None) as process:
+    process = await anyio.open_process(command, cwd=root, stderr=None, start_new_session=True)
+    async with process:
         host = HostProcess(process)
         try:
             async with background() as tasks:
@@ -108,10 +126,36 @@ async def _submit(agent, session, text, options):
                 await anyio.sleep(0.05)
 
 
+def _hold_the_gil(*_):
+    """A call through `PyDLL` keeps the GIL. SIGCONT ends it."""
+    ctypes.PyDLL(None).pause()
+
+
+def runtime_of(codex):
+    if "agent" not in codex:
+        return CodexRuntime(**codex)
+    folders = {name: Path(codex[name]) for name in ("home", "cwd")}
+    return MAKERS[codex["agent"]](SimpleNamespace(base_url=codex["base_url"], **folders))
+
+
+async def _tell_ends(agent):
+    async with agent.events(after=0) as events:
+        async for event in events:
+            if event.type == "run.ended":
+                _tell("run ended", event.run)
+
+
 async def _serve(codex, options):
+    profiles = options.get("profiles", {})
+    options["profiles"] = {name: Profile(**each) for name, each in profiles.items()}
     options = {"queue": QueueSettings(debounce_ms=0), "drain_s": WAIT_S} | options
     tools = [Tool("hold", "Waits.", {"type": "object"}, _hold)]
-    async with Harness(CodexRuntime(**codex), tools=tools, **options) as agent:
+    async with (
+        Harness(runtime_of(codex), tools=tools, **options) as agent,
+        background() as tasks,
+    ):
+        if "store" not in options:  # No other host can hear its events.
+            tasks.start_soon(_tell_ends, agent)
         _tell("joined", agent.load().host)
         async for line in anyio.wrap_file(sys.stdin):
             session, text, options = json.loads(line)
@@ -121,6 +165,8 @@ async def _serve(codex, options):
 
 if __name__ == "__main__":
     backend, *arguments = json.loads(sys.argv[1])
+    signal.signal(signal.SIGUSR1, _hold_the_gil)
+    signal.signal(signal.SIGCONT, lambda *_: None)
     _tell_frames(_Child)
     _tell_frames(_Socket)
     anyio.run(_serve, *arguments, backend=backend)

@@ -10,4 +10,4 @@ from tests.trials import hosts
 @pytest.mark.timeout(400)
 def test_three_servers_keep_the_promise_through_each_blow():
     faults, tally = anyio.run(hosts.trial, 1, 80, 5, 1)
-    assert faults == [] and tally["answered"] >= 40
+    assert faults == [] and tally["answered"] >= 40 and tally["frozen in mid-run"] == 1

@@ -6,7 +6,7 @@ python -m tests.trials.hosts [--seed N] [--messages N] [--sessions N] [--rounds 
 import itertools
 import random
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import anyio
@@ -35,6 +35,7 @@ lease_s = {lease_s}
 drain_s = 20
 max_concurrent = 8
 [codex]
+sandbox = "workspace-write"
 home = '{home}'
 """
 
@@ -45,11 +46,15 @@ class Host:
     def __init__(self, name, model, database):
         self.folder = model.home.parent / name
         self.folder.mkdir()
-        home = another_home(model, self.folder / "codex")
+        self.home = home = another_home(model, self.folder / "codex")
         (self.folder / "midturn.toml").write_text(CONFIG.format(lease_s=LEASE_S, home=home))
         self.flags = "--config", "midturn.toml", "--store", database, "--cwd", model.cwd
         self.server = None
         self.wanted = True
+        self.is_frozen = False
+        self.model_calls = 0
+        self.written = model.cwd / f"written-by-{name}"
+        self.written.touch()
 
     async def supervise(self):
         while self.wanted:
@@ -70,10 +75,55 @@ class Host:
             while self.server is before:
                 await anyio.sleep(0.05)
 
-    async def freeze(self):
-        self.server.process.send_signal(signal.SIGSTOP)
-        await anyio.sleep(2.5 * LEASE_S)
-        self.server.process.send_signal(signal.SIGCONT)
+    def has_sent(self, prompt):
+        """Codex names its home's installation in each call."""
+        installation = self.home / "installation_id"
+        sender = prompt.body["client_metadata"]["x-codex-installation-id"]
+        return installation.exists() and installation.read_text() == sender
+
+    def send_signal(self, number):
+        self.server.process.send_signal(number)
+        self.is_frozen = number == signal.SIGSTOP
+
+
+class Freezer:
+    """Freezes a host in mid-run, and keeps its Codex calling the model and writing files."""
+
+    def __init__(self, hosts):
+        self.faults, self.tally = [], Counter()
+        self._hosts = hosts
+        self._wants_one = False
+
+    def answer(self, prompt):
+        """The model's response if a frozen host's Codex asks, or else `None`."""
+        [host] = [each for each in self._hosts if each.has_sent(prompt)]
+        host.model_calls += 1
+        if self._wants_one:
+            self._wants_one = False
+            host.send_signal(signal.SIGSTOP)
+        if host.is_frozen:
+            return shell(f"echo . >> {host.written}; sleep 0.5")
+        return None
+
+    async def freeze_one(self, fallback):
+        self._wants_one = True
+        with anyio.move_on_after(2 * LEASE_S):
+            while self._wants_one:
+                await anyio.sleep(0.01)
+        if self._wants_one:  # No host has any work.
+            self._wants_one = False
+            fallback.send_signal(signal.SIGSTOP)
+        [host] = [each for each in self._hosts if each.is_frozen]
+        size = host.written.stat().st_size
+        await anyio.sleep(LEASE_S)  # Its lease is over, and its sessions go to the others.
+        self.tally["frozen in mid-run"] += host.written.stat().st_size > size
+        calls, size = host.model_calls, host.written.stat().st_size
+        await anyio.sleep(1.5 * LEASE_S)
+        if host.model_calls > calls:
+            self.faults.append(f"frozen host {host.folder.name} called the model after its lease")
+        if host.written.stat().st_size > size:
+            self.faults.append(f"frozen host {host.folder.name} wrote a file after its lease")
+        host.send_signal(signal.SIGCONT)
 
 
 class RoundRobin:
@@ -106,20 +156,20 @@ class RoundRobin:
                     await anyio.sleep(0.1)
 
 
-async def strike(blow, host, postgres, rng):
+async def strike(blow, host, freezer, postgres, rng):
     if blow == "kill":
         await host.end_with(signal.SIGKILL)
     elif blow == "drain":
         await host.end_with(signal.SIGTERM)
     elif blow == "freeze":
-        await host.freeze()
+        await freezer.freeze_one(host)
     else:
         await anyio.to_thread.run_sync(postgres.stop)
         await anyio.sleep(rng.choice([0, 1.5 * LEASE_S]))
         await anyio.to_thread.run_sync(postgres.start)
 
 
-async def feed(proxy, hosts, postgres, sent, rounds, rng):
+async def feed(proxy, hosts, freezer, postgres, sent, rounds, rng):
     """Each session's sender waits for an answer before the next message, as a chat gateway does."""
     progress, by_session = SimpleNamespace(count=0), defaultdict(list)
     for message in sent:
@@ -138,7 +188,7 @@ async def feed(proxy, hosts, postgres, sent, rounds, rng):
         for number, blow in enumerate(blows, start=1):
             while progress.count < 0.9 * len(sent) * number / len(blows):
                 await anyio.sleep(0.05)
-            await strike(blow, rng.choice(hosts), postgres, rng)
+            await strike(blow, rng.choice(hosts), freezer, postgres, rng)
 
 
 async def trial(seed, messages, sessions, rounds):
@@ -148,10 +198,12 @@ async def trial(seed, messages, sessions, rounds):
         (f"s{rng.randrange(sessions)}", f"m{n}", rng.choice(MODES), rng.choice("aab"))
         for n in range(messages)
     ]
-    # Their prompts show what is left of each conversation, once no frozen host adds to the prompts.
+    # Their prompts show what is left of each conversation.
     last = [(f"s{n}", f"m{messages + n}", "followup", "a") for n in range(sessions)]
 
-    def respond(_):
+    def respond(prompt):
+        if response := freezer.answer(prompt):
+            return response
         steps = [Pause(script.uniform(0, 1))]
         if script.random() < 0.15:
             return [*steps, shell("sleep 0.2")]
@@ -163,12 +215,12 @@ async def trial(seed, messages, sessions, rounds):
                 pass
             start_audit(database)
             hosts = [Host(name, model, database) for name in "abc"]
-            proxy = RoundRobin(hosts, http)
+            proxy, freezer = RoundRobin(hosts, http), Freezer(hosts)
             async with anyio.create_task_group() as supervisors:
                 for host in hosts:
                     supervisors.start_soon(host.supervise)
                     await eventually(lambda host=host: host.server)
-                await feed(proxy, hosts, postgres, sent, rounds, rng)
+                await feed(proxy, hosts, freezer, postgres, sent, rounds, rng)
                 await proxy.settle(sent)
                 for message in last:
                     await proxy.send(*message)
@@ -179,7 +231,8 @@ async def trial(seed, messages, sessions, rounds):
             prompts = list(model.prompts)
             receipts, trails = await stored_receipts(model, sent + last, store=database)
         faults, tally = judge(sent + last, receipts, trails, prompts)
-        return faults + forgotten(receipts, prompts) + trespasses(database), tally
+        faults += forgotten(receipts, prompts) + trespasses(database) + freezer.faults
+        return faults, tally + freezer.tally
 
 
 if __name__ == "__main__":

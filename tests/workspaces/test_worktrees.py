@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from harness.errors import ConfigError
-from harness.workspaces import git, worktree
+from harness.workspaces import git, repository, worktree
 from harness.workspaces.worktrees import Start, Worktrees
 from tests.watching import eventually, processes
 from tests.workspaces.repos import contents, make_repository, names, sh
@@ -174,6 +174,20 @@ async def test_what_was_deleted_by_hand_comes_back(repo, worktrees, damage):
     assert (again.path, now, await again.base()) == (tree.path, saved, before)
     assert sh(tree.path, "git status -sb; cat a.txt") == f"## {tree.branch}\nsaved"
     await again.restore(before)
+
+
+async def test_the_locks_of_a_git_that_was_killed_do_not_stay_in_the_way(
+    repo, worktrees, monkeypatch
+):
+    monkeypatch.setattr(repository, "_STALE_LOCK_S", 0.05)
+    tree, _ = await begun(worktrees, repo)
+    (repo / f".git/refs/heads/{tree.branch}.lock").touch()
+    (repo / f".git/refs/{tree.branch}/base.lock").touch()
+    (repo / ".git/refs/heads/main.lock").touch()
+    (tree.path / "a.txt").write_text("saved")
+    await worktrees.remove("s")
+    assert sh(repo, f"git show {tree.branch}:a.txt") == "saved"
+    assert sh(repo, "find .git -name '*.lock'") == ".git/refs/heads/main.lock"
 
 
 async def test_a_branch_that_the_user_has_checked_out_is_not_moved(repo, worktrees):
