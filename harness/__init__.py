@@ -39,12 +39,12 @@ _LOADED_ON_USE = {
     "PiRuntime": "harness.runtimes.pi",
     "ResponsesModel": "harness.runtimes.loop",
     "load_config": "harness.config",
-    "split_text": "harness.outbox.splitting",
+    "split_text": "harness.markdown.splitting",
 }
 
 if TYPE_CHECKING:
     from harness.config import Config, load_config
-    from harness.outbox.splitting import split_text
+    from harness.markdown.splitting import split_text
     from harness.runtimes.acp import AcpRuntime
     from harness.runtimes.loop import ChatModel, LoopRuntime, ResponsesModel
     from harness.runtimes.pi import PiRuntime

@@ -5,9 +5,9 @@ import re
 from harness import Command
 
 _NAMES = "|".join([*Command, "tell", "answer"])
-_TYPED = re.compile(rf"\s*[!/](?P<name>{_NAMES})(?=[!.]*(?:\s|\Z))", re.I)
+_TYPED = re.compile(rf"\s*+[!/](?P<name>{_NAMES})(?=[!.]*(?:\s|\Z))", re.I)
 _NAMED = re.compile(rf"(?<!\S)/(?=(?:{_NAMES})\b(?![/-]))")
-_CARRIER = re.compile(r"\s*[!/](?:steer|tell|new)\s+", re.I)
+_CARRIER = re.compile(r"\s*+[!/](?:steer|tell|new)\s+", re.I)
 
 
 def as_command(text: str) -> str | None:

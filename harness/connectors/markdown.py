@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-from harness.markdown import BoundedParser
+from harness.markdown.parser import BoundedParser
 
 _PARSER = BoundedParser(MarkdownIt("js-default"))
 _PING = re.compile(r"@(?=(?:room|channel|here|everyone|all)\b)", re.I)
 _LINKABLE = re.compile(r"(?:https?://|mailto:)[^\s<>|\"]+", re.I)
+_WIDEST_PADDING = 100
+"""One long cell would otherwise lengthen every row of its table."""
 
 
 class Form:
@@ -75,7 +77,8 @@ class Form:
         return "\n".join(lines)
 
     def table(self, rows: Sequence[Sequence[str]]) -> str:
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        columns = zip(*rows, strict=True)
+        widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in columns]
         lines = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return self.code_block("\n".join(lines), "")
 

@@ -9,7 +9,7 @@ from harness import File, Harness, Post, events
 from harness.connectors import requests
 from harness.connectors.calls import Calls, Method, log
 from harness.connectors.commands import respell
-from harness.connectors.composing import Block, compose
+from harness.connectors.composing import Block, Composer
 from harness.connectors.markdown import render_markdown
 from harness.connectors.platform import (
     Outgoing,
@@ -49,6 +49,7 @@ class Posting:
         self._calls = calls
         self._signs = signs
         self._showing = showing
+        self._composer = Composer(platform)
         self._going_out = 0
         self._uploading_bytes = 0
 
@@ -112,7 +113,7 @@ class Posting:
             await self._showing.catch_up(self._agent, post)
 
     async def _send(self, post: Post, place: Place) -> None:
-        messages = await anyio.to_thread.run_sync(self._compose, post)
+        messages = await self._compose(post)
         for number, message in enumerate(messages, 1):
             if number <= post.progress:
                 continue
@@ -124,15 +125,15 @@ class Posting:
             elif message.buttons and isinstance(post.event, events.ApprovalRequested):
                 self._showing.note_buttons(post.event.request_id, place, sent_as, message)
 
-    def _compose(self, post: Post) -> list[Outgoing]:
-        platform, key = self._platform, post.key
+    async def _compose(self, post: Post) -> list[Outgoing]:
+        platform, key, compose = self._platform, post.key, self._composer.compose
         if isinstance(post.event, events.ApprovalRequested):
-            return compose(platform, key, *requests.describe(post.event, platform))
+            return await compose(key, *requests.describe(post.event, platform))
         if post.kind == "reply" and platform.renders_markdown:
-            return compose(platform, key, [Block(post.text, render_markdown)])
+            return await compose(key, [Block(post.text, render_markdown)])
         if post.kind == "reply":
-            return compose(platform, key, [Block(post.text)])
-        messages = compose(platform, key, [Block(respell(post.text, platform.command_prefix))])
+            return await compose(key, [Block(post.text)])
+        messages = await compose(key, [Block(respell(post.text, platform.command_prefix))])
         if post.kind == "unanswered" and post.messages:
             return [replace(message, about=post.messages[-1]) for message in messages]
         return messages

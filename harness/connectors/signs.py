@@ -14,6 +14,7 @@ import anyio
 
 from harness.connectors.calls import SPARE_S, Calls, Method, log
 from harness.connectors.platform import PlatformError, RateLimited, Unavailable
+from protocol.tasks import background
 
 MAX_WAITING = 1000
 _TRIES = 5
@@ -36,6 +37,7 @@ class Signs:
         self._gap_s = gap_s
         self._waiting: dict[Hashable, Sign] = {}
         self._posting: Counter[str] = Counter()
+        self._sending: set[str] = set()
         self._rests_until: dict[str, float] = {}
         self._changed = anyio.Event()
 
@@ -55,19 +57,24 @@ class Signs:
             self._changed.set()
 
     async def run(self) -> None:
-        while True:
-            self._changed = anyio.Event()
-            soonest_s = math.inf
-            for key, sign in self._waiting.items():
-                soonest_s = min(soonest_s, self._wait_s(sign))
-                if soonest_s <= 0:
-                    await self._send(key, self._waiting.pop(key))
-                    break
-            with anyio.move_on_after(soonest_s):
-                await self._changed.wait()
+        """Each room has one sign out at a time, so a room that hangs holds up no other."""
+        self._sending.clear()
+        async with background() as tasks:
+            while True:
+                self._changed = anyio.Event()
+                soonest_s = math.inf
+                for key, sign in list(self._waiting.items()):
+                    wait_s = self._wait_s(sign)
+                    if wait_s <= 0:
+                        self._sending.add(sign.room)
+                        tasks.start_soon(self._send, key, self._waiting.pop(key))
+                    else:
+                        soonest_s = min(soonest_s, wait_s)
+                with anyio.move_on_after(soonest_s):
+                    await self._changed.wait()
 
     def _wait_s(self, sign: Sign) -> float:
-        if sign.room in self._posting:
+        if sign.room in self._posting or sign.room in self._sending:
             return math.inf
         rest_s = self._rests_until.get(sign.room, -math.inf) - anyio.current_time()
         if sign.is_remark:
@@ -90,3 +97,5 @@ class Signs:
         now = anyio.current_time()
         self._rests_until = {room: end for room, end in self._rests_until.items() if end > now}
         self._rests_until[sign.room] = now + rest_s
+        self._sending.discard(sign.room)
+        self._changed.set()

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from msgspec import Struct
 
-from harness.markdown import BoundedParser
+from harness.markdown.parser import BoundedParser
 
 _PARSER = BoundedParser(
     MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from aiohttp import ClientError, ClientResponse
+from aiohttp import ClientError, ClientResponse, ClientSession, TCPConnector
 from nio import AsyncClient
 
 from harness.connectors.decoding import Shape, decode, decode_batch
@@ -56,6 +56,9 @@ class Client:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": media_type}
         method, path, *body = request
         path = re.sub(r"(?<=[?&])access_token=\w*&?", "", path)
+        if self._nio.client_session is None:
+            # The outbox bounds the calls. A full pool would let hung rooms hold up all others.
+            self._nio.client_session = ClientSession(connector=TCPConnector(limit=0))
         sending = self._nio.send(method, path, *body, headers=headers, timeout=_TIMEOUT_S)
         try:
             async with await sending as sent:

@@ -11,7 +11,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from aiohttp import ClientSession
+from aiohttp import ClientSession, TCPConnector
 from yarl import URL
 
 from harness import ConfigError, File, StartupError
@@ -75,7 +75,8 @@ class Slack(Platform):
     async def connect(self) -> AsyncIterator[str]:
         # Its successor serves only apps that are declared as agents. If it goes, a sign is lost.
         warnings.filterwarnings("ignore", "assistant.threads.setStatus is deprecated")
-        self._session = ClientSession(response_class=Response)
+        # The outbox bounds the calls. A full pool would let hung rooms hold up all others.
+        self._session = ClientSession(connector=TCPConnector(limit=0), response_class=Response)
         self._web = web_client(self._token, self._api, self._session)
         try:
             await self._check_bot_token()

@@ -41,7 +41,8 @@ class _Session(AiohttpSession):
 
 class Client:
     def __init__(self, token: str, api: str) -> None:
-        self._bot = Bot(token, _Session(api=TelegramAPIServer.from_base(api)))
+        # The outbox bounds the calls. A full pool would let hung rooms hold up all others.
+        self._bot = Bot(token, _Session(api=TelegramAPIServer.from_base(api), limit=0))
         self.own_id = self._bot.id
 
     async def close(self) -> None:

@@ -8,9 +8,10 @@ from msgspec import Struct
 # A fence may follow a list's marker on the same line. Backticks with more backticks after them are
 # code within a line, and no fence.
 _FENCE_LINE = (
-    r"(?m)^(?P<lead>[ \t]*+(?:(?:[-*+]|\d{1,9}[.)])[ \t]++)*+)"
+    r"(?m)^(?P<lead>[ \t]*+(?:(?:[-*+]|[0-9]{1,9}[.)])[ \t]++)*+)"
     r"(?P<marks>`{3,}+(?!.*`)|~{3,}+)(?P<info>.*)"
 )
+_BLANK_MARKERS = dict.fromkeys(map(ord, "-*+.)0123456789"), " ")
 
 
 class Block(Struct, frozen=True):
@@ -29,29 +30,28 @@ class Block(Struct, frozen=True):
     marks: str
     info: str
     """The language, and whatever else follows the opening fence."""
-
-    @property
-    def indentation(self) -> str:
-        return re.sub(r"\S", " ", self.lead)
+    indentation: str
+    """The lead with spaces in the place of a marker."""
 
 
 def find_blocks(text: str) -> Iterator[Block]:
-    opening = None
-    for line in re.finditer(_FENCE_LINE, text):
-        if opening is None:
-            opening = line
-        elif _closes(line, opening):
-            yield _block(text, opening, line.start(), line.end())
-            opening = None
-    if opening is not None and opening.end() < len(text):
-        yield _block(text, opening, len(text), len(text))
+    lines = re.finditer(_FENCE_LINE, text)
+    for opening in lines:
+        closing = _find_closing(opening, lines)
+        if closing:
+            yield _block(text, opening, closing.start(), closing.end())
+        elif opening.end() < len(text):
+            yield _block(text, opening, len(text), len(text))
 
 
-def _closes(line: re.Match[str], opening: re.Match[str]) -> bool:
-    if line["lead"].strip() or line["info"].strip():
-        return False
-    deeper_by = len(line["lead"].expandtabs(4)) - len(opening["lead"].expandtabs(4))
-    return deeper_by < 4 and line["marks"].startswith(opening["marks"])
+def _find_closing(opening: re.Match[str], lines: Iterator[re.Match[str]]) -> re.Match[str] | None:
+    marks, depth = opening["marks"], len(opening["lead"].expandtabs(4))
+    for line in lines:
+        if line["lead"].strip() or line["info"].strip():
+            continue
+        if len(line["lead"].expandtabs(4)) < depth + 4 and line["marks"].startswith(marks):
+            return line
+    return None
 
 
 def _block(text: str, opening: re.Match[str], body_end: int, end: int) -> Block:
@@ -68,4 +68,5 @@ def _block(text: str, opening: re.Match[str], body_end: int, end: int) -> Block:
         lead=opening["lead"],
         marks=opening["marks"],
         info=opening["info"],
+        indentation=opening["lead"].translate(_BLANK_MARKERS),
     )

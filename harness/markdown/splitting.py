@@ -2,11 +2,12 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Literal
 
 from harness.errors import ConfigError
-from harness.outbox.fences import Block, find_blocks
+from harness.markdown.fences import Block, find_blocks
 
 _BREAKS = ("\n\n", "\n", " ")
 _SIZES: dict[str, Callable[[str], int]] = {
@@ -27,13 +28,18 @@ def split_text(
     more than half the limit. Apart from those fences and a reopened block's indentation, the pieces
     join to `text`. Those of white space alone are left out, since no product takes them.
     """
+    return list(iter_pieces(text, limit, units))
+
+
+def iter_pieces(text: str, limit: int, units: str) -> Iterator[str]:
+    """As `split_text`, but each piece is cut only when it is asked for."""
     if units not in _SIZES:
         raise ConfigError(f"units must be one of {', '.join(_SIZES)}, not {units!r}")
     size = _SIZES[units]
     least = size("\N{GRINNING FACE}")
     if limit < least:
         raise ConfigError(f"limit must be at least {least}, the size of an emoji, not {limit}")
-    return list(_Splitter(text, limit, size).pieces())
+    return _Splitter(text, limit, size).pieces()
 
 
 class _Splitter:
@@ -43,16 +49,26 @@ class _Splitter:
         self._text = text
         self._limit = limit
         self._size = size
-        self._blocks = [block for block in find_blocks(text) if self._leaves_room(block)]
-        self._block_starts = [block.start for block in self._blocks]
+        self._later_blocks = filter(self._leaves_room, find_blocks(text))
+        self._blocks: list[Block] = []
+        self._block_starts: list[int] = []
 
     def pieces(self) -> Iterator[str]:
         start = 0
         while start < len(self._text):
+            self._find_blocks_until(start + self._limit + 1)
             cut = self._next_cut(start)
             if not self._text[start:cut].isspace():
                 yield self._opening(start) + self._content(start, cut) + self._closing(start, cut)
             start = cut
+
+    def _find_blocks_until(self, position: int) -> None:
+        while not self._blocks or self._blocks[-1].start <= position:
+            block = next(self._later_blocks, None)
+            if block is None:
+                return
+            self._blocks.append(block)
+            self._block_starts.append(block.start)
 
     def _leaves_room(self, block: Block) -> bool:
         """Whether half of a piece is left for code between the block's fences."""
@@ -66,27 +82,30 @@ class _Splitter:
 
         # One more than can fit, so that a character torn by the window's end is never chosen.
         window = self._text[start : start + self._limit + 1]
-        cuts = self._fitting_cuts(start, iter_graphemes(window))
+        ends = list(accumulate(map(len, iter_graphemes(window)), initial=start))[1:]
+        cuts = self._up_to_last_fitting(start, ends)
         if not cuts:
-            return self._fitting_cuts(start, window)[-1]
+            return self._up_to_last_fitting(start, range(start + 1, ends[-1] + 1))[-1]
         if cuts[-1] == len(self._text):
             return cuts[-1]
         return self._best_cut(start, cuts)
 
-    def _fitting_cuts(self, start: int, characters: Iterable[str]) -> list[int]:
-        """The ends of those `characters` after which a piece fits, its added fences included."""
-        room = self._limit - self._size(self._opening(start))
-        cut, cuts = start, []
-        for character in characters:
-            cut += len(character)
-            room -= self._size(character)
-            if room < 0:
-                break
-            if not self._tears_fence(cut) and len(self._closing(start, cut)) <= room:
-                cuts.append(cut)
-        return cuts
+    def _up_to_last_fitting(self, start: int, cuts: Sequence[int]) -> Sequence[int]:
+        count = bisect_right(cuts, self._limit, key=lambda cut: self._size_unclosed(start, cut))
+        while count and not self._fits(start, cuts[count - 1]):
+            count -= 1
+        return cuts[:count]
 
-    def _best_cut(self, start: int, cuts: list[int]) -> int:
+    def _fits(self, start: int, cut: int) -> bool:
+        """Whether the piece is within the limit, its added fences included."""
+        if self._tears_fence(cut):
+            return False
+        return self._size_unclosed(start, cut) + len(self._closing(start, cut)) <= self._limit
+
+    def _size_unclosed(self, start: int, cut: int) -> int:
+        return self._size(self._opening(start) + self._text[start:cut])
+
+    def _best_cut(self, start: int, cuts: Sequence[int]) -> int:
         # A break in the first half would make for a needlessly short message.
         middle = (start + cuts[-1]) // 2
         choices = [(mark, middle) for mark in _BREAKS]
@@ -95,7 +114,10 @@ class _Splitter:
             choices.insert(_BREAKS.index(" "), ("\n", start))
         for mark, earliest in (*choices, ("", start)):
             for cut in reversed(cuts):
-                if self._text.endswith(mark, earliest, cut) and self._renders_well(cut):
+                if cut < earliest:
+                    break
+                is_break = self._text.endswith(mark, earliest, cut)
+                if is_break and self._renders_well(cut) and self._fits(start, cut):
                     return cut
         return cuts[-1]
 
