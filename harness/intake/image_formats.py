@@ -2,6 +2,8 @@
 
 A few dozen bytes can declare 64 megapixels, and decoding those takes up to a gigabyte. So each
 format is read in a way that keeps few of its pixels, and none of its metadata unpacked.
+
+All sessions' images are checked in turn, so the number of parts that one may have is bounded too.
 """
 
 import io
@@ -18,6 +20,11 @@ if TYPE_CHECKING:
 
 MAX_DECODED_WEBP_PIXELS = 4_000_000
 """WebP can only be decoded whole, at 16 bytes a pixel."""
+
+MAX_PARTS = 200_000
+"""Chunks, segments or blocks. At the size limit a GIF, which has the smallest, has 82,000."""
+MAX_JPEG_SCANS = 2000
+"""An encoder writes about ten. A video that is appended to a photo has hundreds of look-alikes."""
 
 _PIECE_BYTES = 64 * 1024
 _PNG_CHANNELS_AND_DEPTHS = {
@@ -46,6 +53,7 @@ _JPEG_SCAN = 0xDA
 _JPEG_END = b"\xff\xd9"
 _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
 _JPEG_KEPT_ROWS = 16
+_JPEG_MAX_TABLE_BYTES = 256 * 1024
 
 
 def check_image(data: bytes) -> str | None:
@@ -89,6 +97,11 @@ def _part(data: bytes, start: int, size: int) -> memoryview:
     return memoryview(data)[start : start + size]
 
 
+def _count_parts() -> Iterator[int]:
+    yield from range(MAX_PARTS)
+    raise ValueError(f"it has more than {MAX_PARTS:,} parts")
+
+
 def _check_png(data: bytes) -> None:
     """Unpacks the rows a piece at a time. Each begins with the number of its filter."""
     chunks = _png_chunks(data)
@@ -109,7 +122,7 @@ def _check_png(data: bytes) -> None:
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
     """Raises at the end of the file, since it is read only for as long as pixels are missing."""
     at = 8
-    while True:
+    for _ in _count_parts():
         size = int.from_bytes(_part(data, at, 4))
         chunk = _part(data, at + 4, 4 + size)
         if zlib.crc32(chunk) != int.from_bytes(_part(data, at + 8 + size, 4)):
@@ -165,13 +178,22 @@ def _check_jpeg(data: bytes) -> None:
         picture.draft(None, (1, 1))
     elif data.find(_JPEG_END, scan_at) < 0:
         raise ValueError("it is cut short")
+    elif data.count(bytes([0xFF, _JPEG_SCAN]), scan_at) > MAX_JPEG_SCANS:
+        raise ValueError(f"it has more than {MAX_JPEG_SCANS:,} scans")
     picture.load()
 
 
 def _copy_jpeg_tables(data: bytes, copy: io.BytesIO) -> tuple[int, int]:
     """Gives the place of the frame's header in the copy, and of the first scan in the data."""
     at, frame_at = copy.write(data[:2]), None
-    while found := _JPEG_SEGMENT.search(data, at):
+    for _ in _count_parts():
+        # A search holds the GIL, so stray bytes between segments are skipped a piece at a time.
+        found = _JPEG_SEGMENT.search(data, at, at + _PIECE_BYTES + 3)
+        if found is None and at > len(data):
+            break
+        if found is None:
+            at += _PIECE_BYTES
+            continue
         marker, size = found[1][0], 2 + int.from_bytes(found[2])
         if marker == _JPEG_SCAN and frame_at:
             return frame_at, found.start()
@@ -181,6 +203,8 @@ def _copy_jpeg_tables(data: bytes, copy: io.BytesIO) -> tuple[int, int]:
             frame_at = copy.tell()
         if marker not in _JPEG_METADATA:
             copy.write(_part(data, found.start(), size))
+        if copy.tell() > _JPEG_MAX_TABLE_BYTES:
+            raise ValueError("its header is damaged")
         at = found.start() + size
     raise ValueError("it is cut short")
 
@@ -189,11 +213,13 @@ def _check_gif(data: bytes) -> None:
     """Decodes the first frame, at a byte a pixel, and alone: an extension can double that."""
     screen_width, screen_height, flags = struct.unpack("<HHB", _part(data, 6, 5))
     at = 13 + _gif_palette_bytes(flags)
+    parts = _count_parts()
     while (block := bytes(_part(data, at, 1))) != b",":
+        next(parts)
         if block == b";":
             raise ValueError("it has no pixels")
         if block == b"!":
-            at = _after_gif_blocks(data, at + 2)
+            at = _after_gif_blocks(data, at + 2, parts)
         else:
             at += 1
     left, top, width, height, flags = struct.unpack("<HHHHB", _part(data, at + 1, 9))
@@ -212,8 +238,9 @@ def _gif_palette_bytes(flags: int) -> int:
     return 0
 
 
-def _after_gif_blocks(data: bytes, at: int) -> int:
+def _after_gif_blocks(data: bytes, at: int, parts: Iterator[int]) -> int:
     while size := _part(data, at, 1)[0]:
+        next(parts)
         at += 1 + size
     return at + 1
 

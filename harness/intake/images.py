@@ -2,8 +2,9 @@
 
 import base64
 import os
+import string
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
@@ -15,6 +16,9 @@ from harness.intake.image_formats import check_image
 from harness.intake.limits import MAX_IMAGE_BYTES, MAX_IMAGES, Rejected
 
 Image: TypeAlias = os.PathLike[str] | bytes | str
+_PIECE_BYTES = 3 * 4 * 65_536
+"""Whole groups of base64, before and after encoding."""
+_NOT_BASE64 = bytes(range(128)).translate(None, f"{string.ascii_letters}0123456789+/=".encode())
 _limiter = RunVar[anyio.CapacityLimiter]("image limiter")
 
 
@@ -56,7 +60,14 @@ def _load(number: int, image: Image, room: int) -> tuple[str, int]:
         raise Rejected("bad_image", f"image {number} is unreadable: {error}") from error
     if kind is None:
         raise Rejected("bad_image", f"image {number} is not a PNG, JPEG, GIF, WEBP image")
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}", len(data)
+    encoded = [base64.b64encode(piece).decode() for piece in _pieces(data)]
+    return "".join([f"data:image/{kind};base64,", *encoded]), len(data)
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """base64 holds the GIL, and with it the event loop, for as long as one call takes."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield data[start : start + _PIECE_BYTES]
 
 
 def _read(image: Image, room: int) -> bytes:
@@ -71,7 +82,8 @@ def _read(image: Image, room: int) -> bytes:
                 "text must be a base64 data URL, and is never read as a path or fetched"
             )
         fits(len(payload) * 3 // 4 - 2)
-        return base64.b64decode(payload)
+        encoded = payload.encode("ascii").translate(None, delete=_NOT_BASE64)
+        return b"".join([base64.b64decode(piece) for piece in _pieces(encoded)])
     if isinstance(image, os.PathLike):
         path = Path(image)
         if not path.is_file():

@@ -1,5 +1,6 @@
 """Images are judged as a full decoding would judge them. `benchmarks/inputs.py` has the cost."""
 
+import base64
 import io
 import random
 import struct
@@ -11,7 +12,7 @@ import anyio
 import PIL.Image
 import pytest
 
-from harness.intake import images
+from harness.intake import image_formats, images
 from harness.intake.image_formats import check_image
 from harness.intake.limits import Rejected
 
@@ -150,3 +151,36 @@ async def test_images_are_checked_one_at_a_time_and_a_wait_can_be_cancelled(monk
         await anyio.wait_all_tasks_blocked()
         go_on.set()
     assert begun == [b"1", b"3"]
+
+
+def with_repeated(data, before, part, count):
+    at = data.rindex(before)
+    return data[:at] + part * count + data[at:]
+
+
+def test_an_image_of_countless_parts_is_refused_and_stray_bytes_are_skipped(monkeypatch):
+    monkeypatch.setattr(image_formats, "MAX_PARTS", 1000)
+    dot = PIL.Image.new("L", (1, 1))
+    jpeg, progressive = saved(dot, "JPEG"), saved(dot, "JPEG", progressive=True)
+    last_scan = progressive[progressive.rindex(b"\xff\xda") : -2]
+    for data, cause in [
+        (png(1, 1, b"\0a", extra=[b"tEXt"] * 1000), "1,000 parts"),
+        (with_repeated(jpeg, b"\xff\xdb", b"\xff\xfe\0\2", 1000), "1,000 parts"),
+        (with_repeated(saved(dot, "GIF"), b",", b"\0", 1001), "1,000 parts"),
+        (
+            with_repeated(saved(dot, "GIF"), b",", b"!\xfe" + b"\1a" * 1000 + b"\0", 1),
+            "1,000 parts",
+        ),
+        (with_repeated(progressive, b"\xff\xd9", last_scan, 2000), "2,000 scans"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            check_image(data)
+    for stray in range(65_533, 65_539):
+        assert check_image(with_repeated(jpeg, b"\xff\xdb", b"\xff", stray)) == "jpeg"
+
+
+@pytest.mark.anyio
+async def test_a_long_data_url_with_line_breaks_comes_through_whole():
+    data = saved(NOISE, "PNG") + random.Random(3).randbytes(2_000_000)
+    [url] = await images.load_images([f"data:;base64,{base64.encodebytes(data).decode()}"])
+    assert url == f"data:image/png;base64,{base64.b64encode(data).decode()}"
