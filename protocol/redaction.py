@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+MAX_CHARS = 32_768
 _MARK = "[redacted]"
 _MIN_SECRET_CHARS = 8
 """Anything shorter is a stand-in, such as "x", and would be found inside ordinary words."""
@@ -37,8 +38,12 @@ class Redactor:
         self._secrets = sorted(found, key=len, reverse=True)
 
     def redact(self, text: str) -> str:
+        """Also cuts a long text short, since an error can quote a whole message."""
         for secret in self._secrets:
             text = text.replace(secret, _MARK)
+        if len(text) > MAX_CHARS:
+            # The cut may go through a secret, whose start could not be recognised.
+            text = text[: text.rfind(" ", 0, MAX_CHARS) + 1] + "…"
         for shape in _SHAPES:
             text = shape.sub(rf"\g<1>{_MARK}", text)
         return text

@@ -1,6 +1,7 @@
 """Decides what a chat is told: the posts for the events of one commit."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
 from msgspec.json import encode
@@ -30,19 +31,22 @@ def draft(committed: Iterable[Event], forewarned: Container[tuple[str, str]]) ->
     posts: list[NewPost] = []
     reasons: dict[tuple[str, str, str], int] = {}
     """Where in `posts` a session's line is told of each reason."""
+    explained: defaultdict[int, list[str]] = defaultdict(list)
+    """The messages that each of those posts is about."""
     for event in committed:
         for post in _posts_for(event, forewarned):
-            same = event.session, post.line, post.content.text
             if post.content.kind != "unanswered":
                 posts.append(post)
-            elif same in reasons:
-                # The messages of one run get their outcomes in one commit.
-                earlier = posts[reasons[same]].content.messages
-                content = replace(post.content, messages=earlier + post.content.messages)
-                posts[reasons[same]] = NewPost(content, post.line)
-            else:
-                reasons[same] = len(posts)
+                continue
+            # The messages of one run get their outcomes in one commit.
+            index = reasons.setdefault((event.session, post.line, post.content.text), len(posts))
+            if index == len(posts):
                 posts.append(post)
+            posts[index] = post  # It replies to the latest of them.
+            explained[index] += post.content.messages
+    for index, messages in explained.items():
+        last = posts[index]
+        posts[index] = NewPost(replace(last.content, messages=tuple(messages)), last.line)
     return posts
 
 
@@ -89,9 +93,15 @@ def _to_each_line(
     lines: dict[str, Route | None] = {line_of(session, route): route for route in routes if route}
     if not lines:
         lines = {line_of(session, None): None}
+    ids: dict[str, list[str]] = {line: [] for line in lines}
+    for message in messages:
+        if message.route:
+            ids[line_of(session, message.route)].append(message.id)
+        else:
+            # One with no route, such as a subagent's result, is answered where the others are.
+            for each in ids.values():
+                each.append(message.id)
     for line, route in lines.items():
-        # A message with no route, such as a subagent's result, is answered where the others are.
-        ids = [each.id for each in messages if line_of(session, each.route or route) == line]
         content = Content(
             key=secrets.token_hex(16),
             session=session,
@@ -99,7 +109,7 @@ def _to_each_line(
             kind=kind,
             text=text,
             event=event,
-            messages=tuple(ids),
+            messages=tuple(ids[line]),
             at=event.at or 0,
         )
         yield NewPost(content, line)

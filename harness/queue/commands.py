@@ -41,10 +41,10 @@ WITH_A_MESSAGE = (Command.STEER, Command.NEW)
 
 _NAMES = {command.value: command for command in Command} | {"tell": Command.STEER}
 _HEAD = re.compile(
-    r"""\s*
-    (?: (?P<mention> <@[^\s<>]{1,100}> | @\w[\w.:-]{0,254} ) [:,]? \s+ )?
-    [/\uff0f] (?P<name> [A-Za-z]+ )  # East Asian keyboards give a slash of full width.
-    (?P<suffix> @\w+ )?
+    r"""\s*+
+    (?: (?P<mention> <@[^\s<>]{1,100}> | @\w[\w.:-]{0,254} ) [:,]? \s++ )?
+    [/\uff0f] (?P<name> [A-Za-z]{1,20}+ )  # East Asian keyboards give a slash of full width.
+    (?P<suffix> @\w++ )?
     [!.\uff01\u3002]{0,10}
     (?: \s+ | \Z )""",
     re.VERBOSE,

@@ -17,8 +17,12 @@ def describe(
 ) -> BackgroundCommand:
     """By its oldest process. A shell has expanded those arguments, so they may hold secrets."""
     oldest = min(members, key=lambda each: (each.started_ticks, each.pid))
-    line = shlex.join(redact(word.decode(errors="replace")) for word in oldest.arguments)
-    return BackgroundCommand(id, clip(line, MAX_COMMAND_CHARS))
+    line = ""
+    for word in oldest.arguments:
+        line += f" {shlex.quote(redact(word.decode(errors='replace')))}"
+        if len(line) > MAX_COMMAND_CHARS + 1:
+            break
+    return BackgroundCommand(id, clip(line[1:], MAX_COMMAND_CHARS))
 
 
 def ended_notice(why: str, commands: Sequence[BackgroundCommand], subagents: int = 0) -> Notice:

@@ -6,7 +6,7 @@ import pytest
 
 import protocol
 from protocol.connection import open_connection
-from protocol.redaction import Redactor
+from protocol.redaction import MAX_CHARS, Redactor
 from protocol.transports.stdio import STDERR_KEPT_BYTES
 from tests.watching import script
 
@@ -73,3 +73,12 @@ async def test_what_a_frame_holds_is_logged_at_debug_only(caplog):
     logged = [(r.levelname, "private" in caplog.handler.format(r)) for r in caplog.records]
     assert logged == [("WARNING", False), ("DEBUG", True), ("ERROR", False), ("DEBUG", True)]
     assert "sk-" not in caplog.text
+
+
+@pytest.mark.parametrize("secret", ["https://ann:ZZZZZZZZ@proxy.test", "shapeless ZZZZZZZZ"])
+def test_a_long_text_is_cut_and_no_part_of_a_secret_is_left_at_the_cut(secret):
+    redactor = Redactor({"token": "shapeless ZZZZZZZZ"})
+    for before in range(MAX_CHARS - 30, MAX_CHARS, 3):
+        shown = redactor.redact(f"{'x' * before} {secret} {'word ' * 100_000}")
+        assert MAX_CHARS - 30 < len(shown) <= MAX_CHARS + 1
+        assert "Z" not in shown

@@ -36,7 +36,7 @@ _HELLO = {
         "session": {"notices": {}},
     },
 }
-_GONE = re.compile(r"no rollout found|(session|thread).*not found|invalid session", re.IGNORECASE)
+_GONE = re.compile(r"no rollout found|(session|thread).{0,500}not found|invalid session", re.I)
 _MAX_LISTED = 100
 """OpenCode's list of sessions ends here, and does not say that there are more."""
 
@@ -184,7 +184,7 @@ class AcpLink(AgentLink):
 
     async def _is_gone(self, thread: str, error: RpcError) -> bool:
         """OpenCode has one error for a missing session and a broken store. Its list tells which."""
-        if error.code == messages.NOT_FOUND or _GONE.search(error.message):
+        if error.code == messages.NOT_FOUND or _GONE.search(error.message[:10_000]):
             return True
         if dig(error.data, "service") != "session":
             return False

@@ -2,6 +2,9 @@
 
 import difflib
 import json
+import operator
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
 from msgspec import structs
@@ -10,6 +13,9 @@ from harness.events import ApprovalRequested, ToolEnded, ToolStarted, ToolStatus
 from harness.runtimes.acp.messages import Update, dig, text_at
 
 _MAX_OUTPUT_CHARS = 4000
+_CONTEXT_LINES = 3
+_DIFF_STEPS = 60_000
+"""For all the files of one request. A step compares two lines."""
 _EDITS = ("edit", "delete", "move")
 
 
@@ -59,7 +65,8 @@ class ToolCall:
         if known.kind == "execute":
             kind, detail = "command", self._detail
         elif known.kind in _EDITS:
-            diffs = [_diff(block) for block in known.blocks if block.get("type") == "diff"]
+            edits = [block for block in known.blocks if block.get("type") == "diff"]
+            diffs = [_diff(block, _DIFF_STEPS // len(edits)) for block in edits]
             kind, detail = "file_change", "".join(diffs) or detail
         return ApprovalRequested(kind=kind, summary=known.title or self._name, detail=detail)
 
@@ -105,7 +112,71 @@ def _as_json(value: object) -> str:
     return text_at(value) or json.dumps(value, ensure_ascii=False)
 
 
-def _diff(block: dict[str, Any]) -> str:
+class _BoundedMatcher(difflib.SequenceMatcher[str]):
+    """Matching takes cubic time at worst. What is left once the steps are spent shows as replaced.
+
+    That is still a true diff, though not the shortest.
+    """
+
+    b2j: dict[str, list[int]]
+
+    def __init__(self, old: list[str], new: list[str], steps: int) -> None:
+        self._old = old
+        self._steps = steps
+        super().__init__(None, old, new)
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
+    ) -> difflib.Match:
+        if self._steps > 0:
+            self._steps -= sum(1 + len(self.b2j.get(line, ())) for line in self._old[alo:ahi])
+        if self._steps <= 0:
+            return difflib.Match(alo, blo, 0)
+        return super().find_longest_match(alo, ahi, blo, bhi)
+
+
+def _diff(block: dict[str, Any], steps: int) -> str:
+    """A unified diff, in a time that `steps` bounds."""
     old, new = (text_at(block, key).splitlines() for key in ("oldText", "newText"))
+    if old == new:
+        return "\n"
+    # What both begin and end with is left out first, so a small edit of a long file is cheap.
+    head = max(0, _count_equal(old, new) - _CONTEXT_LINES)
+    old, new = old[head:], new[head:]
+    tail = max(0, _count_equal(old[::-1], new[::-1]) - 2 * _CONTEXT_LINES)
+    old, new = old[: len(old) - tail], new[: len(new) - tail]
+    hunks: Iterable[Sequence[tuple[str, int, int, int, int]]]
+    if len(old) + len(new) > steps:
+        hunks = [[("replace", 0, len(old), 0, len(new))]]
+    else:
+        hunks = _BoundedMatcher(old, new, steps).get_grouped_opcodes(_CONTEXT_LINES)
     path = text_at(block, "path")
-    return "\n".join(difflib.unified_diff(old, new, path, path, lineterm="")) + "\n"
+    parts = [f"--- {path}\n+++ {path}\n"]
+    for hunk in hunks:
+        first, last = hunk[0], hunk[-1]
+        before = _span(head + first[1], head + last[2])
+        after = _span(head + first[3], head + last[4])
+        parts.append(f"@@ -{before} +{after} @@\n")
+        for kind, old_start, old_end, new_start, new_end in hunk:
+            if kind == "equal":
+                parts.append(_marked(" ", old[old_start:old_end]))
+            else:
+                parts.append(_marked("-", old[old_start:old_end]))
+                parts.append(_marked("+", new[new_start:new_end]))
+    return "".join(parts)
+
+
+def _count_equal(old: list[str], new: list[str]) -> int:
+    return sum(takewhile(bool, map(operator.eq, old, new)))
+
+
+def _span(start: int, end: int) -> str:
+    if end - start == 1:
+        return str(end)
+    return f"{min(start + 1, end)},{end - start}"
+
+
+def _marked(mark: str, lines: list[str]) -> str:
+    if not lines:
+        return ""
+    return mark + f"\n{mark}".join(lines) + "\n"

@@ -153,7 +153,7 @@ class AgentLink(supervision.Link, ABC):
 
 
 def failure(reason: str) -> Ending:
-    if _BLOCKED.search(reason):
+    if _BLOCKED.search(reason[:10_000]):
         return Ending(End.BLOCKED, reason)
     return Ending(End.FAILED, reason)
 

@@ -21,6 +21,7 @@ from harness.runtimes.loop.model import (
     ToolCall,
 )
 from protocol.backoff import Backoff
+from protocol.messages import UNDECODABLE
 
 if TYPE_CHECKING:
     import httpx
@@ -57,10 +58,14 @@ class Reader(ABC):
     def message(self) -> AssistantMessage: ...
 
 
+class _AnyObject(msgspec.Struct):
+    """Decoding checks an object's syntax, and builds none of it."""
+
+
 def replayable_arguments(call: ToolCall) -> str:
     """Servers that parse old calls for their chat template refuse a history with broken JSON."""
     try:
-        msgspec.json.decode(call.arguments, type=dict)
+        msgspec.json.decode(call.arguments, type=_AnyObject)
     except (msgspec.DecodeError, RecursionError):
         return "{}"
     return call.arguments
@@ -211,7 +216,7 @@ async def _refusal(response: "httpx.Response") -> ModelError:
         try:
             body = msgspec.json.decode(response.content, type=dict)
             error = body.get("error") or body
-        except msgspec.DecodeError:
+        except UNDECODABLE:
             error = response.text or error
     return http_failure(error, response.status_code, response.headers)
 
@@ -234,7 +239,7 @@ async def _read(response: "httpx.Response", reader: Reader) -> ModelError | None
                     reader.feed(event.data)
                 except ModelError as reported:
                     error = reported
-                except msgspec.DecodeError as malformed:
+                except UNDECODABLE as malformed:
                     error = ModelError(f"The model's stream holds a malformed event: {malformed}")
                 if error:
                     scope.cancel()

@@ -11,6 +11,8 @@ from harness.runtimes.loop.model import FailureKind, ModelError
 from protocol.backoff import retry_after_s
 
 MAX_RETRY_AFTER_S = 120
+_SEARCHED_CHARS = 10_000
+"""An error can quote the whole request, and patterns are slow on that much."""
 
 # OpenAI names a cause in `code` or `type`. Most other servers often have only the words.
 _OVERFLOW = re.compile(
@@ -51,7 +53,8 @@ def failure(error: object, status: int | None = None, wait_s: float | None = Non
     if isinstance(error, dict):
         fields = error
     said = str(fields.get("message") or fields.get("detail") or "no reason given")
-    code = f"{fields.get('code')} {fields.get('type')}"
+    searched = said[:_SEARCHED_CHARS]
+    code = f"{fields.get('code')} {fields.get('type')}"[:_SEARCHED_CHARS]
     if status is None and isinstance(fields.get("code"), int):
         status = fields["code"]
 
@@ -71,7 +74,7 @@ def failure(error: object, status: int | None = None, wait_s: float | None = Non
         if status == 429:
             return ModelError(text, "blocked")
         return ModelError(text)
-    if status != 429 and _OVERFLOW.search(f"{code} {said}"):
+    if status != 429 and _OVERFLOW.search(f"{code} {searched}"):
         text = explained("The conversation does not fit the model's context")
         return ModelError(text, "overflow")
     about_messages = str(fields.get("param") or "input").startswith(("input", "messages"))
