@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from harness.queue.entry import Entry
 from harness.queue.message import Message, Reason
-from harness.queue.model import Ending, Fallback
+from harness.queue.model import Ending, Fallback, State
 from harness.queue.settings import QueueSettings
 from harness.queue.work import Activity, Goal, Origin
 
@@ -143,6 +143,9 @@ class Refused(Fact, frozen=True):
 class Invalid(Fact, frozen=True):
     delivery: str
     reason: str
+    outcome: State = State.REJECTED
+    code: str = "invalid"
+    """These two are for the message that is to blame."""
 
 
 class Entered(Fact, frozen=True):

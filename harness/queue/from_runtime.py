@@ -62,7 +62,7 @@ def invalid(state: QueueState, fact: facts.Invalid, now: float) -> None:
     carried = len(entries.delivered.deliveries.get(fact.delivery, ()))
     returning = steering.take_back(state, run, fact.delivery)
     if returning and carried == 1:
-        entries.settle(returning[0], Outcome(State.REJECTED, Reason("invalid", fact.reason)))
+        entries.settle(returning[0], Outcome(fact.outcome, Reason(fact.code, fact.reason)))
     else:
         entries.requeue(returning, run.refusal, Move.SUSPECT)
 

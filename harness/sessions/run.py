@@ -40,6 +40,7 @@ from harness.sessions.team import Plan
 from harness.sessions.workspace import Workspace
 from harness.sessions.worktree_run import WorktreeRun, kept_out_of_worktrees
 from harness.validation.validator import Validator
+from harness.workspaces.files import explain_missing
 from protocol.tasks import background, foreign_code
 
 _STEER_WAIT_S = 10
@@ -197,6 +198,8 @@ class LiveRun:
         try:
             await self._journal.flush()
             if self.input:
+                if missing := await self._refuse_missing_files(self.input):
+                    return Ending(End.FAILED, missing)
                 self.input = await self._with_images(self.input)
             await self._set_up()
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
@@ -240,6 +243,8 @@ class LiveRun:
         with scope:
             try:
                 await self._journal.flush()
+                if await self._refuse_missing_files(delivery):
+                    return
                 delivery = await self._with_images(delivery)
                 if self.stopping or self._tasks is None or self._send is None:
                     raise SteerRefused(Fallback.TURN_ENDED)
@@ -255,6 +260,14 @@ class LiveRun:
                 self._fail(f"the runtime raised {endings.describe(error)}")
             else:
                 self._tell(facts.Accepted(delivery.id))
+
+    async def _refuse_missing_files(self, delivery: Delivery) -> str | None:
+        """Takes the delivery back if this host lacks a file that it names, and says why."""
+        entries = self._queue.entries.delivered.deliveries.get(delivery.id, ())
+        why = await explain_missing([file for entry in entries for file in entry.message.files])
+        if why:
+            self._tell(facts.Invalid(delivery.id, why, State.FAILED, "file_missing"))
+        return why
 
     async def _with_images(self, delivery: Delivery) -> Delivery:
         return await images.loaded(delivery, self._journal.images)
@@ -340,6 +353,8 @@ class LiveRun:
             if isinstance(effect, Hand):
                 self._given.add(effect.handover.delivery.id)
                 await self._journal.flush()
+                if await self._refuse_missing_files(effect.handover.delivery):
+                    return await self.take()
                 return await self._with_images(effect.handover.delivery)
         return None
 
