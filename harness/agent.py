@@ -24,7 +24,7 @@ from harness.intake.files import GivenFile
 from harness.intake.images import Image
 from harness.intake.limits import check_key
 from harness.intake.permissions import Authorize
-from harness.outbox.outboxes import LEASE_S, LIMIT, MAX_AGE_S, Outboxes, Wanted
+from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
 from harness.outbox.posts import Post, consume
 from harness.queue.message import Kind
 from harness.queue.model import Priority, Route
@@ -347,12 +347,13 @@ class Harness(anyio.AsyncContextManagerMixin):
         prefix: str = "",
         lease_s: float = LEASE_S,
         max_age_s: float = MAX_AGE_S,
-        limit: int = LIMIT,
+        limit: int | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[Post]]:
         """The posts for `name`, from its first use on, of that `channel` and session `prefix`.
 
-        Each route has one post out at a time, and `limit` are out at most. One that is not settled
-        in `lease_s` comes again. One that is older than `max_age_s` is given up.
+        Each route has one post out at a time, and `limit` are out at most: by default, as many as
+        the limit of open files allows. One that is not settled in `lease_s` comes again. One that
+        is older than `max_age_s` is given up.
         """
         return consume(self.outboxes, Wanted(name, channel, lease_s, max_age_s, limit, prefix))
 

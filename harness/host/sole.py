@@ -20,6 +20,7 @@ from harness.sessions.journal import Journal
 from harness.store.contract import Store
 from harness.store.records import Batch
 from harness.store.sqlite import open_store
+from protocol.tasks import background
 
 log = logging.getLogger("midturn")
 
@@ -93,7 +94,9 @@ async def open_sole_host(options: Options) -> AsyncIterator[SoleHost]:
         dispatch = Dispatch()
         dispatch.in_use = await store.posts.any_registered()
         journal = Journal(store, subscribers, dispatch, options.retention)
-        async with open_calls(options, store, journal) as calls:
+        async with open_calls(options, store, journal) as calls, background() as tasks:
             await calls.sessions.restore(store)
-            yield SoleHost(store, subscribers, journal, calls)
+            host = SoleHost(store, subscribers, journal, calls)
+            tasks.start_soon(host.outboxes.keep_logging)
+            yield host
             await calls.sessions.drain(options.drain_s)
