@@ -9,6 +9,8 @@ Invariants:
 - Every request ends: with its reply, at its deadline, or with the connection's failure. It is sent
   again only if the server turned it away unread, since Codex would carry anything else out twice.
 - Every request from the server is answered unless it is withdrawn, or its turn would hang.
+- A frame over the limit harms only what it belongs to. A reply fails its request, a request from
+  the server is refused, and a notification is passed on abridged.
 - The first failure stands, and nothing is heard after it, so all callers agree on the cause.
 - Frames hold people's messages, so their content is logged at DEBUG only.
 """
@@ -40,6 +42,9 @@ RequestHandler: TypeAlias = Callable[[ServerRequest], Awaitable[Any]]
 MAX_IN_FLIGHT = 64
 """Codex answers 100 requests at once, but of 400 it drops about a quarter without a word."""
 
+MAX_SENT_BYTES = MAX_FRAME_BYTES // 2
+"""Codex echoes what it is given, and hangs up on a websocket message that is any larger."""
+
 _MAX_SERVER_REQUESTS = 4096
 _BACKOFF = Backoff(first_s=0.05, longest_s=2)
 _INTERNAL_ERROR = -32603
@@ -69,6 +74,8 @@ class _Frame(msgspec.Struct, gc=False):
     id: int | str | None = None
     result: msgspec.Raw = _NULL
     error: _Error | None = None
+    abridged: int = 0
+    """Its size, if the transport has dropped its middle."""
 
 
 _decode = msgspec.json.Decoder(_Frame).decode
@@ -80,8 +87,8 @@ def _encode(frame: dict[str, Any]) -> bytes:
         data = msgspec.json.encode(frame, enc_hook=os.fspath)
     except (UnicodeError, TypeError) as error:
         raise errors.InvalidRequest(f"cannot be sent as JSON: {error}") from error
-    if len(data) > MAX_FRAME_BYTES:
-        raise errors.InvalidRequest(f"the frame is over the limit of {MAX_FRAME_BYTES:,} bytes")
+    if len(data) > MAX_SENT_BYTES:
+        raise errors.InvalidRequest(f"the frame is over the limit of {MAX_SENT_BYTES:,} bytes")
     return data
 
 
@@ -199,10 +206,9 @@ class Connection:
 
     async def _call(self, method: str, params: Any) -> msgspec.Raw:
         request_id = next(self._ids)
-        frame = _encode({"id": request_id, "method": method, "params": params})
         call = self._calls[request_id] = _Call()
         try:
-            await self._send(frame)
+            await self._send(_encode({"id": request_id, "method": method, "params": params}))
             await call.done.wait()
         finally:
             del self._calls[request_id]
@@ -211,6 +217,12 @@ class Connection:
         error = call.reply.error
         if error:
             raise self._peer.read_error(error.code, error.message, error.data)
+        if call.reply.abridged:
+            raise errors.FrameTooLarge(
+                f"{self._peer.name}'s reply to {method} is too large: "
+                f"{call.reply.abridged:,} bytes",
+                bytes(call.reply.result),
+            )
         return call.reply.result
 
     async def _send(self, frame: bytes) -> None:
@@ -227,6 +239,7 @@ class Connection:
             with suppress(anyio.ClosedResourceError):
                 async for frame in self._unsent:
                     await self._transport.send(frame)
+                    del frame  # It may be large, and the next may be long in coming.
         except errors.CodexError as error:
             self.close(error)
 
@@ -256,6 +269,9 @@ class Connection:
         except UNDECODABLE as error:
             _log_skipped(self._peer, line, error)
             return
+        if frame.abridged:
+            what = frame.method or "a reply"
+            log.warning("%s sent %s of %d bytes: too large", self._peer.name, what, frame.abridged)
         if frame.id is not None:
             self._dispatch(frame.id, frame)
         elif frame.method is not None:
@@ -273,14 +289,17 @@ class Connection:
                 f"{self._peer.name} has {_MAX_SERVER_REQUESTS} requests open"
             )
         scope = self._serving[frame_id] = anyio.CancelScope()
-        self._tasks.start_soon(self._serve, frame_id, frame.method, frame.params, scope)
+        self._tasks.start_soon(self._serve, frame_id, frame.method, frame, scope)
 
     async def _serve(
-        self, request_id: int | str, method: str, raw: msgspec.Raw, scope: anyio.CancelScope
+        self, request_id: int | str, method: str, request: _Frame, scope: anyio.CancelScope
     ) -> None:
         with scope, suppress(errors.CodexError):
             try:
-                params = msgspec.json.decode(raw, type=dict[str, Any] | None) or {}
+                if request.abridged:
+                    # Nobody may approve, or carry out, a request of which a part is missing.
+                    raise errors.RpcError(_INTERNAL_ERROR, "the request is too large")
+                params = msgspec.json.decode(request.params, type=dict[str, Any] | None) or {}
                 with foreign_code():
                     result = await self._on_request(ServerRequest(request_id, method, params))
                 frame = _encode({"id": request_id, "result": result})

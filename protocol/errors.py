@@ -17,7 +17,15 @@ class ConnectionClosed(CodexError):
 
 
 class FrameTooLarge(ConnectionClosed):
-    """The server sent a frame past the limit, and the stream cannot be trusted after it."""
+    """The reply to this request was over the frame limit, and is lost as if the server had gone.
+
+    Other requests are not affected: the connection stays open.
+    """
+
+    def __init__(self, message: str, abridged: bytes = b"null") -> None:
+        super().__init__(message)
+        self.abridged = abridged
+        """The result as JSON, without its middle."""
 
 
 class ProtocolViolation(CodexError):

@@ -1,6 +1,7 @@
 """`midturn record`: sit between any client and Codex, and write a cassette."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +40,9 @@ def command(
     if os.isatty(0):
         typer.echo("Waiting for a client's frames on standard input. Ctrl-D ends.", err=True)
     with reporting("record"):
-        anyio.run(_record, recorder.wrap(stdio(codex, home=home, args=args)))
+        # The client must get every frame as Codex sent it, however large.
+        child = stdio(codex, home=home, args=args, max_frame_bytes=sys.maxsize)
+        anyio.run(_record, recorder.wrap(child))
 
 
 async def _record(opener: Opener) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import select
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Annotated
@@ -86,7 +87,7 @@ class StdioBridge:
             raise
 
     async def _forward_input(self, peer: Transport, hang_up: Callable[[], None] | None) -> None:
-        lines, chunk = LineSplitter(), None
+        lines, chunk = LineSplitter(sys.maxsize), None
         while chunk != b"":
             chunk = await anyio.to_thread.run_sync(self._read)
             # The last line may lack its end.

@@ -1,12 +1,25 @@
-"""The transport interface, and the framing that byte streams share."""
+"""The transport interface, and the framing that byte streams share.
 
+Many sessions share one connection, so a frame that passes the limit must not end it. Such a frame
+is *abridged*: its middle is dropped as it arrives, and its two ends are joined into valid JSON.
+They hold its id, its method and its thread, which is enough to tell whom it concerns.
+"""
+
+import io
+import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeAlias
 
-from protocol.errors import FrameTooLarge
-
 MAX_FRAME_BYTES = 128 * 1024 * 1024
+
+_END_BYTES = 4096
+"""How much of each end of an abridged frame is looked at."""
+_TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*+"|[][{},"]')
+_REVERSED_TOKEN = re.compile(rb'"(?:[^"]|"\\)*+"|[][{},"]')
+_WHOLE_CHARACTERS = re.compile(r'"(?:[^\\]|\\[^u]|\\u[^dD]...)*+')
+"""Of a string that has been cut, perhaps within an escape or a surrogate pair."""
+_CLOSERS = {b"{": b"}", b"[": b"]"}
 
 
 class Transport(Protocol):
@@ -18,10 +31,44 @@ class Transport(Protocol):
     async def send(self, frame: bytes) -> None: ...
 
     async def receive(self) -> Sequence[bytes]:
-        """Wait for a frame, then return every frame that has arrived."""
+        """Wait for a frame, then return every frame that has arrived.
+
+        One that has been abridged has a member `abridged`, with its size in bytes.
+        """
 
 
 Opener: TypeAlias = AbstractAsyncContextManager[Transport]
+
+
+class FrameBuffer:
+    """Collects the pieces of one frame after another, and never holds more than the limit."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.size = 0
+        self._limit_bytes = limit_bytes
+        self._whole = io.BytesIO()
+        self._head = self._tail = b""
+
+    def add(self, piece: bytes) -> None:
+        self.size += len(piece)
+        self._head += piece[: _END_BYTES - len(self._head)]
+        self._tail = (self._tail + piece[-_END_BYTES:])[-_END_BYTES:]
+        if self.size <= self._limit_bytes:
+            self._whole.write(piece)
+        else:
+            self._whole = io.BytesIO()
+
+    def finish(self, last_piece: bytes) -> bytes:
+        if self.size == 0 and len(last_piece) <= self._limit_bytes:
+            return last_piece
+        self.add(last_piece)
+        frame = self._whole.getvalue()
+        if self.size > self._limit_bytes:
+            kept = max(1, self._limit_bytes // 2)
+            frame = _abridge(self._head[:kept], self._tail[-kept:], self.size)
+        self.size, self._whole = 0, io.BytesIO()
+        self._head = self._tail = b""
+        return frame
 
 
 class LineSplitter:
@@ -29,19 +76,57 @@ class LineSplitter:
 
     def __init__(self, limit_bytes: int = MAX_FRAME_BYTES) -> None:
         self._limit_bytes = limit_bytes
-        self._partial: list[bytes] = []
-        self._partial_bytes = 0
+        self._buffer = FrameBuffer(limit_bytes)
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """Return the lines that `chunk` completes. Raises `FrameTooLarge` past the limit."""
-        lines = chunk.split(b"\n")
-        if self._partial_bytes + len(lines[0]) > self._limit_bytes:
-            raise FrameTooLarge(f"a frame is larger than the limit of {self._limit_bytes:,} bytes")
-        rest = lines.pop()
-        if lines and self._partial:
-            lines[0] = b"".join([*self._partial, lines[0]])
-            self._partial, self._partial_bytes = [], 0
+        """Return the lines that `chunk` completes."""
+        *lines, rest = chunk.split(b"\n")
+        if len(chunk) > self._limit_bytes:
+            lines = [self._buffer.finish(line) for line in lines]
+        elif lines:
+            lines[0] = self._buffer.finish(lines[0])
         if rest:
-            self._partial.append(rest)
-            self._partial_bytes += len(rest)
+            self._buffer.add(rest)
         return lines
+
+
+def _abridge(head: bytes, tail: bytes, size: int) -> bytes:
+    if not head.startswith(b"{"):
+        return head  # It is no frame, and its receiver will skip it.
+    start, closers = _start_of(b'{"abridged":%d,' % size + head[1:], size)
+    # Go on from the first comma of the tail that lies in a container which `start` has open.
+    end, depth = b"", 0
+    inside: list[bytes] = []
+    for token in _REVERSED_TOKEN.finditer(tail[::-1]):
+        if token[0] == b'"':
+            break
+        if token[0] in (b"}", b"]"):
+            inside.append(token[0])
+        elif token[0] in _CLOSERS:
+            del inside[-1:]
+        elif token[0] == b"," and inside == closers[: len(inside)]:
+            end, depth = tail[-token.end() :], len(inside)
+    return start + b"".join(reversed(closers[depth:])) + end
+
+
+def _start_of(head: bytes, size: int) -> tuple[bytes, list[bytes]]:
+    """Cut it after a value. Also returns what would close its open containers, outermost first."""
+    start = b""
+    closers: list[bytes] = []
+    inside: list[bytes] = []
+    for token in _TOKEN.finditer(head):
+        if token[0] in _CLOSERS:
+            inside.append(_CLOSERS[token[0]])
+        elif token[0] in (b"}", b"]"):
+            del inside[-1:]
+        elif token[0] == b",":
+            start, closers = head[: token.start()], list(inside)
+        elif token[0] == b'"':
+            before, string = head[: token.start()], head[token.start() :].decode(errors="ignore")
+            is_value = before.rstrip().endswith(b":") or inside[-1:] == [b"]"]
+            kept = _WHOLE_CHARACTERS.match(string)
+            if is_value and kept:
+                note = f'\\n[The rest is left out: {size:,} bytes are too many for one frame.]"'
+                return before + (kept[0] + note).encode(), inside
+            break
+    return start, closers

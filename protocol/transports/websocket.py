@@ -1,27 +1,31 @@
 """A `codex app-server --listen URL` that runs already, spoken to over a websocket."""
 
+import base64
+import codecs
 import ipaddress
 import re
+import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import anyio
-from anyio.abc import TaskStatus
 
-from protocol.errors import ConnectionClosed, FrameTooLarge, InvalidRequest
-from protocol.tasks import background
-from protocol.transports.base import MAX_FRAME_BYTES, Transport
+from protocol.errors import ConnectionClosed, InvalidRequest
+from protocol.transports.base import MAX_FRAME_BYTES, FrameBuffer, Transport
 
 if TYPE_CHECKING:
-    from httpx_ws import AsyncWebSocketSession
+    from httpcore import AsyncNetworkStream
+    from wsproto.events import Event
 
 _CONNECT_WAIT_S = 10
 _CLOSE_WAIT_S = 1
-_FRAGMENT_CHARS = 1024 * 1024
+_READ_BYTES = 256 * 1024
+_FRAGMENT_BYTES = 1024 * 1024
 """Codex hangs up on a fragment of over 16 MiB, which a few images reach."""
-_MESSAGE_TOO_BIG = 1009
+_SWITCHING_PROTOCOLS = 101
+_NORMAL_CLOSURE = 1000
 _FORMS = "ws://HOST:PORT, wss://HOST[:PORT][/PATH] or unix://PATH"
 
 
@@ -69,83 +73,105 @@ def _credentials(address: _Address, token: str | None) -> dict[str, str]:
 
 
 class _Socket:
-    _session: "AsyncWebSocketSession"
+    """It is built on wsproto, which hands a message over in pieces as it arrives. Clients such as
+    httpx-ws collect each message whole, and hang up on one that is too large."""
 
-    def __init__(self, address: _Address, headers: dict[str, str], limit_bytes: int) -> None:
+    def __init__(self, address: _Address, stream: "AsyncNetworkStream", limit_bytes: int) -> None:
+        from wsproto.connection import CLIENT, Connection
+
         self._address = address
-        self._headers = headers
-        self._limit_bytes = limit_bytes
+        self._stream = stream
+        self._protocol = Connection(CLIENT)
+        self._buffer = FrameBuffer(limit_bytes)
+        self._writing = anyio.Lock()
+        self._has_ended = False
 
     async def send(self, frame: bytes) -> None:
         from wsproto.events import TextMessage
 
-        text = frame.decode()
+        decoder = codecs.getincrementaldecoder("utf-8")()
         try:
-            for start in range(0, len(text), _FRAGMENT_CHARS):
-                end = start + _FRAGMENT_CHARS
-                last = end >= len(text)
-                await self._session.send(TextMessage(text[start:end], message_finished=last))
+            for start in range(0, len(frame), _FRAGMENT_BYTES):
+                end = start + _FRAGMENT_BYTES
+                text = decoder.decode(frame[start:end])
+                await self._write(TextMessage(text, message_finished=end >= len(frame)))
         except Exception as error:
-            raise self._lost(error) from error
+            raise self._lost() from error
 
     async def receive(self) -> Sequence[bytes]:
         try:
-            return [(await self._session.receive_text()).encode()]
+            while True:
+                frames = await self._read_frames()
+                if frames:
+                    return frames
         except Exception as error:
-            raise self._lost(error) from error
+            raise self._lost() from error
 
-    async def hold(self, *, task_status: TaskStatus[None]) -> None:
-        """Own the session. httpx-ws lets TLS and framing errors out of a task of its own, where
-        they would cancel the caller's block; here they only end the connection."""
-        import httpx
-        from httpx_ws import aconnect_ws
+    async def close(self) -> None:
+        from wsproto.events import CloseConnection
 
-        opened = False
-        try:
-            # A transport of our own also keeps HTTP_PROXY from seeing a token meant for loopback.
-            transport = httpx.AsyncHTTPTransport(uds=self._address.socket_path)
-            async with (
-                httpx.AsyncClient(transport=transport, timeout=_CONNECT_WAIT_S) as client,
-                aconnect_ws(
-                    self._address.url,
-                    client,
-                    headers=dict(self._headers),  # It adds its own.
-                    max_message_size_bytes=self._limit_bytes,
-                    keepalive_ping_interval_seconds=None,
-                ) as self._session,
-            ):
-                opened = True
-                task_status.started()
-                try:
-                    await anyio.sleep_forever()
-                finally:
-                    # Left to itself, the session waits for ever to say goodbye to a silent peer.
-                    with anyio.move_on_after(_CLOSE_WAIT_S, shield=True):
-                        await self._session.close()
-        except Exception as error:
-            if not opened:
-                raise self._refused(error) from error
+        with anyio.move_on_after(_CLOSE_WAIT_S, shield=True), suppress(Exception):
+            await self._write(CloseConnection(_NORMAL_CLOSURE))
 
-    def _refused(self, error: Exception) -> ConnectionClosed:
-        from httpx_ws import WebSocketUpgradeError
+    async def _read_frames(self) -> list[bytes]:
+        from wsproto.events import CloseConnection, Ping, TextMessage
 
-        server = f"Codex at {self._address.shown}"
-        if not isinstance(error, WebSocketUpgradeError):
-            return ConnectionClosed(f"cannot reach {server}: {_cause(error)}")
-        status = error.response.status_code
-        what = "did not open a websocket"
-        if status in (401, 403) and self._headers:
-            what = "refused the token"
-        elif status in (401, 403):
-            what = "needs a token"
-        return ConnectionClosed(f"{server} {what} (HTTP {status})")
+        if self._has_ended:
+            raise EOFError
+        data = await self._stream.read(_READ_BYTES)
+        self._protocol.receive_data(data or None)
+        frames = []
+        for event in self._protocol.events():
+            if isinstance(event, TextMessage) and event.message_finished:
+                frames.append(self._buffer.finish(event.data.encode()))
+            elif isinstance(event, TextMessage):
+                self._buffer.add(event.data.encode())
+            elif isinstance(event, Ping):
+                await self._write(event.response())
+            elif isinstance(event, CloseConnection):
+                self._has_ended = True  # wsproto reports bytes that are no frame so, too.
+        return frames
 
-    def _lost(self, error: Exception) -> ConnectionClosed:
-        server = f"Codex at {self._address.shown}"
-        if getattr(error, "code", None) == _MESSAGE_TOO_BIG:
-            limit = f"{self._limit_bytes:,} bytes"
-            return FrameTooLarge(f"a frame was too large for {server}, or for our limit of {limit}")
-        return ConnectionClosed(f"the connection to {server} was lost")
+    async def _write(self, event: "Event") -> None:
+        async with self._writing:
+            await self._stream.write(self._protocol.send(event))
+
+    def _lost(self) -> ConnectionClosed:
+        return ConnectionClosed(f"the connection to Codex at {self._address.shown} was lost")
+
+
+async def _upgrade(
+    address: _Address, credentials: dict[str, str], stack: AsyncExitStack
+) -> "AsyncNetworkStream":
+    import httpx
+
+    server = f"Codex at {address.shown}"
+    headers = {
+        "connection": "upgrade",
+        "upgrade": "websocket",
+        "sec-websocket-key": base64.b64encode(secrets.token_bytes(16)).decode(),
+        "sec-websocket-version": "13",
+        **credentials,
+    }
+    try:
+        # A transport of our own also keeps HTTP_PROXY from seeing a token meant for loopback.
+        transport = httpx.AsyncHTTPTransport(uds=address.socket_path)
+        client = httpx.AsyncClient(transport=transport, timeout=_CONNECT_WAIT_S)
+        await stack.enter_async_context(client)
+        request = client.stream("GET", address.url, headers=headers)
+        response = await stack.enter_async_context(request)
+    except Exception as error:
+        raise ConnectionClosed(f"cannot reach {server}: {_cause(error)}") from error
+    status = response.status_code
+    if status == _SWITCHING_PROTOCOLS:
+        stream: AsyncNetworkStream = response.extensions["network_stream"]
+        return stream
+    what = "did not open a websocket"
+    if status in (401, 403) and credentials:
+        what = "refused the token"
+    elif status in (401, 403):
+        what = "needs a token"
+    raise ConnectionClosed(f"{server} {what} (HTTP {status})")
 
 
 def _cause(error: BaseException) -> str:
@@ -171,7 +197,8 @@ async def websocket(
     or turns us away.
     """
     address = _Address(url)
-    socket = _Socket(address, _credentials(address, token), max_frame_bytes)
-    async with background() as tasks:
-        await tasks.start(socket.hold)
+    async with AsyncExitStack() as stack:
+        stream = await _upgrade(address, _credentials(address, token), stack)
+        socket = _Socket(address, stream, max_frame_bytes)
+        stack.push_async_callback(socket.close)
         yield socket

@@ -1,9 +1,11 @@
 """The JSON-RPC layer, against a peer that the test plays."""
 
 import json
+import tracemalloc
 from contextlib import asynccontextmanager
 
 import anyio
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -166,3 +168,70 @@ async def test_the_end_is_told_once_to_whoever_is_watching_then_or_later():
         with connection.on_close(lambda error: told.append(("after", error))):
             pass
     assert told == [("during", failure), ("after", failure)]
+
+
+def abridged(frame, limit_bytes=600, **spacing):
+    """As a transport with that limit gives it, when it arrives in small pieces."""
+    line, lines = json.dumps(frame, **spacing).encode() + b"\n", LineSplitter(limit_bytes)
+    [found] = [each for at in range(0, len(line), 97) for each in lines.feed(line[at : at + 97])]
+    return found
+
+
+AWKWARD = st.text('a"\\{}[],:\né😀', max_size=30)
+BULK = st.recursive(
+    AWKWARD | st.integers() | st.none(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(AWKWARD, inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(BULK, AWKWARD, st.booleans(), st.sampled_from([(",", ":"), (", ", ": ")]))
+def test_a_frame_past_the_limit_keeps_what_says_whose_it_is(bulk, text, escaped, separators):
+    decoy = {"threadId": "other", "bulk": bulk}
+    for result in ([bulk, decoy] * 40, f"{text}x" * 700, {f"{text}k" * 700: decoy}):
+        item = {"type": "mcpToolCall", "id": "call", "result": result}
+        params = {"item": item, "threadId": "thread", "turnId": "turn"}
+        frame = {"method": "item/completed", "params": params, "id": 7}
+        spacing = {"ensure_ascii": escaped, "separators": separators}
+        found = msgspec.json.decode(abridged(frame, **spacing))
+        assert found.pop("abridged") == len(json.dumps(frame, **spacing).encode())
+        found["params"]["item"]["result"] = result
+        assert found == frame
+
+
+def test_a_frame_past_the_limit_is_not_kept_and_the_next_is_whole():
+    lines, piece = LineSplitter(100_000), b"x" * 10_000
+    tracemalloc.start()
+    lines.feed(b'{"id":1,"result":"')
+    for _ in range(1000):
+        lines.feed(piece)
+    large, small = lines.feed(b'"}\n{"id":2}\n')
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert json.loads(large)["result"].endswith("10,000,020 bytes are too many for one frame.]")
+    assert (small, peak < 300_000) == (b'{"id":2}', True)
+
+
+@virtual_time
+async def test_a_frame_past_the_limit_fails_its_own_request_and_no_other():
+    heard, asked = [], []
+
+    async def approve(request):
+        asked.append(request)
+
+    async with talking(on_notification=heard.append, on_request=approve) as (
+        connection,
+        peer,
+        tasks,
+    ):
+        tasks.start_soon(failing, connection, protocol.FrameTooLarge, "ping is too large: 1,023")
+        [request] = await peer.read()
+        await peer.end.send(abridged({"id": request["id"], "result": "x" * 1000}))
+        await peer.end.send(abridged({"method": "news", "params": {"a": "x" * 1000, "b": 1}}))
+        await peer.end.send(abridged({"method": "approve", "id": 0, "params": {"a": "x" * 1000}}))
+        [refusal] = await peer.read()
+        assert (refusal["id"], asked) == (0, [])
+        assert "too large" in refusal["error"]["message"]
+        assert [each.params["b"] for each in heard] == [1]
+        assert connection.failure is None

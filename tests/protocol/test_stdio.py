@@ -9,13 +9,14 @@ from tests.watching import eventually, processes, script
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_frame_of_64_mib_passes_and_one_past_the_limit_is_an_error(tmp_path):
+async def test_a_frame_of_64_mib_passes_and_one_past_the_limit_is_cut_down(tmp_path):
     binary = script(tmp_path, f"head -c {64 << 20} /dev/zero; echo; cat")
     async with protocol.stdio(binary) as child:
         assert [len(frame) for frame in await child.receive()] == [64 << 20]
     async with protocol.stdio(binary, max_frame_bytes=1000) as child:
-        with pytest.raises(protocol.FrameTooLarge, match="1,000 bytes"):
-            await child.receive()
+        assert [len(frame) for frame in await child.receive()] == [500]
+        await child.send(b"next")
+        assert await child.receive() == [b"next"]
 
 
 async def test_a_flood_on_stderr_stalls_nothing_and_its_end_is_quoted(tmp_path):

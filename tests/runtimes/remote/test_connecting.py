@@ -10,7 +10,6 @@ import subprocess
 import tempfile
 import traceback
 
-import anyio
 import pytest
 from PIL import Image
 
@@ -19,7 +18,7 @@ from harness.testing import Gate, Say, ScriptedModel
 from protocol import ConnectionClosed, FrameTooLarge, connect
 from protocol.transports.websocket import websocket
 from tests.runtimes.remote.network import TOKEN, Network, Server, codex_at, remote, served
-from tests.watching import WAIT_S, watching
+from tests.watching import watching
 
 pytestmark = pytest.mark.anyio
 
@@ -144,7 +143,7 @@ async def test_frames_of_several_megabytes_pass_both_ways():
     assert sent.size == (1200, 1200)
 
 
-async def test_our_frames_may_pass_codexs_limit_for_a_fragment_and_its_may_not_pass_ours():
+async def test_our_frames_may_pass_codexs_limit_for_a_fragment_and_one_past_ours_fails_alone():
     async with (
         served() as (model, server, _),
         connect(websocket(server.url, token=TOKEN, max_frame_bytes=50_000)) as client,
@@ -152,8 +151,10 @@ async def test_our_frames_may_pass_codexs_limit_for_a_fragment_and_its_may_not_p
         assert "data" in await client.request("thread/loaded/list", {"pad": "x" * 17_000_000})
         thread = await client.start_thread(cwd=str(model.cwd))
         await client.start_turn(thread.id, "x" * 50_000)
-        with anyio.fail_after(WAIT_S):
-            assert isinstance(await client.connection.wait_closed(), FrameTooLarge)
+        await model.prompt(0)
+        with pytest.raises(FrameTooLarge, match="thread/turns/list is too large"):
+            await client.list_turns(thread.id)
+        assert await client.last_turn(thread.id)
 
 
 async def test_bytes_that_are_no_frame_end_the_connection_and_nothing_else():
