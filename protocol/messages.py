@@ -104,6 +104,8 @@ class Turn(_Wire):
     status: str = "inProgress"
     error: TurnError | None = None
     items: list[dict[str, Any]] = []
+    items_view: str = "full"
+    """`notLoaded` if `items` was left empty, and `summary` if it holds only a few."""
 
 
 class ThreadStatus(_Wire):

@@ -1,4 +1,4 @@
-"""What Midturn sends today and did not send when it wrote cassettes of format 1.
+"""What Midturn sends today and did not send when it wrote cassettes of an earlier format.
 
 A replay of such a cassette lets these pass where they were not recorded. What was recorded must
 still be sent, unchanged. So nothing that carries a message may ever be listed here.
@@ -46,6 +46,7 @@ ADDED_SINCE = {
                 "thread/backgroundTerminals/list",
                 "thread/goal/get",
                 "thread/goal/set",
+                "thread/items/list",
                 "thread/list",
                 "thread/revert",
                 "thread/turns/list",
@@ -53,6 +54,8 @@ ADDED_SINCE = {
             }
         ),
     ),
-    2: Additions(),
+    # Refused this, Midturn asks for whole turns, with the very requests that were recorded.
+    2: Additions(methods=frozenset({"thread/items/list"})),
+    3: Additions(),
 }
 """By the format's version."""

@@ -12,12 +12,12 @@ from msgspec import Meta, Struct
 from protocol.cassettes.errors import CassetteError
 from protocol.cassettes.frames import UNREADABLE, Frame, flaw
 
-VERSION: Final = 2
-"""Formats 1 and 2 are laid out alike. A replay of 1 lets more pass: see `additions`."""
+VERSION: Final = 3
+"""All formats are laid out alike. A replay of an earlier one lets more pass: see `additions`."""
 
 
 class Header(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    cassette: Literal[1, 2]
+    cassette: Literal[1, 2, 3]
     """The version of the format."""
     codex: str
     """The version of the Codex that was recorded."""

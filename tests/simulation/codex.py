@@ -198,7 +198,8 @@ class Server:
         result = self._load(thread, params, wire)
         if wanted := params.get("initialTurnsPage"):
             result["initialTurnsPage"] = page = _page(thread, wanted)
-            if thread.turn and thread.turn.started and thread.turn.kind == "turn":
+            running = thread.turn and thread.turn.started and thread.turn.kind == "turn"
+            if running and wanted["itemsView"] == "full":
                 page["data"][0]["items"] = list(thread.turn.snapshot.values())
         reply(result=result)
         for asker, frame, _ in self._asked.values():
@@ -228,6 +229,14 @@ class Server:
         if not thread.turns:
             raise Refusal(f"thread {thread.id} is not materialized yet")
         return _page(thread, params)
+
+    def _on_thread_items_list(self, params, *_):
+        thread = self._threads.get(params["threadId"])
+        if thread is None or not thread.turns:
+            raise Refusal("thread/items/list is not supported yet", -32601)
+        turns = [each for each in _stored_turns(thread) if each["id"] == params["turnId"]]
+        items = [{"item": item} for turn in turns for item in turn.get("items", ())]
+        return _newest_first(items, params)
 
     def _on_turn_start(self, params, *_):
         thread, given = self._loaded(params), _input(params)
@@ -299,10 +308,20 @@ class Server:
 
 
 def _page(thread, params):
-    turns = [each for turn in thread.turns for each in turn.stored(params["itemsView"] == "full")]
-    end = int(params.get("cursor", len(turns)))
+    turns = _stored_turns(thread)
+    if params["itemsView"] != "full":
+        turns = [turn | {"items": [], "itemsView": "notLoaded"} for turn in turns]
+    return _newest_first(turns, params)
+
+
+def _stored_turns(thread):
+    return [each for turn in thread.turns for each in turn.stored()]
+
+
+def _newest_first(entries, params):
+    end = int(params.get("cursor", len(entries)))
     start = max(0, end - params["limit"])
-    return {"data": turns[start:end][::-1], "nextCursor": str(start) if start else None}
+    return {"data": entries[start:end][::-1], "nextCursor": str(start) if start else None}
 
 
 def _expect(active, named):

@@ -114,10 +114,10 @@ class Turn:
     def describe(self):
         return {"id": self.id, "status": self.status, "error": self.error}
 
-    def stored(self, full):
+    def stored(self):
         """A review is listed as two turns, and under its own id only once it has ended."""
         if self.kind != "review":
-            return [self.describe() | {"items": self.items if full else []}]
+            return [self.describe() | {"items": self.items}]
         running = self.status == "inProgress"
         inner = {"id": self.started_id, "status": self.status if running else "interrupted"}
         return [inner] if running else [inner, self.describe() | {"items": self.items}]

@@ -155,6 +155,12 @@ class TurnDriver:
             return await self._follow(link)
         if self.run.kind in OWN_RUNS and tracker.last_id:
             found = History(await history.recent_turn(link.client, self._thread, tracker.last_id))
+        is_continuation = self.run.kind is RunKind.TURN and self.run.input is None
+        if is_continuation and resumed.newest and not tracker.last_id:
+            newest = resumed.newest
+            resumed.newest_has_delivery = await history.has_delivery(
+                link.client, self._thread, newest
+            )
         self._feed(tracker.find_ended, resumed, found, self._deliveries(), reason)
         self.work.unclaimed.drop_ended()
         return await self._clean_up(link)

@@ -1,19 +1,124 @@
-"""After a crash or a lost reply, the thread's stored turns say what became of each delivery."""
+"""After a crash or a lost reply, the thread's stored turns say what became of each delivery.
 
+A turn can hold any number of items, and one item can be a message with 20 MB of images. So turns
+are listed without their items, and the items are then read one to a request. A thread that an old
+Codex began cannot be read so: for it, every Codex offers only whole turns.
+"""
+
+from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self, TypeAlias, TypeVar
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.runtimes.codex.in_force import InForce, read_in_force
 from harness.runtimes.codex.tracking.bookmark import Bookmark
+from harness.runtimes.codex.tracking.items import is_tool
 from harness.runtimes.codex.tracking.stored import History, Resumed, Stored
-from protocol import CodexClient, ProtocolViolation, RpcError
-from protocol.messages import Turn, parse_item
+from protocol import CodexClient, FrameTooLarge, ProtocolViolation, RpcError
+from protocol.messages import Item, Turn, parse_item
 
-_NEWEST_TURN = {"limit": 1, "sortDirection": "desc", "itemsView": "full"}
-_PAGE_TURNS = 2
+MAX_SNAPSHOT_BYTES = 8 * 1024 * 1024
+"""A running turn is asked for whole only while its stored items are smaller than this."""
+MAX_OUTPUT_BYTES = 32 * 1024 * 1024
+"""Of the tools' results that one reading keeps. It keeps the newest."""
+
+_PAGE_TURNS = 20
+_PAGE_WHOLE_TURNS = 2
 _NO_TURNS = "not materialized"
+_CANNOT_LIST_ITEMS = ("not supported", "unknown variant")
+_LEFT_OUT = "[Left out: the tools gave too much output while Codex was out of sight.]"
+
+RawItem: TypeAlias = dict[str, Any]
+T = TypeVar("T")
+
+
+class _TurnPage(Struct, rename="camel"):
+    data: list[Turn]
+    next_cursor: str | None = None
+
+
+class _Listed(Struct):
+    item: dict[str, Any]
+
+
+class _ItemPage(Struct, rename="camel"):
+    data: list[_Listed]
+    next_cursor: str | None = None
+
+
+class Turns:
+    """Iterates over a thread's stored turns, newest first. `Items` gives what each holds."""
+
+    def __init__(
+        self, client: CodexClient, thread: str, whole_turns_a_page: int = _PAGE_WHOLE_TURNS
+    ) -> None:
+        self._client = client
+        self._thread = thread
+        self._whole_turns_a_page = whole_turns_a_page
+        self._view: dict[str, Any] | None = None
+        self._page: deque[Turn] = deque()
+        self._cursor: str | None = None
+        self._has_more = True
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Turn:
+        while self._has_more and not self._page:
+            page = await self._next_page()
+            self._page, self._cursor = deque(page.data), page.next_cursor
+            self._has_more = page.next_cursor is not None
+        if not self._page:
+            raise StopAsyncIteration
+        return self._page.popleft()
+
+    async def _next_page(self) -> _TurnPage:
+        if self._view is None:
+            self._view = {"limit": _PAGE_TURNS, "itemsView": "notLoaded"}
+            if not await _lists_items(self._client, self._thread):
+                self._view = {"limit": self._whole_turns_a_page, "itemsView": "full"}
+        params = {"threadId": self._thread, "sortDirection": "desc", "cursor": self._cursor}
+        try:
+            return await _ask(self._client, "thread/turns/list", params | self._view, _TurnPage)
+        except RpcError as error:
+            if _NO_TURNS in error.message:
+                return _TurnPage([])
+            raise
+
+
+class Items:
+    """Iterates over a turn's items, newest first. Keep no more of each than is needed."""
+
+    def __init__(self, client: CodexClient, thread: str, turn: Turn) -> None:
+        self._client = client
+        self._params = {"threadId": thread, "turnId": turn.id, "sortDirection": "desc", "limit": 1}
+        self._page: deque[RawItem] = deque(reversed(turn.items))
+        self._cursor: str | None = None
+        self._has_more = turn.items_view == "notLoaded"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RawItem:
+        while self._has_more and not self._page:
+            page = await self._next_page()
+            self._page, self._cursor = deque(each.item for each in page.data), page.next_cursor
+            self._has_more = page.next_cursor is not None
+        if not self._page:
+            raise StopAsyncIteration
+        return self._page.popleft()
+
+    async def _next_page(self) -> _ItemPage:
+        method, params = "thread/items/list", self._params | {"cursor": self._cursor}
+        try:
+            return await _ask(self._client, method, params, _ItemPage)
+        except FrameTooLarge as error:
+            # The page has only this item, so what was left out lies within it.
+            return _convert(method, msgspec.json.decode(error.abridged), _ItemPage)
 
 
 async def resume(
@@ -21,19 +126,75 @@ async def resume(
 ) -> tuple[Resumed, InForce]:
     page = None
     if with_turn:
-        page = _NEWEST_TURN
+        page = {"limit": 1, "sortDirection": "desc", "itemsView": await _view(client, thread)}
     params = {"threadId": thread, "excludeTurns": True, "initialTurnsPage": page, **options}
-    reply = await client.request(
-        "thread/resume", {k: v for k, v in params.items() if v is not None}
-    )
-    try:
-        resumed = msgspec.convert(reply, Resumed)
-    except msgspec.ValidationError as error:
-        raise ProtocolViolation(f"Codex's reply to thread/resume is malformed: {error}") from error
+    reply = await _ask(client, "thread/resume", params, dict[str, Any])
+    resumed = _convert("thread/resume", reply, Resumed)
     if resumed.busy:
         # After a review, that reply calls the thread active until its next turn.
         resumed.thread = await client.read_thread(thread)
     return resumed, read_in_force("thread/resume", reply)[1]
+
+
+async def _view(client: CodexClient, thread: str) -> str:
+    """How much of the newest turn a resume asks for.
+
+    Only a whole running turn shows the tools that have started and not ended, such as an edit that
+    waits for approval. So it is worth having, if it is small.
+    """
+    with suppress(RpcError):  # The resume will say what is wrong with the thread.
+        if not await _lists_items(client, thread):
+            return "full"
+        if (await client.read_thread(thread)).status.type != "active":
+            return "notLoaded"
+        newest = await client.last_turn(thread)
+        if newest is None or await _is_small(Items(client, thread, newest)):
+            return "full"
+    return "notLoaded"
+
+
+async def _is_small(items: Items) -> bool:
+    size = 0
+    async for raw in items:
+        size += len(msgspec.json.encode(raw))
+        if size > MAX_SNAPSHOT_BYTES:
+            return False
+    return True
+
+
+async def _lists_items(client: CodexClient, thread: str) -> bool:
+    try:
+        # No turn has this id, so the answer is empty.
+        await client.request("thread/items/list", {"threadId": thread, "turnId": "-", "limit": 1})
+    except RpcError as error:
+        if any(sign in error.message for sign in _CANNOT_LIST_ITEMS):
+            return False
+        raise
+    return True
+
+
+class _Reader:
+    """Reads items without what makes them large: `Item` has no place for a message's content."""
+
+    def __init__(self, client: CodexClient, thread: str) -> None:
+        self._client = client
+        self._thread = thread
+        self._output_bytes = 0
+
+    async def items_of(self, turn: Turn) -> list[Item]:
+        """Newest first."""
+        return [self._keep(raw) async for raw in Items(self._client, self._thread, turn)]
+
+    def _keep(self, raw: RawItem) -> Item:
+        item = parse_item(raw)
+        if not is_tool(item) or item.status == "inProgress":
+            return item
+        self._output_bytes += len(msgspec.json.encode(raw))
+        if self._output_bytes <= MAX_OUTPUT_BYTES:
+            return item
+        changes = [replace(change, diff="") for change in item.changes]
+        emptied = replace(item, changes=changes, result=None, results=None, content_items=None)
+        return replace(emptied, aggregated_output=_LEFT_OUT)
 
 
 async def read_back(
@@ -48,18 +209,19 @@ async def read_back(
 
     `steers` are newer than the others, so the whole thread need not be searched for a lost one.
     """
+    reader, turns = _Reader(client, thread), Turns(client, thread)
     items: list[Stored] = []
     sought, oldest = set(wanted), 0
     turn_ids: list[str] = []
     unread: list[str] | None = None
 
-    def take(turn: Turn) -> None:
+    async def take(turn: Turn) -> None:
         nonlocal oldest, unread
         is_marked = bookmark is not None and turn.id == bookmark.turn
         if bookmark and is_marked and bookmark.closed is None:
             unread, oldest = list(turn_ids), len(items)
         turn_ids.append(turn.id)
-        for item in map(parse_item, reversed(turn.items)):
+        for item in await reader.items_of(turn):
             items.append(Stored(turn, item))
             if item.client_id in sought:
                 sought.remove(item.client_id)
@@ -67,16 +229,15 @@ async def read_back(
         if is_marked and unread is None:
             unread, oldest = list(turn_ids), len(items)
 
-    others, cursor = sought.difference(steers) or set(sought), None
+    others = sought.difference(steers) or set(sought)
     if running:
-        take(running)
+        await take(running)
     while sought & others or (bookmark and unread is None):
-        turns, cursor = await _page(client, thread, cursor)
-        for turn in turns:
-            if not (running and turn.id == running.id):
-                take(turn)
-        if cursor is None:
+        turn = await anext(turns, None)
+        if turn is None:
             break
+        if not (running and turn.id == running.id):
+            await take(turn)
     if bookmark and bookmark.turn is None:
         unread, oldest = turn_ids, len(items)
     # Without its turn, which another client may have taken back, a bookmark says nothing.
@@ -97,16 +258,29 @@ async def newest_turn(client: CodexClient, thread: str) -> str | None:
 
 async def recent_turn(client: CodexClient, thread: str, turn_id: str) -> list[Stored]:
     """For a turn without a client id. A review is stored as two turns, in either order."""
-    turns, _ = await _page(client, thread, None)
-    return [Stored(t, parse_item(raw)) for t in turns if t.id == turn_id for raw in t.items]
+    turns = Turns(client, thread)
+    for _ in range(2):
+        turn = await anext(turns, None)
+        if turn and turn.id == turn_id:
+            items = await _Reader(client, thread).items_of(turn)
+            return [Stored(turn, item) for item in reversed(items)]
+    return []
 
 
-async def _page(
-    client: CodexClient, thread: str, cursor: str | None
-) -> tuple[list[Turn], str | None]:
+async def has_delivery(client: CodexClient, thread: str, turn: Turn) -> bool:
+    async for raw in Items(client, thread, turn):
+        if raw.get("clientId"):
+            return True
+    return False
+
+
+async def _ask(client: CodexClient, method: str, params: Mapping[str, Any], reply: type[T]) -> T:
+    given = {name: value for name, value in params.items() if value is not None}
+    return _convert(method, await client.request(method, given), reply)
+
+
+def _convert(method: str, result: Any, reply: type[T]) -> T:
     try:
-        return await client.list_turns(thread, cursor=cursor, limit=_PAGE_TURNS)
-    except RpcError as error:
-        if _NO_TURNS in error.message:
-            return [], None
-        raise
+        return msgspec.convert(result, reply)
+    except msgspec.ValidationError as error:
+        raise ProtocolViolation(f"Codex's reply to {method} is malformed: {error}") from error

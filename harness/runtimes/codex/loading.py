@@ -22,7 +22,7 @@ from harness.runtimes.codex.server import Link, Supervisor, Unavailable
 from harness.runtimes.codex.settings import ProviderChanged, Settings, unsubscribe
 from harness.runtimes.codex.tracking.stored import Resumed
 from harness.runtimes.contract import Run
-from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
+from protocol import CodexError, FrameTooLarge, RpcError, ThreadBusy, ThreadGone
 from protocol.tasks import background
 
 TRIES = 8
@@ -70,7 +70,7 @@ class ThreadLoader:
                 return link
             except CodexError as error:
                 failure = error
-                if isinstance(error, RpcError | Unavailable):
+                if isinstance(error, RpcError | FrameTooLarge | Unavailable):
                     break
         return Ending(End.FAILED, f"Codex could not open the thread: {failure}")
 

@@ -76,6 +76,9 @@ class Router:
                 raise  # A run would wait for it for ever. A restart reads the history instead.
             log.warning("%s", error)
             return
+        if isinstance(event, messages.ItemStarted | messages.ItemCompleted):
+            # An echo repeats its message's images, and an event may wait long for its run.
+            event.raw.pop("content", None)
         if event is None:
             self._news.hear_untyped(notification)
         elif isinstance(event, messages.TextDelta):

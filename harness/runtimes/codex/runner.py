@@ -32,7 +32,7 @@ from harness.runtimes.codex.stopping import StopIgnored
 from harness.runtimes.codex.tracking.stored import Resumed
 from harness.runtimes.codex.tracking.tracker import TurnTracker
 from harness.runtimes.contract import Run
-from protocol import CodexError, RpcError
+from protocol import CodexError, FrameTooLarge, RpcError
 from protocol.tasks import background
 
 _STOP_TRIES = 3
@@ -215,7 +215,7 @@ class Runner:
                     # A turn is just starting, or just ending. Until it has, the thread is not idle.
                     link.idle_threads.pop(resumed.thread.id, None)
                     await anyio.sleep(POLL_S * tries)
-            except RpcError as error:
+            except (RpcError, FrameTooLarge) as error:
                 return Ending(End.ABANDONED, f"{reason}; the thread could not be read: {error}")
             except (CodexError, StopIgnored) as error:
                 if isinstance(error, StopIgnored):
@@ -235,6 +235,7 @@ class Runner:
         if turn.found_running and work.setup is None:
             work.setup = run.setup  # An earlier process made the thread ready.
         await self._loader.catch_up(link, run, work, busy=True)
+        await run.transcript.flush()  # What the pick-up asks the run must reflect earlier reports.
         ending = await turn.pick_up(resumed, reason)
         if turn.found_running or work.live_subagents():
             await finding.find_unlisted(link.client, self._owners, work, resumed.thread.id)

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import anyio
 
-from harness.queue.model import Delivery
 from harness.runtimes.codex import rollouts
 
 
 async def perhaps_entered(
-    home: str | None, thread: str, turn_id: str, sent: Mapping[str, Delivery]
+    home: str | None, thread: str, turn_id: str, sent: Mapping[str, set[str]]
 ) -> list[str]:
     """For a local Codex. A rollout has no delivery's id, so an earlier twin can raise a doubt."""
     if not (home and sent):
@@ -24,8 +23,4 @@ async def perhaps_entered(
         stored = await anyio.to_thread.run_sync(rollouts.input_of, Path(home), thread, turn_id)
     except OSError:
         return list(sent)
-    return [id for id, delivery in sent.items() if stored and _texts(delivery) <= stored]
-
-
-def _texts(delivery: Delivery) -> set[str]:
-    return {part.text for part in delivery.parts if part.text}
+    return [id for id, texts in sent.items() if stored and texts <= stored]

@@ -12,7 +12,7 @@ from protocol.cassettes import Recorder
 ROOT = Path(__file__).parents[3]
 FIXTURES = sorted((ROOT / "fixtures").glob("*.jsonl"))
 BURST = ROOT / "fixtures/burst.jsonl"
-HEADER = {"cassette": 2, "codex": "0.167.0"}
+HEADER = {"cassette": 3, "codex": "0.167.0"}
 
 
 def lines_of(path):

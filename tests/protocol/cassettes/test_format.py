@@ -137,7 +137,7 @@ def test_damage_is_reported_by_line(line, cause):
     ("data", "cause"),
     [
         (b"", "empty"),
-        (b'{"cassette": 3, "new": 1}', "has format 3, and this Midturn reads formats 1 to 2"),
+        (b'{"cassette": 4, "new": 1}', "has format 4, and this Midturn reads formats 1 to 3"),
         (b'{"at_ms": 0, "closed": ""}', "not the header"),
         (json.dumps(HEADER).encode("utf-16"), "UTF-8"),
     ],

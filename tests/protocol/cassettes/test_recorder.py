@@ -45,7 +45,7 @@ async def test_it_holds_the_version_both_directions_and_relative_times(path):
         assert len(load(path).entries) == 2, "a recording that is killed now must be of use"
     welcome = ok(0, userAgent="app/1.2.3 (<platform>)", codexHome="/<codex_home>")
     assert lines_of(path) == [
-        {"cassette": 2, "codex": "1.2.3"},
+        {"cassette": 3, "codex": "1.2.3"},
         {"at_ms": 0, "client": HELLO[1]},
         {"at_ms": 1500, "server": welcome},
     ]

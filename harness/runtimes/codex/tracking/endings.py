@@ -7,7 +7,7 @@ from typing import Any
 from harness.queue.model import Delivery, End, Ending, RunKind
 from harness.runtimes.codex.tracking.decisions import ERRORS
 from harness.runtimes.codex.tracking.items import is_output
-from harness.runtimes.codex.tracking.stored import Stored
+from harness.runtimes.codex.tracking.stored import Resumed, Stored
 from protocol import errors, messages
 
 OWN_RUNS = (RunKind.REVIEW, RunKind.COMPACT)
@@ -44,17 +44,15 @@ def refused_start(error: errors.CodexError, opening: Delivery | None) -> Ending 
     return None
 
 
-def own_turn(
-    kind: RunKind, opening_id: str | None, newest: messages.Turn | None, items: Sequence[Stored]
-) -> str | None:
+def own_turn(opening_id: str | None, resumed: Resumed, items: Sequence[Stored]) -> str | None:
     """For a run that never learnt its turn's id."""
     if opening_id:
         return next((turn.id for turn, item in items if item.client_id == opening_id), None)
-    if newest is None:
+    if resumed.newest is None:
         return None
-    if kind is RunKind.TURN and any(raw.get("clientId") for raw in newest.items):
+    if resumed.newest_has_delivery:
         return None  # A continuation has no opening message, and could not be steered yet.
-    return newest.id
+    return resumed.newest.id
 
 
 def last_own_turn(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from harness import events
-from harness.queue.model import Delivery, RunKind
+from harness.queue.model import RunKind
 from harness.runtimes.codex.tracking.bookmark import Bookmark
 from harness.runtimes.codex.tracking.items import (
     is_delegation,
@@ -35,8 +35,8 @@ class ItemReporter(Replies):
         self.entered_midway: set[str] = set()
         self.half_echoed: set[str] = set()
         """Codex has begun to tell of these deliveries. They enter unless it is killed."""
-        self.unechoed: dict[str, Delivery] = {}
-        """What this run has sent, and Codex has not told of as stored."""
+        self.unechoed: dict[str, set[str]] = {}
+        """The texts of what this run has sent, and Codex has not told of as stored."""
         self.open_tools: dict[str, Item] = {}
         self.skipped: set[str] = set()
         """Calls that were declined for a waiting steer."""

@@ -41,6 +41,8 @@ class Resumed(msgspec.Struct, rename="camel"):
     initial_turns_page: _Page | None = None
     has_other_permissions: bool = False
     """Than the resume asked for. This is our finding, and no part of Codex's reply."""
+    newest_has_delivery: bool = False
+    """Also our finding. It is looked up only for a continuation that never learnt its turn's id."""
 
     @property
     def busy(self) -> bool:
@@ -54,7 +56,7 @@ class Resumed(msgspec.Struct, rename="camel"):
 
     @property
     def running(self) -> Turn | None:
-        """Only here does Codex list the tools that have started and not ended."""
+        """If it came with its items, they include the tools that have started and not ended."""
         if not self.busy or self.initial_turns_page is None:
             return None
         turns = self.initial_turns_page.data

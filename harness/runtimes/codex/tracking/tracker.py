@@ -119,7 +119,7 @@ class TurnTracker:
             return outputs.StartTurn([], None)
         if self._kind is RunKind.REVIEW:
             return outputs.StartReview(self._opening.parts[0].text)
-        self.items.unechoed[self._opening.id] = self._opening
+        self.items.unechoed[self._opening.id] = _texts(self._opening)
         return outputs.StartTurn(_input(self._opening), self._opening.id)
 
     def start_accepted(self, turn_id: str) -> None:
@@ -146,7 +146,7 @@ class TurnTracker:
         self.unsent_steer = None
         if self.outcome is not None:
             return None
-        self.items.unechoed[delivery.id] = delivery
+        self.items.unechoed[delivery.id] = _texts(delivery)
         return outputs.Steer(self.id, _input(delivery), delivery.id)
 
     # Stopping and ending
@@ -236,7 +236,7 @@ class TurnTracker:
         """`reason` says why the turn went unheard, and stands if it was cut short."""
         items = history.items
         # The newest of `items` may belong to the turn before this one, whose ending is not ours.
-        ours = self.last_id or endings.own_turn(self._kind, self._opening_id, resumed.newest, items)
+        ours = self.last_id or endings.own_turn(self._opening_id, resumed, items)
         if self._kind is RunKind.RECOVER and not self.last_id:
             ours = endings.last_own_turn(ours, items, deliveries.pending)
         own_items = [stored for stored in items if stored.turn.id == ours]
@@ -331,6 +331,10 @@ class TurnTracker:
         if not self._steering_offered and self.state in states.STEERABLE:
             self._steering_offered = True
             self.items.facts.append(Steerable())
+
+
+def _texts(delivery: Delivery) -> set[str]:
+    return {part.text for part in delivery.parts if part.text}
 
 
 def _input(delivery: Delivery) -> list[messages.TextInput | messages.ImageInput]:
