@@ -36,8 +36,15 @@ def encode_event(event: Event) -> bytes:
 
 
 def encode_progress(entry: Entry) -> bytes:
-    """All but the message, which is large and seldom changes."""
-    return encode(msgspec.structs.replace(entry, message=None))
+    """All but the message, which seldom changes, and is stored as its body.
+
+    A message with images is here too, without them. Its body then need not be read at start-up,
+    nor written again for an edit.
+    """
+    message = None
+    if entry.message.images:
+        message = images.left_in_store(entry.message)
+    return encode(msgspec.structs.replace(entry, message=message))
 
 
 def encode_body(change: MessageChange) -> bytes | None:
@@ -55,10 +62,12 @@ def needs_body(progress: bytes) -> bool:
 def decode_entry(progress: bytes, body: bytes | None) -> Entry:
     """`body` may be left out unless `needs_body` says otherwise."""
     fields = msgspec.json.decode(progress)
-    if fields["message"] is None:
+    if fields.get("message") is None:
         assert body
         fields["message"] = msgspec.json.decode(body)
-    return msgspec.convert(fields, Entry)
+    entry = msgspec.convert(fields, Entry)
+    entry.message = images.left_in_store(entry.message)
+    return entry
 
 
 def decode_images(body: bytes | None) -> tuple[str, ...]:
