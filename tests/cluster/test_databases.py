@@ -1,7 +1,7 @@
 """PostgreSQL as people run it: publications, encodings, a role's defaults, poolers and standbys."""
 
 import itertools
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import anyio
 import pytest
@@ -248,14 +248,21 @@ def primary():
         yield server
 
 
-async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost(primary):
+@pytest.mark.parametrize("fate", ["stop", "freeze"])
+async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost(
+    primary, fate, monkeypatch
+):
+    monkeypatch.setattr("harness.store.postgres.database._ANSWER_WAIT_S", 2)
     acknowledged, numbers, is_enough = [], itertools.count(), anyio.Event()
 
     async def keep_sending(host):
         while not is_enough.is_set():
             number = next(numbers)
             text, session = f"message-{number}", f"s{number % 5}"
-            receipt = await host.say(text, session, message_id=text, mode="followup")
+            receipt = None
+            while receipt is None:
+                with suppress(StoreError):
+                    receipt = await host.say(text, session, message_id=text, mode="followup")
             acknowledged.append((session, text))
             assert await host.settled(receipt) == ["answered"]
 
@@ -264,7 +271,7 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
         await until(lambda: run_sync(lambda: len(acknowledged) >= goal))
 
     with primary.standby() as standby:
-        url = naming(standby, primary)
+        url = naming(standby, primary) + "?connect_timeout=2"
         assert "Set synchronous_standby_names" in doctor(url).remedy
         run(primary.url(), "ALTER SYSTEM SET synchronous_standby_names = '*'")
         run(primary.url(), "SELECT pg_reload_conf()")
@@ -279,7 +286,7 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
                 for host in hosts * 3:
                     tasks.start_soon(keep_sending, host)
                 await more_are_acknowledged()
-                await run_sync(primary.stop)
+                await run_sync(getattr(primary, fate))
                 await run_sync(run, standby.url(), "SELECT pg_promote()")
                 await more_are_acknowledged()
                 is_enough.set()
