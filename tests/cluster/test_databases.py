@@ -1,7 +1,7 @@
 """PostgreSQL as people run it: publications, encodings, a role's defaults, poolers and standbys."""
 
 import itertools
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import anyio
 import pytest
@@ -259,10 +259,7 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
         while not is_enough.is_set():
             number = next(numbers)
             text, session = f"message-{number}", f"s{number % 5}"
-            receipt = None
-            while receipt is None:
-                with suppress(StoreError):
-                    receipt = await host.say(text, session, message_id=text, mode="followup")
+            receipt = await host.say(text, session, message_id=text, mode="followup")
             acknowledged.append((session, text))
             assert await host.settled(receipt) == ["answered"]
 

@@ -31,7 +31,6 @@ _LEASE_LOST = "MT001"
 _PASSING = ("08", "40", "57", "55P03", "53300", "25006")
 """By SQLSTATE: a lost connection, a deadlock, a restart or a cancellation, a lock's timeout, no
 room, and a primary that is no more."""
-_PATIENCE_S = 5
 _ANSWER_WAIT_S = 60
 _PAUSES = Backoff(0.005, 0.5)
 
@@ -148,6 +147,8 @@ _CONNECTIONS = {Track.LEASE: 1, Track.COMMIT: 1, Track.OTHER: 4}
 class Database:
     def __init__(self, address: Address, pool: ConnectionPool[Connection]) -> None:
         self.address = address
+        self.outage_s = 5.0
+        """How long a statement that may be repeated waits for a database that is away."""
         self._pool = pool
         self._limits = {track: anyio.CapacityLimiter(n) for track, n in _CONNECTIONS.items()}
         self._failed_over_at = -math.inf
@@ -156,7 +157,7 @@ class Database:
         self, query: LiteralString, *values: object, track: Track = Track.OTHER
     ) -> list[tuple[Any, ...]]:
         """For a statement that may be repeated. It outlasts a short outage."""
-        give_up_at = anyio.current_time() + _PATIENCE_S
+        give_up_at = anyio.current_time() + self.outage_s
         for tries in itertools.count():
             try:
                 return await self.rows_once(query, *values, track=track)
