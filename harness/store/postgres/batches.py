@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from harness.errors import StoreError
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Event, Usage
+from harness.queue import images
 from harness.store import posts
 from harness.store.encoding import (
     MOST_TOKENS,
@@ -17,7 +18,7 @@ from harness.store.encoding import (
     encode_failed,
     encode_progress,
 )
-from harness.store.postgres.columns import as_json, in_json, key_in_json
+from harness.store.postgres.columns import as_json, in_json, key, key_in_json
 from harness.store.posts import NewPost
 from harness.store.records import Batch, HistoryChange, MessageChange, SessionRecord
 
@@ -55,6 +56,21 @@ def arguments(batch: Batch) -> list[str | None]:
             as_json(_attachments(batch)),
             as_json(_transcripts(batch)),
         ]
+
+
+def bodies_with_images(batch: Batch) -> tuple[list[bytes] | None, ...]:
+    """For `midturn.fill_bodies`: their sessions, their ids and the bodies."""
+    sessions, ids, bodies = [], [], []
+    with _storable():
+        for (session, message_id), change in batch.messages.items():
+            if change.entry.outcome or not change.entry.message.images:
+                continue
+            body = encode_body(change)
+            if body:
+                sessions.append(session.encode())
+                ids.append(key(message_id))
+                bodies.append(body)
+    return sessions or None, ids or None, bodies or None
 
 
 def touched(batch: Batch) -> str | None:
@@ -165,7 +181,9 @@ def _message(session: str, message_id: str, change: MessageChange, places: _Plac
     if change.entry.outcome:
         return row
     row["progress"] = in_json(encode_progress(change.entry))
-    if change.is_new:
+    if change.is_new and images.are_in_memory(change.entry.message.images):
+        row["body"] = in_json(b"")  # See `bodies_with_images`.
+    elif change.is_new:
         row["body"] = in_json(encode_body(change))
     if change.is_new and change.arrival:
         row["seq"], row["at"] = places.seq(change.arrival), change.arrival.at

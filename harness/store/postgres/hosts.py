@@ -19,8 +19,8 @@ from harness.store.records import Batch
 _NEWS_AT_ONCE = 200
 _CALLS_AT_ONCE = 100
 
-_COMMIT = """SELECT midturn.commit(
-    %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"""
+_COMMIT = """SELECT midturn.fill_bodies(midturn.commit(
+    %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s), %b, %b, %b)"""
 # A delta follows the event whose `seq` it has. The first row says what has been pruned.
 _NEWS = """
     SELECT -1::bigint, pruned_seq, NULL::bytea FROM midturn.store
@@ -68,7 +68,8 @@ class PostgresHosts:
     async def commit(self, term: str, number: int, batch: Batch, deltas: Sequence[Delta]) -> None:
         pieces = as_json([{"after": each.after, "data": in_json(encode(each))} for each in deltas])
         values = term, number, batches.touched(batch), bool(batch), pieces
-        base = await self._value(_COMMIT, *values, *batches.arguments(batch), track=Track.COMMIT)
+        rest = *batches.arguments(batch), *batches.bodies_with_images(batch)
+        base = await self._value(_COMMIT, *values, *rest, track=Track.COMMIT)
         batches.number_events(batch, base)
 
     async def news(self, term: str, after_seq: int, after_delta: int) -> News:

@@ -52,7 +52,8 @@ from harness.store.records import (
 _PRUNED_AT_ONCE = 5000
 """Rows of each kind. A prune holds up every host's commits."""
 
-_SAVE = "SELECT midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
+_SAVE = """SELECT midturn.fill_bodies(
+    midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s), %b, %b, %b)"""
 _PRUNE = "SELECT * FROM midturn.prune(%s, %s, %s, %s, %s, %s)"
 _UNSETTLED = """
     SELECT b.id, progress, CASE WHEN octet_length(body) <= %s THEN body END,
@@ -103,7 +104,8 @@ class PostgresStore:
 
     async def commit(self, batch: Batch) -> None:
         """With no fence. A host commits through `hosts`."""
-        [(base,)] = await self.database.rows_once(_SAVE, *batches.arguments(batch))
+        values = *batches.arguments(batch), *batches.bodies_with_images(batch)
+        [(base,)] = await self.database.rows_once(_SAVE, *values)
         batches.number_events(batch, base)
 
     async def prune(self, retention: Retention) -> Pruned:
