@@ -136,17 +136,15 @@ class _Watchdog(Spawner):
             self._control = control
             try:
                 task_status.started()
-                await self._lease.serve(self._supervise, control)
+                await self._lease.serve(self._supervise, process, control)
                 await anyio.sleep_forever()
             finally:
                 with suppress(OSError):
                     control.shutdown(socket.SHUT_WR)
-                    if process.returncode is None:
-                        process.send_signal(signal.SIGCONT)  # In case that is why it hangs.
                 with anyio.move_on_after(KILLING_S + _EXIT_WAIT_S, shield=True):
                     await process.aclose()
 
-    async def _supervise(self, control: socket.socket) -> None:
+    async def _supervise(self, process: Process, control: socket.socket) -> None:
         """It answers each renewal, so a whole lease of silence means that it hangs."""
         with anyio.CancelScope() as silence, suppress(ConnectionError):
             while True:
@@ -154,7 +152,11 @@ class _Watchdog(Spawner):
                 await anyio.wait_readable(control)
                 if not control.recv(4096):
                     break
+        if silence.cancelled_caught:
+            with suppress(ProcessLookupError):  # If it was only stopped, it can still do its job.
+                process.send_signal(signal.SIGCONT)
         self._lease.check()  # After a freeze, it has only done its job.
+        # `LeaseLost` ends the term at once, with no time to stop runs or to restart an agent.
         self._lease.lose(LeaseLost("its watchdog has died or hangs"))
 
 

@@ -345,16 +345,16 @@ async def test_a_codex_that_cannot_be_run_fails_the_start(database, tmp_path):
 
 @asynccontextmanager
 async def watched(lease_s=600):
-    """A term that nobody renews."""
+    """A term whose lease only the test renews."""
 
-    async def join(*_):
+    async def agree(*_):
         pass
 
-    lease = Lease(SimpleNamespace(join=join), lease_s)
+    lease = Lease(SimpleNamespace(join=agree, renew=agree), lease_s)
     await lease.begin("host")
     async with background() as tasks:
         with watching_programs(lease, tasks):
-            yield
+            yield lease
 
 
 def shell_process(line, **options):
@@ -410,6 +410,17 @@ async def test_many_starts_at_once_and_cancelled_ones_leak_nothing(tmp_path):
         await eventually(lambda: not processes(lambda parent, _: parent == watchdog))
         await eventually(lambda: descriptors() == before)
     assert len(codes) > 100 and set(codes) == {-signal.SIGTERM}
+
+
+@on_asyncio
+async def test_renewals_keep_a_program_alive_past_the_first_deadline():
+    async with watched(lease_s=3) as lease, shell_process("cat") as child:
+        until = lease.stopped_by + 0.5
+        while anyio.current_time() < until:
+            await lease.renew(lambda: None)
+            await anyio.sleep(0.1)
+        await child.send(b"still here")
+        assert await child.receive() == [b"still here"]
 
 
 async def test_the_deadline_ends_its_own_programs_only_and_none_starts_afterwards(tmp_path):
