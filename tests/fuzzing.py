@@ -88,7 +88,7 @@ PARSERS = {
     "defuse": defuse,
     "redact": Redactor().redact,
     "scrub": Scrubber().text,
-    "body": lambda text: bodies._Cost().add(text.encode()),
+    "body": lambda text: bodies._Scan().add(text.encode()),
     "repair": lambda text: decoding._repair(text.encode()),
     "diff": _diff,
 }

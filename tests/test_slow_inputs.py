@@ -115,11 +115,11 @@ def test_only_what_is_shown_of_a_long_command_is_redacted():
 @given(st.lists(st.text('a,"\\ué+😀\n')), st.booleans(), st.integers(1, 9))
 def test_a_bodys_cost_is_counted_alike_wherever_it_is_sliced(texts, ensure_ascii, size):
     body = json.dumps(texts, ensure_ascii=ensure_ascii).replace("+", r"\u002B").encode() + b" " * 5
-    whole, sliced = bodies._Cost(), bodies._Cost()
+    whole, sliced = bodies._Scan(), bodies._Scan()
     whole.add(body)
     for start in range(0, len(body), size):
         sliced.add(body[start : start + size])
     assert vars(sliced) == vars(whole)
-    assert whole.parts == max(0, 2 * len(texts) - 1)
+    assert whole.parts == max(1, 2 * len(texts))
     wide = sum(len(text) for text in texts if not text.isascii())
     assert wide <= whole.wide_bytes <= 4 * wide

@@ -66,11 +66,11 @@ class Taking:
         self.signs.show(message.key, Sign("send", place.room, tell, is_remark=True))
 
     async def take(self, incoming: Incoming) -> None:
+        # A backlog of events that are passed over would otherwise be read with no pause.
+        await anyio.lowlevel.checkpoint()
         if not self.lets_in(incoming.sender):
             if isinstance(incoming, Message) and (incoming.direct or incoming.addressed):
                 self._note_stranger(incoming)
-            # A backlog of strangers' events would otherwise be gone through with no pause.
-            await anyio.lowlevel.checkpoint()
             return
         try:
             match incoming:

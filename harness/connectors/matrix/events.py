@@ -12,6 +12,7 @@ from harness.connectors.platform import Deletion, Edit, Message, Place, RemoteFi
 AUTOMATED = "org.matrix.msc1767.automated"
 _MEDIA = ("m.image", "m.file", "m.audio", "m.video")
 _QUOTED_REPLY = re.compile(r"\A> (?:\* )?<@.*\n(?:>.*\n)*\n?")
+_MAX_PILLS = 100
 _AFTER_NAME = re.compile(r"[:,]?\s++(?=\S)")
 _PILL = re.compile(r'<a href="https://matrix\.to/#/([^"?]{1,800}+)[^"]{0,800}+">([^<]{1,300}+)</a>')
 
@@ -142,7 +143,7 @@ def from_stranger(room: str, event: RoomEvent, own_id: str) -> Message:
 def _own_pills(content: _Content, own_id: str) -> list[str]:
     """The names under which it links to us."""
     own_words = (content.formatted_body or "").rpartition("</mx-reply>")[2]
-    pills = _PILL.findall(own_words)
+    pills = _PILL.findall(own_words)[:_MAX_PILLS]
     names = [html.unescape(name) for target, name in pills if unquote(target) == own_id]
     return [name for name in names if name]
 
