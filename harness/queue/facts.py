@@ -70,6 +70,10 @@ class Restored(Fact, frozen=True):
     """An earlier process stored these, oldest first."""
 
     entries: Sequence[Entry]
+    set_aside: bool = False
+    """Resuming what was in progress has brought down too many hosts, so it is not tried again."""
+    may_go_on: bool = False
+    """The runtime goes on without a host, so what is set aside must be stopped there."""
 
 
 class ShutDown(Fact, frozen=True):

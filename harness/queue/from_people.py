@@ -3,8 +3,19 @@
 from msgspec.structs import replace
 
 from harness.queue import cap, facts, goals, own_work, steering
+from harness.queue.effects import Notify
 from harness.queue.entry import Entry
-from harness.queue.message import CANCELLED, SHUTDOWN, STOPPED, SUPERSEDED, Kind, Outcome, Reason
+from harness.queue.message import (
+    CANCELLED,
+    SET_ASIDE,
+    SHUTDOWN,
+    STOPPED,
+    SUPERSEDED,
+    Kind,
+    Outcome,
+    Reason,
+    routes_of,
+)
 from harness.queue.model import Fallback, State, Via
 from harness.queue.settings import Drop, Mode, longest_wait_ms
 from harness.queue.state import QueueState
@@ -162,7 +173,30 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
     work.unfinished, work.owed_stop = work.stored.unfinished, work.stored.owed_stop
     for entry in entries.delivered:
         work.owed_stop = entry.withdrawn or work.owed_stop
+    if fact.set_aside:
+        _set_aside(state, may_go_on=fact.may_go_on)
     state.needs_recovery = bool(entries.delivered) or work.unfinished
+
+
+def _set_aside(state: QueueState, *, may_go_on: bool) -> None:
+    """Fail what was in progress, and pause the goal. What waits behind it is kept."""
+    entries, work = state.entries, state.work
+    was_set_aside = work.owed_stop == SET_ASIDE
+    work.unfinished, work.owed_stop = False, None
+    if was_set_aside:
+        # The recovery that was to stop it has brought down a host as well.
+        text = "Warning: the work that was set aside could not be stopped, and may still go on."
+        state.orders.append(Notify("stop_unconfirmed", text, work.origin.routes))
+        return
+    failed = entries.take_all_back()
+    for entry in failed:
+        # Nobody has looked up whether the model read it, or what became of its turn.
+        entries.settle(entry, Outcome(State.FAILED, Reason("unverified", SET_ASIDE.text)))
+    routes = routes_of(entry.message for entry in failed) or work.origin.routes
+    state.orders.append(Notify(SET_ASIDE.code, f"Warning: {SET_ASIDE.text}.", routes))
+    goals.pause(state)
+    if may_go_on:
+        work.unfinished, work.owed_stop = True, SET_ASIDE
 
 
 def shut_down(state: QueueState, fact: facts.ShutDown, now: float) -> None:

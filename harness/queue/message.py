@@ -73,5 +73,8 @@ class Outcome(Struct, frozen=True):
 
 CANCELLED = Reason("cancelled", "it was withdrawn while it waited")
 STOPPED = Reason("stopped", "the user stopped the run")
+SET_ASIDE = Reason(
+    "set_aside", "this work was set aside, since a host died or stalled twice while resuming it"
+)
 SHUTDOWN = Reason("shutdown", "the harness shut down")
 SUPERSEDED = Reason("superseded", "a newer message interrupted it")

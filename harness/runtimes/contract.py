@@ -252,6 +252,11 @@ class Abilities(Struct, frozen=True):
     own_setup: Setup
     """What it uses where a run's setup says nothing, as far as it knows."""
 
+    @property
+    def outlives_host(self) -> bool:
+        """It can work by itself, and does so on another machine."""
+        return (self.has_goals or self.has_background) and not self.has_local_files
+
 
 def abilities_of(runtime: "Runtime") -> Abilities:
     return Abilities(

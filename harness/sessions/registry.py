@@ -20,6 +20,7 @@ from harness import events
 from harness.errors import StoreError
 from harness.outbox import log
 from harness.queue import facts
+from harness.sessions.crash_guard import MAX_FAILED_RECOVERIES
 from harness.sessions.journal import Journal
 from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
@@ -122,7 +123,13 @@ class Sessions:
         for message in unsettled:
             if message.receipt and message.arrival:
                 self._journal.receipts.add(message.entry.message, message.receipt, message.arrival)
-        session.apply(facts.Restored([message.entry for message in unsettled]))
+        set_aside = session.journal.record.failed_recoveries >= MAX_FAILED_RECOVERIES
+        if set_aside:
+            # The cause may lie in its conversation, so its next run is a suspect too.
+            session.journal.update(failed_recoveries=MAX_FAILED_RECOVERIES - 1)
+        entries = [message.entry for message in unsettled]
+        may_go_on = session.team.abilities(session.journal.record.choices).outlives_host
+        session.apply(facts.Restored(entries, set_aside, may_go_on))
 
     def pin(self, key: str, stored: SessionRecord | None) -> Session:
         """With several hosts, a session is in memory for just as long as this one owns it."""

@@ -22,6 +22,7 @@ from harness.queue.work import Origin
 from harness.runtimes import OwnWork
 from harness.sessions import planning
 from harness.sessions.approvals import Approvals
+from harness.sessions.crash_guard import CrashGuard
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
 from harness.sessions.session_journal import SessionJournal
@@ -58,6 +59,7 @@ class Session:
         self._own_work = own_work
         self._on_change = on_change
         self._timer = Timer(tasks.timers)
+        self._crash_guard = CrashGuard(journal, tasks.start_line, tasks.timers)
 
     def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
         """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""
@@ -65,7 +67,9 @@ class Session:
         done = self._step(fact, now)
         if self.run is None:
             ticket = self._hold_ticket(now)
-            if ticket and ticket.granted:
+            if not (ticket and ticket.granted):
+                self._crash_guard.withdraw()
+            elif self._may_start(ticket):
                 self._step(facts.SlotGranted(self._lanes.timeout_s(ticket.slot.lane)), now)
         self._timer.set(self.queue.timer_at, self._tick)
         if self.run:
@@ -80,6 +84,13 @@ class Session:
         if self.ticket is None or self.ticket.granted:
             return None
         return self._lanes.ahead_of(self.ticket)
+
+    def _may_start(self, ticket: Ticket) -> bool:
+        if ticket.slot.at_once and not self.queue.needs_recovery:
+            # The runtime has begun that work already, so waiting would not help.
+            self._crash_guard.withdraw()
+            return True
+        return self._crash_guard.may_start(self._slot_freed)
 
     def _step(self, fact: facts.Fact, now: float) -> list[Effect]:
         orders = machine.step(self.queue, fact, now)
@@ -135,6 +146,7 @@ class Session:
             self._own_work(self.key, order.origin),
             self.queue,
             self.apply,
+            self._crash_guard.end_start_up,
             journal,
             self.approvals,
             self._tasks.host_calls,
@@ -142,6 +154,7 @@ class Session:
         )
         ticket.on_wanted = self.run.queue_moved
         journal.update(run=self.run.id)
+        self._crash_guard.run_started(order.kind)
         journal.emit(events.RunStarted(kind=order.kind))
         if order.opening:
             self._announce(order.opening)
@@ -179,6 +192,7 @@ class Session:
             )
         self.journal.emit(event)
         self.journal.update(run=None)
+        self._crash_guard.run_ended(run.kind, has_work_to_resume=self.queue.has_work_to_resume)
         self.run = self.ticket = ticket.on_wanted = None
         slot = self.queue.slot
         if slot and slot.at_once:

@@ -7,6 +7,7 @@ from typing import Any
 from anyio.abc import TaskGroup
 
 from harness.runtimes.host_calls import HostCalls
+from harness.sessions.crash_guard import StartLine
 from harness.sessions.run import LiveRun
 from harness.sessions.timer import Timers
 from harness.validation.validator import Validator
@@ -26,6 +27,7 @@ class SessionTasks:
         self._tasks = tasks
         self._context = contextvars.copy_context()
         self.timers = Timers()
+        self.start_line = StartLine(self.timers)
         self.start_task(self.timers.keep_time)
 
     def start_run(self, run: LiveRun) -> None:

@@ -81,7 +81,7 @@ class Timer:
         """`on_ring` gets the time for which it was set. Infinity is never."""
         if at == self._at:
             return
-        self._clear()
+        self.clear()
         if at < math.inf:
             self._at, self._on_ring = at, on_ring
             self.alarm = self._timers.add(at, self)
@@ -89,10 +89,10 @@ class Timer:
     def ring(self) -> None:
         at, on_ring = self._at, self._on_ring
         assert on_ring
-        self._clear()
+        self.clear()
         on_ring(at)
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         """An old alarm in the heap must not keep the session in memory."""
         self._at, self._on_ring, self.alarm = math.inf, None, None
 

@@ -1,5 +1,6 @@
 """The process that runs the real `Harness`. It can be killed, and its disk outlives it."""
 
+import math
 from contextlib import asynccontextmanager
 from unittest.mock import patch
 
@@ -63,6 +64,8 @@ class Host:
         replacements = {
             "anyio.to_thread.run_sync": self._on_a_thread,
             "secrets.token_hex": lambda _: self._world.new_id("id"),
+            # Its crashes come in bursts that no work has caused, and every recovery is judged.
+            "harness.sessions.registry.MAX_FAILED_RECOVERIES": math.inf,
             "harness.host.sole.open_store": self._open_store,
             "harness.sessions.tool_activity.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,

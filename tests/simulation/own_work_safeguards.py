@@ -63,7 +63,11 @@ OWN_WORK_SAFEGUARDS = {
         first_seed=17,
     ),
     "a-stop-pauses-the-goal": Safeguard(
-        "harness.queue.from_people", "goals.pause(state)", "pass", "after stop", "goals"
+        "harness.queue.from_people",
+        "if reach.may_end(role, state.work.goal_origin.role):",
+        "if False:",
+        "after stop",
+        "goals",
     ),
     "pause-a-last-moment-goal": Safeguard(
         "harness.queue.goals",

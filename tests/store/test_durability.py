@@ -128,7 +128,7 @@ async def test_a_full_disk_is_an_error_and_never_a_false_acknowledgement(tmp_pat
 
 def newer(path):
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute("PRAGMA user_version = 99")
 
 
 def foreign(path):
@@ -149,7 +149,7 @@ def damaged(path):
 @pytest.mark.parametrize(
     ("harm", "named"),
     [
-        (newer, "format version 3"),
+        (newer, "format version 99"),
         (foreign, "not a Midturn database"),
         (overwritten, "corrupt"),
         (damaged, "corrupt"),
