@@ -99,7 +99,7 @@ def _describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approva
             )
         case "item/fileChange/requestApproval":
             item = open_tools.get(params.get("itemId", ""))
-            diffs = []
+            diffs = ["[The changes cannot be shown: Codex began them while it was disconnected.]"]
             if item:
                 diffs = [_as_diff(change) for change in item.changes]
             if params.get("grantRoot"):
