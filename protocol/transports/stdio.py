@@ -18,6 +18,7 @@ from protocol.tasks import background
 from protocol.transports.base import MAX_FRAME_BYTES, LineSplitter, Transport
 
 STDERR_KEPT_BYTES = 8 * 1024
+_WRITE_BYTES = 256 * 1024
 _EXIT_WAIT_S = 2.0
 _BROKEN = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -79,7 +80,12 @@ class _Child:
 
     async def send(self, frame: bytes) -> None:
         try:
-            await self._stdin.send(frame + b"\n")
+            # A large frame goes in pieces, or it would be copied whole twice on its way.
+            start = 0
+            while len(frame) - start > _WRITE_BYTES:
+                await self._stdin.send(frame[start : start + _WRITE_BYTES])
+                start += _WRITE_BYTES
+            await self._stdin.send(frame[start:] + b"\n")
         except _BROKEN as error:
             raise await self._closed_error() from error
 
