@@ -15,7 +15,7 @@ import os
 import time
 from contextlib import asynccontextmanager, suppress
 
-from benchmarks.common import MIB, Row, ask, harness_on_standin, isolated
+from benchmarks.common import MIB, Row, ask, harness_on_standin, hold_turns, in_parallel, isolated
 from benchmarks.serving import MARKDOWN, gateway_on_standin, status_of
 
 TARGET_MS = 100
@@ -63,8 +63,9 @@ def picture(kind, **options):
     return data.getvalue()
 
 
-async def messages():
+async def messages(durable=True):
     from harness import File
+    from harness.queue.commands import MAX_CHOSEN_CAP
 
     jpeg, size = picture("JPEG"), 20 * MIB - 1000
     padded = picture("PNG") + os.urandom(size)
@@ -82,13 +83,32 @@ async def messages():
         "a file": {"files": [File("a", padded)]},
     }
     stalls = Stalls()
-    async with harness_on_standin(durable=True) as (agent, _):
+    async with harness_on_standin(durable=durable) as (agent, _):
         await ask(agent, "warm-up", images=[jpeg])
         for name, given in inputs.items():
             async with stalls.of(name):
                 receipt = await (await agent.submit(name, **{"text": "Look."} | given)).wait()
             assert receipt.state in ("answered", "handled") or receipt.code == "bad_image", receipt
+
+        await hold_turns(agent, 1)
+        async with stalls.of("long texts that wait together"):
+            for _ in range(3):
+                receipt = await agent.submit(
+                    "s0", **inputs["near-labels in a text"], mode="collect"
+                )
+            await agent.submit("s0", "Go.", mode="interrupt")
+            await receipt.wait()
+        await agent.submit("s0", f"/queue followup cap:{MAX_CHOSEN_CAP}")
+        await hold_turns(agent, 1)
+        await in_parallel(lambda number: agent.submit("s0", "Later."), MAX_CHOSEN_CAP, 100)
+        for command in ("/status", "/stop"):
+            async with stalls.of(f"{command} on a full queue"):
+                await agent.submit("s0", command)
     return stalls
+
+
+async def messages_in_memory():
+    return {f"{name}, with no state directory": ms for name, ms in (await messages(False)).items()}
 
 
 async def bodies():
@@ -140,6 +160,8 @@ async def bodies():
                     await request("POST /v1/sessions/s/messages?wait_s=60", body)
                 )
             assert status in (200, 413, 422), (name, status)
+        async with stalls.of("a long path"):
+            assert await status_of(await request(f"GET /v1/sessions{'/messages' * 7000}/a/b")) < 500
         for name, text in texts.items():
             body = encode({"texts": [text]})
             async with stalls.of(f"the console's Markdown, {name}"):
@@ -335,7 +357,7 @@ async def matrix():
         "fences": filled("```\n"),
         "a list's markers": filled("- "),
         "tables": filled("a" * 7000 + "|b\n-|-\n" + "c|d\n" * 1500 + "\n"),
-        "control characters": filled("\x1b"),
+        "control characters": "😀" + filled("\x1b"),
         "accents": "a" + filled("\u0301"),
     }
     toy = Toy(**{name: saying(f"{text}\n\nTHE END") for name, text in replies.items()})
@@ -395,7 +417,7 @@ async def quietly(group):
     return await group()
 
 
-GROUPS = (messages, bodies, model_output, agent_output, telegram, matrix, slack)
+GROUPS = (messages, messages_in_memory, bodies, model_output, agent_output, telegram, matrix, slack)
 
 
 def stalls():

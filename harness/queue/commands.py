@@ -57,6 +57,8 @@ _OPTIONS = {
     "drop": "drop",
 }
 _MAX_OPTIONS_CHARS = 500
+MAX_CHOSEN_CAP = 1000
+"""A stop settles all waiting messages in one step, so only the host may let more of them wait."""
 
 
 def parse_command(text: str) -> Invocation | None:
@@ -104,6 +106,8 @@ def parse_queue_options(argument: str) -> dict[str, Any]:
         if key is None:
             raise ConfigError(f"unknown option {name!r:.60}; choose {', '.join(_OPTIONS)}")
         given = read_override({key: value})
+        if given.get("cap", 0) > MAX_CHOSEN_CAP:
+            raise ConfigError(f"bad cap {value}; a chat can choose up to {MAX_CHOSEN_CAP}")
         if key in values:
             raise ConfigError(f"{word!r:.60} sets {key.removesuffix('_ms')} a second time")
         values |= given

@@ -68,6 +68,7 @@ def test_queue_options(text, expected):
     [
         ("colect", "colect"),
         ("steer cap:0", "cap 0"),
+        ("cap:1001", "up to 1000"),
         ("debounce:-1", "-1"),
         ("debounce:31d", "30 days"),
         ("colour:red", "colour"),
