@@ -70,7 +70,7 @@ async def messages(durable=True):
     jpeg, size = picture("JPEG"), 20 * MIB - 1000
     padded = picture("PNG") + os.urandom(size)
     inputs = {
-        "labels in a text": {"text": filled("\n[midturn", TEXT_CHARS * 9 // 10)},
+        "labels in a text": {"text": "😀" + filled("\n[midturn", TEXT_CHARS * 9 // 10)},
         "near-labels in a text": {"text": filled("\n" + "[" * 15) + "midturn"},
         "line breaks in a text": {"text": filled("\n") + "😀midturn"},
         "a command of spaces": {"text": filled(" ") + "x"},

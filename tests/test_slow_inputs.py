@@ -6,6 +6,7 @@
 import difflib
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from harness.connectors.markdown import PLAIN, render_markdown
 from harness.events import Answered, Reply
 from harness.gateway import bodies
 from harness.outbox.drafting import draft
+from harness.queue.prompt import defuse
 from harness.runtimes.acp import tools
 from harness.runtimes.commands import Process
 from harness.runtimes.left_commands import describe
@@ -123,3 +125,10 @@ def test_a_bodys_cost_is_counted_alike_wherever_it_is_sliced(texts, ensure_ascii
     assert whole.parts == max(1, 2 * len(texts))
     wide = sum(len(text) for text in texts if not text.isascii())
     assert wide <= whole.wide_bytes <= 4 * wide
+
+
+@given(st.lists(st.sampled_from([*"\n\u2028 [a\\", "[" * 8, " " * 7, "midturn", "[MidTurn"])))
+def test_labels_are_found_backwards_just_where_they_are_forwards(fragments):
+    text = "".join(fragments)
+    forwards = r"(?i)(?:\A|(?<=[\n\u2028]))(?=[^\w\n\u2028]{0,16}\[\s?midturn)"
+    assert defuse(text) == re.sub(forwards, r"\\", text)
