@@ -60,6 +60,11 @@ class Inbox:
     def look(self) -> None:
         self._bell.ring()
 
+    async def delete_done(self) -> None:
+        """At once, and not with the next look. Repeating it there does no harm."""
+        lease = self._lease
+        await lease.insist(lease.hosts.mail, lease.term, list(self._serving), [], set(self._done))
+
     async def keep_collecting(
         self, serve: Callable[[bytes], Awaitable[tuple[str, bytes]]], tasks: TaskGroup
     ) -> None:

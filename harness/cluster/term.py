@@ -6,12 +6,14 @@ begins as a new process would, and whatever it left is taken up by the rules for
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
 
 from harness.cluster import spreading
 from harness.cluster.feed import Feed
+from harness.cluster.forgetting import keep_forgetting
 from harness.cluster.hints import ORPHANS, Bell, Hints
 from harness.cluster.inbox import Inbox
 from harness.cluster.journal import SharedJournal
@@ -97,6 +99,8 @@ class Term:
             tasks.start_soon(lease.serve, ownership.keep_claiming)
             tasks.start_soon(lease.serve, self._inbox.keep_collecting, self.router.serve, tasks)
             tasks.start_soon(self.journal.keep_sending_deltas)
+            delete = partial(calls.conversations.delete_leftovers, team)
+            tasks.start_soon(lease.serve, keep_forgetting, lease, self._hints, self._inbox, delete)
             self.stage, self._tasks = Stage.SERVING, tasks
             try:
                 await self._renew()

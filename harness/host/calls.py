@@ -50,7 +50,7 @@ class SessionCalls:
         self._team = options.team
         self._settings = options.settings
         self._journal = journal
-        self._conversations = conversations
+        self.conversations = conversations
 
     async def edit(self, session: str, message_id: str, text: str) -> bool:
         async with self._alone(session) as held:
@@ -105,13 +105,13 @@ class SessionCalls:
             choosing.configure(held, changes)
 
     async def fork(self, session: str, new_session: str, before: str | None) -> None:
-        await self._conversations.fork(session, new_session, before)
+        await self.conversations.fork(session, new_session, before)
 
     async def attach(self, session: str, thread: str) -> None:
-        await self._conversations.attach(session, thread)
+        await self.conversations.attach(session, thread)
 
     async def forget(self, session: str) -> None:
-        await self._conversations.forget(session)
+        await self.conversations.forget(session)
 
     async def undo(self, session: str, role: str | None) -> UndoReport:
         async with self._alone(session) as held:
@@ -152,7 +152,7 @@ class SessionCalls:
         )
 
     def _alone(self, session: str) -> AbstractAsyncContextManager[Session]:
-        return self._conversations.alone(session)
+        return self.conversations.alone(session)
 
     def _approvals(self, session: str, request_id: str) -> Approvals:
         found = self.sessions.find(session)

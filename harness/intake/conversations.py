@@ -4,8 +4,9 @@ Each passes the session's turnstile, so no message comes in while it is half don
 """
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 
@@ -16,15 +17,18 @@ from harness.intake.turnstiles import Turnstiles
 from harness.outbox import log
 from harness.queue.text import encodable
 from harness.runtimes import streaming
-from harness.runtimes.setup import Conversation, Forks, KeepsThreads
+from harness.runtimes.contract import Runtime, abilities_of
+from harness.runtimes.setup import Conversation, DeletesThreads, Forks, KeepsThreads
 from harness.sessions import planning
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
 from harness.sessions.stopping import Stopping
+from harness.sessions.team import Team
 from harness.store.contract import Store
-from harness.store.records import HistoryCopy, PastMessage
-from harness.workspaces.files import FileShelf
+from harness.store.hosts import Leftover
+from harness.store.records import Forgotten, HeldThread, HistoryCopy, PastMessage, SessionRecord
+from harness.workspaces.files import FileShelf, folder_name
 
 
 class Conversations:
@@ -72,7 +76,10 @@ class Conversations:
                 copy = await streaming.fork(runtime, thread, items, cut.mark, plan.setup)
             if copy.thread is None:
                 checkpoints = ()
-            async with new.journal.transcript().draft(copy.items) as adopt_transcript:
+            async with (
+                _deleted_on_failure(runtime, copy.thread),
+                new.journal.transcript().draft(copy.items) as adopt_transcript,
+            ):
                 if commit:
                     await source.workspace.copy_files(commit, new.workspace)
                 adopt_transcript()
@@ -84,6 +91,7 @@ class Conversations:
                     held_by=record.held_by,
                     override=record.override,
                 )
+                new.journal.note_thread(copy.thread)
                 self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
 
     async def _cut(self, source: Session, before: str | None) -> PastMessage:
@@ -115,6 +123,7 @@ class Conversations:
             goal_command.clear(session)
             planning.start_conversation(session.journal)
             session.journal.update(thread=thread, held_by=planning.holder_name(session.team, plan))
+            session.journal.note_thread(thread)
 
     async def forget(self, key: str) -> None:
         self._turnstiles.stop(key)
@@ -123,27 +132,83 @@ class Conversations:
             has_background = session.team.abilities(record.choices).has_background
             await Stopping(session, background=has_background and bool(record.thread)).wait()
             _require_idle(session)
-            await self._delete_threads(session)
+            # First, since nothing will name them afterwards.
+            threads = await self._threads_of(session)
+            await _delete_threads(session.team, threads)
             await self._shelf.forget(key)
             kept = await _remove_worktrees(session)
-            await self._journal.flush()
-            self._sessions.erase(session)
+            await self._delete_transcript(session)
+            forgotten = Forgotten(key, threads, folder_name(key), time.time())
+            self._sessions.erase(session, forgotten)
             if kept:
                 self._journal.emit(kept)
+            await self._journal.flush()
+            await self._store.finish_forgetting(forgotten)
             log.write(logging.INFO, "session forgotten", key)
 
-    async def _delete_threads(self, session: Session) -> None:
-        """First, since nothing will name them afterwards. One that it left may be another's now."""
-        record = session.journal.record
-        runtime = session.team.holder(record)
-        if not isinstance(runtime, KeepsThreads):
-            return
-        threads = []
-        for thread in dict.fromkeys([record.thread, *reversed(record.past_threads)]):
-            if thread and await self._store.session_of(thread) in (None, session.key):
-                threads.append(thread)
-        if threads:
-            await runtime.delete_threads(threads)
+    async def delete_leftovers(self, team: Team, leftovers: Sequence[Leftover]) -> None:
+        """This host's copies of sessions that another has forgotten. Raises `ConfigError`."""
+        await self._shelf.forget_older({left.folder: left.at for left in leftovers})
+        threads = [left.thread for left in leftovers if left.thread]
+        await _delete_threads(team, threads, only_local=True)
+
+    async def _threads_of(self, session: Session) -> tuple[HeldThread, ...]:
+        """Newest first. One that it has left may be another session's now."""
+        record, team = session.journal.record, session.team
+        await self._journal.flush()
+        threads = await self._store.threads(session.key)
+        if record.thread:
+            threads.insert(0, HeldThread(record.thread, record.held_by))
+        holders = [None, *(name for name, profile in team.profiles.items() if profile.runtime)]
+        for thread in reversed(record.past_threads):
+            threads += [HeldThread(thread, holder) for holder in holders]
+        own = []
+        for held in dict.fromkeys(threads):
+            is_stored_apart = isinstance(_runtime_of(team, held), DeletesThreads)
+            if is_stored_apart and await self._store.session_of(held.thread) in (None, session.key):
+                own.append(held)
+        return tuple(own)
+
+    async def _delete_transcript(self, session: Session) -> None:
+        """In steps, so that a large one holds up no other session. Half-made forks go with it."""
+        planning.start_conversation(session.journal)
+        await self._journal.flush()
+        while await self._store.sweep():
+            await anyio.lowlevel.checkpoint()
+        await self._journal.flush()
+
+
+def _runtime_of(team: Team, held: HeldThread) -> Runtime | None:
+    return team.holder(SessionRecord(held_by=held.held_by))
+
+
+async def _delete_threads(
+    team: Team, threads: Sequence[HeldThread], *, only_local: bool = False
+) -> None:
+    """A runtime that fails keeps no other from deleting its own."""
+    failures = []
+    for runtime in team.runtimes:
+        names = dict.fromkeys(held.thread for held in threads if _runtime_of(team, held) is runtime)
+        is_wanted = abilities_of(runtime).has_local_files or not only_local
+        if names and is_wanted and isinstance(runtime, DeletesThreads):
+            try:
+                await runtime.delete_threads(list(names))
+            except ConfigError as error:
+                failures.append(error)
+    if failures:
+        raise failures[0]
+
+
+@asynccontextmanager
+async def _deleted_on_failure(runtime: object, thread: str | None) -> AsyncIterator[None]:
+    """No session would name that copy, so nothing could forget it."""
+    try:
+        yield
+    except ConfigError:
+        if thread and isinstance(runtime, DeletesThreads):
+            with suppress(ConfigError):
+                await runtime.delete_threads([thread])
+        raise
 
 
 async def _remove_worktrees(session: Session) -> Notice | None:

@@ -53,14 +53,21 @@ class Forks(Protocol):
 
 
 @runtime_checkable
-class KeepsThreads(Protocol):
-    """A runtime that stores conversations itself. Both raise `ConfigError` with the reason."""
-
-    async def check_thread(self, thread: str) -> None:
-        """Raises unless a session could go on in this thread, which was started elsewhere."""
+class DeletesThreads(Protocol):
+    """A runtime that stores conversations itself."""
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
-        """One that is gone already is no error. A copy of one must stay whole."""
+        """One that it does not have is no error. A copy of one must stay whole.
+
+        With several hosts and `has_local_files`, each host is told of all threads that were ever
+        forgotten, whenever it joins. Raises `ConfigError` with the reason.
+        """
+
+
+@runtime_checkable
+class KeepsThreads(DeletesThreads, Protocol):
+    async def check_thread(self, thread: str) -> None:
+        """Raises `ConfigError` unless a session could go on in this thread, started elsewhere."""
 
 
 @runtime_checkable

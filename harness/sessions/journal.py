@@ -34,6 +34,8 @@ from harness.sessions.open_receipts import OpenReceipts
 from harness.store.contract import Store
 from harness.store.records import (
     Batch,
+    Forgotten,
+    HeldThread,
     HistoryCopy,
     HistoryItem,
     MessageChange,
@@ -158,9 +160,13 @@ class Journal:
     def copy_history(self, copy: HistoryCopy) -> None:
         self._open.batch.history_copies.append(copy)
 
-    def forget(self, session: str) -> None:
+    def save_thread(self, session: str, thread: HeldThread) -> None:
+        """Save the session's record with it."""
+        self._open.batch.threads.append((session, thread))
+
+    def forget(self, forgotten: Forgotten) -> None:
         """Call it with nothing of the session uncommitted, and emit an event with it."""
-        self._open.batch.forgotten.append(session)
+        self._open.batch.forgotten.append(forgotten)
 
     def hand_over(self, sessions: set[str]) -> None:
         """Another host goes on with their messages. Call it with nothing of theirs uncommitted."""

@@ -8,8 +8,6 @@ from harness.sessions.session_journal import SessionJournal
 from harness.sessions.team import Plan, Team
 from harness.store.records import Choices, SessionRecord
 
-MAX_PAST_THREADS = 100
-
 
 def plan_work_under_way(team: Team, record: SessionRecord, role: str | None) -> Plan:
     """It is in the old conversation, and must be followed or stopped whatever has changed."""
@@ -56,12 +54,9 @@ def start_conversation(journal: SessionJournal) -> None:
 
 
 def move_to_thread(journal: SessionJournal, thread: str | None) -> None:
-    """The one that it leaves is noted, so that `forget` can have it deleted too."""
-    record = journal.record
-    past = record.past_threads
-    if record.thread and record.thread != thread:
-        past = (*past, record.thread)[-MAX_PAST_THREADS:]
-    journal.update(thread=thread, past_threads=past)
+    journal.note_thread(journal.record.thread)  # An earlier release may have stored the record.
+    journal.note_thread(thread)
+    journal.update(thread=thread)
 
 
 def with_channel(team: Team, choices: Choices, channel: str | None) -> Choices:

@@ -26,7 +26,7 @@ from harness.sessions.session import Session
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
 from harness.store.contract import Store
-from harness.store.records import SessionRecord, Unsettled
+from harness.store.records import Forgotten, SessionRecord, Unsettled
 
 _STOP_WAIT_S = 5
 
@@ -76,9 +76,9 @@ class Sessions:
                 del self._holders[key]
                 self._forget_if_idle(key)
 
-    def erase(self, session: Session) -> None:
+    def erase(self, session: Session, forgotten: Forgotten) -> None:
         """Delete all that is stored of an idle session. Hold it until that is committed."""
-        self._journal.forget(session.key)
+        self._journal.forget(forgotten)
         journal = self._load(session.key, None).journal
         journal.emit(events.Notice(code="forgotten", text="This session has been forgotten."))
 

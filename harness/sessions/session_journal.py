@@ -14,6 +14,7 @@ from harness.store.records import (
     TRANSCRIPT_PAGE_BYTES,
     TRANSCRIPT_PAGE_ITEMS,
     Edit,
+    HeldThread,
     SessionRecord,
     TranscriptChange,
     TranscriptPage,
@@ -38,6 +39,12 @@ class SessionJournal:
             setattr(self.record, name, value)
         self.is_stored = True
         self._journal.save_session(self.key, self.record)
+
+    def note_thread(self, thread: str | None) -> None:
+        """So that `forget` has it deleted, by the runtime that has the conversation now."""
+        if thread:
+            self._journal.save_thread(self.key, HeldThread(thread, self.record.held_by))
+            self.update()
 
     def ensure_stored(self) -> None:
         if not self.is_stored:

@@ -65,6 +65,7 @@ async def _take_back_conversation(session: Session, role: str | None) -> Undoing
     earlier = await _conversation_before(session, last)
     async with AsyncExitStack() as stack:
         if earlier:
+            journal.note_thread(earlier.thread)
             adopt = await stack.enter_async_context(journal.transcript().draft(earlier.items))
         _require_quiet(session)
         owed = Undoing(last.run, last.source, last.commit, newest, record.thread)

@@ -19,6 +19,8 @@ from harness.store.posts import PostStore
 from harness.store.records import (
     Batch,
     EventPage,
+    Forgotten,
+    HeldThread,
     HistoryItem,
     PastMessage,
     Pruned,
@@ -66,6 +68,9 @@ class Store(Protocol):
         A commit that replaces a transcript deletes only `SWEPT_BYTES` of it, and hides the rest.
         """
 
+    async def finish_forgetting(self, forgotten: Forgotten) -> None:
+        """After its commit: return once no log of the store, and no live host, has a copy."""
+
     async def session(self, session: str) -> SessionRecord | None: ...
 
     async def sessions(self, after: str, limit: int) -> list[str]:
@@ -100,6 +105,9 @@ class Store(Protocol):
 
     async def session_of(self, thread: str) -> str | None:
         """The session that goes on in that thread. It is rarely asked, and may be slow."""
+
+    async def threads(self, session: str) -> list[HeldThread]:
+        """All that it has had, newest first. They outlast its record, as they do in the runtime."""
 
     async def last_seq(self) -> int:
         """0 if there has never been an event."""

@@ -17,7 +17,9 @@ from msgspec import Struct
 from harness.errors import StoreError
 from harness.events import Event
 from harness.store.contract import Store
-from harness.store.records import Batch, SessionRecord
+from harness.store.records import Batch, HeldThread, SessionRecord
+
+FORGOTTEN_HINT = "forgotten"
 
 
 class StoreAway(StoreError):
@@ -78,6 +80,17 @@ class Mail(Struct, frozen=True):
     is_all: bool
 
 
+class Leftover(Struct, frozen=True):
+    """Something of a forgotten session that a host may have: its files, or else one thread."""
+
+    number: int
+    term: str | None
+    """The one that forgot it, and has deleted its own copy."""
+    folder: str
+    at: float
+    thread: HeldThread | None
+
+
 class HostStore(Protocol):
     async def join(self, term: str, name: str, lease_s: float) -> None: ...
 
@@ -108,6 +121,12 @@ class HostStore(Protocol):
         self, term: str, serving: Collection[str], awaited: Collection[str], done: Collection[str]
     ) -> Mail:
         """Some unanswered calls other than `serving`, and answers to `awaited`. `done` go."""
+
+    async def leftovers(self, term: str, after: int) -> list[Leftover]:
+        """The next ones, by their numbers. The term has dealt with those up to `after`.
+
+        A thread that a session has taken up again is no longer among them.
+        """
 
     async def take_duty(self, term: str, name: str) -> bool:
         """True if nobody else has it."""

@@ -73,6 +73,7 @@ class SessionRecord(Struct, omit_defaults=True):
     held_by: str | None = None
     """The profile whose own runtime has the conversation. `None` for the harness's runtime."""
     past_threads: tuple[str, ...] = ()
+    """Those that it had left before `Batch.threads` came to list them. Their runtime is unknown."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """Of this conversation's last runs, oldest first."""
     undoing: Undoing | None = None
@@ -182,6 +183,23 @@ class TranscriptPage(Struct):
     """The position of the transcript's last item, or where the page began if it is empty."""
 
 
+class HeldThread(Struct, frozen=True):
+    thread: str
+    held_by: str | None
+    """As in `SessionRecord`."""
+
+
+class Forgotten(Struct, frozen=True):
+    """What other hosts need to delete their copies. They may be down, so it is kept for good."""
+
+    session: str
+    threads: tuple[HeldThread, ...] = ()
+    folder: str = ""
+    """The name of the folder with its files. The store keeps this, and not the session's key."""
+    at: float = 0
+    """Unix time."""
+
+
 class Batch(Struct):
     """Changes that are committed together, or not at all."""
 
@@ -194,11 +212,13 @@ class Batch(Struct):
     history: list[HistoryChange] = []
     history_copies: list[HistoryCopy] = []
     """Each comes with the record of its new session."""
-    forgotten: list[str] = []
+    forgotten: list[Forgotten] = []
     """Sessions of which all is deleted that earlier batches stored. Each comes with an event."""
     posts: list[NewPost] = []
     resolved: list[ApprovalResolved] = []
     """Both are made from `events`, for the outboxes."""
+    threads: list[tuple[str, HeldThread]] = []
+    """With their sessions: threads that `forget` will have to delete. Each comes with a record."""
 
     def __bool__(self) -> bool:
         return bool(self.messages or self.sessions or self.events or self.transcripts)

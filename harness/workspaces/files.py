@@ -10,7 +10,7 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,6 +69,17 @@ class FileShelf:
         if self.root:
             await self._remove(self._folder_of(session))
 
+    async def forget_older(self, times: Mapping[str, float]) -> None:
+        """By `folder_name`, when another host forgot that session. It may have new files since."""
+
+        def older(root: Path) -> list[Path]:
+            folders = (each for each in root.glob("*/*/") if each.parent.name in times)
+            return [each for each in folders if each.stat().st_mtime <= times[each.parent.name]]
+
+        if self.root:
+            for folder in await anyio.to_thread.run_sync(older, self.root):
+                await self._remove(folder)
+
     async def _remove(self, folder: Path) -> None:
         async with self._in_use:
             await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
@@ -92,7 +103,7 @@ class FileShelf:
 
     def _folder_of(self, session: str) -> Path:
         assert self.root
-        return self.root / hashlib.sha256(session.encode()).hexdigest()[:20]
+        return self.root / folder_name(session)
 
     def _take_stock(self) -> dict[Path, int]:
         self.root = self.root or Path(tempfile.mkdtemp(prefix="midturn-files-"))
@@ -105,6 +116,10 @@ class FileShelf:
             folder: max(_LEAST_BYTES, sum(path.lstat().st_size for path in folder.iterdir()))
             for folder in folders
         }
+
+
+def folder_name(session: str) -> str:
+    return hashlib.sha256(session.encode()).hexdigest()[:20]
 
 
 def is_missing(file: SavedFile) -> bool:

@@ -89,6 +89,7 @@ async def test_all_reads_the_same_afterwards_and_the_work_goes_on(tmp_path, data
         "deltas",
         "given_up_counts",
         "hidden_items",
+        "forgotten",
     }
     async with sqlite.open_store(tmp_path) as before, postgres.open_store(database) as after:
         assert (after.id, await contents(after)) == (before.id, await contents(before))

@@ -1,13 +1,19 @@
 """History, usage, fork, attach and forget."""
 
+import sqlite3
+from contextlib import closing
+from random import Random
+
 import anyio
 import pytest
 
-from harness import ConfigError, File, LoopRuntime, Profile
+from harness import ConfigError, File, LoopRuntime, Profile, StoreError
 from harness.events import Usage
 from harness.runtimes import Conversation
 from harness.runtimes.loop import AssistantMessage
-from harness.store.records import PAGE_BYTES, TRANSCRIPT_PAGE_BYTES
+from harness.store.records import PAGE_BYTES, TRANSCRIPT_PAGE_BYTES, Batch, SessionRecord
+from harness.store.sqlite import open_store, wiping
+from tests.searching import files_with
 from tests.sessions.team import TeamToy
 from tests.sessions.toy import Toy, answer
 from tests.watching import virtual_time, watching
@@ -210,8 +216,79 @@ async def test_forgetting_stops_a_session_and_leaves_nothing_of_it(tmp_path):
         assert await chat.agent.receipt("s", "make") is None
         assert await said(chat, "other") == ["kept", "Done."]
         await chat.event("notice", code="forgotten")
+        assert files_with("SECRET", tmp_path) == []
     numbers = [event.seq for event in chat.events]
     assert numbers == sorted(set(numbers))
     assert toy.deleted == ["thread of s", "earlier"]
-    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
-        assert b"SECRET" not in path.read_bytes(), path
+    assert files_with("SECRET", tmp_path) == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_no_text_survives_in_the_pages_that_sessions_have_shared(tmp_path, monkeypatch):
+    monkeypatch.setattr(wiping, "STEP_BYTES", 256 * 1024)
+
+    async def keep(run):
+        run.transcript.append(run.input.parts[0].text.encode())
+        return await answer(run)
+
+    async def chatter(session):
+        for _ in range(12):
+            text = f"<{session}>" * random.choice([1, 3, 20, 100, 900])
+            await chat.settled(await chat.say(text, session))
+
+    random, sessions = Random(1), [f"s{number}" for number in range(24)]
+    toy = Toy()
+    toy.run = keep
+    async with watching(toy, state_dir=tmp_path) as chat, chat.agent.outbox("chat"):
+        async with anyio.create_task_group() as tasks:
+            for session in (*sessions, "kept"):
+                tasks.start_soon(chatter, session)
+        for session in sessions:
+            assert files_with(f"<{session}>", tmp_path)
+            await chat.agent.forget(session)
+            assert files_with(f"<{session}>", tmp_path) == []
+            assert len(await said(chat, "kept")) == 24
+    with closing(sqlite3.connect(tmp_path / "state.sqlite3")) as db:
+        assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+@virtual_time
+async def test_every_thread_is_deleted_by_the_runtime_that_had_it_however_many_and_old():
+    usual, own = TeamToy(), TeamToy()
+    async with watching(usual, profiles={"p": Profile(runtime=own)}) as chat:
+        for number in range(150):
+            await chat.agent.attach("s", f"thread {number}")
+        await chat.agent.configure("s", profile="p")
+        await talk(chat, "Hi")
+        await anyio.sleep(181 * 86_400)
+        await talk(chat, "Hi", session="other")
+        assert await chat.agent.sessions() == ["other"]
+        await chat.agent.forget("s")
+    assert usual.deleted == [f"thread {number}" for number in reversed(range(150))]
+    assert own.deleted == ["thread of s"]
+
+
+@pytest.mark.anyio
+async def test_the_threads_that_an_earlier_release_noted_are_deleted(tmp_path):
+    async with open_store(tmp_path) as store:
+        record = SessionRecord("third", past_threads=("first", "second"))
+        await store.commit(Batch(sessions={"s": record}))
+    async with watching(toy := TeamToy(), state_dir=tmp_path) as chat:
+        await talk(chat, "/new", "Hi")
+        await chat.agent.forget("s")
+    assert toy.deleted == ["thread of s", "third", "second", "first"]
+
+
+@pytest.mark.anyio
+async def test_forgetting_says_so_if_a_reader_keeps_the_text_in_the_log(tmp_path, monkeypatch):
+    monkeypatch.setattr("harness.store.sqlite.store._READER_WAIT_S", 0.3)
+    async with watching(Toy(), state_dir=tmp_path) as chat:
+        await talk(chat, "SECRET")
+        with closing(sqlite3.connect(tmp_path / "state.sqlite3")) as backup:
+            backup.execute("BEGIN").execute("SELECT * FROM events").fetchall()
+            with pytest.raises(StoreError, match="forget it again"):
+                await chat.agent.forget("s")
+        monkeypatch.undo()
+        await chat.agent.forget("s")
+        assert files_with("SECRET", tmp_path) == []

@@ -7,6 +7,7 @@ import pytest
 from harness import Route, State, StoreError
 from harness.events import Notice, ReceiptChanged
 from harness.queue.entry import Entry, Overflow, settled
+from harness.queue.images import left_in_store
 from harness.queue.message import Kind, Message, Outcome, Reason, Result, SavedFile
 from harness.queue.model import Fallback, Priority, Via
 from harness.queue.settings import Mode
@@ -22,6 +23,8 @@ from harness.store.records import (
     Checkpoint,
     Choices,
     Edit,
+    Forgotten,
+    HeldThread,
     HistoryChange,
     HistoryItem,
     MessageChange,
@@ -232,8 +235,10 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
     assert (first.receipt, await store.receipt("s", "m")) == (None, None)
     await store.commit(Batch({("s", "m"): MessageChange(entry, receipt, is_new=False)}))
     [found] = await store.unsettled("s")
+    assert await store.images("s", "m") == message.images
+    entry.message = left_in_store(message)
     assert msgspec.to_builtins(found) == msgspec.to_builtins(Unsettled(entry, receipt, receipt))
-    assert (found.entry.message, found.entry.stage) == (message, Stage.ENTERED)
+    assert (found.entry.message, found.entry.stage) == (entry.message, Stage.ENTERED)
 
 
 @pytest.mark.anyio
@@ -327,6 +332,18 @@ async def test_the_draft_of_a_host_that_has_gone_is_swept(open_it):
     async with open_it() as store:
         assert (await sweeps(store), await transcript_of(store, "s")) == (1, [b"old"])
         assert await edit(store, (Edit.ADOPT_DRAFT,)) == []
+
+
+@pytest.mark.anyio
+async def test_a_sessions_threads_are_listed_once_newest_first_until_it_is_forgotten(store):
+    first, second = HeldThread("a", None), HeldThread("é" * 500, "profile")
+    for threads in ([first], [first, second]):
+        listed = [(session, held) for session in ("s", "other") for held in threads]
+        records = dict.fromkeys(("s", "other"), SessionRecord())
+        await store.commit(Batch(sessions=records, threads=listed))
+    assert await store.threads("s") == [second, first]
+    await store.commit(Batch(events=notices(["s"]), forgotten=[Forgotten("s", (first, second))]))
+    assert (await store.threads("s"), await store.threads("other")) == ([], [second, first])
 
 
 @pytest.mark.anyio

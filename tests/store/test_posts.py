@@ -8,7 +8,7 @@ from harness import Route, StoreError
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Notice
 from harness.store import posts as limits
 from harness.store.posts import Backlog, Content, GivenUpCount, Hold, NewPost, Scope, Terms
-from harness.store.records import PAGE_BYTES, Batch, Pruned
+from harness.store.records import PAGE_BYTES, Batch, Forgotten, Pruned
 from tests.store.clocks import in_store_time, pass_time
 from tests.store.test_contract import DAY_S, FOREVER, ODD_KEYS, notices
 
@@ -312,7 +312,7 @@ async def test_removing_takes_all_of_one_outbox_and_forgetting_all_of_one_sessio
     await store.posts.register("o", Scope())
     assert [each.outbox for each in await store.posts.of_message("s", "b1")] == ["kept"]
     assert (await take(store), await take(store, "kept")) == ([], ["a1", "b1"])
-    await store.commit(Batch(events=notices("s"), forgotten=["s"]))
+    await store.commit(Batch(events=notices("s"), forgotten=[Forgotten("s")]))
     assert (await store.posts.of_message("s", "a1"), await take(store, "kept")) == ([], ["a3"])
     assert [each.waiting for each in await store.posts.backlogs()] == [1, 0]
 

@@ -3,12 +3,17 @@
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from subprocess import DEVNULL
 from typing import TYPE_CHECKING
 
+import anyio
+
 from harness.errors import ConfigError
+from harness.runtimes.acp.deleting import delete_sessions
 from harness.runtimes.acp.link import Versioned, open_link
-from harness.runtimes.child.link import AgentLink, Launch
+from harness.runtimes.child.link import REQUEST_TIMEOUT_S, AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
+from protocol.errors import CodexError
 from protocol.transports.base import Transport
 from protocol.transports.stdio import child_process
 
@@ -60,6 +65,27 @@ class AcpRuntime(ChildRuntime):
 
     def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
         return open_link(self._name, child, launch)
+
+    async def _delete(self, program: str, threads: Sequence[str]) -> None:
+        command, place = [program, *self._args], self._cwd
+        process = child_process(self._name, command, self._remedy, cwd=place, env=self._env)
+        async with process as child:
+            left = await delete_sessions(self._name, child, threads, place)
+        if left and "acp" not in self._args:
+            raise CodexError("OpenCode's own command line cannot be told from this command")
+        for thread in left:
+            await self._run_opencode(
+                [*command[: command.index("acp")], "session", "delete", thread]
+            )
+
+    async def _run_opencode(self, command: list[str]) -> None:
+        with anyio.fail_after(REQUEST_TIMEOUT_S):
+            done = await anyio.run_process(
+                command, stdin=DEVNULL, cwd=self._cwd, env=os.environ | self._env, check=False
+            )
+        said = done.stderr.decode(errors="replace").strip()
+        if done.returncode and "not found" not in said.lower():
+            raise CodexError(f"`opencode session delete` has failed: {said[-500:]}")
 
 
 def _is_word(word: object) -> bool:

@@ -60,6 +60,13 @@ class SessionProcesses(Generic[L]):
             return None
         return kept.supervisor.current
 
+    async def end_idle(self, is_wanted: Callable[[L], bool]) -> None:
+        for kept in list(self._idle.values()):
+            link = kept.supervisor.current
+            if link and is_wanted(link):
+                kept.scope.cancel()
+                await kept.gone.wait()
+
     async def _claim(self, session: str, basis: Hashable) -> _Kept[L] | None:
         self._idle.pop(session, None)
         kept = self._kept.get(session)

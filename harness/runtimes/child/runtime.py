@@ -102,6 +102,10 @@ class ChildRuntime(ABC):
     def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
         """Shake hands. Raises a `CodexError`."""
 
+    @abstractmethod
+    async def _delete(self, program: str, threads: Sequence[str]) -> None:
+        """No process has them open. Raises a `CodexError` or an `OSError`."""
+
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
         if self._opening:
@@ -168,6 +172,19 @@ class ChildRuntime(ABC):
         link = self._opening.processes.link_of(session)
         if link:
             await link.left.end("since the session may move to another host")
+
+    async def delete_threads(self, threads: Sequence[str]) -> None:
+        if self._opening is None:
+            raise HarnessClosed("the runtime is not open")
+        opening = self._opening
+        if self._record or self._replay:
+            return  # The cassette keeps the conversation anyway.
+        await opening.processes.end_idle(lambda link: link.thread in threads)
+        try:
+            await self._delete(opening.program, threads)
+        except (CodexError, OSError) as error:
+            reason = self._redact(str(error))
+            raise ConfigError(f"the agent could not delete the conversation: {reason}") from None
 
     async def _end_left_running(self, opening: _Opening, run: Run, memo: Memo) -> None:
         """A host that is killed between runs leaves its agent's commands behind, unlisted.

@@ -10,13 +10,16 @@ and every function that touches a file blocks.
 
 import fcntl
 import glob
+import hashlib
 import itertools
 import os
+import re
 import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -26,6 +29,7 @@ ARCHIVE = "archived_sessions"
 PIECE_BYTES = 1 << 20
 _SESSIONS = "sessions"
 _ARRIVING = ".arriving-"
+_FILE_NAME = re.compile(r"(?:rollout-.{20}|\.arriving-)(?P<thread>[0-9a-f-]{36})")
 _MAX_HEADER_BYTES = 16 << 20
 _MAX_TURN_START_BYTES = 1 << 16
 _OF_A_COPY = ("history_base", "forked_from_id", "forked_from_ordinal_exclusive")
@@ -129,16 +133,22 @@ def write(home: Path, thread: str, whole: IO[bytes]) -> Place:
     header["payload"]["id"] = thread
     if "session_id" in header["payload"]:
         header["payload"]["session_id"] = thread
+    with _new_file(home, thread) as (file, path):
+        file.write(_line(header))
+        shutil.copyfileobj(whole, file)
+        return Place(path, os.fstat(file.fileno()).st_ino, file.tell())
+
+
+@contextmanager
+def _new_file(home: Path, thread: str) -> Iterator[tuple[IO[bytes], Path]]:
     now = time.localtime()
     folder = home / _SESSIONS / time.strftime("%Y/%m/%d", now)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"rollout-{time.strftime('%Y-%m-%dT%H-%M-%S', now)}-{thread}.jsonl"
     with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{_ARRIVING}{thread}-") as file:
-        file.write(_line(header))
-        shutil.copyfileobj(whole, file)
+        yield file, path
         file.flush()
         os.link(file.name, path)  # Codex never sees half of it, and no file is overwritten.
-        return Place(path, os.fstat(file.fileno()).st_ino, file.tell())
 
 
 def check(thread: str, whole: IO[bytes]) -> dict[str, Any]:
@@ -186,6 +196,122 @@ class Turns:
     def _extend_line(self, part: bytes) -> None:
         self._open_line += part[: _MAX_TURN_START_BYTES - len(self._open_line)]
         self._open_size += len(part)
+
+
+# For deleting a thread
+
+
+def remove_unfinished(home: Path, threads: Collection[str]) -> set[str]:
+    """Delete what a crash in `write` has left of these. Returns all threads that have files."""
+    stored = set()
+    for thread, path in _all_files(home):
+        if not path.name.startswith(_ARRIVING):
+            stored.add(thread)
+        elif thread in threads:
+            path.unlink(missing_ok=True)
+    return stored
+
+
+def parents_since(home: Path, oldest: str) -> dict[str, str | None]:
+    """Each thread that is younger than that one, with its parent if it has one."""
+    return {
+        thread: _about(path).get("parent_thread_id")
+        for thread, path in _all_files(home)
+        if thread > oldest and path.suffix == ".jsonl"
+    }
+
+
+def files_of(home: Path, thread: str) -> list[Path]:
+    """Newest first."""
+    files = [path for owner, path in _all_files(home) if owner == thread]
+    return sorted((path for path in files if path.suffix == ".jsonl"), key=_id_of, reverse=True)
+
+
+def sources_of(home: Path, thread: str) -> set[str]:
+    """The other threads whose files its own point into."""
+    bases = {_base_of(path).get("thread_id") for path in files_of(home, thread)}
+    return {owner for owner, path in _all_files(home) if _id_of(path) in bases} - {thread}
+
+
+def readers_of(home: Path, source: Path) -> tuple[list[Path], int]:
+    """The files of other threads that point into this one, and how much of it they read."""
+    readers, size = [], 0
+    for thread, path in _all_files(home):
+        if path.suffix == ".jsonl" and thread != _thread_of(source):
+            base = _base_of(path)
+            if base.get("thread_id") == _id_of(source):
+                readers.append(path)
+                size = max(size, base["end_byte_offset"])
+    return readers, size
+
+
+def is_stand_in(path: Path, size: int) -> bool:
+    """Whether the file is its thread's first, and holds no more than that."""
+    return _id_of(path) == _thread_of(path) and path.stat().st_size <= size
+
+
+def write_stand_in(home: Path, source: Path, size: int) -> str:
+    """Copy the file's beginning to a new thread, with every record at the same offset.
+
+    The same arguments give the same thread, so a second try after a crash leaves no stray copy.
+    """
+    digest = hashlib.sha256(f"{_id_of(source)} {size}".encode()).hexdigest()
+    thread = _id_of(source)[:-12] + digest[:12]
+    if files_of(home, thread):
+        return thread
+    with source.open("rb") as old, _new_file(home, thread) as (new, _):
+        header = old.readline(_MAX_HEADER_BYTES)
+        new.write(_with_id(header, "id|session_id", _thread_of(source), thread))
+        while piece := old.read(max(0, min(size - old.tell(), PIECE_BYTES))):
+            new.write(piece)
+        new.flush()
+        os.fsync(new.fileno())  # It is about to be the only copy.
+    return thread
+
+
+def point_at(reader: Path, source: Path, stand_in: str) -> None:
+    """In place, since Codex may have the file open, and be adding to it."""
+    with reader.open("r+b") as file:
+        header = _with_id(file.readline(_MAX_HEADER_BYTES), "thread_id", _id_of(source), stand_in)
+        os.pwrite(file.fileno(), header, 0)
+        os.fsync(file.fileno())
+
+
+def _with_id(header: bytes, keys: str, old: str, new: str) -> bytes:
+    """Ids are all as long, and nothing else changes, so the line keeps its length."""
+    return re.sub(f'("(?:{keys})":\\s*"){old}'.encode(), f"\\g<1>{new}".encode(), header)
+
+
+def _all_files(home: Path) -> Iterator[tuple[str, Path]]:
+    for folder in (_SESSIONS, ARCHIVE):
+        for path in (home / folder).rglob("*"):
+            if thread := _thread_of(path):
+                yield thread, path
+
+
+def _thread_of(path: Path) -> str:
+    found = _FILE_NAME.match(path.name)
+    if found is None:
+        return ""
+    return found["thread"]
+
+
+def _id_of(path: Path) -> str:
+    """What other files point at. A reverted thread's file has an id of its own."""
+    return path.stem[-36:]
+
+
+def _base_of(path: Path) -> dict[str, Any]:
+    return _about(path).get("history_base") or {}
+
+
+def _about(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, BadRollout):
+        return dict(_read_header(path)[0]["payload"])
+    return {}
+
+
+# For a run
 
 
 def input_of(home: Path, thread: str, turn_id: str) -> set[str]:

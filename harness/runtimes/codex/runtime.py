@@ -145,7 +145,7 @@ class CodexRuntime(StreamsForks):
         await self._opened().check_thread(thread)
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
-        """One that has a copy is only archived, and is deleted with the last of its copies."""
+        """With their subagents and reviews. What a fork reads of one is kept for that fork."""
         await self._opened().delete_threads(threads)
 
     @asynccontextmanager

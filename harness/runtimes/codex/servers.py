@@ -4,9 +4,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+import anyio
+
 from harness.errors import ConfigError, StartupError
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.codex.arguments import Arguments
+from harness.runtimes.codex.deleting import Deletion
 from harness.runtimes.codex.opening import Opening, unless_stopped
 from harness.runtimes.codex.placement import server_for
 from harness.runtimes.codex.server import Unavailable
@@ -21,8 +24,11 @@ from harness.runtimes.tools import Tool
 class Servers:
     """`CodexRuntime` documents the calls."""
 
-    def __init__(self, openings: list[Opening]) -> None:
+    def __init__(self, openings: list[Opening], *, on_cassette: bool) -> None:
         self._openings = openings
+        self._on_cassette = on_cassette
+        self._deleting = anyio.Lock()
+        """Two sessions that are forgotten at once may share a source."""
 
     @property
     def restarts(self) -> int:
@@ -67,10 +73,19 @@ class Servers:
         opening.doubt([thread])
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
-        for thread in threads:
-            opening = await self._holder(thread)
-            opening.doubt([thread])
-            await opening.threads.delete([thread])
+        holders = [await self._holder(thread) for thread in threads]
+        for opening in self._openings:
+            held = [thread for thread, at in zip(threads, holders, strict=True) if at is opening]
+            if held:
+                await self._delete(opening, held)
+
+    async def _delete(self, opening: Opening, threads: list[str]) -> None:
+        opening.doubt(threads)
+        is_local = opening.traveller is not None
+        async with self._deleting, opening.threads.link("delete the conversation") as link:
+            await Deletion(link, is_local=is_local, on_cassette=self._on_cassette).delete(threads)
+            for thread in threads:
+                opening.threads.drop(link, thread)
 
     async def _holder(self, thread: str | None) -> Opening:
         try:
@@ -89,4 +104,5 @@ async def open_servers(given: Arguments, tools: Sequence[Tool]) -> AsyncIterator
         ]
         if len(failures) == len(openings):
             raise StartupError("; ".join(failures))
-        yield Servers(openings)
+        on_cassette = any(each.record or each.replay for each in given.launchers)
+        yield Servers(openings, on_cassette=on_cassette)

@@ -1,7 +1,7 @@
-"""Calls on stored threads outside any run: copy one, take one over, delete some."""
+"""Calls on stored threads outside any run: copy one, or take one over."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import anyio
 
@@ -16,8 +16,6 @@ from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
 from protocol.messages import Thread
 from protocol.redaction import Redactor
 
-FORGOTTEN = "Forgotten by Midturn, and kept for its copies"
-"""The name of an archived thread that is to be deleted with the last of its copies."""
 NO_SUCH_THREAD = ("thread not loaded", "invalid thread id", "no rollout found")
 HAS_COPIES = "still references it"
 
@@ -38,7 +36,7 @@ class StoredThreads:
         if source.thread is None:
             return Conversation()
         self._redactor.learn(setup.config or {})
-        async with self._link("copy the conversation") as link:
+        async with self.link("copy the conversation") as link:
             try:
                 copy = await self._copy(link, source.thread, before, setup)
             except ThreadGone:
@@ -59,7 +57,7 @@ class StoredThreads:
         return Conversation(copy, briefing.after_cut(source.transcript))
 
     async def check(self, thread: str) -> None:
-        async with self._link(f"go on in thread {thread!r:.100}") as link:
+        async with self.link(f"go on in thread {thread!r:.100}") as link:
             found = await find_thread(link, thread)
             if found is None:
                 raise ConfigError(f"Codex has no thread {thread!r:.100}")
@@ -72,16 +70,6 @@ class StoredThreads:
             async with goals.paused_unless_refused(link.client, thread):
                 if found.status.type == "notLoaded":
                     await self._try_loading(link, thread)
-
-    async def delete(self, threads: Sequence[str]) -> None:
-        async with self._link("delete the conversation") as link:
-            for thread in threads:
-                found = await find_thread(link, thread)
-                # Deleting a copy may free the thread that it was made from.
-                while found and await self._delete(link, found.id):
-                    found = await find_thread(link, found.forked_from_id)
-                    if found and found.name != FORGOTTEN:
-                        break
 
     async def _copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str:
         deadline = anyio.current_time() + _STORED_WAIT_S
@@ -106,33 +94,19 @@ class StoredThreads:
                 raise
         await unsubscribe(link, thread)
 
-    async def _delete(self, link: Link, thread: str) -> bool:
-        """False if it has to stay: a copy reads its history from the thread it was made from."""
-        target = {"threadId": thread}
-        deleted = True
-        try:
-            await link.client.request("thread/delete", target)
-        except ThreadGone:
-            await unsubscribe(link, thread)
-        except RpcError as error:
-            if HAS_COPIES not in error.message:
-                raise
-            deleted = False
-            with suppress(RpcError):  # It has been archived before.
-                await link.client.request("thread/name/set", target | {"name": FORGOTTEN})
-                await link.client.request("thread/archive", target)
+    def drop(self, link: Link, thread: str) -> None:
+        """Forget all about a thread that has been deleted."""
         link.idle_threads.pop(thread, None)
         link.loaded_under.pop(thread, None)
         self._owners.forget(thread)
-        return deleted
 
     @asynccontextmanager
-    async def _link(self, purpose: str) -> AsyncIterator[Link]:
+    async def link(self, purpose: str) -> AsyncIterator[Link]:
         try:
             link = await self._supervisor.link()
             with link.in_use():
                 yield link
-        except CodexError as error:
+        except (CodexError, OSError) as error:
             reason = self._redactor.redact(str(error))
             raise ConfigError(f"Codex could not {purpose}: {reason}") from None
 

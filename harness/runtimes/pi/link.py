@@ -1,9 +1,13 @@
 """One process of Pi's. A conversation's name is the path of its session file."""
 
 import logging
+import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
+
+import msgspec
+from anyio.to_thread import run_sync
 
 from harness.runtimes.child.history import Author, Stored
 from harness.runtimes.child.link import (
@@ -18,8 +22,11 @@ from harness.runtimes.pi import messages
 from harness.runtimes.pi.turn import PiTurn, hold_dialog
 from protocol.connection import Connection, Peer, open_connection
 from protocol.errors import CodexError, ProtocolViolation
-from protocol.messages import Notification, ServerRequest
+from protocol.messages import UNDECODABLE, Notification, ServerRequest
 from protocol.transports.base import Transport
+
+_MAX_ASKED_BYTES = 8 * 1024 * 1024
+"""Pi gives a history in one frame, with all its pictures. A larger one is read from its file."""
 
 log = logging.getLogger("midturn.agent")
 
@@ -80,14 +87,10 @@ class PiLink(AgentLink):
                 raise ConversationGone("Pi's file of it is gone")
             self._unused_file = None
             await self._switch("switch_session", {"sessionPath": thread})
+        if await run_sync(_is_large, thread):
+            return await run_sync(_read_history, thread)
         reply = await self.connection.request("get_entries")
-        history = []
-        for entry in decode(reply, messages.Entries, "history").entries:
-            if entry.message and entry.message.role == "user":
-                history.append(Stored(Author.USER, entry.message.text))
-            elif entry.message and entry.message.is_output:
-                history.append(Stored(Author.MODEL, entry.message.text))
-        return history
+        return _history_of(decode(reply, messages.Entries, "history").entries)
 
     def turn(self, run: Run) -> PiTurn:
         takes_images = "image" in self._model.input
@@ -105,6 +108,30 @@ class PiLink(AgentLink):
             await request("set_model", {"provider": model.provider, "modelId": model.id})
         await request("set_thinking_level", {"level": self._thinking_level})
         return state
+
+
+def _is_large(file: str) -> bool:
+    return os.path.isfile(file) and os.path.getsize(file) > _MAX_ASKED_BYTES
+
+
+def _read_history(file: str) -> list[Stored]:
+    """The file has an entry on each line. One that a crash has cut short is passed over."""
+    history = []
+    with open(file, "rb") as lines:
+        for line in lines:
+            with suppress(*UNDECODABLE):
+                history += _history_of([msgspec.json.decode(line, type=messages.Entry)])
+    return history
+
+
+def _history_of(entries: list[messages.Entry]) -> list[Stored]:
+    history = []
+    for entry in entries:
+        if entry.message and entry.message.role == "user":
+            history.append(Stored(Author.USER, entry.message.text))
+        elif entry.message and entry.message.is_output:
+            history.append(Stored(Author.MODEL, entry.message.text))
+    return history
 
 
 async def _state(connection: Connection) -> messages.State:

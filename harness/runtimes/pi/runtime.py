@@ -3,10 +3,11 @@
 import json
 import math
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING
 
+from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from harness.errors import ConfigError, check_type
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from protocol.cassettes import Player, Recorder
 
 _REMEDY = "npm install --global @earendil-works/pi-coding-agent"
+_SESSION_START = b'{"type":"session"'
 _EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -68,6 +70,9 @@ class PiRuntime(ChildRuntime):
     def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
         return open_link(child, launch)
 
+    async def _delete(self, program: str, threads: Sequence[str]) -> None:
+        await run_sync(_delete_session_files, threads)
+
     def _flags(self, launch: Launch) -> list[str]:
         setup = launch.setup
         if setup.effort not in (None, *_EFFORTS):
@@ -87,6 +92,16 @@ class PiRuntime(ChildRuntime):
             extension.write_text(_extension_for(launch.tools))
             flags["--extension"] = str(extension)
         return [word for flag, value in flags.items() if value for word in (flag, value)]
+
+
+def _delete_session_files(paths: Sequence[str]) -> None:
+    """The paths come from the store, so only a file that begins as Pi's sessions do is deleted."""
+    for path in paths:
+        if os.path.isabs(path) and os.path.isfile(path):
+            with open(path, "rb") as file:
+                is_session = file.read(len(_SESSION_START)) == _SESSION_START
+            if is_session:
+                os.unlink(path)
 
 
 def _extension_for(tools: ToolCommand) -> str:

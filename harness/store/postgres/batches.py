@@ -20,7 +20,13 @@ from harness.store.encoding import (
 )
 from harness.store.postgres.columns import as_json, in_json, key, key_in_json
 from harness.store.posts import NewPost
-from harness.store.records import Batch, HistoryChange, MessageChange, SessionRecord
+from harness.store.records import (
+    Batch,
+    Forgotten,
+    HeldThread,
+    HistoryChange,
+    MessageChange,
+)
 
 _Row: TypeAlias = dict[str, object]
 
@@ -43,7 +49,7 @@ def arguments(batch: Batch) -> list[str | None]:
         bounds = post_bounds()
     with _storable():
         return [
-            as_json([{"session": in_json(session)} for session in batch.forgotten]),
+            as_json([_forgotten(each) for each in batch.forgotten]),
             as_json([_event(event, place) for place, event in enumerate(batch.events, 1)]),
             as_json([_usage(event) for event in batch.events if isinstance(event, Usage)]),
             as_json([_post(post, places) for post in batch.posts]),
@@ -52,7 +58,7 @@ def arguments(batch: Batch) -> list[str | None]:
             as_json([_history(change, places) for change in batch.history]),
             as_json(_copies(batch)),
             as_json([_message(*key, change, places) for key, change in batch.messages.items()]),
-            as_json([_session(session, record) for session, record in batch.sessions.items()]),
+            as_json(_sessions(batch)),
             as_json(_attachments(batch)),
             as_json(_transcripts(batch)),
         ]
@@ -190,12 +196,34 @@ def _message(session: str, message_id: str, change: MessageChange, places: _Plac
     return row
 
 
-def _session(session: str, record: SessionRecord) -> _Row:
+def _sessions(batch: Batch) -> list[_Row]:
+    threads: dict[str, list[_Row]] = {}
+    for session, held in batch.threads:
+        threads.setdefault(session, []).append(_thread(held))
+    return [
+        {
+            "session": in_json(session),
+            "record": in_json(encode(record)),
+            "thread": key_in_json(record.thread),
+            "busy": record.busy,
+            "threads": threads.get(session),
+        }
+        for session, record in batch.sessions.items()
+    ]
+
+
+def _thread(held: HeldThread) -> _Row:
+    thread = held.thread
+    return {"key": key_in_json(thread), "thread": in_json(thread), "held_by": in_json(held.held_by)}
+
+
+def _forgotten(forgotten: Forgotten) -> _Row:
     return {
-        "session": in_json(session),
-        "record": in_json(encode(record)),
-        "thread": key_in_json(record.thread),
-        "busy": record.busy,
+        "session": in_json(forgotten.session),
+        "in_deltas": in_json(b",%s," % encode(forgotten.session)),
+        "folder": forgotten.folder,
+        "at": forgotten.at,
+        "threads": [_thread(held) for held in forgotten.threads],
     }
 
 

@@ -64,7 +64,7 @@ def _copy(source: sqlite3.Connection, target: Connection, notes: Iterable[Note])
     for book, name, value in notes:
         source.execute("REPLACE INTO notes VALUES (?, ?, ?, 0)", (book, name.encode(), value))
     counts = {name: _write(target, name, rows) for name, rows in _tables(source).items()}
-    for table in ("transcripts", "attachments", "history", "posts"):
+    for table in ("transcripts", "attachments", "history", "posts", "threads"):
         query = "SELECT setval(pg_get_serial_sequence(%s, 'number'), max(number)) FROM midturn.{}"
         target.execute(sql.SQL(query).format(sql.Identifier(table)), [f"midturn.{table}"])
     return counts
@@ -114,6 +114,9 @@ def _tables(db: sqlite3.Connection) -> dict[str, Iterable[_Row]]:
             """bytes(session), spender(sender, model), bytes(sender), bytes(model),
             input, cached, output""",
             "usage",
+        ),
+        "threads": select(
+            "bytes(session), key(thread), number, bytes(thread), bytes(held_by)", "threads"
         ),
         "notes": select("book, key, value, number", "notes"),
         "outboxes": select("name, bytes(channel), bytes(prefix), waiting", "outboxes"),

@@ -8,16 +8,17 @@ from msgspec.json import encode
 
 from harness.events import Event
 from harness.store.encoding import decode_event, decode_record
-from harness.store.hosts import Claim, Delta, Mail, News, Roll, Room, mail_hint
+from harness.store.hosts import Claim, Delta, Leftover, Mail, News, Roll, Room, mail_hint
 from harness.store.postgres import batches
-from harness.store.postgres.columns import as_json, in_json, key
+from harness.store.postgres.columns import as_json, in_json, key, text_of
 from harness.store.postgres.database import Database, Track
 from harness.store.postgres.listening import listen
 from harness.store.postgres.migrations import FORMAT_VERSION
-from harness.store.records import Batch
+from harness.store.records import Batch, HeldThread
 
 _NEWS_AT_ONCE = 200
 _CALLS_AT_ONCE = 100
+_LEFTOVERS_AT_ONCE = 5000
 
 _COMMIT = """SELECT midturn.fill_bodies(midturn.commit(
     %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s), %b, %b, %b)"""
@@ -101,6 +102,15 @@ class PostgresHosts:
         calls = [(call_id, data) for call_id, is_call, data in rows if is_call]
         answers = {call_id: data for call_id, is_call, data in rows if not is_call}
         return Mail(calls, answers, is_all=len(calls) < _CALLS_AT_ONCE)
+
+    async def leftovers(self, term: str, after: int) -> list[Leftover]:
+        query = "SELECT * FROM midturn.leftovers(%s, %s, %s)"
+        found = []
+        for *row, thread, held_by in await self._rows(query, term, after, _LEFTOVERS_AT_ONCE):
+            number, by, folder, at = row
+            held = thread and HeldThread(thread.decode(), text_of(held_by))
+            found.append(Leftover(number, by, folder, at, held or None))
+        return found
 
     async def take_duty(self, term: str, name: str) -> bool:
         return bool(await self._value("SELECT midturn.take_duty(%s, %s)", term, key(name)))

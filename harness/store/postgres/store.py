@@ -3,9 +3,10 @@
 An event's `seq` is given by the commit that stores it, so it stands in a column beside the data.
 """
 
+import logging
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import anyio
@@ -24,6 +25,7 @@ from harness.store.encoding import (
     decode_record,
     needs_body,
 )
+from harness.store.hosts import FORGOTTEN_HINT
 from harness.store.postgres import batches
 from harness.store.postgres.address import Address
 from harness.store.postgres.columns import key, text_of
@@ -39,6 +41,8 @@ from harness.store.records import (
     TRANSCRIPT_PAGE_ITEMS,
     Batch,
     EventPage,
+    Forgotten,
+    HeldThread,
     HistoryItem,
     PastMessage,
     Pruned,
@@ -51,7 +55,12 @@ from harness.store.records import (
 
 _PRUNED_AT_ONCE = 5000
 """Rows of each kind. A prune holds up every host's commits."""
+_OTHER_HOSTS_WAIT_S = 10
+"""A host that was killed counts as live until its lease runs out."""
 
+_BEHIND = """
+    SELECT name FROM midturn.hosts WHERE expires_at > midturn.clock()
+    AND forgotten_up_to < (SELECT max(number) FROM midturn.forgotten WHERE folder = %s)"""
 _SAVE = """SELECT midturn.fill_bodies(
     midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s), %b, %b, %b)"""
 _PRUNE = "SELECT * FROM midturn.prune(%s, %s, %s, %s, %s, %s)"
@@ -88,6 +97,8 @@ _SESSION_EVENTS = f"""
 _Event = TypeVar("_Event", bound=Event)
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
 
+log = logging.getLogger("midturn")
+
 
 class PostgresStore:
     """Implements `harness.store.hosts.SharedStore`."""
@@ -116,6 +127,17 @@ class PostgresStore:
 
     async def sweep(self) -> bool:
         return bool(await self._value("SELECT midturn.sweep()"))
+
+    async def finish_forgetting(self, forgotten: Forgotten) -> None:
+        give_up_at = anyio.current_time() + _OTHER_HOSTS_WAIT_S
+        with suppress(StoreError):
+            await self.hosts.hint([FORGOTTEN_HINT])
+        while behind := await self._rows(_BEHIND, forgotten.folder):
+            if anyio.current_time() > give_up_at:
+                names = ", ".join(name for (name,) in behind)
+                log.warning("%s may still have a copy of a forgotten session, for now", names)
+                return
+            await anyio.sleep(0.05)
 
     async def session(self, session: str) -> SessionRecord | None:
         query = "SELECT record FROM midturn.sessions WHERE session = %s"
@@ -197,6 +219,13 @@ class PostgresStore:
     async def session_of(self, thread: str) -> str | None:
         query = "SELECT session FROM midturn.sessions WHERE thread = %s"
         return text_of(await self._value(query, key(thread)))
+
+    async def threads(self, session: str) -> list[HeldThread]:
+        query = (
+            "SELECT thread, held_by FROM midturn.threads WHERE session = %s ORDER BY number DESC"
+        )
+        rows = await self._rows(query, session.encode())
+        return [HeldThread(thread.decode(), text_of(held_by)) for thread, held_by in rows]
 
     async def last_seq(self) -> int:
         return int(await self._value("SELECT last_seq FROM midturn.store"))

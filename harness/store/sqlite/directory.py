@@ -119,9 +119,12 @@ def snapshot(folder: Path) -> Iterator[sqlite3.Connection]:
 class OpenFiles:
     """The database and its log. Writes to a deleted file succeed, and are lost with the process."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self.descriptor = descriptor
+        """Of the database. Closing it drops this process's locks on that, so it goes last."""
+        self.log = f"{path.resolve()}-wal"
         self._path = path
-        names = str(path), f"{path.resolve()}-wal"
+        names = str(path), self.log
         self._identities = {name: os.stat(name) for name in names}
 
     def check_in_place(self) -> None:

@@ -152,6 +152,9 @@ def _to_version_3(db: sqlite3.Connection) -> None:
         CREATE TABLE hidden_items (
             position INTEGER PRIMARY KEY, session TEXT NOT NULL, is_draft INTEGER NOT NULL);
         CREATE INDEX hidden_items_by_session ON hidden_items (session);
+        CREATE TABLE threads (
+            number INTEGER PRIMARY KEY, session TEXT NOT NULL, thread TEXT NOT NULL, held_by TEXT,
+            UNIQUE (session, thread));
         CREATE INDEX untried_lines ON post_lines (outbox, ready_at) WHERE held_s IS NULL;
         CREATE TABLE given_up_counts (
             outbox TEXT, reason TEXT, count INTEGER NOT NULL,

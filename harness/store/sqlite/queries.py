@@ -22,7 +22,14 @@ from harness.store.encoding import (
     encode_progress,
     needs_body,
 )
-from harness.store.records import EVENT_PAGE_BYTES, Batch, EventPage, SessionRecord, Unsettled
+from harness.store.records import (
+    EVENT_PAGE_BYTES,
+    Batch,
+    EventPage,
+    HeldThread,
+    SessionRecord,
+    Unsettled,
+)
 from harness.store.sqlite import history, transcripts
 from harness.store.sqlite.outbox import keeping
 
@@ -35,6 +42,7 @@ _TABLES_BY_SESSION = (
     "attachments",
     "history",
     "usage",
+    "threads",
 )
 _SAVE_SESSION = """
     INSERT INTO sessions (session, record, touched, busy) VALUES (?, ?, ?, ?)
@@ -61,8 +69,8 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         last = last_seq(db)
         for forgotten in batch.forgotten:
             for table in (*_TABLES_BY_SESSION, "events"):
-                db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten,))
-            keeping.forget(db, forgotten, now)
+                db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten.session,))
+            keeping.forget(db, forgotten.session, now)
         encoded = _add_events(db, batch.events, last)
         if batch.history:
             history.save(db, batch, now)  # First, since it may copy a body that is then deleted.
@@ -78,6 +86,9 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         if batch.sessions:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
+        for owner, held in batch.threads:
+            query = "INSERT OR IGNORE INTO threads VALUES (NULL, ?, ?, ?)"
+            db.execute(query, (owner, held.thread, held.held_by))
         for key, data in batch.attachments.items():
             db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?)", (*key, now, data))
         for change in batch.transcripts:
@@ -184,6 +195,11 @@ def session_of(db: Connection, thread: str) -> str | None:
     for (session,) in db.execute(query, (thread,)).fetchall():
         return str(session)
     return None
+
+
+def threads(db: Connection, session: str) -> list[HeldThread]:
+    query = "SELECT thread, held_by FROM threads WHERE session = ? ORDER BY number DESC"
+    return [HeldThread(*row) for row in db.execute(query, (session,))]
 
 
 def sessions_with_work(db: Connection) -> list[str]:

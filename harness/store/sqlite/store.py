@@ -5,18 +5,22 @@ where it stood. It never reads the time of day, so no setting of that can make a
 """
 
 import logging
+import os
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from pathlib import Path
 from typing import Self, TypeAlias
 
 import anyio
 
+from harness.errors import StoreError
 from harness.events import ReceiptChanged
 from harness.store.records import (
     Batch,
     EventPage,
+    Forgotten,
+    HeldThread,
     HistoryItem,
     PastMessage,
     Pruned,
@@ -26,7 +30,7 @@ from harness.store.records import (
     TranscriptPage,
     Unsettled,
 )
-from harness.store.sqlite import directory, history, pruning, queries, transcripts
+from harness.store.sqlite import directory, history, pruning, queries, transcripts, wiping
 from harness.store.sqlite.connections import FileConnection, MemoryConnection
 from harness.store.sqlite.errors import FAILURES, explain
 from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
@@ -35,6 +39,8 @@ from harness.store.sqlite.outbox.store import SqlitePosts
 
 _Connection: TypeAlias = FileConnection | MemoryConnection
 
+_READER_WAIT_S = 30
+
 log = logging.getLogger("midturn")
 
 
@@ -42,15 +48,15 @@ class SqliteStore:
     """Implements `harness.store.contract.Store`. A read never waits for a write."""
 
     def __init__(
-        self, reader: _Connection, writer: _Connection, check_in_place: Callable[[], None]
+        self, reader: _Connection, writer: _Connection, files: directory.OpenFiles | None
     ) -> None:
         self.id = ""
         self.durable = isinstance(writer, FileConnection)
         self._reader = reader
         self._writer = writer
-        self._check_in_place = check_in_place
+        self._files = files
         self._epoch = 0.0
-        self.posts = SqlitePosts(reader, writer, check_in_place, self._clock)
+        self.posts = SqlitePosts(reader, writer, self._check_in_place, self._clock)
         self.notes = SqliteNotes(reader, writer)
 
     async def start(self) -> Self:
@@ -67,6 +73,22 @@ class SqliteStore:
 
     async def sweep(self) -> bool:
         return await self._writer.call(transcripts.sweep)
+
+    async def finish_forgetting(self, forgotten: Forgotten) -> None:
+        if self._files is None:
+            return
+        start, give_up_at = 0, anyio.current_time() + _READER_WAIT_S
+        # The first step empties the log, so only then does the file have its full size.
+        while start < os.fstat(self._files.descriptor).st_size:
+            if await self._writer.call(wiping.wipe, self._files, start):
+                start += wiping.STEP_BYTES
+            elif anyio.current_time() < give_up_at:
+                await anyio.sleep(0.5)
+            else:
+                raise StoreError(
+                    "the session is deleted, but its text is still in the database's files, which "
+                    "another program is reading; forget it again once that has ended"
+                )
 
     async def session(self, session: str) -> SessionRecord | None:
         return await self._reader.call(queries.session, session)
@@ -106,6 +128,9 @@ class SqliteStore:
     async def session_of(self, thread: str) -> str | None:
         return await self._reader.call(queries.session_of, thread)
 
+    async def threads(self, session: str) -> list[HeldThread]:
+        return await self._reader.call(queries.threads, session)
+
     async def last_seq(self) -> int:
         return await self._reader.call(queries.last_seq)
 
@@ -116,6 +141,10 @@ class SqliteStore:
         queries.commit(db, batch, now)
         # Afterwards: only then is it known that the batch went into the files that will be read.
         self._check_in_place()
+
+    def _check_in_place(self) -> None:
+        if self._files:
+            self._files.check_in_place()
 
     def _now(self) -> int:
         return int(self._clock())
@@ -131,7 +160,7 @@ async def open_store(state_dir: Path | None) -> AsyncIterator[SqliteStore]:
         if state_dir is None:
             memory = MemoryConnection(stack.enter_context(closing(directory.connect(":memory:"))))
             await memory.call(migrate)
-            yield await SqliteStore(memory, memory, lambda: None).start()
+            yield await SqliteStore(memory, memory, None).start()
             return
 
         path = state_dir.absolute() / directory.FILE_NAME
@@ -139,6 +168,7 @@ async def open_store(state_dir: Path | None) -> AsyncIterator[SqliteStore]:
         try:
             directory.create_if_missing(path)
             directory.check_size(path)
+            descriptor = stack.enter_context(path.open("r+b", buffering=0)).fileno()
             reader, writer = [
                 await stack.enter_async_context(
                     aclosing(FileConnection(directory.connect(path), path))
@@ -147,11 +177,11 @@ async def open_store(state_dir: Path | None) -> AsyncIterator[SqliteStore]:
             ]
         except FAILURES as error:
             raise explain(error, path) from error
-        files = await writer.call(_prepare, path)
-        yield await SqliteStore(reader, writer, files.check_in_place).start()
+        files = await writer.call(_prepare, path, descriptor)
+        yield await SqliteStore(reader, writer, files).start()
 
 
-def _prepare(db: sqlite3.Connection, path: Path) -> directory.OpenFiles:
+def _prepare(db: sqlite3.Connection, path: Path, descriptor: int) -> directory.OpenFiles:
     directory.check_contents(db, path)
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = FULL")
@@ -161,4 +191,4 @@ def _prepare(db: sqlite3.Connection, path: Path) -> directory.OpenFiles:
     if found < FORMAT_VERSION:
         log.info("migrated %s from format version %d to %d", path, found, FORMAT_VERSION)
     transcripts.drop_drafts(db)
-    return directory.OpenFiles(path)
+    return directory.OpenFiles(path, descriptor)

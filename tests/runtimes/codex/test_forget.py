@@ -1,0 +1,161 @@
+"""After `forget`, no file in the state directory or in Codex's home holds what was said."""
+
+import pytest
+
+from harness import CodexRuntime, ConfigError
+from harness.runtimes.codex import deleting, rollouts
+from harness.testing import Fail, Gate, ScriptedModel, shell
+from tests.runtimes.codex.agents import GENERATIONS, family, spawn, status_when
+from tests.runtimes.remote.network import TOKEN, Server
+from tests.searching import files_with
+from tests.watching import codex_on, eventually, picture, texts, watching
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+async def say(r, text, session="s"):
+    receipt = await r.say(text, session)
+    assert await r.settled(receipt) == ["answered"]
+    return receipt
+
+
+async def heard(r, model, session):
+    """What the session's next prompt holds before its own message."""
+    await say(r, "next", session)
+    assert not r.all("notice", code="context_lost", session=session)
+    return [text for text in texts(model.prompts[-1]) if text != "next"]
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+async def test_reviews_subagents_goals_and_earlier_threads_go_too(tmp_path, generation):
+    async with (
+        ScriptedModel() as model,
+        watching(GENERATIONS[generation](model), state_dir=tmp_path) as r,
+    ):
+        await say(r, "KEPT", "other")
+        await r.settled(await r.agent.review("other", "KEPT-REVIEW"))
+        model.default = family([shell("echo SECRET"), spawn(generation), "SECRET"], ["SECRET"])
+        await say(r, "SECRET")
+        await eventually(lambda: len(files_with("SECRET", model.home / "sessions")) == 2)
+        await status_when(r, lambda status: not status.subagents)
+        model.default = "SECRET"
+        await r.settled(await r.agent.review("s", "SECRET"))
+        await r.say("/new")
+        await r.say("/goal SECRET")
+        await eventually(lambda: len(files_with("SECRET", model.home / "sessions")) == 4)
+        await r.agent.forget("s")
+        assert files_with("SECRET", tmp_path, model.home) == []
+        assert len(files_with("KEPT-REVIEW", model.home / "sessions")) == 2
+        assert (await heard(r, model, "other"))[0] == "KEPT"
+
+
+async def test_a_source_keeps_only_what_its_forks_read_and_for_only_as_long(tmp_path):
+    async with ScriptedModel(default="OK") as model:
+        places = tmp_path, model.home
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            await say(r, "FIRST-SECRET")
+            second = await say(r, "SECOND-SECRET")
+            await r.agent.fork("s", "early", before=second.id)
+            await r.agent.fork("s", "late")
+            await say(r, "OWN-SECRET", "late")
+            await r.agent.fork("late", "indirect", before=second.id)
+            await say(r, "LATER-SECRET")
+            gate = Gate()
+            model.default = [gate, "OK"]
+            running = await r.say("running", "late")
+            await gate.reached()
+            await r.agent.forget("s")
+            assert files_with("LATER-SECRET", *places) == []
+            model.default = "OK"
+            gate.release()
+            assert await r.settled(running) == ["answered"]
+            await r.agent.fork("late", "again", before=second.id)
+            assert await heard(r, model, "again") == ["FIRST-SECRET"]
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            assert await heard(r, model, "late") == [
+                "FIRST-SECRET",
+                "SECOND-SECRET",
+                "OWN-SECRET",
+                "running",
+            ]
+            await r.agent.forget("late")
+            assert files_with("SECOND-SECRET", *places) == files_with("OWN-SECRET", *places) == []
+            for session in ("early", "again", "indirect"):
+                assert await heard(r, model, session) == ["FIRST-SECRET"]
+                await r.agent.forget(session)
+            assert files_with("FIRST-SECRET", *places) == []
+            assert not list(model.home.rglob("rollout-*"))
+
+
+async def test_a_source_with_several_files_is_cut_down_in_each(tmp_path):
+    async with ScriptedModel("OK", Fail(400), default="OK") as model:
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            await say(r, "one")
+            assert await r.settled(await r.say("REFUSED", images=[picture()])) == ["rejected"]
+            await say(r, "two")
+            assert len(list(model.home.rglob("rollout-*"))) > 1
+            await r.agent.fork("s", "copy")
+            await say(r, "LATER-SECRET")
+            await r.agent.forget("s")
+            assert files_with("LATER-SECRET", model.home) == files_with("REFUSED", model.home) == []
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            assert await heard(r, model, "copy") == ["one", "two"]
+            await r.agent.forget("copy")
+            assert not list(model.home.rglob("rollout-*"))
+
+
+async def test_a_forget_that_is_cut_short_leaves_the_fork_whole_and_can_be_repeated(monkeypatch):
+    def fail(*_):
+        raise OSError("no space left")
+
+    async with ScriptedModel(default="OK") as model, watching(codex_on(model)) as r:
+        await say(r, "one")
+        await r.agent.fork("s", "copy")
+        await say(r, "LATER-SECRET")
+        with monkeypatch.context() as patch, pytest.raises(ConfigError, match="no space left"):
+            patch.setattr(rollouts, "point_at", fail)
+            await r.agent.forget("s")
+        assert await heard(r, model, "copy") == ["one"]
+        await r.agent.forget("s")
+        assert files_with("LATER-SECRET", model.home) == []
+        await r.agent.forget("copy")
+        assert not list(model.home.rglob("rollout-*"))
+
+
+async def test_a_database_too_large_to_rewrite_loses_its_free_pages_and_is_named(
+    monkeypatch, caplog
+):
+    monkeypatch.setattr(deleting, "_MAX_REWRITTEN_BYTES", 0)
+    async with ScriptedModel(default="OK") as model, watching(codex_on(model)) as r:
+        await say(r, "one")
+        await say(r, "SECRET " * 50_000)
+        await r.agent.forget("s")
+        left = [path.read_bytes().count(b"SECRET") for path in files_with("SECRET", model.home)]
+    assert sum(left) < 5000 and "deleted text may remain in" in caplog.text
+
+
+async def test_of_many_threads_those_that_the_home_has_are_deleted_with_half_written_files():
+    async with ScriptedModel(default="OK") as model, watching(codex_on(model)) as r:
+        await say(r, "SECRET")
+        threads = [rollouts.new_thread_id() for _ in range(200)]
+        (model.home / "sessions" / f".arriving-{threads[0]}-abc").write_text("SECRET")
+        await r.agent.runtime.delete_threads([*threads, (await r.agent.status("s")).thread])
+        assert files_with("SECRET", model.home) == []
+
+
+async def test_a_remote_codex_deletes_reviews_and_a_source_with_its_last_fork():
+    async with ScriptedModel(default="OK") as model, Server(model) as server:
+        async with watching(CodexRuntime(url=server.url, token=TOKEN, cwd=model.cwd)) as r:
+            await say(r, "one")
+            await r.agent.fork("s", "copy")
+            await r.settled(await r.agent.review("s", "Look."))
+            await r.agent.forget("s")
+            assert len(list(model.home.rglob("rollout-*"))) == 2
+            assert await heard(r, model, "copy") == ["one"]
+            await r.agent.forget("copy")
+        assert not list(model.home.rglob("rollout-*"))
