@@ -8,8 +8,9 @@ from contextlib import aclosing
 import anyio
 import pytest
 
+from harness.events import Reply
 from harness.store.records import Batch, Retention, SessionRecord
-from harness.store.sqlite import directory, open_store
+from harness.store.sqlite import directory, open_store, queries
 from harness.store.sqlite.connections import FileConnection
 from tests.watching import WAIT_S, eventually
 
@@ -83,3 +84,20 @@ async def test_closing_waits_for_a_query_whose_task_was_cancelled():
     slow.proceed.set()
     await closing
     assert not closed_early
+
+
+async def test_a_large_commit_in_memory_runs_on_a_thread_and_other_queries_wait(monkeypatch):
+    slow, commit, found = SlowQuery(), queries.commit, []
+    monkeypatch.setattr(queries, "commit", lambda db, *more: slow(db) and commit(db, *more))
+
+    async def read():
+        found.append(await store.last_seq())
+
+    async with open_store(None) as store, anyio.create_task_group() as tasks:
+        reply = Reply(session="s", seq=1, at=0, text="x" * 300_000)
+        tasks.start_soon(store.commit, Batch(events=[reply]))
+        await eventually(slow.begun.is_set)
+        tasks.start_soon(read)
+        await anyio.wait_all_tasks_blocked()
+        slow.proceed.set()
+    assert found == [1]

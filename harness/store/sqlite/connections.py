@@ -17,6 +17,7 @@ LOCK_WAIT_S = 300
 """How long another program, such as a backup tool, may hold the write lock."""
 
 _LOCK_RETRY_S = 0.05
+_IN_MEMORY = "the in-memory store"
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -26,18 +27,35 @@ log = logging.getLogger("midturn")
 
 
 class MemoryConnection:
-    """It does no I/O, and a query is over sooner than a thread could take it up."""
+    """It does no I/O, and most queries are over sooner than a thread could take them up."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+        self._on_thread = FileConnection(db, _IN_MEMORY)
+        self._calls_on_thread = 0
 
     async def call(
         self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
     ) -> _Result:
+        if self._calls_on_thread:
+            return await self.call_on_thread(query, *args, **kw)
         try:
             return query(self._db, *args, **kw)
         except FAILURES as error:
-            raise explain(error, "the in-memory store") from error
+            raise explain(error, _IN_MEMORY) from error
+
+    async def call_on_thread(
+        self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
+    ) -> _Result:
+        """For a query that would hold the event loop. Others wait behind it."""
+        self._calls_on_thread += 1
+        try:
+            return await self._on_thread.call(query, *args, **kw)
+        finally:
+            self._calls_on_thread -= 1
+
+    def close(self) -> None:
+        self._on_thread.close()
 
 
 class _Job:
@@ -93,7 +111,7 @@ class FileConnection:
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
             async with self._in_use:
-                await anyio.to_thread.run_sync(self._close, limiter=self._thread)
+                await anyio.to_thread.run_sync(self.close, limiter=self._thread)
 
     async def _run(self, job: _Job) -> None:
         self._jobs.append(job)
@@ -109,6 +127,7 @@ class FileConnection:
             for _ in range(len(self._jobs)):
                 self._jobs.popleft().run()
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Blocks until no query runs."""
         with self._working:
             self._db.close()

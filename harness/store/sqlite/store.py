@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self, TypeAlias
 
 import anyio
+from msgspec.structs import astuple
 
 from harness.errors import StoreError
 from harness.events import ReceiptChanged
@@ -38,6 +39,7 @@ from harness.store.sqlite.notes import SqliteNotes
 from harness.store.sqlite.outbox.store import SqlitePosts
 
 _Connection: TypeAlias = FileConnection | MemoryConnection
+_LARGE_COMMIT_CHARS = 256 * 1024
 
 _READER_WAIT_S = 30
 
@@ -66,7 +68,10 @@ class SqliteStore:
         return self
 
     async def commit(self, batch: Batch) -> None:
-        await self._writer.call(self._commit, batch, self._now())
+        if isinstance(self._writer, MemoryConnection) and _is_large(batch):
+            await self._writer.call_on_thread(self._commit, batch, self._now())
+        else:
+            await self._writer.call(self._commit, batch, self._now())
 
     async def prune(self, retention: Retention) -> Pruned:
         return await self._writer.call(pruning.prune, retention, self._now(), self.durable)
@@ -153,12 +158,23 @@ class SqliteStore:
         return anyio.current_time() - self._epoch
 
 
+def _is_large(batch: Batch) -> bool:
+    size = sum(map(len, batch.attachments.values()))
+    for edit in batch.transcripts:
+        size += sum(map(len, edit.items))
+    for change in batch.messages.values():
+        size += len(change.entry.message.text) + sum(map(len, change.entry.message.images))
+    for event in batch.events:
+        size += sum(len(value) for value in astuple(event) if isinstance(value, str))
+    return size > _LARGE_COMMIT_CHARS
+
+
 @asynccontextmanager
 async def open_store(state_dir: Path | None) -> AsyncIterator[SqliteStore]:
     """Raises `StoreError` for a directory in use, a newer format and a damaged file."""
     async with AsyncExitStack() as stack:
         if state_dir is None:
-            memory = MemoryConnection(stack.enter_context(closing(directory.connect(":memory:"))))
+            memory = stack.enter_context(closing(MemoryConnection(directory.connect(":memory:"))))
             await memory.call(migrate)
             yield await SqliteStore(memory, memory, None).start()
             return
