@@ -15,9 +15,9 @@ from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import Frame
 from protocol.cassettes.methods import DELIVERY_LABEL, texts_of
 
-_LABEL = re.compile(r"\[midturn [^\]\n]*\]")
+_LABEL = re.compile(r"\[midturn [^\[\]\n]*\]")
 # Midturn joins subagents' results into one text, and so the previews of a full queue.
-_BEFORE_JOINED = re.compile(r"\n+(?=\[midturn (?:result|removed) )")
+_BEFORE_JOINED = re.compile(r"(?<!\n)\n++(?=\[midturn (?:result|removed) )")
 
 
 class Pair(NamedTuple):
