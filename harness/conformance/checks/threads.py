@@ -6,6 +6,7 @@ import anyio
 
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import CodexUnderTest, Json, refused
+from harness.runtimes.codex.history import Items, Turns
 from protocol import InputTooLarge, RpcError, TextInput, ThreadGone, ThreadNotLoaded
 from protocol.connection import MAX_IN_FLIGHT
 from protocol.messages import MAX_INPUT_CHARS
@@ -14,15 +15,11 @@ checks = Checks[CodexUnderTest]()
 
 
 async def _stored_ids(codex: CodexUnderTest) -> list[str | None]:
-    """The client id of each stored user message, oldest first, read one turn a page."""
+    """The client id of each stored user message, oldest first, read as a recovery reads them."""
     items: list[Json] = []
-    params = {"threadId": codex.thread, "limit": 1, "sortDirection": "desc", "itemsView": "full"}
-    while True:
-        page = await codex.client.request("thread/turns/list", params)
-        items[:0] = [item for turn in reversed(page["data"]) for item in turn["items"]]
-        if not page.get("nextCursor"):
-            return [item.get("clientId") for item in items if item["type"] == "userMessage"]
-        params["cursor"] = page["nextCursor"]
+    async for turn in Turns(codex.client, codex.thread, whole_turns_a_page=1):
+        items += [item async for item in Items(codex.client, codex.thread, turn)]
+    return [item.get("clientId") for item in reversed(items) if item["type"] == "userMessage"]
 
 
 @checks.add("resume.history")

@@ -116,7 +116,9 @@ async def test_a_steer_in_flight_reaches_the_model_once(lost):
         assert await r.settled(a, b) == ["answered", "answered"]
     assert r.model.prompts[-1].user_texts == ["A", "B"]
     assert (b.reply, b.via) == ("OK", "followup" if lost == "requests" else "steer")
-    assert b'"result":{"data":[{"id"' not in r.network.answers, "the older turns were searched"
+    # The one listing names the running turn, whose size is measured before the resume.
+    listings = r.network.answers.count(b'"result":{"data":[{"id"')
+    assert listings == 1, "the older turns were searched"
 
 
 @pytest.mark.parametrize("lost", ["requests", "answers"])
