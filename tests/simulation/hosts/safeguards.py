@@ -13,8 +13,8 @@ HOST_SAFEGUARDS = {
     "commit-once": Safeguard("", "", "", "prompts", "lost_answer"),
     "stop-before-the-lease-ends": Safeguard(
         "harness.cluster.lease",
-        "return self._renewed_at + self._lease_s * _WORKING_SHARE",
-        "return self._renewed_at + self._lease_s * 3",
+        "return self._renewed_at + self.lease_s * _WORKING_SHARE",
+        "return self._renewed_at + self.lease_s * 3",
         "one run",
         "cut_off",
     ),
