@@ -1,4 +1,4 @@
-"""Deletes this host's copies of the sessions that other hosts have forgotten.
+"""Deletes this host's copies of the sessions that any host has forgotten.
 
 Nothing records which hosts have had a session, or what a machine has deleted in an earlier life.
 So each term goes through all that was ever forgotten, which is cheap where nothing is left of it.
@@ -33,7 +33,7 @@ async def keep_forgetting(
     retry_at = 0.0
     while True:
         found = await lease.insist(lease.hosts.leftovers, lease.term, after)
-        due = [left for left in found if left.term != lease.term]
+        due = found
         if failed and anyio.current_time() >= retry_at:
             due, failed = [*failed, *due], []
         try:
@@ -41,7 +41,7 @@ async def keep_forgetting(
                 with foreign_code():
                     await delete(due)
         except Exception as error:
-            log.error("this host still has a copy of a forgotten session: %s", error)
+            log.warning("a copy of a forgotten session is left, and is tried again: %s", error)
             failed += due
             retry_at = anyio.current_time() + _RETRY_S
         if found:

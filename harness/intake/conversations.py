@@ -132,25 +132,29 @@ class Conversations:
             has_background = session.team.abilities(record.choices).has_background
             await Stopping(session, background=has_background and bool(record.thread)).wait()
             _require_idle(session)
-            # First, since nothing will name them afterwards.
-            threads = await self._threads_of(session)
-            await _delete_threads(session.team, threads)
+            team, threads = session.team, await self._threads_of(session)
+            # Hosts may share a Codex home, where only the one that has a thread loaded can delete
+            # it. So all of them are told of local threads. Nothing will name the others afterwards.
+            travels = session.journal.travels
+            on_hosts = tuple(held for held in threads if travels and _is_local(team, held))
+            at_once = [held for held in threads if not (travels and _is_local(team, held))]
+            await _delete_threads(team, at_once)
             await self._shelf.forget(key)
             kept = await _remove_worktrees(session)
             await self._delete_transcript(session)
-            forgotten = Forgotten(key, threads, folder_name(key), time.time())
+            forgotten = Forgotten(key, on_hosts, folder_name(key), time.time())
             self._sessions.erase(session, forgotten)
             if kept:
                 self._journal.emit(kept)
             await self._journal.flush()
             await self._store.finish_forgetting(forgotten)
+            await _delete_threads(team, on_hosts)  # This raises if one is still here.
             log.write(logging.INFO, "session forgotten", key)
 
     async def delete_leftovers(self, team: Team, leftovers: Sequence[Leftover]) -> None:
-        """This host's copies of sessions that another has forgotten. Raises `ConfigError`."""
+        """This host's copies of sessions that any host has forgotten. Raises `ConfigError`."""
         await self._shelf.forget_older({left.folder: left.at for left in leftovers})
-        threads = [left.thread for left in leftovers if left.thread]
-        await _delete_threads(team, threads, only_local=True)
+        await _delete_threads(team, [left.thread for left in leftovers if left.thread])
 
     async def _threads_of(self, session: Session) -> tuple[HeldThread, ...]:
         """Newest first. One that it has left may be another session's now."""
@@ -182,15 +186,17 @@ def _runtime_of(team: Team, held: HeldThread) -> Runtime | None:
     return team.holder(SessionRecord(held_by=held.held_by))
 
 
-async def _delete_threads(
-    team: Team, threads: Sequence[HeldThread], *, only_local: bool = False
-) -> None:
+def _is_local(team: Team, held: HeldThread) -> bool:
+    runtime = _runtime_of(team, held)
+    return runtime is not None and abilities_of(runtime).has_local_files
+
+
+async def _delete_threads(team: Team, threads: Sequence[HeldThread]) -> None:
     """A runtime that fails keeps no other from deleting its own."""
     failures = []
     for runtime in team.runtimes:
         names = dict.fromkeys(held.thread for held in threads if _runtime_of(team, held) is runtime)
-        is_wanted = abilities_of(runtime).has_local_files or not only_local
-        if names and is_wanted and isinstance(runtime, DeletesThreads):
+        if names and isinstance(runtime, DeletesThreads):
             try:
                 await runtime.delete_threads(list(names))
             except ConfigError as error:

@@ -84,8 +84,6 @@ class Leftover(Struct, frozen=True):
     """Something of a forgotten session that a host may have: its files, or else one thread."""
 
     number: int
-    term: str | None
-    """The one that forgot it, and has deleted its own copy."""
     folder: str
     at: float
     thread: HeldThread | None

@@ -190,7 +190,7 @@ class HeldThread(Struct, frozen=True):
 
 
 class Forgotten(Struct, frozen=True):
-    """What other hosts need to delete their copies. They may be down, so it is kept for good."""
+    """What the hosts need to delete their copies. One may be down, so it is kept for good."""
 
     session: str
     threads: tuple[HeldThread, ...] = ()

@@ -9,7 +9,7 @@ from tests.cluster.hosts import cluster_on
 from tests.runtimes.codex.moves import another_home
 from tests.searching import files_with, tables_with
 from tests.sessions.team import TeamToy
-from tests.watching import eventually, texts
+from tests.watching import codex_on, eventually, texts
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
 
@@ -97,8 +97,8 @@ async def test_a_host_that_fails_to_delete_tries_again(database, monkeypatch, ca
         await say(owner, "Hi")
         await owner.agent.forget("s")
         await eventually(lambda: second.deleted)
-    assert first.deleted == second.deleted == ["thread of s"]
-    assert "still has a copy of a forgotten session: it is busy" in caplog.text
+    assert set(first.deleted) == set(second.deleted) == {"thread of s"}
+    assert "is left, and is tried again: it is busy" in caplog.text
 
 
 async def test_a_thread_that_is_in_use_again_is_not_deleted_by_a_host_that_joins(database):
@@ -110,3 +110,13 @@ async def test_a_thread_that_is_in_use_again_is_not_deleted_by_a_host_that_joins
         await say(first, "Hi")
         await cluster.start(later := Local())
         assert await eventually(lambda: later.deleted) == ["thread of gone"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_thread_that_another_hosts_codex_holds_in_a_shared_home_is_deleted(database):
+    async with cluster_on(database) as cluster:
+        first, second = [await cluster.start(codex_on(cluster.model)) for _ in range(2)]
+        await say(first, "SECRET")
+        await release(first)
+        await second.agent.forget("s")
+        assert files_with("SECRET", cluster.model.home) == []

@@ -105,11 +105,13 @@ class PostgresHosts:
 
     async def leftovers(self, term: str, after: int) -> list[Leftover]:
         query = "SELECT * FROM midturn.leftovers(%s, %s, %s)"
+        rows = await self._rows(query, term, after, _LEFTOVERS_AT_ONCE)
         found = []
-        for *row, thread, held_by in await self._rows(query, term, after, _LEFTOVERS_AT_ONCE):
-            number, by, folder, at = row
-            held = thread and HeldThread(thread.decode(), text_of(held_by))
-            found.append(Leftover(number, by, folder, at, held or None))
+        for number, folder, at, thread, held_by in rows:
+            held = None
+            if thread is not None:
+                held = HeldThread(thread.decode(), text_of(held_by))
+            found.append(Leftover(number, folder, at, held))
         return found
 
     async def take_duty(self, term: str, name: str) -> bool:

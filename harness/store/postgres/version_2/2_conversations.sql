@@ -100,7 +100,6 @@ CREATE TABLE midturn.threads (
 -- A host can be down for any time, so the rows stay. They hold nothing that anyone has written.
 CREATE TABLE midturn.forgotten (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    term text,
     folder text NOT NULL,
     at float8 NOT NULL,
     key bytea,
@@ -112,17 +111,16 @@ CREATE INDEX ON midturn.forgotten (key);
 ALTER TABLE midturn.hosts ADD forgotten_up_to bigint NOT NULL DEFAULT 0;
 
 CREATE FUNCTION midturn.leftovers(me text, after bigint, most integer)
-RETURNS TABLE (number bigint, term text, folder text, at float8, thread bytea, held_by bytea)
+RETURNS TABLE (number bigint, folder text, at float8, thread bytea, held_by bytea)
 LANGUAGE sql AS $$
     UPDATE midturn.hosts SET forgotten_up_to = after WHERE term = me AND forgotten_up_to < after;
-    SELECT number, term, folder, at, thread, held_by FROM midturn.forgotten
+    SELECT number, folder, at, thread, held_by FROM midturn.forgotten
     WHERE number > after ORDER BY number LIMIT most;
 $$;
 
 CREATE FUNCTION midturn.forget_sessions(forgotten json) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     gone record;
-    owner text;
 BEGIN
     FOR gone IN SELECT * FROM json_to_recordset(forgotten)
         AS each (session bytea, in_deltas bytea, folder text, at float8, threads json)
@@ -131,12 +129,11 @@ BEGIN
         DELETE FROM midturn.hidden_items WHERE session = gone.session;
         DELETE FROM midturn.threads WHERE session = gone.session;
         DELETE FROM midturn.deltas WHERE position(gone.in_deltas IN data) > 0;
-        owner := (SELECT term FROM midturn.owners WHERE session = gone.session);
-        INSERT INTO midturn.forgotten (term, folder, at, key, thread, held_by)
-        SELECT owner, gone.folder, gone.at, key, thread, held_by
+        INSERT INTO midturn.forgotten (folder, at, key, thread, held_by)
+        SELECT gone.folder, gone.at, key, thread, held_by
         FROM json_to_recordset(gone.threads) AS each (key bytea, thread bytea, held_by bytea);
         -- It comes last, so a host that has dealt with it has dealt with the threads.
-        INSERT INTO midturn.forgotten (term, folder, at) VALUES (owner, gone.folder, gone.at);
+        INSERT INTO midturn.forgotten (folder, at) VALUES (gone.folder, gone.at);
     END LOOP;
 END $$;
 
