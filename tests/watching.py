@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import os
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -147,7 +148,9 @@ def virtual_time(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
         clock = trio.testing.MockClock(autojump_threshold=0)
-        with checks_in_process():
+        # The clock would also jump while a large commit is on its thread.
+        no_thread = replacing("harness.store.sqlite.store._LARGE_COMMIT_CHARS", math.inf)
+        with checks_in_process(), no_thread:
             trio.run(functools.partial(test, *args, **kwargs), clock=clock)
 
     return run
