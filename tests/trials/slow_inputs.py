@@ -24,10 +24,8 @@ ROOT = Path(__file__).parents[2]
 SCANS = ("search", "sub", "split", "findall", "finditer")
 MATCHES = ("match", "fullmatch")
 BOUNDED = {
-    "harness/connectors/telegram/bot.py": "the operator's own settings",
     "harness/queue/commands.py": "options of up to 500 characters",
-    "harness/runtimes/codex/config_files.py": "the operator's own file",
-    "harness/cli/store_password.py": "the operator's own URL",
+    "protocol/transports/base.py": "the first 4,096 bytes of a frame that is over the limit",
 }
 """Files with a pattern that is not linear, and why no message can make that matter."""
 
