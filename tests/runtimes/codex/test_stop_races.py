@@ -72,6 +72,31 @@ async def test_a_pause_that_was_cancelled_on_its_way_is_sent_again_in_the_next_t
 
 
 @virtual_time
+async def test_a_goal_that_replaces_another_within_one_read_is_paused_when_it_is_held():
+    sent, held = [], {"First.": anyio.Event(), "Second.": anyio.Event()}
+
+    async def request(method, params):
+        await anyio.lowlevel.checkpoint()
+        sent.append(params["status"])
+
+    client = SimpleNamespace(request=request)
+    run = SimpleNamespace(wait_goal_held=lambda objective: held[objective].wait())
+    work = SessionWork("s", line=None)
+    work.thread, work.goal.goal = "thread", Goal("First.")
+    async with background() as tasks:
+        with GoalKeeper(client, work, run, tasks):
+            await anyio.sleep(1)
+            held["First."].set()
+            work.goal.goal = Goal("Second.")
+            work.on_goal_active()
+            await anyio.sleep(1)
+            assert (sent, work.goal.active) == ([], Goal("Second."))
+            held["Second."].set()
+            await anyio.sleep(1)
+    assert sent == ["paused"]
+
+
+@virtual_time
 async def test_a_subagents_command_whose_start_went_unheard_is_known_from_its_approval():
     async def commands_after(outcome):
         async def ask(_):

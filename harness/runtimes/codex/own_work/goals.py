@@ -184,6 +184,8 @@ class GoalKeeper:
     async def _hold_when_asked(self, objective: str, scope: anyio.CancelScope) -> None:
         with scope, suppress(protocol.CodexError):
             await self._run.wait_goal_held(objective)
+            # A new goal may have come since this wait ended, and has a watcher of its own.
+            await anyio.lowlevel.checkpoint_if_cancelled()
             self._watched = None
             if self._work.goal.active:
                 self._has_paused = True
