@@ -211,7 +211,7 @@ class Host:
         reader = writer = MemoryConnection(self.disk)
         if state_dir:
             reader, writer = FileConnection(self.disk, "disk"), FileConnection(self.disk, "disk")
-        store, life = await SqliteStore(reader, writer, lambda: None).start(), self._life
+        store, life = await SqliteStore(reader, writer, None).start(), self._life
         commit = store._commit
         store._commit = lambda *arguments: None if life.dead else commit(*arguments)
         yield store
