@@ -4,14 +4,18 @@ import argparse
 
 from benchmarks import (
     against,
+    conversations,
     crowd,
     deltas,
     hosts,
     inputs,
     latency,
+    outbox,
     real,
+    recovery,
     scale,
     serving,
+    stalls,
     worktrees,
 )
 
@@ -31,10 +35,14 @@ MEASURES = {
         serving.answers,
         inputs.images,
         inputs.diffs,
+        stalls.stalls,
+        outbox.hung,
         worktrees.worktree,
         real.real,
         crowd.crowd,
         hosts.hosts,
+        conversations.conversations,
+        recovery.recovery,
     )
 }
 
