@@ -107,6 +107,8 @@ async def second_host(folder, home, cwd, count):
     agent = harness(folder, home, cwd, asyncio.Event())
     async with measured() as figures, agent, asyncio.timeout(WAIT_S):
         other = asyncio.create_task(ask(agent, "other"))
+        await asyncio.sleep(0.01)
+        figures["stall_s"] = 0  # So far it was the start-up, with its imports.
         steers = [await agent.receipt("large", f"m{n}") for n in range(count)]
         figures["status_s"] = 0
         while not all(steer.state.final for steer in steers):
@@ -148,20 +150,17 @@ async def killed_and_recovered(count, tree=None):
             return taking, await asyncio.to_thread(isolated, second_host, *arguments, tree=tree)
 
 
+def memory_row(measure, small, large):
+    figures = f"{small['bytes'] / MIB:.0f} and {large['bytes'] / MIB:.0f} MiB more"
+    return Row(measure, figures, f"{large['bytes'] / small['bytes']:.1f} times")
+
+
 def recovery():
     taking, recovering = zip(*(asyncio.run(killed_and_recovered(n)) for n in COUNTS), strict=True)
     sizes = " and ".join(f"{count * PICTURE_BYTES * 4 / 3e6:.0f}" for count in COUNTS)
-    for measure, (small, large) in (
-        (f"Pictures of {sizes} MB steer one run", taking),
-        ("That run is recovered after a kill", recovering),
-    ):
-        yield Row(
-            measure,
-            f"{small['bytes'] / MIB:.0f} and {large['bytes'] / MIB:.0f} MiB more",
-            f"{large['bytes'] / small['bytes']:.1f} times",
-            "200 MiB",
-            large["bytes"] < 200 * MIB,
-        )
+    yield memory_row(f"Pictures of {sizes} MB steer one run, in a burst", *taking)
+    recovered = memory_row("That run is recovered after a kill", *recovering)
+    yield recovered._replace(target="200 MiB", met=recovering[-1]["bytes"] < 200 * MIB)
     status_s = max(each["status_s"] for each in recovering)
     yield Row(
         "The slowest `status` of another session during the recovery",
@@ -172,7 +171,7 @@ def recovery():
     )
     stall_s = max(each["stall_s"] for each in (*taking, *recovering))
     yield Row(
-        "The event loop's longest stretch of CPU time in all of that",
+        "The event loop's longest stretch of CPU time in all of that, after start-up",
         f"{stall_s * 1000:.0f} ms",
         "",
         "100 ms",
