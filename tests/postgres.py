@@ -14,6 +14,7 @@ from pathlib import Path
 import psycopg
 
 from harness.conformance.diagnosis import check_store
+from tests.watching import processes
 
 PASSWORD = "correct-horse"
 START_WAIT_S = 60
@@ -68,6 +69,7 @@ class Server:
         self.folder = folder
         self.port = free_port()
         self.process = None
+        self._frozen = []
         self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": ""} | settings
         self._numbers = itertools.count()
 
@@ -91,10 +93,20 @@ class Server:
         command = [program("postgres"), "-D", "data", "-p", str(self.port), *settings]
         self.process = _start(command, self.folder, self.url())
 
+    def freeze(self):
+        """As on a disk that hangs: it answers nothing, and its connections stay open."""
+        postmaster = self.process.pid
+        os.kill(postmaster, signal.SIGSTOP)
+        self._frozen = [postmaster, *processes(lambda parent, _: parent == postmaster)]
+        for pid in self._frozen:
+            os.kill(pid, signal.SIGSTOP)
+
     def stop(self):
         """As in a crash: nothing is written, and the next start recovers from the log."""
         if self.process:
             self.process.send_signal(signal.SIGQUIT)
+            while self._frozen:
+                os.kill(self._frozen.pop(), signal.SIGCONT)
             self.process.wait(START_WAIT_S)
             self.process = None
 

@@ -1,7 +1,7 @@
 """Opens the store that a URL names, and a host on it."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 from harness.cluster.member import Member, open_member
 from harness.errors import ConfigError, StartupError
@@ -10,11 +10,15 @@ from harness.sessions.options import check_store_url
 from harness.store.hosts import SharedStore
 
 
-def open_shared_store(url: str) -> AbstractAsyncContextManager[SharedStore]:
+@asynccontextmanager
+async def open_shared_store(url: str, lease_s: float = 0) -> AsyncIterator[SharedStore]:
     check_store_url(url)
     with needing_postgres():
         from harness.store.postgres import open_store
-    return open_store(url)
+    async with open_store(url) as store:
+        # A long lease is meant to carry runs through a failover, so their reads wait longer too.
+        store.database.outage_s = max(store.database.outage_s, lease_s / 2)
+        yield store
 
 
 @contextmanager
@@ -32,5 +36,8 @@ async def open_shared_host(options: Options, url: str) -> AsyncIterator[Member]:
         raise ConfigError(
             "with several hosts, worktrees need a state_dir on storage that all of them share"
         )
-    async with open_shared_store(url) as store, open_member(options, store) as member:
+    async with (
+        open_shared_store(url, options.lease_s) as store,
+        open_member(options, store) as member,
+    ):
         yield member

@@ -248,7 +248,11 @@ def primary():
         yield server
 
 
-async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost(primary):
+@pytest.mark.parametrize("fate", ["stop", "freeze"])
+async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost(
+    primary, fate, monkeypatch
+):
+    monkeypatch.setattr("harness.store.postgres.database._ANSWER_WAIT_S", 2)
     acknowledged, numbers, is_enough = [], itertools.count(), anyio.Event()
 
     async def keep_sending(host):
@@ -264,7 +268,7 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
         await until(lambda: run_sync(lambda: len(acknowledged) >= goal))
 
     with primary.standby() as standby:
-        url = naming(standby, primary)
+        url = naming(standby, primary) + "?connect_timeout=2"
         assert "Set synchronous_standby_names" in doctor(url).remedy
         run(primary.url(), "ALTER SYSTEM SET synchronous_standby_names = '*'")
         run(primary.url(), "SELECT pg_reload_conf()")
@@ -279,7 +283,7 @@ async def test_a_standby_is_promoted_under_load_and_nothing_acknowledged_is_lost
                 for host in hosts * 3:
                     tasks.start_soon(keep_sending, host)
                 await more_are_acknowledged()
-                await run_sync(primary.stop)
+                await run_sync(getattr(primary, fate))
                 await run_sync(run, standby.url(), "SELECT pg_promote()")
                 await more_are_acknowledged()
                 is_enough.set()

@@ -105,6 +105,19 @@ async def test_a_short_restart_of_the_database_ends_no_run(database, postgres_se
         assert texts(cluster.model.prompts[-1]) == ["start", "steer"]
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_with_a_long_lease_a_read_outlasts_a_slow_failover_too(database):
+    async def mend_later():
+        await anyio.sleep(7)
+        wire.mend()
+
+    async with wire_to(database) as wire, cluster_on(database) as cluster, background() as tasks:
+        host = await cluster.start(store=wire.url, lease_s=120)
+        wire.cut()
+        tasks.start_soon(mend_later)
+        assert await host.settled(await host.say("hello", message_id="looked up")) == ["answered"]
+
+
 async def test_hosts_outlast_a_long_outage_and_lose_nothing(database, postgres_server):
     async with cluster_on(database, HOLD) as cluster:
         hosts = [await cluster.start(**SHORT), await cluster.start(**SHORT)]

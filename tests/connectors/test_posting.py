@@ -3,8 +3,8 @@
 import anyio
 import pytest
 
-from harness import File
-from harness.connectors import posting, supervising
+from harness import File, Route
+from harness.connectors import chat, posting, supervising
 from harness.connectors.calls import Calls
 from harness.connectors.platform import (
     Mark,
@@ -18,7 +18,9 @@ from harness.connectors.platform import (
 from harness.events import Commentary
 from protocol.backoff import Backoff
 from tests.connectors.paper import Paper, bot
+from tests.outbox.consuming import draw
 from tests.sessions.toy import COMPLETED, Toy, answer, begin
+from tests.watching import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -36,6 +38,53 @@ def saying(text):
         return COMPLETED
 
     return play
+
+
+class Hanging(Paper):
+    """Calls to every room but `dm` hang."""
+
+    hung = 0
+
+    async def send(self, place, message):
+        await self._hang(place)
+        return await super().send(place, message)
+
+    async def upload(self, place, key, file, media_type):
+        await self._hang(place)
+        await super().upload(place, key, file, media_type)
+
+    async def _hang(self, place):
+        if place.room != "dm":
+            self.hung += 1
+            await anyio.sleep_forever()
+
+
+async def post_to(agent, room, text="hi"):
+    await (await agent.submit(room, text, route=Route(channel="paper", to=room))).wait()
+
+
+async def test_rooms_that_hang_hold_up_no_other(monkeypatch):
+    monkeypatch.setattr(chat, "_LAST_POSTS_S", 0)
+    paper = Hanging()
+    async with bot(paper) as agent:
+        for number in range(200):
+            await post_to(agent, str(number))
+        await post_to(agent, "dm")
+        await paper.until(lambda: paper.texts("dm"))
+        await eventually(lambda: paper.hung == 200)
+
+
+async def test_uploads_that_hang_hold_only_so_many_bytes(monkeypatch, caplog):
+    monkeypatch.setattr(posting, "_MAX_UPLOADING_BYTES", 2 * len(b"picture"))
+    monkeypatch.setattr(chat, "_LAST_POSTS_S", 0)
+    paper = Hanging()
+    async with bot(paper, Toy(draw=draw)) as agent:
+        for room in "abc":
+            await post_to(agent, room, "draw")
+        await eventually(lambda: "too many files" in caplog.text and paper.hung >= 2)
+        await post_to(agent, "dm")
+        await paper.until(lambda: paper.texts("dm"))
+        assert paper.hung == 2
 
 
 async def test_a_split_reply_goes_on_after_a_restart_from_the_part_that_failed(tmp_path):

@@ -1,13 +1,15 @@
 """What a consumer of `agent.outbox` is handed, and when."""
 
+import resource
 import time
 
 import anyio
 import pytest
 from msgspec.structs import replace
 
-from harness import ConfigError, Harness, QueueSettings
+from harness import ConfigError, Harness, QueueSettings, Route
 from harness.store import posts as limits
+from protocol.tasks import background
 from tests.outbox.consuming import (
     DAY_S,
     A,
@@ -20,7 +22,7 @@ from tests.outbox.consuming import (
     nothing_comes,
 )
 from tests.sessions.toy import Toy, Valve, until_stopped
-from tests.watching import virtual_time
+from tests.watching import eventually, virtual_time
 
 POSTED = [("posted", None)]
 
@@ -126,6 +128,87 @@ async def test_no_more_than_limit_are_out():
         assert await nothing_comes(posts)
         await first.ack()
         assert (await anext(posts)).key != first.key
+
+
+async def hang_on_all_but_b(posts, delivered):
+    """As a gateway does whose calls have no timeout: a hung post is out until its lease ends."""
+    async for post in posts:
+        if post.route == B:
+            delivered.append(anyio.current_time())
+            await post.ack()
+
+
+async def delays_of_b(agent, posts, hung_routes, after_s):
+    delivered, sent = [], []
+    async with background() as tasks:
+        for number in range(hung_routes):
+            await say(agent, f"hung {number}", Route(to=str(number)))
+        tasks.start_soon(hang_on_all_but_b, posts, delivered)
+        for number in range(5):
+            await anyio.sleep(after_s)
+            sent.append(anyio.current_time())
+            await say(agent, f"healthy {number}", B)
+        await anyio.sleep(200)
+    return [round(end - start) for start, end in zip(sent, delivered, strict=True)]
+
+
+@pytest.fixture
+def few_open_files():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+@virtual_time
+async def test_by_default_hung_routes_do_not_delay_a_healthy_one(few_open_files):
+    async with harness() as agent, agent.outbox("chat") as posts:
+        assert await delays_of_b(agent, posts, 200, after_s=15) == [0] * 5
+
+
+@virtual_time
+async def test_a_few_posts_leave_the_limit_of_open_files_alone(few_open_files):
+    async with harness() as agent, agent.outbox("chat") as posts:
+        await delays_of_b(agent, posts, 3, after_s=1)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 1024
+
+
+@virtual_time
+async def test_routes_that_have_hung_before_leave_half_of_a_limit_to_the_others():
+    async with harness() as agent, agent.outbox("chat", limit=4, lease_s=10) as posts:
+        assert await delays_of_b(agent, posts, 20, after_s=103) == [0] * 5
+        tries = [(await agent.posts("s", f"hung {number}"))[0].tries for number in range(20)]
+    assert min(tries) >= 5
+
+
+@virtual_time
+async def test_posts_given_up_at_a_bound_or_for_their_age_are_logged_once_a_minute(
+    monkeypatch, caplog
+):
+    monkeypatch.setattr(limits, "MAX_WAITING_IN_LINE", 1)
+    async with harness() as agent:
+        await register(agent)
+        for number in range(51):
+            await say(agent, str(number))
+            await anyio.sleep(1)
+        await anyio.sleep(100)
+        async with agent.outbox("chat", max_age_s=10) as posts:
+            assert await nothing_comes(posts)
+    full = "outbox chat gave up %d post(s): too many posts were waiting for its route"
+    too_old = "outbox chat gave up 1 post(s): it had waited too long"
+    assert caplog.messages in ([full % first, full % (50 - first), too_old] for first in (1, 2))
+
+
+@pytest.mark.anyio
+@pytest.mark.postgres
+async def test_a_host_of_several_logs_what_is_given_up_at_a_bound(database, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "MAX_WAITING", 1)
+    monkeypatch.setattr("harness.outbox.outboxes._LOOK_EVERY_S", 0)
+    async with harness(store=database) as agent:
+        await register(agent)
+        for id in "12":
+            await say(agent, id)
+        await eventually(lambda: "gave up 1 post(s): the outbox was full" in caplog.text)
 
 
 @pytest.mark.anyio

@@ -112,6 +112,8 @@ class _Envelope(Struct):
     success: bool = False
     data: msgspec.Raw = msgspec.Raw(b"null")
     error: Any = None
+    abridged: int = 0
+    """The transport's mark on a line that was too large. The connection must see it."""
 
 
 class AsJsonRpc:
@@ -147,4 +149,6 @@ def _as_frame(line: bytes) -> bytes:
         frame = {"id": int(record.id), "result": record.data}
         if not record.success:
             frame["error"] = {"message": str(record.error)}
+    if record.abridged:
+        frame["abridged"] = record.abridged
     return msgspec.json.encode(frame)

@@ -10,13 +10,16 @@ round trips, and holds its locks while it waits for this host.
 """
 
 import itertools
+import math
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from enum import Enum, auto
-from typing import Any, LiteralString, Self
+from typing import Any, LiteralString, Self, TypeVar, cast
 
 import anyio
 import psycopg
+from psycopg.abc import PQGen
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from harness.errors import StoreError
@@ -28,7 +31,6 @@ _LEASE_LOST = "MT001"
 _PASSING = ("08", "40", "57", "55P03", "53300", "25006")
 """By SQLSTATE: a lost connection, a deadlock, a restart or a cancellation, a lock's timeout, no
 room, and a primary that is no more."""
-_PATIENCE_S = 5
 _ANSWER_WAIT_S = 60
 _PAUSES = Backoff(0.005, 0.5)
 
@@ -43,10 +45,19 @@ _SETTINGS = {
 _SET = """SELECT set_config(name, value, %s) FROM unnest(%s::text[], %s::text[]) AS s (name, value)
     WHERE current_setting(name, true) IS NOT NULL"""
 
+_Result = TypeVar("_Result")
+
+
+class _NoAnswer(psycopg.OperationalError):
+    """The server hangs. TCP's timeouts do not notice that, since its machine still answers."""
+
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
     """Its calls block."""
 
+    patience_s = math.inf
+    """How long it waits for an answer, before it closes itself."""
+    opened_at: float
     is_pooled: bool
     _reads_committed: bool
 
@@ -66,6 +77,10 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
             connection._set_up()
             unused.pop_all()
         return connection
+
+    def wait(self, gen: PQGen[_Result], *args: Any, **kwargs: Any) -> _Result:
+        """psycopg does all its waiting here, and wakes `gen` ten times a second."""
+        return super().wait(self._with_deadline(gen), *args, **kwargs)
 
     def setting(self, name: str) -> str:
         [(value,)] = self.execute("SELECT current_setting(%s)", [name]).fetchall()
@@ -94,7 +109,19 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
             return []
         return cursor.fetchall()
 
+    def _with_deadline(self, steps: PQGen[_Result]) -> PQGen[_Result]:
+        deadline = time.monotonic() + self.patience_s
+        try:
+            wanted = next(steps)
+            while time.monotonic() < deadline:
+                wanted = steps.send((yield wanted))
+        except StopIteration as done:
+            return cast(_Result, done.value)
+        self.close()
+        raise _NoAnswer(f"it has not answered in {self.patience_s} s")
+
     def _set_up(self) -> None:
+        self.opened_at = time.monotonic()
         # A pooler gives a process id of its own making.
         [(server_process,)] = self.execute("SELECT pg_backend_pid()").fetchall()
         self.is_pooled = server_process != self.info.backend_pid
@@ -120,14 +147,17 @@ _CONNECTIONS = {Track.LEASE: 1, Track.COMMIT: 1, Track.OTHER: 4}
 class Database:
     def __init__(self, address: Address, pool: ConnectionPool[Connection]) -> None:
         self.address = address
+        self.outage_s = 5.0
+        """How long a statement that may be repeated waits for a database that is away."""
         self._pool = pool
         self._limits = {track: anyio.CapacityLimiter(n) for track, n in _CONNECTIONS.items()}
+        self._failed_over_at = -math.inf
 
     async def rows(
         self, query: LiteralString, *values: object, track: Track = Track.OTHER
     ) -> list[tuple[Any, ...]]:
         """For a statement that may be repeated. It outlasts a short outage."""
-        give_up_at = anyio.current_time() + _PATIENCE_S
+        give_up_at = anyio.current_time() + self.outage_s
         for tries in itertools.count():
             try:
                 return await self.rows_once(query, *values, track=track)
@@ -140,11 +170,9 @@ class Database:
     async def rows_once(
         self, query: LiteralString, *values: object, track: Track = Track.OTHER
     ) -> list[tuple[Any, ...]]:
-        with anyio.move_on_after(_ANSWER_WAIT_S):
-            return await anyio.to_thread.run_sync(
-                self._execute, query, values, abandon_on_cancel=True, limiter=self._limits[track]
-            )
-        raise StoreAway(f"the database has not answered in {_ANSWER_WAIT_S} s")
+        return await anyio.to_thread.run_sync(
+            self._execute, query, values, abandon_on_cancel=True, limiter=self._limits[track]
+        )
 
     async def value(self, query: LiteralString, *values: object, track: Track = Track.OTHER) -> Any:
         """The first of the first row, or `None`."""
@@ -152,13 +180,21 @@ class Database:
             return row[0]
         return None
 
+    def require_current(self, connection: Connection) -> None:
+        """Closes a connection to a server that has since hung or become read-only, and raises."""
+        if connection.opened_at < self._failed_over_at:
+            connection.close()
+            raise StoreAway("the database may have moved to another server")
+
     def _execute(self, query: LiteralString, values: Sequence[object]) -> list[tuple[Any, ...]]:
         try:
             connection = self._pool.getconn()
             try:
+                self.require_current(connection)
                 return connection.rows(query, values)
-            except psycopg.errors.ReadOnlySqlTransaction:
-                connection.close()  # After a failover, a new connection may find the new primary.
+            except (psycopg.errors.ReadOnlySqlTransaction, _NoAnswer):
+                # New connections may find a new primary.
+                self._failed_over_at = time.monotonic()
                 raise
             except psycopg.Error as error:
                 if connection.broken:
@@ -190,8 +226,9 @@ def connect(address: Address) -> Connection:
     return Connection.connect(**address.parameters)
 
 
-def _ignore_hints(connection: Connection) -> None:
-    """Behind a pooler it may get another client's, which psycopg would keep for ever."""
+def _configure(connection: Connection) -> None:
+    connection.patience_s = _ANSWER_WAIT_S
+    # Behind a pooler it may get another client's hints, which psycopg would keep for ever.
     connection.add_notify_handler(lambda hint: None)
 
 
@@ -202,7 +239,7 @@ async def open_database(address: Address) -> AsyncIterator[Database]:
         kwargs=address.parameters,
         min_size=2,
         max_size=sum(_CONNECTIONS.values()),
-        configure=_ignore_hints,
+        configure=_configure,
         timeout=1,
         # The next call has it try again. Its own pauses would grow to minutes.
         reconnect_timeout=1,

@@ -11,6 +11,8 @@ import psycopg
 from harness.store.postgres.address import Address
 from harness.store.postgres.database import Connection, Database, connect
 
+_LOOK_EVERY_S = 1
+
 
 class _Hints:
     def __init__(self, database: Database, connection: Connection) -> None:
@@ -24,7 +26,9 @@ class _Hints:
     async def __anext__(self) -> str:
         try:
             while not self._heard:
-                await anyio.wait_readable(self._connection.fileno())
+                self._database.require_current(self._connection)
+                with anyio.move_on_after(_LOOK_EVERY_S):
+                    await anyio.wait_readable(self._connection.fileno())
                 self._heard.extend(hint.payload for hint in self._connection.notifies(timeout=0))
         except psycopg.Error as error:
             raise self._database.translate(error) from None
