@@ -191,7 +191,7 @@ def test_command_lines_parse(page, app):
 
 def test_the_version_is_the_same_wherever_it_stands():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    newest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
+    newest = re.search(r"^## (\d.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
     assert CLIENT_INFO["version"] == newest == version
 
 
