@@ -41,7 +41,10 @@ _POLL_S = 0.002
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A service manager may signal all of a host's processes, and the host still has to drain.
-_IGNORED = signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ
+_IGNORED = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
+# Python ignores the last two by itself. A program keeps only what the host was started with.
+_RESTORED = [number for number in _IGNORED if signal.getsignal(number) is not signal.SIG_IGN]
+_RESTORED += [signal.SIGPIPE, signal.SIGXFSZ]
 
 
 class _Watchdog:
@@ -160,7 +163,7 @@ class _Watchdog:
 def _become_program(streams: list[int], launch: int) -> None:
     """In the forked child, which may wait for the host and for storage as long as they take."""
     os.setsid()
-    for number in _IGNORED:
+    for number in _RESTORED:
         signal.signal(number, signal.SIG_DFL)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # A wrapper can pass this one on.
     for target, stream in enumerate(streams):

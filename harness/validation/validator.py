@@ -118,13 +118,15 @@ class Validator:
 
 
 async def _start_worker() -> Process:
-    return await anyio.open_process(
-        # It finds its libraries where this process does, and nothing in its own folder.
-        [sys.executable, "-P", checks.__file__],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl-C must not end it while the host drains.
-    )
+    with anyio.CancelScope(shield=True):  # asyncio loses a process whose start is cancelled.
+        return await anyio.open_process(
+            # It finds its libraries where this process does, and nothing in its own folder.
+            [sys.executable, "-P", checks.__file__],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C must not end it while the host drains.
+        )
+    raise AssertionError
 
 
 async def _end(worker: Process) -> None:
