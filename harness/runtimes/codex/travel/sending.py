@@ -7,38 +7,33 @@ facts, the stored rollout bears them out. All else that the run reports keeps it
 
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 from anyio.abc import TaskStatus
 from anyio.to_thread import run_sync
 from msgspec import Struct
 
-from harness.events import Notice
+from harness.events import ApprovalRequested, Event, Notice, Usage
+from harness.queue.model import Delivery
+from harness.queue.work import Activity, Goal
 from harness.runtimes import streaming
 from harness.runtimes.codex import rollouts
 from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.server import Supervisor
 from harness.runtimes.codex.threads import find_thread
 from harness.runtimes.codex.travel import items
-from harness.runtimes.contract import Run
+from harness.runtimes.contract import Decision, OwnWork, Run
+from harness.runtimes.tools import Tool, ToolResult
 from protocol import CodexError
 
 _LOOK_EVERY_S = 0.2
-_OTHER_REPORTS = (
-    "missing",
-    "doubtful",
-    "mark",
-    "text",
-    "reasoning",
-    "retrying",
-    "attach",
-    "accept_steers",
-)
+
+_Report: TypeAlias = Callable[[], object]
 
 log = logging.getLogger("midturn.codex")
 
@@ -53,7 +48,7 @@ class Stay(Struct):
 
 
 class SendingRun:
-    """Stands in for a `Run`, and passes on all that it does not name."""
+    """Implements `Run`, around the harness's own."""
 
     def __init__(self, run: Run, stay: Stay, supervisor: Supervisor) -> None:
         self._run = run
@@ -61,20 +56,95 @@ class SendingRun:
         self._supervisor = supervisor
         self._has_warned = False
         self._reading = anyio.Lock(fast_acquire=True)
-        self._backlog: deque[Callable[[], object]] = deque()
+        self._backlog: deque[_Report] = deque()
         self._reported: anyio.Event | None = None
         """It wakes `keep_sending`, and is there only while that runs."""
         self.transcript = _Notes(run, stay, self.catch_up)
-        self.own_work = _OwnWork(run, self._in_order)
-        for name in ("entered", "seen", "reply", "emit"):
-            setattr(self, name, partial(self._after_new_lines, getattr(run, name)))
-        for name in _OTHER_REPORTS:
-            setattr(self, name, partial(self._in_order, getattr(run, name)))
-        for name in ("take", "checkpoint", "ask", "invoke", "wait_goal_held"):
-            setattr(self, name, partial(self._when_caught_up, getattr(run, name)))
+        self.own_work = _OwnWork(run.own_work, self._in_order)
+        # These are fixed for the run, or have no place in the order of its reports.
+        self.id, self.session, self.kind, self.input = run.id, run.session, run.kind, run.input
+        self.travels, self.setup, self.output_schema = run.travels, run.setup, run.output_schema
+        self.pending, self.answered = run.pending, run.answered
+        self.wait_stopping, self.watch_files = run.wait_stopping, run.watch_files
+        self.check_arguments = run.check_arguments
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._run, name)
+    @property
+    def thread(self) -> str | None:
+        return self._run.thread
+
+    @property
+    def stopping(self) -> bool:
+        return self._run.stopping
+
+    @property
+    def ends_background(self) -> bool:
+        return self._run.ends_background
+
+    @property
+    def goal(self) -> Goal | None:
+        return self._run.goal
+
+    # Reports that the stored rollout must bear out
+
+    def entered(self, delivery_id: str) -> None:
+        self._after_new_lines(partial(self._run.entered, delivery_id))
+
+    def seen(self, only: Collection[str] | None = None) -> None:
+        self._after_new_lines(partial(self._run.seen, only))
+
+    def reply(self, text: str) -> None:
+        self._after_new_lines(partial(self._run.reply, text))
+
+    def emit(self, event: Event) -> None:
+        self._after_new_lines(partial(self._run.emit, event))
+
+    # Reports that only keep their place in line
+
+    def missing(self, delivery_id: str) -> None:
+        self._in_order(partial(self._run.missing, delivery_id))
+
+    def doubtful(self, delivery_id: str) -> None:
+        self._in_order(partial(self._run.doubtful, delivery_id))
+
+    def mark(self, place: str) -> None:
+        self._in_order(partial(self._run.mark, place))
+
+    def text(self, delta: str) -> None:
+        self._in_order(partial(self._run.text, delta))
+
+    def reasoning(self, delta: str) -> None:
+        self._in_order(partial(self._run.reasoning, delta))
+
+    def retrying(self, reason: str | None) -> None:
+        self._in_order(partial(self._run.retrying, reason))
+
+    def attach(self, name: str, media_type: str, data: bytes) -> None:
+        self._in_order(partial(self._run.attach, name, media_type, data))
+
+    def accept_steers(self, send: Callable[[Delivery], Awaitable[None]]) -> None:
+        self._in_order(partial(self._run.accept_steers, send))
+
+    # Calls that wait for all earlier reports
+
+    async def take(self) -> Delivery | None:
+        await self.catch_up()
+        return await self._run.take()
+
+    async def checkpoint(self) -> bool:
+        await self.catch_up()
+        return await self._run.checkpoint()
+
+    async def ask(self, request: ApprovalRequested, *, yield_to_steer: bool = False) -> Decision:
+        await self.catch_up()
+        return await self._run.ask(request, yield_to_steer=yield_to_steer)
+
+    async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
+        await self.catch_up()
+        return await self._run.invoke(tool, arguments)
+
+    async def wait_goal_held(self, objective: str) -> None:
+        await self.catch_up()
+        await self._run.wait_goal_held(objective)
 
     async def bind(self, thread: str | None) -> None:
         await self.catch_up()
@@ -86,6 +156,8 @@ class SendingRun:
         else:
             await self.follow_file()
         await self._run.bind(thread)
+
+    # Sending
 
     async def keep_sending(self, task_status: TaskStatus[None]) -> None:
         """If it is cancelled, the reports that still wait are lost, as they would be in a crash."""
@@ -134,22 +206,18 @@ class SendingRun:
                 except (OSError, BadRollout) as error:
                     self._warn(error)
 
-    def _after_new_lines(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _after_new_lines(self, report: _Report) -> None:
         if self._reported is None:
-            report(*args, **kwargs)
+            report()
         else:
-            self._backlog.append(partial(report, *args, **kwargs))
+            self._backlog.append(report)
             self._reported.set()
 
-    def _in_order(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _in_order(self, report: _Report) -> None:
         if self._backlog:
-            self._backlog.append(partial(report, *args, **kwargs))
+            self._backlog.append(report)
         else:
-            report(*args, **kwargs)
-
-    async def _when_caught_up(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        await self.catch_up()
-        return await call(*args, **kwargs)
+            report()
 
     async def _send_new_lines(self) -> None:
         stay, transcript = self._stay, self._run.transcript
@@ -201,10 +269,22 @@ class SendingRun:
 class _OwnWork:
     """The run's `OwnWork`. What a goal has spent depends on the order of its news and the run's."""
 
-    def __init__(self, run: Run, in_order: Callable[..., None]) -> None:
-        self.ask = run.own_work.ask
-        for name in ("report", "lost_sight", "goal_changed", "emit"):
-            setattr(self, name, partial(in_order, getattr(run.own_work, name)))
+    def __init__(self, work: OwnWork, in_order: Callable[[_Report], None]) -> None:
+        self.ask = work.ask
+        self._work = work
+        self._in_order = in_order
+
+    def report(self, activity: Activity) -> None:
+        self._in_order(partial(self._work.report, activity))
+
+    def lost_sight(self) -> None:
+        self._in_order(self._work.lost_sight)
+
+    def goal_changed(self, goal: Goal) -> None:
+        self._in_order(partial(self._work.goal_changed, goal))
+
+    def emit(self, event: Notice | Usage) -> None:
+        self._in_order(partial(self._work.emit, event))
 
 
 class _Notes:

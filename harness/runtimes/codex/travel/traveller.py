@@ -8,7 +8,7 @@
 import tempfile
 from collections.abc import Collection
 from contextlib import suppress
-from typing import IO, cast
+from typing import IO
 
 import anyio
 from anyio.to_thread import run_sync
@@ -53,7 +53,7 @@ class Traveller:
         await sending.follow_file()
         async with background() as tasks:
             await tasks.start(sending.keep_sending)
-            ending = await self._runner.run(cast(Run, sending))
+            ending = await self._runner.run(sending)
             await sending.drain()
         await sending.follow_file()
         return ending
