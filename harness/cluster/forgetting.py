@@ -28,24 +28,33 @@ async def keep_forgetting(
     delete: Callable[[Sequence[Leftover]], Awaitable[None]],
 ) -> None:
     bell = hints.bells[FORGOTTEN_HINT] = Bell()
-    after = 0
-    failed: list[Leftover] = []
+    failed: list[range] = []
+    """Only numbers are kept, since a session may take a thread up again before the next try."""
     retry_at = 0.0
-    while True:
-        found = await lease.insist(lease.hosts.leftovers, lease.term, after)
-        due = found
-        if failed and anyio.current_time() >= retry_at:
-            due, failed = [*failed, *due], []
+
+    async def read(after: int) -> list[Leftover]:
+        return await lease.insist(lease.hosts.leftovers, lease.term, after)
+
+    async def try_deleting(leftovers: Sequence[Leftover]) -> None:
+        nonlocal retry_at
         try:
-            if due:
-                with foreign_code():
-                    await delete(due)
+            with foreign_code():
+                await delete(leftovers)
         except Exception as error:
             log.warning("a copy of a forgotten session is left, and is tried again: %s", error)
-            failed += due
+            failed.append(range(leftovers[0].number, leftovers[-1].number + 1))
             retry_at = anyio.current_time() + _RETRY_S
-        if found:
+
+    after = 0
+    while True:
+        while found := await read(after):
+            await try_deleting(found)
             await inbox.delete_done()  # An answer may hold the session's history.
             after = found[-1].number
-        else:
-            await bell.wait(_POLL_S)
+        await bell.wait(_POLL_S)
+        if anyio.current_time() >= retry_at:
+            for _ in range(len(failed)):
+                numbers = failed.pop(0)
+                due = [each for each in await read(numbers.start - 1) if each.number in numbers]
+                if due:
+                    await try_deleting(due)

@@ -1,5 +1,7 @@
 """After `forget`, no host has a copy of the session, and no table holds what was said."""
 
+import math
+
 import pytest
 
 from harness import CodexRuntime, ConfigError, File
@@ -120,3 +122,20 @@ async def test_a_thread_that_another_hosts_codex_holds_in_a_shared_home_is_delet
         await release(first)
         await second.agent.forget("s")
         assert files_with("SECRET", cluster.model.home) == []
+
+
+async def test_a_host_that_tries_again_spares_a_thread_that_is_in_use_again(database, monkeypatch):
+    monkeypatch.setattr(forgetting, "_RETRY_S", 0)
+    monkeypatch.setattr(forgetting, "_POLL_S", 0.05)
+    first, second = Local(), Local()
+    async with cluster_on(database) as cluster:
+        owner = await cluster.start(first)
+        for session in ("s", "gone"):
+            await say(owner, "Hi", session)
+        second.failures = math.inf
+        await cluster.start(second)
+        for session in ("s", "gone"):
+            await owner.agent.forget(session)
+        await say(owner, "Hi")
+        second.failures = 1  # The try that is under way may have begun before.
+        assert await eventually(lambda: second.deleted) == ["thread of gone"]
