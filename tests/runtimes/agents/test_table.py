@@ -15,7 +15,7 @@ COLUMNS = {"codex": codex_on, "loop": loop_on, **MAKERS}
 
 def table():
     """For each check, what each runtime's column says."""
-    lines = PAGE.partition("## What each can do")[2].splitlines()
+    lines = PAGE.partition("## What each can do")[2].partition("\n## ")[0].splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
     assert [name.strip("`").lower() for name in rows[0][2:]] == list(COLUMNS)
     return {
