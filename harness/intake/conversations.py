@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from harness.errors import ConfigError, HarnessClosed
+from harness.errors import ConfigError, HarnessClosed, MidturnError
 from harness.events import Notice
 from harness.intake import goal_command
 from harness.intake.turnstiles import Turnstiles
@@ -29,6 +29,8 @@ from harness.store.contract import Store
 from harness.store.hosts import Leftover
 from harness.store.records import Forgotten, HeldThread, HistoryCopy, PastMessage, SessionRecord
 from harness.workspaces.files import FileShelf, folder_name
+
+_CLEAN_UP_WAIT_S = 5
 
 
 class Conversations:
@@ -210,9 +212,9 @@ async def _deleted_on_failure(runtime: object, thread: str | None) -> AsyncItera
     """No session would name that copy, so nothing could forget it."""
     try:
         yield
-    except ConfigError:
+    except BaseException:
         if thread and isinstance(runtime, DeletesThreads):
-            with suppress(ConfigError):
+            with anyio.move_on_after(_CLEAN_UP_WAIT_S, shield=True), suppress(MidturnError):
                 await runtime.delete_threads([thread])
         raise
 

@@ -44,8 +44,10 @@ async def delete_sessions(
             for thread in threads:
                 await _delete(connection, thread)
         elif text_at(agent.agent_info, "name") == "OpenCode":
+            # Its command fails on any other id, such as that of a runtime which it has replaced.
+            threads = [thread for thread in threads if thread.startswith("ses")]
             if len(threads) <= _MAX_UNCHECKED:
-                return list(threads)
+                return threads
             return [thread for thread in threads if await _can_resume(connection, thread, cwd)]
         elif dig(agent.agent_capabilities, "loadSession"):
             log.warning("%s cannot delete a conversation, so it keeps %s", name, ", ".join(threads))

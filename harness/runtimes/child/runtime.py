@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 IDLE_S = 600
 MAX_IDLE = 8
 
+_CLOSING_WAIT_S = 30
+
 log = logging.getLogger("midturn.agent")
 
 
@@ -85,6 +87,7 @@ class ChildRuntime(ABC):
                 raise ConfigError(f"env: {name!a:.60} must be a variable's name, with a str")
         if record and replay:
             raise ConfigError("give either record or replay, not both")
+        self._to_delete: list[str] = []
         self._record = record
         self._replay = replay
         self._program = program
@@ -113,7 +116,7 @@ class ChildRuntime(ABC):
         program = self._program
         if not self._replay:
             program = self._check_machine(tools)
-        async with self._sources() as sources:
+        async with self._deleting_after_recording(program), self._sources() as sources:
             try:
                 async with self._start(sources(None), program, Setup(), (), lambda: None) as link:
                     self.description = link.description
@@ -132,6 +135,20 @@ class ChildRuntime(ABC):
                     yield
                 finally:
                     self._opening = None
+
+    @asynccontextmanager
+    async def _deleting_after_recording(self, program: str) -> AsyncIterator[None]:
+        """A deletion ends the session's process, which a replay would have to do as well."""
+        try:
+            yield
+        finally:
+            threads, self._to_delete = self._to_delete, []
+            try:
+                if threads:
+                    with anyio.fail_after(_CLOSING_WAIT_S, shield=True):
+                        await self._delete(program, threads)
+            except (CodexError, OSError) as error:
+                log.warning("a forgotten conversation is left: %s", self._redact(repr(error)))
 
     def _check_machine(self, tools: Sequence[Tool]) -> str:
         """Return the program's path. A replay needs none of this."""
@@ -177,8 +194,10 @@ class ChildRuntime(ABC):
         if self._opening is None:
             raise HarnessClosed("the runtime is not open")
         opening = self._opening
+        if self._record:
+            self._to_delete += threads
         if self._record or self._replay:
-            return  # The cassette keeps the conversation anyway.
+            return
         await opening.processes.end_idle(lambda link: link.thread in threads)
         try:
             await self._delete(opening.program, threads)

@@ -9,6 +9,10 @@
 - The deleted rows' text, in the free space and the logs of its SQLite files.
 
 The last two need Codex's files. A remote Codex only archives a thread that has forks.
+
+Once a thread is gone, nothing else says which stand-ins it read from, or that the databases are
+still to be wiped. So both are noted beforehand, as empty files in Codex's home. What a crash or a
+failure leaves undone is then finished by the next deletion, or when the runtime is next opened.
 """
 
 import logging
@@ -33,17 +37,21 @@ FORGOTTEN = "Forgotten by Midturn, and kept for its copies"
 
 _MAX_ASKED_FOR = 100
 """Of more threads than this, a look at the home tells sooner than Codex which ones it has."""
-_MAX_REWRITTEN_BYTES = 128 * 1024 * 1024
-"""Codex cannot write to a database while it is rewritten, and gives up after some seconds."""
+_MAX_REWRITTEN_BYTES = 512 * 1024 * 1024
+"""Every turn waits while a database is rewritten, so a larger one is left for the next start."""
 _LOCK_WAIT_S = 2
+_NOTES = "midturn-deleting"
+_DATABASES = "databases"
+"""The name of that note. Each other note has the id of a thread that a deleted one read from."""
 
 log = logging.getLogger("midturn.codex")
 
 
 class Deletion:
     def __init__(self, link: Link, *, is_local: bool, on_cassette: bool) -> None:
-        """A cassette keeps the conversation anyway, and its replay has no files to look at."""
+        """A replay has no files to look at, so no request on a cassette may depend on them."""
         self._link = link
+        self._is_local = is_local
         self._has_files = is_local and not on_cassette
         self._on_cassette = on_cassette
         self._has_deleted = False
@@ -59,13 +67,28 @@ class Deletion:
         failures = []
         for thread in threads:
             try:
-                await self._delete_with_sources(thread)
+                await self._delete_with_sources(await find_thread(self._link, thread))
             except (RpcError, OSError) as error:
                 failures.append(error)
-        if self._has_files and self._has_deleted:
-            await run_sync(_wipe_databases, await self._database_folder())
+        if self._has_files:
+            await self.finish(_MAX_REWRITTEN_BYTES)
         if failures:
             raise failures[0]
+
+    async def finish(self, max_rewritten_bytes: float) -> None:
+        """Do what the notes in the home ask for. Raises `CodexError` and `OSError`."""
+        folder, passed_over = self._link.home / _NOTES, {_DATABASES}
+        while sources := await run_sync(_notes_in, folder) - passed_over:
+            for source in sources:
+                try:
+                    await self._release(source)
+                except RpcError as error:  # It may have been another session's, so this goes on.
+                    log.warning("thread %s, kept for a fork, is not deleted: %s", source, error)
+                    passed_over.add(source)
+        if self._has_deleted or _DATABASES in await run_sync(_notes_in, folder):
+            databases = await self._database_folder()
+            if await run_sync(_wipe_databases, databases, max_rewritten_bytes):
+                await run_sync(_drop_note, folder / _DATABASES)
 
     async def _descendants(self, threads: Collection[str]) -> list[str]:
         """Subagents and reviews, youngest first. Ids grow with time."""
@@ -98,24 +121,29 @@ class Deletion:
                     parents[found.id] = found.parent_thread_id
         return parents
 
-    async def _delete_with_sources(self, thread: str) -> None:
+    async def _delete_with_sources(self, thread: Thread | None) -> None:
         """Deleting a fork may free a thread that was kept for it, or a part of that."""
-        waiting = [await find_thread(self._link, thread)]
-        while waiting:
-            found = waiting.pop()
-            if found is None or (found.id != thread and found.name != FORGOTTEN):
-                continue
-            sources = [found.forked_from_id]
-            if self._has_files:
-                sources = [*await run_sync(rollouts.sources_of, self._link.home, found.id)]
-            if await self._delete_or_keep(found):
-                waiting += [await find_thread(self._link, source) for source in sources]
+        while thread:
+            if self._is_local:
+                await run_sync(_add_note, self._link.home / _NOTES / _DATABASES)
+                await run_sync(note_sources, self._link.home, thread.id)
+            if not await self._delete_or_keep(thread) or self._has_files:
+                return  # With files, `finish` goes on from the notes.
+            thread = await find_thread(self._link, thread.forked_from_id)
+            if thread and thread.name != FORGOTTEN:
+                return
+
+    async def _release(self, source: str) -> None:
+        found = await find_thread(self._link, source)
+        if found and found.name == FORGOTTEN:
+            await self._delete_with_sources(found)
+        await run_sync(_drop_note, self._link.home / _NOTES / source)
 
     async def _delete_or_keep(self, thread: Thread) -> bool:
         is_deleted = await self._try_deleting(thread.id)
         if not is_deleted and self._has_files and await self._detach_forks(thread):
             is_deleted = await self._try_deleting(thread.id)
-        if not is_deleted and thread.name != FORGOTTEN:
+        if not is_deleted and thread.name != FORGOTTEN and not self._on_cassette:
             log.warning("thread %s stays whole, in Codex's archive, until its forks go", thread.id)
         if not is_deleted:
             await self._keep_for_forks(thread.id)
@@ -161,28 +189,54 @@ class Deletion:
         return Path(folder or self._link.home)
 
 
-def _wipe_databases(folder: Path) -> None:
+def note_sources(home: Path, thread: str) -> None:
+    """Call it before any thread of a local Codex is deleted. It blocks."""
+    for source in rollouts.sources_of(home, thread):
+        _add_note(home / _NOTES / source)
+
+
+def is_unfinished(home: Path) -> bool:
+    return bool(_notes_in(home / _NOTES))
+
+
+def _notes_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob("*")}
+
+
+def _add_note(note: Path) -> None:
+    note.parent.mkdir(exist_ok=True)
+    note.touch()
+
+
+def _drop_note(note: Path) -> None:
+    note.unlink(missing_ok=True)
+
+
+def _wipe_databases(folder: Path, max_rewritten_bytes: float) -> bool:
     """SQLite's own upkeep, which changes no row, and is safe beside a Codex that is running."""
+    are_wiped = True
     for path in folder.glob("*_[0-9]*.sqlite"):
+        why = "it is too large or in use"
         try:
             with closing(sqlite3.connect(path, _LOCK_WAIT_S, isolation_level=None)) as db:
-                is_wiped = _wipe(db)
+                if _wipe(db, max_rewritten_bytes):
+                    continue
         except sqlite3.Error as error:
-            log.warning("deleted text may remain in %s: %s", path, error)
-        else:
-            if not is_wiped:
-                log.warning("deleted text may remain in %s, which is too large or in use", path)
+            why = str(error)
+        log.warning("deleted text may remain in %s until the next start: %s", path, why)
+        are_wiped = False
+    return are_wiped
 
 
-def _wipe(db: sqlite3.Connection) -> bool:
+def _wipe(db: sqlite3.Connection, max_rewritten_bytes: float) -> bool:
     query = """SELECT (page_count - freelist_count) * page_size, freelist_count
         FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
     [(size, free_pages)] = db.execute(query).fetchall()
-    if size <= _MAX_REWRITTEN_BYTES:
+    if size <= max_rewritten_bytes:
         db.execute("VACUUM")
     else:
         # This drops the pages that are wholly free, and never holds the lock for long.
         for _ in range(0, free_pages, 1000):
             db.executescript("PRAGMA incremental_vacuum(1000)")
     [(is_busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-    return size <= _MAX_REWRITTEN_BYTES and not is_busy
+    return size <= max_rewritten_bytes and not is_busy

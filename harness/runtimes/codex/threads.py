@@ -1,7 +1,7 @@
 """Calls on stored threads outside any run: copy one, or take one over."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 
@@ -15,12 +15,14 @@ from harness.runtimes.setup import Conversation, Setup
 from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
 from protocol.messages import Thread
 from protocol.redaction import Redactor
+from protocol.tasks import background
 
 NO_SUCH_THREAD = ("thread not loaded", "invalid thread id", "no rollout found")
 HAS_COPIES = "still references it"
 
 _STORED_WAIT_S = 2
 _POLL_S = 0.05
+_CLEAN_UP_WAIT_S = 5
 
 
 class StoredThreads:
@@ -36,20 +38,18 @@ class StoredThreads:
         if source.thread is None:
             return Conversation()
         self._redactor.learn(setup.config or {})
-        async with self.link("copy the conversation") as link:
-            try:
-                copy = await self._copy(link, source.thread, before, setup)
-            except ThreadGone:
-                if before is None:
-                    return Conversation()  # Nothing is stored of a thread before its first turn.
-                raise
+        async with (
+            self.link("copy the conversation") as link,
+            self._new_copy(link, source.thread, before, setup) as copy,
+        ):
+            if copy is None:
+                return Conversation()
             last = await link.client.last_turn(copy)
             if last is None:
                 await link.client.request("thread/delete", {"threadId": copy})
                 return Conversation()
             if before and last.id in (before, await _last_turn_id(link, source.thread)):
                 # An old Codex ignores where to cut, without a word.
-                await link.client.request("thread/delete", {"threadId": copy})
                 raise ConfigError("this Codex can copy only a whole conversation: upgrade it")
             await unsubscribe(link, copy)
         if before is None:
@@ -71,12 +71,43 @@ class StoredThreads:
                 if found.status.type == "notLoaded":
                     await self._try_loading(link, thread)
 
-    async def _copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str:
+    @asynccontextmanager
+    async def _new_copy(
+        self, link: Link, thread: str, before: str | None, setup: Setup
+    ) -> AsyncIterator[str | None]:
+        """It is deleted if the block fails or is cancelled, since no session would name it."""
+        copy: str | None = None
+        asking, answered = anyio.CancelScope(shield=True), anyio.Event()
+
+        async def ask() -> None:
+            nonlocal copy
+            with asking:
+                copy = await self._copy(link, thread, before, setup)
+            answered.set()
+
+        try:
+            # Only the reply names the copy. Its own task keeps asyncio's cancellation from it too.
+            async with background() as tasks:
+                tasks.start_soon(ask)
+                try:
+                    await answered.wait()
+                finally:
+                    asking.deadline = anyio.current_time() + _CLEAN_UP_WAIT_S
+            yield copy
+        except BaseException:
+            if copy:
+                with anyio.move_on_after(_CLEAN_UP_WAIT_S, shield=True), suppress(CodexError):
+                    await link.client.request("thread/delete", {"threadId": copy})
+            raise
+
+    async def _copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str | None:
         deadline = anyio.current_time() + _STORED_WAIT_S
         while True:
             try:
                 return await self._settings.copy(link, thread, before, setup)
             except RpcError as error:
+                if isinstance(error, ThreadGone) and before is None:
+                    return None  # Nothing is stored of a thread before its first turn.
                 # A turn is stored a moment after Codex has named it.
                 may_come = isinstance(error, ThreadGone) or "turn not found" in error.message
                 if not (may_come and before) or anyio.current_time() > deadline:

@@ -57,3 +57,19 @@ async def test_pi_deletes_no_file_that_is_not_a_session(tmp_path):
     async with ScriptedModel() as model, watching(pi_on(model)) as r:
         await r.agent.runtime.delete_threads([str(tmp_path / "notes.jsonl"), str(tmp_path), "id"])
     assert (tmp_path / "notes.jsonl").exists()
+
+
+async def test_what_is_forgotten_during_a_recording_is_deleted_when_that_ends(tmp_path):
+    async with ScriptedModel(default="OK") as model:
+        async with watching(pi_on(model, record=tmp_path / "cassette.jsonl")) as r:
+            await r.settled(await r.say("SECRET"))
+            assert stored("SECRET", model.home)
+            await r.agent.forget("s")
+        assert stored("SECRET", model.home) == []
+
+
+async def test_a_thread_of_another_runtime_is_no_reason_to_fail(agent_name):
+    """0.2.0 did not note which runtime had a session's past threads, so each gets them all."""
+    async with ScriptedModel() as model, watching(MAKERS[agent_name](model)) as r:
+        others = ["01a2cdd5-49f6-7a63-8960-38a3bd1ea237", "ses_gone", str(model.home / "a.jsonl")]
+        await r.agent.runtime.delete_threads(others)

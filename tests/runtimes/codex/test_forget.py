@@ -1,10 +1,14 @@
 """After `forget`, no file in the state directory or in Codex's home holds what was said."""
 
+import asyncio
+
+import anyio
 import pytest
 
 from harness import CodexRuntime, ConfigError
 from harness.runtimes.codex import deleting, rollouts
 from harness.testing import Fail, Gate, ScriptedModel, shell
+from protocol import CodexClient
 from tests.runtimes.codex.agents import GENERATIONS, family, spawn, status_when
 from tests.runtimes.remote.network import TOKEN, Server
 from tests.searching import files_with
@@ -127,16 +131,20 @@ async def test_a_forget_that_is_cut_short_leaves_the_fork_whole_and_can_be_repea
         assert not list(model.home.rglob("rollout-*"))
 
 
-async def test_a_database_too_large_to_rewrite_loses_its_free_pages_and_is_named(
+async def test_a_database_too_large_to_rewrite_loses_its_free_pages_and_the_rest_at_the_next_start(
     monkeypatch, caplog
 ):
     monkeypatch.setattr(deleting, "_MAX_REWRITTEN_BYTES", 0)
-    async with ScriptedModel(default="OK") as model, watching(codex_on(model)) as r:
-        await say(r, "one")
-        await say(r, "SECRET " * 50_000)
-        await r.agent.forget("s")
-        left = [path.read_bytes().count(b"SECRET") for path in files_with("SECRET", model.home)]
-    assert sum(left) < 5000 and "deleted text may remain in" in caplog.text
+    async with ScriptedModel(default="OK") as model:
+        async with watching(codex_on(model)) as r:
+            await say(r, "KEPT", "other")
+            await say(r, "SECRET")
+            await say(r, "SECRET " * 50_000)
+            await r.agent.forget("s")
+            left = [path.read_bytes().count(b"SECRET") for path in files_with("SECRET", model.home)]
+        assert sum(left) < 5000 and "deleted text may remain in" in caplog.text
+        async with watching(codex_on(model)):
+            assert files_with("SECRET", model.home) == []
 
 
 async def test_of_many_threads_those_that_the_home_has_are_deleted_with_half_written_files():
@@ -159,3 +167,74 @@ async def test_a_remote_codex_deletes_reviews_and_a_source_with_its_last_fork():
             assert await heard(r, model, "copy") == ["one"]
             await r.agent.forget("copy")
         assert not list(model.home.rglob("rollout-*"))
+
+
+@pytest.mark.parametrize(
+    ("step", "then"), [("_wipe_databases", "repeated"), ("find_thread", "restarted")]
+)
+async def test_a_forget_that_fails_once_the_thread_is_gone_is_finished_later(
+    tmp_path, monkeypatch, step, then
+):
+    real = getattr(deleting, step)
+
+    def fail_once_it_is_gone(*arguments):
+        if not list(model.home.rglob(f"rollout-*{thread}*")):
+            raise OSError("cut short")
+        return real(*arguments)
+
+    async with ScriptedModel(default="OK") as model:
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            await say(r, "SECRET")
+            await r.agent.fork("s", "copy")
+            await r.agent.forget("s")
+            await say(r, "SECRET", "copy")
+            thread = (await r.agent.status("copy")).thread
+            with monkeypatch.context() as patch, pytest.raises(ConfigError, match="cut short"):
+                patch.setattr(deleting, step, fail_once_it_is_gone)
+                await r.agent.forget("copy")
+            if then == "repeated":
+                await r.agent.forget("copy")
+                assert files_with("SECRET", model.home) == []
+        async with watching(codex_on(model), state_dir=tmp_path):
+            assert files_with("SECRET", model.home) == []
+
+
+@pytest.mark.parametrize("at", ["thread/fork", "thread/unsubscribe"])
+async def test_a_fork_whose_caller_gives_up_leaves_no_copy_that_nobody_names(monkeypatch, at):
+    request = CodexClient.request
+
+    async def give_up_before_the_reply(client, method, *arguments, **options):
+        reply = await request(client, method, *arguments, **options)
+        if method == at:
+            forking.cancel()
+            await anyio.lowlevel.checkpoint()
+        return reply
+
+    async with ScriptedModel(default="OK") as model, watching(codex_on(model)) as r:
+        await say(r, "SECRET")
+        with monkeypatch.context() as patch:
+            patch.setattr(CodexClient, "request", give_up_before_the_reply)
+            forking = asyncio.create_task(r.agent.fork("s", "copy"))
+            await asyncio.wait([forking])
+        assert forking.cancelled()
+        await r.agent.forget("s")
+        assert files_with("SECRET", model.home) == []
+
+
+async def test_what_a_recording_leaves_is_deleted_when_it_ends_and_the_cassette_plays(tmp_path):
+    async def talk(r):
+        await say(r, "one")
+        await r.agent.fork("s", "copy")
+        await say(r, "SECRET")
+        await r.settled(await r.agent.review("s", "SECRET"))
+        await r.agent.forget("s")
+
+    cassette = tmp_path / "cassette.jsonl"
+    async with ScriptedModel(default="OK") as model:
+        async with watching(codex_on(model, record=cassette), state_dir=tmp_path / "state") as r:
+            await talk(r)
+        assert files_with("SECRET", model.home) == []
+        async with watching(codex_on(model), state_dir=tmp_path / "state") as r:
+            assert await heard(r, model, "copy") == ["one"]
+        async with watching(codex_on(model, replay=cassette)) as r:
+            await talk(r)

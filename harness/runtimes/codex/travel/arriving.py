@@ -10,7 +10,7 @@ from typing import IO
 
 from anyio.to_thread import run_sync
 
-from harness.runtimes.codex import rollouts
+from harness.runtimes.codex import deleting, rollouts
 from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.server import Link
 from harness.runtimes.codex.threads import find_thread
@@ -54,6 +54,7 @@ def _end_if_same(home: Path, path: Path, stored: IO[bytes]) -> Place | None:
 
 
 async def _delete(link: Link, thread: str) -> bool:
+    await run_sync(deleting.note_sources, link.home, thread)
     try:
         await link.client.request("thread/delete", {"threadId": thread})
     except RpcError:
