@@ -11,11 +11,13 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from harness import Route, split_text
 from harness.connectors.markdown import PLAIN, render_markdown
 from harness.events import Answered, Reply
 from harness.gateway import bodies
+from harness.markdown.parser import BoundedParser
 from harness.outbox.drafting import draft
 from harness.queue.prompt import defuse
 from harness.runtimes.acp import tools
@@ -46,6 +48,31 @@ def test_a_random_text_crashes_no_parser_and_its_steps_follow_its_length(name):
 )
 def test_markdown_that_is_read_over_and_over_is_given_up(name, pump):
     assert steps(PARSERS[name], pump.text(2000)) < 300 * 2000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ", ".join(f"[{number}, {number + 1})" for number in range(300)),
+        "\\[ x \\in [0, 1) \\]\n" * 40,
+        "[32mPASS[0m test.py\n" * 40,
+        json.dumps([[[1, 2]] * 3] * 100),
+    ],
+    ids=["intervals", "formulas", "a log", "nested lists"],
+)
+def test_an_everyday_answer_with_many_brackets_is_rendered(text):
+    rendered = render_markdown(PLAIN, f"**First** {text} and [last](https://example.org)")
+    assert rendered.startswith("First ")
+    assert rendered.endswith("and last (https://example.org)")
+
+
+@settings(max_examples=300, derandomize=True)
+@given(st.lists(st.sampled_from([*"[[]]`*a\n\\", "![", "](b)", "[r]", "<a:]>"]), max_size=14))
+def test_the_bounded_parser_reads_links_as_the_plain_one_does(fragments):
+    text = "".join(fragments) + "\n\n[r]: c"
+    assert BoundedParser(MarkdownIt("js-default")).parse(text) == MarkdownIt("js-default").parse(
+        text
+    )
 
 
 def test_what_lies_past_the_parsers_deepest_level_is_not_lost():

@@ -8,14 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
+from markdown_it.helpers import parseLinkLabel
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 _MAX_TOKENS = 50_000
 _TOKENS_PER_CHAR = 4
-_SPARE_LOOKAHEADS = 200
-"""Beside one for each character."""
+_LOOKAHEADS_PER_CHAR = 2
+_LOOKAHEADS_PER_LINE = 2
+"""Asking whether a line ends a block costs about as much as skipping so many tokens."""
+_SPARE_LOOKAHEADS = 1000
 _ADDRESS_CHARS_PER_CHAR = 20
 _ENDED_BY_OTHER_BLOCKS = ["paragraph", "reference", "blockquote", "list"]
 
@@ -31,8 +34,8 @@ class _Budget:
     tokens: int
     lookaheads: int
 
-    def look_ahead(self) -> None:
-        self.lookaheads -= 1
+    def look_ahead(self, count: int = 1) -> None:
+        self.lookaheads -= count
         if self.lookaheads < 0:
             raise _TooCostly
 
@@ -47,7 +50,13 @@ class BoundedParser:
 
         def counted_skip(state: StateInline) -> None:
             state.env["budget"].look_ahead()
+            start = state.pos
+            is_new_bracket = state.src[start] == "[" and start not in state.cache
             skip_token(state)
+            # A bracket that is never closed leaves all those before it open too, so their
+            # searches can end here. Otherwise a list of intervals, "[0, 1)", would be quadratic.
+            if is_new_bracket and state.pos == start + 1 and parseLinkLabel(state, start) < 0:
+                state.pos = state.cache[start] = state.posMax
 
         # No rule is asked about a token that has been skipped before, so no rule could count this.
         parser.inline.skipToken = counted_skip  # type: ignore[method-assign]
@@ -55,7 +64,7 @@ class BoundedParser:
     def parse(self, text: str) -> list[Token] | None:
         """`None` for a text that takes too much. Show that one as it is."""
         size = len(text) + 1
-        lookaheads = _SPARE_LOOKAHEADS + size
+        lookaheads = _SPARE_LOOKAHEADS + _LOOKAHEADS_PER_CHAR * size
         budget = _Budget(min(_TOKENS_PER_CHAR * size, _MAX_TOKENS), lookaheads)
         try:
             tokens = self._parser.parse(text, {"budget": budget})
@@ -69,7 +78,7 @@ class BoundedParser:
 def _check_blocks(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     budget: _Budget = state.env["budget"]
     if silent:
-        budget.look_ahead()
+        budget.look_ahead(_LOOKAHEADS_PER_LINE)
     # A list opens two levels, and the parser would drop all that lies past its deepest one.
     if len(state.tokens) > budget.tokens or state.level + 2 >= state.md.options.maxNesting:
         raise _TooCostly
