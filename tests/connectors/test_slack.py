@@ -386,3 +386,12 @@ async def test_a_message_of_an_unknown_shape_blocks_neither_the_history_nor_the_
         async with connector.open(agent):
             await api.reacted(missed, DONE)
     assert (toy.given, api.sockets_opened) == (["first", "second"], 2)
+
+
+async def test_null_means_absent_and_a_skipped_message_is_logged(api, caplog):
+    nulls = dict.fromkeys(("thread_ts", "parent_user_id", "bot_id", "subtype"))
+    async with slack(api, toy := Toy()):
+        odd = await api.write(ANN, "odd", attachments="none")
+        await ask(api, "first", attachments=[{"is_share": None}], **nulls)
+    assert toy.given == ["first"]
+    assert f"skipped message {odd['ts']!r}" in caplog.text

@@ -330,3 +330,12 @@ async def test_an_update_that_cannot_be_decoded_does_not_block_its_batch(api, va
     async with telegram(api, toy := Toy()):
         await api.reacted(last, "👌")
     assert toy.given == ["after"]
+
+
+async def test_null_means_absent(api):
+    nulls = dict.fromkeys(("caption_entities", "photo", "is_topic_message", "reply_to_message"))
+    sent = api.write(ANN, "hello", chat=ANN, entities=None, **nulls)
+    api.updates[-1]["message"]["caption"] = None
+    async with telegram(api, toy := Toy()):
+        await api.reacted(sent, "👌")
+    assert toy.given == ["hello"]

@@ -12,6 +12,7 @@ from slack_sdk.errors import SlackApiError, SlackClientError
 from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
+from harness.connectors.calls import log
 from harness.connectors.decoding import decode, decode_batch
 from harness.connectors.platform import (
     PlatformError,
@@ -72,6 +73,8 @@ class Response(ClientResponse):
             await anyio.lowlevel.checkpoint()
             if message := decode(raw, Event):
                 messages.append(message)
+            else:
+                log.warning("slack: skipped a message in a history, which has an unknown shape")
         return {"ok": page.ok, "messages": messages, "response_metadata": page.response_metadata}
 
 

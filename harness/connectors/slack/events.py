@@ -5,6 +5,7 @@ from typing import Any, Required, TypedDict
 
 import msgspec
 
+from harness.connectors.calls import log
 from harness.connectors.platform import Deletion, Edit, Incoming, Message, Place, Press, RemoteFile
 from harness.connectors.slack.form import as_typed
 
@@ -22,7 +23,7 @@ class _File(TypedDict, total=False):
 
 
 class _Attachment(TypedDict, total=False):
-    is_share: bool
+    is_share: bool | None
     text: str | None
 
 
@@ -32,8 +33,8 @@ class Posted(TypedDict, total=False):
     user: str
     bot_id: str | None
     text: str
-    thread_ts: str
-    parent_user_id: str
+    thread_ts: str | None
+    parent_user_id: str | None
     latest_reply: str
     files: list[_File]
     attachments: list[_Attachment]
@@ -49,7 +50,8 @@ class Event(Posted, total=False):
 def parse(raw: dict[str, Any]) -> Event | None:
     try:
         return msgspec.convert(raw, Event)
-    except msgspec.ValidationError:
+    except msgspec.ValidationError as error:
+        log.warning("slack: skipped message %.40r: %s", raw.get("ts"), error)
         return None
 
 

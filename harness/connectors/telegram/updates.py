@@ -71,7 +71,7 @@ class _Head(Struct):
     chat: _Chat
     sender: _User | None = field(name="from", default=None)
     message_thread_id: int | None = None
-    is_topic_message: bool = False
+    is_topic_message: bool | None = None
     forum_topic_created: _Present | None = None
 
     @property
@@ -83,16 +83,16 @@ class _Head(Struct):
 
 
 class _Message(_Head):
-    text: str = ""
-    caption: str = ""
-    entities: list[_Entity] = []
-    caption_entities: list[_Entity] = []
+    text: str | None = None
+    caption: str | None = None
+    entities: list[_Entity] | None = None
+    caption_entities: list[_Entity] | None = None
     reply_to_message: _Head | None = None
     sender_chat: _Present | None = None
     forward_origin: _Present | None = None
     via_bot: _Present | None = None
     media_group_id: str | None = None
-    photo: list[_File] = []
+    photo: list[_File] | None = None
     document: _File | None = None
     audio: _File | None = None
     voice: _File | None = None
@@ -101,14 +101,14 @@ class _Message(_Head):
 
     @property
     def written(self) -> str:
-        return self.text or self.caption
+        return self.text or self.caption or ""
 
 
 class _Query(Struct):
     id: str
     sender: _User = field(name="from")
     message: _Head | None = None
-    data: str = ""
+    data: str | None = None
 
 
 class _Numbered(Struct):
@@ -226,7 +226,7 @@ class Updates:
     def _mentions_us(self, message: _Message) -> bool:
         # An entity's place is counted in UTF-16 units.
         units, name = message.written.encode("utf-16-le"), f"@{self._username}".encode("utf-16-le")
-        for entity in message.entities or message.caption_entities:
+        for entity in message.entities or message.caption_entities or ():
             if entity.user and entity.user.id == self._client.own_id:
                 return True
             marked = units[2 * entity.offset : 2 * (entity.offset + entity.length)]
