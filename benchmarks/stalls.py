@@ -20,7 +20,7 @@ from benchmarks.serving import MARKDOWN, gateway_on_standin, status_of
 
 TARGET_MS = 100
 TEXT_CHARS = MIB - 100
-"""The limit of a message, less its label. A reply has no limit, and is given the same size."""
+"""The limit of a message, less its label."""
 WORDS = {"type": "string", "pattern": r"^(\w+\s?)+$"}
 SENTENCE = "Fix the failing authentication test in the deployment pipeline."
 DEEP = b"[" * 30_000 + b"]" * 30_000
@@ -199,16 +199,21 @@ async def model_output():
     def delta(**fields):
         return encode({"choices": [{"delta": fields}]})
 
-    def calling(arguments):
+    def calling(arguments, count=1):
         function = {"name": "ticket", "arguments": arguments}
-        return stream(delta(tool_calls=[{"id": "1", "function": function}]))
+        return stream(
+            *(delta(tool_calls=[{"id": str(n), "function": function}]) for n in range(count))
+        )
 
     async def respond(request):
+        while await request.content.readany():
+            pass
         return responses.pop() if responses else stream(delta(content="Done."))
 
     async def file_ticket(arguments):
-        return "Filed."
+        return long_result
 
+    long_result = filled("a line\n", 32 * MIB)
     quoting = encode({"error": {"message": filled("context prompt ")}})
     lists = '{"more":[' + filled("[[]],") + "0]}"
     inputs = {
@@ -216,6 +221,8 @@ async def model_output():
         "a pattern in a tool's schema": (calling(json.dumps({"title": SENTENCE})), None),
         "a structured answer of lists": (stream(delta(content=lists)), {"type": "object"}),
         "a tool's arguments of lists": (calling(lists), None),
+        "a tool's long result": (calling("{}"), None),
+        "countless tool calls": (calling("{", 8000), None),
         "a stream of single letters": (stream(*[delta(content="a")] * 130_000), None),
         "a deeply nested event": (stream(b'{"error":%b}' % DEEP), None),
         "an error that quotes the message": (web.Response(body=quoting, status=400), None),
@@ -232,6 +239,10 @@ async def model_output():
             async with stalls.of(name):
                 await (await agent.submit(name, "Go.", output_schema=schema)).wait()
             assert not responses
+        image = picture("PNG") + os.urandom(20 * MIB - 1000)
+        async with stalls.of("a conversation of eight large pictures"):
+            for _ in range(8):
+                await ask(agent, "pictures", images=[image])
     return stalls
 
 

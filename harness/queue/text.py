@@ -1,10 +1,18 @@
 """Makes text fit to be stored and shown."""
 
+MAX_OUTPUT_CHARS = 4 * 1024 * 1024
+"""Of one reply, diff or tool result. Each is copied several times on the event loop."""
+
 
 def clip(text: str, limit: int, note: str = "…") -> str:
     if len(text) <= limit:
         return text
     return text[: limit - len(note)] + note
+
+
+def clip_output(text: str) -> str:
+    note = f"\n[The rest is left out: {len(text):,} characters are too many.]"
+    return clip(text, MAX_OUTPUT_CHARS, note)
 
 
 def encodable(text: str) -> str:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.events import ToolEnded, ToolStarted, ToolStatus
-from harness.queue.text import encodable
+from harness.queue.text import clip_output, encodable
 from harness.runtimes.contract import SKIPPED, Run
 from harness.runtimes.loop.history import History
 from harness.runtimes.loop.model import ToolCall, ToolMessage
@@ -161,7 +161,7 @@ class Batch:
     def _record(self, slot: _Slot, status: ToolStatus, text: str) -> None:
         self._announce(slot)
         slot.done = True
-        call, text = slot.call, encodable(text)
+        call, text = slot.call, encodable(clip_output(text))
         self._history.add(ToolMessage(call.id, text, failed=status != "completed"))
         self._run.emit(
             ToolEnded(

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 from urllib.parse import urlsplit
@@ -31,6 +31,7 @@ _CONNECT_S = 30
 _TAIL_S = 2
 """How long to wait for what follows the end of an answer, and for the body of an error."""
 _MAX_ERROR_CHARS = 1000
+_CHUNK_SIZE = 64 * 1024
 
 
 class Reader(ABC):
@@ -126,12 +127,12 @@ class HttpModel(ABC):
         if request.model:
             body["model"] = request.model
         self._add_settings(body, request)
-        content = msgspec.json.encode({k: v for k, v in body.items() if v is not None})
+        chunks = await _encode({k: v for k, v in body.items() if v is not None})
         async with self:
             attempt = 0
             while True:
                 reader = self._reader(stream)
-                error = await self._post(content, reader)
+                error = await self._post(chunks, reader)
                 if error is None:
                     return reader.message()
                 if not isinstance(error, Transient):
@@ -154,11 +155,14 @@ class HttpModel(ABC):
     def _add_settings(self, body: dict[str, Any], request: ModelRequest) -> None:
         """Put in the request's effort and output schema, which win over `options`."""
 
-    async def _post(self, content: bytes, reader: Reader) -> ModelError | None:
+    async def _post(self, chunks: list[bytes], reader: Reader) -> ModelError | None:
         import httpx
 
+        # Without a length it would go in chunked encoding, which some servers do not read.
+        headers = {"content-length": str(sum(map(len, chunks)))}
+        sending = self._client.stream("POST", self._url, content=_Upload(chunks), headers=headers)
         try:
-            async with self._client.stream("POST", self._url, content=content) as response:
+            async with sending as response:
                 if not response.is_success:
                     return await _refusal(response)
                 error = await _read(response, reader)
@@ -181,6 +185,56 @@ class HttpModel(ABC):
             # A stand-in key such as "x" would otherwise be found inside ordinary words.
             pattern = rf"\b{pattern}\b"
         return re.sub(pattern, "[key]", text)
+
+
+class _Upload(AsyncIterator[bytes]):
+    """Not a generator, since httpx would leave one open when a stop cancels the request."""
+
+    def __init__(self, chunks: list[bytes]) -> None:
+        self._chunks = iter(chunks)
+
+    async def __anext__(self) -> bytes:
+        chunk = next(self._chunks, None)
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
+
+
+async def _encode(body: dict[str, Any]) -> list[bytes]:
+    """Other tasks run between two chunks, since a request holds all of a conversation's images."""
+    chunks, chunk = [], bytearray()
+    for piece in _json_pieces(body):
+        chunk += piece
+        if len(chunk) >= _CHUNK_SIZE:
+            chunks.append(bytes(chunk))
+            chunk.clear()
+            await anyio.lowlevel.checkpoint()
+    return [*chunks, bytes(chunk)]
+
+
+def _json_pieces(value: object) -> Iterator[bytes]:
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        yield b"{"
+        for index, (key, member) in enumerate(value.items()):
+            if index:
+                yield b","
+            yield msgspec.json.encode(key) + b":"
+            yield from _json_pieces(member)
+        yield b"}"
+    elif isinstance(value, list):
+        yield b"["
+        for index, item in enumerate(value):
+            if index:
+                yield b","
+            yield from _json_pieces(item)
+        yield b"]"
+    elif isinstance(value, str) and len(value) > _CHUNK_SIZE:
+        yield b'"'
+        for start in range(0, len(value), _CHUNK_SIZE):
+            yield msgspec.json.encode(value[start : start + _CHUNK_SIZE])[1:-1]
+        yield b'"'
+    else:
+        yield msgspec.json.encode(value)
 
 
 def answer_format(schema: dict[str, Any]) -> dict[str, Any]:

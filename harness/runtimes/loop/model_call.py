@@ -16,6 +16,9 @@ from harness.runtimes.loop.model import (
     ToolMessage,
 )
 
+MAX_CALLS = 256
+"""In one message. A model that repeats itself writes thousands, which are settled in one step."""
+
 
 class ModelCall:
     """A `ModelStream`. A `quiet` one keeps the model's words out of the session."""
@@ -73,6 +76,9 @@ class ModelCall:
 
 def _fit_for_history(message: AssistantMessage, request: ModelRequest) -> AssistantMessage:
     """Make the text encodable. Give each call an id of its own, since results are paired by it."""
+    if len(message.calls) > MAX_CALLS:
+        cause = message.cut_short or f"more than {MAX_CALLS} tool calls"
+        message = replace(message, calls=message.calls[:MAX_CALLS], cut_short=cause)
     used = {"", *(m.call for m in request.messages if isinstance(m, ToolMessage))}
     calls = []
     for call in message.calls:
