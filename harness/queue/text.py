@@ -17,4 +17,6 @@ def clip_output(text: str) -> str:
 
 def encodable(text: str) -> str:
     """Replace lone surrogates, which neither JSON nor a database can hold."""
+    if type(text) is str and text.isascii():
+        return text
     return text.encode(errors="replace").decode()

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from harness import events
 from harness.queue import facts
 from harness.queue.model import Route
-from harness.queue.text import encodable
+from harness.queue.text import MAX_OUTPUT_CHARS, clip_output, encodable
 from harness.queue.work import Origin
 from harness.sessions.diffs import Diffs
 from harness.sessions.session_journal import SessionJournal
@@ -44,9 +45,17 @@ def storable_copy(
 def storable_event(event: object, on_fault: Callable[[str], None]) -> events.Event | None:
     for kind in _RUNTIME_EVENTS:
         if isinstance(event, kind):
-            return storable_copy(event, kind, on_fault)
+            return storable_copy(_clipped(event), kind, on_fault)
     on_fault(f"the runtime published {type(event).__name__}, which is no event of a runtime's")
     return None
+
+
+def _clipped(event: events.Event) -> events.Event:
+    for name in ("text", "diff", "detail", "output"):
+        value = getattr(event, name, None)
+        if isinstance(value, str) and len(value) > MAX_OUTPUT_CHARS:
+            event = replace(event, **{name: clip_output(value)})
+    return event
 
 
 def spending(usage: events.Usage) -> facts.Spent:

@@ -19,6 +19,7 @@ NOT_STARTED = "Cancelled: the run was stopped before this call started."
 CANCELLED = "Cancelled: the run was stopped while this call ran. It may have had some effect."
 WITHHELD = "The call finished, but its result was withheld"
 _MAX_EVENT_CHARS = 4000
+_MAX_ARGUMENT_CHARS = 1024 * 1024
 
 
 class ToolUse(Struct, frozen=True, kw_only=True):
@@ -126,6 +127,8 @@ class Batch:
         tool = self._tools.get(call.name)
         if tool is None:
             return f"Unknown tool {call.name}. Tools: {', '.join(self._tools) or 'none'}."
+        if len(call.arguments) > _MAX_ARGUMENT_CHARS:
+            return f"Invalid arguments for {call.name}: over {_MAX_ARGUMENT_CHARS:,} characters."
         try:
             arguments = msgspec.json.decode(call.arguments.strip() or "{}")
         except (msgspec.DecodeError, RecursionError) as error:

@@ -4,8 +4,11 @@ import httpx
 import msgspec
 import pytest
 
+from harness import Tool
 from harness.queue.model import Part
+from harness.queue.text import MAX_OUTPUT_CHARS
 from harness.runtimes.loop import ModelRequest, UserMessage, endpoint, model_call
+from harness.testing import Call
 from tests.runtimes.loop.scripted_loop import scripted_harness, work
 from tests.runtimes.loop.wire import answer, ask, both, sent, sse
 
@@ -42,3 +45,16 @@ async def test_a_message_of_countless_calls_is_cut_short_and_none_is_run():
     results = it.model.prompts[1].tool_results
     assert (notice.code, len(results), it.ran) == ("cut_short", model_call.MAX_CALLS, [])
     assert all(result.startswith("Not run") for result in results)
+
+
+async def test_long_arguments_fail_their_call_and_a_long_result_is_clipped():
+    async def read(arguments):
+        return "a" * (MAX_OUTPUT_CHARS + 1)
+
+    calls = [work("a" * 1024 * 1024), Call("read", {})]
+    async with scripted_harness(calls, "done", tools=[Tool("read", "", {}, read)]) as it:
+        assert (await it.ask("go")).reply == "done"
+    refused, clipped = it.model.prompts[1].tool_results
+    assert (refused, it.ran) == ("Invalid arguments for work: over 1,048,576 characters.", [])
+    assert len(clipped) == MAX_OUTPUT_CHARS
+    assert clipped.endswith("a\n[The rest is left out: 4,194,305 characters are too many.]")
