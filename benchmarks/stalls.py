@@ -269,9 +269,9 @@ async def agent_output():
     async with harness_on_standin(durable=True) as (agent, _):
         await ask(agent, "warm-up")
         async with stalls.of("a long answer of Codex"):
-            await ask(agent, "s", f"large {TEXT_CHARS}")
+            await ask(agent, "s", f"large {32 * MIB}")
         async with stalls.of("a long diff of Codex"):
-            await ask(agent, "s", f"edit 4 {2 * MIB}")
+            await ask(agent, "s", f"edit 2 {8 * MIB}")
     return stalls
 
 
@@ -338,6 +338,7 @@ async def telegram():
 async def matrix():
     from harness import Route
     from harness.connectors.matrix import Matrix
+    from harness.queue.text import MAX_OUTPUT_CHARS
     from tests.connectors.test_posting import saying
     from tests.sessions.toy import Toy
 
@@ -369,6 +370,7 @@ async def matrix():
         "a list's markers": filled("- "),
         "tables": filled("a" * 7000 + "|b\n-|-\n" + "c|d\n" * 1500 + "\n"),
         "control characters": "😀" + filled("\x1b"),
+        "blank lines": filled(" \n", MAX_OUTPUT_CHARS - 100),
         "accents": "a" + filled("\u0301"),
     }
     toy = Toy(**{name: saying(f"{text}\n\nTHE END") for name, text in replies.items()})

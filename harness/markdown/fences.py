@@ -8,7 +8,7 @@ from msgspec import Struct
 # A fence may follow a list's marker on the same line. Backticks with more backticks after them are
 # code within a line, and no fence.
 _FENCE_LINE = (
-    r"(?m)^(?P<lead>[ \t]*+(?:(?:[-*+]|[0-9]{1,9}[.)])[ \t]++)*+)"
+    r"(?P<lead>[ \t]*+(?:(?:[-*+]|[0-9]{1,9}[.)])[ \t]++){0,1000}+)"
     r"(?P<marks>`{3,}+(?!.*`)|~{3,}+)(?P<info>.*)"
 )
 _BLANK_MARKERS = dict.fromkeys(map(ord, "-*+.)0123456789"), " ")
@@ -35,13 +35,21 @@ class Block(Struct, frozen=True):
 
 
 def find_blocks(text: str) -> Iterator[Block]:
-    lines = re.finditer(_FENCE_LINE, text)
+    lines = _fence_lines(text)
     for opening in lines:
         closing = _find_closing(opening, lines)
         if closing:
             yield _block(text, opening, closing.start(), closing.end())
         elif opening.end() < len(text):
             yield _block(text, opening, len(text), len(text))
+
+
+def _fence_lines(text: str) -> Iterator[re.Match[str]]:
+    """A search holds the GIL, and one for the marks is far quicker than a match at every line."""
+    fence_line = re.compile(_FENCE_LINE)
+    for marks in re.finditer("(?:```|~~~).*", text):
+        if line := fence_line.match(text, text.rfind("\n", 0, marks.start()) + 1):
+            yield line
 
 
 def _find_closing(opening: re.Match[str], lines: Iterator[re.Match[str]]) -> re.Match[str] | None:

@@ -55,7 +55,7 @@ _FILES_FOLDER = re.compile(
 _PI_FOLDER = re.compile(r"(?<=/sessions/)--[^/\n]{0,512}--(?=/)")
 """Pi names the folder of a conversation after the whole path that it works in."""
 _PLACEHOLDER = re.compile(r"/<([^<>/]+)>")
-_DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*")
+_DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[A-Za-z0-9_+/=]*+")
 
 
 class Scrubber:
