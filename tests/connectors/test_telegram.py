@@ -17,6 +17,7 @@ from tests.connectors.loopback import first_given_up
 from tests.connectors.paper import bot, harness
 from tests.connectors.test_posting import saying
 from tests.connectors.test_taking import ROLES, asking
+from tests.fuzzing import steps
 from tests.sessions.toy import Toy, answer, begin, until_stopped
 from tests.watching import eventually, picture
 
@@ -303,6 +304,19 @@ def nested_styles(depth):
     for _ in range(depth):
         text = {"type": "code", "text": text}
     return {"rich_message": {"blocks": [{"type": "paragraph", "text": text}]}}
+
+
+def test_a_strangers_five_nested_styles_take_no_more_steps_than_one():
+    async def exchange(depth):
+        async with BotApi() as api:
+            api.write(EVE, chat=EVE, **nested_styles(depth))
+            api.write(ANN, "after", chat=ANN)
+            async with telegram(api, toy := Toy()):
+                await eventually(lambda: toy.given)
+
+    anyio.run(exchange, 1)  # Imports, and aiogram's lazy models, are no part of the count.
+    plain, nested = (steps(anyio.run, exchange, depth) for depth in (1, 5))
+    assert nested < 10 * plain
 
 
 async def test_nested_styles_hold_nothing_up_on_any_path_that_they_can_come_by(api, caplog):
