@@ -79,8 +79,8 @@ class Room:
             return
         await self.inbox.take(incoming)
         # The bot's own posts come back as events, and show which threads it is in.
-        if incoming.sender == self.own_id and "thread_ts" in event:
-            cursor.watch(event["thread_ts"])
+        if incoming.sender == self.own_id and (thread := event.get("thread_ts")):
+            cursor.watch(thread)
 
     async def _load(self) -> Cursor | None:
         stored = await self.inbox.cursor(self.id)
