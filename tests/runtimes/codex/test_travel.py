@@ -16,8 +16,10 @@ from harness.sessions.journal import Journal
 from harness.store.records import Edit
 from harness.store.sqlite import SqliteStore
 from harness.testing import Call, Fail, Gate, Pause, ScriptedModel, shell
+from protocol import ConnectionClosed
 from tests.runtimes.codex.agents import Command, complete_goal, family, spawn, status_when
 from tests.runtimes.codex.moves import count_loads, two_hosts
+from tests.searching import files_with
 from tests.watching import codex_children, codex_on, eventually, picture, texts, watching
 from tests.workspaces.repos import make_repository
 
@@ -136,6 +138,25 @@ async def test_a_copy_that_cannot_be_deleted_is_left_for_a_new_thread(tmp_path):
         assert await hosts.say("a", "three") == ["one", "two", "three"]
         assert hosts.thread != thread
         assert await hosts.say("b", "four") == ["one", "two", "three", "four"]
+
+
+async def test_a_new_thread_whose_arrival_was_cut_short_is_forgotten_too(tmp_path, monkeypatch):
+    write = rollouts.write
+
+    def write_and_lose_codex(*arguments):
+        monkeypatch.setattr(rollouts, "write", write)
+        write(*arguments)
+        raise ConnectionClosed("lost")
+
+    async with two_hosts(tmp_path) as hosts:
+        await hosts.say("a", "one")
+        await hosts.runtimes["a"].request("thread/fork", {"threadId": hosts.thread})
+        await hosts.say("b", "SECRET")
+        monkeypatch.setattr(rollouts, "write", write_and_lose_codex)
+        assert await hosts.say("a", "three") == ["one", "SECRET", "three"]
+        async with hosts.on("a") as r:
+            await r.agent.forget("s")
+        assert files_with("SECRET", hosts.homes["a"]) == []
 
 
 @pytest.mark.parametrize("damage", ["removed", "garbled", "archived"])

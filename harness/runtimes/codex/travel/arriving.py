@@ -14,12 +14,15 @@ from harness.runtimes.codex import deleting, rollouts
 from harness.runtimes.codex.rollouts import BadRollout, Place
 from harness.runtimes.codex.server import Link
 from harness.runtimes.codex.threads import find_thread
+from harness.runtimes.contract import Run
 from protocol import RpcError
 from protocol.messages import Thread
 
 
-async def bring_here(link: Link, thread: str, stored: IO[bytes]) -> tuple[str, Place]:
-    """The thread that holds `stored` here. Raises `CodexError`, `OSError` and `BadRollout`."""
+async def bring_here(link: Link, run: Run, stored: IO[bytes]) -> Place:
+    """Make the run's thread hold `stored` here. Raises `CodexError`, `OSError` and `BadRollout`."""
+    thread = run.thread
+    assert thread
     await run_sync(rollouts.check, thread, stored)
     home = link.home
     found = await _look_up(link, thread)
@@ -29,16 +32,17 @@ async def bring_here(link: Link, thread: str, stored: IO[bytes]) -> tuple[str, P
         if found and found.path:
             place = await run_sync(_end_if_same, home, Path(found.path), stored)
             if place:
-                return thread, place
+                return place
         if found is None or await _delete(link, thread):
             place = await _put(link, home, thread, stored)
             if place:
-                return thread, place
+                return place
     thread = rollouts.new_thread_id()
+    await run.bind(thread)  # First, since `forget` could not find a file that no session names.
     place = await _put(link, home, thread, stored)
     if place is None:
         raise BadRollout(f"Codex {link.client.server.version} cannot read it")
-    return thread, place
+    return place
 
 
 def _end_if_same(home: Path, path: Path, stored: IO[bytes]) -> Place | None:

@@ -70,43 +70,44 @@ class Traveller:
         if run.thread is None:
             stay = Stay(None, [])
         elif stay is None or stay.thread != run.thread or await _has_lost_its_file(stay):
-            stay = await self._arrive(run, run.thread)
+            stay = await self._arrive(run)
         self._stays[run.session] = stay
         return stay
 
-    async def _arrive(self, run: Run, thread: str) -> Stay:
+    async def _arrive(self, run: Run) -> Stay:
         transcript = await streaming.snapshot(run.transcript)
         if not await items.has_rollout(transcript):
-            return Stay(thread, [note async for note in transcript][-1:])
+            return Stay(run.thread, [note async for note in transcript][-1:])
         # The system's temporary folder may be in memory. With no name, a crash leaves nothing.
         home = (await self._supervisor.link(even_if_leaving=True)).home
         stored = await run_sync(lambda: tempfile.TemporaryFile(dir=home))  # noqa: SIM115
         try:
             notes = await _download(transcript, stored)
             was_cut_short = await run_sync(rollouts.drop_half_line, stored)
-            here, place = await self._bring_here(thread, stored)
+            place = await self._bring_here(run, stored)
         finally:
             with anyio.CancelScope(shield=True):
                 await run_sync(stored.close)
-        if here != thread:
-            await run.bind(here)
         if was_cut_short:
-            return Stay(here, notes)  # Nothing can follow half a line, so all is stored afresh.
-        return Stay(here, notes, place)
+            # Nothing can follow half a line, so all is stored afresh.
+            return Stay(run.thread, notes)
+        return Stay(run.thread, notes, place)
 
-    async def _bring_here(self, thread: str, stored: IO[bytes]) -> tuple[str, Place]:
+    async def _bring_here(self, run: Run, stored: IO[bytes]) -> Place:
         for _ in range(TRIES - 1):
             with suppress(ConnectionClosed):
-                return await self._try_bringing(thread, stored)
-        return await self._try_bringing(thread, stored)
+                return await self._try_bringing(run, stored)
+        return await self._try_bringing(run, stored)
 
-    async def _try_bringing(self, thread: str, stored: IO[bytes]) -> tuple[str, Place]:
+    async def _try_bringing(self, run: Run, stored: IO[bytes]) -> Place:
+        thread = run.thread
+        assert thread
         link = await self._supervisor.link(even_if_leaving=True)
         with link.in_use():
             if link.idle_threads.pop(thread, None) is not None:
                 await unsubscribe(link, thread)
             self._owners.forget(thread)
-            return await arriving.bring_here(link, thread, stored)
+            return await arriving.bring_here(link, run, stored)
 
 
 async def _download(transcript: streaming.Snapshot, file: IO[bytes]) -> list[bytes]:
