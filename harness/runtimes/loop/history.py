@@ -11,6 +11,7 @@ from collections.abc import Collection
 from enum import IntEnum
 from typing import Self, TypeAlias
 
+import anyio
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ VERSION = 1
 LOST = "The host stopped before this call's result was recorded. It may or may not have run."
 REMOVED = "[Removed: the provider rejected this.]"
 IMAGE_REMOVED = "[Image removed: the provider rejected it.]"
+_LARGE_BYTES = 1024 * 1024
 
 
 class Cut(IntEnum):
@@ -83,6 +85,12 @@ def _decode(item: bytes) -> Entry:
     except msgspec.DecodeError as error:
         fault = f"is damaged ({error})"
     raise StoreError(f"The stored conversation {fault}. /new starts a fresh one.")
+
+
+async def _pause_if_large(item: bytes) -> None:
+    """Reading 20 MiB of images, decoding them and hashing them each hold the event loop."""
+    if len(item) > _LARGE_BYTES:
+        await anyio.lowlevel.checkpoint()
 
 
 class _End:
@@ -145,7 +153,9 @@ class History:
         history, end = cls(transcript), _End()
         async for item in await streaming.snapshot(transcript):
             end.advance(item)
+            await _pause_if_large(item)
             entry = _decode(item)
+            await _pause_if_large(item)
             if not with_content:
                 entry = _without_content(entry)
             history._apply(entry)
