@@ -1,6 +1,7 @@
 """The connection drops at each awkward moment, while the real Codex carries on behind it."""
 
 import os
+import shutil
 from contextlib import nullcontext
 
 import anyio
@@ -262,7 +263,7 @@ async def test_a_connection_that_goes_silent_is_replaced():
     assert (replies(r), len(r.model.prompts)) == (["Done."], 1)
 
 
-async def waiting_command(r):
+async def waiting_command(r, text="A"):
     """Run a command that reads a pipe. Return the receipt, the writer, and a test for its end."""
     os.mkfifo(pipe := r.model.cwd / "pipe")
     r.model.add(shell("cat pipe"))
@@ -277,7 +278,7 @@ async def waiting_command(r):
         with (again := opened()) or nullcontext():
             return again is None
 
-    receipt = await r.say("A")
+    receipt = await r.say(text)
     return receipt, await eventually(opened), gone
 
 
@@ -328,6 +329,32 @@ async def test_a_stop_that_never_reached_the_server_says_so():
             assert (report.unconfirmed, gone()) == (True, False)
             await r.event("notice", code="stop_unconfirmed")
     assert (a.state, a.code, "may still go on" in a.reason) == ("failed", "unverified", True)
+
+
+@pytest.mark.parametrize("work", ["A", "/goal Read the pipe"])
+async def test_work_that_is_set_aside_is_stopped_on_the_server(tmp_path, work):
+    async with served() as (model, _, network):
+        with anyio.CancelScope() as host:
+            async with watching(codex_at(network.url, model), state_dir=tmp_path / "live") as r:
+                r.model = model
+                _, writer, gone = await waiting_command(r, work)
+                await r.event("tool.started")
+                r.agent._host._calls.sessions.find("s").journal.update(failed_recoveries=2)
+                await r.agent._host.flush()
+                killed = shutil.copytree(tmp_path / "live", tmp_path / "killed")
+                network.cut()
+                host.cancel()
+                await anyio.sleep_forever()
+        network.mend()
+        with writer:
+            assert not gone()
+            async with watching(codex_at(network.url, model), state_dir=killed) as r:
+                await r.event("notice", code="set_aside")
+                await eventually(gone)
+                b = await r.say("B")
+                assert await r.settled(b) == ["answered"]
+    assert len(model.prompts) == 2 and model.prompts[-1].user_texts[-1] == "B"
+    assert "stop_unconfirmed" not in [notice.code for notice in r.all("notice")]
 
 
 async def test_a_new_host_picks_up_the_turn_of_one_that_was_killed(tmp_path):
