@@ -25,7 +25,7 @@ from harness.intake.images import Image
 from harness.intake.limits import check_key
 from harness.intake.permissions import Authorize
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
-from harness.outbox.posts import Post, consume
+from harness.outbox.posts import Consumer, consume
 from harness.queue.message import Kind
 from harness.queue.model import Priority, Route
 from harness.queue.settings import (
@@ -348,7 +348,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         lease_s: float = LEASE_S,
         max_age_s: float = MAX_AGE_S,
         limit: int | None = None,
-    ) -> AbstractAsyncContextManager[AsyncIterator[Post]]:
+    ) -> AbstractAsyncContextManager[Consumer]:
         """The posts for `name`, from its first use on, of that `channel` and session `prefix`.
 
         Each route has one post out at a time, and `limit` are out at most: by default, as many as

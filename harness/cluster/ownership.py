@@ -24,6 +24,7 @@ from harness.sessions.journal import Journal
 from harness.sessions.registry import Sessions
 from harness.store.contract import Store
 from harness.store.hosts import Claim
+from harness.store.records import Unsettled
 from protocol.tasks import foreign_code
 
 LINGER_S = 30
@@ -93,7 +94,7 @@ class Ownership:
 
     def can_release(self, key: str) -> bool:
         session = self._sessions.find(key)
-        if session is None or session.run or key in self._callers:
+        if session is None or session.run or key in self._callers or key in self._claiming:
             return False
         activity = session.queue.work.activity
         return not (activity.subagents or activity.turn or self._sessions.is_held(key))
@@ -123,10 +124,11 @@ class Ownership:
                 continue
             keys = list(self._claiming)[:_CLAIMS_AT_ONCE]
             claims = await lease.insist(lease.hosts.claim, lease.term, keys)
+            await self._take(
+                {key: each for key, each in claims.items() if each.owner == lease.term}
+            )
             for key in keys:
                 claim = claims.get(key)
-                if claim and claim.owner == lease.term:
-                    await self._take(key, claim)
                 claiming = self._claiming.pop(key)
                 if claim:
                     claiming.owner = claim.owner
@@ -138,15 +140,20 @@ class Ownership:
             self._wanted.ring()
         return self._claiming[key]
 
-    async def _take(self, key: str, claim: Claim) -> None:
-        if not claim.has_work:
-            self._sessions.pin(key, claim.record)
-            self.owned[key] = -math.inf
-            return
-        unsettled = await self._lease.insist(self._store.unsettled, key)
-        log.write(logging.INFO, "session taken over, with its work", key)
-        self.owned[key] = anyio.current_time()
-        self._sessions.take_up(self._sessions.pin(key, claim.record), unsettled)
+    async def _take(self, claims: dict[str, Claim]) -> None:
+        """No call reaches one of them before its messages have been loaded."""
+
+        async def read(key: str, *, with_bodies: bool) -> list[Unsettled]:
+            return await self._lease.insist(self._store.unsettled, key, with_bodies=with_bodies)
+
+        pinned = {key: self._sessions.pin(key, claim.record) for key, claim in claims.items()}
+        with_work = {key: pinned[key] for key, claim in claims.items() if claim.has_work}
+        with self._lease.while_held():
+            await self._sessions.take_up(with_work, read)
+        self.owned |= dict.fromkeys(claims, -math.inf)
+        for key in with_work:
+            log.write(logging.INFO, "session taken over, with its work", key)
+            self.owned[key] = anyio.current_time()
 
     async def _finish_release(
         self, heirs: dict[str, str | None], have_work: list[str], gone: anyio.Event

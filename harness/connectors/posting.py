@@ -23,7 +23,6 @@ from harness.connectors.platform import (
 from harness.connectors.showing import Showing
 from harness.connectors.signs import Signs
 from protocol.backoff import Backoff
-from protocol.tasks import background
 
 _LEASE_S = 300
 """Longer than any call may take, so that no post comes again while it is being sent."""
@@ -56,9 +55,8 @@ class Posting:
     async def run(self) -> None:
         """Returns when the harness closes."""
         outbox = self._agent.outbox(self._name, channel=self._name, lease_s=_LEASE_S)
-        async with outbox as posts, background() as tasks:
-            async for post in posts:
-                tasks.start_soon(self._settle, post)
+        async with outbox as posts:
+            await posts.carry(self._settle, on_set_aside=self._say_not_posted)
 
     async def wait_quiet(self) -> None:
         """To be cut off between a send and its acknowledgement could double the post."""
@@ -106,11 +104,14 @@ class Posting:
             await post.give_up(f"the bot cannot post in that room: {error}")
         except Refused as error:
             await post.give_up(f"refused: {error}")
-            text = f"Something that I had for you could not be posted: {error}"
-            self._showing.remark(place, f"refused {post.key}", text)
+            self._say_not_posted(post, str(error))
         else:
             await post.ack()
             await self._showing.catch_up(self._agent, post)
+
+    def _say_not_posted(self, post: Post, why: str) -> None:
+        text = f"Something that I had for you could not be posted: {why}"
+        self._showing.remark(self._place_of(post), f"refused {post.key}", text)
 
     async def _send(self, post: Post, place: Place) -> None:
         messages = await self._compose(post)

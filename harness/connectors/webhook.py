@@ -102,10 +102,8 @@ class Webhook:
         async with (
             agent.duty(f"midturn.connector.{self.name}"),
             agent.outbox(self.name, channel=self._channel) as posts,
-            background() as tasks,
         ):
-            async for post in posts:
-                tasks.start_soon(self._deliver, tls, post)
+            await posts.carry(partial(self._deliver, tls), on_set_aside=None)
 
     async def _deliver(self, tls: ssl.SSLContext, post: Post) -> None:
         try:

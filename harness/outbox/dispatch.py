@@ -7,6 +7,7 @@ import anyio
 from harness.errors import MidturnError
 from harness.events import ApprovalResolved, ReceiptChanged
 from harness.outbox.drafting import draft, line_of
+from harness.outbox.trials import Trials
 from harness.queue.message import Kind, Message
 from harness.store.records import Batch
 
@@ -15,6 +16,7 @@ class Dispatch:
     def __init__(self) -> None:
         self.in_use = False
         """Whether an outbox may be registered. Until then, no post is even drafted."""
+        self.trials = Trials()
         self.closed = False
         self.failure: MidturnError | None = None
         self._forewarned: set[tuple[str, str]] = set()

@@ -70,6 +70,7 @@ class Outboxes:
         self._store = store
         self._dispatch = dispatch
         self._flush = flush
+        self.trials = dispatch.trials
 
     async def backlogs(self) -> list[Backlog]:
         """One for each name. It waits for no commit, so it answers while the store is held up."""
@@ -195,6 +196,14 @@ class Outboxes:
         _check_count("progress", progress, 0, sys.maxsize)
         self._require_open()
         return await self._record(self._store.advance(hold, progress))
+
+    async def abandoned(self, hold: Hold) -> int:
+        self._require_open()
+        return await self._store.abandoned(hold)
+
+    async def set_abandoned(self, hold: Hold, count: int) -> bool:
+        self._require_open()
+        return await self._store.set_abandoned(hold, count)
 
     async def _record(self, change: Awaitable[bool]) -> bool:
         """Shielded: a consumer that is cancelled just after it has posted must not post again."""

@@ -4,23 +4,33 @@ import logging
 import math
 import resource
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Self
+from typing import Self, TypeAlias
 
 import anyio
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from harness.errors import HarnessClosed, StoreError
 from harness.outbox.outboxes import LIMIT, Outboxes, Wanted
-from harness.store.posts import Hold, PostStatus
+from harness.outbox.trials import POST_TRIAL_S
+from harness.store.posts import ON_TRIAL, SUSPECT, Hold, PostStatus
+from protocol.tasks import background
 
+_AT_ONCE = 25
+"""Posts that `carry` takes in one commit. More would hold the event loop as they all begin."""
+_MAX_ERRORS = 10
+"""With pauses that double from 1 s, they take about as long as a deploy may."""
 _RECHECK_S = 1
 """How often a consumer that has its share of retries out looks whether one has ended."""
 _OPEN_FILES = 65_536
 """Child processes inherit the limit, and some programs take time in proportion to it."""
 _OPEN_FILES_PER_POST = 8
 """A post that is out usually holds one socket. The rest is for other outboxes and the program."""
+
+Send: TypeAlias = Callable[["Post"], Awaitable[None]]
+OnSetAside: TypeAlias = Callable[["Post", str], None]
 
 log = logging.getLogger("midturn")
 
@@ -114,26 +124,46 @@ class Consumer:
 
     async def __anext__(self) -> Post:
         """One is taken at a time, so that no lease runs while its post lies in a buffer."""
+        for post in await self._take(1):
+            return post
+        raise StopAsyncIteration
+
+    async def carry(self, send: Send, on_set_aside: OnSetAside | None) -> None:
+        """For Midturn's own connectors: `send` gets each post in a task, and must settle it.
+
+        A post that keeps making it raise, or that keeps bringing the host down, is given up.
+        """
+        async with background() as tasks:
+            guard = _Guard(self, self._wanted, send, on_set_aside, tasks)
+            while posts := await self._take(_AT_ONCE):
+                for post in posts:
+                    tasks.start_soon(guard.carry, post)
+
+    async def _take(self, most: int) -> list[Post]:
+        """Waits for one at least. An empty list means that the consumer is to stop."""
         while True:
             await self._wait_for_room()
-            retries = self._retries.count() < self._limit() / 2
-            until = math.inf
-            if not retries:
-                until = anyio.current_time() + _RECHECK_S
+            limit = self._limit()
+            room = min(most, limit - self._out.count())
+            room_for_retries = math.ceil(limit / 2) - self._retries.count()
+            until = anyio.current_time() + _RECHECK_S
+            if room_for_retries > 0:
+                room, until = min(room, room_for_retries), math.inf
             try:
-                one = replace(self._wanted, limit=1)
-                taken = await self.outboxes.take(one, until, retries=retries)
+                some = replace(self._wanted, limit=room)
+                taken = await self.outboxes.take(some, until, retries=room_for_retries > 0)
             except HarnessClosed:
-                raise StopAsyncIteration from None
+                return []
             if taken is None:
                 # The consumer may be a bot or a webhook, whose silence nothing else would explain.
                 log.warning("outbox %s was removed, so its consumer stops", self._wanted.name)
-                raise StopAsyncIteration
+                return []
             lease, statuses = taken
-            if statuses:
-                post = Post(statuses[0], lease, self)
+            posts = [Post(status, lease, self) for status in statuses]
+            for post in posts:
                 self.keep(post)
-                return post
+            if posts:
+                return posts
 
     def _limit(self) -> int:
         if self._wanted.limit is not None:
@@ -168,6 +198,82 @@ class Consumer:
                 await self.outboxes.retry(hold, 0)
 
 
+class _Guard:
+    """Keeps one post from harming its consumer or its host for good.
+
+    A post that two holders in a row have abandoned is a suspect. Suspects are sent one at a time,
+    each marked in the store first, so one that comes back with the mark is to blame.
+    """
+
+    def __init__(
+        self,
+        consumer: Consumer,
+        wanted: Wanted,
+        send: Send,
+        on_set_aside: OnSetAside | None,
+        tasks: TaskGroup,
+    ) -> None:
+        self._consumer = consumer
+        self._outboxes = consumer.outboxes
+        self._wanted = wanted
+        self._send = send
+        self._on_set_aside = on_set_aside
+        self._tasks = tasks
+        self._errors: dict[str, int] = {}
+        """By key, how often in a row `send` has raised."""
+
+    async def carry(self, post: Post) -> None:
+        abandoned = 0
+        if post.tries >= SUSPECT:
+            abandoned = await self._outboxes.abandoned(post._hold)
+        if abandoned == ON_TRIAL:
+            await self._set_aside(post, "a host died or stalled twice while sending it again")
+        elif abandoned == SUSPECT:
+            await self._try_alone(post)
+        else:
+            await self._try(post)
+
+    async def _try_alone(self, post: Post) -> None:
+        """If its lease ends before its turn has come, it is handed out again and waits anew."""
+        done = anyio.Event()
+
+        async def try_and_tell() -> None:
+            await self._try(post)
+            done.set()
+
+        with anyio.move_on_after(self._wanted.lease_s) as waiting:
+            async with self._outboxes.trials.of_post():
+                waiting.deadline = math.inf
+                if not await self._outboxes.set_abandoned(post._hold, ON_TRIAL):
+                    return
+                self._consumer.keep(post)
+                self._tasks.start_soon(try_and_tell)
+                with anyio.move_on_after(POST_TRIAL_S):
+                    await done.wait()
+                await self._outboxes.set_abandoned(post._hold, 0)
+
+    async def _try(self, post: Post) -> None:
+        errors = self._errors.pop(post.key, 0)
+        try:
+            await self._send(post)
+        except (HarnessClosed, StoreError):
+            raise
+        except Exception as error:
+            why = f"sending it raised {type(error).__name__}"  # Its words may hold a secret URL.
+            log.warning("outbox %s: the post %s failed: %s", self._wanted.name, post.key, why)
+            log.debug("the post %s failed here", post.key, exc_info=error)
+            if errors + 1 == _MAX_ERRORS:
+                await self._set_aside(post, why)
+            else:
+                self._errors[post.key] = errors + 1
+                await post.retry(2**errors)
+
+    async def _set_aside(self, post: Post, why: str) -> None:
+        log.error("outbox %s: the post %s is set aside: %s", self._wanted.name, post.key, why)
+        if await post.give_up(f"set aside: {why}") and self._on_set_aside:
+            self._on_set_aside(post, why)
+
+
 def _raise_open_files_limit() -> int:
     """Raise the soft limit toward `_OPEN_FILES`, and return how many of those may be open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -183,7 +289,7 @@ def _raise_open_files_limit() -> int:
 
 
 @asynccontextmanager
-async def consume(outboxes: Outboxes, wanted: Wanted) -> AsyncIterator[AsyncIterator[Post]]:
+async def consume(outboxes: Outboxes, wanted: Wanted) -> AsyncIterator[Consumer]:
     await outboxes.register(wanted)
     consumer = Consumer(outboxes, wanted)
     try:

@@ -74,6 +74,8 @@ class Restored(Fact, frozen=True):
     """Resuming what was in progress has brought down too many hosts, so it is not tried again."""
     may_go_on: bool = False
     """The runtime goes on without a host, so what is set aside must be stopped there."""
+    lacks_bodies: bool = False
+    """It was loading them that did it, so these messages are only stand-ins, and none is kept."""
 
 
 class ShutDown(Fact, frozen=True):

@@ -174,28 +174,35 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
     for entry in entries.delivered:
         work.owed_stop = entry.withdrawn or work.owed_stop
     if fact.set_aside:
-        _set_aside(state, may_go_on=fact.may_go_on)
+        _set_aside(state, fact)
     state.needs_recovery = bool(entries.delivered) or work.unfinished
 
 
-def _set_aside(state: QueueState, *, may_go_on: bool) -> None:
+def _set_aside(state: QueueState, fact: facts.Restored) -> None:
     """Fail what was in progress, and pause the goal. What waits behind it is kept."""
     entries, work = state.entries, state.work
     was_set_aside = work.owed_stop == SET_ASIDE
     work.unfinished, work.owed_stop = False, None
-    if was_set_aside:
+    if was_set_aside and not fact.lacks_bodies:
         # The recovery that was to stop it has brought down a host as well.
         text = "Warning: the work that was set aside could not be stopped, and may still go on."
         state.orders.append(Notify("stop_unconfirmed", text, work.origin.routes))
         return
     failed = entries.take_all_back()
+    # Nobody has looked up whether the model read these, or what became of their turn.
+    outcome = Outcome(State.FAILED, Reason("unverified", SET_ASIDE.text))
+    if fact.lacks_bodies:
+        outcome = Outcome(State.INTERRUPTED, SET_ASIDE)  # `retry` would send a failed stand-in.
     for entry in failed:
-        # Nobody has looked up whether the model read it, or what became of its turn.
-        entries.settle(entry, Outcome(State.FAILED, Reason("unverified", SET_ASIDE.text)))
+        entries.settle(entry, outcome)
+    if fact.lacks_bodies:
+        for entry in entries.undelivered():
+            entries.discard(entry, Outcome(State.REJECTED, SET_ASIDE))
+            failed.append(entry)
     routes = routes_of(entry.message for entry in failed) or work.origin.routes
     state.orders.append(Notify(SET_ASIDE.code, f"Warning: {SET_ASIDE.text}.", routes))
     goals.pause(state)
-    if may_go_on:
+    if fact.may_go_on:
         work.unfinished, work.owed_stop = True, SET_ASIDE
 
 

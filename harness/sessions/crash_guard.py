@@ -11,14 +11,20 @@ over. The next host then finds the count raised if this one did not get that far
 - After two, `Sessions.take_up` sets its work aside.
 
 Start-up lasts until the run is under way or has ended, and `START_UP_S` at most.
+
+Loading a session's stored messages is counted in the same way, as `failed_loads`, by
+`Sessions.take_up`. Posts are counted by their outbox, and `Trials` keeps its suspects from these.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from enum import Enum, auto
+from typing import TypeAlias
 
 import anyio
 
+from harness.outbox.trials import Trials
 from harness.queue.model import RunKind
 from harness.sessions.session_journal import SessionJournal
 from harness.sessions.timer import Timer, Timers
@@ -28,17 +34,26 @@ START_UP_S = 60
 HOST_START_UP_S = 3
 
 
+class _Loading:
+    is_suspect = True
+
+
+_Starter: TypeAlias = "CrashGuard | _Loading"
+
+
 class StartLine:
     """Lets a host's runs start in the order in which they ask: together, or a suspect alone."""
 
-    def __init__(self, timers: Timers) -> None:
-        self._host_is_up_at = anyio.current_time() + HOST_START_UP_S
+    def __init__(self, timers: Timers, trials: Trials) -> None:
+        trials.next_at = anyio.current_time() + HOST_START_UP_S
+        trials.sessions_have_suspect = lambda: bool(self._suspect or self._waiting)
+        self._trials = trials
         self._timer = Timer(timers)
-        self._waiting: dict[CrashGuard, Callable[[], None]] = {}
-        self._starting: set[CrashGuard] = set()
-        self._suspect: CrashGuard | None = None
+        self._waiting: dict[_Starter, Callable[[], None]] = {}
+        self._starting: set[_Starter] = set()
+        self._suspect: _Starter | None = None
 
-    def request(self, guard: "CrashGuard", on_turn: Callable[[], None]) -> bool:
+    def request(self, guard: _Starter, on_turn: Callable[[], None]) -> bool:
         """Whether its run may start now. If not, `on_turn` is called when it may."""
         if self.has_admitted(guard):
             return True
@@ -47,10 +62,21 @@ class StartLine:
             return False
         return True
 
-    def has_admitted(self, guard: "CrashGuard") -> bool:
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """For the loading of suspects. No run starts during the block."""
+        loading, turn = _Loading(), anyio.Event()
+        try:
+            if not self.request(loading, turn.set):
+                await turn.wait()
+            yield
+        finally:
+            self.leave(loading)
+
+    def has_admitted(self, guard: _Starter) -> bool:
         return guard in self._starting
 
-    def leave(self, guard: "CrashGuard") -> None:
+    def leave(self, guard: _Starter) -> None:
         self._waiting.pop(guard, None)
         self._starting.discard(guard)
         if self._suspect is guard:
@@ -61,19 +87,20 @@ class StartLine:
         while self._waiting and self._admit(first := next(iter(self._waiting))):
             self._waiting.pop(first)()
 
-    def _admit(self, guard: "CrashGuard") -> bool:
+    def _admit(self, guard: _Starter) -> bool:
         if self._suspect or (guard.is_suspect and self._starting):
             return False
-        if guard.is_suspect and anyio.current_time() < self._host_is_up_at:
-            self._timer.set(self._host_is_up_at, self._host_is_up)
+        if guard.is_suspect and anyio.current_time() < self._trials.next_at:
+            self._timer.set(self._trials.next_at, self._next_trial_is_due)
             return False
         self._starting.add(guard)
         if guard.is_suspect:
             self._suspect = guard
         return True
 
-    def _host_is_up(self, at: float) -> None:
-        self._host_is_up_at = -math.inf  # A timer can ring a moment early.
+    def _next_trial_is_due(self, at: float) -> None:
+        if self._trials.next_at == at:
+            self._trials.next_at = -math.inf  # A timer can ring a moment early.
         self._admit_waiting()
 
 

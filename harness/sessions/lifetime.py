@@ -52,7 +52,7 @@ async def open_sessions(
 
     try:
         async with background() as group:
-            tasks = SessionTasks(group, host_calls, validator)
+            tasks = SessionTasks(group, host_calls, validator, journal.dispatch.trials)
             sessions = Sessions(journal, tasks, make_session)
             group.start_soon(sessions.stop_if_store_fails)
             try:

@@ -9,8 +9,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -29,6 +29,7 @@ from harness.store.contract import Store
 from harness.store.records import Forgotten, SessionRecord, Unsettled
 
 _STOP_WAIT_S = 5
+_RESTORED_AT_ONCE = 200
 
 MakeSession: TypeAlias = Callable[[SessionJournal, Callable[[Session], None]], Session]
 
@@ -112,24 +113,55 @@ class Sessions:
             log.write(logging.ERROR, f"the runtime's news was lost: {error}", key)
 
     async def restore(self, store: Store) -> None:
-        for key in await store.sessions_with_work():
-            unsettled = await store.unsettled(key)
-            async with self.hold(key) as session:
-                self.take_up(session, unsettled)
+        keys = await store.sessions_with_work()
+        for start in range(0, len(keys), _RESTORED_AT_ONCE):
+            some = keys[start : start + _RESTORED_AT_ONCE]
+            async with AsyncExitStack() as holds:
+                held = {key: await holds.enter_async_context(self.hold(key)) for key in some}
+                await self.take_up(held, store.unsettled)
 
-    def take_up(self, session: Session, unsettled: list[Unsettled]) -> None:
+    async def take_up(
+        self, held: Mapping[str, Session], read: Callable[..., Awaitable[list[Unsettled]]]
+    ) -> None:
+        """Go on with these sessions' work. `read` is `Store.unsettled`.
+
+        Reading may bring the host down, so it is counted in advance: see `crash_guard.py`.
+        """
+
+        async def take_up_together(sessions: list[Session]) -> None:
+            for session in sessions:
+                session.journal.update(failed_loads=session.journal.record.failed_loads + 1)
+            await self._journal.catch_up()
+            for session in sessions:
+                with_bodies = session.journal.record.failed_loads <= MAX_FAILED_RECOVERIES
+                unsettled = await read(session.key, with_bodies=with_bodies)
+                self._resume(session, unsettled, lacks_bodies=not with_bodies)
+
+        suspects = [each for each in held.values() if each.journal.record.failed_loads]
+        others = [each for each in held.values() if not each.journal.record.failed_loads]
+        if suspects:
+            async with self._tasks.start_line.alone():
+                for session in suspects:
+                    await take_up_together([session])
+                await self._journal.catch_up()
+        if others:
+            await take_up_together(others)
+
+    def _resume(self, session: Session, unsettled: list[Unsettled], lacks_bodies: bool) -> None:
         """Close what the session's last owner left open, and go on with its messages."""
-        _close_what_was_open(session.journal)
+        journal = session.journal
+        journal.update(failed_loads=0)
+        _close_what_was_open(journal)
         for message in unsettled:
             if message.receipt and message.arrival:
                 self._journal.receipts.add(message.entry.message, message.receipt, message.arrival)
-        set_aside = session.journal.record.failed_recoveries >= MAX_FAILED_RECOVERIES
+        set_aside = lacks_bodies or journal.record.failed_recoveries >= MAX_FAILED_RECOVERIES
         if set_aside:
             # The cause may lie in its conversation, so its next run is a suspect too.
-            session.journal.update(failed_recoveries=MAX_FAILED_RECOVERIES - 1)
+            journal.update(failed_recoveries=MAX_FAILED_RECOVERIES - 1)
         entries = [message.entry for message in unsettled]
-        may_go_on = session.team.abilities(session.journal.record.choices).outlives_host
-        session.apply(facts.Restored(entries, set_aside, may_go_on))
+        may_go_on = session.team.abilities(journal.record.choices).outlives_host
+        session.apply(facts.Restored(entries, set_aside, may_go_on, lacks_bodies))
 
     def pin(self, key: str, stored: SessionRecord | None) -> Session:
         """With several hosts, a session is in memory for just as long as this one owns it."""

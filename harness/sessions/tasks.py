@@ -6,6 +6,7 @@ from typing import Any
 
 from anyio.abc import TaskGroup
 
+from harness.outbox.trials import Trials
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.crash_guard import StartLine
 from harness.sessions.run import LiveRun
@@ -21,13 +22,15 @@ class SessionTasks:
     harnesses can tell which one a run is from.
     """
 
-    def __init__(self, tasks: TaskGroup, host_calls: HostCalls, validator: Validator) -> None:
+    def __init__(
+        self, tasks: TaskGroup, host_calls: HostCalls, validator: Validator, trials: Trials
+    ) -> None:
         self.host_calls = host_calls
         self.validator = validator
         self._tasks = tasks
         self._context = contextvars.copy_context()
         self.timers = Timers()
-        self.start_line = StartLine(self.timers)
+        self.start_line = StartLine(self.timers, trials)
         self.start_task(self.timers.keep_time)
 
     def start_run(self, run: LiveRun) -> None:

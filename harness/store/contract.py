@@ -79,8 +79,11 @@ class Store(Protocol):
     async def sessions_with_work(self) -> list[str]:
         """Those with an unsettled message, or whose record is `busy`."""
 
-    async def unsettled(self, session: str) -> list[Unsettled]:
-        """Their images stay in the store: see `harness.queue.images`."""
+    async def unsettled(self, session: str, *, with_bodies: bool = True) -> list[Unsettled]:
+        """Their images stay in the store: see `harness.queue.images`.
+
+        Without bodies, a message that has a receipt is a stand-in, with the preview as its text.
+        """
 
     async def images(self, session: str, message_id: str) -> tuple[str, ...]:
         """The data URLs of an unsettled message."""

@@ -59,6 +59,12 @@ def needs_body(progress: bytes) -> bool:
     return msgspec.json.decode(progress, type=_Progress).message is None
 
 
+def stand_in_body(session: str, receipt: bytes) -> bytes:
+    """As much of a message as its receipt tells."""
+    told = decode_receipt(receipt)
+    return encode(Message(told.id, told.preview, session, told.sender, told.route, role=told.role))
+
+
 def decode_entry(progress: bytes, body: bytes | None) -> Entry:
     """`body` may be left out unless `needs_body` says otherwise."""
     fields = msgspec.json.decode(progress)

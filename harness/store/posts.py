@@ -22,6 +22,11 @@ MAX_WAITING_IN_LINE = 1_000
 HEAD_START_S = 60.0
 """A post's first try goes before other lines' retries, unless they are overdue by this much."""
 
+SUSPECT = 2
+"""A post that two holders in a row have abandoned may be what brought their hosts down."""
+ON_TRIAL = 3
+"""Stored in advance, in place of `SUSPECT`, while such a post is tried alone."""
+
 OUTBOX_FULL = "the outbox was full"
 LINE_FULL = "too many posts were waiting for its route"
 TOO_OLD = "it had waited too long"
@@ -181,6 +186,15 @@ class PostStore(Protocol):
     async def give_up(self, hold: Hold, reason: str) -> bool: ...
 
     async def advance(self, hold: Hold, progress: int) -> bool:
+        """It also renews the lease."""
+
+    async def abandoned(self, hold: Hold) -> int:
+        """How many holders in a row have neither settled it nor put it back. 0 if it is not held.
+
+        `take` counts no further than `SUSPECT`, since only a trial can tell who is to blame.
+        """
+
+    async def set_abandoned(self, hold: Hold, count: int) -> bool:
         """It also renews the lease."""
 
     async def resend(self, outbox: str, key: str, unix_time: float) -> PostStatus | None:

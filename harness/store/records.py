@@ -81,6 +81,8 @@ class SessionRecord(Struct, omit_defaults=True):
     """With several hosts: by the user's folder, the id of the worktree with the session's work."""
     failed_recoveries: int = 0
     """How many hosts have died or stalled while they were resuming this session's work."""
+    failed_loads: int = 0
+    """How many have done so while they were loading its messages."""
 
     @property
     def busy(self) -> bool:

@@ -12,6 +12,7 @@ import anyio
 from harness import Harness, QueueSettings
 from harness.runtimes import End, Ending
 from harness.sessions import crash_guard
+from harness.store import encoding
 from tests.sessions.toy import Toy, answer
 
 LEASE_S = 2
@@ -46,6 +47,13 @@ class Fragile(Toy):
         return await answer(run)
 
 
+def load_fragile(message, load=encoding.images.left_in_store):
+    """Each message that is read from the store passes through here."""
+    if os.environ.get("FRAGILE_LOADS") and message.session == "heavy" and len(message.text) > 1000:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return load(message)
+
+
 async def main(place, *messages):
     store = {"state_dir": place}
     if place.startswith("postgresql://"):
@@ -55,7 +63,7 @@ async def main(place, *messages):
     async with Harness(runtime, queue=queue, **store) as agent:
         for message in messages:
             session, text = message.split("=")
-            await agent.submit(session, text, message_id=text)
+            await agent.submit(session, text, message_id=text[:20])
         runtime.go.set()
         while await agent._host.store.sessions_with_work():
             await anyio.sleep(0.05)
@@ -63,4 +71,5 @@ async def main(place, *messages):
 
 if __name__ == "__main__":
     crash_guard.HOST_START_UP_S = 0
+    encoding.images.left_in_store = load_fragile
     anyio.run(main, *sys.argv[1:])

@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 import pytest
 
+from harness.outbox.trials import POST_TRIAL_S
 from harness.runtimes import End, Ending
 from harness.sessions.crash_guard import HOST_START_UP_S, START_UP_S
 from harness.store.sqlite import open_store
@@ -73,6 +74,21 @@ def test_the_count_follows_the_session_from_host_to_host(database):
     messages = ["kills-always=hi", *BYSTANDERS]
     assert count_deaths(database, messages) == 3
     assert read_back({"store": database}, messages)[0] == ["set_aside"] + ["answered"] * 3
+
+
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def test_messages_that_kill_the_host_that_loads_them_are_set_aside(kind, request, monkeypatch):
+    store = {"state_dir": request.getfixturevalue("tmp_path")}
+    if kind == "postgres":
+        store = {"store": request.getfixturevalue("database")}
+    [place] = store.values()
+    messages = [BYSTANDERS[0], "heavy=poison", "heavy=" + "x" * 2000, *BYSTANDERS[1:]]
+    assert start_host(place, messages) == -signal.SIGKILL
+    monkeypatch.setenv("FRAGILE_LOADS", "yes")
+    assert count_deaths(place, []) == 2
+    outcomes, notices = read_back(store, [message[:26] for message in messages])
+    assert outcomes == ["answered", "interrupted", "rejected", "answered", "answered"]
+    assert notices == [("heavy", "set_aside")]
 
 
 def test_several_culprits_cost_no_bystander_its_message(tmp_path):
@@ -148,6 +164,25 @@ async def test_a_silent_suspect_holds_others_up_for_a_limited_time_and_they_can_
         assert await r.settled(held) == ["answered"]
         assert anyio.current_time() == HOST_START_UP_S + START_UP_S
         assert await failed_recoveries(r, "suspect") == 0
+
+
+@virtual_time
+async def test_a_suspect_post_and_a_suspect_session_are_never_tried_together():
+    async def slow_to_begin(run):
+        await anyio.sleep(2)
+        return await answer(run)
+
+    async with watching(Toy(go=slow_to_begin)) as r:
+        trials = r.agent.outboxes.trials
+        await make_suspect(r, "first")
+        await make_suspect(r, "second")
+        first = await r.say("go", "first")
+        async with trials.of_post():
+            assert first.state == "answered"
+            second = await r.say("go", "second")
+            await anyio.sleep(POST_TRIAL_S - 1)
+            assert second.state == "queued"
+        assert await r.settled(second) == ["answered"]
 
 
 def test_closing_in_good_order_during_a_recovery_is_not_counted(tmp_path):

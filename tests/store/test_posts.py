@@ -364,3 +364,23 @@ async def test_large_posts_come_a_page_at_a_time(store):
     first = await store.posts.given_up("o", 0, 100)
     rest = await store.posts.given_up("o", first[-1].number, 100)
     assert [[each.key for each in page] for page in (first, rest)] == [["a", "b"], ["c"]]
+
+
+@in_store_time
+async def test_holders_that_abandon_a_post_are_counted_until_it_is_a_suspect(open_it):
+    async def after_a_lease():
+        await pass_time(store, TERMS.lease_s + 1)
+        assert await take(store) == ["a1"]
+        return await store.posts.abandoned(hold("a1"))
+
+    async with open_it() as store:
+        await fill(store, "a1", "a2")
+        assert [await after_a_lease() for _ in range(4)] == [0, 1, limits.SUSPECT, limits.SUSPECT]
+        assert not await store.posts.set_abandoned(hold("a1", "another"), 0)
+        assert await store.posts.set_abandoned(hold("a1"), limits.ON_TRIAL)
+        assert await after_a_lease() == limits.ON_TRIAL
+        await store.posts.put_back(hold("a1"), 0)
+        assert [await after_a_lease() for _ in range(2)] == [0, 1]
+        await store.posts.ack("o", "a1")
+        assert await take(store) == ["a2"]
+        assert await store.posts.abandoned(hold("a2")) == 0

@@ -122,7 +122,8 @@ def _tables(db: sqlite3.Connection) -> dict[str, Iterable[_Row]]:
         "outboxes": select("name, bytes(channel), bytes(prefix), waiting", "outboxes"),
         "posts": map(_with_links, select(posts, f"posts {in_use}")),
         "post_lines": select(
-            "outbox, key(line), waiting, ready_at, key(lease), held_s", f"post_lines {in_use}"
+            "outbox, key(line), waiting, ready_at, key(lease), held_s, abandoned",
+            f"post_lines {in_use}",
         ),
         # With no owner, so that the first host takes them up.
         "owners": [(session.encode(), None, None) for session in queries.sessions_with_work(db)],

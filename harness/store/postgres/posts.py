@@ -41,6 +41,9 @@ _TAKE_COUNTS = """
     DELETE FROM midturn.given_up_counts WHERE (outbox, reason) IN (
         SELECT outbox, reason FROM midturn.given_up_counts FOR UPDATE SKIP LOCKED)
     RETURNING outbox, reason, count"""
+_ABANDONED = """
+    SELECT abandoned FROM midturn.posts AS post JOIN midturn.post_lines USING (outbox, line)
+    WHERE outbox = %s AND key = %s AND midturn.is_held(post, %s)"""
 _GIVEN_UP = """(
         SELECT *, sum(octet_length(content)) OVER (ORDER BY number) - octet_length(content) AS ahead
         FROM midturn.posts WHERE outbox = %s AND state = 'given_up' AND number > %s
@@ -89,8 +92,8 @@ class PostgresPosts:
         if next_in_s is not None and next_in_s <= 0:
             lease = columns.key(terms.lease), float(terms.lease_s), terms.limit, PAGE_BYTES
             age = float(terms.max_age_s), float(terms.unix_time), TOO_OLD.encode()
-            order = terms.retries, posts.HEAD_START_S
-            source = "midturn.take_posts(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
+            order = terms.retries, posts.HEAD_START_S, posts.SUSPECT
+            source = "midturn.take_posts(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
             taken = await self._statuses(source, outbox, *lease, *age, *order)
             next_in_s = await self._value(next_in, outbox)
         if next_in_s is None:
@@ -108,6 +111,13 @@ class PostgresPosts:
 
     async def advance(self, hold: Hold, progress: int) -> bool:
         return await self._if_held("midturn.advance_post", hold, progress)
+
+    async def abandoned(self, hold: Hold) -> int:
+        held = hold.outbox, columns.key(hold.key), columns.key(hold.lease)
+        return await self._value(_ABANDONED, *held) or 0
+
+    async def set_abandoned(self, hold: Hold, count: int) -> bool:
+        return await self._if_held("midturn.set_abandoned", hold, count)
 
     async def resend(self, outbox: str, key: str, unix_time: float) -> PostStatus | None:
         values = outbox, columns.key(key), float(unix_time), post_bounds()

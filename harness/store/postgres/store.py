@@ -24,6 +24,7 @@ from harness.store.encoding import (
     decode_receipt,
     decode_record,
     needs_body,
+    stand_in_body,
 )
 from harness.store.hosts import FORGOTTEN_HINT
 from harness.store.postgres import batches
@@ -157,12 +158,14 @@ class PostgresStore:
             UNION SELECT session FROM midturn.sessions WHERE busy"""
         return [session.decode() for (session,) in await self._rows(query)]
 
-    async def unsettled(self, session: str) -> list[Unsettled]:
+    async def unsettled(self, session: str, *, with_bodies: bool = True) -> list[Unsettled]:
         found = []
-        rows = await self._rows(_UNSETTLED, PAGE_BYTES, session.encode())
+        rows = await self._rows(_UNSETTLED, PAGE_BYTES if with_bodies else 0, session.encode())
         for message_key, progress, small_body, latest, latest_seq, seq, at in rows:
             body = small_body
-            if body is None and needs_body(progress):
+            if latest and not with_bodies:
+                body = stand_in_body(session, latest)
+            elif body is None and needs_body(progress):
                 body = await self._value(_BODY, session.encode(), message_key)
             receipt = arrival = None
             if latest:

@@ -155,6 +155,7 @@ def _to_version_3(db: sqlite3.Connection) -> None:
         CREATE TABLE threads (
             number INTEGER PRIMARY KEY, session TEXT NOT NULL, thread TEXT NOT NULL, held_by TEXT,
             UNIQUE (session, thread));
+        ALTER TABLE post_lines ADD abandoned INTEGER NOT NULL DEFAULT 0;
         CREATE INDEX untried_lines ON post_lines (outbox, ready_at) WHERE held_s IS NULL;
         CREATE TABLE given_up_counts (
             outbox TEXT, reason TEXT, count INTEGER NOT NULL,

@@ -21,6 +21,7 @@ from harness.store.encoding import (
     encode_event,
     encode_progress,
     needs_body,
+    stand_in_body,
 )
 from harness.store.records import (
     EVENT_PAGE_BYTES,
@@ -207,14 +208,16 @@ def sessions_with_work(db: Connection) -> list[str]:
     return [session for (session,) in db.execute(query)]
 
 
-def unsettled(db: Connection, session: str) -> list[Unsettled]:
+def unsettled(db: Connection, session: str, with_bodies: bool) -> list[Unsettled]:
     # CROSS fixes the order of the join: a session has few bodies, and may have many receipts.
     query = """SELECT id, progress, receipt, seq, at FROM bodies
         CROSS JOIN messages USING (session, id) WHERE bodies.session = ?"""
     found = []
     for message_id, progress, latest, seq, at in db.execute(query, (session,)).fetchall():
         body = None
-        if needs_body(progress):
+        if latest and not with_bodies:
+            body = stand_in_body(session, latest)
+        elif needs_body(progress):
             body = _body(db, session, message_id)
         receipt = arrival = latest and decode_receipt(latest)
         if receipt and seq:

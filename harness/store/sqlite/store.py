@@ -104,8 +104,8 @@ class SqliteStore:
     async def sessions_with_work(self) -> list[str]:
         return await self._reader.call(queries.sessions_with_work)
 
-    async def unsettled(self, session: str) -> list[Unsettled]:
-        return await self._reader.call(queries.unsettled, session)
+    async def unsettled(self, session: str, *, with_bodies: bool = True) -> list[Unsettled]:
+        return await self._reader.call(queries.unsettled, session, with_bodies)
 
     async def images(self, session: str, message_id: str) -> tuple[str, ...]:
         return await self._reader.call(queries.images, session, message_id)

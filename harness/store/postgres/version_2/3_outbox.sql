@@ -4,6 +4,22 @@
 -- A line's `held_s` is null until its head has been handed out.
 CREATE INDEX ON midturn.post_lines (outbox, ready_at) WHERE held_s IS NULL;
 
+-- How many holders in a row have abandoned the line's head.
+ALTER TABLE midturn.post_lines ADD abandoned integer NOT NULL DEFAULT 0;
+
+CREATE FUNCTION midturn.set_abandoned(box text, post_key bytea, holder bytea, times integer)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    post midturn.posts := midturn.lock_post(box, post_key);
+BEGIN
+    IF NOT midturn.is_held(post, holder) THEN
+        RETURN false;
+    END IF;
+    UPDATE midturn.post_lines SET abandoned = times, ready_at = midturn.clock() + held_s
+    WHERE outbox = post.outbox AND line = post.line;
+    RETURN true;
+END $$;
+
 -- Only what no host has logged yet.
 CREATE TABLE midturn.given_up_counts (
     outbox text COLLATE "C",
@@ -133,7 +149,7 @@ END $$;
 DROP FUNCTION midturn.take_posts;
 CREATE FUNCTION midturn.take_posts(
     box text, holder bytea, lease_s float8, most integer, room_bytes integer, max_age_s float8,
-    unix_time float8, too_old bytea, retries boolean, head_start_s float8
+    unix_time float8, too_old bytea, retries boolean, head_start_s float8, suspect integer
 ) RETURNS SETOF midturn.posts LANGUAGE plpgsql AS $$
 DECLARE
     now float8;
@@ -161,7 +177,11 @@ BEGIN
             PERFORM midturn.give_up_and_count(post, too_old);
         ELSE
             UPDATE midturn.posts SET tries = tries + 1 WHERE number = post.number;
-            PERFORM midturn.hold_line(post, holder, lease_s);
+            UPDATE midturn.post_lines
+            SET lease = holder, held_s = lease_s, ready_at = midturn.clock() + lease_s,
+                abandoned = CASE WHEN lease IS NULL THEN 0
+                    WHEN abandoned < suspect THEN abandoned + 1 ELSE abandoned END
+            WHERE outbox = box AND line = ready;
             taken := taken || ready;
             room_bytes := room_bytes - octet_length(post.content);
             RETURN NEXT post;

@@ -138,6 +138,24 @@ def advance(db: Connection, now: float, hold: Hold, progress: int) -> bool:
     return True
 
 
+def abandoned(db: Connection, now: float, hold: Hold) -> int:
+    place = _held(db, hold)
+    if place is None:
+        return 0
+    query = "SELECT abandoned FROM post_lines WHERE outbox = :outbox AND line = :line"
+    return int(db.execute(query, place._asdict()).fetchone()[0])
+
+
+def set_abandoned(db: Connection, now: float, hold: Hold, count: int) -> bool:
+    place = _held(db, hold)
+    if place:
+        query = """UPDATE post_lines
+            SET abandoned = :count, ready_at = :now + held_s, touched = :now
+            WHERE outbox = :outbox AND line = :line"""
+        db.execute(query, place._asdict() | {"now": now, "count": count})
+    return place is not None
+
+
 def resend(db: Connection, now: float, outbox: str, key: str, since: float) -> PostStatus | None:
     place, state = _find(db, outbox, key)
     if place is None:

@@ -91,9 +91,13 @@ def mark(db: Connection, place: Place, state: PostState, reason: str | None, now
 
 def hold_line(db: Connection, place: Place, lease: str | None, for_s: float, now: float) -> None:
     """With no lease, it is a pause."""
-    query = """UPDATE post_lines SET lease = ?, held_s = ?, ready_at = ?, touched = ?
-        WHERE outbox = ? AND line = ?"""
-    db.execute(query, (lease, for_s, now + for_s, now, place.outbox, place.line))
+    query = """UPDATE post_lines
+        SET lease = :lease, held_s = :for_s, ready_at = :now + :for_s, touched = :now,
+            abandoned = CASE WHEN lease IS NULL THEN 0
+                WHEN abandoned < :suspect THEN abandoned + 1 ELSE abandoned END
+        WHERE outbox = :outbox AND line = :line"""
+    terms = {"lease": lease, "for_s": for_s, "now": now, "suspect": posts.SUSPECT}
+    db.execute(query, place._asdict() | terms)
 
 
 def is_out(db: Connection, place: Place, now: float) -> bool:

@@ -69,6 +69,12 @@ class SqlitePosts:
     async def advance(self, hold: Hold, progress: int) -> bool:
         return await self._change(changing.advance, hold, progress)
 
+    async def abandoned(self, hold: Hold) -> int:
+        return await self._change(changing.abandoned, hold)
+
+    async def set_abandoned(self, hold: Hold, count: int) -> bool:
+        return await self._change(changing.set_abandoned, hold, count)
+
     async def resend(self, outbox: str, key: str, unix_time: float) -> PostStatus | None:
         return await self._change(changing.resend, outbox, key, unix_time)
 
