@@ -17,6 +17,7 @@ from harness.intake.admission import Intake
 from harness.intake.conversations import Conversations
 from harness.intake.permissions import Permissions
 from harness.queue import facts
+from harness.runtimes.commands import held_state_dir
 from harness.runtimes.host_calls import open_host_calls
 from harness.sessions.approvals import Approvals, Decider, unknown_request
 from harness.sessions.journal import Journal, writing
@@ -174,8 +175,12 @@ async def open_calls(
         validator = await enter(aclosing(Validator()))
         shelf = await enter(open_shelf(state_dir))
         worktrees = await enter(open_worktrees(state_dir, team.worktree_sources.values()))
-        for runtime in team.runtimes:
-            await enter(runtime.open(options.tools))
+        token = held_state_dir.set(None if journal.travels else state_dir)
+        try:
+            for runtime in team.runtimes:
+                await enter(runtime.open(options.tools))
+        finally:
+            held_state_dir.reset(token)
         await enter(writing(journal))
         timeout_s = options.approval_timeout_s
         sessions = await enter(

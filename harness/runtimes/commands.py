@@ -4,19 +4,29 @@ A command can outlive the turn and the agent, and can detach itself. It still ca
 environment that it was started with, so a variable there says whose it is.
 """
 
+import logging
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
+
+from anyio.to_thread import run_sync
 
 MARK = "MIDTURN_AGENT_MARK"
 """Set for an agent that works for one session alone, and so inherited by all that it starts."""
 
+held_state_dir: ContextVar[Path | None] = ContextVar("held_state_dir", default=None)
+"""Set while a host that has its state directory to itself opens its runtimes."""
+
+_HOST_MARK = "MIDTURN_HOST_MARK"
 _SWEEPS = 5
+
+log = logging.getLogger("midturn.agent")
 
 
 class Process(NamedTuple):
@@ -34,6 +44,24 @@ def now_ticks() -> int:
     if sys.platform != "linux":
         return 0
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 10**9
+
+
+async def end_predecessors() -> dict[str, str]:
+    """Kill what a killed host's agents have left. Returns the variables to give to our own.
+
+    No live host has this mark, since we hold the directory. Among several, the watchdog does this.
+    """
+    folder = held_state_dir.get()
+    if folder is None:
+        return {}
+    # A container may have another folder under the same path.
+    mark = f"{folder.resolve()}:{folder.stat().st_ino}"
+    variable = f"{_HOST_MARK}={mark}"
+    # If one of those commands has started this host, the host would kill itself.
+    if os.environ.get(_HOST_MARK) != mark and await run_sync(lambda: any(marked([variable]))):
+        log.warning("ending what the agents of the last host have left running")
+        await run_sync(kill_all, lambda: list(marked([variable])))
+    return {_HOST_MARK: mark}
 
 
 def end_marked(mark: str, since_ticks: int = 0, agent_pid: int | None = None) -> None:
@@ -77,7 +105,7 @@ def kill_all(find: Callable[[], list[Process]]) -> None:
 
 def marked(marks: Collection[str]) -> Iterator[Process]:
     """The processes that have one of `marks`, as `NAME=VALUE`."""
-    wanted = {mark.encode() for mark in marks}
+    wanted = {os.fsencode(mark) for mark in marks}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             variables = (folder / "environ").read_bytes().split(b"\0")

@@ -30,7 +30,7 @@ from harness.runtimes.child.processes import SessionProcesses
 from harness.runtimes.child.programs import find_program
 from harness.runtimes.child.runner import Memo, Runner, read_memo
 from harness.runtimes.child.source import Source, Sources
-from harness.runtimes.commands import MARK, end_marked, now_ticks
+from harness.runtimes.commands import MARK, end_marked, end_predecessors, now_ticks
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup
 from harness.runtimes.supervision import Supervisor
@@ -94,6 +94,7 @@ class ChildRuntime(ABC):
         self._remedy = remedy
         self._cwd = os.path.realpath(os.path.expanduser(cwd or "."))
         self._redact = Redactor(os.environ, self._env).redact
+        self._host_mark: dict[str, str] = {}
         self._opening: _Opening | None = None
         self.own_setup = Setup(cwd=self._cwd)
 
@@ -116,6 +117,7 @@ class ChildRuntime(ABC):
         program = self._program
         if not self._replay:
             program = self._check_machine(tools)
+            self._host_mark = await end_predecessors()
         async with self._deleting_after_recording(program), self._sources() as sources:
             try:
                 async with self._start(sources(None), program, Setup(), (), lambda: None) as link:
@@ -265,7 +267,7 @@ class ChildRuntime(ABC):
             stack.callback(end_marked, mark)
             host_tools = HostTools(tools, calls)
             command = await stack.enter_async_context(source.offer(host_tools, scratch))
-            cwd, env = setup.cwd or self._cwd, self._env | {MARK: mark}
+            cwd, env = setup.cwd or self._cwd, self._env | self._host_mark | {MARK: mark}
             setup = replace(setup, model=setup.model or self.own_setup.model)
             launch = Launch(program, cwd, env, setup, command, calls, scratch, source.has_file)
             process = source.process(self._spawn(launch), launch, host_tools)

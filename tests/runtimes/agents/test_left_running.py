@@ -150,20 +150,35 @@ anyio.run(main, *sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize("then", ["/stop all", "Go on."])
-async def test_the_next_host_ends_what_an_idle_one_left_when_it_was_killed(tmp_path, then):
+async def kill_a_host_that_left_a_command(model, state_dir):
+    words = map(str, [model.base_url, model.home, model.cwd, state_dir])
+    async with await anyio.open_process(
+        [sys.executable, "-c", HOST, *words], stderr=None, cwd=Path(__file__).parents[3]
+    ) as host:
+        try:
+            with anyio.fail_after(60):
+                assert b"ready" in await host.stdout.receive()
+        finally:
+            host.kill()
+
+
+async def test_the_next_host_ends_what_an_idle_one_left_when_it_was_killed(tmp_path):
     server = Server()
     async with ScriptedModel(server.call) as model:
-        words = map(str, [model.base_url, model.home, model.cwd, tmp_path])
-        async with await anyio.open_process(
-            [sys.executable, "-c", HOST, *words], stderr=None, cwd=Path(__file__).parents[3]
-        ) as host:
-            try:
-                with anyio.fail_after(60):
-                    assert b"ready" in await host.stdout.receive()
-            finally:
-                host.kill()
-        async with watching(pi_on(model), state_dir=tmp_path) as r:
+        await kill_a_host_that_left_a_command(model, tmp_path / "state")
+        async with watching(pi_on(model), state_dir=tmp_path / "another"):
+            assert server.running()
+        async with watching(pi_on(model), state_dir=tmp_path / "state"):
+            await server.ended()
+
+
+@pytest.mark.parametrize("then", ["/stop all", "Go on."])
+async def test_the_sessions_next_run_ends_what_the_next_host_could_not_find(tmp_path, then):
+    server = Server()
+    async with ScriptedModel(server.call) as model:
+        await kill_a_host_that_left_a_command(model, tmp_path / "state")
+        moved = (tmp_path / "state").rename(tmp_path / "moved")
+        async with watching(pi_on(model), state_dir=moved) as r:
             assert server.running()
             receipt = await r.say(then)
             await server.ended()
