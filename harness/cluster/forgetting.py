@@ -47,14 +47,17 @@ async def keep_forgetting(
 
     after = 0
     while True:
+        before = after, len(failed)
         while found := await read(after):
             await try_deleting(found)
             await inbox.delete_done()  # An answer may hold the session's history.
             after = found[-1].number
-        await bell.wait(_POLL_S)
         if anyio.current_time() >= retry_at:
             for _ in range(len(failed)):
                 numbers = failed.pop(0)
                 due = [each for each in await read(numbers.start - 1) if each.number in numbers]
                 if due:
                     await try_deleting(due)
+        if not failed and before != (after, 0):
+            log.info("this host has no copy left of any forgotten session")
+        await bell.wait(_POLL_S)

@@ -30,7 +30,7 @@ async def release(host, session="s"):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_every_host_deletes_its_copy_and_one_that_was_down_does_when_it_is_back(
-    database, tmp_path
+    database, tmp_path, caplog
 ):
     async def start(name):
         runtime = CodexRuntime(home=tmp_path / name / "home", cwd=model.cwd)
@@ -70,8 +70,11 @@ async def test_every_host_deletes_its_copy_and_one_that_was_down_does_when_it_is
         await owner.close()
         await idle.close()
         assert files_with("SECRET", tmp_path / "down")
+        caplog.set_level("INFO", "midturn")
+        caplog.clear()
         down, owner = await start("down"), await start("owner")
-        await eventually(lambda: not files_with("SECRET", tmp_path))
+        await eventually(lambda: caplog.text.count("has no copy left") == 2)
+        assert files_with("SECRET", tmp_path) == []
         await down.agent.forget("nobody")  # Both have then dealt with all that came before.
         assert files_with("NEW FILE", tmp_path / "owner" / "state")
         for session, text in (("other", "KEPT"), ("s", "AGAIN")):
