@@ -256,6 +256,7 @@ async def agent_output():
     edits = {
         "every other line": ("".join(lines[:9000]), "a\n".join(lines[:9000])),
         "a long file": ("".join(lines), "".join(reversed(lines))),
+        "one line in 32 MiB": (filled("a line\n", 32 * MIB), filled("a line\n", 32 * MIB) + "a"),
         "empty lines": (filled("\n") + "a", filled("\n") + "b"),
     }
     stalls = Stalls()

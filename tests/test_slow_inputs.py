@@ -126,6 +126,26 @@ def test_an_everyday_diff_is_the_shortest_and_a_hard_one_is_bounded():
     assert steps(diff, old[:3000], alternating) < 20 * tools._DIFF_STEPS
 
 
+@pytest.mark.parametrize("at", [0, 3, 5957, 5958, 100_000, 199_996, 199_999])
+def test_only_the_lines_near_an_edit_of_a_long_file_are_split(at):
+    old = [f"{number:010}\n" for number in range(200_000)]
+    new = [*old[:at], "changed\n", *old[at + 1 :]]
+    edit = {"path": "f", "oldText": "".join(old), "newText": "".join(new)}
+    first = max(0, at - 3)
+    near = difflib.unified_diff(old[first : at + 4], new[first : at + 4])
+    lines = tools._diff(edit, tools._DIFF_STEPS).splitlines(keepends=True)
+    assert lines[2].startswith(f"@@ -{first + 1},")
+    assert lines[3:] == list(near)[3:]
+    assert len(tools._without_equal_ends(edit["oldText"], edit["newText"])[1]) < 200_000
+
+
+def test_a_change_that_is_too_large_to_show_says_so():
+    edit = {"path": "f", "oldText": "a\n" * 200_000, "newText": "b\n" * 200_000}
+    assert tools._diff(edit, tools._DIFF_STEPS) == (
+        "--- f\n+++ f\n[Too large to show: 400,000 characters are replaced by 400,000.]\n"
+    )
+
+
 def test_a_reply_to_many_routes_is_drafted_in_linear_steps():
     messages = tuple(Answered(str(n), route=Route(to=str(n))) for n in range(300))
     reply = Reply(session="s", text="Done.", messages=messages)

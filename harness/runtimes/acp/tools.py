@@ -10,12 +10,15 @@ from typing import Any, Literal
 from msgspec import structs
 
 from harness.events import ApprovalRequested, ToolEnded, ToolStarted, ToolStatus
+from harness.queue.text import MAX_OUTPUT_CHARS
 from harness.runtimes.acp.messages import Update, dig, text_at
 
 _MAX_OUTPUT_CHARS = 4000
 _CONTEXT_LINES = 3
 _DIFF_STEPS = 60_000
 """For all the files of one request. A step compares two lines."""
+_MAX_DIFF_LINES = 300_000
+_BLOCK_CHARS = 32 * 1024
 _EDITS = ("edit", "delete", "move")
 
 
@@ -137,12 +140,18 @@ class _BoundedMatcher(difflib.SequenceMatcher[str]):
 
 def _diff(block: dict[str, Any], steps: int) -> str:
     """A unified diff, in a time that `steps` bounds."""
-    old, new = (text_at(block, key).splitlines() for key in ("oldText", "newText"))
+    path = text_at(block, "path")
+    header = f"--- {path}\n+++ {path}\n"
+    skipped, *texts = _without_equal_ends(text_at(block, "oldText"), text_at(block, "newText"))
+    if _are_too_large(texts):
+        sizes = f"{len(texts[0]):,} characters are replaced by {len(texts[1]):,}"
+        return f"{header}[Too large to show: {sizes}.]\n"
+    old, new = (text.splitlines() for text in texts)
     if old == new:
         return "\n"
-    # What both begin and end with is left out first, so a small edit of a long file is cheap.
+    # The steps are not spent on the lines that both begin and end with.
     head = max(0, _count_equal(old, new) - _CONTEXT_LINES)
-    old, new = old[head:], new[head:]
+    old, new, skipped = old[head:], new[head:], skipped + head
     tail = max(0, _count_equal(old[::-1], new[::-1]) - 2 * _CONTEXT_LINES)
     old, new = old[: len(old) - tail], new[: len(new) - tail]
     hunks: Iterable[Sequence[tuple[str, int, int, int, int]]]
@@ -150,12 +159,11 @@ def _diff(block: dict[str, Any], steps: int) -> str:
         hunks = [[("replace", 0, len(old), 0, len(new))]]
     else:
         hunks = _BoundedMatcher(old, new, steps).get_grouped_opcodes(_CONTEXT_LINES)
-    path = text_at(block, "path")
-    parts = [f"--- {path}\n+++ {path}\n"]
+    parts = [header]
     for hunk in hunks:
         first, last = hunk[0], hunk[-1]
-        before = _span(head + first[1], head + last[2])
-        after = _span(head + first[3], head + last[4])
+        before = _span(skipped + first[1], skipped + last[2])
+        after = _span(skipped + first[3], skipped + last[4])
         parts.append(f"@@ -{before} +{after} @@\n")
         for kind, old_start, old_end, new_start, new_end in hunk:
             if kind == "equal":
@@ -164,6 +172,34 @@ def _diff(block: dict[str, Any], steps: int) -> str:
                 parts.append(_marked("-", old[old_start:old_end]))
                 parts.append(_marked("+", new[new_start:new_end]))
     return "".join(parts)
+
+
+def _without_equal_ends(old: str, new: str) -> tuple[int, str, str]:
+    """Drops most of what both begin and end with, and gives the lines dropped from the start.
+
+    An agent sends the whole file twice, and splitting a long one into lines would be slow.
+    """
+    start = end = 0
+    room = min(len(old), len(new)) - _BLOCK_CHARS
+    while start < room and old.startswith(new[start : start + _BLOCK_CHARS], start):
+        start += _BLOCK_CHARS
+    while start + end < room and old.endswith(
+        new[len(new) - end - _BLOCK_CHARS : len(new) - end], 0, len(old) - end
+    ):
+        end += _BLOCK_CHARS
+    # Both cuts move outwards, to keep whole lines and the context.
+    for _ in range(_CONTEXT_LINES + 1):
+        start = max(0, old.rfind("\n", 0, start))
+        end = len(old) - (old.find("\n", len(old) - end) + 1 or len(old))
+    if start:
+        start += len("\n")
+    return old.count("\n", 0, start), old[start : len(old) - end], new[start : len(new) - end]
+
+
+def _are_too_large(texts: list[str]) -> bool:
+    if sum(map(len, texts)) > MAX_OUTPUT_CHARS:
+        return True
+    return sum(text.count("\n") for text in texts) > _MAX_DIFF_LINES
 
 
 def _count_equal(old: list[str], new: list[str]) -> int:
