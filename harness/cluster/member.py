@@ -159,9 +159,9 @@ class Member:
                 if not self._retired.is_set():
                     await self._serve_term(anyio.TASK_STATUS_IGNORED)
                 failures = 0
-            except MidturnError as error:
+            except* MidturnError as errors:
                 failures += 1
-                log.warning("this host cannot join the store again yet: %s", error)
+                log.warning("this host cannot join the store again yet: %s", errors.exceptions[0])
 
     def close(self) -> None:
         self.closed = True

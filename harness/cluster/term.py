@@ -86,6 +86,8 @@ class Term:
                 with watching_programs(lease, keeping), work:
                     async with open_calls(options, self._store, self.journal) as self.calls:
                         await self._take_calls(on_serving)
+        except* LeaseLost:
+            pass  # That is how a term ends. Raised beside the cancellation, it comes in a group.
         finally:
             lease.close()
 

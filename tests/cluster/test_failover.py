@@ -4,6 +4,8 @@ import anyio
 import pytest
 
 from harness import EventsMissed, Harness, StoreError
+from harness.cluster.term import Stage, Term
+from harness.store.hosts import LeaseLost
 from protocol.tasks import background
 from tests.cluster.hosts import cluster_on, wire_to
 from tests.postgres import run
@@ -176,3 +178,24 @@ async def test_a_host_that_missed_pruned_events_says_so_and_its_waits_still_end(
                 with pytest.raises(EventsMissed):
                     async for _ in events:
                         pass
+
+
+async def test_a_host_that_loses_its_lease_while_it_joins_again_tries_once_more(
+    database, monkeypatch
+):
+    renew, losses = Term._renew, []
+
+    async def lose_the_lease_once(term):
+        if term.stage is Stage.SERVING and term is not first and not losses:
+            losses.append(term)
+            term.lease.lose(LeaseLost("it has run out"))
+            term.lease.check()
+        await renew(term)
+
+    async with cluster_on(database) as cluster:
+        host = await cluster.start()
+        first = host.agent._host._term
+        monkeypatch.setattr(Term, "_renew", lose_the_lease_once)
+        first.lease.lose(LeaseLost("it has run out"))
+        await eventually(lambda: losses and host.agent.load().accepting)
+        assert await host.settled(await host.say("hello")) == ["answered"]
