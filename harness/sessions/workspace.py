@@ -37,7 +37,7 @@ class Workspace:
         self._team = team
         record = journal.record
         if journal.travels and record.checkpoints and not record.worktrees:
-            # It is from 0.2.0 or `store copy`. Note it now, since `/new` clears the checkpoints.
+            # It is from 0.2.0. Note it now, since `/new` clears the checkpoints.
             journal.update(worktrees={record.checkpoints[-1].source: _ID_UNKNOWN})
 
     @property
@@ -124,7 +124,8 @@ class Workspace:
         """Raises if a worktree has to be kept."""
         if self.worktrees is None:
             return
-        if self._journal.record.worktrees and not self.worktrees.has_any(self._journal.key):
+        journal = self._journal
+        if journal.travels and journal.record.worktrees and not self.worktrees.has_any(journal.key):
             raise ConfigError(
                 "it is in the state_dir of another host, which this one does not share"
             )
@@ -152,10 +153,11 @@ class Workspace:
     def _note_worktree(self, source: str) -> None:
         assert self.worktrees
         journal = self._journal
+        worktree_id = _ID_UNKNOWN  # A single host notes it too, for after a `store copy`.
         if journal.travels:
             worktree_id = self.worktrees.id_of(journal.key, Path(source))
-            if journal.record.worktrees.get(source) != worktree_id:
-                journal.update(worktrees=journal.record.worktrees | {source: worktree_id})
+        if journal.record.worktrees.get(source) != worktree_id:
+            journal.update(worktrees=journal.record.worktrees | {source: worktree_id})
 
     async def _has_begun(self, source: str) -> bool:
         """Looking at a session that has never run must not make it a branch."""

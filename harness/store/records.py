@@ -78,7 +78,7 @@ class SessionRecord(Struct, omit_defaults=True):
     """Of this conversation's last runs, oldest first."""
     undoing: Undoing | None = None
     worktrees: dict[str, str] = {}
-    """With several hosts: by the user's folder, the id of the worktree with the session's work."""
+    """By the user's folder, the id of the worktree with the session's work."""
     failed_recoveries: int = 0
     """How many hosts have died or stalled while they were resuming this session's work."""
     failed_loads: int = 0

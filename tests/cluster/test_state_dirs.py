@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from harness import ConfigError, File, Profile, Role, Route
-from harness.testing import shell
+from harness.testing import ScriptedModel, shell
 from tests.cluster.hosts import cluster_on
 from tests.postgres import doctor, run
 from tests.released.stored import restore_dump, unpacked
-from tests.watching import HOLD, codex_on, loop_on, texts
+from tests.watching import HOLD, codex_on, loop_on, texts, watching
 from tests.workspaces.repos import make_repository, sh
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
@@ -21,6 +21,9 @@ SHARE = "all hosts must share one state_dir"
 WITHOUT_ITS_WORKTREES = """UPDATE midturn.sessions
     SET record = convert_to((convert_from(record, 'UTF8')::jsonb - 'worktrees')::text, 'UTF8')"""
 """Leaves the record as 0.2.0 wrote it."""
+WITH_PAST_THREADS = """UPDATE midturn.sessions SET record = convert_to(
+    (convert_from(record, 'UTF8')::jsonb || '{"past_threads": ["earlier"]}')::text, 'UTF8')"""
+"""0.2.0 also listed there the threads that a session had left."""
 
 
 @pytest.fixture
@@ -137,6 +140,8 @@ async def test_a_record_that_names_no_worktree_is_covered_too(
         shutil.rmtree(repo / ".git" / "worktrees")  # As in a clone, which knows nothing of it.
     await host.close()
     run(database, WITHOUT_ITS_WORKTREES)
+    if last == "an undo":
+        run(database, WITH_PAST_THREADS)
 
     host = await move_to(tmp_path / "two")
     for _ in range(2):
@@ -144,6 +149,19 @@ async def test_a_record_that_names_no_worktree_is_covered_too(
     host = await move_to(tmp_path / "one")
     assert (await host.do("true")).state == "answered"
     assert "+work" in await host.agent.diff("s")
+
+
+async def test_a_single_host_names_the_worktree_too_for_the_sake_of_a_later_copy(repo, tmp_path):
+    profiles = {"web": Profile(cwd=repo, worktree=True)}
+    options = {"profiles": profiles, "channels": {"web": {"profile": "web"}}}
+    async with (
+        ScriptedModel(default="OK") as model,
+        watching(codex_on(model), state_dir=tmp_path / "state", **options) as host,
+    ):
+        await host.settled(await host.say("hello", route=WEB))
+        await host.agent.undo("s")
+        record = await host.agent._host.store.session("s")
+    assert not record.checkpoints and list(record.worktrees) == [str(repo)]
 
 
 async def test_forget_says_that_it_cannot_reach_the_worktree(move_to, tmp_path):
