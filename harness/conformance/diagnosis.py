@@ -161,7 +161,10 @@ def check_store(url: str, state_dir: Path) -> Finding:
             from harness.store.postgres.checking import describe
         text, risks, with_worktrees, files = describe(url)
     except (ConfigError, StartupError, StoreError) as error:
-        return Finding("store", "problem", str(error), "Mend that, or the setting `store`.")
+        remedy = "Mend that, or the setting `store`."
+        if "To upgrade" in str(error):
+            remedy = "Take those steps."
+        return Finding("store", "problem", str(error), remedy)
     worktrees = Worktrees(state_dir / "worktrees")
     missing = [
         f"the worktree of {key!r:.60}" for key in with_worktrees if not worktrees.has_any(key)

@@ -186,5 +186,5 @@ def _key_of(name: str, secret: str) -> bytes:
             return key
     raise ConfigError(
         f"{name}: each secret must be whsec_ and then at least {_MIN_KEY_BYTES} random bytes in "
-        "base64, as from `openssl rand -base64 32`"
+        "base64, as from `openssl rand -base64 32`; put spaces, not commas, between several"
     )

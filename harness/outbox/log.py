@@ -38,6 +38,8 @@ def log_event(event: events.Event) -> None:
             level, what = logging.WARNING, f"run failed: {event.reason!r}"
         case events.Notice() if event.code.startswith(_QUOTING_NOTICES):
             what = f"notice {event.code}"
+        case events.Notice(code="forgotten"):
+            what = "session forgotten"
         case events.Notice():
             level, what = logging.WARNING, f"notice {event.code}: {event.text!r}"
         case _ if not log.isEnabledFor(level):
