@@ -92,13 +92,6 @@ class QueueState:
         return not (self.work.activity.subagents or self.work.active_goal)
 
     @property
-    def has_work_to_resume(self) -> bool:
-        """Whether something that an earlier run began is to be run again."""
-        if self.entries.delivered or self.work.active_goal:
-            return True
-        return any(entry.tries for entry in self.entries.waiting)
-
-    @property
     def role(self) -> str | None:
         """Of the latest run, and so of all that it has left going."""
         return self.work.origin.role

@@ -10,7 +10,8 @@ over. The next host then finds the count raised if this one did not get that far
   start for another reason. So a second failure is the suspect's own doing.
 - After two, `Sessions.take_up` sets its work aside.
 
-Start-up lasts until the run is under way or has ended, and `START_UP_S` at most.
+Start-up lasts until the run has ended, and `START_UP_S` at most. The model's first output does not
+end it, since a tool that is called later could then bring the host down in another's trial.
 
 Loading a session's stored messages is counted in the same way, as `failed_loads`, by
 `Sessions.take_up`. Posts are counted by their outbox, and `Trials` keeps its suspects from these.
@@ -30,7 +31,7 @@ from harness.sessions.session_journal import SessionJournal
 from harness.sessions.timer import Timer, Timers
 
 MAX_FAILED_RECOVERIES = 2
-START_UP_S = 60
+START_UP_S = 30
 HOST_START_UP_S = 3
 
 
@@ -111,7 +112,7 @@ class _Work(Enum):
     RECOVERY = auto()
     """It looks up what became of a run that was cut off."""
     RESUMED = auto()
-    """It follows a recovery, and does what that has left to do."""
+    """It follows a recovery that has left the session with work, whichever message it is for."""
 
 
 class CrashGuard:
@@ -146,9 +147,9 @@ class CrashGuard:
             self._starting = _Work.RESUMED
         if self._starting is not _Work.NEW:
             self._store_count(self._journal.record.failed_recoveries + 1)
-        self._timer.set(anyio.current_time() + START_UP_S, lambda _: self.end_start_up())
+        self._timer.set(anyio.current_time() + START_UP_S, lambda _: self._end_start_up())
 
-    def end_start_up(self) -> None:
+    def _end_start_up(self) -> None:
         """The host has lived through it."""
         work, self._starting = self._starting, None
         if work is None:
@@ -161,9 +162,9 @@ class CrashGuard:
         self._timer.clear()
         self._line.leave(self)
 
-    def run_ended(self, kind: RunKind, *, has_work_to_resume: bool) -> None:
-        self.end_start_up()
-        if kind is RunKind.RECOVER and has_work_to_resume:
+    def run_ended(self, kind: RunKind, *, is_idle: bool) -> None:
+        self._end_start_up()
+        if kind is RunKind.RECOVER and not is_idle:
             self._next = _Work.RESUMED
         else:
             self._next = _Work.NEW

@@ -80,7 +80,6 @@ class LiveRun:
         own_work: OwnWork,
         queue: QueueState,
         apply: Callable[[facts.Fact], list[Effect]],
-        end_start_up: Callable[[], None],
         journal: SessionJournal,
         approvals: Approvals,
         host_calls: HostCalls,
@@ -115,7 +114,6 @@ class LiveRun:
         self._queue = queue
         self._lane_is_wanted = lane_is_wanted
         self._apply = apply
-        self._end_start_up = end_start_up
         self._journal = journal
         self._approvals = approvals
         self._host_calls = host_calls
@@ -347,8 +345,6 @@ class LiveRun:
 
     def accept_steers(self, send: _Send) -> None:
         self._send = send
-        if self.kind is RunKind.RECOVER and self._tasks:
-            self._end_start_up()  # It has found its turn still going, and follows it.
         self._tell(facts.Steerable())
 
     async def take(self) -> Delivery | None:
@@ -390,8 +386,6 @@ class LiveRun:
     def seen(self, only: Collection[str] | None = None) -> None:
         if self._queue.entries.delivered.awaiting_output:
             self._tell(facts.Seen(only))
-            if self.kind is RunKind.TURN and self._tasks:
-                self._end_start_up()  # A message that has been seen is never run again.
 
     def answered(self, delivery_id: str) -> bool:
         entries = self._queue.entries.delivered.deliveries.get(delivery_id, ())

@@ -146,7 +146,6 @@ class Session:
             self._own_work(self.key, order.origin),
             self.queue,
             self.apply,
-            self._crash_guard.end_start_up,
             journal,
             self.approvals,
             self._tasks.host_calls,
@@ -192,7 +191,7 @@ class Session:
             )
         self.journal.emit(event)
         self.journal.update(run=None)
-        self._crash_guard.run_ended(run.kind, has_work_to_resume=self.queue.has_work_to_resume)
+        self._crash_guard.run_ended(run.kind, is_idle=self.queue.idle)
         self.run = self.ticket = ticket.on_wanted = None
         slot = self.queue.slot
         if slot and slot.at_once:

@@ -13,7 +13,7 @@ from harness import Harness, QueueSettings
 from harness.runtimes import End, Ending
 from harness.sessions import crash_guard
 from harness.store import encoding
-from tests.sessions.toy import Toy, answer
+from tests.sessions.toy import Toy, answer, begin
 
 LEASE_S = 2
 
@@ -37,10 +37,17 @@ class Fragile(Toy):
             os.kill(os.getpid(), signal.SIGKILL)
         if run.kind == "recover" and any(map(run.answered, run.pending())):
             return await answer(run)
+        if run.kind == "recover" and run.session == "kills-when-seen":
+            return Ending(End.LOST, "the host ended")
         if run.kind == "recover":
             for delivery_id in run.pending():
                 run.missing(delivery_id)
             return Ending(End.LOST, "the host ended")
+        if run.session == "kills-when-seen":
+            begin(run)
+            await anyio.sleep(0.5)
+        if run.session == "silent":
+            await anyio.sleep(1)
         if run.kind == "agent" or "poison" in run.input.parts[0].text:
             os.kill(os.getpid(), signal.SIGKILL)
         await anyio.sleep(0.1)

@@ -98,6 +98,14 @@ def test_several_culprits_cost_no_bystander_its_message(tmp_path):
     assert outcomes == ["set_aside"] * 2 + ["answered"] + ["set_aside"] * 2 + ["answered"] * 3
 
 
+def test_a_kill_after_the_model_has_seen_the_message_is_not_blamed_on_another(tmp_path):
+    messages = [*(f"kills-when-seen=poison {n}" for n in range(3)), "silent=hello"]
+    assert count_deaths(tmp_path, messages) == 3
+    outcomes, notices = read_back({"state_dir": tmp_path}, messages)
+    assert outcomes == ["failed", "failed", "set_aside", "answered"]
+    assert notices == [("kills-when-seen", "set_aside")]
+
+
 def test_a_goal_that_kills_its_host_is_paused(tmp_path):
     messages = ["s=/goal crash", *BYSTANDERS]
     assert count_deaths(tmp_path, messages) == 3
@@ -125,17 +133,16 @@ async def failed_recoveries(r, key):
 
 
 @virtual_time
-async def test_a_suspect_starts_alone_until_the_model_has_seen_its_message():
+async def test_a_suspect_starts_alone_until_its_run_has_ended():
     starts = {}
 
-    async def slow_to_begin(run):
+    async def slow_to_end(run):
         starts[run.session] = anyio.current_time()
-        await anyio.sleep(5)
         begin(run)
-        await anyio.sleep(1000)
+        await anyio.sleep(5)
         return await answer(run)
 
-    async with watching(Toy(go=slow_to_begin)) as r:
+    async with watching(Toy(go=slow_to_end)) as r:
         await make_suspect(r, "suspect")
         for key in ("earlier", "suspect", "later", "last"):
             await r.say("go", key)
