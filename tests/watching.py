@@ -180,6 +180,11 @@ def processes(matches):
     return found
 
 
+def agent_children():
+    """This process's children, other than the workers that check schemas."""
+    return processes(lambda parent, line: parent == os.getpid() and checks.__file__ not in line)
+
+
 def codex_children(pid=None):
     """Those of a host, or of its watchdog."""
     parents = {pid or os.getpid(), *watchdogs(pid)}

@@ -15,7 +15,7 @@ from harness.testing import Gate, Say, ScriptedModel
 from protocol.cassettes import Player, ReplayMismatch
 from protocol.cassettes.matching import LEVELS
 from tests.agents import MAKERS, codex_acp_on, hold, pi_on, run_command
-from tests.watching import WAIT_S, picture, processes, texts, watching
+from tests.watching import WAIT_S, agent_children, picture, texts, watching
 
 pytestmark = [pytest.mark.agents, pytest.mark.anyio]
 
@@ -201,7 +201,7 @@ async def test_two_stops_and_a_crash(agent_name, tmp_path):
 
     async def kill(called):
         await called.receive()
-        [pid] = processes(lambda parent, _: parent == os.getpid())
+        [pid] = agent_children()
         os.kill(pid, signal.SIGKILL)
 
     def respond(prompt):

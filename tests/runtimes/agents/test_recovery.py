@@ -12,7 +12,7 @@ import pytest
 
 from harness.testing import ScriptedModel
 from tests.agents import MAKERS, hold, pi_on, run_command
-from tests.watching import eventually, processes, scripted_harness, watching
+from tests.watching import agent_children, eventually, processes, scripted_harness, watching
 
 pytestmark = [pytest.mark.agents, pytest.mark.anyio]
 
@@ -48,7 +48,7 @@ async def test_a_killed_agent_goes_on_with_its_history_and_a_waiting_steer(agent
         note = await r.say("<note>")
         if agent_name != "opencode":
             await r.reach(note, "sent")
-        [pid] = processes(lambda parent, line: parent == os.getpid())
+        [pid] = agent_children()
         os.kill(pid, signal.SIGKILL)
         assert await r.settled(work, note) == ["failed", "answered"]
     assert work.code == "runtime_lost"
