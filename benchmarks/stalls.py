@@ -270,7 +270,7 @@ async def agent_output():
     async with harness_on_standin(durable=True) as (agent, _):
         await ask(agent, "warm-up")
         async with stalls.of("a long answer of Codex"):
-            await ask(agent, "s", f"large {32 * MIB}")
+            await ask(agent, "s", f"large {4 * MIB}")
         async with stalls.of("a long diff of Codex"):
             await ask(agent, "s", f"edit 2 {8 * MIB}")
     return stalls

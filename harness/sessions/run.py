@@ -26,7 +26,6 @@ from harness.queue.effects import Effect, Hand, StartRun
 from harness.queue.message import Reason, routes_of
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State
 from harness.queue.state import QueueState
-from harness.queue.text import clip_output
 from harness.queue.work import BackgroundCommand, Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
@@ -392,8 +391,6 @@ class LiveRun:
         return any(entry.reply is not None for entry in entries)
 
     def reply(self, text: str) -> None:
-        if isinstance(text, str):
-            text = clip_output(text)
         # The check copies the text twice, and a reply can be large.
         plain = type(text) is str and text.isascii()
         if plain or storable_copy(text, str, self._fail) is not None:

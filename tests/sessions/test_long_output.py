@@ -10,7 +10,7 @@ from tests.sessions.toy import COMPLETED, Toy, begin
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_reply_or_a_diff_past_the_limit_is_clipped_and_says_so():
+async def test_a_diff_past_the_limit_is_clipped_and_says_so_and_a_reply_stays_whole():
     fitting, long = "é" * MAX_OUTPUT_CHARS, "é" * (MAX_OUTPUT_CHARS + 1)
 
     async def play(run):
@@ -27,6 +27,7 @@ async def test_a_reply_or_a_diff_past_the_limit_is_clipped_and_says_so():
             event = await anext(events)
             seen[event.type] = event
     assert seen["commentary"].text == fitting
-    for text in (receipt.reply, seen["reply"].text, seen["diff"].diff):
-        assert len(text) == MAX_OUTPUT_CHARS
-        assert text.endswith("é\n[The rest is left out: 4,194,305 characters are too many.]")
+    assert receipt.reply == seen["reply"].text == long
+    diff = seen["diff"].diff
+    assert len(diff) == MAX_OUTPUT_CHARS
+    assert diff.endswith("é\n[The rest is left out: 4,194,305 characters are too many.]")

@@ -112,8 +112,8 @@ SAFEGUARDS = {
     ),
     "store-before-steering": Safeguard(
         "harness.sessions.run",
-        "await self._journal.flush()\n                delivery = await",
-        "delivery = await",
+        "await self._journal.flush()\n                if await self._refuse",
+        "if await self._refuse",
         "duplicate",
         "host_crash",
         first_seed=34,
