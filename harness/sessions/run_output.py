@@ -51,6 +51,8 @@ def storable_event(event: object, on_fault: Callable[[str], None]) -> events.Eve
 
 
 def _clipped(event: events.Event) -> events.Event:
+    if isinstance(event, events.Reply):
+        return event
     for name in ("text", "diff", "detail", "output"):
         value = getattr(event, name, None)
         if isinstance(value, str) and len(value) > MAX_OUTPUT_CHARS:
