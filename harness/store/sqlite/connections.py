@@ -27,32 +27,26 @@ log = logging.getLogger("midturn")
 
 
 class MemoryConnection:
-    """It does no I/O, and most queries are over sooner than a thread could take them up."""
+    """It does no I/O, so a query of small rows is over sooner than a thread could take it up."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self._on_thread = FileConnection(db, _IN_MEMORY)
-        self._calls_on_thread = 0
+        self._has_moved = False
 
     async def call(
         self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
     ) -> _Result:
-        if self._calls_on_thread:
-            return await self.call_on_thread(query, *args, **kw)
+        if self._has_moved:
+            return await self._on_thread.call(query, *args, **kw)
         try:
             return query(self._db, *args, **kw)
         except FAILURES as error:
             raise explain(error, _IN_MEMORY) from error
 
-    async def call_on_thread(
-        self, query: _Query[_Arguments, _Result], *args: _Arguments.args, **kw: _Arguments.kwargs
-    ) -> _Result:
-        """For a query that would hold the event loop. Others wait behind it."""
-        self._calls_on_thread += 1
-        try:
-            return await self._on_thread.call(query, *args, **kw)
-        finally:
-            self._calls_on_thread -= 1
+    def move_to_thread(self) -> None:
+        """For good, since any later query may read or rewrite the large row that is the cause."""
+        self._has_moved = True
 
     def close(self) -> None:
         self._on_thread.close()

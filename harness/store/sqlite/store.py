@@ -69,9 +69,8 @@ class SqliteStore:
 
     async def commit(self, batch: Batch) -> None:
         if isinstance(self._writer, MemoryConnection) and _is_large(batch):
-            await self._writer.call_on_thread(self._commit, batch, self._now())
-        else:
-            await self._writer.call(self._commit, batch, self._now())
+            self._writer.move_to_thread()
+        await self._writer.call(self._commit, batch, self._now())
 
     async def prune(self, retention: Retention) -> Pruned:
         return await self._writer.call(pruning.prune, retention, self._now(), self.durable)
