@@ -1,7 +1,7 @@
 """Makes text fit to be stored and shown."""
 
 MAX_OUTPUT_CHARS = 4 * 1024 * 1024
-"""Of one reply, diff or tool result. Each is copied several times on the event loop."""
+"""Of one diff, event text or tool result. Each is copied several times on the event loop."""
 
 
 def clip(text: str, limit: int, note: str = "…") -> str:

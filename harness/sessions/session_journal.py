@@ -151,7 +151,14 @@ class StoredTranscript(PagedTranscript):
 
     def _change(self, edit: Edit, items: Sequence[bytes] = ()) -> None:
         # Here it fails the runtime's own call. In a commit, it would fail every session.
-        checked = tuple(memoryview(item).tobytes() for item in items)
+        checked = tuple(map(_as_bytes, items))
         if edit in (Edit.REPLACE, Edit.ADOPT_DRAFT):
             self._replacements += 1
         self._journal.change_transcript(TranscriptChange(self._session, edit, checked))
+
+
+def _as_bytes(item: bytes) -> bytes:
+    """Raises `TypeError` for what is no buffer. An item can be large, so it is not copied idly."""
+    if type(item) is bytes:
+        return item
+    return memoryview(item).tobytes()

@@ -106,10 +106,13 @@ class _End:
         self._last = item
         self.length += 1
 
-    def place(self) -> str:
+    async def place(self) -> str:
         """The length, and a digest by which to tell it from a log that a compaction began anew."""
-        digest = hashlib.sha256(self._first)
-        digest.update(self._last)
+        digest = hashlib.sha256()
+        for item in self._first, self._last:
+            for start in range(0, len(item), _LARGE_BYTES):
+                digest.update(item[start : start + _LARGE_BYTES])
+                await _pause_if_large(item)
         return f"{self.length}:{digest.hexdigest()[:16]}"
 
 
@@ -120,7 +123,7 @@ async def length_before(log: streaming.Snapshot, place: str | None) -> int:
         if str(end.length) == wanted:
             break
         end.advance(item)
-    if place not in (None, end.place()):
+    if place not in (None, await end.place()):
         raise ConfigError(
             "the conversation cannot go back to that run: it has been compacted since"
         )
@@ -159,7 +162,7 @@ class History:
             if not with_content:
                 entry = _without_content(entry)
             history._apply(entry)
-        history.place = end.place()
+        history.place = await end.place()
         answered = {m.call for m in history._unanswered() if isinstance(m, ToolMessage)}
         for call in history._last_calls():
             if call.id not in answered:
