@@ -76,7 +76,9 @@ async def _remove(private: PrivateGit, paths: list[bytes]) -> None:
 
 
 async def _edit_index(private: PrivateGit, entries: Iterable[bytes]) -> None:
-    await private.run("update-index", "--replace", "-z", "--index-info", stdin=_joined(entries))
+    # Git's cache would go on saying that a nested repository has no untracked files.
+    arguments = "update-index", "--no-untracked-cache", "--replace", "-z", "--index-info"
+    await private.run(*arguments, stdin=_joined(entries))
 
 
 def _joined(records: Iterable[bytes]) -> bytes:

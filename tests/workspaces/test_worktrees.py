@@ -223,6 +223,8 @@ async def test_a_start_and_a_long_diff(repo, worktrees, monkeypatch):
 async def test_a_worktree_whose_work_cannot_be_saved_is_kept(repo, worktrees):
     tree, before = await begun(worktrees, repo)
     sh(tree.path, "git init -q new; git init -q new/deeper; echo x > new/x; echo y > new/deeper/y")
+    # Git trusts its cache of untracked files only for folders that are older than the index.
+    sh(tree.path, "touch -d '1 minute ago' . new new/deeper")
     assert names(tree.path, await tree.changed_files(before)) == ["new/deeper/y", "new/x"]
     with pytest.raises(ConfigError, match=r"is kept, as no commit can hold 'new/\.git'"):
         await worktrees.remove("s")
