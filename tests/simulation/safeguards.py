@@ -112,8 +112,8 @@ SAFEGUARDS = {
     ),
     "store-before-steering": Safeguard(
         "harness.sessions.run",
-        "await self._journal.flush()\n                if await self._refuse",
-        "if await self._refuse",
+        "await self._journal.flush()\n                if await self._refuse_missing_files(del",
+        "if await self._refuse_missing_files(del",
         "duplicate",
         "host_crash",
         first_seed=34,

@@ -249,7 +249,7 @@ async def test_a_sessions_record_is_replaced_whole(store):
     full.past_threads = ("earlier",)
     full.checkpoints = (Checkpoint("run", "folder", "commit", "lead", "mark"),)
     full.undoing = Undoing("run", "folder", "commit", "newest", "thread")
-    full.worktrees, full.failed_recoveries = {"folder": "id"}, 1
+    full.worktrees, full.failed_recoveries, full.failed_loads = {"folder": "id"}, 1, 1
     assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))
