@@ -64,6 +64,7 @@ async def test_active_sessions_come_first_and_a_new_one_only_on_purpose(console)
             await turn_to(page, "Sessions")
             await click(page, "New session")
             await enter(page, "Session key", "fresh ")
+            await expect(page.locator("#title")).to_have_text("fresh")
             await say(page, "Hello")
             await s.event("reply", session="fresh")
 

@@ -19,6 +19,6 @@ HOST_SAFEGUARDS = {
         "cut_off",
     ),
     "take-up-an-orphan": Safeguard(
-        "harness.cluster.ownership", "if not claim.has_work:", "if True:", "stuck", "kill"
+        "harness.cluster.ownership", "if claim.has_work}", "if False}", "stuck", "kill"
     ),
 }
