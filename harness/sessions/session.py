@@ -69,7 +69,7 @@ class Session:
             ticket = self._hold_ticket(now)
             if not (ticket and ticket.granted):
                 self._crash_guard.withdraw()
-            elif self._may_start(ticket):
+            elif self._may_start(ticket, fact):
                 self._step(facts.SlotGranted(self._lanes.timeout_s(ticket.slot.lane)), now)
         self._timer.set(self.queue.timer_at, self._tick)
         if self.run:
@@ -85,9 +85,10 @@ class Session:
             return None
         return self._lanes.ahead_of(self.ticket)
 
-    def _may_start(self, ticket: Ticket) -> bool:
-        if ticket.slot.at_once and not self.queue.needs_recovery:
-            # The runtime has begun that work already, so waiting would not help.
+    def _may_start(self, ticket: Ticket, fact: facts.Fact) -> bool:
+        """Work that the runtime has begun waits for no suspect, nor does someone's stop."""
+        is_stopped = isinstance(fact, facts.Stop) and self.queue.work.owed_stop is not None
+        if ticket.slot.at_once and (is_stopped or not self.queue.needs_recovery):
             self._crash_guard.withdraw()
             return True
         return self._crash_guard.may_start(self._slot_freed)

@@ -209,3 +209,25 @@ def test_closing_in_good_order_during_a_recovery_is_not_counted(tmp_path):
 
     assert start_host(tmp_path, ["kills-always=/goal crash"]) == -signal.SIGKILL
     assert anyio.run(close_during_recovery) == 0
+
+
+@virtual_time
+async def test_a_stop_reaches_work_whose_recovery_waits_for_its_turn():
+    recoveries = []
+
+    class Remote(Toy):
+        async def run(self, run):
+            if run.kind == "recover":
+                recoveries.append((anyio.current_time(), run.stopping))
+                return Ending(End.INTERRUPTED)
+            self.own_work = run.own_work
+            return await answer(run)
+
+    async with watching(Remote()) as r:
+        await r.settled(await r.say("hello"))
+        await make_suspect(r, "s")
+        r.agent.runtime.own_work.lost_sight()
+        await anyio.sleep(1)
+        assert recoveries == []
+        await r.agent.stop("s")
+        assert recoveries == [(1, True)]
