@@ -1,4 +1,4 @@
-"""Keeps tasks, and their cancellation, with their owners."""
+"""Small tools for tasks: a group that ends with its block, a signal, and a guard for user code."""
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -8,18 +8,42 @@ import anyio
 from anyio.abc import TaskGroup
 
 
-@asynccontextmanager
-async def background(is_used: Callable[[], bool] = lambda: True) -> AsyncIterator[TaskGroup]:
-    """A task group whose tasks end with the block, and which raises a lone error unwrapped.
+class Signal:
+    """Wakes the tasks that wait for some state to change.
 
-    Cancelling is dear on asyncio, also with nothing to cancel. So a group that every run opens, and
-    few use, says through `is_used` whether a task was started.
+    Whoever changes the state calls `notify`, which never waits and needs no lock, unlike that of
+    `anyio.Condition`. A signal remembers nothing, so a waiter checks the state before it waits.
     """
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        """Wait for the next `notify`."""
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Return once `condition` holds, and without yielding if it holds already."""
+        while not condition():
+            await self.wait()
+
+
+@asynccontextmanager
+async def background() -> AsyncIterator[TaskGroup]:
+    """A task group whose tasks end with the block, and which raises a lone error unwrapped."""
     try:
         async with anyio.create_task_group() as tasks:
             yield tasks
-            if is_used():
-                tasks.cancel_scope.cancel()
+            tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         if len(group.exceptions) > 1:
             raise

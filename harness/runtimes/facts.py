@@ -1,42 +1,18 @@
-"""What a pure tracker finds out about a run, and how the harness is told."""
+"""What a pure tracker finds out about a run, and how the harness is told.
+
+A tracker gives out the queue's own facts and the public events. `tell` hands each to the method of
+`Run` that takes it, where it is checked like the report of any other runtime.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from msgspec import Struct
 
-from harness.events import Event
+from harness.events import Event, ReasoningDelta, TextDelta
+from harness.queue.facts import Doubtful, Entered, Marked, Missing, Replied, Seen, Steerable
 from harness.queue.model import Delivery
 from harness.runtimes.contract import Run
-
-
-class Entered(Struct, frozen=True):
-    delivery_id: str
-
-
-class Missing(Struct, frozen=True):
-    delivery_id: str
-
-
-class Seen(Struct, frozen=True):
-    only: frozenset[str] | None = None
-    """`None` stands for every delivery that has entered."""
-
-
-class Text(Struct, frozen=True):
-    delta: str
-
-
-class Reasoning(Struct, frozen=True):
-    delta: str
-
-
-class Replied(Struct, frozen=True):
-    text: str
-
-
-class Steerable(Struct, frozen=True):
-    pass
 
 
 class Retrying(Struct, frozen=True):
@@ -51,24 +27,27 @@ class Attached(Struct, frozen=True):
 
 
 Fact: TypeAlias = (
-    Entered | Missing | Seen | Text | Reasoning | Replied | Steerable | Retrying | Attached | Event
+    Entered | Missing | Doubtful | Seen | Replied | Steerable | Marked | Retrying | Attached | Event
 )
-"""Each stands for one call of `Run`. An event is emitted as it is."""
 
 
 def tell(run: Run, fact: Fact, steer: Callable[[Delivery], Awaitable[None]]) -> None:
     """`steer` is what the harness pushes steers through, once the run is `Steerable`."""
     match fact:
-        case Reasoning():
-            run.reasoning(fact.delta)
-        case Text():
-            run.text(fact.delta)
+        case ReasoningDelta():
+            run.reasoning(fact.text)
+        case TextDelta():
+            run.text(fact.text)
         case Seen():
             run.seen(fact.only)
         case Entered():
-            run.entered(fact.delivery_id)
+            run.entered(fact.delivery)
         case Missing():
-            run.missing(fact.delivery_id)
+            run.missing(fact.delivery)
+        case Doubtful():
+            run.doubtful(fact.delivery)
+        case Marked():
+            run.mark(fact.place)
         case Replied():
             run.reply(fact.text)
         case Steerable():

@@ -5,7 +5,9 @@ follows shows which it was: a tool call makes it commentary, and anything else a
 """
 
 from harness import events
-from harness.runtimes.facts import Fact, Replied, Retrying, Text
+from harness.events import TextDelta
+from harness.queue.facts import Replied
+from harness.runtimes.facts import Fact, Retrying
 
 
 class Replies:
@@ -23,7 +25,7 @@ class Replies:
 
     def stream(self, delta: str) -> None:
         self.streamed.append(delta)
-        self.facts.append(Text(delta))
+        self.facts.append(TextDelta(text=delta))
 
     def hold(self, text: str) -> None:
         """The message that was streaming is whole. One that was held before it was an answer."""

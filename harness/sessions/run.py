@@ -155,7 +155,7 @@ class LiveRun:
         current_run.set(self)
         on_left_running.set(self._left_running)
         try:
-            async with background(lambda: self._sending is not None) as self._tasks:
+            async with background() as self._tasks:
                 try:
                     ending = await self._call()
                 finally:

@@ -10,11 +10,13 @@ import mimetypes
 from collections.abc import Sequence
 
 from harness import events
+from harness.events import ReasoningDelta
+from harness.queue.facts import Entered, Seen, Steerable
 from harness.queue.model import End, Ending
 from harness.runtimes.acp.messages import Stopped, Update, dig, text_at
 from harness.runtimes.acp.tools import ToolCall
 from harness.runtimes.child.link import failure
-from harness.runtimes.facts import Attached, Entered, Reasoning, Seen, Steerable
+from harness.runtimes.facts import Attached
 from harness.runtimes.replies import Replies
 
 _FAILURES = {
@@ -54,7 +56,7 @@ class PromptTracker(Replies):
             case "agent_message_chunk":
                 self._chunk(update)
             case "agent_thought_chunk":
-                self.facts.append(Reasoning(update.text))
+                self.facts.append(ReasoningDelta(text=update.text))
             case "tool_call" if not update.is_output:
                 self._warn(update.title, text_at(next(iter(update.blocks), {}), "content", "text"))
             case "tool_call" | "tool_call_update":

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from harness.events import TextDelta
+from harness.queue.facts import Replied
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.acp import messages
 from harness.runtimes.acp.tracker import PromptTracker
@@ -14,7 +16,6 @@ from harness.runtimes.child.calls import RunCalls
 from harness.runtimes.child.history import label_of
 from harness.runtimes.child.link import CONTINUE, Turn, decode, failure, image_block
 from harness.runtimes.contract import REVIEW, InvalidDelivery, Run, SteerRefused
-from harness.runtimes.facts import Replied, Text
 from protocol.connection import Connection
 from protocol.errors import InvalidRequest, ProtocolViolation, RpcError
 
@@ -144,7 +145,7 @@ class AcpTurn(Turn):
 
     def _report(self) -> None:
         for fact in self._tracker.take_facts():
-            if self.run.kind is RunKind.COMPACT and isinstance(fact, Replied | Text):
+            if self.run.kind is RunKind.COMPACT and isinstance(fact, Replied | TextDelta):
                 continue
             if isinstance(fact, Replied) and self._tracker.steered:
                 self.unplaced.append(fact.text)

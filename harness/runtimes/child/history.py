@@ -10,7 +10,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from harness.events import ReplySuperseded
-from harness.runtimes.facts import Entered, Fact, Missing, Replied, Seen
+from harness.queue.facts import Entered, Missing, Replied, Seen
+from harness.runtimes.facts import Fact
 
 
 class Author(Enum):

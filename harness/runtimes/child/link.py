@@ -10,13 +10,14 @@ from typing import NamedTuple, TypeVar
 import anyio
 import msgspec
 
+from harness.queue.facts import Entered, Seen
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes import supervision
 from harness.runtimes.child.calls import RunCalls
 from harness.runtimes.child.history import Stored
 from harness.runtimes.child.left_running import LeftRunning
 from harness.runtimes.contract import Run, SteerRefused
-from harness.runtimes.facts import Entered, Fact, Seen, tell
+from harness.runtimes.facts import Fact, tell
 from harness.runtimes.setup import Setup
 from protocol.errors import CodexError, ProtocolViolation
 from protocol.messages import UNDECODABLE
@@ -119,7 +120,7 @@ class Turn(ABC):
     def tell(self, facts: list[Fact]) -> None:
         for fact in facts:
             if isinstance(fact, Entered):
-                self._entered.add(fact.delivery_id)
+                self._entered.add(fact.delivery)
             elif isinstance(fact, Seen):
                 self._seen |= self._entered
                 self.on_output()

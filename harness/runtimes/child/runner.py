@@ -18,6 +18,7 @@ from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from harness.events import Notice
+from harness.queue.facts import Replied
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.child.calls import RunCalls
 from harness.runtimes.child.history import Stored, audit
@@ -25,7 +26,7 @@ from harness.runtimes.child.left_running import Agent
 from harness.runtimes.child.link import AgentLink, ConversationGone, Turn
 from harness.runtimes.commands import end_marked, now_ticks
 from harness.runtimes.contract import Run
-from harness.runtimes.facts import Fact, Replied, tell
+from harness.runtimes.facts import Fact, tell
 from harness.runtimes.supervision import Supervisor
 from protocol.errors import CodexError, ConnectionClosed
 from protocol.tasks import background

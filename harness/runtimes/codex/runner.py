@@ -90,7 +90,7 @@ class Runner:
         return ending
 
     async def _drive(self, run: Run, work: SessionWork) -> tuple[TurnDriver, Ending]:
-        async with background(lambda: turn.answers.have_begun) as tasks:
+        async with background() as tasks:
             turn = TurnDriver(run, work, tasks, self._interrupt_timeout_s)
             ending = await self._carry_out(turn)
         if ending.status is End.INTERRUPTED:

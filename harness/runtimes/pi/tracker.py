@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness import events
+from harness.events import ReasoningDelta
+from harness.queue.facts import Entered, Seen, Steerable
 from harness.queue.model import End, Ending
 from harness.runtimes.child.history import deliveries_in
 from harness.runtimes.child.link import failure
-from harness.runtimes.facts import Entered, Reasoning, Seen, Steerable
 from harness.runtimes.pi.messages import Event, Message
 from harness.runtimes.replies import Replies
 
@@ -40,7 +41,7 @@ class RunTracker(Replies):
                 if event.delta.type == "text_delta":
                     self.stream(event.delta.delta)
                 elif event.delta.type == "thinking_delta":
-                    self.facts.append(Reasoning(event.delta.delta))
+                    self.facts.append(ReasoningDelta(text=event.delta.delta))
             case "tool_execution_start", _:
                 detail = _detail(event.tool_name, event.args)
                 tool = events.ToolStarted(

@@ -10,12 +10,12 @@ from typing import Any
 import anyio
 
 from harness.events import ApprovalRequested, Question
+from harness.queue.facts import Entered, Seen
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.child.calls import RunCalls
 from harness.runtimes.child.history import label_of
 from harness.runtimes.child.link import CONTINUE, Turn, decode, failure, image_block
 from harness.runtimes.contract import REVIEW, InvalidDelivery, Run, SteerRefused
-from harness.runtimes.facts import Entered, Seen
 from harness.runtimes.pi import messages
 from harness.runtimes.pi.tracker import RunTracker
 from protocol.connection import Connection

@@ -1,8 +1,8 @@
 """What an agent's stored history proves."""
 
 from harness.events import ReplySuperseded
+from harness.queue.facts import Entered, Missing, Replied, Seen
 from harness.runtimes.child.history import Author, Stored, audit, label_of
-from harness.runtimes.facts import Entered, Missing, Replied, Seen
 
 
 def user(delivery_id):

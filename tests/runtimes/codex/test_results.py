@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from harness import Tool
+from harness.queue.facts import Replied
 from harness.runtimes.codex.tracking.items import tool_ended
 from harness.runtimes.codex.tracking.results import image_of
 from harness.runtimes.codex.tracking.stored import Deliveries, Resumed
-from harness.runtimes.facts import Replied
 from harness.testing import Call, ScriptedModel
 from protocol.messages import Thread, parse_item
 from tests.runtimes.codex.provider import draw, host_tools

@@ -9,6 +9,8 @@ import pytest
 
 import protocol
 from harness import events
+from harness.events import TextDelta
+from harness.queue.facts import Entered, Missing, Replied, Seen, Steerable
 from harness.queue.model import Delivery, End, Ending, Part, RunKind
 from harness.runtimes.codex import tracking
 from harness.runtimes.codex.tracking.outputs import (
@@ -27,7 +29,6 @@ from harness.runtimes.codex.tracking.states import (
 )
 from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed, Stored
 from harness.runtimes.codex.tracking.tracker import TurnTracker
-from harness.runtimes.facts import Entered, Missing, Replied, Seen, Steerable, Text
 from protocol import Notification, TextInput, messages
 
 A = Delivery("a", (Part("first"),))
@@ -151,7 +152,7 @@ def test_the_reply_to_the_start_may_come_anywhere_among_the_events(place):
     tracker.start_accepted("t")
     facts += hear(tracker, *frames[place:])
     facts.remove(Steerable())
-    assert facts == [Entered("a"), Seen(), Text("Hi"), Replied("Hi")]
+    assert facts == [Entered("a"), Seen(), TextDelta(text="Hi"), Replied("Hi")]
     assert tracker.outcome == COMPLETED
 
 

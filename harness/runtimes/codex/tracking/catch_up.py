@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from harness.events import Commentary
+from harness.queue.facts import Entered, Seen
 from harness.queue.model import RunKind
 from harness.runtimes.codex.tracking.bookmark import Bookmark, digest
 from harness.runtimes.codex.tracking.items import (
@@ -15,7 +16,6 @@ from harness.runtimes.codex.tracking.items import (
 )
 from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.stored import Deliveries, History, Stored
-from harness.runtimes.facts import Entered, Seen
 from protocol.messages import Item, Turn
 
 

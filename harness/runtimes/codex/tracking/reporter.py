@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from harness import events
+from harness.events import ReasoningDelta
+from harness.queue.facts import Entered, Seen
 from harness.queue.model import RunKind
 from harness.runtimes.codex.tracking.bookmark import Bookmark
 from harness.runtimes.codex.tracking.items import (
@@ -16,7 +18,6 @@ from harness.runtimes.codex.tracking.items import (
     with_plan,
 )
 from harness.runtimes.codex.tracking.results import image_of
-from harness.runtimes.facts import Entered, Reasoning, Seen
 from harness.runtimes.replies import Replies
 from protocol import messages
 from protocol.messages import Item
@@ -82,7 +83,7 @@ class ItemReporter(Replies):
             case messages.TextDelta():
                 self.stream(event.delta)
             case messages.ReasoningDelta():
-                self.facts.append(Reasoning(event.delta))
+                self.facts.append(ReasoningDelta(text=event.delta))
             case messages.PlanUpdated():
                 self.calling_tool()
                 steps = tuple(events.PlanStep(step.step, step.status) for step in event.plan)

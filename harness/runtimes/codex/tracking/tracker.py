@@ -16,6 +16,7 @@ Invariants:
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from harness.queue.facts import Entered, Missing, Seen, Steerable
 from harness.queue.model import Delivery, End, Ending, RunKind
 from harness.runtimes.codex.tracking import endings, outputs, states
 from harness.runtimes.codex.tracking.bookmark import after_turn
@@ -26,7 +27,7 @@ from harness.runtimes.codex.tracking.reporter import ItemReporter
 from harness.runtimes.codex.tracking.states import Sign, Step, TurnState
 from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed, Stored
 from harness.runtimes.codex.tracking.unclaimed import begins_turn
-from harness.runtimes.facts import Entered, Fact, Missing, Seen, Steerable
+from harness.runtimes.facts import Fact
 from protocol import messages
 from protocol.errors import CodexError
 
