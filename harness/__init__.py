@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from harness.agent import Harness
+from harness.conversations import UndoReport
 from harness.errors import (
     ConfigError,
     EventsMissed,
@@ -15,7 +16,7 @@ from harness.errors import (
     UnknownRequest,
 )
 from harness.events import Event
-from harness.outbox.posts import Post
+from harness.outbox.consumer import Post
 from harness.queue.commands import Command
 from harness.queue.model import Fallback, Priority, Route, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings
@@ -23,11 +24,10 @@ from harness.receipts import Receipt
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
-from harness.sessions.profiles import Profile, Role
 from harness.sessions.run import current_session
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
-from harness.sessions.undo import UndoReport
+from harness.team import Profile, Role
 from harness.workspaces.files import File
 
 # A program that needs only `Harness` and `CodexRuntime` loads none of these.

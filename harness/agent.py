@@ -12,8 +12,10 @@ import anyio
 from msgspec import UNSET, UnsetType
 
 from harness import traces
+from harness.conversations import UndoReport
 from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event
+from harness.host import options
 from harness.host.calls import SessionCalls
 from harness.host.contract import Answer, Arguments, Host, Method
 from harness.host.options import Options
@@ -24,8 +26,8 @@ from harness.intake.files import GivenFile
 from harness.intake.images import Image
 from harness.intake.limits import check_key
 from harness.intake.permissions import Authorize
+from harness.outbox.consumer import Consumer, consume
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
-from harness.outbox.posts import Consumer, consume
 from harness.queue.message import Kind
 from harness.queue.model import Priority, Route
 from harness.queue.settings import (
@@ -37,18 +39,15 @@ from harness.queue.settings import (
 from harness.receipts import Receipt
 from harness.runtimes import Runtime
 from harness.runtimes.tools import Tool
-from harness.sessions import options
 from harness.sessions.approvals import Decider
-from harness.sessions.history import MAX_PAGE
 from harness.sessions.lanes import Lane, read_lanes
-from harness.sessions.profiles import Profile, Role
 from harness.sessions.status import Load, Status
 from harness.sessions.stopping import StopReport
-from harness.sessions.undo import UndoReport
 from harness.store.contract import Store
 from harness.store.notes import Notes
 from harness.store.posts import PostStatus
-from harness.store.records import HistoryItem, Retention, TokenCount
+from harness.store.records import MAX_HISTORY_PAGE, HistoryItem, Retention, TokenCount
+from harness.team import Profile, Role
 
 _DEFAULT_QUEUE = QueueSettings()
 
@@ -423,8 +422,10 @@ class Harness(anyio.AsyncContextManagerMixin):
         """Whole messages and replies, oldest first. Read on after the last `seq` until none."""
         if not (isinstance(after, int) and 0 <= after <= sys.maxsize):
             raise ConfigError(f"after must be an item's seq, not {after!r:.60}")
-        if not (isinstance(limit, int) and 1 <= limit <= MAX_PAGE):
-            raise ConfigError(f"limit must be a whole number from 1 to {MAX_PAGE}: {limit!r:.60}")
+        if not (isinstance(limit, int) and 1 <= limit <= MAX_HISTORY_PAGE):
+            raise ConfigError(
+                f"limit must be a whole number from 1 to {MAX_HISTORY_PAGE}: {limit!r:.60}"
+            )
         return await self._call(SessionCalls.history, session, after, limit)
 
     async def usage(self, session: str) -> list[TokenCount]:

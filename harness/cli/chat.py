@@ -20,7 +20,7 @@ from harness.cli.transcript import Transcript
 from harness.config import Config
 from harness.errors import ConfigError
 from harness.intake.limits import check_key
-from harness.sessions.roles import check_known
+from harness.team import check_known
 from protocol.tasks import background
 
 _SCRIPTED = (

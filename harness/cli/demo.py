@@ -16,7 +16,7 @@ from harness.cli.demo_timeline import Timeline
 from harness.cli.display import Page, one_line
 from harness.cli.options import reporting
 from harness.config import Config
-from harness.config.checking import check_value
+from harness.config.type_checks import check_value
 from harness.errors import ConfigError, MidturnError
 from protocol import find_codex
 from protocol.tasks import background

@@ -32,7 +32,7 @@ from harness.queue.text import clip
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ResponsesModel
 from harness.runtimes.tools import Tool
-from harness.sessions.profiles import Profile
+from harness.team import Profile
 from harness.testing import Pause, Prompt, Say, ScriptedModel, shell
 from harness.testing.script import Response
 

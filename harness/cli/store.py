@@ -12,7 +12,7 @@ from harness.cli.serve import needing_the_extra
 from harness.cli.text import plain
 from harness.cluster.opening import needing_postgres
 from harness.errors import ConfigError
-from harness.sessions.options import check_store_url
+from harness.host.options import check_store_url
 
 
 class Action(StrEnum):

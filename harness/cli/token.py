@@ -13,7 +13,7 @@ from harness.cli.serve import needing_the_extra
 from harness.cli.text import plain
 from harness.config import Config
 from harness.errors import ConfigError, StoreError
-from harness.sessions.roles import check_known
+from harness.team import check_known
 
 if TYPE_CHECKING:
     from harness.gateway.named_tokens import NamedTokens, StoredToken, TokenSource

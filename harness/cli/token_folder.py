@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from harness.config import Config
-from harness.config.model import ProfileSection
+from harness.config.sections import ProfileSection
 
 _REMEDY = "choose a state directory elsewhere"
 

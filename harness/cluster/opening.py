@@ -5,8 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from harness.cluster.member import Member, open_member
 from harness.errors import ConfigError, StartupError
-from harness.host.options import Options
-from harness.sessions.options import check_store_url
+from harness.host.options import Options, check_store_url
 from harness.store.hosts import SharedStore
 
 

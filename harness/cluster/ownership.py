@@ -15,9 +15,9 @@ from contextlib import contextmanager
 import anyio
 from anyio.abc import TaskGroup
 
+from harness import log
 from harness.cluster.hints import ORPHANS, Bell, Hints
 from harness.cluster.lease import Lease
-from harness.outbox import log
 from harness.runtimes import Runtime
 from harness.runtimes.setup import LetsGo
 from harness.sessions.journal import Journal

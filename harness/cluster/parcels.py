@@ -13,7 +13,7 @@ from harness.intake.files import load_files
 from harness.intake.limits import Rejected, storable
 from harness.queue.message import Message, Reason
 from harness.queue.settings import Mode
-from harness.sessions.team import Team
+from harness.team import Team
 from harness.workspaces.files import File
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from harness import log
 from harness.cluster import parcels, wire
 from harness.cluster.inbox import Inbox, OwnerGone
 from harness.cluster.lease import Lease
@@ -22,10 +23,9 @@ from harness.errors import ConfigError, MidturnError, StoreError
 from harness.events import ReceiptChanged
 from harness.host.calls import SessionCalls
 from harness.intake.content import Submission
-from harness.intake.turnstiles import Turnstiles
-from harness.outbox import log
-from harness.sessions.team import Team
+from harness.sessions.turnstiles import Turnstiles
 from harness.store.hosts import LeaseLost
+from harness.team import Team
 
 _KNOWN_OWNERS = 10_000
 _Result = TypeVar("_Result")

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.config.checking import check_keys, check_section, check_table, check_value
-from harness.config.model import FORMAT_VERSION, Config, QueueSection
+from harness.config.sections import FORMAT_VERSION, Config, QueueSection
 from harness.config.team import check_team
+from harness.config.type_checks import check_keys, check_section, check_table, check_value
 from harness.errors import ConfigError
 
 MAX_FILE_BYTES = 1024 * 1024

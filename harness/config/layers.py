@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from harness.config.checking import check_keys, check_value
 from harness.config.files import read_files
-from harness.config.model import CodexSection, Config, LoopSection, QueueSection, Section
+from harness.config.sections import CodexSection, Config, LoopSection, QueueSection, Section
+from harness.config.type_checks import check_keys, check_value
 from harness.errors import ConfigError
 
 SETTINGS = {

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from harness.config.checking import subkey
+from harness.config.type_checks import subkey
 from harness.errors import ConfigError
-from harness.sessions.profiles import Profile, Role, check_word
+from harness.team import Profile, Role, check_word
 
 
 def check_team(values: dict[str, Any]) -> None:

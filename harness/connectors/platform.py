@@ -5,7 +5,7 @@ A platform only translates. It turns the product's events into `Message`, `Edit`
 `ChatConnector` does the rest: who is let in, sessions, commands, requests, splitting, retries and
 rate limits. So turn the SDK's own retries off.
 
-To have `midturn serve` start it, add a section to `ConnectorsSection` in `harness/config/model.py`,
+To have `midturn serve` start it, add a section to `ConnectorsSection` in `config/sections.py`,
 and give the package `harness/connectors/NAME/` a function `from_config(section) -> Platform`.
 Import its SDK under `needing_extra`.
 """

@@ -10,8 +10,8 @@ from harness.gateway.rights import Rights
 from harness.queue.commands import Command
 from harness.queue.model import Route
 from harness.receipts import Receipt
-from harness.sessions.planning import with_channel
 from harness.store.records import SessionRecord
+from harness.team import with_channel
 
 
 class Acting:

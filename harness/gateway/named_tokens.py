@@ -17,7 +17,7 @@ from harness.errors import ConfigError, StoreError
 from harness.gateway.rights import Rights
 from harness.gateway.tokens import Sha256, TokenHash, Versioned, write_durably
 from harness.intake.limits import MAX_NAME_CHARS
-from harness.sessions.profiles import check_word
+from harness.team import check_word
 
 FOLDER_NAME = "tokens"
 FORMAT_VERSION = 1

@@ -13,9 +13,8 @@ from harness.events import ReceiptChanged
 from harness.intake.limits import MAX_FILES, MAX_IMAGES, MAX_NAME_CHARS
 from harness.queue.model import Priority, Route
 from harness.queue.settings import Drop, Mode
-from harness.sessions.history import MAX_PAGE
 from harness.sessions.status import Status
-from harness.store.records import HistoryItem, TokenCount
+from harness.store.records import MAX_HISTORY_PAGE, HistoryItem, TokenCount
 
 MAX_WAIT_S = 3600
 
@@ -170,7 +169,7 @@ class HistoryPage(Input):
     after: Annotated[
         int, Meta(ge=0, le=sys.maxsize, description="The last `seq` of the page before.")
     ] = 0
-    limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = 100
+    limit: Annotated[int, Meta(ge=1, le=MAX_HISTORY_PAGE)] = 100
 
 
 class Part(Input):

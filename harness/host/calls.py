@@ -10,11 +10,11 @@ from functools import partial
 
 import anyio
 
+from harness.conversations import Conversations, UndoReport, configure, undo
 from harness.errors import HarnessClosed
 from harness.host.options import Options
-from harness.intake import amending, choosing
+from harness.intake import amending
 from harness.intake.admission import Intake
-from harness.intake.conversations import Conversations
 from harness.intake.permissions import Permissions
 from harness.queue import facts
 from harness.runtimes.commands import held_state_dir
@@ -27,7 +27,6 @@ from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
-from harness.sessions.undo import UndoReport, undo
 from harness.store.contract import Store
 from harness.store.records import HistoryItem
 from harness.validation.validator import Validator
@@ -103,7 +102,7 @@ class SessionCalls:
 
     async def configure(self, session: str, changes: dict[str, str | None]) -> None:
         async with self._alone(session) as held:
-            choosing.configure(held, changes)
+            configure(held, changes)
 
     async def fork(self, session: str, new_session: str, before: str | None) -> None:
         await self.conversations.fork(session, new_session, before)

@@ -1,15 +1,18 @@
-"""The arguments of `Harness`, once they have been checked."""
+"""The arguments of `Harness`, and their checks. A wrong one raises `ConfigError`."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.errors import ConfigError, check_type
 from harness.intake.permissions import Authorize
-from harness.queue.settings import HostSettings
+from harness.queue.settings import HostSettings, Override, QueueSettings, read_override
+from harness.runtimes import Runtime
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
-from harness.sessions.team import Team
 from harness.store.records import Retention
+from harness.team import Profile, Role, Roles, Team
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,3 +31,65 @@ class Options:
     approval_timeout_s: float
     ageing_s: float
     drain_s: float
+
+
+def check_above_zero(**values: object) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, int | float) and value > 0):
+            raise ConfigError(f"{name} must be a number above 0, not {value!r}")
+
+
+def read_state_dir(state_dir: str | os.PathLike[str] | None) -> Path | None:
+    if state_dir == "":
+        raise ConfigError("state_dir is empty: give a path, or None to keep nothing")
+    if state_dir is None:
+        return None
+    return Path(state_dir).expanduser()
+
+
+def check_store(store: str | None, lease_s: float) -> None:
+    if store is not None:
+        check_store_url(store)
+    if not (isinstance(lease_s, int | float) and 1 <= lease_s <= 3600):
+        raise ConfigError(f"lease_s must be a number from 1 to 3600, not {lease_s!r:.60}")
+
+
+def check_store_url(store: object) -> None:
+    """It may hold a password, so no error shows it."""
+    if not (isinstance(store, str) and store.startswith(("postgresql://", "postgres://"))):
+        raise ConfigError("store must begin with postgresql://; for SQLite, give state_dir")
+
+
+def read_settings(queue: QueueSettings, channels: Mapping[str, Override]) -> HostSettings:
+    check_type("queue", queue, QueueSettings, "a QueueSettings")
+    overrides = {}
+    for name, values in channels.items():
+        check_type(f"channel {name}", values, Mapping, 'a mapping, such as {"mode": "queue"}')
+        overrides[name] = read_override({key: values[key] for key in values if key != "profile"})
+    return HostSettings(queue, overrides)
+
+
+def read_team(
+    runtime: Runtime,
+    tools: Sequence[Tool],
+    channels: Mapping[str, Override],
+    profiles: Mapping[str, Profile] | None,
+    roles: Mapping[str, Role] | None,
+    default_role: str | None,
+) -> Team:
+    check_type("runtime", runtime, Runtime, "a runtime, such as CodexRuntime()")
+    check_type("profiles", profiles, Mapping | None, "a mapping of names to profiles")
+    check_type("roles", roles, Mapping | None, "a mapping of names to roles")
+    check_type("default_role", default_role, str | None, "a role's name")
+    if roles is not None and not roles:
+        raise ConfigError("roles is empty, which would let everyone in: name one, or leave it out")
+    for tool in tools:
+        check_type("each of tools", tool, Tool, "a Tool")
+    names = [tool.name for tool in tools]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"two tools have the name {name}")
+    defaults = {name: values["profile"] for name, values in channels.items() if "profile" in values}
+    for name, profile in defaults.items():
+        check_type(f"the profile of channel {name}", profile, str, "a profile's name")
+    return Team(runtime, profiles or {}, Roles(roles or {}, default_role, names), defaults, names)

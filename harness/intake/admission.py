@@ -10,6 +10,7 @@ import secrets
 
 import msgspec
 
+from harness import log
 from harness.errors import ConfigError, NotAllowed, StoreError
 from harness.intake import content
 from harness.intake.command_call import Call
@@ -17,8 +18,6 @@ from harness.intake.commands import carry_out, start_afresh
 from harness.intake.content import Submission
 from harness.intake.limits import Rejected, check_text, storable
 from harness.intake.permissions import Permissions
-from harness.intake.turnstiles import Place, Turnstiles
-from harness.outbox import log
 from harness.queue import facts
 from harness.queue.commands import (
     WITH_A_MESSAGE,
@@ -33,10 +32,10 @@ from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode, with_mode
 from harness.receipts import Receipt, describe
 from harness.sessions.journal import Journal
-from harness.sessions.planning import with_channel
 from harness.sessions.registry import Service, Sessions
 from harness.sessions.session import Session
-from harness.sessions.team import Team
+from harness.sessions.turnstiles import Place, Turnstiles
+from harness.team import Team, with_channel
 from harness.validation.validator import Validator
 from harness.workspaces.files import FileShelf
 

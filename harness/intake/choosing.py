@@ -3,45 +3,19 @@
 Chat may choose no profile that gives its sender more than the one which the host gave the session.
 """
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
+from harness.conversations import configure, set_choices
 from harness.errors import ConfigError
 from harness.intake.command_call import Call
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.setup import SANDBOXES
-from harness.sessions.profiles import check_word
-from harness.sessions.session import Session
 from harness.sessions.status import status_of
-from harness.sessions.team import Plan
 from harness.store.records import Choices
+from harness.team import Plan
 
 _RESET = ("default", "reset")
 _FROM_NEXT_RUN = "It is in force from the next run."
-
-
-def configure(session: Session, changes: Mapping[str, str | None]) -> None:
-    """`changes` has those of `profile`, `model` and `effort` that were given."""
-    fields = dict(changes)
-    if "profile" in fields:
-        fields |= {"by_host": fields.pop("profile"), "by_chat": None}
-        session.team.profile(fields["by_host"])
-    _choose(session, replace(session.journal.record.choices, **fields))
-
-
-def _choose(session: Session, choices: Choices) -> None:
-    check_word("model", choices.model)
-    check_word("effort", choices.effort)
-    team, queue = session.team, session.queue
-    plan = team.plan(choices, None)
-    is_in_use = queue.role_holds or queue.work.activity.background
-    if is_in_use and plan.runtime is not team.holder(session.journal.record):
-        raise ConfigError(
-            f"the profile {choices.profile} has another runtime, and this one still has work of "
-            "the session's; wait for it, or use /stop all"
-        )
-    session.journal.update(choices=choices)
 
 
 async def profile_command(call: Call) -> str:
@@ -59,7 +33,7 @@ async def profile_command(call: Call) -> str:
         raise ConfigError(
             f"the profile {chosen.profile} would widen your {wider}, which only the host can do"
         )
-    _choose(call.session, chosen)
+    set_choices(call.session, chosen)
     return f"Profile: {chosen.profile or 'none'}. {_FROM_NEXT_RUN}"
 
 

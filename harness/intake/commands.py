@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 import msgspec
 
+from harness.conversations import clear_goal
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
 from harness.intake import choosing, goal_command, worktree_commands
 from harness.intake.command_call import Call, quote, section
@@ -139,7 +140,7 @@ def start_afresh(session: Session, role: str | None) -> Stopping | None:
     if has_goal or not session.queue.all_in_reach(role):
         raise NotAllowed("the session has work of a role that yours does not steer")
     session.journal.update(fresh=True)
-    goal_command.clear(session)
+    clear_goal(session)
     if session.queue.idle and not session.queue.work.commands_to_end(False):
         return None
     return Stopping(session)

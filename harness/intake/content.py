@@ -13,7 +13,7 @@ from harness.queue.message import Kind, Message, Reason, SavedFile
 from harness.queue.settings import Mode
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
-from harness.sessions.team import Team
+from harness.team import Team
 from harness.workspaces.files import FileShelf
 
 

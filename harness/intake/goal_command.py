@@ -1,7 +1,6 @@
 """`/goal`: shows, sets and controls what the agent works toward by itself."""
 
-from msgspec.structs import replace
-
+from harness.conversations import clear_goal, current_goal, set_goal_state
 from harness.errors import ConfigError
 from harness.intake.command_call import Call
 from harness.queue import facts, goals, prompt
@@ -14,7 +13,7 @@ MAX_OBJECTIVE_CHARS = 4000
 async def carry_out(call: Call) -> str:
     if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
-    word, goal = call.argument.lower(), _current(call.session)
+    word, goal = call.argument.lower(), current_goal(call.session)
     if word and goal and goal.state is not GoalState.COMPLETE:
         call.require_reach(call.session.queue.work.goal_origin.role, "the goal")
     if word not in ("", "pause", "resume", "clear"):
@@ -23,10 +22,10 @@ async def carry_out(call: Call) -> str:
     if goal is None:
         return "There is no goal. /goal TEXT sets one."
     if word == "clear":
-        clear(call.session)
+        clear_goal(call.session)
         return "The goal is cleared." + _what_goes_on(call.session)
     if word == "pause" and goal.state is GoalState.ACTIVE:
-        _put(call.session, goal, GoalState.PAUSED)
+        set_goal_state(call.session, goal, GoalState.PAUSED)
         return "The goal is paused." + _what_goes_on(call.session)
     if word == "resume" and goal.state is GoalState.COMPLETE:
         raise ConfigError("the goal is complete; /goal TEXT sets a new one")
@@ -41,19 +40,6 @@ def describe(goal: Goal) -> str:
     if goal.token_budget is not None:
         tokens += f" of {goal.token_budget:,}"
     return f"Goal ({goal.state.replace('_', ' ')}, {tokens} tokens used): {goal.objective}"
-
-
-def clear(session: Session) -> None:
-    goal = _current(session)
-    if goal:
-        _put(session, goal, GoalState.CLEARED)
-
-
-def _current(session: Session) -> Goal | None:
-    goal = session.queue.work.goal
-    if goal is None or goal.state is GoalState.CLEARED:
-        return None
-    return goal
 
 
 def _new_goal(text: str) -> Goal:
@@ -71,10 +57,6 @@ def _activate(call: Call, goal: Goal) -> None:
     message = call.message
     origin = Origin(message.sender, message.route, message.lane, message.role)
     call.session.apply(facts.SetGoal(goal, origin))
-
-
-def _put(session: Session, goal: Goal, state: GoalState) -> None:
-    session.apply(facts.SetGoal(replace(goal, state=state), session.queue.work.goal_origin))
 
 
 def _what_goes_on(session: Session) -> str:

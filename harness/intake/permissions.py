@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import anyio
 
-from harness.outbox import log
+from harness import log
 from harness.queue.commands import Command, Invocation
 from harness.queue.message import Message
 from harness.runtimes.host_calls import HostCalls

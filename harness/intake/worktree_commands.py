@@ -4,9 +4,9 @@ import re
 
 import anyio
 
+from harness.conversations import UndoUnfinished, undo
 from harness.errors import ConfigError
 from harness.intake.command_call import Call, section
-from harness.sessions.undo import UndoUnfinished, undo
 
 MAX_DIFF_CHARS = 3000
 

@@ -17,8 +17,8 @@ from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
 from harness.queue.text import encodable
 from harness.queue.work import Origin
 from harness.runtimes import Decision
-from harness.sessions.roles import Roles
-from harness.sessions.session_journal import SessionJournal
+from harness.sessions.journal import SessionJournal
+from harness.team import Roles
 
 MAX_OPEN = 100
 

@@ -27,7 +27,7 @@ import anyio
 
 from harness.outbox.trials import Trials
 from harness.queue.model import RunKind
-from harness.sessions.session_journal import SessionJournal
+from harness.sessions.journal import SessionJournal
 from harness.sessions.timer import Timer, Timers
 
 MAX_FAILED_RECOVERIES = 2

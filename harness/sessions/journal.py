@@ -12,30 +12,37 @@
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 import anyio
+from msgspec import Struct
+from msgspec.json import encode
 from msgspec.structs import astuple, replace
 
 from harness import traces
-from harness.errors import HarnessClosed, StoreError
-from harness.events import Event, ReceiptChanged, Reply
+from harness.errors import ConfigError, HarnessClosed, MidturnError, StoreError
+from harness.events import Attachment, Event, ReceiptChanged, Reply
+from harness.log import log_event, log_receipt
 from harness.outbox.dispatch import Dispatch
-from harness.outbox.log import log_event
 from harness.outbox.subscriptions import DeltaKind, Subscribers
 from harness.queue import images
 from harness.queue.entry import Entry
-from harness.queue.message import Message
-from harness.receipts import Receipt
-from harness.sessions import history
-from harness.sessions.open_receipts import OpenReceipts
+from harness.queue.message import Kind, Message
+from harness.queue.model import State
+from harness.receipts import Receipt, describe
+from harness.runtimes.streaming import Items, Page, PagedTranscript, Snapshot
 from harness.store.contract import Store
 from harness.store.records import (
+    TRANSCRIPT_PAGE_BYTES,
+    TRANSCRIPT_PAGE_ITEMS,
     Batch,
+    Edit,
     Forgotten,
     HeldThread,
+    HistoryChange,
     HistoryCopy,
     HistoryItem,
     MessageChange,
@@ -44,9 +51,12 @@ from harness.store.records import (
     SessionRecord,
     TranscriptChange,
     TranscriptPage,
+    one_page,
 )
 from protocol.tasks import background, foreign_code
 
+Key: TypeAlias = tuple[str, str]
+"""A session and a message id."""
 _CLOSE_WAIT_S = 30
 _MAX_COMMIT_CHARS = 8 * 1024 * 1024
 """Of the new messages in one commit. The message that passes it is the commit's last."""
@@ -55,6 +65,88 @@ _PRUNE_EVERY_EVENTS = (256, 2000)
 """The least and the most. Between them, it is a fiftieth of the events that are kept."""
 
 log = logging.getLogger("midturn")
+_NOT_CONVERSATION = (State.HANDLED, State.REJECTED)
+
+
+class _Open(Struct):
+    receipt: Receipt
+    latest: ReceiptChanged
+    arrival: ReceiptChanged
+    message: Message
+
+
+class OpenReceipts:
+    def __init__(self) -> None:
+        self._open: dict[Key, _Open] = {}
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._open
+
+    def get(self, key: Key) -> Receipt | None:
+        if key not in self._open:
+            return None
+        return self._open[key].receipt
+
+    def add(self, message: Message, latest: ReceiptChanged, arrival: ReceiptChanged) -> None:
+        self._open[latest.session, latest.id] = _Open(Receipt(latest), latest, arrival, message)
+
+    def arrival(self, key: Key) -> ReceiptChanged | None:
+        """The message's first receipt."""
+        if key not in self._open:
+            return None
+        return self._open[key].arrival
+
+    def message_and_arrival(self, key: Key) -> tuple[Message, ReceiptChanged] | None:
+        if key not in self._open:
+            return None
+        return self._open[key].message, self._open[key].arrival
+
+    def replace_message(self, message: Message) -> None:
+        """With another form of itself, which is no edit."""
+        known = self._open.get((message.session, message.id))
+        if known:
+            known.message = message
+
+    def is_new(self, message: Message) -> bool:
+        """Whether it has just come, or been edited."""
+        known = self._open.get((message.session, message.id))
+        return known is None or known.message is not message
+
+    def describe(self, entry: Entry) -> tuple[ReceiptChanged | None, bool]:
+        """The entry's latest receipt, and whether that is news. A summary has none."""
+        message = entry.message
+        if message.kind is Kind.SUMMARY:
+            return None, False
+        known = self._open.get((message.session, message.id))
+        if known is None:
+            receipt = describe(entry)
+            self.add(message, receipt, receipt)
+            return receipt, True
+        was = known.latest.state, known.latest.fallback, known.latest.redelivered
+        if was == (entry.state, entry.fallback, entry.redelivered) and known.message is message:
+            return known.latest, False
+        known.latest, known.message = describe(entry), message
+        return known.latest, True
+
+    def show(self, committed: ReceiptChanged) -> None:
+        key = committed.session, committed.id
+        receipt = self._open[key].receipt
+        if receipt.snapshot() is committed:
+            log_receipt(committed, None)
+        else:
+            log_receipt(committed, receipt.snapshot())
+        receipt._update(committed)
+        if committed.state.final:
+            del self._open[key]
+
+    def drop(self, sessions: set[str]) -> None:
+        """Another host goes on with their messages."""
+        if sessions:
+            self._open = {key: each for key, each in self._open.items() if key[0] not in sessions}
+
+    def give_up(self, error: MidturnError) -> None:
+        for known in self._open.values():
+            known.receipt._update(known.receipt.snapshot(), error)
 
 
 class _Delta(NamedTuple):
@@ -126,7 +218,7 @@ class Journal:
             arrival = self.receipts.arrival(key)
             self._open.batch.messages[key] = MessageChange(replace(entry), receipt, is_new, arrival)
             if entry.outcome and arrival and self._retention.history_s:
-                self._open.batch.history += filter(None, [history.of_message(entry, arrival)])
+                self._open.batch.history += filter(None, [message_in_history(entry, arrival)])
             self._wake_writer()
 
     def emit(self, event: Event) -> None:
@@ -134,7 +226,7 @@ class Journal:
         self._open.batch.events.append(event)
         self._open.news.append(event)
         if type(event) is Reply and self._retention.history_s:
-            self._open.batch.history.append(history.of_reply(event))
+            self._open.batch.history.append(_reply_in_history(event))
         self._wake_writer()
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
@@ -238,10 +330,10 @@ class Journal:
         for entry in unsettled:
             arrival = self.receipts.arrival((session, entry.id))
             if arrival:
-                changes.append(history.of_message(entry, arrival))
+                changes.append(message_in_history(entry, arrival))
         await self.flush()
         stored = await self._store.history(session, after, limit)
-        return history.merged(stored, [each.dated() for each in changes if each], after, limit)
+        return _merge_history(stored, [each.dated() for each in changes if each], after, limit)
 
     # The writer
 
@@ -361,3 +453,187 @@ async def writing(journal: Journal) -> AsyncIterator[None]:
         finally:
             journal._writer.deadline = anyio.current_time() + _CLOSE_WAIT_S
             journal._wake_writer()
+
+
+class SessionJournal:
+    def __init__(self, journal: Journal, key: str, stored: SessionRecord | None) -> None:
+        self.key = key
+        self.record = stored or SessionRecord()
+        """Change it through `update`."""
+        self.travels = journal.travels
+        self.delta = journal.delta
+        self.flush = journal.catch_up
+        self.record_entry = journal.record
+        self._journal = journal
+        self._transcript: StoredTranscript | None = None
+        self.is_stored = stored is not None
+
+    def update(self, **fields: object) -> None:
+        for name, value in fields.items():
+            setattr(self.record, name, value)
+        self.is_stored = True
+        self._journal.save_session(self.key, self.record)
+
+    def note_thread(self, thread: str | None) -> None:
+        """So that `forget` has it deleted, by the runtime that has the conversation now."""
+        if thread:
+            self._journal.save_thread(self.key, HeldThread(thread, self.record.held_by))
+            self.update()
+
+    def ensure_stored(self) -> None:
+        if not self.is_stored:
+            self.update()
+
+    def emit(self, event: Event) -> None:
+        event.session, event.run = self.key, self.record.run
+        self._journal.emit(event)
+
+    def attach(self, event: Attachment, data: bytes) -> None:
+        self._journal.save_attachment(self.key, event.id, data)
+        self.emit(event)
+
+    def in_span(self, run_id: str, tool: str | None = None) -> AbstractContextManager[object]:
+        """Spans that begin in this block belong to the run's, or the tool's. Flush first."""
+        if self._journal.spans is None:
+            return nullcontext()
+        return self._journal.spans.within(self.key, run_id, tool)
+
+    async def images(self, message_id: str) -> tuple[str, ...]:
+        return await self._journal.images(self.key, message_id)
+
+    def transcript(self) -> "StoredTranscript":
+        if self._transcript is None:
+            self._transcript = StoredTranscript(self._journal, self.key)
+        return self._transcript
+
+
+class StoredTranscript(PagedTranscript):
+    """Implements `harness.runtimes.Transcript`."""
+
+    def __init__(self, journal: Journal, session: str) -> None:
+        self._journal = journal
+        self._session = session
+        self._replacements = 0
+        """A reader of several pages tells by this count that they no longer belong together."""
+
+    async def load(self) -> list[bytes]:
+        return [item async for item in await self.snapshot()]
+
+    def append(self, *items: bytes) -> None:
+        self._change(Edit.APPEND, items)
+
+    def replace(self, items: Sequence[bytes]) -> None:
+        self._change(Edit.REPLACE, items)
+
+    async def flush(self) -> None:
+        await self._journal.flush()
+
+    async def snapshot(self) -> Snapshot:
+        replacements = self._replacements
+        await self._journal.flush()
+        first = await self._journal.transcript(self._session, 0)
+
+        def up_to_the_end(stored: TranscriptPage) -> Page:
+            items = [item for position, item in stored.items.items() if position <= first.end]
+            last = max(stored.items, default=first.end)
+            if last >= first.end:
+                return Page(items)
+            return Page(items, partial(read_after, last))
+
+        async def read_after(position: int) -> Page:
+            await anyio.lowlevel.checkpoint()  # A store in memory would never yield.
+            stored = await self._journal.transcript(self._session, position)
+            if self._replacements != replacements or not stored.items:
+                raise ConfigError("the conversation was rewritten while it was read; try again")
+            return up_to_the_end(stored)
+
+        return Snapshot(up_to_the_end(first))
+
+    async def rewrite(self, items: Items) -> None:
+        async with self.draft(items) as adopt:
+            adopt()
+
+    @asynccontextmanager
+    async def draft(self, items: Items) -> AsyncIterator[Callable[[], None]]:
+        """Store the items out of sight, a page to a commit, and give a function that adopts them.
+
+        Adopting is one small change, so it is committed with whatever else is changed just then.
+        """
+        async with aclosing(items), self._drafting:
+            self._change(Edit.DROP_DRAFT)  # A host that died may have left one.
+            try:
+                await self._write_draft(items)
+                yield partial(self._change, Edit.ADOPT_DRAFT)
+            finally:
+                self._change(Edit.DROP_DRAFT)
+
+    @cached_property
+    def _drafting(self) -> anyio.Lock:
+        return anyio.Lock()
+
+    async def _write_draft(self, items: Items) -> None:
+        page: list[bytes] = []
+        size = 0
+        async for item in items:
+            page.append(item)
+            size += len(item)
+            if size >= TRANSCRIPT_PAGE_BYTES or len(page) == TRANSCRIPT_PAGE_ITEMS:
+                self._change(Edit.ADD_TO_DRAFT, page)
+                page, size = [], 0
+                await self._journal.flush()
+        self._change(Edit.ADD_TO_DRAFT, page)
+
+    def _change(self, edit: Edit, items: Sequence[bytes] = ()) -> None:
+        # Here it fails the runtime's own call. In a commit, it would fail every session.
+        checked = tuple(map(_as_bytes, items))
+        if edit in (Edit.REPLACE, Edit.ADOPT_DRAFT):
+            self._replacements += 1
+        self._journal.change_transcript(TranscriptChange(self._session, edit, checked))
+
+
+def _as_bytes(item: bytes) -> bytes:
+    """Raises `TypeError` for what is no buffer. An item can be large, so it is not copied idly."""
+    if type(item) is bytes:
+        return item
+    return memoryview(item).tobytes()
+
+
+def message_in_history(entry: Entry, arrival: ReceiptChanged) -> HistoryChange | None:
+    """`arrival` is its first receipt. Commands and rejected messages are left out."""
+    message = entry.message
+    if entry.state in _NOT_CONVERSATION:
+        return None
+    item = HistoryItem(
+        kind="message",
+        text=message.text,
+        id=message.id,
+        sender=message.sender,
+        role=message.role,
+        state=entry.state,
+        run=entry.run,
+        files=tuple(file.name for file in message.files),
+        images=len(message.images),
+    )
+    change = HistoryChange(item, arrival, entry.mark)
+    if entry.state is State.FAILED:
+        change.failed = message
+    return change
+
+
+def _reply_in_history(reply: Reply) -> HistoryChange:
+    answers = tuple(message.id for message in reply.messages)
+    return HistoryChange(
+        HistoryItem(kind="reply", text=reply.text, run=reply.run, answers=answers), reply
+    )
+
+
+def _merge_history(
+    stored: list[HistoryItem], unsettled: list[HistoryItem], after: int, limit: int
+) -> list[HistoryItem]:
+    """A message that was settled while the store was read is in both, and the store's is newer.
+
+    It is measured as the store measures, so it never goes on past a stored page that is full.
+    """
+    by_seq = {item.seq: item for item in (*unsettled, *stored) if item.seq > after}
+    items = (by_seq[seq] for seq in sorted(by_seq)[:limit])
+    return one_page(items, lambda item: len(encode(item)))

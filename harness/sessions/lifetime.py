@@ -11,16 +11,15 @@ from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.approvals import Approvals
-from harness.sessions.journal import Journal
+from harness.sessions.journal import Journal, SessionJournal
 from harness.sessions.lanes import Lanes
 from harness.sessions.own_work import OwnWorkLine
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
-from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
-from harness.sessions.team import Team
 from harness.sessions.workspace import Workspace
 from harness.store.contract import Store
+from harness.team import Team
 from harness.validation.validator import Validator
 from protocol.tasks import background
 

@@ -7,8 +7,7 @@ approve, whoever has started a run since.
 
 import logging
 
-from harness import events
-from harness.outbox import log
+from harness import events, log
 from harness.queue import facts
 from harness.queue.work import Activity, Goal, Origin
 from harness.runtimes import Decision

@@ -1,12 +1,10 @@
 """Chooses the plan for a run that is starting, and the conversation that it goes on in."""
 
-from msgspec.structs import replace
-
 from harness.errors import ConfigError
 from harness.events import Notice
-from harness.sessions.session_journal import SessionJournal
-from harness.sessions.team import Plan, Team
-from harness.store.records import Choices, SessionRecord
+from harness.sessions.journal import SessionJournal
+from harness.store.records import SessionRecord
+from harness.team import Plan, Team
 
 
 def plan_work_under_way(team: Team, record: SessionRecord, role: str | None) -> Plan:
@@ -57,11 +55,3 @@ def move_to_thread(journal: SessionJournal, thread: str | None) -> None:
     journal.note_thread(journal.record.thread)  # An earlier release may have stored the record.
     journal.note_thread(thread)
     journal.update(thread=thread)
-
-
-def with_channel(team: Team, choices: Choices, channel: str | None) -> Choices:
-    """The first channel with a profile stays the session's, whatever later routes claim."""
-    if channel not in team.channels or choices.channel not in (None, channel):
-        return choices
-    assert channel is not None
-    return replace(choices, channel=channel, by_channel=team.channels[channel])

@@ -16,14 +16,12 @@ from typing import TypeAlias
 
 import anyio
 
-from harness import events
+from harness import events, log
 from harness.errors import StoreError
-from harness.outbox import log
 from harness.queue import facts
 from harness.sessions.crash_guard import MAX_FAILED_RECOVERIES
-from harness.sessions.journal import Journal
+from harness.sessions.journal import Journal, SessionJournal
 from harness.sessions.session import Session
-from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
 from harness.store.contract import Store
 from harness.store.records import Forgotten, SessionRecord, Unsettled

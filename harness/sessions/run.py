@@ -18,9 +18,8 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
-from harness import events
+from harness import events, log
 from harness.errors import ConfigError, StoreError
-from harness.outbox import log
 from harness.queue import facts, images
 from harness.queue.effects import Effect, Hand, StartRun
 from harness.queue.message import Reason, routes_of
@@ -33,12 +32,12 @@ from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
 from harness.sessions import endings
 from harness.sessions.approvals import Approvals
+from harness.sessions.journal import SessionJournal
 from harness.sessions.planning import move_to_thread
 from harness.sessions.run_output import RunOutput, spending, storable_copy
-from harness.sessions.session_journal import SessionJournal
-from harness.sessions.team import Plan
 from harness.sessions.workspace import Workspace
 from harness.sessions.worktree_run import WorktreeRun, kept_out_of_worktrees
+from harness.team import Plan
 from harness.validation.validator import Validator
 from harness.workspaces.files import explain_missing
 from protocol.tasks import background, foreign_code

@@ -16,7 +16,7 @@ from harness.queue.model import Route
 from harness.queue.text import MAX_OUTPUT_CHARS, clip_output, encodable
 from harness.queue.work import Origin
 from harness.sessions.diffs import Diffs
-from harness.sessions.session_journal import SessionJournal
+from harness.sessions.journal import SessionJournal
 from harness.sessions.tool_activity import ToolActivity
 
 MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024

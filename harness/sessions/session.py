@@ -23,13 +23,13 @@ from harness.runtimes import OwnWork
 from harness.sessions import planning
 from harness.sessions.approvals import Approvals
 from harness.sessions.crash_guard import CrashGuard
+from harness.sessions.journal import SessionJournal
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
-from harness.sessions.session_journal import SessionJournal
 from harness.sessions.tasks import SessionTasks
-from harness.sessions.team import Plan, Team
 from harness.sessions.timer import Timer
 from harness.sessions.workspace import Workspace
+from harness.team import Plan, Team
 
 
 class Session:

@@ -12,8 +12,8 @@ from harness.queue.model import Fallback, Priority, RunKind
 from harness.queue.settings import Mode, QueueSettings
 from harness.queue.work import BackgroundCommand, Goal, GoalState, Subagent
 from harness.receipts import preview
-from harness.sessions.profiles import PLAIN
 from harness.sessions.session import Session
+from harness.team import PLAIN
 
 SessionState: TypeAlias = Literal["idle", "waiting", "running", "stopping", "paused"]
 Why: TypeAlias = Literal[

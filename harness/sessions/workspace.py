@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import anyio
 
 from harness.errors import ConfigError
-from harness.sessions.session_journal import SessionJournal
-from harness.sessions.team import Team
+from harness.sessions.journal import SessionJournal
 from harness.store.records import Checkpoint, PastMessage
+from harness.team import Team
 
 if TYPE_CHECKING:
     from harness.workspaces.worktree import Worktree

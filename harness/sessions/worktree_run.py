@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec.structs import replace
 
+from harness import log
 from harness.errors import ConfigError
 from harness.events import Notice
-from harness.outbox import log
 from harness.queue.effects import StartRun
 from harness.queue.model import Delivery, Part, RunKind
 from harness.queue.text import encodable
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.setup import Setup
-from harness.sessions.session_journal import SessionJournal
-from harness.sessions.team import Plan
+from harness.sessions.journal import SessionJournal
 from harness.sessions.workspace import Workspace
 from harness.store.records import Checkpoint
+from harness.team import Plan
 
 if TYPE_CHECKING:
     from harness.workspaces.worktree import Worktree

@@ -14,6 +14,8 @@ from harness.queue.model import State
 from harness.queue.work import WorkRecord
 from harness.store.posts import NewPost
 
+MAX_HISTORY_PAGE = 1000
+
 
 class Choices(Struct, frozen=True, omit_defaults=True):
     """What has been chosen for a session. It is stored, so fields are only ever added."""

@@ -18,7 +18,7 @@ from harness import (
     Route,
     load_config,
 )
-from harness.config import model as sections
+from harness.config import sections
 from harness.testing import Gate, ScriptedModel
 
 

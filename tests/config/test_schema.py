@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 
 from harness import Config, ConfigError, load_config
 from harness.config.layers import SETTINGS
-from harness.config.model import FORMAT_VERSION, Section
+from harness.config.sections import FORMAT_VERSION, Section
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = ROOT / "schemas/config.schema.json"

@@ -101,7 +101,11 @@ SAFEGUARDS = {
         "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2
     ),
     "turnstile": Safeguard(
-        "harness.intake.turnstiles", "if line[0] is not self:", "if False:", "order", first_seed=19
+        "harness.sessions.turnstiles",
+        "if line[0] is not self:",
+        "if False:",
+        "order",
+        first_seed=19,
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",

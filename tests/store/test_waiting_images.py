@@ -11,7 +11,7 @@ from harness.queue.entry import Entry
 from harness.queue.message import SHUTDOWN, Message, Outcome
 from harness.queue.model import State
 from harness.receipts import describe
-from harness.sessions import history
+from harness.sessions.journal import message_in_history
 from harness.store.records import Batch, MessageChange
 from harness.store.sqlite.store import SqliteStore
 from harness.testing import Fail
@@ -29,7 +29,7 @@ def changing(*entries, is_new):
         batch.events.append(receipt)
         batch.messages["s", entry.id] = MessageChange(entry, receipt, is_new, receipt)
         if entry.outcome:
-            batch.history.append(history.of_message(entry, receipt))
+            batch.history.append(message_in_history(entry, receipt))
     return batch
 
 

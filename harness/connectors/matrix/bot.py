@@ -19,7 +19,7 @@ from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, 
 from harness.connectors.starting import require_secret
 
 if TYPE_CHECKING:
-    from harness.config.model import MatrixSection
+    from harness.config.sections import MatrixSection
 
 _REACTIONS = {Mark.WAITING: "⏳", Mark.SEEN: "👀", Mark.DONE: "✅", Mark.UNANSWERED: "❌"}
 _MEDIA_URL = re.compile(r"mxc://([\w\[][\w.:\[\]-]*)/([\w-]+)", re.A)

@@ -33,7 +33,7 @@ from harness.connectors.slack.listening import Listening
 from harness.connectors.starting import require_secret
 
 if TYPE_CHECKING:
-    from harness.config.model import SlackSection
+    from harness.config.sections import SlackSection
 
 MANIFEST = json.loads(files(__package__).joinpath("manifest.json").read_bytes())
 _REACTIONS = {

@@ -26,7 +26,7 @@ from harness.connectors.telegram.form import TelegramHtml
 from harness.connectors.telegram.updates import Updates
 
 if TYPE_CHECKING:
-    from harness.config.model import TelegramSection
+    from harness.config.sections import TelegramSection
 
 # A bot may choose only from a short list, which has no hourglass and no tick.
 _REACTIONS = {Mark.WAITING: "🫡", Mark.SEEN: "👀", Mark.DONE: "👌", Mark.UNANSWERED: "💔"}

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from harness.agent import Harness
+from harness.conversations import UndoReport
 from harness.gateway import shapes
 from harness.gateway.acting import Acting
 from harness.gateway.answers import Refusal, as_json
@@ -14,7 +15,6 @@ from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import SESSION, Operation
 from harness.queue.commands import Command
 from harness.sessions.stopping import StopReport
-from harness.sessions.undo import UndoReport
 
 _COMMANDS = {"approve": Command.APPROVE, "deny": Command.DENY}
 

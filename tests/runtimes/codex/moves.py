@@ -4,7 +4,7 @@ import shutil
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from harness import CodexRuntime, Tool
-from harness.sessions.session_journal import StoredTranscript
+from harness.sessions.journal import StoredTranscript
 from harness.testing import ScriptedModel
 from tests.watching import texts, watching
 

@@ -11,8 +11,7 @@ import pytest
 from harness import Harness, Profile, StoreError
 from harness.runtimes.codex import rollouts
 from harness.runtimes.codex.travel import items
-from harness.sessions import session_journal
-from harness.sessions.journal import Journal
+from harness.sessions.journal import Journal, StoredTranscript
 from harness.store.records import Edit
 from harness.store.sqlite import SqliteStore
 from harness.testing import Call, Fail, Gate, Pause, ScriptedModel, shell
@@ -344,7 +343,7 @@ LONG = " ".join(map(str, range(3000)))
 def commits(monkeypatch):
     """Makes pieces small. Gives each commit's changes to transcripts, and can fail a commit."""
     monkeypatch.setattr(rollouts, "PIECE_BYTES", PIECE)
-    monkeypatch.setattr(session_journal, "TRANSCRIPT_PAGE_BYTES", PIECE)
+    monkeypatch.setattr("harness.sessions.journal.TRANSCRIPT_PAGE_BYTES", PIECE)
     monkeypatch.setattr("harness.store.sqlite.transcripts.TRANSCRIPT_PAGE_BYTES", PIECE)
     commit = SqliteStore.commit
 
@@ -395,7 +394,7 @@ async def test_it_travels_in_pieces_and_its_file_is_read_off_the_loop(
         return check(*arguments)
 
     monkeypatch.setattr(rollouts, "_require_same", noted)
-    monkeypatch.delattr(session_journal.StoredTranscript, "load")
+    monkeypatch.delattr(StoredTranscript, "load")
     async with two_hosts(tmp_path) as hosts:
         monkeypatch.setattr(Journal, "travels", False)
         await hosts.say("a", LONG)

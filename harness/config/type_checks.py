@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from harness.config.model import API_KEY_VARIABLE, TOKEN_VARIABLE, QueueSection, Section
+from harness.config.sections import API_KEY_VARIABLE, TOKEN_VARIABLE, QueueSection, Section
 from harness.errors import ConfigError
 from harness.queue.settings import read_override
 

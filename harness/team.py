@@ -6,20 +6,168 @@
 """
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from harness.errors import ConfigError, StartupError, check_type
+import msgspec
+
+from harness.errors import ConfigError, NotAllowed, StartupError, check_type
+from harness.events import ApprovalRequested
+from harness.queue.commands import command_named
+from harness.queue.roles import Reach
 from harness.runtimes import Runtime
 from harness.runtimes.contract import Abilities, abilities_of
-from harness.runtimes.setup import SANDBOXES, Setup
-from harness.sessions.profiles import PLAIN, Profile, Role, check_word
-from harness.sessions.roles import STRICTEST, Roles, check_known
+from harness.runtimes.setup import SANDBOXES, Setup, check_permissions
 from harness.store.records import Choices, SessionRecord
 
+MAX_SETTING_CHARS = 200
 _DECLARED = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where and how a session works. What is left out is the runtime's.
+
+    `config` holds keys of Codex's configuration. `tools` names the host tools that may be called.
+    With `worktree`, each session gets a git worktree and a branch of its own.
+    """
+
+    cwd: str | os.PathLike[str] | None = None
+    model: str | None = None
+    effort: str | None = None
+    sandbox: str | None = None
+    approval_policy: str | Mapping[str, Any] | None = None
+    instructions: str | None = None
+    config: Mapping[str, Any] | None = None
+    tools: Sequence[str] | None = None
+    worktree: bool = False
+    runtime: Runtime | None = None
+
+    def __post_init__(self) -> None:
+        check_type("cwd", self.cwd, str | os.PathLike | None, "a path")
+        if self.cwd == "":
+            raise ConfigError("cwd is empty: give a path, or leave it out")
+        check_word("model", self.model)
+        check_word("effort", self.effort)
+        check_permissions(self.sandbox, self.approval_policy)
+        check_type("instructions", self.instructions, str | None, "a str")
+        check_type("config", self.config, Mapping | None, "a mapping")
+        check_type("worktree", self.worktree, bool, "True or False")
+        check_type("runtime", self.runtime, Runtime | None, "a runtime, such as CodexRuntime()")
+        _freeze_names(self, "tools")
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a sender may do.
+
+    `tools` and `commands` name those that it may use, and by default it may use all. `steers`
+    names the other roles whose runs it may steer or stop, and `approves` the roles whose requests
+    it may approve. That includes its own only if it is named.
+    """
+
+    sandbox: str | None = None
+    approval_policy: str | Mapping[str, Any] | None = None
+    tools: Sequence[str] | None = None
+    commands: Sequence[str] | None = None
+    steers: Sequence[str] = ()
+    approves: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_permissions(self.sandbox, self.approval_policy)
+        for field in ("steers", "approves"):
+            check_type(field, getattr(self, field), Sequence | set, "a list of names")
+        for field in ("tools", "commands", "steers", "approves"):
+            _freeze_names(self, field)
+        if self.commands is not None:
+            object.__setattr__(self, "commands", tuple(map(command_named, self.commands)))
+
+
+def check_word(name: str, value: object) -> None:
+    """For a model or an effort, which only the provider can tell from a made-up one."""
+    if value is None:
+        return
+    is_short = isinstance(value, str) and 0 < len(value) <= MAX_SETTING_CHARS
+    if not (is_short and str(value).isprintable() and " " not in str(value)):
+        limit = f"one word of up to {MAX_SETTING_CHARS} characters"
+        raise ConfigError(f"{name} must be {limit}, not {value!a:.60}")
+
+
+def _freeze_names(owner: Profile | Role, field: str) -> None:
+    """A bare string is refused: `"lead" in "team-lead"` would be true."""
+    names = getattr(owner, field)
+    if names is None:
+        return
+    check_type(field, names, list | tuple | set, "a list of names")
+    for name in names:
+        check_type(f"each of {field}", name, str, "a name")
+    object.__setattr__(owner, field, tuple(names))
+
+
+PLAIN = Profile()
+_UNLIMITED = Role()
+STRICTEST = Role("read-only", "never", tools=(), commands=())
+
+
+class Roles:
+    def __init__(
+        self, roles: Mapping[str, Role], default: str | None, tools: Collection[str]
+    ) -> None:
+        self.by_name = dict(roles)
+        self.default = default
+        for name, role in roles.items():
+            check_word("a role's name", name)
+            check_type(f"role {name}", role, Role, "a Role")
+        for name, role in roles.items():
+            check_known(f"role {name}", "role", [*role.steers, *role.approves], roles)
+            check_known(f"role {name}", "tool", role.tools or (), tools)
+        if default is not None:
+            check_known("default_role", "role", [default], roles)
+        self.reach = Reach({name: role.steers for name, role in roles.items()})
+
+    def __bool__(self) -> bool:
+        return bool(self.by_name)
+
+    def get(self, name: str | None) -> Role:
+        """Raises `ConfigError`. Work from before there were roles has none, and gets the least."""
+        if name is None and self.by_name:
+            return STRICTEST
+        if name is None:
+            return _UNLIMITED
+        if not isinstance(name, str) or name not in self.by_name:
+            # The others are not listed: this reaches people who may not have been let in.
+            raise ConfigError(f"there is no role {name!a:.60}")
+        return self.by_name[name]
+
+    def check_may_settle(
+        self,
+        name: str | None,
+        request: ApprovalRequested,
+        how: Literal["approve", "deny", "answer"],
+    ) -> None:
+        """Raises `NotAllowed`. The host has no role, and may settle anything."""
+        if name is None:
+            return
+        approves = request.role in self.get(name).approves
+        steers = self.reach.may_enter(name, request.role)
+        if how == "approve":
+            allowed = approves
+        elif how == "deny":
+            allowed = approves or steers  # It could stop the run anyway.
+        else:
+            # An answer is text that enters the run. To anything but a question, it also consents.
+            allowed = steers and (approves or request.kind == "question")
+        if not allowed:
+            raise NotAllowed(f"the role {name} may not {how} a request of the role {request.role}")
+
+
+def check_known(owner: str, kind: str, names: Collection[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            choices = ", ".join(known) or "none"
+            raise ConfigError(f"{owner} names the unknown {kind} {name!a:.60}; known: {choices}")
 
 
 class Plan(NamedTuple):
@@ -166,3 +314,11 @@ class Team:
             if getattr(settings, field, None) is not None and field not in takes:
                 kind = type(runtime).__name__
                 raise ConfigError(f"{owner} sets {field}, which {kind} cannot enforce")
+
+
+def with_channel(team: Team, choices: Choices, channel: str | None) -> Choices:
+    """The first channel with a profile stays the session's, whatever later routes claim."""
+    if channel not in team.channels or choices.channel not in (None, channel):
+        return choices
+    assert channel is not None
+    return msgspec.structs.replace(choices, channel=channel, by_channel=team.channels[channel])

@@ -14,7 +14,7 @@ from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.loop import ChatModel, LoopRuntime, Model, ResponsesModel
 from harness.runtimes.pi import PiRuntime
 from harness.sessions.lanes import Lane
-from harness.sessions.profiles import Profile, Role
+from harness.team import Profile, Role
 
 FORMAT_VERSION = 1
 API_KEY_VARIABLE = "MIDTURN_API_KEY"

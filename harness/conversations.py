@@ -5,17 +5,19 @@ Each passes the session's turnstile, so no message comes in while it is half don
 
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import anyio
+from msgspec import Struct
+from msgspec.structs import replace
 
-from harness.errors import ConfigError, HarnessClosed, MidturnError
+from harness import log
+from harness.errors import ConfigError, HarnessClosed, MidturnError, NotAllowed
 from harness.events import Notice
-from harness.intake import goal_command
-from harness.intake.turnstiles import Turnstiles
-from harness.outbox import log
+from harness.queue import facts
 from harness.queue.text import encodable
+from harness.queue.work import Goal, GoalState
 from harness.runtimes import streaming
 from harness.runtimes.contract import Runtime, abilities_of
 from harness.runtimes.setup import Conversation, DeletesThreads, Forks, KeepsThreads
@@ -24,10 +26,21 @@ from harness.sessions.journal import Journal
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
 from harness.sessions.stopping import Stopping
-from harness.sessions.team import Team
+from harness.sessions.turnstiles import Turnstiles
+from harness.sessions.worktree_run import MAX_CHANGED_FILES
 from harness.store.contract import Store
 from harness.store.hosts import Leftover
-from harness.store.records import Forgotten, HeldThread, HistoryCopy, PastMessage, SessionRecord
+from harness.store.records import (
+    Checkpoint,
+    Choices,
+    Forgotten,
+    HeldThread,
+    HistoryCopy,
+    PastMessage,
+    SessionRecord,
+    Undoing,
+)
+from harness.team import Team, check_word
 from harness.workspaces.files import FileShelf, folder_name
 
 _CLEAN_UP_WAIT_S = 5
@@ -122,7 +135,7 @@ class Conversations:
                 raise ConfigError(f"the thread {thread!r:.60} belongs to another session")
             await plan.runtime.check_thread(thread)
             _require_idle(session)
-            goal_command.clear(session)
+            clear_goal(session)
             planning.start_conversation(session.journal)
             session.journal.update(thread=thread, held_by=planning.holder_name(session.team, plan))
             session.journal.note_thread(thread)
@@ -233,3 +246,124 @@ async def _remove_worktrees(session: Session) -> Notice | None:
 def _require_idle(session: Session) -> None:
     if not session.queue.idle:
         raise ConfigError(f"the session {session.key!r:.60} has work; wait for it, or stop it")
+
+
+class UndoReport(Struct, frozen=True):
+    run: str
+    changed_files: tuple[str, ...]
+    """Those that were put back."""
+    kept_ref: str
+    """The git ref that has the files as they were before the undo."""
+    kept_thread: str | None
+    """The thread that still has the run. `Harness.attach` returns to it."""
+
+
+class UndoUnfinished(ConfigError):
+    """The conversation is taken back, and the files are still owed."""
+
+
+async def undo(session: Session, role: str | None) -> UndoReport:
+    """Call it inside the session's turnstile. Raises `ConfigError` and `NotAllowed`."""
+    journal, workspace = session.journal, session.workspace
+    workspace.require_source()
+    _require_quiet(session)
+    # Whoever asks again after a crash means the same undo, and not one more.
+    owed = journal.record.undoing or await _take_back_conversation(session, role)
+    try:
+        await workspace.finish_undo()
+    except ConfigError as error:
+        text = f"the conversation is taken back, and the files follow once git can: {error}"
+        raise UndoUnfinished(text) from error
+    worktree = await workspace.open(owed.source)
+    changed = await worktree.changed_files(owed.commit, owed.newest)
+    return UndoReport(owed.run, tuple(changed[:MAX_CHANGED_FILES]), workspace.kept_ref, owed.thread)
+
+
+async def _take_back_conversation(session: Session, role: str | None) -> Undoing:
+    journal = session.journal
+    record = journal.record
+    if record.fresh or not record.checkpoints:
+        raise ConfigError("this conversation has no run left to take back")
+    last = record.checkpoints[-1]
+    if not session.queue.reach.may_end(role, last.role):
+        raise NotAllowed(
+            f"the last run belongs to the role {last.role}, which yours does not steer"
+        )
+    worktree = await session.workspace.open(last.source)
+    await worktree.commit_of(last.commit)
+    newest = await worktree.checkpoint("Save the worktree before an undo")
+    earlier = await _conversation_before(session, last)
+    async with AsyncExitStack() as stack:
+        if earlier:
+            journal.note_thread(earlier.thread)
+            adopt = await stack.enter_async_context(journal.transcript().draft(earlier.items))
+        _require_quiet(session)
+        owed = Undoing(last.run, last.source, last.commit, newest, record.thread)
+        if earlier:
+            planning.move_to_thread(journal, earlier.thread)
+            adopt()
+        journal.update(checkpoints=record.checkpoints[:-1], undoing=owed)
+    return owed
+
+
+async def _conversation_before(session: Session, checkpoint: Checkpoint) -> streaming.Fork | None:
+    """`None` if the run never got into the conversation."""
+    record, team = session.journal.record, session.team
+    runtime = team.holder(record)
+    if not isinstance(runtime, Forks):
+        raise ConfigError("this session's runtime cannot take a conversation back")
+    if checkpoint.mark is None:
+        return None
+    setup = planning.plan_continuation(team, record, session.queue.role).setup
+    items = await session.journal.transcript().snapshot()
+    return await streaming.fork(runtime, record.thread, items, checkpoint.mark, setup)
+
+
+def _require_quiet(session: Session) -> None:
+    if not session.queue.idle:
+        raise ConfigError("the session has work; wait for it, or stop it")
+    if session.queue.work.activity.background:
+        # It could swap a folder for a link while git writes there, outside any sandbox.
+        raise ConfigError(
+            "a command that was left running could still write; end it with /stop all"
+        )
+
+
+def clear_goal(session: Session) -> None:
+    goal = current_goal(session)
+    if goal:
+        set_goal_state(session, goal, GoalState.CLEARED)
+
+
+def current_goal(session: Session) -> Goal | None:
+    goal = session.queue.work.goal
+    if goal is None or goal.state is GoalState.CLEARED:
+        return None
+    return goal
+
+
+def set_goal_state(session: Session, goal: Goal, state: GoalState) -> None:
+    session.apply(facts.SetGoal(replace(goal, state=state), session.queue.work.goal_origin))
+
+
+def configure(session: Session, changes: Mapping[str, str | None]) -> None:
+    """`changes` has those of `profile`, `model` and `effort` that were given."""
+    fields = dict(changes)
+    if "profile" in fields:
+        fields |= {"by_host": fields.pop("profile"), "by_chat": None}
+        session.team.profile(fields["by_host"])
+    set_choices(session, replace(session.journal.record.choices, **fields))
+
+
+def set_choices(session: Session, choices: Choices) -> None:
+    check_word("model", choices.model)
+    check_word("effort", choices.effort)
+    team, queue = session.team, session.queue
+    plan = team.plan(choices, None)
+    is_in_use = queue.role_holds or queue.work.activity.background
+    if is_in_use and plan.runtime is not team.holder(session.journal.record):
+        raise ConfigError(
+            f"the profile {choices.profile} has another runtime, and this one still has work of "
+            "the session's; wait for it, or use /stop all"
+        )
+    session.journal.update(choices=choices)
