@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from harness import CodexRuntime, LoopRuntime, ResponsesModel
 from harness.conformance import Status, check_runtime
-from harness.conformance.host import Conversation
-from harness.conformance.runtime import checks
+from harness.conformance.runtime import Conversation, checks
 from harness.runtimes import Delivery, End, Ending, Part
 from protocol.tasks import background
 

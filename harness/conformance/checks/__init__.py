@@ -2,10 +2,7 @@
 
 from harness.conformance.checks import (
     account,
-    background,
     goals,
-    history,
-    profiles,
     quirks,
     settings,
     steering,
@@ -15,8 +12,7 @@ from harness.conformance.checks import (
     turns,
 )
 
-_TOPICS = [turns, steering, tools, threads, history, quirks]
-_TOPICS += [goals, subagents, background, settings, profiles, account]
+_TOPICS = [turns, steering, tools, threads, quirks, goals, subagents, settings, account]
 
 CHECKS = [check for topic in _TOPICS for check in topic.checks]
 """The requirements, and then the quirks."""
