@@ -16,16 +16,13 @@ from harness.conversations import UndoReport
 from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event
 from harness.host import options
-from harness.host.calls import SessionCalls
 from harness.host.contract import Answer, Arguments, Host, Method
 from harness.host.options import Options
-from harness.intake import amending
-from harness.intake.arguments import make_message, make_result
-from harness.intake.content import Submission
-from harness.intake.files import GivenFile
+from harness.host.session_calls import SessionCalls
+from harness.intake.chat_commands import Authorize
 from harness.intake.images import Image
 from harness.intake.limits import check_key
-from harness.intake.permissions import Authorize
+from harness.intake.submission import GivenFile, Submission, make_message, make_result, second_try
 from harness.outbox.consumer import Consumer, consume
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
 from harness.queue.message import Kind
@@ -228,7 +225,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         """Send a failed message again. Asking twice gives the same new receipt."""
         receipt = await self.receipt(session, message_id)
         past = await self._require_open().store.past_message(session, message_id)
-        return await self._accept(Submission(amending.second_try(message_id, receipt, past)))
+        return await self._accept(Submission(second_try(message_id, receipt, past)))
 
     # Changing it, and taking it back
 

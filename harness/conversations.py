@@ -27,7 +27,7 @@ from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
 from harness.sessions.stopping import Stopping
 from harness.sessions.turnstiles import Turnstiles
-from harness.sessions.worktree_run import MAX_CHANGED_FILES
+from harness.sessions.workspace import MAX_CHANGED_FILES
 from harness.store.contract import Store
 from harness.store.hosts import Leftover
 from harness.store.records import (

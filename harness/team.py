@@ -16,7 +16,7 @@ import msgspec
 from harness.errors import ConfigError, NotAllowed, StartupError, check_type
 from harness.events import ApprovalRequested
 from harness.queue.commands import command_named
-from harness.queue.roles import Reach
+from harness.queue.state import Reach
 from harness.runtimes import Runtime
 from harness.runtimes.contract import Abilities, abilities_of
 from harness.runtimes.setup import SANDBOXES, Setup, check_permissions

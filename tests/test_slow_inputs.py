@@ -18,7 +18,7 @@ from harness.connectors.markdown import PLAIN, render_markdown
 from harness.events import Answered, Reply
 from harness.gateway import bodies
 from harness.markdown.parser import BoundedParser
-from harness.outbox.drafting import draft
+from harness.outbox.dispatch import draft
 from harness.queue.prompt import defuse
 from harness.runtimes.acp import tools
 from harness.runtimes.commands import Process

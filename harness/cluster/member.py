@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from harness.cluster.feed import Feed
 from harness.cluster.hints import ORPHANS, Hints
-from harness.cluster.journal import SharedDispatch
+from harness.cluster.shared_journal import SharedDispatch
 from harness.cluster.term import Stage, Term
 from harness.errors import HarnessClosed, MidturnError, StoreError
 from harness.host.contract import Answer, Arguments, Method
 from harness.host.options import Options
 from harness.intake.admission import turn_away
-from harness.intake.content import Submission, with_default_role
+from harness.intake.submission import Submission, with_default_role
 from harness.outbox.outboxes import Outboxes
 from harness.queue.message import SHUTDOWN
 from harness.receipts import Receipt

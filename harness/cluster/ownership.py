@@ -9,7 +9,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import anyio
@@ -21,9 +21,10 @@ from harness.cluster.lease import Lease
 from harness.runtimes import Runtime
 from harness.runtimes.setup import LetsGo
 from harness.sessions.journal import Journal
+from harness.sessions.lanes import Lanes
 from harness.sessions.registry import Sessions
 from harness.store.contract import Store
-from harness.store.hosts import Claim
+from harness.store.hosts import Claim, Room
 from harness.store.records import Unsettled
 from protocol.tasks import foreign_code
 
@@ -180,3 +181,40 @@ async def _let_go(runtime: LetsGo, key: str) -> None:
             await runtime.let_go(key)
     except Exception as error:
         log.write(logging.ERROR, "the runtime did not let go of the session", key, error=error)
+
+
+def idle_ones(owner: Ownership, sessions: Sessions) -> dict[str, str | None]:
+    """One that has left a command running stays, since that command is on this host."""
+    now, found = anyio.current_time(), []
+    for key, busy_at in owner.owned.items():
+        session = sessions.find(key)
+        if session is None or key in sessions.busy or session.queue.work.activity.background:
+            owner.owned[key] = now
+        elif now - busy_at >= LINGER_S and owner.can_release(key):
+            found.append(key)
+    return dict.fromkeys(found)
+
+
+def all_that_can_go(owner: Ownership) -> dict[str, str | None]:
+    return dict.fromkeys(filter(owner.can_release, owner.owned))
+
+
+def for_free_slots(
+    owner: Ownership, sessions: Sessions, lanes: Lanes, others: Mapping[str, Room]
+) -> dict[str, str | None]:
+    """Those that have waited longest for a slot, and as many as other hosts can start at once."""
+    waiting = []
+    for key, session in sessions.busy.items():
+        ticket, queue = session.ticket, session.queue
+        is_tied_here = queue.entries.delivered or queue.work.activity.background
+        if ticket and not ticket.granted and not is_tied_here and owner.can_release(key):
+            waiting.append((ticket.standing, key, ticket.slot.lane))
+    free = {term: dict(room.free) for term, room in others.items() if room.accepting}
+    heirs: dict[str, str | None] = {}
+    for _, key, lane in sorted(waiting):
+        for term, slots in free.items():
+            if slots.setdefault(lane, lanes.limit(lane)) > 0:
+                slots[lane] -= 1
+                heirs[key] = term
+                break
+    return heirs

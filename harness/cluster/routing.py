@@ -14,15 +14,15 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from harness import log
-from harness.cluster import parcels, wire
+from harness.cluster import wire
 from harness.cluster.inbox import Inbox, OwnerGone
 from harness.cluster.lease import Lease
 from harness.cluster.ownership import Ownership
-from harness.cluster.wire import Function, Moved, Nature
+from harness.cluster.wire import Function, Moved, Nature, pack, submit
 from harness.errors import ConfigError, MidturnError, StoreError
 from harness.events import ReceiptChanged
-from harness.host.calls import SessionCalls
-from harness.intake.content import Submission
+from harness.host.session_calls import SessionCalls
+from harness.intake.submission import Submission
 from harness.sessions.turnstiles import Turnstiles
 from harness.store.hosts import LeaseLost
 from harness.team import Team
@@ -66,8 +66,8 @@ class Router:
             return (await self._calls.intake.accept(submission)).snapshot(), True
 
         async def there(owner: str) -> tuple[ReceiptChanged, bool]:
-            parcel = await parcels.pack(submission, self._team)
-            return await self._forward(parcels.submit, session, [parcel], owner), False
+            parcel = await pack(submission, self._team)
+            return await self._forward(submit, session, [parcel], owner), False
 
         return await self._route(Nature.REPEATABLE, session, here, there)
 

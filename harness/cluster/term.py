@@ -11,18 +11,17 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from harness.cluster import spreading
 from harness.cluster.feed import Feed
 from harness.cluster.forgetting import keep_forgetting
 from harness.cluster.hints import ORPHANS, Bell, Hints
 from harness.cluster.inbox import Inbox
-from harness.cluster.journal import SharedJournal
 from harness.cluster.lease import Lease
-from harness.cluster.ownership import Ownership
+from harness.cluster.ownership import Ownership, all_that_can_go, for_free_slots, idle_ones
 from harness.cluster.routing import Router
+from harness.cluster.shared_journal import SharedJournal
 from harness.cluster.watchdog import watching_programs
-from harness.host.calls import SessionCalls, open_calls
 from harness.host.options import Options
+from harness.host.session_calls import SessionCalls, open_calls
 from harness.outbox.dispatch import Dispatch
 from harness.store.hosts import LeaseLost, Room, SharedStore
 from protocol.tasks import background
@@ -155,9 +154,9 @@ class Term:
             return
         ownership, sessions = self._ownership, self.calls.sessions
         if self.stage is Stage.HANDING_OVER:
-            ownership.release(spreading.all_that_can_go(ownership), self._tasks)
+            ownership.release(all_that_can_go(ownership), self._tasks)
             return
-        heirs = spreading.idle_ones(ownership, sessions)
+        heirs = idle_ones(ownership, sessions)
         others = self.lease.roll.others
-        heirs |= spreading.for_free_slots(ownership, sessions, self.calls.lanes, others)
+        heirs |= for_free_slots(ownership, sessions, self.calls.lanes, others)
         ownership.release(heirs, self._tasks)

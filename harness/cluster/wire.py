@@ -4,6 +4,7 @@ During a rolling upgrade two releases talk to each other, so a call's name and a
 change: a new need gets a new call. A host that does not know one answers with an error.
 """
 
+import secrets
 import typing
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum, auto
@@ -12,15 +13,53 @@ from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from harness import errors
-from harness.cluster.parcels import submit
 from harness.errors import ConfigError, MidturnError
-from harness.host.calls import SessionCalls
-from harness.queue.settings import QueueSettings
+from harness.events import ReceiptChanged
+from harness.host.session_calls import SessionCalls
+from harness.intake.limits import Rejected, storable
+from harness.intake.submission import Submission, check_message, load_files
+from harness.queue.message import Message, Reason
+from harness.queue.settings import Mode, QueueSettings
 from harness.sessions.status import Status
+from harness.team import Team
+from harness.workspaces.files import File
 
 Function: TypeAlias = Callable[..., Awaitable[Any]]
+
+
+class Parcel(Struct):
+    message: Message
+    files: list[File] = []
+    mode: Mode | None = None
+    may_be_command: bool = False
+    fault: Reason | None = None
+
+
+async def pack(submission: Submission, team: Team) -> Parcel:
+    """Paths are read here, where they mean something. The owner records what was wrong.
+
+    The message gets its id now, so that the next owner finds it if the call is made again.
+    """
+    message = submission.message
+    submission.message = replace(message, id=message.id or secrets.token_hex(8))
+    try:
+        message = await check_message(submission, team)
+        files = []
+        if submission.files:
+            files = await load_files(submission.files)
+    except Rejected as error:
+        return Parcel(storable(submission.message), fault=error.reason)
+    return Parcel(message, files, submission.mode, bool(submission.may_be_command))
+
+
+async def submit(calls: SessionCalls, session: str, parcel: Parcel) -> ReceiptChanged:
+    submission = Submission(
+        parcel.message, (), parcel.files, parcel.mode, parcel.may_be_command, parcel.fault
+    )
+    return (await calls.intake.accept(submission)).snapshot()
 
 
 class Nature(Enum):

@@ -2,15 +2,15 @@
 
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from harness.config.sections import FORMAT_VERSION, Config, QueueSection
-from harness.config.team import check_team
-from harness.config.type_checks import check_keys, check_section, check_table, check_value
+from harness.config.type_checks import check_keys, check_section, check_table, check_value, subkey
 from harness.errors import ConfigError
+from harness.team import Profile, Role, check_word
 
 MAX_FILE_BYTES = 1024 * 1024
 
@@ -42,7 +42,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         values = check_section(Config, table)
         if "main" in values.get("lanes", {}) and "max_concurrent" in values.get("limits", {}):
             raise ConfigError("lanes.main and limits.max_concurrent set the same limit; keep one")
-        check_team(values)
+        _check_team(values)
     _make_paths_absolute(values, path.absolute().parent)
     return values
 
@@ -136,3 +136,49 @@ def _errors_naming_file(path: Path) -> Iterator[None]:
         raise ConfigError(f"{path}: it is nested too deeply") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {str(error).replace('<string>:', 'line ')}") from error
+
+
+def _check_team(values: dict[str, Any]) -> None:
+    """`values` is a whole file, whose types are right. Raises `ConfigError`."""
+    profiles, roles = values.get("profiles", {}), values.get("roles", {})
+    if "roles" in values and not roles:
+        raise ConfigError("roles: an empty table would let everyone in; add a role, or remove it")
+    for name, profile in profiles.items():
+        _check_profile_or_role(Profile, name, profile, subkey("profiles", name))
+    for name, role in roles.items():
+        key = subkey("roles", name)
+        _check_profile_or_role(Role, name, role, key)
+        for field in ("steers", "approves"):
+            for other in role.get(field, ()):
+                _check_named("role", other, roles, f"{key}.{field}")
+    if "default_role" in values:
+        _check_named("role", values["default_role"], roles, "default_role")
+    for name, channel in values.get("channels", {}).items():
+        if "profile" in channel:
+            key = f"{subkey('channels', name)}.profile"
+            _check_named("profile", channel["profile"], profiles, key)
+
+
+def _check_profile_or_role(
+    kind: type[Profile | Role], name: str, table: dict[str, Any], key: str
+) -> None:
+    try:
+        check_word("the name", name)
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+    for field, value in table.items():
+        if field == "runtime":
+            continue  # A name here, and an object there.
+        try:
+            kind(**{field: value})
+        except ConfigError as error:
+            raise ConfigError(f"{key}.{field}: {error}") from None
+
+
+def _check_named(kind: str, name: str, known: Collection[str], key: str) -> None:
+    if name in known:
+        return
+    remedy = f"add a table for it under [{kind}s]"
+    if known:
+        remedy = f"choose {', '.join(known)}"
+    raise ConfigError(f"{key}: unknown {kind} {name!r:.60}; {remedy}")

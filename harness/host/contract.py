@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
-from harness.host.calls import SessionCalls
-from harness.intake.content import Submission
+from harness.host.session_calls import SessionCalls
+from harness.intake.submission import Submission
 from harness.outbox.outboxes import Outboxes
 from harness.outbox.subscriptions import Subscribers
 from harness.receipts import Receipt

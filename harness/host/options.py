@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import ConfigError, check_type
-from harness.intake.permissions import Authorize
+from harness.intake.chat_commands import Authorize
 from harness.queue.settings import HostSettings, Override, QueueSettings, read_override
 from harness.runtimes import Runtime
 from harness.runtimes.tools import Tool

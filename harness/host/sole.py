@@ -8,10 +8,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 import anyio
 
 from harness.errors import StoreError
-from harness.host.calls import SessionCalls, open_calls
 from harness.host.contract import Answer, Arguments, Method
 from harness.host.options import Options
-from harness.intake.content import Submission
+from harness.host.session_calls import SessionCalls, open_calls
+from harness.intake.submission import Submission
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.outboxes import Outboxes
 from harness.outbox.subscriptions import Subscribers

@@ -12,12 +12,15 @@ import msgspec
 
 from harness import log
 from harness.errors import ConfigError, NotAllowed, StoreError
-from harness.intake import content
-from harness.intake.command_call import Call
-from harness.intake.commands import carry_out, start_afresh
-from harness.intake.content import Submission
+from harness.intake.chat_commands import Call, Permissions, carry_out, start_afresh
 from harness.intake.limits import Rejected, check_text, storable
-from harness.intake.permissions import Permissions
+from harness.intake.submission import (
+    Submission,
+    check_message,
+    check_session_takes,
+    save_files,
+    with_default_role,
+)
 from harness.queue import facts
 from harness.queue.commands import (
     WITH_A_MESSAGE,
@@ -68,7 +71,7 @@ class Intake:
         """Return once the message, or its outcome, is stored."""
         if self._journal.failure:
             raise self._journal.failure
-        message = submission.message = content.with_default_role(submission.message, self._team)
+        message = submission.message = with_default_role(submission.message, self._team)
         async with self.turnstiles.enter(message.session, message.role) as place:
             try:
                 receipt = await self._admit(submission, place)
@@ -96,7 +99,7 @@ class Intake:
         try:
             if message.output_schema:
                 await self._check_schema(message.output_schema)
-            message = await content.check_message(submission, self._team)
+            message = await check_message(submission, self._team)
             invocation = _invocation(submission)
             if invocation and is_for_another_bot(message.text, self._bot_name):
                 return self._settle(message, Outcome(State.HANDLED))
@@ -151,11 +154,11 @@ class Intake:
         place: Place,
     ) -> Receipt:
         """For a message that the model is to read. Raises `Rejected`."""
-        content.check_session_takes(session, message, with_files=bool(submission.files))
+        check_session_takes(session, message, with_files=bool(submission.files))
         if not submission.files:
             await self._journal.wait_for_room()
             return self._queue_up(session, message, submission.mode, command, place)
-        message = await content.with_files(message, submission.files, self._shelf, self._sessions)
+        message = await save_files(message, submission.files, self._shelf, self._sessions)
         try:
             check_text(message, self._team.max_input_chars, may_be_empty=True)
             await self._journal.wait_for_room()

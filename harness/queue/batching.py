@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from harness.queue import images, prompt
+from harness.queue import prompt
 from harness.queue.entry import Entry
-from harness.queue.message import Kind
+from harness.queue.message import Kind, image_chars
 from harness.queue.model import Part
 from harness.queue.settings import Mode
 from harness.queue.transitions import Stage
@@ -81,7 +81,7 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
 
     entries: list[Entry] = []
     parts: list[Part] = []
-    chars = image_chars = 0
+    chars = url_chars = 0
     if summary and summary.overflow:
         entries.append(summary)
         parts.append(prompt.summary_part(summary.overflow))
@@ -94,8 +94,8 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
             continue
         part = _part(entry)
         chars += len(part.text)
-        image_chars += images.chars(part.images)
-        if entries and (room == 0 or chars > max_chars or image_chars > MAX_BATCH_IMAGE_CHARS):
+        url_chars += image_chars(part.images)
+        if entries and (room == 0 or chars > max_chars or url_chars > MAX_BATCH_IMAGE_CHARS):
             break
         entries.append(entry)
         parts.append(part)

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
-from harness.queue import cap, facts, goals, own_work, steering
+from harness.queue import facts, goals, own_work, prompt, steering
 from harness.queue.effects import Notify
-from harness.queue.entry import Entry
+from harness.queue.entries import Entries
+from harness.queue.entry import Entry, Overflow
 from harness.queue.message import (
     CANCELLED,
     SET_ASIDE,
@@ -18,9 +19,11 @@ from harness.queue.message import (
 )
 from harness.queue.model import Fallback, State, Via
 from harness.queue.settings import Drop, Mode, longest_wait_ms
-from harness.queue.state import QueueState
-from harness.queue.transitions import WAITING_STAGES, Move
+from harness.queue.state import QueueState, Reach
+from harness.queue.transitions import WAITING_STAGES, Move, Stage
 from harness.queue.work import Activity
+
+MAX_WAITING_RESULTS = 1000
 
 
 def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
@@ -44,7 +47,7 @@ def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
         entry.opens_via = Via.COLLECT
 
     entries.cap = settings.cap
-    cap.make_room(entries, entry, Drop(settings.drop), state.reach)
+    make_room(entries, entry, Drop(settings.drop), state.reach)
     if entry.outcome:
         return
     if entry.mode.steers:
@@ -219,3 +222,32 @@ def abandon(state: QueueState, fact: facts.Abandon, now: float) -> None:
         entries.discard(entry, Outcome(State.REJECTED, SHUTDOWN))
     for entry in entries.take_all_back():
         entries.settle(entry, Outcome(State.INTERRUPTED, SHUTDOWN))
+
+
+def make_room(entries: Entries, newcomer: Entry, drop: Drop, reach: Reach) -> None:
+    """Settles the newcomer if it may not stay."""
+    results = entries.waiting.count(Kind.RESULT)
+    if newcomer.kind is Kind.RESULT:
+        count, limit, drop = results, MAX_WAITING_RESULTS, Drop.NEW
+    else:
+        count, limit = len(entries.waiting) - results, entries.cap
+    if count < limit:
+        return
+
+    full = Reason("queue_full", f"the queue is full: {limit} are waiting")
+    in_reach = (entry for entry in entries.waiting if reach.may_end(newcomer.role, entry.role))
+    victim = next(filter(_removable, in_reach), newcomer)
+    if drop is Drop.NEW or not _removable(victim):
+        entries.settle(newcomer, Outcome(State.REJECTED, full))
+        return
+    if victim is not newcomer:
+        entries.waiting.remove(victim)
+    if drop is Drop.OLD:
+        entries.settle(victim, Outcome(State.DROPPED, full))
+    else:
+        entries.settle(victim, Outcome(State.SUMMARIZED, full))
+        entries.summarize(victim, Overflow(1, (prompt.preview(victim.message),)))
+
+
+def _removable(entry: Entry) -> bool:
+    return entry.kind is Kind.CHAT and entry.stage is Stage.WAITING

@@ -1,11 +1,15 @@
 """What was submitted, and what it can come to. These are stored, so fields are only ever added."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from harness.queue.model import Priority, Route, State
+from harness.queue.model import Delivery, Priority, Route, State
+
+_REFERENCE = "stored:"
+"""The length of the data URL follows, then a colon and the id of the message."""
 
 
 class Kind(StrEnum):
@@ -78,3 +82,39 @@ SET_ASIDE = Reason(
 )
 SHUTDOWN = Reason("shutdown", "the harness shut down")
 SUPERSEDED = Reason("superseded", "a newer message interrupted it")
+
+
+def images_are_in_store(images: Sequence[str]) -> bool:
+    return bool(images) and images[0].startswith(_REFERENCE)
+
+
+def images_are_in_memory(images: Sequence[str]) -> bool:
+    return bool(images) and not images_are_in_store(images)
+
+
+def image_chars(images: Sequence[str]) -> int:
+    """The length of the data URLs, wherever they are."""
+    if images_are_in_store(images):
+        return sum(int(reference.split(":")[1]) for reference in images)
+    return sum(map(len, images))
+
+
+def with_image_references(message: Message) -> Message:
+    if not images_are_in_memory(message.images):
+        return message
+    references = tuple(f"{_REFERENCE}{len(url)}:{message.id}" for url in message.images)
+    return replace(message, images=references)
+
+
+async def with_images_loaded(
+    delivery: Delivery, load: Callable[[str], Awaitable[tuple[str, ...]]]
+) -> Delivery:
+    """The delivery with its data URLs. `load` gives them for the id of a message."""
+    parts = []
+    for part in delivery.parts:
+        if images_are_in_store(part.images):
+            message_id = part.images[0].split(":", 2)[2]
+            parts.append(replace(part, images=await load(message_id)))
+        else:
+            parts.append(part)
+    return Delivery(delivery.id, tuple(parts))

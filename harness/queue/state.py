@@ -1,7 +1,7 @@
 """What the mode logic knows of one session. Anyone may read it; only `machine.step` changes it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -10,11 +10,29 @@ from harness.queue.entries import Entries
 from harness.queue.entry import Entry
 from harness.queue.message import Kind, Reason
 from harness.queue.model import Ending, Fallback, RunKind, Via
-from harness.queue.roles import NO_ROLES, Reach
 from harness.queue.transitions import RUN_LIFE, UNENTERED_STAGES, Change, Phase, Presence, follow
 from harness.queue.work import Work, WorkRecord
 
 _NO_WORK = WorkRecord()
+
+
+class Reach:
+    """Which roles steer which."""
+
+    def __init__(self, steers: Mapping[str, Collection[str]]) -> None:
+        self._steers = steers
+
+    def may_enter(self, role: str | None, run_role: str | None) -> bool:
+        if role == run_role:
+            return True
+        return role is not None and run_role in self._steers.get(role, ())
+
+    def may_end(self, role: str | None, owner: str | None) -> bool:
+        """The host has no role, and may end anything. Anyone may end what has none."""
+        return role is None or owner is None or self.may_enter(role, owner)
+
+
+NO_ROLES = Reach({})
 
 
 class ActiveRun(Struct):

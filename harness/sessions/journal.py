@@ -28,9 +28,8 @@ from harness.events import Attachment, Event, ReceiptChanged, Reply
 from harness.log import log_event, log_receipt
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind, Subscribers
-from harness.queue import images
 from harness.queue.entry import Entry
-from harness.queue.message import Kind, Message
+from harness.queue.message import Kind, Message, images_are_in_memory, with_image_references
 from harness.queue.model import State
 from harness.receipts import Receipt, describe
 from harness.runtimes.streaming import Items, Page, PagedTranscript, Snapshot
@@ -211,7 +210,7 @@ class Journal:
         if entry.outcome or self._store.durable:
             if is_new and not entry.outcome:
                 self._open.message_chars += _chars(entry.message)
-                if images.are_in_memory(entry.message.images):
+                if images_are_in_memory(entry.message.images):
                     self._open.with_images.append(entry)
             earlier = self._open.batch.messages.get(key)
             is_new = is_new or (earlier is not None and earlier.is_new)
@@ -396,7 +395,7 @@ class Journal:
         await self._write(commit.batch)
         self._writing, commit.is_stored = None, True
         for entry in commit.with_images:
-            entry.message = images.left_in_store(entry.message)
+            entry.message = with_image_references(entry.message)
             self.receipts.replace_message(entry.message)
         if commit.done:
             # First, so that a steer is on its way before the subscribers have their turn.

@@ -8,23 +8,39 @@
 """
 
 import logging
+import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from enum import Enum, auto
-from typing import TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
 
 from harness import events, log
 from harness.errors import StoreError
 from harness.queue import facts
+from harness.queue.settings import HostSettings
+from harness.queue.state import QueueState
+from harness.queue.work import Activity, Goal, Origin
+from harness.runtimes import Decision
+from harness.runtimes.host_calls import HostCalls
+from harness.sessions.approvals import Approvals
 from harness.sessions.crash_guard import MAX_FAILED_RECOVERIES
 from harness.sessions.journal import Journal, SessionJournal
-from harness.sessions.session import Session
-from harness.sessions.tasks import SessionTasks
+from harness.sessions.lanes import Lanes
+from harness.sessions.run_output import spending, storable_copy, storable_event
+from harness.sessions.session import Session, SessionTasks
+from harness.sessions.workspace import Workspace
 from harness.store.contract import Store
 from harness.store.records import Forgotten, SessionRecord, Unsettled
+from harness.team import Team
+from harness.validation.validator import Validator
+from protocol.tasks import background
+
+if TYPE_CHECKING:
+    from harness.workspaces.worktrees import Worktrees
 
 _STOP_WAIT_S = 5
 _RESTORED_AT_ONCE = 200
@@ -243,3 +259,106 @@ def _close_what_was_open(journal: SessionJournal) -> None:
     if journal.record.run:
         journal.emit(events.RunEnded(status="failed", reason="the host ended during the run"))
     journal.update(run=None, approvals=())
+
+
+class OwnWorkLine:
+    """Implements `harness.runtimes.OwnWork`."""
+
+    __slots__ = ("_key", "_origin", "_sessions")
+
+    def __init__(self, sessions: Sessions, key: str, origin: Origin) -> None:
+        self._sessions = sessions
+        self._key = key
+        self._origin = origin
+
+    def report(self, activity: Activity) -> None:
+        checked = storable_copy(activity, Activity, self._warn)
+        if checked is None:
+            return
+
+        def note(session: Session) -> None:
+            run = session.run
+            if run and run.ends_background:
+                run.found_background |= {each.id: each for each in checked.background}
+            session.apply(facts.ActivityChanged(checked))
+
+        self._sessions.visit(self._key, note)
+
+    def lost_sight(self) -> None:
+        self._tell(facts.LostSight())
+
+    def goal_changed(self, goal: Goal) -> None:
+        checked = storable_copy(goal, Goal, self._warn)
+        if checked:
+            self._tell(facts.GoalChanged(checked))
+
+    def emit(self, event: events.Notice | events.Usage) -> None:
+        checked = storable_event(event, self._warn)
+        if checked is None:
+            return
+        if isinstance(checked, events.Notice):
+            checked.routes = self._origin.routes
+        if isinstance(checked, events.Usage):
+            checked.sender = self._origin.sender
+
+        def publish(session: Session) -> None:
+            session.journal.emit(checked)
+            if isinstance(checked, events.Usage):
+                session.apply(spending(checked))
+
+        self._sessions.visit(self._key, publish)
+
+    async def ask(self, request: events.ApprovalRequested) -> Decision:
+        checked = storable_copy(request, events.ApprovalRequested, self._warn)
+        session = self._sessions.busy.get(self._key)
+        if checked is None or session is None:
+            return Decision("denied")
+        if session.run and session.run.stopping:
+            return Decision("withdrawn")
+        return await session.approvals.ask(checked, self._origin)
+
+    def _tell(self, fact: facts.Fact) -> None:
+        self._sessions.visit(self._key, lambda session: session.apply(fact))
+
+    def _warn(self, fault: str) -> None:
+        log.write(logging.WARNING, fault, self._key)
+
+
+@asynccontextmanager
+async def open_sessions(
+    team: Team,
+    worktrees: "Worktrees | None",
+    store: Store,
+    journal: Journal,
+    lanes: Lanes,
+    host_calls: HostCalls,
+    validator: Validator,
+    settings: HostSettings,
+    approval_timeout_s: float,
+) -> AsyncIterator[Sessions]:
+    """Leaving stops the runs. Leaving by cancellation does not wait for them to end."""
+
+    def make_session(own: SessionJournal, on_change: Callable[[Session], None]) -> Session:
+        cap = settings.resolve(None, own.record.override).cap
+        queue = QueueState(_new_id, team.max_input_chars, cap, own.record.work, team.roles.reach)
+        approvals = Approvals(own, team.roles, approval_timeout_s)
+        own_work = partial(OwnWorkLine, sessions)
+        workspace = Workspace(own, team, worktrees)
+        return Session(queue, own, approvals, team, workspace, lanes, tasks, own_work, on_change)
+
+    try:
+        async with background() as group:
+            tasks = SessionTasks(group, host_calls, validator, journal.dispatch.trials)
+            sessions = Sessions(journal, tasks, make_session)
+            group.start_soon(sessions.stop_if_store_fails)
+            try:
+                yield sessions
+            finally:
+                await sessions.close()
+    finally:
+        if not store.durable:
+            sessions.tell_all(facts.Abandon())
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

@@ -9,6 +9,7 @@
 
 import logging
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from pathlib import Path
@@ -20,23 +21,22 @@ from anyio.abc import TaskGroup
 
 from harness import events, log
 from harness.errors import ConfigError, StoreError
-from harness.queue import facts, images
+from harness.queue import facts
 from harness.queue.effects import Effect, Hand, StartRun
-from harness.queue.message import Reason, routes_of
+from harness.queue.message import Reason, routes_of, with_images_loaded
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State
 from harness.queue.state import QueueState
+from harness.queue.text import encodable
 from harness.queue.work import BackgroundCommand, Goal
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
-from harness.sessions import endings
 from harness.sessions.approvals import Approvals
 from harness.sessions.journal import SessionJournal
 from harness.sessions.planning import move_to_thread
 from harness.sessions.run_output import RunOutput, spending, storable_copy
-from harness.sessions.workspace import Workspace
-from harness.sessions.worktree_run import WorktreeRun, kept_out_of_worktrees
+from harness.sessions.workspace import Workspace, WorktreeRun, kept_out_of_worktrees
 from harness.team import Plan
 from harness.validation.validator import Validator
 from harness.workspaces.files import explain_missing
@@ -204,13 +204,13 @@ class LiveRun:
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
             if isinstance(self._plan, ConfigError):
-                return endings.unplanned(self.kind, self._plan)
+                return _ending_without_plan(self.kind, self._plan)
             with foreign_code(), self._journal.in_span(self.id):
                 ending = await self._plan.runtime.run(self)
-                return endings.checked(ending, self._fault, self._fail)
+                return _checked_ending(ending, self._fault, self._fail)
         except Exception as error:
             self._log_raised(error)
-            return Ending(End.ABANDONED, f"the runtime raised {endings.describe(error)}")
+            return Ending(End.ABANDONED, f"the runtime raised {_describe_error(error)}")
 
     async def _check_answers(self, ending: Ending) -> dict[str, str]:
         """By message id, why its answer does not pass its `output_schema`."""
@@ -253,10 +253,10 @@ class LiveRun:
                 fallback = storable_copy(refusal.fallback, Fallback, self._fail) or Fallback.REFUSED
                 self._tell(facts.Refused(delivery.id, fallback))
             except InvalidDelivery as error:
-                self._tell(facts.Invalid(delivery.id, endings.describe(error).partition(": ")[2]))
+                self._tell(facts.Invalid(delivery.id, _describe_error(error).partition(": ")[2]))
             except Exception as error:
                 self._log_raised(error)
-                self._fail(f"the runtime raised {endings.describe(error)}")
+                self._fail(f"the runtime raised {_describe_error(error)}")
             else:
                 self._tell(facts.Accepted(delivery.id))
 
@@ -269,7 +269,7 @@ class LiveRun:
         return why
 
     async def _with_images(self, delivery: Delivery) -> Delivery:
-        return await images.loaded(delivery, self._journal.images)
+        return await with_images_loaded(delivery, self._journal.images)
 
     def _tell(self, fact: facts.Fact) -> list[Effect]:
         if self._tasks is None:
@@ -426,3 +426,29 @@ class LiveRun:
         finally:
             current_run.reset(token)
             on_left_running.reset(listener)
+
+
+def _describe_error(error: Exception) -> str:
+    """Its class and its text. Unlike `str` and `repr`, this cannot raise."""
+    return encodable("".join(traceback.format_exception_only(error)).strip())
+
+
+def _ending_without_plan(kind: RunKind, error: ConfigError) -> Ending:
+    """For a run that never reached its runtime."""
+    if kind in (RunKind.RECOVER, RunKind.STOP):
+        return Ending(End.ABANDONED, encodable(str(error)))
+    return Ending(End.FAILED, encodable(str(error)))
+
+
+def _checked_ending(ending: object, fault: str | None, on_fault: Callable[[str], None]) -> Ending:
+    """`fault` is what the runtime has done wrong during the run, if anything."""
+    if not isinstance(ending, Ending):
+        return Ending(End.FAILED, f"the runtime returned {type(ending).__name__}, not an Ending")
+    if ending.status not in tuple(End):
+        return Ending(End.FAILED, f"the runtime ended with the status {ending.status!a:.40}")
+    if fault and ending.status == End.COMPLETED:
+        return Ending(End.FAILED, fault)
+    resume_at = ending.resume_at
+    if resume_at is not None:
+        resume_at = storable_copy(resume_at, float, on_fault)
+    return Ending(End(ending.status), encodable(str(ending.reason)), resume_at)

@@ -4,20 +4,23 @@ All of it is checked here, before it can join a commit that other sessions share
 """
 
 import secrets
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar, get_args
 
+import anyio
 import msgspec
 from msgspec.structs import replace
 
 from harness import events
+from harness.events import DiffUpdated, ToolEnded, ToolStarted
 from harness.queue import facts
 from harness.queue.model import Route
-from harness.queue.text import MAX_OUTPUT_CHARS, clip_output, encodable
+from harness.queue.text import MAX_OUTPUT_CHARS, clip, clip_output, encodable
 from harness.queue.work import Origin
-from harness.sessions.diffs import Diffs
 from harness.sessions.journal import SessionJournal
-from harness.sessions.tool_activity import ToolActivity
+from harness.workspaces.changes import MAX_FILES, changed_since
 
 MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024
 
@@ -25,6 +28,12 @@ _Report = TypeVar("_Report")
 _RUNTIME_EVENTS: list[type[events.Event]] = [
     kind for kind in get_args(events.Event) if kind is not events.ReceiptChanged
 ]
+_MAX_OUTPUT_CHARS = 4000
+_MAX_FINISHED = 200
+_CHARS_AN_EDIT = 8 * 1024
+"""What each change adds to the allowance. A diff within it is never held back."""
+_TIMES_ITS_SIZE = 2
+"""A diff is worth its size if those before it have gone over the allowance by no more than this."""
 
 
 def storable_copy(
@@ -159,3 +168,70 @@ class RunOutput:
         checked = storable_copy(event, events.Attachment, self._on_fault)
         if checked and self._journal is not None:
             self._journal.attach(checked, memoryview(data).tobytes())
+
+
+class ToolActivity:
+    def __init__(self) -> None:
+        self.open: dict[str, ToolStarted] = {}
+        self.finished: list[str] = []
+        self.edited_files: dict[str, None] = {}
+        """Those that the runtime has reported, in order."""
+        self._watched: tuple[Path, float] | None = None
+
+    def watch(self, folder: Path) -> None:
+        self._watched = folder, time.time()
+
+    def started(self, event: ToolStarted) -> None:
+        self.open[event.call] = event
+
+    def ended(self, event: ToolEnded) -> None:
+        self.open.pop(event.call, None)
+        event.output = event.output[:_MAX_OUTPUT_CHARS]
+        if event.status in ("completed", "failed") and len(self.finished) < _MAX_FINISHED:
+            self.finished.append(describe_tool(event))
+        if len(self.edited_files) < MAX_FILES:
+            self.edited_files |= dict.fromkeys(event.changed_files)
+
+    def cancellations(self) -> list[ToolEnded]:
+        """An end for each tool that is still open."""
+        return [
+            ToolEnded(call=tool.call, name=tool.name, detail=tool.detail, status="cancelled")
+            for tool in self.open.values()
+        ]
+
+    async def changed_files(self) -> tuple[str, ...]:
+        found = []
+        if self._watched:
+            found = await anyio.to_thread.run_sync(changed_since, *self._watched)
+        return tuple(dict.fromkeys([*self.edited_files, *sorted(found)]))
+
+
+def describe_tool(tool: ToolStarted | ToolEnded) -> str:
+    if not tool.detail:
+        return clip(tool.name, 200)
+    return clip(f"{tool.name}: {tool.detail}", 200)
+
+
+class Diffs:
+    def __init__(self) -> None:
+        self._latest: str | None = None
+        self._held: DiffUpdated | None = None
+        self._allowance = 0
+
+    def offer(self, event: DiffUpdated) -> DiffUpdated | None:
+        """Gives it back if it is to be published now."""
+        if event.diff == self._latest:
+            return None
+        self._latest, self._held = event.diff, event
+        self._allowance += _CHARS_AN_EDIT
+        size = len(event.diff)
+        if size <= _CHARS_AN_EDIT or -self._allowance <= _TIMES_ITS_SIZE * size:
+            return self.release()
+        return None
+
+    def release(self) -> DiffUpdated | None:
+        """The latest, unless that has been published."""
+        held, self._held = self._held, None
+        if held:
+            self._allowance -= len(held.diff)
+        return held

@@ -5,14 +5,18 @@ the session's timer and its place in a lane up to date. It never awaits, so no o
 session half changed, and all that one fact changes is committed together.
 """
 
+import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from harness import events
 from harness.errors import ConfigError
+from harness.outbox.trials import Trials
 from harness.queue import effects, facts, machine
 from harness.queue.effects import Effect
 from harness.queue.message import Kind
@@ -20,16 +24,45 @@ from harness.queue.model import RunKind, State
 from harness.queue.state import QueueState
 from harness.queue.work import Origin
 from harness.runtimes import OwnWork
+from harness.runtimes.host_calls import HostCalls
 from harness.sessions import planning
 from harness.sessions.approvals import Approvals
-from harness.sessions.crash_guard import CrashGuard
+from harness.sessions.crash_guard import CrashGuard, StartLine
 from harness.sessions.journal import SessionJournal
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
-from harness.sessions.tasks import SessionTasks
-from harness.sessions.timer import Timer
+from harness.sessions.timer import Timer, Timers
 from harness.sessions.workspace import Workspace
 from harness.team import Plan, Team
+from harness.validation.validator import Validator
+
+
+class SessionTasks:
+    """Make it right after opening the runtime.
+
+    Every task gets the context variables of that moment, and not those of whoever happened to free
+    a slot. So no caller's variables leak into another's run, and a runtime that is open in two
+    harnesses can tell which one a run is from.
+    """
+
+    def __init__(
+        self, tasks: TaskGroup, host_calls: HostCalls, validator: Validator, trials: Trials
+    ) -> None:
+        self.host_calls = host_calls
+        self.validator = validator
+        self._tasks = tasks
+        self._context = contextvars.copy_context()
+        self.timers = Timers()
+        self.start_line = StartLine(self.timers, trials)
+        self.start_task(self.timers.keep_time)
+
+    def start_run(self, run: LiveRun) -> None:
+        self.start_task(run.execute)
+
+    def start_task(
+        self, function: Callable[..., Coroutine[Any, Any, None]], *arguments: object
+    ) -> None:
+        self._context.run(self._tasks.start_soon, function, *arguments)
 
 
 class Session:

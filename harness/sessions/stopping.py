@@ -9,8 +9,8 @@ from harness.queue.message import Kind
 from harness.queue.model import State
 from harness.queue.work import BackgroundCommand, Subagent
 from harness.sessions.run import LiveRun
+from harness.sessions.run_output import describe_tool
 from harness.sessions.session import Session
-from harness.sessions.tool_activity import describe_tool
 
 _SEARCH_WAIT_S = 2
 

@@ -5,9 +5,8 @@ from msgspec.json import encode
 
 from harness.errors import StoreError
 from harness.events import Event, ReceiptChanged
-from harness.queue import images
 from harness.queue.entry import Entry
-from harness.queue.message import Message
+from harness.queue.message import Message, images_are_in_store, with_image_references
 from harness.store.records import HistoryChange, HistoryItem, MessageChange, SessionRecord
 
 MOST_TOKENS = 1 << 40
@@ -43,14 +42,14 @@ def encode_progress(entry: Entry) -> bytes:
     """
     message = None
     if entry.message.images:
-        message = images.left_in_store(entry.message)
+        message = with_image_references(entry.message)
     return encode(msgspec.structs.replace(entry, message=message))
 
 
 def encode_body(change: MessageChange) -> bytes | None:
     """The whole message, or `None` if the stored body is to stay as it is."""
     message = change.entry.message
-    if not change.is_new or images.are_in_store(message.images):
+    if not change.is_new or images_are_in_store(message.images):
         return None
     return encode(message)
 
@@ -72,7 +71,7 @@ def decode_entry(progress: bytes, body: bytes | None) -> Entry:
         assert body
         fields["message"] = msgspec.json.decode(body)
     entry = msgspec.convert(fields, Entry)
-    entry.message = images.left_in_store(entry.message)
+    entry.message = with_image_references(entry.message)
     return entry
 
 
@@ -85,7 +84,7 @@ def decode_images(body: bytes | None) -> tuple[str, ...]:
 def encode_failed(change: HistoryChange) -> bytes | None:
     if change.failed is None:
         return None
-    if images.are_in_store(change.failed.images):
+    if images_are_in_store(change.failed.images):
         return SAME_AS_BODY
     return encode(change.failed)
 

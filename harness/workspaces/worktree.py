@@ -1,13 +1,15 @@
 """One session's worktree. A checkpoint is a commit on its branch, which only ever moves forward."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import shutil
+import stat
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import anyio
 
-from harness.workspaces import folders, staging
+from harness.workspaces import staging
 from harness.workspaces.git import TooMuchOutput, WorktreeError
 from harness.workspaces.private_git import PrivateGit
 from harness.workspaces.repository import Repository
@@ -109,7 +111,7 @@ class Worktree:
             kept = f"refs/midturn/{self._name}/before-undo-{newest[:8]}"
             if not await self._repository.refs(kept):
                 await self._repository.move(kept, newest)
-            await folders.open_way_to(self.path, await self._differ(checkpoint, tip))
+            await open_way_to(self.path, await self._differ(checkpoint, tip))
             await private.check_out(checkpoint)
             # These were hidden by an ignore rule that is now undone, so they too came later.
             uncovered = await staging.stage(private)
@@ -120,7 +122,7 @@ class Worktree:
                 whole = await private.name("write-tree")
                 commit = await private.commit(whole, newest, "Keep ignored files before an undo")
                 await self._repository.move(kept, commit)
-                await folders.open_way_to(self.path, uncovered)
+                await open_way_to(self.path, uncovered)
                 await private.check_out(checkpoint)
             await self._advance(tip, tree, f"Undo, back to {checkpoint[:8]}")
             return kept
@@ -138,14 +140,14 @@ class Worktree:
                     names = ", ".join(map(repr, unsaved[:5]))
                     raise WorktreeError(f"{self.path} is kept, as no commit can hold {names}")
                 # At once, or a crash would leave what looks like a deletion of half the files.
-                await folders.delete(self._home / "removed")
+                await delete_folder(self._home / "removed")
                 self.path.rename(self._home / "removed")
         async with self._turn:
             with self._explained():
                 if self._repository.git_dir.exists():
                     self._repository.unlist_worktree(self._name)
                     await self._repository.delete_refs(f"refs/midturn/{self._name}/")
-                await folders.delete(self._home)
+                await delete_folder(self._home)
 
     async def _differ(self, since: str, until: str) -> list[bytes]:
         names = await self._private.run(*_COMPARE, "--name-only", "-z", since, until, "--")
@@ -199,7 +201,7 @@ class Worktree:
         if not self.path.exists() or not any(self.path.iterdir()):
             # Under another name, so that a checkout which is cut short never passes for the files.
             draft = self._home / "draft"
-            await folders.delete(draft)
+            await delete_folder(draft)
             draft.mkdir()
             await private.check_out(tip, into=draft)
             draft.replace(self.path)
@@ -224,3 +226,32 @@ class Worktree:
             yield
         except OSError as error:
             raise WorktreeError(f"cannot use the worktree {self.path}: {error}") from error
+
+
+async def delete_folder(folder: Path) -> None:
+    if folder.exists():
+        await anyio.to_thread.run_sync(_delete_folder, folder)
+
+
+def _delete_folder(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except PermissionError:
+        for _, _, _, descriptor in os.fwalk(folder):
+            with suppress(OSError):
+                os.fchmod(descriptor, 0o700)
+        shutil.rmtree(folder)
+
+
+async def open_way_to(top: Path, paths: Iterable[bytes]) -> None:
+    """Make the folders above these files writable. git passes over a file that it cannot delete."""
+    await anyio.to_thread.run_sync(_open_way_to, top, paths)
+
+
+def _open_way_to(top: Path, paths: Iterable[bytes]) -> None:
+    folders = {top / parent for path in paths for parent in Path(os.fsdecode(path)).parents}
+    for folder in sorted(folders):
+        if os.path.realpath(folder) == str(folder) and folder.is_dir():
+            mode = folder.stat().st_mode
+            if mode & stat.S_IRWXU != stat.S_IRWXU:
+                folder.chmod(mode | stat.S_IRWXU)

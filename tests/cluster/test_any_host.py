@@ -17,7 +17,7 @@ from harness import (
     UnknownRequest,
 )
 from harness.cluster import ownership, wire
-from harness.host.calls import SessionCalls
+from harness.host.session_calls import SessionCalls
 from harness.testing import Gate, Say, shell
 from tests.cluster.hosts import cluster_on, until
 from tests.postgres import run

@@ -89,7 +89,7 @@ async def submitting(**options):
 def obstacle(request, monkeypatch):
     """Holds up a message that has an id and an image: at a lookup in the store, or at its image."""
     if request.param == "images":
-        return Valve(monkeypatch, "harness.intake.content.load_images")
+        return Valve(monkeypatch, "harness.intake.submission.load_images")
     return Valve(monkeypatch, f"harness.store.sqlite.SqliteStore.{request.param}")
 
 

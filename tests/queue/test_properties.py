@@ -17,8 +17,7 @@ from harness.queue import facts, machine
 from harness.queue.effects import Hand, Interrupt, Record, StartRun, Steer
 from harness.queue.message import Kind, Message
 from harness.queue.model import End, Ending, RunKind
-from harness.queue.roles import Reach
-from harness.queue.state import QueueState
+from harness.queue.state import QueueState, Reach
 
 ROUTES = [None, Route(thread="1"), Route(thread="2")]
 STEERS = {"lead": ["guest"]}

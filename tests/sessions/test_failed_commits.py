@@ -25,7 +25,7 @@ ON_ANY_STORE = [
 ON_SQLITE = [
     ("harness.store.sqlite.SqliteStore.commit", BEFORE),
     ("harness.store.sqlite.queries.encode_event", BEFORE),
-    ("harness.store.sqlite.history.count_tokens", AFTER),  # Inside the transaction.
+    ("harness.store.sqlite.queries.count_tokens", AFTER),  # Inside the transaction.
     ("harness.store.sqlite.queries.commit", AFTER),
     ("harness.store.sqlite.SqliteStore.commit", AFTER),
     ("harness.store.sqlite.SqliteStore.prune", BEFORE),

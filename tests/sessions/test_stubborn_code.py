@@ -171,7 +171,7 @@ async def test_on_either_runtime_a_stop_says_that_a_tool_may_go_on(runtime, stub
 
 
 async def test_authorize_on_a_thread_holds_no_stop_and_its_silence_refuses(stubborn, monkeypatch):
-    monkeypatch.setattr("harness.intake.permissions._AUTHORIZE_TIMEOUT_S", 0.3)
+    monkeypatch.setattr("harness.intake.chat_commands._AUTHORIZE_TIMEOUT_S", 0.3)
     async with watching(Toy(), authorize=stubborn) as r, background() as tasks:
         tasks.start_soon(r.say, "/new")
         await eventually(stubborn.begun.is_set)

@@ -67,7 +67,7 @@ class Host:
             # Its crashes come in bursts that no work has caused, and every recovery is judged.
             "harness.sessions.registry.MAX_FAILED_RECOVERIES": math.inf,
             "harness.host.sole.open_store": self._open_store,
-            "harness.sessions.tool_activity.changed_since": lambda *_: [],
+            "harness.sessions.run_output.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
             "harness.runtimes.codex.wiring.open_guard": self._open_guard,
             "harness.runtimes.codex.orphans.now_ticks": lambda: self._world.agenda.now,

@@ -54,7 +54,7 @@ SAFEGUARDS = {
         first_seed=3,
     ),
     "mark-a-redelivery": Safeguard(
-        "harness.queue.delivered",
+        "harness.queue.entries",
         "if entry.stage is not Stage.SEEN and not entry.withdrawn:",
         "if False:",
         "duplicate",
@@ -62,7 +62,7 @@ SAFEGUARDS = {
         first_seed=23,
     ),
     "keep-its-place": Safeguard(
-        "harness.queue.waiting",
+        "harness.queue.entries",
         "index.move_to_end(entry.id)",
         "pass",
         "order",
@@ -70,7 +70,7 @@ SAFEGUARDS = {
         first_seed=39,
     ),
     "stay-behind-a-fallback": Safeguard(
-        "harness.queue.waiting",
+        "harness.queue.entries",
         "return (entry.message.route, entry.role) in self._held_routes",
         "return False",
         "order",
@@ -95,7 +95,7 @@ SAFEGUARDS = {
         first_seed=11,
     ),
     "apply-the-cap": Safeguard(
-        "harness.queue.cap", "if count < limit:", "if count <= limit:", "cap", first_seed=6
+        "harness.queue.from_people", "if count < limit:", "if count <= limit:", "cap", first_seed=6
     ),
     "one-receipt-an-id": Safeguard(
         "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2

@@ -7,8 +7,15 @@ import pytest
 from harness import Route, State, StoreError
 from harness.events import Notice, ReceiptChanged
 from harness.queue.entry import Entry, Overflow, settled
-from harness.queue.images import left_in_store
-from harness.queue.message import Kind, Message, Outcome, Reason, Result, SavedFile
+from harness.queue.message import (
+    Kind,
+    Message,
+    Outcome,
+    Reason,
+    Result,
+    SavedFile,
+    with_image_references,
+)
 from harness.queue.model import Fallback, Priority, Via
 from harness.queue.settings import Mode
 from harness.queue.transitions import Presence, Stage
@@ -236,7 +243,7 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
     await store.commit(Batch({("s", "m"): MessageChange(entry, receipt, is_new=False)}))
     [found] = await store.unsettled("s")
     assert await store.images("s", "m") == message.images
-    entry.message = left_in_store(message)
+    entry.message = with_image_references(message)
     assert msgspec.to_builtins(found) == msgspec.to_builtins(Unsettled(entry, receipt, receipt))
     assert (found.entry.message, found.entry.stage) == (entry.message, Stage.ENTERED)
 

@@ -6,9 +6,14 @@ import anyio
 import pytest
 
 from harness import QueueSettings
-from harness.queue import images
 from harness.queue.entry import Entry
-from harness.queue.message import SHUTDOWN, Message, Outcome
+from harness.queue.message import (
+    SHUTDOWN,
+    Message,
+    Outcome,
+    image_chars,
+    with_image_references,
+)
 from harness.queue.model import State
 from harness.receipts import describe
 from harness.sessions.journal import message_in_history
@@ -41,14 +46,14 @@ async def test_a_start_loads_no_images(store):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < len(URL) / 2
-    assert [images.chars(each.entry.message.images) for each in found] == [len(URL) + 99] * 5
+    assert [image_chars(each.entry.message.images) for each in found] == [len(URL) + 99] * 5
     assert await store.images("s", "m:3") == (URL, URL[:99])
 
 
 async def test_a_message_keeps_its_images_through_an_edit_and_a_failure(store):
     await store.commit(changing(Entry(Message("m", "Old.", "s", images=(URL,))), is_new=True))
     edited = Message("m", "New.", "s", images=(URL,))
-    entry = Entry(images.left_in_store(edited))
+    entry = Entry(with_image_references(edited))
     await store.commit(changing(entry, is_new=True))
     assert [each.entry.message for each in await store.unsettled("s")] == [entry.message]
     entry.settle(Outcome(State.FAILED, SHUTDOWN))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from harness.errors import StoreError
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, Event, Usage
-from harness.queue import images
+from harness.queue.message import images_are_in_memory
 from harness.store import posts
 from harness.store.encoding import (
     MOST_TOKENS,
@@ -187,7 +187,7 @@ def _message(session: str, message_id: str, change: MessageChange, places: _Plac
     if change.entry.outcome:
         return row
     row["progress"] = in_json(encode_progress(change.entry))
-    if change.is_new and images.are_in_memory(change.entry.message.images):
+    if change.is_new and images_are_in_memory(change.entry.message.images):
         row["body"] = in_json(b"")  # See `bodies_with_images`.
     elif change.is_new:
         row["body"] = in_json(encode_body(change))

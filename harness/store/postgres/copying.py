@@ -21,7 +21,7 @@ from harness.store.postgres.migrations import upgrade
 from harness.store.posts import Content
 from harness.store.sqlite import queries
 from harness.store.sqlite.directory import snapshot
-from harness.store.sqlite.outbox.changing import end_leases
+from harness.store.sqlite.outbox import end_leases
 from harness.store.sqlite.transcripts import IS_SHOWN
 
 Note: TypeAlias = tuple[str, str, bytes]

@@ -1,5 +1,6 @@
 """Runs queries on a SQLite connection without holding up the event loop."""
 
+import json
 import logging
 import sqlite3
 import threading
@@ -10,9 +11,14 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import anyio
+import msgspec
 
-from harness.store.sqlite.errors import FAILURES, explain, is_locked
+from harness.errors import StoreError
 
+_BAD_CALLS = (sqlite3.ProgrammingError, UnicodeEncodeError, OverflowError)
+"""The store was closed, or given what it cannot hold. Nothing is wrong with the file."""
+
+FAILURES = (sqlite3.Error, OSError, msgspec.MsgspecError, json.JSONDecodeError, *_BAD_CALLS)
 LOCK_WAIT_S = 300
 """How long another program, such as a backup tool, may hold the write lock."""
 
@@ -24,6 +30,26 @@ _Result = TypeVar("_Result")
 _Query: TypeAlias = Callable[Concatenate[sqlite3.Connection, _Arguments], _Result]
 
 log = logging.getLogger("midturn")
+
+
+def explain(error: Exception, place: object) -> StoreError:
+    if is_locked(error):
+        return StoreError(f"another program holds the write lock of {place}; end that program")
+    if isinstance(error, sqlite3.OperationalError | OSError):
+        return StoreError(f"cannot use {place}: {error}; check its disk and permissions")
+    if isinstance(error, _BAD_CALLS):
+        return StoreError(f"{place} cannot take the call: {error}")
+    return corrupt(place, error)
+
+
+def corrupt(place: object, why: object) -> StoreError:
+    return StoreError(
+        f"{place} is corrupt ({why}); restore a backup, or move it away to start anew"
+    )
+
+
+def is_locked(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
 class MemoryConnection:

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from harness.errors import StoreError
-from harness.store.sqlite.errors import FAILURES, corrupt, explain
+from harness.store.sqlite.connections import FAILURES, corrupt, explain
 from harness.store.sqlite.migrations import APPLICATION_ID, FORMAT_VERSION, format_version, migrate
 
 FILE_NAME = "state.sqlite3"

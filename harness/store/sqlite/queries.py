@@ -1,24 +1,33 @@
-"""The store's SQL. Each function is one transaction.
+"""The SQL of messages, events, sessions and history. Each query is one transaction.
 
 `messages` has a row for each receipt, with the message's progress until it is settled. `bodies` has
 the unsettled messages themselves. A row of `sessions` with no record only notes what was pruned.
+
+A message gets its row in `history` when it is settled, and a reply when it is made. So rows are
+in the order of their ages, while `seq` keeps the order in which people saw them.
+
 `now` is always the store's own clock, in whole seconds.
 """
 
+import math
+from contextlib import closing
 from sqlite3 import Connection
 
 import msgspec
 from msgspec.json import encode
 
-from harness.events import Event, ReceiptChanged
+from harness.events import Event, ReceiptChanged, Usage
 from harness.store.encoding import (
+    MOST_TOKENS,
     decode_entry,
     decode_event,
+    decode_failed,
     decode_images,
     decode_receipt,
     decode_record,
     encode_body,
     encode_event,
+    encode_failed,
     encode_progress,
     needs_body,
     stand_in_body,
@@ -28,11 +37,16 @@ from harness.store.records import (
     Batch,
     EventPage,
     HeldThread,
+    HistoryItem,
+    PastMessage,
+    Pruned,
+    Retention,
     SessionRecord,
+    TokenCount,
     Unsettled,
+    one_page,
 )
-from harness.store.sqlite import history, transcripts
-from harness.store.sqlite.outbox import keeping
+from harness.store.sqlite import outbox, transcripts
 
 _TABLES_BY_SESSION = (
     "messages",
@@ -49,6 +63,40 @@ _SAVE_SESSION = """
     INSERT INTO sessions (session, record, touched, busy) VALUES (?, ?, ?, ?)
     ON CONFLICT (session) DO UPDATE
     SET record = excluded.record, touched = excluded.touched, busy = excluded.busy"""
+_decode_item = msgspec.json.Decoder(HistoryItem).decode
+
+_ADD_USAGE = """
+    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+    SET input = input + excluded.input, cached = cached + excluded.cached,
+        output = output + excluded.output"""
+# An empty `failed` is `SAME_AS_BODY`.
+_SAVE_HISTORY = """
+    INSERT INTO history VALUES (:session, :seq, :id, :run, :mark, :now, :item, CASE :failed
+        WHEN x'' THEN (SELECT body FROM bodies WHERE session = :session AND id = :id)
+        ELSE :failed END)"""
+_COPY_HISTORY = """
+    INSERT INTO history SELECT :to, seq, id, run, mark, :now, item, NULL FROM history
+    WHERE session = :source AND rowid < coalesce(
+        (SELECT min(rowid) FROM history WHERE session = :source AND run = :run), 1 << 62)
+    ORDER BY rowid"""
+_PRUNED_AT_ONCE = 20_000
+"""Rows of each kind, so that a prune after a long quiet time holds no commit up for long."""
+
+_NOTE_PRUNED_EVENTS = """
+    INSERT INTO sessions (session, touched, pruned_seq)
+    SELECT session, ?, max(seq) FROM events NOT INDEXED WHERE seq <= ? GROUP BY session
+    ON CONFLICT (session) DO UPDATE SET pruned_seq = excluded.pruned_seq"""
+_STALE_SESSIONS = """
+    SELECT session, pruned_seq FROM sessions AS s WHERE touched < ? AND NOT busy
+    AND NOT EXISTS (SELECT 1 FROM bodies WHERE session = s.session) LIMIT ?"""
+_PRUNE_ATTACHMENTS = """
+    DELETE FROM attachments WHERE rowid IN (
+        SELECT rowid FROM (
+            SELECT *, sum(size) OVER (ORDER BY rowid DESC) AS with_newer
+            FROM (SELECT rowid, session, id, stored_at, length(data) AS size FROM attachments)
+        ) AS a WHERE (stored_at < :before OR with_newer > :bytes) AND NOT EXISTS (
+            SELECT 1 FROM posts WHERE attachment = a.id AND session = a.session
+            AND (state = 'waiting' OR state = 'given_up' AND with_newer <= :bytes)))"""
 
 
 def identity(db: Connection) -> tuple[str, float]:
@@ -71,19 +119,19 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         for forgotten in batch.forgotten:
             for table in (*_TABLES_BY_SESSION, "events"):
                 db.execute(f"DELETE FROM {table} WHERE session = ?", (forgotten.session,))
-            keeping.forget(db, forgotten.session, now)
+            outbox.forget(db, forgotten.session, now)
         encoded = _add_events(db, batch.events, last)
         if batch.history:
-            history.save(db, batch, now)  # First, since it may copy a body that is then deleted.
+            _save_history(db, batch, now)  # First, since it may copy a body that is then deleted.
         if batch.events or batch.messages:
             _save_messages(db, batch, encoded, now)
-            history.count_tokens(db, batch.events)
+            count_tokens(db, batch.events)
         for post in batch.posts:
-            keeping.add(db, post, now)
+            outbox.add(db, post, now)
         for resolved in batch.resolved:
-            keeping.close_request(db, resolved, now)
+            outbox.close_request(db, resolved, now)
         for copy in batch.history_copies:
-            history.copy(db, copy.source, copy.to, copy.before_run, now)
+            _copy_history(db, copy.source, copy.to, copy.before_run, now)
         if batch.sessions:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
@@ -249,3 +297,95 @@ def attachment(
                 blob.seek(min(start, len(blob)))
                 return blob.read(min(size or len(blob), len(blob)))
     return None
+
+
+# History and token counts
+
+
+def _save_history(db: Connection, batch: Batch, now: int) -> None:
+    for change in batch.history:
+        item = change.dated()
+        key = {"session": change.event.session, "seq": item.seq, "id": item.id, "run": item.run}
+        rest = {"mark": change.mark, "item": encode(item), "failed": encode_failed(change)}
+        db.execute(_SAVE_HISTORY, {**key, **rest, "now": now})
+
+
+def _copy_history(db: Connection, source: str, to: str, before_run: str | None, now: int) -> None:
+    db.execute(_COPY_HISTORY, {"source": source, "to": to, "run": before_run, "now": now})
+
+
+def count_tokens(db: Connection, events: list[Event]) -> None:
+    for event in events:
+        if isinstance(event, Usage):
+            key = event.session, event.sender or "", event.model or ""
+            counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
+            db.execute(_ADD_USAGE, (*key, *(min(max(n, 0), MOST_TOKENS) for n in counts)))
+
+
+def _prune_history(db: Connection, stored_before: float, up_to_seq: int, limit: int) -> int:
+    """Looks no further than the first row that stays."""
+    query = "SELECT rowid, stored_at, seq FROM history ORDER BY rowid LIMIT ?"
+    last = -math.inf
+    rows = db.execute(query, (limit,))
+    for rowid, stored_at, seq in rows:
+        if stored_at >= stored_before and seq > up_to_seq:
+            break
+        last = rowid
+    rows.close()
+    return db.execute("DELETE FROM history WHERE rowid <= ?", (last,)).rowcount
+
+
+def history(db: Connection, session: str, after: int, limit: int) -> list[HistoryItem]:
+    query = "SELECT item FROM history WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"
+    with closing(db.execute(query, (session, after, limit))) as rows:
+        return [_decode_item(item) for (item,) in one_page(rows, lambda row: len(row[0]))]
+
+
+def past_message(db: Connection, session: str, message_id: str) -> PastMessage | None:
+    query = """SELECT run, mark, failed, item FROM history WHERE session = ? AND id = ?
+        ORDER BY seq DESC LIMIT 1"""
+    for run, mark, failed, item in db.execute(query, (session, message_id)).fetchall():
+        return PastMessage(run, mark, decode_failed(failed, item))
+    return None
+
+
+def usage(db: Connection, session: str) -> list[TokenCount]:
+    query = "SELECT sender, model, input, cached, output FROM usage WHERE session = ? ORDER BY 1, 2"
+    return [
+        TokenCount(sender or None, model or None, *counts)
+        for sender, model, *counts in db.execute(query, (session,))
+    ]
+
+
+# Pruning
+
+
+def prune(db: Connection, retention: Retention, now: int, durable: bool) -> Pruned:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        up_to = min(last_seq(db) - retention.events, pruned_seq(db, None) + _PRUNED_AT_ONCE)
+        db.execute(_NOTE_PRUNED_EVENTS, (now, up_to))
+        events = db.execute("DELETE FROM events WHERE seq <= ?", (up_to,)).rowcount
+
+        # Times are rounded down, so what seems old enough may be a second short of it.
+        old = "SELECT rowid FROM messages WHERE settled_at < ? LIMIT ?"
+        limits = now - retention.receipts_s - 1, _PRUNED_AT_ONCE
+        receipts = db.execute(f"DELETE FROM messages WHERE rowid IN ({old})", limits).rowcount
+        posts = outbox.prune(db, *limits)
+        bounds = {"before": now - retention.receipts_s - 1, "bytes": retention.attachment_bytes}
+        attachments = db.execute(_PRUNE_ATTACHMENTS, bounds).rowcount
+
+        stored_before, with_events = now - retention.history_s - 1, 0
+        if retention.history_s == 0:
+            stored_before = math.inf
+        if not durable:
+            with_events = up_to  # Memory needs a tighter bound than age.
+        items = _prune_history(db, stored_before, with_events, _PRUNED_AT_ONCE)
+
+        limits = now - retention.sessions_s - 1, _PRUNED_AT_ONCE
+        stale = db.execute(_STALE_SESSIONS, limits).fetchall()
+        for session, last_pruned in stale:
+            for table in ("transcripts", "hidden_items", "usage", "sessions"):
+                db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
+            db.execute("UPDATE store SET unowned_seq = max(unowned_seq, ?)", (last_pruned,))
+    return Pruned(events, receipts, len(stale), attachments, items, posts)

@@ -31,12 +31,11 @@ from harness.store.records import (
     TranscriptPage,
     Unsettled,
 )
-from harness.store.sqlite import directory, history, pruning, queries, transcripts, wiping
-from harness.store.sqlite.connections import FileConnection, MemoryConnection
-from harness.store.sqlite.errors import FAILURES, explain
+from harness.store.sqlite import directory, queries, transcripts, wiping
+from harness.store.sqlite.connections import FAILURES, FileConnection, MemoryConnection, explain
 from harness.store.sqlite.migrations import FORMAT_VERSION, migrate
 from harness.store.sqlite.notes import SqliteNotes
-from harness.store.sqlite.outbox.store import SqlitePosts
+from harness.store.sqlite.outbox import SqlitePosts
 
 _Connection: TypeAlias = FileConnection | MemoryConnection
 _LARGE_COMMIT_CHARS = 256 * 1024
@@ -73,7 +72,7 @@ class SqliteStore:
         await self._writer.call(self._commit, batch, self._now())
 
     async def prune(self, retention: Retention) -> Pruned:
-        return await self._writer.call(pruning.prune, retention, self._now(), self.durable)
+        return await self._writer.call(queries.prune, retention, self._now(), self.durable)
 
     async def sweep(self) -> bool:
         return await self._writer.call(transcripts.sweep)
@@ -121,13 +120,13 @@ class SqliteStore:
         return await self._reader.call(queries.attachment, session, attachment_id, start, size)
 
     async def history(self, session: str, after: int, limit: int) -> list[HistoryItem]:
-        return await self._reader.call(history.page, session, after, limit)
+        return await self._reader.call(queries.history, session, after, limit)
 
     async def past_message(self, session: str, message_id: str) -> PastMessage | None:
-        return await self._reader.call(history.past_message, session, message_id)
+        return await self._reader.call(queries.past_message, session, message_id)
 
     async def usage(self, session: str) -> list[TokenCount]:
-        return await self._reader.call(history.usage, session)
+        return await self._reader.call(queries.usage, session)
 
     async def session_of(self, thread: str) -> str | None:
         return await self._reader.call(queries.session_of, thread)

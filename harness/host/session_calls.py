@@ -13,17 +13,16 @@ import anyio
 from harness.conversations import Conversations, UndoReport, configure, undo
 from harness.errors import HarnessClosed
 from harness.host.options import Options
-from harness.intake import amending
 from harness.intake.admission import Intake
-from harness.intake.permissions import Permissions
+from harness.intake.chat_commands import Permissions
+from harness.intake.submission import edit, promote
 from harness.queue import facts
 from harness.runtimes.commands import held_state_dir
 from harness.runtimes.host_calls import open_host_calls
 from harness.sessions.approvals import Approvals, Decider, unknown_request
 from harness.sessions.journal import Journal, writing
 from harness.sessions.lanes import Lanes
-from harness.sessions.lifetime import open_sessions
-from harness.sessions.registry import Service, Sessions
+from harness.sessions.registry import Service, Sessions, open_sessions
 from harness.sessions.session import Session
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
@@ -54,11 +53,11 @@ class SessionCalls:
 
     async def edit(self, session: str, message_id: str, text: str) -> bool:
         async with self._alone(session) as held:
-            return amending.edit(held, message_id, text)
+            return edit(held, message_id, text)
 
     async def promote(self, session: str, message_id: str) -> bool:
         async with self._alone(session) as held:
-            return amending.promote(held, message_id)
+            return promote(held, message_id)
 
     async def stop(self, session: str, background: bool, role: str | None) -> StopReport:
         self.intake.turnstiles.stop(session, partial(self._team.roles.reach.may_end, role))

@@ -1,0 +1,498 @@
+"""Carries out chat commands, and words their replies.
+
+A command acts at once, whatever waits, and never reaches the model. One that raises `ConfigError`
+must have changed nothing. `/steer TEXT` and `/new TEXT` are messages, and never come here.
+"""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import asdict
+from typing import TypeAlias
+
+import anyio
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness import log
+from harness.conversations import (
+    UndoUnfinished,
+    clear_goal,
+    configure,
+    current_goal,
+    set_choices,
+    set_goal_state,
+    undo,
+)
+from harness.errors import ConfigError, NotAllowed, UnknownRequest
+from harness.queue import facts, goals, prompt
+from harness.queue.commands import Command, Invocation, parse_queue_options
+from harness.queue.entry import Entry
+from harness.queue.message import Kind, Message, Reason
+from harness.queue.model import RunKind, State
+from harness.queue.settings import HostSettings, QueueSettings, longest_wait_ms
+from harness.queue.text import clip
+from harness.queue.transitions import UNENTERED_STAGES
+from harness.queue.work import Goal, GoalState, Origin, Subagent
+from harness.receipts import Receipt
+from harness.runtimes.contract import Abilities, abilities_of
+from harness.runtimes.host_calls import HostCalls
+from harness.runtimes.setup import SANDBOXES
+from harness.sessions.approvals import Decider, unknown_request
+from harness.sessions.session import Session
+from harness.sessions.status import status_of
+from harness.sessions.stopping import Stopping
+from harness.store.records import Choices
+from harness.team import Plan
+
+_LISTED = 20
+_AUTHORIZE_TIMEOUT_S = 10
+
+Authorize: TypeAlias = Callable[[Message, Command], bool | Awaitable[bool]]
+MAX_OBJECTIVE_CHARS = 4000
+_RESET = ("default", "reset")
+_FROM_NEXT_RUN = "It is in force from the next run."
+MAX_DIFF_CHARS = 3000
+
+_DIFF_S = 10
+
+
+class Call(Struct, frozen=True):
+    """One use of a command."""
+
+    session: Session
+    message: Message
+    argument: str
+    open_requests: list[str]
+    """When the command came. One that opened while `authorize` thought cannot be what it meant."""
+    host_settings: HostSettings
+    refusal: Reason | None
+    """Why the session can be given no new work just now."""
+    enqueue: Callable[[Message], Receipt]
+    """Queues a message as new work, under an id of its own."""
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.session.team.abilities(self.session.journal.record.choices)
+
+    def require_reach(self, owner: str | None, what: str) -> None:
+        """Raises `NotAllowed` unless the sender's role may end what belongs to `owner`."""
+        if not self.session.queue.reach.may_end(self.message.role, owner):
+            raise NotAllowed(f"{what} belongs to the role {owner}, which yours does not steer")
+
+    @property
+    def settings(self) -> QueueSettings:
+        return self.host_settings.resolve(self.message.route, self.session.journal.record.override)
+
+
+def quote(text: str) -> str:
+    return f'"{clip(" ".join(text[:500].split()), 60)}"'
+
+
+def section(title: str, items: Iterable[str]) -> list[str]:
+    lines = [f"- {item}" for item in items]
+    if not lines:
+        return []
+    shown = [f"{title} ({len(lines)}):", *lines[:_LISTED]]
+    if len(lines) > _LISTED:
+        shown.append(f"- and {len(lines) - _LISTED} more")
+    return shown
+
+
+class Permissions:
+    def __init__(self, authorize: Authorize | None, host_calls: HostCalls) -> None:
+        self._authorize = authorize
+        self._host_calls = host_calls
+
+    async def allow(self, session: Session, message: Message, invocation: Invocation) -> bool:
+        authorize, command = self._authorize, invocation.command
+        roles = session.team.roles
+        listed = roles.get(message.role).commands
+        if listed is not None and command not in listed:
+            return False
+        if authorize is None and roles:
+            return True  # Whose requests a role may approve is checked as it does so.
+        if authorize is None:
+            return _allowed_by_default(session, message, invocation)
+        try:
+            with anyio.fail_after(_AUTHORIZE_TIMEOUT_S):
+                verdict = await self._host_calls.call(
+                    "authorize", lambda: authorize(message, command)
+                )
+            if callable(verdict) or isinstance(verdict, Future | Iterator | AsyncIterator):
+                # Each of these is true, whatever it would have come to.
+                raise TypeError(f"authorize returned a {type(verdict).__name__}, not a verdict")
+            return bool(verdict)
+        except Exception as error:
+            what = f"authorize gave no verdict on /{command}, so it is refused"
+            log.write(logging.ERROR, what, message.session, message_id=message.id, error=error)
+            return False
+
+
+def _allowed_by_default(session: Session, message: Message, invocation: Invocation) -> bool:
+    if invocation.command is not Command.APPROVE:
+        return True
+    named = invocation.argument.lower()
+    owners = [each.sender for each in session.approvals.requests if named in ("", each.request_id)]
+    if not owners:
+        return True  # It will be told that there is no such request.
+    # Two messages without a sender need not come from the same person.
+    return bool(message.sender) and message.sender in owners
+
+
+async def carry_out(command: Command, call: Call) -> str:
+    try:
+        if call.argument and command in _WITHOUT_OPTIONS:
+            raise ConfigError(f"/{command} takes no options, but got {call.argument!r:.60}")
+        return await _HANDLERS[command](call)
+    except (ConfigError, NotAllowed, UnknownRequest) as error:
+        return f"Nothing changed: {error}."
+
+
+async def _queue(call: Call) -> str:
+    journal = call.session.journal
+    if call.argument.lower() in ("reset", "default"):
+        journal.update(override={})
+    elif call.argument:
+        journal.update(override=journal.record.override | parse_queue_options(call.argument))
+    values = asdict(call.settings)
+    values["debounce_ms"] = f"{call.settings.debounce_ms:.10g}ms"
+    values["max_wait_ms"] = f"{longest_wait_ms(call.settings):.10g}ms"
+    layers = call.host_settings.sources(call.message.route, journal.record.override)
+    return "\n".join(f"{k.removesuffix('_ms')}: {v} ({layers[k]})" for k, v in values.items())
+
+
+async def _status(call: Call) -> str:
+    status = status_of(call.session, call.settings)
+    doing = status.state.capitalize()
+    if status.run_kind is RunKind.AGENT:
+        doing += " a turn that the agent started"
+    elif status.run_kind:
+        doing += f" a {status.run_kind}"
+    lines = [f"{doing}. Mode: {status.settings.mode}."]
+    if status.profile:
+        lines.append(f"Profile: {status.profile}.")
+    if status.role:
+        lines.append(f"The run's role: {status.role}.")
+    if status.paused:
+        lines.append(status.paused)
+    if status.retrying:
+        lines.append(f"Retrying: {status.retrying}")
+    if status.ahead_in_lane is not None:
+        lines.append(f"Waiting for lane {status.lane}, with {status.ahead_in_lane} ahead.")
+    if status.goal:
+        lines.append(_describe_goal(status.goal))
+    lines += section("Subagents", map(_name_subagent, status.subagents))
+    lines += section("Left running", (quote(each.command) for each in status.background))
+    waiting = (f"{m.id} {quote(m.preview)} ({m.why.replace('_', ' ')})" for m in status.waiting)
+    lines += section("Waiting", waiting)
+    lines += section("Open requests", (f"{r.request_id} {r.summary}" for r in status.approvals))
+    return "\n".join(lines)
+
+
+async def _stop(call: Call) -> str:
+    """Whatever else it says, someone who types this wants the agent stopped."""
+    wants_all = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
+    background = wants_all and call.abilities.has_background
+    stopping = Stopping(call.session, background=background, role=call.message.role)
+    reply = await _describe_stop(call.session, stopping)
+    if wants_all and not background:
+        reply += "\nIf an earlier run left a command running, this runtime cannot see or end it."
+    if len(call.argument.split()) > 1:
+        reply += "\nThe rest of your message was not passed to the agent."
+    return reply
+
+
+async def _describe_stop(session: Session, stopping: Stopping) -> str:
+    report = await stopping.report()
+
+    def quoted(wanted: Callable[[Entry], bool]) -> list[str]:
+        return [f"{e.id} {quote(e.message.text)}" for e in stopping.entries if wanted(e)]
+
+    lines = ["Nothing was running."]
+    if stopping.found_run:
+        lines = ["Stopping the run."]
+    elif report.stopped_subagents or report.stopped_background or report.paused_goal:
+        lines = ["Stopping."]
+    elif report.spared:
+        lines = ["Nothing of yours was running."]
+    if report.paused_goal:
+        lines.append("The goal is paused.")
+    if report.spared:
+        lines.append("The work of a role that yours does not steer goes on.")
+    lines += section("Cancelled", quoted(lambda entry: entry.state is State.CANCELLED))
+    in_transit = quoted(lambda entry: entry.stage in UNENTERED_STAGES)
+    lines += section("Cancelled, unless the agent has just read it", in_transit)
+    lines += section("Being ended", report.stopped_tools)
+    lines += section("Subagents being ended", map(_name_subagent, report.stopped_subagents))
+    ended = report.stopped_background
+    lines += section("Commands being ended", (quote(each.command) for each in ended))
+    spared = (each for each in session.queue.work.activity.background if each not in ended)
+    lines += section("Left running, until /stop all", (quote(each.command) for each in spared))
+    lines += section("Already finished", report.finished_tools)
+    lines += section("Files changed", report.changed_files)
+    if report.finished_tools or report.stopped_tools or report.changed_files:
+        lines.append("Nothing was rolled back.")
+    return "\n".join(lines)
+
+
+async def _new(call: Call) -> str:
+    stopping = start_afresh(call.session, call.message.role)
+    reply = "The next message starts a fresh thread."
+    if stopping is None:
+        return reply
+    return f"{await _describe_stop(call.session, stopping)}\n{reply}"
+
+
+def start_afresh(session: Session, role: str | None) -> Stopping | None:
+    """The goal belongs to the conversation, and goes with it. `None` if nothing was to stop."""
+    work = session.queue.work
+    has_goal = work.goal is not None and not session.queue.reach.may_end(
+        role, work.goal_origin.role
+    )
+    if has_goal or not session.queue.all_in_reach(role):
+        raise NotAllowed("the session has work of a role that yours does not steer")
+    session.journal.update(fresh=True)
+    clear_goal(session)
+    if session.queue.idle and not session.queue.work.commands_to_end(False):
+        return None
+    return Stopping(session)
+
+
+def _name_subagent(subagent: Subagent) -> str:
+    return f"{subagent.id} {quote(subagent.task)}"
+
+
+async def _resume(call: Call) -> str:
+    if not call.session.queue.paused:
+        return "The queue is not paused."
+    call.session.apply(facts.Resume())
+    return "Trying again."
+
+
+async def _review(call: Call) -> str:
+    return _queue_work(call, Kind.REVIEW, "Review")
+
+
+async def _compact(call: Call) -> str:
+    return _queue_work(call, Kind.COMPACT, "Compaction")
+
+
+def _queue_work(call: Call, kind: Kind, name: str) -> str:
+    receipt = call.enqueue(msgspec.structs.replace(call.message, text=call.argument, kind=kind))
+    if receipt.reason:
+        return f"Not queued: {receipt.reason}."
+    return f"{name} queued as {receipt.id}."
+
+
+async def _cancel(call: Call) -> str:
+    if not call.argument:
+        raise ConfigError("/cancel needs the id of a waiting message, which /status lists")
+    entry = call.session.queue.entries.waiting.get(call.argument)
+    if entry is None:
+        raise ConfigError(f"no message {call.argument!r:.60} is waiting")
+    call.require_reach(entry.role, "that message")
+    call.session.apply(facts.Cancel(call.argument))
+    return f"Cancelled {call.argument}."
+
+
+async def _approve(call: Call) -> str:
+    request_id = _request_id(call)
+    call.session.approvals.approve(request_id, Decider(call.message.sender, call.message.role))
+    return f"Approved {request_id}."
+
+
+async def _deny(call: Call) -> str:
+    request_id = _request_id(call)
+    call.session.approvals.deny(request_id, Decider(call.message.sender, call.message.role))
+    return f"Denied {request_id}."
+
+
+def _request_id(call: Call) -> str:
+    open_ids = call.open_requests
+    if call.argument and not open_ids:
+        raise unknown_request(call.argument)
+    if call.argument:
+        return call.argument.lower()
+    if not open_ids:
+        raise UnknownRequest("no request is open")
+    if len(open_ids) > 1:
+        raise ConfigError(f"several requests are open; name one of {', '.join(open_ids)}")
+    return open_ids[0]
+
+
+async def _steer(call: Call) -> str:
+    raise ConfigError("/steer needs the text to steer with")
+
+
+async def _goal(call: Call) -> str:
+    if not call.abilities.has_goals:
+        raise ConfigError("this runtime has no goals")
+    word, goal = call.argument.lower(), current_goal(call.session)
+    if word and goal and goal.state is not GoalState.COMPLETE:
+        call.require_reach(call.session.queue.work.goal_origin.role, "the goal")
+    if word not in ("", "pause", "resume", "clear"):
+        _activate(call, _new_goal(call.argument))
+        return "The goal is set. The agent works toward it until it is done; /stop pauses it."
+    if goal is None:
+        return "There is no goal. /goal TEXT sets one."
+    if word == "clear":
+        clear_goal(call.session)
+        return "The goal is cleared." + _what_goes_on(call.session)
+    if word == "pause" and goal.state is GoalState.ACTIVE:
+        set_goal_state(call.session, goal, GoalState.PAUSED)
+        return "The goal is paused." + _what_goes_on(call.session)
+    if word == "resume" and goal.state is GoalState.COMPLETE:
+        raise ConfigError("the goal is complete; /goal TEXT sets a new one")
+    if word == "resume" and goal.state is not GoalState.ACTIVE:
+        goal = goals.resumed(goal)
+        _activate(call, goal)
+    return _describe_goal(goal)
+
+
+def _describe_goal(goal: Goal) -> str:
+    tokens = f"{goal.tokens_used:,}"
+    if goal.token_budget is not None:
+        tokens += f" of {goal.token_budget:,}"
+    return f"Goal ({goal.state.replace('_', ' ')}, {tokens} tokens used): {goal.objective}"
+
+
+def _new_goal(text: str) -> Goal:
+    objective = prompt.defuse(text)
+    if len(objective) > MAX_OBJECTIVE_CHARS:
+        limit = f"{MAX_OBJECTIVE_CHARS:,}"
+        raise ConfigError(f"the goal has {len(objective):,} characters, and the limit is {limit}")
+    return Goal(objective)
+
+
+def _activate(call: Call, goal: Goal) -> None:
+    """The goal's runs belong to whoever set or resumed it, and answer where they wrote."""
+    if call.refusal:
+        raise ConfigError(call.refusal.text)
+    message = call.message
+    origin = Origin(message.sender, message.route, message.lane, message.role)
+    call.session.apply(facts.SetGoal(goal, origin))
+
+
+def _what_goes_on(session: Session) -> str:
+    if session.run is None:
+        return ""
+    return " The run that is going will finish; /stop ends it."
+
+
+async def _profile(call: Call) -> str:
+    team, choices = call.session.team, call.session.journal.record.choices
+    if not call.argument:
+        known = ", ".join(team.profiles) or "none"
+        return f"Profile: {choices.profile or 'none'}. Known: {known}."
+    chosen = replace(choices, by_chat=call.argument)
+    if call.argument not in team.profiles and call.argument.lower() in _RESET:
+        chosen = replace(choices, by_chat=None)
+    role = call.message.role
+    granted = team.plan(Choices(by_host=choices.granted), role)
+    wider = _what_is_wider(team.plan(chosen, role), granted)
+    if wider:
+        raise ConfigError(
+            f"the profile {chosen.profile} would widen your {wider}, which only the host can do"
+        )
+    set_choices(call.session, chosen)
+    return f"Profile: {chosen.profile or 'none'}. {_FROM_NEXT_RUN}"
+
+
+def _what_is_wider(new: Plan, old: Plan) -> str | None:
+    """What a runtime chooses by itself is unknown, and so is wider than anything else."""
+    if new.runtime is not old.runtime:
+        return "runtime"
+    own = abilities_of(new.runtime).own_setup
+    sandbox, had = new.setup.sandbox or own.sandbox, old.setup.sandbox or own.sandbox
+    widest, strictest = SANDBOXES[-1], SANDBOXES[0]
+    if sandbox != had and SANDBOXES.index(sandbox or widest) > SANDBOXES.index(had or strictest):
+        return "sandbox"
+    policy = new.setup.approval_policy or own.approval_policy
+    had_policy = old.setup.approval_policy or own.approval_policy
+    # Only `on-request` both runs commands unasked and lets a request out of the sandbox.
+    narrows = had_policy in (None, "on-request") and policy in ("never", "untrusted")
+    if policy != had_policy and not narrows:
+        return "approval policy"
+    tools, had_tools = new.setup.tools, old.setup.tools
+    if had_tools is not None and (tools is None or not set(tools) <= set(had_tools)):
+        return "tools"
+    config, had_config = new.setup.config or {}, old.setup.config or {}
+    for key in {*config, *had_config}:
+        # Any other change could add a tool, or lift a restriction.
+        drops_server = key.startswith("mcp_servers") and key not in config
+        if config.get(key) != had_config.get(key) and not drops_server:
+            return "access through Codex's configuration"
+    return None
+
+
+async def _model(call: Call) -> str:
+    words = call.argument.split()
+    if len(words) > 2:
+        raise ConfigError("/model takes a model, and then perhaps an effort")
+    if len(words) == 1 and words[0].lower() in _RESET:
+        configure(call.session, {"model": None, "effort": None})
+    elif words:
+        configure(call.session, dict(zip(("model", "effort"), words, strict=False)))
+    status = status_of(call.session, call.settings)
+    reply = f"Model: {status.model or 'the default'}. Effort: {status.effort or 'the default'}."
+    if words:
+        return f"{reply} {_FROM_NEXT_RUN}"
+    return reply
+
+
+async def _diff(call: Call) -> str:
+    # A `/stop` that comes next waits behind this.
+    with anyio.move_on_after(_DIFF_S):
+        return _format_diff(await call.session.workspace.diff())
+    raise ConfigError(f"git gave no diff in {_DIFF_S} s")
+
+
+def _format_diff(patch: str) -> str:
+    if not patch:
+        return "No changes."
+    shown, note = patch, ""
+    if len(patch) > MAX_DIFF_CHARS:
+        shown = patch[:MAX_DIFF_CHARS].rpartition("\n")[0] + "\n"
+        note = f"\nClipped: the whole diff has {len(patch):,} characters."
+    # Longer than any in the files, so that none of their text can end the block.
+    fence = "`" + max(["``", *re.findall("`+", shown)], key=len)
+    return f"{fence}diff\n{shown}{fence}{note}"
+
+
+async def _undo(call: Call) -> str:
+    if call.refusal:
+        raise ConfigError(call.refusal.text)
+    try:
+        report = await undo(call.session, call.message.role)
+    except UndoUnfinished as error:
+        return f"Half done: {error}."
+    lines = ["The last run is taken back."]
+    lines += section("Files put back", report.changed_files)
+    lines.append(f"The files as they were are kept as {report.kept_ref}.")
+    if report.kept_thread:
+        lines.append(f"The conversation as it was is thread {report.kept_thread}.")
+    return "\n".join(lines)
+
+
+_HANDLERS: Mapping[Command, Callable[[Call], Awaitable[str]]] = {
+    Command.QUEUE: _queue,
+    Command.STEER: _steer,
+    Command.STOP: _stop,
+    Command.REVIEW: _review,
+    Command.COMPACT: _compact,
+    Command.NEW: _new,
+    Command.STATUS: _status,
+    Command.RESUME: _resume,
+    Command.CANCEL: _cancel,
+    Command.APPROVE: _approve,
+    Command.DENY: _deny,
+    Command.GOAL: _goal,
+    Command.PROFILE: _profile,
+    Command.MODEL: _model,
+    Command.DIFF: _diff,
+    Command.UNDO: _undo,
+}
+_WITHOUT_OPTIONS = (Command.STATUS, Command.RESUME, Command.COMPACT, Command.DIFF, Command.UNDO)

@@ -1,1 +1,0 @@
-"""The SQL of the outbox. `now` is always the store's own clock."""
