@@ -117,7 +117,7 @@ class Connection:
         timeout_s: float,
         peer: Peer = _CODEX,
     ) -> None:
-        self.failure: errors.CodexError | None = None
+        self.failure: errors.AgentError | None = None
         """Why the connection ended, once it has."""
         self.pid: int | None = getattr(transport, "pid", None)
         """The server's process id, if the transport knows it."""
@@ -134,7 +134,7 @@ class Connection:
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
         self._serving: dict[int | str, anyio.CancelScope] = {}
         self._closed = anyio.Event()
-        self._on_close: dict[object, Callable[[errors.CodexError], object]] = {}
+        self._on_close: dict[object, Callable[[errors.AgentError], object]] = {}
         self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](2 * MAX_IN_FLIGHT)
 
     async def request(
@@ -172,13 +172,13 @@ class Connection:
         if scope:
             scope.cancel()
 
-    async def wait_closed(self) -> errors.CodexError:
+    async def wait_closed(self) -> errors.AgentError:
         await self._closed.wait()
         assert self.failure
         return self.failure
 
     @contextmanager
-    def on_close(self, tell: Callable[[errors.CodexError], object]) -> Iterator[None]:
+    def on_close(self, tell: Callable[[errors.AgentError], object]) -> Iterator[None]:
         """Call `tell` if the connection has ended, or ends in this block. It costs no task."""
         if self.failure:
             tell(self.failure)
@@ -189,7 +189,7 @@ class Connection:
         finally:
             del self._on_close[key]
 
-    def close(self, failure: errors.CodexError) -> None:
+    def close(self, failure: errors.AgentError) -> None:
         """End the connection: every request in flight, and every later one, raises `failure`."""
         if self.failure:
             return
@@ -240,7 +240,7 @@ class Connection:
                 async for frame in self._unsent:
                     await self._transport.send(frame)
                     del frame  # It may be large, and the next may be long in coming.
-        except errors.CodexError as error:
+        except errors.AgentError as error:
             self.close(error)
 
     async def _read(self) -> None:
@@ -248,7 +248,7 @@ class Connection:
             while not self.failure:
                 # No name here holds the lines, so a large one is freed before the next wait.
                 self._take_all(await self._transport.receive())
-        except errors.CodexError as error:
+        except errors.AgentError as error:
             self.close(error)
 
     def _take_all(self, lines: Iterable[bytes]) -> None:
@@ -294,7 +294,7 @@ class Connection:
     async def _serve(
         self, request_id: int | str, method: str, request: _Frame, scope: anyio.CancelScope
     ) -> None:
-        with scope, suppress(errors.CodexError):
+        with scope, suppress(errors.AgentError):
             try:
                 if request.abridged:
                     # Nobody may approve, or carry out, a request of which a part is missing.

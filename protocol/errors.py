@@ -1,18 +1,26 @@
-"""One error tree for everything that can go wrong between a client and `codex app-server`."""
+"""The errors of a connection to an agent: `codex app-server`, Pi or an ACP agent.
+
+All agents share one tree, because `Connection` and the transports serve them all. The subclasses
+of `RpcError` are read from Codex's error replies, and no other agent raises them.
+"""
 
 import re
 from typing import Any
 
 
-class CodexError(Exception):
-    """The root of the tree."""
+class AgentError(Exception):
+    """An agent could not be started, reached or understood, or it refused a request."""
 
 
-class BinaryNotFound(CodexError):
-    """There is no Codex executable to start."""
+CodexError = AgentError
+"""The name for `AgentError` in code that talks only to Codex."""
 
 
-class ConnectionClosed(CodexError):
+class BinaryNotFound(AgentError):
+    """The agent's executable is missing, or cannot be run."""
+
+
+class ConnectionClosed(AgentError):
     """The server is gone. A request that was in flight may or may not have taken effect."""
 
 
@@ -28,20 +36,20 @@ class FrameTooLarge(ConnectionClosed):
         """The result as JSON, without its middle."""
 
 
-class ProtocolViolation(CodexError):
+class ProtocolViolation(AgentError):
     """The server sent something that the protocol does not allow."""
 
 
-class InvalidRequest(CodexError):
+class InvalidRequest(AgentError):
     """We were asked to send something that cannot go on the wire. Nothing was sent."""
 
 
-class RequestTimeout(CodexError):
+class RequestTimeout(AgentError):
     """No reply came in time. The request may still take effect, so do not simply repeat it."""
 
 
-class RpcError(CodexError):
-    """The server answered a request with an error."""
+class RpcError(AgentError):
+    """The server answered a request with an error, which has `code`, `message` and `data`."""
 
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
@@ -59,7 +67,7 @@ class InputRefused(RpcError):
 
 
 SteerRefused = InputRefused
-"""Its name in 0.1.0. `harness.runtimes.SteerRefused` is another class."""
+"""A second documented name. `harness.runtimes.SteerRefused` is a different class."""
 
 
 class NotSteerable(InputRefused):
@@ -83,6 +91,7 @@ class WrongTurn(InputRefused):
 
     @property
     def active_turn_id(self) -> str | None:
+        """The turn that is running, if Codex's message names it."""
         found = re.search(r"but found `?([\w-]+)", self.message)
         if found is None:
             return None

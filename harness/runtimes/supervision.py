@@ -19,7 +19,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from protocol.backoff import Backoff
-from protocol.errors import CodexError, ConnectionClosed
+from protocol.errors import AgentError, ConnectionClosed
 from protocol.tasks import background
 
 MAX_CRASHES = 5
@@ -27,19 +27,19 @@ _HEALTHY_AFTER_S = 30
 _BACKOFF = Backoff(first_s=0.05, longest_s=5)
 
 
-class Unavailable(CodexError):
+class Unavailable(AgentError):
     """The agent cannot be brought back."""
 
 
 class Closable(Protocol):
     """What is needed of a connection. `protocol.Connection` is one."""
 
-    failure: CodexError | None
+    failure: AgentError | None
     pid: int | None
 
-    async def wait_closed(self) -> CodexError: ...
+    async def wait_closed(self) -> AgentError: ...
 
-    def close(self, failure: CodexError) -> None: ...
+    def close(self, failure: AgentError) -> None: ...
 
 
 class Link:
@@ -88,7 +88,7 @@ class Supervisor(Generic[L]):
         restart_wait_s: float = 0,
         outage_s: float = 0,
     ) -> None:
-        """`connect` raises a `CodexError` if the agent does not come up.
+        """`connect` raises an `AgentError` if the agent does not come up.
 
         `restart_wait_s` is how long other runs get to finish when the agent must be restarted, and
         `outage_s` how long to keep trying, beyond `MAX_CRASHES` tries.
@@ -126,7 +126,7 @@ class Supervisor(Generic[L]):
         self._wanted.set()
 
     async def run(
-        self, must_start: bool = True, *, task_status: TaskStatus[CodexError | None]
+        self, must_start: bool = True, *, task_status: TaskStatus[AgentError | None]
     ) -> None:
         """Raises if the first connection fails. After that it never ends.
 
@@ -174,7 +174,7 @@ class Supervisor(Generic[L]):
     async def _lost(self) -> None:
         """Comes before any further connection is opened."""
 
-    def _is_final(self, failure: CodexError) -> bool:
+    def _is_final(self, failure: AgentError) -> bool:
         return False
 
     def _describe(self, link: L) -> str:
@@ -182,7 +182,7 @@ class Supervisor(Generic[L]):
 
     # One connection
 
-    async def _serve(self, on_ready: Callable[[], object]) -> tuple[CodexError, bool]:
+    async def _serve(self, on_ready: Callable[[], object]) -> tuple[AgentError, bool]:
         try:
             async with self._connect() as link, background() as tasks:
                 self.current = link
@@ -193,7 +193,7 @@ class Supervisor(Generic[L]):
                 self._announce(self._given_up)
                 tasks.start_soon(self._retire, link)
                 failure = await link.connection.wait_closed()
-        except CodexError as error:
+        except AgentError as error:
             return error, False
         return failure, link.proven or anyio.current_time() >= healthy_at
 

@@ -1,9 +1,9 @@
 """What recording and replay raise."""
 
-from protocol.errors import CodexError
+from protocol.errors import AgentError
 
 
-class CassetteError(CodexError):
+class CassetteError(AgentError):
     """A cassette cannot be read or written. For a damaged one, the message names the line."""
 
 

@@ -16,7 +16,7 @@ from protocol.cassettes.format import VERSION, Entry, Header
 from protocol.cassettes.frames import Frame, decode, dig, text_at, thread_of
 from protocol.cassettes.methods import piece_in, streams_ended_by
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
-from protocol.errors import CodexError, ConnectionClosed
+from protocol.errors import AgentError, ConnectionClosed
 from protocol.messages import ServerInfo
 from protocol.transports.base import Opener, Transport
 
@@ -140,7 +140,7 @@ class Recorder:
             ) from error
 
 
-def without_log(error: CodexError) -> str:
+def without_log(error: AgentError) -> str:
     """The agent's log follows the semicolon. It is about this machine, not about the protocol."""
     return str(error).partition(";")[0]
 

@@ -30,7 +30,7 @@ log = logging.getLogger("midturn.agent")
 async def delete_sessions(
     name: str, child: Transport, threads: Sequence[str], cwd: str
 ) -> list[str]:
-    """Returns those that are left to OpenCode's command line. Raises a `CodexError`."""
+    """Returns those that are left to OpenCode's command line. Raises an `AgentError`."""
     async with open_connection(
         Versioned(child),
         on_notification=lambda notification: None,

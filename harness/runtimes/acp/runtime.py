@@ -13,7 +13,7 @@ from harness.runtimes.acp.deleting import delete_sessions
 from harness.runtimes.acp.link import Versioned, open_link
 from harness.runtimes.child.link import REQUEST_TIMEOUT_S, AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
-from protocol.errors import CodexError
+from protocol.errors import AgentError
 from protocol.transports.base import Transport
 from protocol.transports.stdio import child_process
 
@@ -72,7 +72,7 @@ class AcpRuntime(ChildRuntime):
         async with process as child:
             left = await delete_sessions(self._name, child, threads, place)
         if left and "acp" not in self._args:
-            raise CodexError("OpenCode's own command line cannot be told from this command")
+            raise AgentError("OpenCode's own command line cannot be told from this command")
         for thread in left:
             await self._run_opencode(
                 [*command[: command.index("acp")], "session", "delete", thread]
@@ -85,7 +85,7 @@ class AcpRuntime(ChildRuntime):
             )
         said = done.stderr.decode(errors="replace").strip()
         if done.returncode and "not found" not in said.lower():
-            raise CodexError(f"`opencode session delete` has failed: {said[-500:]}")
+            raise AgentError(f"`opencode session delete` has failed: {said[-500:]}")
 
 
 def _is_word(word: object) -> bool:

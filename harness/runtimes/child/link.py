@@ -19,7 +19,7 @@ from harness.runtimes.child.left_running import LeftRunning
 from harness.runtimes.contract import Run, SteerRefused
 from harness.runtimes.facts import Fact, tell
 from harness.runtimes.setup import Setup
-from protocol.errors import CodexError, ProtocolViolation
+from protocol.errors import AgentError, ProtocolViolation
 from protocol.messages import UNDECODABLE
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Launch:
 
 
 class Turn(ABC):
-    """One run on one link. Its methods raise a `CodexError` if the agent is lost."""
+    """One run on one link. Its methods raise an `AgentError` if the agent is lost."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -108,7 +108,7 @@ class Turn(ABC):
                 if not self._takes_steers:
                     raise SteerRefused(Fallback.TURN_ENDED)
                 await self._send_steer(delivery)
-        except CodexError:
+        except AgentError:
             await anyio.sleep_forever()  # It may have been taken. The run's end settles that.
 
     async def end_steering(self) -> None:

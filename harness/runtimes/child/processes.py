@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from harness.runtimes.supervision import L, Supervisor
-from protocol.errors import CodexError
+from protocol.errors import AgentError
 
 
 class _Kept(Generic[L]):
@@ -39,7 +39,7 @@ class SessionProcesses(Generic[L]):
     async def use(
         self, session: str, basis: Hashable, make: Callable[[], Supervisor[L]]
     ) -> AsyncIterator[Supervisor[L]]:
-        """For one run. Raises a `CodexError` if a new process does not come up.
+        """For one run. Raises an `AgentError` if a new process does not come up.
 
         `basis` is all that the process was started with, such as its folder. When that differs, the
         process is replaced.
@@ -88,7 +88,7 @@ class SessionProcesses(Generic[L]):
             self._idle.pop(next(iter(self._idle))).scope.cancel()
 
     async def _keep(
-        self, session: str, kept: _Kept[L], *, task_status: TaskStatus[CodexError | None]
+        self, session: str, kept: _Kept[L], *, task_status: TaskStatus[AgentError | None]
     ) -> None:
         self._kept[session] = kept
         try:

@@ -28,7 +28,7 @@ from harness.runtimes.commands import end_marked, now_ticks
 from harness.runtimes.contract import Run
 from harness.runtimes.facts import Fact, tell
 from harness.runtimes.supervision import Supervisor
-from protocol.errors import CodexError, ConnectionClosed
+from protocol.errors import AgentError, ConnectionClosed
 from protocol.tasks import background
 
 STOP_WAIT_S = 10
@@ -71,7 +71,7 @@ class Runner:
         self._calls = calls
 
     async def carry_out(self) -> Ending:
-        """Raises a `CodexError` if the conversation cannot be opened. Nothing was sent then."""
+        """Raises an `AgentError` if the conversation cannot be opened. Nothing was sent then."""
         run = self._run
         if run.kind is RunKind.RECOVER:
             return await self._settle(Ending(End.LOST, "the host stopped during the run"), ())
@@ -126,7 +126,7 @@ class Runner:
                 tasks.start_soon(self._stop_when_asked, link, turn)
                 ending = await turn.play()
             link.proven = True
-        except CodexError as error:
+        except AgentError as error:
             # A turn that cannot be followed must not go on.
             link.connection.close(error)
             await run_sync(end_marked, link.mark)
@@ -140,7 +140,7 @@ class Runner:
 
     async def _stop_when_asked(self, link: AgentLink, turn: Turn) -> None:
         await self._run.wait_stopping()
-        with anyio.move_on_after(STOP_WAIT_S), suppress(CodexError):
+        with anyio.move_on_after(STOP_WAIT_S), suppress(AgentError):
             while True:
                 await turn.cancel()
                 await self._calls.end()
@@ -161,7 +161,7 @@ class Runner:
                 if history is None and link.can_load and not had_history:
                     history = []
             why = "the agent no longer has the conversation"
-        except CodexError as error:
+        except AgentError as error:
             history, why = None, str(error)
         if history is None:
             self._tell([Replied(text) for text in replies])

@@ -35,7 +35,7 @@ from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup
 from harness.runtimes.supervision import Supervisor
 from harness.runtimes.tools import Tool
-from protocol.errors import CodexError
+from protocol.errors import AgentError
 from protocol.redaction import Redactor
 from protocol.tasks import background
 from protocol.transports.base import Opener, Transport
@@ -100,15 +100,15 @@ class ChildRuntime(ABC):
 
     @abstractmethod
     def _spawn(self, launch: Launch) -> Opener:
-        """Start the process, as a peer in JSON-RPC. Raises a `CodexError`."""
+        """Start the process, as a peer in JSON-RPC. Raises an `AgentError`."""
 
     @abstractmethod
     def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
-        """Shake hands. Raises a `CodexError`."""
+        """Shake hands. Raises an `AgentError`."""
 
     @abstractmethod
     async def _delete(self, program: str, threads: Sequence[str]) -> None:
-        """No process has them open. Raises a `CodexError` or an `OSError`."""
+        """No process has them open. Raises an `AgentError` or an `OSError`."""
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
@@ -122,7 +122,7 @@ class ChildRuntime(ABC):
             try:
                 async with self._start(sources(None), program, Setup(), (), lambda: None) as link:
                     self.description = link.description
-            except CodexError as error:
+            except AgentError as error:
                 raise StartupError(self._redact(str(error))) from None
             idle_s: float = IDLE_S
             max_idle: float = MAX_IDLE
@@ -149,7 +149,7 @@ class ChildRuntime(ABC):
                 if threads:
                     with anyio.fail_after(_CLOSING_WAIT_S, shield=True):
                         await self._delete(program, threads)
-            except (CodexError, OSError) as error:
+            except (AgentError, OSError) as error:
                 log.warning("a forgotten conversation is left: %s", self._redact(repr(error)))
 
     def _check_machine(self, tools: Sequence[Tool]) -> str:
@@ -203,7 +203,7 @@ class ChildRuntime(ABC):
         await opening.processes.end_idle(lambda link: link.thread in threads)
         try:
             await self._delete(opening.program, threads)
-        except (CodexError, OSError) as error:
+        except (AgentError, OSError) as error:
             reason = self._redact(str(error))
             raise ConfigError(f"the agent could not delete the conversation: {reason}") from None
 
@@ -245,7 +245,7 @@ class ChildRuntime(ABC):
         try:
             async with opening.processes.use(session, setup, supervise) as supervisor:
                 return await Runner(run, memo, supervisor, calls).carry_out()
-        except CodexError as error:
+        except AgentError as error:
             if run.kind is RunKind.RECOVER:
                 return Ending(End.ABANDONED, str(error))
             return failure(str(error))

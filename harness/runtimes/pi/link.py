@@ -21,7 +21,7 @@ from harness.runtimes.contract import Run
 from harness.runtimes.pi import messages
 from harness.runtimes.pi.turn import PiTurn, hold_dialog
 from protocol.connection import Connection, Peer, open_connection
-from protocol.errors import CodexError, ProtocolViolation
+from protocol.errors import AgentError, ProtocolViolation
 from protocol.messages import UNDECODABLE, Notification, ServerRequest
 from protocol.transports.base import Transport
 
@@ -63,7 +63,7 @@ class PiLink(AgentLink):
     ) -> None:
         super().__init__(connection)
         if state.model is None or state.model.provider == "unknown":
-            raise CodexError("Pi has no model: run `pi` and /login, or add one to its models.json")
+            raise AgentError("Pi has no model: run `pi` and /login, or add one to its models.json")
         self.description = f"Pi, on {state.model.provider}/{state.model.id}"
         self._listener = listener
         self._has_file = launch.has_file
@@ -101,7 +101,7 @@ class PiLink(AgentLink):
         """A session brings its last model along, but a run's is that of its setup."""
         request = self.connection.request
         if decode(await request(command, params), messages.Switched, command).cancelled:
-            raise CodexError(f"an extension of Pi's has refused {command}")
+            raise AgentError(f"an extension of Pi's has refused {command}")
         state = await _state(self.connection)
         if state.model != self._model:
             model = self._model

@@ -15,7 +15,7 @@ from harness.runtimes.child.link import AgentLink, Launch, ToolCommand
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.pi.link import open_link
 from harness.runtimes.pi.messages import AsJsonRpc
-from protocol.errors import CodexError
+from protocol.errors import AgentError
 from protocol.transports.base import Transport
 from protocol.transports.stdio import child_process
 
@@ -76,7 +76,7 @@ class PiRuntime(ChildRuntime):
     def _flags(self, launch: Launch) -> list[str]:
         setup = launch.setup
         if setup.effort not in (None, *_EFFORTS):
-            raise CodexError(f"Pi has no effort {setup.effort!r}; choose {', '.join(_EFFORTS)}")
+            raise AgentError(f"Pi has no effort {setup.effort!r}; choose {', '.join(_EFFORTS)}")
         flags = {
             "--provider": self._provider,
             "--model": setup.model,

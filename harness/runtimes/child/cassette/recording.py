@@ -16,7 +16,7 @@ from harness.runtimes.tools import ToolResult
 from protocol.cassettes.frames import Frame, decode
 from protocol.cassettes.methods import PROCESS_EXITED, PROCESS_START
 from protocol.cassettes.recorder import Recorder, Side, Tap, Tape, without_log
-from protocol.errors import CodexError, ConnectionClosed
+from protocol.errors import AgentError, ConnectionClosed
 from protocol.transports.base import Opener, Transport
 
 
@@ -83,7 +83,7 @@ class _Recorded(Source):
         async with AsyncExitStack() as stack:
             try:
                 child = await stack.enter_async_context(spawn)
-            except CodexError as error:
+            except AgentError as error:
                 track.note("server", {"id": request_id, "error": {"message": without_log(error)}})
                 raise
             track.note("server", {"id": request_id, "result": {}})

@@ -19,7 +19,7 @@ from harness.runtimes.child.source import Source, Sources
 from protocol.cassettes import Player
 from protocol.cassettes.frames import Frame, dig, is_request, text_at, thread_of
 from protocol.cassettes.methods import PROCESS_EXITED, PROCESS_START
-from protocol.errors import CodexError, ConnectionClosed
+from protocol.errors import AgentError, ConnectionClosed
 from protocol.tasks import background
 from protocol.transports.base import Opener, Transport
 
@@ -74,7 +74,7 @@ class _Router:
         await self.request(frame, take)
         await replied.wait()
         if "error" in reply:
-            raise CodexError(text_at(reply, "error", "message"))
+            raise AgentError(text_at(reply, "error", "message"))
         return reply.get("result")
 
 
