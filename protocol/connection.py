@@ -34,7 +34,7 @@ from protocol.messages import UNDECODABLE, Notification, ServerRequest, TextDelt
 from protocol.redaction import Redactor
 from protocol.refusals import refuse
 from protocol.tasks import background, foreign_code
-from protocol.transports.base import MAX_FRAME_BYTES, Transport
+from protocol.transports.base import MAX_FRAME_BYTES, Transport, transport_abilities
 
 NotificationHandler: TypeAlias = Callable[[Notification], object]
 RequestHandler: TypeAlias = Callable[[ServerRequest], Awaitable[Any]]
@@ -119,12 +119,14 @@ class Connection:
     ) -> None:
         self.failure: errors.AgentError | None = None
         """Why the connection ended, once it has."""
-        self.pid: int | None = getattr(transport, "pid", None)
+        abilities = transport_abilities(transport)
+        self.pid = abilities.pid
         """The server's process id, if the transport knows it."""
         self.on_text: Callable[[TextDelta], object] | None = None
         """If set, it gets the deltas that `join_deltas` knows, in place of `on_notification`."""
         self._peer = peer
         self._transport = transport
+        self._diagnostics = abilities.diagnostics
         self._tasks = tasks
         self._on_notification = on_notification
         self._on_request = on_request
@@ -155,9 +157,8 @@ class Connection:
                     if anyio.current_time() + 2 * pause_s >= scope.deadline:
                         raise
                 await anyio.sleep(pause_s)
-        diagnostics = getattr(self._transport, "diagnostics", str)()
         raise errors.RequestTimeout(
-            f"{self._peer.name} did not answer {method} in {timeout_s:g} s{diagnostics}"
+            f"{self._peer.name} did not answer {method} in {timeout_s:g} s{self._diagnostics()}"
         )
 
     async def notify(self, method: str, params: Any = None) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import anyio
 
 from protocol.errors import CodexError, ProtocolViolation
-from protocol.transports.base import Opener, Transport
+from protocol.transports.base import Opener, Transport, TransportWrapper
 from protocol.transports.stdio import find_codex
 
 Side: TypeAlias = Literal["Client", "Server"]
@@ -141,11 +141,11 @@ class FrameChecker:
         return found and f"a malformed reply to {method}: {found}"
 
 
-class Tap:
+class Tap(TransportWrapper):
     """A transport that shows each frame to `look` before it passes it on."""
 
     def __init__(self, inner: Transport, look: Callable[[Side, bytes], None]) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self._look = look
 
     async def send(self, frame: bytes) -> None:
@@ -157,9 +157,6 @@ class Tap:
         for frame in frames:
             self._look("Server", frame)
         return frames
-
-    def diagnostics(self) -> str:
-        return getattr(self._inner, "diagnostics", str)()
 
 
 @asynccontextmanager

@@ -20,11 +20,13 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from harness.errors import ConfigError
 from harness.events import ApprovalRequested, Event, Notice, Outcome, Usage
 from harness.queue.model import Delivery, Ending, Fallback, RunKind
 from harness.queue.work import Activity, Goal
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult
+from protocol.abilities import find_typo, read_abilities
 
 SKIPPED = "Skipped due to queued user message."
 REVIEW = (
@@ -239,18 +241,43 @@ class Run(Protocol):
         """Run a host tool whose arguments have been checked, as work nested in this run."""
 
 
-class Abilities(Struct, frozen=True):
-    """What a runtime has declared, in attributes of these names."""
+@runtime_checkable
+class Runtime(Protocol):
+    """Carries out the runs of many sessions at once, one at a time for each.
 
-    max_input_chars: int
-    has_goals: bool
-    has_background: bool
-    has_local_files: bool
+    A runtime may also have the attributes that `Abilities` lists, and the methods `fork_thread`,
+    `delete_threads`, `check_thread` and `let_go`, which `harness/runtimes/setup.py` describes.
+    """
+
+    @property
+    def max_input_chars(self) -> int:
+        """The most text that one delivery may hold."""
+
+    def open(self, tools: Sequence[Tool]) -> AbstractAsyncContextManager[object]:
+        """Own every task and process for the length of the block. Raises `StartupError`.
+
+        `tools` are all of the host's tools. `Run.setup` says which of them a run may call.
+        """
+
+    async def run(self, run: Run) -> Ending:
+        """Return only when the run has really ended: nothing of it may still act or be heard."""
+
+
+class Abilities(Struct, frozen=True):
+    """The optional attributes of a runtime, each with the value that it has if left out."""
+
+    has_goals: bool = False
+    """It pursues a goal over several turns, so sessions have `/goal`."""
+    has_background: bool = False
+    """Its commands or subagents can outlive a run, so sessions have `/stop all`."""
+    has_local_files: bool = False
     """The agent works on this machine, so a path means the same to it and to the host."""
-    takes: frozenset[str]
+    takes: Collection[str] = ()
     """The fields of `Setup` that it enforces, and `output_schema` if it asks the model for that."""
-    own_setup: Setup
+    own_setup: Setup = Setup()
     """What it uses where a run's setup says nothing, as far as it knows."""
+    restarts: int = 0
+    """How often it has started its agent, or connected to it, again."""
 
     @property
     def outlives_host(self) -> bool:
@@ -258,27 +285,29 @@ class Abilities(Struct, frozen=True):
         return (self.has_goals or self.has_background) and not self.has_local_files
 
 
-def abilities_of(runtime: "Runtime") -> Abilities:
-    return Abilities(
-        runtime.max_input_chars,
-        has_goals=bool(getattr(runtime, "has_goals", False)),
-        has_background=bool(getattr(runtime, "has_background", False)),
-        has_local_files=bool(getattr(runtime, "has_local_files", False)),
-        takes=frozenset(getattr(runtime, "takes", ())),
-        own_setup=getattr(runtime, "own_setup", Setup()),
-    )
+_OPTIONAL_METHODS = ("fork_thread", "delete_threads", "check_thread", "let_go")
 
 
-@runtime_checkable
-class Runtime(Protocol):
-    """Carries out the runs of many sessions at once, one at a time for each."""
+def abilities_of(runtime: Runtime) -> Abilities:
+    return read_abilities(runtime, Abilities)
 
-    @property
-    def max_input_chars(self) -> int:
-        """The most text that one delivery may hold."""
 
-    def open(self, tools: Sequence[Tool]) -> AbstractAsyncContextManager[object]:
-        """Own every task and process for the length of the block. Raises `StartupError`."""
+def check_abilities(runtime: Runtime) -> None:
+    """Raise `ConfigError` if an optional attribute or method of `runtime` is misspelt."""
+    typo = find_typo(runtime, Abilities, _OPTIONAL_METHODS)
+    if typo:
+        raise ConfigError(typo)
+    check_takes(runtime, abilities_of(runtime).takes)
 
-    async def run(self, run: Run) -> Ending:
-        """Return only when the run has really ended: nothing of it may still act or be heard."""
+
+def check_takes(owner: object, takes: Collection[str]) -> None:
+    """Raise `ConfigError` unless `takes`, of a runtime or a model, lists only known settings."""
+    attribute = f"{type(owner).__name__}.takes"
+    if isinstance(takes, str) or not isinstance(takes, Collection):
+        raise ConfigError(f"{attribute} must be a set of names, not {type(takes).__name__}")
+    known = (*Setup.__struct_fields__, "output_schema")
+    for name in takes:
+        if name not in known:
+            raise ConfigError(
+                f"{attribute} has the unknown name {name!r}; choose {', '.join(known)}"
+            )

@@ -18,7 +18,7 @@ from protocol.cassettes.methods import piece_in, streams_ended_by
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.messages import ServerInfo
-from protocol.transports.base import Opener, Transport
+from protocol.transports.base import Opener, Transport, TransportWrapper
 
 MAX_HELD_ENTRIES = 50_000
 """Entries wait in memory behind a text that is still streaming, up to this many."""
@@ -62,7 +62,10 @@ class Recorder:
         """`opener`, recorded as the cassette's next connection. Raises `CassetteError`."""
         async with opener as transport:
             with self.tape() as tape:
-                yield Tap(transport, tape)
+                tap = Tap(transport, tape)
+                # A replay has no process, so no recorded request may depend on there being one.
+                tap.pid = None
+                yield tap
 
     @contextmanager
     def tape(self) -> Iterator["Tape"]:
@@ -212,14 +215,11 @@ class Listener(Protocol):
     def note_closure(self, error: ConnectionClosed) -> None: ...
 
 
-class Tap:
+class Tap(TransportWrapper):
     """A transport that is overheard until it closes. Both ends get their frames untouched."""
 
-    def __init__(self, transport: Transport, listener: Listener, pid: int | None = None) -> None:
-        """A replay has no `pid`, so give one only if no frame depends on it."""
-        self.pid = pid
-        self.diagnostics = getattr(transport, "diagnostics", str)
-        self._transport = transport
+    def __init__(self, inner: Transport, listener: Listener) -> None:
+        super().__init__(inner)
         self._listener = listener
         self._closed = False
 
@@ -227,11 +227,11 @@ class Tap:
         if not self._closed:
             self._listener.note_lines("client", [frame])
         with self._noting_closure():
-            await self._transport.send(frame)
+            await self._inner.send(frame)
 
     async def receive(self) -> Sequence[bytes]:
         with self._noting_closure():
-            lines = await self._transport.receive()
+            lines = await self._inner.receive()
         if not self._closed:
             self._listener.note_lines("server", lines)
         return lines

@@ -7,9 +7,13 @@ They hold its id, its method and its thread, which is enough to tell whom it con
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeAlias
+
+from msgspec import Struct
+
+from protocol.abilities import find_typo, read_abilities
 
 MAX_FRAME_BYTES = 128 * 1024 * 1024
 
@@ -26,9 +30,11 @@ class Transport(Protocol):
     """Carries frames: one JSON object each, without a line end.
 
     One task sends and one receives. Both calls raise `ConnectionClosed` once the peer is gone.
+    A transport may also have the attributes that `TransportAbilities` lists.
     """
 
-    async def send(self, frame: bytes) -> None: ...
+    async def send(self, frame: bytes) -> None:
+        """Send one frame, waiting if the peer is slow to read."""
 
     async def receive(self) -> Sequence[bytes]:
         """Wait for a frame, then return every frame that has arrived.
@@ -38,6 +44,33 @@ class Transport(Protocol):
 
 
 Opener: TypeAlias = AbstractAsyncContextManager[Transport]
+
+
+class TransportAbilities(Struct, frozen=True):
+    """The optional attributes of a transport."""
+
+    pid: int | None = None
+    """The peer's process id, if it is a process on this machine."""
+    diagnostics: Callable[[], str] = lambda: ""
+    """Returns text to append to the message of a timeout, such as the end of the peer's stderr."""
+
+
+def transport_abilities(transport: Transport) -> TransportAbilities:
+    """Read what `transport` declares. Raises `TypeError` if an attribute is misspelt."""
+    typo = find_typo(transport, TransportAbilities)
+    if typo:
+        raise TypeError(typo)
+    return read_abilities(transport, TransportAbilities)
+
+
+class TransportWrapper:
+    """The base of a transport that watches or rewrites the frames of another, to the same peer."""
+
+    def __init__(self, inner: Transport) -> None:
+        self._inner = inner
+        abilities = transport_abilities(inner)
+        self.pid = abilities.pid
+        self.diagnostics = abilities.diagnostics
 
 
 class FrameBuffer:

@@ -24,7 +24,7 @@ from harness.runtimes.contract import Run
 from protocol.connection import Connection, Peer, open_connection
 from protocol.errors import ProtocolViolation, RpcError
 from protocol.messages import Notification, ServerRequest
-from protocol.transports.base import Transport
+from protocol.transports.base import Transport, TransportWrapper
 
 _HELLO = {
     "protocolVersion": messages.VERSION,
@@ -43,20 +43,14 @@ _MAX_LISTED = 100
 log = logging.getLogger("midturn.agent")
 
 
-class Versioned:
+class Versioned(TransportWrapper):
     """Adds the `jsonrpc` member, which `Connection` leaves out as Codex does."""
 
-    def __init__(self, child: Transport) -> None:
-        self._child = child
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._child, name)
-
     async def send(self, frame: bytes) -> None:
-        await self._child.send(b'{"jsonrpc":"2.0",' + frame[1:])
+        await self._inner.send(b'{"jsonrpc":"2.0",' + frame[1:])
 
     async def receive(self) -> Sequence[bytes]:
-        return await self._child.receive()
+        return await self._inner.receive()
 
 
 class _Replay:

@@ -1,5 +1,6 @@
 """What the loop needs of a model: one method, and the messages that go in and out of it."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
@@ -73,10 +74,22 @@ class ModelStream(Protocol):
 
 
 class Model(Protocol):
-    """One that is also an async context manager is entered for as long as the harness is open."""
+    """What the loop calls. It may also have the attributes that `ModelAbilities` lists.
+
+    A model that is an async context manager is entered for as long as the harness is open.
+    """
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
         """Raises `ModelError`. Is cancelled when the run is stopped, and shared by all sessions."""
+
+
+class ModelAbilities(Struct, frozen=True):
+    """The optional attributes of a model."""
+
+    name: str | None = None
+    """The model that answers unless a request names another."""
+    takes: Collection[str] = ()
+    """Which of `ModelRequest.model` and `ModelRequest.effort` it obeys."""
 
 
 FailureKind: TypeAlias = Literal["failed", "blocked", "rejected", "overflow"]

@@ -11,17 +11,18 @@ import anyio
 
 from harness.errors import ConfigError, HarnessClosed, StoreError
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.contract import Run
+from harness.runtimes.contract import Run, check_takes
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
 from harness.runtimes.loop.compaction import compact
 from harness.runtimes.loop.history import History, Stopped, first_items, length_before
 from harness.runtimes.loop.host_code import calling_through
-from harness.runtimes.loop.model import Model, ModelError, ModelRequest
+from harness.runtimes.loop.model import Model, ModelAbilities, ModelError, ModelRequest
 from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
 from harness.runtimes.setup import Conversation, Setup
 from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
+from protocol.abilities import find_typo, read_abilities
 from protocol.tasks import background, foreign_code
 
 log = logging.getLogger("midturn")
@@ -63,11 +64,10 @@ class LoopRuntime(StreamsForks):
         if not isinstance(max_steps, int) or max_steps < 1:
             raise ConfigError(f"max_steps must be a whole number from 1, not {max_steps!r}")
         policy = Policy(execution, on_steer, before_tool, after_tool)
-        name = getattr(model, "name", None)
-        if not isinstance(name, str):
-            name = None
+        abilities = _model_abilities(model)
+        name = abilities.name if isinstance(abilities.name, str) else None
         self._agent = Agent(model, policy, follow_up, max_steps, name)
-        of_model = {"model", "effort"}.intersection(getattr(model, "takes", ()))
+        of_model = {"model", "effort"}.intersection(abilities.takes)
         self.takes = frozenset({"instructions", "output_schema", *of_model})
         self.own_setup = Setup(model=name)
         self._instructions = instructions
@@ -165,6 +165,15 @@ class LoopRuntime(StreamsForks):
             ids = {"session": run.session, "run": run.id}
             log.exception("the host's code raised (session=%r run=%r)", *ids.values(), extra=ids)
             return Ending(End.FAILED, f"{type(error).__name__}: {error}")
+
+
+def _model_abilities(model: Model) -> ModelAbilities:
+    typo = find_typo(model, ModelAbilities)
+    if typo:
+        raise ConfigError(typo)
+    abilities = read_abilities(model, ModelAbilities)
+    check_takes(model, abilities.takes)
+    return abilities
 
 
 async def _cancel_on_stop(run: Run, scope: anyio.CancelScope) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 from protocol.messages import UNDECODABLE
-from protocol.transports.base import Transport
+from protocol.transports.base import TransportWrapper
 
 DIALOGS = ("confirm", "select", "input", "editor")
 
@@ -116,14 +116,8 @@ class _Envelope(Struct):
     """The transport's mark on a line that was too large. The connection must see it."""
 
 
-class AsJsonRpc:
+class AsJsonRpc(TransportWrapper):
     """Commands become requests, events notifications, and dialogs requests from the server."""
-
-    def __init__(self, child: Transport) -> None:
-        self._child = child
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._child, name)
 
     async def send(self, frame: bytes) -> None:
         given = msgspec.json.decode(frame)
@@ -131,10 +125,10 @@ class AsJsonRpc:
             record = {"type": given["method"], **given["params"]}
         else:
             record = {"type": "extension_ui_response", **given.get("result", {"cancelled": True})}
-        await self._child.send(msgspec.json.encode({"id": str(given["id"]), **record}))
+        await self._inner.send(msgspec.json.encode({"id": str(given["id"]), **record}))
 
     async def receive(self) -> Sequence[bytes]:
-        return [_as_frame(line) for line in await self._child.receive()]
+        return [_as_frame(line) for line in await self._inner.receive()]
 
 
 def _as_frame(line: bytes) -> bytes:

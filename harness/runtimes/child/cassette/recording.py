@@ -87,7 +87,7 @@ class _Recorded(Source):
                 track.note("server", {"id": request_id, "error": {"message": without_log(error)}})
                 raise
             track.note("server", {"id": request_id, "result": {}})
-            yield Tap(child, track, getattr(child, "pid", None))
+            yield Tap(child, track)
 
     async def has_file(self, path: str) -> bool:
         request_id = self._track.note_request("client", frames.HAS_FILE, {"sessionPath": path})
