@@ -21,8 +21,7 @@ from protocol.errors import (
     ThreadNotLoaded,
     WrongTurn,
 )
-from protocol.messages import ImageInput, Notification, ServerRequest, TextInput
-from protocol.refusals import refuse
+from protocol.messages import ImageInput, Notification, ServerRequest, TextInput, refuse
 from protocol.strict import validated
 from protocol.transports.base import Transport
 from protocol.transports.memory import memory_pair

@@ -8,8 +8,7 @@ import msgspec
 
 from protocol.connection import Connection, NotificationHandler, RequestHandler, open_connection
 from protocol.errors import ProtocolViolation
-from protocol.messages import UNDECODABLE, ImageInput, ServerInfo, TextInput, Thread, Turn
-from protocol.refusals import refuse
+from protocol.messages import UNDECODABLE, ImageInput, ServerInfo, TextInput, Thread, Turn, refuse
 from protocol.transports.base import Opener
 from protocol.transports.stdio import stdio
 

@@ -29,10 +29,15 @@ from anyio.abc import TaskGroup
 
 from protocol import errors
 from protocol.backoff import Backoff
-from protocol.joining import join_deltas
-from protocol.messages import UNDECODABLE, Notification, ServerRequest, TextDelta
+from protocol.messages import (
+    UNDECODABLE,
+    Notification,
+    ServerRequest,
+    TextDelta,
+    join_deltas,
+    refuse,
+)
 from protocol.redaction import Redactor
-from protocol.refusals import refuse
 from protocol.tasks import background, foreign_code
 from protocol.transports.base import MAX_FRAME_BYTES, Transport, transport_abilities
 

@@ -3,12 +3,13 @@
 Unknown fields are ignored, and enumerations are plain strings, so that a newer Codex still decodes.
 """
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Struct, field
 
-from protocol.errors import ProtocolViolation
+from protocol.errors import ProtocolViolation, RpcError
 
 UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 """All that decoding a peer's bytes can raise."""
@@ -277,3 +278,73 @@ class ServerRequest(Struct):
     id: int | str
     method: str
     params: dict[str, Any]
+
+
+_REFUSALS: dict[str, dict[str, Any]] = {
+    "item/commandExecution/requestApproval": {"decision": "decline"},
+    "item/fileChange/requestApproval": {"decision": "decline"},
+    "item/permissions/requestApproval": {"permissions": {}},
+    "item/tool/requestUserInput": {"answers": {}},
+    "mcpServer/elicitation/request": {"action": "decline"},
+    "item/tool/call": {
+        "success": False,
+        "contentItems": [{"type": "inputText", "text": "This tool is not available."}],
+    },
+    "applyPatchApproval": {"decision": "abort"},
+    "execCommandApproval": {"decision": "abort"},
+}
+
+
+async def refuse(request: ServerRequest) -> dict[str, Any]:
+    """The default request handler: nothing is approved, and no turn is left hanging."""
+    if request.method not in _REFUSALS:
+        raise RpcError(-32601, f"this client does not handle {request.method}")
+    return _REFUSALS[request.method]
+
+
+_START = b'{"method":"item/agentMessage/delta",'
+"""As Codex writes it. A delta that is spelled otherwise goes the way of any other frame."""
+
+
+class _Frame(msgspec.Struct, gc=False):
+    params: TextDelta
+    id: None = None
+    """With an id it would be a request, and so it fails to decode."""
+
+
+_decode = msgspec.json.Decoder(_Frame).decode
+_ByThread: TypeAlias = dict[str, tuple[TextDelta, list[str]]]
+
+
+def join_deltas(lines: Iterable[bytes]) -> Iterator[bytes | TextDelta]:
+    """Gives all other lines as they are."""
+    threads: _ByThread = {}
+    for line in lines:
+        delta = None
+        if line.startswith(_START):
+            try:  # noqa: SIM105 (`suppress` would double the cost of a delta)
+                delta = _decode(line).params
+            except UNDECODABLE:
+                pass
+        if delta is None:
+            if threads:
+                yield from _take_all(threads)
+            yield line
+            continue
+        if delta.thread_id in threads:
+            first, pieces = threads[delta.thread_id]
+            if first.item_id == delta.item_id and first.turn_id == delta.turn_id:
+                pieces.append(delta.delta)
+                continue
+            yield from _take_all(threads)
+        threads[delta.thread_id] = delta, [delta.delta]
+    yield from _take_all(threads)
+
+
+def _take_all(threads: _ByThread) -> list[TextDelta]:
+    joined = []
+    for first, pieces in threads.values():
+        first.delta = "".join(pieces)
+        joined.append(first)
+    threads.clear()
+    return joined

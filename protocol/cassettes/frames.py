@@ -1,7 +1,8 @@
 """Frames as plain JSON values. Nothing here trusts a frame to have the shape that it should."""
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -70,3 +71,135 @@ def thread_of(frame: Frame) -> str | None:
 
 def is_request(frame: Frame) -> bool:
     return "method" in frame and "id" in frame
+
+
+REPEATED = frozenset({"thread/backgroundTerminals/clean", "session/cancel", "abort"})
+"""Clients send these until they take effect. How often is chance, so a series counts once."""
+
+QUESTIONS = frozenset(
+    {
+        "account/rateLimits/read",
+        "account/read",
+        "config/read",
+        "mcpServerStatus/list",
+        "model/list",
+        "skills/list",
+        "thread/backgroundTerminals/list",
+        "thread/goal/get",
+        "thread/items/list",
+        "thread/list",
+        "thread/loaded/list",
+        "thread/read",
+        "thread/turns/list",
+    }
+)
+"""Requests that change nothing, and of which the model learns nothing."""
+
+STARTS = ("turn/start", "review/start", "thread/compact/start")
+TURN_BEGAN = ("turn/started", "agent_start")
+TURN_ENDED = ("turn/completed", "agent_settled")
+
+PROCESS_START = "process/start"
+PROCESS_EXITED = "process/exited"
+"""A session's thread has these on ACP and Pi, where each session has processes of its own."""
+
+DELIVERY_LABEL = re.compile(r"\[midturn delivery [0-9a-f]+\]")
+"""ACP and Pi keep no id with a message, so Midturn puts one in its text."""
+
+_OF_ACP = ("session/prompt", "_session/steering", "session/cancel")
+_OF_PI = ("prompt", "steer", "abort", "compact")
+
+_PIECES = (
+    ("delta",),
+    ("assistantMessageEvent", "delta"),
+    ("update", "content", "text"),
+    ("update", "_meta", "terminal_output_delta", "data"),
+)
+
+
+class Piece(NamedTuple):
+    """A piece of a text that is streamed."""
+
+    keys: tuple[str, ...]
+    """Where in the frame it stands."""
+    item: str
+    """Empty for the message that ACP or Pi has open."""
+    kind: str
+
+
+def piece_in(frame: Frame) -> Piece | None:
+    params = frame.get("params")
+    kind = text_at(params, "update", "sessionUpdate") or text_at(
+        params, "assistantMessageEvent", "type"
+    )
+    keys = next((keys for keys in _PIECES if text_at(params, *keys) is not None), None)
+    if keys is None or "method" not in frame or kind == "user_message_chunk":
+        return None
+    item = text_at(params, "itemId") or text_at(params, "update", "toolCallId")
+    return Piece(("params", *keys), item or "", kind or frame["method"])
+
+
+def streams_ended_by(frame: Frame, method: str) -> tuple[str, ...] | None:
+    """Of a server's frame: those of one item, or with `()` all of its thread's."""
+    item = text_at(frame, "params", "item", "id")
+    if method == "item/completed" and item:
+        return (item,)
+    if text_at(frame, "params", "update", "sessionUpdate") in ("tool_call", "user_message_chunk"):
+        return ("",)
+    if method in (
+        "turn/completed",
+        "message_end",
+        "session/prompt",
+        "session/load",
+        PROCESS_EXITED,
+    ):
+        return ()
+    return None
+
+
+def drives_turn(frame: Frame) -> bool:
+    """These must come in their recorded order. Other requests of a thread may race with them."""
+    method = frame.get("method", "")
+    if method == "thread/goal/set":
+        return text_at(frame, "params", "objective") is not None
+    return method in _OF_ACP + _OF_PI or method.startswith(("turn/", "review/", "thread/compact/"))
+
+
+def texts_of(frame: Frame) -> Iterator[tuple[str, str]]:
+    """Each field of a client's frame that holds messages, with its text."""
+    for name in ("input", "prompt"):
+        blocks = dig(frame, "params", name)
+        if isinstance(blocks, list):
+            for index, block in enumerate(blocks):
+                if text_at(block, "text") is not None:
+                    yield f"params.{name}[{index}].text", block["text"]
+    for name in ("message", "objective", "target.instructions"):
+        text = text_at(frame, "params", *name.split("."))
+        if text is not None:
+            yield f"params.{name}", text
+
+
+def label_in(frame: Frame) -> str | None:
+    """It leads the first text. One further on would be a user's."""
+    for _, text in texts_of(frame):
+        found = DELIVERY_LABEL.match(text)
+        return found and found[0]
+    return None
+
+
+ANY_LABEL = re.compile(r"\[midturn [^\[\]\n]*\]")
+# Midturn joins subagents' results into one text, and so the previews of a full queue.
+_BEFORE_JOINED = re.compile(r"(?<!\n)\n++(?=\[midturn (?:result|removed) )")
+
+
+def messages_in(frame: Frame) -> list[str]:
+    """Each message of a client's frame, without its labels."""
+    found = (message for field, text in texts_of(frame) for message in split_messages(field, text))
+    return [ANY_LABEL.sub("", message).strip() for message in found if message]
+
+
+def split_messages(field: str, text: str) -> list[str]:
+    parts = [DELIVERY_LABEL.sub("", text).removeprefix("\n")]
+    if field == "params.message":  # Pi takes one text, in which a blank line parts two messages.
+        parts = parts[0].split("\n\n")
+    return [message for part in parts for message in _BEFORE_JOINED.split(part)]

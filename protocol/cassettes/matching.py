@@ -5,17 +5,25 @@ every level: so are permissions, decisions on approvals, and the number and orde
 """
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, get_args
+from itertools import pairwise, zip_longest
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from protocol.cassettes.additions import ADDED_SINCE
 from protocol.cassettes.compare import ABSENT, Difference, differences
 from protocol.cassettes.format import Cassette
-from protocol.cassettes.frames import Frame, dig, text_at
-from protocol.cassettes.methods import QUESTIONS
+from protocol.cassettes.frames import (
+    ANY_LABEL,
+    QUESTIONS,
+    Frame,
+    dig,
+    split_messages,
+    text_at,
+    texts_of,
+)
+from protocol.cassettes.old_formats import ADDED_SINCE
 from protocol.cassettes.scrub import Scrubber
-from protocol.cassettes.wording import Pair, Wording, pairs
 
 Match: TypeAlias = Literal["exact", "prompt", "messages", "shape"]
 LEVELS: tuple[Match, ...] = get_args(Match)
@@ -31,6 +39,73 @@ _SETUP = re.compile(
 _TOOL_RESULT = re.compile(r"result\.contentItems\[\d+\]\.text")
 _TEST_FOLDER = re.compile(r"(?<=/<tmp>)(/popen-gw\d+)?/test\w*\d\b")
 """What pytest's `tmp_path` has of the test's name."""
+
+
+class Pair(NamedTuple):
+    """A recorded message, and what was sent in its place. Either may be `ABSENT`."""
+
+    field: str
+    recorded: str
+    sent: str
+
+
+class _Words(NamedTuple):
+    text: str
+    said: Counter[object]
+    """Words, and each two in a row."""
+    labelled: set[str]
+    """The words of its labels, which name its sender and its route."""
+
+
+def pairs(recorded: Frame, sent: Frame) -> Iterator[Pair]:
+    """Of the fields that both frames have."""
+    sent_texts = dict(texts_of(sent))
+    for field, text in texts_of(recorded):
+        if field in sent_texts:
+            both = split_messages(field, text), split_messages(field, sent_texts[field])
+            yield from (Pair(field, *pair) for pair in zip_longest(*both, fillvalue=ABSENT))
+
+
+class Wording:
+    def __init__(self, cassette: Cassette) -> None:
+        self._lines: dict[str, int] = {}
+        for line, entry in cassette.entries.items():
+            for field, text in texts_of(entry.client or {}):
+                for message in split_messages(field, text):
+                    self._lines.setdefault(message, line)
+        self._words = {message: _words(message) for message in self._lines}
+
+    def misplaced(self, now: Iterable[Pair], earlier: Iterable[Pair]) -> Iterator[Difference]:
+        """`earlier` has what the same thread has been sent so far."""
+        stood_for = {pair.sent: pair.recorded for pair in earlier}
+        for pair in now:
+            why = self._fault(pair, stood_for.setdefault(pair.sent, pair.recorded))
+            if why:
+                yield Difference(*pair, why=why)
+
+    def _fault(self, pair: Pair, stood_for: str) -> str | None:
+        if pair.recorded == pair.sent:
+            return None
+        if ABSENT in pair:
+            return "it holds another number of messages"
+        if stood_for != pair.recorded:
+            return "that message has been sent already"
+        sent = _words(pair.sent)
+        nearest = max(self._words.values(), key=lambda words: _likeness(words, sent))
+        if _likeness(nearest, sent) > _likeness(_words(pair.recorded), sent):
+            return f"that is more like the message on line {self._lines[nearest.text]}"
+        return None
+
+
+def _words(text: str) -> _Words:
+    said = re.findall(r"\w+", ANY_LABEL.sub("", text).casefold())
+    labelled = re.findall(r"\w+", " ".join(ANY_LABEL.findall(text)))
+    return _Words(text, Counter([*said, *pairwise(said)]), set(labelled))
+
+
+def _likeness(one: _Words, other: _Words) -> tuple[bool, float, int]:
+    shared = (one.said & other.said).total() / max(1, (one.said | other.said).total())
+    return one.text == other.text, shared, len(one.labelled & other.labelled)
 
 
 class Matching:

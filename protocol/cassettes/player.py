@@ -11,23 +11,25 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from protocol.cassettes.compare import Misses
 from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import load
-from protocol.cassettes.frames import Frame, decode, is_request, thread_of
-from protocol.cassettes.matching import LEVELS, Match, Matching
-from protocol.cassettes.methods import (
+from protocol.cassettes.frames import (
     PROCESS_START,
     REPEATED,
     STARTS,
     TURN_BEGAN,
     TURN_ENDED,
+    Frame,
+    decode,
     drives_turn,
+    is_request,
+    thread_of,
 )
-from protocol.cassettes.misses import Misses
-from protocol.cassettes.playback import Playback
+from protocol.cassettes.matching import LEVELS, Match, Matching
+from protocol.cassettes.playback import Playback, Sent
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.cassettes.steps import Step
-from protocol.cassettes.thread_replay import Sent
 from protocol.errors import ConnectionClosed
 from protocol.transports.base import Transport
 

@@ -13,8 +13,15 @@ import msgspec
 
 from protocol.cassettes.errors import CassetteError
 from protocol.cassettes.format import VERSION, Entry, Header
-from protocol.cassettes.frames import Frame, decode, dig, text_at, thread_of
-from protocol.cassettes.methods import piece_in, streams_ended_by
+from protocol.cassettes.frames import (
+    Frame,
+    decode,
+    dig,
+    piece_in,
+    streams_ended_by,
+    text_at,
+    thread_of,
+)
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.messages import ServerInfo

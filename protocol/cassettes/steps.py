@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from protocol.cassettes.format import Cassette, Entry
-from protocol.cassettes.frames import Frame, dig, is_request, text_at, thread_of
-from protocol.cassettes.methods import REPEATED
+from protocol.cassettes.frames import REPEATED, Frame, dig, is_request, text_at, thread_of
 
 
 @dataclass(eq=False)

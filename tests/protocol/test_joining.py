@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.joining import join_deltas
-from protocol.messages import TextDelta
+from protocol.messages import TextDelta, join_deltas
 
 
 def delta(text, thread="t", item="i", turn="u", **frame):

@@ -13,8 +13,7 @@ from harness.runtimes.child.cassette import frames
 from harness.runtimes.child.link import Launch, ToolCommand
 from harness.runtimes.child.source import Source, Sources
 from harness.runtimes.tools import ToolResult
-from protocol.cassettes.frames import Frame, decode
-from protocol.cassettes.methods import PROCESS_EXITED, PROCESS_START
+from protocol.cassettes.frames import PROCESS_EXITED, PROCESS_START, Frame, decode
 from protocol.cassettes.recorder import Recorder, Side, Tap, Tape, without_log
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.transports.base import Opener, Transport

@@ -17,8 +17,15 @@ from harness.runtimes.child.cassette import frames
 from harness.runtimes.child.link import Launch, ToolCommand
 from harness.runtimes.child.source import Source, Sources
 from protocol.cassettes import Player
-from protocol.cassettes.frames import Frame, dig, is_request, text_at, thread_of
-from protocol.cassettes.methods import PROCESS_EXITED, PROCESS_START
+from protocol.cassettes.frames import (
+    PROCESS_EXITED,
+    PROCESS_START,
+    Frame,
+    dig,
+    is_request,
+    text_at,
+    thread_of,
+)
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.tasks import background
 from protocol.transports.base import Opener, Transport
