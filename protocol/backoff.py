@@ -28,6 +28,7 @@ class Backoff(Struct, frozen=True):
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:
+    """How long a response's `headers` ask us to wait, or `None` if they do not say."""
     from email.utils import parsedate_to_datetime  # Slow to import, and Codex has no use for it.
 
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):

@@ -47,27 +47,36 @@ class CodexClient:
     async def request(
         self, method: str, params: Any = None, *, timeout_s: float | None = None
     ) -> Any:
-        """Call any method, and return its result as plain JSON values."""
+        """Call any `method` with `params`, and return its result as plain JSON values.
+
+        `timeout_s` replaces the connection's deadline for this request.
+        """
         result = await self.connection.request(method, params, timeout_s=timeout_s)
         return _decode(method, result, object)
 
     async def start_thread(self, **options: Any) -> Thread:
+        """Start a new thread. `options` are its settings, such as `cwd`, `model` or `sandbox`."""
         return (await self._call("thread/start", _ThreadReply, **options)).thread
 
     async def resume_thread(self, thread_id: str, **options: Any) -> Thread:
-        """Load a stored thread, without its turns. Raises `ThreadGone` or `ThreadBusy`."""
+        """Load the stored thread `thread_id`, and return it without its turns.
+
+        `options` replace its stored settings. Raises `ThreadGone` or `ThreadBusy`.
+        """
         options = {"threadId": thread_id, "excludeTurns": True, **options}
         return (await self._call("thread/resume", _ThreadReply, **options)).thread
 
     async def read_thread(self, thread_id: str, *, include_turns: bool = False) -> Thread:
+        """Read the thread `thread_id` without loading it. `include_turns` adds all its turns."""
         options = {"threadId": thread_id, "includeTurns": include_turns}
         return (await self._call("thread/read", _ThreadReply, **options)).thread
 
     async def list_turns(
         self, thread_id: str, *, cursor: str | None = None, limit: int = 10
     ) -> tuple[list[Turn], str | None]:
-        """One page of a thread's stored turns, newest first, and the cursor for the next.
+        """Return up to `limit` stored turns of `thread_id`, newest first, and the next cursor.
 
+        Pass that as `cursor` for the next page. It is `None` after the last one.
         Unlike `thread/items/list`, this also works on a thread that an older Codex began.
         """
         options = {"cursor": cursor, "limit": limit, "sortDirection": "desc", "itemsView": "full"}
@@ -75,13 +84,13 @@ class CodexClient:
         return page.data, page.next_cursor
 
     async def last_turn(self, thread_id: str) -> Turn | None:
-        """The newest turn, without its items."""
+        """Return the newest turn of `thread_id` without its items, or `None` if it has none."""
         options = {"limit": 1, "sortDirection": "desc", "itemsView": "notLoaded"}
         page = await self._call("thread/turns/list", _Page[Turn], threadId=thread_id, **options)
         return next(iter(page.data), None)
 
     async def list_all(self, method: str, kind: type[T], /, **options: Any) -> list[T]:
-        """Every page of a method that lists, with each entry decoded as `kind`."""
+        """Fetch every page of the list `method` with `options`, and decode entries as `kind`."""
         entries: list[T] = []
         cursor = None
         for _ in range(_MAX_PAGES):
@@ -93,21 +102,29 @@ class CodexClient:
         raise ProtocolViolation(f"Codex's reply to {method} has over {_MAX_PAGES} pages")
 
     async def compact_thread(self, thread_id: str) -> None:
-        """Returns at once, without a turn id. On a busy thread this kills the running turn."""
+        """Start to compact the history of `thread_id`, and return at once.
+
+        On a busy thread this kills the running turn.
+        """
         await self.request("thread/compact/start", {"threadId": thread_id})
 
     async def start_turn(
         self, thread_id: str, input: Input, *, client_id: str | None = None, **options: Any
     ) -> Turn:
-        """On a busy thread this steers the running turn. `input=[]` continues the history."""
+        """Start a turn on `thread_id`. On a busy thread this steers the running turn instead.
+
+        `input` is a text or a list of parts, and `[]` continues the history as it stands. Codex
+        echoes `client_id` in the message's `userMessage` item. `options` are the turn's settings.
+        """
         options |= {"threadId": thread_id, "input": _parts(input), "clientUserMessageId": client_id}
         return (await self._call("turn/start", _TurnReply, **options)).turn
 
     async def steer_turn(
         self, thread_id: str, turn_id: str, input: Input, *, client_id: str | None = None
     ) -> None:
-        """Success means buffered, no more. Raises an `InputRefused`.
+        """Add `input` to the running turn `turn_id` of `thread_id`, or raise an `InputRefused`.
 
+        Success means only that Codex has buffered the input.
         A `userMessage` item that carries `client_id` says when the input entered the history.
         """
         options = {"expectedTurnId": turn_id, "input": _parts(input)}
@@ -116,11 +133,14 @@ class CodexClient:
         )
 
     async def interrupt_turn(self, thread_id: str, turn_id: str) -> None:
-        """Use the id from `turn/started`. Buffered steers are discarded; commands run on."""
+        """Interrupt a turn of `thread_id`. `turn_id` is the id that `turn/started` gave.
+
+        Codex discards the steers that it has buffered, and lets the turn's commands run on.
+        """
         await self.request("turn/interrupt", {"threadId": thread_id, "turnId": turn_id})
 
     async def start_review(self, thread_id: str, instructions: str = "") -> Turn:
-        """Review as instructed, or else the uncommitted changes."""
+        """Start a review on `thread_id`, by `instructions` or else of the uncommitted changes."""
         target = {"type": "uncommittedChanges"}
         if instructions:
             target = {"type": "custom", "instructions": instructions}

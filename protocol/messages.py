@@ -1,4 +1,4 @@
-"""The part of the app-server protocol that Midturn reads, as types.
+"""The messages of the app-server protocol that Midturn reads, as types, and how they are decoded.
 
 Unknown fields are ignored, and enumerations are plain strings, so that a newer Codex still decodes.
 """
@@ -23,10 +23,14 @@ class _Wire(Struct, rename="camel"):
 
 
 class TextInput(_Wire, tag="text", tag_field="type"):
+    """A text in the input of a turn or a steer."""
+
     text: str
 
 
 class ImageInput(_Wire, tag="image", tag_field="type"):
+    """An image in the input of a turn or a steer."""
+
     url: str
     """A data URL. Codex refuses any other."""
 
@@ -296,34 +300,41 @@ _REFUSALS: dict[str, dict[str, Any]] = {
 
 
 async def refuse(request: ServerRequest) -> dict[str, Any]:
-    """The default request handler: nothing is approved, and no turn is left hanging."""
+    """Decline `request`, in the shape that its method expects. This is the default handler.
+
+    Nothing is approved, and no turn is left hanging. An unknown method gets an error reply.
+    """
     if request.method not in _REFUSALS:
         raise RpcError(-32601, f"this client does not handle {request.method}")
     return _REFUSALS[request.method]
 
 
-_START = b'{"method":"item/agentMessage/delta",'
-"""As Codex writes it. A delta that is spelled otherwise goes the way of any other frame."""
+_DELTA_START = b'{"method":"item/agentMessage/delta",'
+"""This is how Codex begins a delta. One that is spelled otherwise is not joined."""
 
 
-class _Frame(msgspec.Struct, gc=False):
+class _DeltaFrame(msgspec.Struct, gc=False):
     params: TextDelta
     id: None = None
     """With an id it would be a request, and so it fails to decode."""
 
 
-_decode = msgspec.json.Decoder(_Frame).decode
+_decode_delta = msgspec.json.Decoder(_DeltaFrame).decode
 _ByThread: TypeAlias = dict[str, tuple[TextDelta, list[str]]]
 
 
 def join_deltas(lines: Iterable[bytes]) -> Iterator[bytes | TextDelta]:
-    """Gives all other lines as they are."""
+    """Join the text deltas of one read, so that a host which falls behind has less to do.
+
+    All other lines are yielded as they are. Nothing is held back for a later read, and no delta
+    overtakes a frame of another kind.
+    """
     threads: _ByThread = {}
     for line in lines:
         delta = None
-        if line.startswith(_START):
+        if line.startswith(_DELTA_START):
             try:  # noqa: SIM105 (`suppress` would double the cost of a delta)
-                delta = _decode(line).params
+                delta = _decode_delta(line).params
             except UNDECODABLE:
                 pass
         if delta is None:

@@ -1,4 +1,4 @@
-"""Where a frame differs from the recorded one, and how to say so."""
+"""Finds where a frame differs from the recorded one, and writes the error that says so."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -96,7 +96,9 @@ _OTHERS_NAMED = 4
 
 
 @dataclass(frozen=True)
-class Misses:
+class MismatchErrors:
+    """Makes each kind of `ReplayMismatch`: what differed, both values, and what to do."""
+
     cassette: str
     record_with: str
 
@@ -104,14 +106,14 @@ class Misses:
         first, *others = found
         more = {}
         if others:
-            more["also in"] = ", ".join(_bare(one.field) for one in others[:_OTHERS_NAMED])
+            more["also in"] = ", ".join(_unquoted(one.field) for one in others[:_OTHERS_NAMED])
         if advice:
             more["note"] = advice
-        what = f"{_bare(first.field)} differs in {_name(step.frame, step.method)}"
+        what = f"{_unquoted(first.field)} differs in {_name(step.frame, step.method)}"
         return self._miss(what, *first.shown(), step.line, more)
 
     def other_method(self, step: Step, sent: Frame, method: str) -> ReplayMismatch:
-        both = _gist(step.frame, step.method), _gist(sent, method)
+        both = _summary(step.frame, step.method), _summary(sent, method)
         return self._miss("method differs", *both, step.line, {})
 
     def other_count(self, step: Step, sent: Frame) -> ReplayMismatch:
@@ -122,11 +124,11 @@ class Misses:
         what = f"{_name(step.frame, step.method)} was not sent"
         if not step.from_client:
             what = f"{_name(step.frame, step.method)} was not waited for"
-        return self._miss(what, _gist(step.frame, step.method), instead, step.line, {})
+        return self._miss(what, _summary(step.frame, step.method), instead, step.line, {})
 
     def unrecorded(self, sent: Frame, method: str) -> ReplayMismatch:
         what = f"{_name(sent, method)} was not recorded"
-        return self._miss(what, "nothing more", _gist(sent, method), None, {})
+        return self._miss(what, "nothing more", _summary(sent, method), None, {})
 
     def connects_again(self, recorded: int) -> ReplayMismatch:
         what = "the number of connections differs"
@@ -143,14 +145,14 @@ class Misses:
         return ReplayMismatch("\n".join([what, *lines, f"To record again: {self.record_with}"]))
 
 
-def _bare(name: str) -> str:
+def _unquoted(name: str) -> str:
     return show(name)[1:].removesuffix('"')
 
 
 def _name(frame: Frame, method: str) -> str:
     if "method" in frame:
-        return _bare(method)
-    return f"the reply to {_bare(method)}"
+        return _unquoted(method)
+    return f"the reply to {_unquoted(method)}"
 
 
 def _counted(frame: Frame) -> str:
@@ -158,7 +160,7 @@ def _counted(frame: Frame) -> str:
     return f"{len(messages)}: {show(messages)}"
 
 
-def _gist(frame: Frame, method: str) -> str:
-    """Its messages, if it has any."""
+def _summary(frame: Frame, method: str) -> str:
+    """The frame's method with its messages, or with its body if it has no message."""
     body = messages_in(frame) or frame.get("params", frame.get("result", frame.get("error")))
     return f"{_name(frame, method)} {show(body)}"

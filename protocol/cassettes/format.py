@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from protocol.cassettes.errors import CassetteError
-from protocol.cassettes.frames import UNREADABLE, Frame, flaw
+from protocol.cassettes.frames import UNREADABLE, Frame, frame_problem
 
 VERSION: Final = 3
-"""All formats are laid out alike. A replay of an earlier one lets more pass: see `additions`."""
+"""All formats are laid out alike. A replay of an earlier one lets more pass: see `old_formats`."""
 
 
 class Header(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -96,7 +96,7 @@ def _header(line: bytes) -> Header:
 
 def _entry(line: bytes) -> Entry:
     entry = msgspec.json.decode(line, type=Entry)
-    problem = flaw(entry.frame)
+    problem = frame_problem(entry.frame)
     if problem and entry.closed is None:
         raise ValueError(problem)
     return entry

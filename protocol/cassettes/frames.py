@@ -1,7 +1,11 @@
-"""Frames as plain JSON values. Nothing here trusts a frame to have the shape that it should."""
+"""Frames as plain JSON values, and what a replay knows about the methods of Codex, ACP and Pi.
+
+Nothing here trusts a frame to have the shape that it should. The three protocols share no method
+name, so one set of tables serves them all.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -14,7 +18,7 @@ MAX_DEPTH = 128
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-def flaw(frame: Frame) -> str | None:
+def frame_problem(frame: Frame) -> str | None:
     """Why this object is no JSON-RPC frame, if it is none."""
     if "method" not in frame and "id" not in frame:
         return "a frame needs a `method` or an `id`"
@@ -43,7 +47,7 @@ def decode(line: bytes) -> Frame | None:
         frame = msgspec.json.decode(line, type=Frame)
     except UNREADABLE:
         return None
-    if flaw(frame):
+    if frame_problem(frame):
         return None
     return frame
 
@@ -64,6 +68,17 @@ def text_at(value: Any, *keys: str) -> str | None:
     return None
 
 
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Copy a JSON value, with `change` applied to each string but the keys."""
+    if isinstance(value, dict):
+        return {key: map_texts(member, change) for key, member in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    if isinstance(value, str):
+        return change(value)
+    return value
+
+
 def thread_of(frame: Frame) -> str | None:
     """The thread that a request or a notification is about."""
     return text_at(frame, "params", "threadId") or text_at(frame, "params", "thread", "id")
@@ -76,7 +91,7 @@ def is_request(frame: Frame) -> bool:
 REPEATED = frozenset({"thread/backgroundTerminals/clean", "session/cancel", "abort"})
 """Clients send these until they take effect. How often is chance, so a series counts once."""
 
-QUESTIONS = frozenset(
+READ_ONLY = frozenset(
     {
         "account/rateLimits/read",
         "account/read",
@@ -106,8 +121,8 @@ PROCESS_EXITED = "process/exited"
 DELIVERY_LABEL = re.compile(r"\[midturn delivery [0-9a-f]+\]")
 """ACP and Pi keep no id with a message, so Midturn puts one in its text."""
 
-_OF_ACP = ("session/prompt", "_session/steering", "session/cancel")
-_OF_PI = ("prompt", "steer", "abort", "compact")
+_ACP_TURN_METHODS = ("session/prompt", "_session/steering", "session/cancel")
+_PI_TURN_METHODS = ("prompt", "steer", "abort", "compact")
 
 _PIECES = (
     ("delta",),
@@ -140,7 +155,7 @@ def piece_in(frame: Frame) -> Piece | None:
 
 
 def streams_ended_by(frame: Frame, method: str) -> tuple[str, ...] | None:
-    """Of a server's frame: those of one item, or with `()` all of its thread's."""
+    """Which streams a server's frame ends: one item's, all of its thread's (`()`), or none."""
     item = text_at(frame, "params", "item", "id")
     if method == "item/completed" and item:
         return (item,)
@@ -162,7 +177,9 @@ def drives_turn(frame: Frame) -> bool:
     method = frame.get("method", "")
     if method == "thread/goal/set":
         return text_at(frame, "params", "objective") is not None
-    return method in _OF_ACP + _OF_PI or method.startswith(("turn/", "review/", "thread/compact/"))
+    return method in _ACP_TURN_METHODS + _PI_TURN_METHODS or method.startswith(
+        ("turn/", "review/", "thread/compact/")
+    )
 
 
 def texts_of(frame: Frame) -> Iterator[tuple[str, str]]:
@@ -180,7 +197,7 @@ def texts_of(frame: Frame) -> Iterator[tuple[str, str]]:
 
 
 def label_in(frame: Frame) -> str | None:
-    """It leads the first text. One further on would be a user's."""
+    """The delivery label that begins the first text. A later one was written by a user."""
     for _, text in texts_of(frame):
         found = DELIVERY_LABEL.match(text)
         return found and found[0]

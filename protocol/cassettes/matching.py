@@ -1,7 +1,8 @@
 """How closely a client's frame must match the recorded one.
 
-Each level lets more pass than the one before it. A field that is named nowhere here is compared at
-every level: so are permissions, decisions on approvals, and the number and order of messages.
+Each level allows more differences than the one before it. A field that is named nowhere here is
+compared at every level, as are permissions, decisions on approvals, and the number and order of
+messages.
 """
 
 import re
@@ -9,15 +10,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise, zip_longest
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from protocol.cassettes.compare import ABSENT, Difference, differences
 from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import (
     ANY_LABEL,
-    QUESTIONS,
+    READ_ONLY,
     Frame,
     dig,
+    map_texts,
     split_messages,
     text_at,
     texts_of,
@@ -38,7 +40,7 @@ _SETUP = re.compile(
 )
 _TOOL_RESULT = re.compile(r"result\.contentItems\[\d+\]\.text")
 _TEST_FOLDER = re.compile(r"(?<=/<tmp>)(/popen-gw\d+)?/test\w*\d\b")
-"""What pytest's `tmp_path` has of the test's name."""
+"""The part of pytest's `tmp_path` that is made from the test's name."""
 
 
 class Pair(NamedTuple):
@@ -58,7 +60,7 @@ class _Words(NamedTuple):
 
 
 def pairs(recorded: Frame, sent: Frame) -> Iterator[Pair]:
-    """Of the fields that both frames have."""
+    """Pair up the messages in each field that both frames have."""
     sent_texts = dict(texts_of(sent))
     for field, text in texts_of(recorded):
         if field in sent_texts:
@@ -67,6 +69,12 @@ def pairs(recorded: Frame, sent: Frame) -> Iterator[Pair]:
 
 
 class Wording:
+    """Tells a message that was reworded from one that is out of place, for the level `shape`.
+
+    A text stands for the recorded message in its place, unless it is more like another message of
+    the cassette, or has already stood for another. A text that resembles none passes.
+    """
+
     def __init__(self, cassette: Cassette) -> None:
         self._lines: dict[str, int] = {}
         for line, entry in cassette.entries.items():
@@ -109,12 +117,14 @@ def _likeness(one: _Words, other: _Words) -> tuple[bool, float, int]:
 
 
 class Matching:
+    """The rules of one replay, which follow from its level and from its cassette."""
+
     def __init__(self, match: Match, cassette: Cassette, scrubber: Scrubber) -> None:
         self.match = match
         self.optional: frozenset[str] = frozenset()
         """Requests that need not be sent, although they were recorded."""
         if match != "exact":
-            self.optional = QUESTIONS
+            self.optional = READ_ONLY
         self._additions = ADDED_SINCE[cassette.header.cassette]
         self.extra = self.optional | self._additions.methods
         """Requests that may be sent, although they were not recorded."""
@@ -128,7 +138,7 @@ class Matching:
     def differences(
         self, match: Match, method: str, recorded: Frame, sent: Frame, earlier: Sequence[Pair]
     ) -> list[Difference]:
-        """Those that count at this level. `earlier` has the thread's messages so far."""
+        """Return the differences that count at `match`. `earlier` has the thread's messages."""
         if match != "exact":
             recorded, sent = _plain(recorded), _plain(sent)
         found = differences(recorded, sent, self._scrubber.text)
@@ -158,7 +168,7 @@ def _is_unseen(method: str, difference: Difference) -> bool:
 
 
 def _is_setup(method: str, difference: Difference) -> bool:
-    if method == "thread/inject_items":  # Midturn gives new instructions so.
+    if method == "thread/inject_items":  # This is how Midturn gives new instructions.
         return difference.field.endswith(".text")
     return bool(_SETUP.match(difference.field))
 
@@ -168,19 +178,9 @@ def _is_tool_text(difference: Difference) -> bool:
 
 
 def _plain(frame: Frame) -> Frame:
-    """With its tools by name, and its temporary folders alike."""
-    plain: Frame = _without_test_folders(frame)
+    """Key the tools by name, and drop the test's name from temporary folders."""
+    plain: Frame = map_texts(frame, lambda text: _TEST_FOLDER.sub("", text))
     tools = dig(plain, "params", "dynamicTools")
     if isinstance(tools, list) and all(text_at(tool, "name") for tool in tools):
         plain["params"]["dynamicTools"] = {tool["name"]: tool for tool in tools}
     return plain
-
-
-def _without_test_folders(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_test_folders(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_without_test_folders(item) for item in value]
-    if isinstance(value, str):
-        return _TEST_FOLDER.sub("", value)
-    return value

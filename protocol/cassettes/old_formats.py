@@ -1,13 +1,17 @@
-"""What Midturn sends today and did not send when it wrote cassettes of an earlier format.
+"""Lets a cassette of an earlier format answer requests that Midturn did not send back then.
 
-A replay of such a cassette lets these pass where they were not recorded. What was recorded must
-still be sent, unchanged. So nothing that carries a message may ever be listed here.
+Only the player knows about formats. A replay lets these requests and parameters pass where they
+were not recorded. What was recorded must still be sent, unchanged, so nothing that carries a
+message may ever be listed here.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from protocol.cassettes.compare import ABSENT, Difference
+from protocol.cassettes.format import Cassette
+from protocol.cassettes.frames import Frame, dig
+from protocol.cassettes.steps import steps_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Additions:
     """By method. A dotted name, such as `config.some_key`, is a member of a recorded param."""
     methods: frozenset[str] = frozenset()
     """A replay refuses these as a Codex that lacks them does, so Midturn must do without each."""
+    ephemeral_threads: bool = False
+    """Whether `ephemeral_thread` answers a `thread/start` that only asks for today's settings."""
 
     def excuses(self, method: str, difference: Difference) -> bool:
         added = {f"params.{name}" for name in self.params.get(method, ())}
@@ -31,8 +37,11 @@ _SETTINGS = frozenset(
         "effort",
         "model",
         "modelProvider",
+        "permissions",
+        "runtimeWorkspaceRoots",
         "sandbox",
         "sandboxPolicy",
+        "serviceTier",
     }
 )
 
@@ -48,14 +57,40 @@ ADDED_SINCE = {
                 "thread/goal/set",
                 "thread/items/list",
                 "thread/list",
+                "thread/read",
                 "thread/revert",
                 "thread/turns/list",
                 "thread/unsubscribe",
             }
         ),
+        ephemeral_threads=True,
     ),
     # Refused this, Midturn asks for whole turns, with the very requests that were recorded.
     2: Additions(methods=frozenset({"thread/items/list"})),
     3: Additions(),
 }
 """By the format's version."""
+
+
+def ephemeral_thread(cassette: Cassette, connection: int, request: Frame) -> Frame | None:
+    """The result for an unrecorded `thread/start` of an ephemeral thread, if the format allows one.
+
+    Midturn starts such a thread to learn which settings Codex gives today, and then expects them
+    of each thread that it resumes. So the result repeats the settings of a recorded reply: of this
+    connection's first resume, or of whatever else loaded a thread.
+    """
+    is_ephemeral = request.get("method") == "thread/start" and dig(request, "params", "ephemeral")
+    if not (is_ephemeral and ADDED_SINCE[cassette.header.cassette].ephemeral_threads):
+        return None
+    replies = [
+        step
+        for step in steps_of(cassette)
+        if step.method in ("thread/start", "thread/resume") and dig(step.frame, "result", "thread")
+    ]
+    if not replies:
+        return None
+    nearest = min(
+        replies,
+        key=lambda step: (step.entry.connection != connection, step.method != "thread/resume"),
+    )
+    return {**nearest.frame["result"], "thread": {"id": "ephemeral", "ephemeral": True}}

@@ -3,13 +3,13 @@
 A server frame is held until the client has sent the frames before it. For those of its own thread
 that is absolute. Those of other threads hold it too, which keeps the recorded order between
 sessions, but not once the client has shown that it handles its sessions in another order: by
-overtaking them with a frame of this thread, or by falling silent (`loose`).
+overtaking them with a frame of this thread, or by falling silent (`independent`).
 
 Sessions start with identical frames, so which recorded thread a `thread/start` gets is a guess.
-When a later frame proves it wrong, the session trades recorded threads with another. The client
+When a later frame proves it wrong, the session swaps recorded threads with another. The client
 keeps the ids that it was given, and the recorded ones are renamed to suit.
 
-A recorded request that the client need not send holds frames like any other, until it is waived.
+A recorded request that the client need not send holds frames like any other, until it is skipped.
 """
 
 import re
@@ -21,7 +21,7 @@ from difflib import SequenceMatcher
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from protocol.cassettes.compare import Difference, Misses, show
+from protocol.cassettes.compare import Difference, MismatchErrors, show
 from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import (
@@ -83,20 +83,22 @@ class Sent:
 
     connection: int
     method: str
-    """Its own, or that of the request which it answers."""
+    """For a reply, this is the method of its request."""
     raw: Frame
     clean: Frame
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A sent frame, held against one recorded frame."""
+    """A sent frame, compared with one recorded frame."""
 
     step: Step
     differences: list[Difference]
 
 
 class ThreadReplay:
+    """One recorded thread as it is being played, with the ids that this run uses."""
+
     def __init__(self, thread: RecordedThread, scrubber: Scrubber, matching: Matching) -> None:
         self.thread = thread
         self.pending = OrderedDict((step.line, step) for step in thread)
@@ -115,7 +117,7 @@ class ThreadReplay:
         self._work: str | None = None
 
     def attempts(self, sent: Sent, aliases: Aliases) -> Iterator[Attempt]:
-        """Hold `sent` against each recorded frame that it could be."""
+        """Compare `sent` with each recorded frame that it could be."""
         thread = thread_of(sent.raw)
         thread = aliases.recorded.get(thread, thread)
         for step in self.unsent:
@@ -200,7 +202,7 @@ class ThreadReplay:
             given, frame = event
             steps = alike[_kind(given)]
             due = steps and not (moved.unsent and moved.unsent[0].line < steps[0].line)
-            if due or (steps and _gist("", steps[0].frame) == _gist("", given.frame)):
+            if due or (steps and _without_ids("", steps[0].frame) == _without_ids("", given.frame)):
                 step = moved.pending.pop(steps.popleft().line)
                 for part in ("params", "result"):
                     aliases.learn(step.frame.get(part), frame.get(part))
@@ -261,31 +263,33 @@ def _kind(step: Step) -> object:
     return step.entry.connection, step.subagent, step.method, item, tuple(sorted(step.frame))
 
 
-def _gist(key: str, value: Any) -> Any:
+def _without_ids(key: str, value: Any) -> Any:
     """A value without what differs from one thread to the next: ids, times and counts."""
     if isinstance(value, dict):
-        return {k: _gist(k, v) for k, v in value.items()}
+        return {k: _without_ids(k, v) for k, v in value.items()}
     if isinstance(value, list):
-        return [_gist(key, item) for item in value]
+        return [_without_ids(key, item) for item in value]
     if key == "id" or key.endswith("Id") or type(value) in (int, float):
         return None
     return value
 
 
-class _Tried(NamedTuple):
+class _Candidate(NamedTuple):
     replay: ThreadReplay
     aliases: Aliases
     attempt: Attempt
 
 
 class Playback:
+    """All the threads of one cassette, and the order between them."""
+
     def __init__(
-        self, cassette: Cassette, scrubber: Scrubber, matching: Matching, misses: Misses
+        self, cassette: Cassette, scrubber: Scrubber, matching: Matching, errors: MismatchErrors
     ) -> None:
-        self.loose = False
-        """Whether each thread has been let go on by itself."""
+        self.independent = False
+        """Whether threads have stopped waiting for the frames of other threads."""
         self._matching = matching
-        self._misses = misses
+        self._errors = errors
         self._roots = roots_of_subagents(cassette)
         self._replays = {
             key: ThreadReplay(thread, scrubber, matching)
@@ -293,7 +297,7 @@ class Playback:
         }
         self._aliases = Aliases()
         self._ended: set[int] = set()
-        self._waived: set[Step] = set()
+        self._skipped: set[Step] = set()
 
     def accept(self, sent: Sent) -> None:
         """Accept a frame from the client. Raises `ReplayMismatch`."""
@@ -306,14 +310,14 @@ class Playback:
             own = self._by_next_frame()
         if any(replay.accept(sent, self._aliases) for replay in own):
             return
-        tried = [one for replay in own for one in _tries(replay, sent, self._aliases)]
-        for other, mine, theirs, aliases in self._trades(key):
+        candidates = [one for replay in own for one in _candidates(replay, sent, self._aliases)]
+        for other, mine, theirs, aliases in self._swaps(key):
             if mine.accept(sent, aliases):
                 self._replays |= {other: mine, key: theirs}
                 self._aliases = aliases
                 return
-            tried += _tries(mine, sent, aliases)
-        raise self._mismatch(sent, tried, own)
+            candidates += _candidates(mine, sent, aliases)
+        raise self._mismatch(sent, candidates, own)
 
     def release(self) -> list[tuple[Step, Frame]]:
         """The server's frames that nothing holds any more, in their recorded order."""
@@ -324,22 +328,22 @@ class Playback:
         free.sort(key=lambda pair: pair[0].line)
         return [(step, replay.play(step, self._aliases)) for step, replay in free]
 
-    def waivable(self) -> list[Step]:
+    def skippable(self) -> list[Step]:
         """The recorded requests that hold frames back, and that the client need not send."""
         first = list(takewhile(self._is_optional, self._unsent()))
         for replay in self._replays.values():
-            questions = []
+            reads = []
             for step in replay.pending.values():
                 if self._counts(step, replay) and self._is_optional(step):
-                    questions.append(step)
+                    reads.append(step)
                 elif self._counts(step, replay):
-                    first += [one for one in questions if one.from_client and not step.from_client]
+                    first += [one for one in reads if one.from_client and not step.from_client]
                     break
         return first
 
-    def waive(self) -> None:
-        """Go on without those. They are still answered if they come."""
-        self._waived.update(self.waivable())
+    def skip(self) -> None:
+        """Go on without the `skippable` requests. They are still answered if they come."""
+        self._skipped.update(self.skippable())
 
     def end(self, connection: int) -> None:
         """The client has left this connection, so what remains of it holds nothing back."""
@@ -356,18 +360,18 @@ class Playback:
         """
         for replay in self._replays.values():
             for step, sent in replay.passed_over.items():
-                tried = _Tried(replay, self._aliases, replay.attempt(step, sent, self._aliases))
+                tried = _Candidate(replay, self._aliases, replay.attempt(step, sent, self._aliases))
                 found = tried.attempt.differences
                 if found and self._counts(step, replay) and not self._is_optional(step):
-                    return self._misses.differs(step, found, _advice(tried, sent))
+                    return self._errors.differs(step, found, _advice(tried, sent))
         return None
 
     def unplayed(self) -> list[Step]:
-        """What is left. Of a client's frames, only those that it must send."""
+        """The steps that are left, apart from requests that the client need not send."""
         left = [step for replay in self._replays.values() for step in replay.pending.values()]
         owed = [step for step in left if not self._is_optional(step)]
         if owed != left and not any(step.from_client for step in owed):
-            return []  # It left before those were waived.
+            return []  # It left before those were skipped.
         return owed
 
     def _free(self, replay: ThreadReplay, unsent: list[int]) -> list[Step]:
@@ -375,18 +379,18 @@ class Playback:
         steps = (step for step in replay.pending.values() if self._counts(step, replay))
         for step in steps:
             held = bisect_right(unsent, step.since) < bisect_right(unsent, step.line)
-            if step.from_client or (held and not (self.loose and replay.has_begun)):
+            if step.from_client or (held and not (self.independent and replay.has_begun)):
                 break
             free.append(step)
-        if self.loose:  # A question may come earlier than it was recorded.
+        if self.independent:  # A read-only request may come earlier than it was recorded.
             answers = (step for step in steps if step.request and self._is_optional(step))
             free += [step for step in answers if step.request not in replay.unsent]
         return free
 
     def _counts(self, step: Step, replay: ThreadReplay) -> bool:
         request = step.request or step
-        is_waived = request in self._waived and request in replay.unsent
-        return not is_waived and step.entry.connection not in self._ended
+        is_skipped = request in self._skipped and request in replay.unsent
+        return not is_skipped and step.entry.connection not in self._ended
 
     def _is_optional(self, step: Step) -> bool:
         return step.method in self._matching.optional
@@ -404,7 +408,7 @@ class Playback:
         waiting = (replay for replay in self._replays.values() if replay.unsent)
         return sorted(waiting, key=lambda replay: replay.unsent[0].line)
 
-    def _trades(self, key: str) -> Iterator[tuple[str | int, ThreadReplay, ThreadReplay, Aliases]]:
+    def _swaps(self, key: str) -> Iterator[tuple[str | int, ThreadReplay, ThreadReplay, Aliases]]:
         """Each way in which this thread and another could have been mistaken for each other."""
         if key not in self._replays:
             return
@@ -423,29 +427,33 @@ class Playback:
             if theirs:
                 yield other, mine, theirs, aliases
 
-    def _mismatch(self, sent: Sent, tried: list[_Tried], own: list[ThreadReplay]) -> ReplayMismatch:
-        if not tried:
+    def _mismatch(
+        self, sent: Sent, candidates: list[_Candidate], own: list[ThreadReplay]
+    ) -> ReplayMismatch:
+        if not candidates:
             owed = [step for replay in own[:1] for step in replay.unsent]
             owed = [step for step in owed if not self._is_optional(step)]
             if drives_turn(sent.raw):
                 owed = [step for step in owed if drives_turn(step.frame)]
             if not owed:
-                return self._misses.unrecorded(sent.clean, sent.method)
-            tried = [_Tried(own[0], self._aliases, own[0].attempt(owed[0], sent, self._aliases))]
-        nearest = min(tried, key=lambda one: _distance(one.attempt))
+                return self._errors.unrecorded(sent.clean, sent.method)
+            candidates = [
+                _Candidate(own[0], self._aliases, own[0].attempt(owed[0], sent, self._aliases))
+            ]
+        nearest = min(candidates, key=lambda one: _distance(one.attempt))
         step = nearest.attempt.step
         if step.frame.get("method") != sent.raw.get("method"):
-            return self._misses.other_method(step, sent.clean, sent.method)
+            return self._errors.other_method(step, sent.clean, sent.method)
         if len(messages_in(step.frame)) != len(messages_in(sent.clean)):
-            return self._misses.other_count(step, sent.clean)
-        return self._misses.differs(step, nearest.attempt.differences, _advice(nearest, sent))
+            return self._errors.other_count(step, sent.clean)
+        return self._errors.differs(step, nearest.attempt.differences, _advice(nearest, sent))
 
 
-def _tries(replay: ThreadReplay, sent: Sent, aliases: Aliases) -> list[_Tried]:
-    return [_Tried(replay, aliases, attempt) for attempt in replay.attempts(sent, aliases)]
+def _candidates(replay: ThreadReplay, sent: Sent, aliases: Aliases) -> list[_Candidate]:
+    return [_Candidate(replay, aliases, attempt) for attempt in replay.attempts(sent, aliases)]
 
 
-def _advice(tried: _Tried, sent: Sent) -> str | None:
+def _advice(tried: _Candidate, sent: Sent) -> str | None:
     """The first level at which the frame would pass, or else why no level lets a message pass."""
     for match in LEVELS:
         found = tried.replay.attempt(tried.attempt.step, sent, tried.aliases, match).differences

@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from protocol.cassettes.compare import Misses
+from protocol.cassettes.compare import MismatchErrors
 from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import load
 from protocol.cassettes.frames import (
@@ -24,16 +24,20 @@ from protocol.cassettes.frames import (
     decode,
     drives_turn,
     is_request,
+    map_texts,
+    text_at,
     thread_of,
 )
 from protocol.cassettes.matching import LEVELS, Match, Matching
+from protocol.cassettes.old_formats import ephemeral_thread
 from protocol.cassettes.playback import Playback, Sent
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.cassettes.steps import Step
 from protocol.errors import ConnectionClosed
+from protocol.tasks import Signal
 from protocol.transports.base import Transport
 
-_LOOSEN_AFTER_S = 1.0
+_STOP_WAITING_AFTER_S = 1.0
 _AFTER_REPLY_S = 0.001
 
 
@@ -74,7 +78,7 @@ class Player:
         if not patience_s > 0:
             raise ValueError(f"patience_s must be above 0, not {patience_s}")
         self.path = Path(path)
-        cassette = load(path)
+        cassette = self._cassette = load(path)
         self.format = cassette.header.cassette
         self._speed = speed
         self._patience_s = patience_s
@@ -83,15 +87,15 @@ class Player:
         self._scrubber = Scrubber(filters, paths)
         self._matching = Matching(match, cassette, self._scrubber)
         record_with = record_with or f"run it with record={str(self.path)!r} in place of replay="
-        self._misses = Misses(str(self.path), record_with)
-        self._playback = Playback(cassette, self._scrubber, self._matching, self._misses)
+        self._errors = MismatchErrors(str(self.path), record_with)
+        self._playback = Playback(cassette, self._scrubber, self._matching, self._errors)
         self._connections: dict[int, _Connection] = defaultdict(lambda: _Connection(self))
         self._opened = 0
         self._failure: ReplayMismatch | None = None
         self._blocks: list[anyio.CancelScope] = []
         self._busy_until_s = -math.inf
         self._out_of_order = False
-        """Loosening has freed frames. A silence that frees none says nothing about the client."""
+        """The client has shown that it handles its sessions in another order than recorded."""
 
     @asynccontextmanager
     async def playing(self) -> AsyncIterator[None]:
@@ -116,7 +120,7 @@ class Player:
     async def connect(self) -> AsyncIterator[Transport]:
         """The next recorded connection. Its `send` and `receive` raise `ReplayMismatch`."""
         if self._opened >= self.connections:
-            self._fail(self._misses.connects_again(self.connections))
+            self._fail(self._errors.connects_again(self.connections))
         self._check()
         self._opened += 1
         connection = self._connections[self._opened]
@@ -136,7 +140,7 @@ class Player:
             return
         left = self._playback.unplayed()
         if self._speed:
-            # A client may leave before news that it does not wait for, such as a thread's status.
+            # A client may leave before a notification that it does not wait for, such as a thread's status.
             late = (
                 one.step
                 for connection in self._connections.values()
@@ -145,7 +149,7 @@ class Player:
             )
             left += [step for step in late if step.method in TURN_ENDED]
         if left:
-            raise self._misses.unsent(_most_telling(left), "the client left") from None
+            raise self._errors.unsent(_best_to_report(left), "the client left") from None
 
     def hang_up(self) -> None:
         """The client will send no more. Its connection closes once it has had what is due."""
@@ -164,22 +168,40 @@ class Player:
 
     def _wake(self) -> None:
         for connection in self._connections.values():
-            if connection.changed:
-                connection.changed.set()
+            connection.changed.notify()
 
-    def _accept(self, connection: int, frame: Frame, method: str) -> bool:
-        """False for a request that was not recorded, and that may be sent all the same."""
-        self._playback.loose = self._out_of_order
+    def _accept(self, connection: "_Connection", frame: Frame, method: str) -> Frame | None:
+        """Play `frame`. For an unrecorded request that is allowed, return the reply to give it."""
+        self._playback.independent = self._out_of_order
         try:
             clean = self._scrubber.frame(frame, method)
-            self._playback.accept(Sent(connection, method, frame, clean))
+            self._playback.accept(Sent(connection.number, method, frame, clean))
         except ReplayMismatch as mismatch:
-            if is_request(frame) and method in self._matching.extra:
-                return False
+            reply = self._reply_to_unrecorded(connection, frame)
+            if reply:
+                return reply
             self._fail(mismatch)
         self._check()
         self._advance()
-        return True
+        return None
+
+    def _reply_to_unrecorded(self, connection: "_Connection", request: Frame) -> Frame | None:
+        """Return `None` if the client may not send this request."""
+        if not is_request(request):
+            return None
+        thread = ephemeral_thread(self._cassette, connection.number, request)
+        if thread:
+            work = text_at(request, "params", "cwd")
+            return {"result": map_texts(thread, lambda text: self._scrubber.restore(text, work))}
+        method = request["method"]
+        if method not in self._matching.extra:
+            return None
+        # Midturn's own request may have used up the reply that was recorded for its host's.
+        for earlier, reply in reversed(connection.repeatable_replies):
+            if (earlier["method"], earlier.get("params")) == (method, request.get("params")):
+                return reply
+        advice = f"It is not in the cassette. To record again: {self._errors.record_with}"
+        return _refusal(f"Invalid request: unknown variant `{method}`. {advice}")
 
     def _advance(self) -> None:
         self._busy_until_s = max(self._busy_until_s, anyio.current_time())
@@ -195,29 +217,29 @@ class Player:
 
         Only one that is `waiting` for us can be too late. An idle one may take all day.
         """
-        if self._playback.waivable():
-            deadline_s = self._busy_until_s + _LOOSEN_AFTER_S
+        if self._playback.skippable():
+            deadline_s = self._busy_until_s + _STOP_WAITING_AFTER_S
             if anyio.current_time() < deadline_s:
                 return deadline_s
-            self._playback.waive()
+            self._playback.skip()
             self._advance_in_silence()
             return -math.inf
-        step, loose = self._playback.awaited(), self._playback.loose
-        if step is None or (loose and not waiting):
+        step, independent = self._playback.awaited(), self._playback.independent
+        if step is None or (independent and not waiting):
             return math.inf
-        grace_s = _LOOSEN_AFTER_S
-        if loose:
+        grace_s = _STOP_WAITING_AFTER_S
+        if independent:
             grace_s = self._patience_s
         allowed_s = step.pause_ms / 1000 + grace_s
         deadline_s = self._busy_until_s + allowed_s
         if anyio.current_time() < deadline_s:
             return deadline_s
-        if loose:
+        if independent:
             waited = f"the recorded pause, and a patience of {grace_s:g} s"
-            silence = self._misses.unsent(step, f"nothing for {allowed_s:.1f} s ({waited})")
+            silence = self._errors.unsent(step, f"nothing for {allowed_s:.1f} s ({waited})")
             self._fail(self._playback.mistaken_for_later() or silence)
         else:
-            self._playback.loose = True
+            self._playback.independent = True
             self._out_of_order |= self._advance_in_silence()
         return -math.inf
 
@@ -231,7 +253,7 @@ class Player:
         return freed
 
 
-def _most_telling(left: list[Step]) -> Step:
+def _best_to_report(left: list[Step]) -> Step:
     """A lost message says more than the requests that would have got its thread ready."""
     left = sorted(left, key=lambda step: (not step.from_client, step.line))
     first, thread = left[0], thread_of(left[0].frame)
@@ -253,7 +275,7 @@ class _Connection:
         self.inbox: deque[_Released] = deque()
         self.closed: str | None = None
         self.hung_up = False
-        self.changed: anyio.Event | None = None
+        self.changed = Signal()
         self._player = player
         self._requests: dict[int | str, Frame] = {}
         self._turns: set[str | None] = set()
@@ -261,7 +283,7 @@ class _Connection:
         self._ended: set[str | None] = set()
         self._asked: dict[int | str, str] = {}
         self._last_sent: dict[str | None, str] = {}
-        self._replies_to_added: list[tuple[Frame, Frame]] = []
+        self.repeatable_replies: list[tuple[Frame, Frame]] = []
         """Recorded requests, with their replies, of methods that may also come unrecorded."""
         self._replied = False
 
@@ -280,7 +302,9 @@ class _Connection:
             self._answer(sent, _refusal(f"{method} was left out of the cassette"))
         elif self._last_sent.get(thread) == method and method in REPEATED:
             self._answer(sent, {"result": {}})
-        elif self._player._accept(self.number, sent, method):
+        elif reply := self._player._accept(self, sent, method):
+            self._answer(sent, reply)
+        else:
             self._last_sent[thread] = method
             if method == PROCESS_START:
                 self._stop_waiting(thread)
@@ -288,8 +312,6 @@ class _Connection:
                 self._requests[sent["id"]] = sent
             if method in STARTS:
                 self._ended.discard(thread)
-        else:
-            self._answer(sent, self._reply_to_added(sent))
 
     async def receive(self) -> Sequence[bytes]:
         # Whoever made a request gets to act on its reply before the frames that follow it.
@@ -310,7 +332,6 @@ class _Connection:
                 wake_s = self.inbox[0].due_s
             else:
                 wake_s = self._player._watch_silence(bool(self._requests or self._turns))
-            self.changed = anyio.Event()
             with anyio.CancelScope(deadline=wake_s):
                 await self.changed.wait()
 
@@ -324,18 +345,6 @@ class _Connection:
             return False
         last = self.inbox[-1].step
         return last is not None and last.entry.closed is not None
-
-    def _reply_to_added(self, request: Frame) -> Frame:
-        """The reply of a Codex that lacks the method, unless this very request was recorded.
-
-        Then Midturn's own may have used up the reply that was recorded for its host's.
-        """
-        method = request["method"]
-        for earlier, reply in reversed(self._replies_to_added):
-            if (earlier["method"], earlier.get("params")) == (method, request.get("params")):
-                return reply
-        advice = f"It is not in the cassette. To record again: {self._player._misses.record_with}"
-        return _refusal(f"Invalid request: unknown variant `{method}`. {advice}")
 
     def _answer(self, sent: Frame, reply: Frame) -> None:
         if "id" in sent:
@@ -366,7 +375,7 @@ class _Connection:
                     if request.get("method") in STARTS and "result" in frame:
                         self._turns |= {thread_of(request)} - self._ended
                     if request.get("method") in self._player._matching.extra:
-                        self._replies_to_added.append((request, frame))
+                        self.repeatable_replies.append((request, frame))
                     self._replied = True
                 case {"method": method} if method in TURN_BEGAN:
                     self._turns.add(thread_of(frame))

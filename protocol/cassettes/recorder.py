@@ -61,12 +61,15 @@ class Recorder:
         self._streams: dict[tuple[int, str | None, str, str], _Stream] = {}
 
     def leave_out(self, method: str) -> None:
-        """Add to `ignore`, before the first connection."""
+        """Add the client method `method` to `ignore`. Call this before the first connection."""
         self._ignore.add(method)
 
     @asynccontextmanager
     async def wrap(self, opener: Opener) -> AsyncIterator[Transport]:
-        """`opener`, recorded as the cassette's next connection. Raises `CassetteError`."""
+        """Open the transport `opener`, and record it as the cassette's next connection.
+
+        Raises `CassetteError` if the file cannot be written.
+        """
         async with opener as transport:
             with self.tape() as tape:
                 tap = Tap(transport, tape)
@@ -151,7 +154,7 @@ class Recorder:
 
 
 def without_log(error: AgentError) -> str:
-    """The agent's log follows the semicolon. It is about this machine, not about the protocol."""
+    """The error's message without the agent's stderr, which is about this machine alone."""
     return str(error).partition(";")[0]
 
 
@@ -216,16 +219,16 @@ class Tape:
         self._recorder._add_closed(self._number, error)
 
 
-class Listener(Protocol):
+class FrameListener(Protocol):
     def note_lines(self, side: Side, lines: Sequence[bytes]) -> None: ...
 
     def note_closure(self, error: ConnectionClosed) -> None: ...
 
 
 class Tap(TransportWrapper):
-    """A transport that is overheard until it closes. Both ends get their frames untouched."""
+    """Shows each frame to `listener` until the transport closes, and changes none."""
 
-    def __init__(self, inner: Transport, listener: Listener) -> None:
+    def __init__(self, inner: Transport, listener: FrameListener) -> None:
         super().__init__(inner)
         self._listener = listener
         self._closed = False

@@ -36,7 +36,7 @@ class Step:
 
     @property
     def method(self) -> str:
-        """Its own, or that of the request which it answers."""
+        """For a reply, this is the method of its request."""
         return str((self.request or self).frame.get("method", ""))
 
 

@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-import anyio
-
 from protocol.errors import ConnectionClosed
+from protocol.tasks import Signal
 
 _BUFFER_FRAMES = 1024
 
@@ -15,11 +14,7 @@ class _Pipe:
     def __init__(self) -> None:
         self.frames: deque[bytes] = deque()
         self.closed = False
-        self.changed = anyio.Event()
-
-    def wake(self) -> None:
-        self.changed.set()
-        self.changed = anyio.Event()
+        self.changed = Signal()
 
 
 class MemoryTransport:
@@ -36,7 +31,7 @@ class MemoryTransport:
         if pipe.closed:
             raise ConnectionClosed("the in-memory connection was closed")
         pipe.frames.append(frame)
-        pipe.wake()
+        pipe.changed.notify()
 
     async def receive(self) -> Sequence[bytes]:
         pipe = self._incoming
@@ -45,13 +40,14 @@ class MemoryTransport:
                 raise ConnectionClosed("the in-memory connection was closed")
             await pipe.changed.wait()
         frames, pipe.frames = pipe.frames, deque()
-        pipe.wake()
+        pipe.changed.notify()
         return frames
 
     def close(self) -> None:
+        """End both directions. Frames that were sent before can still be received."""
         for pipe in (self._incoming, self._outgoing):
             pipe.closed = True
-            pipe.wake()
+            pipe.changed.notify()
 
     async def __aenter__(self) -> Self:
         return self

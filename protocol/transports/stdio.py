@@ -26,7 +26,10 @@ _REMEDY = "install Midturn's `codex` extra, put `codex` on PATH, or give its pat
 
 
 def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
-    """The given executable, else the packaged one, else the one on PATH."""
+    """Return the path of `binary`, else of the packaged Codex, else of the one on PATH.
+
+    Raises `BinaryNotFound`.
+    """
     if binary is None:
         with suppress(ImportError, FileNotFoundError):
             from codex_cli_bin import bundled_codex_path
@@ -39,7 +42,7 @@ def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
 
 
 def inherited_environment() -> dict[str, str]:
-    """Without the `MIDTURN_` variables, whose secrets the agent's commands must not read."""
+    """Our environment without the `MIDTURN_` variables, which may hold secrets."""
     return {name: value for name, value in os.environ.items() if not name.startswith("MIDTURN_")}
 
 
@@ -52,7 +55,7 @@ class Spawner:
     async def start(
         self, command: Sequence[str], cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
     ) -> Process:
-        """In a session of its own, so that Ctrl-C in a terminal reaches the host alone."""
+        """Start `command` in a session of its own, so that Ctrl-C reaches the host alone."""
         return await anyio.open_process(command, cwd=cwd, env=env, start_new_session=True)
 
     def kill_group(self, process: Process) -> None:
@@ -62,7 +65,7 @@ class Spawner:
 
 _UNWATCHED = Spawner()
 current_spawner = ContextVar("current_spawner", default=_UNWATCHED)
-"""A host of several sets one that starts programs through its watchdog."""
+"""A host in a cluster sets one that starts programs through its watchdog."""
 
 
 class _Child:
@@ -148,7 +151,8 @@ async def stdio(
 ) -> AsyncIterator[Transport]:
     """Run `codex app-server ARGS` for the length of the block.
 
-    `home` is its `CODEX_HOME`, and `env` adds to its environment, as for `child_process`.
+    `binary` is looked up by `find_codex`. `home` is its `CODEX_HOME`, and `env` adds to its
+    environment. A frame from it that is larger than `max_frame_bytes` is abridged.
     """
     command = [os.fspath(find_codex(binary)), "app-server", *args]
     env = dict(env or {})

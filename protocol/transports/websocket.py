@@ -194,7 +194,7 @@ async def websocket(
 
     `token` goes out as a bearer token. Raises `InvalidRequest` for a wrong URL, or if the token
     would leave this machine unencrypted, and `ConnectionClosed` if the server cannot be reached
-    or turns us away.
+    or turns us away. A frame from it that is larger than `max_frame_bytes` is abridged.
     """
     address = _Address(url)
     async with AsyncExitStack() as stack:

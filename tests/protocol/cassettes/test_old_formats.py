@@ -103,6 +103,27 @@ async def test_an_added_request_does_not_end_a_series_of_repeats(tmp_path):
     assert await play(path, ask(1, CLEAN), GOAL, ask(2, CLEAN)) == [ok(1), lacking(GOAL), ok(2)]
 
 
+@virtual_time
+async def test_format_1_gives_an_ephemeral_thread_the_recorded_settings(tmp_path):
+    start = {"id": 1, "method": "thread/start", "params": {"cwd": "/<work>"}}
+    entries = [(0, "client", start), (0, "server", ok(1, thread={"id": "t"}, model="a"))]
+    resumed = ok(2, thread={"id": "t"}, model="b", cwd="/<work>")
+    entries += [(0, "client", ask(2, "thread/resume")), (0, "server", resumed)]
+    start = start | {"params": {"cwd": "/srv/app"}}
+    ephemeral = {
+        "id": 9,
+        "method": "thread/start",
+        "params": {"cwd": "/srv/app", "ephemeral": True},
+    }
+    sent = start, ephemeral, ask(2, "thread/resume", serviceTier="default")
+
+    heard = await play(write(tmp_path / "1.jsonl", *entries, cassette=1), *sent)
+    thread = {"id": "ephemeral", "ephemeral": True}
+    assert heard[1] == ok(9, thread=thread, model="b", cwd="/srv/app")
+    with pytest.raises(ReplayMismatch):
+        await play(write(tmp_path / "2.jsonl", *entries, cassette=2), start, ephemeral)
+
+
 @pytest.mark.parametrize(("version", "status"), [(1, 0), (2, 1)])
 def test_the_replay_command_does_the_same(tmp_path, version, status):
     path = steered(tmp_path, version)
