@@ -15,7 +15,7 @@ from msgspec import Struct
 A = TypeVar("A", bound=Struct)
 
 _MIN_SIMILARITY = 0.87
-"""`has_gaols` and `take` are this close to an ability. `tasks`, `id` and `starts` are not."""
+"""`has_gaols` and `take` are this close to an ability. `tasks` and `id` are not."""
 
 
 def read_abilities(owner: object, kind: type[A]) -> A:

@@ -276,8 +276,8 @@ class Abilities(Struct, frozen=True):
     """The fields of `Setup` that it enforces, and `output_schema` if it asks the model for that."""
     own_setup: Setup = Setup()
     """What it uses where a run's setup says nothing, as far as it knows."""
-    restarts: int = 0
-    """How often it has started its agent, or connected to it, again."""
+    provider_name: str = "unknown"
+    """The model API that it calls, as OpenTelemetry's `gen_ai.provider.name` spells it."""
 
     @property
     def outlives_host(self) -> bool:

@@ -36,6 +36,7 @@ class AcpRuntime(ChildRuntime):
     """
 
     takes = frozenset({"cwd"})
+    provider_name = "acp"
 
     def __init__(
         self,

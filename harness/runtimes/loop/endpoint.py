@@ -76,6 +76,7 @@ class HttpModel(ABC):
     _path: ClassVar[str]
     _reader: ClassVar[type[Reader]]
     takes = frozenset({"model", "effort"})
+    provider_name = "openai"
 
     def __init__(
         self,

@@ -90,6 +90,8 @@ class ModelAbilities(Struct, frozen=True):
     """The model that answers unless a request names another."""
     takes: Collection[str] = ()
     """Which of `ModelRequest.model` and `ModelRequest.effort` it obeys."""
+    provider_name: str = "unknown"
+    """The API that it calls, as OpenTelemetry's `gen_ai.provider.name` spells it."""
 
 
 FailureKind: TypeAlias = Literal["failed", "blocked", "rejected", "overflow"]

@@ -70,6 +70,7 @@ class LoopRuntime(StreamsForks):
         of_model = {"model", "effort"}.intersection(abilities.takes)
         self.takes = frozenset({"instructions", "output_schema", *of_model})
         self.own_setup = Setup(model=name)
+        self.provider_name = abilities.provider_name
         self._instructions = instructions
         # Several harnesses may have it open, each with tools of its own. A run has the context in
         # which its harness opened the runtime.

@@ -58,6 +58,7 @@ class PiRuntime(ChildRuntime):
         if home:
             self._env["PI_CODING_AGENT_DIR"] = os.path.abspath(os.path.expanduser(home))
         self._provider = provider
+        self.provider_name = provider or "pi"
         self.own_setup = replace(self.own_setup, model=model)
 
     @asynccontextmanager

@@ -51,7 +51,7 @@ def test_a_misspelt_ability_of_a_runtime_is_refused(typo, value, meant):
 
 
 def test_a_runtime_may_have_attributes_of_its_own():
-    own = {"tasks": [], "take": nothing, "restart": True, "starts": 0, "has_tools": True}
+    own = {"tasks": [], "take": nothing, "provider": "mine", "has_tools": True}
     for runtime in (runtime_with(**own), CodexRuntime(), PiRuntime(), AcpRuntime(["agent"])):
         check_abilities(runtime)
 
