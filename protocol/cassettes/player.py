@@ -140,7 +140,7 @@ class Player:
             return
         left = self._playback.unplayed()
         if self._speed:
-            # A client may leave before a notification that it does not wait for, such as a thread's status.
+            # A client may leave before a frame that it does not wait for, such as a status.
             late = (
                 one.step
                 for connection in self._connections.values()
