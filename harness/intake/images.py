@@ -1,25 +1,26 @@
-"""Reads and checks a message's images, off the event loop."""
+"""Turns a message's images into checked data URLs, off the event loop."""
 
 import base64
+import logging
 import os
 import string
-import traceback
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
 
 import anyio
 from anyio.lowlevel import RunVar
 
-from harness.intake.image_formats import check_image
-from harness.intake.limits import MAX_IMAGE_BYTES, MAX_IMAGES, Rejected
+from harness.intake.image_check import BadImage, check_image
+from harness.intake.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGES, Rejected
 
 Image: TypeAlias = os.PathLike[str] | bytes | str
 _PIECE_BYTES = 3 * 4 * 65_536
 """Whole groups of base64, before and after encoding."""
 _NOT_BASE64 = bytes(range(128)).translate(None, f"{string.ascii_letters}0123456789+/=".encode())
 _limiter = RunVar[anyio.CapacityLimiter]("image limiter")
+
+log = logging.getLogger("midturn")
 
 
 async def load_images(images: Sequence[Image]) -> tuple[str, ...]:
@@ -28,15 +29,17 @@ async def load_images(images: Sequence[Image]) -> tuple[str, ...]:
         raise Rejected(
             "too_large", f"too many images: {len(images)}, and the limit is {MAX_IMAGES}"
         )
-    urls, room = [], MAX_IMAGE_BYTES
+    urls, bytes_left = [], MAX_IMAGE_BYTES
     for number, image in enumerate(images, 1):
-        url, size = await anyio.to_thread.run_sync(_load, number, image, room, limiter=_turn())
+        url, size = await anyio.to_thread.run_sync(
+            _load, number, image, bytes_left, limiter=_one_at_a_time()
+        )
         urls.append(url)
-        room -= size
+        bytes_left -= size
     return tuple(urls)
 
 
-def _turn() -> anyio.CapacityLimiter:
+def _one_at_a_time() -> anyio.CapacityLimiter:
     """Images are checked one at a time, so that many cost no more memory than one."""
     limiter = _limiter.get(None)
     if limiter is None:
@@ -45,21 +48,19 @@ def _turn() -> anyio.CapacityLimiter:
     return limiter
 
 
-def _load(number: int, image: Image, room: int) -> tuple[str, int]:
+def _load(number: int, image: Image, bytes_left: int) -> tuple[str, int]:
     try:
-        data = _read(image, room)
-        # The C library keeps freed memory by thread, and a new thread takes over that of the last
-        # one that ended. Each of the shared worker threads would keep a canvas of its own.
-        with ThreadPoolExecutor(1) as thread:
-            kind = thread.submit(check_image, data).result()
-    except Rejected:
-        raise
-    except Exception as error:  # Decoders raise errors of many kinds for damaged data.
-        # Its frames hold the pixels, and would live on beside those of the next image.
-        traceback.clear_frames(error.__traceback__)
+        data = _read(image, bytes_left)
+    except (ValueError, TypeError, OSError) as error:
         raise Rejected("bad_image", f"image {number} is unreadable: {error}") from error
-    if kind is None:
-        raise Rejected("bad_image", f"image {number} is not a PNG, JPEG, GIF, WEBP image")
+    try:
+        kind = check_image(data, MAX_IMAGE_PIXELS)
+    except BadImage as error:
+        raise Rejected("bad_image", f"image {number} {error}") from error
+    except OSError as error:
+        log.error("the process that checks an image failed: %s", error)
+        text = f"image {number} could not be checked; the log says why"
+        raise Rejected("overloaded", text) from error
     encoded = [base64.b64encode(piece).decode() for piece in _pieces(data)]
     return "".join([f"data:image/{kind};base64,", *encoded]), len(data)
 
@@ -70,9 +71,9 @@ def _pieces(data: bytes) -> Iterator[bytes]:
         yield data[start : start + _PIECE_BYTES]
 
 
-def _read(image: Image, room: int) -> bytes:
-    def fits(size: int) -> None:
-        if size > room:
+def _read(image: Image, bytes_left: int) -> bytes:
+    def check_size(size: int) -> None:
+        if size > bytes_left:
             raise Rejected("too_large", f"the images are too large: over {MAX_IMAGE_BYTES:,} bytes")
 
     if isinstance(image, str):
@@ -81,14 +82,14 @@ def _read(image: Image, room: int) -> bytes:
             raise ValueError(
                 "text must be a base64 data URL, and is never read as a path or fetched"
             )
-        fits(len(payload) * 3 // 4 - 2)
+        check_size(len(payload) * 3 // 4 - 2)
         encoded = payload.encode("ascii").translate(None, delete=_NOT_BASE64)
         return b"".join([base64.b64decode(piece) for piece in _pieces(encoded)])
     if isinstance(image, os.PathLike):
         path = Path(image)
         if not path.is_file():
             raise ValueError(f"{path} is not a file")
-        fits(path.stat().st_size)
+        check_size(path.stat().st_size)
         return path.read_bytes()
-    fits(len(image))
+    check_size(len(image))
     return bytes(image)

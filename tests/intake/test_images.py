@@ -6,15 +6,18 @@ import random
 import struct
 import threading
 import tracemalloc
+import warnings
 import zlib
+from unittest.mock import patch
 
 import anyio
 import PIL.Image
+import PIL.PngImagePlugin
 import pytest
 
-from harness.intake import image_formats, images
-from harness.intake.image_formats import check_image
-from harness.intake.limits import Rejected
+from harness.intake import image_check, images
+from harness.intake.image_check import BadImage
+from harness.intake.limits import MAX_IMAGE_PIXELS, Rejected
 
 NOISE = PIL.Image.frombytes("RGB", (97, 83), random.Random(1).randbytes(97 * 83 * 3))
 KINDS = [
@@ -44,10 +47,24 @@ def png(width, height, rows, *, interlaced=False, extra=()):
     return data
 
 
+def check_image(data):
+    """What the child process does, but here, since the tests judge thousands of images."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        patch.object(PIL.Image, "MAX_IMAGE_PIXELS"),
+        patch.multiple(PIL.PngImagePlugin, MAX_TEXT_CHUNK=0, MAX_TEXT_MEMORY=0),
+    ):
+        return image_check.decode(data, MAX_IMAGE_PIXELS)
+
+
+def check_in_child(data):
+    return image_check.check_image(data, MAX_IMAGE_PIXELS)
+
+
 def is_accepted(data):
     try:
         return check_image(data) is not None
-    except Exception:
+    except BadImage:
         return False
 
 
@@ -77,17 +94,19 @@ def test_damage_that_a_full_decoding_finds_in_the_pixels_is_found(kind, mode, op
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (png(2, 2, b"\0ab\5cd"), "pixels are damaged"),
-        (png(2, 2, b"\0ab\0c"), "fewer pixels"),
-        (png(2, 2, b"\0ab\0cd", interlaced=True), "pixels are damaged"),
-        (png(70_000, 2, bytes(70_001) + b"\5" + bytes(70_000)), "pixels are damaged"),
-        (png(0, 2, b"\0\0"), "no pixels"),
+        (png(2, 2, b"\0ab\5cd"), "unreadable"),
+        (png(2, 2, b"\0ab\0c"), "truncated"),
+        (png(2, 2, b"\0ab"), "fewer pixels"),
+        (png(3, 3, b"\0a\0b\0cd\0e\0f", interlaced=True), "fewer pixels"),
+        (png(2, 2, b"\0ab\0cd", interlaced=True), "unreadable"),
+        (png(70_000, 2, bytes(70_001) + b"\5" + bytes(70_000)), "unreadable"),
+        (png(0, 2, b"\0\0"), "header is damaged"),
         (png(8001, 8000, b""), "64,000,000 pixels"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_png_with_right_checksums_can_still_be_damaged(data, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(BadImage, match=cause):
         check_image(data)
 
 
@@ -97,11 +116,17 @@ def test_an_interlaced_png_is_accepted():
     assert check_image(data) == "png"
 
 
-def test_neither_the_pixels_nor_the_texts_of_a_png_are_kept():
-    text = b"zTXtkey\0\0" + zlib.compress(bytes(1_000_000))
+def test_a_png_with_a_wrong_checksum_is_refused():
+    data = png(2, 2, b"\0ab\0cd")
+    assert is_accepted(data)
+    assert not is_accepted(data[:-16] + bytes(4) + data[-12:])
+
+
+def test_the_host_holds_neither_the_pixels_nor_the_texts_of_a_png():
+    text = b"zTXtkey\0\0" + zlib.compress(bytes(2_000_000))
     data = png(4000, 4000, bytes(4001 * 4000), extra=[text] * 10)
     tracemalloc.start()
-    assert check_image(data) == "png"
+    assert check_in_child(data) == "png"
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1_000_000
@@ -111,7 +136,7 @@ def test_neither_the_pixels_nor_the_texts_of_a_png_are_kept():
     ("kind", "options", "most_pixels"),
     [
         ("JPEG", {}, 300 * 300),
-        ("JPEG", {"progressive": True}, 2400 * 16),
+        ("JPEG", {"progressive": True}, 300 * 300),
         ("WEBP", {"lossless": True, "method": 0}, 0),
     ],
 )
@@ -133,9 +158,10 @@ def test_few_pixels_of_a_large_image_are_made(kind, options, most_pixels, monkey
 async def test_images_are_checked_one_at_a_time_and_a_wait_can_be_cancelled(monkeypatch):
     begun, go_on = [], threading.Event()
 
-    def held(data):
+    def held(data, max_pixels):
         begun.append(data)
         go_on.wait()
+        raise BadImage("is no image")
 
     async def load(data, scope):
         with scope, pytest.raises(Rejected):
@@ -158,23 +184,49 @@ def with_repeated(data, before, part, count):
     return data[:at] + part * count + data[at:]
 
 
-def test_an_image_of_countless_parts_is_refused_and_stray_bytes_are_skipped(monkeypatch):
-    monkeypatch.setattr(image_formats, "MAX_PARTS", 1000)
-    dot = PIL.Image.new("L", (1, 1))
-    jpeg, progressive = saved(dot, "JPEG"), saved(dot, "JPEG", progressive=True)
-    last_scan = progressive[progressive.rindex(b"\xff\xda") : -2]
-    for data, cause in [
-        (png(1, 1, b"\0a", extra=[b"tEXt"] * 1000), "1,000 parts"),
-        (with_repeated(jpeg, b"\xff\xdb", b"\xff\xfe\0\2", 1000), "1,000 parts"),
-        (with_repeated(saved(dot, "GIF"), b",", b"\0", 1001), "1,000 parts"),
-        (
-            with_repeated(saved(dot, "GIF"), b",", b"!\xfe" + b"\1a" * 1000 + b"\0", 1),
-            "1,000 parts",
-        ),
-        (with_repeated(progressive, b"\xff\xd9", last_scan, 2000), "2,000 scans"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            check_image(data)
+def test_an_image_that_keeps_the_decoder_busy_is_refused(monkeypatch):
+    monkeypatch.setattr(image_check, "MAX_CPU_S", 0.2)
+    dot = saved(PIL.Image.new("L", (1, 1)), "GIF")
+    with pytest.raises(BadImage, match=r"more than 0\.2 s of CPU time"):
+        check_in_child(with_repeated(dot, b",", b"\0", 20_000_000))
+
+
+def test_an_image_that_unpacks_past_the_memory_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(image_check, "MAX_MEMORY_MIB", 100)
+    assert check_in_child(png(1, 1, b"\0a")) == "png"
+    text = zlib.compress(bytes(10_000_000))
+    texts = [b"zTXtkey%d\0\0%b" % (number, text) for number in range(10)]
+    with pytest.raises(BadImage, match="more than 100 MiB of memory"):
+        check_in_child(png(1, 1, b"\0a", extra=texts))
+
+
+def test_a_gif_whose_frame_is_larger_than_its_screen_counts_by_the_frame():
+    dot = saved(PIL.Image.new("L", (1, 1)), "GIF", disposal=2)
+    at = dot.rindex(b",") + 5
+    with pytest.raises(BadImage, match="64,000,000 pixels"):
+        check_in_child(dot[:at] + b"\xff" * 4 + dot[at + 4 :])
+
+
+def test_a_photo_as_a_phone_writes_it_is_accepted():
+    """It has 48 megapixels and EXIF data, and a gain map and a video follow it."""
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    photo = PIL.Image.new("L", (8064, 6048))
+    data = saved(photo, "MPO", exif=exif, save_all=True, append_images=[NOISE])
+    assert check_in_child(data + b"\0\0\0\x18ftypmp42" + b"\xff\xda" * 5000) == "jpeg"
+
+
+@pytest.mark.anyio
+async def test_a_check_that_cannot_be_run_does_not_blame_the_image(monkeypatch, caplog):
+    monkeypatch.setattr("sys.path", [])  # The child then finds no Pillow.
+    with pytest.raises(Rejected, match="could not be checked") as rejected:
+        await images.load_images([png(1, 1, b"\0a")])
+    assert rejected.value.reason.code == "overloaded"
+    assert "No module named" in caplog.text
+
+
+def test_stray_bytes_between_the_segments_of_a_jpeg_are_skipped():
+    jpeg = saved(PIL.Image.new("L", (1, 1)), "JPEG")
     for stray in range(65_533, 65_539):
         assert check_image(with_repeated(jpeg, b"\xff\xdb", b"\xff", stray)) == "jpeg"
 
