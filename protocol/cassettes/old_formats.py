@@ -65,8 +65,8 @@ ADDED_SINCE = {
         ),
         ephemeral_threads=True,
     ),
-    # Refused this, Midturn asks for whole turns, with the very requests that were recorded.
-    2: Additions(methods=frozenset({"thread/items/list"})),
+    # If `thread/items/list` is refused, Midturn asks for whole turns, as was recorded.
+    2: Additions(methods=frozenset({"thread/items/list", "authenticate"})),
     3: Additions(),
 }
 """By the format's version."""
