@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from harness.errors import ConfigError
-from harness.runtimes.acp.deleting import delete_sessions
-from harness.runtimes.acp.link import Versioned, open_link
+from harness.runtimes.acp.link import Versioned, delete_sessions, open_link
 from harness.runtimes.child.link import REQUEST_TIMEOUT_S, AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
 from protocol.errors import AgentError

@@ -1,11 +1,13 @@
 """What a runtime with a child process for each session must supply: a link, and its turns."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeAlias, TypeVar
 
 import anyio
 import msgspec
@@ -13,14 +15,15 @@ import msgspec
 from harness.queue.facts import Entered, Seen
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes import supervision
-from harness.runtimes.child.calls import RunCalls
-from harness.runtimes.child.history import Stored
-from harness.runtimes.child.left_running import LeftRunning
+from harness.runtimes.child.agent_requests import HostTools, RunCalls, ToolCommand
+from harness.runtimes.child.background import LeftRunning
+from harness.runtimes.child.deliveries import Stored
 from harness.runtimes.contract import Run, SteerRefused
 from harness.runtimes.facts import Fact, tell
 from harness.runtimes.setup import Setup
 from protocol.errors import AgentError, ProtocolViolation
 from protocol.messages import UNDECODABLE
+from protocol.transports.base import Opener
 
 T = TypeVar("T")
 
@@ -38,16 +41,6 @@ _BLOCKED = re.compile(
 
 class ConversationGone(Exception):
     """The agent does not have the conversation, and never will again."""
-
-
-class ToolCommand(NamedTuple):
-    """Starts the MCP server that has the host's tools."""
-
-    name: str
-    command: str
-    args: list[str]
-    env: dict[str, str]
-    timeout_s: float
 
 
 @dataclass(frozen=True)
@@ -171,3 +164,26 @@ def image_block(data_url: str) -> dict[str, str]:
     head, _, data = data_url.partition(",")
     media_type = head.removeprefix("data:").partition(";")[0]
     return {"type": "image", "mimeType": media_type, "data": data}
+
+
+class Source:
+    """Starts the agent's program."""
+
+    def offer(
+        self, tools: HostTools, scratch: Path
+    ) -> AbstractAsyncContextManager[ToolCommand | None]:
+        if not tools.by_name:
+            return nullcontext()
+        from harness.runtimes.child.tool_server import serve_tools
+
+        return serve_tools(tools, scratch)
+
+    def process(self, spawn: Opener, launch: Launch, tools: HostTools) -> Opener:
+        return spawn
+
+    async def has_file(self, path: str) -> bool:
+        return os.path.isabs(path) and os.path.isfile(path)
+
+
+Sources: TypeAlias = Callable[[str | None], Source]
+"""By session. `None` is for the process that only shows that the agent starts."""

@@ -20,9 +20,9 @@ from msgspec.structs import replace
 from harness.events import Notice
 from harness.queue.facts import Replied
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.child.calls import RunCalls
-from harness.runtimes.child.history import Stored, audit
-from harness.runtimes.child.left_running import Agent
+from harness.runtimes.child.agent_requests import RunCalls
+from harness.runtimes.child.background import Agent
+from harness.runtimes.child.deliveries import Stored, audit
 from harness.runtimes.child.link import AgentLink, ConversationGone, Turn
 from harness.runtimes.commands import end_marked, now_ticks
 from harness.runtimes.contract import Run

@@ -9,10 +9,17 @@ import logging
 import math
 import os
 import secrets
+import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,13 +30,11 @@ from msgspec.structs import replace
 
 from harness.errors import ConfigError, HarnessClosed, StartupError, check_type
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.child.calls import HostTools, RunCalls
-from harness.runtimes.child.left_running import Agent, LeftRunning
-from harness.runtimes.child.link import AgentLink, Launch, failure
-from harness.runtimes.child.processes import SessionProcesses
-from harness.runtimes.child.programs import find_program
+from harness.runtimes.child.agent_requests import HostTools, RunCalls
+from harness.runtimes.child.background import Agent, LeftRunning
+from harness.runtimes.child.link import AgentLink, Launch, Source, Sources, failure
+from harness.runtimes.child.process_pool import SessionProcesses
 from harness.runtimes.child.runner import Memo, Runner, read_memo
-from harness.runtimes.child.source import Source, Sources
 from harness.runtimes.commands import MARK, end_marked, end_predecessors, now_ticks
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup
@@ -162,11 +167,11 @@ class ChildRuntime(ABC):
 
     def _sources(self) -> AbstractAsyncContextManager[Sources]:
         if self._record:
-            from harness.runtimes.child.cassette.recording import recording
+            from harness.runtimes.child.cassettes import recording
 
             return recording(self._record, self._cwd)
         if self._replay:
-            from harness.runtimes.child.cassette.replaying import replaying
+            from harness.runtimes.child.cassettes import replaying
 
             return replaying(self._replay, self._cwd)
         return nullcontext(lambda session: Source())
@@ -277,3 +282,24 @@ class ChildRuntime(ABC):
             async with background() as tasks:
                 tasks.start_soon(left.keep_looking)
                 yield link
+
+
+NODE = "Node 22.19 or newer"
+
+
+def find_program(program: str, remedy: str, env: Mapping[str, str]) -> str:
+    """Its absolute path. `env` is what is added to the environment that it will run in."""
+    path = env.get("PATH", os.environ.get("PATH"))
+    found = shutil.which(os.path.expanduser(program), path=path)
+    if found is None:
+        raise StartupError(f"no executable at {program!r}: {remedy}")
+    if _runs_on_node(found) and shutil.which("node", path=path) is None:
+        raise StartupError(f"{program} runs on Node, and `node` is not on PATH: install {NODE}")
+    return os.path.abspath(found)
+
+
+def _runs_on_node(program: str) -> bool:
+    with suppress(OSError), open(program, "rb") as file:
+        words = file.readline(200).split()
+        return words[:1] == [b"#!/usr/bin/env"] and b"node" in words
+    return False

@@ -14,8 +14,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from harness.runtimes.child.calls import HostTools
-from harness.runtimes.child.link import ToolCommand
+from harness.runtimes.child.agent_requests import HostTools, ToolCommand
 from harness.runtimes.commands import MARK
 from harness.runtimes.tools import Tool
 from protocol.tasks import background

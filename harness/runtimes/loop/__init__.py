@@ -1,6 +1,5 @@
 """An agent loop in this process, its two HTTP models, and the protocol for a model of your own."""
 
-from harness.runtimes.loop.calls import ToolUse
 from harness.runtimes.loop.chat import ChatModel
 from harness.runtimes.loop.model import (
     AssistantMessage,
@@ -15,6 +14,7 @@ from harness.runtimes.loop.model import (
 )
 from harness.runtimes.loop.responses import ResponsesModel
 from harness.runtimes.loop.runtime import LoopRuntime
+from harness.runtimes.loop.tool_calls import ToolUse
 from harness.runtimes.tools import ToolResult
 
 __all__ = [

@@ -9,8 +9,17 @@ import msgspec
 from msgspec import Struct
 
 from harness.queue.model import Part
-from harness.runtimes.loop.endpoint import HttpModel, Reader, answer_format, replayable_arguments
-from harness.runtimes.loop.failures import failure
+from harness.runtimes.loop.http_model import (
+    Fields,
+    HttpModel,
+    Reader,
+    accumulate,
+    answer_format,
+    failure,
+    fields_of_calls,
+    other_fields,
+    replayable_arguments,
+)
 from harness.runtimes.loop.model import (
     AssistantMessage,
     Message,
@@ -20,7 +29,6 @@ from harness.runtimes.loop.model import (
     ToolMessage,
     UserMessage,
 )
-from harness.runtimes.loop.provider_fields import Fields, accumulate, fields_of_calls, other_fields
 
 
 class _Function(Struct):

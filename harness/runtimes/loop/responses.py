@@ -6,8 +6,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from harness.runtimes.loop.endpoint import HttpModel, Reader, answer_format, replayable_arguments
-from harness.runtimes.loop.failures import failure
+from harness.runtimes.loop.http_model import (
+    Fields,
+    HttpModel,
+    Reader,
+    answer_format,
+    failure,
+    fields_of_calls,
+    other_fields,
+    replayable_arguments,
+)
 from harness.runtimes.loop.model import (
     AssistantMessage,
     Message,
@@ -17,7 +25,6 @@ from harness.runtimes.loop.model import (
     ToolMessage,
     UserMessage,
 )
-from harness.runtimes.loop.provider_fields import Fields, fields_of_calls, other_fields
 
 
 class _Content(Struct):

@@ -2,23 +2,31 @@
 
 import logging
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import anyio
 
 from harness.errors import ConfigError, HarnessClosed, StoreError
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.contract import Run, check_takes
-from harness.runtimes.host_calls import open_host_calls
-from harness.runtimes.loop.calls import AfterTool, BeforeTool, Policy
-from harness.runtimes.loop.compaction import compact
-from harness.runtimes.loop.history import History, Stopped, first_items, length_before
-from harness.runtimes.loop.host_code import calling_through
-from harness.runtimes.loop.model import Model, ModelAbilities, ModelError, ModelRequest
-from harness.runtimes.loop.turn import Agent, FollowUp, Turn, explain
+from harness.runtimes.host_calls import HostCalls, open_host_calls
+from harness.runtimes.loop.conversation_log import History, Stopped, first_items, length_before
+from harness.runtimes.loop.http_model import HttpModel
+from harness.runtimes.loop.model import (
+    AssistantMessage,
+    Model,
+    ModelAbilities,
+    ModelError,
+    ModelRequest,
+    ModelStream,
+)
+from harness.runtimes.loop.tool_calls import AfterTool, BeforeTool, Policy
+from harness.runtimes.loop.turn import Agent, FollowUp, Turn, compact, explain
 from harness.runtimes.setup import Conversation, Setup
 from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
@@ -192,3 +200,31 @@ def _recover(run: Run, history: History) -> Ending:
             run.missing(delivery_id)
     run.seen(only={delivery_id for delivery_id, spoke in answered.items() if spoke})
     return Ending(End.LOST, "the host stopped during the run")
+
+
+_Hook = Callable[..., Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class _HostModel:
+    model: Model
+    host_calls: HostCalls
+
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
+        respond = partial(self.model.respond, request, stream)
+        message: AssistantMessage = await self.host_calls.call("the model", respond)
+        return message
+
+
+def calling_through(host_calls: HostCalls, agent: Agent) -> Agent:
+    def wrap(name: str, hook: _Hook | None) -> _Hook | None:
+        if hook is None:
+            return None
+        return lambda *arguments: host_calls.call(name, partial(hook, *arguments))
+
+    model = agent.model
+    if not isinstance(model, HttpModel):
+        model = _HostModel(model, host_calls)
+    before, after = wrap("before_tool", agent.policy.before), wrap("after_tool", agent.policy.after)
+    policy = replace(agent.policy, before=before, after=after)
+    return replace(agent, model=model, policy=policy, follow_up=wrap("follow_up", agent.follow_up))

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from anyio.to_thread import run_sync
 
-from harness.runtimes.child.history import Author, Stored
+from harness.runtimes.child.deliveries import Author, Stored
 from harness.runtimes.child.link import (
     REQUEST_TIMEOUT_S,
     AgentLink,

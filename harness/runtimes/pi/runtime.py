@@ -11,7 +11,8 @@ from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from harness.errors import ConfigError, check_type
-from harness.runtimes.child.link import AgentLink, Launch, ToolCommand
+from harness.runtimes.child.agent_requests import ToolCommand
+from harness.runtimes.child.link import AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.pi.link import open_link
 from harness.runtimes.pi.messages import AsJsonRpc

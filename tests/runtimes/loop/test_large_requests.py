@@ -7,7 +7,7 @@ import pytest
 from harness import Tool
 from harness.queue.model import Part
 from harness.queue.text import MAX_OUTPUT_CHARS
-from harness.runtimes.loop import ModelRequest, UserMessage, endpoint, model_call
+from harness.runtimes.loop import ModelRequest, UserMessage, http_model, turn
 from harness.testing import Call
 from tests.runtimes.loop.scripted_loop import scripted_harness, work
 from tests.runtimes.loop.wire import answer, ask, both, sent, sse
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 async def test_a_request_is_encoded_in_small_chunks_as_it_would_be_whole():
     text = '"é\\😀\n' * 200_000
     body = {"input": [{"content": [text, ""]}, {}, [], (1.5, None)], "logit_bias": {7: -1}}
-    chunks = await endpoint._encode(body)
+    chunks = await http_model._encode(body)
     assert b"".join(chunks) == msgspec.json.encode(body)
     assert max(map(len, chunks)) < len(text)
 
@@ -43,7 +43,7 @@ async def test_a_message_of_countless_calls_is_cut_short_and_none_is_run():
         assert (await it.ask("go")).reply == "done"
         [notice] = await it.events("notice")
     results = it.model.prompts[1].tool_results
-    assert (notice.code, len(results), it.ran) == ("cut_short", model_call.MAX_CALLS, [])
+    assert (notice.code, len(results), it.ran) == ("cut_short", turn.MAX_CALLS, [])
     assert all(result.startswith("Not run") for result in results)
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import anyio
 import pytest
 
-from harness.runtimes.loop.history import LOST
+from harness.runtimes.loop.conversation_log import LOST
 from harness.store.sqlite import FILE_NAME
 from harness.testing import Call, Gate, Say
 from tests.runtimes.loop.scripted_loop import hold, scripted_harness, shape, work

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.runtimes.loop.history import IMAGE_REMOVED, REMOVED
+from harness.runtimes.loop.conversation_log import IMAGE_REMOVED, REMOVED
 from harness.testing import Fail, Gate
 from tests.runtimes.loop.scripted_loop import PNG, hold, scripted_harness, work
 

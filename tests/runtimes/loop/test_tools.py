@@ -6,7 +6,7 @@ import pytest
 from harness import Tool
 from harness.runtimes.contract import SKIPPED
 from harness.runtimes.loop import ToolResult
-from harness.runtimes.loop.calls import CANCELLED, NOT_STARTED
+from harness.runtimes.loop.tool_calls import CANCELLED, NOT_STARTED
 from harness.testing import Call, Gate
 from tests.runtimes.loop.scripted_loop import hold, scripted_harness, work
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from harness.events import ToolEnded, ToolStarted, ToolStatus
 from harness.queue.text import clip_output, encodable
 from harness.runtimes.contract import SKIPPED, Run
-from harness.runtimes.loop.history import History
+from harness.runtimes.loop.conversation_log import History
 from harness.runtimes.loop.model import ToolCall, ToolMessage
 from harness.runtimes.tools import Tool, ToolResult
 

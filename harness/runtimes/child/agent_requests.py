@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -53,6 +53,16 @@ class RunCalls:
                 yield
             finally:
                 self._open.pop(scope).set()
+
+
+class ToolCommand(NamedTuple):
+    """Starts the MCP server that has the host's tools."""
+
+    name: str
+    command: str
+    args: list[str]
+    env: dict[str, str]
+    timeout_s: float
 
 
 class HostTools:

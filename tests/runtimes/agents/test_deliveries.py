@@ -2,7 +2,7 @@
 
 from harness.events import ReplySuperseded
 from harness.queue.facts import Entered, Missing, Replied, Seen
-from harness.runtimes.child.history import Author, Stored, audit, label_of
+from harness.runtimes.child.deliveries import Author, Stored, audit, label_of
 
 
 def user(delivery_id):

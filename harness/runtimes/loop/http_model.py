@@ -3,24 +3,24 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 from urllib.parse import urlsplit
 
 import anyio
 import msgspec
 
 from harness.errors import ConfigError
-from harness.runtimes.loop.failures import Transient, http_failure
 from harness.runtimes.loop.model import (
     AssistantMessage,
+    FailureKind,
     ModelError,
     ModelRequest,
     ModelStream,
     ToolCall,
 )
-from protocol.backoff import Backoff
+from protocol.backoff import Backoff, retry_after_s
 from protocol.messages import UNDECODABLE
 
 if TYPE_CHECKING:
@@ -32,6 +32,19 @@ _TAIL_S = 2
 """How long to wait for what follows the end of an answer, and for the body of an error."""
 _MAX_ERROR_CHARS = 1000
 _CHUNK_SIZE = 64 * 1024
+MAX_RETRY_AFTER_S = 120
+_SEARCHED_CHARS = 10_000
+"""An error can quote the whole request, and patterns are slow on that much."""
+
+# OpenAI names a cause in `code` or `type`. Most other servers often have only the words.
+_OVERFLOW = re.compile(
+    r"context[ _](length|window|size|shift)|maximum (model|prompt) length"
+    r"|(prompt|input) (is )?too (long|big|large to process)|input token count|model token limit",
+    re.IGNORECASE,
+)
+_SPENT = re.compile(r"insufficient_quota|(usage|spend)_limit|credit_balance|usage_not_included")
+_REFUSED = re.compile(r"image|invalid_prompt|policy|content_filter")
+_TEMPORARY = re.compile(r"server_error|rate_limit|overloaded|slow_down")
 
 
 class Reader(ABC):
@@ -301,3 +314,125 @@ async def _read(response: "httpx.Response", reader: Reader) -> ModelError | None
                 elif reader.complete and scope.deadline == math.inf:
                     scope.deadline = anyio.current_time() + _TAIL_S
     return error
+
+
+class Transient(ModelError):
+    """A failure that may pass. `kind` holds if it does not."""
+
+    def __init__(
+        self, message: str, kind: FailureKind = "failed", retry_after_s: float | None = None
+    ) -> None:
+        super().__init__(message, kind)
+        self.retry_after_s = retry_after_s
+
+
+def http_failure(error: object, status: int, headers: Mapping[str, str]) -> ModelError:
+    """Interpret a refused request. A server that says whether to retry knows better than we do."""
+    wait_s = retry_after_s(headers)
+    found = failure(error, status, wait_s)
+    advice = headers.get("x-should-retry")
+    if advice == "false":
+        return ModelError(str(found), found.kind)
+    if advice == "true" and (wait_s or 0) <= MAX_RETRY_AFTER_S:
+        return Transient(str(found), found.kind, wait_s)
+    return found
+
+
+def failure(error: object, status: int | None = None, wait_s: float | None = None) -> ModelError:
+    """Interpret an error object, or an error's text. One from within a stream has no `status`."""
+    fields: dict[str, Any] = {"message": error}
+    if isinstance(error, dict):
+        fields = error
+    said = str(fields.get("message") or fields.get("detail") or "no reason given")
+    searched = said[:_SEARCHED_CHARS]
+    code = f"{fields.get('code')} {fields.get('type')}"[:_SEARCHED_CHARS]
+    if status is None and isinstance(fields.get("code"), int):
+        status = fields["code"]
+
+    def explained(what: str) -> str:
+        if status:
+            return f"{what} (HTTP {status}): {said}"
+        return f"{what}: {said}"
+
+    if status == 401 or "invalid_api_key" in code:
+        return ModelError(explained("The provider refused the API key"), "blocked")
+    if status == 403:
+        return ModelError(explained("The provider refused access"), "blocked")
+    if status == 402 or _SPENT.search(code):
+        return ModelError(explained("The provider's usage limit is reached"), "blocked")
+    if wait_s is not None and wait_s > MAX_RETRY_AFTER_S:
+        text = explained(f"The provider takes no requests for {wait_s:.0f} s")
+        if status == 429:
+            return ModelError(text, "blocked")
+        return ModelError(text)
+    if status != 429 and _OVERFLOW.search(f"{code} {searched}"):
+        text = explained("The conversation does not fit the model's context")
+        return ModelError(text, "overflow")
+    about_messages = str(fields.get("param") or "input").startswith(("input", "messages"))
+    if (
+        _REFUSED.search(code)
+        or (status in (400, 413, 415, 422) and about_messages and not _TEMPORARY.search(code))
+        or (status == 500 and "image" in said)  # llama.cpp and Ollama, on a model without vision
+    ):
+        return ModelError(explained("The provider rejected the input"), "rejected")
+    if _is_temporary(status, code):
+        return Transient(explained("The model call failed"), retry_after_s=wait_s)
+    return ModelError(explained("The model call failed"))
+
+
+def _is_temporary(status: int | None, code: str) -> bool:
+    if status:
+        return status in (408, 409, 429) or status >= 500
+    return _TEMPORARY.search(code) is not None
+
+
+Fields: TypeAlias = dict[str, Any]
+
+_STREAMED_IN_PIECES = ("text", "summary", "thinking")
+"""The last word of a field that holds prose, such as `reasoning_text`."""
+
+
+def other_fields(raw: Mapping[str, Any], known: Collection[str]) -> Fields:
+    return {key: value for key, value in raw.items() if key not in known and value is not None}
+
+
+def fields_of_calls(message: AssistantMessage, state_key: str) -> list[Fields]:
+    """One for each call. They are kept by position, since the loop may replace a call's id."""
+    kept: list[Fields] = message.state.get(state_key, [])
+    return [*kept, *[{}] * len(message.calls)][: len(message.calls)]
+
+
+def accumulate(fields: Fields, fragment: Mapping[str, Any]) -> None:
+    """Add what one event of a stream brought. Prose is joined, and any other value comes whole."""
+    for key, value in fragment.items():
+        match fields.get(key), value:
+            case dict() as earlier, dict():
+                accumulate(earlier, value)
+            case list() as earlier, list():
+                _extend(earlier, value)
+            case _, list():
+                fields[key] = []
+                _extend(fields[key], value)
+            case str() as earlier, str() if key.rpartition("_")[2] in _STREAMED_IN_PIECES:
+                fields[key] = earlier + value
+            case earlier, _ if earlier is None or value not in (None, ""):
+                fields[key] = value
+
+
+def _extend(entries: list[Any], more: list[Any]) -> None:
+    for entry in more:
+        if entries and _continues(entry, entries[-1]):
+            accumulate(entries[-1], entry)
+        else:
+            entries.append(entry)
+
+
+def _continues(entry: object, last: object) -> bool:
+    """OpenRouter streams one signed thought as many entries, and takes it back only whole."""
+    if not (isinstance(entry, dict) and isinstance(last, dict) and "index" in entry):
+        return False
+    if entry["index"] != last.get("index"):
+        return False
+    # One index can also hold several entries, which then differ in one of these.
+    shared = [key for key in ("type", "id", "data") if entry.get(key) and last.get(key)]
+    return all(entry[key] == last[key] for key in shared)

@@ -1,1 +1,0 @@
-"""Records an agent's processes into a cassette, and plays them back without the agent."""
