@@ -33,7 +33,7 @@ class Process(NamedTuple):
     pid: int
     parent: int
     leader: int
-    """Of its session, in the operating system's sense."""
+    """The leader of its session, in the operating system's sense."""
     started_ticks: int
     variables: list[bytes]
     arguments: list[bytes]
@@ -84,21 +84,21 @@ def end_commands(
 ) -> None:
     """Kill each process that has one of `marks`, as `NAME=VALUE`, unless its command is older."""
 
-    def doomed() -> list[Process]:
+    def targets() -> list[Process]:
         processes = list(marked(marks))
         older = {command_of(each) for each in processes if each.started_ticks < since_ticks}
         return [each for each in processes if command_of(each) not in older]
 
-    kill_all(doomed)
+    kill_all(targets)
 
 
 def kill_all(find: Callable[[], list[Process]]) -> None:
-    """Looks again after each round, since a process can fork until the moment that it is killed."""
+    """Kill what `find` returns, in rounds, since a process can fork until it is killed."""
     for _ in range(_SWEEPS):
-        doomed = find()
-        if not doomed:
+        targets = find()
+        if not targets:
             return
-        for process in doomed:
+        for process in targets:
             with suppress(OSError):
                 os.kill(process.pid, signal.SIGKILL)
 

@@ -37,7 +37,10 @@ REVIEW = (
 
 
 class SteerRefused(Exception):
-    """Raised by a `send` callback: this run takes no steering, and the delivery was not taken."""
+    """Raised by a `send` callback: this run takes no steering, and the delivery was not taken.
+
+    `fallback` is the reason that the messages' receipts give.
+    """
 
     def __init__(self, fallback: Fallback) -> None:
         super().__init__(fallback)
@@ -49,6 +52,8 @@ class InvalidDelivery(Exception):
 
 
 class Decision(Struct, frozen=True):
+    """How a request to the session was settled."""
+
     outcome: Outcome
     answers: dict[str, list[str]] = {}
     """By question id, when the outcome is `answered`."""
@@ -60,11 +65,14 @@ class Transcript(Protocol):
     Writes are stored in order with the facts that the runtime reports, so a crash keeps a prefix.
     """
 
-    async def load(self) -> list[bytes]: ...
+    async def load(self) -> list[bytes]:
+        """Return all items, oldest first."""
 
-    def append(self, *items: bytes) -> None: ...
+    def append(self, *items: bytes) -> None:
+        """Add `items` at the end."""
 
-    def replace(self, items: Sequence[bytes]) -> None: ...
+    def replace(self, items: Sequence[bytes]) -> None:
+        """Put `items` in the place of all that is stored."""
 
     async def flush(self) -> None:
         """Return once everything written so far would survive a crash."""
@@ -79,15 +87,16 @@ class OwnWork(Protocol):
     """
 
     def report(self, activity: Activity) -> None:
-        """All that goes on outside a run, whenever it changes. A `turn` gets an `agent` run."""
+        """Report all `activity` outside a run whenever it changes. A `turn` gets an `agent` run."""
 
     def lost_sight(self) -> None:
-        """That may go on unheard. The next run is then a `recover` run, and starts at once."""
+        """Report that the activity may go on unobserved. A `recover` run then starts at once."""
 
     def goal_changed(self, goal: Goal) -> None:
-        """The goal has changed, and not because the harness asked for that."""
+        """Report the new `goal`, after a change that the harness did not ask for."""
 
-    def emit(self, event: Notice | Usage) -> None: ...
+    def emit(self, event: Notice | Usage) -> None:
+        """Publish an `event` that belongs to no run."""
 
     async def ask(self, request: ApprovalRequested) -> Decision:
         """Put a subagent's request to the session, as a request of this run's sender."""
@@ -97,13 +106,16 @@ class Run(Protocol):
     """One run, as the harness offers it to the runtime. Valid until `Runtime.run` returns."""
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The id that this run's events carry."""
 
     @property
-    def session(self) -> str: ...
+    def session(self) -> str:
+        """The host's name for the session."""
 
     @property
-    def kind(self) -> RunKind: ...
+    def kind(self) -> RunKind:
+        """What the run is for. Look at this first."""
 
     @property
     def input(self) -> Delivery | None:
@@ -118,7 +130,8 @@ class Run(Protocol):
         """The runtime's own name for the conversation, or `None` for a fresh one."""
 
     @property
-    def transcript(self) -> Transcript: ...
+    def transcript(self) -> Transcript:
+        """Storage for this session's conversation."""
 
     @property
     def travels(self) -> bool:
@@ -139,24 +152,26 @@ class Run(Protocol):
     def stopping(self) -> bool:
         """The run must end: stop the model and the tools, then return."""
 
-    async def wait_stopping(self) -> None: ...
+    async def wait_stopping(self) -> None:
+        """Return once `stopping` is true."""
 
     @property
     def ends_background(self) -> bool:
         """The stop is also for the commands that earlier runs left running."""
 
     @property
-    def own_work(self) -> OwnWork: ...
+    def own_work(self) -> OwnWork:
+        """Where to report work that goes on after this run."""
 
     @property
     def goal(self) -> Goal | None:
-        """As the session wants it. An `agent` run with no turn to follow starts one for it."""
+        """The session's goal. An `agent` run with no turn to follow starts one for it."""
 
     async def wait_goal_held(self, objective: str) -> None:
-        """Return once that goal must start no further turn. The harness will ask for the next."""
+        """Return once the goal with this `objective` must start no further turn by itself."""
 
     async def bind(self, thread: str | None) -> None:
-        """Store the conversation's name for later runs."""
+        """Store `thread` as the conversation's name for later runs. `None` forgets the name."""
 
     def mark(self, place: str) -> None:
         """Name the place in the conversation at which this run begins, for `fork_thread`."""
@@ -201,18 +216,20 @@ class Run(Protocol):
     def seen(self, only: Collection[str] | None = None) -> None:
         """The model produced output with everything that has entered in view. Cheap to repeat.
 
-        When going through stored history, name the deliveries that stand before that output.
+        When going through stored history, name in `only` the deliveries before that output.
         """
 
     def answered(self, delivery_id: str) -> bool:
         """Whether a reply to the delivery has been reported, in this process or an earlier one."""
 
-    def text(self, delta: str) -> None: ...
+    def text(self, delta: str) -> None:
+        """Stream `delta`, the next piece of an answer. It is not stored."""
 
-    def reasoning(self, delta: str) -> None: ...
+    def reasoning(self, delta: str) -> None:
+        """Stream `delta`, the next piece of the model's reasoning. It is not stored."""
 
     def reply(self, text: str) -> None:
-        """A whole answer to what has been seen. Report it before the next `seen`."""
+        """Report `text` as a whole answer to what has been seen, before the next `seen`."""
 
     def emit(self, event: Event) -> None:
         """Publish a tool, commentary, plan, diff, usage, notice or `reply.superseded` event.
@@ -223,22 +240,23 @@ class Run(Protocol):
         """
 
     def retrying(self, reason: str | None) -> None:
-        """The model cannot be reached, and is being tried again. `None` once it answers."""
+        """Report the `reason` why a model call is being retried, or `None` once it answers."""
 
     def attach(self, name: str, media_type: str, data: bytes) -> None:
-        """Hand the chat a file that the agent made."""
+        """Give the chat a file that the agent made: its `name`, `media_type` and `data`."""
 
     async def ask(self, request: ApprovalRequested, *, yield_to_steer: bool = False) -> Decision:
         """Put a request to the session. Cancelling the call withdraws it.
 
-        With `yield_to_steer`, a waiting steer settles it as `skipped`.
+        With `yield_to_steer`, a waiting steer settles it as `skipped`. If the agent waits only for
+        a time, set `request.timeout_s`: the request then expires no later than that.
         """
 
     async def check_arguments(self, tool: Tool, arguments: object) -> str | None:
-        """What is wrong with a host tool's arguments, in words for the model, or `None`."""
+        """Say what is wrong with `arguments` for `tool`, in words for the model, or `None`."""
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
-        """Run a host tool whose arguments have been checked, as work nested in this run."""
+        """Run the host's `tool` with checked `arguments`, as work nested in this run."""
 
 
 @runtime_checkable
@@ -260,7 +278,7 @@ class Runtime(Protocol):
         """
 
     async def run(self, run: Run) -> Ending:
-        """Return only when the run has really ended: nothing of it may still act or be heard."""
+        """Carry out `run`, and return only when nothing of it can still act or report."""
 
 
 class Abilities(Struct, frozen=True):

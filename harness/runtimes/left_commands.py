@@ -15,7 +15,7 @@ _LISTED = 10
 def describe(
     id: str, members: Iterable[Process], redact: Callable[[str], str]
 ) -> BackgroundCommand:
-    """By its oldest process. A shell has expanded those arguments, so they may hold secrets."""
+    """Describe a command by its oldest process, whose expanded arguments may hold secrets."""
     oldest = min(members, key=lambda each: (each.started_ticks, each.pid))
     line = ""
     for word in oldest.arguments:

@@ -37,17 +37,22 @@ class Setup(Struct, frozen=True, kw_only=True):
 
 
 class Conversation(Struct, frozen=True):
+    """A conversation as the harness stores it: `Run.thread`, and the items of its transcript."""
+
     thread: str | None = None
     transcript: Sequence[bytes] = ()
 
 
 @runtime_checkable
 class Forks(Protocol):
+    """A runtime that can copy a conversation, for forks and `/undo`."""
+
     async def fork_thread(
         self, source: Conversation, before: str | None, setup: Setup
     ) -> Conversation:
-        """Copy it, up to the run that gave `before` to `Run.mark`. The source stays as it is.
+        """Copy `source`, up to the run that gave `before` to `Run.mark`, or whole for `None`.
 
+        `setup` is what the copy will run with. The source stays as it is.
         Earlier marks hold in the copy too. Raises `ConfigError` with the reason if it cannot.
         """
 
@@ -57,7 +62,7 @@ class DeletesThreads(Protocol):
     """A runtime that stores conversations itself."""
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
-        """One that it does not have is no error. A copy of one must stay whole.
+        """Delete `threads`. An unknown one is no error, and a copy of one must stay whole.
 
         With several hosts and `has_local_files`, each host is told of all threads that were ever
         forgotten, whenever it joins. Raises `ConfigError` with the reason.
@@ -66,8 +71,10 @@ class DeletesThreads(Protocol):
 
 @runtime_checkable
 class KeepsThreads(DeletesThreads, Protocol):
+    """A runtime whose conversations can be started elsewhere, and then attached to a session."""
+
     async def check_thread(self, thread: str) -> None:
-        """Raises `ConfigError` unless a session could go on in this thread, started elsewhere."""
+        """Raise `ConfigError` unless a session could go on in `thread`."""
 
 
 @runtime_checkable
@@ -75,9 +82,9 @@ class LetsGo(Protocol):
     """A runtime that holds on to a session between its runs."""
 
     async def let_go(self, session: str) -> None:
-        """Another host may have the session next. It has no run here, and may never have had one.
+        """Release `session` to another host. It has no run here, and may never have had one.
 
-        End what it has left running, hear nothing more of it, and take nothing for granted about
+        End what it has left running, report nothing more about it, and assume nothing about
         its conversation if it comes back. It raises nothing.
         """
 

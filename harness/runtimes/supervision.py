@@ -20,7 +20,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from protocol.backoff import Backoff
 from protocol.errors import AgentError, ConnectionClosed
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 
 MAX_CRASHES = 5
 _HEALTHY_AFTER_S = 30
@@ -52,7 +52,7 @@ class Link:
         self.retiring = anyio.Event()
         """Set to have an agent that ignored a stop restarted, once its runs have finished."""
         self.runs = 0
-        self._unused = anyio.Event()
+        self._run_ended = Signal()
 
     @property
     def usable(self) -> bool:
@@ -65,19 +65,18 @@ class Link:
             yield
         finally:
             self.runs -= 1
-            if not self.runs:
-                self._unused.set()
+            self._run_ended.notify()
 
     async def wait_unused(self) -> None:
-        while self.runs:
-            self._unused = anyio.Event()
-            await self._unused.wait()
+        await self._run_ended.until(lambda: not self.runs)
 
 
 L = TypeVar("L", bound=Link)
 
 
 class Supervisor(Generic[L]):
+    """Opens a link with `connect`, and opens another whenever that one is lost."""
+
     def __init__(
         self,
         name: str,
@@ -90,6 +89,7 @@ class Supervisor(Generic[L]):
     ) -> None:
         """`connect` raises an `AgentError` if the agent does not come up.
 
+        Messages to `log` call the agent `name`, and pass its failures through `redact`.
         `restart_wait_s` is how long other runs get to finish when the agent must be restarted, and
         `outage_s` how long to keep trying, beyond `MAX_CRASHES` tries.
         """
@@ -101,15 +101,16 @@ class Supervisor(Generic[L]):
         self._log = log
         self._restart_wait_s = restart_wait_s
         self._outage_s = outage_s
-        self._changed = anyio.Event()
-        self._wanted = anyio.Event()
+        self._changed = Signal()
+        self._wanted = Signal()
         self._given_up: Unavailable | None = None
         self._final = False
 
     async def link(self, *, even_if_leaving: bool = False) -> L:
         """Wait for a working agent. Raises `Unavailable` when a round of restarts has failed.
 
-        One that waits to be restarted takes no new work, but what runs on it can be stopped.
+        An agent that waits to be restarted takes no new work. `even_if_leaving` returns it all the
+        same, so that what runs on it can be stopped.
         """
         if even_if_leaving and self.current and not self.current.connection.failure:
             return self.current
@@ -117,20 +118,20 @@ class Supervisor(Generic[L]):
         while not (self.current and self.current.usable):
             if self._given_up and (self._final or self._given_up is not earlier):
                 raise self._given_up
-            self._wanted.set()
+            self._wanted.notify()
             await self._changed.wait()
         return self.current
 
     def try_again(self) -> None:
         """Begin a new round if the last one has failed, without waiting for it."""
-        self._wanted.set()
+        self._wanted.notify()
 
     async def run(
         self, must_start: bool = True, *, task_status: TaskStatus[AgentError | None]
     ) -> None:
         """Raises if the first connection fails. After that it never ends.
 
-        Without `must_start`, that failure is what it is started with, and it goes on trying.
+        Without `must_start`, it passes that failure to `task_status`, and goes on trying.
         """
         failure, _ = await self._serve(lambda: task_status.started(None))
         if self.current is None and must_start:
@@ -148,7 +149,6 @@ class Supervisor(Generic[L]):
                 self._log.warning(
                     "gave up on %s after %d failures, until it is needed again", self._name, crashes
                 )
-                self._wanted = anyio.Event()
                 self._announce(
                     Unavailable(f"{self._name} failed {crashes} times in a row: {cause}")
                 )
@@ -208,8 +208,7 @@ class Supervisor(Generic[L]):
 
     def _announce(self, given_up: Unavailable | None) -> None:
         self._given_up = given_up
-        self._changed.set()
-        self._changed = anyio.Event()
+        self._changed.notify()
 
     async def _retire(self, link: L) -> None:
         await link.retiring.wait()

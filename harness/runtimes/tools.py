@@ -16,13 +16,20 @@ from harness.validation.validator import Validator
 
 
 class ToolResult(NamedTuple):
+    """The `text` that the model gets from a tool, and whether the call `failed`."""
+
     text: str
     failed: bool = False
 
 
 @dataclass(frozen=True)
 class Tool:
-    """`parameters` is a JSON Schema for the arguments that `run` gets."""
+    """A function of the host's that the model can call.
+
+    The model knows it by `name` and `description`. `parameters` is a JSON Schema for the arguments
+    that `run` gets. What `run` returns is the result, and what it raises is shown to the model as
+    a failure. A call is cancelled after `timeout_s`.
+    """
 
     name: str
     description: str

@@ -11,8 +11,8 @@ import msgspec
 
 from harness.runtimes.acp import messages
 from harness.runtimes.acp.messages import dig, text_at
-from harness.runtimes.acp.turn import NOT_PERMITTED, AcpTurn, Offers
-from harness.runtimes.child.deliveries import Author, Stored
+from harness.runtimes.acp.turn import NOT_PERMITTED, AcpTurn, Capabilities
+from harness.runtimes.child.deliveries import Author, HistoryEntry
 from harness.runtimes.child.link import (
     REQUEST_TIMEOUT_S,
     AgentLink,
@@ -26,7 +26,7 @@ from protocol.errors import ProtocolViolation, RpcError
 from protocol.messages import Notification, ServerRequest
 from protocol.transports.base import Transport, TransportWrapper
 
-_HELLO = {
+_INITIALIZE = {
     "protocolVersion": messages.VERSION,
     "clientInfo": {"name": "midturn", "version": "1"},
     "clientCapabilities": {
@@ -43,7 +43,7 @@ _MAX_LISTED = 100
 log = logging.getLogger("midturn.agent")
 
 
-class Versioned(TransportWrapper):
+class WithJsonRpcVersion(TransportWrapper):
     """Adds the `jsonrpc` member, which `Connection` leaves out as Codex does."""
 
     async def send(self, frame: bytes) -> None:
@@ -53,15 +53,15 @@ class Versioned(TransportWrapper):
         return await self._inner.receive()
 
 
-class _Replay:
-    """The history, as `session/load` tells it."""
+class _HistoryReader:
+    """Collects the history from the updates that `session/load` replays."""
 
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
-        self.history: list[Stored] = []
+        self.history: list[HistoryEntry] = []
         self._last: tuple[str, str | None] | None = None
 
-    def hear(self, update: messages.Update) -> None:
+    def handle(self, update: messages.Update) -> None:
         kind, text = update.session_update, update.text
         if kind == "user_message_chunk":
             author = Author.USER
@@ -74,20 +74,20 @@ class _Replay:
         if self._last == (kind, update.message_id):
             text = self.history.pop().text + text
         self._last = kind, update.message_id
-        self.history.append(Stored(author, text))
+        self.history.append(HistoryEntry(author, text))
 
 
-class _Listener:
+class _Dispatcher:
     """Takes what the agent sends to whoever waits for it."""
 
     def __init__(self, launch: Launch) -> None:
         self.turn: AcpTurn | None = None
-        self.replay: _Replay | None = None
+        self.replay: _HistoryReader | None = None
         self.commands: set[str] = set()
         self._calls = launch.calls
         self._notices: deque[tuple[str | None, str | None]] = deque(maxlen=64)
 
-    def hear(self, notification: Notification) -> None:
+    def handle(self, notification: Notification) -> None:
         if notification.method != "session/update":
             return
         try:
@@ -99,11 +99,11 @@ class _Listener:
         if update.available_commands is not None:
             self.commands = {command.name for command in update.available_commands}
         elif self.replay and self.replay.session_id == updated.session_id:
-            self.replay.hear(update)
+            self.replay.handle(update)
         elif self.turn and self.turn.is_open:
             is_ours = self.turn.run.thread == updated.session_id
             if is_ours and not self._is_repeated_notice(update):
-                self.turn.hear(update)
+                self.turn.handle(update)
 
     def _is_repeated_notice(self, update: messages.Update) -> bool:
         """Codex warns of the same thing at every turn."""
@@ -130,37 +130,39 @@ class AcpLink(AgentLink):
     def __init__(
         self,
         connection: Connection,
-        listener: _Listener,
+        dispatcher: _Dispatcher,
         launch: Launch,
         agent: messages.Initialized,
     ) -> None:
         super().__init__(connection)
         self.can_load = dig(agent.agent_capabilities, "loadSession") is True
-        self._listener = listener
-        self._place = {"cwd": launch.cwd, "mcpServers": _servers(launch)}
-        self._offers = Offers(
+        self._dispatcher = dispatcher
+        self._session_params = {"cwd": launch.cwd, "mcpServers": _servers(launch)}
+        self._capabilities = Capabilities(
             # Only the history can show what became of a steer.
             steering=agent.extra("steering", "supported") is True and self.can_load,
             images=dig(agent.agent_capabilities, "promptCapabilities", "image") is True,
-            compaction=lambda: "compact" in listener.commands,
+            compaction=lambda: "compact" in dispatcher.commands,
         )
         name = " ".join(text_at(agent.agent_info, key) for key in ("name", "version")).strip()
         self.description = name or "an ACP agent"
-        if not self._offers.steering:
+        if not self._capabilities.steering:
             self.description += "; it takes no steers"
         if not self.can_load:
             self.description += "; its conversations end with its process"
 
     async def start_conversation(self) -> str:
-        reply = await self.connection.request("session/new", self._place)
+        reply = await self.connection.request("session/new", self._session_params)
         return decode(reply, messages.Session, "new session").session_id
 
-    async def load(self, thread: str) -> list[Stored]:
+    async def load(self, thread: str) -> list[HistoryEntry]:
         if not self.can_load:
             raise ConversationGone("the agent cannot load a conversation")
-        replay = self._listener.replay = _Replay(thread)
+        replay = self._dispatcher.replay = _HistoryReader(thread)
         try:
-            await self.connection.request("session/load", {"sessionId": thread, **self._place})
+            await self.connection.request(
+                "session/load", {"sessionId": thread, **self._session_params}
+            )
         except RpcError as error:
             if await self._is_gone(thread, error):
                 raise ConversationGone("the agent no longer has it") from error
@@ -168,13 +170,13 @@ class AcpLink(AgentLink):
             text = f"the agent cannot load the conversation: {error.message}. {advice}"
             raise RpcError(error.code, text) from error
         finally:
-            self._listener.replay = None
+            self._dispatcher.replay = None
         return replay.history
 
     def turn(self, run: Run) -> AcpTurn:
         assert self.thread
-        self._listener.turn = AcpTurn(run, self.connection, self.thread, self._offers)
-        return self._listener.turn
+        self._dispatcher.turn = AcpTurn(run, self.connection, self.thread, self._capabilities)
+        return self._dispatcher.turn
 
     async def _is_gone(self, thread: str, error: RpcError) -> bool:
         """OpenCode has one error for a missing session and a broken store. Its list tells which."""
@@ -201,24 +203,24 @@ def _servers(launch: Launch) -> list[dict[str, Any]]:
 
 @asynccontextmanager
 async def open_link(name: str, child: Transport, launch: Launch) -> AsyncIterator[AcpLink]:
-    listener = _Listener(launch)
+    dispatcher = _Dispatcher(launch)
     async with open_connection(
         child,
-        on_notification=listener.hear,
-        on_request=listener.answer,
+        on_notification=dispatcher.handle,
+        on_request=dispatcher.answer,
         timeout_s=REQUEST_TIMEOUT_S,
         peer=Peer(name, messages.read_error),
     ) as connection:
-        reply = await connection.request("initialize", _HELLO)
+        reply = await connection.request("initialize", _INITIALIZE)
         agent = decode(reply, messages.Initialized, "greeting")
         if agent.protocol_version != messages.VERSION:
             raise ProtocolViolation(
                 f"{name} speaks version {agent.protocol_version} of ACP, not {messages.VERSION}"
             )
-        yield AcpLink(connection, listener, launch, agent)
+        yield AcpLink(connection, dispatcher, launch, agent)
 
 
-_HELLO_TO_DELETE = {
+_INITIALIZE_TO_DELETE = {
     "protocolVersion": messages.VERSION,
     "clientInfo": {"name": "midturn", "version": "1"},
     # For a client without this extension, codex-acp only archives what it is told to delete.
@@ -233,15 +235,18 @@ _MAX_UNCHECKED = 10
 async def delete_sessions(
     name: str, child: Transport, threads: Sequence[str], cwd: str
 ) -> list[str]:
-    """Returns those that are left to OpenCode's command line. Raises an `AgentError`."""
+    """Have a process that does nothing else delete `threads`. Raises an `AgentError`.
+
+    Returns the threads that only OpenCode's command line can delete.
+    """
     async with open_connection(
-        Versioned(child),
+        WithJsonRpcVersion(child),
         on_notification=lambda notification: None,
         on_request=_refuse,
         timeout_s=REQUEST_TIMEOUT_S,
         peer=Peer(name, messages.read_error),
     ) as connection:
-        reply = await connection.request("initialize", _HELLO_TO_DELETE)
+        reply = await connection.request("initialize", _INITIALIZE_TO_DELETE)
         agent = decode(reply, messages.Initialized, "greeting")
         if dig(agent.agent_capabilities, "sessionCapabilities", "delete") is not None:
             for thread in threads:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from harness.errors import ConfigError
-from harness.runtimes.acp.link import Versioned, delete_sessions, open_link
+from harness.runtimes.acp.link import WithJsonRpcVersion, delete_sessions, open_link
 from harness.runtimes.child.link import REQUEST_TIMEOUT_S, AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
 from protocol.errors import AgentError
@@ -61,9 +61,11 @@ class AcpRuntime(ChildRuntime):
         command = [launch.program, *self._args]
         process = child_process(self._name, command, self._remedy, cwd=launch.cwd, env=launch.env)
         async with process as child:
-            yield Versioned(child)
+            yield WithJsonRpcVersion(child)
 
-    def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
+    def _handshake(
+        self, child: Transport, launch: Launch
+    ) -> AbstractAsyncContextManager[AgentLink]:
         return open_link(self._name, child, launch)
 
     async def _delete(self, program: str, threads: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""An ACP tool call, which is told in patches, as events and as a request for approval."""
+"""Turns an ACP tool call, which arrives as a series of patches, into events and approvals."""
 
 import difflib
 import json
@@ -75,7 +75,7 @@ class ToolCall:
 
     @property
     def images(self) -> list[Any]:
-        """Those that it made. One that it only looked at is nothing to post."""
+        """The images that the tool made. One that it only read is not for the chat."""
         if self.known.kind == "read":
             return []
         blocks = [block.get("content") for block in self.known.blocks]

@@ -1,6 +1,9 @@
-"""One `session/prompt`, with its steers and its requests for permission.
+"""One turn of an ACP agent: its prompt, its steers, its updates and its requests for permission.
 
-A second prompt is never sent while one is open: agents join, queue or cancel on that.
+- A second prompt is never sent while one is open, since agents differ in whether that joins, waits
+  or cancels.
+- ACP does not echo a user's message. Output proves that the model has seen the prompt, but says
+  nothing about a steer, which may still be waiting.
 """
 
 import base64
@@ -33,6 +36,8 @@ _FAILURES = {
 
 
 class PromptTracker(Replies):
+    """Turns the updates of one turn into facts. It does no I/O."""
+
     def __init__(self, in_view: Sequence[str]) -> None:
         """`in_view` has the deliveries that the prompt's first model call is given."""
         super().__init__()
@@ -46,7 +51,7 @@ class PromptTracker(Replies):
         self._error: str | None = None
         """`codex-acp` ends a failed turn like any other, with the error as its last message."""
 
-    def hear(self, update: Update) -> None:
+    def handle(self, update: Update) -> None:
         status = update.extra("codex", "threadStatus", "type")
         if status == "active":
             self.offer_steering()
@@ -77,7 +82,7 @@ class PromptTracker(Replies):
                 self._warn(update.title, update.description)
 
     def offer_steering(self) -> None:
-        """Not before the turn has begun: the agent would say that none is running."""
+        """Call this once the turn has begun. Before that, the agent would refuse a steer."""
         if not self._steerable:
             self._steerable = True
             self.facts.append(Steerable())
@@ -178,31 +183,33 @@ NOT_PERMITTED = {"outcome": {"outcome": "cancelled"}}
 _NO_IMAGES = "the agent takes no images"
 
 
-class Offers(NamedTuple):
+class Capabilities(NamedTuple):
     """What the agent has declared."""
 
     steering: bool
     images: bool
     compaction: Callable[[], bool]
-    """It lists its commands at a time of its own."""
+    """This is a function, since the agent can announce its commands at any time."""
 
 
 class AcpTurn(Turn):
-    def __init__(self, run: Run, connection: Connection, session_id: str, offers: Offers) -> None:
+    def __init__(
+        self, run: Run, connection: Connection, session_id: str, capabilities: Capabilities
+    ) -> None:
         super().__init__(run)
         self.is_open = True
         self._connection = connection
         self._session = {"sessionId": session_id}
-        self._offers = offers
+        self._capabilities = capabilities
         self._tracker = PromptTracker(run.pending())
 
     async def play(self) -> Ending:
         run = self.run
-        if run.kind is RunKind.COMPACT and not self._offers.compaction():
+        if run.kind is RunKind.COMPACT and not self._capabilities.compaction():
             return Ending(End.FAILED, "the agent offers no compact command")
         if run.input and not self._can_take(run.input):
             return Ending(End.INVALID, _NO_IMAGES)
-        if not self._offers.steering:
+        if not self._capabilities.steering:
             self._tracker.offer_steering()  # So that a steer falls back at once.
             self._report()
         try:
@@ -229,8 +236,8 @@ class AcpTurn(Turn):
         self._report()
         self.is_open = False
 
-    def hear(self, update: messages.Update) -> None:
-        self._tracker.hear(update)
+    def handle(self, update: messages.Update) -> None:
+        self._tracker.handle(update)
         self._report()
 
     async def permit(self, request: messages.PermissionRequest, calls: RunCalls) -> Any:
@@ -251,7 +258,7 @@ class AcpTurn(Turn):
         return {"outcome": {"outcome": "selected", "optionId": options[choice]}}
 
     async def _send_steer(self, delivery: Delivery) -> None:
-        if not self._offers.steering:
+        if not self._capabilities.steering:
             raise SteerRefused(Fallback.REFUSED)
         if not self._can_take(delivery):
             raise InvalidDelivery(_NO_IMAGES)
@@ -295,7 +302,7 @@ class AcpTurn(Turn):
             self.unproven.append(self.run.input.id)
 
     def _can_take(self, delivery: Delivery) -> bool:
-        return self._offers.images or not any(part.images for part in delivery.parts)
+        return self._capabilities.images or not any(part.images for part in delivery.parts)
 
     def _report(self) -> None:
         for fact in self._tracker.take_facts():

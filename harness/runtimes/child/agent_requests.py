@@ -1,4 +1,8 @@
-"""What an agent asks of a run, from tasks that belong to its connection: tools and approvals."""
+"""What an agent asks of a run: approvals, and calls of the host's tools.
+
+These requests arrive on tasks that belong to the agent's connection, which outlives the run. So the
+run keeps a list of them, and cancels those that are still open when it ends.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,27 +16,29 @@ from harness.runtimes.tools import Tool, ToolResult
 
 
 class RunCalls:
+    """The agent's open requests to one run."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._open: dict[anyio.CancelScope, anyio.Event] = {}
         self._ended = False
 
     @property
-    def are_taken(self) -> bool:
+    def is_open(self) -> bool:
         return not (self._ended or self._run.stopping)
 
     async def invoke(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
-        if self.are_taken:
+        if self.is_open:
             with self._call():
                 fault = await self._run.check_arguments(tool, arguments)
                 if fault:
                     return ToolResult(fault, failed=True)
-                if self.are_taken:
+                if self.is_open:
                     return await self._run.invoke(tool, arguments)
         return ToolResult("The run was stopped.", failed=True)
 
     async def ask(self, request: ApprovalRequested) -> Decision:
-        if self.are_taken:
+        if self.is_open:
             with self._call():
                 return await self._run.ask(request)
         return Decision("withdrawn")
@@ -56,7 +62,7 @@ class RunCalls:
 
 
 class ToolCommand(NamedTuple):
-    """Starts the MCP server that has the host's tools."""
+    """The command that starts the MCP server with the host's tools."""
 
     name: str
     command: str
@@ -66,7 +72,7 @@ class ToolCommand(NamedTuple):
 
 
 class HostTools:
-    """Those of one process. A tool can be called only during a run, and as that run."""
+    """The tools offered to one process. A call is made as the session's current run."""
 
     def __init__(self, tools: Sequence[Tool], current: Callable[[], RunCalls | None]) -> None:
         self.by_name = {tool.name: tool for tool in tools}
@@ -74,9 +80,9 @@ class HostTools:
 
     @property
     def are_awaited(self) -> bool:
-        """Otherwise the run is ending, and it is chance whether the agent still takes a result."""
+        """False once the run is ending, when the agent may or may not still take a result."""
         calls = self.current()
-        return calls is not None and calls.are_taken
+        return calls is not None and calls.is_open
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         if name not in self.by_name:

@@ -20,7 +20,7 @@ from harness.runtimes.left_commands import describe, ended_notice
 _LOOK_EVERY_S = 2
 
 
-class Agent(NamedTuple):
+class AgentProcess(NamedTuple):
     """One process of an agent, which may have exited."""
 
     mark: str
@@ -29,13 +29,13 @@ class Agent(NamedTuple):
     """What it had started by then is no run's."""
 
 
-class LeftRunning:
+class Background:
     """What one session has been told that `agent` has left running."""
 
-    def __init__(self, agent: Agent, redact: Callable[[str], str]) -> None:
+    def __init__(self, agent: AgentProcess, redact: Callable[[str], str]) -> None:
         self.agent = agent
         self._redact = redact
-        self._line: OwnWork | None = None
+        self._own_work: OwnWork | None = None
         self._listed: tuple[BackgroundCommand, ...] = ()
         self._is_closed = False
         """A look that was under way at the close has found what is gone by now."""
@@ -45,7 +45,7 @@ class LeftRunning:
 
     async def look(self, line: OwnWork) -> None:
         """Only between turns: a turn's own commands are its tools."""
-        self._line = line
+        self._own_work = line
         async with self._looking:
             self._report(await self._find())
 
@@ -72,18 +72,18 @@ class LeftRunning:
     def _tell_ended(self, why: str | None) -> None:
         ended = self._listed
         self._report(())
-        if ended and why and self._line:
-            self._line.emit(ended_notice(why, ended))
+        if ended and why and self._own_work:
+            self._own_work.emit(ended_notice(why, ended))
 
     def _report(self, found: tuple[BackgroundCommand, ...]) -> None:
-        if found == self._listed or self._line is None or self._is_closed:
+        if found == self._listed or self._own_work is None or self._is_closed:
             return
         self._listed = found
         if found:
             self._has_some.set()
         else:
             self._has_some = anyio.Event()
-        self._line.report(Activity(background=found))
+        self._own_work.report(Activity(background=found))
 
     async def _find(self) -> tuple[BackgroundCommand, ...]:
         found = await run_sync(_by_command, self.agent)
@@ -93,7 +93,7 @@ class LeftRunning:
         return [each for members in _by_command(self.agent).values() for each in members]
 
 
-def _by_command(agent: Agent) -> dict[int, list[Process]]:
+def _by_command(agent: AgentProcess) -> dict[int, list[Process]]:
     processes = {each.pid: each for each in commands.marked([f"{MARK}={agent.mark}"])}
 
     def command_of(process: Process) -> int:

@@ -1,8 +1,9 @@
-"""How the frames of many processes stand in one connection of a cassette.
+"""Records an agent's processes into a cassette, and plays them back without the agent.
 
-Each session is a thread, as on Codex. So a replay takes sessions in any order, and holds each
-one's messages to theirs, from one of its processes to the next. What passes outside the agent's
-protocol gets frames too: a process's start and end, a call of a host tool, and a look for a file.
+All processes share one connection of the cassette, and each session is a thread in it, as on Codex.
+So a replay takes sessions in any order, and keeps each session's frames in order across its
+processes. What happens outside the agent's protocol gets frames too: a process's start and end, a
+call of a host tool, and a check for a file. A replay really calls the host's tools.
 """
 
 import itertools
@@ -18,7 +19,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from harness.runtimes.child.agent_requests import HostTools, ToolCommand
-from harness.runtimes.child.link import Launch, Source, Sources
+from harness.runtimes.child.link import Launch, ProcessSource, ProcessSources
 from harness.runtimes.tools import ToolResult
 from protocol.cassettes import Player
 from protocol.cassettes.frames import (
@@ -33,7 +34,7 @@ from protocol.cassettes.frames import (
 )
 from protocol.cassettes.recorder import Recorder, Side, Tap, Tape, without_log
 from protocol.errors import AgentError, ConnectionClosed
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 from protocol.transports.base import Opener, Transport
 
 THREAD_START = "thread/start"
@@ -44,7 +45,7 @@ LEFT_OUT = "clear_queue"
 
 
 def in_thread(frame: Frame, thread: str) -> Frame:
-    """Without its MCP servers, which name this machine. The process's start lists the tools."""
+    """Add the thread's id to a frame, and drop its MCP servers, which name this machine."""
     if "method" not in frame:
         return frame
     params = frame.get("params")
@@ -55,7 +56,7 @@ def in_thread(frame: Frame, thread: str) -> Frame:
 
 
 def setup_of(launch: Launch, tools: HostTools) -> dict[str, Any]:
-    """Under the names that Codex has for the same, so that the same levels of matching apply."""
+    """Describe a process in Codex's field names, so that the same levels of matching apply."""
     setup = launch.setup
     return {
         "cwd": launch.cwd,
@@ -77,17 +78,19 @@ def tool_reply(request_id: int | str, result: ToolResult) -> Frame:
 @asynccontextmanager
 async def recording(
     recorder: str | os.PathLike[str] | Recorder, cwd: str
-) -> AsyncIterator[Sources]:
+) -> AsyncIterator[ProcessSources]:
     if not isinstance(recorder, Recorder):
         recorder = Recorder(recorder, paths={"work": cwd})
     recorder.leave_out(LEFT_OUT)
     with recorder.tape() as tape:
         numbers = itertools.count(1)
-        sources: dict[str | None, Source] = defaultdict(lambda: _Recorded(tape, next(numbers)))
+        sources: dict[str | None, ProcessSource] = defaultdict(
+            lambda: _RecordingSource(tape, next(numbers))
+        )
         yield sources.__getitem__
 
 
-class _Track:
+class _SessionTape:
     """One session's share of the tape, where it stands as a thread."""
 
     def __init__(self, tape: Tape, number: int) -> None:
@@ -108,7 +111,7 @@ class _Track:
         return request_id
 
     def note_lines(self, side: Side, lines: Sequence[bytes]) -> None:
-        """Every process counts its requests from the same number."""
+        """Prefix each id, since every process counts its requests from the same number."""
         passing = list(filter(None, map(decode, lines)))
         for frame in passing:
             if "id" in frame:
@@ -119,9 +122,9 @@ class _Track:
         self.note("server", {"method": PROCESS_EXITED, "params": {"reason": without_log(error)}})
 
 
-class _Recorded(Source):
+class _RecordingSource(ProcessSource):
     def __init__(self, tape: Tape, number: int) -> None:
-        self._track = _Track(tape, number)
+        self._track = _SessionTape(tape, number)
 
     def offer(
         self, tools: HostTools, scratch: Path
@@ -151,7 +154,7 @@ class _Recorded(Source):
 
 
 class _RecordedTools(HostTools):
-    def __init__(self, tools: HostTools, track: _Track) -> None:
+    def __init__(self, tools: HostTools, track: _SessionTape) -> None:
         super().__init__(list(tools.by_name.values()), tools.current)
         self._track = track
 
@@ -165,14 +168,16 @@ class _RecordedTools(HostTools):
 
 
 @asynccontextmanager
-async def replaying(player: str | os.PathLike[str] | Player, cwd: str) -> AsyncIterator[Sources]:
+async def replaying(
+    player: str | os.PathLike[str] | Player, cwd: str
+) -> AsyncIterator[ProcessSources]:
     """A replay that goes wrong cancels this block, and raises from it."""
     if not isinstance(player, Player):
         player = Player(player, paths={"work": cwd})
     async with player.playing(), player.connect() as transport, background() as tasks:
         router = _Router(transport)
         tasks.start_soon(router.run)
-        sources: dict[str | None, Source] = defaultdict(lambda: _Replayed(router))
+        sources: dict[str | None, ProcessSource] = defaultdict(lambda: _ReplayingSource(router))
         yield sources.__getitem__
 
 
@@ -180,16 +185,16 @@ class _Router:
     """Takes each of the cassette's frames to the process that it came from."""
 
     def __init__(self, transport: Transport) -> None:
-        self.processes: dict[str | None, _Process] = {}
+        self.processes: dict[str | None, _ReplayedProcess] = {}
         self._transport = transport
         self._ids = itertools.count(1)
-        self._askers: dict[int | str, Callable[[Frame], None]] = {}
+        self._on_reply: dict[int | str, Callable[[Frame], None]] = {}
 
     async def run(self) -> None:
         while True:
             for frame in map(msgspec.json.decode, await self._transport.receive()):
-                if "method" not in frame and frame["id"] in self._askers:
-                    self._askers.pop(frame["id"])(frame)
+                if "method" not in frame and frame["id"] in self._on_reply:
+                    self._on_reply.pop(frame["id"])(frame)
                 elif thread_of(frame) in self.processes:
                     self.processes[thread_of(frame)].put(frame)
 
@@ -198,7 +203,7 @@ class _Router:
 
     async def request(self, frame: Frame, on_reply: Callable[[Frame], None]) -> None:
         request_id = next(self._ids)
-        self._askers[request_id] = on_reply
+        self._on_reply[request_id] = on_reply
         await self.send(frame | {"id": request_id})
 
     async def ask(self, frame: Frame, on_reply: Callable[[], None] = lambda: None) -> Any:
@@ -218,7 +223,7 @@ class _Router:
         return reply.get("result")
 
 
-class _Replayed(Source):
+class _ReplayingSource(ProcessSource):
     def __init__(self, router: _Router) -> None:
         self._router = router
         self._thread = ""
@@ -237,10 +242,10 @@ class _Replayed(Source):
             started = await router.ask({"method": THREAD_START, "params": {}})
             self._thread = text_at(started, "thread", "id") or ""
         async with background() as tasks:
-            process = _Process(router, self._thread, tools, tasks)
+            process = _ReplayedProcess(router, self._thread, tools, tasks)
             start = self._frame(PROCESS_START, setup_of(launch, tools))
             # What comes before the reply is still the last process's.
-            await router.ask(start, process.plug_in)
+            await router.ask(start, process.attach)
             yield process
 
     async def has_file(self, path: str) -> bool:
@@ -251,7 +256,7 @@ class _Replayed(Source):
         return in_thread({"method": method, "params": params}, self._thread)
 
 
-class _Process:
+class _ReplayedProcess:
     """The transport that one link is given."""
 
     def __init__(self, router: _Router, thread: str, tools: HostTools, tasks: TaskGroup) -> None:
@@ -260,16 +265,16 @@ class _Process:
         self._tools = tools
         self._tasks = tasks
         self._inbox: deque[Frame] = deque()
-        self._changed = anyio.Event()
+        self._changed = Signal()
         self._exited = False
 
-    def plug_in(self) -> None:
+    def attach(self) -> None:
         self._router.processes[self._thread] = self
 
     def put(self, frame: Frame) -> None:
         self._exited |= frame.get("method") == PROCESS_EXITED
         self._inbox.append(frame)
-        self._changed.set()
+        self._changed.notify()
 
     async def send(self, frame: bytes) -> None:
         sent = in_thread(msgspec.json.decode(frame), self._thread)
@@ -283,11 +288,9 @@ class _Process:
             await self._router.send(sent)
 
     async def receive(self) -> Sequence[bytes]:
-        """One at a time, so that a tool is called only when all before it has been heard."""
+        """Return one frame at a time, so that a tool runs only after the frames before it."""
         while True:
-            while not self._inbox:
-                self._changed = anyio.Event()
-                await self._changed.wait()
+            await self._changed.until(lambda: self._inbox)
             frame = self._inbox.popleft()
             if frame.get("method") == PROCESS_EXITED:
                 raise ConnectionClosed(text_at(frame, "params", "reason"))

@@ -1,4 +1,4 @@
-"""Finds deliveries in an agent's stored history. Pure.
+"""Finds deliveries in an agent's stored history. It does no I/O.
 
 Neither Pi nor ACP keeps an id of ours with a message, and texts repeat. So each delivery begins
 with a label of its own. The label also keeps an agent from taking a leading `/` for a command.
@@ -19,7 +19,7 @@ class Author(Enum):
     MODEL = auto()
 
 
-class Stored(NamedTuple):
+class HistoryEntry(NamedTuple):
     author: Author
     text: str = ""
     """Empty for a tool call or for reasoning."""
@@ -33,10 +33,10 @@ def deliveries_in(text: str, deliveries: Sequence[str]) -> list[str]:
     return [each for each in deliveries if label_of(each) in text]
 
 
-def audit(
-    history: Sequence[Stored], deliveries: Sequence[str], replies: Sequence[str] = ()
+def facts_from_history(
+    history: Sequence[HistoryEntry], deliveries: Sequence[str], replies: Sequence[str] = ()
 ) -> list[Fact]:
-    """Where each delivery stands, with `replies` put among them in the history's order.
+    """Report how far each delivery got, with `replies` placed among them in history order.
 
     A reply that the history lacks was cut off by a steer, unless it is the last.
     """
@@ -45,9 +45,9 @@ def audit(
     unreported = dict(enumerate(replies))
     entered: list[str] = []
     awaiting_output = False
-    for index, stored in enumerate(history):
-        if stored.author is Author.USER:
-            for delivery_id in deliveries_in(stored.text, deliveries):
+    for index, entry in enumerate(history):
+        if entry.author is Author.USER:
+            for delivery_id in deliveries_in(entry.text, deliveries):
                 entered.append(delivery_id)
                 facts.append(Entered(delivery_id))
                 awaiting_output = True
@@ -64,14 +64,14 @@ def audit(
     return facts + [Missing(each) for each in deliveries if each not in entered]
 
 
-def _places_of(replies: Sequence[str], history: Sequence[Stored]) -> dict[int, int]:
-    """The number of a reply, by its index in the history. From the end, since texts repeat."""
+def _places_of(replies: Sequence[str], history: Sequence[HistoryEntry]) -> dict[int, int]:
+    """Map history indexes to reply numbers. It searches backwards, since texts can repeat."""
     places = {}
     end = len(history)
     for number, text in reversed(list(enumerate(replies))):
         for index in reversed(range(end)):
-            stored = history[index]
-            if stored.author is Author.MODEL and stored.text.strip() == text.strip():
+            entry = history[index]
+            if entry.author is Author.MODEL and entry.text.strip() == text.strip():
                 places[index], end = number, index
                 break
     return places

@@ -16,8 +16,8 @@ from harness.queue.facts import Entered, Seen
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes import supervision
 from harness.runtimes.child.agent_requests import HostTools, RunCalls, ToolCommand
-from harness.runtimes.child.background import LeftRunning
-from harness.runtimes.child.deliveries import Stored
+from harness.runtimes.child.background import Background
+from harness.runtimes.child.deliveries import HistoryEntry
 from harness.runtimes.contract import Run, SteerRefused
 from harness.runtimes.facts import Fact, tell
 from harness.runtimes.setup import Setup
@@ -82,7 +82,7 @@ class Turn(ABC):
 
     @abstractmethod
     async def cancel(self) -> None:
-        """Is repeated until `play` returns, since an agent can miss one that comes too early."""
+        """Ask the agent to stop. This is repeated, since it can miss a request that comes early."""
 
     @abstractmethod
     def close(self, *, completed: bool) -> None:
@@ -128,18 +128,18 @@ class AgentLink(supervision.Link, ABC):
     can_load = True
     thread: str | None = None
     """The conversation that is open."""
-    left: LeftRunning
+    background: Background
 
     @property
     def mark(self) -> str:
         """What the process, and all that it starts, has in `commands.MARK`."""
-        return self.left.agent.mark
+        return self.background.agent.mark
 
     @abstractmethod
     async def start_conversation(self) -> str: ...
 
     @abstractmethod
-    async def load(self, thread: str) -> list[Stored]:
+    async def load(self, thread: str) -> list[HistoryEntry]:
         """Open it, unless it is open, and return its history. Raises `ConversationGone`."""
 
     @abstractmethod
@@ -160,14 +160,14 @@ def decode(raw: msgspec.Raw, kind: type[T], what: str) -> T:
 
 
 def image_block(data_url: str) -> dict[str, str]:
-    """Pi and ACP happen to have the same shape for it."""
+    """Turn a data URL into an image block, which has the same shape in Pi and in ACP."""
     head, _, data = data_url.partition(",")
     media_type = head.removeprefix("data:").partition(";")[0]
     return {"type": "image", "mimeType": media_type, "data": data}
 
 
-class Source:
-    """Starts the agent's program."""
+class ProcessSource:
+    """Starts the agent's real program. `cassettes` has subclasses that record and replay it."""
 
     def offer(
         self, tools: HostTools, scratch: Path
@@ -185,5 +185,5 @@ class Source:
         return os.path.isabs(path) and os.path.isfile(path)
 
 
-Sources: TypeAlias = Callable[[str | None], Source]
+ProcessSources: TypeAlias = Callable[[str | None], ProcessSource]
 """By session. `None` is for the process that only shows that the agent starts."""

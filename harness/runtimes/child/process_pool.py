@@ -18,83 +18,83 @@ from harness.runtimes.supervision import L, Supervisor
 from protocol.errors import AgentError
 
 
-class _Kept(Generic[L]):
-    def __init__(self, supervisor: Supervisor[L], basis: Hashable) -> None:
+class _Slot(Generic[L]):
+    def __init__(self, supervisor: Supervisor[L], settings: Hashable) -> None:
         self.supervisor = supervisor
-        self.basis = basis
+        self.settings = settings
         self.scope = anyio.CancelScope()
         self.gone = anyio.Event()
 
 
-class SessionProcesses(Generic[L]):
+class ProcessPool(Generic[L]):
     def __init__(self, tasks: TaskGroup, idle_s: float, max_idle: float) -> None:
         """The processes end with `tasks`."""
         self._tasks = tasks
         self._idle_s = idle_s
         self._max_idle = max_idle
-        self._kept: dict[str, _Kept[L]] = {}
-        self._idle: dict[str, _Kept[L]] = {}
+        self._slots: dict[str, _Slot[L]] = {}
+        self._idle: dict[str, _Slot[L]] = {}
 
     @asynccontextmanager
     async def use(
-        self, session: str, basis: Hashable, make: Callable[[], Supervisor[L]]
+        self, session: str, settings: Hashable, make: Callable[[], Supervisor[L]]
     ) -> AsyncIterator[Supervisor[L]]:
-        """For one run. Raises an `AgentError` if a new process does not come up.
+        """Hold the session's process for one run. Raises an `AgentError` if it cannot start.
 
-        `basis` is all that the process was started with, such as its folder. When that differs, the
-        process is replaced.
+        `settings` is all that the process was started with, such as its folder. When that differs,
+        the process is replaced by one that `make` supervises.
         """
-        kept = await self._claim(session, basis)
-        if kept is None:
-            kept = _Kept(make(), basis)
-            await self._tasks.start(self._keep, session, kept)
+        slot = await self._claim(session, settings)
+        if slot is None:
+            slot = _Slot(make(), settings)
+            await self._tasks.start(self._supervise, session, slot)
         try:
-            yield kept.supervisor
+            yield slot.supervisor
         finally:
-            self._rest(session, kept)
+            self._release(session, slot)
 
     def link_of(self, session: str) -> L | None:
-        """Of the session's process, if it has one. This starts none."""
-        kept = self._kept.get(session)
-        if kept is None:
+        """The link to the session's process, if it has one. This starts none."""
+        slot = self._slots.get(session)
+        if slot is None:
             return None
-        return kept.supervisor.current
+        return slot.supervisor.current
 
     async def end_idle(self, is_wanted: Callable[[L], bool]) -> None:
-        for kept in list(self._idle.values()):
-            link = kept.supervisor.current
+        for slot in list(self._idle.values()):
+            link = slot.supervisor.current
             if link and is_wanted(link):
-                kept.scope.cancel()
-                await kept.gone.wait()
+                slot.scope.cancel()
+                await slot.gone.wait()
 
-    async def _claim(self, session: str, basis: Hashable) -> _Kept[L] | None:
+    async def _claim(self, session: str, settings: Hashable) -> _Slot[L] | None:
         self._idle.pop(session, None)
-        kept = self._kept.get(session)
-        if kept is None:
+        slot = self._slots.get(session)
+        if slot is None:
             return None
-        if kept.basis == basis and not kept.scope.cancel_called:
-            kept.scope.deadline = float("inf")
-            return kept
-        kept.scope.cancel()
-        await kept.gone.wait()
+        if slot.settings == settings and not slot.scope.cancel_called:
+            slot.scope.deadline = float("inf")
+            return slot
+        slot.scope.cancel()
+        await slot.gone.wait()
         return None
 
-    def _rest(self, session: str, kept: _Kept[L]) -> None:
-        if kept.gone.is_set():
+    def _release(self, session: str, slot: _Slot[L]) -> None:
+        if slot.gone.is_set():
             return
-        kept.scope.deadline = anyio.current_time() + self._idle_s
-        self._idle[session] = kept
+        slot.scope.deadline = anyio.current_time() + self._idle_s
+        self._idle[session] = slot
         if len(self._idle) > self._max_idle:
             self._idle.pop(next(iter(self._idle))).scope.cancel()
 
-    async def _keep(
-        self, session: str, kept: _Kept[L], *, task_status: TaskStatus[AgentError | None]
+    async def _supervise(
+        self, session: str, slot: _Slot[L], *, task_status: TaskStatus[AgentError | None]
     ) -> None:
-        self._kept[session] = kept
+        self._slots[session] = slot
         try:
-            with kept.scope:
-                await kept.supervisor.run(task_status=task_status)
+            with slot.scope:
+                await slot.supervisor.run(task_status=task_status)
         finally:
-            del self._kept[session]
+            del self._slots[session]
             self._idle.pop(session, None)
-            kept.gone.set()
+            slot.gone.set()

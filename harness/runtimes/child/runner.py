@@ -21,8 +21,8 @@ from harness.events import Notice
 from harness.queue.facts import Replied
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.child.agent_requests import RunCalls
-from harness.runtimes.child.background import Agent
-from harness.runtimes.child.deliveries import Stored, audit
+from harness.runtimes.child.background import AgentProcess
+from harness.runtimes.child.deliveries import HistoryEntry, facts_from_history
 from harness.runtimes.child.link import AgentLink, ConversationGone, Turn
 from harness.runtimes.commands import end_marked, now_ticks
 from harness.runtimes.contract import Run
@@ -37,63 +37,67 @@ _CANCEL_AGAIN_S = 0.5
 log = logging.getLogger("midturn.agent")
 
 
-class Memo(msgspec.Struct):
+class ProcessRecord(msgspec.Struct):
     """The one item of the session's transcript."""
 
     mark: str = ""
-    """Of the process that last had a prompt."""
+    """The mark of the process that last had a prompt."""
     has_history: bool = False
     """Agents store nothing of a conversation until a turn is well under way."""
     pid: int | None = None
     ready_ticks: int = 0
-    """With `mark`, these two make up that process's `Agent`."""
+    """With `mark`, these two make up that process's `AgentProcess`."""
 
     @property
-    def agent(self) -> Agent:
-        return Agent(self.mark, self.pid, self.ready_ticks)
+    def agent(self) -> AgentProcess:
+        return AgentProcess(self.mark, self.pid, self.ready_ticks)
 
 
-async def read_memo(run: Run) -> Memo:
+async def read_process_record(run: Run) -> ProcessRecord:
     items = await run.transcript.load()
     with suppress(msgspec.MsgspecError):
         if items:
-            return msgspec.json.decode(items[0], type=Memo)
-    return Memo()
+            return msgspec.json.decode(items[0], type=ProcessRecord)
+    return ProcessRecord()
 
 
 class Runner:
     def __init__(
-        self, run: Run, memo: Memo, supervisor: Supervisor[AgentLink], calls: RunCalls
+        self, run: Run, record: ProcessRecord, supervisor: Supervisor[AgentLink], calls: RunCalls
     ) -> None:
         self._run = run
-        self._memo = memo
+        self._record = record
         self._supervisor = supervisor
         self._calls = calls
 
-    async def carry_out(self) -> Ending:
+    async def execute(self) -> Ending:
         """Raises an `AgentError` if the conversation cannot be opened. Nothing was sent then."""
         run = self._run
         if run.kind is RunKind.RECOVER:
-            return await self._settle(Ending(End.LOST, "the host stopped during the run"), ())
+            return await self._check_history(
+                Ending(End.LOST, "the host stopped during the run"), ()
+            )
         link = await self._supervisor.link()
         if not await self._reopen(link):
             if run.input is None:
-                self._tell(audit([], run.pending()))
+                self._tell(facts_from_history([], run.pending()))
                 return Ending(End.LOST, "the conversation is gone")
             link.thread = await link.start_conversation()
             await run.bind(link.thread)
-        agent = link.left.agent
-        self._store(Memo(agent.mark, self._memo.has_history, agent.pid, agent.ready_ticks))
+        agent = link.background.agent
+        self._store(
+            ProcessRecord(agent.mark, self._record.has_history, agent.pid, agent.ready_ticks)
+        )
         await run.transcript.flush()
         if run.stopping:
             return Ending(End.INTERRUPTED)
         turn = link.turn(run)
-        turn.on_output = lambda: self._store(replace(self._memo, has_history=True))
+        turn.on_output = lambda: self._store(replace(self._record, has_history=True))
         ending = await self._play(link, turn)
-        await link.left.look(run.own_work)
+        await link.background.look(run.own_work)
         lost_unseen = ending.status is End.LOST and not turn.all_seen
         if lost_unseen or turn.unproven or turn.unplaced:
-            return await self._settle(ending, turn.unplaced)
+            return await self._check_history(ending, turn.unplaced)
         return ending
 
     async def _reopen(self, link: AgentLink) -> bool:
@@ -102,17 +106,17 @@ class Runner:
             return False
         return link.thread == thread or await self._load(link, thread) is not None
 
-    async def _load(self, link: AgentLink, thread: str) -> list[Stored] | None:
-        """`None` if the conversation is gone."""
+    async def _load(self, link: AgentLink, thread: str) -> list[HistoryEntry] | None:
+        """Open the conversation and return its history, or `None` if it is gone."""
         try:
             history = await link.load(thread)
         except ConversationGone as gone:
             link.thread = None
             log.warning("session %r lost its conversation: %s", self._run.session, gone)
-            if self._memo.has_history:
+            if self._record.has_history:
                 text = f"The session goes on without its earlier context, since {gone}."
                 self._run.emit(Notice(code="context_lost", text=text))
-            self._store(replace(self._memo, has_history=False))
+            self._store(replace(self._record, has_history=False))
             await self._run.bind(None)
             return None
         link.thread = thread
@@ -147,10 +151,10 @@ class Runner:
                 await anyio.sleep(_CANCEL_AGAIN_S)
         link.connection.close(ConnectionClosed("the agent ignored a stop, and was killed"))
 
-    async def _settle(self, ending: Ending, replies: Sequence[str]) -> Ending:
+    async def _check_history(self, ending: Ending, replies: Sequence[str]) -> Ending:
         """Report what the stored history says about each delivery that has no outcome."""
-        thread, had_history = self._run.thread, self._memo.has_history
-        history: list[Stored] | None = []
+        thread, had_history = self._run.thread, self._record.has_history
+        history: list[HistoryEntry] | None = []
         try:
             if thread is not None:
                 link = await self._supervisor.link()
@@ -166,17 +170,17 @@ class Runner:
         if history is None:
             self._tell([Replied(text) for text in replies])
             return Ending(End.ABANDONED, _both(ending.reason, why))
-        self._tell(audit(history, self._run.pending(), replies))
+        self._tell(facts_from_history(history, self._run.pending(), replies))
         return ending
 
     def _tell(self, facts: Sequence[Fact]) -> None:
         for fact in facts:
             tell(self._run, fact, _no_steering)
 
-    def _store(self, memo: Memo) -> None:
-        if memo != self._memo:
-            self._memo = memo
-            self._run.transcript.replace([msgspec.json.encode(memo)])
+    def _store(self, record: ProcessRecord) -> None:
+        if record != self._record:
+            self._record = record
+            self._run.transcript.replace([msgspec.json.encode(record)])
 
 
 def _unverified(ending: Ending, why: str) -> Ending:
@@ -191,4 +195,4 @@ def _both(first: str, second: str) -> str:
 
 
 async def _no_steering(delivery: object) -> None:
-    raise AssertionError("an audit offers no steering")
+    raise AssertionError("a history check offers no steering")

@@ -31,10 +31,10 @@ from msgspec.structs import replace
 from harness.errors import ConfigError, HarnessClosed, StartupError, check_type
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.child.agent_requests import HostTools, RunCalls
-from harness.runtimes.child.background import Agent, LeftRunning
-from harness.runtimes.child.link import AgentLink, Launch, Source, Sources, failure
-from harness.runtimes.child.process_pool import SessionProcesses
-from harness.runtimes.child.runner import Memo, Runner, read_memo
+from harness.runtimes.child.background import AgentProcess, Background
+from harness.runtimes.child.link import AgentLink, Launch, ProcessSource, ProcessSources, failure
+from harness.runtimes.child.process_pool import ProcessPool
+from harness.runtimes.child.runner import ProcessRecord, Runner, read_process_record
 from harness.runtimes.commands import MARK, end_marked, end_predecessors, now_ticks
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup
@@ -57,16 +57,18 @@ log = logging.getLogger("midturn.agent")
 
 
 @dataclass
-class _Opening:
+class _OpenState:
     program: str
     tools: Sequence[Tool]
-    sources: Sources
-    processes: SessionProcesses[AgentLink]
+    sources: ProcessSources
+    processes: ProcessPool[AgentLink]
     calls: dict[str, RunCalls] = field(default_factory=dict)
-    """Of each session that has a run."""
+    """By session, for each one that has a run."""
 
 
 class ChildRuntime(ABC):
+    """The base of `PiRuntime` and `AcpRuntime`, which add a command line and a protocol."""
+
     has_background = True
     has_local_files = True
     max_input_chars = 1 << 20
@@ -100,7 +102,7 @@ class ChildRuntime(ABC):
         self._cwd = os.path.realpath(os.path.expanduser(cwd or "."))
         self._redact = Redactor(os.environ, self._env).redact
         self._host_mark: dict[str, str] = {}
-        self._opening: _Opening | None = None
+        self._state: _OpenState | None = None
         self.own_setup = Setup(cwd=self._cwd)
 
     @abstractmethod
@@ -108,16 +110,19 @@ class ChildRuntime(ABC):
         """Start the process, as a peer in JSON-RPC. Raises an `AgentError`."""
 
     @abstractmethod
-    def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
+    def _handshake(
+        self, child: Transport, launch: Launch
+    ) -> AbstractAsyncContextManager[AgentLink]:
         """Shake hands. Raises an `AgentError`."""
 
     @abstractmethod
     async def _delete(self, program: str, threads: Sequence[str]) -> None:
-        """No process has them open. Raises an `AgentError` or an `OSError`."""
+        """Delete conversations that no process has open. Raises an `AgentError` or an `OSError`."""
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
-        if self._opening:
+        """Check that the agent starts, and offer it `tools` for the length of the block."""
+        if self._state:
             raise StartupError(f"this {type(self).__name__} is open already: make another")
         program = self._program
         if not self._replay:
@@ -136,16 +141,16 @@ class ChildRuntime(ABC):
             if self._record or self._replay:
                 idle_s = max_idle = math.inf  # No replay could end the same ones at the same time.
             async with background() as tasks:
-                processes = SessionProcesses[AgentLink](tasks, idle_s, max_idle)
-                self._opening = _Opening(program, tools, sources, processes)
+                processes = ProcessPool[AgentLink](tasks, idle_s, max_idle)
+                self._state = _OpenState(program, tools, sources, processes)
                 try:
                     yield
                 finally:
-                    self._opening = None
+                    self._state = None
 
     @asynccontextmanager
     async def _deleting_after_recording(self, program: str) -> AsyncIterator[None]:
-        """A deletion ends the session's process, which a replay would have to do as well."""
+        """Put deletions off until a recording is over, since they end a session's process."""
         try:
             yield
         finally:
@@ -165,7 +170,7 @@ class ChildRuntime(ABC):
             raise StartupError(f"the folder {self._cwd} does not exist")
         return find_program(self._program, self._remedy, self._env)
 
-    def _sources(self) -> AbstractAsyncContextManager[Sources]:
+    def _sources(self) -> AbstractAsyncContextManager[ProcessSources]:
         if self._record:
             from harness.runtimes.child.cassettes import recording
 
@@ -174,82 +179,84 @@ class ChildRuntime(ABC):
             from harness.runtimes.child.cassettes import replaying
 
             return replaying(self._replay, self._cwd)
-        return nullcontext(lambda session: Source())
+        return nullcontext(lambda session: ProcessSource())
 
     async def run(self, run: Run) -> Ending:
-        if self._opening is None:
+        """Carry out `run` on its session's process, which is started if there is none."""
+        if self._state is None:
             raise HarnessClosed("the runtime is not open")
-        opening, calls = self._opening, RunCalls(run)
-        opening.calls[run.session] = calls
+        state, calls = self._state, RunCalls(run)
+        state.calls[run.session] = calls
         try:
-            ending = await self._run(opening, run, calls)
+            ending = await self._run(state, run, calls)
         finally:
-            del opening.calls[run.session]
+            del state.calls[run.session]
             with anyio.CancelScope(shield=True):
                 await calls.end()
         return replace(ending, reason=self._redact(ending.reason))
 
     async def let_go(self, session: str) -> None:
-        """No stop on another host could reach what the session has left running here."""
-        if self._opening is None:
+        """End what `session` has left running, which no stop on another host could reach."""
+        if self._state is None:
             return
-        link = self._opening.processes.link_of(session)
+        link = self._state.processes.link_of(session)
         if link:
-            await link.left.end("since the session may move to another host")
+            await link.background.end("since the session may move to another host")
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
-        if self._opening is None:
+        """Delete the conversations named `threads`. Raises `ConfigError` if the agent cannot."""
+        if self._state is None:
             raise HarnessClosed("the runtime is not open")
-        opening = self._opening
+        state = self._state
         if self._record:
             self._to_delete += threads
         if self._record or self._replay:
             return
-        await opening.processes.end_idle(lambda link: link.thread in threads)
+        await state.processes.end_idle(lambda link: link.thread in threads)
         try:
-            await self._delete(opening.program, threads)
+            await self._delete(state.program, threads)
         except (AgentError, OSError) as error:
             reason = self._redact(str(error))
             raise ConfigError(f"the agent could not delete the conversation: {reason}") from None
 
-    async def _end_left_running(self, opening: _Opening, run: Run, memo: Memo) -> None:
+    async def _end_left_running(self, state: _OpenState, run: Run, record: ProcessRecord) -> None:
         """A host that is killed between runs leaves its agent's commands behind, unlisted.
 
-        The memo is all that names them, and is about to name another process.
+        The record is all that names them, and is about to name another process.
         """
-        link = opening.processes.link_of(run.session)
-        if memo.mark and not (link and link.mark == memo.mark):
-            earlier = LeftRunning(memo.agent, self._redact)
+        link = state.processes.link_of(run.session)
+        if record.mark and not (link and link.mark == record.mark):
+            earlier = Background(record.agent, self._redact)
             await earlier.look(run.own_work)
             if run.kind is RunKind.STOP:
                 await earlier.end()
             else:
                 await earlier.end("since the host that started it has gone")
         if link and run.kind is RunKind.STOP:
-            await link.left.look(run.own_work)
-            await link.left.end()
+            await link.background.look(run.own_work)
+            await link.background.end()
 
-    async def _run(self, opening: _Opening, run: Run, calls: RunCalls) -> Ending:
-        session, setup, memo = run.session, run.setup, await read_memo(run)
-        tools = [tool for tool in opening.tools if setup.tools is None or tool.name in setup.tools]
+    async def _run(self, state: _OpenState, run: Run, calls: RunCalls) -> Ending:
+        session, setup, record = run.session, run.setup, await read_process_record(run)
+        tools = [tool for tool in state.tools if setup.tools is None or tool.name in setup.tools]
 
         def connect() -> AbstractAsyncContextManager[AgentLink]:
-            source, program = opening.sources(session), opening.program
-            return self._start(source, program, setup, tools, lambda: opening.calls.get(session))
+            source, program = state.sources(session), state.program
+            return self._start(source, program, setup, tools, lambda: state.calls.get(session))
 
         def supervise() -> Supervisor[AgentLink]:
             return Supervisor(os.path.basename(self._program), connect, self._redact, log)
 
-        if run.kind is RunKind.RECOVER and memo.mark:
-            await run_sync(end_marked, memo.mark)
+        if run.kind is RunKind.RECOVER and record.mark:
+            await run_sync(end_marked, record.mark)
         else:
-            await self._end_left_running(opening, run, memo)
+            await self._end_left_running(state, run, record)
         if run.kind is RunKind.STOP:
             return Ending(End.INTERRUPTED)  # With no subagents here, it was for `/stop all`.
         run.watch_files(Path(setup.cwd or self._cwd))
         try:
-            async with opening.processes.use(session, setup, supervise) as supervisor:
-                return await Runner(run, memo, supervisor, calls).carry_out()
+            async with state.processes.use(session, setup, supervise) as supervisor:
+                return await Runner(run, record, supervisor, calls).execute()
         except AgentError as error:
             if run.kind is RunKind.RECOVER:
                 return Ending(End.ABANDONED, str(error))
@@ -258,7 +265,7 @@ class ChildRuntime(ABC):
     @asynccontextmanager
     async def _start(
         self,
-        source: Source,
+        source: ProcessSource,
         program: str,
         setup: Setup,
         tools: Sequence[Tool],
@@ -267,7 +274,7 @@ class ChildRuntime(ABC):
         mark = secrets.token_hex(16)
         async with AsyncExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="midturn-")))
-            left = LeftRunning(Agent(mark), self._redact)
+            left = Background(AgentProcess(mark), self._redact)
             stack.callback(left.close)
             stack.callback(end_marked, mark)
             host_tools = HostTools(tools, calls)
@@ -277,8 +284,8 @@ class ChildRuntime(ABC):
             launch = Launch(program, cwd, env, setup, command, calls, scratch, source.has_file)
             process = source.process(self._spawn(launch), launch, host_tools)
             child = await stack.enter_async_context(process)
-            link = await stack.enter_async_context(self._greet(child, launch))
-            left.agent, link.left = Agent(mark, link.connection.pid, now_ticks()), left
+            link = await stack.enter_async_context(self._handshake(child, launch))
+            left.agent, link.background = AgentProcess(mark, link.connection.pid, now_ticks()), left
             async with background() as tasks:
                 tasks.start_soon(left.keep_looking)
                 yield link
@@ -288,7 +295,7 @@ NODE = "Node 22.19 or newer"
 
 
 def find_program(program: str, remedy: str, env: Mapping[str, str]) -> str:
-    """Its absolute path. `env` is what is added to the environment that it will run in."""
+    """Return the program's absolute path. `env` adds to the environment that it will run in."""
     path = env.get("PATH", os.environ.get("PATH"))
     found = shutil.which(os.path.expanduser(program), path=path)
     if found is None:

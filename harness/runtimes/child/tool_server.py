@@ -60,8 +60,8 @@ async def serve_tools(tools: HostTools, folder: Path) -> AsyncIterator[ToolComma
             log.debug("a connection for the host's tools broke", exc_info=True)
 
     address = folder / "tools"
-    async with await anyio.create_unix_listener(address) as listener, background() as tasks:
-        tasks.start_soon(listener.serve, serve)
+    async with await anyio.create_unix_listener(address) as dispatcher, background() as tasks:
+        tasks.start_soon(dispatcher.serve, serve)
         args = ["-I", "-S", str(Path(__file__).with_name("relay.py")), str(address)]
         # Without the mark, a stop does not take the relay for one of the run's commands.
         longest_s = max(tool.timeout_s for tool in tools.by_name.values())

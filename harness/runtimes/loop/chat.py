@@ -15,9 +15,9 @@ from harness.runtimes.loop.http_model import (
     Reader,
     accumulate,
     answer_format,
-    failure,
     fields_of_calls,
     other_fields,
+    provider_error,
     replayable_arguments,
 )
 from harness.runtimes.loop.model import (
@@ -109,7 +109,7 @@ class _ChatReader(Reader):
             return
         chunk = msgspec.json.decode(data, type=_Chunk)
         if chunk.error:
-            raise failure(chunk.error)
+            raise provider_error(chunk.error)
         self._usage = chunk.usage or self._usage
         for choice in (chunk.choices or ())[:1]:
             self._read_delta(choice.delta or {})

@@ -93,7 +93,7 @@ async def _pause_if_large(item: bytes) -> None:
         await anyio.lowlevel.checkpoint()
 
 
-class _End:
+class _LogEnd:
     """Follows the end of a log that is being read."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ class _End:
 
 async def length_before(log: streaming.Snapshot, place: str | None) -> int:
     """How many items the log had at that place, or has now."""
-    end, wanted = _End(), (place or "").partition(":")[0]
+    end, wanted = _LogEnd(), (place or "").partition(":")[0]
     async for item in log:
         if str(end.length) == wanted:
             break
@@ -136,7 +136,7 @@ async def first_items(log: streaming.Snapshot, count: int) -> streaming.Items:
         yield await anext(items)
 
 
-def note(text: str) -> UserMessage:
+def synthetic_message(text: str) -> UserMessage:
     """A user message that is not from a user."""
     return UserMessage((Part(encodable(text)),))
 
@@ -153,7 +153,7 @@ class History:
     @classmethod
     async def load(cls, transcript: Transcript, *, with_content: bool = True) -> Self:
         """Read the log, and give a result to every call that a crash left without one."""
-        history, end = cls(transcript), _End()
+        history, end = cls(transcript), _LogEnd()
         async for item in await streaming.snapshot(transcript):
             end.advance(item)
             await _pause_if_large(item)

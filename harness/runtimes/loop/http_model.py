@@ -1,4 +1,7 @@
-"""What the two HTTP models share: the connection pool, the event stream, retries and the key."""
+"""What the two HTTP models share: the connection pool, the event stream, errors and retries.
+
+Which errors are retried, and after how long, follows OpenAI's own client.
+"""
 
 import math
 import re
@@ -86,6 +89,8 @@ def replayable_arguments(call: ToolCall) -> str:
 
 
 class HttpModel(ABC):
+    """The base of `ResponsesModel` and `ChatModel`, which add a request body and a reader."""
+
     _path: ClassVar[str]
     _reader: ClassVar[type[Reader]]
     takes = frozenset({"model", "effort"})
@@ -100,7 +105,12 @@ class HttpModel(ABC):
         options: Mapping[str, Any] | None = None,
         max_retries: int = 3,
     ) -> None:
-        """`options` are further fields for the body of each request, such as `temperature`."""
+        """`name` is the model's name at the API that `base_url` points to.
+
+        `api_key` is sent as a bearer token. `options` are further fields for the body of each
+        request, such as `temperature`. A call that fails before it has streamed anything, for a
+        reason that may pass, is tried up to `max_retries` more times.
+        """
         self._key = (api_key or "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise ConfigError("api_key holds a space, or a character that is not printable ASCII")
@@ -137,6 +147,7 @@ class HttpModel(ABC):
                 await self._client.aclose()
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
+        """Send `request`, pass the answer to `stream` as it arrives, and return it whole."""
         body = {"model": self.name, **self._body(request), **self._options, "stream": True}
         if request.model:
             body["model"] = request.model
@@ -149,7 +160,7 @@ class HttpModel(ABC):
                 error = await self._post(chunks, reader)
                 if error is None:
                     return reader.message()
-                if not isinstance(error, Transient):
+                if not isinstance(error, TransientError):
                     break
                 if reader.has_streamed or attempt == self._max_retries:
                     break
@@ -178,7 +189,7 @@ class HttpModel(ABC):
         try:
             async with sending as response:
                 if not response.is_success:
-                    return await _refusal(response)
+                    return await _read_error(response)
                 error = await _read(response, reader)
                 if error:
                     return error
@@ -186,10 +197,10 @@ class HttpModel(ABC):
         except httpx.HTTPError as broken:
             cause = str(broken) or type(broken).__name__
             if isinstance(broken, httpx.ConnectError | httpx.ConnectTimeout):
-                return Transient(f"Cannot reach the model at {self._host}: {cause}")
+                return TransientError(f"Cannot reach the model at {self._host}: {cause}")
         if reader.complete:
             return None
-        return Transient(f"The model's stream was cut before its end: {cause}")
+        return TransientError(f"The model's stream was cut before its end: {cause}")
 
     def _without_key(self, text: str) -> str:
         if not self._key:
@@ -252,7 +263,7 @@ def _json_pieces(value: object) -> Iterator[bytes]:
 
 
 def answer_format(schema: dict[str, Any]) -> dict[str, Any]:
-    """Not strict, since that mode takes only a subset of JSON Schema."""
+    """Ask for an answer in `schema`. Strict mode is off, as it takes only some schemas."""
     return {"name": "answer", "schema": schema, "strict": False}
 
 
@@ -277,7 +288,7 @@ def _new_client(key: str) -> "httpx.AsyncClient":
         ) from None
 
 
-async def _refusal(response: "httpx.Response") -> ModelError:
+async def _read_error(response: "httpx.Response") -> ModelError:
     error: object = response.reason_phrase
     with anyio.move_on_after(_TAIL_S):
         await response.aread()
@@ -286,7 +297,7 @@ async def _refusal(response: "httpx.Response") -> ModelError:
             error = body.get("error") or body
         except UNDECODABLE:
             error = response.text or error
-    return http_failure(error, response.status_code, response.headers)
+    return _http_error(error, response.status_code, response.headers)
 
 
 async def _read(response: "httpx.Response", reader: Reader) -> ModelError | None:
@@ -316,7 +327,7 @@ async def _read(response: "httpx.Response", reader: Reader) -> ModelError | None
     return error
 
 
-class Transient(ModelError):
+class TransientError(ModelError):
     """A failure that may pass. `kind` holds if it does not."""
 
     def __init__(
@@ -326,19 +337,21 @@ class Transient(ModelError):
         self.retry_after_s = retry_after_s
 
 
-def http_failure(error: object, status: int, headers: Mapping[str, str]) -> ModelError:
+def _http_error(error: object, status: int, headers: Mapping[str, str]) -> ModelError:
     """Interpret a refused request. A server that says whether to retry knows better than we do."""
     wait_s = retry_after_s(headers)
-    found = failure(error, status, wait_s)
+    found = provider_error(error, status, wait_s)
     advice = headers.get("x-should-retry")
     if advice == "false":
         return ModelError(str(found), found.kind)
     if advice == "true" and (wait_s or 0) <= MAX_RETRY_AFTER_S:
-        return Transient(str(found), found.kind, wait_s)
+        return TransientError(str(found), found.kind, wait_s)
     return found
 
 
-def failure(error: object, status: int | None = None, wait_s: float | None = None) -> ModelError:
+def provider_error(
+    error: object, status: int | None = None, wait_s: float | None = None
+) -> ModelError:
     """Interpret an error object, or an error's text. One from within a stream has no `status`."""
     fields: dict[str, Any] = {"message": error}
     if isinstance(error, dict):
@@ -376,7 +389,7 @@ def failure(error: object, status: int | None = None, wait_s: float | None = Non
     ):
         return ModelError(explained("The provider rejected the input"), "rejected")
     if _is_temporary(status, code):
-        return Transient(explained("The model call failed"), retry_after_s=wait_s)
+        return TransientError(explained("The model call failed"), retry_after_s=wait_s)
     return ModelError(explained("The model call failed"))
 
 
@@ -393,11 +406,16 @@ _STREAMED_IN_PIECES = ("text", "summary", "thinking")
 
 
 def other_fields(raw: Mapping[str, Any], known: Collection[str]) -> Fields:
+    """Pick out the fields that a provider adds to a message or a call, and wants back later.
+
+    Gemini, for one, refuses a call that returns without its `extra_content`. The loop does not read
+    such fields. It keeps them in `AssistantMessage.state`, which is stored with the conversation.
+    """
     return {key: value for key, value in raw.items() if key not in known and value is not None}
 
 
 def fields_of_calls(message: AssistantMessage, state_key: str) -> list[Fields]:
-    """One for each call. They are kept by position, since the loop may replace a call's id."""
+    """The provider's fields for each call, by position, since the loop may replace its id."""
     kept: list[Fields] = message.state.get(state_key, [])
     return [*kept, *[{}] * len(message.calls)][: len(message.calls)]
 

@@ -11,6 +11,8 @@ from harness.runtimes.tools import Tool
 
 
 class ToolCall(Struct, frozen=True):
+    """The model's request to run the tool `name`."""
+
     id: str
     """The loop replaces one that is empty, or that the conversation has used before."""
     name: str
@@ -19,6 +21,8 @@ class ToolCall(Struct, frozen=True):
 
 
 class UserMessage(Struct, frozen=True, omit_defaults=True, tag="user"):
+    """What one delivery, or the loop itself, says to the model."""
+
     parts: tuple[Part, ...]
     """One for each chat message, with its `text` and its `images` as data URLs."""
     delivery: str | None = None
@@ -26,6 +30,8 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag="user"):
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag="assistant"):
+    """The model's answer. With `calls`, its `text` is commentary, and else it is the reply."""
+
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     cut_short: str | None = None
@@ -35,6 +41,8 @@ class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag="assistant")
 
 
 class ToolMessage(Struct, frozen=True, omit_defaults=True, tag="tool"):
+    """The result of one tool call. `failed` says that `text` describes an error."""
+
     call: str
     """The id of the call that this answers."""
     text: str
@@ -45,6 +53,8 @@ Message: TypeAlias = UserMessage | AssistantMessage | ToolMessage
 
 
 class ModelRequest(Struct, frozen=True, kw_only=True):
+    """All that one model call is given."""
+
     messages: tuple[Message, ...]
     """Each call is followed by its one result, in the order of the calls."""
     tools: tuple[Tool, ...] = ()
@@ -62,15 +72,17 @@ class ModelRequest(Struct, frozen=True, kw_only=True):
 class ModelStream(Protocol):
     """Where a model reports while it works. Using it is optional."""
 
-    def text(self, delta: str) -> None: ...
+    def text(self, delta: str) -> None:
+        """Show `delta`, the next piece of the answer."""
 
-    def reasoning(self, delta: str) -> None: ...
+    def reasoning(self, delta: str) -> None:
+        """Show `delta`, the next piece of the model's reasoning."""
 
     def commentary(self, text: str) -> None:
-        """The text streamed so far was an aside, and is no part of the message's `text`."""
+        """Mark `text`, which has been streamed, as an aside that is no part of the answer."""
 
     def usage(self, *, input_tokens: int, output_tokens: int, cached_input_tokens: int = 0) -> None:
-        """The tokens of the whole call."""
+        """Report the call's tokens. `cached_input_tokens` are a part of `input_tokens`."""
 
 
 class Model(Protocol):
@@ -80,7 +92,10 @@ class Model(Protocol):
     """
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> AssistantMessage:
-        """Raises `ModelError`. Is cancelled when the run is stopped, and shared by all sessions."""
+        """Answer `request`, and report progress to `stream`. Raises `ModelError`.
+
+        All sessions call this at once, and a call is cancelled when its run is stopped.
+        """
 
 
 class ModelAbilities(Struct, frozen=True):

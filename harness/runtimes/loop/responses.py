@@ -11,9 +11,9 @@ from harness.runtimes.loop.http_model import (
     HttpModel,
     Reader,
     answer_format,
-    failure,
     fields_of_calls,
     other_fields,
+    provider_error,
     replayable_arguments,
 )
 from harness.runtimes.loop.model import (
@@ -92,11 +92,11 @@ class _ResponsesReader(Reader):
                 self._cut_short = str((response.incomplete_details or {}).get("reason", "unknown"))
                 self._end(response)
             case "response.failed":
-                raise failure(msgspec.convert(event.get("response"), _Response).error)
+                raise provider_error(msgspec.convert(event.get("response"), _Response).error)
             case "error":
-                raise failure(event.get("error") or event)
+                raise provider_error(event.get("error") or event)
             case None if "error" in event:
-                raise failure(event["error"])
+                raise provider_error(event["error"])
 
     def _item(self, raw: dict[str, Any]) -> None:
         self._items += 1

@@ -25,8 +25,8 @@ from harness.runtimes.loop.model import (
     ModelRequest,
     ModelStream,
 )
-from harness.runtimes.loop.tool_calls import AfterTool, BeforeTool, Policy
-from harness.runtimes.loop.turn import Agent, FollowUp, Turn, compact, explain
+from harness.runtimes.loop.tool_calls import AfterTool, BeforeTool, ToolPolicy
+from harness.runtimes.loop.turn import FollowUp, LoopSettings, Turn, compact, explain
 from harness.runtimes.setup import Conversation, Setup
 from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
@@ -36,14 +36,17 @@ from protocol.tasks import background, foreign_code
 log = logging.getLogger("midturn")
 
 
-class _Opening(NamedTuple):
-    agent: Agent
+class _OpenState(NamedTuple):
+    settings: LoopSettings
     tools: tuple[Tool, ...]
 
 
 class LoopRuntime(StreamsForks):
     """An agent loop in this process, over any `Model` and the harness's tools.
 
+    `execution` says whether the tool calls of one model message run in turn or all at once.
+    `on_steer` says whether calls that have not started are skipped when a steer is waiting.
+    `instructions` are the system prompt, unless a profile has its own.
     `before_tool` may block a call by returning a reason, and `after_tool` may replace its result.
     `follow_up` is given the session when the loop is about to stop, and text that it returns
     continues the same run. `max_steps` bounds the model calls of a run.
@@ -71,10 +74,10 @@ class LoopRuntime(StreamsForks):
             raise ConfigError(f"on_steer must be skip or finish, not {on_steer!r}")
         if not isinstance(max_steps, int) or max_steps < 1:
             raise ConfigError(f"max_steps must be a whole number from 1, not {max_steps!r}")
-        policy = Policy(execution, on_steer, before_tool, after_tool)
+        policy = ToolPolicy(execution, on_steer, before_tool, after_tool)
         abilities = _model_abilities(model)
         name = abilities.name if isinstance(abilities.name, str) else None
-        self._agent = Agent(model, policy, follow_up, max_steps, name)
+        self._settings = LoopSettings(model, policy, follow_up, max_steps, name)
         of_model = {"model", "effort"}.intersection(abilities.takes)
         self.takes = frozenset({"instructions", "output_schema", *of_model})
         self.own_setup = Setup(model=name)
@@ -82,8 +85,8 @@ class LoopRuntime(StreamsForks):
         self._instructions = instructions
         # Several harnesses may have it open, each with tools of its own. A run has the context in
         # which its harness opened the runtime.
-        self._opening: ContextVar[_Opening | None] = ContextVar("opening", default=None)
-        self._openings: list[_Opening] = []
+        self._state: ContextVar[_OpenState | None] = ContextVar("state", default=None)
+        self._states: list[_OpenState] = []
 
     @property
     def max_input_chars(self) -> int:
@@ -92,16 +95,18 @@ class LoopRuntime(StreamsForks):
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
+        """Open the model, and offer it `tools` for the length of the block."""
         async with open_host_calls() as host_calls, AsyncExitStack() as stack:
-            if isinstance(self._agent.model, AbstractAsyncContextManager):
-                await stack.enter_async_context(self._agent.model)
-            opening = _Opening(calling_through(host_calls, self._agent), tuple(tools))
-            stack.callback(self._opening.reset, self._opening.set(opening))
-            self._openings.append(opening)
-            stack.callback(self._openings.remove, opening)
+            if isinstance(self._settings.model, AbstractAsyncContextManager):
+                await stack.enter_async_context(self._settings.model)
+            state = _OpenState(_with_host_calls(host_calls, self._settings), tuple(tools))
+            stack.callback(self._state.reset, self._state.set(state))
+            self._states.append(state)
+            stack.callback(self._states.remove, state)
             yield
 
     async def run(self, run: Run) -> Ending:
+        """Carry out `run` on the conversation that its transcript holds."""
         calls_model = run.kind is not RunKind.RECOVER
         try:
             history = await History.load(run.transcript, with_content=calls_model)
@@ -126,27 +131,28 @@ class LoopRuntime(StreamsForks):
     async def stream_fork(
         self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
     ) -> Fork:
+        """Copy the log `source` up to the mark `before`. `thread` and `setup` play no part."""
         length = await length_before(source, before)
         if not length:
             return Fork.of(Conversation())
         return Fork(secrets.token_hex(16), first_items(source, length))
 
-    def _own_opening(self) -> _Opening:
+    def _open_state(self) -> _OpenState:
         # A runtime that wraps this one may have opened it in another task, and so another context.
-        if len(self._openings) == 1:
-            return self._openings[0]
-        opening = self._opening.get()
-        if opening is None:
+        if len(self._states) == 1:
+            return self._states[0]
+        state = self._state.get()
+        if state is None:
             raise HarnessClosed("the runtime is not open for this run's harness")
-        return opening
+        return state
 
     async def _play(self, run: Run, history: History) -> Ending:
-        opening = self._own_opening()
+        state = self._open_state()
         conversation = run.thread
         if conversation is None:
             conversation = secrets.token_hex(16)
             await run.bind(conversation)
-        setup, tools = run.setup, opening.tools
+        setup, tools = run.setup, state.tools
         if setup.tools is not None:
             tools = tuple(tool for tool in tools if tool.name in setup.tools)
         request = ModelRequest(
@@ -161,9 +167,9 @@ class LoopRuntime(StreamsForks):
         try:
             with foreign_code():
                 if run.kind is RunKind.COMPACT:
-                    await compact(opening.agent, run, history, request)
+                    await compact(state.settings, run, history, request)
                     return Ending(End.COMPLETED)
-                return await Turn(opening.agent, run, history, request).play()
+                return await Turn(state.settings, run, history, request).play()
         except ModelError as error:
             if error.kind == "blocked":
                 return Ending(End.BLOCKED, explain(error))
@@ -206,7 +212,7 @@ _Hook = Callable[..., Awaitable[Any]]
 
 
 @dataclass(frozen=True)
-class _HostModel:
+class _GuardedModel:
     model: Model
     host_calls: HostCalls
 
@@ -216,15 +222,22 @@ class _HostModel:
         return message
 
 
-def calling_through(host_calls: HostCalls, agent: Agent) -> Agent:
+def _with_host_calls(host_calls: HostCalls, settings: LoopSettings) -> LoopSettings:
+    """Wrap the host's hooks and model, so that none of them can hold up a stop."""
+
     def wrap(name: str, hook: _Hook | None) -> _Hook | None:
         if hook is None:
             return None
         return lambda *arguments: host_calls.call(name, partial(hook, *arguments))
 
-    model = agent.model
+    model = settings.model
     if not isinstance(model, HttpModel):
-        model = _HostModel(model, host_calls)
-    before, after = wrap("before_tool", agent.policy.before), wrap("after_tool", agent.policy.after)
-    policy = replace(agent.policy, before=before, after=after)
-    return replace(agent, model=model, policy=policy, follow_up=wrap("follow_up", agent.follow_up))
+        model = _GuardedModel(model, host_calls)
+    before, after = (
+        wrap("before_tool", settings.policy.before),
+        wrap("after_tool", settings.policy.after),
+    )
+    policy = replace(settings.policy, before=before, after=after)
+    return replace(
+        settings, model=model, policy=policy, follow_up=wrap("follow_up", settings.follow_up)
+    )

@@ -36,28 +36,28 @@ AfterTool = Callable[[ToolUse, ToolResult], Awaitable[ToolResult | None]]
 
 
 @dataclass(frozen=True)
-class Policy:
+class ToolPolicy:
     execution: Literal["sequential", "parallel"]
     on_steer: Literal["skip", "finish"]
     before: BeforeTool | None
     after: AfterTool | None
 
 
-async def unless_stopping(run: Run) -> None:
+async def block_if_stopping(run: Run) -> None:
     """Start nothing in the moment between a stop and the cancellation that it brings."""
     if run.stopping:
         await anyio.sleep_forever()
 
 
 @dataclass
-class _Slot:
+class _CallState:
     call: ToolCall
     announced: bool = False
     done: bool = False
     if_stopped: tuple[ToolStatus, str] = ("cancelled", NOT_STARTED)
 
 
-class Batch:
+class ToolBatch:
     """However it ends, each call has had one start event, one end event and one result."""
 
     def __init__(
@@ -65,14 +65,14 @@ class Batch:
         run: Run,
         history: History,
         tools: Mapping[str, Tool],
-        policy: Policy,
+        policy: ToolPolicy,
         calls: Sequence[ToolCall],
     ) -> None:
         self._run = run
         self._history = history
         self._tools = tools
         self._policy = policy
-        self._slots = [_Slot(call) for call in calls]
+        self._slots = [_CallState(call) for call in calls]
 
     def refuse(self, status: ToolStatus, text: str) -> None:
         """Settle every call that has no result yet."""
@@ -103,9 +103,9 @@ class Batch:
                 if not slot.done:
                     self._record(slot, *slot.if_stopped)
 
-    async def _prepare(self, slot: _Slot) -> ToolUse | None:
+    async def _prepare(self, slot: _CallState) -> ToolUse | None:
         """Look the tool up, check the arguments and ask the hook. `None` if that refuses it."""
-        await unless_stopping(self._run)
+        await block_if_stopping(self._run)
         self._announce(slot)
         use = await self._read(slot.call)
         if isinstance(use, str):
@@ -137,8 +137,8 @@ class Batch:
         session = self._run.session
         return fault or ToolUse(session=session, call=call.id, name=call.name, arguments=arguments)
 
-    async def _invoke(self, slot: _Slot, use: ToolUse) -> None:
-        await unless_stopping(self._run)
+    async def _invoke(self, slot: _CallState, use: ToolUse) -> None:
+        await block_if_stopping(self._run)
         slot.if_stopped = ("cancelled", CANCELLED)
         result = await self._run.invoke(self._tools[use.name], use.arguments)
         if self._policy.after:
@@ -154,14 +154,14 @@ class Batch:
                 return
         self._record(slot, _status(result), result.text)
 
-    def _announce(self, slot: _Slot) -> None:
+    def _announce(self, slot: _CallState) -> None:
         if not slot.announced:
             slot.announced = True
             call = slot.call
             detail = call.arguments[:_MAX_EVENT_CHARS]
             self._run.emit(ToolStarted(call=call.id, name=call.name, detail=detail))
 
-    def _record(self, slot: _Slot, status: ToolStatus, text: str) -> None:
+    def _record(self, slot: _CallState, status: ToolStatus, text: str) -> None:
         self._announce(slot)
         slot.done = True
         call, text = slot.call, encodable(clip_output(text))

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from anyio.to_thread import run_sync
 
-from harness.runtimes.child.deliveries import Author, Stored
+from harness.runtimes.child.deliveries import Author, HistoryEntry
 from harness.runtimes.child.link import (
     REQUEST_TIMEOUT_S,
     AgentLink,
@@ -19,7 +19,7 @@ from harness.runtimes.child.link import (
 )
 from harness.runtimes.contract import Run
 from harness.runtimes.pi import messages
-from harness.runtimes.pi.turn import PiTurn, hold_dialog
+from harness.runtimes.pi.turn import PiTurn, relay_dialog
 from protocol.connection import Connection, Peer, open_connection
 from protocol.errors import AgentError, ProtocolViolation
 from protocol.messages import UNDECODABLE, Notification, ServerRequest
@@ -31,14 +31,14 @@ _MAX_ASKED_BYTES = 8 * 1024 * 1024
 log = logging.getLogger("midturn.agent")
 
 
-class _Listener:
+class _Dispatcher:
     """Takes what Pi sends to the turn that is open."""
 
     def __init__(self, launch: Launch) -> None:
         self.turn: PiTurn | None = None
         self._calls = launch.calls
 
-    def hear(self, notification: Notification) -> None:
+    def handle(self, notification: Notification) -> None:
         if not (self.turn and self.turn.is_open):
             return
         try:
@@ -46,31 +46,31 @@ class _Listener:
         except ProtocolViolation as error:
             log.warning("%s", error)
             return
-        self.turn.hear(event)
+        self.turn.handle(event)
 
     async def answer(self, request: ServerRequest) -> Any:
         calls = self._calls()
         if not (self.turn and self.turn.is_open and calls):
             return {"cancelled": True}
-        return await hold_dialog(request.method, request.params, calls)
+        return await relay_dialog(request.method, request.params, calls)
 
 
 class PiLink(AgentLink):
     connection: Connection
 
     def __init__(
-        self, connection: Connection, listener: _Listener, launch: Launch, state: messages.State
+        self, connection: Connection, dispatcher: _Dispatcher, launch: Launch, state: messages.State
     ) -> None:
         super().__init__(connection)
         if state.model is None or state.model.provider == "unknown":
             raise AgentError("Pi has no model: run `pi` and /login, or add one to its models.json")
         self.description = f"Pi, on {state.model.provider}/{state.model.id}"
-        self._listener = listener
+        self._dispatcher = dispatcher
         self._has_file = launch.has_file
         self._model = state.model
         self._thinking_level = state.thinking_level
         self._unused_file = state.session_file
-        """Of the session that Pi has started with."""
+        """The file of the empty session that Pi starts with."""
 
     async def start_conversation(self) -> str:
         file, self._unused_file = self._unused_file, None
@@ -80,7 +80,7 @@ class PiLink(AgentLink):
             raise ProtocolViolation("Pi names no file for its session")
         return file
 
-    async def load(self, thread: str) -> list[Stored]:
+    async def load(self, thread: str) -> list[HistoryEntry]:
         if self.thread != thread:
             # Pi would start an empty session there.
             if not await self._has_file(thread):
@@ -94,8 +94,8 @@ class PiLink(AgentLink):
 
     def turn(self, run: Run) -> PiTurn:
         takes_images = "image" in self._model.input
-        self._listener.turn = PiTurn(run, self.connection, takes_images=takes_images)
-        return self._listener.turn
+        self._dispatcher.turn = PiTurn(run, self.connection, takes_images=takes_images)
+        return self._dispatcher.turn
 
     async def _switch(self, command: str, params: dict[str, str]) -> messages.State:
         """A session brings its last model along, but a run's is that of its setup."""
@@ -114,7 +114,7 @@ def _is_large(file: str) -> bool:
     return os.path.isfile(file) and os.path.getsize(file) > _MAX_ASKED_BYTES
 
 
-def _read_history(file: str) -> list[Stored]:
+def _read_history(file: str) -> list[HistoryEntry]:
     """The file has an entry on each line. One that a crash has cut short is passed over."""
     history = []
     with open(file, "rb") as lines:
@@ -124,13 +124,13 @@ def _read_history(file: str) -> list[Stored]:
     return history
 
 
-def _history_of(entries: list[messages.Entry]) -> list[Stored]:
+def _history_of(entries: list[messages.Entry]) -> list[HistoryEntry]:
     history = []
     for entry in entries:
         if entry.message and entry.message.role == "user":
-            history.append(Stored(Author.USER, entry.message.text))
+            history.append(HistoryEntry(Author.USER, entry.message.text))
         elif entry.message and entry.message.is_output:
-            history.append(Stored(Author.MODEL, entry.message.text))
+            history.append(HistoryEntry(Author.MODEL, entry.message.text))
     return history
 
 
@@ -140,12 +140,12 @@ async def _state(connection: Connection) -> messages.State:
 
 @asynccontextmanager
 async def open_link(child: Transport, launch: Launch) -> AsyncIterator[PiLink]:
-    listener = _Listener(launch)
+    dispatcher = _Dispatcher(launch)
     async with open_connection(
         child,
-        on_notification=listener.hear,
-        on_request=listener.answer,
+        on_notification=dispatcher.handle,
+        on_request=dispatcher.answer,
         timeout_s=REQUEST_TIMEOUT_S,
         peer=Peer("Pi"),
     ) as connection:
-        yield PiLink(connection, listener, launch, await _state(connection))
+        yield PiLink(connection, dispatcher, launch, await _state(connection))

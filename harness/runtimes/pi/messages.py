@@ -97,7 +97,7 @@ class Entries(Record):
     entries: list[Entry]
 
 
-class Taken(Record):
+class Accepted(Record):
     disposition: str
 
 

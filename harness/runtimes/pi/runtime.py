@@ -31,8 +31,10 @@ _EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 class PiRuntime(ChildRuntime):
     """Runs `pi --mode rpc` once for each session.
 
-    `home` is Pi's folder of settings, logins and sessions, and `env` adds to its environment. What
-    is left out comes from Pi's own settings. `record` and `replay` take a cassette, as on Codex.
+    `binary` is the program, by default `pi` on PATH, and `cwd` the folder that it works in.
+    `provider` and `model` choose the model, and a provider needs a model. `home` is Pi's folder of
+    settings, logins and sessions, and `env` adds to its environment. What is left out comes from
+    Pi's own settings. `record` and `replay` take a cassette, as on Codex.
     """
 
     takes = frozenset({"cwd", "model", "effort", "instructions"})
@@ -69,7 +71,9 @@ class PiRuntime(ChildRuntime):
         async with process as child:
             yield AsJsonRpc(child)
 
-    def _greet(self, child: Transport, launch: Launch) -> AbstractAsyncContextManager[AgentLink]:
+    def _handshake(
+        self, child: Transport, launch: Launch
+    ) -> AbstractAsyncContextManager[AgentLink]:
         return open_link(child, launch)
 
     async def _delete(self, program: str, threads: Sequence[str]) -> None:

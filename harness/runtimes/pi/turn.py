@@ -1,7 +1,8 @@
 """One of Pi's runs, from `prompt` to `agent_settled`.
 
-No steer stays in Pi's own queue past the run. An abort would move it into the history unseen, and
-one that came too late would wait there for the next prompt.
+- Pi announces each user's message as it enters the history, and each enters before a model call.
+- No steer stays in Pi's own queue past the run. An abort would move it into the history unseen, and
+  one that came too late would wait there for the next prompt.
 """
 
 import json
@@ -30,17 +31,19 @@ _DETAILS = {"bash": "command", "read": "path", "edit": "path", "write": "path"}
 
 
 class RunTracker(Replies):
+    """Turns the events of one of Pi's runs into facts. It does no I/O."""
+
     def __init__(self, deliveries: Sequence[str]) -> None:
         super().__init__()
         self.deliveries = list(deliveries)
         self.stopping = False
         self.ending: Ending | None = None
-        self._so_far = Ending(End.COMPLETED)
-        """By the last model call. Pi may yet try it again."""
+        self._last_call = Ending(End.COMPLETED)
+        """How the last model call ended. Pi may still retry it."""
         self._tools: dict[str, events.ToolStarted] = {}
         self._steerable = False
 
-    def hear(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         match event.type, event.message:
             case "message_end", Message(role="user") as message:
                 self._entered(message)
@@ -66,7 +69,7 @@ class RunTracker(Replies):
             case "extension_ui_request", str(text):
                 self.facts.append(events.Notice(code="agent_warning", text=text))
             case "agent_settled", _:
-                self.ending = self._so_far
+                self.ending = self._last_call
                 if event.aborted:
                     self.ending = Ending(End.INTERRUPTED)
 
@@ -84,11 +87,11 @@ class RunTracker(Replies):
     def _answered(self, message: Message) -> None:
         if message.is_output:
             self._output()
-        self._so_far = Ending(End.COMPLETED)
+        self._last_call = Ending(End.COMPLETED)
         if message.stop_reason == "aborted":
-            self._so_far = Ending(End.INTERRUPTED)
+            self._last_call = Ending(End.INTERRUPTED)
         elif message.stop_reason == "error":
-            self._so_far = failure(message.error_message or "the model's call failed")
+            self._last_call = failure(message.error_message or "the model's call failed")
         else:
             self.hold(message.text)
             if message.calls_tools:
@@ -149,7 +152,7 @@ class PiTurn(Turn):
             if self.run.kind is RunKind.COMPACT:
                 return await self._compact()
             # An extension may ask a person something before Pi answers.
-            await self._give("prompt", self._opening(), timeout_s=math.inf)
+            await self._submit("prompt", self._opening(), timeout_s=math.inf)
         except InvalidDelivery as error:
             return Ending(End.INVALID, str(error))
         except RpcError as error:
@@ -173,8 +176,8 @@ class PiTurn(Turn):
         self.tell(self._tracker.take_facts())
         self.is_open = False
 
-    def hear(self, event: messages.Event) -> None:
-        self._tracker.hear(event)
+    def handle(self, event: messages.Event) -> None:
+        self._tracker.handle(event)
         self.tell(self._tracker.take_facts())
         if self._tracker.ending:
             self._takes_steers = False
@@ -183,18 +186,18 @@ class PiTurn(Turn):
     async def _send_steer(self, delivery: Delivery) -> None:
         self._tracker.deliveries.append(delivery.id)
         try:
-            await self._give("steer", self._message(delivery))
+            await self._submit("steer", self._message(delivery))
         except RpcError as error:
             raise SteerRefused(Fallback.REFUSED) from error
 
-    async def _give(
+    async def _submit(
         self, command: str, message: dict[str, Any], timeout_s: float | None = None
     ) -> None:
         try:
             reply = await self._connection.request(command, message, timeout_s=timeout_s)
         except InvalidRequest as error:
             raise InvalidDelivery(str(error)) from error
-        if decode(reply, messages.Taken, f"answer to {command}").disposition == "handled":
+        if decode(reply, messages.Accepted, f"answer to {command}").disposition == "handled":
             raise InvalidDelivery(_HANDLED)
 
     async def _take_steers_back(self) -> None:
@@ -225,7 +228,7 @@ class PiTurn(Turn):
         return {"message": f"{label_of(delivery.id)}\n{text}", "images": images}
 
 
-async def hold_dialog(kind: str, dialog: dict[str, Any], calls: RunCalls) -> dict[str, Any]:
+async def relay_dialog(kind: str, dialog: dict[str, Any], calls: RunCalls) -> dict[str, Any]:
     """Put an extension's dialog to the session."""
     title = str(dialog.get("title", ""))
     if kind == "confirm":
