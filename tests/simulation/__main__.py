@@ -11,8 +11,6 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 
-import msgspec
-
 from tests.postgres import throwaway_server
 from tests.simulation.hosts import world as hosts
 from tests.simulation.hosts.safeguards import HOST_SAFEGUARDS
@@ -35,7 +33,9 @@ def _names(text):
 def _parse():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     add = parser.add_argument
-    add("--messages", type=int, default=10_000, help="go on until this many have been sent")
+    until = parser.add_mutually_exclusive_group().add_argument
+    until("--messages", type=int, default=10_000, help="go on until this many have been sent")
+    until("--seeds", type=int, help="run this many seeds")
     add("--first-seed", type=int, default=0)
     add("--workers", type=int, default=os.cpu_count())
     add("--seed", type=int, help="run this seed alone, and print its trace")
@@ -66,10 +66,7 @@ def _report(options, result):
 
 def _replay(options):
     result = _run(options, options.seed)
-    for now, source, what in result.trace:
-        if source == "event":
-            what = msgspec.json.encode(msgspec.structs.replace(what, at=None))
-        print(f"{now:9.3f} {source:5} {what.decode() if isinstance(what, bytes) else what}"[:400])
+    print(*result.lines(), sep="\n")
     if result.check:
         _report(options, result)
     return bool(result.check)
@@ -77,19 +74,22 @@ def _replay(options):
 
 def _sweep(options):
     totals, seeds = Counter(), itertools.count(options.first_seed)
+    measure, wanted = "messages", options.messages
+    if options.seeds is not None:
+        measure, wanted = "seeds", options.seeds
     gc.freeze()
     with ExitStack() as stack:
         each = map
         if options.workers > 1:
             each = stack.enter_context(multiprocessing.Pool(options.workers)).imap
-        while totals["messages"] < options.messages:
+        while totals[measure] < wanted:
             for result in each(
                 functools.partial(_run, options), list(itertools.islice(seeds, _SEEDS_A_ROUND))
             ):
                 totals.update(result.counts, failures=bool(result.check))
                 if result.check:
                     _report(options, result)
-                if totals["messages"] >= options.messages:
+                if totals[measure] >= wanted:
                     break
             print(f"{totals['messages']:,} messages, to seed {result.seed}", file=sys.stderr)
     for name, count in sorted(totals.items()):

@@ -96,9 +96,11 @@ class Server:
 
     def _start_for_another_client(self):
         if threads := [thread for thread in self._open_to_others() if not thread.turn]:
-            thread = self._weather.pick(*threads)
-            self._world.note("codex", f"another client starts a turn on {thread.id}")
-            Turn(self._world, thread, "turn", Input("theirs", ["hello"]), "other")
+            self.start_their_turn(self._weather.pick(*threads))
+
+    def start_their_turn(self, thread):
+        self._world.note("codex", f"another client starts a turn on {thread.id}")
+        return Turn(self._world, thread, "turn", Input("theirs", ["hello"]), "other")
 
     def _compact_for_another_client(self):
         if threads := self._open_to_others():
@@ -107,6 +109,19 @@ class Server:
             if thread.turn:
                 thread.turn.end("interrupted")
             Turn(self._world, thread, "compact", None, "other")
+
+    # What every client hears, subscribed or not
+
+    @property
+    def clients(self):
+        return [wire for wire in self.wires if wire.initialized]
+
+    def announce_status(self, thread, status):
+        self._broadcast("thread/status/changed", threadId=thread.id, status={"type": status})
+
+    def _broadcast(self, method, **params):
+        for wire in self.clients:
+            wire.write({"method": method, "params": params})
 
     # Requests to the client
 
@@ -175,19 +190,25 @@ class Server:
             raise Refusal(f"thread not found: {params['threadId']}")
         return thread
 
-    def _on_initialize(self, *_):
+    def _on_initialize(self, params, wire, _):
+        wire.initialized = True
         return {"userAgent": "midturn/0.167.0 (simulated)"}
 
     def _on_hooks_list(self, *_):
         return {"data": [{"hooks": [{"command": "guard", "key": "key", "currentHash": "hash"}]}]}
 
-    def _on_thread_loaded_list(self, *_):
-        return {"data": []}
+    def _on_thread_loaded_list(self, params, *_):
+        loaded = (id for id, thread in self._threads.items() if thread.server is self)
+        ids = sorted(id for id in loaded if id > (params.get("cursor") or ""))
+        page = ids[: params.get("limit")]
+        return {"data": page, "nextCursor": page[-1] if len(page) < len(ids) else None}
 
-    def _on_thread_start(self, params, wire, _):
+    def _on_thread_start(self, params, wire, reply):
         thread = Thread(self._world.new_id("thread"))
         self._threads[thread.id] = thread
-        return self._load(thread, params, wire)
+        reply(result=self._load(thread, params, wire))
+        self._broadcast("thread/started", thread=thread.describe(self))
+        return LATER
 
     def _on_thread_resume(self, params, wire, reply):
         thread = self._threads.get(params["threadId"])
@@ -215,7 +236,10 @@ class Server:
         return self._on_thread_read({"threadId": thread.id})
 
     def _on_thread_read(self, params, *_):
-        return {"thread": self._loaded(params).describe()}
+        thread = self._threads.get(params["threadId"])
+        if not (thread and thread.stored):
+            thread = self._loaded(params)
+        return {"thread": thread.describe(self)}
 
     def _on_thread_unsubscribe(self, params, wire, _):
         thread = self._loaded(params)

@@ -64,19 +64,25 @@ class Goals:
         if thread.goal and not _is(thread.goal, "complete"):
             if not chance(0.1):
                 return False
-            thread.goal.status = "complete"
-            self._announce(thread, turn)
+            self.model_completes_it(turn)
             # A paused goal cannot be resumed by the model, but it can be replaced like this.
             if not chance(0.3):
                 return True
         elif not chance(0.04):
             return False
-        objective = self._world.new_id("objective")
+        self.model_sets_one(turn)
+        return True
+
+    def model_sets_one(self, turn):
+        thread, objective = turn.thread, self._world.new_id("objective")
         thread.goal = Goal(objective, "active", turn.mandate, self._world.agenda.now)
         self._world.watch.made_goals[objective] = turn.mandate
         self._world.users.may_stop_now(thread)
         self._announce(thread, turn)
-        return True
+
+    def model_completes_it(self, turn):
+        turn.thread.goal.status = "complete"
+        self._announce(turn.thread, turn)
 
     def _announce(self, thread, turn=None):
         if thread.goal:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from random import Random
 from unittest.mock import patch
 
+import msgspec
 import trio
 
 from tests.simulation.agenda import Agenda
@@ -27,6 +28,14 @@ class Result:
         only = "" if self.only is None else f" --only={','.join(self.only)}"
         command = f"python -m tests.simulation --seed {self.seed}{only}"
         return f"{self.check}: {self.failure}\n  to reproduce: {command}"
+
+    def lines(self):
+        for now, source, what in self.trace:
+            if source == "event":
+                what = msgspec.json.encode(msgspec.structs.replace(what, at=None))
+            if isinstance(what, bytes):
+                what = what.decode()
+            yield f"{now:9.3f} {source:5} {what}"[:400]
 
 
 class _Errors(logging.Handler):

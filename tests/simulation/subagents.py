@@ -4,7 +4,9 @@ from tests.simulation.turns import NO_INPUT, Thread, Turn
 
 _MAX_DEPTH = 2
 _MAX_WORKING = 3
-_LISTED_AFTER_S = 0.05
+_ACTIVE_AFTER_S = (0.001, 0.02, 0.05, 0.15, 0.5)
+_LISTED_AFTER_S = (0, 0.02, 0.05, 0.1, 0.3, 2)
+"""The real Codex took up to 0.135 s and 0.09 s on a busy machine. The tails go well beyond."""
 
 
 class Subagents:
@@ -22,9 +24,13 @@ class Subagents:
 
     def spawn(self, turn):
         """A step of the parent's course. If that is cut short, no item ever names the child."""
-        parent = turn.thread
-        child = self._old_child(parent)
-        is_new = child is None
+        _, item = self.start_child(turn, self._old_child(turn.thread))
+        yield self._weather.pick(0.005, 0.05, 0.3)
+        turn.complete(item)
+
+    def start_child(self, turn, child=None):
+        """Return the child's turn, and the item that names the child once it is completed."""
+        parent, is_new = turn.thread, child is None
         if is_new:
             child = Thread(self._world.new_id("child"), parent, self._generation)
         if self._generation == 1:
@@ -37,12 +43,12 @@ class Subagents:
         if is_new:
             self._world.codex.threads[child.id] = child
             parent.root.descendants.append(child)
-            child.born = self._world.agenda.now
+            child.listed_at = self._world.agenda.now + self._weather.pick(*_LISTED_AFTER_S)
         if child.server is None:
-            child.server, child.subscribers = parent.server, list(parent.server.wires)
-        Turn(self._world, child, "turn", NO_INPUT, "parent", turn.mandate)
-        yield self._weather.pick(0.005, 0.05, 0.3)
-        turn.complete(item)
+            child.server, child.subscribers = parent.server, parent.server.clients
+            child.server.announce_status(child, "idle")
+        delay_s = self._weather.pick(*_ACTIVE_AFTER_S)
+        return Turn(self._world, child, "turn", NO_INPUT, "parent", turn.mandate, delay_s), item
 
     def _old_child(self, parent):
         """Who hears a woken child that is loaded, and that we have left, has not been measured."""
@@ -53,18 +59,19 @@ class Subagents:
         return None
 
     def turn_ends(self, turn):
-        """A child's turn is always announced before its parent's end is."""
+        """A child's turn is always announced, and the child listed, before its parent's end."""
         for child in turn.thread.root.descendants:
-            if child.parent is turn.thread and child.turn and child.turn.starter == "parent":
-                child.turn.announce()
+            if child.parent is turn.thread:
+                child.listed_at = 0
+                if child.turn and child.turn.starter == "parent":
+                    child.turn.announce()
 
-    def _on_thread_list(self, params, *_):
+    def _on_thread_list(self, params, wire, _):
         family = self._world.codex.threads[params["ancestorThreadId"]].descendants
-        newest = self._world.agenda.now - _LISTED_AFTER_S
         if params.get("archived"):
             return {"data": []}
-        listed = [each for each in family if each.born <= newest or not each.parent.turn]
-        return {"data": [each.describe() for each in reversed(listed)]}
+        listed = [each for each in family if each.listed_at <= self._world.agenda.now]
+        return {"data": [each.describe(wire.server) for each in reversed(listed)]}
 
     def _on_thread_archive(self, params, *_):
         """All that the harness wants of it: the thread is unloaded at once."""

@@ -22,7 +22,9 @@ class Thread:
         self.root = parent.root if parent else self
         self.depth = parent.depth + 1 if parent else 0
         self.descendants = []
-        self.server = self.turn = self.goal = self.born = None
+        self.server = self.turn = self.goal = None
+        self.listed_at = 0
+        """From when `thread/list` shows it."""
         self.stored = False
         self.tokens = 0
         self.subscribers = []
@@ -32,9 +34,14 @@ class Thread:
         self.turns = []
         self.commands = []
 
-    def describe(self):
-        status = "active" if self.turn else "idle" if self.server else "notLoaded"
-        family = {"sessionId": self.root.id, "parentThreadId": self.parent and self.parent.id}
+    def describe(self, server):
+        """As that server sees it. A subagent shows as idle until its turn is announced."""
+        status, session = "idle", self.root.id
+        if self.server is not server:
+            status, session = "notLoaded", self.id
+        elif self.turn and (self.turn.started or self.turn.starter != "parent"):
+            status = "active"
+        family = {"sessionId": session, "parentThreadId": self.parent and self.parent.id}
         return {"id": self.id, "status": {"type": status}, **family}
 
     def notify(self, method, **params):
@@ -48,7 +55,7 @@ class Thread:
 class Command:
     """A process. It does not care what becomes of the turn that started it."""
 
-    def __init__(self, world, turn, item, listed_after_s):
+    def __init__(self, world, turn, item, listed_after_s, lasts_s=None):
         self.id, self.turn, self.item = item["id"], turn, item
         self.began = world.agenda.now
         self.listed, self.orphaned = not listed_after_s, False
@@ -56,7 +63,8 @@ class Command:
         world.watch.acts(turn, "starts a command")
         if listed_after_s:
             world.agenda.after(listed_after_s, self._list)
-        world.agenda.after(world.weather.pick(0, 0.05, 0.4, 1, 3, 8, 600), self.end, "completed")
+        lasts_s = lasts_s or world.weather.pick(0, 0.05, 0.4, 1, 3, 8, 600)
+        world.agenda.after(lasts_s, self.end, "completed")
 
     def orphan(self):
         self.listed, self.orphaned = False, True
@@ -99,6 +107,7 @@ class Turn:
         """How much of the history was in the last prompt that the model produced output for."""
         self.answers = {}
         """Each whole answer, and how much of the history it had in view."""
+        self.review_streams_s = world.weather.pick(0, 0.1) if kind == "review" else None
         self._world, self._weather, self._server = world, world.weather, thread.server
         self._buffer, self._tools = [], set()
         self._can_be_cut = False
@@ -140,6 +149,7 @@ class Turn:
         self._world.subagents.turn_ends(self)
         self._world.goals.turn_ends(self)
         self._world.watch.turn_ends(self)
+        self._server.announce_status(self.thread, "idle")
         self.thread.notify("turn/completed", turn=self.describe())
         if status == "completed":
             self._world.goals.go_on(self.thread, after=self)
@@ -186,6 +196,7 @@ class Turn:
             return
         self.started = self.thread.stored = True
         self.thread.turns.append(self)
+        self._server.announce_status(self.thread, "active")
         self.thread.notify("turn/started", turn={"id": self.started_id})
         arrivals = (wire.caught_up_at for wire in self.thread.subscribers)
         self.heard_at = min(arrivals, default=math.inf)
@@ -204,7 +215,7 @@ class Turn:
                 yield self._weather.pick(0.01, 0.3, 2)
                 yield from self._record_steers()
                 return self.end("failed", error)
-            again = yield from self._call_model()
+            again = yield from self._world.call_model(self)
         # Codex has decided to finish, and still takes steers.
         yield self._weather.pick(0, 0.002, 0.05, 0.3)
         yield from self._record_steers()
@@ -220,8 +231,8 @@ class Turn:
             self._leave_review("Review was interrupted.")
             return self.end("failed", error)
         self.begin_item("agentMessage", text="")
-        yield self._weather.pick(0, 0.1)
-        self._leave_review(self._answer(0))
+        yield self.review_streams_s
+        self._leave_review(self.new_answer(0))
         return self.end("completed")
 
     def _leave_review(self, text):
@@ -267,12 +278,12 @@ class Turn:
             return {"message": "the account is blocked", "codexErrorInfo": info}
         return None
 
-    def _answer(self, in_view):
+    def new_answer(self, in_view):
         text = self._world.new_id("aside" if self.thread.parent else "answer")
         self.answers[text] = in_view
         return text
 
-    def _call_model(self):
+    def call_model(self):
         """Return whether the model must be called again."""
         weather, in_view = self._weather, len(self.thread.history)
         self._world.watch.acts(self, "calls the model")
@@ -294,7 +305,7 @@ class Turn:
             if cuts and self._buffer:
                 self._can_be_cut = False
                 return True
-            text = self._world.new_id("remark") if uses_tools else self._answer(in_view)
+            text = self._world.new_id("remark") if uses_tools else self.new_answer(in_view)
             self.complete(item | {"text": text})
         self._can_be_cut = False
         if uses_tools and not (yield from self._blocked()):
@@ -320,29 +331,31 @@ class Turn:
         if self._world.subagents.model_spawns(self):
             yield from self._world.subagents.spawn(self)
             return
-        last = self._shell if self.thread.parent else self._host_tool
+        last = self.shell if self.thread.parent else self._host_tool
         for _ in range(self._weather.pick(1, 1, 1, 2)):
-            self._weather.pick(self._shell, self._shell, self._ask_first, last)()
+            self._weather.pick(self.shell, self.shell, self.ask_first, last)()
         yield _COMMAND_YIELD_S
         while self._tools - {command.id for command in self.thread.commands}:
             yield _COMMAND_YIELD_S
         self._tools.clear()
 
-    def _shell(self):
+    def shell(self, lasts_s=None, listed_after_s=None):
         item = self.begin_item(
             "commandExecution", command="make", processId="1", status="inProgress"
         )
         self._tools.add(item["id"])
-        Command(self._world, self, item, self._weather.pick(0, 0.01, 0.2, 1))
+        if listed_after_s is None:
+            listed_after_s = self._weather.pick(0, 0.01, 0.2, 1)
+        return Command(self._world, self, item, listed_after_s, lasts_s)
 
-    def _ask_first(self):
+    def ask_first(self, lasts_s=None):
         command = self._world.new_id("risky")
         item = self.begin_item("commandExecution", command=command, status="inProgress")
 
         def hear(result):
             if result.get("decision") == "accept":
                 self._world.judge.command_allowed(command)
-                Command(self._world, self, item, 0)
+                Command(self._world, self, item, 0, lasts_s)
             else:
                 self.complete(item | {"status": "declined"})
                 self.finish_tool(item["id"])

@@ -58,6 +58,9 @@ class Users:
         if not self._begun:
             self._begun = True
             self._world.agenda.after(0, self._act)
+        self._send_unconfirmed()
+
+    def _send_unconfirmed(self):
         for letter in self._unconfirmed.values():
             self._world.host.start_soon(self._submit, letter)
 
@@ -205,12 +208,16 @@ class Users:
         await agent.cancel(letter.session, letter.id)
 
     async def _decide(self, agent, request):
-        with suppress(UnknownRequest):
-            if self._pick(True, True, False):
-                self._judge.approved.add(request.detail)
-                await agent.approve(request.session, request.request_id)
-            else:
+        if self._pick(True, True, False):
+            await self._approve(agent, request)
+        else:
+            with suppress(UnknownRequest):
                 await agent.deny(request.session, request.request_id)
+
+    async def _approve(self, agent, request):
+        self._judge.approved.add(request.detail)
+        with suppress(UnknownRequest):
+            await agent.approve(request.session, request.request_id)
 
     def _letter(self, session, kind, text, **options):
         self.left -= 1

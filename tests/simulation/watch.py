@@ -53,7 +53,10 @@ class Watch:
         self._calm = world.weather.names <= CALM
         names = world.weather.names
         self._only_absences = "remote" in names and names <= CALM | {"disconnect", "host_crash"}
-        self._due = []
+        self._due = {}
+        """The turns whose answers must become replies, and when each ended."""
+        self._given_up = set()
+        """The turns that the harness may have been unable to read when it admitted defeat."""
         self.made_goals = {}
         self._sessions = defaultdict(_Session)
         self._ticks = itertools.count(1)
@@ -100,7 +103,11 @@ class Watch:
             self._revoke(key, asked, background)
 
     def _excuse(self, key):
-        self._sessions[key].excused = next(self._ticks)
+        session = self._sessions[key]
+        session.excused = next(self._ticks)
+        for thread in self._threads(session):
+            unread = (turn for turn in thread.turns if self._due.get(turn, 0) > session.rested)
+            self._given_up.update(unread, [thread.turn])
 
     def _revoke(self, key, asked, background=False):
         session = self._sessions[key]
@@ -241,7 +248,7 @@ class Watch:
         if not (self._calm and after and not thread.parent):
             return
         own = self._session(thread)
-        if own.thread != thread.id:
+        if own.thread != thread.id and thread.goal.mandate.given == math.inf:
             return  # The goal is another client's, in a thread that the session has left.
         if max(thread.goal.active_since, after.heard_at, own.moved_at) > in_time:
             return
@@ -256,18 +263,19 @@ class Watch:
         for_the_chat = turn.starter in ("us", "goal") and turn.mandate.given < math.inf
         answers = turn.kind == "turn" and turn.status == "completed" and not turn.thread.parent
         if self._only_absences and for_the_chat and answers:
-            self._due.append(turn)
+            self._due[turn] = next(self._ticks)
         if turn.ours or turn.thread.parent or not self._calm:
             return
         if turn.status == "completed" and turn.answers and turn.heard_at < math.inf:
             self._world.agenda.after(_TOLD_WITHIN_S, self._check_told, turn)
 
     def _check_told(self, turn):
-        """A turn that a stop has met is told no further. Nor is one on a thread that was left,
-        or one that came and went while a message's run was getting the thread ready."""
+        """A turn that a stop has met is told no further. Nor is another client's on a thread that
+        was left, or one that came and went while a message's run was getting the thread ready."""
         session = self._session(turn.thread)
         chat = self._judge.chats[self._judge.session_of(turn.thread)]
-        left = session.thread != turn.thread.id or turn.left or turn.crossed
+        theirs = turn.starter == "other" or turn.mandate.given == math.inf
+        left = (theirs and session.thread != turn.thread.id) or turn.left or turn.crossed
         answer = next(reversed(turn.answers))
         stopped = chat.stopped_at > turn.heard_at - _TOLD_WITHIN_S
         if not (left or stopped or answer.startswith("remark") or answer in self._replies):
@@ -276,7 +284,7 @@ class Watch:
     def check_replies(self):
         """For a harness that has come to rest, after lost connections and killed hosts."""
         for turn in self._due:
-            if self._session(turn.thread).excused >= 0 or turn.left:
+            if turn in self._given_up or turn.left:
                 continue
             for answer in turn.answers:
                 if answer.startswith("answer") and answer not in self._replies:

@@ -47,7 +47,7 @@ class Weather:
         scales = {name: random.choice((0.3, 1, 2.5)) for name in hazards}
         self._chances = {n: hazards[n] * scales[n] for n in hazards if n in self.names}
         self._random = random.random
-        self._lags = random.choice(
+        self.lags = random.choice(
             ((0, 0, 0, 0.001), (0, 0, 0.001, 0.002, 0.01), (0, 0.001, 0.01, 0.05, 0.2))
         )
         self.struck = dict.fromkeys(self._chances, 0)
@@ -72,4 +72,4 @@ class Weather:
 
     def lag(self):
         """How long a thing takes that takes no time to speak of."""
-        return self._lags[int(self._random() * len(self._lags))]
+        return self.lags[int(self._random() * len(self.lags))]

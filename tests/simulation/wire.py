@@ -24,7 +24,7 @@ class Wire:
 
     def __init__(self, world, server):
         self.server = server
-        self.silent = False
+        self.silent = self.initialized = False
         self.unanswered = 0
         self._world, self._agenda, self._weather = world, world.agenda, world.weather
         self._arrived = deque()
@@ -38,7 +38,7 @@ class Wire:
         if not (self.silent or self._closed):
             self.unanswered += b'"method"' in frame[:24]
             self._up_at = self._arrival(self._up_at)
-            self._agenda.at(self._up_at, self.server.hear, self, frame)
+            self._agenda.at(self._up_at, self._world.reaches_codex, self, frame)
 
     async def receive(self):
         if self._arrived:

@@ -45,6 +45,14 @@ class World(Stage):
     def end(self):
         self.host.crash()
 
+    # A scenario takes these two over.
+
+    def reaches_codex(self, wire, frame):
+        wire.server.hear(wire, frame)
+
+    def call_model(self, turn):
+        return turn.call_model()
+
     def _look(self, seq, since):
         judge, agent, now = self.judge, self.host.agent, self.agenda.now
         if judge.seq != seq:
@@ -66,11 +74,11 @@ class World(Stage):
         return self.agenda.after(10, self._look, seq, since)
 
 
-def simulate(seed, only=None):
+def simulate(seed, only=None, make_world=World):
     """`only` names the hazards and traits to use, in place of the seed's own choice."""
     with closing(connect(":memory:")) as disk:
         migrate(disk)
-        world = World(seed, only, disk)
+        world = make_world(seed, only, disk)
         world.run(seed, world.host.patches())
     letters = world.judge.letters.values()
     counts = Counter(f"outcome {letter.outcome.state}" for letter in letters if letter.outcome)

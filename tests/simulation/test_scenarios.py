@@ -1,0 +1,369 @@
+"""Races that seeds have met, each as a script that meets it under any order of tasks."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from harness import Mode
+from tests.simulation.goals import Goal
+from tests.simulation.scenario import BrokenPromise, play
+from tests.simulation.watch import Mandate
+
+pytestmark = pytest.mark.parametrize("seed", range(4))
+
+REMOTE = "remote,disconnect,host_crash,goals,subagents,neighbour"
+LOCAL = "host_crash,codex_crash,goals,subagents"
+SETTLE_S = 10
+"""Long enough for a harness to learn all that Codex will tell it, at the slowest latency."""
+
+absences = pytest.mark.parametrize("absence", ["cut", "kill_host"])
+
+
+def known_fault(reason):
+    return pytest.mark.xfail(reason=reason, raises=BrokenPromise, strict=True)
+
+
+# Another client's turn, while no host listens
+
+any_turn_is_ours = known_fault("a recovery takes whichever turn is running for the run's own")
+
+
+@pytest.mark.parametrize(
+    ("absence", "their_turn"),
+    [
+        pytest.param("cut", "goes on", marks=any_turn_is_ours),
+        ("cut", "has ended"),
+        ("kill_host", "goes on"),
+        ("kill_host", "has ended"),
+    ],
+)
+def test_their_turn_is_not_taken_for_a_compaction_that_never_arrived(seed, absence, their_turn):
+    async def script(scene):
+        thread = await scene.used_thread()
+        scene.hold_from("thread/compact/start")
+        scene.say("", kind="compact")
+        await scene.until_held()
+        getattr(scene, absence)()
+        theirs = await scene.their_turn(thread)
+        if their_turn == "has ended":
+            await scene.answer(theirs)
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
+@pytest.mark.parametrize(
+    ("absence", "their_turn"),
+    [
+        ("cut", "goes on"),
+        ("cut", "has ended"),
+        pytest.param("kill_host", "goes on", marks=any_turn_is_ours),
+        ("kill_host", "has ended"),
+    ],
+)
+def test_their_answer_is_not_taken_for_a_review_that_ended_unheard(seed, absence, their_turn):
+    async def script(scene):
+        thread = await scene.used_thread()
+        letter = scene.say("look closely", kind="review")
+        review = await scene.until(lambda: thread.turn)
+        review.review_streams_s = SETTLE_S
+        await scene.until(lambda: letter.receipt and letter.receipt.state == "seen")
+        getattr(scene, absence)()
+        await scene.until(lambda: not thread.turn)
+        theirs = await scene.their_turn(thread)
+        if their_turn == "has ended":
+            await scene.answer(theirs)
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
+@pytest.mark.parametrize(
+    "their_turn", ["never begins", "has ended", pytest.param("goes on", marks=any_turn_is_ours)]
+)
+@absences
+def test_the_command_of_a_turn_that_was_interrupted_unheard_is_ended(seed, absence, their_turn):
+    async def script(scene):
+        ours = await scene.begin_turn()
+        scene.run_command(ours)
+        await scene.sleep(2)
+        getattr(scene, absence)()
+        ours.interrupt()  # By another client, or by a stop whose commit was lost with its host.
+        await scene.until(lambda: ours.status == "interrupted")
+        if their_turn != "never begins":
+            theirs = await scene.their_turn(ours.thread)
+        if their_turn == "has ended":
+            await scene.answer(theirs)
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
+# Modes
+
+
+@known_fault("the try that a crash costs a steer which never left is taken for its own run")
+def test_a_backlog_steer_that_came_while_codex_was_down_still_gets_its_run(seed):
+    async def script(scene):
+        first = await scene.begin_turn()
+        scene.say(session="busy")
+        await scene.sleep(SETTLE_S)
+        scene.kill_codex()
+        letter = scene.say(mode=Mode.STEER_BACKLOG)
+        await scene.until(lambda: letter.deliveries)
+        await scene.come_back()
+        await scene.until(lambda: scene.run_of("busy"))
+        theirs = await scene.their_turn(first.thread)
+        await scene.sleep(SETTLE_S)
+        await scene.answer(theirs)
+
+    play(script, seed, f"{LOCAL},neighbour", slots=1)
+
+
+# Lanes
+
+
+@known_fault("a run that has lost sight of the turn that it was for starts the goal instead")
+def test_a_goal_does_not_start_in_the_slot_that_their_turn_got(seed):
+    async def script(scene):
+        first = await scene.begin_turn()
+        scene.say(session="busy")
+        scene.say("/goal reach {}")
+        await scene.sleep(2)
+        await scene.answer(first)
+        await scene.until(lambda: scene.run_of("busy"))
+        scene.set_latency(0.2)
+        theirs = scene.codex.server.start_their_turn(first.thread)
+        await scene.until(lambda: theirs.heard_at < scene.agenda.now)
+        scene.cut()  # The run for their turn is still being stored.
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE, slots=1)
+
+
+async def make_suspects(scene, *sessions):
+    """Kill the host during these sessions' turns, and the next host during their recovery."""
+    for session in sessions:
+        await scene.begin_turn(session=session)
+    scene.kill_host()
+    await scene.come_back(hold_from="thread/resume")
+    await scene.until_held()
+    await scene.sleep(2)
+    scene.kill_host()
+
+
+@known_fault("a session keeps its slot while it waits as a suspect, and other runs pass the limit")
+def test_a_run_that_waited_as_a_suspect_keeps_to_its_lanes_limit(seed):
+    async def script(scene):
+        await make_suspects(scene, "waits", "stopped")
+        scene.host.max_concurrent = 1
+        await scene.come_back(hold_from="thread/resume")
+        has_stopped = scene.ask_to_stop("stopped")
+        await scene.sleep(5)  # The suspects' tries begin while the stop's run is going.
+        scene.release()
+        await scene.until(has_stopped)
+
+    play(script, seed, LOCAL)
+
+
+def test_a_stop_does_not_wait_for_a_slot_to_reach_a_turn_that_outlived_its_host(seed):
+    async def script(scene):
+        await make_suspects(scene, "first", "second")
+        scene.host.max_concurrent = 1
+        await scene.come_back()
+        await scene.stop("second")
+        await scene.stop("first")
+
+    play(script, seed, REMOTE)
+
+
+# Subagents
+
+
+@known_fault("a new host does not look for a local Codex's subagents")
+@pytest.mark.parametrize("subagent", ["goes on", "has ended"])
+def test_a_subagents_command_is_ended_after_its_host_and_codex_were_killed(seed, subagent):
+    async def script(scene):
+        parent = await scene.begin_turn()
+        child = await scene.spawn(parent)
+        scene.run_command(child)
+        await scene.answer(parent)
+        if subagent == "has ended":
+            await scene.answer(child)
+        await scene.sleep(SETTLE_S)
+        scene.kill_host()
+        scene.kill_codex()
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+        await scene.stop()
+
+    play(script, seed, LOCAL)
+
+
+@pytest.mark.parametrize("stop", ["at once", "later"])
+@pytest.mark.parametrize(
+    "parent",
+    [
+        "the session's turn",
+        pytest.param("a subagent", marks=known_fault("no search follows a subagent's end")),
+    ],
+)
+@absences
+def test_a_stop_ends_a_subagent_that_was_born_unheard_and_is_listed_late(
+    seed, absence, parent, stop
+):
+    async def script(scene):
+        turn = await scene.begin_turn()
+        if parent == "a subagent":
+            root, turn = turn, await scene.spawn(turn)
+            await scene.answer(root)
+            await scene.sleep(SETTLE_S)
+        getattr(scene, absence)()
+        child = await scene.spawn(turn)
+        child.thread.listed_at = math.inf  # Until its parent's turn ends.
+        scene.run_command(child)
+        await scene.come_back()
+        if stop == "later":
+            await scene.sleep(SETTLE_S)
+            await scene.answer(turn)
+            await scene.sleep(SETTLE_S)
+        await scene.stop()
+
+    play(script, seed, REMOTE)
+
+
+@known_fault("the commands of a subagent that was found running are ended only once")
+def test_a_stop_ends_a_subagents_command_that_began_unheard_and_is_not_listed_yet(seed):
+    async def script(scene):
+        child = await scene.spawn(await scene.begin_turn())
+        await scene.sleep(SETTLE_S)
+        scene.set_latency(0)
+        scene.cut()
+        scene.run_command(child, listed_after_s=1)
+        await scene.come_back()
+        await scene.stop()
+
+    play(script, seed, REMOTE)
+
+
+@absences
+def test_a_stop_ends_a_subagents_command_that_asked_for_approval_unheard(seed, absence):
+    async def script(scene):
+        parent = await scene.begin_turn()
+        child = await scene.spawn(parent)
+        await scene.answer(parent)
+        await scene.sleep(SETTLE_S)
+        getattr(scene, absence)()
+        scene.ask_to_run_command(child)
+        await scene.come_back()
+        await scene.until(lambda: child.thread.commands)
+        await scene.answer(child)
+        await scene.sleep(SETTLE_S)
+        await scene.stop()
+
+    play(script, seed, REMOTE)
+
+
+# Goals
+
+
+@pytest.mark.parametrize("fate", ["lost", "turned away", "cut off"])
+@pytest.mark.parametrize("cause", ["a stop", "a message"])
+def test_an_unanswered_pause_is_repeated(seed, cause, fate):
+    async def script(scene):
+        turn = await scene.begin_turn("/goal reach {}")
+        scene.hold_from("thread/goal/set", status="paused")
+        if cause == "a stop":
+            has_stopped = scene.ask_to_stop()
+        else:
+            scene.say(session="waits")
+        await scene.until_held()
+        await scene.answer(turn)  # So Codex begins the goal's next turn.
+        if fate == "cut off":
+            scene.cut()
+            await scene.come_back()
+        else:
+            scene.drop_first_held(overloaded=fate == "turned away")
+            scene.release()
+        await scene.until(lambda: turn.thread.goal.status == "paused")
+        if cause == "a stop":
+            await scene.until(has_stopped)
+        else:
+            if turn.thread.turn:
+                await scene.answer(turn.thread.turn)
+            await scene.next_turn("waits")
+
+    play(script, seed, f"{REMOTE},lost_request,overload", slots=1)
+
+
+def test_a_goal_that_replaces_another_within_one_read_makes_way_for_a_message(seed):
+    async def script(scene):
+        turn = await scene.begin_turn("/goal reach {}")
+        await scene.sleep(SETTLE_S)
+        scene.set_latency(0.01)
+        scene.goals.model_completes_it(turn)
+        scene.goals.model_sets_one(turn)
+        await scene.sleep(1)
+        scene.say(session="waits")
+        await scene.sleep(SETTLE_S)
+        await scene.answer(turn)
+        await scene.next_turn("waits")
+
+    play(script, seed, "goals", slots=1)
+
+
+def test_a_stop_ends_an_orphan_that_a_goals_turn_began_before_it_had_a_run(seed):
+    async def script(scene):
+        first = await scene.begin_turn("/goal reach {}")
+        scene.set_latency(0.2)
+        await scene.answer(first)
+        second = await scene.next_turn()
+        scene.run_command(second).orphan()
+        await scene.sleep(SETTLE_S)
+        await scene.stop()
+
+    play(script, seed, LOCAL)
+
+
+# The judge's excuses go no further than they must
+
+
+def test_only_another_clients_goal_may_go_on_in_a_thread_that_was_left(seed):
+    async def script(scene, whose):
+        scene.set_latency(0)
+        old = await scene.used_thread()
+        scene.say("/new")
+        await scene.sleep(0.1)
+        ours = await scene.begin_turn()
+        old.goal = Goal(
+            "reach it", "active", ours.mandate if whose == "ours" else Mandate(math.inf)
+        )
+        scene.goals.go_on(old)
+        scene.say(session="waits")
+        await scene.sleep(SETTLE_S)
+        await scene.answer(old.turn)
+
+    play(lambda scene: script(scene, "theirs"), seed, "goals", slots=1)
+    with pytest.raises(BrokenPromise, match="fair"):
+        play(lambda scene: script(scene, "ours"), seed, "goals", slots=1)
+
+
+def test_an_unconfirmed_stop_excuses_only_the_replies_from_before_it(seed):
+    async def script(scene, lost):
+        for when in ("before", "after"):
+            turn = await scene.begin_turn()
+            if when == lost:
+                turn.new_answer(in_view=0)  # No frame carries it, so no run can give it.
+            await scene.answer(turn)
+            await scene.until(lambda: not scene.run_of())
+            if when == "before":
+                scene.watch.stop_returns("s", 0, SimpleNamespace(unconfirmed=True), False)
+
+    play(lambda scene: script(scene, "before"), seed, REMOTE)
+    with pytest.raises(BrokenPromise, match="one reply"):
+        play(lambda scene: script(scene, "after"), seed, REMOTE)
