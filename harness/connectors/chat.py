@@ -1,5 +1,6 @@
 """`ChatConnector`: a bot on any `Platform`."""
 
+import logging
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,19 +10,19 @@ from typing import Literal
 import anyio
 
 from harness import ConfigError, Harness, StartupError
-from harness.connectors.access import Access
-from harness.connectors.calls import Calls, log
-from harness.connectors.memory import Memory
+from harness.connectors.inbox import Access, Taking
+from harness.connectors.indicators import Showing, Signs
+from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import Platform, Unavailable
-from harness.connectors.posting import Posting
-from harness.connectors.showing import Showing
-from harness.connectors.signs import Signs
-from harness.connectors.supervising import supervise
-from harness.connectors.taking import Taking
+from harness.connectors.poster import Posting
+from harness.connectors.rate_limits import Calls
+from harness.connectors.tables import Memory
 from protocol.tasks import background
 
 _CONNECT_S = 30
 _LAST_POSTS_S = 5
+
+log = logging.getLogger("midturn")
 
 
 class ChatConnector:

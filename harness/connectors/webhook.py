@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import logging
 import ssl
 import time
 from collections import OrderedDict
@@ -16,8 +17,7 @@ import httpx
 import msgspec
 
 from harness import ConfigError, Harness, MidturnError, Post, Route
-from harness.connectors.calls import log
-from harness.connectors.supervising import supervise
+from harness.connectors.lifecycle import supervise
 from protocol.backoff import Backoff, retry_after_s
 from protocol.tasks import background
 
@@ -32,6 +32,8 @@ _DEPLOY_S = 600
 _DEPLOY_BACKOFF = Backoff(first_s=1, longest_s=30, jitter=0.2)
 _MIN_KEY_BYTES = 24
 _FIELDS = ("key", "session", "route", "kind", "text", "event", "messages", "at")
+
+log = logging.getLogger("midturn")
 
 
 class _Streak(NamedTuple):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from harness.connectors.decoding import _repair, decode, decode_batch
 from harness.connectors.matrix import events
+from harness.connectors.untrusted_json import _repair, decode, decode_batch
 
 OWN_ID = "@bot:example.org"
 VALUES = st.recursive(

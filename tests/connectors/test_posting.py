@@ -4,8 +4,7 @@ import anyio
 import pytest
 
 from harness import File, Route
-from harness.connectors import chat, posting, supervising
-from harness.connectors.calls import Calls
+from harness.connectors import chat, lifecycle, poster
 from harness.connectors.platform import (
     Mark,
     Place,
@@ -15,6 +14,7 @@ from harness.connectors.platform import (
     Scope,
     Unavailable,
 )
+from harness.connectors.rate_limits import Calls
 from harness.events import Commentary
 from protocol.backoff import Backoff
 from tests.connectors.paper import Paper, bot
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    for module in (posting, supervising):
+    for module in (poster, lifecycle):
         monkeypatch.setattr(module, "_BACKOFF", Backoff(0.01, 0.01))
 
 
@@ -75,7 +75,7 @@ async def test_rooms_that_hang_hold_up_no_other(monkeypatch):
 
 
 async def test_uploads_that_hang_hold_only_so_many_bytes(monkeypatch, caplog):
-    monkeypatch.setattr(posting, "_MAX_UPLOADING_BYTES", 2 * len(b"picture"))
+    monkeypatch.setattr(poster, "_MAX_UPLOADING_BYTES", 2 * len(b"picture"))
     monkeypatch.setattr(chat, "_LAST_POSTS_S", 0)
     paper = Hanging()
     async with bot(paper, Toy(draw=draw)) as agent:

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.connectors.composing import Block, compose
+from harness.connectors.composer import Block, compose
 from harness.connectors.markdown import PLAIN, render_code, render_markdown
-from harness.connectors.matrix.form import MatrixHtml
+from harness.connectors.matrix.bot import MatrixHtml
 from tests.connectors.paper import Paper
 
 HTML = MatrixHtml()

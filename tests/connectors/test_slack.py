@@ -9,10 +9,10 @@ import pytest
 from aiohttp import web
 
 from harness import ConfigError, StartupError, load_config
-from harness.connectors import ChatConnector, make_connectors, posting, running, supervising
+from harness.connectors import ChatConnector, lifecycle, make_connectors, poster, running
 from harness.connectors.markdown import render_markdown
-from harness.connectors.slack import Slack, history, listening
-from harness.connectors.slack.form import as_typed
+from harness.connectors.slack import Slack, rooms, socket_mode
+from harness.connectors.slack.events import as_typed
 from harness.events import Commentary
 from protocol.backoff import Backoff
 from tests.connectors.loopback import first_given_up, serving
@@ -37,8 +37,8 @@ def anyio_backend():
 @pytest.fixture
 async def api(monkeypatch):
     monkeypatch.setattr(Slack, "sign_gap_s", 0.001)
-    monkeypatch.setattr(listening, "_CHECK_S", 0.02)
-    for module in (posting, supervising):
+    monkeypatch.setattr(socket_mode, "_CHECK_S", 0.02)
+    for module in (poster, lifecycle):
         monkeypatch.setattr(module, "_BACKOFF", Backoff(0.01, 0.01))
     async with SlackApi() as api:
         yield api
@@ -150,7 +150,7 @@ async def test_an_event_is_acknowledged_only_once_it_is_stored(api, tmp_path):
 async def test_what_was_sent_while_down_is_taken_in_order_but_not_what_came_before(
     api, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(history, "PAGE", 2)
+    monkeypatch.setattr(rooms, "PAGE", 2)
     toy = Toy()
     (await api.write(ANN, "before the first start"))["ts"] = "1000.000000"
     async with slack(api, toy, state_dir=tmp_path):
@@ -211,12 +211,12 @@ async def test_a_new_socket_finds_an_event_that_was_overtaken_and_never_came(api
 
 
 def test_a_cursor_stays_small_and_has_all_that_it_was_given():
-    cursor, given = history.Cursor(Decimal(0)), [f"1000.{number:06}" for number in range(500)]
+    cursor, given = rooms.Cursor(Decimal(0)), [f"1000.{number:06}" for number in range(500)]
     for ts in given:
         cursor.add(ts)
         cursor.watch(ts)
     assert all(map(cursor.has, given)) and not cursor.has("1000.000500")
-    assert (len(cursor.taken), cursor.threads) == (100, given[-history.MAX_THREADS :])
+    assert (len(cursor.taken), cursor.threads) == (100, given[-rooms.MAX_THREADS :])
 
 
 async def test_waiting_messages_can_be_edited_and_deleted_and_a_thread_can_be_stopped(api):

@@ -3,8 +3,7 @@
 import anyio
 import pytest
 
-from harness.connectors import composing
-from harness.connectors.composing import Block, Composer, compose
+from harness.connectors.composer import Block, Composer, compose
 from harness.connectors.platform import Mark
 from tests.connectors.paper import Paper, bot
 from tests.connectors.test_posting import saying
@@ -14,7 +13,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def test_posts_take_turns_a_piece_at_a_time_and_a_long_one_can_be_cancelled(monkeypatch):
-    monkeypatch.setattr(composing, "_TURN_S", 0)
+    monkeypatch.setattr("harness.connectors.composer._TURN_S", 0)
     paper, rendered = Paper(), []
     paper.limit = 10
     composer, blocks = Composer(paper), [Block("one two three four")]
@@ -41,7 +40,7 @@ async def test_a_reply_that_takes_minutes_to_render_delays_neither_others_nor_th
 
 
 async def test_a_room_whose_reactions_hang_does_not_hold_up_anothers(monkeypatch):
-    monkeypatch.setattr("harness.connectors.calls._DEADLINE_S", 3600)
+    monkeypatch.setattr("harness.connectors.rate_limits._DEADLINE_S", 3600)
 
     class Hanging(Paper):
         async def react(self, place, *arguments):

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from harness import ConfigError, Route, StartupError, load_config
-from harness.connectors import make_connectors, posting, running, supervising
+from harness.connectors import lifecycle, make_connectors, poster, running
 from harness.connectors.telegram import Telegram
 from harness.events import Commentary
 from protocol.backoff import Backoff
@@ -39,7 +39,7 @@ def anyio_backend():
 @pytest.fixture
 async def api(monkeypatch):
     monkeypatch.setattr(Telegram, "sign_gap_s", 0.001)
-    for module in (posting, supervising):
+    for module in (poster, lifecycle):
         monkeypatch.setattr(module, "_BACKOFF", Backoff(0.01, 0.01))
     async with BotApi() as api:
         yield api

@@ -1,8 +1,9 @@
-"""`Matrix`: the calls that a connector makes."""
+"""`Matrix`, the platform, and the HTML in which it writes."""
 
+import html
 import io
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,13 @@ import anyio
 from nio import Api
 
 from harness import ConfigError, File, StartupError
-from harness.connectors.composing import key_of
+from harness.connectors.composer import key_of
+from harness.connectors.lifecycle import require_secret
+from harness.connectors.markdown import Form
 from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
 from harness.connectors.matrix.events import AUTOMATED
-from harness.connectors.matrix.form import MatrixHtml
-from harness.connectors.matrix.syncing import Syncing, look_around
+from harness.connectors.matrix.sync import Syncing, look_around
 from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, Refused, RemoteFile
-from harness.connectors.starting import require_secret
 
 if TYPE_CHECKING:
     from harness.config.sections import MatrixSection
@@ -24,6 +25,54 @@ if TYPE_CHECKING:
 _REACTIONS = {Mark.WAITING: "⏳", Mark.SEEN: "👀", Mark.DONE: "✅", Mark.UNANSWERED: "❌"}
 _MEDIA_URL = re.compile(r"mxc://([\w\[][\w.:\[\]-]*)/([\w-]+)", re.A)
 _TYPING_MS = 30_000
+
+
+class MatrixHtml(Form):
+    line_break = "<br>"
+    rule = "<hr>"
+
+    def escape(self, text: str) -> str:
+        return html.escape(text, quote=False)
+
+    def strong(self, inner: str) -> str:
+        return f"<strong>{inner}</strong>"
+
+    def emphasis(self, inner: str) -> str:
+        return f"<em>{inner}</em>"
+
+    def strike(self, inner: str) -> str:
+        return f"<del>{inner}</del>"
+
+    def code(self, code: str) -> str:
+        return f"<code>{self.escape(code)}</code>"
+
+    def link(self, inner: str, url: str) -> str:
+        return f'<a href="{html.escape(url)}">{inner}</a>'
+
+    def code_block(self, code: str, language: str) -> str:
+        if language:
+            return f'<pre><code class="language-{language}">{self.escape(code)}</code></pre>'
+        return f"<pre>{self.code(code)}</pre>"
+
+    def paragraph(self, inner: str) -> str:
+        return f"<p>{inner}</p>"
+
+    def heading(self, inner: str, level: int) -> str:
+        return f"<h{level}>{inner}</h{level}>"
+
+    def quote(self, inner: str) -> str:
+        return f"<blockquote>{inner}</blockquote>"
+
+    def listing(self, items: Sequence[str], start: int | None) -> str:
+        if start is None:
+            return f"<ul>{self.join(items)}</ul>"
+        return f'<ol start="{start}">{self.join(items)}</ol>'
+
+    def item(self, blocks: Sequence[str]) -> str:
+        return f"<li>{self.join(blocks)}</li>"
+
+    def join(self, blocks: Sequence[str]) -> str:
+        return "".join(blocks)
 
 
 def from_config(section: "MatrixSection") -> "Matrix":

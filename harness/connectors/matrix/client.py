@@ -12,7 +12,6 @@ from typing import Any
 from aiohttp import ClientError, ClientResponse, ClientSession, TCPConnector
 from nio import AsyncClient
 
-from harness.connectors.decoding import Shape, decode, decode_batch
 from harness.connectors.platform import (
     PlatformError,
     RateLimited,
@@ -21,6 +20,7 @@ from harness.connectors.platform import (
     Scope,
     Unavailable,
 )
+from harness.connectors.untrusted_json import Shape, decode, decode_batch
 
 NO_TOKEN = ""
 """For nio's `Api`, which would put the token in the URL. It goes in a header."""

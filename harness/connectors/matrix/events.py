@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 from msgspec import Raw, Struct, field
 
-from harness.connectors.decoding import decode
 from harness.connectors.platform import Deletion, Edit, Message, Place, RemoteFile
+from harness.connectors.untrusted_json import decode
 
 AUTOMATED = "org.matrix.msc1767.automated"
 _MEDIA = ("m.image", "m.file", "m.audio", "m.video")

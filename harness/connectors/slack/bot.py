@@ -1,5 +1,6 @@
-"""`Slack`: the calls that a connector makes."""
+"""`Slack`, the platform, and the mrkdwn in which it writes."""
 
+import html
 import json
 import re
 import warnings
@@ -15,6 +16,8 @@ from aiohttp import ClientSession, TCPConnector
 from yarl import URL
 
 from harness import ConfigError, File, StartupError
+from harness.connectors.lifecycle import require_secret
+from harness.connectors.markdown import Form
 from harness.connectors.platform import (
     Inbox,
     Mark,
@@ -28,9 +31,7 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.slack.client import BadToken, Response, patiently, translating, web_client
-from harness.connectors.slack.form import Mrkdwn
-from harness.connectors.slack.listening import Listening
-from harness.connectors.starting import require_secret
+from harness.connectors.slack.socket_mode import Listening
 
 if TYPE_CHECKING:
     from harness.config.sections import SlackSection
@@ -42,6 +43,44 @@ _REACTIONS = {
     Mark.DONE: "white_check_mark",
     Mark.UNANSWERED: "x",
 }
+
+
+class Mrkdwn(Form):
+    def escape(self, text: str) -> str:
+        """Every ping, such as `<!channel>`, needs an angle bracket."""
+        return html.escape(text, quote=False)
+
+    def strong(self, inner: str) -> str:
+        return _wrap("*", inner)
+
+    def emphasis(self, inner: str) -> str:
+        return _wrap("_", inner)
+
+    def strike(self, inner: str) -> str:
+        return _wrap("~", inner)
+
+    def code(self, code: str) -> str:
+        return _wrap("`", self.escape(code))
+
+    def link(self, inner: str, url: str) -> str:
+        if "<" in inner or "\n" in inner:
+            return super().link(inner, url)
+        return f"<{self.escape(url)}|{inner}>"
+
+    def code_block(self, code: str, language: str) -> str:
+        """Nothing escapes a fence within code, so a word joiner breaks it."""
+        unfenced = re.sub("`(?=``)", "`\N{WORD JOINER}", self.escape(code))
+        return f"```\n{unfenced}\n```"
+
+    def quote(self, inner: str) -> str:
+        return "\n".join(f"> {line.removeprefix('> ')}" for line in inner.split("\n"))
+
+
+def _wrap(mark: str, inner: str) -> str:
+    """A mark can neither span lines nor hold itself."""
+    if mark in inner:
+        return inner
+    return re.sub(r"\S(?:.*\S)?", lambda line: f"{mark}{line[0]}{mark}", inner)
 
 
 def from_config(section: "SlackSection") -> "Slack":

@@ -12,8 +12,6 @@ from slack_sdk.errors import SlackApiError, SlackClientError
 from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
-from harness.connectors.calls import log
-from harness.connectors.decoding import decode, decode_batch
 from harness.connectors.platform import (
     PlatformError,
     RateLimited,
@@ -23,6 +21,7 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.slack.events import Event
+from harness.connectors.untrusted_json import decode, decode_batch
 
 SILENT = logging.Logger("slack", logging.CRITICAL)
 """For the SDK, which would log the socket's secret address."""
@@ -48,6 +47,8 @@ _PASSING = {
 _ROOM_GONE = {"channel_not_found", "is_archived", "not_in_channel"}
 _RATE_LIMITED = {"ratelimited", "rate_limited"}
 _READ_S = 30
+
+log = logging.getLogger("midturn")
 
 
 class BadToken(Unavailable):

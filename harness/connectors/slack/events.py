@@ -1,16 +1,20 @@
 """Translates Slack's events. A message from a room's history has the same form as a live one."""
 
+import logging
 import re
 from typing import Any, Required, TypedDict
 
 import msgspec
 
-from harness.connectors.calls import log
 from harness.connectors.platform import Deletion, Edit, Incoming, Message, Place, Press, RemoteFile
-from harness.connectors.slack.form import as_typed
 
 _WRITTEN = (None, "file_share", "thread_broadcast", "me_message")
 """The subtypes that a person writes. The others tell of joins, topics, pins and the like."""
+
+_TAG = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
+
+log = logging.getLogger("midturn")
+
 
 # All that is read of a message. Its `blocks` repeat the text, at up to thirty times the size.
 
@@ -125,3 +129,21 @@ def _shared(message: Posted) -> list[str]:
 def _file(file: _File) -> RemoteFile:
     name = file.get("name") or "file"
     return RemoteFile(file["id"], name, file.get("mimetype") or "", file.get("size"))
+
+
+def as_typed(text: str) -> str:
+    """Undoes what Slack makes of mentions, links and the three characters that it escapes."""
+    return _TAG.sub(_untag, text).replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+
+
+def _untag(tag: re.Match[str]) -> str:
+    target, label = tag[1], tag[2]
+    if target.startswith(("@", "#")):
+        return target[0] + (label or target[1:])
+    if target.startswith("!"):
+        return label or f"@{target[1:]}"
+    if not label:
+        return target
+    if target in (label, f"http://{label}", f"https://{label}", f"mailto:{label}"):
+        return label
+    return f"{label} ({target})"

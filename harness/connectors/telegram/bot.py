@@ -1,5 +1,6 @@
-"""`Telegram`: the calls that a connector makes."""
+"""`Telegram`, the platform, and the HTML in which it writes."""
 
+import html
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +11,8 @@ from aiogram import methods, types
 from msgspec import Raw, Struct
 
 from harness import ConfigError, File, StartupError
+from harness.connectors.lifecycle import require_secret
+from harness.connectors.markdown import Form
 from harness.connectors.platform import (
     Inbox,
     Mark,
@@ -20,18 +23,56 @@ from harness.connectors.platform import (
     RemoteFile,
     Scope,
 )
-from harness.connectors.starting import require_secret
 from harness.connectors.telegram.client import BadToken, Client
-from harness.connectors.telegram.form import TelegramHtml
 from harness.connectors.telegram.updates import Updates
 
 if TYPE_CHECKING:
     from harness.config.sections import TelegramSection
 
+_USERNAME = re.compile(r"(?<![\w/])@(?=\w)")
+_QUOTE_TAG = re.compile("</?blockquote>")
+
 # A bot may choose only from a short list, which has no hourglass and no tick.
 _REACTIONS = {Mark.WAITING: "🫡", Mark.SEEN: "👀", Mark.DONE: "👌", Mark.UNANSWERED: "💔"}
 _PHOTO_TYPES = ("image/png", "image/jpeg")
 _UPLOAD_S = 120
+
+
+class TelegramHtml(Form):
+    def escape(self, text: str) -> str:
+        """Telegram makes a mention of any `@name` outside code, unless a word joiner breaks it."""
+        return html.escape(_USERNAME.sub("@\N{WORD JOINER}", text), quote=False)
+
+    def strong(self, inner: str) -> str:
+        return f"<b>{inner}</b>"
+
+    def emphasis(self, inner: str) -> str:
+        return f"<i>{inner}</i>"
+
+    def strike(self, inner: str) -> str:
+        return f"<s>{inner}</s>"
+
+    def code(self, code: str) -> str:
+        return f"<code>{html.escape(code, quote=False)}</code>"
+
+    def link(self, inner: str, url: str) -> str:
+        if url.lower().startswith("mailto:"):
+            return super().link(inner, url)  # Telegram would drop the address.
+        return f'<a href="{html.escape(url)}">{inner}</a>'
+
+    def code_block(self, code: str, language: str) -> str:
+        escaped = html.escape(code, quote=False)
+        if not code.strip():
+            return ""
+        if language:
+            return f'<pre><code class="language-{language}">{escaped}</code></pre>'
+        return f"<pre>{escaped}</pre>"
+
+    def quote(self, inner: str) -> str:
+        """Quotes cannot be nested."""
+        if not inner.strip():
+            return ""
+        return f"<blockquote>{_QUOTE_TAG.sub('', inner)}</blockquote>"
 
 
 class _Me(Struct):

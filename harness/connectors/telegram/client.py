@@ -15,8 +15,8 @@ from aiogram.methods import Response, TelegramMethod
 from aiohttp import ClientError, ClientResponseError
 from msgspec import Struct
 
-from harness.connectors.decoding import Shape, decode_batch
 from harness.connectors.platform import RateLimited, Refused, RoomGone, Scope, Unavailable
+from harness.connectors.untrusted_json import Shape, decode_batch
 
 _ROOM_GONE = ("chat not found", "chat_write_forbidden", "no rights to send a message")
 

@@ -3,6 +3,7 @@
 The cursor is Telegram's own: it keeps an update, for up to a day, until a poll asks for later ones.
 """
 
+import logging
 import re
 from contextlib import suppress
 
@@ -10,8 +11,6 @@ import anyio
 from aiogram.methods import AnswerCallbackQuery, GetUpdates
 from msgspec import Raw, Struct, field
 
-from harness.connectors.calls import log
-from harness.connectors.decoding import decode
 from harness.connectors.platform import (
     Edit,
     Inbox,
@@ -26,12 +25,15 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.telegram.client import Client
+from harness.connectors.untrusted_json import decode
 
 _POLL_S = 30
 _TOAST_S = 5
 _KINDS = ["message", "edited_message", "callback_query"]
 _FILE_KINDS = ("document", "audio", "voice", "video", "video_note")
 _COMMAND_FOR = re.compile(r"(/\w+)@(\w+)", re.A)
+
+log = logging.getLogger("midturn")
 
 # All that is read of an update. No type holds itself, so nesting costs nothing.
 

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from harness.connectors.matrix.syncing import TIMELINE_LIMIT
+from harness.connectors.matrix.sync import TIMELINE_LIMIT
 from harness.testing import Gate
 from tests.connectors.matrix.synapse import bodies, thread_of
 from tests.sessions.toy import Toy

@@ -1,5 +1,6 @@
 """Follows `/sync`. Its token is the cursor, and moves once every room's events are taken."""
 
+import logging
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -9,17 +10,18 @@ import anyio
 from msgspec import Raw, Struct, field
 from nio import Api, MessageDirection
 
-from harness.connectors.calls import log
-from harness.connectors.decoding import decode
 from harness.connectors.matrix import events
 from harness.connectors.matrix.client import NO_TOKEN, Client
 from harness.connectors.platform import Inbox, Message, Place, PlatformError, Refused, RoomGone
+from harness.connectors.untrusted_json import decode
 
 TIMELINE_LIMIT = 50
 _WAIT_MS = 30_000
 _NOTHING = {"not_types": ["*"]}
 _TYPES = ["m.room.message", "m.room.redaction", "m.room.encrypted", "m.room.member"]
 _ENCRYPTED = "I cannot read encrypted rooms. Please invite me to a room without encryption."
+
+log = logging.getLogger("midturn")
 
 
 class _Events(Struct):

@@ -1,17 +1,18 @@
-"""Carries an outbox's posts to a platform. Each is acknowledged, tried again, or given up."""
+"""The outgoing half of a bot: sends each post of an outbox, and acknowledges or retries it."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
 import anyio
 
 from harness import File, Harness, Post, events
-from harness.connectors import requests
-from harness.connectors.calls import Calls, Method, log
-from harness.connectors.commands import respell
-from harness.connectors.composing import Block, Composer
-from harness.connectors.markdown import render_markdown
+from harness.connectors.command_prefixes import respell
+from harness.connectors.composer import Block, Composer
+from harness.connectors.indicators import Showing, Signs
+from harness.connectors.markdown import render_code, render_markdown
 from harness.connectors.platform import (
+    Button,
     Outgoing,
     Place,
     Platform,
@@ -20,8 +21,8 @@ from harness.connectors.platform import (
     RoomGone,
     Unavailable,
 )
-from harness.connectors.showing import Showing
-from harness.connectors.signs import Signs
+from harness.connectors.rate_limits import Calls, Method
+from harness.events import ApprovalRequested
 from protocol.backoff import Backoff
 
 _LEASE_S = 300
@@ -30,6 +31,10 @@ _BACKOFF = Backoff(first_s=1, longest_s=60, jitter=0.2)
 _QUIET_S = 0.1
 _MAX_UPLOADING_BYTES = 256 * 1024**2
 """Thousands of posts can be out to rooms that hang, and an upload holds its file in memory."""
+
+_MAX_OPTION_BUTTONS = 8
+
+log = logging.getLogger("midturn")
 
 
 class Posting:
@@ -129,7 +134,7 @@ class Posting:
     async def _compose(self, post: Post) -> list[Outgoing]:
         platform, key, compose = self._platform, post.key, self._composer.compose
         if isinstance(post.event, events.ApprovalRequested):
-            return await compose(key, *requests.describe(post.event, platform))
+            return await compose(key, *_describe_request(post.event, platform))
         if post.kind == "reply" and platform.renders_markdown:
             return await compose(key, [Block(post.text, render_markdown)])
         if post.kind == "reply":
@@ -152,3 +157,32 @@ class Posting:
             await self._calls.make("upload", place.room, upload)
         finally:
             self._uploading_bytes -= attachment.size
+
+
+def _describe_request(
+    request: ApprovalRequested, platform: Platform
+) -> tuple[list[Block], list[Button]]:
+    blocks = [Block(request.summary), Block(request.detail, render_code)]
+    for question in request.questions:
+        lines = [question.text]
+        lines += [f"#{number} {option}" for number, option in enumerate(question.options, 1)]
+        if question.secret:
+            lines.append("This asks for a secret. All who can read this chat will see the answer.")
+        blocks.append(Block("\n".join(lines)))
+
+    prefix, request_id = platform.command_prefix, request.request_id
+    buttons = []
+    if not request.questions:
+        how = f"{prefix}approve {request_id}"
+        buttons.append(Button("Approve", f"/approve {request_id}"))
+    elif len(request.questions) == 1:
+        how = f"{prefix}answer {request_id} and your answer,"
+        for number, option in enumerate(request.questions[0].options[:_MAX_OPTION_BUTTONS], 1):
+            buttons.append(Button(option[:60].strip() or "…", f"/answer {request_id} #{number}"))
+    else:
+        how = f"{prefix}answer {request_id} and one line for each question,"
+    buttons.append(Button("Deny", f"/deny {request_id}"))
+    blocks.append(Block(f"Write {how} or {prefix}deny {request_id}"))
+    if not platform.has_buttons:
+        return blocks, []
+    return blocks, buttons

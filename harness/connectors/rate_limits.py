@@ -1,14 +1,11 @@
 """Every call to a platform passes here, for its deadline and its rate limits."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Literal, TypeAlias, TypeVar
 
 import anyio
 
 from harness.connectors.platform import PlatformError, RateLimited, Scope, Unavailable
-
-log = logging.getLogger("midturn")
 
 Method: TypeAlias = Literal["send", "edit", "upload", "download", "react", "typing"]
 Result = TypeVar("Result")

@@ -12,10 +12,9 @@ from slack_sdk.socket_mode.aiohttp import SocketModeClient
 from slack_sdk.web.async_client import AsyncWebClient
 
 from harness.connectors.platform import Inbox, Unavailable
-from harness.connectors.slack import history
 from harness.connectors.slack.client import SILENT
 from harness.connectors.slack.events import parse, press_of
-from harness.connectors.slack.rooms import Room
+from harness.connectors.slack.rooms import Room, own_rooms
 from protocol.tasks import background
 
 _MAX_IN_HAND = 1000
@@ -97,7 +96,7 @@ class Listening:
         return self._rooms[room]
 
     async def _catch_up(self) -> None:
-        for room in await history.own_rooms(self._web):
+        for room in await own_rooms(self._web):
             await self._room(room).catch_up()
 
     async def _settle(self, socket: _Socket, envelope: dict[str, Any]) -> None:

@@ -1,19 +1,22 @@
-"""The `Inbox`: decides whether what comes in is for the agent, and hands it to the harness."""
+"""The incoming half of a bot: decides whether an event is for the agent, and submits it.
 
+`ChatInbox` is the `Inbox` that a platform gets. It checks the sender against `Access`, finds the
+session, downloads the files, and carries out `/answer`.
+"""
+
+import logging
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import anyio
 
-from harness import ConfigError, Harness, Route
-from harness.connectors import requests
-from harness.connectors.access import Access
-from harness.connectors.calls import Calls, log
-from harness.connectors.commands import as_command, message_within
-from harness.connectors.composing import Block, compose
-from harness.connectors.fetching import fetch_files
-from harness.connectors.memory import KnownMessage, KnownSession, Memory
+from harness import ConfigError, File, Harness, NotAllowed, Route, UnknownRequest
+from harness.connectors.command_prefixes import as_command, message_within
+from harness.connectors.composer import Block, compose
+from harness.connectors.indicators import Showing, Sign, Signs
 from harness.connectors.platform import (
     Deletion,
     Edit,
@@ -23,12 +26,60 @@ from harness.connectors.platform import (
     Platform,
     PlatformError,
     Press,
+    RateLimited,
+    Refused,
+    RemoteFile,
+    Unavailable,
 )
-from harness.connectors.showing import Showing
-from harness.connectors.signs import Sign, Signs
+from harness.connectors.rate_limits import Calls
+from harness.connectors.tables import KnownMessage, KnownSession, Memory
+from harness.events import ApprovalRequested
 
 _NOT_STORED = ("shutdown", "overloaded")
 _FULL_PAUSE_S = 1
+
+MAX_FILES = 16
+MAX_BYTES = 20 * 1024 * 1024
+"""Of all the files of one message."""
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_PAUSES_S = (1, 4)
+"""Few and short, since later messages wait."""
+
+_PRESSED = re.compile(r"/(?:approve|deny) \w+|/answer \w+ #\d", re.A)
+
+log = logging.getLogger("midturn")
+
+
+class Access:
+    def __init__(self, users: Mapping[str, str] | Sequence[str], rooms: Mapping[str, str]) -> None:
+        # A bare string would let in each of its letters.
+        if not isinstance(users, Mapping | list | tuple | set):
+            raise ConfigError(
+                "users must be a list of user ids, or a table of them and their roles"
+            )
+        self.roles: dict[str, str | None] = dict.fromkeys(users)
+        if isinstance(users, Mapping):
+            self.roles.update(users)
+        self.profiles = dict(rooms)
+        for each in (*self.roles, *self.profiles):
+            if not (isinstance(each, str) and each):
+                raise ConfigError(f"a user's or a room's id must be text, not {each!r:.60}")
+
+    def check(self, name: str, agent: Harness) -> None:
+        """Raises `ConfigError` now, for what would get each message rejected later."""
+        for user, role in self.roles.items():
+            if role is not None:
+                _check_known(f"{name}: the user {user}", "role", role, agent.roles)
+            elif agent.roles and agent.default_role is None:
+                raise ConfigError(f"{name}: give the user {user} a role, or set default_role")
+        for room, profile in self.profiles.items():
+            _check_known(f"{name}: the room {room}", "profile", profile, agent.profiles)
+
+
+def _check_known(owner: str, kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        choices = ", ".join(known) or "none"
+        raise ConfigError(f"{owner} has the unknown {kind} {name!r:.60}; known: {choices}")
 
 
 @dataclass
@@ -121,7 +172,7 @@ class Taking:
         await self._submit(place, message.id, message.sender, command or message.text, **content)
 
     async def _take_press(self, press: Press) -> None:
-        if not requests.is_a_buttons_value(press.value):
+        if not _is_button_value(press.value):
             return
         if press.value.startswith("/answer"):
             await self._answer(press.place, press.id, press.sender, press.value)
@@ -172,7 +223,7 @@ class Taking:
 
     async def _answer(self, place: Place, event_id: str, sender: str, command: str) -> None:
         session, argument = self._session(place), command.removeprefix("/answer")
-        outcome = await requests.answer(self.agent, session, argument, sender, self._role(sender))
+        outcome = await _answer_request(self.agent, session, argument, sender, self._role(sender))
         self.showing.remark(place, f"answer {place.room} {event_id}", outcome)
 
     async def _submit(
@@ -191,3 +242,79 @@ class Taking:
             if await self.agent.receipt(receipt.session, message_id):
                 return
             await anyio.sleep(_FULL_PAUSE_S)
+
+
+async def fetch_files(
+    platform: Platform, calls: Calls, message: Message
+) -> tuple[list[bytes], list[File]]:
+    """The images, and the other files. Raises `PlatformError`."""
+    if len(message.files) > MAX_FILES:
+        raise Refused(f"a message may have {MAX_FILES} files at most")
+    if sum(remote.size or 0 for remote in message.files) > MAX_BYTES:
+        raise Refused(f"a message's files may have {MAX_BYTES:,} bytes at most")
+    images, files, bytes_left = [], [], MAX_BYTES
+    for remote in message.files:
+        data = await _download(platform, calls, message.place.room, remote, bytes_left)
+        bytes_left -= len(data)
+        if remote.media_type in _IMAGE_TYPES:
+            images.append(data)
+        else:
+            files.append(File(remote.name, data))
+    return images, files
+
+
+async def _download(
+    platform: Platform, calls: Calls, room: str, remote: RemoteFile, max_bytes: int
+) -> bytes:
+    download = partial(platform.download, remote, max_bytes)
+    for pause_s in _PAUSES_S:
+        try:
+            return await calls.make("download", room, download)
+        except (RateLimited, Unavailable):
+            await anyio.sleep(pause_s)
+    return await calls.make("download", room, download)
+
+
+def _is_button_value(value: str) -> bool:
+    return _PRESSED.fullmatch(value) is not None
+
+
+async def _answer_request(
+    agent: Harness, session: str, argument: str, by: str, role: str | None
+) -> str:
+    """Carry out `/answer ID TEXT`, and return what to say."""
+    words = argument.split(maxsplit=1)
+    try:
+        if len(words) < 2:
+            raise ConfigError("give the request's id, and then the answer")
+        request = await _find_request(agent, session, words[0].lower())
+        if role is None and by != request.sender:
+            raise NotAllowed("only the person who started the run may answer")
+        await agent.answer(
+            session, request.request_id, _parse_answers(request, words[1]), by=by, role=role
+        )
+    except (ConfigError, NotAllowed, UnknownRequest) as error:
+        return f"Nothing changed: {error}."
+    return f"Answered {request.request_id}."
+
+
+async def _find_request(agent: Harness, session: str, request_id: str) -> ApprovalRequested:
+    for request in (await agent.status(session)).approvals:
+        if request.request_id == request_id:
+            return request
+    raise UnknownRequest(f"no request {request_id!r:.60} is open in this session")
+
+
+def _parse_answers(request: ApprovalRequested, text: str) -> dict[str, str]:
+    questions, lines = request.questions, [text.strip()]
+    if not questions:
+        return {}  # The harness says what to do instead.
+    if len(questions) > 1:
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if len(lines) != len(questions):
+        raise ConfigError(f"there are {len(questions)} questions: give one line for each")
+    answers = {}
+    for question, line in zip(questions, lines, strict=True):
+        options = {f"#{number}": option for number, option in enumerate(question.options, 1)}
+        answers[question.id] = options.get(line, line)
+    return answers

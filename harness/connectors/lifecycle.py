@@ -1,0 +1,75 @@
+"""Starts connectors beside a harness, restarts their work after errors, and stops them."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Protocol
+
+import anyio
+
+from harness import ConfigError, Harness, HarnessClosed, MidturnError
+from protocol.backoff import Backoff
+from protocol.environment import take_secret
+
+_BACKOFF = Backoff(first_s=0.5, longest_s=30, jitter=0.2)
+_HEALTHY_S = 60
+
+log = logging.getLogger("midturn")
+
+
+class Connector(Protocol):
+    name: str
+
+    def open(self, agent: Harness) -> AbstractAsyncContextManager[object]:
+        """Work for the length of the block, and outlast errors, as `supervising.py` helps to."""
+
+
+def require_secret(variable: str, what: str) -> str:
+    """For a `from_config`. Raises `ConfigError`."""
+    secret = take_secret(variable)
+    if not secret:
+        raise ConfigError(f"set the variable {variable} to {what}")
+    if not (secret.isascii() and secret.isprintable()):
+        raise ConfigError(f"{variable} has a character that cannot be part of {what}")
+    return secret
+
+
+@asynccontextmanager
+async def running(agent: Harness, connectors: Sequence[Connector]) -> AsyncIterator[None]:
+    """Leaving the block drains the harness first, so that its last replies still go out."""
+    async with AsyncExitStack() as stack:
+        for connector in connectors:
+            await stack.enter_async_context(connector.open(agent))
+        yield
+        if connectors:
+            await agent.drain()
+
+
+async def supervise(name: str, work: Callable[[], Awaitable[None]]) -> None:
+    """Call `work` again after each error, with a growing pause. Ends when it returns."""
+    failures = 0
+    while True:
+        began = anyio.current_time()
+        try:
+            return await work()
+        except Exception as raised:
+            error = first_error(raised)
+        if isinstance(error, HarnessClosed):
+            return None
+        if anyio.current_time() - began > _HEALTHY_S:
+            failures = 0
+        pause_s = _BACKOFF.pause_s(failures)
+        failures += 1
+        # An SDK's own words may hold a URL with the token in it.
+        why = type(error).__name__
+        if isinstance(error, MidturnError):
+            why = str(error)
+        log.warning("%s: %s; trying again in %.1f s", name, why, pause_s)
+        log.debug("%s failed here", name, exc_info=error)
+        await anyio.sleep(pause_s)
+
+
+def first_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
