@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.logs import Level, with_logging
+from harness.cli.output import Level, with_logging
 
 COMMANDS = (
     "demo",

@@ -13,9 +13,8 @@ from rich.text import Text
 from harness.cli.conversation import Conversation
 from harness.cli.display import Page, safe
 from harness.cli.options import Opened, Options, open_agent, reporting, with_options
-from harness.cli.piped import Piped
-from harness.cli.scripted_scenes import APPROVAL_PHRASE, QUESTION_PHRASE
-from harness.cli.terminal import Terminal
+from harness.cli.scripted import APPROVAL_PHRASE, QUESTION_PHRASE
+from harness.cli.terminal import Piped, Terminal
 from harness.cli.transcript import Transcript
 from harness.config import Config
 from harness.errors import ConfigError

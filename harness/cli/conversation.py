@@ -1,22 +1,25 @@
 """What a line typed into `midturn chat` means: a message, a command, a decision or an answer."""
 
 import getpass
+import os
 import re
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
 
 from harness.agent import Harness
-from harness.cli.enclosures import Enclosures
 from harness.cli.transcript import Transcript
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Question, ReceiptChanged
 from harness.queue.commands import Command, parse_command
 from harness.queue.model import State
+
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 
 HELP = """\
 Type while the agent works, and your message steers it.
@@ -42,6 +45,31 @@ _ENDINGS = {
     "withdrawn": "The request was withdrawn.",
     "skipped": "The request was dropped, so that the agent reads your message first.",
 }
+
+
+class Enclosures:
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+
+    def add(self, typed: str) -> None:
+        """Raises `ConfigError`. A terminal quotes the path of a file that is dropped on it."""
+        for spelling in (typed, typed.strip("'\""), typed.replace("\\ ", " ")):
+            if os.path.isfile(_expanded(spelling)):
+                self.paths.append(Path(_expanded(spelling)))
+                return
+        raise ConfigError(f"there is no file {typed!r:.200}")
+
+    def take(self) -> dict[str, Any]:
+        """As arguments of `submit`. The model sees an image, and is told where a file is."""
+        paths, self.paths = self.paths, []
+        images = [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
+        return {"images": images, "files": [path for path in paths if path not in images]}
+
+
+def _expanded(path: str) -> str:
+    if path.startswith("~/"):
+        return os.path.expanduser(path)
+    return path
 
 
 class Asking(NamedTuple):

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from rich.console import Console
 from rich.text import Text
 
-from harness.cli.text import plain
+from harness.cli.output import plain
 from harness.events import ReceiptChanged, ToolEnded, ToolStarted
 from harness.queue.model import Fallback, State, Via
 from harness.queue.text import clip

@@ -10,7 +10,7 @@ import anyio
 import typer
 
 from harness.cli.options import reporting
-from harness.cli.text import plain
+from harness.cli.output import plain
 from harness.config import Config, load_config
 from harness.errors import ConfigError
 from harness.runtimes.codex.launch import provider_args

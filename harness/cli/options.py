@@ -10,6 +10,7 @@ def command(options: Options, port: int = 8080) -> None:
 
 import hashlib
 import inspect
+import re
 import shlex
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -17,22 +18,25 @@ from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import platformdirs
 import typer
 from msgspec import structs
+from msgspec.structs import replace
 
 from harness.agent import Harness
-from harness.cli.flags import declare_flags
-from harness.cli.store_password import hide_store_password
-from harness.cli.text import plain
+from harness.cli.output import declare_flags, plain
 from harness.config import Config
 from harness.config.layers import ALSO_SETS, SETTINGS, layered
 from harness.errors import ConfigError, MidturnError, StartupError
 from harness.runtimes.codex import CodexRuntime
 from protocol import CodexError, find_codex
+from protocol.redaction import take_secret
 
 _NOT_SCRIPTED = ("cwd", "model", "url", "base_url", "api")
+
+_HAS_PASSWORD = re.compile(r"//[^/@:]*:[^/@]+@|[?&]password=")
 
 
 def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -213,3 +217,17 @@ async def _check_login(runtime: CodexRuntime, config: Config) -> None:
             home = f"CODEX_HOME={shlex.quote(codex.home)} "
         login = f"`{home}{shlex.quote(str(find_codex(codex.binary)))} login`"
     raise StartupError(f"Codex is not logged in: run {login}, or try --scripted")
+
+
+def hide_store_password(config: Config) -> Config:
+    """Call it before the harness opens. From then on, only the result knows the store."""
+    take_secret("MIDTURN_STORE")
+    if config.store is None:
+        return config
+    password = take_secret("PGPASSWORD")
+    if not password or _HAS_PASSWORD.search(config.store):
+        return config
+    joint = "?"
+    if joint in config.store:
+        joint = "&"
+    return replace(config, store=f"{config.store}{joint}password={quote(password, safe='')}")

@@ -23,7 +23,7 @@ from harness.cli.options import (
     served_state_dir,
     with_options,
 )
-from harness.cli.text import plain
+from harness.cli.output import plain
 from harness.config import Config
 from harness.errors import ConfigError, StartupError
 from protocol.tasks import background
@@ -78,7 +78,7 @@ async def _serve(
     """The port outlives the harness, so clients see its drain through to the last event."""
     from harness.connectors import make_connectors, running
     from harness.gateway import Gateway, server, tokens
-    from harness.gateway.shared_tokens import SharedTokens
+    from harness.gateway.tokens import SharedTokens
 
     connectors = make_connectors(options.load())
     signalled, harness_closed, port_closed = anyio.Event(), anyio.Event(), anyio.Event()
@@ -132,12 +132,12 @@ def _own_token(state_dir: Path, anew: bool) -> "TokenHash | str":
     from harness.gateway import tokens
 
     if anew:
-        return tokens.generate(state_dir)
-    return tokens.load(state_dir) or tokens.generate(state_dir)
+        return tokens.generate_own(state_dir)
+    return tokens.load_own(state_dir) or tokens.generate_own(state_dir)
 
 
 def _token_dir(state_dir: Path, config: Config, scripted: bool) -> Path | None:
-    from harness.gateway.named_tokens import FOLDER_NAME
+    from harness.gateway.tokens import FOLDER_NAME
 
     folder = state_dir / FOLDER_NAME
     exposure = token_folder.exposure(folder, config, scripted=scripted)

@@ -13,7 +13,7 @@ import anyio
 import msgspec
 import typer
 
-from harness.cli.text import plain
+from harness.cli.output import plain
 from protocol import CodexError, ConnectionClosed, Transport
 from protocol.cassettes import ReplayMismatch
 from protocol.cassettes.frames import decode, is_request

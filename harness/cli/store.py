@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from harness.cli.options import reporting
+from harness.cli.output import plain
 from harness.cli.serve import needing_the_extra
-from harness.cli.text import plain
 from harness.cluster.opening import needing_postgres
 from harness.errors import ConfigError
 from harness.host.options import check_store_url
@@ -45,5 +45,5 @@ def _tokens(folder: Path) -> list[tuple[str, str, bytes]]:
     if not any(folder.glob("token*")):
         return []
     with needing_the_extra():
-        from harness.gateway.shared_tokens import as_notes
+        from harness.gateway.tokens import as_notes
     return as_notes(folder)

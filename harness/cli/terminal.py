@@ -1,9 +1,11 @@
-"""The chat in a terminal: finished lines scroll above an input line that always takes keys."""
+"""Where `midturn chat` reads and writes: an interactive terminal, or plain pipes."""
 
+import codecs
+import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -19,10 +21,11 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import get_term_environment_variable
 from rich.text import Text
 
-from harness.cli import logs
 from harness.cli.conversation import Asking, Conversation
 from harness.cli.display import Page, safe
+from harness.cli.output import logs_diverted
 from harness.cli.transcript import AGENT
+from protocol.messages import MAX_INPUT_CHARS
 from protocol.tasks import background
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -106,7 +109,7 @@ class Terminal:
         """A log line that went straight to this terminal would land in what is being typed."""
         if not sys.stderr.isatty():
             return nullcontext()
-        return logs.diverted(lambda line: self.write(Text(line, "dim")))
+        return logs_diverted(lambda line: self.write(Text(line, "dim")))
 
     async def _animate(self) -> None:
         while True:
@@ -221,3 +224,37 @@ class Terminal:
                 style = f"ansi{colour}"
             line += [(style, words), (_QUIET, " · ")]
         return [*line, (_QUIET, "Ctrl-C stops")]
+
+
+class Piped:
+    def __init__(self, page: Page) -> None:
+        self._page = page
+
+    def write(self, text: Text) -> None:
+        self._page.print(text, soft_wrap=True)
+
+    def redraw(self) -> None:
+        """Only finished lines are shown."""
+
+    async def run(self, conversation: Conversation) -> None:
+        decoder, begun = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), ""
+        while True:
+            data = await _read(sys.stdin.fileno())
+            if not data:
+                break
+            # These lines were written before any request that they themselves bring about.
+            asked = conversation.asking
+            *lines, begun = (begun + decoder.decode(data)).split("\n")
+            begun = begun[: 2 * MAX_INPUT_CHARS]  # Enough to be rejected as too long.
+            for line in lines:
+                await conversation.enter(line.removesuffix("\r"), asked)
+        await conversation.enter(begun + decoder.decode(b"", True), conversation.asking)
+        await conversation.finish()
+
+
+async def _read(fd: int) -> bytes:
+    """No thread reads, since one that waits for input would keep the process from exiting."""
+    await anyio.lowlevel.checkpoint()
+    with suppress(PermissionError):  # A file cannot be polled, and never keeps a reader waiting.
+        await anyio.wait_readable(fd)
+    return os.read(fd, 64 * 1024)

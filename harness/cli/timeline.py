@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from harness.cli.text import plain
+from harness.cli.output import plain
 from protocol.cassettes.compare import show
 from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import Frame, dig, text_at, thread_of

@@ -9,15 +9,15 @@ import typer
 
 from harness.cli import token_folder
 from harness.cli.options import Options, reporting, served_state_dir, with_options
+from harness.cli.output import plain
 from harness.cli.serve import needing_the_extra
-from harness.cli.text import plain
 from harness.config import Config
 from harness.errors import ConfigError, StoreError
 from harness.team import check_known
 
 if TYPE_CHECKING:
-    from harness.gateway.named_tokens import NamedTokens, StoredToken, TokenSource
     from harness.gateway.rights import Rights
+    from harness.gateway.tokens import NamedTokens, StoredToken, TokenSource
 
 
 class Action(StrEnum):
@@ -42,8 +42,8 @@ def command(
     """Create, list or revoke tokens for the HTTP API. Give the flags that `serve` gets."""
     with reporting("token"):
         with needing_the_extra():
-            from harness.gateway.named_tokens import FOLDER_NAME, NamedTokens
             from harness.gateway.rights import Rights
+            from harness.gateway.tokens import FOLDER_NAME, NamedTokens
         if prefix == "":
             # An unset shell variable must not make a token for every session.
             raise ConfigError("--prefix is empty; give one, or leave it out")
@@ -72,7 +72,7 @@ def command(
 
 async def _in_store(url: str, action: Action, rights: "Rights") -> None:
     from harness.cluster.opening import open_shared_store
-    from harness.gateway.shared_tokens import SharedTokens
+    from harness.gateway.tokens import SharedTokens
     from harness.store.notes import Notes
 
     async with open_shared_store(url) as store:

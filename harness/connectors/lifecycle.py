@@ -9,7 +9,7 @@ import anyio
 
 from harness import ConfigError, Harness, HarnessClosed, MidturnError
 from protocol.backoff import Backoff
-from protocol.environment import take_secret
+from protocol.redaction import take_secret
 
 _BACKOFF = Backoff(first_s=0.5, longest_s=30, jitter=0.2)
 _HEALTHY_S = 60

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from enum import Enum, auto
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -18,18 +19,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from harness.agent import Harness
 from harness.errors import ConfigError, HarnessClosed, StoreError
 from harness.gateway import api
-from harness.gateway.answers import Refusal, as_error, as_json, unauthorized
 from harness.gateway.metrics import Metrics
-from harness.gateway.named_tokens import NamedTokens, TokenSource, name_in
 from harness.gateway.openapi import describe
 from harness.gateway.pages import console_page
-from harness.gateway.revocation import Revocable
+from harness.gateway.responses import Refusal, as_error, as_json, unauthorized
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import Operation, find, raw_path
 from harness.gateway.shapes import Health
-from harness.gateway.shared_tokens import SharedTokens
 from harness.gateway.streams import Slots
-from harness.gateway.tokens import TokenHash
+from harness.gateway.tokens import (
+    IDLE_CHECK_S,
+    NamedTokens,
+    SharedTokens,
+    TokenHash,
+    TokenSource,
+    name_in,
+)
 from protocol.tasks import background
 
 MAX_STREAMS = 512
@@ -189,3 +194,51 @@ class Gateway(anyio.AsyncContextManagerMixin):
     @cached_property
     def _document(self) -> dict[str, Any]:
         return describe(self._operations)
+
+
+class _Answer(Enum):
+    NOT_BEGUN = auto()
+    BEGUN = auto()
+    OVER = auto()
+
+
+class Revocable:
+    def __init__(
+        self, is_valid: Callable[[], bool], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._is_valid = is_valid
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._answer = _Answer.NOT_BEGUN
+
+    async def receive(self) -> Message:
+        async def watch() -> None:
+            while self._is_valid():
+                await anyio.sleep(IDLE_CHECK_S)
+            tasks.cancel_scope.cancel()
+
+        async with background() as tasks:
+            tasks.start_soon(watch)
+            message = await self._receive()
+            if self._is_valid():
+                return message
+        await self._end()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if not self._is_valid():
+            await self._end()
+        if self._answer is _Answer.OVER:
+            return
+        self._answer = _Answer.BEGUN
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self._answer = _Answer.OVER
+        await self._send(message)
+
+    async def _end(self) -> None:
+        answer, self._answer = self._answer, _Answer.OVER
+        if answer is _Answer.NOT_BEGUN:
+            await as_error(unauthorized())(self._scope, self._receive, self._send)
+        elif answer is _Answer.BEGUN:
+            await self._send({"type": "http.response.body"})

@@ -8,7 +8,7 @@ import anyio
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from harness.gateway.answers import Refusal
+from harness.gateway.responses import Refusal
 from harness.gateway.shapes import Input
 
 MAX_BODY_BYTES = 72 * 1024 * 1024

@@ -15,8 +15,8 @@ import msgspec
 from starlette.requests import Request
 from starlette.types import ASGIApp, Scope
 
-from harness.gateway.answers import Refusal
 from harness.gateway.bodies import read_body
+from harness.gateway.responses import Refusal
 from harness.gateway.rights import Need, Rights
 from harness.gateway.shapes import Input
 

@@ -33,15 +33,15 @@ def in_current_trace(message: Message) -> Message:
     """The caller's place in its trace is stored with the message, and so goes where that goes."""
     if not _has_sdk():
         return message
-    from harness.traces import carrying
+    from harness.traces import spans
 
-    return carrying.with_current_parent(message)
+    return spans.with_current_parent(message)
 
 
 def continuing(header: Callable[[str], list[str]]) -> AbstractContextManager[object]:
     """Within the trace that a request names. `header` gives the values of one of its headers."""
     if not _has_sdk():
         return nullcontext()
-    from harness.traces import carrying
+    from harness.traces import spans
 
-    return carrying.continuing(header)
+    return spans.continuing(header)

@@ -5,20 +5,32 @@ arrival. So a message that waits through a restart, or moves to another host, ha
 """
 
 import logging
+import os
+import re
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeAlias
 
+import msgspec
+from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from harness import events
 from harness.queue.message import Message
 from harness.queue.model import State
-from harness.traces import carrying, texts
+from harness.queue.text import clip
+
+# Not the program's own propagators: what is stored must be readable by the next process.
+_W3C = TraceContextTextMapPropagator()
+
+VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+MAX_CHARS = 4000
+MAX_MESSAGES = 32
 
 Key: TypeAlias = tuple[str, str]
 """A session, and the id of a message or a run."""
@@ -30,10 +42,72 @@ _LOST = (State.FAILED, State.REJECTED, State.DROPPED)
 log = logging.getLogger("midturn")
 
 
+def with_current_parent(message: Message) -> Message:
+    headers: dict[str, str] = {}
+    _W3C.inject(headers)
+    return replace(message, trace=tuple(headers.items()))
+
+
+def parent_of(message: Message) -> Context:
+    return _W3C.extract(dict(message.trace), Context())
+
+
+def continuing(header: Callable[[str], list[str]]) -> AbstractContextManager[object]:
+    headers = {name: header(name) for name in _W3C.fields if header(name)}
+    remote = trace.get_current_span(_W3C.extract(headers, Context()))
+    named, current = remote.get_span_context(), trace.get_current_span().get_span_context()
+    # A middleware may have begun a span for this request, and that is the nearer parent.
+    if not named.is_valid or named.trace_id == current.trace_id:
+        return nullcontext()
+    return current_in_block(remote)
+
+
+def current_in_block(span: trace.Span) -> AbstractContextManager[object]:
+    """An exception stays out of the span, since it can quote what people wrote."""
+    return trace.use_span(span, record_exception=False, set_status_on_exception=False)
+
+
+def is_asked_for() -> bool:
+    return os.environ.get(VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
+
+
+def tool_name(name: str, *, asked_for: bool) -> str:
+    """An ACP agent may know a tool by its title alone, and that can quote anything."""
+    if asked_for or re.fullmatch(r"[\w.-]{1,128}", name):
+        return clip(name, 128)
+    return "tool"
+
+
+class Texts:
+    """Those of one span."""
+
+    def __init__(self, span: Span, *, asked_for: bool) -> None:
+        self._span = span
+        self._asked_for = asked_for
+        self._messages: dict[str, deque[dict[str, object]]] = {}
+
+    def set(self, attribute: str, text: str | None) -> None:
+        if self._asked_for and text:
+            self._span.set_attribute(attribute, clip(text, MAX_CHARS))
+
+    def add_input(self, text: str) -> None:
+        self._add("gen_ai.input.messages", text, role="user")
+
+    def add_output(self, text: str | None) -> None:
+        self._add("gen_ai.output.messages", text, role="assistant", finish_reason="stop")
+
+    def _add(self, attribute: str, text: str | None, **fields: str) -> None:
+        if not (self._asked_for and text):
+            return
+        messages = self._messages.setdefault(attribute, deque(maxlen=MAX_MESSAGES))
+        messages.append({**fields, "parts": [{"type": "text", "content": clip(text, MAX_CHARS)}]})
+        self._span.set_attribute(attribute, msgspec.json.encode(list(messages)).decode())
+
+
 class _Open:
     def __init__(self, span: trace.Span, *, with_text: bool) -> None:
         self.span = span
-        self.texts = texts.Texts(span, asked_for=with_text)
+        self.texts = Texts(span, asked_for=with_text)
         self.as_parent = trace.set_span_in_context(span, Context())
 
     def set(self, attributes: dict[str, str | bool | None]) -> None:
@@ -61,7 +135,7 @@ class _Run:
 class Spans:
     def __init__(self, find_arrival: FindArrival) -> None:
         self._tracer = trace.get_tracer("midturn")
-        self._with_text = texts.is_asked_for()
+        self._with_text = is_asked_for()
         self._find_arrival = find_arrival
         self._messages: dict[Key, _Open] = {}
         self._runs: dict[Key, _Run] = {}
@@ -88,8 +162,8 @@ class Spans:
             with _contained():
                 calls = [call for name, call in run.tools.values() if name == tool]
                 if len(calls) == 1:
-                    return carrying.current_in_block(calls[0].span)
-                return carrying.current_in_block(self._of_run(run).span)
+                    return current_in_block(calls[0].span)
+                return current_in_block(self._of_run(run).span)
         return nullcontext()
 
     def leave(self, sessions: Collection[str] | None = None) -> None:
@@ -187,7 +261,7 @@ class Spans:
                 "midturn.message.id": message.id,
                 "midturn.message.kind": message.kind.value,
             }
-            parent = carrying.parent_of(message)
+            parent = parent_of(message)
             begun = self._begin("message", SpanKind.CONSUMER, parent, arrival, attributes)
             begun.texts.add_input(message.text)
             self._messages[key] = begun
@@ -208,7 +282,7 @@ class Spans:
 
     def _of_tool(self, event: events.ToolStarted | events.ToolEnded, run: _Run) -> _Open:
         if event.call not in run.tools:
-            tool = texts.tool_name(event.name, asked_for=self._with_text)
+            tool = tool_name(event.name, asked_for=self._with_text)
             attributes = {
                 "gen_ai.operation.name": "execute_tool",
                 "gen_ai.tool.name": tool,

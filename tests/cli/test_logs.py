@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from harness.cli import COMMANDS
-from harness.cli.logs import JsonFormatter, TextFormatter
+from harness.cli.output import JsonFormatter, TextFormatter
 from harness.testing import Fail, Gate, ScriptedModel
 from tests.cli.terminals import config_for, environment, in_terminal, midturn
 

@@ -9,8 +9,8 @@ import pytest
 
 from harness import load_config
 from harness.cli.token_folder import exposure
-from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.gateway.tokens import NamedTokens
 from harness.testing import ScriptedModel
 from tests.gateway.clients import SERVE, Client, at, environment, flags_for, refusal, served
 

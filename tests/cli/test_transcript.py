@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness import events
 from harness.cli.display import Page, tool_label
-from harness.cli.text import plain
+from harness.cli.output import plain
 from harness.cli.transcript import Transcript
 from harness.queue.model import RunKind, State
 

@@ -4,8 +4,8 @@ import anyio
 import pytest
 
 from harness import Profile, Role, Route
-from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.gateway.tokens import NamedTokens
 from harness.testing import Gate, shell
 from tests.console.browser import (
     audit,

@@ -10,10 +10,11 @@ import pytest
 from harness import ConfigError
 from harness.connectors.markdown import PLAIN, render_markdown
 from harness.events import Attachment, Notice, TextDelta
-from harness.gateway import frames, markdown
-from harness.gateway.api.reading import PART_BYTES
+from harness.gateway import streams
+from harness.gateway.api import console
+from harness.gateway.api.sessions import PART_BYTES
 from harness.gateway.bodies import MAX_BODY_PARTS
-from harness.gateway.frames import SLICE_BYTES, Frames, Reader
+from harness.gateway.streams import SLICE_BYTES, Frames, Reader
 from tests.gateway.clients import at, refusal, site
 
 pytestmark = pytest.mark.anyio
@@ -59,7 +60,7 @@ def test_readers_share_a_frame_but_never_that_of_another_store_or_session():
 
 
 def test_old_frames_are_let_go(monkeypatch):
-    monkeypatch.setattr(frames, "MAX_RECENT_BYTES", 100_000)
+    monkeypatch.setattr(streams, "MAX_RECENT_BYTES", 100_000)
     shared = Frames()
     tracemalloc.start()
     for seq in range(1, 5000):
@@ -70,7 +71,7 @@ def test_old_frames_are_let_go(monkeypatch):
 
 
 async def test_past_the_budget_the_readers_of_the_oldest_frame_are_ended(monkeypatch):
-    monkeypatch.setattr(frames, "MAX_HELD_BYTES", 2 * LARGE)
+    monkeypatch.setattr(streams, "MAX_HELD_BYTES", 2 * LARGE)
     shared, unstalled, whole = Frames(), anyio.Event(), []
 
     async def read(name, frame):
@@ -105,7 +106,7 @@ async def test_a_frame_goes_out_in_slices_with_no_ping_between_them():
 
 
 async def test_a_reply_larger_than_the_budget_and_a_page_arrives_whole(monkeypatch):
-    monkeypatch.setattr(frames, "MAX_HELD_BYTES", LARGE)
+    monkeypatch.setattr(streams, "MAX_HELD_BYTES", LARGE)
     reply = "é" * 100_000
     async with site(reply) as s, s.http.follow() as live:
         await s.http.say("Go")
@@ -126,7 +127,7 @@ async def test_a_reply_larger_than_the_budget_and_a_page_arrives_whole(monkeypat
     ids=["sparse table", "repeated link", "emphasis"],
 )
 async def test_markdown_that_unfolds_is_shown_as_it_is(text):
-    assert markdown.parse(text).children == [markdown.Element("pre", [text])]
+    assert console.parse(text).children == [console.Element("pre", [text])]
     assert render_markdown(PLAIN, text) == text
 
 

@@ -4,8 +4,8 @@ import anyio
 import jsonschema
 import pytest
 
-from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.gateway.tokens import NamedTokens
 from harness.store import posts as limits
 from harness.testing import ScriptedModel
 from tests.gateway.clients import Client, at, flags_for, refusal, served, site

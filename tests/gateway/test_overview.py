@@ -4,8 +4,8 @@ import pytest
 
 from harness import Profile, Role
 from harness.events import Question
-from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.gateway.tokens import NamedTokens
 from tests.gateway.asking import ASK, ask_tool
 from tests.gateway.clients import Client, at, refusal, site
 from tests.watching import HOLD

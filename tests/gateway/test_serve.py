@@ -199,4 +199,4 @@ async def test_a_start_that_fails_says_why_in_one_line(tmp_path):
 def test_a_token_file_that_cannot_be_used_is_an_error(tmp_path, content, cause):
     (tmp_path / tokens.FILE_NAME).write_text(content)
     with pytest.raises(StoreError, match=cause):
-        tokens.load(tmp_path)
+        tokens.load_own(tmp_path)

@@ -9,8 +9,8 @@ import pytest
 
 from harness import ConfigError, Profile, Role, Tool
 from harness.events import ApprovalRequested
-from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.gateway.tokens import NamedTokens
 from harness.sessions.run import current_run
 from harness.testing import Call
 from tests.gateway.clients import Client, at, refusal, site

@@ -11,7 +11,7 @@ from harness import QueueSettings, Tool
 from harness.events import ToolEnded, ToolStarted
 from harness.runtimes import End, Ending
 from harness.testing import Call
-from harness.traces.texts import VARIABLE
+from harness.traces.spans import VARIABLE
 from tests.sessions.toy import Toy, Valve, begin, until_stopped
 from tests.watching import busy, scripted_harness, watching
 

@@ -1,15 +1,12 @@
 """The operations under `/v1`. Their docstrings go into the OpenAPI document."""
 
 from harness.agent import Harness
-from harness.gateway.acting import Acting
-from harness.gateway.api.messages import Messages
+from harness.gateway.api.console import Showing
+from harness.gateway.api.messages import Messages, Work
 from harness.gateway.api.outbox import Outbox
-from harness.gateway.api.overview import Overview
-from harness.gateway.api.reading import Reading
-from harness.gateway.api.service import Service
-from harness.gateway.api.sessions import Sessions
-from harness.gateway.api.showing import Showing
-from harness.gateway.api.work import Work
+from harness.gateway.api.overview import Overview, Service
+from harness.gateway.api.sessions import Reading, Sessions
+from harness.gateway.rights import Acting
 from harness.gateway.routing import Operation
 from harness.gateway.streams import Slots
 

@@ -1,19 +1,153 @@
-"""Reads and changes a message that has been accepted."""
+"""The operations that submit a message, and those that read or change one afterwards."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
+from harness import traces
 from harness.agent import Harness
 from harness.events import ReceiptChanged
 from harness.gateway import shapes
-from harness.gateway.acting import Acting
-from harness.gateway.answers import Refusal, as_json
-from harness.gateway.rights import Need, Rights
-from harness.gateway.routing import MESSAGE, Operation
+from harness.gateway.responses import Refusal, as_json
+from harness.gateway.rights import Acting, Need, Rights
+from harness.gateway.routing import MESSAGE, SESSION, Operation
 from harness.gateway.streams import Slots, wait_for
 from harness.queue.commands import Command
 from harness.queue.model import State
 from harness.receipts import Receipt
+from harness.validation.validator import MAX_SCHEMA_CHARS
+from harness.workspaces.files import File
+
+_MAX_SCHEMA_BYTES = 10 * MAX_SCHEMA_CHARS
+"""Leaves room for indentation and escapes. The harness applies the true limit."""
+
+
+class Work:
+    def __init__(self, agent: Harness, slots: Slots, acting: Acting) -> None:
+        self._agent = agent
+        self._slots = slots
+        self._acting = acting
+
+    def operations(self) -> list[Operation]:
+        post = partial(
+            Operation,
+            "POST",
+            answers={200: ReceiptChanged, 202: ReceiptChanged},
+            errors=[409, 429],
+            needs=Need.ACT,
+        )
+        return [
+            post(f"{SESSION}/messages", self.send_message),
+            post(f"{SESSION}/review", self.review),
+            post(f"{SESSION}/compact", self.compact),
+            post(f"{SESSION}/results", self.report_result),
+            post(f"{MESSAGE}/retry", self.retry_message, errors=[404, 409, 429]),
+        ]
+
+    async def send_message(
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        query: shapes.Wait,
+        body: shapes.NewMessage,
+    ) -> Response:
+        """Send a message. It starts a run, steers the one that is going, or waits its turn."""
+        body.role = self._acting.role(caller, body.role)
+        body.sender = caller.signed(body.sender)
+        self._acting.require_lane(caller, body.lane)
+        await self._acting.require_same_profile(caller, session, body.route)
+        fields: dict[str, Any] = asdict(body) | {
+            "images": body.images or (),
+            "files": [File(file.name, file.data) for file in body.files or ()],
+            "output_schema": _read_schema(body.output_schema),
+        }
+        return await self._give(request, query, partial(self._agent.submit, session, **fields))
+
+    async def review(
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        query: shapes.Wait,
+        body: shapes.NewReview,
+    ) -> Response:
+        """Queue a review as a run of its own."""
+        body.role = self._acting.role(caller, body.role, Command.REVIEW)
+        body.sender = caller.signed(body.sender)
+        await self._acting.require_same_profile(caller, session, body.route)
+        accept = partial(self._agent.review, session, **asdict(body))
+        return await self._give(request, query, accept)
+
+    async def compact(
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        query: shapes.Wait,
+        body: shapes.NewCompaction,
+    ) -> Response:
+        """Queue a compaction as a run of its own."""
+        body.role = self._acting.role(caller, body.role, Command.COMPACT)
+        accept = partial(self._agent.compact, session, **asdict(body))
+        return await self._give(request, query, accept)
+
+    async def report_result(
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        query: shapes.Wait,
+        body: shapes.NewResult,
+    ) -> Response:
+        """Hand a finished subagent's result to this session, as data."""
+        body.role = self._acting.role(caller, body.role)
+        await self._acting.require_same_profile(caller, session, body.route)
+        accept = partial(self._agent.report, session, **asdict(body))
+        return await self._give(request, query, accept)
+
+    async def retry_message(
+        self, request: Request, caller: Rights, session: str, message_id: str, query: shapes.Wait
+    ) -> Response:
+        """Send a failed message again. Asking twice gives the same new receipt."""
+        self._acting.require_own(caller, await find_receipt(self._agent, session, message_id))
+        return await self._give(request, query, partial(self._agent.retry, session, message_id))
+
+    async def _give(
+        self, request: Request, query: shapes.Wait, accept: Callable[[], Awaitable[Receipt]]
+    ) -> Response:
+        async def accept_in_trace() -> Receipt:
+            with traces.continuing(request.headers.getlist):
+                return await accept()
+
+        if query.wait_s:
+            # The slot comes first: a request that is refused must not leave its message behind.
+            with self._slots.hold():
+                receipt = await accept_in_trace()
+                await wait_for(receipt, query.wait_s, request.receive)
+        else:
+            receipt = await accept_in_trace()
+        now = receipt.snapshot()
+        if now.state is State.REJECTED:
+            raise Refusal(now.code or "invalid", now.reason or "", receipt=now)
+        if query.wait_s and now.state.final:
+            return as_json(now)
+        return as_json(now, 202)
+
+
+def _read_schema(raw: msgspec.Raw) -> object:
+    """It is measured first, since arbitrary JSON takes many times its size in memory."""
+    if len(raw) > _MAX_SCHEMA_BYTES:
+        raise Refusal("too_large", f"output_schema is over {MAX_SCHEMA_CHARS:,} characters")
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refusal("invalid", f"bad output_schema: {error}") from None
 
 
 class Messages:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from harness.agent import Harness
 from harness.errors import NotAllowed
-from harness.gateway.answers import Refusal, as_json
+from harness.gateway.responses import Refusal, as_json
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import MESSAGE, Operation
 from harness.gateway.shapes import MAX_WAIT_S, Input, Key, Name, Seq

@@ -1,4 +1,4 @@
-"""Finds sessions and open requests. It asks the store, so that every host gives the same answer."""
+"""The operations across all sessions: search, open requests, load, lanes and draining."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,11 +10,14 @@ from starlette.responses import Response
 
 from harness.agent import Harness
 from harness.events import ApprovalRequested
-from harness.gateway.answers import as_json
-from harness.gateway.api.reading import last_key_before, summary
+from harness.gateway import shapes
+from harness.gateway.api.sessions import last_key_before, summary
+from harness.gateway.responses import as_json
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import Operation
 from harness.gateway.shapes import Input, Name, SessionSummary
+from harness.intake.limits import check_key
+from harness.sessions.status import Load
 from harness.store.contract import Store
 from harness.store.records import SessionRecord
 
@@ -112,3 +115,29 @@ async def _all_keys(store: Store, caller: Rights) -> AsyncGenerator[str, None]:
                 return
             yield key
         keys = await store.sessions(keys[-1], _KEYS_AT_ONCE)
+
+
+class Service:
+    def __init__(self, agent: Harness) -> None:
+        self._agent = agent
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation("GET", "/v1/load", self.get_load, {200: Load}, needs=Need.READ_ALL),
+            Operation("POST", "/v1/lanes/{lane}/clear", self.clear_lane, {200: shapes.Cleared}),
+            Operation("POST", "/v1/drain", self.drain, {200: Load}),
+        ]
+
+    async def get_load(self, request: Request) -> Response:
+        """Count the runs and the waiting messages of all sessions."""
+        return as_json(self._agent.load())
+
+    async def clear_lane(self, request: Request, lane: str) -> Response:
+        """Reject the lane's waiting messages. Runs go on."""
+        check_key("lane", lane)
+        return as_json(shapes.Cleared(await self._agent.clear_lane(lane)))
+
+    async def drain(self, request: Request, body: shapes.Drain) -> Response:
+        """Refuse new work until a restart, and wait for the rest. Answers with what is left."""
+        await self._agent.drain(body.timeout_s)
+        return as_json(self._agent.load())

@@ -1,22 +1,136 @@
-"""Acts on a session as a whole."""
+"""The operations that read a session, and those that act on it as a whole."""
 
+import sys
+from collections.abc import AsyncIterator
 from functools import partial
 
 from msgspec.structs import asdict
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
+from starlette.types import ASGIApp
 
 from harness.agent import Harness
 from harness.conversations import UndoReport
 from harness.gateway import shapes
-from harness.gateway.acting import Acting
-from harness.gateway.answers import Refusal, as_json
-from harness.gateway.rights import Need, Rights
-from harness.gateway.routing import SESSION, Operation
+from harness.gateway.responses import PRIVACY_HEADERS, Refusal, as_json
+from harness.gateway.rights import Acting, Need, Rights
+from harness.gateway.routing import SESSION, Operation, parse
+from harness.gateway.streams import EVENT_STREAM, EventStreams, Slots
+from harness.intake.limits import MAX_NAME_CHARS
 from harness.queue.commands import Command
+from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
 
+BYTES = "application/octet-stream"
+PART_BYTES = 256 * 1024
+"""An attachment is read a part at a time, so that a stalled client keeps no more of it."""
+
 _COMMANDS = {"approve": Command.APPROVE, "deny": Command.DENY}
+
+
+class Reading:
+    def __init__(self, agent: Harness, slots: Slots, acting: Acting) -> None:
+        self._agent = agent
+        self._streams = EventStreams(agent, slots)
+        self._acting = acting
+
+    def operations(self) -> list[Operation]:
+        get, stream = partial(Operation, "GET", needs=Need.READ), {200: EVENT_STREAM}
+        attachment = f"{SESSION}/attachments/{{attachment_id}}"
+        return [
+            get(f"{SESSION}/status", self.get_status, {200: shapes.SessionStatus}),
+            get(f"{SESSION}/history", self.get_history, {200: shapes.History}),
+            get(f"{SESSION}/usage", self.get_usage, {200: shapes.TokenCounts}),
+            get(f"{SESSION}/diff", self.get_diff, {200: shapes.Diff}),
+            get(attachment, self.get_attachment, {200: BYTES}, [404]),
+            get(f"{SESSION}/events", self.session_events, stream, [410, 429]),
+            get("/v1/sessions", self.list_sessions, {200: shapes.Sessions}),
+            get("/v1/events", self.all_events, stream, [410, 429]),
+        ]
+
+    async def get_status(self, request: Request, session: str) -> Response:
+        """Read a session's state, settings, queue and open requests. An unknown one is idle."""
+        return as_json(await self._agent.status(session))
+
+    async def get_history(
+        self, request: Request, session: str, query: shapes.HistoryPage
+    ) -> Response:
+        """Read whole messages and replies, oldest first."""
+        items = await self._agent.history(session, after=query.after, limit=query.limit)
+        return as_json(shapes.History(items))
+
+    async def get_usage(self, request: Request, session: str) -> Response:
+        """Read the session's tokens, by the model and by the sender who started each run."""
+        return as_json(shapes.TokenCounts(await self._agent.usage(session)))
+
+    async def get_diff(self, request: Request, caller: Rights, session: str) -> Response:
+        """Read all that has changed in the session's worktree since its branch began."""
+        self._acting.require_command(caller, Command.DIFF)
+        return as_json(shapes.Diff(await self._agent.diff(session)))
+
+    async def get_attachment(
+        self, request: Request, session: str, attachment_id: str, query: shapes.Part
+    ) -> Response:
+        """Read the file that an `attachment` event announced."""
+        end = query.start + (query.size or sys.maxsize)
+
+        async def read(start: int) -> bytes:
+            size = min(PART_BYTES, end - start)
+            part = await self._agent.attachment(session, attachment_id, start=start, size=size)
+            if part is None:
+                raise Refusal("not_found", f"this session has no attachment {attachment_id!r:.60}")
+            return part
+
+        async def parts(part: bytes) -> AsyncIterator[bytes]:
+            """If the file is pruned meanwhile, the client sees an answer that breaks off."""
+            yield part
+            for start in range(query.start + PART_BYTES, end, PART_BYTES):
+                if len(part) < PART_BYTES:
+                    return
+                part = await read(start)
+                yield part
+
+        # Not its own media type: a browser must never run what the agent made on this origin.
+        return StreamingResponse(parts(await read(query.start)), 200, PRIVACY_HEADERS, BYTES)
+
+    async def list_sessions(self, request: Request, caller: Rights, query: shapes.Page) -> Response:
+        """List the known sessions."""
+        after = max(query.after, last_key_before(caller.prefix))
+        found = await self._agent.sessions(after=after, limit=query.limit + 1)
+        keys = [key for key in found if caller.sees(key)]
+        page = [summary(await self._agent.status(key)) for key in keys[: query.limit]]
+        if len(keys) > len(page):
+            return as_json(shapes.Sessions(page, page[-1].session))
+        return as_json(shapes.Sessions(page, None))
+
+    async def session_events(
+        self, request: Request, caller: Rights, session: str, query: shapes.Resume
+    ) -> ASGIApp:
+        """Follow one session, which need not exist yet."""
+        return self._streams.open(caller, session, _resume(request, query))
+
+    async def all_events(self, request: Request, caller: Rights, query: shapes.Resume) -> ASGIApp:
+        """Follow every session."""
+        return self._streams.open(caller, None, _resume(request, query))
+
+
+def last_key_before(prefix: str) -> str:
+    """The keys with a prefix sort together, and start at the first one after this."""
+    if not prefix:
+        return ""
+    return prefix[:-1] + chr(ord(prefix[-1]) - 1) + chr(sys.maxunicode) * MAX_NAME_CHARS
+
+
+def summary(status: Status) -> shapes.SessionSummary:
+    counts = len(status.waiting), len(status.approvals)
+    return shapes.SessionSummary(status.session, status.state, *counts)
+
+
+def _resume(request: Request, query: shapes.Resume) -> shapes.Resume:
+    last = request.headers.get("last-event-id")
+    if last:
+        query.after = parse({"after": last}, shapes.Resume, "Last-Event-ID").after
+    return query
 
 
 class Sessions:

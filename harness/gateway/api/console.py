@@ -1,14 +1,23 @@
-"""Turns Markdown into a tree of harmless elements, from which a page builds its own nodes.
+"""The operations that a web page needs: its token's rights, and Markdown as a tree of elements.
 
 No HTML is made or passed on. An image becomes a link, so nothing is loaded unless a person asks.
 """
 
 from collections.abc import Sequence
+from typing import Annotated
 
+import anyio
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from msgspec import Struct
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
 
+from harness.agent import Harness
+from harness.gateway.responses import Refusal, as_json
+from harness.gateway.rights import Need, Rights
+from harness.gateway.routing import Operation
+from harness.gateway.shapes import Input
 from harness.markdown.parser import BoundedParser
 
 _PARSER = BoundedParser(
@@ -17,6 +26,8 @@ _PARSER = BoundedParser(
 _LINKS = ("https://", "http://", "mailto:")
 _MAX_DEPTH = 40
 """The parser limits the nesting of blocks, and not that of emphasis."""
+
+MAX_MARKDOWN_CHARS = 200_000
 
 
 class Element(Struct, omit_defaults=True):
@@ -87,3 +98,51 @@ def _link(address: object, children: list[Element | str]) -> Element:
     if str(address).lower().startswith(_LINKS):
         return Element("a", children, href=str(address))
     return Element("span", children)
+
+
+class Texts(Input):
+    """Markdown, of at most 200,000 characters together."""
+
+    texts: Annotated[list[str], Meta(max_length=100)]
+
+
+class Trees(Struct):
+    trees: list[Element]
+
+
+class Access(Struct):
+    """The token's limits, and the roles and profiles that it can choose from."""
+
+    token: Rights
+    roles: tuple[str, ...]
+    default_role: str | None
+    profiles: tuple[str, ...]
+
+
+class Showing:
+    def __init__(self, agent: Harness) -> None:
+        self._agent = agent
+        self._parsing = anyio.Lock()
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation("GET", "/v1/access", self.get_access, {200: Access}, needs=Need.READ),
+            Operation("POST", "/v1/markdown", self.parse_markdown, {200: Trees}, needs=Need.READ),
+        ]
+
+    async def get_access(self, request: Request, caller: Rights) -> Response:
+        """Read what this token may do."""
+        agent = self._agent
+        profiles = agent.profiles
+        if caller.roles or caller.read_only:
+            profiles = ()
+        return as_json(Access(caller, caller.roles or agent.roles, agent.default_role, profiles))
+
+    async def parse_markdown(self, request: Request, body: Texts) -> Response:
+        """Turn Markdown into trees of elements. Raw HTML stays text, and an image is a link."""
+        if sum(map(len, body.texts)) > MAX_MARKDOWN_CHARS:
+            raise Refusal("too_large", f"the texts are over {MAX_MARKDOWN_CHARS:,} characters")
+        # One at a time and off the event loop, so that a long text holds up no session.
+        async with self._parsing:
+            trees = await anyio.to_thread.run_sync(lambda: list(map(parse, body.texts)))
+        return as_json(Trees(trees))

@@ -1,14 +1,15 @@
-"""`--log-level` and `--log-format`: what the library logs, as lines on standard error.
+"""What every command writes: text that is safe in a terminal, and the log on standard error.
 
-A record may quote a session's key or Codex's own words. So each format spells out what a terminal
-would obey, and lets no text begin a line that could pass for another record.
+A log record may quote a session's key or Codex's own words. So each format spells out what a
+terminal would obey, and lets no text begin a line that could pass for another record.
 """
 
 import inspect
 import json
 import logging
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -17,10 +18,15 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.cli.flags import declare_flags
-from harness.cli.text import plain
+# Control characters but tab and line feed, the marks that reorder a line, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _IDS = ("session", "run", "message_id")
+
+
+def plain(text: str) -> str:
+    """Spell out, as `\\x1b`, whatever a terminal would obey, so that nothing can hide."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 class Level(StrEnum):
@@ -102,7 +108,7 @@ def start_logging(level: Level, format: Format) -> None:
 
 
 @contextmanager
-def diverted(write: Callable[[str], None]) -> Iterator[None]:
+def logs_diverted(write: Callable[[str], None]) -> Iterator[None]:
     """Give each record to `write`, for a command that draws on the terminal itself."""
     _handler.write = write
     try:
@@ -142,3 +148,11 @@ def with_logging(
         command(**values)
 
     return declare_flags(logged, parameters)
+
+
+def declare_flags(
+    wrapper: Callable[..., None], parameters: Sequence[inspect.Parameter]
+) -> Callable[..., None]:
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
