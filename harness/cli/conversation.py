@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from harness import wording
 from harness.agent import Harness
 from harness.cli.transcript import Transcript
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Question, ReceiptChanged
 from harness.queue.commands import Command, parse_command
-from harness.queue.model import State
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 
@@ -37,14 +37,6 @@ Type while the agent works, and your message steers it.
 Ctrl-C stops the run. Ctrl-J adds a line. Ctrl-D leaves."""
 
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
-_ENDINGS = {
-    "approved": "Approved.",
-    "denied": "Denied.",
-    "answered": "Answered.",
-    "expired": "The request got no answer in time, and was denied.",
-    "withdrawn": "The request was withdrawn.",
-    "skipped": "The request was dropped, so that the agent reads your message first.",
-}
 
 
 class Enclosures:
@@ -176,11 +168,11 @@ class Conversation:
             case ApprovalResolved():
                 self._open.pop(event.request_id, None)
                 if shown and shown.request_id == event.request_id:
-                    self.transcript.note(_ENDINGS[event.outcome])
+                    self.transcript.note(wording.of_resolution(event))
             case ReceiptChanged():
                 if event.id == self._last_id:
                     self._last_id = None
-                if event.state.final and event.state not in (State.ANSWERED, State.HANDLED):
+                if event.state in wording.UNANSWERED:
                     self.all_answered = False
         asking = self.asking
         if asking and asking != shown:

@@ -23,9 +23,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from harness import events
+from harness import events, wording
 from harness.agent import Harness
-from harness.cli.display import NO_STEER, Page, count, one_line, safe, state_style, tool_label
+from harness.cli.display import Page, count, one_line, safe, state_style, tool_label
 from harness.cli.options import reporting
 from harness.cli.scripted import loop_model, shell_tool, unlabelled
 from harness.config import Config
@@ -410,7 +410,7 @@ class Timeline:
         if before is None:
             self._row(receipt.sender or "", safe(f'{receipt.id} "{receipt.preview}"'))
         if receipt.fallback and not (before and before.fallback):
-            text = f"{receipt.id} keeps its place: {NO_STEER[receipt.fallback]}"
+            text = f"{receipt.id} keeps its place: {wording.FALLBACKS[receipt.fallback]}"
             self._row("midturn", Text(text, "bold yellow"))
         read = (State.SEEN, State.ANSWERED)
         for ids in list(self._unread):

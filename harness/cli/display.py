@@ -11,20 +11,12 @@ from pathlib import PurePath
 from rich.console import Console
 from rich.text import Text
 
+from harness import wording
 from harness.cli.output import plain
 from harness.events import ReceiptChanged, ToolEnded, ToolStarted
-from harness.queue.model import Fallback, State, Via
+from harness.queue.model import State
 from harness.queue.text import clip
 
-NO_STEER = {
-    Fallback.REVIEW: "a review cannot be steered",
-    Fallback.COMPACT: "a compaction cannot be steered",
-    Fallback.TURN_ENDED: "the run ended first",
-    Fallback.REFUSED: "the steer was refused",
-    Fallback.BEHIND_EARLIER: "an earlier message was waiting",
-    Fallback.RUNTIME_LOST: "the runtime was lost",
-}
-_VIA = {Via.STEER: "as a steer", Via.FOLLOWUP: "as a followup", Via.COLLECT: "in a collected run"}
 _STYLES = {
     State.QUEUED: "yellow",
     State.SENT: "cyan",
@@ -85,12 +77,12 @@ def state_style(state: State) -> str:
 def outcome(receipt: ReceiptChanged) -> Text:
     """Where a message stands, how it went to the model, and why."""
     text = Text.assemble((receipt.state, state_style(receipt.state)))
-    if receipt.via in _VIA and not receipt.reason and receipt.state is not State.QUEUED:
-        text.append(f" {_VIA[receipt.via]}")
+    if receipt.via and not receipt.reason and receipt.state is not State.QUEUED:
+        text.append(f" {wording.VIA_PHRASES[receipt.via]}".rstrip())
     if receipt.reason:
         text.append(f": {plain(receipt.reason)}")
     elif receipt.fallback:
-        text.append(f", because {NO_STEER[receipt.fallback]}")
+        text.append(f", because {wording.FALLBACKS[receipt.fallback]}")
     if receipt.reason and receipt.in_history:
         text.append(" (later runs will still read it)")
     if receipt.redelivered:

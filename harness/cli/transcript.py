@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from rich.text import Text
 
-from harness import events
-from harness.cli.display import NO_STEER, Page, one_line, outcome, safe, state_style, tool_label
+from harness import events, wording
+from harness.cli.display import Page, one_line, outcome, safe, state_style, tool_label
 from harness.queue.model import RunKind, State
 from harness.queue.text import clip
 
@@ -18,14 +18,6 @@ AGENT = Text("  ")
 _BAR = Text("│ ", "yellow")
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _PLAN_MARKS = {"completed": "[x]", "inProgress": "[>]"}
-_DOING = {
-    RunKind.TURN: "working",
-    RunKind.REVIEW: "reviewing",
-    RunKind.COMPACT: "compacting",
-    RunKind.RECOVER: "recovering",
-    RunKind.AGENT: "working by itself",
-    RunKind.STOP: "stopping",
-}
 _JOBS = {RunKind.REVIEW: "The review", RunKind.COMPACT: "The compaction"}
 _ECHO_CHARS = 2000
 _OUTPUT_LINES = 3
@@ -76,7 +68,7 @@ class Transcript:
         """The whole of the command or the diff, since that is what is approved."""
         title = request.summary
         if request.kind == "question":
-            title = "A question"
+            title = wording.REQUEST_TITLES["question"]
         self._block = ""
         self._put("request", Text("┌ ", "yellow"), safe(title, "bold yellow"), _BAR)
         if request.detail:
@@ -137,9 +129,7 @@ class Transcript:
                 steps = (f"{_PLAN_MARKS.get(s.status, '[ ]')} {s.text}" for s in event.steps)
                 self.note("\n".join(("Plan:", *steps)))
             case events.Attachment():
-                self.note(
-                    f"The agent made {event.name} ({event.size:,} bytes), which is not shown."
-                )
+                self.note(f"{wording.of_attachment(event)} It is not shown here.")
             case events.Notice():
                 self.note(event.text, "yellow")
 
@@ -155,7 +145,7 @@ class Transcript:
         """What goes on, and where each unsettled message stands, as styles and words."""
         parts = []
         if self._run:
-            parts.append(("", _DOING[self._run]))
+            parts.append(("", wording.RUN_ACTIVITIES[self._run]))
         for state in State.SEEN, State.SENT, State.QUEUED:
             here = (r for r in self.unsettled.values() if r.state is state and r.id != self._job)
             names = " ".join(map(self._name, here))
@@ -177,7 +167,8 @@ class Transcript:
         else:
             self.unsettled[receipt.id] = receipt
             if receipt.fallback and not (before and before.fallback):
-                self.note(f"{name} waits for the next run: {NO_STEER[receipt.fallback]}", "yellow")
+                why = wording.FALLBACKS[receipt.fallback]
+                self.note(f"{name} waits for the next run: {why}", "yellow")
 
     def _ending(self, receipt: events.ReceiptChanged) -> Text:
         if receipt.id != self._job or self._run is None:

@@ -17,7 +17,7 @@ from functools import partial
 
 import anyio
 
-from harness import Event, Harness, Post, State, events
+from harness import Event, Harness, Post, State, events, wording
 from harness.connectors.composer import Block, compose
 from harness.connectors.platform import (
     Mark,
@@ -43,7 +43,6 @@ _MARKS = {
     State.ANSWERED: Mark.DONE,
     State.HANDLED: Mark.DONE,
 }
-_ENDINGS = {"completed": "Finished", "interrupted": "Stopped", "failed": "Failed"}
 _LINE_CHARS = 200
 
 log = logging.getLogger("midturn")
@@ -197,7 +196,7 @@ class Showing:
             case events.RunStarted():
                 await self._begin(event)
             case events.RunEnded() if run:
-                run.ending = f"{_ENDINGS[event.status]} after {_elapsed(run)}."
+                run.ending = f"{wording.RUN_ENDINGS[event.status]} after {_elapsed(run)}."
                 run.ended.set()
                 del self._runs[event.session]
             case events.PlanUpdated() if run:
@@ -230,10 +229,8 @@ class Showing:
 
     def _close_request(self, resolved: events.ApprovalResolved) -> None:
         place, sent_as, message = self._requests.pop(resolved.request_id)
-        outcome = resolved.outcome.capitalize()
-        if resolved.by:
-            outcome += f" by {resolved.by}"
-        [note, *_] = compose(self._platform, resolved.request_id, [Block(f"{outcome}.")])
+        outcome = wording.of_resolution(resolved)
+        [note, *_] = compose(self._platform, resolved.request_id, [Block(outcome)])
         closed = replace(message, key=note.key, buttons=())
         text = self._platform.form.join([message.text, note.text])
         # Bytes are the largest of the units.

@@ -6,7 +6,7 @@ from functools import partial
 
 import anyio
 
-from harness import File, Harness, Post, events
+from harness import File, Harness, Post, events, wording
 from harness.connectors.command_prefixes import respell
 from harness.connectors.composer import Block, Composer
 from harness.connectors.indicators import Showing, Signs
@@ -170,19 +170,21 @@ def _describe_request(
             lines.append("This asks for a secret. All who can read this chat will see the answer.")
         blocks.append(Block("\n".join(lines)))
 
-    prefix, request_id = platform.command_prefix, request.request_id
-    buttons = []
-    if not request.questions:
-        how = f"{prefix}approve {request_id}"
-        buttons.append(Button("Approve", f"/approve {request_id}"))
-    elif len(request.questions) == 1:
-        how = f"{prefix}answer {request_id} and your answer,"
-        for number, option in enumerate(request.questions[0].options[:_MAX_OPTION_BUTTONS], 1):
-            buttons.append(Button(option[:60].strip() or "…", f"/answer {request_id} #{number}"))
+    if request.questions:
+        blocks.append(Block(wording.how_to_answer(request, platform.command_prefix)))
     else:
-        how = f"{prefix}answer {request_id} and one line for each question,"
-    buttons.append(Button("Deny", f"/deny {request_id}"))
-    blocks.append(Block(f"Write {how} or {prefix}deny {request_id}"))
+        blocks.append(Block(wording.how_to_decide(request, platform.command_prefix)))
     if not platform.has_buttons:
         return blocks, []
-    return blocks, buttons
+    return blocks, _buttons(request)
+
+
+def _buttons(request: ApprovalRequested) -> list[Button]:
+    """Each button stands for the command that a person could type instead."""
+    buttons, request_id = [], request.request_id
+    if not request.questions:
+        buttons.append(Button("Approve", f"/approve {request_id}"))
+    elif len(request.questions) == 1:
+        for number, option in enumerate(request.questions[0].options[:_MAX_OPTION_BUTTONS], 1):
+            buttons.append(Button(option[:60].strip() or "…", f"/answer {request_id} #{number}"))
+    return [*buttons, Button("Deny", f"/deny {request_id}")]

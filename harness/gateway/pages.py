@@ -1,9 +1,12 @@
 """The console's files. They are the same for everyone and hold no data, so they need no token."""
 
+import json
 from functools import cache
 from importlib.resources import files
 
 from starlette.responses import Response
+
+from harness import wording
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
@@ -28,7 +31,23 @@ def _files() -> dict[str, tuple[bytes, str]]:
         if media_type:
             pages[f"/console/{file.name}"] = (file.read_bytes(), media_type)
     pages["/"] = pages.pop("/console/index.html")
+    pages["/console/wording.js"] = (_wording_module(), _TYPES["js"])
     return pages
+
+
+def _wording_module() -> bytes:
+    """Give the console the tables that the chats and the terminal use. See `wording.d.ts`."""
+    tables = {
+        "DURING_RUN": wording.DURING_RUN,
+        "FALLBACKS": wording.FALLBACKS,
+        "MODES": wording.MODES,
+        "REQUEST_OUTCOMES": wording.REQUEST_OUTCOMES,
+        "REQUEST_TITLES": wording.REQUEST_TITLES,
+        "VIA_LABELS": wording.VIA_LABELS,
+        "WHY_WAITING": wording.WHY_WAITING,
+    }
+    lines = [f"export const {name} = {json.dumps(table)};\n" for name, table in tables.items()]
+    return "".join(lines).encode()
 
 
 def console_page(path: str) -> Response | None:

@@ -8,18 +8,11 @@ import { recall, remember } from "./memory.js";
 import { permissionLines } from "./permissions.js";
 import { diff } from "./rich.js";
 import { SteadyList, guarded } from "./steady.js";
+import { REQUEST_TITLES } from "./wording.js";
 import { countdown, decision, who } from "./words.js";
 
 /** @import { Session } from "./session.js" */
 /** @import { Question, Request } from "./types" */
-
-const TITLES = {
-  command: "Run this command?",
-  file_change: "Make this change?",
-  permissions: "Grant these permissions?",
-  question: "The agent asks",
-  elicitation: "A tool asks",
-};
 
 /** @type {SteadyList<Request>} */
 const list = new SteadyList($("requests"), (request) => request.request_id);
@@ -100,7 +93,7 @@ function card(request, session) {
   const deny = button("Deny", () => decide(session, request, { decision: "deny" }), "acts");
   return h("form.card", { onsubmit, ariaLabel: asking ? "Question" : "Approval" },
     h("div.card-head", {},
-      h("h2", {}, TITLES[kind]),
+      h("h2", {}, REQUEST_TITLES[kind]),
       who(request) && h("bdi.quiet", {}, `For ${who(request)}`)),
     kind !== "question" && h("p.words", {}, exact(summary)),
     detail && subject(kind, detail),

@@ -8,7 +8,7 @@ import { $, button, control, h, reconcile, setText } from "./dom.js";
 import { MODE_SWITCH } from "./entries.js";
 import { recall, remember } from "./memory.js";
 import { newId, send } from "./sends.js";
-import { MODES } from "./words.js";
+import { MODES } from "./wording.js";
 
 /** @import { Session } from "./session.js" */
 

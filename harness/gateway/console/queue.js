@@ -4,7 +4,8 @@ import { ask } from "./dialog.js";
 import { $, button, h, reconcile, setText } from "./dom.js";
 import { sendCommand } from "./sends.js";
 import { SteadyList, guarded } from "./steady.js";
-import { WHY_WAITING, capital, count, isCut, readable, textOf, who } from "./words.js";
+import { WHY_WAITING } from "./wording.js";
+import { capital, count, isCut, readable, textOf, who } from "./words.js";
 
 /** @import { Session } from "./session.js" */
 /** @import { Waiting } from "./types" */

@@ -1,53 +1,15 @@
-// How the page words modes, receipts and times.
+// How the page puts receipts, requests and times into words.
 
 import { settled } from "./items.js";
+import { DURING_RUN, FALLBACKS, REQUEST_OUTCOMES, VIA_LABELS } from "./wording.js";
 
 const PREVIEW_CHARS = 1000;
-
-export const MODES = {
-  steer: "Messages join the active run",
-  queue: "Messages join the run one by one",
-  "steer-backlog": "Messages join the run, then run again",
-  followup: "Each message waits for its own run",
-  collect: "Messages wait, and share the next run",
-  interrupt: "A message aborts the active run",
-};
-
-export const WHY_WAITING = {
-  quiet_window: "in the quiet window",
-  run_active: "until this run ends",
-  runtime: "until the runtime can take it",
-  lane: "for a free slot",
-  earlier: "behind an earlier message",
-  permissions: "for a run of its own role",
-  paused: "while the queue is paused",
-};
-
-const VIA = {
-  start: "Started a run",
-  steer: "Steered",
-  followup: "Followup",
-  collect: "Collected",
-};
 
 const DURING = {
   tool: "while a tool ran",
   request: "while a request was open",
   draft: "while the model wrote",
-  turn: "while the model worked",
-  review: "during a review",
-  compact: "during a compaction",
-  recover: "during recovery",
-};
-
-const FALLBACKS = {
-  review: "a review takes no steering",
-  compact: "a compaction takes no steering",
-  turn_ended: "the run ended first",
-  refused: "the runtime refused it",
-  behind_earlier: "an earlier message was waiting",
-  permissions: "the run has another role",
-  runtime_lost: "the runtime was lost",
+  ...DURING_RUN,
 };
 
 /** @param {string} text */
@@ -93,15 +55,9 @@ export function countdown(seconds) {
   return `Expires in ${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
 }
 
-const UNDECIDED = {
-  expired: "Expired: nobody decided in time",
-  withdrawn: "Withdrawn: its run ended",
-  skipped: "Skipped for a newer message",
-};
-
 /** @param {Record<string, any>} request */
 export const decision = ({ outcome, by }) =>
-  UNDECIDED[outcome] ?? capital(by ? `${outcome} by ${by}` : outcome);
+  by ? `${REQUEST_OUTCOMES[outcome]} by ${by}` : REQUEST_OUTCOMES[outcome];
 
 /** @param {Record<string, any>} person */
 export const who = ({ sender, role }) => [sender, role].filter(Boolean).join(" · ");
@@ -133,7 +89,7 @@ export function textOf(message) {
 
 /** A message has steered only once the model has seen it. */
 export function viaOf(message) {
-  if (message.via !== "steer" || untilSeen(message) !== undefined) return VIA[message.via];
+  if (message.via !== "steer" || untilSeen(message) !== undefined) return VIA_LABELS[message.via];
   return settled(message) ? undefined : "Steering";
 }
 
@@ -154,7 +110,7 @@ export function explain(message) {
   const seen = untilSeen(message);
   return [
     during && `Arrived ${DURING[during]}`,
-    fallback && `Could not steer: ${FALLBACKS[fallback] ?? fallback}`,
+    fallback && `Could not steer: ${FALLBACKS[fallback]}`,
     during && seen !== undefined && `Seen after ${duration(seen)}`,
     reason && !(told && reason.includes(told)) && capital(readable(reason)),
   ].filter(Boolean).join(" · ");
