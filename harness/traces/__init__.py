@@ -1,8 +1,11 @@
-"""Traces, for a program that has set up an OpenTelemetry SDK. Any other loads none of it."""
+"""Traces, for a program that has the extra `otel` and has set a tracer provider.
 
-import sys
+OpenTelemetry is first imported when a harness opens, so `import harness` does not pay for it.
+"""
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import TYPE_CHECKING
 
 from harness.queue.message import Message
@@ -11,9 +14,17 @@ if TYPE_CHECKING:
     from harness.traces.spans import FindArrival, Spans
 
 
-def _has_sdk() -> bool:
-    """Whoever sets one up has imported the API, so there is no need to import it to ask."""
-    if not sys.modules.get("opentelemetry.trace"):
+@cache
+def _has_extra() -> bool:
+    try:
+        import opentelemetry.trace  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def _is_tracing() -> bool:
+    if not _has_extra():
         return False
     from opentelemetry import trace
 
@@ -22,16 +33,17 @@ def _has_sdk() -> bool:
 
 
 def make_spans(find_arrival: "FindArrival") -> "Spans | None":
-    if not _has_sdk():
+    """Return what turns a journal's events into spans, or `None` if nothing would record them."""
+    if not _is_tracing():
         return None
-    from harness.traces.spans import Spans
+    from harness.traces import spans
 
-    return Spans(find_arrival)
+    return spans.Spans(find_arrival)
 
 
 def in_current_trace(message: Message) -> Message:
-    """The caller's place in its trace is stored with the message, and so goes where that goes."""
-    if not _has_sdk():
+    """Store the caller's trace context in the message, so that it survives a restart or a move."""
+    if not _is_tracing():
         return message
     from harness.traces import spans
 
@@ -39,8 +51,8 @@ def in_current_trace(message: Message) -> Message:
 
 
 def continuing(header: Callable[[str], list[str]]) -> AbstractContextManager[object]:
-    """Within the trace that a request names. `header` gives the values of one of its headers."""
-    if not _has_sdk():
+    """Continue the trace that a request names. `header` gives the values of one of its headers."""
+    if not _is_tracing():
         return nullcontext()
     from harness.traces import spans
 

@@ -43,51 +43,53 @@ log = logging.getLogger("midturn")
 
 
 def with_current_parent(message: Message) -> Message:
+    """Store the current trace context in `message`."""
     headers: dict[str, str] = {}
     _W3C.inject(headers)
     return replace(message, trace=tuple(headers.items()))
 
 
-def parent_of(message: Message) -> Context:
+def _parent_of(message: Message) -> Context:
     return _W3C.extract(dict(message.trace), Context())
 
 
 def continuing(header: Callable[[str], list[str]]) -> AbstractContextManager[object]:
+    """Make the span that a request's headers name the current one."""
     headers = {name: header(name) for name in _W3C.fields if header(name)}
     remote = trace.get_current_span(_W3C.extract(headers, Context()))
     named, current = remote.get_span_context(), trace.get_current_span().get_span_context()
     # A middleware may have begun a span for this request, and that is the nearer parent.
     if not named.is_valid or named.trace_id == current.trace_id:
         return nullcontext()
-    return current_in_block(remote)
+    return _use_span(remote)
 
 
-def current_in_block(span: trace.Span) -> AbstractContextManager[object]:
+def _use_span(span: trace.Span) -> AbstractContextManager[object]:
     """An exception stays out of the span, since it can quote what people wrote."""
     return trace.use_span(span, record_exception=False, set_status_on_exception=False)
 
 
-def is_asked_for() -> bool:
+def _captures_content() -> bool:
     return os.environ.get(VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
 
 
-def tool_name(name: str, *, asked_for: bool) -> str:
+def _tool_name(name: str, *, with_text: bool) -> str:
     """An ACP agent may know a tool by its title alone, and that can quote anything."""
-    if asked_for or re.fullmatch(r"[\w.-]{1,128}", name):
+    if with_text or re.fullmatch(r"[\w.-]{1,128}", name):
         return clip(name, 128)
     return "tool"
 
 
-class Texts:
-    """Those of one span."""
+class _Content:
+    """What people and the model wrote, as one span's attributes. None is set unless `with_text`."""
 
-    def __init__(self, span: Span, *, asked_for: bool) -> None:
+    def __init__(self, span: Span, *, with_text: bool) -> None:
         self._span = span
-        self._asked_for = asked_for
+        self._with_text = with_text
         self._messages: dict[str, deque[dict[str, object]]] = {}
 
     def set(self, attribute: str, text: str | None) -> None:
-        if self._asked_for and text:
+        if self._with_text and text:
             self._span.set_attribute(attribute, clip(text, MAX_CHARS))
 
     def add_input(self, text: str) -> None:
@@ -97,17 +99,17 @@ class Texts:
         self._add("gen_ai.output.messages", text, role="assistant", finish_reason="stop")
 
     def _add(self, attribute: str, text: str | None, **fields: str) -> None:
-        if not (self._asked_for and text):
+        if not (self._with_text and text):
             return
         messages = self._messages.setdefault(attribute, deque(maxlen=MAX_MESSAGES))
         messages.append({**fields, "parts": [{"type": "text", "content": clip(text, MAX_CHARS)}]})
         self._span.set_attribute(attribute, msgspec.json.encode(list(messages)).decode())
 
 
-class _Open:
+class _OpenSpan:
     def __init__(self, span: trace.Span, *, with_text: bool) -> None:
         self.span = span
-        self.texts = Texts(span, asked_for=with_text)
+        self.content = _Content(span, with_text=with_text)
         self.as_parent = trace.set_span_in_context(span, Context())
 
     def set(self, attributes: dict[str, str | bool | None]) -> None:
@@ -121,11 +123,12 @@ class _Open:
 
 
 class _Run:
-    def __init__(self, started: events.RunStarted) -> None:
+    def __init__(self, started: events.RunStarted, provider_name: str) -> None:
         self.started = started
-        self.open: _Open | None = None
+        self.provider_name = provider_name
+        self.open: _OpenSpan | None = None
         """Begun by the next event, which is the delivery that opens the run if it has one."""
-        self.tools: dict[str, tuple[str, _Open]] = {}
+        self.tools: dict[str, tuple[str, _OpenSpan]] = {}
         """By call: the tool's name and span."""
         self.unsettled: set[str] = set()
         """The messages that are linked to it, and could be again."""
@@ -133,21 +136,30 @@ class _Run:
 
 
 class Spans:
+    """Keeps the open spans of messages, runs and tools. `find_arrival` looks up a message."""
+
     def __init__(self, find_arrival: FindArrival) -> None:
         self._tracer = trace.get_tracer("midturn")
-        self._with_text = is_asked_for()
+        self._with_text = _captures_content()
         self._find_arrival = find_arrival
-        self._messages: dict[Key, _Open] = {}
+        self._messages: dict[Key, _OpenSpan] = {}
         self._runs: dict[Key, _Run] = {}
+        self._providers: dict[Key, str] = {}
+        """For the runs whose `run.started` is not stored yet."""
+
+    def expect_run(self, session: str, run_id: str, provider_name: str) -> None:
+        """Note a new run's `gen_ai.provider.name`, which none of its events holds."""
+        self._providers[session, run_id] = provider_name
 
     def note(self, event: events.Event) -> None:
+        """Start, update or end the spans that `event` concerns. It never raises."""
         with _contained():
             key = event.session, event.run or ""
             run = self._runs.get(key)
             if isinstance(event, events.ReceiptChanged):
                 self._note_receipt(event, run)
             elif isinstance(event, events.RunStarted):
-                self._runs[key] = _Run(event)
+                self._runs[key] = _Run(event, self._providers.pop(key, "unknown"))
             elif run:
                 if isinstance(event, events.RunEnded):
                     del self._runs[key]
@@ -162,13 +174,16 @@ class Spans:
             with _contained():
                 calls = [call for name, call in run.tools.values() if name == tool]
                 if len(calls) == 1:
-                    return current_in_block(calls[0].span)
-                return current_in_block(self._of_run(run).span)
+                    return _use_span(calls[0].span)
+                return _use_span(self._of_run(run).span)
         return nullcontext()
 
     def leave(self, sessions: Collection[str] | None = None) -> None:
         """End what is open of these sessions, or of all. Their next owner goes on with them."""
-        left: list[_Open | None] = []
+        for key in list(self._providers):
+            if sessions is None or key[0] in sessions:
+                del self._providers[key]
+        left: list[_OpenSpan | None] = []
         for key in list(self._runs):
             if sessions is None or key[0] in sessions:
                 run = self._runs.pop(key)
@@ -200,8 +215,8 @@ class Spans:
                 "midturn.message.redelivered": receipt.redelivered,
             }
         )
-        message.texts.add_output(receipt.reply)
-        message.texts.set("midturn.reason", receipt.reason)
+        message.content.add_output(receipt.reply)
+        message.content.set("midturn.reason", receipt.reason)
         error = None
         if receipt.state in _LOST:
             error = receipt.code or receipt.state.value
@@ -218,7 +233,7 @@ class Spans:
             case events.ToolEnded():
                 self._end_tool(event, run)
             case events.Reply():
-                agent.texts.add_output(event.text)
+                agent.content.add_output(event.text)
             case events.Usage():
                 if not run.tokens:  # A later one may be a subagent's.
                     agent.set({"gen_ai.request.model": event.model})
@@ -228,7 +243,7 @@ class Spans:
                 agent.span.set_attributes(run.tokens)
             case events.RunEnded():
                 agent.set({"midturn.run.status": event.status})
-                agent.texts.set("midturn.reason", event.reason)
+                agent.content.set("midturn.reason", event.reason)
                 agent.end(event.at, "run_failed" if event.status == "failed" else None)
 
     def _link(self, key: Key, run: _Run) -> None:
@@ -241,18 +256,18 @@ class Spans:
         agent = self._of_run(run, message)
         message.span.add_link(agent.span.get_span_context())
         agent.span.add_link(message.span.get_span_context())
-        agent.texts.add_input(found[0].text)
+        agent.content.add_input(found[0].text)
 
     def _end_tool(self, event: events.ToolEnded, run: _Run) -> None:
         call = self._of_tool(event, run)
         del run.tools[event.call]
         call.set({"midturn.tool.status": event.status})
-        call.texts.set("gen_ai.tool.call.result", event.output)
+        call.content.set("gen_ai.tool.call.result", event.output)
         call.end(event.at, "tool_failed" if event.status == "failed" else None)
 
-    # Each begins the span, unless it is open.
+    # Each of these returns a span, and starts it first if it is not open yet.
 
-    def _of_message(self, key: Key) -> _Open:
+    def _of_message(self, key: Key) -> _OpenSpan:
         if key not in self._messages:
             found = self._find_arrival(key)
             assert found
@@ -261,16 +276,17 @@ class Spans:
                 "midturn.message.id": message.id,
                 "midturn.message.kind": message.kind.value,
             }
-            parent = parent_of(message)
+            parent = _parent_of(message)
             begun = self._begin("message", SpanKind.CONSUMER, parent, arrival, attributes)
-            begun.texts.add_input(message.text)
+            begun.content.add_input(message.text)
             self._messages[key] = begun
         return self._messages[key]
 
-    def _of_run(self, run: _Run, opener: _Open | None = None) -> _Open:
+    def _of_run(self, run: _Run, opener: _OpenSpan | None = None) -> _OpenSpan:
         if run.open is None:
             attributes = {
                 "gen_ai.operation.name": "invoke_agent",
+                "gen_ai.provider.name": run.provider_name,
                 "midturn.run.id": run.started.run or "",
                 "midturn.run.kind": run.started.kind.value,
             }
@@ -280,9 +296,9 @@ class Spans:
             )
         return run.open
 
-    def _of_tool(self, event: events.ToolStarted | events.ToolEnded, run: _Run) -> _Open:
+    def _of_tool(self, event: events.ToolStarted | events.ToolEnded, run: _Run) -> _OpenSpan:
         if event.call not in run.tools:
-            tool = tool_name(event.name, asked_for=self._with_text)
+            tool = _tool_name(event.name, with_text=self._with_text)
             attributes = {
                 "gen_ai.operation.name": "execute_tool",
                 "gen_ai.tool.name": tool,
@@ -292,7 +308,7 @@ class Spans:
             begun = self._begin(name, SpanKind.INTERNAL, parent, event, attributes)
             run.tools[event.call] = event.name, begun
         call = run.tools[event.call][1]
-        call.texts.set("gen_ai.tool.call.arguments", event.detail)
+        call.content.set("gen_ai.tool.call.arguments", event.detail)
         return call
 
     def _begin(
@@ -302,12 +318,12 @@ class Spans:
         parent: Context,
         event: events.Event,
         attributes: dict[str, str],
-    ) -> _Open:
+    ) -> _OpenSpan:
         attributes["gen_ai.conversation.id"] = event.session
         span = self._tracer.start_span(
             name, parent, kind, attributes, start_time=_nanoseconds(event.at)
         )
-        return _Open(span, with_text=self._with_text)
+        return _OpenSpan(span, with_text=self._with_text)
 
 
 def _nanoseconds(at: float | None) -> int:

@@ -168,10 +168,12 @@ async def test_a_sampler_that_raises_harms_no_message(collector, caplog, monkeyp
     assert "a span is lost" in caplog.text
 
 
-@pytest.mark.parametrize("imported", ["sys", "opentelemetry.trace"])
-def test_without_an_sdk_nothing_of_it_is_loaded(imported):
+@pytest.mark.parametrize("has_extra", [False, True])
+def test_without_a_provider_or_without_the_extra_no_span_code_is_loaded(has_extra):
     program = f"""
-import anyio, sys, {imported}
+import anyio, sys
+if not {has_extra}:
+    sys.modules["opentelemetry"] = None
 from tests.sessions.toy import Toy
 from harness import Harness
 
@@ -185,4 +187,5 @@ print(*sys.modules)
     root = __file__.rpartition("/tests/")[0]
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root).split()
     assert [name for name in loaded if name.startswith("harness.traces")] == ["harness.traces"]
-    assert ("opentelemetry" in loaded) == (imported != "sys")
+    assert ("opentelemetry.trace" in loaded) == has_extra
+    assert "opentelemetry.sdk" not in loaded
