@@ -1,4 +1,4 @@
-"""Takes secrets out of text that Codex wrote, before it is logged or quoted in an error."""
+"""Keeps secrets out of logs and errors that quote Codex, and out of the agent's environment."""
 
 import ctypes
 import os

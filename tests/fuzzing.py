@@ -5,13 +5,15 @@ from functools import partial
 from typing import NamedTuple
 
 from harness import split_text
-from harness.connectors import commands, decoding
-from harness.connectors.composing import Block, compose
+from harness.connectors import command_prefixes, untrusted_json
+from harness.connectors.composer import Block, compose
 from harness.connectors.markdown import render_markdown
-from harness.connectors.matrix.form import MatrixHtml
-from harness.connectors.slack.form import Mrkdwn, as_typed
-from harness.connectors.telegram.form import TelegramHtml
-from harness.gateway import bodies, markdown
+from harness.connectors.matrix.bot import MatrixHtml
+from harness.connectors.slack.bot import Mrkdwn
+from harness.connectors.slack.events import as_typed
+from harness.connectors.telegram.bot import TelegramHtml
+from harness.gateway import bodies
+from harness.gateway.api import console
 from harness.queue.commands import parse_command
 from harness.queue.prompt import defuse
 from harness.runtimes.acp import tools
@@ -78,17 +80,17 @@ def _diff(text):
 
 
 PARSERS = {
-    "console": markdown.parse,
+    "console": console.parse,
     "matrix": partial(render_markdown, MatrixHtml()),
     "slack": partial(render_markdown, Mrkdwn()),
     "compose": _compose,
     "split": lambda text: split_text(text, 100),
     "slack tags": as_typed,
-    "command": lambda text: (parse_command(text), commands.as_command(text)),
+    "command": lambda text: (parse_command(text), command_prefixes.as_command(text)),
     "defuse": defuse,
     "redact": Redactor().redact,
     "scrub": Scrubber().text,
     "body": lambda text: bodies._Scan().add(text.encode()),
-    "repair": lambda text: decoding._repair(text.encode()),
+    "repair": lambda text: untrusted_json._repair(text.encode()),
     "diff": _diff,
 }

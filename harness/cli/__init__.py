@@ -41,10 +41,12 @@ def _midturn(
 
 
 def main() -> None:
+    """Run the command line."""
     make_app(_needed_commands(sys.argv[1:]))(prog_name="midturn")
 
 
 def make_app(commands: Sequence[str]) -> typer.Typer:
+    """Build the Typer app with the subcommands that `commands` names."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_midturn)
     for name in commands:

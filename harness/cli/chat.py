@@ -80,11 +80,11 @@ class _Chat:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
             async with background() as tasks:
                 self._ending = tasks.cancel_scope
-                tasks.start_soon(self._obey, signals)
+                tasks.start_soon(self._handle_signals, signals)
                 await self._converse()
         return self._status
 
-    async def _obey(self, signals: AsyncIterator[signal.Signals]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
         async for number in signals:
             if number == signal.SIGINT and self._conversation and self._conversation.busy:
                 await self._conversation.stop()

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import anyio
-
 from harness import wording
 from harness.agent import Harness
 from harness.cli.transcript import Transcript
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Question, ReceiptChanged
 from harness.queue.commands import Command, parse_command
+from protocol.tasks import Signal
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 
@@ -39,7 +38,9 @@ Ctrl-C stops the run. Ctrl-J adds a line. Ctrl-D leaves."""
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
 
 
-class Enclosures:
+class PendingFiles:
+    """The files that `/file` has set aside for the next message."""
+
     def __init__(self) -> None:
         self.paths: list[Path] = []
 
@@ -52,7 +53,7 @@ class Enclosures:
         raise ConfigError(f"there is no file {typed!r:.200}")
 
     def take(self) -> dict[str, Any]:
-        """As arguments of `submit`. The model sees an image, and is told where a file is."""
+        """Return them as arguments of `submit`, and forget them."""
         paths, self.paths = self.paths, []
         images = [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
         return {"images": images, "files": [path for path in paths if path not in images]}
@@ -72,7 +73,7 @@ class Asking(NamedTuple):
 
 
 @dataclass
-class _Open:
+class _OpenRequest:
     request: ApprovalRequested
     answers: dict[str, str] = field(default_factory=dict)
 
@@ -83,7 +84,10 @@ class _Open:
 
 
 class Conversation:
-    """Several requests can be open. They are shown one at a time, oldest first."""
+    """Carries out what is typed, as `role` in `session`, and shows the session in `transcript`.
+
+    Several requests can be open. They are shown one at a time, oldest first.
+    """
 
     def __init__(
         self, agent: Harness, session: str, transcript: Transcript, role: str | None = None
@@ -95,29 +99,33 @@ class Conversation:
         self._session = session
         self._role = role
         self._user = _user_name()
-        self._enclosures = Enclosures()
-        self._open: dict[str, _Open] = {}
+        self._pending_files = PendingFiles()
+        self._open: dict[str, _OpenRequest] = {}
         self._last_id: str | None = None
         """The line that was submitted last, until its first event has come."""
-        self._changed = anyio.Event()
+        self._events_shown = 0
+        self._changed = Signal()
 
     @property
     def asking(self) -> Asking | None:
+        """The approval or the question that is on show."""
         return next((each.asking for each in self._open.values()), None)
 
     @property
     def busy(self) -> bool:
+        """Whether a run is going, or a message has no outcome yet."""
         return bool(self._last_id or self.transcript.running or self.transcript.unsettled)
 
     async def follow(
         self, events: AsyncIterator[Event], since: float, redraw: Callable[[], None]
     ) -> None:
+        """Show each of `events` from the Unix time `since` on, and call `redraw` after it."""
         async for event in events:
             if event.at is None or event.at >= since:
                 self._take(event)
                 redraw()
-                self._changed.set()
-                self._changed = anyio.Event()
+                self._events_shown += 1
+                self._changed.notify()
 
     async def enter(self, text: str, asked: Asking | None) -> None:
         """`asked` is what was on show when the line was begun. A line settles nothing else, so
@@ -128,7 +136,7 @@ class Conversation:
             self.transcript.typed(text)
             self.transcript.note(HELP)
         elif word.split()[:1] == ["/file"]:
-            self._enclose(text)
+            self._attach(text)
         elif invocation and not invocation.carries_message:
             await self._command(text, invocation.command, invocation.argument, asked)
         elif asked and asked.question and word and not invocation:
@@ -136,19 +144,20 @@ class Conversation:
         elif asked and word in _DECISIONS:
             self.transcript.typed(text)
             await self._decide(asked, _DECISIONS[word])
-        elif word or self._enclosures.paths:
+        elif word or self._pending_files.paths:
             id = self.transcript.next_id()
             self.transcript.typed(text, id)
-            await self._submit(text, id, **self._enclosures.take())
+            await self._submit(text, id, **self._pending_files.take())
 
     async def stop(self) -> None:
+        """Send `/stop`."""
         await self._submit("/stop")
 
     async def finish(self) -> None:
         """Wait for the outcomes. Nobody is left to ask, so every request is denied."""
         self.leaving = True
         while True:
-            changed = self._changed
+            shown_before = self._events_shown
             status = await self._agent.status(self._session)
             caught_up = self._last_id is None and not self.transcript.running
             if caught_up and (status.paused or (status.state == "idle" and not self.busy)):
@@ -157,14 +166,16 @@ class Conversation:
             if status.approvals and self.asking:
                 with self._settling():  # With no role, or another role's request would stay open.
                     await self._agent.deny(self._session, self.asking.request_id, by=self._user)
-            await changed.wait()
+            # An event may have come while the status was read.
+            if self._events_shown == shown_before:
+                await self._changed.wait()
 
     def _take(self, event: Event) -> None:
         shown = self.asking
         self.transcript.show(event)
         match event:
             case ApprovalRequested():
-                self._open[event.request_id] = _Open(event)
+                self._open[event.request_id] = _OpenRequest(event)
             case ApprovalResolved():
                 self._open.pop(event.request_id, None)
                 if shown and shown.request_id == event.request_id:
@@ -180,20 +191,20 @@ class Conversation:
             if asking.question:
                 self.transcript.question(asking.question)
 
-    def _enclose(self, text: str) -> None:
+    def _attach(self, text: str) -> None:
         self.transcript.typed(text)
         path = text.strip()[len("/file") :].strip()
         if not path:
-            self._enclosures.take()
+            self._pending_files.take()
             self.transcript.note("No file goes with your next message. /file PATH adds one.")
             return
         try:
-            self._enclosures.add(path)
+            self._pending_files.add(path)
         except ConfigError as error:
             self.all_answered = False
             self.transcript.note(f"Nothing changed: {error}.")
             return
-        names = ", ".join(each.name for each in self._enclosures.paths)
+        names = ", ".join(each.name for each in self._pending_files.paths)
         self.transcript.note(f"With your next message: {names}")
 
     async def _command(
@@ -243,7 +254,7 @@ class Conversation:
             return
         current = self._open[asked.request_id]
         answers = current.answers | {question.id: answer}
-        following = _Open(current.request, answers).asking.question
+        following = _OpenRequest(current.request, answers).asking.question
         if following:
             current.answers = answers
             self.transcript.question(following)

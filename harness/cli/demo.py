@@ -39,7 +39,7 @@ from harness.runtimes.contract import SKIPPED
 from harness.runtimes.loop import LoopRuntime
 from harness.testing import Gate, Prompt, ScriptedModel, shell
 from protocol import find_codex
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 
 _SCRIPTED = "The model is scripted, so this needs no account, key or network."
 _VERSION_WAIT_S = 5
@@ -128,6 +128,8 @@ async def _animate(live: Live) -> None:
 
 
 class Line(NamedTuple):
+    """One message of the story."""
+
     id: str
     sender: str
     text: str
@@ -161,6 +163,8 @@ _STEP_WAIT_S = 30
 
 
 class Check(NamedTuple):
+    """A claim about the run, and whether it held."""
+
     claim: str
     holds: bool
 
@@ -181,7 +185,7 @@ class Story:
         self.on_loop = on_loop
         self.receipts: dict[str, ReceiptChanged] = {}
         self._events: list[Event] = []
-        self._changed = anyio.Event()
+        self._changed = Signal()
         self._summary = Gate()
         self._deployed_unasked = False
         self._deployed_after_stop = False
@@ -197,6 +201,7 @@ class Story:
         )
 
     def harness(self, binary: str | None) -> Harness:
+        """Make the harness, on the Codex `binary` or on the loop, and the scripts that it runs."""
         model, queue = self.model, QueueSettings(debounce_ms=_QUIET_WINDOW_MS)
         for name, text in _FILES.items():
             (model.cwd / name).write_text(text)
@@ -214,15 +219,16 @@ class Story:
         return Harness(codex, queue=queue)
 
     async def follow(self, events: AsyncIterator[Event], show: Callable[[Event], None]) -> None:
+        """Record `events` for the checks, and pass each to `show`."""
         async for event in events:
             if isinstance(event, ReceiptChanged):
                 self.receipts[event.id] = event
             self._events.append(event)
             show(event)
-            self._changed.set()
-            self._changed = anyio.Event()
+            self._changed.notify()
 
     async def burst(self, agent: Harness) -> None:
+        """Send four messages while a command runs."""
         await _send(agent, TASK)
         await self._until("the command to start", lambda: self._count(ToolStarted) > 0)
         await anyio.sleep(_BEAT_S)
@@ -237,6 +243,7 @@ class Story:
         await anyio.sleep(_BEAT_S)
 
     async def fallback(self, agent: Harness) -> None:
+        """Send a message during a compaction."""
         await agent.compact(SESSION, message_id=COMPACTION)
         await self._until("the compaction to start", lambda: self._left_queue(COMPACTION))
         await anyio.sleep(_BEAT_S)
@@ -247,6 +254,7 @@ class Story:
         await self._until("the followup's answer", lambda: self._settled(LATE))
 
     async def stop(self, agent: Harness) -> None:
+        """Stop a run in the middle of its command."""
         uploaded = self.model.cwd / "uploaded"
         self._deployed_unasked = uploaded.exists()
         started = self._count(ToolStarted)
@@ -265,11 +273,13 @@ class Story:
         self._deployed_after_stop = uploaded.read_text() != so_far
 
     def sighting(self, line: Line) -> Sighting:
+        """Find `line` in the model's prompts."""
         copies = [_texts(prompt).count(line.text) for prompt in self.model.prompts]
         first = next((n for n, found in enumerate(copies, 1) if found), None)
         return Sighting(first, max(copies, default=0))
 
     def checks(self) -> list[Check]:
+        """Judge the finished story."""
         burst = tuple(line.id for line in BURST)
         steers = [
             event.messages
@@ -346,7 +356,7 @@ def _texts(prompt: Prompt) -> list[str]:
     return [unlabelled(text) for text in prompt.user_texts]
 
 
-def read_out(prompt: Prompt) -> list[tuple[str, str]]:
+def _conversation_rows(prompt: Prompt) -> list[tuple[str, str]]:
     """The conversation in a prompt, as who speaks and what, without Codex's own preamble."""
     rows = []
     for item in prompt.input:
@@ -359,6 +369,8 @@ def read_out(prompt: Prompt) -> list[tuple[str, str]]:
 
 
 class Timeline:
+    """Draws `story` on `page`."""
+
     def __init__(self, page: Page, story: Story) -> None:
         self._page = page
         self._story = story
@@ -380,6 +392,7 @@ class Timeline:
         return Padding(self._spinner, (1, 0, 0, 2))
 
     def show(self, event: events.Event) -> None:
+        """Draw the row for `event`, if it has one."""
         match event:
             case events.ReceiptChanged() if event.id != COMPACTION:
                 self._receipt(event)
@@ -435,9 +448,10 @@ class Timeline:
         self._page.put(gutter, text)
 
     def evidence(self, checks: list[Check]) -> None:
+        """Draw the model's prompt, each message's outcome, and `checks`."""
         page = self._page
         self.heading("What the model saw in its second call")
-        for who, text in read_out(self._story.steered_prompt):
+        for who, text in _conversation_rows(self._story.steered_prompt):
             page.put(Text(f"  {who:11}", "dim"), safe(text))
         self.heading("Each message's outcome")
         self._outcomes()

@@ -53,24 +53,29 @@ class Page(Console):
         return [Text.assemble(left, row) for left, row in zip(gutters, rows, strict=False)]
 
     def put(self, gutter: Text, body: Text, again: Text | None = None) -> None:
+        """Print what `rows` gives."""
         self.print(Text("\n").join(self.rows(gutter, body, again)), soft_wrap=True)
 
 
 def safe(text: str, style: str = "") -> Text:
+    """Make `text` safe for a terminal, and give it `style`."""
     return Text(plain(text), style)
 
 
 def one_line(text: str, limit: int = 200) -> str:
+    """Make `text` safe, and fit it on one line of `limit` characters."""
     return clip(" ".join(plain(text[: 4 * limit]).split()), limit)
 
 
 def count(number: int, noun: str) -> str:
+    """Put `number` before `noun`, in the singular or the plural."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"
 
 
 def state_style(state: State) -> str:
+    """Return the colour in which `state` is drawn."""
     return _STYLES.get(state, "yellow")
 
 

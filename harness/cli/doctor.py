@@ -1,4 +1,4 @@
-"""`midturn doctor`: what is wrong with this installation, and how to mend it."""
+"""`midturn doctor`: what is wrong with this installation, and how to fix it."""
 
 from pathlib import Path
 from typing import Annotated

@@ -16,11 +16,11 @@ from harness.errors import ConfigError
 from harness.runtimes.codex.launch import provider_args
 from protocol import CodexClient, CodexError, Notification, connect, stdio
 from protocol.redaction import Redactor
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 from protocol.transports.base import Opener
 
 CODE_WAIT_S = 15 * 60
-_TAKE_UP_S = 5
+_ACCOUNT_UPDATE_S = 5
 _KEY = re.compile(r"[!-~]+")
 
 ConfigFlag = Annotated[
@@ -101,16 +101,15 @@ class _Progress:
 
     def __init__(self) -> None:
         self.outcomes: dict[str | None, dict[str, Any]] = {}
-        self.changed = anyio.Event()
-        self.taken_up = anyio.Event()
+        self._changed = Signal()
+        self.account_updated = anyio.Event()
 
-    def hear(self, notification: Notification) -> None:
+    def on_notification(self, notification: Notification) -> None:
         if notification.method == "account/login/completed":
             self.outcomes[notification.params.get("loginId")] = notification.params
-            self.changed.set()
-            self.changed = anyio.Event()
+            self._changed.notify()
         elif notification.method == "account/updated" and self.outcomes:
-            self.taken_up.set()
+            self.account_updated.set()
 
     async def outcome(self, client: CodexClient, login_id: str) -> dict[str, Any]:
         async with background() as tasks:
@@ -121,8 +120,7 @@ class _Progress:
                 tasks.cancel_scope.cancel()
 
             tasks.start_soon(give_up)
-            while login_id not in self.outcomes:
-                await self.changed.wait()
+            await self._changed.until(lambda: login_id in self.outcomes)
         if login_id not in self.outcomes:
             raise client.connection.failure or CodexError("the code was not entered in time")
         return self.outcomes[login_id]
@@ -130,15 +128,15 @@ class _Progress:
 
 async def _with_code(server: Opener) -> None:
     progress = _Progress()
-    async with connect(server, on_notification=progress.hear) as client:
+    async with connect(server, on_notification=progress.on_notification) as client:
         started = await client.request("account/login/start", {"type": "chatgptDeviceCode"})
         typer.echo(plain(f"Open {started['verificationUrl']} and enter {started['userCode']}"))
         outcome = await progress.outcome(client, started["loginId"])
         if not outcome["success"]:
             raise CodexError(f"the login failed: {outcome.get('error') or 'Codex gave no reason'}")
         # Codex may report success before it has read the new login itself.
-        with anyio.move_on_after(_TAKE_UP_S):
-            await progress.taken_up.wait()
+        with anyio.move_on_after(_ACCOUNT_UPDATE_S):
+            await progress.account_updated.wait()
         await _show_account(client)
 
 

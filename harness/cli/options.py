@@ -171,6 +171,8 @@ def _own_folder(config: Config) -> Path:
 
 @dataclass(frozen=True)
 class Opened:
+    """An open harness, and the config that it was made from."""
+
     agent: Harness
     config: Config
     folder: Path | None

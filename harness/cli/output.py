@@ -30,6 +30,8 @@ def plain(text: str) -> str:
 
 
 class Level(StrEnum):
+    """The values of `--log-level`."""
+
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
@@ -37,6 +39,8 @@ class Level(StrEnum):
 
 
 class Format(StrEnum):
+    """The values of `--log-format`."""
+
     TEXT = "text"
     JSON = "json"
 
@@ -153,6 +157,7 @@ def with_logging(
 def declare_flags(
     wrapper: Callable[..., None], parameters: Sequence[inspect.Parameter]
 ) -> Callable[..., None]:
+    """Give `wrapper` these `parameters`, since Typer finds a command's flags in its signature."""
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper

@@ -143,6 +143,7 @@ def _as_argument(question: Question) -> dict[str, Any]:
 
 
 async def ask(**request: Any) -> Decision:
+    """Put a request to the session from inside a tool. `request` has its fields."""
     run = current_run.get()
     assert run
     return await run.ask(ApprovalRequested(**request))

@@ -62,6 +62,7 @@ def command(
 
 @contextmanager
 def needing_the_extra() -> Iterator[None]:
+    """Turn a failed import in the block into advice to install the extra `serve`."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -110,7 +111,7 @@ async def _serve(
                 token = given or _own_token(state_dir, new_token)
                 token_dir = _token_dir(state_dir, opened.config, options.scripted)
             else:
-                token = given or await SharedTokens(opened.agent.notes).own(anew=new_token)
+                token = given or await SharedTokens(opened.agent.notes).own(replace_it=new_token)
             await tasks.start(answer, Gateway(opened.agent, token=token, token_dir=token_dir))
             if isinstance(token, str):
                 about = f"{token}  (shown only this once)"
@@ -128,10 +129,10 @@ async def _serve(
         await port_closed.wait()
 
 
-def _own_token(state_dir: Path, anew: bool) -> "TokenHash | str":
+def _own_token(state_dir: Path, replace_it: bool) -> "TokenHash | str":
     from harness.gateway import tokens
 
-    if anew:
+    if replace_it:
         return tokens.generate_own(state_dir)
     return tokens.load_own(state_dir) or tokens.generate_own(state_dir)
 
@@ -144,9 +145,9 @@ def _token_dir(state_dir: Path, config: Config, scripted: bool) -> Path | None:
     if exposure:
         typer.echo(plain(f"The tokens of `midturn token` are not accepted: {exposure}."), err=True)
         return None
-    caution = token_folder.caution(folder)
-    if caution and folder.exists():
-        typer.echo(plain(caution), err=True)
+    warning = token_folder.warning(folder)
+    if warning and folder.exists():
+        typer.echo(plain(warning), err=True)
     return folder
 
 

@@ -50,6 +50,8 @@ def reporting(command: str) -> Iterator[None]:
 
 
 class StdioBridge:
+    """Passes frames both ways. Enter `open`, and then call `run`."""
+
     def __init__(self) -> None:
         self._unanswered: set[int | str] = set()
         self._input_ended = self._signalled = False

@@ -37,6 +37,8 @@ _QUIET = "ansibrightblack"
 
 
 class Terminal:
+    """An interactive chat: finished lines scroll above an input line that always takes keys."""
+
     def __init__(self, page: Page) -> None:
         self._page = page
         self._finished: list[Text] = []
@@ -72,13 +74,16 @@ class Terminal:
         )
 
     def write(self, text: Text) -> None:
+        """Print `text` above the input line at the next redraw."""
         self._finished.append(text)
         self.redraw()
 
     def redraw(self) -> None:
+        """Have the screen drawn again soon."""
         self._app.invalidate()
 
     async def run(self, conversation: Conversation) -> None:
+        """Pass what is typed to `conversation`, until the user leaves."""
         self._conversation = conversation
         self._send, actions = anyio.create_memory_object_stream[Callable[[], Awaitable[None]]](
             _MAX_ACTIONS
@@ -227,16 +232,20 @@ class Terminal:
 
 
 class Piped:
+    """A chat without a terminal: a line of input is a message, and the end of input leaves."""
+
     def __init__(self, page: Page) -> None:
         self._page = page
 
     def write(self, text: Text) -> None:
+        """Print `text` at once."""
         self._page.print(text, soft_wrap=True)
 
     def redraw(self) -> None:
         """Only finished lines are shown."""
 
     async def run(self, conversation: Conversation) -> None:
+        """Pass each line of input to `conversation`, and then wait for the outcomes."""
         decoder, begun = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), ""
         while True:
             data = await _read(sys.stdin.fileno())

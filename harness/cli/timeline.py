@@ -22,6 +22,7 @@ _NOT_OUTPUT = ("userMessage", "hookPrompt", "contextCompaction")
 
 
 def title(name: str, cassette: Cassette) -> Text:
+    """Return the heading for the cassette in the file `name`."""
     seconds = max((entry.at_ms for entry in cassette.entries.values()), default=0) / 1000
     count = len(cassette.entries)
     facts = f"Codex {cassette.header.codex}, {count} frame{'s' * (count != 1)} in {seconds:.1f} s"

@@ -67,7 +67,7 @@ def command(
             _list(tokens, tokens.folder)
         else:
             tokens.revoke(name)
-            _remark(f"The token {name} is revoked.")
+            _tell(f"The token {name} is revoked.")
 
 
 async def _in_store(url: str, action: Action, rights: "Rights") -> None:
@@ -79,13 +79,13 @@ async def _in_store(url: str, action: Action, rights: "Rights") -> None:
         tokens = SharedTokens(partial(Notes, store.notes))
         if action is Action.CREATE:
             typer.echo(await tokens.create(rights))
-            _remark("It is shown only this once. Its hash is in the store.")
+            _tell("It is shown only this once. Its hash is in the store.")
         elif action is Action.LIST:
             await tokens.refresh()
             _list(tokens, "the store")
         else:
             await tokens.revoke(rights.name or "")
-            _remark(f"The token {rights.name} is revoked.")
+            _tell(f"The token {rights.name} is revoked.")
 
 
 def _create(tokens: "NamedTokens", rights: "Rights", config: Config, scripted: bool) -> None:
@@ -93,16 +93,16 @@ def _create(tokens: "NamedTokens", rights: "Rights", config: Config, scripted: b
     if exposure:
         raise ConfigError(exposure)
     typer.echo(tokens.create(rights))
-    _remark(f"It is shown only this once. Its hash is in {tokens.folder}.")
-    caution = token_folder.caution(tokens.folder)
-    if caution:
-        _remark(caution)
+    _tell(f"It is shown only this once. Its hash is in {tokens.folder}.")
+    warning = token_folder.warning(tokens.folder)
+    if warning:
+        _tell(warning)
 
 
 def _list(tokens: "TokenSource", where: object) -> None:
     names = tokens.names()
     if not names:
-        _remark(f"There are no tokens in {where}.")
+        _tell(f"There are no tokens in {where}.")
     width = max(map(len, names), default=0)
     for name in names:
         try:
@@ -125,6 +125,6 @@ def _limits(token: "StoredToken") -> str:
     return "; ".join(limits) or "full rights"
 
 
-def _remark(text: str) -> None:
+def _tell(text: str) -> None:
     """Standard output has only what a script wants."""
     typer.echo(plain(text), err=True)

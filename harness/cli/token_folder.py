@@ -19,7 +19,7 @@ def exposure(folder: Path, config: Config, *, scripted: bool) -> str | None:
     return None
 
 
-def caution(folder: Path) -> str | None:
+def warning(folder: Path) -> str | None:
     """Trials keep their state among temporary files, so this is not refused."""
     if _is_within(folder, Path(tempfile.gettempdir())) or _is_within(folder, Path("/tmp")):
         return f"{folder} is in a temporary folder, which Codex's sandbox can write; {_REMEDY}."

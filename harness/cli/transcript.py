@@ -45,10 +45,12 @@ class Transcript:
     # The user's side
 
     def next_id(self) -> str:
+        """Return the id for the next message that is typed."""
         self._numbered += 1
         return self.full_id(str(self._numbered))
 
     def full_id(self, number: str) -> str:
+        """Return the id of the message that is shown as `#number`."""
         return f"{self._prefix}{number}"
 
     def short(self, text: str) -> str:
@@ -56,12 +58,14 @@ class Transcript:
         return text.replace(self._prefix, "#")
 
     def typed(self, text: str, id: str | None = None) -> None:
+        """Echo what was typed, with its number if it became the message `id`."""
         gutter = Text.assemble(("> ", "bold cyan"))
         if id:
             gutter.append(f"{self.short(id)} ", "cyan")
         self._put("typed", gutter, safe(clip(text, _ECHO_CHARS), "bold"))
 
     def note(self, text: str, style: str = "") -> None:
+        """Write a line of Midturn's own."""
         self._put("midturn", Text("· ", style or "dim"), safe(text, style), Text("· ", "dim"))
 
     def request(self, request: events.ApprovalRequested) -> None:
@@ -88,6 +92,7 @@ class Transcript:
             self._put("request", _BAR, safe(line, style), _BAR)
 
     def question(self, question: events.Question) -> None:
+        """Show `question` with its options."""
         self._put("request", _BAR, safe(question.text, "bold"), _BAR)
         for number, option in enumerate(question.options, 1):
             self._put("request", _BAR, safe(f"{number}. {option}"), _BAR)
@@ -102,6 +107,7 @@ class Transcript:
     # The session's side
 
     def show(self, event: events.Event) -> None:
+        """Write the lines for `event`, if it has any."""
         match event:
             case events.TextDelta() if self._run in (RunKind.TURN, RunKind.AGENT):
                 *lines, self.partial = (self.partial + event.text).split("\n")
@@ -139,6 +145,7 @@ class Transcript:
 
     @property
     def mid_message(self) -> bool:
+        """Whether the last line that was written is the agent's."""
         return self._block == "agent"
 
     def activity(self) -> list[tuple[str, str]]:

@@ -15,7 +15,10 @@ __all__ = ["ChatConnector", "make_connectors", "running"]
 
 
 def make_connectors(config: Config) -> list[Connector]:
-    """It takes their secrets out of the environment, so call it before the harness opens."""
+    """Make the bots and webhooks that `config` names. Raises `ConfigError` and `StartupError`.
+
+    It takes their secrets out of the environment, so call it before the harness opens.
+    """
     connectors: list[Connector] = []
     for name, section in config.connectors.given().items():
         connectors.append(_make_chat(name, section))

@@ -10,13 +10,13 @@ from typing import Literal
 import anyio
 
 from harness import ConfigError, Harness, StartupError
-from harness.connectors.inbox import Access, Taking
-from harness.connectors.indicators import Showing, Signs
+from harness.connectors.inbox import Access, ChatInbox
+from harness.connectors.indicators import IndicatorQueue, Indicators
 from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import Platform, Unavailable
-from harness.connectors.poster import Posting
-from harness.connectors.rate_limits import Calls
-from harness.connectors.tables import Memory
+from harness.connectors.poster import Poster
+from harness.connectors.rate_limits import RateLimiter
+from harness.connectors.tables import Tables
 from protocol.tasks import background
 
 _CONNECT_S = 30
@@ -26,13 +26,13 @@ log = logging.getLogger("midturn")
 
 
 class ChatConnector:
-    """Runs a bot for the length of `async with connector.open(agent)`.
+    """Runs a bot on `platform` for the length of `async with connector.open(agent)`.
 
     `users` maps the platform's user ids to roles, and nobody else is let in. As a list, it lets
     them in with the harness's `default_role`, or with no role if it has none. `rooms` maps rooms'
     ids to profiles. With `groups="all"`, a message in a group needs no mention. A run shows its
-    progress every `progress_s`. `name` tells two bots on one platform apart. Of several hosts,
-    one runs it at a time.
+    progress every `progress_s`. `name` tells two bots on one platform apart. Of several hosts, one
+    runs it at a time.
     """
 
     def __init__(
@@ -59,7 +59,11 @@ class ChatConnector:
 
     @asynccontextmanager
     async def open(self, agent: Harness) -> AsyncIterator[None]:
-        """Raises `ConfigError` and `StartupError`. A platform that is down is waited for."""
+        """Connect the bot to the open harness `agent`, for the length of the block.
+
+        Raises `ConfigError` for an unknown role or profile, and `StartupError` if the platform
+        refuses the bot. A platform that is down is waited for.
+        """
         name = self.name
         self._access.check(name, agent)
         if not self._access.roles:
@@ -67,7 +71,7 @@ class ChatConnector:
         # From here on no post is missed, though the platform may not be reached for a while.
         async with agent.outbox(name, channel=name):
             pass
-        start = _Start()
+        start = _Startup()
         if agent.load().host:
             await self._check_platform()
             start.tried.set()
@@ -77,11 +81,11 @@ class ChatConnector:
             if start.refusal:
                 raise StartupError(f"{name}: {start.refusal}") from start.refusal
             yield
-            if start.link:
-                await start.link.finish()
+            if start.connection:
+                await start.connection.finish()
 
     async def _check_platform(self) -> None:
-        """One of several hosts may not have the duty for days, and a bad token must show now."""
+        """A standby host may not run the connector for days, and a bad token must show now."""
         try:
             with anyio.move_on_after(_CONNECT_S):
                 async with self._platform.connect():
@@ -91,46 +95,59 @@ class ChatConnector:
         except Exception as error:
             log.warning("%s: cannot connect just now: %s", self.name, type(error).__name__)
 
-    async def _serve(self, agent: Harness, start: "_Start") -> None:
+    async def _serve(self, agent: Harness, start: "_Startup") -> None:
         name, platform = self.name, self._platform
         async with agent.duty(f"midturn.connector.{name}"), background() as tasks:
-            calls, memory = Calls(), Memory(agent, name)
-            signs = Signs(calls, platform.sign_gap_s)
-            showing = Showing(name, platform, memory, signs, self._progress_s)
-            posting = Posting(agent, name, platform, calls, signs, showing)
-            taking = Taking(
-                agent, name, platform, self._access, self._groups, memory, calls, signs, showing
+            limiter, tables = RateLimiter(), Tables(agent, name)
+            indicator_queue = IndicatorQueue(limiter, platform.sign_gap_s)
+            indicators = Indicators(name, platform, tables, indicator_queue, self._progress_s)
+            poster = Poster(agent, name, platform, limiter, indicator_queue, indicators)
+            inbox = ChatInbox(
+                agent,
+                name,
+                platform,
+                self._access,
+                self._groups,
+                tables,
+                limiter,
+                indicator_queue,
+                indicators,
             )
             subscribed = anyio.Event()
-            tasks.start_soon(supervise, name, partial(showing.follow, agent, subscribed))
+            tasks.start_soon(supervise, name, partial(indicators.follow, agent, subscribed))
             await subscribed.wait()
-            start.link = _Link(platform, taking, posting, signs, start)
+            start.connection = _Connection(platform, inbox, poster, indicator_queue, start)
             try:
-                await supervise(name, start.link.run)
+                await supervise(name, start.connection.run)
             finally:
-                start.link = None
+                start.connection = None
 
 
-class _Start:
+class _Startup:
     """What `open` learns from the task that does the work."""
 
     def __init__(self) -> None:
         self.tried = anyio.Event()
         self.refusal: StartupError | None = None
-        self.link: _Link | None = None
-        """While this host has the duty."""
+        self.connection: _Connection | None = None
+        """It is set while this host runs the connector."""
 
 
-class _Link:
-    """All that needs the platform's connection, and begins anew with it."""
+class _Connection:
+    """The tasks that need the platform's connection. They restart after it is lost."""
 
     def __init__(
-        self, platform: Platform, taking: Taking, posting: Posting, signs: Signs, start: _Start
+        self,
+        platform: Platform,
+        inbox: ChatInbox,
+        poster: Poster,
+        indicator_queue: IndicatorQueue,
+        start: _Startup,
     ) -> None:
         self._platform = platform
-        self._taking = taking
-        self._posting = posting
-        self._signs = signs
+        self._inbox = inbox
+        self._poster = poster
+        self._indicator_queue = indicator_queue
         self._start = start
         self._listening = anyio.CancelScope()
 
@@ -139,7 +156,7 @@ class _Link:
             # The scope stays open around the platform's own, and is disarmed once connected.
             connecting = stack.enter_context(anyio.fail_after(_CONNECT_S))
             try:
-                self._taking.own_id = await stack.enter_async_context(self._platform.connect())
+                self._inbox.own_id = await stack.enter_async_context(self._platform.connect())
             except StartupError as error:
                 if self._start.tried.is_set():
                     raise
@@ -148,11 +165,11 @@ class _Link:
             finally:
                 self._start.tried.set()
             connecting.deadline = float("inf")
-            log.info("%s: connected as %r", self._taking.name, self._taking.own_id)
+            log.info("%s: connected as %r", self._inbox.name, self._inbox.own_id)
             tasks = await stack.enter_async_context(background())
-            tasks.start_soon(self._signs.run)
+            tasks.start_soon(self._indicator_queue.run)
             tasks.start_soon(self._listen)
-            await self._posting.run()
+            await self._poster.run()
 
     async def finish(self) -> None:
         self._listening.cancel()
@@ -161,7 +178,7 @@ class _Link:
     async def _listen(self) -> None:
         try:
             with anyio.CancelScope() as self._listening:
-                await self._platform.listen(self._taking)
+                await self._platform.listen(self._inbox)
                 raise Unavailable("the connection has ended")
         except Exception:
             await self._last_posts()
@@ -169,4 +186,4 @@ class _Link:
 
     async def _last_posts(self) -> None:
         with anyio.move_on_after(_LAST_POSTS_S):
-            await self._posting.wait_quiet()
+            await self._poster.wait_idle()

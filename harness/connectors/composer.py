@@ -1,4 +1,4 @@
-"""Words a post, and cuts it into messages that fit a platform once they are rendered."""
+"""Renders a post, and cuts it into messages that fit a platform's limit."""
 
 import hashlib
 import re
@@ -20,6 +20,8 @@ _TURN_S = 0.02
 
 
 class Block(NamedTuple):
+    """A part of a post, and the function that renders it."""
+
     text: str
     render: Callable[[Form, str], str] = render_literal
 
@@ -30,6 +32,7 @@ class _Piece(NamedTuple):
 
 
 def key_of(*parts: object) -> str:
+    """Derive an idempotency key, which is the same whenever `parts` are."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
@@ -47,7 +50,7 @@ class Composer:
     async def compose(
         self, key: str, blocks: Sequence[Block], buttons: Sequence[Button] = ()
     ) -> list[Outgoing]:
-        """Gives what the function `compose` gives."""
+        """Do what the function `compose` does, for a text of any length."""
         messages: list[Outgoing] = []
         pieces = _all_pieces(self._platform, blocks)
 
@@ -68,7 +71,10 @@ class Composer:
 def compose(
     platform: Platform, key: str, blocks: Sequence[Block], buttons: Sequence[Button] = ()
 ) -> list[Outgoing]:
-    """For a short text. The same blocks always give the same messages. The last has the buttons."""
+    """Turn `blocks` into messages for `platform`. It does not yield, so the text must be short.
+
+    The same `key` and blocks always give the same messages. The last one has the `buttons`.
+    """
     messages: list[Outgoing] = []
     for piece in _all_pieces(platform, blocks):
         _add(platform, key, messages, piece)

@@ -16,7 +16,7 @@ import anyio
 from harness import ConfigError, File, Harness, NotAllowed, Route, UnknownRequest
 from harness.connectors.command_prefixes import as_command, message_within
 from harness.connectors.composer import Block, compose
-from harness.connectors.indicators import Showing, Sign, Signs
+from harness.connectors.indicators import Indicator, IndicatorQueue, Indicators
 from harness.connectors.platform import (
     Deletion,
     Edit,
@@ -31,8 +31,8 @@ from harness.connectors.platform import (
     RemoteFile,
     Unavailable,
 )
-from harness.connectors.rate_limits import Calls
-from harness.connectors.tables import KnownMessage, KnownSession, Memory
+from harness.connectors.rate_limits import RateLimiter
+from harness.connectors.tables import KnownMessage, KnownSession, Tables
 from harness.events import ApprovalRequested
 
 _NOT_STORED = ("shutdown", "overloaded")
@@ -40,10 +40,10 @@ _FULL_PAUSE_S = 1
 
 MAX_FILES = 16
 MAX_BYTES = 20 * 1024 * 1024
-"""Of all the files of one message."""
+"""The limit on all the files of one message together."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _PAUSES_S = (1, 4)
-"""Few and short, since later messages wait."""
+"""Between tries of a download. They are few and short, since later messages wait."""
 
 _PRESSED = re.compile(r"/(?:approve|deny) \w+|/answer \w+ #\d", re.A)
 
@@ -51,6 +51,8 @@ log = logging.getLogger("midturn")
 
 
 class Access:
+    """Which users are let in and with what role, and which profile each room has."""
+
     def __init__(self, users: Mapping[str, str] | Sequence[str], rooms: Mapping[str, str]) -> None:
         # A bare string would let in each of its letters.
         if not isinstance(users, Mapping | list | tuple | set):
@@ -66,7 +68,7 @@ class Access:
                 raise ConfigError(f"a user's or a room's id must be text, not {each!r:.60}")
 
     def check(self, name: str, agent: Harness) -> None:
-        """Raises `ConfigError` now, for what would get each message rejected later."""
+        """Raise `ConfigError` now for an unknown role or profile, which would reject messages."""
         for user, role in self.roles.items():
             if role is not None:
                 _check_known(f"{name}: the user {user}", "role", role, agent.roles)
@@ -83,45 +85,47 @@ def _check_known(owner: str, kind: str, name: str, known: Collection[str]) -> No
 
 
 @dataclass
-class Taking:
+class ChatInbox:
+    """The `Inbox` of a `ChatConnector`. `platform.py` documents its methods."""
+
     agent: Harness
     name: str
     platform: Platform
     access: Access
     groups: Literal["addressed", "all"]
-    memory: Memory
-    calls: Calls
-    signs: Signs
-    showing: Showing
+    tables: Tables
+    limiter: RateLimiter
+    indicator_queue: IndicatorQueue
+    indicators: Indicators
     own_id: str = ""
 
     def lets_in(self, user: str) -> bool:
         return user in self.access.roles and user != self.own_id
 
     async def cursor(self, name: str = "") -> str | None:
-        return await self.memory.cursors.get(self.own_id, name)
+        return await self.tables.cursors.get(self.own_id, name)
 
     async def move_cursor(self, value: str, name: str = "") -> None:
-        await self.memory.cursors.put(value, self.own_id, name)
+        await self.tables.cursors.put(value, self.own_id, name)
 
     async def tell_once(self, place: Place, topic: str, text: str) -> None:
-        if await self.memory.told.get(place.room, topic):
+        if await self.tables.told.get(place.room, topic):
             return
         [message, *_] = compose(self.platform, f"{place.room} {topic}", [Block(text)])
 
         async def tell() -> None:
-            if not await self.memory.told.get(place.room, topic):
+            if not await self.tables.told.get(place.room, topic):
                 await self.platform.send(place, message)
-                await self.memory.told.put(True, place.room, topic)
+                await self.tables.told.put(True, place.room, topic)
 
-        self.signs.show(message.key, Sign("send", place.room, tell, is_remark=True))
+        self.indicator_queue.show(message.key, Indicator("send", place.room, tell, is_notice=True))
 
     async def take(self, incoming: Incoming) -> None:
-        # A backlog of events that are passed over would otherwise be read with no pause.
+        # A backlog of events that are ignored would otherwise be read with no pause.
         await anyio.lowlevel.checkpoint()
         if not self.lets_in(incoming.sender):
             if isinstance(incoming, Message) and (incoming.direct or incoming.addressed):
-                self._note_stranger(incoming)
+                self._log_stranger(incoming)
             return
         try:
             match incoming:
@@ -135,13 +139,13 @@ class Taking:
             # It would fail each time that it came, and hold up all that follows.
             log.warning("%s: skipped an event of %r: %s", self.name, incoming.sender, error)
 
-    def _note_stranger(self, message: Message) -> None:
+    def _log_stranger(self, message: Message) -> None:
         if message.sender != self.own_id and not message.from_bot:
             log.info("%s: %r is not among the users, and is ignored", self.name, message.sender)
 
     async def _take_message(self, message: Message) -> None:
         room = message.place.room
-        known = await self.memory.messages.get(room, message.id)
+        known = await self.tables.messages.get(room, message.id)
         if message.from_bot or (known and known.session is None):
             return
         if known and known.session and await self.agent.receipt(known.session, message.id):
@@ -150,24 +154,24 @@ class Taking:
         if not (message.forwarded or message.files):
             command = as_command(message.text)
         place = self._place_of(message)
-        passed_over = KnownMessage(None, message.sender)
+        ignored = KnownMessage(None, message.sender)
         if not await self._is_for_us(message, is_command=command is not None):
             # If it comes again, its thread may have become ours in the meantime.
-            await self.memory.messages.put(passed_over, room, message.id)
+            await self.tables.messages.put(ignored, room, message.id)
             return
         if command and command.startswith("/answer"):
             await self._answer(place, message.id, message.sender, command)
-            await self.memory.messages.put(passed_over, room, message.id)
+            await self.tables.messages.put(ignored, room, message.id)
             return
-        session = await self._enter(place)
+        session = await self._prepare_session(place)
         try:
-            images, files = await fetch_files(self.platform, self.calls, message)
+            images, files = await _download_files(self.platform, self.limiter, message)
         except PlatformError as error:
             text = f"I could not fetch your file, so I have not read that message: {error}"
-            self.showing.remark(place, f"unfetched {room} {message.id}", text)
-            await self.memory.messages.put(passed_over, room, message.id)
+            self.indicators.notify(place, f"unfetched {room} {message.id}", text)
+            await self.tables.messages.put(ignored, room, message.id)
             return
-        await self.memory.messages.put(KnownMessage(session, message.sender), room, message.id)
+        await self.tables.messages.put(KnownMessage(session, message.sender), room, message.id)
         content = {"images": images, "files": files, "commands": not message.forwarded}
         await self._submit(place, message.id, message.sender, command or message.text, **content)
 
@@ -180,7 +184,7 @@ class Taking:
             await self._submit(press.place, press.id, press.sender, press.value)
 
     async def _amend(self, change: Edit | Deletion) -> None:
-        known = await self.memory.messages.get(change.room, change.message_id)
+        known = await self.tables.messages.get(change.room, change.message_id)
         if known is None or known.session is None or known.sender != change.sender:
             return
         if isinstance(change, Edit):
@@ -209,22 +213,22 @@ class Taking:
             may_be_ours = is_command
         if not may_be_ours:
             return False
-        return await self.memory.sessions.get(self._session(message.place)) is not None
+        return await self.tables.sessions.get(self._session(message.place)) is not None
 
-    async def _enter(self, place: Place) -> str:
+    async def _prepare_session(self, place: Place) -> str:
         """Gives the session its room's profile, but not again: that would undo a `/profile`."""
         session, wanted = self._session(place), self.access.profiles.get(place.room)
-        known = await self.memory.sessions.get(session) or KnownSession(place, None)
+        known = await self.tables.sessions.get(session) or KnownSession(place, None)
         was_forgotten = wanted and (await self.agent.status(session)).profile is None
         if wanted != known.profile or was_forgotten:
             await self.agent.configure(session, profile=wanted)
-        await self.memory.sessions.put(KnownSession(place, wanted), session)
+        await self.tables.sessions.put(KnownSession(place, wanted), session)
         return session
 
     async def _answer(self, place: Place, event_id: str, sender: str, command: str) -> None:
         session, argument = self._session(place), command.removeprefix("/answer")
         outcome = await _answer_request(self.agent, session, argument, sender, self._role(sender))
-        self.showing.remark(place, f"answer {place.room} {event_id}", outcome)
+        self.indicators.notify(place, f"answer {place.room} {event_id}", outcome)
 
     async def _submit(
         self, place: Place, message_id: str, sender: str, text: str, **content: Any
@@ -244,17 +248,17 @@ class Taking:
             await anyio.sleep(_FULL_PAUSE_S)
 
 
-async def fetch_files(
-    platform: Platform, calls: Calls, message: Message
+async def _download_files(
+    platform: Platform, limiter: RateLimiter, message: Message
 ) -> tuple[list[bytes], list[File]]:
-    """The images, and the other files. Raises `PlatformError`."""
+    """Return the message's images and its other files. Raises `PlatformError`."""
     if len(message.files) > MAX_FILES:
         raise Refused(f"a message may have {MAX_FILES} files at most")
     if sum(remote.size or 0 for remote in message.files) > MAX_BYTES:
         raise Refused(f"a message's files may have {MAX_BYTES:,} bytes at most")
     images, files, bytes_left = [], [], MAX_BYTES
     for remote in message.files:
-        data = await _download(platform, calls, message.place.room, remote, bytes_left)
+        data = await _download(platform, limiter, message.place.room, remote, bytes_left)
         bytes_left -= len(data)
         if remote.media_type in _IMAGE_TYPES:
             images.append(data)
@@ -264,15 +268,15 @@ async def fetch_files(
 
 
 async def _download(
-    platform: Platform, calls: Calls, room: str, remote: RemoteFile, max_bytes: int
+    platform: Platform, limiter: RateLimiter, room: str, remote: RemoteFile, max_bytes: int
 ) -> bytes:
     download = partial(platform.download, remote, max_bytes)
     for pause_s in _PAUSES_S:
         try:
-            return await calls.make("download", room, download)
+            return await limiter.call("download", room, download)
         except (RateLimited, Unavailable):
             await anyio.sleep(pause_s)
-    return await calls.make("download", room, download)
+    return await limiter.call("download", room, download)
 
 
 def _is_button_value(value: str) -> bool:

@@ -28,9 +28,9 @@ from harness.connectors.platform import (
     RateLimited,
     Unavailable,
 )
-from harness.connectors.rate_limits import SPARE_S, Calls, Method
-from harness.connectors.tables import Memory
-from protocol.tasks import background
+from harness.connectors.rate_limits import SPARE_S, Method, RateLimiter
+from harness.connectors.tables import Tables
+from protocol.tasks import Signal, background
 
 MAX_WAITING = 1000
 _TRIES = 5
@@ -49,92 +49,97 @@ log = logging.getLogger("midturn")
 
 
 @dataclass
-class Sign:
+class Indicator:
+    """One call to the platform that waits to be made."""
+
     method: Method
     room: str
     call: Callable[[], Awaitable[object]]
-    is_remark: bool = False
-    """Words that someone waits for. They go as soon as a limit has ended."""
+    is_notice: bool = False
+    """It is text that someone waits for, so it is sent as soon as a rate limit has ended."""
     tries: int = 0
 
 
-class Signs:
-    def __init__(self, calls: Calls, gap_s: float) -> None:
-        self._calls = calls
-        self._gap_s = gap_s
-        self._waiting: dict[Hashable, Sign] = {}
-        self._posting: Counter[str] = Counter()
-        self._sending: set[str] = set()
-        self._rests_until: dict[str, float] = {}
-        self._changed = anyio.Event()
+class IndicatorQueue:
+    """Sends indicators, with at least `gap_s` between two in one room."""
 
-    def show(self, key: Hashable, sign: Sign) -> None:
-        self._waiting[key] = sign
+    def __init__(self, limiter: RateLimiter, gap_s: float) -> None:
+        self._limiter = limiter
+        self._gap_s = gap_s
+        self._waiting: dict[Hashable, Indicator] = {}
+        self._posts_in_flight: Counter[str] = Counter()
+        self._sending: set[str] = set()
+        self._next_send_at: dict[str, float] = {}
+        self._changed = Signal()
+
+    def show(self, key: Hashable, indicator: Indicator) -> None:
+        """Queue `indicator`, in place of any that still waits under the same `key`."""
+        self._waiting[key] = indicator
         if len(self._waiting) > MAX_WAITING:
             del self._waiting[next(iter(self._waiting))]
-        self._changed.set()
+        self._changed.notify()
 
     @contextmanager
-    def giving_way(self, room: str) -> Iterator[None]:
-        self._posting[room] += 1
+    def paused_for_post(self, room: str) -> Iterator[None]:
+        """Send nothing to `room` for the length of the block."""
+        self._posts_in_flight[room] += 1
         try:
             yield
         finally:
-            self._posting -= Counter([room])
-            self._changed.set()
+            self._posts_in_flight -= Counter([room])
+            self._changed.notify()
 
     async def run(self) -> None:
-        """Each room has one sign out at a time, so a room that hangs holds up no other."""
+        """Each room has one indicator out at a time, so a room that hangs holds up no other."""
         self._sending.clear()
         async with background() as tasks:
             while True:
-                self._changed = anyio.Event()
                 soonest_s = math.inf
-                for key, sign in list(self._waiting.items()):
-                    wait_s = self._wait_s(sign)
+                for key, indicator in list(self._waiting.items()):
+                    wait_s = self._wait_s(indicator)
                     if wait_s <= 0:
-                        self._sending.add(sign.room)
+                        self._sending.add(indicator.room)
                         tasks.start_soon(self._send, key, self._waiting.pop(key))
                     else:
                         soonest_s = min(soonest_s, wait_s)
                 with anyio.move_on_after(soonest_s):
                     await self._changed.wait()
 
-    def _wait_s(self, sign: Sign) -> float:
-        if sign.room in self._posting or sign.room in self._sending:
+    def _wait_s(self, indicator: Indicator) -> float:
+        if indicator.room in self._posts_in_flight or indicator.room in self._sending:
             return math.inf
-        rest_s = self._rests_until.get(sign.room, -math.inf) - anyio.current_time()
-        if sign.is_remark:
-            return max(rest_s, self._calls.wait_s(sign.method, sign.room))
-        return max(rest_s, self._calls.wait_s(sign.method, sign.room, spare_s=SPARE_S))
+        pause_s = self._next_send_at.get(indicator.room, -math.inf) - anyio.current_time()
+        if indicator.is_notice:
+            return max(pause_s, self._limiter.wait_s(indicator.method, indicator.room))
+        return max(pause_s, self._limiter.wait_s(indicator.method, indicator.room, spare_s=SPARE_S))
 
-    async def _send(self, key: Hashable, sign: Sign) -> None:
-        rest_s = self._gap_s
-        if sign.method == "typing":
-            rest_s = 0
+    async def _send(self, key: Hashable, indicator: Indicator) -> None:
+        pause_s = self._gap_s
+        if indicator.method == "typing":
+            pause_s = 0
         try:
-            await self._calls.make(sign.method, sign.room, sign.call)
+            await self._limiter.call(indicator.method, indicator.room, indicator.call)
         except PlatformError as error:
-            log.debug("%s in %r failed: %s", sign.method, sign.room, error)
-            sign.tries += 1
+            log.debug("%s in %r failed: %s", indicator.method, indicator.room, error)
+            indicator.tries += 1
             if isinstance(error, Unavailable):
-                rest_s = _PAUSE_S
-            if isinstance(error, RateLimited | Unavailable) and sign.tries < _TRIES:
-                self._waiting.setdefault(key, sign)
+                pause_s = _PAUSE_S
+            if isinstance(error, RateLimited | Unavailable) and indicator.tries < _TRIES:
+                self._waiting.setdefault(key, indicator)
         now = anyio.current_time()
-        self._rests_until = {room: end for room, end in self._rests_until.items() if end > now}
-        self._rests_until[sign.room] = now + rest_s
-        self._sending.discard(sign.room)
-        self._changed.set()
+        self._next_send_at = {room: end for room, end in self._next_send_at.items() if end > now}
+        self._next_send_at[indicator.room] = now + pause_s
+        self._sending.discard(indicator.room)
+        self._changed.notify()
 
 
 @dataclass
-class _Run:
+class _RunProgress:
     id: str | None
     place: Place
     began: float
     lines: dict[str, str] = field(default_factory=dict)
-    """The latest word on its plan, its commentary and its tools."""
+    """The latest line about its plan, its commentary and its tools."""
     ending: str | None = None
     ended: anyio.Event = field(default_factory=anyio.Event)
     message_id: str | None = None
@@ -142,33 +147,43 @@ class _Run:
     edits: int = 0
 
 
-class Showing:
+class Indicators:
+    """Turns the events of one connector's sessions into indicators."""
+
     def __init__(
-        self, name: str, platform: Platform, memory: Memory, signs: Signs, progress_s: float
+        self,
+        name: str,
+        platform: Platform,
+        tables: Tables,
+        indicator_queue: IndicatorQueue,
+        progress_s: float,
     ) -> None:
         self._name = name
         self._platform = platform
-        self._memory = memory
-        self._signs = signs
+        self._tables = tables
+        self._indicator_queue = indicator_queue
         self._progress_s = progress_s
         self._following_since = 0.0
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _RunProgress] = {}
         self._marks: dict[tuple[str, str], Mark] = {}
         self._requests: dict[str, tuple[Place, str, Outgoing]] = {}
 
-    def remark(self, place: Place, key: str, text: str) -> None:
-        """The connector's own words. Unlike a post, they do not outlive a crash."""
+    def notify(self, place: Place, key: str, text: str) -> None:
+        """Say `text` in `place`, once for each `key`. Unlike a post, it is lost in a crash."""
         for message in compose(self._platform, key, [Block(text)]):
             send = partial(self._platform.send, place, message)
-            self._signs.show(message.key, Sign("send", place.room, send, is_remark=True))
+            self._indicator_queue.show(
+                message.key, Indicator("send", place.room, send, is_notice=True)
+            )
 
     def note_buttons(self, request_id: str, place: Place, sent_as: str, message: Outgoing) -> None:
-        """They are taken away when the request is settled."""
+        """Remember the message that has a request's buttons, to remove them once it is settled."""
         self._requests[request_id] = place, sent_as, message
         if len(self._requests) > MAX_WAITING:
             del self._requests[next(iter(self._requests))]
 
     async def follow(self, agent: Harness, subscribed: anyio.Event) -> None:
+        """Show `agent`'s events until it closes. `subscribed` is set once none can be missed."""
         self._runs.clear()
         async with agent.events() as stream, background() as self._tasks:
             self._following_since = time.time()
@@ -178,7 +193,7 @@ class Showing:
                     await self._show(event)
 
     async def catch_up(self, agent: Harness, post: Post) -> None:
-        """Mark the outcomes that came before we followed, as those of a crash do."""
+        """React to the outcomes of `post`'s messages, if they came before `follow` began."""
         if post.at >= self._following_since:
             return
         for message_id in post.messages:
@@ -208,9 +223,9 @@ class Showing:
                 run.lines["tool"] = f"{event.name}: {event.detail}"
 
     async def _show_receipt(self, session_key: str, message_id: str, state: State) -> None:
-        session = await self._memory.sessions.get(session_key)
+        session = await self._tables.sessions.get(session_key)
         # A button's press and a queued review have receipts too, but no message to react to.
-        if session is None or not await self._memory.messages.get(session.place.room, message_id):
+        if session is None or not await self._tables.messages.get(session.place.room, message_id):
             return
         place, mark = session.place, _MARKS.get(state, Mark.UNANSWERED)
         key = place.room, message_id
@@ -225,7 +240,7 @@ class Showing:
             elif len(self._marks) > MAX_WAITING:
                 del self._marks[next(iter(self._marks))]
 
-        self._signs.show(("react", key), Sign("react", place.room, react))
+        self._indicator_queue.show(("react", key), Indicator("react", place.room, react))
 
     def _close_request(self, resolved: events.ApprovalResolved) -> None:
         place, sent_as, message = self._requests.pop(resolved.request_id)
@@ -237,21 +252,25 @@ class Showing:
         if len(text.encode()) <= self._platform.limit:
             closed = Outgoing(note.key, text, f"{message.plain}\n\n{note.plain}")
         edit = partial(self._platform.edit, place, sent_as, closed)
-        self._signs.show(note.key, Sign("edit", place.room, edit))
+        self._indicator_queue.show(note.key, Indicator("edit", place.room, edit))
 
     async def _begin(self, started: events.RunStarted) -> None:
-        session = await self._memory.sessions.get(started.session)
+        session = await self._tables.sessions.get(started.session)
         if session is None:
             return
-        run = self._runs[started.session] = _Run(started.run, session.place, anyio.current_time())
+        run = self._runs[started.session] = _RunProgress(
+            started.run, session.place, anyio.current_time()
+        )
         self._tasks.start_soon(self._keep_progress, run)
         if self._platform.typing_s:
             self._tasks.start_soon(self._keep_typing, run, self._platform.typing_s)
 
-    async def _keep_typing(self, run: _Run, every_s: float) -> None:
+    async def _keep_typing(self, run: _RunProgress, every_s: float) -> None:
         def show(active: bool) -> None:
             call = partial(self._platform.typing, run.place, active)
-            self._signs.show(("typing", run.place), Sign("typing", run.place.room, call))
+            self._indicator_queue.show(
+                ("typing", run.place), Indicator("typing", run.place.room, call)
+            )
 
         while not run.ended.is_set():
             show(True)
@@ -261,18 +280,18 @@ class Showing:
         if not any(other.place.room == run.place.room for other in self._runs.values()):
             show(False)
 
-    async def _keep_progress(self, run: _Run) -> None:
+    async def _keep_progress(self, run: _RunProgress) -> None:
         while not run.ended.is_set():
             with anyio.move_on_after(self._progress_s):
                 await run.ended.wait()
             if run.ending and not run.shown:
                 return
-            sign = Sign("edit", run.place.room, partial(self._write_progress, run))
+            indicator = Indicator("edit", run.place.room, partial(self._write_progress, run))
             if not run.shown:
-                sign.method = "send"
-            self._signs.show(("progress", run.id), sign)
+                indicator.method = "send"
+            self._indicator_queue.show(("progress", run.id), indicator)
 
-    async def _write_progress(self, run: _Run) -> None:
+    async def _write_progress(self, run: _RunProgress) -> None:
         lines = [" ".join(line[:_LINE_CHARS].split()) for line in run.lines.values()]
         text = run.ending or "\n".join(["Working…", *lines])
         if run.message_id is None and run.ending:
@@ -289,7 +308,7 @@ class Showing:
         run.edits += 1
 
 
-def _elapsed(run: _Run) -> str:
+def _elapsed(run: _RunProgress) -> str:
     minutes, seconds = divmod(round(anyio.current_time() - run.began), 60)
     if minutes:
         return f"{minutes} min {seconds} s"

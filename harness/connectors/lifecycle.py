@@ -18,14 +18,19 @@ log = logging.getLogger("midturn")
 
 
 class Connector(Protocol):
+    """A bot or a webhook. `name` is also the name of its outbox."""
+
     name: str
 
     def open(self, agent: Harness) -> AbstractAsyncContextManager[object]:
-        """Work for the length of the block, and outlast errors, as `supervising.py` helps to."""
+        """Serve `agent` for the length of the block, and outlast errors, as `supervise` helps to."""
 
 
 def require_secret(variable: str, what: str) -> str:
-    """For a `from_config`. Raises `ConfigError`."""
+    """Take a secret out of the environment variable `variable`, for a `from_config`.
+
+    `what` names the secret in the `ConfigError` that is raised if it is missing or malformed.
+    """
     secret = take_secret(variable)
     if not secret:
         raise ConfigError(f"set the variable {variable} to {what}")
@@ -36,7 +41,10 @@ def require_secret(variable: str, what: str) -> str:
 
 @asynccontextmanager
 async def running(agent: Harness, connectors: Sequence[Connector]) -> AsyncIterator[None]:
-    """Leaving the block drains the harness first, so that its last replies still go out."""
+    """Run `connectors` on the open harness `agent` for the length of the block.
+
+    Leaving the block drains the harness first, so that its last replies still go out.
+    """
     async with AsyncExitStack() as stack:
         for connector in connectors:
             await stack.enter_async_context(connector.open(agent))
@@ -46,21 +54,21 @@ async def running(agent: Harness, connectors: Sequence[Connector]) -> AsyncItera
 
 
 async def supervise(name: str, work: Callable[[], Awaitable[None]]) -> None:
-    """Call `work` again after each error, with a growing pause. Ends when it returns."""
+    """Call `work` again after each error, with a growing pause. `name` is for the log."""
     failures = 0
     while True:
         began = anyio.current_time()
         try:
             return await work()
         except Exception as raised:
-            error = first_error(raised)
+            error = _first_error(raised)
         if isinstance(error, HarnessClosed):
             return None
         if anyio.current_time() - began > _HEALTHY_S:
             failures = 0
         pause_s = _BACKOFF.pause_s(failures)
         failures += 1
-        # An SDK's own words may hold a URL with the token in it.
+        # An SDK's error message may hold a URL with the token in it.
         why = type(error).__name__
         if isinstance(error, MidturnError):
             why = str(error)
@@ -69,7 +77,7 @@ async def supervise(name: str, work: Callable[[], Awaitable[None]]) -> None:
         await anyio.sleep(pause_s)
 
 
-def first_error(error: BaseException) -> BaseException:
+def _first_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

@@ -25,40 +25,50 @@ class Form:
     rule = "———"
 
     def escape(self, text: str) -> str:
-        """Make it show as it is, and ping nobody."""
+        """Make `text` show as it is, and ping nobody."""
         return text
 
     def strong(self, inner: str) -> str:
+        """Make `inner` bold."""
         return inner
 
     def emphasis(self, inner: str) -> str:
+        """Make `inner` italic."""
         return inner
 
     def strike(self, inner: str) -> str:
+        """Strike `inner` through."""
         return f"~{inner}~"
 
     def code(self, code: str) -> str:
+        """Show `code` within a line."""
         return f"`{self.escape(code)}`"
 
     def link(self, inner: str, url: str) -> str:
-        """`url` is http, https or mailto, and has no space, quote, bar or angle bracket."""
+        """Link `inner` to `url`.
+
+        `url` is http, https or mailto, and has no space, quote, bar or angle bracket.
+        """
         return _spell_out(self, inner, url)
 
     def code_block(self, code: str, language: str) -> str:
-        """`language` is empty, or a word that needs no escaping."""
+        """Show `code` as a block. `language` is empty, or a word that needs no escaping."""
         return self.escape(code)
 
     def paragraph(self, inner: str) -> str:
+        """Make a paragraph of `inner`."""
         return inner
 
     def heading(self, inner: str, level: int) -> str:
+        """Make `inner` a heading. `level` is from 1 to 6."""
         return self.strong(inner)
 
     def quote(self, inner: str) -> str:
+        """Make a block quote of `inner`."""
         return "\n".join(f"{self.escape('>')} {line}" for line in inner.split("\n"))
 
     def listing(self, items: Sequence[str], start: int | None) -> str:
-        """`start` is the first number, or `None` for bullets."""
+        """Make a list of `items`. `start` is the first number, or `None` for bullets."""
         lines = []
         for index, item in enumerate(items):
             bullet = "•"
@@ -68,7 +78,7 @@ class Form:
         return "\n".join(lines)
 
     def item(self, blocks: Sequence[str]) -> str:
-        """One item of a list. A list within it is indented, and code is left as it is."""
+        """Make one list item of `blocks`. A list within it is indented, and code is not."""
         lines: list[str] = []
         for block in blocks:
             if lines and re.match(r"•|\d+\. ", block):
@@ -77,12 +87,14 @@ class Form:
         return "\n".join(lines)
 
     def table(self, rows: Sequence[Sequence[str]]) -> str:
+        """Lay out `rows` of plain cells. The first row is the header."""
         columns = zip(*rows, strict=True)
         widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in columns]
         lines = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return self.code_block("\n".join(lines), "")
 
     def join(self, blocks: Sequence[str]) -> str:
+        """Put `blocks` one below the other."""
         return "\n\n".join(blocks)
 
 
@@ -90,6 +102,7 @@ PLAIN = Form()
 
 
 def render_markdown(form: Form, text: str) -> str:
+    """Render `text` in `form`. A text that is too costly to parse is shown as it is."""
     try:
         rendered = form.join(_children(form, SyntaxTreeNode(_PARSER.parse(text) or ())))
     except RecursionError:
@@ -100,11 +113,13 @@ def render_markdown(form: Form, text: str) -> str:
 
 
 def render_literal(form: Form, text: str) -> str:
+    """Show `text` as it is, whatever markup it holds."""
     lines = [_prose(form, line) for line in text.split("\n")]
     return form.paragraph(form.line_break.join(lines))
 
 
 def render_code(form: Form, text: str) -> str:
+    """Show `text` as one block of code."""
     return form.code_block(text, "")
 
 

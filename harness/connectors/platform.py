@@ -24,7 +24,7 @@ from harness.connectors.markdown import Form
 
 @dataclass(frozen=True)
 class Place:
-    """One session: a room, channel or chat, or one thread or topic in it."""
+    """One session: a `room` (or channel, or chat), or one `thread` (or topic) in it."""
 
     room: str
     thread: str | None = None
@@ -32,7 +32,10 @@ class Place:
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """A photo or file. It is downloaded only if its message is taken."""
+    """A photo or file. It is downloaded only if its message is taken.
+
+    `name`, `media_type` and `size`, in bytes, are what the product says of it.
+    """
 
     ref: str
     """Whatever `Platform.download` needs."""
@@ -43,6 +46,8 @@ class RemoteFile:
 
 @dataclass(frozen=True)
 class Message:
+    """A new message, written in `place`. One that is `from_bot` is ignored."""
+
     id: str
     """Unique in its room, the same each time that it is delivered, and what `react` is given."""
     place: Place
@@ -62,6 +67,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Edit:
+    """`sender` has changed the message `message_id` in `room`, which now reads `text`."""
+
     room: str
     message_id: str
     sender: str
@@ -70,6 +77,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Deletion:
+    """The message `message_id` in `room` was deleted. If it still waits, it is cancelled."""
+
     room: str
     message_id: str
     sender: str
@@ -78,7 +87,10 @@ class Deletion:
 
 @dataclass(frozen=True)
 class Press:
-    """A press of a `Button`. The outcome is posted, so just acknowledge it to the product."""
+    """`sender` has pressed the `Button` that has this `value`.
+
+    The outcome is posted, so just acknowledge the press to the product.
+    """
 
     id: str
     """Of this press, and of no message."""
@@ -95,22 +107,29 @@ class Inbox(Protocol):
     """What `Platform.listen` is given."""
 
     async def take(self, incoming: Incoming) -> None:
-        """Returns once it is stored or ignored: only then acknowledge it, or move a cursor past it.
+        """Hand over an event, and return once it is stored or ignored.
 
-        Give it everything, strangers' and bots' messages too. Giving something twice is harmless.
-        Await each in its room's order; rooms may go side by side. Let what it raises pass.
+        Only then acknowledge `incoming`, or move a cursor past it. Give it everything, strangers'
+        and bots' messages too. Giving something twice is harmless. Await each in its room's order;
+        rooms may go side by side. Let what it raises pass.
         """
 
     def lets_in(self, user: str) -> bool:
-        """For what `take` does not see, such as an invitation."""
+        """Whether `user` may use the bot. Ask this about what `take` does not see, such as an
+        invitation.
+        """
 
     async def cursor(self, name: str = "") -> str | None:
-        """`None` at the first start. Use `name` to keep several, such as one for each room."""
+        """Return the stored position in the product's events, or `None` at the first start.
 
-    async def move_cursor(self, value: str, name: str = "") -> None: ...
+        Use `name` to keep several, such as one for each room.
+        """
+
+    async def move_cursor(self, value: str, name: str = "") -> None:
+        """Store `value` as the position that `cursor(name)` returns, also after a restart."""
 
     async def tell_once(self, place: Place, topic: str, text: str) -> None:
-        """Say plain text soon, unless this room has been told about `topic` before."""
+        """Say the plain `text` in `place` soon, unless its room has been told about `topic`."""
 
 
 # What goes out
@@ -118,6 +137,8 @@ class Inbox(Protocol):
 
 @dataclass(frozen=True)
 class Button:
+    """A button under a message, for a platform that `has_buttons`."""
+
     label: str
     """Plain text, of up to 60 characters."""
     value: str
@@ -165,6 +186,8 @@ class Scope(Enum):
 
 
 class RateLimited(PlatformError):
+    """The calls within `scope` must wait for `after_s` seconds. They are then tried again."""
+
     def __init__(self, after_s: float, scope: Scope) -> None:
         super().__init__(f"rate limited for {after_s:g} s")
         self.after_s = after_s
@@ -184,7 +207,11 @@ class Unavailable(PlatformError):
 
 
 class Platform(ABC):
-    """Each call has a deadline put on it, and calls may run side by side."""
+    """One chat product. Set its attributes, and implement each method as one API call.
+
+    Each call has a deadline put on it, and calls may run side by side. Raise a `PlatformError` for
+    a failure.
+    """
 
     name: str
     """The default name of the connector: its channel, its outbox and the start of its sessions."""
@@ -222,24 +249,27 @@ class Platform(ABC):
 
     @abstractmethod
     async def send(self, place: Place, message: Outgoing) -> str:
-        """Returns the new message's id."""
+        """Post `message` in `place`, and return the new message's id."""
 
     @abstractmethod
     async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
-        """Replace the text and the buttons of one of the bot's messages."""
+        """Give the bot's message `message_id` in `place` the text and buttons of `message`."""
 
     @abstractmethod
     async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
-        """Post a file. `key` is as in `Outgoing`."""
+        """Post `file`, of the type `media_type`, in `place`. `key` is as in `Outgoing`."""
 
     @abstractmethod
     async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
-        """Raise `Refused` rather than read more than `max_bytes`."""
+        """Return the content of `file`. Raise `Refused` rather than read more than `max_bytes`."""
 
     @abstractmethod
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
-        """`before` is the mark that this process last put there. Marks may be skipped."""
+        """Put the reaction for `mark` on the message `message_id` in `place`.
+
+        `before` is the mark that this process last put there. Marks may be skipped.
+        """
 
     async def typing(self, place: Place, active: bool) -> None:
-        """Needed only with `typing_s`."""
+        """Show in `place` that the bot types while `active`. Needed only with `typing_s`."""
         raise NotImplementedError

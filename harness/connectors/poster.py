@@ -9,7 +9,7 @@ import anyio
 from harness import File, Harness, Post, events, wording
 from harness.connectors.command_prefixes import respell
 from harness.connectors.composer import Block, Composer
-from harness.connectors.indicators import Showing, Signs
+from harness.connectors.indicators import IndicatorQueue, Indicators
 from harness.connectors.markdown import render_code, render_markdown
 from harness.connectors.platform import (
     Button,
@@ -21,14 +21,14 @@ from harness.connectors.platform import (
     RoomGone,
     Unavailable,
 )
-from harness.connectors.rate_limits import Calls, Method
+from harness.connectors.rate_limits import Method, RateLimiter
 from harness.events import ApprovalRequested
 from protocol.backoff import Backoff
 
 _LEASE_S = 300
 """Longer than any call may take, so that no post comes again while it is being sent."""
 _BACKOFF = Backoff(first_s=1, longest_s=60, jitter=0.2)
-_QUIET_S = 0.1
+_IDLE_S = 0.1
 _MAX_UPLOADING_BYTES = 256 * 1024**2
 """Thousands of posts can be out to rooms that hang, and an upload holds its file in memory."""
 
@@ -37,49 +37,51 @@ _MAX_OPTION_BUTTONS = 8
 log = logging.getLogger("midturn")
 
 
-class Posting:
+class Poster:
+    """Consumes the outbox `name`, and sends its posts to `platform`."""
+
     def __init__(
         self,
         agent: Harness,
         name: str,
         platform: Platform,
-        calls: Calls,
-        signs: Signs,
-        showing: Showing,
+        limiter: RateLimiter,
+        indicator_queue: IndicatorQueue,
+        indicators: Indicators,
     ) -> None:
         self._agent = agent
         self._name = name
         self._platform = platform
-        self._calls = calls
-        self._signs = signs
-        self._showing = showing
+        self._limiter = limiter
+        self._indicator_queue = indicator_queue
+        self._indicators = indicators
         self._composer = Composer(platform)
-        self._going_out = 0
+        self._in_flight = 0
         self._uploading_bytes = 0
 
     async def run(self) -> None:
-        """Returns when the harness closes."""
+        """Send posts until the harness closes."""
         outbox = self._agent.outbox(self._name, channel=self._name, lease_s=_LEASE_S)
         async with outbox as posts:
             await posts.carry(self._settle, on_set_aside=self._say_not_posted)
 
-    async def wait_quiet(self) -> None:
-        """To be cut off between a send and its acknowledgement could double the post."""
-        await anyio.sleep(_QUIET_S)
-        while self._going_out:
-            await anyio.sleep(_QUIET_S)
+    async def wait_idle(self) -> None:
+        """Wait until no post is in flight. One that is cut off unacknowledged is sent twice."""
+        await anyio.sleep(_IDLE_S)
+        while self._in_flight:
+            await anyio.sleep(_IDLE_S)
 
     async def _settle(self, post: Post) -> None:
-        self._going_out += 1
+        self._in_flight += 1
         try:
             place = self._place_of(post)
             if not place.room:
                 await post.give_up("its route names no room")
                 return
-            with self._signs.giving_way(place.room):
+            with self._indicator_queue.paused_for_post(place.room):
                 await self._try(post, place)
         finally:
-            self._going_out -= 1
+            self._in_flight -= 1
 
     def _place_of(self, post: Post) -> Place:
         """Where the route names no room, the key of one of this connector's sessions does."""
@@ -101,7 +103,7 @@ class Posting:
             method: Method = "send"
             if post.kind == "attachment":
                 method = "upload"
-            await post.retry(self._calls.wait_s(method, place.room))
+            await post.retry(self._limiter.wait_s(method, place.room))
         except Unavailable as error:
             log.warning("%s: a post to %r will be tried again: %s", self._name, place.room, error)
             await post.retry(_BACKOFF.pause_s(post.tries))
@@ -112,11 +114,11 @@ class Posting:
             self._say_not_posted(post, str(error))
         else:
             await post.ack()
-            await self._showing.catch_up(self._agent, post)
+            await self._indicators.catch_up(self._agent, post)
 
     def _say_not_posted(self, post: Post, why: str) -> None:
         text = f"Something that I had for you could not be posted: {why}"
-        self._showing.remark(self._place_of(post), f"refused {post.key}", text)
+        self._indicators.notify(self._place_of(post), f"refused {post.key}", text)
 
     async def _send(self, post: Post, place: Place) -> None:
         messages = await self._compose(post)
@@ -124,12 +126,12 @@ class Posting:
             if number <= post.progress:
                 continue
             send = partial(self._platform.send, place, message)
-            sent_as = await self._calls.make("send", place.room, send)
+            sent_as = await self._limiter.call("send", place.room, send)
             if number < len(messages):
                 if not await post.advance(number):
                     raise Unavailable("its lease has ended")
             elif message.buttons and isinstance(post.event, events.ApprovalRequested):
-                self._showing.note_buttons(post.event.request_id, place, sent_as, message)
+                self._indicators.note_buttons(post.event.request_id, place, sent_as, message)
 
     async def _compose(self, post: Post) -> list[Outgoing]:
         platform, key, compose = self._platform, post.key, self._composer.compose
@@ -154,7 +156,7 @@ class Posting:
                 raise Refused(f"{attachment.name} is no longer kept")
             file, media_type = File(attachment.name, data), attachment.media_type
             upload = partial(self._platform.upload, place, post.key, file, media_type)
-            await self._calls.make("upload", place.room, upload)
+            await self._limiter.call("upload", place.room, upload)
         finally:
             self._uploading_bytes -= attachment.size
 

@@ -17,7 +17,9 @@ SPARE_S = 30
 """How long after a limit ends its allowance is left to posts alone."""
 
 
-class Calls:
+class RateLimiter:
+    """Remembers the limits that a platform has reported, and makes no call against them."""
+
     def __init__(self) -> None:
         self._limited_until: dict[tuple[Method | None, str | None], float] = {}
 
@@ -32,26 +34,29 @@ class Calls:
                 wait_s = max(wait_s, self._limited_until[key] + spare_s - now)
         return wait_s
 
-    async def make(
-        self, method: Method, room: str, call: Callable[[], Awaitable[Result]]
+    async def call(
+        self, method: Method, room: str, request: Callable[[], Awaitable[Result]]
     ) -> Result:
-        """Raises only `PlatformError`. Under a known limit it raises at once, with no call."""
+        """Make `request`, which is a `method` in `room`, within that method's deadline.
+
+        Raises only `PlatformError`. Under a known limit it raises at once, with no call.
+        """
         wait_s = self.wait_s(method, room)
         if wait_s:
             raise RateLimited(wait_s, Scope.METHOD_IN_ROOM)
         try:
             with anyio.fail_after(_DEADLINES_S.get(method, _DEADLINE_S)):
-                return await call()
+                return await request()
         except RateLimited as limit:
-            self._note(limit, method, room)
+            self._record(limit, method, room)
             raise
         except PlatformError:
             raise
         except Exception as error:
-            # An SDK's own words may hold a URL with the token in it.
+            # An SDK's error message may hold a URL with the token in it.
             raise Unavailable(f"{method} raised {type(error).__name__}") from error
 
-    def _note(self, limit: RateLimited, method: Method, room: str) -> None:
+    def _record(self, limit: RateLimited, method: Method, room: str) -> None:
         keys: dict[Scope, tuple[Method | None, str | None]] = {
             Scope.METHOD_IN_ROOM: (method, room),
             Scope.METHOD: (method, None),

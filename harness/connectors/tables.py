@@ -15,33 +15,43 @@ Value = TypeVar("Value")
 
 
 class KnownSession(msgspec.Struct, frozen=True):
+    """Where a session's indicators go."""
+
     place: Place
     profile: str | None
     """The room's, when the session was last written to."""
 
 
 class KnownMessage(msgspec.Struct, frozen=True):
+    """Where a chat message went, so that an edit or a deletion can follow it."""
+
     session: str | None
     """`None` if it was not for the agent."""
     sender: str
 
 
 class Table(Generic[Value]):
+    """Values of the type `kind` in the notes called `name`, of which `keep` are kept."""
+
     def __init__(self, agent: Harness, name: str, kind: type[Value], keep: int | None) -> None:
         self._notes = agent.notes(name, keep=keep)
         self._kind = kind
 
     async def get(self, *key: str) -> Value | None:
+        """Return the value under `key`, or `None`."""
         data = await self._notes.get(_digest(key))
         if data is None:
             return None
         return msgspec.json.decode(data, type=self._kind)
 
     async def put(self, value: Value, *key: str) -> None:
+        """Store `value` under `key`."""
         await self._notes.put(_digest(key), msgspec.json.encode(value))
 
 
-class Memory:
+class Tables:
+    """The tables of the connector `name`. Their names are part of the stored format."""
+
     def __init__(self, agent: Harness, name: str) -> None:
         book = f"midturn.connector.{name}"
         # A cursor is rewritten all the time, which must not push a quiet room's out.

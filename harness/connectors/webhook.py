@@ -70,10 +70,11 @@ def _route_of(post: Post) -> Hashable:
 
 
 class Webhook:
-    """A `Connector` on the outbox `webhook:NAME`.
+    """A `Connector` that sends the posts of the outbox `webhook:NAME` to `url`.
 
     `secret` is `whsec_` and then base64. To rotate it, give several with spaces between them: each
-    request then has a signature for each.
+    request then has a signature for each. With `channel`, it gets only the posts whose route has
+    that channel.
     """
 
     def __init__(self, name: str, url: str, secret: str, *, channel: str | None = None) -> None:
@@ -85,7 +86,10 @@ class Webhook:
 
     @asynccontextmanager
     async def open(self, agent: Harness) -> AsyncIterator[None]:
-        """It does not try the URL: posts wait for a receiver that is down."""
+        """Send the posts of the open harness `agent`, for the length of the block.
+
+        It does not try the URL first: posts wait for a receiver that is down.
+        """
         async with agent.outbox(self.name, channel=self._channel):
             pass
         tls = httpx.create_ssl_context()

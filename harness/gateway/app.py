@@ -203,6 +203,12 @@ class _Answer(Enum):
 
 
 class Revocable:
+    """Wraps a request's `receive` and `send`, and ends the request once its token is revoked.
+
+    `is_valid` is asked before anything passes in either direction. To the handler, a revocation
+    looks as if the client had left.
+    """
+
     def __init__(
         self, is_valid: Callable[[], bool], scope: Scope, receive: Receive, send: Send
     ) -> None:

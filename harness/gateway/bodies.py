@@ -32,6 +32,7 @@ _WIDE_ESCAPE = re.compile(rb"\\u(?!00[0-7])")
 
 
 async def read_body(request: Request, shape: type[Input]) -> Input:
+    """Read and decode the request's body. Raises `Refusal`."""
     body = await _read(request)
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]

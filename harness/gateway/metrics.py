@@ -16,6 +16,7 @@ from harness.errors import EventsMissed, HarnessClosed, StoreError
 from harness.events import ReceiptChanged
 from harness.gateway.streams import Slots
 from harness.queue.model import Fallback, State
+from harness.runtimes.codex import CodexRuntime
 from harness.store.hosts import StoreAway
 from harness.store.posts import MAX_WAITING, Backlog
 
@@ -29,6 +30,8 @@ class _Unsettled:
 
 
 class Metrics(Collector):
+    """The metrics of `agent`, and of the open requests that `slots` counts."""
+
     def __init__(self, agent: Harness, slots: Slots) -> None:
         self.registry = registry = CollectorRegistry()
         self.failure: StoreError | None = None
@@ -58,6 +61,7 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Give the metrics that are read at each scrape, and not counted."""
         load = self._agent.load()
         for name, meaning, value in (
             ("queue_depth", "Messages that wait, in all sessions.", load.waiting),
@@ -67,7 +71,9 @@ class Metrics(Collector):
             ("open_streams", "Event streams and waits for an outcome.", self._slots.used),
         ):
             yield GaugeMetricFamily(f"midturn_{name}", meaning, value)
-        restarts = getattr(self._agent.runtime, "restarts", 0)
+        restarts = 0
+        if isinstance(self._agent.runtime, CodexRuntime):
+            restarts = self._agent.runtime.restarts
         yield CounterMetricFamily("midturn_runtime_restarts", "Restarts of Codex.", restarts)
         yield from self._of_outboxes()
 

@@ -84,6 +84,7 @@ class _Document:
 
 
 def describe(operations: Sequence[Operation]) -> dict[str, Any]:
+    """Return the OpenAPI document for `operations`."""
     document = _Document()
     paths: dict[str, dict[str, Any]] = {}
     for op in operations:

@@ -51,6 +51,7 @@ def _wording_module() -> bytes:
 
 
 def console_page(path: str) -> Response | None:
+    """Return the console's file at `path`, or `None` if there is none."""
     if path not in _files():
         return None
     content, media_type = _files()[path]

@@ -1,4 +1,4 @@
-"""Turns values and exceptions into HTTP answers."""
+"""Turns values and exceptions into HTTP responses."""
 
 import logging
 from collections.abc import Mapping
@@ -69,16 +69,19 @@ class Refusal(Exception):
 
 
 def unauthorized() -> Refusal:
+    """Refuse a request that has no valid token."""
     text = "the token is missing, wrong or revoked; send the header `Authorization: Bearer TOKEN`"
     return Refusal("unauthorized", text, headers={"www-authenticate": "Bearer"})
 
 
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Respond with `value` as JSON, which no cache may keep."""
     body = msgspec.json.encode(value) + b"\n"
     return Response(body, status, {**PRIVACY_HEADERS, **(headers or {})}, "application/json")
 
 
 def as_error(error: Exception) -> Response:
+    """Respond with the status and the code for `error`. An unexpected one is logged."""
     refusal = _refusal(error)
     status = _STATUS.get(refusal.problem.code, _STATUS_OF_BAD_INPUT)
     headers = {}

@@ -41,6 +41,7 @@ class Rights(Struct, frozen=True, kw_only=True):
         return bool(self.roles or self.prefix or self.read_only)
 
     def require(self, need: Need) -> None:
+        """Raise `NotAllowed` unless the token has what an operation needs."""
         if self.read_only and need in (Need.ACT, Need.MANAGE, Need.FULL):
             raise NotAllowed("this token may only read")
         if self.roles and need in (Need.MANAGE, Need.FULL):
@@ -49,6 +50,7 @@ class Rights(Struct, frozen=True, kw_only=True):
             raise NotAllowed("this reaches every session, and this token has a prefix")
 
     def sees(self, session: str) -> bool:
+        """Whether `session` is within the token's prefix."""
         return session.startswith(self.prefix)
 
     def require_session(self, session: str) -> None:
@@ -65,7 +67,13 @@ class Rights(Struct, frozen=True, kw_only=True):
         return f"{person} (via {self.name})"
 
 
-class Acting:
+class RoleChecks:
+    """Holds a limited token to what its roles could do from a chat. Each check raises `NotAllowed`.
+
+    `Harness` trusts its caller, who is the host, so whatever only a host may choose is refused
+    here. That takes a look behind the harness's public face.
+    """
+
     def __init__(self, agent: Harness) -> None:
         self._agent = agent
         self._team = agent._options.team
@@ -88,6 +96,7 @@ class Acting:
         return role
 
     def require_command(self, caller: Rights, command: Command) -> None:
+        """Require that one of `caller`'s roles may use `command`."""
         if caller.roles and not self._roles_with(caller, command):
             raise NotAllowed(f"no role of this token's may use /{command}")
 
@@ -97,6 +106,7 @@ class Acting:
             raise NotAllowed("that message has a role which is not this token's")
 
     def require_reach(self, caller: Rights, message: Receipt, command: Command) -> None:
+        """Require that one of `caller`'s roles may use `command` on `message`."""
         if not caller.roles:
             return
         reach = self._team.roles.reach

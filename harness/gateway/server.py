@@ -29,6 +29,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def address_of(listener: socket.socket) -> str:
+    """Return the URL at which `listener` is reached."""
     host, port, *_ = listener.getsockname()
     if ":" in host:
         return f"http://[{host}]:{port}"
@@ -36,6 +37,10 @@ def address_of(listener: socket.socket) -> str:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.servers = []  # uvicorn sets it only once it has started.
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would close the port at once, but a draining run may still need an approval."""
@@ -64,7 +69,7 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
         finally:
             # If cancelled, uvicorn leaves the loop watching the socket's number. The next socket
             # to get that number would never be served.
-            for each in getattr(server, "servers", ()):
+            for each in server.servers:
                 each.close()
         closed.set()
 

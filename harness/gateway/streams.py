@@ -45,6 +45,8 @@ class _Held(NamedTuple):
 
 
 class Frames:
+    """Encodes events once for all readers, and bounds what stalled readers keep in memory."""
+
     def __init__(self) -> None:
         self._recent: OrderedDict[Hashable, bytes] = OrderedDict()
         self._recent_bytes = 0
@@ -53,6 +55,7 @@ class Frames:
         self._held_bytes = 0
 
     def of(self, event: Event, store_id: str) -> bytes:
+        """Return the frame for `event`, which comes from the store `store_id`."""
         key: Hashable
         if event.seq:
             key = store_id, event.seq
@@ -106,11 +109,12 @@ class Reader:
         self._frames = frames
         self._send = send
         # A ping must not come between two slices.
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._sending = anyio.Lock(fast_acquire=True)
 
     async def send(self, message: Message) -> None:
+        """Send an ASGI `message`, in slices if it is large."""
         frame = message.get("body", b"")
-        async with self._turn:
+        async with self._sending:
             if len(frame) <= SLICE_BYTES:
                 await self._send(message)
                 return
@@ -139,6 +143,7 @@ class Slots:
 
     @contextmanager
     def hold(self) -> Iterator[None]:
+        """Take a slot for the length of the block. Raises `Refusal` if none is free."""
         if self.used >= self.limit:
             text = f"{self.limit} event streams and waits are open already; close one"
             raise Refusal("too_many_streams", text)
@@ -157,6 +162,8 @@ class _Ping(ServerSentEvent):
 
 
 class EventStreams:
+    """Serves the events of `agent` as server-sent events."""
+
     def __init__(self, agent: Harness, slots: Slots) -> None:
         self._agent = agent
         self._slots = slots

@@ -46,6 +46,8 @@ _OWN = "midturn.token"
 
 
 class Versioned(msgspec.Struct):
+    """What every stored token begins with, whatever its format."""
+
     version: int
 
 
@@ -61,11 +63,13 @@ class TokenHash:
 
     @classmethod
     def of(cls, token: str, name: str = "the token") -> Self:
+        """Hash `token`. `name` is what the `ConfigError` for a malformed one calls it."""
         if not re.fullmatch("[!-~]+", token):
             raise ConfigError(f"{name} must be printable ASCII with no spaces, and not empty")
         return cls(_hash(token))
 
     def admits(self, authorization: str) -> bool:
+        """Whether the `Authorization` header `authorization` holds this token."""
         scheme, _, token = authorization.partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(_hash(token.strip()), self.sha256)
 
@@ -99,6 +103,7 @@ def _decode_own(data: bytes, where: object) -> TokenHash:
 
 
 def load_own(state_dir: Path) -> TokenHash | None:
+    """Read the hash of the server's own token from `state_dir`, if it has one."""
     path = state_dir / FILE_NAME
     try:
         return _decode_own(path.read_bytes(), path)
@@ -140,8 +145,11 @@ class StoredToken(Versioned, forbid_unknown_fields=True):
 
 
 class TokenSource(ABC):
+    """Where the named tokens are read from."""
+
     @abstractmethod
-    def names(self) -> list[str]: ...
+    def names(self) -> list[str]:
+        """Return the names of all tokens."""
 
     @abstractmethod
     def read(self, name: str) -> StoredToken | None:
@@ -202,6 +210,7 @@ class NamedTokens(TokenSource):
         return token
 
     def revoke(self, name: str) -> None:
+        """Delete the token `name`. Raises `ConfigError` if there is none."""
         path = self._path(name)
         try:
             path.unlink()
@@ -225,6 +234,7 @@ class NamedTokens(TokenSource):
 
 
 def name_in(authorization: str) -> str | None:
+    """Return the name of the token in an `Authorization` header, if it is a named one."""
     found = _NAME_IN_HEADER.match(authorization)
     if found is None:
         return None
@@ -268,7 +278,7 @@ def _check_limits(rights: Rights) -> None:
 
 
 class SharedTokens(TokenSource):
-    """`names` and `read` answer as of the last `refresh`."""
+    """Tokens in the store of several hosts. `names` and `read` are as of the last `refresh`."""
 
     def __init__(self, open_notes: Callable[[str], Notes]) -> None:
         self._named = open_notes(_NAMED)
@@ -278,11 +288,14 @@ class SharedTokens(TokenSource):
         self._answered = 0
         self._reading = anyio.Lock()
 
-    async def own(self, *, anew: bool) -> TokenHash | str:
-        """The servers' own. Of hosts that start at once, only one gets it as text, to show."""
+    async def own(self, *, replace_it: bool) -> TokenHash | str:
+        """Return the servers' own token, and make one if there is none or with `replace_it`.
+
+        Of hosts that start at once, only one gets it as text, to show. The others get its hash.
+        """
         token = _mint_own()
         offered = _encode_own(TokenHash.of(token))
-        if anew:
+        if replace_it:
             await self._own.put("", offered)
             return token
         stored = await self._own.add("", offered)
@@ -319,12 +332,14 @@ class SharedTokens(TokenSource):
         return _decode_named(self._known[name], f"the token {name}")
 
     async def create(self, rights: Rights) -> str:
+        """Return a new token with `rights`, of which only the hash is kept."""
         token, stored = _mint_named(rights)
         if await self._named.add(rights.name or "", stored) != stored:
             raise ConfigError(f"there is a token {rights.name} already; revoke it")
         return token
 
     async def revoke(self, name: str) -> None:
+        """Delete the token `name`. Raises `ConfigError` if there is none."""
         _check_name(name)
         if not await self._named.remove(name):
             raise ConfigError(f"there is no token {name} in the store")

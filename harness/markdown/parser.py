@@ -41,6 +41,8 @@ class _Budget:
 
 
 class BoundedParser:
+    """Wraps `parser`, and adds rules to it that count its work against a budget for each text."""
+
     def __init__(self, parser: MarkdownIt) -> None:
         self._parser = parser
         # A block asks these rules at each of its lines, and a table asks those of a quote.

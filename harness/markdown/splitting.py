@@ -47,6 +47,7 @@ class Block(Struct, frozen=True):
 
 
 def find_blocks(text: str) -> Iterator[Block]:
+    """Find the fenced code blocks of `text`, so that one can be closed and reopened."""
     lines = _fence_lines(text)
     for opening in lines:
         closing = _find_closing(opening, lines)

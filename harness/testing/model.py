@@ -26,7 +26,7 @@ from harness.testing.script import (
     Say,
     Step,
 )
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 
 # With this, Codex connects to the model's port and to nothing else.
 _CONFIG = """\
@@ -137,7 +137,7 @@ class _Exchange:
 
 
 class ScriptedModel(anyio.AsyncContextManagerMixin):
-    """Answers each request with the next response of its script, and records the prompts.
+    """Answers each request with the next response of its `script`, and records the prompts.
 
     A response is a step, a list of steps, or a function from the prompt to either. When the script
     has run out, `default` answers. Inside `async with`, give `home` to Codex, or `base_url` to any
@@ -160,19 +160,18 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         self._ids = itertools.count(1)
 
     def add(self, *script: Response | Responder) -> None:
-        """Append responses to the script."""
+        """Append the responses in `script` to the script."""
         self._script.extend(script)
 
     async def prompt(self, index: int) -> Prompt:
         """Wait for request number `index`, from 0. Raises `TimeoutError` after a minute."""
         with anyio.fail_after(WAIT_S):
-            while len(self.prompts) <= index:
-                await self._asked.wait()
+            await self._prompted.until(lambda: len(self.prompts) > index)
         return self.prompts[index]
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        self._asked = anyio.Event()
+        self._prompted = Signal()
         with tempfile.TemporaryDirectory(prefix="midturn-", ignore_cleanup_errors=True) as folder:
             listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
             async with listener, background() as tasks:
@@ -200,8 +199,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         if self.is_aside(prompt):
             return [Fail(400, "the scripted model answers no aside")]
         self.prompts.append(prompt)
-        self._asked.set()
-        self._asked = anyio.Event()
+        self._prompted.notify()
         response = self.default
         if self._script:
             response = self._script.popleft()

@@ -90,14 +90,17 @@ class Codex:
         self._player = player
 
     def runtime(self, **options: Any) -> CodexRuntime:
-        """A `CodexRuntime` on it. With `home`, that Codex's own model answers instead."""
+        """Make a `CodexRuntime` on it, with `options` as further arguments.
+
+        With `home`, that Codex's own model answers instead.
+        """
         from harness import CodexRuntime
 
         defaults: dict[str, Any] = {"home": self._home, "cwd": self.cwd}
         return CodexRuntime(**self.cassette, **defaults | options)
 
     def connect(self, **options: Any) -> AbstractAsyncContextManager[CodexClient]:
-        """A bare client on it. The options are those of `protocol.connect`."""
+        """Open a bare client on it. `options` are those of `protocol.connect`."""
         from protocol import connect, stdio
 
         if self._player:

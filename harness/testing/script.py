@@ -35,6 +35,7 @@ class Gate:
             await self._reached.wait()
 
     def release(self) -> None:
+        """Let the held response go on, and any that reaches the gate later."""
         self._released.set()
 
     async def _hold(self) -> None:
@@ -44,7 +45,10 @@ class Gate:
 
 @dataclass(frozen=True)
 class Say:
-    """Stream an assistant message, word by word. A plain string in a script means the same."""
+    """Stream `text` as an assistant message, with a pause of `word_delay_s` after each word.
+
+    A plain string in a script means the same.
+    """
 
     text: str
     phase: str | None = None
@@ -56,7 +60,7 @@ class Say:
 
 @dataclass(frozen=True)
 class Call:
-    """Call a tool. A string as `arguments` is sent as it is, valid JSON or not."""
+    """Call the tool `name`. A string as `arguments` is sent as it is, valid JSON or not."""
 
     name: str
     arguments: Mapping[str, Any] | str = field(default_factory=dict)
@@ -67,15 +71,16 @@ class Call:
 
 
 def shell(command: str, **arguments: Any) -> Call:
-    """Call Codex's shell tool."""
+    """Have Codex's shell tool run `command`. `arguments` are further arguments of that tool."""
     return Call("exec_command", {"cmd": command, "login": False, **arguments})
 
 
 @dataclass(frozen=True)
 class Fail:
-    """Answer with an HTTP error or, once output has begun, with `response.failed`.
+    """Answer with the HTTP error `status` or, once output has begun, with `response.failed`.
 
-    `Fail(429, code="usage_limit_reached")` is a usage limit, and `Fail(401)` a failed login.
+    The error has this `message` and `code`. `Fail(429, code="usage_limit_reached")` is a usage
+    limit, and `Fail(401)` a failed login.
     """
 
     status: int = 500
@@ -87,7 +92,7 @@ class Fail:
 
 @dataclass(frozen=True)
 class Pause:
-    """Stay silent for a time. Tests want a `Gate`; this is for demonstrations and load."""
+    """Stay silent for `seconds`. Tests want a `Gate`; this is for demonstrations and load."""
 
     seconds: float = math.inf
 
@@ -98,12 +103,13 @@ Response: TypeAlias = Step | Sequence[Step]
 
 @dataclass(frozen=True)
 class Prompt:
-    """One request to the model: the ground truth for what it saw."""
+    """One request to the model, with its JSON as `body`: the ground truth for what it saw."""
 
     body: dict[str, Any]
 
     @property
     def input(self) -> list[dict[str, Any]]:
+        """The conversation, as items of the Responses API."""
         return list(self.body.get("input", []))
 
     @property
@@ -132,14 +138,16 @@ class Prompt:
 
     @property
     def images(self) -> list[str]:
+        """The URLs of the images in the user messages."""
         return [p["image_url"] for parts in self._user_parts() for p in parts if "image_url" in p]
 
     @property
     def tool_results(self) -> list[str]:
+        """The output of each tool call so far, as text."""
         return [_as_text(item["output"]) for item in self.input if "output" in item]
 
     def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Call:
-        """A call to the tool `name`, in the namespace in which this prompt offers it, if any.
+        """Call the tool `name` with `arguments`, in the namespace in which this prompt offers it.
 
         Codex moves tools between namespaces from one version to the next. Other agents put the
         name of an MCP server before the names of its tools, and this finds those too.

@@ -9,8 +9,8 @@ import pytest
 from harness import Route, StoreError
 from harness.events import Attachment
 from harness.gateway import tokens
-from harness.gateway.named_tokens import NamedTokens
 from harness.gateway.rights import Rights
+from harness.gateway.tokens import NamedTokens
 from harness.store import postgres, sqlite
 from harness.store.postgres.copying import copy_state
 from harness.store.records import Batch, Retention
@@ -133,7 +133,7 @@ async def test_a_directory_in_use_a_used_database_and_no_directory_are_refused(t
 async def test_the_command_takes_the_tokens_along(tmp_path, database):
     state = tmp_path / "state"
     async with sqlite.open_store(state):
-        own = tokens.generate(state)
+        own = tokens.generate_own(state)
         reader = NamedTokens(state / "tokens").create(Rights(name="reader", read_only=True))
     command = [sys.executable, "-m", "harness.cli", "store", "copy", state, database]
     done = await anyio.run_process(command, env=environment(tmp_path))

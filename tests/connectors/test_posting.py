@@ -14,7 +14,7 @@ from harness.connectors.platform import (
     Scope,
     Unavailable,
 )
-from harness.connectors.rate_limits import Calls
+from harness.connectors.rate_limits import RateLimiter
 from harness.events import Commentary
 from protocol.backoff import Backoff
 from tests.connectors.paper import Paper, bot
@@ -41,7 +41,7 @@ def saying(text):
 
 
 class Hanging(Paper):
-    """Calls to every room but `dm` hang."""
+    """RateLimiter to every room but `dm` hang."""
 
     hung = 0
 
@@ -120,9 +120,9 @@ async def test_a_rate_limit_holds_up_only_what_it_applies_to(scope, held):
     async def limited():
         raise RateLimited(600, scope)
 
-    calls = Calls()
+    calls = RateLimiter()
     with pytest.raises(RateLimited):
-        await calls.make("send", "a", limited)
+        await calls.call("send", "a", limited)
     every = [f"{method} {room}" for method in ("send", "react", "download") for room in "ab"]
     assert [call for call in every if calls.wait_s(*call.split())] == held
 

@@ -9,7 +9,7 @@ import pytest
 
 from harness import CodexRuntime, Profile, Role
 from harness.cluster import wire
-from harness.connectors.memory import KnownMessage, Memory
+from harness.connectors.tables import KnownMessage, Tables
 from harness.testing import ScriptedModel
 from tests.gateway.clients import Client, served
 from tests.postgres import run
@@ -95,7 +95,7 @@ async def test_all_that_the_release_read_reads_the_same(name, place, store):
             assert_same(await agent.usage(session), old["usage"])
             assert_same({id: await agent.posts(session, id) for id in old["posts"]}, old["posts"])
         assert await agent.notes("book").items() == {"Größe": b"\x00\xff"}
-        memory = Memory(agent, "telegram")
+        memory = Tables(agent, "telegram")
         assert await memory.cursors.get("updates") == "17"
         assert await memory.messages.get("room", "1") == KnownMessage("talked", "ana")
 

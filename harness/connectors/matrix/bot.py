@@ -16,7 +16,7 @@ from harness.connectors.lifecycle import require_secret
 from harness.connectors.markdown import Form
 from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
 from harness.connectors.matrix.events import AUTOMATED
-from harness.connectors.matrix.sync import Syncing, look_around
+from harness.connectors.matrix.sync import SyncLoop, initial_sync
 from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, Refused, RemoteFile
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ _TYPING_MS = 30_000
 
 
 class MatrixHtml(Form):
+    """The HTML of a `formatted_body`."""
+
     line_break = "<br>"
     rule = "<hr>"
 
@@ -76,10 +78,13 @@ class MatrixHtml(Form):
 
 
 def from_config(section: "MatrixSection") -> "Matrix":
+    """Make the platform from its `section` of the config file, and the environment's secrets."""
     return Matrix(section.homeserver, require_secret(section.token_env, "the bot's access token"))
 
 
 class Matrix(Platform):
+    """A bot on the `homeserver` at that URL, logged in with the access token `token`."""
+
     name = "matrix"
     form = MatrixHtml()
     # An event may have 65,536 bytes. It holds the text twice, and JSON's escapes can double that.
@@ -102,14 +107,14 @@ class Matrix(Platform):
                 self._own_id: str = (await self._client.call(Api.whoami(NO_TOKEN)))["user_id"]
             except (BadToken, Refused) as error:
                 raise StartupError(f"{error}: log the bot in at {self._homeserver} again") from None
-            self._present = await look_around(self._client)
+            self._initial_batch = await initial_sync(self._client)
             yield self._own_id
         finally:
             with anyio.CancelScope(shield=True):
                 await self._client.close()
 
     async def listen(self, inbox: Inbox) -> None:
-        await Syncing(self._client, self._own_id, inbox).run(self._present)
+        await SyncLoop(self._client, self._own_id, inbox).run(self._initial_batch)
 
     async def send(self, place: Place, message: Outgoing) -> str:
         return await self._post(place, message.key, _content(message), message.about)

@@ -28,10 +28,12 @@ _TIMEOUT_S = 120
 
 
 class BadToken(Unavailable):
-    pass
+    """The product refuses the bot's token."""
 
 
 class Client:
+    """Makes requests to `homeserver` with `token`, and raises only `PlatformError`."""
+
     def __init__(self, homeserver: str, token: str) -> None:
         self._nio = AsyncClient(homeserver)
         self._token = token
@@ -53,6 +55,7 @@ class Client:
     async def open(
         self, request: Sequence[Any], media_type: str = "application/json"
     ) -> AsyncIterator[ClientResponse]:
+        """Send `request`, and give its successful response before the body is read."""
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": media_type}
         method, path, *body = request
         path = re.sub(r"(?<=[?&])access_token=\w*&?", "", path)

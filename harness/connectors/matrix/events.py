@@ -55,6 +55,8 @@ class _Content(Struct):
 
 
 class RoomEvent(Struct):
+    """The fields that are used of an event in a room's timeline."""
+
     type: str
     event_id: str
     sender: str
@@ -63,6 +65,7 @@ class RoomEvent(Struct):
 
     @property
     def replies_to(self) -> str | None:
+        """The id of the event that it answers, unless that is only a thread's fallback."""
         relation = self.content.relation
         if relation is None or relation.is_falling_back:
             return None
@@ -78,6 +81,8 @@ class _Unsigned(Struct):
 
 
 class Membership(Struct):
+    """An invitation, a join or a departure."""
+
     type: str
     state_key: str
     sender: str
@@ -93,6 +98,7 @@ class Membership(Struct):
 
 
 def own_membership(raw: Raw, own_id: str) -> Membership | None:
+    """Return the event if it changes the bot's own membership."""
     event = decode(raw, Membership)
     if event and (event.type, event.state_key) == ("m.room.member", own_id):
         return event
@@ -100,6 +106,7 @@ def own_membership(raw: Raw, own_id: str) -> Membership | None:
 
 
 def translate(room: str, event: RoomEvent, own_id: str) -> Message | Edit | Deletion | None:
+    """Return what `event` means to the inbox, or `None` if nothing."""
     content, relation = event.content, event.content.relation or _Relation()
     if event.type == "m.room.redaction":
         return Deletion(room, event.redacts or content.redacts or "", event.sender)

@@ -44,6 +44,8 @@ class _Rooms(Struct):
 
 
 class Batch(Struct):
+    """One response of `/sync`."""
+
     next_batch: str
     rooms: _Rooms = field(default_factory=_Rooms)
 
@@ -67,31 +69,34 @@ def _sync(since: str | None, wait_ms: int, timeline: dict[str, Any]) -> Any:
     return Api.sync(NO_TOKEN, since, wait_ms, wanted)
 
 
-async def look_around(client: Client) -> Batch:
-    """The present: a token, and the open invitations."""
+async def initial_sync(client: Client) -> Batch:
+    """Fetch the current token and the open invitations, and no events."""
     # A first sync never waits. An odd wait keeps Synapse from answering out of its cache.
     return await client.fetch(_sync(None, 1 + secrets.randbelow(_WAIT_MS), _NOTHING), Batch)
 
 
-class Syncing:
+class SyncLoop:
+    """Hands every room's events to `inbox`, and joins the rooms that users invite the bot to."""
+
     def __init__(self, client: Client, own_id: str, inbox: Inbox) -> None:
         self._client = client
         self._own_id = own_id
         self._inbox = inbox
         self._invited: set[str] = set()
 
-    async def run(self, present: Batch) -> None:
-        since = await self._inbox.cursor() or present.next_batch
-        batch = present
+    async def run(self, initial: Batch) -> None:
+        """Sync until cancelled: from the stored cursor, or at the first start from `initial`."""
+        since = await self._inbox.cursor() or initial.next_batch
+        batch = initial
         while True:
             await self._inbox.move_cursor(since)
             await self._join_rooms(batch.rooms.invite)
             timeline = {"types": _TYPES, "limit": TIMELINE_LIMIT}
             batch = await self._client.fetch(_sync(since, _WAIT_MS, timeline), Batch)
             async with anyio.create_task_group() as tasks:
-                for room, news in batch.rooms.join.items():
-                    told = self._events(room, news.timeline, since, batch.next_batch)
-                    tasks.start_soon(self._take_room, room, told)
+                for room, update in batch.rooms.join.items():
+                    room_events = self._events(room, update.timeline, since, batch.next_batch)
+                    tasks.start_soon(self._take_room, room, room_events)
             since = batch.next_batch
 
     async def _join_rooms(self, invitations: dict[str, Raw]) -> None:
@@ -115,9 +120,9 @@ class Syncing:
         self, room: str, timeline: _Events, since: str, until: str
     ) -> AsyncIterator[events.RoomEvent]:
         """All between two tokens, except what came before we joined."""
-        told, own = _each(timeline.events), _each(timeline.events)
+        room_events, own = _each(timeline.events), _each(timeline.events)
         if timeline.limited:
-            told = self._pages(room, since, until, {"types": _TYPES})
+            room_events = self._pages(room, since, until, {"types": _TYPES})
             only_ours = {"types": ["m.room.member"], "senders": [self._own_id]}
             own = self._pages(room, since, until, only_ours)
         awaited_join = None
@@ -125,7 +130,7 @@ class Syncing:
             ours = events.own_membership(raw, self._own_id)
             if ours and ours.is_join:
                 awaited_join = ours.event_id
-        async for raw in told:
+        async for raw in room_events:
             event = decode(raw, events.RoomEvent)
             if event and awaited_join is None:
                 yield event
@@ -145,10 +150,10 @@ class Syncing:
                 return
             start = page.end
 
-    async def _take_room(self, room: str, told: AsyncIterator[events.RoomEvent]) -> None:
+    async def _take_room(self, room: str, room_events: AsyncIterator[events.RoomEvent]) -> None:
         members: _Members | None = None
         try:
-            async for event in told:
+            async for event in room_events:
                 if not self._inbox.lets_in(event.sender):
                     await self._inbox.take(events.from_stranger(room, event, self._own_id))
                     continue

@@ -30,8 +30,14 @@ from harness.connectors.platform import (
     Scope,
     Unavailable,
 )
-from harness.connectors.slack.client import BadToken, Response, patiently, translating, web_client
-from harness.connectors.slack.socket_mode import Listening
+from harness.connectors.slack.client import (
+    BadToken,
+    Response,
+    call_past_rate_limits,
+    translate_errors,
+    web_client,
+)
+from harness.connectors.slack.socket_mode import SocketSession
 
 if TYPE_CHECKING:
     from harness.config.sections import SlackSection
@@ -46,6 +52,8 @@ _REACTIONS = {
 
 
 class Mrkdwn(Form):
+    """Slack's markup. It has no lists, headings or tables."""
+
     def escape(self, text: str) -> str:
         """Every ping, such as `<!channel>`, needs an angle bracket."""
         return html.escape(text, quote=False)
@@ -84,13 +92,17 @@ def _wrap(mark: str, inner: str) -> str:
 
 
 def from_config(section: "SlackSection") -> "Slack":
+    """Make the platform from its `section` of the config file, and the environment's secrets."""
     token = require_secret(section.token_env, "the app's bot token, xoxb-...")
     app_token = require_secret(section.app_token_env, "the app-level token, xapp-...")
     return Slack(token, app_token, api=section.api)
 
 
 class Slack(Platform):
-    """`api` is the address of another Web API, such as GovSlack's."""
+    """A Slack app, with its bot `token` (xoxb-) and its app-level `app_token` (xapp-).
+
+    `api` is the address of another Web API, such as GovSlack's.
+    """
 
     name = "slack"
     form = Mrkdwn()
@@ -112,7 +124,7 @@ class Slack(Platform):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[str]:
-        # Its successor serves only apps that are declared as agents. If it goes, a sign is lost.
+        # Its successor serves only apps that are declared as agents. Only typing depends on it.
         warnings.filterwarnings("ignore", "assistant.threads.setStatus is deprecated")
         # The outbox bounds the calls. A full pool would let hung rooms hold up all others.
         self._session = ClientSession(connector=TCPConnector(limit=0), response_class=Response)
@@ -127,7 +139,7 @@ class Slack(Platform):
 
     async def _check_bot_token(self) -> None:
         try:
-            answer = await patiently(self._web.auth_test)
+            answer = await call_past_rate_limits(self._web.auth_test)
         except BadToken as error:
             raise StartupError(f"{error}: copy the bot token from OAuth & Permissions") from None
         granted = answer.headers.get("X-OAuth-Scopes", "").replace(",", " ").split()
@@ -147,7 +159,9 @@ class Slack(Platform):
             raise StartupError(f"{error}: {advice}") from None
 
     async def _socket_url(self) -> str:
-        answer = await patiently(self._web.apps_connections_open, app_token=self._app_token)
+        answer = await call_past_rate_limits(
+            self._web.apps_connections_open, app_token=self._app_token
+        )
         return str(answer["url"])
 
     async def listen(self, inbox: Inbox) -> None:
@@ -155,11 +169,11 @@ class Slack(Platform):
         await inbox.move_cursor(first_start)
         url = self._first_url
         while True:
-            await Listening(self._web, inbox, self._own_id, Decimal(first_start)).run(url)
+            await SocketSession(self._web, inbox, self._own_id, Decimal(first_start)).run(url)
             url = await self._socket_url()
 
     async def send(self, place: Place, message: Outgoing) -> str:
-        with translating(Scope.METHOD_IN_ROOM):
+        with translate_errors(Scope.METHOD_IN_ROOM):
             sent = await self._web.chat_postMessage(
                 channel=place.room,
                 thread_ts=place.thread,
@@ -172,11 +186,11 @@ class Slack(Platform):
     async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
         """Blocks that are not named would stay, and the buttons with them."""
         content: dict[str, Any] = {"blocks": [], **_content(message)}
-        with translating():
+        with translate_errors():
             await self._web.chat_update(channel=place.room, ts=message_id, **content)
 
     async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
-        with translating():
+        with translate_errors():
             await self._web.files_upload_v2(
                 channel=place.room, thread_ts=place.thread, filename=file.name, file=file.data
             )
@@ -184,7 +198,7 @@ class Slack(Platform):
     async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
         """An event from a channel that is shared with another company has only the file's id."""
         data, headers = bytearray(), {"Authorization": f"Bearer {self._token}"}
-        with translating():
+        with translate_errors():
             known = (await self._web.files_info(file=file.ref))["file"]
             url = URL(known.get("url_private_download") or known.get("url_private") or "")
             if not self._is_slacks(url):
@@ -210,14 +224,14 @@ class Slack(Platform):
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
         message: dict[str, Any] = {"channel": place.room, "timestamp": message_id}
         try:
-            with translating():
+            with translate_errors():
                 await self._web.reactions_add(name=_REACTIONS[mark], **message)
         except Refused as error:
             if str(error) != "already_reacted":
                 raise
         if before:
             # Removing has a lower limit of its own, which must not hold up adding.
-            with suppress(PlatformError), translating():
+            with suppress(PlatformError), translate_errors():
                 await self._web.reactions_remove(name=_REACTIONS[before], **message)
 
     async def typing(self, place: Place, active: bool) -> None:
@@ -227,7 +241,7 @@ class Slack(Platform):
         status = ""
         if active:
             status = "is working…"
-        with translating():
+        with translate_errors():
             await self._web.assistant_threads_setStatus(
                 channel_id=place.room, thread_ts=place.thread, status=status
             )

@@ -52,7 +52,7 @@ log = logging.getLogger("midturn")
 
 
 class BadToken(Unavailable):
-    pass
+    """The product refuses the bot's token."""
 
 
 class _History(Struct):
@@ -62,6 +62,8 @@ class _History(Struct):
 
 
 class Response(ClientResponse):
+    """Decodes a page of history one message at a time."""
+
     async def json(self, *arguments: Any, **options: Any) -> Any:
         """The SDK would build a whole page of history at once, with all that strangers wrote."""
         page = None
@@ -80,11 +82,12 @@ class Response(ClientResponse):
 
 
 def web_client(token: str, api: str, session: ClientSession) -> AsyncWebClient:
+    """Make the SDK's client, with its own retries and logging turned off."""
     return AsyncWebClient(token, api, session=session, logger=SILENT, retry_handlers=[])
 
 
 @contextmanager
-def translating(limited: Scope = Scope.METHOD) -> Iterator[None]:
+def translate_errors(limited: Scope = Scope.METHOD) -> Iterator[None]:
     """Slack limits each method by itself, and `chat.postMessage` in each channel."""
     try:
         yield
@@ -94,11 +97,13 @@ def translating(limited: Scope = Scope.METHOD) -> Iterator[None]:
         raise Unavailable(f"Slack is out of reach: {type(error).__name__}") from None
 
 
-async def patiently(method: Callable[..., Awaitable[AsyncSlackResponse]], **arguments: Any) -> Any:
-    """For a call that no connector makes, and so none tries again: it waits out a rate limit."""
+async def call_past_rate_limits(
+    method: Callable[..., Awaitable[AsyncSlackResponse]], **arguments: Any
+) -> Any:
+    """Call `method`, and wait out any rate limit. It is for calls that nobody else retries."""
     while True:
         try:
-            with translating(), anyio.fail_after(_READ_S):
+            with translate_errors(), anyio.fail_after(_READ_S):
                 return await method(**arguments)
         except RateLimited as limit:
             await anyio.sleep(limit.after_s)

@@ -32,6 +32,8 @@ class _Attachment(TypedDict, total=False):
 
 
 class Posted(TypedDict, total=False):
+    """The fields that are used of a message."""
+
     ts: Required[str]
     subtype: str | None
     user: str
@@ -45,6 +47,8 @@ class Posted(TypedDict, total=False):
 
 
 class Event(Posted, total=False):
+    """A message, or a change to one."""
+
     hidden: bool
     deleted_ts: str
     message: Posted
@@ -52,6 +56,7 @@ class Event(Posted, total=False):
 
 
 def parse(raw: dict[str, Any]) -> Event | None:
+    """Return the event, or log it and return `None` if its shape is unknown."""
     try:
         return msgspec.convert(raw, Event)
     except msgspec.ValidationError as error:
@@ -64,6 +69,7 @@ def is_direct(room: str) -> bool:
 
 
 def translate(room: str, event: Event, own_id: str) -> Incoming | None:
+    """Return what `event` means to the inbox, or `None` if nothing."""
     subtype, before = event.get("subtype"), event.get("previous_message") or Posted(ts="")
     if subtype in _WRITTEN and "user" in event:
         return _message(room, event, own_id)
@@ -82,6 +88,7 @@ def translate(room: str, event: Event, own_id: str) -> Incoming | None:
 
 
 def press_of(payload: dict[str, Any]) -> Press | None:
+    """Return the button press that `payload` reports, if it reports one."""
     if payload.get("type") != "block_actions" or not payload.get("message"):
         return None
     action, sender = payload["actions"][0], payload["user"]["id"]

@@ -16,7 +16,7 @@ import msgspec
 from slack_sdk.web.async_client import AsyncWebClient
 
 from harness.connectors.platform import Inbox, Refused, RoomGone
-from harness.connectors.slack.client import patiently
+from harness.connectors.slack.client import call_past_rate_limits
 from harness.connectors.slack.events import Event, is_direct, translate
 
 PAGE = 200
@@ -40,21 +40,26 @@ class Cursor(msgspec.Struct):
     """Where the bot wrote last. History leaves replies out, and these roots may be far back."""
 
     def has(self, ts: str) -> bool:
+        """Whether the message `ts` has been taken."""
         return Decimal(ts) <= self.floor or Decimal(ts) in self.taken
 
     def add(self, ts: str) -> None:
+        """Record that the message `ts` has been taken."""
         self.taken = sorted({*self.taken, Decimal(ts)})
         self.raise_floor(max([self.taken[-1] - _DISORDER_S, *self.taken[:-_MAX_TAKEN]]))
 
     def raise_floor(self, ts: Decimal) -> None:
+        """Record that nothing up to `ts` is left to take."""
         self.floor = max(self.floor, ts)
         self.taken = [each for each in self.taken if each > self.floor]
 
     def watch(self, thread: str) -> None:
+        """Look for missed replies in `thread` at the next catch-up."""
         self.threads = [*(each for each in self.threads if each != thread), thread][-MAX_THREADS:]
 
 
 async def own_rooms(web: AsyncWebClient) -> list[str]:
+    """Return the ids of the rooms that the bot is in."""
     kinds = "public_channel,private_channel,im,mpim"
     pages = _pages(web.users_conversations, "channels", types=kinds, exclude_archived=True)
     return [room["id"] async for page in pages for room in page]
@@ -105,7 +110,7 @@ async def _pages(
     method: Callable[..., Awaitable[Any]], key: str, **arguments: Any
 ) -> AsyncGenerator[list[Any], None]:
     while True:
-        answer = await patiently(method, limit=PAGE, **arguments)
+        answer = await call_past_rate_limits(method, limit=PAGE, **arguments)
         yield answer[key]
         arguments["cursor"] = answer.get("response_metadata", {}).get("next_cursor")
         if not arguments["cursor"]:
@@ -122,24 +127,27 @@ class Room:
     own_id: str
     first_start: Decimal
     """Nothing from before the connector first ran is taken."""
-    _turn: anyio.Lock = field(default_factory=anyio.Lock)
+    _lock: anyio.Lock = field(default_factory=anyio.Lock)
     _cursor: Cursor | None = None
     """`None` until the room has caught up."""
 
     async def catch_up(self) -> None:
-        async with self._turn:
+        """Hand over what was missed, unless that has been done."""
+        async with self._lock:
             await self._caught_up()
 
     async def take(self, event: Event) -> None:
-        async with self._turn:
+        """Hand over a live event, after all that was missed."""
+        async with self._lock:
             cursor = await self._caught_up()
-            await self._give(cursor, event)
+            await self._submit(cursor, event)
             if not event.get("hidden"):
                 cursor.add(event["ts"])
                 await self._store(cursor)
 
     async def join(self, ts: str) -> None:
-        async with self._turn:
+        """Note that the bot joined at `ts`, so that nothing earlier is taken."""
+        async with self._lock:
             cursor = self._cursor or await self._load() or Cursor(self.first_start)
             cursor.raise_floor(Decimal(ts))
             await self._store(cursor)
@@ -163,7 +171,7 @@ class Room:
             log.warning("slack: the history of %r cannot be read: %s", self.id, error)
             roots, missed = [], []
         for message in missed:
-            await self._give(cursor, message)
+            await self._submit(cursor, message)
         cursor.raise_floor(_newest(roots))
         for message in missed:
             cursor.add(message["ts"])
@@ -171,7 +179,7 @@ class Room:
         self._cursor = cursor
         return cursor
 
-    async def _give(self, cursor: Cursor, event: Event) -> None:
+    async def _submit(self, cursor: Cursor, event: Event) -> None:
         incoming = translate(self.id, event, self.own_id)
         if incoming is None:
             return

@@ -17,7 +17,7 @@ from harness.connectors.slack.events import parse, press_of
 from harness.connectors.slack.rooms import Room, own_rooms
 from protocol.tasks import background
 
-_MAX_IN_HAND = 1000
+_MAX_PENDING = 1000
 """Of events that wait for their rooms. Beyond that, the socket is not read."""
 _ROUTINE = ("warning", "refresh_requested")
 _CONNECT_S = 20
@@ -32,8 +32,8 @@ class _Socket(SocketModeClient):
         """The SDK would reconnect unseen, and nobody would look for what was missed meanwhile."""
 
 
-class Listening:
-    """For the length of one socket."""
+class SocketSession:
+    """Hands the events of one socket to the inbox."""
 
     def __init__(
         self, web: AsyncWebClient, inbox: Inbox, own_id: str, first_start: Decimal
@@ -43,7 +43,7 @@ class Listening:
         self._own_id = own_id
         self._first_start = first_start
         self._rooms: dict[str, Room] = {}
-        self._in_hand = anyio.Semaphore(_MAX_IN_HAND)
+        self._pending = anyio.Semaphore(_MAX_PENDING)
 
     async def run(self, url: str) -> None:
         """Returns when Slack asks for a new socket, as it does every few hours."""
@@ -69,14 +69,14 @@ class Listening:
                     case None if not await socket.is_connected():
                         raise Unavailable("the socket to Slack was lost")
                 if "envelope_id" in envelope:
-                    await self._in_hand.acquire()
+                    await self._pending.acquire()
                     tasks.start_soon(self._settle, socket, envelope)
 
     async def _finish(self) -> None:
         """A press that is dropped now would not come again."""
         with anyio.move_on_after(_FINISH_S):
-            for _ in range(_MAX_IN_HAND):
-                await self._in_hand.acquire()
+            for _ in range(_MAX_PENDING):
+                await self._pending.acquire()
 
     @asynccontextmanager
     async def _open(self, url: str, on_message: Listener) -> AsyncIterator[_Socket]:
@@ -104,7 +104,7 @@ class Listening:
         # On a socket that has just closed it fails, and the event comes again.
         with suppress(ClientError, ConnectionError):
             await socket.send_socket_mode_response({"envelope_id": envelope["envelope_id"]})
-        self._in_hand.release()
+        self._pending.release()
 
     async def _take(self, payload: dict[str, Any]) -> None:
         event, press = payload.get("event", {}), press_of(payload)

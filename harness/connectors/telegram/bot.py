@@ -39,6 +39,8 @@ _UPLOAD_S = 120
 
 
 class TelegramHtml(Form):
+    """The HTML that the Bot API parses. It has no lists, headings or tables."""
+
     def escape(self, text: str) -> str:
         """Telegram makes a mention of any `@name` outside code, unless a word joiner breaks it."""
         return html.escape(_USERNAME.sub("@\N{WORD JOINER}", text), quote=False)
@@ -92,12 +94,16 @@ class _StoredFile(Struct):
 
 
 def from_config(section: "TelegramSection") -> "Telegram":
+    """Make the platform from its `section` of the config file, and the environment's secrets."""
     token = require_secret(section.token_env, "the bot's token from @BotFather")
     return Telegram(token, api=section.api)
 
 
 class Telegram(Platform):
-    """`api` is the address of another Bot API server. Without `markdown`, replies go as written."""
+    """A Telegram bot, with the `token` that @BotFather gave.
+
+    `api` is the address of another Bot API server. Without `markdown`, replies go as written.
+    """
 
     name = "telegram"
     form = TelegramHtml()

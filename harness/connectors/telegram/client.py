@@ -22,7 +22,7 @@ _ROOM_GONE = ("chat not found", "chat_write_forbidden", "no rights to send a mes
 
 
 class BadToken(Unavailable):
-    pass
+    """The product refuses the bot's token."""
 
 
 class _Answer(Struct, Generic[Shape]):
@@ -40,6 +40,8 @@ class _Session(AiohttpSession):
 
 
 class Client:
+    """Calls the Bot API at `api` with `token`, and raises only `PlatformError`."""
+
     def __init__(self, token: str, api: str) -> None:
         # The outbox bounds the calls. A full pool would let hung rooms hold up all others.
         self._bot = Bot(token, _Session(api=TelegramAPIServer.from_base(api), limit=0))
@@ -56,7 +58,7 @@ class Client:
         timeout_s: int | None = None,
     ) -> Shape:
         """`shape` names what is used of the result. `limited` is what a flood wait applies to."""
-        with _translating(limited):
+        with _translate_errors(limited):
             content = await self._bot(method, timeout_s)
         answer = await decode_batch(content.encode(), _Answer[shape])  # type: ignore[valid-type]
         if answer is None:
@@ -64,9 +66,10 @@ class Client:
         return answer.result
 
     async def download(self, path: str, max_bytes: int) -> bytes:
+        """Return the file at `path`. Raises `Refused` past `max_bytes`."""
         data, session = bytearray(), self._bot.session
         url = session.api.file_url(self._bot.token, path)
-        with _translating(Scope.METHOD):
+        with _translate_errors(Scope.METHOD):
             async with aclosing(session.stream_content(url, timeout=60)) as chunks:
                 async for chunk in chunks:
                     data += chunk
@@ -76,7 +79,7 @@ class Client:
 
 
 @contextmanager
-def _translating(limited: Scope) -> Iterator[None]:
+def _translate_errors(limited: Scope) -> Iterator[None]:
     """No cause is kept: each URL holds the token."""
     try:
         yield

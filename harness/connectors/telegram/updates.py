@@ -124,6 +124,8 @@ class _Update(Struct):
 
 
 class Updates:
+    """Hands a bot's updates to the inbox."""
+
     def __init__(self, client: Client, username: str, inbox: Inbox) -> None:
         self._client = client
         self._username = username.lower()
@@ -131,6 +133,7 @@ class Updates:
         self._addressed_album: str | None = None
 
     async def run(self) -> None:
+        """Poll until cancelled."""
         offset = None
         while True:
             updates = await self._poll(offset)

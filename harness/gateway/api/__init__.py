@@ -1,25 +1,26 @@
 """The operations under `/v1`. Their docstrings go into the OpenAPI document."""
 
 from harness.agent import Harness
-from harness.gateway.api.console import Showing
-from harness.gateway.api.messages import Messages, Work
-from harness.gateway.api.outbox import Outbox
-from harness.gateway.api.overview import Overview, Service
-from harness.gateway.api.sessions import Reading, Sessions
-from harness.gateway.rights import Acting
+from harness.gateway.api.console import ConsoleApi
+from harness.gateway.api.messages import MessageApi, SubmitApi
+from harness.gateway.api.outbox import OutboxApi
+from harness.gateway.api.overview import LoadApi, SearchApi
+from harness.gateway.api.sessions import SessionActionApi, SessionReadApi
+from harness.gateway.rights import RoleChecks
 from harness.gateway.routing import Operation
 from harness.gateway.streams import Slots
 
 
 def operations(agent: Harness, slots: Slots) -> list[Operation]:
-    acting = Acting(agent)
+    """List every operation on `agent`. `slots` limits those that stay open."""
+    role_checks = RoleChecks(agent)
     return [
-        *Work(agent, slots, acting).operations(),
-        *Messages(agent, slots, acting).operations(),
-        *Sessions(agent, acting).operations(),
-        *Reading(agent, slots, acting).operations(),
-        *Outbox(agent, slots).operations(),
-        *Overview(agent).operations(),
-        *Showing(agent).operations(),
-        *Service(agent).operations(),
+        *SubmitApi(agent, slots, role_checks).operations(),
+        *MessageApi(agent, slots, role_checks).operations(),
+        *SessionActionApi(agent, role_checks).operations(),
+        *SessionReadApi(agent, slots, role_checks).operations(),
+        *OutboxApi(agent, slots).operations(),
+        *SearchApi(agent).operations(),
+        *ConsoleApi(agent).operations(),
+        *LoadApi(agent).operations(),
     ]

@@ -44,6 +44,7 @@ class Element(Struct, omit_defaults=True):
 
 
 def parse(text: str) -> Element:
+    """Turn Markdown into a tree. A text that is too costly to parse becomes one `pre`."""
     tokens = _PARSER.parse(text)
     if tokens is None:
         return Element("div", [Element("pre", [text])])
@@ -119,7 +120,9 @@ class Access(Struct):
     profiles: tuple[str, ...]
 
 
-class Showing:
+class ConsoleApi:
+    """Tells a page what its token may do, and parses Markdown for it."""
+
     def __init__(self, agent: Harness) -> None:
         self._agent = agent
         self._parsing = anyio.Lock()

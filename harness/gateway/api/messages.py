@@ -14,7 +14,7 @@ from harness.agent import Harness
 from harness.events import ReceiptChanged
 from harness.gateway import shapes
 from harness.gateway.responses import Refusal, as_json
-from harness.gateway.rights import Acting, Need, Rights
+from harness.gateway.rights import Need, Rights, RoleChecks
 from harness.gateway.routing import MESSAGE, SESSION, Operation
 from harness.gateway.streams import Slots, wait_for
 from harness.queue.commands import Command
@@ -27,11 +27,13 @@ _MAX_SCHEMA_BYTES = 10 * MAX_SCHEMA_CHARS
 """Leaves room for indentation and escapes. The harness applies the true limit."""
 
 
-class Work:
-    def __init__(self, agent: Harness, slots: Slots, acting: Acting) -> None:
+class SubmitApi:
+    """Gives a session work. Each operation answers with a new receipt."""
+
+    def __init__(self, agent: Harness, slots: Slots, role_checks: RoleChecks) -> None:
         self._agent = agent
         self._slots = slots
-        self._acting = acting
+        self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
         post = partial(
@@ -58,16 +60,16 @@ class Work:
         body: shapes.NewMessage,
     ) -> Response:
         """Send a message. It starts a run, steers the one that is going, or waits its turn."""
-        body.role = self._acting.role(caller, body.role)
+        body.role = self._role_checks.role(caller, body.role)
         body.sender = caller.signed(body.sender)
-        self._acting.require_lane(caller, body.lane)
-        await self._acting.require_same_profile(caller, session, body.route)
+        self._role_checks.require_lane(caller, body.lane)
+        await self._role_checks.require_same_profile(caller, session, body.route)
         fields: dict[str, Any] = asdict(body) | {
             "images": body.images or (),
             "files": [File(file.name, file.data) for file in body.files or ()],
             "output_schema": _read_schema(body.output_schema),
         }
-        return await self._give(request, query, partial(self._agent.submit, session, **fields))
+        return await self._submit(request, query, partial(self._agent.submit, session, **fields))
 
     async def review(
         self,
@@ -78,11 +80,11 @@ class Work:
         body: shapes.NewReview,
     ) -> Response:
         """Queue a review as a run of its own."""
-        body.role = self._acting.role(caller, body.role, Command.REVIEW)
+        body.role = self._role_checks.role(caller, body.role, Command.REVIEW)
         body.sender = caller.signed(body.sender)
-        await self._acting.require_same_profile(caller, session, body.route)
+        await self._role_checks.require_same_profile(caller, session, body.route)
         accept = partial(self._agent.review, session, **asdict(body))
-        return await self._give(request, query, accept)
+        return await self._submit(request, query, accept)
 
     async def compact(
         self,
@@ -93,9 +95,9 @@ class Work:
         body: shapes.NewCompaction,
     ) -> Response:
         """Queue a compaction as a run of its own."""
-        body.role = self._acting.role(caller, body.role, Command.COMPACT)
+        body.role = self._role_checks.role(caller, body.role, Command.COMPACT)
         accept = partial(self._agent.compact, session, **asdict(body))
-        return await self._give(request, query, accept)
+        return await self._submit(request, query, accept)
 
     async def report_result(
         self,
@@ -106,19 +108,19 @@ class Work:
         body: shapes.NewResult,
     ) -> Response:
         """Hand a finished subagent's result to this session, as data."""
-        body.role = self._acting.role(caller, body.role)
-        await self._acting.require_same_profile(caller, session, body.route)
+        body.role = self._role_checks.role(caller, body.role)
+        await self._role_checks.require_same_profile(caller, session, body.route)
         accept = partial(self._agent.report, session, **asdict(body))
-        return await self._give(request, query, accept)
+        return await self._submit(request, query, accept)
 
     async def retry_message(
         self, request: Request, caller: Rights, session: str, message_id: str, query: shapes.Wait
     ) -> Response:
         """Send a failed message again. Asking twice gives the same new receipt."""
-        self._acting.require_own(caller, await find_receipt(self._agent, session, message_id))
-        return await self._give(request, query, partial(self._agent.retry, session, message_id))
+        self._role_checks.require_own(caller, await find_receipt(self._agent, session, message_id))
+        return await self._submit(request, query, partial(self._agent.retry, session, message_id))
 
-    async def _give(
+    async def _submit(
         self, request: Request, query: shapes.Wait, accept: Callable[[], Awaitable[Receipt]]
     ) -> Response:
         async def accept_in_trace() -> Receipt:
@@ -150,11 +152,13 @@ def _read_schema(raw: msgspec.Raw) -> object:
         raise Refusal("invalid", f"bad output_schema: {error}") from None
 
 
-class Messages:
-    def __init__(self, agent: Harness, slots: Slots, acting: Acting) -> None:
+class MessageApi:
+    """Reads and changes a message that has been accepted."""
+
+    def __init__(self, agent: Harness, slots: Slots, role_checks: RoleChecks) -> None:
         self._agent = agent
         self._slots = slots
-        self._acting = acting
+        self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
         receipt, late = {200: ReceiptChanged}, [404, 409]
@@ -180,7 +184,7 @@ class Messages:
     ) -> Response:
         """Withdraw a message that still waits."""
         receipt = await find_receipt(self._agent, session, message_id)
-        self._acting.require_reach(caller, receipt, Command.CANCEL)
+        self._role_checks.require_reach(caller, receipt, Command.CANCEL)
         await self._agent.cancel(session, message_id)
         return _answer(receipt, done=receipt.state is State.CANCELLED)
 
@@ -189,7 +193,7 @@ class Messages:
     ) -> Response:
         """Change the text of a message that still waits, in its place."""
         receipt = await find_receipt(self._agent, session, message_id)
-        self._acting.require_own(caller, receipt)
+        self._role_checks.require_own(caller, receipt)
         return _answer(receipt, done=await self._agent.edit(session, message_id, body.text))
 
     async def promote_message(
@@ -197,11 +201,12 @@ class Messages:
     ) -> Response:
         """Send a waiting message now: as a steer, or else as the next run."""
         receipt = await find_receipt(self._agent, session, message_id)
-        self._acting.require_reach(caller, receipt, Command.STEER)
+        self._role_checks.require_reach(caller, receipt, Command.STEER)
         return _answer(receipt, done=await self._agent.promote(session, message_id))
 
 
 async def find_receipt(agent: Harness, session: str, message_id: str) -> Receipt:
+    """Return the message's receipt, or refuse the request with 404."""
     receipt = await agent.receipt(session, message_id)
     if receipt is None:
         raise Refusal("not_found", f"this session has no message {message_id!r:.60}")

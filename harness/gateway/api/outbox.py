@@ -70,7 +70,7 @@ class Backlogs(Struct):
     outboxes: list[Backlog]
 
 
-class Outbox:
+class OutboxApi:
     """A token reaches the outboxes whose prefix begins with its own. To it, there are no others."""
 
     def __init__(self, agent: Harness, slots: Slots) -> None:

@@ -50,7 +50,9 @@ class OpenRequests(Struct):
     more: bool
 
 
-class Overview:
+class SearchApi:
+    """Finds sessions and open requests. It asks the store, so every host gives the same answer."""
+
     def __init__(self, agent: Harness) -> None:
         self._agent = agent
 
@@ -117,7 +119,9 @@ async def _all_keys(store: Store, caller: Rights) -> AsyncGenerator[str, None]:
         keys = await store.sessions(keys[-1], _KEYS_AT_ONCE)
 
 
-class Service:
+class LoadApi:
+    """Reads and limits the work of the whole harness."""
+
     def __init__(self, agent: Harness) -> None:
         self._agent = agent
 

@@ -13,7 +13,7 @@ from harness.agent import Harness
 from harness.conversations import UndoReport
 from harness.gateway import shapes
 from harness.gateway.responses import PRIVACY_HEADERS, Refusal, as_json
-from harness.gateway.rights import Acting, Need, Rights
+from harness.gateway.rights import Need, Rights, RoleChecks
 from harness.gateway.routing import SESSION, Operation, parse
 from harness.gateway.streams import EVENT_STREAM, EventStreams, Slots
 from harness.intake.limits import MAX_NAME_CHARS
@@ -28,11 +28,13 @@ PART_BYTES = 256 * 1024
 _COMMANDS = {"approve": Command.APPROVE, "deny": Command.DENY}
 
 
-class Reading:
-    def __init__(self, agent: Harness, slots: Slots, acting: Acting) -> None:
+class SessionReadApi:
+    """Shows sessions, and changes nothing."""
+
+    def __init__(self, agent: Harness, slots: Slots, role_checks: RoleChecks) -> None:
         self._agent = agent
         self._streams = EventStreams(agent, slots)
-        self._acting = acting
+        self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
         get, stream = partial(Operation, "GET", needs=Need.READ), {200: EVENT_STREAM}
@@ -65,7 +67,7 @@ class Reading:
 
     async def get_diff(self, request: Request, caller: Rights, session: str) -> Response:
         """Read all that has changed in the session's worktree since its branch began."""
-        self._acting.require_command(caller, Command.DIFF)
+        self._role_checks.require_command(caller, Command.DIFF)
         return as_json(shapes.Diff(await self._agent.diff(session)))
 
     async def get_attachment(
@@ -122,6 +124,7 @@ def last_key_before(prefix: str) -> str:
 
 
 def summary(status: Status) -> shapes.SessionSummary:
+    """Reduce a session's status to its row in a list."""
     counts = len(status.waiting), len(status.approvals)
     return shapes.SessionSummary(status.session, status.state, *counts)
 
@@ -133,10 +136,12 @@ def _resume(request: Request, query: shapes.Resume) -> shapes.Resume:
     return query
 
 
-class Sessions:
-    def __init__(self, agent: Harness, acting: Acting) -> None:
+class SessionActionApi:
+    """Acts on a session as a whole."""
+
+    def __init__(self, agent: Harness, role_checks: RoleChecks) -> None:
         self._agent = agent
-        self._acting = acting
+        self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
         post, done = partial(Operation, "POST"), {204: None}
@@ -164,14 +169,14 @@ class Sessions:
 
         Answers once they have really ended.
         """
-        role = self._acting.role(caller, query.role or body.role, Command.STOP)
+        role = self._role_checks.role(caller, query.role or body.role, Command.STOP)
         return as_json(await self._agent.stop(session, background=query.background, role=role))
 
     async def undo(
         self, request: Request, caller: Rights, session: str, query: shapes.Input, body: shapes.Undo
     ) -> Response:
         """Take back an idle session's last run, in its worktree and in its conversation."""
-        role = self._acting.role(caller, body.role, Command.UNDO)
+        role = self._role_checks.role(caller, body.role, Command.UNDO)
         return as_json(await self._agent.undo(session, role=role))
 
     async def decide(
@@ -180,7 +185,7 @@ class Sessions:
         """Approve, deny or answer an open request."""
         if (body.decision == "answer") != (body.answers is not None):
             raise Refusal("invalid", 'give `answers` with the decision "answer", and only with it')
-        role = self._acting.role(caller, body.role, _COMMANDS.get(body.decision))
+        role = self._role_checks.role(caller, body.role, _COMMANDS.get(body.decision))
         by = caller.signed(body.by) or caller.name
         if body.answers is not None:
             await self._agent.answer(session, request_id, body.answers, by=by, role=role)
