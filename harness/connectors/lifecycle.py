@@ -23,7 +23,7 @@ class Connector(Protocol):
     name: str
 
     def open(self, agent: Harness) -> AbstractAsyncContextManager[object]:
-        """Serve `agent` for the length of the block, and outlast errors, as `supervise` helps to."""
+        """Serve `agent` for the length of the block. `supervise` helps to outlast errors."""
 
 
 def require_secret(variable: str, what: str) -> str:
