@@ -18,8 +18,8 @@ from harness.workspaces.worktrees import Worktrees
 from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
 from protocol.strict import generate_schema
 
-OLDEST_SUPPORTED = "0.144.4"
-NEWEST_CHECKED = "0.177.3"
+OLDEST_SUPPORTED = "0.167.0"
+NEWEST_CHECKED = "0.177.4"
 
 _INSTALL = "pip install --upgrade openai-codex-cli-bin, or give --codex PATH"
 _SANDBOX = (
@@ -48,20 +48,20 @@ async def diagnose(binary: str | None, home: str | Path | None, state_dir: Path)
         found |= {finding.topic: finding for finding in await _ask_server(path, home)}
     found["state"] = check_state(state_dir)
     return [
-        found.get(topic, Finding(topic, "note", "not checked", "Mend the problem above first."))
+        found.get(topic, Finding(topic, "note", "not checked", "Fix the problem above first."))
         for topic in ("binary", "version", "login", "sandbox", "drift", "state")
     ]
 
 
 async def diagnose_agent(topic: str, make: Callable[[], object]) -> Finding:
-    """Whether Pi or an ACP agent is there, starts and shakes hands."""
+    """Whether Pi or an ACP agent is there, starts and completes its handshake."""
     try:
         runtime = make()
         assert isinstance(runtime, ChildRuntime)
         async with runtime.open(()):
             return Finding(topic, "ok", f"{runtime.description}; its login is not tried")
     except (ConfigError, StartupError) as error:
-        return Finding(topic, "problem", str(error), f"Mend that, or the settings under [{topic}].")
+        return Finding(topic, "problem", str(error), f"Fix that, or the settings under [{topic}].")
 
 
 async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:
@@ -73,7 +73,7 @@ async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:
             findings.append(await _sandbox(client))
     except CodexError as error:
         topic = ("version", "login", "sandbox")[len(findings)]
-        remedy = "Check that the binary is Codex, and that its home and config.toml are sound."
+        remedy = "Check that the binary is Codex, and that its home and config.toml are valid."
         findings.append(Finding(topic, "problem", str(error), remedy))
     return findings
 
@@ -83,7 +83,7 @@ def judge_version(version: str) -> Finding:
         return [int(number) for number in re.findall(r"\d+", text)[:3]]
 
     if numbers(version) < numbers(OLDEST_SUPPORTED):
-        text = f"{version}; Midturn needs {OLDEST_SUPPORTED} or later"
+        text = f"{version} is not supported: Midturn needs {OLDEST_SUPPORTED} or later"
         return Finding("version", "problem", text, _INSTALL)
     if numbers(version) > numbers(NEWEST_CHECKED):
         text = f"{version} is newer than any that Midturn was checked on ({NEWEST_CHECKED})"
@@ -114,7 +114,7 @@ async def _provider_key(client: CodexClient) -> Finding:
     providers = config.get("model_providers") or {}
     variable = providers.get(config.get("model_provider"), {}).get("env_key")
     if variable and not os.environ.get(variable):
-        text = f"the provider's key is to be in {variable}, which is not set"
+        text = f"the provider reads its key from {variable}, which is not set"
         return Finding("login", "problem", text, f"Set {variable} where Midturn runs.")
     return Finding("login", "ok", "the configured provider needs no OpenAI login")
 
@@ -155,13 +155,13 @@ async def _drift(path: Path) -> Finding:
 
 
 def check_store(url: str, state_dir: Path) -> Finding:
-    """It blocks, and makes nothing."""
+    """Check the PostgreSQL store. This blocks, and creates nothing."""
     try:
         with needing_postgres():
             from harness.store.postgres.checking import describe
         text, risks, with_worktrees, files = describe(url)
     except (ConfigError, StartupError, StoreError) as error:
-        remedy = "Mend that, or the setting `store`."
+        remedy = "Fix that, or the setting `store`."
         if "To upgrade" in str(error):
             remedy = "Take those steps."
         return Finding("store", "problem", str(error), remedy)
@@ -179,14 +179,14 @@ def check_store(url: str, state_dir: Path) -> Finding:
 
 
 def check_state(folder: Path) -> Finding:
-    """Makes nothing: a directory with no database yet need only be writable."""
+    """This creates nothing: a directory with no database yet need only be writable."""
     folder = folder.expanduser().absolute()
     if not os.path.exists(folder / FILE_NAME):
         nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
         if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
             return Finding("state", "ok", f"{folder} holds nothing yet, and can be written")
         text = f"{nearest} is not a directory that you can write"
-        return Finding("state", "problem", text, "Mend its permissions, or use another directory.")
+        return Finding("state", "problem", text, "Fix its permissions, or use another directory.")
     try:
         check_directory(folder)
     except StoreError as error:

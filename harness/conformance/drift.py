@@ -88,8 +88,6 @@ def find_drift(theirs: ProtocolSchema) -> list[str]:
     ours, lines = relied_on(), list[str]()
     for (kind, method), frame in ours.frames.items():
         their_frame = theirs.frames.get((kind, method))
-        if their_frame is None and frame.get("x-optional"):
-            continue
         if their_frame is None:
             lines.append(f"{method}: the method is gone")
             continue
@@ -155,8 +153,6 @@ class _Comparison:
             path = f"{path}<{shape.tag}>"
         for name, schema in shape.fields.items():
             found = [each.fields[name] for each in other if name in each.fields]
-            if not found and schema.get("x-optional"):
-                continue
             if not found:
                 yield f"{path}.{name}: the field is gone"
                 continue

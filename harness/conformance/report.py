@@ -15,7 +15,7 @@ class Status(StrEnum):
     """Failed, and the baseline says that it would."""
     PRESENT = "present"
     ABSENT = "absent"
-    """A quirk that is not there, or a requirement that an older Codex is known not to support."""
+    """A quirk that is not there."""
     NOT_SEEN = "not-seen"
     """A quirk that is a race did not show in this run. That does not prove it absent."""
 
@@ -31,7 +31,7 @@ class Result(Struct, frozen=True):
 
     @property
     def unsupported(self) -> bool:
-        """Whether this is a requirement that an older Codex is known not to meet."""
+        """Whether a stored report excused this requirement because its Codex was too old."""
         return self.status is Status.ABSENT and not self.id.startswith("quirk.")
 
 

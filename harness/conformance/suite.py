@@ -31,10 +31,6 @@ class Failed(Exception):
     """The peer did not do what the check requires."""
 
 
-class Unsupported(Exception):
-    """The peer is an older version, which is known to lack what the check requires."""
-
-
 class Race(NamedTuple):
     """How often a quirk that depends on timing showed."""
 
@@ -117,8 +113,6 @@ async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> 
     try:
         async with peer as opened:
             verdict = await check.body(opened)
-    except Unsupported as error:
-        status, detail = Status.ABSENT, printable(str(error))[:2000]
     except Exception as error:
         status, detail = Status.FAILED, printable(_describe(error))[:2000]
     else:
@@ -165,7 +159,7 @@ async def run_suite(
             result = await run(check)
             if check.id in baseline and result.status is Status.FAILED:
                 result = replace(result, status=Status.KNOWN)
-            elif check.id in baseline and not result.unsupported:
+            elif check.id in baseline:
                 result = replace(result, detail="no longer fails: take it out of the baseline")
             results[check.id] = result
             on_result(result)

@@ -2,10 +2,9 @@
 
 import json
 import os
-import re
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import anyio
 
 from harness.conformance.drift import relied_on
-from harness.conformance.suite import WAIT_S, Failed, Unsupported, expect, poll, same, within
+from harness.conformance.suite import WAIT_S, Failed, expect, poll, same, within
 from harness.testing import Call, Gate, Prompt, ScriptedModel, shell
 from harness.testing.script import Responder, Response
 from protocol import CodexClient, Notification, RpcError, ServerRequest, Transport, connect, stdio
@@ -214,21 +213,6 @@ class CodexUnderTest:
 
         with within(self.target.wait_s, what):
             return await poll(look)
-
-    @contextmanager
-    def since(self, *version: int) -> Iterator[None]:
-        """On a Codex older than `version`, a failure inside means that it lacks the feature.
-
-        A newer Codex gets no such excuse, nor does a build from source, which calls itself 0.0.0.
-        """
-        try:
-            yield
-        except (Failed, RpcError) as error:
-            own = tuple(map(int, re.findall(r"\d+", self.client.server.version)[:3]))
-            if (0, 0, 0) < own < version:
-                newer = ".".join(map(str, version))
-                raise Unsupported(f"not supported; Codex {newer} has it: {error}") from error
-            raise
 
     @property
     def age_s(self) -> float:

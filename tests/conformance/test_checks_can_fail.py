@@ -1,14 +1,12 @@
 """Each requirement fails, for its own reason, on a server that breaks it. Each quirk can flip."""
 
 import copy
-import json
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import anyio
 import pytest
 
-from harness.conformance import Report, Status
+from harness.conformance import Status
 from harness.conformance.checks import CHECKS, quirks
 from harness.conformance.codex import run_check
 from harness.conformance.suite import Check, run_suite
@@ -318,22 +316,9 @@ def as_version(version):
     return Sub(r"/\d+\.\d+\.\d+", f"/{version}", where="userAgent")
 
 
-def test_what_an_older_codex_is_known_to_lack_is_reported_as_not_supported(target):
+def test_an_old_version_excuses_no_failure(target):
     id = "goal.start-joins"
     result = run_all({id: [as_version("0.144.4"), OTHER_TURN_IN_REPLY]}, target)[id]
-    report = Report("Codex", (result,), 0)
-    assert (report.ok, report.summary()) == (True, "Codex: 1 not supported in 0 s")
-    (written,) = json.loads(report.to_json())["results"]
-    assert list(written) == ["id", "title", "status", "detail", "duration_s", "cassette"]
-    assert written["status"] == "absent"
-    assert written["detail"].startswith("not supported; Codex 0.154.0 has it: the turn in")
-    assert ElementTree.fromstring(report.to_junit()).find(".//skipped") is not None
-
-
-@pytest.mark.parametrize("version", ["0.154.0", "0.0.0"])
-def test_no_other_version_is_excused(version, target):
-    id = "goal.start-joins"
-    result = run_all({id: [as_version(version), OTHER_TURN_IN_REPLY]}, target)[id]
     assert result.status is Status.FAILED
 
 

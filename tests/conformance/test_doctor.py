@@ -112,12 +112,19 @@ def test_an_old_binary_that_has_drifted_is_told_what_it_lacks(doctor, target, tm
     codex = script(tmp_path / "codex", f'{old} "$@"; [ -z "$5" ] || {rename}')
     found = doctor("--codex", codex)
     assert found["version"][0] == found["drift"][0] == "problem"
+    assert found["version"][1] == "0.9.0 is not supported: Midturn needs 0.167.0 or later"
     assert "turn/steer params.expectedTurnId: the field is gone" in found["drift"][1]
 
 
 @pytest.mark.parametrize(
     ("version", "level"),
-    [("0.99.0", "problem"), ("unknown", "problem"), ("0.167.0", "ok"), ("1.0.0-alpha.2", "note")],
+    [
+        ("0.99.0", "problem"),
+        ("0.166.9", "problem"),
+        ("unknown", "problem"),
+        ("0.167.0", "ok"),
+        ("1.0.0-alpha.2", "note"),
+    ],
 )
 def test_versions_compare_as_numbers(version, level):
     assert judge_version(version).level == level

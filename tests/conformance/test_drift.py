@@ -24,6 +24,9 @@ def drop(union, tag, key="type"):
 
 
 CHANGES = {
+    "thread/revert: the method is gone": (
+        lambda d: drop(d["ClientRequest"], "thread/revert", "method")
+    ),
     "turn/steer: the method is gone": lambda d: drop(d["ClientRequest"], "turn/steer", "method"),
     "turn/steer params.clientUserMessageId: the field is gone": (
         lambda d: d["TurnSteerParams"]["properties"].pop("clientUserMessageId")
@@ -72,6 +75,5 @@ def test_additions_and_changes_to_what_midturn_ignores_are_no_drift(target):
         d["ThreadItem"]["oneOf"].append({"type": "object", "properties": {"type": {"enum": ["x"]}}})
         d["Thread"]["properties"].pop("cliVersion")
         drop(d["ClientRequest"], "model/list", "method")
-        drop(d["ClientRequest"], "thread/revert", "method")  # Midturn can do without it.
 
     assert drift_after(change, target) == set()

@@ -124,8 +124,7 @@ async def start_joins(codex: CodexUnderTest) -> None:
     codex.model.add("with the note")
     joined = await codex.client.start_turn(codex.thread, "note", client_id="note")
     await _expect_note_in_this_turn(codex, gate)
-    with codex.since(0, 154, 0):
-        same("the turn in the reply", joined.id, codex.turn)
+    same("the turn in the reply", joined.id, codex.turn)
 
 
 @checks.add("goal.pause")

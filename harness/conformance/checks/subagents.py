@@ -124,8 +124,7 @@ async def root(generation: Generation, codex: CodexUnderTest) -> None:
     """A child's sessionId is the thread at the root of its family."""
     family = await _spawn(codex, generation, Pause())
     thread = await codex.client.read_thread(family.child)
-    with codex.since(0, 154, 0):
-        same("sessionId", thread.session_id, family.parent)
+    same("sessionId", thread.session_id, family.parent)
 
 
 @_for_each_generation("subagent.listed")
@@ -162,8 +161,7 @@ async def usage(generation: Generation, codex: CodexUnderTest) -> None:
     codex.thread = family.parent
     parent_calls = sum(not prompt.subagent for prompt in codex.model.prompts)
     same("the parent's total", codex.token_totals()[-1:], [15 * parent_calls])
-    with codex.since(0, 154, 0):
-        same("the child's total", child_totals, [15])
+    same("the child's total", child_totals, [15])
 
 
 @_for_each_generation("subagent.stop")
@@ -213,8 +211,7 @@ async def woken(generation: Generation, codex: CodexUnderTest) -> None:
         results = [prompt.tool_results for prompt in codex.model.prompts if prompt.subagent]
         return len(results[-1]) > len(results[0])
 
-    with codex.since(0, 154, 0):
-        await codex.until(has_tried, "the child's command")
+    await codex.until(has_tried, "the child's command")
     expect(not codex.file("made").exists(), "the child wrote a file")
 
 

@@ -6,21 +6,22 @@ import anyio
 
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import CodexUnderTest, Json, refused
-from harness.runtimes.codex.history import Items, Turns
-from harness.runtimes.codex.threads import HAS_COPIES, NO_SUCH_THREAD
 from harness.testing import Fail
 from protocol import InputTooLarge, RpcError, TextInput, ThreadGone, ThreadNotLoaded
 from protocol.connection import MAX_IN_FLIGHT
-from protocol.messages import MAX_INPUT_CHARS
+from protocol.messages import MAX_INPUT_CHARS, Turn
 
 checks = Checks[CodexUnderTest]()
 
 
 async def _stored_ids(codex: CodexUnderTest) -> list[str | None]:
     """The client id of each stored user message, oldest first, read as a recovery reads them."""
+    newest_first = {"threadId": codex.thread, "sortDirection": "desc"}
+    list_all = codex.client.list_all
     items: list[Json] = []
-    async for turn in Turns(codex.client, codex.thread, whole_turns_a_page=1):
-        items += [item async for item in Items(codex.client, codex.thread, turn)]
+    for turn in await list_all("thread/turns/list", Turn, itemsView="notLoaded", **newest_first):
+        entries = await list_all("thread/items/list", Json, turnId=turn.id, limit=1, **newest_first)
+        items += [entry["item"] for entry in entries]
     return [item.get("clientId") for item in reversed(items) if item["type"] == "userMessage"]
 
 
@@ -135,8 +136,6 @@ async def _answer_and_fail(codex: CodexUnderTest) -> None:
 async def revert(codex: CodexUnderTest) -> None:
     """thread/revert takes a failed turn out for good, and keeps the turns before it."""
     await _answer_and_fail(codex)
-    with codex.since(0, 154, 0):
-        expect(("ClientRequest", "thread/revert") in codex.target.schema.frames, "no thread/revert")
     await codex.call("thread/revert", beforeTurnId=codex.turn)
     same("the prompt", (await codex.run("third")).user_texts, ["first", "third"])
     await codex.restart()
@@ -180,8 +179,7 @@ async def fork_before(codex: CodexUnderTest) -> None:
     reply = await codex.call("thread/fork", excludeTurns=True, beforeTurnId=codex.turn)
     codex.thread = reply["thread"]["id"]
     prompt = await codex.run("third")
-    with codex.since(0, 154, 0):
-        same("the prompt", prompt.user_texts, ["first", "third"])
+    same("the prompt", prompt.user_texts, ["first", "third"])
 
 
 @checks.add("history.delete")
@@ -192,7 +190,8 @@ async def delete(codex: CodexUnderTest) -> None:
     await codex.restart()
     await refused(ThreadGone, codex.client.resume_thread(codex.thread))
     error = await refused(RpcError, codex.client.read_thread(codex.thread))
-    expect(any(sign in error.message for sign in NO_SUCH_THREAD), f"not recognised: {error}")
+    recognised = "thread not loaded" in error.message or "no rollout found" in error.message
+    expect(recognised, f"not recognised: {error}")
 
 
 @checks.add("history.archive")
@@ -236,7 +235,7 @@ async def delete_source(codex: CodexUnderTest) -> None:
     try:
         await codex.call("thread/delete")
     except RpcError as error:
-        expect(HAS_COPIES in error.message, f"the refusal is not recognised: {error}")
+        expect("still references it" in error.message, f"the refusal is not recognised: {error}")
         await codex.call("thread/name/set", name="kept")
         await codex.call("thread/archive")
         same("the source's name", (await codex.client.read_thread(codex.thread)).name, "kept")
