@@ -9,8 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from harness.conformance.checks import CHECKS
-from harness.conformance.report import Report, Result, Status
-from harness.conformance.suite import Check, Progress, judge, run_suite, select
+from harness.conformance.report import Report, Result, Status, printable
+from harness.conformance.suite import MAX_DETAIL_CHARS, Check, Progress, judge, run_suite, select
 from harness.conformance.under_test import CodexUnderTest, Layer, Target, open_codex
 from harness.errors import ConfigError
 from harness.testing import ScriptedModel
@@ -58,10 +58,10 @@ async def run_check(
 ) -> Result:
     """`layer` stands in front of the binary, and counts as part of it."""
     if cassettes is None:
-        return await judge(check, open_codex(target, layer))
+        return await _judge(check, target, layer)
     with tempfile.TemporaryDirectory(prefix="midturn-") as folder:
         recorder = Recorder(Path(folder, f"{check.id}.jsonl"))
-        result = await judge(check, open_codex(target, lambda o: recorder.wrap(layer(o))))
+        result = await _judge(check, target, lambda opener: recorder.wrap(layer(opener)))
         if result.status is not Status.FAILED or not recorder.path.exists():
             return result
         try:
@@ -69,3 +69,10 @@ async def run_check(
             return replace(result, cassette=str(shutil.copy(recorder.path, cassettes)))
         except OSError as error:
             return replace(result, detail=f"{result.detail} (no cassette was kept: {error})")
+
+
+async def _judge(check: Check[CodexUnderTest], target: Target, layer: Layer) -> Result:
+    deprecations: list[str] = []
+    result = await judge(check, open_codex(target, layer, deprecations))
+    lines = (printable(text)[:MAX_DETAIL_CHARS] for text in deprecations)
+    return replace(result, deprecations=tuple(dict.fromkeys(lines)))

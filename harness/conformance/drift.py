@@ -1,17 +1,21 @@
 """Compare the part of the protocol that Midturn relies on with a binary's own schemas.
 
 Additions are never drift. What we send must still be accepted, and what we read must still come,
-with a type that we can decode.
+with a type that we can decode. A deprecation is not drift either, but it is reported as a warning.
 """
 
 import json
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from protocol.strict import ProtocolSchema
+
+_DEPRECATED = re.compile(
+    r"(^|[.@(\[])\s*deprecated\b|\b(this( \w+)?|it) is (now )?deprecated\b", re.IGNORECASE
+)
 
 
 def load_schema(name: str) -> dict[str, Any]:
@@ -40,6 +44,8 @@ class Shape:
     fields: dict[str, Any] = field(default_factory=dict)
     required: frozenset[str] = frozenset()
     items: Any = None
+    deprecation: str = ""
+    """What Codex says about it, if it is deprecated."""
 
     def __and__(self, other: "Shape") -> "Shape":
         return Shape(
@@ -48,6 +54,7 @@ class Shape:
             self.fields | other.fields,
             self.required | other.required,
             other.items or self.items,
+            self.deprecation or other.deprecation,
         )
 
     @property
@@ -63,7 +70,8 @@ def shapes(bundle: ProtocolSchema, schema: Any) -> list[Shape]:
     if not isinstance(schema, dict):
         return [Shape()]
     if "$ref" in schema:
-        return shapes(bundle, bundle.resolve(schema["$ref"]))
+        reference = Shape(deprecation=_deprecation(schema))
+        return [reference & shape for shape in shapes(bundle, bundle.resolve(schema["$ref"]))]
     types = schema.get("type", ())
     if isinstance(types, str):
         types = [types]
@@ -75,6 +83,7 @@ def shapes(bundle: ProtocolSchema, schema: Any) -> list[Shape]:
             schema.get("properties", {}),
             frozenset(schema.get("required", ())),
             schema.get("items") or schema.get("additionalProperties"),
+            _deprecation(schema),
         )
     ]
     unions = [[part] for part in schema.get("allOf", ())]
@@ -83,14 +92,53 @@ def shapes(bundle: ProtocolSchema, schema: Any) -> list[Shape]:
     return found
 
 
+def _deprecation(schema: dict[str, Any]) -> str:
+    """Codex marks a deprecation in the description, and could also use JSON Schema's keyword."""
+    description: str = schema.get("description", "")
+    if says_deprecated(description) or schema.get("deprecated"):
+        return description or "Deprecated."
+    return ""
+
+
+def says_deprecated(text: str) -> bool:
+    """Whether a description calls its own subject deprecated.
+
+    The word alone proves nothing: `excludeTurns` has it for the behaviour that it avoids.
+    """
+    return _DEPRECATED.search(text) is not None
+
+
 def find_drift(theirs: ProtocolSchema) -> list[str]:
     """One line for each method, field or value that we rely on and that is lost or changed."""
-    ours, lines = relied_on(), list[str]()
-    for (kind, method), frame in ours.frames.items():
-        their_frame = theirs.frames.get((kind, method))
+    return list(dict.fromkeys(_Comparison(theirs).drift))
+
+
+def find_deprecations(theirs: ProtocolSchema) -> list[str]:
+    """One line for each method, field or value that we rely on and that is deprecated."""
+    return list(dict.fromkeys(_Comparison(theirs).deprecations))
+
+
+class _Comparison:
+    """Walks our schema and theirs side by side.
+
+    In its methods, `sent` says whether Midturn writes the value, rather than reads it.
+    """
+
+    def __init__(self, theirs: ProtocolSchema) -> None:
+        self.drift: list[str] = []
+        self.deprecations: list[str] = []
+        self._theirs = theirs
+        for kind, method in relied_on().frames:
+            self._compare_method(kind, method)
+
+    def _compare_method(self, kind: str, method: str) -> None:
+        ours, theirs = relied_on(), self._theirs
+        frame, their_frame = ours.frames[kind, method], theirs.frames.get((kind, method))
         if their_frame is None:
-            lines.append(f"{method}: the method is gone")
-            continue
+            self.drift.append(f"{method}: the method is gone")
+            return
+        if _deprecation(their_frame):
+            self.deprecations.append(f"{method}: {_deprecation(their_frame)}")
         we_ask = kind.startswith("Client")
         params = frame["properties"].get("params"), their_frame["properties"].get("params")
         results = ours.result(kind, method), theirs.result(kind, method)
@@ -99,40 +147,46 @@ def find_drift(theirs: ProtocolSchema) -> list[str]:
             ("result", results, not we_ask),
         ):
             if mine and other:
-                lines += _Comparison(theirs, sent).walk(f"{method} {name}", [mine], [other])
+                self._compare(f"{method} {name}", [mine], [other], sent)
             elif mine:
-                lines.append(f"{method} {name}: its schema is gone")
-    return list(dict.fromkeys(lines))
+                self.drift.append(f"{method} {name}: its schema is gone")
 
-
-@dataclass(frozen=True)
-class _Comparison:
-    theirs: ProtocolSchema
-    sent: bool
-    """Whether we write this value, rather than read it."""
-
-    def walk(self, path: str, ours: list[Any], theirs: list[Any]) -> Iterator[str]:
+    def _compare(self, path: str, ours: list[Any], theirs: list[Any], sent: bool) -> None:
         mine = [shape for schema in ours for shape in shapes(relied_on(), schema)]
-        other = [shape for schema in theirs for shape in shapes(self.theirs, schema)]
-        change = self._type_change(mine, other)
+        other = [shape for schema in theirs for shape in shapes(self._theirs, schema)]
+        self._note_deprecations(path, mine, other)
+        change = self._type_change(mine, other, sent)
         if change:
-            yield f"{path}: {change}"
+            self.drift.append(f"{path}: {change}")
             return
         known = [value for shape in other for value in shape.values]
         for shape in mine:
             lost = [value for value in shape.values if known and value not in known]
-            yield from (f"{path}: the value {value!r} is gone" for value in lost)
+            self.drift += [f"{path}: the value {value!r} is gone" for value in lost]
             items = [each.items for each in other if each.items]
             if shape.items and items:
-                yield from self.walk(f"{path}[]", [shape.items], items)
+                self._compare(f"{path}[]", [shape.items], items, sent)
             if "object" in shape.types:
-                yield from self._fields(path, shape, [o for o in other if "object" in o.types])
+                objects = [each for each in other if "object" in each.types]
+                self._compare_fields(path, shape, objects, sent)
 
-    def _type_change(self, mine: list[Shape], other: list[Shape]) -> str | None:
+    def _note_deprecations(self, path: str, mine: list[Shape], other: list[Shape]) -> None:
+        """If only some alternatives are deprecated, those that we do not use do not count."""
+        alternatives = [shape for shape in other if shape.types != {"null"}]
+        deprecated = [shape for shape in alternatives if shape.deprecation]
+        if deprecated and len(deprecated) == len(alternatives):
+            self.deprecations.append(f"{path}: {deprecated[0].deprecation}")
+            return
+        used = [name for shape in mine for name in (shape.tag, *shape.values) if name]
+        for shape in deprecated:
+            names = [name for name in (shape.tag, *shape.values) if name in used]
+            self.deprecations += [f"{path}<{name}>: {shape.deprecation}" for name in names]
+
+    def _type_change(self, mine: list[Shape], other: list[Shape], sent: bool) -> str | None:
         if not all(shape.types for shape in mine + other):
             return None
         ours, theirs = ({name for s in side for name in s.types} for side in (mine, other))
-        if self.sent:
+        if sent:
             written, accepted = ours, theirs
         else:
             written, accepted = theirs, ours
@@ -142,24 +196,24 @@ class _Comparison:
             return None
         return f"is now {' or '.join(sorted(theirs))}, not {' or '.join(sorted(ours))}"
 
-    def _fields(self, path: str, shape: Shape, other: list[Shape]) -> Iterator[str]:
+    def _compare_fields(self, path: str, shape: Shape, other: list[Shape], sent: bool) -> None:
         if "not" in shape.fields.get("type", ()):
             return  # The variant that stands for every other kind.
         if shape.tag and other:
             other = [each for each in other if each.tag in (shape.tag, None)]
             if not other:
-                yield f"{path}: the type {shape.tag!r} is gone"
+                self.drift.append(f"{path}: the type {shape.tag!r} is gone")
                 return
             path = f"{path}<{shape.tag}>"
         for name, schema in shape.fields.items():
             found = [each.fields[name] for each in other if name in each.fields]
             if not found:
-                yield f"{path}.{name}: the field is gone"
+                self.drift.append(f"{path}.{name}: the field is gone")
                 continue
-            needed = name in shape.required and not self.sent
+            needed = name in shape.required and not sent
             if needed and not all(name in each.required for each in other):
-                yield f"{path}.{name}: may now be left out"
-            yield from self.walk(f"{path}.{name}", [schema], found)
-        if self.sent and other:
+                self.drift.append(f"{path}.{name}: may now be left out")
+            self._compare(f"{path}.{name}", [schema], found, sent)
+        if sent and other:
             missing = min((each.required - shape.required for each in other), key=len)
-            yield from (f"{path}.{name}: is now required" for name in sorted(missing))
+            self.drift += [f"{path}.{name}: is now required" for name in sorted(missing)]

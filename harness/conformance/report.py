@@ -28,6 +28,8 @@ class Result(Struct, frozen=True):
     duration_s: float = 0
     cassette: str | None = None
     """The recording of a failed check."""
+    deprecations: tuple[str, ...] = ()
+    """What Midturn relies on and Codex has deprecated, as seen by this check."""
 
     @property
     def unsupported(self) -> bool:
@@ -47,6 +49,11 @@ class Report(Struct, frozen=True):
         return [result for result in self.results if result.status is Status.FAILED]
 
     @property
+    def deprecations(self) -> list[str]:
+        """The deprecations that the checks saw, each once. They do not affect `ok`."""
+        return list(dict.fromkeys(line for result in self.results for line in result.deprecations))
+
+    @property
     def ok(self) -> bool:
         return not self.failures
 
@@ -57,10 +64,14 @@ class Report(Struct, frozen=True):
         unsupported = sum(result.unsupported for result in self.results)
         if unsupported:
             parts.append(f"{unsupported} not supported")
+        if self.deprecations:
+            parts.append(f"{len(self.deprecations)} deprecated")
         return f"{self.subject}: {', '.join(parts)} in {self.duration_s:.0f} s"
 
     def __str__(self) -> str:
-        return "\n".join([*(f"{r.id}: {r.detail}" for r in self.failures), self.summary()])
+        lines = [f"{result.id}: {result.detail}" for result in self.failures]
+        lines += [f"deprecated: {line}" for line in self.deprecations]
+        return "\n".join([*lines, self.summary()])
 
     def to_json(self) -> str:
         document = {"version": 1, "ok": self.ok, **msgspec.structs.asdict(self)}
@@ -88,7 +99,8 @@ class Report(Struct, frozen=True):
                 ElementTree.SubElement(case, "failure", message=result.detail)
             elif _skipped(result):
                 ElementTree.SubElement(case, "skipped", message=result.detail)
-            lines = (f"{result.status}: {result.title}", result.detail, result.cassette)
+            lines = [f"{result.status}: {result.title}", result.detail, result.cassette]
+            lines += [f"deprecated: {line}" for line in result.deprecations]
             ElementTree.SubElement(case, "system-out").text = "\n".join(filter(None, lines))
         ElementTree.indent(root)
         return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -21,6 +21,7 @@ WAIT_S = 20.0
 """The deadline of each wait. On a healthy peer none comes near it, even on a busy machine."""
 
 JOBS = 4
+MAX_DETAIL_CHARS = 2000
 _POLL_S = 0.005
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
@@ -114,7 +115,7 @@ async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> 
         async with peer as opened:
             verdict = await check.body(opened)
     except Exception as error:
-        status, detail = Status.FAILED, printable(_describe(error))[:2000]
+        status, detail = Status.FAILED, printable(_describe(error))[:MAX_DETAIL_CHARS]
     else:
         status = _status(verdict)
         if isinstance(verdict, Race):

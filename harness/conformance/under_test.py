@@ -69,6 +69,8 @@ class CodexUnderTest:
     replied: set[object] = field(default_factory=set)
     """The ids of the requests that the server has answered."""
     violations: list[str] = field(default_factory=list)
+    deprecations: list[str] = field(default_factory=list)
+    """What this Codex calls deprecated, of the things that the check has used or looked up."""
     sends_bad_frames: bool = False
     """The check sends bad frames on purpose. The server's frames are still validated."""
     client: CodexClient = field(init=False)
@@ -83,7 +85,7 @@ class CodexUnderTest:
         self.client = await self.servers.enter_async_context(
             connect(
                 self._validated(self.layer(self._child())),
-                on_notification=self.notifications.append,
+                on_notification=self._keep_notification,
                 on_request=self._hold_request,
                 timeout_s=self.target.wait_s,
             )
@@ -258,6 +260,12 @@ class CodexUnderTest:
         turns = (params["turn"] for params in self.all("turn/completed"))
         return [turn for turn in turns if turn["id"] == self.turn]
 
+    def _keep_notification(self, notification: Notification) -> None:
+        self.notifications.append(notification)
+        if notification.method == "deprecationNotice":
+            parts = (notification.params.get("summary"), notification.params.get("details"))
+            self.deprecations.append(" ".join(str(part) for part in parts if part))
+
     async def _hold_request(self, request: ServerRequest) -> Json:
         asked = OpenRequest(request)
         self.requests.append(asked)
@@ -298,9 +306,12 @@ HELD_COMMAND: Call = shell(
 
 
 @asynccontextmanager
-async def open_codex(target: Target, layer: Layer) -> AsyncIterator[CodexUnderTest]:
+async def open_codex(
+    target: Target, layer: Layer, deprecations: list[str]
+) -> AsyncIterator[CodexUnderTest]:
+    """Start a Codex for one check. `deprecations` is filled in even if the check fails."""
     async with ScriptedModel() as model:
-        codex = CodexUnderTest(target, model, layer)
+        codex = CodexUnderTest(target, model, layer, deprecations=deprecations)
         with within(6 * target.wait_s, "the check to end"):
             async with codex.servers:
                 await codex.launch()

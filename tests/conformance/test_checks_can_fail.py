@@ -27,6 +27,7 @@ from tests.conformance.broken import (
     layer,
     refuses,
 )
+from tests.conformance.cli import filtered
 
 STEER = '"turn/steer"'
 CLEAN = "backgroundTerminals/clean"
@@ -55,6 +56,7 @@ def answer_ended(params):
 # id: (what the failure must say, the faults)
 BROKEN = {
     "schema.drift": ("turn/steer: the method is gone",),
+    "cli.flags": ("the help does not list app-server --listen",),
     "handshake.version": ("no version", Sub(r'"userAgent":"[^"]+"', '"userAgent":"codex"')),
     "handshake.experimental": ("experimentalApi", Sub('Api":true', 'Api":false', up=True)),
     "handshake.unknown-method": ("was accepted", accepts("noSuchMethod")),
@@ -237,7 +239,7 @@ RACES = {
 BY_ID = {check.id: check for check in CHECKS}
 
 
-def run_all(faults_by_id, target):
+def run_all(faults_by_id, target, folder=None):
     """One batch, several at a time as in a real run, keeps the whole proof quick."""
 
     async def run(check):
@@ -246,6 +248,9 @@ def run_all(faults_by_id, target):
             schema = copy.copy(target.schema)
             schema.frames = {k: v for k, v in schema.frames.items() if k[1] != "turn/steer"}
             tested = replace(target, schema=schema)
+        if check.id == "cli.flags":
+            renamed = filtered(folder / "codex", target.binary, "s/--listen/--bind/")
+            tested = replace(target, binary=renamed)
         return await run_check(check, tested, None, layer(*faults_by_id[check.id]))
 
     async def main():
@@ -256,10 +261,11 @@ def run_all(faults_by_id, target):
 
 
 @pytest.fixture(scope="module")
-def results(target):
+def results(target, tmp_path_factory):
     return run_all(
         {id: case[1:] for id, case in BROKEN.items()} | {id: [cure] for id, cure in MENDED.items()},
         target,
+        tmp_path_factory.mktemp("broken"),
     )
 
 

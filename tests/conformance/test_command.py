@@ -1,7 +1,9 @@
 import json
 import os
+from pathlib import Path
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 
 from harness.cli.conformance import command
@@ -34,6 +36,7 @@ def test_the_real_codex_meets_every_requirement(tmp_path):
     assert f"[{len(CHECKS)}/{len(CHECKS)}]" in result.stderr
     assert list(tmp_path.iterdir()) == []
     if "MIDTURN_TEST_CODEX" not in os.environ:
+        assert [line for r in report["results"] for line in r["deprecations"]] == []
         absent = [r["id"] for r in report["results"] if r["status"] == "absent"]
         assert absent == ["quirk.login-uncoded"]
 
@@ -49,6 +52,40 @@ def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, 
     suite = ElementTree.parse(tmp_path / "out/r.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
     assert suite.find("testcase[@name='turn.echo']/failure").get("message") == failed["detail"]
+
+
+def test_deprecations_of_all_three_kinds_are_reported_and_fail_nothing(target, tmp_path):
+    notice = '{"method":"deprecationNotice","params":{"summary":"Old.","details":"Use new."}}'
+    edits = [
+        "s/Transport endpoint URL/Deprecated. &/",
+        "s/Enable a feature/Deprecated. &/",  # Midturn does not use this flag.
+        "s/Deprecated. Override/Override/",  # A newer Codex says that of --config by itself.
+        f'/"method":"turn.started"/i {notice}',
+    ]
+    server = filtered(tmp_path / "server", target.binary, "\n".join(edits))
+    mark = 's/"title": "Turn.steerRequest"/"deprecated": true, &/'
+    body = f'{server} "$@"; [ -z "$5" ] || sed -i.old \'{mark}\' "$5"/*.schemas.json'
+    only = [f"--only={id}" for id in ("schema", "cli", "turn.echo", "turn.stream")]
+    codex = script(tmp_path / "codex", body)
+    result = invoke(command, "--codex", codex, *only, "--json", "r.json", "--junit", "r.xml")
+    report = msgspec.json.decode((tmp_path / "r.json").read_bytes(), type=Report)
+    method, flag, notice = report.deprecations
+    assert method == "turn/steer: Deprecated."
+    assert flag.startswith("app-server --listen: Deprecated. Transport endpoint URL")
+    assert flag.endswith("[default: stdio://]")
+    assert notice == "Old. Use new."
+    assert result.exit_code == 0
+    assert "4 passed, 3 deprecated" in result.stdout
+    for text in (str(report), (tmp_path / "r.xml").read_text()):
+        assert all(f"deprecated: {line}" in text for line in report.deprecations)
+
+
+def test_a_report_that_release_0_2_0_stored_still_opens():
+    stored = (Path(__file__).parent / "report-0.2.0.json").read_bytes()
+    report = msgspec.json.decode(stored, type=Report)
+    assert (report.ok, report.deprecations) == (True, [])
+    assert "1 passed, 1 quirks present, 1 not supported" in report.summary()
+    assert len(ElementTree.fromstring(report.to_junit()).findall(".//skipped")) == 1
 
 
 def test_a_baseline_excuses_its_failures_and_points_out_those_that_are_gone(broken, tmp_path):
@@ -67,7 +104,7 @@ def test_a_baseline_excuses_its_failures_and_points_out_those_that_are_gone(brok
         (["--codex", "nothing"], "no Codex executable"),
         (["--codex", "./other"], "gave no usable schemas"),
         (["--codex", "./dies"], "exited with status 3"),
-        (["--only", "stear"], "no check matches 'stear'; the areas are schema, handshake"),
+        (["--only", "stear"], "no check matches 'stear'; the areas are schema, cli, handshake"),
         (["--baseline", "nothing"], "No such file"),
         (["--baseline", "typo"], "the baseline names 'turn.eco'"),
         (["--baseline", "utf16"], "not UTF-8"),

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from harness.conformance.drift import find_drift
+from harness.conformance.drift import find_deprecations, find_drift, says_deprecated
 from protocol.strict import ProtocolSchema
 
 
-def drift_after(change, target):
+def drift_after(change, target, find=find_drift):
     definitions = json.loads(json.dumps(target.schema.resolve("#/definitions")))
     change(definitions["v2"] | definitions)
-    found = find_drift(ProtocolSchema({"definitions": definitions}))
-    return set(found) - set(find_drift(target.schema))
+    found = find(ProtocolSchema({"definitions": definitions}))
+    return set(found) - set(find(target.schema))
 
 
 def variant(union, tag, key="type"):
@@ -77,3 +77,65 @@ def test_additions_and_changes_to_what_midturn_ignores_are_no_drift(target):
         drop(d["ClientRequest"], "model/list", "method")
 
     assert drift_after(change, target) == set()
+
+
+def deprecate(schema):
+    schema["description"] = "@deprecated Use another."
+
+
+DEPRECATIONS = {
+    "turn/steer": lambda d: variant(d["ClientRequest"], "turn/steer", "method"),
+    "turn/diff/updated": lambda d: variant(d["ServerNotification"], "turn/diff/updated", "method"),
+    "turn/interrupt params": lambda d: d["TurnInterruptParams"],
+    "turn/steer params.expectedTurnId": (
+        lambda d: d["TurnSteerParams"]["properties"]["expectedTurnId"]
+    ),
+    "turn/start result.turn": lambda d: d["TurnStartResponse"]["properties"]["turn"],
+    "review/start params.target<custom>": lambda d: variant(d["ReviewTarget"], "custom"),
+    "item/fileChange/requestApproval result.decision<decline>": lambda d: next(
+        each for each in d["FileChangeApprovalDecision"]["oneOf"] if each["enum"] == ["decline"]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DEPRECATIONS)
+def test_a_deprecation_is_named_and_is_no_drift(name, target):
+    def change(d):
+        deprecate(DEPRECATIONS[name](d))
+
+    assert drift_after(change, target, find_deprecations) == {f"{name}: @deprecated Use another."}
+    assert drift_after(change, target) == set()
+
+
+def test_json_schemas_own_keyword_marks_a_deprecation_too(target):
+    def change(d):
+        d["TurnInterruptParams"]["properties"]["turnId"] = {"type": "string", "deprecated": True}
+
+    found = drift_after(change, target, find_deprecations)
+    assert found == {"turn/interrupt params.turnId: Deprecated."}
+
+
+def test_a_deprecation_of_what_midturn_does_not_use_is_not_reported(target):
+    def change(d):
+        deprecate(variant(d["ClientRequest"], "model/list", "method"))
+        deprecate(variant(d["ReviewTarget"], "commit"))
+        deprecate(d["Thread"]["properties"]["cliVersion"])
+
+    assert drift_after(change, target, find_deprecations) == set()
+    assert find_deprecations(target.schema) == []
+
+
+@pytest.mark.parametrize(
+    ("description", "deprecated"),
+    [
+        ("Deprecated: use `serviceTiers` instead.", True),
+        ("\n   DEPRECATED APIs below", True),
+        ("Picks a style. Deprecated, and ignored.", True),
+        ("[deprecated] Picks a style.", True),
+        ("This field is deprecated.", True),
+        ("Leaves the turns out. Full-history hydration is deprecated.", False),
+        ("Concise summary of what is deprecated.", False),
+    ],
+)
+def test_a_description_that_deprecates_something_else_does_not_count(description, deprecated):
+    assert says_deprecated(description) is deprecated

@@ -3,6 +3,7 @@
 from harness.conformance.checks import (
     account,
     goals,
+    interface,
     quirks,
     settings,
     steering,
@@ -12,7 +13,7 @@ from harness.conformance.checks import (
     turns,
 )
 
-_TOPICS = [turns, steering, tools, threads, quirks, goals, subagents, settings, account]
+_TOPICS = [interface, turns, steering, tools, threads, quirks, goals, subagents, settings, account]
 
 CHECKS = [check for topic in _TOPICS for check in topic.checks]
 """The requirements, and then the quirks."""

@@ -96,10 +96,10 @@ async def ephemeral(codex: CodexUnderTest) -> None:
 async def reported(codex: CodexUnderTest) -> None:
     """The reply to thread/resume gives the settings in force, whether or not it changed them."""
     await codex.run("first")
-    reply = await codex.call("thread/resume", **_STRICTER)
+    reply = await codex.call("thread/resume", excludeTurns=True, **_STRICTER)
     same("the reported model", reply["model"], (await codex.run("second")).body["model"])
     await codex.restart()
-    reply = await codex.call("thread/resume", **_STRICTER)
+    reply = await codex.call("thread/resume", excludeTurns=True, **_STRICTER)
     same("the settings", _reported(reply), ("other", "readOnly", "untrusted"))
 
 

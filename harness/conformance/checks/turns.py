@@ -1,12 +1,9 @@
-"""The handshake, the schemas, and turns that nothing disturbs."""
+"""Turns that nothing disturbs."""
 
-import re
-
-from harness.conformance.drift import find_drift
 from harness.conformance.suite import Checks, expect, same
-from harness.conformance.under_test import PIXEL, CodexUnderTest, refused
+from harness.conformance.under_test import PIXEL, CodexUnderTest
 from harness.testing import Fail, Say
-from protocol import ImageInput, RpcError, TextInput
+from protocol import ImageInput, TextInput
 
 checks = Checks[CodexUnderTest]()
 
@@ -21,35 +18,6 @@ async def fail_login(codex: CodexUnderTest) -> tuple[bool, str]:
         causes = [cause for cause in info.values() if isinstance(cause, dict)]
         coded = any(cause.get("httpStatusCode") == 401 for cause in causes)
     return coded, error["message"]
-
-
-@checks.add("schema.drift")
-async def drift(codex: CodexUnderTest) -> None:
-    """Every method, field and value that Midturn relies on is in the binary's schemas."""
-    lines = find_drift(codex.target.schema)
-    expect(not lines, "; ".join(lines))
-
-
-@checks.add("handshake.version")
-async def version(codex: CodexUnderTest) -> None:
-    """The reply to initialize names the version."""
-    server = codex.client.server
-    expect(re.match(r"\d+\.\d+", server.version), f"no version in {server.user_agent!r}")
-
-
-@checks.add("handshake.experimental")
-async def experimental(codex: CodexUnderTest) -> None:
-    """A client that opts in may call experimental methods."""
-    await codex.new_thread()
-    await codex.client.request("thread/backgroundTerminals/clean", {"threadId": codex.thread})
-
-
-@checks.add("handshake.unknown-method")
-async def unknown_method(codex: CodexUnderTest) -> None:
-    """An unknown method gets an error, and the connection lives on."""
-    codex.sends_bad_frames = True
-    await refused(RpcError, codex.client.request("midturn/noSuchMethod"))
-    await codex.new_thread()
 
 
 @checks.add("turn.lifecycle")
