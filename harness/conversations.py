@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness import log
-from harness.errors import ConfigError, HarnessClosed, MidturnError, NotAllowed
+from harness.errors import ConfigError, MidturnError, NotAllowed
 from harness.events import Notice
 from harness.queue import facts
 from harness.queue.text import encodable
@@ -21,12 +21,10 @@ from harness.queue.work import Goal, GoalState
 from harness.runtimes import streaming
 from harness.runtimes.contract import Runtime, abilities_of
 from harness.runtimes.setup import Conversation, DeletesThreads, Forks, KeepsThreads
-from harness.sessions import planning
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
 from harness.sessions.stopping import Stopping
-from harness.sessions.turnstiles import Turnstiles
 from harness.sessions.workspace import MAX_CHANGED_FILES
 from harness.store.contract import Store
 from harness.store.hosts import Leftover
@@ -41,7 +39,7 @@ from harness.store.records import (
     Undoing,
 )
 from harness.team import Team, check_word
-from harness.workspaces.files import FileShelf, folder_name
+from harness.workspaces.files import Uploads, folder_name
 
 _CLEAN_UP_WAIT_S = 5
 
@@ -50,29 +48,18 @@ class Conversations:
     def __init__(
         self,
         sessions: Sessions,
-        turnstiles: Turnstiles,
         journal: Journal,
         store: Store,
-        shelf: FileShelf,
+        uploads: Uploads,
     ) -> None:
         self._sessions = sessions
-        self._turnstiles = turnstiles
         self._journal = journal
         self._store = store
-        self._shelf = shelf
+        self._uploads = uploads
         self._attaching = anyio.Lock()
 
-    @asynccontextmanager
-    async def alone(self, key: str) -> AsyncIterator[Session]:
-        """After every message that was submitted earlier. Leaving waits for the store."""
-        async with self._turnstiles.enter(key), self._sessions.hold(key) as session:
-            if self._sessions.closed:
-                raise HarnessClosed("the harness has closed")
-            yield session
-            await self._journal.flush()
-
     async def fork(self, key: str, new_key: str, before: str | None) -> None:
-        async with self.alone(new_key) as new, self._sessions.hold(key) as source:
+        async with self._sessions.hold_locked(new_key) as new, self._sessions.hold(key) as source:
             record = source.journal.record
             if not source.journal.is_stored:
                 raise ConfigError(f"there is no session {key!r:.60}")
@@ -125,7 +112,7 @@ class Conversations:
 
     async def attach(self, key: str, thread: str) -> None:
         # One at a time, so that two sessions cannot both find the thread free.
-        async with self._attaching, self.alone(key) as session:
+        async with self._attaching, self._sessions.hold_locked(key) as session:
             _require_idle(session)
             plan = session.team.plan(session.journal.record.choices, None)
             if not isinstance(plan.runtime, KeepsThreads):
@@ -136,13 +123,13 @@ class Conversations:
             await plan.runtime.check_thread(thread)
             _require_idle(session)
             clear_goal(session)
-            planning.start_conversation(session.journal)
-            session.journal.update(thread=thread, held_by=planning.holder_name(session.team, plan))
+            session.journal.start_conversation()
+            session.journal.update(thread=thread, held_by=session.team.holder_name(plan))
             session.journal.note_thread(thread)
 
     async def forget(self, key: str) -> None:
-        self._turnstiles.stop(key)
-        async with self.alone(key) as session:
+        self._sessions.locks.stop(key)
+        async with self._sessions.hold_locked(key) as session:
             record = session.journal.record
             has_background = session.team.abilities(record.choices).has_background
             await Stopping(session, background=has_background and bool(record.thread)).wait()
@@ -154,7 +141,7 @@ class Conversations:
             on_hosts = tuple(held for held in threads if travels and _is_local(team, held))
             at_once = [held for held in threads if not (travels and _is_local(team, held))]
             await _delete_threads(team, at_once)
-            await self._shelf.forget(key)
+            await self._uploads.forget(key)
             kept = await _remove_worktrees(session)
             await self._delete_transcript(session)
             forgotten = Forgotten(key, on_hosts, folder_name(key), time.time())
@@ -168,7 +155,7 @@ class Conversations:
 
     async def delete_leftovers(self, team: Team, leftovers: Sequence[Leftover]) -> None:
         """This host's copies of sessions that any host has forgotten. Raises `ConfigError`."""
-        await self._shelf.forget_older({left.folder: left.at for left in leftovers})
+        await self._uploads.forget_older({left.folder: left.at for left in leftovers})
         await _delete_threads(team, [left.thread for left in leftovers if left.thread])
 
     async def _threads_of(self, session: Session) -> tuple[HeldThread, ...]:
@@ -190,7 +177,7 @@ class Conversations:
 
     async def _delete_transcript(self, session: Session) -> None:
         """In steps, so that a large one holds up no other session. Half-made forks go with it."""
-        planning.start_conversation(session.journal)
+        session.journal.start_conversation()
         await self._journal.flush()
         while await self._store.sweep():
             await anyio.lowlevel.checkpoint()
@@ -300,7 +287,7 @@ async def _take_back_conversation(session: Session, role: str | None) -> Undoing
         _require_quiet(session)
         owed = Undoing(last.run, last.source, last.commit, newest, record.thread)
         if earlier:
-            planning.move_to_thread(journal, earlier.thread)
+            journal.move_to_thread(earlier.thread)
             adopt()
         journal.update(checkpoints=record.checkpoints[:-1], undoing=owed)
     return owed
@@ -314,7 +301,7 @@ async def _conversation_before(session: Session, checkpoint: Checkpoint) -> stre
         raise ConfigError("this session's runtime cannot take a conversation back")
     if checkpoint.mark is None:
         return None
-    setup = planning.plan_continuation(team, record, session.queue.role).setup
+    setup = team.plan_continuation(record, session.queue.role).setup
     items = await session.journal.transcript().snapshot()
     return await streaming.fork(runtime, record.thread, items, checkpoint.mark, setup)
 

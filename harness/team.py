@@ -240,6 +240,12 @@ class Team:
             return self.runtime
         return self.profiles.get(record.held_by, PLAIN).runtime
 
+    def holder_name(self, plan: Plan) -> str | None:
+        """The value of `SessionRecord.held_by` for a conversation that goes on under this plan."""
+        if plan.runtime is self.runtime:
+            return None
+        return plan.profile
+
     def plan(self, choices: Choices, role: str | None) -> Plan:
         """Raises `ConfigError`."""
         profile = self.profile(choices.profile)
@@ -254,8 +260,21 @@ class Team:
         setup = self._setup(profile, self.roles.get(role), role, runtime)
         return Plan(choices.profile, runtime, setup, profile.worktree)
 
-    def least_plan(self, record: SessionRecord, role: str | None) -> Plan:
-        """For looking after work that is under way, when no plan fits it any more."""
+    def plan_continuation(self, record: SessionRecord, role: str | None) -> Plan:
+        """A continuation's messages are in the history of the runtime that had the last run."""
+        plan = self.plan(record.choices, role)
+        if plan.runtime is not self.holder(record):
+            raise ConfigError("the session has moved to another runtime, which never had this work")
+        return plan
+
+    def plan_work_under_way(self, record: SessionRecord, role: str | None) -> Plan:
+        """Work that is going must be followed or stopped, whatever has changed since it began."""
+        try:
+            return self.plan_continuation(record, role)
+        except ConfigError:
+            return self._strictest_plan(record, role)
+
+    def _strictest_plan(self, record: SessionRecord, role: str | None) -> Plan:
         runtime = self.holder(record)
         if runtime is None:
             raise ConfigError(f"the profile {record.held_by} no longer has its runtime")

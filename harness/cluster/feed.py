@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from harness.cluster.hints import NEWS, Bell, Hints
+from harness.cluster.hints import EVENTS, Hints, Wakeup
 from harness.errors import MidturnError, StoreError
 from harness.events import Event, ReasoningDelta, ReceiptChanged, TextDelta
 from harness.outbox.subscriptions import DeltaKind, Subscribers
@@ -34,9 +34,9 @@ class Feed:
         self._began_at = last_seq
         self._last_delta = 0
         self._receipts: WeakValueDictionary[tuple[str, str], Receipt] = WeakValueDictionary()
-        self._doubted: set[tuple[str, str]] = set()
+        self._to_reread: set[tuple[str, str]] = set()
         """Receipts of which an event may have been missed. Each is read from the store."""
-        self._bell = Bell()
+        self._wakeup = Wakeup()
 
     def follow(self, latest: ReceiptChanged, *, is_current: bool) -> Receipt:
         """`is_current` is false if a later event of that message may have been published."""
@@ -49,17 +49,17 @@ class Feed:
         if not latest.state.final:
             self._receipts[key] = receipt
             if not is_current and self.position > (latest.seq or 0):
-                self._doubted.add(key)
-                self._bell.ring()
+                self._to_reread.add(key)
+                self._wakeup.set()
         return receipt
 
     async def keep_reading(self, hints: Hints) -> None:
-        hints.bells[NEWS] = self._bell
+        hints.wakeups[EVENTS] = self._wakeup
         while True:
-            await self._bell.wait(hints.poll_s)
+            await self._wakeup.wait(hints.poll_s)
             try:
                 await self.catch_up()
-                await self._settle_doubts()
+                await self._reread_receipts()
             except StoreError as error:
                 log.debug("other hosts' events cannot be read: %s", error)
 
@@ -88,11 +88,11 @@ class Feed:
 
     async def _read_some(self, up_to: float) -> bool:
         """True if there is no more, for now."""
-        news = await self._store.hosts.news(self.term, self.position, self._last_delta)
-        if news.pruned_seq > self.position:
+        updates = await self._store.hosts.updates(self.term, self.position, self._last_delta)
+        if updates.pruned_seq > self.position:
             self.subscribers.cut_off()
-            self._skip_to(int(min(news.pruned_seq, up_to)))
-        for item in news.items:
+            self._skip_to(int(min(updates.pruned_seq, up_to)))
+        for item in updates.items:
             if isinstance(item, Delta):
                 if item.after > up_to:
                     return True
@@ -101,7 +101,7 @@ class Feed:
                 return True
             else:
                 self._publish(item)
-        return news.is_all
+        return updates.is_all
 
     def _publish_delta(self, delta: Delta) -> None:
         self._last_delta = delta.number
@@ -118,8 +118,8 @@ class Feed:
     def _skip_to(self, seq: int) -> None:
         """Events were pruned, or their session forgotten, before this host had read them."""
         self.position = seq
-        self._doubted.update(self._receipts)
-        self._bell.ring()
+        self._to_reread.update(self._receipts)
+        self._wakeup.set()
 
     def _update(self, latest: ReceiptChanged) -> None:
         key = latest.session, latest.id
@@ -129,11 +129,11 @@ class Feed:
             if latest.state.final:
                 del self._receipts[key]
 
-    async def _settle_doubts(self) -> None:
-        for key in list(self._doubted):
+    async def _reread_receipts(self) -> None:
+        for key in list(self._to_reread):
             if key in self._receipts:
                 self._take_stored(key, await self._store.receipt(*key))
-            self._doubted.discard(key)
+            self._to_reread.discard(key)
 
     def _take_stored(self, key: tuple[str, str], stored: ReceiptChanged | None) -> None:
         if stored:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
 
-from harness.cluster.hints import Bell, Hints
+from harness.cluster.hints import Hints, Wakeup
 from harness.cluster.inbox import Inbox
 from harness.cluster.lease import Lease
 from harness.store.hosts import FORGOTTEN_HINT, Leftover
@@ -27,13 +27,13 @@ async def keep_forgetting(
     inbox: Inbox,
     delete: Callable[[Sequence[Leftover]], Awaitable[None]],
 ) -> None:
-    bell = hints.bells[FORGOTTEN_HINT] = Bell()
+    wakeup = hints.wakeups[FORGOTTEN_HINT] = Wakeup()
     failed: list[range] = []
     """Only numbers are kept, since a session may take a thread up again before the next try."""
     retry_at = 0.0
 
     async def read(after: int) -> list[Leftover]:
-        return await lease.insist(lease.hosts.leftovers, lease.term, after)
+        return await lease.retry(lease.hosts.leftovers, lease.term, after)
 
     async def try_deleting(leftovers: Sequence[Leftover]) -> None:
         nonlocal retry_at
@@ -60,4 +60,4 @@ async def keep_forgetting(
                     await try_deleting(due)
         if not failed and before != (after, 0):
             log.info("this host has no copy left of any forgotten session")
-        await bell.wait(_POLL_S)
+        await wakeup.wait(_POLL_S)

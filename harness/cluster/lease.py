@@ -15,7 +15,7 @@ from typing import ParamSpec, TypeVar, TypeVarTuple
 import anyio
 
 from harness.errors import StoreError
-from harness.store.hosts import HostStore, LeaseLost, Roll, Room, StoreAway
+from harness.store.hosts import Capacity, HostStore, LeaseLost, Membership, StoreAway
 from protocol.backoff import Backoff
 
 _WORKING_SHARE = 0.7
@@ -37,7 +37,7 @@ class Lease:
         self.hosts = hosts
         self.lease_s = lease_s
         self.renew_every_s = min(lease_s / 10, 1)
-        self.roll = Roll({}, [])
+        self.membership = Membership({}, [])
         """As of the last renewal."""
         self.lost: LeaseLost | None = None
         self.on_lost: Callable[[LeaseLost], None] = lambda error: None
@@ -59,13 +59,13 @@ class Lease:
         self._renewed_at = anyio.current_time()
         await self.hosts.join(self.term, name, self.lease_s)
 
-    async def renew(self, room: Callable[[], Room]) -> None:
-        """One at a time, so that an older `room` cannot replace a newer one."""
+    async def renew(self, capacity: Callable[[], Capacity]) -> None:
+        """One at a time, so that an older `capacity` cannot replace a newer one."""
         async with self._renewing:
             asked_at = anyio.current_time()
-            roll = await self.insist(self.hosts.renew, self.term, self.lease_s, room())
+            membership = await self.retry(self.hosts.renew, self.term, self.lease_s, capacity())
             self.check()
-            self.roll, self._renewed_at = roll, asked_at
+            self.membership, self._renewed_at = membership, asked_at
             self.on_deadline_moved()
 
     async def watch(self) -> None:
@@ -114,7 +114,7 @@ class Lease:
         with suppress(LeaseLost):
             await task(*values)
 
-    async def insist(
+    async def retry(
         self,
         call: Callable[_Arguments, Awaitable[_Result]],
         *args: _Arguments.args,

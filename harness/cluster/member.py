@@ -18,7 +18,7 @@ from harness.cluster.term import Stage, Term
 from harness.errors import HarnessClosed, MidturnError, StoreError
 from harness.host.contract import Answer, Arguments, Method
 from harness.host.options import Options
-from harness.intake.admission import turn_away
+from harness.intake.admission import reject_unstored
 from harness.intake.submission import Submission, with_default_role
 from harness.outbox.outboxes import Outboxes
 from harness.queue.message import SHUTDOWN
@@ -26,7 +26,7 @@ from harness.receipts import Receipt
 from harness.sessions.status import Load
 from harness.store.hosts import LeaseLost, SharedStore, StoreAway
 from protocol.backoff import Backoff
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 
 _REJOIN_PAUSES = Backoff(0.1, 2, jitter=0.3)
 _LEAVE_WAIT_S = 3
@@ -49,7 +49,7 @@ class Member:
         self._options = options
         self._term: Term | None = None
         """The one that takes calls, or did last."""
-        self._joined = anyio.Event()
+        self._joined = Signal()
         self._retired = anyio.Event()
         """Set when no further term is to begin."""
         self._duties: set[str] = set()
@@ -70,7 +70,7 @@ class Member:
     async def accept(self, submission: Submission) -> Receipt:
         submission.message = with_default_role(submission.message, self._options.team)
         if self.closed:
-            return turn_away(submission.message, SHUTDOWN)
+            return reject_unstored(submission.message, SHUTDOWN)
         term = await self._current_term()
         latest, is_own = await term.router.submit(submission)
         return self.feed.follow(latest, is_current=is_own)
@@ -118,7 +118,7 @@ class Member:
                 yield
         finally:
             with anyio.CancelScope(shield=True), suppress(LeaseLost):
-                await lease.insist(lease.hosts.give_duty_back, lease.term, name)
+                await lease.retry(lease.hosts.give_duty_back, lease.term, name)
             self._duties.remove(name)
 
     async def _take_duty(self, name: str) -> Term:
@@ -129,7 +129,7 @@ class Member:
                 self._duties.add(name)
                 # Shielded, or a cancelled caller might leave it taken for the rest of the term.
                 with anyio.CancelScope(shield=True), suppress(LeaseLost):
-                    taken = await lease.insist(lease.hosts.take_duty, lease.term, name)
+                    taken = await lease.retry(lease.hosts.take_duty, lease.term, name)
                 if taken:
                     return term
                 self._duties.remove(name)
@@ -175,8 +175,7 @@ class Member:
 
         def on_serving() -> None:
             self._term = term
-            self._joined.set()
-            self._joined = anyio.Event()
+            self._joined.notify()
             log.info("this host has joined the store as %s", self.name)
             task_status.started()
             if self._retired.is_set():
@@ -198,8 +197,8 @@ async def open_member(options: Options, store: SharedStore) -> AsyncIterator[Mem
     member = Member(options, store, await store.last_seq())
     try:
         async with background() as tasks:
-            tasks.start_soon(member.hints.keep_giving)
-            tasks.start_soon(member.hints.keep_hearing)
+            tasks.start_soon(member.hints.keep_sending)
+            tasks.start_soon(member.hints.keep_listening)
             tasks.start_soon(member.feed.keep_reading, member.hints)
             tasks.start_soon(member.dispatch.keep_waking)
             tasks.start_soon(member.outboxes.keep_logging)

@@ -16,7 +16,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from harness import log
-from harness.cluster.hints import ORPHANS, Bell, Hints
+from harness.cluster.hints import ORPHANS, Hints, Wakeup
 from harness.cluster.lease import Lease
 from harness.runtimes import Runtime
 from harness.runtimes.setup import LetsGo
@@ -24,7 +24,7 @@ from harness.sessions.journal import Journal
 from harness.sessions.lanes import Lanes
 from harness.sessions.registry import Sessions
 from harness.store.contract import Store
-from harness.store.hosts import Claim, Room
+from harness.store.hosts import Capacity, Claim
 from harness.store.records import Unsettled
 from protocol.tasks import foreign_code
 
@@ -61,7 +61,7 @@ class Ownership:
         self._callers: Counter[str] = Counter()
         self._claiming: dict[str, _Claiming] = {}
         self._leaving: dict[str, anyio.Event] = {}
-        self._wanted = Bell()
+        self._wanted = Wakeup()
 
     @contextmanager
     def calling(self, key: str) -> Iterator[None]:
@@ -100,17 +100,17 @@ class Ownership:
         activity = session.queue.work.activity
         return not (activity.subagents or activity.turn or self._sessions.is_held(key))
 
-    def release(self, heirs: dict[str, str | None], tasks: TaskGroup) -> None:
+    def release(self, new_owners: dict[str, str | None], tasks: TaskGroup) -> None:
         """For sessions that `can_release`."""
-        if not heirs:
+        if not new_owners:
             return
         gone = anyio.Event()
-        have_work = [key for key in heirs if key in self._sessions.busy]
-        for key in heirs:
+        have_work = [key for key in new_owners if key in self._sessions.busy]
+        for key in new_owners:
             del self.owned[key]
             self._leaving[key] = gone
-        self._sessions.unpin(heirs)
-        tasks.start_soon(self._lease.serve, self._finish_release, heirs, have_work, gone)
+        self._sessions.unpin(new_owners)
+        tasks.start_soon(self._lease.serve, self._finish_release, new_owners, have_work, gone)
 
     async def released(self) -> None:
         for gone in set(self._leaving.values()):
@@ -124,7 +124,7 @@ class Ownership:
                 await self._wanted.wait()
                 continue
             keys = list(self._claiming)[:_CLAIMS_AT_ONCE]
-            claims = await lease.insist(lease.hosts.claim, lease.term, keys)
+            claims = await lease.retry(lease.hosts.claim, lease.term, keys)
             await self._take(
                 {key: each for key, each in claims.items() if each.owner == lease.term}
             )
@@ -138,41 +138,41 @@ class Ownership:
     def _want(self, key: str) -> _Claiming:
         if key not in self._claiming:
             self._claiming[key] = _Claiming()
-            self._wanted.ring()
+            self._wanted.set()
         return self._claiming[key]
 
     async def _take(self, claims: dict[str, Claim]) -> None:
         """No call reaches one of them before its messages have been loaded."""
 
         async def read(key: str, *, with_bodies: bool) -> list[Unsettled]:
-            return await self._lease.insist(self._store.unsettled, key, with_bodies=with_bodies)
+            return await self._lease.retry(self._store.unsettled, key, with_bodies=with_bodies)
 
         pinned = {key: self._sessions.pin(key, claim.record) for key, claim in claims.items()}
         with_work = {key: pinned[key] for key, claim in claims.items() if claim.has_work}
         with self._lease.while_held():
-            await self._sessions.take_up(with_work, read)
+            await self._sessions.resume_work(with_work, read)
         self.owned |= dict.fromkeys(claims, -math.inf)
         for key in with_work:
             log.write(logging.INFO, "session taken over, with its work", key)
             self.owned[key] = anyio.current_time()
 
     async def _finish_release(
-        self, heirs: dict[str, str | None], have_work: list[str], gone: anyio.Event
+        self, new_owners: dict[str, str | None], have_work: list[str], gone: anyio.Event
     ) -> None:
         lease = self._lease
         await self._journal.flush()
         self._journal.hand_over(set(have_work))
         async with anyio.create_task_group() as tasks:
             for runtime in self._runtimes:
-                for key in heirs:
+                for key in new_owners:
                     tasks.start_soon(_let_go, runtime, key)
-        await lease.insist(lease.hosts.release, lease.term, heirs)
-        for key in heirs:
+        await lease.retry(lease.hosts.release, lease.term, new_owners)
+        for key in new_owners:
             del self._leaving[key]
         gone.set()
         for key in have_work:
             log.write(logging.INFO, "session handed over, with its work", key)
-            self._hints.give(ORPHANS)
+            self._hints.send(ORPHANS)
 
 
 async def _let_go(runtime: LetsGo, key: str) -> None:
@@ -183,7 +183,7 @@ async def _let_go(runtime: LetsGo, key: str) -> None:
         log.write(logging.ERROR, "the runtime did not let go of the session", key, error=error)
 
 
-def idle_ones(owner: Ownership, sessions: Sessions) -> dict[str, str | None]:
+def idle_sessions(owner: Ownership, sessions: Sessions) -> dict[str, str | None]:
     """One that has left a command running stays, since that command is on this host."""
     now, found = anyio.current_time(), []
     for key, busy_at in owner.owned.items():
@@ -195,12 +195,12 @@ def idle_ones(owner: Ownership, sessions: Sessions) -> dict[str, str | None]:
     return dict.fromkeys(found)
 
 
-def all_that_can_go(owner: Ownership) -> dict[str, str | None]:
+def releasable_sessions(owner: Ownership) -> dict[str, str | None]:
     return dict.fromkeys(filter(owner.can_release, owner.owned))
 
 
-def for_free_slots(
-    owner: Ownership, sessions: Sessions, lanes: Lanes, others: Mapping[str, Room]
+def sessions_for_free_slots(
+    owner: Ownership, sessions: Sessions, lanes: Lanes, others: Mapping[str, Capacity]
 ) -> dict[str, str | None]:
     """Those that have waited longest for a slot, and as many as other hosts can start at once."""
     waiting = []
@@ -208,13 +208,13 @@ def for_free_slots(
         ticket, queue = session.ticket, session.queue
         is_tied_here = queue.entries.delivered or queue.work.activity.background
         if ticket and not ticket.granted and not is_tied_here and owner.can_release(key):
-            waiting.append((ticket.standing, key, ticket.slot.lane))
-    free = {term: dict(room.free) for term, room in others.items() if room.accepting}
-    heirs: dict[str, str | None] = {}
+            waiting.append((ticket.rank, key, ticket.slot.lane))
+    free = {term: dict(capacity.free) for term, capacity in others.items() if capacity.accepting}
+    new_owners: dict[str, str | None] = {}
     for _, key, lane in sorted(waiting):
         for term, slots in free.items():
             if slots.setdefault(lane, lanes.limit(lane)) > 0:
                 slots[lane] -= 1
-                heirs[key] = term
+                new_owners[key] = term
                 break
-    return heirs
+    return new_owners

@@ -1,7 +1,7 @@
 """Has each call carried out by its session's owner: here, or on another host.
 
 A host's calls for one session reach the owner in the order in which they were made. Each holds the
-session's line until it has entered the turnstile here, or has its answer from elsewhere.
+router's lock for its session until it is carried out here, or has its answer from another host.
 """
 
 import logging
@@ -18,12 +18,12 @@ from harness.cluster import wire
 from harness.cluster.inbox import Inbox, OwnerGone
 from harness.cluster.lease import Lease
 from harness.cluster.ownership import Ownership
-from harness.cluster.wire import Function, Moved, Nature, pack, submit
+from harness.cluster.wire import CallKind, Function, Moved, submit, to_payload
 from harness.errors import ConfigError, MidturnError, StoreError
 from harness.events import ReceiptChanged
 from harness.host.session_calls import SessionCalls
 from harness.intake.submission import Submission
-from harness.sessions.turnstiles import Turnstiles
+from harness.sessions.registry import SessionLocks
 from harness.store.hosts import LeaseLost
 from harness.team import Team
 
@@ -49,14 +49,14 @@ class Router:
         self._calls = calls
         self._team = team
         self._tasks = tasks
-        self._lines = Turnstiles()
+        self._locks = SessionLocks()
         self._last_owners: dict[str, str] = {}
         """By session. It saves asking the store, and a host that is asked in vain says so."""
 
     async def call(self, function: Function, session: str, arguments: Sequence[Any]) -> Any:
         here = partial(self._carry_out, function, session, arguments)
         there = partial(self._forward, function, session, arguments)
-        return await self._route(wire.NATURES[function], session, here, there)
+        return await self._route(wire.CALL_KINDS[function], session, here, there)
 
     async def submit(self, submission: Submission) -> tuple[ReceiptChanged, bool]:
         """Returns the receipt, and whether this host has made it."""
@@ -66,15 +66,15 @@ class Router:
             return (await self._calls.intake.accept(submission)).snapshot(), True
 
         async def there(owner: str) -> tuple[ReceiptChanged, bool]:
-            parcel = await pack(submission, self._team)
-            return await self._forward(submit, session, [parcel], owner), False
+            payload = await to_payload(submission, self._team)
+            return await self._forward(submit, session, [payload], owner), False
 
-        return await self._route(Nature.REPEATABLE, session, here, there)
+        return await self._route(CallKind.REPEATABLE, session, here, there)
 
     async def clear_lane(self, lane: str) -> int:
         with self._lease.while_held():
             cleared = await self._calls.clear_lane(lane)
-            for other in self._lease.roll.others:
+            for other in self._lease.membership.others:
                 cleared += await self._forward(wire.clear_lane, lane, [], other)
         return cleared
 
@@ -105,15 +105,15 @@ class Router:
 
     async def _route(
         self,
-        nature: Nature,
+        kind: CallKind,
         session: str,
         here: Callable[[], Awaitable[_Result]],
         there: Callable[[str], Awaitable[_Result]],
     ) -> _Result:
         with self._lease.while_held(), self._ownership.calling(session):
-            async with AsyncExitStack() as line:
-                if nature in (Nature.REPEATABLE, Nature.ONCE):
-                    await line.enter_async_context(self._lines.enter(session))
+            async with AsyncExitStack() as stack:
+                if kind in (CallKind.REPEATABLE, CallKind.ONCE):
+                    await stack.enter_async_context(self._locks.lock(session))
                 owner = await self._find_owner(session)
                 while owner != self._lease.term:
                     try:
@@ -121,7 +121,7 @@ class Router:
                     except Moved:
                         pass
                     except OwnerGone as gone:
-                        if gone.was_sent and nature is Nature.ONCE:
+                        if gone.was_sent and kind is CallKind.ONCE:
                             raise _unknown_fate() from None
                     self._last_owners.pop(session, None)
                     owner = await self._find_owner(session)
@@ -129,8 +129,8 @@ class Router:
 
     async def _find_owner(self, session: str) -> str:
         known = self._last_owners.get(session)
-        room = self._lease.roll.others.get(known or "")
-        if known and room and room.accepting and session not in self._ownership.owned:
+        capacity = self._lease.membership.others.get(known or "")
+        if known and capacity and capacity.accepting and session not in self._ownership.owned:
             return known
         owner = await self._ownership.find_owner(session)
         if len(self._last_owners) >= _KNOWN_OWNERS:

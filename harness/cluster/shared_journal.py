@@ -5,13 +5,13 @@ from contextlib import suppress
 import anyio
 
 from harness.cluster.feed import Feed
-from harness.cluster.hints import NEWS, POSTS, Bell, Hints
+from harness.cluster.hints import EVENTS, POSTS, Hints, Wakeup
 from harness.cluster.lease import Lease
 from harness.errors import HarnessClosed, StoreError
 from harness.events import Event, TextDelta
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind
-from harness.sessions.journal import Journal, News
+from harness.sessions.journal import Journal, Publishable
 from harness.store.hosts import Delta, LeaseLost, SharedStore
 from harness.store.records import Batch, Retention
 
@@ -30,13 +30,13 @@ class SharedDispatch(Dispatch):
 
     def wake(self) -> None:
         super().wake()
-        self._hints.give(POSTS)
+        self._hints.send(POSTS)
 
     async def keep_waking(self) -> None:
-        bell = self._hints.bells[POSTS] = Bell()
+        wakeup = self._hints.wakeups[POSTS] = Wakeup()
         while True:
             # Each waiting consumer asks the store when it is woken.
-            await bell.wait(max(self._hints.poll_s, 0.25))
+            await wakeup.wait(max(self._hints.poll_s, 0.25))
             super().wake()
 
 
@@ -61,11 +61,11 @@ class SharedJournal(Journal):
         """Of the open batch."""
         self._last_deltas: dict[str, Delta] = {}
         self._delta_chars = 0
-        self._streaming = Bell()
+        self._streaming = Wakeup()
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         super().delta(kind, session, run, text)
-        if not self._lease.roll.others or self._delta_chars > _MAX_DELTA_CHARS:
+        if not self._lease.membership.others or self._delta_chars > _MAX_DELTA_CHARS:
             return
         self._delta_chars += len(text)
         piece = Delta("reasoning", session, run, text, len(self._open.batch.events))
@@ -77,7 +77,7 @@ class SharedJournal(Journal):
             return
         self._deltas.append(piece)
         self._last_deltas[session] = piece
-        self._streaming.ring()
+        self._streaming.set()
 
     def emit(self, event: Event) -> None:
         self._last_deltas.pop(event.session, None)
@@ -99,7 +99,7 @@ class SharedJournal(Journal):
         while True:
             await self._streaming.wait()
             await anyio.sleep(_DELTAS_EVERY_S)
-            self._wake_writer()
+            self._work_added.notify()
 
     def _has_work(self) -> bool:
         return super()._has_work() or bool(self._deltas)
@@ -114,16 +114,16 @@ class SharedJournal(Journal):
         # The journal publishes the batch before it next awaits, and so before the feed reads on.
         with lease.while_held():
             async with self._feed.turn:
-                await lease.insist(lease.hosts.commit, lease.term, self._commits, batch, deltas)
+                await lease.retry(lease.hosts.commit, lease.term, self._commits, batch, deltas)
                 if batch.events:
-                    await lease.insist(self._feed.publish_up_to, (batch.events[0].seq or 1) - 1)
-        if lease.roll.others:
-            self._hints.give(NEWS)
+                    await lease.retry(self._feed.publish_up_to, (batch.events[0].seq or 1) - 1)
+        if lease.membership.others:
+            self._hints.send(EVENTS)
 
-    def _publish(self, news: News) -> None:
-        if not isinstance(news, tuple):
-            self._feed.note(news)
-        super()._publish(news)
+    def _publish(self, item: Publishable) -> None:
+        if not isinstance(item, tuple):
+            self._feed.note(item)
+        super()._publish(item)
 
     async def _prune(self) -> None:
         """It can wait, so its failure is no reason to end the term."""

@@ -13,17 +13,22 @@ from anyio.abc import TaskGroup
 
 from harness.cluster.feed import Feed
 from harness.cluster.forgetting import keep_forgetting
-from harness.cluster.hints import ORPHANS, Bell, Hints
+from harness.cluster.hints import ORPHANS, Hints, Wakeup
 from harness.cluster.inbox import Inbox
 from harness.cluster.lease import Lease
-from harness.cluster.ownership import Ownership, all_that_can_go, for_free_slots, idle_ones
+from harness.cluster.ownership import (
+    Ownership,
+    idle_sessions,
+    releasable_sessions,
+    sessions_for_free_slots,
+)
 from harness.cluster.routing import Router
 from harness.cluster.shared_journal import SharedJournal
 from harness.cluster.watchdog import watching_programs
 from harness.host.options import Options
 from harness.host.session_calls import SessionCalls, open_calls
 from harness.outbox.dispatch import Dispatch
-from harness.store.hosts import LeaseLost, Room, SharedStore
+from harness.store.hosts import Capacity, LeaseLost, SharedStore
 from protocol.tasks import background
 
 _HAND_OVER_EVERY_S = 0.05
@@ -115,8 +120,8 @@ class Term:
         with self.lease.while_held():
             if self.stage is Stage.SERVING:
                 self.stage = Stage.FINISHING
-                await self.lease.renew(self._room)
-                if any(room.accepting for room in self.lease.roll.others.values()):
+                await self.lease.renew(self._capacity)
+                if any(capacity.accepting for capacity in self.lease.membership.others.values()):
                     self.stage = Stage.HANDING_OVER
                     self.calls.lanes.close()
             if self.stage is Stage.FINISHING:
@@ -129,24 +134,24 @@ class Term:
                     self._spread()
                 await self._ownership.released()
 
-    def _room(self) -> Room:
+    def _capacity(self) -> Capacity:
         if self.stage is not Stage.SERVING:
-            return Room(accepting=False)
-        return Room(accepting=True, free=self.calls.lanes.free())
+            return Capacity(accepting=False)
+        return Capacity(accepting=True, free=self.calls.lanes.free())
 
     async def _keep_renewing(self) -> None:
-        bell = self._hints.bells[ORPHANS] = Bell()
+        wakeup = self._hints.wakeups[ORPHANS] = Wakeup()
         while True:
-            await bell.wait(self.lease.renew_every_s)
+            await wakeup.wait(self.lease.renew_every_s)
             await self._renew()
 
     async def _renew(self) -> None:
-        before = self.lease.roll.others.keys()
-        await self.lease.renew(self._room)
-        if before - self.lease.roll.others.keys():
+        before = self.lease.membership.others.keys()
+        await self.lease.renew(self._capacity)
+        if before - self.lease.membership.others.keys():
             self._inbox.look()  # Calls may wait for a host that has gone.
         if self.stage is Stage.SERVING:
-            self._ownership.adopt(self.lease.roll.orphans)
+            self._ownership.adopt(self.lease.membership.orphans)
         self._spread()
 
     def _spread(self) -> None:
@@ -154,9 +159,9 @@ class Term:
             return
         ownership, sessions = self._ownership, self.calls.sessions
         if self.stage is Stage.HANDING_OVER:
-            ownership.release(all_that_can_go(ownership), self._tasks)
+            ownership.release(releasable_sessions(ownership), self._tasks)
             return
-        heirs = idle_ones(ownership, sessions)
-        others = self.lease.roll.others
-        heirs |= for_free_slots(ownership, sessions, self.calls.lanes, others)
-        ownership.release(heirs, self._tasks)
+        new_owners = idle_sessions(ownership, sessions)
+        others = self.lease.membership.others
+        new_owners |= sessions_for_free_slots(ownership, sessions, self.calls.lanes, others)
+        ownership.release(new_owners, self._tasks)

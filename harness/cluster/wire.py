@@ -30,7 +30,7 @@ from harness.workspaces.files import File
 Function: TypeAlias = Callable[..., Awaitable[Any]]
 
 
-class Parcel(Struct):
+class SubmitPayload(Struct):
     message: Message
     files: list[File] = []
     mode: Mode | None = None
@@ -38,7 +38,7 @@ class Parcel(Struct):
     fault: Reason | None = None
 
 
-async def pack(submission: Submission, team: Team) -> Parcel:
+async def to_payload(submission: Submission, team: Team) -> SubmitPayload:
     """Paths are read here, where they mean something. The owner records what was wrong.
 
     The message gets its id now, so that the next owner finds it if the call is made again.
@@ -51,18 +51,18 @@ async def pack(submission: Submission, team: Team) -> Parcel:
         if submission.files:
             files = await load_files(submission.files)
     except Rejected as error:
-        return Parcel(storable(submission.message), fault=error.reason)
-    return Parcel(message, files, submission.mode, bool(submission.may_be_command))
+        return SubmitPayload(storable(submission.message), fault=error.reason)
+    return SubmitPayload(message, files, submission.mode, bool(submission.may_be_command))
 
 
-async def submit(calls: SessionCalls, session: str, parcel: Parcel) -> ReceiptChanged:
+async def submit(calls: SessionCalls, session: str, payload: SubmitPayload) -> ReceiptChanged:
     submission = Submission(
-        parcel.message, (), parcel.files, parcel.mode, parcel.may_be_command, parcel.fault
+        payload.message, (), payload.files, payload.mode, payload.may_be_command, payload.fault
     )
     return (await calls.intake.accept(submission)).snapshot()
 
 
-class Nature(Enum):
+class CallKind(Enum):
     READS = auto()
     """It waits for no earlier call, and is made again if its owner dies."""
     DECIDES = auto()
@@ -83,27 +83,27 @@ async def clear_lane(calls: SessionCalls, lane: str) -> int:
     return await calls.clear_lane(lane)
 
 
-NATURES: dict[Function, Nature] = {
-    SessionCalls.status: Nature.READS,
-    SessionCalls.history: Nature.READS,
-    SessionCalls.diff: Nature.READS,
-    SessionCalls.approve: Nature.DECIDES,
-    SessionCalls.deny: Nature.DECIDES,
-    SessionCalls.answer: Nature.DECIDES,
-    submit: Nature.REPEATABLE,
-    give_up: Nature.REPEATABLE,
-    clear_lane: Nature.REPEATABLE,
-    SessionCalls.stop: Nature.REPEATABLE,
-    SessionCalls.configure: Nature.REPEATABLE,
-    SessionCalls.attach: Nature.REPEATABLE,
-    SessionCalls.forget: Nature.REPEATABLE,
-    SessionCalls.cancel: Nature.ONCE,
-    SessionCalls.edit: Nature.ONCE,
-    SessionCalls.promote: Nature.ONCE,
-    SessionCalls.fork: Nature.ONCE,
-    SessionCalls.undo: Nature.ONCE,
+CALL_KINDS: dict[Function, CallKind] = {
+    SessionCalls.status: CallKind.READS,
+    SessionCalls.history: CallKind.READS,
+    SessionCalls.diff: CallKind.READS,
+    SessionCalls.approve: CallKind.DECIDES,
+    SessionCalls.deny: CallKind.DECIDES,
+    SessionCalls.answer: CallKind.DECIDES,
+    submit: CallKind.REPEATABLE,
+    give_up: CallKind.REPEATABLE,
+    clear_lane: CallKind.REPEATABLE,
+    SessionCalls.stop: CallKind.REPEATABLE,
+    SessionCalls.configure: CallKind.REPEATABLE,
+    SessionCalls.attach: CallKind.REPEATABLE,
+    SessionCalls.forget: CallKind.REPEATABLE,
+    SessionCalls.cancel: CallKind.ONCE,
+    SessionCalls.edit: CallKind.ONCE,
+    SessionCalls.promote: CallKind.ONCE,
+    SessionCalls.fork: CallKind.ONCE,
+    SessionCalls.undo: CallKind.ONCE,
 }
-_BY_NAME = {function.__name__: function for function in NATURES}
+_BY_NAME = {function.__name__: function for function in CALL_KINDS}
 _ERRORS = {
     error.__name__: error
     for error in (

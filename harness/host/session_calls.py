@@ -5,7 +5,7 @@ argument is a session may come from another process, so its annotations are its 
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 
 import anyio
@@ -22,14 +22,14 @@ from harness.runtimes.host_calls import open_host_calls
 from harness.sessions.approvals import Approvals, Decider, unknown_request
 from harness.sessions.journal import Journal, writing
 from harness.sessions.lanes import Lanes
-from harness.sessions.registry import Service, Sessions, open_sessions
-from harness.sessions.session import Session
+from harness.sessions.registry import Lifecycle, Sessions, open_sessions
+from harness.sessions.session import Services
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
 from harness.store.contract import Store
 from harness.store.records import HistoryItem
 from harness.validation.validator import Validator
-from harness.workspaces.files import open_shelf
+from harness.workspaces.files import open_uploads
 from harness.workspaces.root import open_worktrees
 
 
@@ -52,15 +52,15 @@ class SessionCalls:
         self.conversations = conversations
 
     async def edit(self, session: str, message_id: str, text: str) -> bool:
-        async with self._alone(session) as held:
+        async with self.sessions.hold_locked(session) as held:
             return edit(held, message_id, text)
 
     async def promote(self, session: str, message_id: str) -> bool:
-        async with self._alone(session) as held:
+        async with self.sessions.hold_locked(session) as held:
             return promote(held, message_id)
 
     async def stop(self, session: str, background: bool, role: str | None) -> StopReport:
-        self.intake.turnstiles.stop(session, partial(self._team.roles.reach.may_end, role))
+        self.sessions.locks.stop(session, partial(self._team.roles.reach.may_end, role))
         if self.sessions.find(session) is None and not background:
             await self._journal.flush()
             return StopReport(was_running=False)
@@ -100,7 +100,7 @@ class SessionCalls:
         await self._journal.flush()
 
     async def configure(self, session: str, changes: dict[str, str | None]) -> None:
-        async with self._alone(session) as held:
+        async with self.sessions.hold_locked(session) as held:
             configure(held, changes)
 
     async def fork(self, session: str, new_session: str, before: str | None) -> None:
@@ -113,7 +113,7 @@ class SessionCalls:
         await self.conversations.forget(session)
 
     async def undo(self, session: str, role: str | None) -> UndoReport:
-        async with self._alone(session) as held:
+        async with self.sessions.hold_locked(session) as held:
             return await undo(held, role)
 
     async def diff(self, session: str) -> str:
@@ -135,7 +135,7 @@ class SessionCalls:
 
     async def clear_lane(self, lane: str) -> int:
         before = self.load().waiting
-        self.sessions.tell_all(facts.ClearLane(lane))
+        self.sessions.apply_to_all(facts.ClearLane(lane))
         cleared = before - self.load().waiting
         await self._journal.flush()
         return cleared
@@ -143,15 +143,12 @@ class SessionCalls:
     def load(self) -> Load:
         busy = self.sessions.busy.values()
         return Load(
-            accepting=self.sessions.service is Service.OPEN and not self._journal.failure,
+            accepting=self.sessions.lifecycle is Lifecycle.OPEN and not self._journal.failure,
             active_sessions=len(busy),
             runs=sum(session.run is not None for session in busy),
             waiting=sum(len(session.queue.entries.waiting) for session in busy),
             paused=sum(session.queue.paused is not None for session in busy),
         )
-
-    def _alone(self, session: str) -> AbstractAsyncContextManager[Session]:
-        return self.conversations.alone(session)
 
     def _approvals(self, session: str, request_id: str) -> Approvals:
         found = self.sessions.find(session)
@@ -171,7 +168,7 @@ async def open_calls(
         enter = stack.enter_async_context
         host_calls = await enter(open_host_calls())
         validator = await enter(aclosing(Validator()))
-        shelf = await enter(open_shelf(state_dir))
+        uploads = await enter(open_uploads(state_dir))
         worktrees = await enter(open_worktrees(state_dir, team.worktree_sources.values()))
         token = held_state_dir.set(None if journal.travels else state_dir)
         try:
@@ -180,15 +177,20 @@ async def open_calls(
         finally:
             held_state_dir.reset(token)
         await enter(writing(journal))
-        timeout_s = options.approval_timeout_s
-        sessions = await enter(
-            open_sessions(
-                team, worktrees, store, journal, lanes, host_calls, validator, settings, timeout_s
-            )
+        services = Services(
+            team=team,
+            settings=settings,
+            lanes=lanes,
+            quarantine=journal.dispatch.quarantine,
+            worktrees=worktrees,
+            host_calls=host_calls,
+            validator=validator,
+            approval_timeout_s=options.approval_timeout_s,
         )
+        sessions = await enter(open_sessions(journal, services, is_durable=store.durable))
         allowed = Permissions(options.authorize, host_calls)
         intake = Intake(
-            sessions, journal, settings, allowed, team, shelf, validator, options.bot_name
+            sessions, journal, settings, allowed, team, uploads, validator, options.bot_name
         )
-        conversations = Conversations(sessions, intake.turnstiles, journal, store, shelf)
+        conversations = Conversations(sessions, journal, store, uploads)
         yield SessionCalls(options, sessions, lanes, journal, intake, conversations)

@@ -12,7 +12,12 @@ import msgspec
 
 from harness import log
 from harness.errors import ConfigError, NotAllowed, StoreError
-from harness.intake.chat_commands import Call, Permissions, carry_out, start_afresh
+from harness.intake.chat_commands import (
+    CommandCall,
+    Permissions,
+    run_command,
+    start_new_conversation,
+)
 from harness.intake.limits import Rejected, check_text, storable
 from harness.intake.submission import (
     Submission,
@@ -35,12 +40,11 @@ from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode, with_mode
 from harness.receipts import Receipt, describe
 from harness.sessions.journal import Journal
-from harness.sessions.registry import Service, Sessions
+from harness.sessions.registry import Lifecycle, SessionLock, Sessions
 from harness.sessions.session import Session
-from harness.sessions.turnstiles import Place, Turnstiles
 from harness.team import Team, with_channel
 from harness.validation.validator import Validator
-from harness.workspaces.files import FileShelf
+from harness.workspaces.files import Uploads
 
 MAX_ACTIVE_SESSIONS = 10_000
 
@@ -53,17 +57,16 @@ class Intake:
         settings: HostSettings,
         permissions: Permissions,
         team: Team,
-        shelf: FileShelf,
+        uploads: Uploads,
         validator: Validator,
         bot_name: str | None,
     ) -> None:
-        self.turnstiles = Turnstiles()
         self._sessions = sessions
         self._journal = journal
         self._settings = settings
         self._permissions = permissions
         self._team = team
-        self._shelf = shelf
+        self._uploads = uploads
         self._validator = validator
         self._bot_name = bot_name
 
@@ -72,13 +75,13 @@ class Intake:
         if self._journal.failure:
             raise self._journal.failure
         message = submission.message = with_default_role(submission.message, self._team)
-        async with self.turnstiles.enter(message.session, message.role) as place:
+        async with self._sessions.locks.lock(message.session, message.role) as lock:
             try:
-                receipt = await self._admit(submission, place)
+                receipt = await self._admit(submission, lock)
             except StoreError:
                 if not self._closed:
                     raise
-                receipt = turn_away(submission.message, SHUTDOWN)
+                receipt = reject_unstored(submission.message, SHUTDOWN)
         await self._journal.flush()
         return receipt
 
@@ -86,7 +89,7 @@ class Intake:
     def _closed(self) -> bool:
         return self._sessions.closed
 
-    async def _admit(self, submission: Submission, place: Place) -> Receipt:
+    async def _admit(self, submission: Submission, lock: SessionLock) -> Receipt:
         message = submission.message
         if not message.id:
             message = submission.message = _with_new_id(message)
@@ -95,7 +98,7 @@ class Intake:
             if first:
                 return first
         if self._closed:
-            return turn_away(message, SHUTDOWN)
+            return reject_unstored(message, SHUTDOWN)
         try:
             if message.output_schema:
                 await self._check_schema(message.output_schema)
@@ -106,11 +109,11 @@ class Intake:
             async with self._sessions.hold(message.session) as session:
                 self._note_channel(session, message)
                 if invocation is None:
-                    return await self._take(session, message, submission, None, place)
-                return await self._obey(session, message, submission, invocation, place)
+                    return await self._admit_for_model(session, message, submission, None, lock)
+                return await self._admit_command(session, message, submission, invocation, lock)
         except Rejected as error:
             if error.reason.code == "overloaded":
-                return turn_away(message, error.reason)
+                return reject_unstored(message, error.reason)
             return self._settle(storable(message), Outcome(State.REJECTED, error.reason))
 
     async def _check_schema(self, schema: str) -> None:
@@ -127,84 +130,84 @@ class Intake:
             if choices != known and not self._closed:
                 session.journal.update(choices=choices)
 
-    async def _obey(
+    async def _admit_command(
         self,
         session: Session,
         message: Message,
         submission: Submission,
         invocation: Invocation,
-        place: Place,
+        lock: SessionLock,
     ) -> Receipt:
         open_requests = [request.request_id for request in session.approvals.requests]
         if not await self._permissions.allow(session, message, invocation):
             return self._refuse_command(message, invocation.command)
         if invocation.command in (Command.STOP, Command.NEW):
-            self._forewarn(session, message)
+            self._note_stop(session, message)
         if not (invocation.carries_message or submission.has_more_than_text):
-            return await self._handle(session, message, invocation, open_requests, place)
+            return await self._run_command(session, message, invocation, open_requests, lock)
         message = msgspec.structs.replace(message, text=invocation.argument)
-        return await self._take(session, message, submission, invocation.command, place)
+        return await self._admit_for_model(session, message, submission, invocation.command, lock)
 
-    async def _take(
+    async def _admit_for_model(
         self,
         session: Session,
         message: Message,
         submission: Submission,
         command: Command | None,
-        place: Place,
+        lock: SessionLock,
     ) -> Receipt:
         """For a message that the model is to read. Raises `Rejected`."""
         check_session_takes(session, message, with_files=bool(submission.files))
         if not submission.files:
             await self._journal.wait_for_room()
-            return self._queue_up(session, message, submission.mode, command, place)
-        message = await save_files(message, submission.files, self._shelf, self._sessions)
+            return self._enqueue_unless_stopped(session, message, submission.mode, command, lock)
+        message = await save_files(message, submission.files, self._uploads, self._sessions)
         try:
             check_text(message, self._team.max_input_chars, may_be_empty=True)
             await self._journal.wait_for_room()
-            return self._queue_up(session, message, submission.mode, command, place)
+            return self._enqueue_unless_stopped(session, message, submission.mode, command, lock)
         finally:
             entries = session.queue.entries
             if not any(each.id == message.id for each in (*entries.waiting, *entries.delivered)):
-                await self._shelf.discard(message.files)
+                await self._uploads.discard(message.files)
 
-    def _queue_up(
+    def _enqueue_unless_stopped(
         self,
         session: Session,
         message: Message,
         mode: Mode | None,
         command: Command | None,
-        place: Place,
+        lock: SessionLock,
     ) -> Receipt:
-        if place.stopped:
+        if lock.stopped:
             return self._settle(message, Outcome(State.CANCELLED, STOPPED))
         if command is Command.NEW and not self._refusal(session):
             try:
-                start_afresh(session, message.role)
+                start_new_conversation(session, message.role)
             except NotAllowed as error:
                 return self._settle(message, Outcome(State.HANDLED), f"Nothing changed: {error}.")
         return self._enqueue(session, message, mode, steer_now=command is Command.STEER)
 
-    async def _handle(
+    async def _run_command(
         self,
         session: Session,
         message: Message,
         invocation: Invocation,
         open_requests: list[str],
-        place: Place,
+        lock: SessionLock,
     ) -> Receipt:
         if self._closed:
-            return turn_away(message, SHUTDOWN)
+            return reject_unstored(message, SHUTDOWN)
 
         def enqueue(work: Message) -> Receipt:
-            if place.stopped:
+            if lock.stopped:
                 return self._settle(_with_new_id(work), Outcome(State.CANCELLED, STOPPED))
             return self._enqueue(session, _with_new_id(work), None, steer_now=False)
 
         refusal = self._refusal(session)
-        if place.stopped:
+        if lock.stopped:
             refusal = STOPPED
-        call = Call(
+        call = CommandCall(
             session,
             message,
             invocation.argument,
@@ -213,7 +216,7 @@ class Intake:
             refusal,
             enqueue,
         )
-        reply = await carry_out(invocation.command, call)
+        reply = await run_command(invocation.command, call)
         if self._closed:
             return Receipt(describe(settled(message, Outcome(State.HANDLED), reply)))
         return self._settle(message, Outcome(State.HANDLED), reply)
@@ -229,25 +232,25 @@ class Intake:
     ) -> Receipt:
         refusal = self._refusal(session)
         if refusal:
-            return turn_away(message, refusal)
+            return reject_unstored(message, refusal)
         settings = self._settings.resolve(message.route, session.journal.record.override)
         if mode:
             settings = with_mode(settings, mode)
         if settings.mode == Mode.INTERRUPT:
-            self._forewarn(session, message)
+            self._note_stop(session, message)
         session.apply(facts.Arrived(message, settings, steer_now))
         return self._receipt(message)
 
-    def _forewarn(self, session: Session, stopper: Message) -> None:
+    def _note_stop(self, session: Session, stopper: Message) -> None:
         entries, reach = session.queue.entries, session.queue.reach
         held = (each.message for each in (*entries.delivered, *entries.waiting))
         stopped = (message for message in held if reach.may_end(stopper.role, message.role))
-        self._journal.dispatch.forewarn(stopper, stopped)
+        self._journal.dispatch.note_stop(stopper, stopped)
 
     def _refusal(self, session: Session) -> Reason | None:
         """Why the session can be given no new work."""
         busy = self._sessions.busy
-        if self._sessions.service is not Service.OPEN or self._journal.failure:
+        if self._sessions.lifecycle is not Lifecycle.OPEN or self._journal.failure:
             return SHUTDOWN
         if len(busy) >= MAX_ACTIVE_SESSIONS and session.key not in busy:
             return Reason("overloaded", f"{MAX_ACTIVE_SESSIONS:,} sessions have work already")
@@ -255,7 +258,7 @@ class Intake:
 
     def _settle(self, message: Message, outcome: Outcome, reply: str | None = None) -> Receipt:
         if self._closed:
-            return turn_away(message, SHUTDOWN)
+            return reject_unstored(message, SHUTDOWN)
         self._journal.record(settled(message, outcome, reply))
         return self._receipt(message)
 
@@ -279,7 +282,7 @@ def _invocation(submission: Submission) -> Invocation | None:
     return invocation
 
 
-def turn_away(message: Message, reason: Reason) -> Receipt:
+def reject_unstored(message: Message, reason: Reason) -> Receipt:
     what = f"message rejected: {reason.code}"
     log.write(logging.INFO, what, message.session, message_id=message.id)
     return Receipt(describe(settled(storable(message), Outcome(State.REJECTED, reason))))

@@ -59,7 +59,7 @@ MAX_DIFF_CHARS = 3000
 _DIFF_S = 10
 
 
-class Call(Struct, frozen=True):
+class CommandCall(Struct, frozen=True):
     """One use of a command."""
 
     session: Session
@@ -142,7 +142,7 @@ def _allowed_by_default(session: Session, message: Message, invocation: Invocati
     return bool(message.sender) and message.sender in owners
 
 
-async def carry_out(command: Command, call: Call) -> str:
+async def run_command(command: Command, call: CommandCall) -> str:
     try:
         if call.argument and command in _WITHOUT_OPTIONS:
             raise ConfigError(f"/{command} takes no options, but got {call.argument!r:.60}")
@@ -151,7 +151,7 @@ async def carry_out(command: Command, call: Call) -> str:
         return f"Nothing changed: {error}."
 
 
-async def _queue(call: Call) -> str:
+async def _queue(call: CommandCall) -> str:
     journal = call.session.journal
     if call.argument.lower() in ("reset", "default"):
         journal.update(override={})
@@ -164,7 +164,7 @@ async def _queue(call: Call) -> str:
     return "\n".join(f"{k.removesuffix('_ms')}: {v} ({layers[k]})" for k, v in values.items())
 
 
-async def _status(call: Call) -> str:
+async def _status(call: CommandCall) -> str:
     status = status_of(call.session, call.settings)
     doing = status.state.capitalize()
     if status.run_kind is RunKind.AGENT:
@@ -192,7 +192,7 @@ async def _status(call: Call) -> str:
     return "\n".join(lines)
 
 
-async def _stop(call: Call) -> str:
+async def _stop(call: CommandCall) -> str:
     """Whatever else it says, someone who types this wants the agent stopped."""
     wants_all = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
     background = wants_all and call.abilities.has_background
@@ -238,15 +238,15 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
     return "\n".join(lines)
 
 
-async def _new(call: Call) -> str:
-    stopping = start_afresh(call.session, call.message.role)
+async def _new(call: CommandCall) -> str:
+    stopping = start_new_conversation(call.session, call.message.role)
     reply = "The next message starts a fresh thread."
     if stopping is None:
         return reply
     return f"{await _describe_stop(call.session, stopping)}\n{reply}"
 
 
-def start_afresh(session: Session, role: str | None) -> Stopping | None:
+def start_new_conversation(session: Session, role: str | None) -> Stopping | None:
     """The goal belongs to the conversation, and goes with it. `None` if nothing was to stop."""
     work = session.queue.work
     has_goal = work.goal is not None and not session.queue.reach.may_end(
@@ -265,29 +265,29 @@ def _name_subagent(subagent: Subagent) -> str:
     return f"{subagent.id} {quote(subagent.task)}"
 
 
-async def _resume(call: Call) -> str:
+async def _resume(call: CommandCall) -> str:
     if not call.session.queue.paused:
         return "The queue is not paused."
     call.session.apply(facts.Resume())
     return "Trying again."
 
 
-async def _review(call: Call) -> str:
+async def _review(call: CommandCall) -> str:
     return _queue_work(call, Kind.REVIEW, "Review")
 
 
-async def _compact(call: Call) -> str:
+async def _compact(call: CommandCall) -> str:
     return _queue_work(call, Kind.COMPACT, "Compaction")
 
 
-def _queue_work(call: Call, kind: Kind, name: str) -> str:
+def _queue_work(call: CommandCall, kind: Kind, name: str) -> str:
     receipt = call.enqueue(msgspec.structs.replace(call.message, text=call.argument, kind=kind))
     if receipt.reason:
         return f"Not queued: {receipt.reason}."
     return f"{name} queued as {receipt.id}."
 
 
-async def _cancel(call: Call) -> str:
+async def _cancel(call: CommandCall) -> str:
     if not call.argument:
         raise ConfigError("/cancel needs the id of a waiting message, which /status lists")
     entry = call.session.queue.entries.waiting.get(call.argument)
@@ -298,19 +298,19 @@ async def _cancel(call: Call) -> str:
     return f"Cancelled {call.argument}."
 
 
-async def _approve(call: Call) -> str:
+async def _approve(call: CommandCall) -> str:
     request_id = _request_id(call)
     call.session.approvals.approve(request_id, Decider(call.message.sender, call.message.role))
     return f"Approved {request_id}."
 
 
-async def _deny(call: Call) -> str:
+async def _deny(call: CommandCall) -> str:
     request_id = _request_id(call)
     call.session.approvals.deny(request_id, Decider(call.message.sender, call.message.role))
     return f"Denied {request_id}."
 
 
-def _request_id(call: Call) -> str:
+def _request_id(call: CommandCall) -> str:
     open_ids = call.open_requests
     if call.argument and not open_ids:
         raise unknown_request(call.argument)
@@ -323,11 +323,11 @@ def _request_id(call: Call) -> str:
     return open_ids[0]
 
 
-async def _steer(call: Call) -> str:
+async def _steer(call: CommandCall) -> str:
     raise ConfigError("/steer needs the text to steer with")
 
 
-async def _goal(call: Call) -> str:
+async def _goal(call: CommandCall) -> str:
     if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
     word, goal = call.argument.lower(), current_goal(call.session)
@@ -367,7 +367,7 @@ def _new_goal(text: str) -> Goal:
     return Goal(objective)
 
 
-def _activate(call: Call, goal: Goal) -> None:
+def _activate(call: CommandCall, goal: Goal) -> None:
     """The goal's runs belong to whoever set or resumed it, and answer where they wrote."""
     if call.refusal:
         raise ConfigError(call.refusal.text)
@@ -382,7 +382,7 @@ def _what_goes_on(session: Session) -> str:
     return " The run that is going will finish; /stop ends it."
 
 
-async def _profile(call: Call) -> str:
+async def _profile(call: CommandCall) -> str:
     team, choices = call.session.team, call.session.journal.record.choices
     if not call.argument:
         known = ", ".join(team.profiles) or "none"
@@ -428,7 +428,7 @@ def _what_is_wider(new: Plan, old: Plan) -> str | None:
     return None
 
 
-async def _model(call: Call) -> str:
+async def _model(call: CommandCall) -> str:
     words = call.argument.split()
     if len(words) > 2:
         raise ConfigError("/model takes a model, and then perhaps an effort")
@@ -443,7 +443,7 @@ async def _model(call: Call) -> str:
     return reply
 
 
-async def _diff(call: Call) -> str:
+async def _diff(call: CommandCall) -> str:
     # A `/stop` that comes next waits behind this.
     with anyio.move_on_after(_DIFF_S):
         return _format_diff(await call.session.workspace.diff())
@@ -462,7 +462,7 @@ def _format_diff(patch: str) -> str:
     return f"{fence}diff\n{shown}{fence}{note}"
 
 
-async def _undo(call: Call) -> str:
+async def _undo(call: CommandCall) -> str:
     if call.refusal:
         raise ConfigError(call.refusal.text)
     try:
@@ -477,7 +477,7 @@ async def _undo(call: Call) -> str:
     return "\n".join(lines)
 
 
-_HANDLERS: Mapping[Command, Callable[[Call], Awaitable[str]]] = {
+_HANDLERS: Mapping[Command, Callable[[CommandCall], Awaitable[str]]] = {
     Command.QUEUE: _queue,
     Command.STEER: _steer,
     Command.STOP: _stop,

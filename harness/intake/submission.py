@@ -29,7 +29,7 @@ from harness.sessions.session import Session
 from harness.store.records import PastMessage
 from harness.team import Team
 from harness.validation.validator import MAX_SCHEMA_CHARS
-from harness.workspaces.files import File, FileShelf
+from harness.workspaces.files import File, Uploads
 
 _MAX_TIME = 1e300
 GivenFile: TypeAlias = os.PathLike[str] | File
@@ -189,7 +189,7 @@ def check_session_takes(session: Session, message: Message, *, with_files: bool)
 
 
 async def save_files(
-    message: Message, files: Sequence[GivenFile], shelf: FileShelf, sessions: Sessions
+    message: Message, files: Sequence[GivenFile], uploads: Uploads, sessions: Sessions
 ) -> Message:
     """Raises `Rejected`."""
 
@@ -198,12 +198,12 @@ async def save_files(
         entries = [entry for each in queues for entry in (*each.waiting, *each.delivered)]
         return [file for entry in entries for file in entry.message.files]
 
-    if sessions.travel and not shelf.is_lasting:
+    if sessions.travel and not uploads.is_lasting:
         text = "with several hosts, files need a state_dir on storage that all of them share"
         raise Rejected("unsupported", text)
     loaded = await load_files(files)
     try:
-        return replace(message, files=await shelf.save(message.session, loaded, needed))
+        return replace(message, files=await uploads.save(message.session, loaded, needed))
     except OSError as error:
         raise Rejected("overloaded", f"the files cannot be kept: {error}") from error
 

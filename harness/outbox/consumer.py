@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from harness.errors import HarnessClosed, StoreError
 from harness.outbox.outboxes import LIMIT, Outboxes, Wanted
-from harness.outbox.trials import POST_TRIAL_S
 from harness.store.posts import ON_TRIAL, SUSPECT, Hold, PostStatus
-from protocol.tasks import background
+from protocol.tasks import Signal, background
 
+POST_TRIAL_S = 5
+"""How long a suspect post is sent alone. If the host lives through that, it is cleared."""
 _AT_ONCE = 25
 """Posts that `carry` takes in one commit. More would hold the event loop as they all begin."""
 _MAX_ERRORS = 10
@@ -117,7 +118,7 @@ class Consumer:
         self._out = _Leases()
         self._retries = _Leases()
         """The part of `_out` that has come before."""
-        self._dropped = anyio.Event()
+        self._dropped = Signal()
 
     def __aiter__(self) -> Self:
         return self
@@ -175,8 +176,6 @@ class Consumer:
 
     async def _wait_for_room(self) -> None:
         while self._out.count() >= self._limit():
-            if self._dropped.is_set():
-                self._dropped = anyio.Event()
             with anyio.CancelScope(deadline=self._out.first_end()):
                 await self._dropped.wait()
 
@@ -189,7 +188,7 @@ class Consumer:
     def drop(self, hold: Hold) -> None:
         self._out.ends.pop(hold, None)
         self._retries.ends.pop(hold, None)
-        self._dropped.set()
+        self._dropped.notify()
 
     async def put_all_back(self) -> None:
         # Where this fails, the next start ends the leases.
@@ -242,7 +241,7 @@ class _Guard:
             done.set()
 
         with anyio.move_on_after(self._wanted.lease_s) as waiting:
-            async with self._outboxes.trials.of_post():
+            async with self._outboxes.quarantine.sending_suspect_post():
                 waiting.deadline = math.inf
                 if not await self._outboxes.set_abandoned(post._hold, ON_TRIAL):
                     return

@@ -4,7 +4,6 @@ import secrets
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
-import anyio
 from msgspec.json import encode
 from msgspec.structs import replace
 
@@ -12,59 +11,65 @@ from harness import events
 from harness.errors import MidturnError
 from harness.events import Answered, ApprovalResolved, Event, ReceiptChanged
 from harness.outbox import wording
-from harness.outbox.trials import Trials
+from harness.quarantine import Quarantine
 from harness.queue.message import CANCELLED, STOPPED, SUPERSEDED, Kind, Message
 from harness.queue.model import Route, State
 from harness.store.posts import Content, NewPost, PostKind
 from harness.store.records import Batch
+from protocol.tasks import Signal
 
 
 class Dispatch:
     def __init__(self) -> None:
         self.in_use = False
         """Whether an outbox may be registered. Until then, no post is even drafted."""
-        self.trials = Trials()
+        self.quarantine = Quarantine()
         self.closed = False
         self.failure: MidturnError | None = None
-        self._forewarned: set[tuple[str, str]] = set()
-        self._changed: anyio.Event | None = None
-        self.store_used = anyio.Event()
-        """Set when this host has added or taken posts, so the store may have given some up."""
+        self._stopped_in_chat: set[tuple[str, str]] = set()
+        self.changes = 0
+        """Counts the changes to the outboxes, so that a consumer can tell that it missed none."""
+        self.store_was_used = False
+        """Whether this host has added or taken posts, so that the store may have given some up."""
+        self.changed = Signal()
+        self.store_used = Signal()
 
-    def forewarn(self, stopper: Message, stopped: Iterable[Message]) -> None:
+    def note_stop(self, stopper: Message, stopped: Iterable[Message]) -> None:
         """A chat that sees `stopper` need not be told that it has stopped the chat's messages."""
         if not self.in_use:
             return
         line = line_of(stopper.session, stopper.route)
         for message in stopped:
             if message.kind is not Kind.SUMMARY and line_of(message.session, message.route) == line:
-                self._forewarned.add((message.session, message.id))
+                self._stopped_in_chat.add((message.session, message.id))
 
     def add_posts(self, batch: Batch) -> None:
         if not self.in_use:
             return
-        batch.posts = draft(batch.events, self._forewarned)
+        batch.posts = draft(batch.events, self._stopped_in_chat)
         for event in batch.events:
             if isinstance(event, ApprovalResolved):
                 batch.resolved.append(event)
             elif isinstance(event, ReceiptChanged) and event.state.final:
-                self._forewarned.discard((event.session, event.id))
+                self._stopped_in_chat.discard((event.session, event.id))
 
     def committed(self, batch: Batch) -> None:
         if batch.posts:
-            self.store_used.set()
+            self.note_store_use()
         if batch.posts or batch.resolved or batch.forgotten:
             self.wake()
 
-    def next_change(self) -> anyio.Event:
-        """Get it before looking into the store, so that no change falls between the two."""
-        self._changed = self._changed or anyio.Event()
-        return self._changed
+    def note_store_use(self) -> None:
+        self.store_was_used = True
+        self.store_used.notify()
 
     def wake(self) -> None:
-        if self._changed:
-            self._changed.set()
-            self._changed = None
+        self.changes += 1
+        self.changed.notify()
+
+    async def wait_for_change(self, since: int) -> None:
+        """Read `changes` before looking into the store, so that none falls between the two."""
+        await self.changed.until(lambda: self.changes != since)
 
     def close(self, failure: MidturnError | None) -> None:
         self.closed, self.failure = True, failure
@@ -82,15 +87,15 @@ def line_of(session: str, route: Route | None) -> str:
     return encode(place).decode()
 
 
-def draft(committed: Iterable[Event], forewarned: Container[tuple[str, str]]) -> list[NewPost]:
-    """`forewarned` has the sessions and ids of messages that were stopped from their own chat."""
+def draft(committed: Iterable[Event], stopped_in_chat: Container[tuple[str, str]]) -> list[NewPost]:
+    """`stopped_in_chat` has the session and id of each message that its own chat has stopped."""
     posts: list[NewPost] = []
     reasons: dict[tuple[str, str, str], int] = {}
     """Where in `posts` a session's line is told of each reason."""
     explained: defaultdict[int, list[str]] = defaultdict(list)
     """The messages that each of those posts is about."""
     for event in committed:
-        for post in _posts_for(event, forewarned):
+        for post in _posts_for(event, stopped_in_chat):
             if post.content.kind != "unanswered":
                 posts.append(post)
                 continue
@@ -106,7 +111,7 @@ def draft(committed: Iterable[Event], forewarned: Container[tuple[str, str]]) ->
     return posts
 
 
-def _posts_for(event: Event, forewarned: Container[tuple[str, str]]) -> Iterable[NewPost]:
+def _posts_for(event: Event, stopped_in_chat: Container[tuple[str, str]]) -> Iterable[NewPost]:
     match event:
         case events.Reply():
             routes = [*event.routes, *(message.route for message in event.messages)]
@@ -119,16 +124,16 @@ def _posts_for(event: Event, forewarned: Container[tuple[str, str]]) -> Iterable
             return _to_each_line(event, "request", wording.of_request(event), [event.route])
         case ReceiptChanged(state=State.HANDLED) if event.reply:
             return _to_its_sender(event, "response", event.reply)
-        case ReceiptChanged() if _is_owed_a_reason(event, forewarned):
+        case ReceiptChanged() if _is_owed_a_reason(event, stopped_in_chat):
             return _to_its_sender(event, "unanswered", wording.of_unanswered(event))
     return ()
 
 
-def _is_owed_a_reason(receipt: ReceiptChanged, forewarned: Container[tuple[str, str]]) -> bool:
+def _is_owed_a_reason(receipt: ReceiptChanged, stopped_in_chat: Container[tuple[str, str]]) -> bool:
     if not receipt.state.final or receipt.state in (State.ANSWERED, State.HANDLED):
         return False
     if receipt.code in (STOPPED.code, SUPERSEDED.code):
-        return (receipt.session, receipt.id) not in forewarned
+        return (receipt.session, receipt.id) not in stopped_in_chat
     return receipt.code != CANCELLED.code
 
 

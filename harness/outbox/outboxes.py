@@ -70,7 +70,7 @@ class Outboxes:
         self._store = store
         self._dispatch = dispatch
         self._flush = flush
-        self.trials = dispatch.trials
+        self.quarantine = dispatch.quarantine
 
     async def backlogs(self) -> list[Backlog]:
         """One for each name. It waits for no commit, so it answers while the store is held up."""
@@ -91,7 +91,7 @@ class Outboxes:
         _check_post(name, key)
         await self._catch_up()
         status = await self._store.resend(name, key, time.time())
-        self._dispatch.store_used.set()
+        self._dispatch.note_store_use()
         self._dispatch.wake()
         return status
 
@@ -109,7 +109,7 @@ class Outboxes:
         The counts are stored, so what is left at the end is logged after the next start.
         """
         while True:
-            self._dispatch.store_used = anyio.Event()
+            self._dispatch.store_was_used = False
             counts = []
             with suppress(StoreError):  # The journal reports a store that fails.
                 counts = await self._store.take_given_up_counts()
@@ -118,7 +118,7 @@ class Outboxes:
                     "outbox %s gave up %d post(s): %s", each.outbox, each.count, each.reason
                 )
             await anyio.sleep(_LOG_EVERY_S if counts else _LOOK_EVERY_S)
-            await self._dispatch.store_used.wait()
+            await self._dispatch.store_used.until(lambda: self._dispatch.store_was_used)
 
     # For consumers
 
@@ -155,12 +155,12 @@ class Outboxes:
         """
         lease, limit = secrets.token_hex(8), wanted.limit or LIMIT
         while True:
-            changed = self._dispatch.next_change()
+            changes = self._dispatch.changes
             # What is not committed yet may close a request whose post waits.
             await self._catch_up()
             terms = Terms(lease, wanted.lease_s, limit, wanted.max_age_s, time.time(), retries)
             taken = await self._store.take(wanted.name, terms)
-            self._dispatch.store_used.set()
+            self._dispatch.note_store_use()
             if taken is None:
                 return None
             left_s = until - anyio.current_time()
@@ -168,7 +168,7 @@ class Outboxes:
                 return lease, taken.posts
             # Never quite 0: two clocks that round differently must not make a busy loop.
             with anyio.move_on_after(max(min(taken.next_in_s, left_s), 0.001)):
-                await changed.wait()
+                await self._dispatch.wait_for_change(changes)
 
     async def ack(self, name: str, key: str) -> bool:
         _check_post(name, key)

@@ -18,6 +18,7 @@ import anyio
 from harness.errors import EventsMissed, MidturnError
 from harness.events import Event, ReasoningDelta, TextDelta
 from harness.store.contract import Store
+from protocol.tasks import Signal
 
 MAX_BUFFERED_EVENTS = 10_000
 MAX_BUFFERED_DELTA_CHARS = 32 * 1024 * 1024
@@ -48,9 +49,7 @@ class Subscription:
         self._chars = 0
         self._flow = _OPEN
         self._error: MidturnError | None = None
-        # Not an event: making a new one for each wait costs a tenth of a slow stream's delta.
-        self._bell = anyio.Semaphore(0)
-        self._waiting = False
+        self._changed = Signal()
 
     def __aiter__(self) -> Self:
         return self
@@ -63,8 +62,7 @@ class Subscription:
         while not self._buffer:
             if self._flow is not _OPEN:
                 raise self._ending()
-            self._waiting = True
-            await self._bell.acquire()
+            await self._changed.wait()
         item = self._buffer.popleft()
         if not isinstance(item, tuple):
             self._after = item.seq or self._after
@@ -115,7 +113,7 @@ class Subscription:
             self._buffer.append(event)
         else:
             self._flow = _Flow.OVERFLOWED
-        self._wake()
+        self._changed.notify()
 
     def _add_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         if self._flow is not _OPEN:
@@ -131,18 +129,12 @@ class Subscription:
         else:
             merging = self._merging[session] = kind, session, run, [text]
             self._buffer.append(merging)
-        if self._waiting:
-            self._wake()
+        self._changed.notify()
 
     def _end(self, error: MidturnError | None) -> None:
         if self._flow is _OPEN:
             self._flow, self._error = _Flow.ENDED, error
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._waiting:
-            self._waiting = False
-            self._bell.release()
+        self._changed.notify()
 
 
 class Subscribers:
@@ -194,7 +186,7 @@ class Subscribers:
             for subscription in group:
                 if subscription._flow is _OPEN:
                     subscription._flow = _Flow.OVERFLOWED
-                    subscription._wake()
+                    subscription._changed.notify()
 
     def close(self, error: MidturnError | None = None) -> None:
         """Subscribers get what is buffered, and then `error` or the end."""

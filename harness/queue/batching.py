@@ -57,7 +57,7 @@ def run_candidates(waiting: Iterable[Entry]) -> Iterator[Entry]:
     for entry in rest:
         if first.mode.steers and not entry.mode.steers:
             continue  # A steer passes whatever waits for a later run.
-        if entry.own_run:
+        if entry.runs_alone:
             return
         if entry.message.route != first.message.route or entry.role != first.role:
             continue
@@ -76,7 +76,7 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
     first = next(rest, None)
     if first:
         rest = chain([first], rest)
-        if first.stage is Stage.SUSPECT or first.own_run:
+        if first.stage is Stage.SUSPECT or first.runs_alone:
             summary = None
 
     entries: list[Entry] = []
@@ -116,7 +116,7 @@ def pack(candidates: Iterable[Entry], summary: Entry | None, room: int, max_char
 
 
 def _part(entry: Entry) -> Part:
-    if entry.own_run:
+    if entry.runs_alone:
         return Part(entry.message.text)
     return prompt.chat_part(entry.message)
 

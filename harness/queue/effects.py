@@ -1,4 +1,4 @@
-"""The orders that the state machine gives. The session's owner carries them out, in order."""
+"""What the state machine wants done. The session's owner carries these out, in order."""
 
 from typing import TypeAlias
 

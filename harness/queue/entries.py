@@ -72,7 +72,7 @@ class Waiting:
         for entry in entries:
             self.append(entry)
         for index in (self._all, self.steers):
-            for entry in sorted(index.values(), key=lambda entry: entry.place):
+            for entry in sorted(index.values(), key=lambda entry: entry.sort_key):
                 index.move_to_end(entry.id)
 
     def remove(self, entry: Entry) -> None:
@@ -270,7 +270,7 @@ class Entries:
         """What is in the history stays delivered, so that no second copy is sent."""
         returning = []
         for entry in entries:
-            if entry.stage is Stage.ENTERED and not entry.own_run:
+            if entry.stage is Stage.ENTERED and not entry.runs_alone:
                 self.delivered.add(entry)
             else:
                 returning.append(entry)

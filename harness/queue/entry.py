@@ -72,12 +72,12 @@ class Entry(Struct, eq=False, omit_defaults=True):
         return self.message.role
 
     @property
-    def own_run(self) -> bool:
-        """A review or a compaction: it is a run, rather than something that a run reads."""
+    def runs_alone(self) -> bool:
+        """Whether it is a review or a compaction, which is a run rather than input to one."""
         return self.message.kind in (Kind.REVIEW, Kind.COMPACT)
 
     @property
-    def place(self) -> tuple[bool, int]:
+    def sort_key(self) -> tuple[bool, int]:
         """Sorts the queue. A message that interrupted goes before whatever it spared."""
         return self.mode is not Mode.INTERRUPT, self.order
 

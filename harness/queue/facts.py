@@ -1,6 +1,7 @@
 """All that can happen to a session. `machine.step` takes one of these at a time."""
 
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
 
 from msgspec import Struct
 
@@ -66,16 +67,23 @@ class ClearLane(Fact, frozen=True):
     lane: str
 
 
+class CrashedIn(Enum):
+    """Which step of resuming a session's work has brought down too many hosts."""
+
+    RECOVERY = auto()
+    """What was in progress is not tried again. What waits behind it is kept."""
+    LOADING = auto()
+    """The messages have not been loaded, so the entries are only stand-ins, and none is kept."""
+
+
 class Restored(Fact, frozen=True):
-    """An earlier process stored these, oldest first."""
+    """An earlier process stored these entries, oldest first."""
 
     entries: Sequence[Entry]
-    set_aside: bool = False
-    """Resuming what was in progress has brought down too many hosts, so it is not tried again."""
-    may_go_on: bool = False
-    """The runtime goes on without a host, so what is set aside must be stopped there."""
-    lacks_bodies: bool = False
-    """It was loading them that did it, so these messages are only stand-ins, and none is kept."""
+    crashed_in: CrashedIn | None = None
+    """If it is given, the work is set aside."""
+    runtime_outlives_host: bool = False
+    """Work that is set aside may then still be going, and must be stopped there."""
 
 
 class ShutDown(Fact, frozen=True):

@@ -32,7 +32,7 @@ def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
     entry = Entry(fact.message, state.arrivals, arrived=now)
     entry.max_wait_s = longest_wait_ms(settings) / 1000
     if fact.steer_now and _can_steer_now(state, entry):
-        state.hurried = True
+        state.skips_window = True
     else:
         entry.mode = _mode(entry, Mode(settings.mode))
     if _is_barred(state, entry) and (fact.steer_now or entry.mode is Mode.INTERRUPT):
@@ -61,7 +61,7 @@ def arrived(state: QueueState, fact: facts.Arrived, now: float) -> None:
 
 
 def _mode(entry: Entry, chosen: Mode) -> Mode:
-    if entry.own_run:
+    if entry.runs_alone:
         return Mode.FOLLOWUP
     if entry.kind is Kind.RESULT:
         return Mode.STEER
@@ -75,7 +75,7 @@ def _is_barred(state: QueueState, entry: Entry) -> bool:
 
 
 def _can_steer_now(state: QueueState, entry: Entry) -> bool:
-    if state.run is None or entry.own_run or entry.message.output_schema:
+    if state.run is None or entry.runs_alone or entry.message.output_schema:
         return False
     return steering.obstacle(state, entry) is None
 
@@ -95,10 +95,10 @@ def promote(state: QueueState, fact: facts.Promote, now: float) -> None:
         return
     waiting.remove(entry)
     entry.order, entry.opens_via = min(entry.order, first.order - 1), Via.START
-    if state.run and not (entry.own_run or entry.message.output_schema):
+    if state.run and not (entry.runs_alone or entry.message.output_schema):
         entry.fallback = steering.obstacle(state, entry)
         if entry.fallback in (None, Fallback.BEHIND_EARLIER):
-            entry.fallback, state.hurried = None, True
+            entry.fallback, state.skips_window = None, True
         if not entry.mode.steers and entry.fallback is None:
             entry.mode = Mode.STEER
     state.paused = None
@@ -161,7 +161,7 @@ def clear_lane(state: QueueState, fact: facts.ClearLane, now: float) -> None:
 
 def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
     entries = state.entries
-    for entry in sorted(fact.entries, key=lambda entry: entry.place):
+    for entry in sorted(fact.entries, key=lambda entry: entry.sort_key):
         entry.arrived = now  # The last process had a clock of its own.
         state.arrivals = max(state.arrivals, entry.order)
         if entry.can(Move.RECHECK):
@@ -176,7 +176,7 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
     work.unfinished, work.owed_stop = work.stored.unfinished, work.stored.owed_stop
     for entry in entries.delivered:
         work.owed_stop = entry.withdrawn or work.owed_stop
-    if fact.set_aside:
+    if fact.crashed_in:
         _set_aside(state, fact)
     state.needs_recovery = bool(entries.delivered) or work.unfinished
 
@@ -184,28 +184,29 @@ def restored(state: QueueState, fact: facts.Restored, now: float) -> None:
 def _set_aside(state: QueueState, fact: facts.Restored) -> None:
     """Fail what was in progress, and pause the goal. What waits behind it is kept."""
     entries, work = state.entries, state.work
+    are_stand_ins = fact.crashed_in is facts.CrashedIn.LOADING
     was_set_aside = work.owed_stop == SET_ASIDE
     work.unfinished, work.owed_stop = False, None
-    if was_set_aside and not fact.lacks_bodies:
+    if was_set_aside and not are_stand_ins:
         # The recovery that was to stop it has brought down a host as well.
         text = "Warning: the work that was set aside could not be stopped, and may still go on."
-        state.orders.append(Notify("stop_unconfirmed", text, work.origin.routes))
+        state.effects.append(Notify("stop_unconfirmed", text, work.origin.routes))
         return
     failed = entries.take_all_back()
     # Nobody has looked up whether the model read these, or what became of their turn.
     outcome = Outcome(State.FAILED, Reason("unverified", SET_ASIDE.text))
-    if fact.lacks_bodies:
+    if are_stand_ins:
         outcome = Outcome(State.INTERRUPTED, SET_ASIDE)  # `retry` would send a failed stand-in.
     for entry in failed:
         entries.settle(entry, outcome)
-    if fact.lacks_bodies:
+    if are_stand_ins:
         for entry in entries.undelivered():
             entries.discard(entry, Outcome(State.REJECTED, SET_ASIDE))
             failed.append(entry)
     routes = routes_of(entry.message for entry in failed) or work.origin.routes
-    state.orders.append(Notify(SET_ASIDE.code, f"Warning: {SET_ASIDE.text}.", routes))
+    state.effects.append(Notify(SET_ASIDE.code, f"Warning: {SET_ASIDE.text}.", routes))
     goals.pause(state)
-    if fact.may_go_on:
+    if fact.runtime_outlives_host:
         work.unfinished, work.owed_stop = True, SET_ASIDE
 
 

@@ -36,11 +36,11 @@ def steerable(state: QueueState, fact: facts.Steerable, now: float) -> None:
 
 def at_boundary(state: QueueState, fact: facts.AtBoundary, now: float) -> None:
     if state.can_steer:
-        state.orders.append(Hand(steering.next_steer(state)))
+        state.effects.append(Hand(steering.next_steer(state)))
 
 
 def tool_ahead(state: QueueState, fact: facts.ToolAhead, now: float) -> None:
-    state.hurried = True
+    state.skips_window = True
 
 
 def accepted(state: QueueState, fact: facts.Accepted, now: float) -> None:
@@ -97,7 +97,7 @@ def _reply(state: QueueState, text: str) -> None:
     routes = state.work.origin.routes
     if messages:
         routes = routes_of(messages)
-    state.orders.append(PostReply(text, messages, routes))
+    state.effects.append(PostReply(text, messages, routes))
 
 
 def _reply_for_silence(state: QueueState, last_commentary: str) -> None:
@@ -144,7 +144,7 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
     state.work.limit_at = now + state.work.limit_s
     if run.kind is RunKind.RECOVER and not state.needs_recovery:
         state.work.unfinished = False
-    state.orders.append(EndRun(_failure(run, ending)))
+    state.effects.append(EndRun(_failure(run, ending)))
 
 
 def _apply_verdicts(
@@ -188,7 +188,7 @@ def _pause(
         advice = "Until then it is paused, and keeps its messages. /resume tries sooner."
     routes = routes_of([*delivered, *(entry.message for entry in held)])
     routes = routes or state.work.origin.routes
-    state.orders.append(Notify("paused", f"{state.paused}\n{advice}", routes))
+    state.effects.append(Notify("paused", f"{state.paused}\n{advice}", routes))
 
 
 def _failure(run: ActiveRun, ending: Ending) -> Outcome | None:

@@ -18,7 +18,7 @@ from harness.queue.text import clip
 from harness.queue.work import Goal, GoalState
 
 _RESUME = "/goal resume starts it again."
-_NEWS = {
+_NOTICES = {
     GoalState.ACTIVE: ("goal_started", "The agent works toward a goal: {}\n/stop pauses it."),
     GoalState.PAUSED: ("goal_paused", "The goal is paused: {}\n" + _RESUME),
     GoalState.BLOCKED: ("goal_paused", "The goal is blocked: {}\n" + _RESUME),
@@ -70,9 +70,9 @@ def change(state: QueueState, to: GoalState) -> None:
     """For a change that nobody in the session has asked for, so they are told."""
     assert state.work.goal
     goal = state.work.goal = replace(state.work.goal, state=to)
-    code, text = _NEWS[to]
+    code, text = _NOTICES[to]
     routes = state.work.goal_origin.routes
-    state.orders.append(Notify(code, text.format(clip(goal.objective, 200)), routes))
+    state.effects.append(Notify(code, text.format(clip(goal.objective, 200)), routes))
 
 
 def pause(state: QueueState) -> None:

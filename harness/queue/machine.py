@@ -60,7 +60,7 @@ def step(state: QueueState, fact: facts.Fact, now: float) -> list[Effect]:
     _HANDLERS[type(fact)](state, fact, now)
     scheduling.decide(state, now)
     own_work.save(state)
-    effects: list[Effect] = [*map(Record, state.entries.changed.values()), *state.orders]
+    effects: list[Effect] = [*map(Record, state.entries.changed.values()), *state.effects]
     state.entries.changed.clear()
-    state.orders.clear()
+    state.effects.clear()
     return effects

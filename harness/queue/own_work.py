@@ -21,7 +21,7 @@ def activity_changed(state: QueueState, fact: facts.ActivityChanged, now: float)
     before, after = work.activity, fact.activity
     work.activity = after
     if (before.subagents, before.background) != (after.subagents, after.background):
-        state.orders.append(ShowActivity(after))
+        state.effects.append(ShowActivity(after))
     if state.run is None and work.limit_at == math.inf:
         work.limit_at = now + work.limit_s
 
@@ -52,7 +52,7 @@ def check_time_limit(state: QueueState, now: float) -> float:
     elif now >= work.limit_at:
         work.limit_at = math.inf
         text = f"subagents went on for {work.limit_s:g} s after the last run, the time limit"
-        state.orders.append(Notify("subagents_stopped", f"Stopping: {text}.", work.origin.routes))
+        state.effects.append(Notify("subagents_stopped", f"Stopping: {text}.", work.origin.routes))
         stop_everything(state, Reason("timeout", text))
     return work.limit_at
 
@@ -74,10 +74,10 @@ def urgent_run(state: QueueState) -> RunKind | None:
 
 def save(state: QueueState) -> None:
     work, run = state.work, state.run
-    own_run = run is not None and run.kind in (RunKind.AGENT, RunKind.STOP)
+    follows_own_work = run is not None and run.kind in (RunKind.AGENT, RunKind.STOP)
     # Every stop ends a subagent's commands, so the next host must look for those too.
     of_subagents = work.activity.subagents or work.commands_to_end(False)
-    unfinished = work.unfinished or own_run or bool(of_subagents)
+    unfinished = work.unfinished or follows_own_work or bool(of_subagents)
     owed_stop = None
     if run and run.kind is RunKind.STOP:
         owed_stop = run.cause
@@ -86,4 +86,4 @@ def save(state: QueueState) -> None:
     record = WorkRecord(work.origin, work.goal, work.goal_origin, unfinished, owed_stop)
     if record != work.stored:
         work.stored = record
-        state.orders.append(SaveWork(record))
+        state.effects.append(SaveWork(record))

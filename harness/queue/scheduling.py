@@ -22,7 +22,7 @@ def decide(state: QueueState, now: float) -> None:
     else:
         state.timer_at = _await_run(state, now)
     if not state.entries.waiting.steers:
-        state.hurried = False
+        state.skips_window = False
 
 
 def _drive_run(state: QueueState, run: ActiveRun, now: float) -> float:
@@ -37,7 +37,7 @@ def _drive_run(state: QueueState, run: ActiveRun, now: float) -> float:
     if state.window_open:
         first = next(iter(state.entries.waiting.steers.values()))
         due = min(state.quiet_at, first.arrived + first.max_wait_s)
-        if now < due and not state.hurried:
+        if now < due and not state.skips_window:
             return min(due, run.limit_at)
         steering.push(state, run, now)
     return min(run.lease_at, run.limit_at)
@@ -90,7 +90,7 @@ def start_run(state: QueueState, fact: SlotGranted, now: float) -> None:
     state.slot = None
     run.claim(state.entries.delivered)
     opening = _open(state, kind)
-    state.orders.append(StartRun(kind, opening, work.origin, run.id))
+    state.effects.append(StartRun(kind, opening, work.origin, run.id))
     if opening:
         run.opening = opening.delivery.id
     if kind is RunKind.AGENT:
@@ -130,7 +130,7 @@ def _next_kind(state: QueueState) -> RunKind:
         return RunKind.RECOVER
     if starter is None:
         return RunKind.AGENT
-    if starter.own_run:
+    if starter.runs_alone:
         return RunKind(starter.kind)
     return RunKind.TURN
 
@@ -165,7 +165,7 @@ def _open(state: QueueState, kind: RunKind) -> Handover | None:
         return None
     if first is None:
         return state.hand_over((), Via.FOLLOWUP)  # The summary alone.
-    if first.own_run:
+    if first.runs_alone:
         return state.hand_over([first], first.opens_via)
     return state.hand_over(batching.run_candidates(entries.waiting), first.opens_via)
 
@@ -178,7 +178,7 @@ def _next_starter(state: QueueState) -> Entry | None:
 
 
 def _waits_for_window(state: QueueState, first: Entry) -> bool:
-    if first.opens_via is Via.START or first.own_run:
+    if first.opens_via is Via.START or first.runs_alone:
         return False
     return not state.entries.delivered or _joins_continuation(state, first)
 

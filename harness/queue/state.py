@@ -95,12 +95,12 @@ class QueueState:
         self.arrivals = 0
         self.quiet_at = -math.inf
         self.idle_since = -math.inf
-        self.hurried = False
+        self.skips_window = False
         """The steers that wait skip their quiet window."""
         self.needs_recovery = False
         """Messages or work were left with the runtime, and nobody has checked on them."""
         self.closing = False
-        self.orders: list[Effect] = []
+        self.effects: list[Effect] = []
 
     @property
     def idle(self) -> bool:

@@ -50,7 +50,7 @@ def push(state: QueueState, run: ActiveRun, now: float) -> None:
     carried = state.entries.delivered.deliveries[handover.delivery.id]
     if all(entry.kind is Kind.RESULT and entry.tries < MAX_TRIES for entry in carried):
         run.lease_at = now + RESULT_LEASE_S
-    state.orders.append(Steer(handover))
+    state.effects.append(Steer(handover))
 
 
 def acknowledge(run: ActiveRun, delivery_id: str) -> None:
@@ -97,4 +97,4 @@ def abort(state: QueueState, run: ActiveRun, cause: Reason) -> None:
     run.change(Change.STOP)
     run.cause = cause
     refuse(state, run, Fallback.TURN_ENDED)
-    state.orders.append(Interrupt())
+    state.effects.append(Interrupt())

@@ -111,7 +111,7 @@ def _standing(entry: Entry, opening: str | None) -> Standing:
         return Standing.SEEN
     if entry.withdrawn:
         return Standing.WITHDRAWN
-    entered = entry.stage is Stage.ENTERED and not entry.own_run
+    entered = entry.stage is Stage.ENTERED and not entry.runs_alone
     if entry.delivery != opening:
         if entered:
             return Standing.UNSEEN

@@ -52,7 +52,7 @@ from harness.store.records import (
     TranscriptPage,
     one_page,
 )
-from protocol.tasks import background, foreign_code
+from protocol.tasks import Signal, background, foreign_code
 
 Key: TypeAlias = tuple[str, str]
 """A session and a message id."""
@@ -112,7 +112,7 @@ class OpenReceipts:
         return known is None or known.message is not message
 
     def describe(self, entry: Entry) -> tuple[ReceiptChanged | None, bool]:
-        """The entry's latest receipt, and whether that is news. A summary has none."""
+        """The entry's latest receipt, and whether it has changed. A summary has none."""
         message = entry.message
         if message.kind is Kind.SUMMARY:
             return None, False
@@ -155,13 +155,13 @@ class _Delta(NamedTuple):
     text: str
 
 
-News: TypeAlias = Event | _Delta
+Publishable: TypeAlias = Event | _Delta
 
 
 class _Commit:
     def __init__(self) -> None:
         self.batch = Batch()
-        self.news: list[News] = []
+        self.to_publish: list[Publishable] = []
         self.is_stored = False
         self.done: anyio.Event | None = None
         """Set when it is stored, or never will be."""
@@ -186,8 +186,7 @@ class Journal:
         self._retention = retention
         self._open = _Commit()
         self._writing: _Commit | None = None
-        self._work: anyio.Event | None = None
-        """Set while the writer sleeps."""
+        self._work_added = Signal()
         # Shielded, so that a cancelled harness still stores how its runs ended.
         self._writer = anyio.CancelScope(shield=True)
         self._events_to_prune = 0
@@ -218,30 +217,30 @@ class Journal:
             self._open.batch.messages[key] = MessageChange(replace(entry), receipt, is_new, arrival)
             if entry.outcome and arrival and self._retention.history_s:
                 self._open.batch.history += filter(None, [message_in_history(entry, arrival)])
-            self._wake_writer()
+            self._work_added.notify()
 
     def emit(self, event: Event) -> None:
         event.at = time.time()
         self._open.batch.events.append(event)
-        self._open.news.append(event)
+        self._open.to_publish.append(event)
         if type(event) is Reply and self._retention.history_s:
             self._open.batch.history.append(_reply_in_history(event))
-        self._wake_writer()
+        self._work_added.notify()
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         """Deltas are not stored, but they must not pass an event that is still being written."""
-        if self._writing is None and not self._open.news:
+        if self._writing is None and not self._open.to_publish:
             self._subscribers.publish_delta(kind, session, run, text)
         else:
-            self._open.news.append(_Delta(kind, session, run, text))
+            self._open.to_publish.append(_Delta(kind, session, run, text))
 
     def save_session(self, session: str, record: SessionRecord) -> None:
         self._open.batch.sessions[session] = replace(record)
-        self._wake_writer()
+        self._work_added.notify()
 
     def change_transcript(self, change: TranscriptChange) -> None:
         self._open.batch.transcripts.append(change)
-        self._wake_writer()
+        self._work_added.notify()
 
     def save_attachment(self, session: str, attachment_id: str, data: bytes) -> None:
         self._open.batch.attachments[session, attachment_id] = data
@@ -291,7 +290,7 @@ class Journal:
         self.failure = self.failure or error
         self.failed.set()
         self._writer.deadline = anyio.current_time() + 1
-        self._wake_writer()
+        self._work_added.notify()
 
     # Reading, with what is not committed yet
 
@@ -341,11 +340,6 @@ class Journal:
             return self._open
         return self._writing
 
-    def _wake_writer(self) -> None:
-        if self._work:
-            self._work.set()
-            self._work = None
-
     async def _keep_writing(self) -> None:
         try:
             with self._writer, foreign_code():
@@ -382,11 +376,10 @@ class Journal:
             elif self._writer.deadline < math.inf:
                 return
             else:
-                self._work = anyio.Event()
-                await self._work.wait()
+                await self._work_added.wait()
 
     def _has_work(self) -> bool:
-        return bool(self._open.batch or self._open.news)
+        return bool(self._open.batch or self._open.to_publish)
 
     async def _commit(self) -> None:
         commit = self._writing = self._open
@@ -400,8 +393,8 @@ class Journal:
         if commit.done:
             # First, so that a steer is on its way before the subscribers have their turn.
             commit.done.set()
-        for news in commit.news:
-            self._publish(news)
+        for item in commit.to_publish:
+            self._publish(item)
         self.dispatch.committed(commit.batch)
         self._events_to_prune -= len(commit.batch.events)
         if self._events_to_prune < 0 or anyio.current_time() >= self._prune_at:
@@ -411,17 +404,17 @@ class Journal:
         if batch:
             await self._store.commit(batch)
 
-    def _publish(self, news: News) -> None:
-        if isinstance(news, _Delta):
-            self._subscribers.publish_delta(*news)
+    def _publish(self, item: Publishable) -> None:
+        if isinstance(item, _Delta):
+            self._subscribers.publish_delta(*item)
             return
         if self.spans:
-            self.spans.note(news)
-        if isinstance(news, ReceiptChanged):
-            self.receipts.show(news)
+            self.spans.note(item)
+        if isinstance(item, ReceiptChanged):
+            self.receipts.show(item)
         else:
-            log_event(news)
-        self._subscribers.publish(news)
+            log_event(item)
+        self._subscribers.publish(item)
 
     async def _prune(self) -> None:
         least, most = _PRUNE_EVERY_EVENTS
@@ -451,7 +444,7 @@ async def writing(journal: Journal) -> AsyncIterator[None]:
             yield
         finally:
             journal._writer.deadline = anyio.current_time() + _CLOSE_WAIT_S
-            journal._wake_writer()
+            journal._work_added.notify()
 
 
 class SessionJournal:
@@ -478,6 +471,17 @@ class SessionJournal:
         if thread:
             self._journal.save_thread(self.key, HeldThread(thread, self.record.held_by))
             self.update()
+
+    def move_to_thread(self, thread: str | None) -> None:
+        self.note_thread(self.record.thread)  # An earlier release may have stored the record.
+        self.note_thread(thread)
+        self.update(thread=thread)
+
+    def start_conversation(self) -> None:
+        """Leave the thread and the transcript behind, so that the next run begins afresh."""
+        self.move_to_thread(None)
+        self.update(fresh=False, checkpoints=())
+        self.transcript().replace([])
 
     def ensure_stored(self) -> None:
         if not self.is_stored:

@@ -70,7 +70,7 @@ class Ticket(Struct, eq=False):
     slot: Slot
     since: float
     on_grant: Callable[[], None]
-    standing: tuple[float, int]
+    rank: tuple[float, int]
     """The lowest goes first."""
     granted: bool = False
     on_wanted: Callable[[], None] | None = None
@@ -80,10 +80,10 @@ class Ticket(Struct, eq=False):
 class _Traffic(Struct):
     running: dict[Ticket, None] = field(default_factory=dict)
     waiting: list[Ticket] = field(default_factory=list)
-    """Sorted by standing."""
+    """Sorted by rank."""
 
-    def place_of(self, ticket: Ticket) -> int:
-        return bisect.bisect_left(self.waiting, ticket.standing, key=attrgetter("standing"))
+    def index_of(self, ticket: Ticket) -> int:
+        return bisect.bisect_left(self.waiting, ticket.rank, key=attrgetter("rank"))
 
 
 def _tell_holders(traffic: _Traffic) -> None:
@@ -125,15 +125,15 @@ class Lanes:
 
     def request(self, slot: Slot, since: float, on_grant: Callable[[], None]) -> Ticket:
         """A free slot is granted at once, and then `on_grant` is not called."""
-        standing = since + _RANKS[slot.priority] * self._ageing_s, next(self._serials)
-        ticket = Ticket(slot, since, on_grant, standing)
+        rank = since + _RANKS[slot.priority] * self._ageing_s, next(self._serials)
+        ticket = Ticket(slot, since, on_grant, rank)
         traffic = self._traffic[slot.lane]
         was_wanted = self.is_wanted(slot.lane)
         if slot.at_once or len(traffic.running) < self.limit(slot.lane):
             traffic.running[ticket] = None
             ticket.granted = True
         else:
-            traffic.waiting.insert(traffic.place_of(ticket), ticket)
+            traffic.waiting.insert(traffic.index_of(ticket), ticket)
         if not was_wanted and self.is_wanted(slot.lane):
             _tell_holders(traffic)
         return ticket
@@ -147,19 +147,19 @@ class Lanes:
         """Free a slot, or stop waiting for one."""
         traffic = self._traffic[ticket.slot.lane]
         if not ticket.granted:
-            del traffic.waiting[traffic.place_of(ticket)]
+            del traffic.waiting[traffic.index_of(ticket)]
             return
         del traffic.running[ticket]
         if traffic.waiting and len(traffic.running) < self.limit(ticket.slot.lane):
-            heir = traffic.waiting.pop(0)
-            traffic.running[heir] = None
-            heir.granted = True
-            heir.on_grant()
+            successor = traffic.waiting.pop(0)
+            traffic.running[successor] = None
+            successor.granted = True
+            successor.on_grant()
         elif not (traffic.running or traffic.waiting):
             del self._traffic[ticket.slot.lane]
 
     def ahead_of(self, ticket: Ticket) -> int:
-        return self._traffic[ticket.slot.lane].place_of(ticket)
+        return self._traffic[ticket.slot.lane].index_of(ticket)
 
     def _lane(self, name: str) -> Lane:
         root = name.partition(NESTED)[0]

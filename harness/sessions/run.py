@@ -34,13 +34,12 @@ from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
 from harness.sessions.approvals import Approvals
 from harness.sessions.journal import SessionJournal
-from harness.sessions.planning import move_to_thread
 from harness.sessions.run_output import RunOutput, spending, storable_copy
 from harness.sessions.workspace import Workspace, WorktreeRun, kept_out_of_worktrees
 from harness.team import Plan
 from harness.validation.validator import Validator
 from harness.workspaces.files import explain_missing
-from protocol.tasks import background, foreign_code
+from protocol.tasks import Signal, background, foreign_code
 
 _STEER_WAIT_S = 10
 _WITH_WORK_UNDER_WAY = (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP)
@@ -70,7 +69,8 @@ class LiveRun:
 
     def __init__(
         self,
-        order: StartRun,
+        start: StartRun,
+        *,
         plan: Plan | ConfigError,
         under_way: bool,
         workspace: Workspace,
@@ -83,19 +83,19 @@ class LiveRun:
         host_calls: HostCalls,
         validator: Validator,
     ) -> None:
-        self.id = order.id
+        self.id = start.id
         self.session = journal.key
-        self.kind = order.kind
+        self.kind = start.kind
         self.input: Delivery | None = None
         self.transcript = journal.transcript()
         self.travels = journal.travels
         self.setup = Setup()
         self.output_schema = _output_schema(queue)
         self.stopping = False
-        self.origin = order.origin
+        self.origin = start.origin
         self.own_work = own_work
         self.output = output = RunOutput(
-            self.id, order.origin, journal, self.routes, self._count, self._fail
+            self.id, start.origin, journal, self.routes, self._count, self._fail
         )
         self.text, self.reasoning, self.emit = output.text, output.reasoning, output.emit
         self.retrying, self.attach = output.retrying, output.attach
@@ -104,11 +104,12 @@ class LiveRun:
         self.found_background: dict[str, BackgroundCommand] = {}
         """By id: the commands that the runtime has listed while it carried out `/stop all`."""
         self.over = anyio.Event()
+        self.queue_changed = Signal()
         self._plan = plan
         self._workspace = workspace
         self._worktree: WorktreeRun | None = None
         if isinstance(plan, Plan) and plan.worktree:
-            self._worktree = WorktreeRun(order, under_way, workspace, journal)
+            self._worktree = WorktreeRun(start, under_way, workspace, journal)
         self._queue = queue
         self._lane_is_wanted = lane_is_wanted
         self._apply = apply
@@ -119,15 +120,14 @@ class LiveRun:
         self._checking_arguments = anyio.Lock()
         """One check at a time keeps calls in their order, and leaves workers for other runs."""
         self._stop = anyio.Event()
-        self._queue_moved: anyio.Event | None = None
         self._tasks: TaskGroup | None = None
         """Set while the runtime has the run."""
         self._send: _Send | None = None
         self._sending: anyio.CancelScope | None = None
         self._fault: str | None = None
         self._given = set(queue.entries.delivered.deliveries)
-        if order.opening:
-            self.input = order.opening.delivery
+        if start.opening:
+            self.input = start.opening.delivery
 
     # For the session
 
@@ -187,11 +187,6 @@ class LiveRun:
             self._sending.cancel()
         self._sending = anyio.CancelScope()
         self._tasks.start_soon(self._push, delivery, self._sending)
-
-    def queue_moved(self) -> None:
-        if self._queue_moved:
-            self._queue_moved.set()
-            self._queue_moved = None
 
     async def _call(self) -> Ending:
         try:
@@ -276,10 +271,6 @@ class LiveRun:
             return []
         return self._apply(fact)
 
-    async def _next_move(self) -> None:
-        self._queue_moved = self._queue_moved or anyio.Event()
-        await self._queue_moved.wait()
-
     def _count(self, usage: events.Usage) -> None:
         if self._queue.work.active_goal:
             self._tell(spending(usage))
@@ -322,14 +313,14 @@ class LiveRun:
 
     async def wait_goal_held(self, objective: str) -> None:
         while self._queue.goal_may_go_on(objective) and not self._lane_is_wanted():
-            await self._next_move()
+            await self.queue_changed.wait()
 
     async def bind(self, thread: str | None) -> None:
         if self._tasks is None:
             return
         if thread is not None:
             thread = storable_copy(thread, str, self._fail) or self.thread
-        move_to_thread(self._journal, thread)
+        self._journal.move_to_thread(thread)
         await self._journal.flush()
 
     def mark(self, place: str) -> None:
@@ -363,7 +354,7 @@ class LiveRun:
         self._tell(facts.ToolAhead())
         with anyio.move_on_after(_STEER_WAIT_S):
             while self._queue.steer_unsent and self._tasks:
-                await self._next_move()
+                await self.queue_changed.wait()
         return True
 
     def pending(self) -> list[str]:

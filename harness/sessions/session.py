@@ -1,33 +1,35 @@
 """The owner of one session's queue.
 
-`apply` is the one door: it feeds a fact to the state machine, carries out every effect, and brings
-the session's timer and its place in a lane up to date. It never awaits, so no other task sees the
-session half changed, and all that one fact changes is committed together.
+Every change goes through `Session.apply`. It feeds a fact to the state machine, carries out every
+effect, and brings the session's timer and its slot in a lane up to date. It never awaits, so no
+other task sees the session half changed, and all that one fact changes is committed together.
 """
 
 import contextvars
 import math
+import secrets
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from harness import events
 from harness.errors import ConfigError
-from harness.outbox.trials import Trials
+from harness.quarantine import Quarantine
 from harness.queue import effects, facts, machine
 from harness.queue.effects import Effect
 from harness.queue.message import Kind
 from harness.queue.model import RunKind, State
+from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
 from harness.queue.work import Origin
 from harness.runtimes import OwnWork
 from harness.runtimes.host_calls import HostCalls
-from harness.sessions import planning
 from harness.sessions.approvals import Approvals
-from harness.sessions.crash_guard import CrashGuard, StartLine
+from harness.sessions.crash_guard import CrashGuard
 from harness.sessions.journal import SessionJournal
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
@@ -36,63 +38,75 @@ from harness.sessions.workspace import Workspace
 from harness.team import Plan, Team
 from harness.validation.validator import Validator
 
+if TYPE_CHECKING:
+    from harness.workspaces.worktrees import Worktrees
+
+
+_CONTEXT_LOST = (
+    "The profile has another runtime, so the session goes on without its earlier context."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    """What all the sessions of a host share."""
+
+    team: Team
+    settings: HostSettings
+    lanes: Lanes
+    quarantine: Quarantine
+    worktrees: "Worktrees | None"
+    host_calls: HostCalls
+    validator: Validator
+    approval_timeout_s: float
+
 
 class SessionTasks:
-    """Make it right after opening the runtime.
+    """Starts the tasks of sessions. Make it right after opening the runtimes.
 
     Every task gets the context variables of that moment, and not those of whoever happened to free
     a slot. So no caller's variables leak into another's run, and a runtime that is open in two
     harnesses can tell which one a run is from.
     """
 
-    def __init__(
-        self, tasks: TaskGroup, host_calls: HostCalls, validator: Validator, trials: Trials
-    ) -> None:
-        self.host_calls = host_calls
-        self.validator = validator
-        self._tasks = tasks
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
         self._context = contextvars.copy_context()
         self.timers = Timers()
-        self.start_line = StartLine(self.timers, trials)
-        self.start_task(self.timers.keep_time)
+        self.start(self.timers.keep_time)
 
-    def start_run(self, run: LiveRun) -> None:
-        self.start_task(run.execute)
-
-    def start_task(
-        self, function: Callable[..., Coroutine[Any, Any, None]], *arguments: object
-    ) -> None:
-        self._context.run(self._tasks.start_soon, function, *arguments)
+    def start(self, function: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
+        self._context.run(self._group.start_soon, function, *arguments)
 
 
 class Session:
     def __init__(
         self,
-        queue: QueueState,
         journal: SessionJournal,
-        approvals: Approvals,
-        team: Team,
-        workspace: Workspace,
-        lanes: Lanes,
+        services: Services,
         tasks: SessionTasks,
-        own_work: Callable[[str, Origin], OwnWork],
+        *,
+        own_work: Callable[[Origin], OwnWork],
         on_change: Callable[["Session"], None],
     ) -> None:
+        team, record = services.team, journal.record
+        cap = services.settings.resolve(None, record.override).cap
         self.key = journal.key
-        self.queue = queue
-        """For reading only."""
+        self.queue = QueueState(_new_id, team.max_input_chars, cap, record.work, team.roles.reach)
+        """Anyone may read it. Only `apply` changes it."""
         self.journal = journal
-        self.approvals = approvals
+        self.team = team
+        self.approvals = Approvals(journal, team.roles, services.approval_timeout_s)
+        self.workspace = Workspace(journal, team, services.worktrees)
         self.run: LiveRun | None = None
         self.ticket: Ticket | None = None
-        self.team = team
-        self.workspace = workspace
-        self._lanes = lanes
+        self._services = services
+        self._lanes = services.lanes
         self._tasks = tasks
         self._own_work = own_work
         self._on_change = on_change
         self._timer = Timer(tasks.timers)
-        self._crash_guard = CrashGuard(journal, tasks.start_line, tasks.timers)
+        self._crash_guard = CrashGuard(journal, services.quarantine, Timer(tasks.timers))
 
     def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
         """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""
@@ -106,7 +120,7 @@ class Session:
                 self._step(facts.SlotGranted(self._lanes.timeout_s(ticket.slot.lane)), now)
         self._timer.set(self.queue.timer_at, self._tick)
         if self.run:
-            self.run.queue_moved()
+            self.run.queue_changed.notify()
         if self.approvals and self.queue.steer_pending:
             self.approvals.skip_for_steer()
         self._on_change(self)
@@ -127,10 +141,10 @@ class Session:
         return self._crash_guard.may_start(self._slot_freed)
 
     def _step(self, fact: facts.Fact, now: float) -> list[Effect]:
-        orders = machine.step(self.queue, fact, now)
-        for effect in orders:
+        produced = machine.step(self.queue, fact, now)
+        for effect in produced:
             self._carry_out(effect)
-        return orders
+        return produced
 
     def _carry_out(self, effect: Effect) -> None:
         match effect:
@@ -164,47 +178,62 @@ class Session:
                     events.Notice(code=effect.code, text=effect.text, routes=effect.routes)
                 )
 
-    def _start_run(self, order: effects.StartRun) -> None:
+    def _start_run(self, start: effects.StartRun) -> None:
         journal, ticket = self.journal, self.ticket
         assert ticket
         # Work that is going already is in the old conversation.
-        under_way = order.kind is RunKind.RECOVER or ticket.slot.at_once
+        under_way = start.kind is RunKind.RECOVER or ticket.slot.at_once
         if journal.record.fresh and not under_way:
-            planning.start_conversation(journal)
+            journal.start_conversation()
         self.run = LiveRun(
-            order,
-            self._plan(order, under_way),
-            under_way,
-            self.workspace,
-            partial(self._lanes.is_wanted, ticket.slot.lane),
-            self._own_work(self.key, order.origin),
-            self.queue,
-            self.apply,
-            journal,
-            self.approvals,
-            self._tasks.host_calls,
-            self._tasks.validator,
+            start,
+            plan=self._plan(start, under_way),
+            under_way=under_way,
+            workspace=self.workspace,
+            lane_is_wanted=partial(self._lanes.is_wanted, ticket.slot.lane),
+            own_work=self._own_work(start.origin),
+            queue=self.queue,
+            apply=self.apply,
+            journal=journal,
+            approvals=self.approvals,
+            host_calls=self._services.host_calls,
+            validator=self._services.validator,
         )
-        ticket.on_wanted = self.run.queue_moved
+        ticket.on_wanted = self.run.queue_changed.notify
         journal.update(run=self.run.id)
-        self._crash_guard.run_started(order.kind)
-        journal.emit(events.RunStarted(kind=order.kind))
-        if order.opening:
-            self._announce(order.opening)
-        self._tasks.start_run(self.run)
+        self._crash_guard.run_started(start.kind)
+        journal.emit(events.RunStarted(kind=start.kind))
+        if start.opening:
+            self._announce(start.opening)
+        self._tasks.start(self.run.execute)
 
-    def _plan(self, order: effects.StartRun, under_way: bool) -> Plan | ConfigError:
-        role, record = order.origin.role, self.journal.record
+    def _plan(self, start: effects.StartRun, under_way: bool) -> Plan | ConfigError:
+        role, record = start.origin.role, self.journal.record
         try:
             if under_way:
-                return planning.plan_work_under_way(self.team, record, role)
-            if order.kind is RunKind.TURN and order.opening is None:
-                return planning.plan_continuation(self.team, record, role)
-            return planning.plan_new_run(self.team, self.journal, role)
+                return self.team.plan_work_under_way(record, role)
+            if start.kind is RunKind.TURN and start.opening is None:
+                return self.team.plan_continuation(record, role)
+            return self._plan_new_run(role)
         except ConfigError as error:
             return error
 
-    def _end_run(self, order: effects.EndRun) -> None:
+    def _plan_new_run(self, role: str | None) -> Plan:
+        """Also brings the session's record into line with the plan. Raises `ConfigError`."""
+        journal, team = self.journal, self.team
+        record = journal.record
+        plan = team.plan(record.choices, role)
+        if plan.runtime is not team.holder(record) and record.thread and not record.fresh:
+            routes = record.work.origin.routes
+            journal.emit(events.Notice(code="context_lost", text=_CONTEXT_LOST, routes=routes))
+            journal.start_conversation()
+        if record.checkpoints and not plan.worktree:
+            journal.update(checkpoints=())  # No undo could take this run's files back.
+        if record.held_by != team.holder_name(plan):
+            journal.update(held_by=team.holder_name(plan))
+        return plan
+
+    def _end_run(self, effect: effects.EndRun) -> None:
         run, ticket = self.run, self.ticket
         assert run and ticket
         event = events.RunEnded(
@@ -212,11 +241,11 @@ class Session:
             finished_tools=tuple(run.output.tools.finished),
             changed_files=run.known_changes,
         )
-        if order.failure and order.failure.reason:
-            event.status, event.reason = "failed", order.failure.reason.text
-            if order.failure.state is State.INTERRUPTED:
+        if effect.failure and effect.failure.reason:
+            event.status, event.reason = "failed", effect.failure.reason.text
+            if effect.failure.state is State.INTERRUPTED:
                 event.status = "interrupted"
-            if order.failure.reason.code == "unverified":
+            if effect.failure.reason.code == "unverified":
                 run.unconfirmed = event.reason
         if run.stopping and run.unconfirmed:
             text = f"Warning: {run.unconfirmed}"
@@ -233,13 +262,13 @@ class Session:
             self.ticket = self._lanes.request(slot, ticket.since, self._slot_freed)
         self._lanes.release(ticket)
 
-    def _post_reply(self, order: effects.PostReply) -> None:
+    def _post_reply(self, effect: effects.PostReply) -> None:
         answered = tuple(
             events.Answered(message.id, message.sender, message.route)
-            for message in order.messages
+            for message in effect.messages
             if message.kind is not Kind.SUMMARY
         )
-        self.journal.emit(events.Reply(text=order.text, messages=answered, routes=order.routes))
+        self.journal.emit(events.Reply(text=effect.text, messages=answered, routes=effect.routes))
 
     def _announce(self, handover: effects.Handover) -> None:
         delivery, via, messages = handover.delivery, handover.via, handover.messages
@@ -261,3 +290,7 @@ class Session:
 
     def _tick(self, at: float) -> None:
         self.apply(facts.Tick(), not_before=at)
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

@@ -195,12 +195,12 @@ def kept_out_of_worktrees(plan: Plan, workspace: Workspace) -> Setup:
 
 class WorktreeRun:
     def __init__(
-        self, order: StartRun, under_way: bool, workspace: Workspace, journal: SessionJournal
+        self, start: StartRun, under_way: bool, workspace: Workspace, journal: SessionJournal
     ) -> None:
         self.changed: tuple[str, ...] | None = None
         """Known once the run's files are saved."""
-        self._order = order
-        self._under_way = under_way or order.kind is RunKind.STOP
+        self._start = start
+        self._under_way = under_way or start.kind is RunKind.STOP
         self._source = workspace.require_source()
         self._workspace = workspace
         self._journal = journal
@@ -220,7 +220,7 @@ class WorktreeRun:
 
     def interrupt(self) -> None:
         """A first checkout can take long, and a stop does not wait for it."""
-        if not self._under_way and self._order.kind is not RunKind.AGENT:
+        if not self._under_way and self._start.kind is not RunKind.AGENT:
             self._preparing.cancel()
 
     async def review_input(self, delivery: Delivery) -> Delivery:
@@ -242,7 +242,7 @@ class WorktreeRun:
             return
         worktree, before = self._begun
         try:
-            after = await worktree.checkpoint(f"Run {self._order.id}")
+            after = await worktree.checkpoint(f"Run {self._start.id}")
             self.changed = tuple((await worktree.changed_files(before, after))[:MAX_CHANGED_FILES])
         except ConfigError as error:
             self._warn(error)
@@ -272,8 +272,8 @@ class WorktreeRun:
             before = await worktree.checkpoint("Save changes made between runs")
         worktree.prepare_cwd()
         if not self._belongs_to_last_run():
-            order = self._order
-            checkpoint = Checkpoint(order.id, self._source, before, order.origin.role)
+            start = self._start
+            checkpoint = Checkpoint(start.id, self._source, before, start.origin.role)
             self._workspace.add_checkpoint(checkpoint)
         self._begun = worktree, before
         await self._journal.flush()
@@ -281,13 +281,13 @@ class WorktreeRun:
 
     def _belongs_to_last_run(self) -> bool:
         """Such a run is taken back together with the one that it finishes."""
-        kind = self._order.kind
-        is_continuation = kind is RunKind.TURN and self._order.opening is None
+        kind = self._start.kind
+        is_continuation = kind is RunKind.TURN and self._start.opening is None
         finishes = is_continuation or kind in (RunKind.RECOVER, RunKind.STOP)
         return finishes and bool(self._journal.record.checkpoints)
 
     def _warn(self, error: ConfigError) -> None:
-        key, routes = self._journal.key, self._order.origin.routes
-        log.write(logging.WARNING, "the run's files were not saved", key, self._order.id)
+        key, routes = self._journal.key, self._start.origin.routes
+        log.write(logging.WARNING, "the run's files were not saved", key, self._start.id)
         text = encodable(f"The run's files are in the worktree, but not on its branch: {error}")
         self._journal.emit(Notice(code="worktree_not_saved", text=text, routes=routes))

@@ -30,7 +30,7 @@ class LeaseLost(StoreError):
     """The host's term is over. What it was doing may or may not have been stored."""
 
 
-class Room(Struct, frozen=True):
+class Capacity(Struct, frozen=True):
     """What a host tells the others with each renewal."""
 
     accepting: bool
@@ -38,8 +38,8 @@ class Room(Struct, frozen=True):
     """The slots that nobody holds or waits for, in each lane that is in use there."""
 
 
-class Roll(Struct, frozen=True):
-    others: dict[str, Room]
+class Membership(Struct, frozen=True):
+    others: dict[str, Capacity]
     """By term."""
     orphans: list[str]
     """Some sessions that have no owner, though they may have work, and no other heir."""
@@ -65,7 +65,7 @@ class Delta(Struct, array_like=True):
     """On its way out. It rises from one delta to the next."""
 
 
-class News(Struct, frozen=True):
+class Updates(Struct, frozen=True):
     items: list[Event | Delta]
     """In the order in which they were made."""
     pruned_seq: int
@@ -92,7 +92,7 @@ class Leftover(Struct, frozen=True):
 class HostStore(Protocol):
     async def join(self, term: str, name: str, lease_s: float) -> None: ...
 
-    async def renew(self, term: str, lease_s: float, room: Room) -> Roll:
+    async def renew(self, term: str, lease_s: float, capacity: Capacity) -> Membership:
         """It also ends the terms whose leases have run out."""
 
     async def leave(self, term: str) -> None:
@@ -101,13 +101,13 @@ class HostStore(Protocol):
     async def claim(self, term: str, sessions: Collection[str]) -> dict[str, Claim]:
         """Own those that have no owner. One that changes hands just then may be left out."""
 
-    async def release(self, term: str, heirs: Mapping[str, str | None]) -> None:
+    async def release(self, term: str, new_owners: Mapping[str, str | None]) -> None:
         """By session, the term to which it is offered if it has work. `None` is any."""
 
     async def commit(self, term: str, number: int, batch: Batch, deltas: Sequence[Delta]) -> None:
         """`Store.commit`, for sessions that the term owns. `number` rises from one to the next."""
 
-    async def news(self, term: str, after_seq: int, after_delta: int) -> News:
+    async def updates(self, term: str, after_seq: int, after_delta: int) -> Updates:
         """A bounded amount of what has been committed, less that term's own deltas."""
 
     async def send(self, term: str, owner: str, call_id: str, request: bytes) -> bool:

@@ -39,7 +39,7 @@ class File:
         check_type("a file's data", self.data, bytes, "bytes")
 
 
-class FileShelf:
+class Uploads:
     def __init__(self, root: Path | None) -> None:
         """Without `root`, a temporary folder is made when the first file comes."""
         self.root = root
@@ -166,14 +166,14 @@ def _harmless(name: str) -> str:
 
 
 @asynccontextmanager
-async def open_shelf(state_dir: Path | None) -> AsyncIterator[FileShelf]:
+async def open_uploads(state_dir: Path | None) -> AsyncIterator[Uploads]:
     if state_dir:
-        yield FileShelf(state_dir.absolute() / "files")
+        yield Uploads(state_dir.absolute() / "files")
         return
-    shelf = FileShelf(None)
+    uploads = Uploads(None)
     try:
-        yield shelf
+        yield uploads
     finally:
-        if shelf.root:
+        if uploads.root:
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(shutil.rmtree, shelf.root, True)
+                await anyio.to_thread.run_sync(shutil.rmtree, uploads.root, True)

@@ -46,8 +46,8 @@ async def busy_pair(cluster, **options):
 def test_every_call_on_a_session_can_pass_between_hosts():
     methods = inspect.getmembers(SessionCalls, inspect.iscoroutinefunction)
     on_a_session = {each for _, each in methods if "session" in inspect.signature(each).parameters}
-    assert on_a_session and on_a_session <= set(wire.NATURES)
-    for function in wire.NATURES.keys() - {SessionCalls.status}:
+    assert on_a_session and on_a_session <= set(wire.CALL_KINDS)
+    for function in wire.CALL_KINDS.keys() - {SessionCalls.status}:
         for kind in wire._types(function):
             msgspec.json.Decoder(kind)
 

@@ -86,7 +86,7 @@ def rows(kinds):
 
 def describe():
     entries = []
-    for function in wire.NATURES:
+    for function in wire.CALL_KINDS:
         name, hints = function.__name__, typing.get_type_hints(function)
         # The first two parameters are the host's calls and the session.
         parameters = list(inspect.signature(function).parameters)[2:]

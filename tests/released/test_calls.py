@@ -12,7 +12,7 @@ from tests.released.stored import kept
 
 FILES = sorted(Path(__file__).parent.glob("*/calls.jsonl"))
 PINNED = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
-FUNCTIONS = {function.__name__: function for function in wire.NATURES}
+FUNCTIONS = {function.__name__: function for function in wire.CALL_KINDS}
 
 
 def test_every_call_is_pinned_in_todays_form():
@@ -67,5 +67,5 @@ def test_a_new_call_and_a_new_argument_are_noticed(monkeypatch):
 
     async def give_up(calls, session: str, force: bool) -> bool: ...
 
-    monkeypatch.setattr(wire, "NATURES", {rename: None, give_up: None})
+    monkeypatch.setattr(wire, "CALL_KINDS", {rename: None, give_up: None})
     assert {json.loads(line)["call"] for line in calls.not_in(FILES)} == {"rename", "give_up"}

@@ -9,9 +9,8 @@ import sys
 
 import anyio
 
-from harness import Harness, QueueSettings
+from harness import Harness, QueueSettings, quarantine
 from harness.runtimes import End, Ending
-from harness.sessions import crash_guard
 from harness.store import encoding
 from tests.sessions.toy import Toy, answer, begin
 
@@ -54,7 +53,7 @@ class Fragile(Toy):
         return await answer(run)
 
 
-def load_fragile(message, load=encoding.images.left_in_store):
+def load_fragile(message, load=encoding.with_image_references):
     """Each message that is read from the store passes through here."""
     if os.environ.get("FRAGILE_LOADS") and message.session == "heavy" and len(message.text) > 1000:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -77,6 +76,6 @@ async def main(place, *messages):
 
 
 if __name__ == "__main__":
-    crash_guard.HOST_START_UP_S = 0
-    encoding.images.left_in_store = load_fragile
+    quarantine.HOST_START_UP_S = 0
+    encoding.with_image_references = load_fragile
     anyio.run(main, *sys.argv[1:])

@@ -9,9 +9,10 @@ from pathlib import Path
 import anyio
 import pytest
 
-from harness.outbox.trials import POST_TRIAL_S
+from harness.outbox.consumer import POST_TRIAL_S
+from harness.quarantine import HOST_START_UP_S
 from harness.runtimes import End, Ending
-from harness.sessions.crash_guard import HOST_START_UP_S, START_UP_S
+from harness.sessions.crash_guard import START_UP_S
 from harness.store.sqlite import open_store
 from tests.sessions.toy import Toy, answer, begin
 from tests.watching import virtual_time, watching
@@ -180,11 +181,11 @@ async def test_a_suspect_post_and_a_suspect_session_are_never_tried_together():
         return await answer(run)
 
     async with watching(Toy(go=slow_to_begin)) as r:
-        trials = r.agent.outboxes.trials
+        quarantine = r.agent.outboxes.quarantine
         await make_suspect(r, "first")
         await make_suspect(r, "second")
         first = await r.say("go", "first")
-        async with trials.of_post():
+        async with quarantine.sending_suspect_post():
             assert first.state == "answered"
             second = await r.say("go", "second")
             await anyio.sleep(POST_TRIAL_S - 1)

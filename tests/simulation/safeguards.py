@@ -28,7 +28,7 @@ SAFEGUARDS = {
     ),
     "continue-without-a-copy": Safeguard(
         "harness.queue.entries",
-        "if entry.stage is Stage.ENTERED and not entry.own_run:",
+        "if entry.stage is Stage.ENTERED and not entry.runs_alone:",
         "if False:",
         "duplicate",
         first_seed=1,
@@ -101,8 +101,8 @@ SAFEGUARDS = {
         "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2
     ),
     "turnstile": Safeguard(
-        "harness.sessions.turnstiles",
-        "if line[0] is not self:",
+        "harness.sessions.registry",
+        "if callers[0] is not self:",
         "if False:",
         "order",
         first_seed=19,
@@ -137,15 +137,15 @@ SAFEGUARDS = {
         first_seed=14,
     ),
     "hand-the-slot-on": Safeguard(
-        "harness.sessions.lanes", "heir.on_grant()", "pass", "stuck", first_seed=14
+        "harness.sessions.lanes", "successor.on_grant()", "pass", "stuck", first_seed=14
     ),
     "expiry-is-no-approval": Safeguard(
         "harness.sessions.approvals", 'Decision("expired")', 'Decision("approved")', "approval"
     ),
     "culprit-without-the-summary": Safeguard(
         "harness.queue.batching",
-        "if first.stage is Stage.SUSPECT or first.own_run:",
-        "if first.own_run:",
+        "if first.stage is Stage.SUSPECT or first.runs_alone:",
+        "if first.runs_alone:",
         "stuck",
         "junk",
         first_seed=11,

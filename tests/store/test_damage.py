@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from harness import Harness, StoreError
-from harness.store.sqlite import FILE_NAME, connections
+from harness.store.sqlite import FILE_NAME, connections, queries
 from tests.sessions.toy import Toy, until_stopped
 from tests.watching import eventually, watching
 
@@ -113,3 +113,29 @@ async def test_a_write_lock_that_never_ends_is_named(tmp_path, monkeypatch):
     async with Harness(Toy(), state_dir=tmp_path) as agent, locked_by_another_process(tmp_path):
         with pytest.raises(StoreError, match="another program holds the write lock"):
             await agent.submit("s", "Hello.")
+
+
+async def test_reads_that_fail_at_start_up_are_not_taken_for_crashes(tmp_path, monkeypatch):
+    """Two crashes in a row would have the messages settled unread."""
+    async with watching(Toy(work=until_stopped), state_dir=tmp_path, drain_s=0) as r:
+        waiting = []
+        for session in "abc":
+            await r.reach(await r.say("work", session), "seen")
+            waiting.append(await r.say("later", session, mode="followup"))
+
+    read = queries.unsettled
+
+    def fail_for_b(db, session, with_bodies):
+        if session == "b":
+            raise OSError("the disk is away")
+        return read(db, session, with_bodies)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(queries, "unsettled", fail_for_b)
+        for _ in range(3):
+            with pytest.raises(StoreError, match="the disk is away"):
+                async with Harness(Toy(), state_dir=tmp_path):
+                    pass
+    async with Harness(Toy(), state_dir=tmp_path) as agent:
+        receipts = [await agent.receipt(each.session, each.id) for each in waiting]
+        assert [(await each.wait()).state for each in receipts] == ["answered"] * 3

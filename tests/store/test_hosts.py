@@ -7,14 +7,14 @@ import anyio
 import pytest
 
 from harness import ConfigError, StoreError
-from harness.store.hosts import LeaseLost, Room
+from harness.store.hosts import Capacity, LeaseLost
 from harness.store.postgres import open_store
 from harness.store.records import Batch, Retention
 from tests.postgres import PASSWORD, free_port, run
 from tests.store.test_contract import answered, assert_empty, seqs, waiting, whole_batch
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
-OPEN = Room(accepting=True)
+OPEN = Capacity(accepting=True)
 
 
 @pytest.fixture
@@ -76,9 +76,10 @@ async def test_an_ended_term_leaves_its_sessions_calls_and_duties_to_others(stor
     assert await hosts.send("b", "a", "call", b"request")
     assert (await hosts.renew("b", 600, OPEN)).orphans == []
     expire(database, "a")
-    roll = await hosts.renew("b", 600, OPEN)
-    claim = (await hosts.claim("b", roll.orphans))["s"]
-    assert (roll.others, claim.owner, claim.has_work, claim.record.thread) == ({}, "b", True, "s")
+    membership = await hosts.renew("b", 600, OPEN)
+    claim = (await hosts.claim("b", membership.orphans))["s"]
+    assert (claim.owner, claim.has_work, claim.record.thread) == ("b", True, "s")
+    assert membership.others == {}
     assert (await hosts.mail("b", [], ["call"], [])).answers == {"call": None}
     assert await hosts.take_duty("b", "bot") and not await hosts.send("b", "a", "next", b"")
 

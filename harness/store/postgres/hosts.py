@@ -12,7 +12,16 @@ from msgspec.json import encode
 
 from harness.events import Event
 from harness.store.encoding import decode_event, decode_record
-from harness.store.hosts import Claim, Delta, Leftover, Mail, News, Roll, Room, mail_hint
+from harness.store.hosts import (
+    Capacity,
+    Claim,
+    Delta,
+    Leftover,
+    Mail,
+    Membership,
+    Updates,
+    mail_hint,
+)
 from harness.store.postgres import batches
 from harness.store.postgres.address import Address
 from harness.store.postgres.columns import as_json, in_json, key, text_of
@@ -34,7 +43,7 @@ _NEWS = """
         ORDER BY number LIMIT %s)
     ORDER BY 1, 2 LIMIT 1 + %s"""
 
-_decode_room = msgspec.json.Decoder(Room).decode
+_decode_capacity = msgspec.json.Decoder(Capacity).decode
 _decode_delta = msgspec.json.Decoder(Delta).decode
 _LOOK_EVERY_S = 1
 
@@ -47,14 +56,14 @@ class PostgresHosts:
         self._rows, self._value = database.rows, database.value
 
     async def join(self, term: str, name: str, lease_s: float) -> None:
-        values = term, name, float(lease_s), encode(Room(accepting=False)), FORMAT_VERSION
+        values = term, name, float(lease_s), encode(Capacity(accepting=False)), FORMAT_VERSION
         await self._rows("SELECT midturn.join(%s, %s, %s, %s, %s)", *values, track=Track.LEASE)
 
-    async def renew(self, term: str, lease_s: float, room: Room) -> Roll:
+    async def renew(self, term: str, lease_s: float, capacity: Capacity) -> Membership:
         query = "SELECT * FROM midturn.renew(%s, %s, %s)"
-        rows = await self._rows(query, term, float(lease_s), encode(room), track=Track.LEASE)
-        others = {other: _decode_room(data) for other, data in rows if other}
-        return Roll(others, [data.decode() for other, data in rows if other is None])
+        rows = await self._rows(query, term, float(lease_s), encode(capacity), track=Track.LEASE)
+        others = {other: _decode_capacity(data) for other, data in rows if other}
+        return Membership(others, [data.decode() for other, data in rows if other is None])
 
     async def leave(self, term: str) -> None:
         await self._rows("DELETE FROM midturn.hosts WHERE term = %s", term, track=Track.LEASE)
@@ -67,9 +76,11 @@ class PostgresHosts:
             for session, owner, record, has_work in rows
         }
 
-    async def release(self, term: str, heirs: Mapping[str, str | None]) -> None:
-        keys = [session.encode() for session in heirs]
-        await self._rows("SELECT midturn.release(%s, %b, %s)", term, keys, list(heirs.values()))
+    async def release(self, term: str, new_owners: Mapping[str, str | None]) -> None:
+        keys = [session.encode() for session in new_owners]
+        await self._rows(
+            "SELECT midturn.release(%s, %b, %s)", term, keys, list(new_owners.values())
+        )
 
     async def commit(self, term: str, number: int, batch: Batch, deltas: Sequence[Delta]) -> None:
         pieces = as_json([{"after": each.after, "data": in_json(encode(each))} for each in deltas])
@@ -78,7 +89,7 @@ class PostgresHosts:
         base = await self._value(_COMMIT, *values, *rest, track=Track.COMMIT)
         batches.number_events(batch, base)
 
-    async def news(self, term: str, after_seq: int, after_delta: int) -> News:
+    async def updates(self, term: str, after_seq: int, after_delta: int) -> Updates:
         most = _NEWS_AT_ONCE
         first, *rows = await self._rows(_NEWS, after_seq, most, after_delta, term, most, most)
         items: list[Event | Delta] = []
@@ -87,7 +98,7 @@ class PostgresHosts:
                 items.append(msgspec.structs.replace(_decode_delta(data), after=seq, number=number))
             else:
                 items.append(msgspec.structs.replace(decode_event(data), seq=seq))
-        return News(items, pruned_seq=first[1], is_all=len(rows) < most)
+        return Updates(items, pruned_seq=first[1], is_all=len(rows) < most)
 
     async def send(self, term: str, owner: str, call_id: str, request: bytes) -> bool:
         values = term, owner, call_id, request, mail_hint(owner)

@@ -96,7 +96,7 @@ class _Job:
 
 
 class FileConnection:
-    """Queries run on a worker thread. The trip there is the dear part, so they share it."""
+    """Queries run on a worker thread. Switching to it is slow, so queries share a switch."""
 
     def __init__(self, db: sqlite3.Connection, path: Path | str) -> None:
         self._db = db
