@@ -18,7 +18,7 @@ from harness.events import ApprovalRequested
 from harness.queue.commands import command_named
 from harness.queue.state import Reach
 from harness.runtimes import Runtime
-from harness.runtimes.contract import Abilities, abilities_of
+from harness.runtimes.contract import Abilities, abilities_of, check_abilities
 from harness.runtimes.setup import SANDBOXES, Setup, check_permissions
 from harness.store.records import Choices, SessionRecord
 
@@ -197,6 +197,8 @@ class Team:
         for name, profile in profiles.items():
             check_word("a profile's name", name)
             check_type(f"profile {name}", profile, Profile, "a Profile")
+            if profile.runtime:
+                check_abilities(profile.runtime)
             check_known(f"profile {name}", "tool", profile.tools or (), tools)
             self.profiles[name] = self._with_whole_path(profile)
             self._check_taken(f"profile {name}", profile, profile.runtime or runtime)

@@ -9,6 +9,7 @@ from harness.errors import ConfigError, check_type
 from harness.intake.chat_commands import Authorize
 from harness.queue.settings import HostSettings, Override, QueueSettings, read_override
 from harness.runtimes import Runtime
+from harness.runtimes.contract import check_abilities
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
 from harness.store.records import Retention
@@ -83,6 +84,7 @@ def read_team(
     check_type("default_role", default_role, str | None, "a role's name")
     if roles is not None and not roles:
         raise ConfigError("roles is empty, which would let everyone in: name one, or leave it out")
+    check_abilities(runtime)
     for tool in tools:
         check_type("each of tools", tool, Tool, "a Tool")
     names = [tool.name for tool in tools]

@@ -63,13 +63,16 @@ class Approvals:
     ) -> Decision:
         if len(self._open) >= MAX_OPEN:
             return Decision("denied")
-        request.request_id, request.timeout_s = secrets.token_hex(4), self._timeout_s
+        # An agent that stops waiting sooner than we would gives its own time limit.
+        if not 0 < request.timeout_s < self._timeout_s:
+            request.timeout_s = self._timeout_s
+        request.request_id = secrets.token_hex(4)
         request.sender, request.route, request.role = origin.sender, origin.route, origin.role
         entry = self._open[request.request_id] = _Open(request, run, yields_to_steer)
         stops = self._stops
         self._announce(request)
         try:
-            with anyio.move_on_after(self._timeout_s):
+            with anyio.move_on_after(request.timeout_s):
                 await entry.settled.wait()
             decision = entry.decision or self._settle(request.request_id, Decision("expired"))
             await self._journal.flush()
