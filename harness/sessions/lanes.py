@@ -143,6 +143,12 @@ class Lanes:
         traffic = self._traffic[lane]
         return bool(traffic.waiting) or len(traffic.running) > self.limit(lane)
 
+    def is_crowded_out(self, ticket: Ticket) -> bool:
+        """Whether work that could not wait has filled the lane since this slot was granted."""
+        if not ticket.granted or ticket.slot.at_once:
+            return False
+        return len(self._traffic[ticket.slot.lane].running) > self.limit(ticket.slot.lane)
+
     def release(self, ticket: Ticket) -> None:
         """Free a slot, or stop waiting for one."""
         traffic = self._traffic[ticket.slot.lane]

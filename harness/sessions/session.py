@@ -277,7 +277,8 @@ class Session:
     def _hold_ticket(self, now: float) -> Ticket | None:
         """Ask for the slot that the queue wants now. Asking for another keeps the time waited."""
         slot, since = self.queue.slot, now
-        if self.ticket and self.ticket.slot != slot:
+        # While the session waits for a suspect, it holds a slot and has no run yet.
+        if self.ticket and (self.ticket.slot != slot or self._lanes.is_crowded_out(self.ticket)):
             ticket, self.ticket = self.ticket, None
             since = ticket.since
             self._lanes.release(ticket)

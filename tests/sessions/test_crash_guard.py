@@ -11,7 +11,7 @@ import pytest
 
 from harness.outbox.consumer import POST_TRIAL_S
 from harness.quarantine import HOST_START_UP_S
-from harness.runtimes import End, Ending
+from harness.runtimes import Activity, End, Ending
 from harness.sessions.crash_guard import START_UP_S
 from harness.store.sqlite import open_store
 from tests.sessions.toy import Toy, answer, begin
@@ -232,3 +232,24 @@ async def test_a_stop_reaches_work_whose_recovery_waits_for_its_turn():
         assert recoveries == []
         await r.agent.stop("s")
         assert recoveries == [(1, True)]
+
+
+@virtual_time
+async def test_a_slot_that_is_held_while_a_suspect_waits_does_not_take_its_lane_over_the_limit():
+    starts = {}
+
+    class StartsTurns(Toy):
+        async def run(self, run):
+            starts[run.session, run.kind] = anyio.current_time()
+            self.own_work = run.own_work
+            if run.kind == "agent":
+                await anyio.sleep(HOST_START_UP_S + 2)
+            return await answer(run)
+
+    async with watching(StartsTurns(), max_concurrent=1) as r:
+        await r.settled(await r.say("hello"))
+        await make_suspect(r, "suspect")
+        held = await r.say("hello", "suspect")
+        r.agent.runtime.own_work.report(Activity(turn=True))
+        assert await r.settled(held) == ["answered"]
+    assert (starts["s", "agent"], starts["suspect", "turn"]) == (0, HOST_START_UP_S + 2)
