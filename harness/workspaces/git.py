@@ -12,6 +12,7 @@ from anyio.abc import ByteReceiveStream, Process
 from anyio.to_thread import run_sync
 
 from harness.errors import ConfigError
+from protocol.processes import marked
 from protocol.transports.stdio import current_spawner
 
 DEADLINE_S = 120.0
@@ -127,13 +128,12 @@ class Git:
 
 
 def _signal_all(mark: str, number: int) -> bool:
-    """Returns whether any process has the mark. It finds none without Linux's `/proc`."""
-    wanted, found = os.fsencode(f"{_MARK}={mark}"), False
-    for environment in Path("/proc").glob("[0-9]*/environ"):
+    """Signal every process that has the mark, and return whether there was one."""
+    found = False
+    for process in marked([f"{_MARK}={mark}"]):
         with suppress(OSError):
-            if wanted in environment.read_bytes().split(b"\0"):
-                os.kill(int(environment.parent.name), number)
-                found = True
+            os.kill(process.pid, number)
+            found = True
     return found
 
 

@@ -1,0 +1,40 @@
+"""Finds processes by a variable in their environment. It finds none without Linux's `/proc`.
+
+A process can outlive its parent and detach itself, but it keeps the environment that it was started
+with. So a variable there, its mark, says whose it is.
+"""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    leader: int
+    """The leader of its session, in the operating system's sense."""
+    started_ticks: int
+    variables: list[bytes]
+    arguments: list[bytes]
+
+
+def marked(marks: Collection[str]) -> Iterator[Process]:
+    """The processes that have one of `marks`, as `NAME=VALUE`."""
+    wanted = {os.fsencode(mark) for mark in marks}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            variables = (folder / "environ").read_bytes().split(b"\0")
+            if wanted.isdisjoint(variables):
+                continue
+            stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            yield Process(
+                pid=int(folder.name),
+                parent=int(stat[1]),
+                leader=int(stat[3]),
+                started_ticks=int(stat[19]),
+                variables=variables,
+                arguments=(folder / "cmdline").read_bytes().rstrip(b"\0").split(b"\0"),
+            )
