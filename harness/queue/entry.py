@@ -43,6 +43,8 @@ class Entry(Struct, eq=False, omit_defaults=True):
     presence: Presence = Presence.ABSENT
     delivery: str | None = None
     tries: int = 0
+    continued: bool = False
+    """It was left unseen in the history, and a continuation was started for it."""
     pauses: int = 0
     """How many it has waited through. After one, meeting the same limit again does not fail it."""
     withdrawn: Reason | None = None

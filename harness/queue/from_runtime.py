@@ -9,7 +9,7 @@ from harness.queue.effects import EndRun, Hand, Notify, PostReply
 from harness.queue.message import Kind, Message, Outcome, Reason, routes_of
 from harness.queue.model import End, Ending, Fallback, RunKind, State
 from harness.queue.state import ActiveRun, QueueState
-from harness.queue.transitions import UNENTERED_STAGES, Change, Evidence, Move
+from harness.queue.transitions import UNENTERED_STAGES, Change, Evidence, Move, Stage
 from harness.queue.verdicts import Verdict
 
 NO_ANSWER = "The agent finished without giving an answer."
@@ -163,6 +163,7 @@ def _apply_verdicts(
             continue
         if verdict is Verdict.RETRY:
             entry.tries += 1
+            entry.continued |= entry.stage is Stage.ENTERED
         elif verdict is Verdict.RERUN:
             entries.owe_second_run(entry)
         kept.append(entry)

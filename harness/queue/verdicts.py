@@ -105,7 +105,7 @@ def _standing(entry: Entry, opening: str | None) -> Standing:
     if entry.stage is Stage.SEEN:
         steered = entry.mode is Mode.STEER_BACKLOG and entry.via is Via.STEER
         # A continuation was a run of its own already, so such a message gets no further one.
-        was_continued = entry.tries and not entry.redelivered
+        was_continued = entry.continued and not entry.redelivered
         if steered and not was_continued and not entry.withdrawn:
             return Standing.OWED_A_RUN
         return Standing.SEEN

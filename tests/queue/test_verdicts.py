@@ -107,8 +107,10 @@ def test_nothing_goes_on_that_was_stopped_or_may_have_been_read_unless_its_mode_
 def test_a_backlog_steer_is_owed_its_run_after_a_redelivery_and_not_after_a_continuation():
     fields = {"stage": Stage.SEEN, "mode": Mode.STEER_BACKLOG, "via": Via.STEER, "tries": 1}
     for redelivered, verdict in ((True, Verdict.RERUN), (False, Verdict.ANSWER)):
-        entry = Entry(Message("m", ""), redelivered=redelivered, **fields)
+        entry = Entry(Message("m", ""), redelivered=redelivered, continued=True, **fields)
         assert judge(entry, End.COMPLETED, None).verdict is verdict
+    never_left = Entry(Message("m", ""), **fields)  # A crash has cost it a try all the same.
+    assert judge(never_left, End.COMPLETED, None).verdict is Verdict.RERUN
 
 
 def test_tries_run_out():
