@@ -22,7 +22,7 @@ import anyio
 from harness.quarantine import Quarantine
 from harness.queue.model import RunKind
 from harness.sessions.journal import SessionJournal
-from harness.sessions.timer import Timer
+from harness.sessions.tasks import Timer
 
 MAX_FAILED_RECOVERIES = 2
 START_UP_S = 30

@@ -25,7 +25,8 @@ from harness.runtimes import Decision
 from harness.sessions.crash_guard import MAX_FAILED_RECOVERIES
 from harness.sessions.journal import Journal, SessionJournal
 from harness.sessions.run_output import spending, storable_copy, storable_event
-from harness.sessions.session import Services, Session, SessionTasks
+from harness.sessions.session import Services, Session
+from harness.sessions.tasks import SessionTasks
 from harness.store.contract import Store
 from harness.store.records import Forgotten, SessionRecord, Unsettled
 from protocol.tasks import Signal, background

@@ -5,16 +5,14 @@ effect, and brings the session's timer and its slot in a lane up to date. It nev
 other task sees the session half changed, and all that one fact changes is committed together.
 """
 
-import contextvars
 import math
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
-from anyio.abc import TaskGroup
 
 from harness import events
 from harness.errors import ConfigError
@@ -33,7 +31,7 @@ from harness.sessions.crash_guard import CrashGuard
 from harness.sessions.journal import SessionJournal
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
-from harness.sessions.timer import Timer, Timers
+from harness.sessions.tasks import SessionTasks, Timer
 from harness.sessions.workspace import Workspace
 from harness.team import Plan, Team
 from harness.validation.validator import Validator
@@ -59,24 +57,6 @@ class Services:
     host_calls: HostCalls
     validator: Validator
     approval_timeout_s: float
-
-
-class SessionTasks:
-    """Starts the tasks of sessions. Make it right after opening the runtimes.
-
-    Every task gets the context variables of that moment, and not those of whoever happened to free
-    a slot. So no caller's variables leak into another's run, and a runtime that is open in two
-    harnesses can tell which one a run is from.
-    """
-
-    def __init__(self, group: TaskGroup) -> None:
-        self._group = group
-        self._context = contextvars.copy_context()
-        self.timers = Timers()
-        self.start(self.timers.keep_time)
-
-    def start(self, function: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
-        self._context.run(self._group.start_soon, function, *arguments)
 
 
 class Session:
@@ -105,8 +85,8 @@ class Session:
         self._tasks = tasks
         self._own_work = own_work
         self._on_change = on_change
-        self._timer = Timer(tasks.timers)
-        self._crash_guard = CrashGuard(journal, services.quarantine, Timer(tasks.timers))
+        self._timer = Timer(tasks)
+        self._crash_guard = CrashGuard(journal, services.quarantine, Timer(tasks))
 
     def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
         """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""

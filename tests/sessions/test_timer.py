@@ -5,18 +5,17 @@ import weakref
 from contextlib import asynccontextmanager
 
 import anyio
+import trio
 
-from harness.sessions.timer import Timer, Timers
+from harness.sessions.tasks import SessionTasks, Timer
 from protocol.tasks import background
 from tests.watching import virtual_time
 
 
 @asynccontextmanager
 async def running():
-    timers = Timers()
-    async with background() as tasks:
-        tasks.start_soon(timers.keep_time)
-        yield timers
+    async with background() as group:
+        yield SessionTasks(group)
 
 
 @virtual_time
@@ -29,8 +28,8 @@ async def test_each_timer_rings_once_at_the_time_that_it_was_last_set_for():
 
         return ring
 
-    async with running() as timers:
-        clocks = [Timer(timers) for _ in range(50)]
+    async with running() as tasks:
+        clocks = [Timer(tasks) for _ in range(50)]
         for _ in range(5000):
             number = chance.randrange(50)
             due[number] = anyio.current_time() + chance.choice([1, 5, 40, 3600, math.inf])
@@ -43,13 +42,14 @@ async def test_each_timer_rings_once_at_the_time_that_it_was_last_set_for():
 
 
 @virtual_time
-async def test_a_timer_that_the_one_before_has_put_off_does_not_ring():
+async def test_a_timer_that_is_put_off_when_it_is_already_due_does_not_ring():
     rung = []
-    async with running() as timers:
-        first, second = Timer(timers), Timer(timers)
-        at = anyio.current_time() + 1
-        first.set(at, lambda _: second.set(at + 5, rung.append))
-        second.set(at, rung.append)
+    async with running() as tasks:
+        timer, at = Timer(tasks), anyio.current_time() + 1
+        timer.set(at, rung.append)
+        await anyio.wait_all_tasks_blocked()
+        trio.lowlevel.current_clock().jump(2)
+        timer.set(at + 5, rung.append)
         await anyio.sleep(10)
     assert rung == [at + 5]
 
@@ -60,13 +60,14 @@ async def test_timers_that_are_no_longer_set_neither_pile_up_nor_keep_their_sess
         def tick(self, at):
             raise AssertionError("it rang")
 
-    async with running() as timers:
+    async with running() as tasks:
         for _ in range(10_000):
-            session, timer = Session(), Timer(timers)
+            session, timer = Session(), Timer(tasks)
             timer.set(anyio.current_time() + 3600, session.tick)
             timer.set(math.inf, session.tick)
+        await anyio.wait_all_tasks_blocked()
         last = weakref.ref(session)
         del session
         gc.collect()
         assert last() is None
-        assert len(timers._alarms) < 100
+        assert len(anyio.get_running_tasks()) < 100
