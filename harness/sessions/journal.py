@@ -24,13 +24,13 @@ from msgspec.structs import astuple, replace
 
 from harness import traces
 from harness.errors import ConfigError, HarnessClosed, MidturnError, StoreError
-from harness.events import Attachment, Event, ReceiptChanged, Reply
+from harness.events import Attachment, Event, ReceiptChanged, Reply, RunStarted
 from harness.log import log_event, log_receipt
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind, Subscribers
 from harness.queue.entry import Entry
 from harness.queue.message import Kind, Message, images_are_in_memory, with_image_references
-from harness.queue.model import State
+from harness.queue.model import RunKind, State
 from harness.receipts import Receipt, describe
 from harness.runtimes.streaming import Items, Page, PagedTranscript, Snapshot
 from harness.store.contract import Store
@@ -490,6 +490,12 @@ class SessionJournal:
     def emit(self, event: Event) -> None:
         event.session, event.run = self.key, self.record.run
         self._journal.emit(event)
+
+    def run_started(self, kind: RunKind, provider_name: str) -> None:
+        """Emit `run.started` for the run in the record. `provider_name` is for its span."""
+        if self._journal.spans and self.record.run:
+            self._journal.spans.expect_run(self.key, self.record.run, provider_name)
+        self.emit(RunStarted(kind=kind))
 
     def attach(self, event: Attachment, data: bytes) -> None:
         self._journal.save_attachment(self.key, event.id, data)

@@ -25,6 +25,7 @@ from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
 from harness.queue.work import Origin
 from harness.runtimes import OwnWork
+from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.approvals import Approvals
 from harness.sessions.crash_guard import CrashGuard
@@ -182,7 +183,8 @@ class Session:
         ticket.on_wanted = self.run.queue_changed.notify
         journal.update(run=self.run.id)
         self._crash_guard.run_started(start.kind)
-        journal.emit(events.RunStarted(kind=start.kind))
+        runtime = self.team.holder(journal.record) or self.team.runtime
+        journal.run_started(start.kind, abilities_of(runtime).provider_name)
         if start.opening:
             self._announce(start.opening)
         self._tasks.start(self.run.execute)
