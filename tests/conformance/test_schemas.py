@@ -82,6 +82,8 @@ def test_the_protocol_schema_has_every_method_that_the_client_and_the_runtime_na
     strings = {text for path in paths for text in re.findall(r'"([\w/]+)"', path.read_text())}
     named = strings & {method for _, method in target.schema.frames}
     assert "turn/steer" in named
+    # The client refuses these two legacy requests if they come, and loses nothing if they never do.
+    named -= {"applyPatchApproval", "execCommandApproval"}
     assert named - {method for _, method in relied_on().frames} == set()
 
 
