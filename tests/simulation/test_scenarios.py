@@ -106,7 +106,6 @@ def test_the_command_of_a_turn_that_was_interrupted_unheard_is_ended(seed, absen
 # Modes
 
 
-@known_fault("the try that a crash costs a steer which never left is taken for its own run")
 def test_a_backlog_steer_that_came_while_codex_was_down_still_gets_its_run(seed):
     async def script(scene):
         first = await scene.begin_turn()
@@ -157,7 +156,6 @@ async def make_suspects(scene, *sessions):
     scene.kill_host()
 
 
-@known_fault("a session keeps its slot while it waits as a suspect, and other runs pass the limit")
 def test_a_run_that_waited_as_a_suspect_keeps_to_its_lanes_limit(seed):
     async def script(scene):
         await make_suspects(scene, "waits", "stopped")
