@@ -50,15 +50,47 @@ _DEFAULT_QUEUE = QueueSettings()
 
 
 class Harness(anyio.AsyncContextManagerMixin):
-    """Owns every task and process for the length of its `async with`.
+    """Runs many chat sessions on one runtime, and gives every message one true outcome.
 
-    With `state_dir` it is durable. `channels` overrides `queue` by `Route.channel`.
-    `max_concurrent` is the limit of the lane `main`. `authorize(message, command)` decides who may
-    use which chat command; without it, anyone may, except that `/approve` is for the sender who
-    started the run. `profiles` say where and how sessions work, and `roles` what senders may do.
-    With `store`, a postgresql:// URL, it is one of several hosts, and `lease_s` is how long the
-    others wait for it when it dies.
-    Leaving the block lets accepted work run for `drain_s`, then stops it.
+    Use it with `async with`: it owns every task and process for the length of the block. Leaving
+    the block lets accepted work run for `drain_s`, and then stops it.
+
+    A `session` is any text of up to 512 characters that names one conversation. It comes to exist
+    with its first message. Besides what its own docstring names, every method can raise
+    `ConfigError` for a wrong argument, `HarnessClosed` outside the block, and `StoreError`.
+
+    Args:
+        runtime: What carries out the runs, such as `CodexRuntime()`.
+        queue: What happens to a message that arrives while its session is busy.
+        channels: By `Route.channel`, overrides of `queue` and a default profile, such as `{"slack":
+            {"mode": "collect", "profile": "web"}}`.
+        state_dir: The folder in which everything is stored. Without it or `store`, nothing outlives
+            the process.
+        max_concurrent: How many runs the lane `main` holds at once.
+        lanes: By name, a `Lane` or the number of its slots.
+        tools: The host's own tools, which the model may call.
+        authorize: `authorize(message, command)` says whether that chat command may be used, and may
+            be async. Without it and without `roles`, anyone may use any, except that `/approve` is
+            for the sender who started the run.
+        run_timeout_s: A run that takes longer is stopped, and fails.
+        approval_timeout_s: A request that has no answer by then is denied.
+        ageing_s: How much waiting for a slot is worth one step of priority.
+        drain_s: How long accepted work may go on once the block is left.
+        keep_events: How many events are kept, of all sessions together.
+        keep_receipts_s: How long after its outcome a receipt is kept, and its id is a duplicate.
+        bot_name: The bot's name in the chat product. A command for another bot is ignored.
+        profiles: By name, where and how sessions work.
+        roles: By name, what senders may do. With them, every message needs a role.
+        default_role: The role of a message that names none.
+        keep_history_s: How long the whole texts that `history` returns are kept. 0 keeps none.
+        store: A postgresql:// URL. With it, this is one of several hosts that share the sessions.
+        lease_s: How long the other hosts wait for this one when it dies, from 1 to 3600.
+
+    Raises:
+        ConfigError: An argument is wrong, or a runtime cannot enforce a profile's or a role's
+            setting.
+        StartupError: On entering, if a runtime cannot start or a profile's folder is missing.
+        StoreError: On entering, if the store cannot be used.
     """
 
     def __init__(
@@ -148,10 +180,31 @@ class Harness(anyio.AsyncContextManagerMixin):
         files: Sequence[GivenFile] = (),
         output_schema: Mapping[str, Any] | None = None,
     ) -> Receipt:
-        """Accept a message, and return its receipt once it is stored. Never waits for a run.
+        """Accept a message, and return its receipt once it is stored. It never waits for a run.
 
-        Content that cannot be used gives a `rejected` receipt. A repeated `message_id` gives the
-        first receipt. Raises `ConfigError` for a wrong argument, and `StoreError`.
+        A message that cannot be taken raises nothing: its receipt is `rejected`, with the reason.
+        So it is for one that comes after the harness has closed.
+
+        Args:
+            session: The conversation that the message belongs to.
+            text: What the sender wrote. It may be empty if there are `images` or `files`.
+            sender: The sender's name, as the model sees it.
+            route: Where in the chat product the reply goes.
+            message_id: The message's id, by default a random one. Repeating an id in a session
+                returns the first receipt, so a call that failed can safely be made again.
+            images: Each is a `Path`, bytes or a data URL. A `str` is never read as a path.
+            mode: The queue mode, for this message alone.
+            commands: Whether text such as `/stop` is a command. If not, it goes to the model.
+            lane: The lane in which its run waits for a slot, by default `main`.
+            priority: `foreground`, `normal` or `background`. The default depends on the lane.
+            role: The sender's role. By default it is `default_role`, and inside a tool the run's.
+            files: Each is a `Path` or a `File`. They are saved where the agent can read them.
+            output_schema: A JSON Schema for the answer. The message then gets a run of its own, and
+                `Receipt.output` has the validated value.
+
+        Raises:
+            ConfigError: An argument has the wrong type, or `output_schema` is not a valid schema.
+            StoreError: The message could not be stored.
         """
         check_type("images", images, list | tuple, "a list of images")
         check_type("files", files, list | tuple, "a list of files")
@@ -182,7 +235,11 @@ class Harness(anyio.AsyncContextManagerMixin):
         message_id: str | None = None,
         role: str | None = None,
     ) -> Receipt:
-        """Queue a review as a run of its own. Without instructions: the uncommitted changes."""
+        """Queue a review as a run of its own, and return its receipt.
+
+        Without `instructions`, the agent reviews the uncommitted changes. `session`, `sender`,
+        `route`, `message_id` and `role` are as in `submit`.
+        """
         message = make_message(
             Kind.REVIEW,
             session,
@@ -197,7 +254,11 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def compact(
         self, session: str, *, message_id: str | None = None, role: str | None = None
     ) -> Receipt:
-        """Queue a compaction of the session's history as a run of its own."""
+        """Queue a compaction of the history as a run of its own, and return its receipt.
+
+        `session`, `message_id` and `role` are as in `submit`. Without any role, it takes that of
+        the run before it.
+        """
         message = make_message(Kind.COMPACT, session, "", message_id=message_id, role=role)
         return await self._accept(Submission(message))
 
@@ -213,16 +274,32 @@ class Harness(anyio.AsyncContextManagerMixin):
         route: Route | None = None,
         role: str | None = None,
     ) -> Receipt:
-        """Hand a finished subagent's result to its parent session, as data.
+        """Hand a finished subagent's result to its parent as data, and return its receipt.
 
-        The times are Unix times, and order the results. A repeated `run_id` is a duplicate.
+        It steers a parent that is running, and starts one that is idle.
+
+        Args:
+            session: The parent's session.
+            text: The result. It is cut to 6,000 characters.
+            run_id: The id of the subagent's run, by default a random one. Repeating it returns the
+                first receipt.
+            ended_at: The Unix time at which the subagent ended, by default now. Waiting results are
+                ordered by it.
+            created_at: The Unix time at which it began, which orders results that ended together.
+            metadata: Further facts that the model is shown with the result.
+            route: Where the parent's reply goes.
+            role: As in `submit`.
         """
         run_id = run_id or secrets.token_hex(8)
         message = make_result(session, text, run_id, ended_at, created_at, metadata, route, role)
         return await self._accept(Submission(message))
 
     async def retry(self, session: str, message_id: str) -> Receipt:
-        """Send a failed message again. Asking twice gives the same new receipt."""
+        """Send the failed message `message_id` of `session` again, and return the new receipt.
+
+        Asking twice returns the same new receipt. Raises `ConfigError` if the message is unknown,
+        has not failed, or is no longer in the history.
+        """
         receipt = await self.receipt(session, message_id)
         past = await self._require_open().store.past_message(session, message_id)
         return await self._accept(Submission(second_try(message_id, receipt, past)))
@@ -230,54 +307,77 @@ class Harness(anyio.AsyncContextManagerMixin):
     # Changing it, and taking it back
 
     async def edit(self, session: str, message_id: str, text: str) -> bool:
-        """Change a message's text in its place. False if it no longer waits."""
+        """Give the waiting message `message_id` of `session` a new `text`, in its place.
+
+        Returns True if the model will get only the new text, and False if the message no longer
+        waits. The new text is never a command. Raises `ConfigError` if `submit` would reject it.
+        """
         check_key("message_id", message_id)
         check_type("text", text, str, "a str")
         return await self._call(SessionCalls.edit, session, message_id, text)
 
     async def promote(self, session: str, message_id: str) -> bool:
-        """Send a message now: as a steer, or else as the next run. False if it no longer waits."""
+        """Send the waiting message `message_id` of `session` now, ahead of all that waits.
+
+        It steers the run if it may, and else opens the next. Returns False if it no longer waits.
+        """
         check_key("message_id", message_id)
         return await self._call(SessionCalls.promote, session, message_id)
 
     async def stop(
         self, session: str, *, background: bool = False, role: str | None = None
     ) -> StopReport:
-        """Cancel what waits, pause the goal, and end the run and the subagents.
+        """Cancel what waits in `session`, pause its goal, and end its run and its subagents.
 
         With `background`, also end the commands that earlier runs left running. With `role`, spare
-        what that role may not end. Returns once all the rest has really ended.
+        what that role may not end. Returns once all the rest has really ended, with a report of
+        what that was.
         """
         self._options.team.roles.get(role)
         return await self._call(SessionCalls.stop, session, bool(background), role)
 
     async def cancel(self, session: str, message_id: str) -> bool:
-        """Withdraw one message. False if it no longer waits."""
+        """Withdraw the message `message_id` of `session`. Returns False if it no longer waits."""
         check_key("message_id", message_id)
         return await self._call(SessionCalls.cancel, session, message_id)
 
     async def clear_lane(self, lane: str) -> int:
-        """Reject the lane's waiting messages, and return how many. Runs go on."""
+        """Reject the messages that wait for `lane`, and return how many. Runs go on."""
         return await self._require_open().clear_lane(lane)
 
     async def drain(self, timeout_s: float | None = None) -> None:
-        """Refuse new work for good, and wait up to `timeout_s` (`drain_s`) for the rest."""
+        """Refuse new work for good, and wait for the work that has been accepted.
+
+        It returns after `timeout_s` at the latest, by default `drain_s`, and stops nothing.
+        """
         if timeout_s is None:
             timeout_s = self._options.drain_s
         await self._require_opened().drain(timeout_s)
 
-    # Approvals. Each returns once the decision is stored, and raises `UnknownRequest` unless that
-    # request is open in that session. `by` is recorded. With `role`, they raise `NotAllowed` unless
-    # that role may settle the request.
+    # Approvals and questions
 
     async def approve(
         self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
     ) -> None:
+        """Approve the open request `request_id` of `session`, and return once that is stored.
+
+        `by` names who decided, for the `approval.resolved` event. Without `role` the call is the
+        host's own, and may settle anything.
+
+        Raises:
+            UnknownRequest: No such request is open in that session.
+            NotAllowed: That role may not approve it.
+            ConfigError: The request asks questions, and so needs `answer`.
+        """
         await self._call(SessionCalls.approve, session, request_id, _decider(by, role))
 
     async def deny(
         self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
     ) -> None:
+        """Deny the open request `request_id` of `session`, and return once that is stored.
+
+        `by` and `role` are as in `approve`. Raises `UnknownRequest` and `NotAllowed`.
+        """
         await self._call(SessionCalls.deny, session, request_id, _decider(by, role))
 
     async def answer(
@@ -289,12 +389,17 @@ class Harness(anyio.AsyncContextManagerMixin):
         by: str | None = None,
         role: str | None = None,
     ) -> None:
-        """`answers` maps the ids of the request's questions to their answers."""
+        """Answer the open request `request_id` of `session`, and return once that is stored.
+
+        `answers` maps the ids of its questions to a text or a list of texts. `by` and `role` are as
+        in `approve`. Raises `UnknownRequest`, `NotAllowed`, and `ConfigError` for a question that
+        was not asked.
+        """
         await self._call(
             SessionCalls.answer, session, request_id, dict(answers), _decider(by, role)
         )
 
-    # A session as a whole. Each raises `ConfigError` with the reason, and has then changed nothing.
+    # A session as a whole
 
     async def configure(
         self,
@@ -304,31 +409,51 @@ class Harness(anyio.AsyncContextManagerMixin):
         model: str | UnsetType | None = UNSET,
         effort: str | UnsetType | None = UNSET,
     ) -> None:
-        """In force from the next run. What is left out stays, and `None` takes a choice back."""
+        """Choose the `profile`, the `model` and the `effort` of `session`, from its next run on.
+
+        What is left out stays, and `None` takes a choice back. Raises `ConfigError`, and changes
+        nothing, if the profile is unknown or its runtime cannot take the choice.
+        """
         given = {"profile": profile, "model": model, "effort": effort}
         changes = {name: value for name, value in given.items() if value is not UNSET}
         await self._call(SessionCalls.configure, session, changes)
 
     async def fork(self, session: str, new_session: str, *, before: str | None = None) -> None:
-        """Copy the conversation: all its finished runs, or those before that message's."""
+        """Copy the conversation and the settings of `session` to `new_session`.
+
+        The copy has all finished runs, or with `before`, the id of a message, those before that
+        message's run. Raises `ConfigError`, and changes nothing, if `new_session` has a
+        conversation already or the runtime cannot fork there.
+        """
         check_key("new_session", new_session)
         if before is not None:
             check_key("before", before)
         await self._call(SessionCalls.fork, session, new_session, before)
 
     async def attach(self, session: str, thread: str) -> None:
-        """Go on in a thread that was started elsewhere. The session must be idle."""
+        """Let `session` go on in `thread`, the runtime's id of a thread that began elsewhere.
+
+        Raises `ConfigError`, and changes nothing, if the session has work, another session has the
+        thread, or the runtime cannot take it.
+        """
         check_key("thread", thread)
         await self._call(SessionCalls.attach, session, thread)
 
     async def forget(self, session: str) -> None:
-        """Stop the session, and delete all that is kept of it."""
+        """Stop `session`, and delete all that the store and the runtimes keep of it.
+
+        If a step fails, it raises `ConfigError` or `StoreError`, and can be called again.
+        """
         await self._call(SessionCalls.forget, session)
 
     async def undo(self, session: str, *, role: str | None = None) -> UndoReport:
-        """Take back an idle session's last run, in its worktree and in its conversation.
+        """Take back the last run of `session`, in its worktree and in its conversation.
 
-        With `role`, raises `NotAllowed` unless that role may steer the run's.
+        Returns which files were put back, and where their newer state is kept.
+
+        Raises:
+            ConfigError: The session has work, has no worktree, or has no run left to take back.
+            NotAllowed: `role` is given, and may not steer the role of that run.
         """
         self._options.team.roles.get(role)
         return await self._call(SessionCalls.undo, session, role)
@@ -345,21 +470,31 @@ class Harness(anyio.AsyncContextManagerMixin):
         max_age_s: float = MAX_AGE_S,
         limit: int | None = None,
     ) -> AbstractAsyncContextManager[Consumer]:
-        """The posts for `name`, from its first use on, of that `channel` and session `prefix`.
+        """Consume the posts that chats should get: `async with` gives an iterator of `Post`s.
 
-        Each route has one post out at a time, and `limit` are out at most: by default, as many as
-        the limit of open files allows. One that is not settled in `lease_s` comes again. One that
-        is older than `max_age_s` is given up.
+        Each route has one post out at a time.
+
+        Args:
+            name: The outbox's name. Posts are kept for it from its first use on.
+            channel: Take only the posts whose route has this channel.
+            prefix: Take only the posts of sessions whose keys begin so.
+            lease_s: A post that is not settled in this time comes again.
+            max_age_s: A post that is older is given up.
+            limit: How many posts may be out at once. By default, as many as the limit of open files
+                allows.
+
+        Raises:
+            ConfigError: The name was first used with another `channel` or `prefix`.
         """
         return consume(self.outboxes, Wanted(name, channel, lease_s, max_age_s, limit, prefix))
 
     @property
     def outboxes(self) -> Outboxes:
-        """For `backlogs()`, `given_up(name)`, `resend(name, key)` and `remove(name)`."""
+        """The calls on all outboxes: `backlogs`, `given_up`, `resend` and `remove`."""
         return self._require_opened().outboxes
 
     async def posts(self, session: str, message_id: str) -> list[PostStatus]:
-        """What became of the posts for a message, in each outbox."""
+        """Return how the posts for the message `message_id` of `session` stand, in each outbox."""
         check_key("session", session)
         check_key("message_id", message_id)
         return await self.outboxes.of_message(session, message_id)
@@ -367,21 +502,27 @@ class Harness(anyio.AsyncContextManagerMixin):
     # For a gateway that runs on several hosts, or must outlive its process
 
     def notes(self, name: str, *, keep: int | None = None) -> Notes:
-        """Small values in the store. With `keep`, only what the last `keep` writes wrote stays."""
+        """Return the book of small values called `name`, which is kept in the store.
+
+        With `keep`, only the values that the last `keep` writes have written stay.
+        """
         return Notes(self._require_open().store.notes, name, keep)
 
     def duty(self, name: str) -> AbstractAsyncContextManager[object]:
-        """Wait until no block of that name is open on any host, and keep the others waiting.
+        """Return a lock called `name`, for `async with`, that one task of all hosts can hold.
 
         If this host loses its lease, the block is cut short with a `StoreError`.
         """
         check_key("name", name)
         return self._require_open().duty(name)
 
-    # Looking
+    # Reading
 
     async def diff(self, session: str) -> str:
-        """A patch of all that has changed in the session's worktree since its branch began."""
+        """Return a patch of all that has changed in the worktree of `session` since it began.
+
+        Raises `ConfigError` if the session's profile gives it no worktree.
+        """
         return await self._call(SessionCalls.diff, session)
 
     @property
@@ -393,10 +534,17 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def events(
         self, session: str | None = None, *, after: int | None = None, store_id: str | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """Follow one session, which need not exist yet, or all. Ends when the harness closes.
+        """Follow events: `async with` gives an iterator, which ends when the harness closes.
 
-        `after` is the `seq` to resume from, and 0 the oldest that is kept. `store_id` says in which
-        store it was counted. Raises `EventsMissed`.
+        Args:
+            session: The session to follow, which need not exist yet. By default, all.
+            after: The `seq` to resume from, or 0 for the oldest event that is kept. By default,
+                only what happens from now on.
+            store_id: The `store_id` of the harness in which `after` was counted.
+
+        Raises:
+            EventsMissed: Those events are not kept or are another store's, or the subscriber has
+                fallen too far behind.
         """
         if session is not None:
             check_key("session", session)
@@ -407,16 +555,24 @@ class Harness(anyio.AsyncContextManagerMixin):
             yield subscription
 
     async def status(self, session: str) -> Status:
+        """Return a snapshot of `session`. One that has never been used is idle."""
         return await self._call(SessionCalls.status, session)
 
     async def receipt(self, session: str, message_id: str) -> Receipt | None:
-        """Find a receipt again, also after a restart."""
+        """Find the receipt of the message `message_id` of `session`, also after a restart.
+
+        Returns `None` if there is no such message, or its receipt is no longer kept.
+        """
         check_key("session", session)
         check_key("message_id", message_id)
         return await self._require_open().receipt(session, message_id)
 
     async def history(self, session: str, *, after: int = 0, limit: int = 100) -> list[HistoryItem]:
-        """Whole messages and replies, oldest first. Read on after the last `seq` until none."""
+        """Return a page of the whole messages and replies of `session`, oldest first.
+
+        The page begins past the `seq` in `after`, and has `limit` items at most, up to 1,000. Large
+        items end it sooner, so only an empty page is the end.
+        """
         if not (isinstance(after, int) and 0 <= after <= sys.maxsize):
             raise ConfigError(f"after must be an item's seq, not {after!r:.60}")
         if not (isinstance(limit, int) and 1 <= limit <= MAX_HISTORY_PAGE):
@@ -426,7 +582,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         return await self._call(SessionCalls.history, session, after, limit)
 
     async def usage(self, session: str) -> list[TokenCount]:
-        """The session's tokens, by the model and by the sender who started each run."""
+        """Return the tokens of `session`, by the model and by the sender who started each run."""
         check_key("session", session)
         store = await self._flushed_store()
         return await store.usage(session)
@@ -434,7 +590,10 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def attachment(
         self, session: str, attachment_id: str, *, start: int = 0, size: int | None = None
     ) -> bytes | None:
-        """The file that an `attachment` event announced, or a part. `None` if it is not kept."""
+        """Return the file that an `attachment` event of `session` announced as `attachment_id`.
+
+        `start` and `size` choose a part of its bytes. Returns `None` if it is not kept.
+        """
         check_key("session", session)
         check_key("attachment_id", attachment_id)
         if not (isinstance(start, int) and 0 <= start <= sys.maxsize):
@@ -445,13 +604,14 @@ class Harness(anyio.AsyncContextManagerMixin):
         return await store.attachment(session, attachment_id, start, size)
 
     async def sessions(self, *, after: str = "", limit: int = 100) -> list[str]:
-        """One page of the known sessions' keys, in sorted order."""
+        """Return up to `limit` keys of known sessions, in sorted order, past the key `after`."""
         check_type("after", after, str, "a session's key")
         check_type("limit", limit, int, "a whole number")
         store = await self._flushed_store()
         return await store.sessions(after, limit)
 
     def load(self) -> Load:
+        """Return how many sessions, runs and messages are active on this host."""
         return self._require_opened().load()
 
     async def _accept(self, submission: Submission) -> Receipt:
@@ -474,7 +634,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         return host.store
 
     def _require_opened(self) -> Host:
-        """It may have closed since."""
+        """Return the host, which may have closed since."""
         if self._host is None:
             raise HarnessClosed("the harness is not open: use `async with Harness(...) as agent`")
         return self._host
@@ -487,7 +647,7 @@ class Harness(anyio.AsyncContextManagerMixin):
 
 
 def _open_host(given: Options) -> AbstractAsyncContextManager[Host]:
-    """A program loads only the store that it uses."""
+    """Import only the store that the program uses."""
     if given.store is None:
         from harness.host.sole import open_sole_host
 

@@ -1,6 +1,6 @@
-"""Calls on a session's conversation as a whole: fork, attach and forget.
+"""Changes to a session's conversation as a whole: fork, attach, forget, undo and configure.
 
-Each passes the session's turnstile, so no message comes in while it is half done.
+Each is made under the session's lock, so no message comes in while it is half done.
 """
 
 import logging
@@ -97,7 +97,7 @@ class Conversations:
                 self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
 
     async def _cut(self, source: Session, before: str | None) -> PastMessage:
-        """The first run that the copy is without. One that is going is always left out."""
+        """Return the first run that a fork is without. One that is going is always left out."""
         run = source.queue.run
         in_run = any(entry.id == before for entry in source.queue.entries.delivered)
         if run and (before is None or in_run):
@@ -154,12 +154,12 @@ class Conversations:
             log.write(logging.INFO, "session forgotten", key)
 
     async def delete_leftovers(self, team: Team, leftovers: Sequence[Leftover]) -> None:
-        """This host's copies of sessions that any host has forgotten. Raises `ConfigError`."""
+        """Delete this host's copies of forgotten sessions. Raises `ConfigError`."""
         await self._uploads.forget_older({left.folder: left.at for left in leftovers})
         await _delete_threads(team, [left.thread for left in leftovers if left.thread])
 
     async def _threads_of(self, session: Session) -> tuple[HeldThread, ...]:
-        """Newest first. One that it has left may be another session's now."""
+        """Return its threads, newest first, less those that another session has since attached."""
         record, team = session.journal.record, session.team
         await self._journal.flush()
         threads = await self._store.threads(session.key)
@@ -176,7 +176,7 @@ class Conversations:
         return tuple(own)
 
     async def _delete_transcript(self, session: Session) -> None:
-        """In steps, so that a large one holds up no other session. Half-made forks go with it."""
+        """Delete it and any draft in steps, so that a large one holds up no other session."""
         session.journal.start_conversation()
         await self._journal.flush()
         while await self._store.sweep():
@@ -209,7 +209,7 @@ async def _delete_threads(team: Team, threads: Sequence[HeldThread]) -> None:
 
 @asynccontextmanager
 async def _deleted_on_failure(runtime: object, thread: str | None) -> AsyncIterator[None]:
-    """No session would name that copy, so nothing could forget it."""
+    """Delete the copy if the block fails, since no session would name it to be forgotten."""
     try:
         yield
     except BaseException:
@@ -220,7 +220,7 @@ async def _deleted_on_failure(runtime: object, thread: str | None) -> AsyncItera
 
 
 async def _remove_worktrees(session: Session) -> Notice | None:
-    """One that must be kept does not stand in the way of forgetting the rest."""
+    """Return a notice if a worktree has to be kept. The rest is forgotten all the same."""
     try:
         await session.workspace.remove()
     except ConfigError as error:
@@ -236,21 +236,34 @@ def _require_idle(session: Session) -> None:
 
 
 class UndoReport(Struct, frozen=True):
+    """What an undo took back, and where that is kept.
+
+    Attributes:
+        run: The id of the run that was taken back.
+        changed_files: The files that were put back.
+        kept_ref: The git ref that has the files as they were before the undo.
+        kept_thread: The thread that still has the run. `Harness.attach` returns to it.
+    """
+
     run: str
     changed_files: tuple[str, ...]
-    """Those that were put back."""
     kept_ref: str
-    """The git ref that has the files as they were before the undo."""
     kept_thread: str | None
-    """The thread that still has the run. `Harness.attach` returns to it."""
 
 
 class UndoUnfinished(ConfigError):
-    """The conversation is taken back, and the files are still owed."""
+    """The conversation is taken back, and the files have yet to follow."""
 
 
 async def undo(session: Session, role: str | None) -> UndoReport:
-    """Call it inside the session's turnstile. Raises `ConfigError` and `NotAllowed`."""
+    """Take back the session's last run: its files, and its part of the conversation.
+
+    All that can refuse comes first, and changes nothing. One commit then moves the session to the
+    earlier conversation, and notes that the files have yet to follow. So an undo that is cut short
+    has either not happened, or is finished at the worktree's next use.
+
+    Call it under the session's lock. Raises `ConfigError` and `NotAllowed`.
+    """
     journal, workspace = session.journal, session.workspace
     workspace.require_source()
     _require_quiet(session)
@@ -294,7 +307,7 @@ async def _take_back_conversation(session: Session, role: str | None) -> Undoing
 
 
 async def _conversation_before(session: Session, checkpoint: Checkpoint) -> streaming.Fork | None:
-    """`None` if the run never got into the conversation."""
+    """Fork the conversation before that run. Returns `None` if the run never got into it."""
     record, team = session.journal.record, session.team
     runtime = team.holder(record)
     if not isinstance(runtime, Forks):

@@ -37,7 +37,10 @@ class NotAllowed(MidturnError):
 
 
 class EventsMissed(MidturnError):
-    """A subscriber fell too far behind, or asked for events that are not kept."""
+    """A subscriber fell too far behind, or asked for events that are not kept.
+
+    `message` says which. Subscribe again with `resume_after` as `after`.
+    """
 
     def __init__(self, message: str, resume_after: int) -> None:
         super().__init__(f"{message}; subscribe again with after={resume_after}")

@@ -20,24 +20,29 @@ class Receipt:
     __slots__ = ("__weakref__", "_error", "_latest", "_settled")
 
     def __init__(self, latest: ReceiptChanged) -> None:
+        """Only the harness makes receipts. `latest` is the message's newest `receipt` event."""
         self._latest = latest
         self._settled: anyio.Event | None = None
         self._error: MidturnError | None = None
 
     @property
     def id(self) -> str:
+        """The message's id, which is unique in its session."""
         return self._latest.id
 
     @property
     def session(self) -> str:
+        """The key of the message's session."""
         return self._latest.session
 
     @property
     def state(self) -> State:
+        """Where the message stands. `state.final` says whether that is its outcome."""
         return self._latest.state
 
     @property
     def via(self) -> Via | None:
+        """How the message was handed to the runtime, once it has been."""
         return self._latest.via
 
     @property
@@ -52,11 +57,12 @@ class Receipt:
 
     @property
     def code(self) -> str | None:
-        """The same, for programs: `queue_full`, `too_large`, `stopped` and so on."""
+        """The reason for programs: `queue_full`, `too_large`, `stopped` and so on."""
         return self._latest.code
 
     @property
     def reply(self) -> str | None:
+        """The answer that followed the message, or the response to a command."""
         return self._latest.reply
 
     @property
@@ -66,10 +72,12 @@ class Receipt:
 
     @property
     def sender(self) -> str | None:
+        """The name that the message was submitted with."""
         return self._latest.sender
 
     @property
     def role(self) -> str | None:
+        """The message's role, if the harness has roles."""
         return self._latest.role
 
     @property
@@ -88,11 +96,11 @@ class Receipt:
         return self._latest.redelivered
 
     def snapshot(self) -> ReceiptChanged:
-        """The receipt as it stands, in the form of its latest event."""
+        """Return the receipt as it stands, in the form of its latest event."""
         return self._latest
 
     async def wait(self) -> Self:
-        """Wait for the outcome.
+        """Wait for the message's outcome, and return this receipt.
 
         Raises `HarnessClosed` if the harness closes and keeps the message for its next start, and
         `StoreError` if the store fails first.
@@ -117,6 +125,7 @@ class Receipt:
 
 
 def describe(entry: Entry) -> ReceiptChanged:
+    """Make the `receipt` event that shows the entry as it stands."""
     message = entry.message
     receipt = ReceiptChanged(
         session=message.session,

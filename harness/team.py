@@ -1,4 +1,4 @@
-"""Works out where and how each run is done, from its session's profile and its role.
+"""Profiles and roles, and the plan that they give each run: where and how it is done.
 
 - Nothing falls back to something wider. If a profile or a role has left the configuration, the run
   fails and names it.
@@ -30,8 +30,20 @@ _DECLARED = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructio
 class Profile:
     """Where and how a session works. What is left out is the runtime's.
 
-    `config` holds keys of Codex's configuration. `tools` names the host tools that may be called.
-    With `worktree`, each session gets a git worktree and a branch of its own.
+    Args:
+        cwd: The working folder, which must exist.
+        model: The model's name.
+        effort: The reasoning effort.
+        sandbox: `read-only`, `workspace-write` or `danger-full-access`.
+        approval_policy: When the agent asks for approval, as Codex spells it.
+        instructions: Instructions for the model.
+        config: Keys of Codex's configuration, laid over the runtime's.
+        tools: The names of the host's tools that may be called; by default all.
+        worktree: Whether each session gets a git worktree and a branch of its own.
+        runtime: Another runtime than the harness's.
+
+    Raises:
+        ConfigError: A value has the wrong type, or is unknown.
     """
 
     cwd: str | os.PathLike[str] | None = None
@@ -63,9 +75,16 @@ class Profile:
 class Role:
     """What a sender may do.
 
-    `tools` and `commands` name those that it may use, and by default it may use all. `steers`
-    names the other roles whose runs it may steer or stop, and `approves` the roles whose requests
-    it may approve. That includes its own only if it is named.
+    Args:
+        sandbox: Its runs get the stricter of this and their profile's.
+        approval_policy: It replaces the profile's.
+        tools: The names of the host's tools that it may call; by default all of the profile's.
+        commands: The chat commands that it may use; by default all.
+        steers: The other roles whose runs it may steer or stop.
+        approves: The roles whose requests it may approve. Its own counts only if it is named.
+
+    Raises:
+        ConfigError: A value has the wrong type, or is unknown.
     """
 
     sandbox: str | None = None
@@ -86,7 +105,7 @@ class Role:
 
 
 def check_word(name: str, value: object) -> None:
-    """For a model or an effort, which only the provider can tell from a made-up one."""
+    """Check a name. Only the provider can tell a real model or effort from a made-up one."""
     if value is None:
         return
     is_short = isinstance(value, str) and 0 < len(value) <= MAX_SETTING_CHARS
@@ -112,6 +131,8 @@ STRICTEST = Role("read-only", "never", tools=(), commands=())
 
 
 class Roles:
+    """A harness's roles, and what each may do to another's requests. `Reach` covers the runs."""
+
     def __init__(
         self, roles: Mapping[str, Role], default: str | None, tools: Collection[str]
     ) -> None:
@@ -171,6 +192,8 @@ def check_known(owner: str, kind: str, names: Collection[str], known: Collection
 
 
 class Plan(NamedTuple):
+    """The runtime and the settings that one run is done with."""
+
     profile: str | None
     runtime: Runtime
     setup: Setup
@@ -178,6 +201,8 @@ class Plan(NamedTuple):
 
 
 class Team:
+    """A harness's runtimes, profiles and roles, once they have been checked."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -186,7 +211,7 @@ class Team:
         channels: Mapping[str, str],
         tools: Sequence[str],
     ) -> None:
-        """`channels` gives their default profiles."""
+        """`channels` gives the default profile of each channel that has one."""
         self.roles = roles
         self.channels = channels
         self.runtime = runtime
@@ -214,7 +239,7 @@ class Team:
 
     @property
     def max_input_chars(self) -> int:
-        """The least, since a message can wait through a change of profile."""
+        """The least of all runtimes', since a message can wait through a change of profile."""
         return min(runtime.max_input_chars for runtime in self.runtimes)
 
     def check_folders(self) -> None:
@@ -224,7 +249,7 @@ class Team:
                 raise StartupError(fault)
 
     def profile(self, name: str | None) -> Profile:
-        """Raises `ConfigError`."""
+        """Return the profile of that name. Raises `ConfigError` if there is none."""
         if name is None:
             return PLAIN
         if not isinstance(name, str) or name not in self.profiles:
@@ -249,7 +274,7 @@ class Team:
         return plan.profile
 
     def plan(self, choices: Choices, role: str | None) -> Plan:
-        """Raises `ConfigError`."""
+        """Plan a new run. Raises `ConfigError` if the choices or the role can no longer be met."""
         profile = self.profile(choices.profile)
         fault = self._missing_folder(choices.profile, profile)
         if fault:
@@ -298,7 +323,7 @@ class Team:
     def _among(
         self, names: Sequence[str] | None, within: tuple[str, ...] | None
     ) -> tuple[str, ...] | None:
-        """`None` stands for all the host's tools."""
+        """Return the tools that both allow. `None` stands for all the host's tools."""
         if names is None:
             return within
         if within is None:

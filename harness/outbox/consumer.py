@@ -39,11 +39,13 @@ log = logging.getLogger("midturn")
 class Post:
     """Something that a chat should be told. Its route gets no other until it is settled.
 
-    Each method returns once its change is stored. False means that the post is no longer this
-    consumer's, as after a lease that ran out: leave it alone.
+    Each method returns once its change is stored, and can raise `HarnessClosed` and `StoreError`.
+    False means that the post is no longer this consumer's, as after a lease that ran out: leave it
+    alone.
     """
 
     def __init__(self, status: PostStatus, lease: str, consumer: "Consumer") -> None:
+        """Only a `consumer` makes posts, from the `status` that it has taken under `lease`."""
         self.key = status.key
         """The same each time that it comes: 32 hexadecimal digits."""
         self.session = status.session
@@ -60,25 +62,25 @@ class Post:
         self._consumer = consumer
 
     async def ack(self) -> bool:
-        """It has gone out."""
+        """Record that the post has gone out."""
         done = await self._consumer.outboxes.ack(self._hold.outbox, self.key)
         self._consumer.drop(self._hold)
         return done
 
     async def retry(self, after_s: float) -> bool:
-        """It has not gone out, and is to come again. Its route waits until then."""
+        """Have the post come again in `after_s` seconds. Its route waits until then."""
         done = await self._consumer.outboxes.retry(self._hold, after_s)
         self._consumer.drop(self._hold)
         return done
 
     async def give_up(self, reason: str) -> bool:
-        """It cannot go out. It is kept with the reason, and its route goes on."""
+        """Record that the post cannot go out. It is kept with `reason`, and its route goes on."""
         done = await self._consumer.outboxes.give_up(self._hold, reason)
         self._consumer.drop(self._hold)
         return done
 
     async def advance(self, progress: int) -> bool:
-        """Note how many of its parts have gone out, and renew its lease."""
+        """Record as `progress` how many of its parts have gone out, and renew its lease."""
         done = await self._consumer.outboxes.advance(self._hold, progress)
         if done:
             self.progress = progress
@@ -103,14 +105,17 @@ class _Leases:
         return next(iter(self.ends.values()), math.inf)
 
     def count(self) -> int:
-        """Of those that have not ended."""
+        """Count the leases that have not ended."""
         while self.first_end() <= anyio.current_time():
             self.ends.popitem(last=False)
         return len(self.ends)
 
 
 class Consumer:
-    """Retries get half of the limit at most, so routes that keep hanging leave room for others."""
+    """Hands an outbox's posts to a consumer in this process, as an async iterator.
+
+    Retries get half of the limit at most, so routes that keep hanging leave room for others.
+    """
 
     def __init__(self, outboxes: Outboxes, wanted: Wanted) -> None:
         self.outboxes = outboxes

@@ -73,13 +73,19 @@ class Outboxes:
         self.quarantine = dispatch.quarantine
 
     async def backlogs(self) -> list[Backlog]:
-        """One for each name. It waits for no commit, so it answers while the store is held up."""
+        """Return how much waits in each outbox.
+
+        It waits for no commit, so it answers while the store is held up.
+        """
         await anyio.lowlevel.checkpoint()
         self._require_open()
         return await self._store.backlogs()
 
     async def given_up(self, name: str, *, after: int = 0, limit: int = LIMIT) -> list[PostStatus]:
-        """Oldest first. The next page is after the last `number`."""
+        """Return up to `limit` posts that the outbox `name` has given up, oldest first.
+
+        Pass the last post's `number` as `after` for the next page.
+        """
         check_name(name)
         _check_count("after", after, 0, sys.maxsize)
         _check_count("limit", limit, 1, MAX_LIMIT)
@@ -87,7 +93,10 @@ class Outboxes:
         return await self._store.given_up(name, after, limit)
 
     async def resend(self, name: str, key: str) -> PostStatus | None:
-        """Let a given-up post wait again. Returns how it stands then, or `None` if not kept."""
+        """Let the given-up post `key` of the outbox `name` wait again.
+
+        Returns how the post stands then, or `None` if it is not kept.
+        """
         _check_post(name, key)
         await self._catch_up()
         status = await self._store.resend(name, key, time.time())
@@ -96,7 +105,7 @@ class Outboxes:
         return status
 
     async def remove(self, name: str) -> bool:
-        """Delete an outbox with its posts, and end its consumers. False if there is none."""
+        """Delete the outbox `name` and its posts, and end its consumers. False if there is none."""
         check_name(name)
         await self._catch_up()
         found = await self._store.remove(name)

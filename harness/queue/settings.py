@@ -114,15 +114,24 @@ def read_override(values: Override) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class QueueSettings:
-    """What happens to a message that arrives while its session is busy."""
+    """What happens to a message that arrives while its session is busy.
+
+    Args:
+        mode: Whether it steers the run, waits for a later one, or interrupts it.
+        debounce_ms: The quiet window, counted from the last arrival.
+        max_wait_ms: The longest that the window holds a batch back; by default five windows.
+        cap: How many messages may wait.
+        drop: What gives way when the queue is full: the oldest message, kept as a summary
+            (`summarize`) or not at all (`old`), or the newcomer (`new`).
+
+    Raises:
+        ConfigError: A value is unknown or out of range.
+    """
 
     mode: Mode | str = Mode.STEER
     debounce_ms: float = 500
-    """The quiet window, counted from the last arrival."""
     max_wait_ms: float | None = None
-    """The longest that the window holds a batch back; by default five windows."""
     cap: int = 20
-    """How many messages may wait."""
     drop: Drop | str = Drop.SUMMARIZE
 
     def __post_init__(self) -> None:
@@ -132,7 +141,7 @@ class QueueSettings:
 
 @lru_cache(maxsize=256)
 def with_mode(settings: QueueSettings, mode: Mode) -> QueueSettings:
-    """Remembered, since making one checks all its fields again."""
+    """The result is cached, since making a `QueueSettings` checks all its fields again."""
     return replace(settings, mode=mode)
 
 

@@ -31,7 +31,11 @@ _RANKS = {priority: rank for rank, priority in enumerate(Priority)}
 
 @dataclass(frozen=True)
 class Lane:
-    """How many runs a lane holds at once, and how long each may take if not `run_timeout_s`."""
+    """A limit on runs at once.
+
+    The lane holds `limit` runs. Each may take `timeout_s`, by default the harness's
+    `run_timeout_s`. Raises `ConfigError` unless both are above zero.
+    """
 
     limit: int = 1
     timeout_s: float | None = None
@@ -67,6 +71,8 @@ def lane_within(parent: str, wanted: str | None) -> str:
 
 
 class Ticket(Struct, eq=False):
+    """A session's claim on a slot, from the request until the release."""
+
     slot: Slot
     since: float
     on_grant: Callable[[], None]
@@ -78,6 +84,8 @@ class Ticket(Struct, eq=False):
 
 
 class _Traffic(Struct):
+    """Who holds the slots of one lane, and who waits for them."""
+
     running: dict[Ticket, None] = field(default_factory=dict)
     waiting: list[Ticket] = field(default_factory=list)
     """Sorted by rank."""

@@ -50,7 +50,7 @@ current_run: ContextVar["LiveRun | None"] = ContextVar("current_run", default=No
 
 
 def current_session() -> str | None:
-    """Inside a tool or a hook, the session whose run called it."""
+    """Inside a tool or a hook, return the session whose run called it. Elsewhere, `None`."""
     run = current_run.get()
     if run is None:
         return None

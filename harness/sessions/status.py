@@ -34,6 +34,35 @@ class WaitingMessage(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True):
+    """A snapshot of one session.
+
+    Attributes:
+        session: Its key.
+        state: What it is doing.
+        settings: Its queue settings, without any channel's overrides.
+        thread: The runtime's id of its conversation.
+        run: The id of the run that is going.
+        run_kind: The kind of that run.
+        lane: The lane in which it runs, or waits for a slot.
+        ahead_in_lane: While it waits for a slot, how many sessions are before it.
+        paused: Why its queue is paused, if it is.
+        waiting: The messages that wait, each with the reason.
+        in_flight: The ids of the messages that the runtime has been given, and that have no
+            outcome.
+        approvals: The requests that are open.
+        retrying: Why the run cannot reach the model, while it tries again.
+        goal: What the agent works toward by itself.
+        subagents: The subagents that are going.
+        background: The commands that runs have left running.
+        profile: The profile of its next run.
+        model: The model of its next run. `None` leaves the choice to the runtime.
+        effort: The reasoning effort of its next run, likewise.
+        cwd: The working folder of its next run, likewise.
+        role: The role of the run that is going.
+        owner: With several hosts, the one that has its work.
+        worktree: Whether its profile gives it a worktree, as `diff` and `undo` need.
+    """
+
     session: str
     state: SessionState
     settings: QueueSettings
@@ -41,29 +70,22 @@ class Status(Struct, frozen=True):
     run: str | None = None
     run_kind: RunKind | None = None
     lane: str | None = None
-    """The lane in which it runs, or waits for a slot."""
     ahead_in_lane: int | None = None
     paused: str | None = None
     waiting: tuple[WaitingMessage, ...] = ()
     in_flight: tuple[str, ...] = ()
     approvals: tuple[ApprovalRequested, ...] = ()
     retrying: str | None = None
-    """Why the run cannot reach the model, while it tries again."""
     goal: Goal | None = None
     subagents: tuple[Subagent, ...] = ()
     background: tuple[BackgroundCommand, ...] = ()
-    """The commands that runs have left running."""
     profile: str | None = None
     model: str | None = None
     effort: str | None = None
     cwd: str | None = None
-    """These four are for the next run. `None` is what the runtime chooses by itself."""
     role: str | None = None
-    """The run's."""
     owner: str | None = None
-    """With several hosts, the one that has its work."""
     worktree: bool = False
-    """Whether its profile gives it one, as `diff` and `undo` need."""
 
 
 class Load(Struct, frozen=True):

@@ -16,20 +16,32 @@ _SEARCH_WAIT_S = 2
 
 
 class StopReport(Struct, frozen=True):
+    """What a stop found, and what it ended. It rolls nothing back.
+
+    Attributes:
+        was_running: Whether a run or a subagent was going.
+        cancelled: The ids of the messages that will never reach the model.
+        finished_tools: The tool calls that the run had finished.
+        stopped_tools: The tool calls that the stop cut off.
+        changed_files: The files that the run had changed.
+        unconfirmed: The runtime could not be reached, or a tool ignored the stop, so work may still
+            go on.
+        stopped_subagents: The subagents that the stop ended.
+        stopped_background: The commands that had been left running, and that the stop ended.
+        paused_goal: The objective of the goal that the stop has paused.
+        spared: Work goes on, or waits, that the role which asked for the stop may not end.
+    """
+
     was_running: bool
     cancelled: tuple[str, ...] = ()
-    """The ids of the messages that will never reach the model."""
     finished_tools: tuple[str, ...] = ()
     stopped_tools: tuple[str, ...] = ()
     changed_files: tuple[str, ...] = ()
     unconfirmed: bool = False
-    """The runtime could not be reached, or a tool ignored the stop, so work may still go on."""
     stopped_subagents: tuple[Subagent, ...] = ()
     stopped_background: tuple[BackgroundCommand, ...] = ()
     paused_goal: str | None = None
-    """The objective of the goal that the stop has paused."""
     spared: bool = False
-    """Work goes on, or waits, that the role which asked for the stop may not end."""
 
 
 def _what_runs(session: Session, background: bool) -> StopReport:

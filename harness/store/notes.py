@@ -27,7 +27,11 @@ class NoteStore(Protocol):
 
 
 class Notes:
-    """One named book of notes, which every host of the store shares."""
+    """One named book of notes, which every host of the store shares.
+
+    A key has up to 1,000 bytes and a value up to 64 KiB, or else the call raises `ConfigError`.
+    Each change is stored when its call returns, and each call can raise `StoreError`.
+    """
 
     def __init__(self, store: NoteStore, name: str, keep: int | None = None) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII)):
@@ -39,22 +43,24 @@ class Notes:
         self._keep = keep
 
     async def get(self, key: str) -> bytes | None:
+        """Return the value of `key`, or `None` if it has none."""
         return await self._store.get(self._name, _encode(key))
 
     async def items(self) -> dict[str, bytes]:
-        """All of them at once, so it is for a small book."""
+        """Return all notes at once, which suits only a small book."""
         found = await self._store.items(self._name)
         return {key.decode(errors="surrogatepass"): value for key, value in found}
 
     async def put(self, key: str, value: bytes) -> None:
+        """Store `value` under `key`, in place of any earlier one."""
         await self._store.put(self._name, _encode(key), _checked(value), self._keep)
 
     async def add(self, key: str, value: bytes) -> bytes:
-        """As `dict.setdefault`: of several callers one wins, and all get its value."""
+        """Store `value` unless `key` has one, and return the value that `key` has then."""
         return await self._store.add(self._name, _encode(key), _checked(value))
 
     async def remove(self, key: str) -> bool:
-        """False if there was none."""
+        """Delete the note under `key`. Returns False if there was none."""
         return await self._store.remove(self._name, _encode(key))
 
 

@@ -29,7 +29,11 @@ _MAX_NAME_CHARS = 60
 
 @dataclass(frozen=True)
 class File:
-    """A file for the agent that is not on this machine's disk."""
+    """A file for the agent that is not on this machine's disk.
+
+    `name` is what the sender called it, and `data` is its content. Raises `ConfigError` if either
+    has the wrong type.
+    """
 
     name: str
     data: bytes = field(repr=False)
@@ -40,6 +44,8 @@ class File:
 
 
 class Uploads:
+    """The folder with the files that have come with messages."""
+
     def __init__(self, root: Path | None) -> None:
         """Without `root`, a temporary folder is made when the first file comes."""
         self.root = root
