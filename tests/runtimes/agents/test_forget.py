@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from harness import Profile
-from harness.runtimes.acp import deleting
+from harness.runtimes.acp import link
 from harness.testing import ScriptedModel
 from tests.agents import MAKERS, opencode_on, pi_on
 from tests.searching import files_with
@@ -43,7 +43,7 @@ async def test_its_conversations_go_and_another_sessions_stays(agent_name):
 
 
 async def test_opencode_is_asked_which_of_many_it_has_in_whatever_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(deleting, "_MAX_UNCHECKED", 1)
+    monkeypatch.setattr(link, "_MAX_UNCHECKED", 1)
     async with ScriptedModel(default="OK") as model:
         async with watching(opencode_on(model), profiles={"p": Profile(cwd=tmp_path)}) as r:
             await r.agent.configure("s", profile="p")
