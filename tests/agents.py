@@ -38,9 +38,14 @@ def _apart(model):
     }
 
 
-def codex_acp_on(model, mode="agent-full-access", record=None):
+def codex_acp_on(model, mode="agent-full-access", record=None, env=()):
     model.is_aside = lambda prompt: prompt.count("generate a very short title")
-    env = {"CODEX_HOME": str(model.home), "INITIAL_AGENT_MODE": mode, "NO_BROWSER": "1"}
+    env = {
+        "CODEX_HOME": str(model.home),
+        "INITIAL_AGENT_MODE": mode,
+        "NO_BROWSER": "1",
+        **dict(env),
+    }
     command = [Agents().program("codex-acp")]
     return AcpRuntime(command, cwd=model.cwd, env=_apart(model) | env, record=record)
 

@@ -10,13 +10,21 @@ from typing import Any
 import msgspec
 
 from harness.runtimes.acp import messages
+from harness.runtimes.acp.login import Login, LoginFailed
 from harness.runtimes.acp.messages import dig, text_at
-from harness.runtimes.acp.turn import NOT_PERMITTED, AcpTurn, Capabilities
+from harness.runtimes.acp.turn import (
+    LATE_UPDATES_S,
+    NOT_PERMITTED,
+    AcpTurn,
+    Capabilities,
+    wait_for_silence,
+)
 from harness.runtimes.child.deliveries import Author, HistoryEntry
 from harness.runtimes.child.link import (
     REQUEST_TIMEOUT_S,
     AgentLink,
     ConversationGone,
+    Inbox,
     Launch,
     decode,
 )
@@ -24,6 +32,7 @@ from harness.runtimes.contract import Run
 from protocol.connection import Connection, Peer, open_connection
 from protocol.errors import ProtocolViolation, RpcError
 from protocol.messages import Notification, ServerRequest
+from protocol.tasks import Signal
 from protocol.transports.base import Transport, TransportWrapper
 
 _INITIALIZE = {
@@ -59,6 +68,7 @@ class _HistoryReader:
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
         self.history: list[HistoryEntry] = []
+        self.output = Signal()
         self._last: tuple[str, str | None] | None = None
 
     def handle(self, update: messages.Update) -> None:
@@ -69,6 +79,7 @@ class _HistoryReader:
             author = Author.MODEL
         else:
             return
+        self.output.notify()
         if kind == "agent_thought_chunk":
             text = ""
         if self._last == (kind, update.message_id):
@@ -77,11 +88,19 @@ class _HistoryReader:
         self.history.append(HistoryEntry(author, text))
 
 
+def _begins_turn(update: messages.Update) -> bool:
+    """An agent may repeat its plan, or send an empty chunk as a marker, without being at work."""
+    if update.session_update == "agent_message_chunk":
+        return bool(update.text.strip()) or dig(update.content, "type") == "image"
+    return update.is_output and update.session_update != "plan"
+
+
 class _Dispatcher:
-    """Takes what the agent sends to whoever waits for it."""
+    """Decodes what the agent sends, and passes it to the turn or the load that it belongs to."""
 
     def __init__(self, launch: Launch) -> None:
-        self.turn: AcpTurn | None = None
+        self.link: AgentLink | None = None
+        self.inbox = Inbox[messages.Update](_begins_turn)
         self.replay: _HistoryReader | None = None
         self.commands: set[str] = set()
         self._calls = launch.calls
@@ -100,10 +119,11 @@ class _Dispatcher:
             self.commands = {command.name for command in update.available_commands}
         elif self.replay and self.replay.session_id == updated.session_id:
             self.replay.handle(update)
-        elif self.turn and self.turn.is_open:
-            is_ours = self.turn.run.thread == updated.session_id
-            if is_ours and not self._is_repeated_notice(update):
-                self.turn.handle(update)
+        elif self.link and self.link.thread == updated.session_id:
+            # A notice between turns is dropped, so it must not count as one that was shown.
+            is_repeat = self.inbox.has_open_turn and self._is_repeated_notice(update)
+            if not is_repeat:
+                self.inbox.put(update)
 
     def _is_repeated_notice(self, update: messages.Update) -> bool:
         """Codex warns of the same thing at every turn."""
@@ -117,11 +137,12 @@ class _Dispatcher:
     async def answer(self, request: ServerRequest) -> Any:
         if request.method != "session/request_permission":
             raise RpcError(-32601, f"this client does not handle {request.method}")
+        turn = await self.inbox.open_turn()
         calls = self._calls()
-        if not (self.turn and self.turn.is_open and calls):
+        if not (isinstance(turn, AcpTurn) and calls):
             return NOT_PERMITTED
         asked = msgspec.convert(request.params, messages.PermissionRequest)
-        return await self.turn.permit(asked, calls)
+        return await turn.permit(asked, calls)
 
 
 class AcpLink(AgentLink):
@@ -133,14 +154,18 @@ class AcpLink(AgentLink):
         dispatcher: _Dispatcher,
         launch: Launch,
         agent: messages.Initialized,
+        login: Login,
     ) -> None:
         super().__init__(connection)
-        self.can_load = dig(agent.agent_capabilities, "loadSession") is True
+        self.shows_history = agent.can_load
+        self.keeps_conversations = agent.can_load or agent.has_session_method("resume")
+        self.inbox = dispatcher.inbox
+        self._login = login
         self._dispatcher = dispatcher
         self._session_params = {"cwd": launch.cwd, "mcpServers": _servers(launch)}
         self._capabilities = Capabilities(
             # Only the history can show what became of a steer.
-            steering=agent.extra("steering", "supported") is True and self.can_load,
+            steering=agent.extra("steering", "supported") is True and agent.can_load,
             images=dig(agent.agent_capabilities, "promptCapabilities", "image") is True,
             compaction=lambda: "compact" in dispatcher.commands,
         )
@@ -148,21 +173,27 @@ class AcpLink(AgentLink):
         self.description = name or "an ACP agent"
         if not self._capabilities.steering:
             self.description += "; it takes no steers"
-        if not self.can_load:
+        if not self.keeps_conversations:
             self.description += "; its conversations end with its process"
 
     async def start_conversation(self) -> str:
-        reply = await self.connection.request("session/new", self._session_params)
+        self.thread = None
+        self.inbox.take_waiting()
+        reply = await self._login.request("session/new", self._session_params)
         return decode(reply, messages.Session, "new session").session_id
 
     async def load(self, thread: str) -> list[HistoryEntry]:
-        if not self.can_load:
+        if not self.keeps_conversations:
             raise ConversationGone("the agent cannot load a conversation")
+        method = "session/load" if self.shows_history else "session/resume"
         replay = self._dispatcher.replay = _HistoryReader(thread)
         try:
-            await self.connection.request(
-                "session/load", {"sessionId": thread, **self._session_params}
-            )
+            params = {"sessionId": thread, **self._session_params}
+            await self._login.request(method, params)
+            # History that came after the reply would pass for new output.
+            await wait_for_silence(replay.output, LATE_UPDATES_S)
+        except LoginFailed:
+            raise
         except RpcError as error:
             if await self._is_gone(thread, error):
                 raise ConversationGone("the agent no longer has it") from error
@@ -173,10 +204,11 @@ class AcpLink(AgentLink):
             self._dispatcher.replay = None
         return replay.history
 
-    def turn(self, run: Run) -> AcpTurn:
+    def turn(self, run: Run, *, prompted: bool) -> AcpTurn:
         assert self.thread
-        self._dispatcher.turn = AcpTurn(run, self.connection, self.thread, self._capabilities)
-        return self._dispatcher.turn
+        return AcpTurn(
+            run, self.connection, self._login, self.thread, self._capabilities, prompted=prompted
+        )
 
     async def _is_gone(self, thread: str, error: RpcError) -> bool:
         """OpenCode has one error for a missing session and a broken store. Its list tells which."""
@@ -202,7 +234,9 @@ def _servers(launch: Launch) -> list[dict[str, Any]]:
 
 
 @asynccontextmanager
-async def open_link(name: str, child: Transport, launch: Launch) -> AsyncIterator[AcpLink]:
+async def open_link(
+    name: str, child: Transport, launch: Launch, auth_method: str | None
+) -> AsyncIterator[AcpLink]:
     dispatcher = _Dispatcher(launch)
     async with open_connection(
         child,
@@ -217,7 +251,9 @@ async def open_link(name: str, child: Transport, launch: Launch) -> AsyncIterato
             raise ProtocolViolation(
                 f"{name} speaks version {agent.protocol_version} of ACP, not {messages.VERSION}"
             )
-        yield AcpLink(connection, dispatcher, launch, agent)
+        login = Login(connection, agent, auth_method)
+        dispatcher.link = link = AcpLink(connection, dispatcher, launch, agent, login)
+        yield link
 
 
 _INITIALIZE_TO_DELETE = {
@@ -233,7 +269,7 @@ _MAX_UNCHECKED = 10
 
 
 async def delete_sessions(
-    name: str, child: Transport, threads: Sequence[str], cwd: str
+    name: str, child: Transport, threads: Sequence[str], cwd: str, auth_method: str | None
 ) -> list[str]:
     """Have a process that does nothing else delete `threads`. Raises an `AgentError`.
 
@@ -248,23 +284,24 @@ async def delete_sessions(
     ) as connection:
         reply = await connection.request("initialize", _INITIALIZE_TO_DELETE)
         agent = decode(reply, messages.Initialized, "greeting")
-        if dig(agent.agent_capabilities, "sessionCapabilities", "delete") is not None:
+        if agent.has_session_method("delete"):
+            login = Login(connection, agent, auth_method)
             for thread in threads:
-                await _delete(connection, thread)
+                await _delete(login, thread)
         elif text_at(agent.agent_info, "name") == "OpenCode":
             # Its command fails on any other id, such as that of a runtime which it has replaced.
             threads = [thread for thread in threads if thread.startswith("ses")]
             if len(threads) <= _MAX_UNCHECKED:
                 return threads
             return [thread for thread in threads if await _can_resume(connection, thread, cwd)]
-        elif dig(agent.agent_capabilities, "loadSession"):
+        elif agent.can_load or agent.has_session_method("resume"):
             log.warning("%s cannot delete a conversation, so it keeps %s", name, ", ".join(threads))
     return []
 
 
-async def _delete(connection: Connection, thread: str) -> None:
+async def _delete(login: Login, thread: str) -> None:
     try:
-        await connection.request("session/delete", {"sessionId": thread})
+        await login.request("session/delete", {"sessionId": thread})
     except RpcError as error:
         if error.code != messages.NOT_FOUND:
             raise

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from protocol.errors import RpcError
 
 VERSION = 1
+AUTH_REQUIRED = -32000
 NOT_FOUND = -32002
 
 
@@ -18,10 +19,24 @@ class Message(Struct, rename="camel"):
         return dig(self.meta, *path)
 
 
+class AuthMethod(Message):
+    id: str = ""
+    type: str | None = None
+
+
 class Initialized(Message, kw_only=True):
     protocol_version: int
     agent_capabilities: dict[str, Any] | None = None
     agent_info: dict[str, Any] | None = None
+    auth_methods: list[AuthMethod] | None = None
+
+    @property
+    def can_load(self) -> bool:
+        return dig(self.agent_capabilities, "loadSession") is True
+
+    def has_session_method(self, name: str) -> bool:
+        """Whether the agent has an optional method, such as `resume` for `session/resume`."""
+        return dig(self.agent_capabilities, "sessionCapabilities", name) not in (None, False)
 
 
 class Session(Message, kw_only=True):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from harness.errors import ConfigError
+from harness.errors import ConfigError, check_type
 from harness.runtimes.acp.link import WithJsonRpcVersion, delete_sessions, open_link
 from harness.runtimes.child.link import REQUEST_TIMEOUT_S, AgentLink, Launch
 from harness.runtimes.child.runtime import ChildRuntime
@@ -30,8 +30,10 @@ _PACKAGES = {
 class AcpRuntime(ChildRuntime):
     """Runs `command`, such as `["opencode", "acp"]`, once for each session.
 
-    `env` adds to its environment. The model, the login and the permissions are the agent's own.
-    `record` and `replay` take a cassette, as on Codex.
+    `cwd` is the folder that it works in, and `env` adds to its environment. The model, the login
+    and the permissions are the agent's own. `auth_method` is the id of the method to authenticate
+    with, for an agent that asks for that and offers several with no default. `record` and `replay`
+    take a cassette, as on Codex.
     """
 
     takes = frozenset({"cwd"})
@@ -45,10 +47,13 @@ class AcpRuntime(ChildRuntime):
         env: Mapping[str, str] | None = None,
         record: "str | os.PathLike[str] | Recorder | None" = None,
         replay: "str | os.PathLike[str] | Player | None" = None,
+        auth_method: str | None = None,
     ) -> None:
         is_list = isinstance(command, list | tuple) and len(command) > 0
         if not (is_list and all(map(_is_word, command))):
             raise ConfigError('command must be a list of words, such as ["opencode", "acp"]')
+        check_type("auth_method", auth_method, str | None, "a str")
+        self._auth_method = auth_method
         program, *self._args = [os.fspath(word) for word in command]
         self._name = os.path.basename(program)
         remedy = "install the agent, or give its whole path"
@@ -66,13 +71,13 @@ class AcpRuntime(ChildRuntime):
     def _handshake(
         self, child: Transport, launch: Launch
     ) -> AbstractAsyncContextManager[AgentLink]:
-        return open_link(self._name, child, launch)
+        return open_link(self._name, child, launch, self._auth_method)
 
     async def _delete(self, program: str, threads: Sequence[str]) -> None:
         command, place = [program, *self._args], self._cwd
         process = child_process(self._name, command, self._remedy, cwd=place, env=self._env)
         async with process as child:
-            left = await delete_sessions(self._name, child, threads, place)
+            left = await delete_sessions(self._name, child, threads, place, self._auth_method)
         if left and "acp" not in self._args:
             raise AgentError("OpenCode's own command line cannot be told from this command")
         for thread in left:

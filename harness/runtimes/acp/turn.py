@@ -4,6 +4,8 @@
   or cancels.
 - ACP does not echo a user's message. Output proves that the model has seen the prompt, but says
   nothing about a steer, which may still be waiting.
+- ACP does not mark an agent's last update. Some agents answer the prompt just before their last
+  text, and a turn without a prompt has no answer at all. So a turn ends only after a silence.
 """
 
 import base64
@@ -11,13 +13,17 @@ import binascii
 import math
 import mimetypes
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
+
+import anyio
 
 from harness import events
 from harness.events import ReasoningDelta, TextDelta
 from harness.queue.facts import Entered, Replied, Seen, Steerable
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.acp import messages
+from harness.runtimes.acp.login import Login, LoginFailed
 from harness.runtimes.acp.messages import Stopped, Update, dig, text_at
 from harness.runtimes.acp.tools import ToolCall
 from harness.runtimes.child.agent_requests import RunCalls
@@ -28,6 +34,7 @@ from harness.runtimes.facts import Attached
 from harness.runtimes.replies import Replies
 from protocol.connection import Connection
 from protocol.errors import InvalidRequest, ProtocolViolation, RpcError
+from protocol.tasks import Signal
 
 _FAILURES = {
     "max_turn_requests": "the agent reached its limit of model calls",
@@ -80,6 +87,18 @@ class PromptTracker(Replies):
                 self.facts.append(events.PlanUpdated(steps=tuple(steps)))
             case "notice":
                 self._warn(update.title, update.description)
+
+    @property
+    def has_open_tools(self) -> bool:
+        return any(not call.declined for call in self._tools.values())
+
+    def follows_answer(self, update: Update) -> bool:
+        """Whether `update` begins another message, after one that would answer the prompt."""
+        is_new = (
+            update.session_update == "agent_message_chunk" and update.message_id != self._message_id
+        )
+        # After a steer, a second message may be the steer's answer.
+        return is_new and bool(self.streamed or self.held) and not self.steered
 
     def offer_steering(self) -> None:
         """Call this once the turn has begun. Before that, the agent would refuse a steer."""
@@ -180,7 +199,29 @@ class PromptTracker(Replies):
 
 NOT_PERMITTED = {"outcome": {"outcome": "cancelled"}}
 
+LATE_UPDATES_S = 0.2
+"""The silence after an agent's answer to a request that shows that its updates are complete."""
+UNPROMPTED_SILENCE_S = 2
+"""The silence that ends a turn without a prompt."""
+
 _NO_IMAGES = "the agent takes no images"
+
+
+async def wait_for_silence(output: Signal, silence_s: float) -> None:
+    """Return once `output` has not been notified for `silence_s`."""
+    while True:
+        with anyio.move_on_after(silence_s) as silence:
+            await output.wait()
+        if silence.cancelled_caught:
+            return
+
+
+class _Phase(Enum):
+    SENT = auto()
+    BEGUN = auto()
+    """The agent has sent an update."""
+    ANSWERED = auto()
+    """The agent has answered the prompt, and late updates may still follow."""
 
 
 class Capabilities(NamedTuple):
@@ -192,18 +233,30 @@ class Capabilities(NamedTuple):
     """This is a function, since the agent can announce its commands at any time."""
 
 
-class AcpTurn(Turn):
+class AcpTurn(Turn[Update]):
     def __init__(
-        self, run: Run, connection: Connection, session_id: str, capabilities: Capabilities
+        self,
+        run: Run,
+        connection: Connection,
+        login: Login,
+        session_id: str,
+        capabilities: Capabilities,
+        *,
+        prompted: bool,
     ) -> None:
-        super().__init__(run)
-        self.is_open = True
+        super().__init__(run, prompted=prompted)
         self._connection = connection
+        self._login = login
         self._session = {"sessionId": session_id}
         self._capabilities = capabilities
-        self._tracker = PromptTracker(run.pending())
+        self._tracker = PromptTracker(run.pending() if prompted else ())
+        self._phase = _Phase.SENT
+        self._output = Signal()
+        self._open_approvals = 0
 
     async def play(self) -> Ending:
+        if not self.prompted:
+            return await self._follow()
         run = self.run
         if run.kind is RunKind.COMPACT and not self._capabilities.compaction():
             return Ending(End.FAILED, "the agent offers no compact command")
@@ -213,14 +266,17 @@ class AcpTurn(Turn):
             self._tracker.offer_steering()  # So that a steer falls back at once.
             self._report()
         try:
-            params = {**self._session, "prompt": self._opening()}
-            reply = await self._connection.request("session/prompt", params, timeout_s=math.inf)
-            ending = self._tracker.stopped(decode(reply, messages.Stopped, "end of the turn"))
+            stopped = await self._prompt()
         except InvalidRequest as error:
             return Ending(End.INVALID, str(error))
+        except LoginFailed as error:
+            return failure(error.message)
         except RpcError as error:
+            await self._take_late_updates()
             ending = failure(error.message)
-        await self.end_steering()
+        else:
+            await self._take_late_updates()
+            ending = self._tracker.stopped(stopped)
         if self._connection.failure and self._tracker.steered:
             raise self._connection.failure
         self._account_for_prompt(ending)
@@ -234,10 +290,16 @@ class AcpTurn(Turn):
     def close(self, *, completed: bool) -> None:
         self._tracker.finish(completed=completed)
         self._report()
-        self.is_open = False
 
-    def handle(self, update: messages.Update) -> None:
-        self._tracker.handle(update)
+    def owns(self, event: Update) -> bool:
+        return not (self._phase is _Phase.ANSWERED and self._tracker.follows_answer(event))
+
+    def handle(self, event: Update) -> None:
+        if self._phase is _Phase.SENT:
+            self._phase = _Phase.BEGUN
+        if event.is_output or event.session_update == "tool_call_update":
+            self._output.notify()
+        self._tracker.handle(event)
         self._report()
 
     async def permit(self, request: messages.PermissionRequest, calls: RunCalls) -> Any:
@@ -247,7 +309,12 @@ class AcpTurn(Turn):
         options = {option.kind: option.option_id for option in reversed(request.options)}
         choice = "reject_once"
         if "allow_once" in options:
-            decision = await calls.ask(call.request())
+            self._open_approvals += 1
+            try:
+                decision = await calls.ask(call.request())
+            finally:
+                self._open_approvals -= 1
+                self._output.notify()
             if decision.outcome == "withdrawn":
                 return NOT_PERMITTED
             if decision.outcome == "approved":
@@ -256,6 +323,32 @@ class AcpTurn(Turn):
         if choice not in options:
             return NOT_PERMITTED
         return {"outcome": {"outcome": "selected", "optionId": options[choice]}}
+
+    async def _prompt(self) -> Stopped:
+        reply = await self._login.request(
+            "session/prompt",
+            {**self._session, "prompt": self._opening()},
+            timeout_s=math.inf,
+            # A prompt that the agent has begun on may be in its history.
+            may_repeat=lambda: self._phase is _Phase.SENT and not self._tracker.stopping,
+        )
+        return decode(reply, Stopped, "end of the turn")
+
+    async def _take_late_updates(self) -> None:
+        self._phase = _Phase.ANSWERED
+        await self.end_steering()
+        await wait_for_silence(self._output, LATE_UPDATES_S)
+        while self._open_approvals:
+            await wait_for_silence(self._output, LATE_UPDATES_S)
+
+    async def _follow(self) -> Ending:
+        """Wait for the end of a turn that the agent has begun by itself."""
+        while True:
+            await wait_for_silence(self._output, UNPROMPTED_SILENCE_S)
+            if self._tracker.stopping or not self._tracker.has_open_tools:
+                return self._tracker.stopped(Stopped(stop_reason="end_turn"))
+            if self._connection.failure:
+                raise self._connection.failure
 
     async def _send_steer(self, delivery: Delivery) -> None:
         if not self._capabilities.steering:
@@ -305,8 +398,9 @@ class AcpTurn(Turn):
         return self._capabilities.images or not any(part.images for part in delivery.parts)
 
     def _report(self) -> None:
+        is_compaction = self.prompted and self.run.kind is RunKind.COMPACT
         for fact in self._tracker.take_facts():
-            if self.run.kind is RunKind.COMPACT and isinstance(fact, Replied | TextDelta):
+            if is_compaction and isinstance(fact, Replied | TextDelta):
                 continue
             if isinstance(fact, Replied) and self._tracker.steered:
                 self.unplaced.append(fact.text)

@@ -16,6 +16,7 @@ from harness.runtimes import commands
 from harness.runtimes.commands import MARK, Process
 from harness.runtimes.contract import OwnWork
 from harness.runtimes.left_commands import describe, ended_notice
+from protocol.tasks import Signal
 
 _LOOK_EVERY_S = 2
 
@@ -26,64 +27,83 @@ class AgentProcess(NamedTuple):
     mark: str
     pid: int | None = None
     ready_ticks: int = 0
-    """What it had started by then is no run's."""
+    """When it was ready. What it had started by then belongs to no run."""
 
 
 class Background:
-    """What one session has been told that `agent` has left running."""
+    """Tells one session what `agent` does between runs: its commands, and its unprompted turns."""
 
     def __init__(self, agent: AgentProcess, redact: Callable[[str], str]) -> None:
         self.agent = agent
         self._redact = redact
         self._own_work: OwnWork | None = None
+        """`None` while there is no session to tell."""
         self._listed: tuple[BackgroundCommand, ...] = ()
         self._is_closed = False
-        """A look that was under way at the close has found what is gone by now."""
-        self._has_some = anyio.Event()
+        self._has_turn = False
+        self._reported = Activity()
+        self._changed = Signal()
         self._looking = anyio.Lock()
-        """So that an older look cannot overwrite a newer one."""
+        """Keeps an older result from overwriting a newer one."""
 
-    async def look(self, line: OwnWork) -> None:
-        """Only between turns: a turn's own commands are its tools."""
-        self._own_work = line
+    async def look(self, own_work: OwnWork) -> None:
+        """List the commands, and report to `own_work` from now on.
+
+        Call this only between turns, since a turn's own commands are its tools.
+        """
+        if self._is_closed:
+            return
+        self._own_work = own_work
         async with self._looking:
-            self._report(await self._find())
+            self._list(await self._find())
+
+    def set_unprompted_turn(self, has_turn: bool) -> None:
+        """Report whether the agent has begun a turn that no run follows yet."""
+        self._has_turn = has_turn
+        self._report()
 
     async def keep_looking(self) -> None:
-        """Nothing announces the end of a process that is not our child."""
+        """Poll the listed commands, since nothing announces the end of another's child."""
         while True:
-            await self._has_some.wait()
+            await self._changed.until(lambda: self._listed)
             await anyio.sleep(_LOOK_EVERY_S)
             async with self._looking:
                 alive = {each.id for each in await self._find()}
-                self._report(tuple(each for each in self._listed if each.id in alive))
+                self._list(tuple(each for each in self._listed if each.id in alive))
 
     async def end(self, why: str | None = None) -> None:
-        """With `why`, the session is told. A stop has a report of its own."""
+        """Kill the commands. With `why`, the session gets a notice that gives this reason."""
         async with self._looking:
             await run_sync(commands.kill_all, self._processes)
             self._tell_ended(why)
 
     def close(self) -> None:
-        """The agent has exited, and all that had its mark has been killed."""
+        """Report nothing more. The agent has exited, and its commands have been killed."""
         self._tell_ended("with the agent's process")
         self._is_closed = True
+        self.detach()
+
+    def detach(self) -> None:
+        """Report nothing until the session's next run here."""
+        self._own_work = None
 
     def _tell_ended(self, why: str | None) -> None:
         ended = self._listed
-        self._report(())
+        self._list(())
         if ended and why and self._own_work:
             self._own_work.emit(ended_notice(why, ended))
 
-    def _report(self, found: tuple[BackgroundCommand, ...]) -> None:
-        if found == self._listed or self._own_work is None or self._is_closed:
-            return
-        self._listed = found
-        if found:
-            self._has_some.set()
-        else:
-            self._has_some = anyio.Event()
-        self._own_work.report(Activity(background=found))
+    def _list(self, found: tuple[BackgroundCommand, ...]) -> None:
+        if self._own_work:
+            self._listed = found
+            self._changed.notify()
+            self._report()
+
+    def _report(self) -> None:
+        activity = Activity(turn=self._has_turn, background=self._listed)
+        if self._own_work and activity != self._reported:
+            self._reported = activity
+            self._own_work.report(activity)
 
     async def _find(self) -> tuple[BackgroundCommand, ...]:
         found = await run_sync(_by_command, self.agent)

@@ -1,33 +1,44 @@
-"""What a runtime with a child process for each session must supply: a link, and its turns."""
+"""What a runtime with a child process for each session must supply: a link, and its turns.
+
+An agent can also begin a turn with no prompt of ours, as when a background task of its own ends.
+Its events then wait in the link's `Inbox`, and the session is told. The next run, which the harness
+starts at once if none is going, follows that turn to its end before it sends any prompt.
+"""
 
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import anyio
 import msgspec
 
-from harness.queue.facts import Entered, Seen
+from harness.queue.facts import Entered, Seen, Steerable
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes import supervision
 from harness.runtimes.child.agent_requests import HostTools, RunCalls, ToolCommand
 from harness.runtimes.child.background import Background
 from harness.runtimes.child.deliveries import HistoryEntry
+from harness.runtimes.commands import now_ticks
 from harness.runtimes.contract import Run, SteerRefused
 from harness.runtimes.facts import Fact, tell
 from harness.runtimes.setup import Setup
 from protocol.errors import AgentError, ProtocolViolation
 from protocol.messages import UNDECODABLE
+from protocol.tasks import Signal
 from protocol.transports.base import Opener
 
 T = TypeVar("T")
+E = TypeVar("E")
+"""The type of an event in the agent's protocol."""
 
 REQUEST_TIMEOUT_S = 60
+_MAX_WAITING_EVENTS = 10_000
 CONTINUE = "[midturn continue] Answer what is still unanswered above."
 """Neither Pi nor ACP has a request that calls the model on the history as it stands."""
 
@@ -61,11 +72,13 @@ class Launch:
     """Whether a file of the agent's is there. In a replay, whether it was."""
 
 
-class Turn(ABC):
-    """One run on one link. Its methods raise an `AgentError` if the agent is lost."""
+class Turn(ABC, Generic[E]):
+    """One turn of the agent, reported to `run`. Raises an `AgentError` if the agent is lost."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, prompted: bool) -> None:
         self.run = run
+        self.prompted = prompted
+        """False for a turn that the agent began by itself. It takes no message and no steer."""
         self.unproven: list[str] = []
         """The deliveries about which only the stored history can tell."""
         self.unplaced: list[str] = []
@@ -74,11 +87,18 @@ class Turn(ABC):
         self._entered: set[str] = set()
         self._seen: set[str] = set()
         self._steering = anyio.Lock()
-        self._takes_steers = run.kind is RunKind.TURN
+        self._takes_steers = prompted and run.kind is RunKind.TURN
 
     @abstractmethod
     async def play(self) -> Ending:
-        """Return when the agent says that the turn is over."""
+        """Send the prompt, if there is one, and return when the turn is over."""
+
+    @abstractmethod
+    def owns(self, event: E) -> bool:
+        """False if `event` begins the agent's next turn."""
+
+    @abstractmethod
+    def handle(self, event: E) -> None: ...
 
     @abstractmethod
     async def cancel(self) -> None:
@@ -86,7 +106,7 @@ class Turn(ABC):
 
     @abstractmethod
     def close(self, *, completed: bool) -> None:
-        """Report what is held back, and hear no more."""
+        """Report what is still held back."""
 
     @abstractmethod
     async def _send_steer(self, delivery: Delivery) -> None: ...
@@ -112,6 +132,8 @@ class Turn(ABC):
 
     def tell(self, facts: list[Fact]) -> None:
         for fact in facts:
+            if isinstance(fact, Steerable) and not self.prompted:
+                continue
             if isinstance(fact, Entered):
                 self._entered.add(fact.delivery)
             elif isinstance(fact, Seen):
@@ -120,12 +142,70 @@ class Turn(ABC):
             tell(self.run, fact, self.steer)
 
 
+class Inbox(Generic[E]):
+    """Passes an agent's events to the open turn, and keeps those of a turn that no run follows."""
+
+    def __init__(self, begins_turn: Callable[[E], bool]) -> None:
+        self.on_unprompted: Callable[[bool], None] = lambda has_turn: None
+        """Is called when an unprompted turn begins to wait here, and when it no longer does."""
+        self.unprompted_since_ticks = 0
+        self._begins_turn = begins_turn
+        self._turn: Turn[E] | None = None
+        self._waiting: deque[E] = deque(maxlen=_MAX_WAITING_EVENTS)
+        self._taken = Signal()
+
+    @property
+    def has_unprompted_turn(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def has_open_turn(self) -> bool:
+        return self._turn is not None
+
+    def put(self, event: E) -> None:
+        if self._waiting:
+            self._waiting.append(event)
+        elif self._turn and self._turn.owns(event):
+            self._turn.handle(event)
+        elif self._begins_turn(event):
+            self._waiting.append(event)
+            self.unprompted_since_ticks = now_ticks()
+            self.on_unprompted(True)
+
+    def take_waiting(self) -> list[E]:
+        events = list(self._waiting)
+        self._waiting.clear()
+        self.on_unprompted(False)
+        self._taken.notify()
+        return events
+
+    @contextmanager
+    def passing_to(self, turn: Turn[E]) -> Iterator[None]:
+        """Give `turn` the events that wait, and those that arrive during the block."""
+        self._turn = turn
+        try:
+            for event in self.take_waiting():
+                self.put(event)
+            yield
+        finally:
+            self._turn = None
+
+    async def open_turn(self) -> Turn[E] | None:
+        """The turn that a request from the agent belongs to, once a run follows that turn."""
+        await self._taken.until(lambda: not self._waiting)
+        return self._turn
+
+
 class AgentLink(supervision.Link, ABC):
     """One process, which has one conversation open at a time."""
 
     description: str
     """The agent's name and version, and what it can do."""
-    can_load = True
+    keeps_conversations = True
+    """A later process can go on with a conversation."""
+    shows_history = True
+    """`load` returns the conversation's history."""
+    inbox: Inbox[Any]
     thread: str | None = None
     """The conversation that is open."""
     background: Background
@@ -143,7 +223,7 @@ class AgentLink(supervision.Link, ABC):
         """Open it, unless it is open, and return its history. Raises `ConversationGone`."""
 
     @abstractmethod
-    def turn(self, run: Run) -> Turn: ...
+    def turn(self, run: Run, *, prompted: bool) -> Turn[Any]: ...
 
 
 def failure(reason: str) -> Ending:

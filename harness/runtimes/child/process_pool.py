@@ -7,8 +7,8 @@ Invariants:
   has waited longest as soon as more than `max_idle` are waiting.
 """
 
-from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Generic
 
 import anyio
@@ -48,6 +48,20 @@ class ProcessPool(Generic[L]):
         if slot is None:
             slot = _Slot(make(), settings)
             await self._tasks.start(self._supervise, session, slot)
+        try:
+            yield slot.supervisor
+        finally:
+            self._release(session, slot)
+
+    @contextmanager
+    def hold(self, session: str) -> Iterator[Supervisor[L] | None]:
+        """Hold the session's process as it is, whatever its settings. This starts none."""
+        slot = self._slots.get(session)
+        if slot is None:
+            yield None
+            return
+        self._idle.pop(session, None)
+        slot.scope.deadline = float("inf")
         try:
             yield slot.supervisor
         finally:

@@ -11,6 +11,7 @@ Invariants:
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import anyio
 import msgspec
@@ -62,6 +63,8 @@ async def read_process_record(run: Run) -> ProcessRecord:
 
 
 class Runner:
+    """One run, on the process that `supervisor` keeps alive."""
+
     def __init__(
         self, run: Run, record: ProcessRecord, supervisor: Supervisor[AgentLink], calls: RunCalls
     ) -> None:
@@ -89,15 +92,27 @@ class Runner:
             ProcessRecord(agent.mark, self._record.has_history, agent.pid, agent.ready_ticks)
         )
         await run.transcript.flush()
+        ending = await self.follow_unprompted(link)
+        if ending.status is End.LOST:
+            return ending
         if run.stopping:
             return Ending(End.INTERRUPTED)
-        turn = link.turn(run)
+        turn = link.turn(run, prompted=True)
         turn.on_output = lambda: self._store(replace(self._record, has_history=True))
-        ending = await self._play(link, turn)
-        await link.background.look(run.own_work)
+        ending = await self._play(link, turn, now_ticks())
         lost_unseen = ending.status is End.LOST and not turn.all_seen
         if lost_unseen or turn.unproven or turn.unplaced:
             return await self._check_history(ending, turn.unplaced)
+        return ending
+
+    async def follow_unprompted(self, link: AgentLink) -> Ending:
+        """Report the turns that the agent has begun by itself, until none is left."""
+        ending = Ending(End.COMPLETED)
+        while link.inbox.has_unprompted_turn:
+            turn = link.turn(self._run, prompted=False)
+            ending = await self._play(link, turn, link.inbox.unprompted_since_ticks)
+            if ending.status is End.LOST or self._run.stopping:
+                break
         return ending
 
     async def _reopen(self, link: AgentLink) -> bool:
@@ -122,13 +137,13 @@ class Runner:
         link.thread = thread
         return history
 
-    async def _play(self, link: AgentLink, turn: Turn) -> Ending:
-        began = now_ticks()
+    async def _play(self, link: AgentLink, turn: Turn[Any], began_ticks: int) -> Ending:
         ending = Ending(End.LOST)
         try:
             async with background() as tasks:
                 tasks.start_soon(self._stop_when_asked, link, turn)
-                ending = await turn.play()
+                with link.inbox.passing_to(turn):
+                    ending = await turn.play()
             link.proven = True
         except AgentError as error:
             # A turn that cannot be followed must not go on.
@@ -137,12 +152,14 @@ class Runner:
             ending = Ending(End.LOST, str(error))
         finally:
             turn.close(completed=ending.status is End.COMPLETED)
-        await self._calls.end()
+        if turn.prompted:  # Otherwise the run's own prompt may still follow.
+            await self._calls.end()
         if self._run.stopping:
-            await run_sync(end_marked, link.mark, began, link.connection.pid)
+            await run_sync(end_marked, link.mark, began_ticks, link.connection.pid)
+        await link.background.look(self._run.own_work)
         return ending
 
-    async def _stop_when_asked(self, link: AgentLink, turn: Turn) -> None:
+    async def _stop_when_asked(self, link: AgentLink, turn: Turn[Any]) -> None:
         await self._run.wait_stopping()
         with anyio.move_on_after(STOP_WAIT_S), suppress(AgentError):
             while True:
@@ -158,11 +175,11 @@ class Runner:
         try:
             if thread is not None:
                 link = await self._supervisor.link()
-                if link.thread == thread and not link.can_load:
+                if not link.shows_history and (link.thread == thread or link.keeps_conversations):
                     return _unverified(ending, "the agent cannot show its history")
                 history = await self._load(link, thread)
                 # What an agent never stored, its model never answered.
-                if history is None and link.can_load and not had_history:
+                if history is None and link.shows_history and not had_history:
                     history = []
             why = "the agent no longer has the conversation"
         except AgentError as error:

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 
 IDLE_S = 600
 MAX_IDLE = 8
+NODE = "Node 22.19 or newer"
 
 _CLOSING_WAIT_S = 30
 
@@ -136,7 +137,7 @@ class ChildRuntime(ABC):
                 raise StartupError(self._redact(str(error))) from None
             idle_s: float = IDLE_S
             max_idle: float = MAX_IDLE
-            if not link.can_load:
+            if not link.keeps_conversations:
                 idle_s = math.inf  # The conversation would go with the process.
             if self._record or self._replay:
                 idle_s = max_idle = math.inf  # No replay could end the same ones at the same time.
@@ -202,6 +203,7 @@ class ChildRuntime(ABC):
         link = self._state.processes.link_of(session)
         if link:
             await link.background.end("since the session may move to another host")
+            link.background.detach()
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
         """Delete the conversations named `threads`. Raises `ConfigError` if the agent cannot."""
@@ -254,13 +256,20 @@ class ChildRuntime(ABC):
         if run.kind is RunKind.STOP:
             return Ending(End.INTERRUPTED)  # With no subagents here, it was for `/stop all`.
         run.watch_files(Path(setup.cwd or self._cwd))
+        if run.kind is RunKind.AGENT:
+            return await _follow_agent(state, run, record, calls)
         try:
             async with state.processes.use(session, setup, supervise) as supervisor:
                 return await Runner(run, record, supervisor, calls).execute()
         except AgentError as error:
             if run.kind is RunKind.RECOVER:
                 return Ending(End.ABANDONED, str(error))
-            return failure(str(error))
+            ending = failure(str(error))
+        if ending.status is End.BLOCKED:
+            # Some agents read their login only when they start, so `/resume` needs a new process.
+            refusing = state.processes.link_of(session)
+            await state.processes.end_idle(lambda link: link is refusing)
+        return ending
 
     @asynccontextmanager
     async def _start(
@@ -286,12 +295,25 @@ class ChildRuntime(ABC):
             child = await stack.enter_async_context(process)
             link = await stack.enter_async_context(self._handshake(child, launch))
             left.agent, link.background = AgentProcess(mark, link.connection.pid, now_ticks()), left
+            link.inbox.on_unprompted = left.set_unprompted_turn
             async with background() as tasks:
                 tasks.start_soon(left.keep_looking)
                 yield link
 
 
-NODE = "Node 22.19 or newer"
+async def _follow_agent(
+    state: _OpenState, run: Run, record: ProcessRecord, calls: RunCalls
+) -> Ending:
+    """Carry out a run of the kind `agent`, which exists for a turn that the agent has begun."""
+    with state.processes.hold(run.session) as supervisor:
+        if supervisor is None or supervisor.current is None:
+            return Ending(End.COMPLETED)
+        link = supervisor.current
+        if link.thread != run.thread:
+            # The session has left that conversation, as by `/new`, and wants no more of it.
+            link.thread = None
+            link.inbox.take_waiting()
+        return await Runner(run, record, supervisor, calls).follow_unprompted(link)
 
 
 def find_program(program: str, remedy: str, env: Mapping[str, str]) -> str:

@@ -107,6 +107,8 @@ class LoopRuntime(StreamsForks):
 
     async def run(self, run: Run) -> Ending:
         """Carry out `run` on the conversation that its transcript holds."""
+        if run.kind is RunKind.AGENT:
+            return Ending(End.COMPLETED)  # It is for a turn of the session's previous runtime.
         calls_model = run.kind is not RunKind.RECOVER
         try:
             history = await History.load(run.transcript, with_content=calls_model)

@@ -14,6 +14,7 @@ from harness.runtimes.child.link import (
     REQUEST_TIMEOUT_S,
     AgentLink,
     ConversationGone,
+    Inbox,
     Launch,
     decode,
 )
@@ -32,25 +33,24 @@ log = logging.getLogger("midturn.agent")
 
 
 class _Dispatcher:
-    """Takes what Pi sends to the turn that is open."""
+    """Decodes what Pi sends, and passes it to the turn that it belongs to."""
 
     def __init__(self, launch: Launch) -> None:
-        self.turn: PiTurn | None = None
+        self.inbox = Inbox[messages.Event](lambda event: event.type == "agent_start")
         self._calls = launch.calls
 
     def handle(self, notification: Notification) -> None:
-        if not (self.turn and self.turn.is_open):
-            return
         try:
             event = decode(notification.raw, messages.Event, notification.method)
         except ProtocolViolation as error:
             log.warning("%s", error)
             return
-        self.turn.handle(event)
+        self.inbox.put(event)
 
     async def answer(self, request: ServerRequest) -> Any:
+        turn = await self.inbox.open_turn()
         calls = self._calls()
-        if not (self.turn and self.turn.is_open and calls):
+        if not (turn and calls):
             return {"cancelled": True}
         return await relay_dialog(request.method, request.params, calls)
 
@@ -65,7 +65,7 @@ class PiLink(AgentLink):
         if state.model is None or state.model.provider == "unknown":
             raise AgentError("Pi has no model: run `pi` and /login, or add one to its models.json")
         self.description = f"Pi, on {state.model.provider}/{state.model.id}"
-        self._dispatcher = dispatcher
+        self.inbox = dispatcher.inbox
         self._has_file = launch.has_file
         self._model = state.model
         self._thinking_level = state.thinking_level
@@ -92,16 +92,16 @@ class PiLink(AgentLink):
         reply = await self.connection.request("get_entries")
         return _history_of(decode(reply, messages.Entries, "history").entries)
 
-    def turn(self, run: Run) -> PiTurn:
+    def turn(self, run: Run, *, prompted: bool) -> PiTurn:
         takes_images = "image" in self._model.input
-        self._dispatcher.turn = PiTurn(run, self.connection, takes_images=takes_images)
-        return self._dispatcher.turn
+        return PiTurn(run, self.connection, prompted=prompted, takes_images=takes_images)
 
     async def _switch(self, command: str, params: dict[str, str]) -> messages.State:
         """A session brings its last model along, but a run's is that of its setup."""
         request = self.connection.request
         if decode(await request(command, params), messages.Switched, command).cancelled:
             raise AgentError(f"an extension of Pi's has refused {command}")
+        self.inbox.take_waiting()  # Pi has ended any turn of the session that it left.
         state = await _state(self.connection)
         if state.model != self._model:
             model = self._model

@@ -135,19 +135,23 @@ def _detail(name: str, arguments: Any) -> str:
 
 
 _HANDLED = "an extension of Pi's took the message, and the model was not given it"
+_ANSWER_MARGIN_S = 1
 _NO_IMAGES = "Pi's model takes no images"
 
 
-class PiTurn(Turn):
-    def __init__(self, run: Run, connection: Connection, *, takes_images: bool) -> None:
-        super().__init__(run)
-        self.is_open = True
+class PiTurn(Turn[Event]):
+    def __init__(
+        self, run: Run, connection: Connection, *, prompted: bool, takes_images: bool
+    ) -> None:
+        super().__init__(run, prompted=prompted)
         self._connection = connection
         self._takes_images = takes_images
         self._tracker = RunTracker(run.pending())
         self._settled = anyio.Event()
 
     async def play(self) -> Ending:
+        if not self.prompted:
+            return await self._wait_settled()
         try:
             if self.run.kind is RunKind.COMPACT:
                 return await self._compact()
@@ -159,12 +163,9 @@ class PiTurn(Turn):
             if self._tracker.stopping:
                 return Ending(End.INTERRUPTED)
             return failure(error.message)
-        async with background() as tasks:
-            tasks.start_soon(self._raise_when_lost)
-            await self._settled.wait()
+        ending = await self._wait_settled()
         await self._take_steers_back()
-        assert self._tracker.ending
-        return self._tracker.ending
+        return ending
 
     async def cancel(self) -> None:
         self._tracker.stopping = True
@@ -174,7 +175,9 @@ class PiTurn(Turn):
     def close(self, *, completed: bool) -> None:
         self._tracker.finish(completed=completed)
         self.tell(self._tracker.take_facts())
-        self.is_open = False
+
+    def owns(self, event: Event) -> bool:
+        return not (self._settled.is_set() and event.type == "agent_start")
 
     def handle(self, event: messages.Event) -> None:
         self._tracker.handle(event)
@@ -204,6 +207,13 @@ class PiTurn(Turn):
         await self.end_steering()
         await self._connection.request("clear_queue")
 
+    async def _wait_settled(self) -> Ending:
+        async with background() as tasks:
+            tasks.start_soon(self._raise_when_lost)
+            await self._settled.wait()
+        assert self._tracker.ending
+        return self._tracker.ending
+
     async def _raise_when_lost(self) -> None:
         raise await self._connection.wait_closed()
 
@@ -230,17 +240,34 @@ class PiTurn(Turn):
 
 async def relay_dialog(kind: str, dialog: dict[str, Any], calls: RunCalls) -> dict[str, Any]:
     """Put an extension's dialog to the session."""
-    title = str(dialog.get("title", ""))
+    title, timeout_s = str(dialog.get("title", "")), _time_to_answer_s(dialog)
     if kind == "confirm":
         detail = str(dialog.get("message", ""))
-        request = ApprovalRequested(kind="permissions", summary=title, detail=detail)
+        request = ApprovalRequested(
+            kind="permissions", summary=title, detail=detail, timeout_s=timeout_s
+        )
         return {"confirmed": (await calls.ask(request)).outcome == "approved"}
     question = Question("answer", title, tuple(map(str, dialog.get("options") or ())))
     decision = await calls.ask(
-        ApprovalRequested(kind="question", summary=title, questions=(question,))
+        ApprovalRequested(
+            kind="question", summary=title, questions=(question,), timeout_s=timeout_s
+        )
     )
     answers = decision.answers.get(question.id)
     # An extension that guards a tool may take any answer but "No" for a yes.
     if not answers or (question.options and answers[0] not in question.options):
         return {"cancelled": True}
     return {"value": answers[0]}
+
+
+def _time_to_answer_s(dialog: dict[str, Any]) -> float:
+    """How long the session has to answer, or 0 if Pi sets no limit.
+
+    Pi closes a dialog at its `timeout` without telling us, and ignores a later answer. So our
+    request expires a little earlier, which leaves time to store an answer and pass it on.
+    """
+    timeout_ms = dialog.get("timeout")
+    if not isinstance(timeout_ms, int | float) or timeout_ms <= 0:
+        return 0
+    timeout_s = timeout_ms / 1000
+    return max(timeout_s - _ANSWER_MARGIN_S, timeout_s / 2)

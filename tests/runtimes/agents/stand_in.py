@@ -1,7 +1,9 @@
 """An ACP agent for what the real ones will not do on demand. A prompt's last word says what.
 
 It declares nothing, unless `LISTS` has its answers to `session/list`: then every load fails as on
-OpenCode. The protocol's own package judges each frame that it gets.
+OpenCode. `HELLO` adds to its answer to `initialize`. With `GUARDED`, it refuses those methods until
+it is authenticated with `cached`. It appends each method that it gets to the file `LOG`.
+The protocol's own package judges each frame that it gets.
 """
 
 import json
@@ -16,6 +18,8 @@ MODELS = {
     "initialize": schema.InitializeRequest,
     "session/new": schema.NewSessionRequest,
     "session/load": schema.LoadSessionRequest,
+    "authenticate": schema.AuthenticateRequest,
+    "session/resume": schema.ResumeSessionRequest,
     "session/list": schema.ListSessionsRequest,
     "session/prompt": schema.PromptRequest,
     "session/cancel": schema.CancelNotification,
@@ -40,8 +44,8 @@ def update(kind, /, **fields):
     send(method="session/update", params=params)
 
 
-def say(text):
-    update("agent_message_chunk", content={"type": "text", "text": text})
+def say(text, **fields):
+    update("agent_message_chunk", content={"type": "text", "text": text}, **fields)
 
 
 def ask(method, **params):
@@ -89,6 +93,8 @@ def play(word, hello):
             time.sleep(300)
         case "die":
             sys.exit("out of memory")
+        case "late":
+            say("do ")
         case "refuse":
             return "refusal"
         case _:
@@ -96,14 +102,48 @@ def play(word, hello):
     return "end_turn"
 
 
+def go_on(word):
+    """What it does by itself, after it has answered the prompt."""
+    if word == "late":
+        time.sleep(0.02)
+        say("not deploy.")
+    elif word == "aside":
+        say("A new version is out.", messageId="other")
+    elif word in ("later", "later-edit", "later-run"):
+        while not os.path.exists(os.environ["GO"]):
+            time.sleep(0.01)
+        if word == "later":
+            say("The build ")
+            say("has passed.")
+        elif word == "later-edit":
+            update("tool_call", toolCallId="c", title="Edit a.txt", kind="edit")
+            ask_permission("allow_once", "reject_once")
+            update("tool_call_update", toolCallId="c", status="completed")
+        else:
+            play("run", {})
+
+
 def main(version="1"):
     lists = json.loads(os.environ.get("LISTS", "[]"))
+    guarded = os.environ.get("GUARDED", "").split()
     while True:
         frame = receive()
+        with open(os.environ.get("LOG", os.devnull), "a") as log:
+            print(frame["method"], file=log)
         match frame["method"]:
+            case method if method in guarded:
+                send(id=frame["id"], error={"code": -32000, "message": "Authentication required"})
+            case "authenticate" if frame["params"]["methodId"] == "cached":
+                guarded.clear()
+                send(id=frame["id"], result={})
+            case "authenticate":
+                send(id=frame["id"], error={"code": -32603, "message": "no browser"})
+            case "session/resume":
+                send(id=frame["id"], result={})
             case "initialize":
                 hello = frame["params"]
                 agent = {"protocolVersion": int(version)}
+                agent |= json.loads(os.environ.get("HELLO", "{}"))
                 if lists:
                     agent["agentCapabilities"] = {"loadSession": True}
                 send(id=frame["id"], result=agent)
@@ -117,6 +157,7 @@ def main(version="1"):
             case "session/prompt":
                 word = frame["params"]["prompt"][-1]["text"].split()[-1]
                 send(id=frame["id"], result={"stopReason": play(word, hello)})
+                go_on(word)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from harness import Profile, Role, Tool
+from harness import Profile, Role, Tool, UnknownRequest
 from harness.testing import Call, Fail, Gate, Say
 from tests.agents import MAKERS, codex_acp_on, hold, opencode_on, pi_on, run_command
 from tests.watching import eventually, picture, processes, scripted_harness
@@ -204,11 +204,7 @@ async def test_a_dialog_of_one_of_pis_extensions_is_a_request():
         if (!(await context.ui.confirm("Run it?", event.input.command))) return { block: true };
     });"""
 
-    def make(model):
-        (model.home / "guard.js").write_text(guard)
-        return pi_on(model, extensions=[str(model.home / "guard.js")])
-
-    async with scripted_harness(make) as r:
+    async with scripted_harness(pi_with_extension(guard)) as r:
         for number, approved in enumerate([False, True], 1):
             r.model.add(run_command("touch made"), Say("Done."))
             receipt = await r.say("Make it.")
@@ -217,3 +213,64 @@ async def test_a_dialog_of_one_of_pis_extensions_is_a_request():
             await (r.agent.approve if approved else r.agent.deny)("s", request.request_id)
             await r.settled(receipt)
             assert (r.model.cwd / "made").exists() == approved
+
+
+def pi_with_extension(source):
+    def make(model):
+        (model.home / "extension.js").write_text(source)
+        return pi_on(model, extensions=[str(model.home / "extension.js")])
+
+    return make
+
+
+async def test_a_dialog_of_pis_expires_before_pi_stops_waiting_for_it():
+    guard = """export default (pi) => pi.on("tool_call", async (event, context) => {
+        if (!(await context.ui.confirm("Run it?", "", { timeout: 1000 }))) return { block: true };
+    });"""
+    async with scripted_harness(pi_with_extension(guard)) as r:
+        gate = Gate()
+        r.model.add(run_command("touch made"), [gate, Say("Done.")])
+        receipt = await r.say("Make it.")
+        request = await r.event("approval.requested")
+        await gate.reached()
+        with pytest.raises(UnknownRequest):
+            await r.agent.approve("s", request.request_id)
+        gate.release()
+        await r.settled(receipt)
+        assert (request.timeout_s, r.all("approval.resolved")[0].outcome) == (0.5, "expired")
+        assert not (r.model.cwd / "made").exists()
+
+
+async def test_a_turn_that_one_of_pis_extensions_begins_is_a_reply_to_no_message():
+    watcher = """import { existsSync, rmSync } from "node:fs";
+    export default (pi) => { setInterval(() => {
+        if (!existsSync("go")) return;
+        rmSync("go");
+        const message = { customType: "build", content: "The build ended.", display: true };
+        pi.sendMessage(message, { triggerTurn: true });
+    }, 10).unref(); };"""
+    async with scripted_harness(pi_with_extension(watcher)) as r:
+        r.model.add(Say("Building."), run_command("echo checked"), Say("It passed."), Say("Bye."))
+        await r.settled(await r.say("Build it."))
+        (r.model.cwd / "go").touch()
+        await r.event("tool.started")
+        following = await r.say("Thanks.")
+        await r.settled(following)
+    replies = [(each.text, len(each.messages)) for each in r.all("reply")]
+    assert replies == [("Building.", 1), ("It passed.", 0), ("Bye.", 1)]
+
+
+async def test_codex_acp_is_authenticated_with_the_key_in_its_environment():
+    def make(model):
+        config = model.home / "config.toml"
+        table = "[model_providers.local]\n"
+        assert table in config.read_text()
+        config.write_text(
+            config.read_text().replace(table, f"{table}requires_openai_auth = true\n")
+        )
+        return codex_acp_on(model, env={"CODEX_API_KEY": "sk-scripted-key"})
+
+    async with scripted_harness(make) as r:
+        receipt = await r.say("Hello.")
+        assert await r.settled(receipt) == ["answered"]
+        assert "sk-scripted-key" in (r.model.home / "auth.json").read_text()

@@ -1,20 +1,21 @@
 """An agent that declares nothing, or that misbehaves."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import AcpRuntime, StartupError
+from harness import AcpRuntime, Route, StartupError
 from tests.watching import picture, watching
 
 pytestmark = [pytest.mark.agents, pytest.mark.anyio]
 
 
-def stand_in(*arguments, **env):
+def stand_in(*arguments, auth_method=None, **env):
     program = Path(__file__).with_name("stand_in.py")
-    return AcpRuntime([sys.executable, program, *arguments], env=env)
+    return AcpRuntime([sys.executable, program, *arguments], env=env, auth_method=auth_method)
 
 
 async def outcome(r, text, **options):
@@ -108,3 +109,103 @@ async def test_what_a_stop_has_cut_off_is_reported_so_whatever_the_agent_calls_i
         await r.say("/stop")
         assert await r.settled(receipt) == ["interrupted"]
     assert [event.status for event in r.all("tool.ended")] == ["cancelled"]
+
+
+async def test_text_just_after_the_end_of_a_turn_belongs_to_its_reply():
+    async with watching(stand_in()) as r:
+        assert (await outcome(r, "late")).reply == "do not deploy."
+    assert len(r.all("reply")) == 1
+
+
+async def test_another_message_just_after_the_end_of_a_turn_leaves_its_reply_alone():
+    async with watching(stand_in()) as r:
+        receipt = await outcome(r, "aside")
+        following = await outcome(r, "hello")
+    assert (receipt.reply, following.reply) == ("OK", "OK")
+    replies = [(each.text, len(each.messages)) for each in r.all("reply")]
+    assert replies == [("OK", 1), ("A new version is out.", 0), ("OK", 1)]
+
+
+async def test_text_between_turns_is_a_reply_to_no_message(tmp_path):
+    route = Route(channel="chat", to="room")
+    async with watching(stand_in(GO=str(tmp_path / "go"))) as r:
+        await outcome(r, "later", route=route)
+        (tmp_path / "go").touch()
+        reply = await r.event("reply", 2)
+    assert (reply.text, reply.messages, reply.routes) == ("The build has passed.", (), (route,))
+
+
+async def test_a_turn_that_the_agent_begins_can_ask_for_approval(tmp_path):
+    async with watching(stand_in(GO=str(tmp_path / "go"))) as r:
+        await outcome(r, "later-edit")
+        (tmp_path / "go").touch()
+        await r.agent.approve("s", (await r.event("approval.requested")).request_id)
+        assert (await r.event("reply", 2)).text == "allow_once"
+
+
+async def test_a_turn_that_the_agent_begins_can_be_stopped(tmp_path):
+    async with watching(stand_in(GO=str(tmp_path / "go"))) as r:
+        await outcome(r, "later-run")
+        (tmp_path / "go").touch()
+        await r.event("tool.started")
+        await r.say("/stop")
+        assert (await r.event("tool.ended")).status == "cancelled"
+        assert (await outcome(r, "hello")).reply == "OK"
+
+
+def guarded(methods, *offered, log=os.devnull, auth_method=None, **hello):
+    hello["authMethods"] = [{"id": each, "name": each} for each in offered]
+    env = {"GUARDED": methods, "HELLO": json.dumps(hello), "LOG": str(log)}
+    return stand_in(auth_method=auth_method, **env)
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        lambda: guarded("session/new", "cached"),
+        lambda: guarded("session/prompt", "cached"),
+        lambda: guarded("session/new", "web", "cached", _meta={"defaultAuthMethodId": "cached"}),
+        lambda: guarded("session/new", "web", "cached", auth_method="cached"),
+    ],
+    ids=["the only method", "at the prompt", "its default", "the setting"],
+)
+async def test_an_agent_that_wants_authenticate_first_gets_it(runtime):
+    async with watching(runtime()) as r:
+        assert (await outcome(r, "hello")).reply == "OK"
+
+
+@pytest.mark.parametrize(
+    ("method", "offered", "advice", "tries"),
+    [
+        ("session/new", ["web", "cached"], "set auth_method to one of web, cached", 0),
+        ("session/new", ["web"], "web failed: no browser", 1),
+        ("session/prompt", ["web"], "web failed: no browser", 1),
+    ],
+)
+async def test_a_login_that_fails_pauses_the_queue(tmp_path, method, offered, advice, tries):
+    async with watching(guarded(method, *offered, log=tmp_path / "log")) as r:
+        receipt = await r.say("hello")
+        assert advice in (await r.event("notice", code="paused")).text
+        assert receipt.state == "queued"
+    assert (tmp_path / "log").read_text().count("authenticate") == tries
+
+
+async def test_an_auth_method_that_the_agent_lacks_is_refused_at_the_start():
+    with pytest.raises(StartupError, match="no auth_method 'cahced'; it offers cached"):
+        async with watching(guarded("", "cached", auth_method="cahced")):
+            pass
+
+
+async def test_an_agent_that_can_only_resume_keeps_its_conversation(tmp_path):
+    resumes = {"sessionCapabilities": {"resume": {}}}
+    runtime = guarded("session/resume", "cached", log=tmp_path / "log", agentCapabilities=resumes)
+    async with watching(runtime, state_dir=tmp_path / "state") as r:
+        await outcome(r, "hello")
+    async with watching(runtime, state_dir=tmp_path / "state") as r:
+        assert (await outcome(r, "hello")).reply == "OK"
+        # It cannot show its history, so nothing says whether this message had entered.
+        assert (await outcome(r, "die")).code == "unverified"
+        assert (await outcome(r, "hello")).reply == "OK"
+    assert not r.all("notice", code="context_lost")
+    methods = (tmp_path / "log").read_text().split()
+    assert (methods.count("session/new"), methods.count("session/prompt")) == (1, 4)
