@@ -9,13 +9,15 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
 
 from anyio.to_thread import run_sync
+
+from protocol.processes import Process as Process
+from protocol.processes import marked as marked
 
 MARK = "MIDTURN_AGENT_MARK"
 """Set for an agent that works for one session alone, and so inherited by all that it starts."""
@@ -27,16 +29,6 @@ _HOST_MARK = "MIDTURN_HOST_MARK"
 _SWEEPS = 5
 
 log = logging.getLogger("midturn.agent")
-
-
-class Process(NamedTuple):
-    pid: int
-    parent: int
-    leader: int
-    """The leader of its session, in the operating system's sense."""
-    started_ticks: int
-    variables: list[bytes]
-    arguments: list[bytes]
 
 
 def now_ticks() -> int:
@@ -101,22 +93,3 @@ def kill_all(find: Callable[[], list[Process]]) -> None:
         for process in targets:
             with suppress(OSError):
                 os.kill(process.pid, signal.SIGKILL)
-
-
-def marked(marks: Collection[str]) -> Iterator[Process]:
-    """The processes that have one of `marks`, as `NAME=VALUE`."""
-    wanted = {os.fsencode(mark) for mark in marks}
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            variables = (folder / "environ").read_bytes().split(b"\0")
-            if wanted.isdisjoint(variables):
-                continue
-            stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-            yield Process(
-                pid=int(folder.name),
-                parent=int(stat[1]),
-                leader=int(stat[3]),
-                started_ticks=int(stat[19]),
-                variables=variables,
-                arguments=(folder / "cmdline").read_bytes().rstrip(b"\0").split(b"\0"),
-            )

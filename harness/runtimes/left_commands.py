@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from harness.events import Notice
 from harness.queue.text import clip
 from harness.queue.work import BackgroundCommand
-from harness.runtimes.commands import Process
+from protocol.processes import Process
 
 MAX_COMMAND_CHARS = 1000
 _LISTED = 10

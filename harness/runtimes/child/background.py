@@ -13,9 +13,10 @@ from anyio.to_thread import run_sync
 
 from harness.queue.work import Activity, BackgroundCommand
 from harness.runtimes import commands
-from harness.runtimes.commands import MARK, Process
+from harness.runtimes.commands import MARK
 from harness.runtimes.contract import OwnWork
 from harness.runtimes.left_commands import describe, ended_notice
+from protocol.processes import Process, marked
 from protocol.tasks import Signal
 
 _LOOK_EVERY_S = 2
@@ -114,7 +115,7 @@ class Background:
 
 
 def _by_command(agent: AgentProcess) -> dict[int, list[Process]]:
-    processes = {each.pid: each for each in commands.marked([f"{MARK}={agent.mark}"])}
+    processes = {each.pid: each for each in marked([f"{MARK}={agent.mark}"])}
 
     def command_of(process: Process) -> int:
         if process.leader != agent.pid:
