@@ -4,7 +4,16 @@ from contextlib import nullcontext
 
 import pytest
 
-from harness import AcpRuntime, CodexRuntime, ConfigError, LoopRuntime, PiRuntime, ResponsesModel
+from harness import (
+    AcpRuntime,
+    CodexRuntime,
+    ConfigError,
+    Harness,
+    LoopRuntime,
+    PiRuntime,
+    Profile,
+    ResponsesModel,
+)
 from harness.runtimes import Setup
 from harness.runtimes.contract import Abilities, abilities_of, check_abilities
 from protocol import RequestTimeout, memory_pair
@@ -46,7 +55,9 @@ def test_a_runtime_may_leave_out_any_ability():
 )
 def test_a_misspelt_ability_of_a_runtime_is_refused(typo, value, meant):
     with pytest.raises(ConfigError, match=f"Mine has `{typo}`.* did you mean `{meant}`"):
-        check_abilities(runtime_with(**{typo: value}))
+        Harness(runtime_with(**{typo: value}))
+    with pytest.raises(ConfigError, match=f"did you mean `{meant}`"):
+        Harness(runtime_with(), profiles={"other": Profile(runtime=runtime_with(**{typo: value}))})
     check_abilities(runtime_with(**{typo: value, meant: value}))
 
 
