@@ -22,7 +22,7 @@ from harness.host.session_calls import SessionCalls
 from harness.intake.chat_commands import Authorize
 from harness.intake.images import Image
 from harness.intake.limits import check_key
-from harness.intake.submission import GivenFile, Submission, make_message, make_result, second_try
+from harness.intake.submission import GivenFile, Submission, make_message, make_result, make_retry
 from harness.outbox.consumer import Consumer, consume
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
 from harness.queue.message import Kind
@@ -302,7 +302,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         """
         receipt = await self.receipt(session, message_id)
         past = await self._require_open().store.past_message(session, message_id)
-        return await self._accept(Submission(second_try(message_id, receipt, past)))
+        return await self._accept(Submission(make_retry(message_id, receipt, past)))
 
     # Changing it, and taking it back
 

@@ -235,6 +235,9 @@ def _require_idle(session: Session) -> None:
         raise ConfigError(f"the session {session.key!r:.60} has work; wait for it, or stop it")
 
 
+# Undo
+
+
 class UndoReport(Struct, frozen=True):
     """What an undo took back, and where that is kept.
 
@@ -329,6 +332,9 @@ def _require_quiet(session: Session) -> None:
         )
 
 
+# The goal, which belongs to the conversation
+
+
 def clear_goal(session: Session) -> None:
     goal = current_goal(session)
     if goal:
@@ -346,8 +352,11 @@ def set_goal_state(session: Session, goal: Goal, state: GoalState) -> None:
     session.apply(facts.SetGoal(replace(goal, state=state), session.queue.work.goal_origin))
 
 
+# The profile, the model and the effort
+
+
 def configure(session: Session, changes: Mapping[str, str | None]) -> None:
-    """`changes` has those of `profile`, `model` and `effort` that were given."""
+    """Apply `changes`, which has those of `profile`, `model` and `effort` that were given."""
     fields = dict(changes)
     if "profile" in fields:
         fields |= {"by_host": fields.pop("profile"), "by_chat": None}

@@ -152,7 +152,10 @@ class Roles:
         return bool(self.by_name)
 
     def get(self, name: str | None) -> Role:
-        """Raises `ConfigError`. Work from before there were roles has none, and gets the least."""
+        """Return the role of that name. Raises `ConfigError` if there is none.
+
+        Work from before there were roles has no role, and gets the strictest.
+        """
         if name is None and self.by_name:
             return STRICTEST
         if name is None:
@@ -168,7 +171,7 @@ class Roles:
         request: ApprovalRequested,
         how: Literal["approve", "deny", "answer"],
     ) -> None:
-        """Raises `NotAllowed`. The host has no role, and may settle anything."""
+        """Raise `NotAllowed` unless the role may. The host has none, and may settle anything."""
         if name is None:
             return
         approves = request.role in self.get(name).approves

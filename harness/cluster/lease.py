@@ -75,7 +75,7 @@ class Lease:
         self._expire()
 
     def check(self) -> None:
-        """For whoever is about to act: after a freeze, it may wake before `watch` does."""
+        """Raise `LeaseLost` if so. After a freeze, a task may wake before `watch` does."""
         if anyio.current_time() >= self._works_until:
             self._expire()
         if self.lost:
@@ -110,7 +110,7 @@ class Lease:
             raise self.lost
 
     async def serve(self, task: Callable[[*_Values], Awaitable[None]], *values: *_Values) -> None:
-        """For a task of the term, which ends quietly with the lease."""
+        """Run a task of the term, which ends quietly when the lease is lost."""
         with suppress(LeaseLost):
             await task(*values)
 

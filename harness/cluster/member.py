@@ -83,7 +83,7 @@ class Member:
         return self.feed.follow(stored, is_current=False)
 
     async def flush(self) -> None:
-        """What a lost term had not stored, nobody was told of."""
+        """What a lost term had not stored does not matter, since nobody was told of it."""
         await anyio.lowlevel.checkpoint()
         if self._term:
             with suppress(LeaseLost):

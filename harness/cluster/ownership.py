@@ -65,7 +65,7 @@ class Ownership:
 
     @contextmanager
     def calling(self, key: str) -> Iterator[None]:
-        """If it is owned in this block, it stays so."""
+        """Keep the session from being released during the block."""
         self._callers[key] += 1
         try:
             yield
@@ -77,7 +77,10 @@ class Ownership:
                 self.owned[key] = anyio.current_time()
 
     async def find_owner(self, key: str) -> str:
-        """It is this term, if the session had none. Call it in `calling`, and `while_held`."""
+        """Return the term that owns the session, after claiming it if none did.
+
+        Call it inside `calling` and `Lease.while_held`.
+        """
         while key not in self.owned:
             if key in self._leaving:
                 await self._leaving[key].wait()
@@ -101,7 +104,7 @@ class Ownership:
         return not (activity.subagents or activity.turn or self._sessions.is_held(key))
 
     def release(self, new_owners: dict[str, str | None], tasks: TaskGroup) -> None:
-        """For sessions that `can_release`."""
+        """Give up sessions for which `can_release` holds, each to the term named or to any."""
         if not new_owners:
             return
         gone = anyio.Event()
@@ -142,7 +145,7 @@ class Ownership:
         return self._claiming[key]
 
     async def _take(self, claims: dict[str, Claim]) -> None:
-        """No call reaches one of them before its messages have been loaded."""
+        """Load the claimed sessions. No call reaches one before its messages have been loaded."""
 
         async def read(key: str, *, with_bodies: bool) -> list[Unsettled]:
             return await self._lease.retry(self._store.unsettled, key, with_bodies=with_bodies)
@@ -183,8 +186,11 @@ async def _let_go(runtime: LetsGo, key: str) -> None:
         log.write(logging.ERROR, "the runtime did not let go of the session", key, error=error)
 
 
+# Which sessions to release. Each function maps them to their new owners, where `None` is any host.
+
+
 def idle_sessions(owner: Ownership, sessions: Sessions) -> dict[str, str | None]:
-    """One that has left a command running stays, since that command is on this host."""
+    """Find those that have long been idle. One with a command left running on this host stays."""
     now, found = anyio.current_time(), []
     for key, busy_at in owner.owned.items():
         session = sessions.find(key)
@@ -202,7 +208,7 @@ def releasable_sessions(owner: Ownership) -> dict[str, str | None]:
 def sessions_for_free_slots(
     owner: Ownership, sessions: Sessions, lanes: Lanes, others: Mapping[str, Capacity]
 ) -> dict[str, str | None]:
-    """Those that have waited longest for a slot, and as many as other hosts can start at once."""
+    """Find those that have waited longest for a slot, as many as other hosts can start at once."""
     waiting = []
     for key, session in sessions.busy.items():
         ticket, queue = session.ticket, session.queue

@@ -70,7 +70,7 @@ class Term:
         """Set while it takes calls."""
 
     async def serve(self, on_serving: Callable[[], None]) -> None:
-        """Until `over` is set, as it is when the lease is lost."""
+        """Serve until `over` is set, which also happens when the lease is lost."""
         lease, options = self.lease, self._options
         work = anyio.CancelScope()
 
@@ -116,7 +116,7 @@ class Term:
                 self._tasks = None
 
     async def drain(self, timeout_s: float) -> None:
-        """Raises `LeaseLost`."""
+        """Hand the work to other hosts, or finish it if none accepts any. Raises `LeaseLost`."""
         with self.lease.while_held():
             if self.stage is Stage.SERVING:
                 self.stage = Stage.FINISHING

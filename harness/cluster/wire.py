@@ -31,6 +31,8 @@ Function: TypeAlias = Callable[..., Awaitable[Any]]
 
 
 class SubmitPayload(Struct):
+    """A submission, as it is sent to the host that owns its session."""
+
     message: Message
     files: list[File] = []
     mode: Mode | None = None
@@ -63,6 +65,8 @@ async def submit(calls: SessionCalls, session: str, payload: SubmitPayload) -> R
 
 
 class CallKind(Enum):
+    """Whether a call keeps its place in the session's order, and whether it may be repeated."""
+
     READS = auto()
     """It waits for no earlier call, and is made again if its owner dies."""
     DECIDES = auto()
@@ -74,12 +78,12 @@ class CallKind(Enum):
 
 
 async def give_up(calls: SessionCalls, session: str) -> bool:
-    """Another host needs the session, to fork into it. False if it has work."""
+    """Another host wants to fork into the session. Return False if the session has work."""
     return session not in calls.sessions.busy
 
 
 async def clear_lane(calls: SessionCalls, lane: str) -> int:
-    """For a whole host, and so with no session."""
+    """This call is for a whole host, so its lane stands where the others have a session."""
     return await calls.clear_lane(lane)
 
 
@@ -142,7 +146,7 @@ class _SentStatus(Status, frozen=True):
 
 @cache
 def _types(function: Function) -> tuple[Any, Any]:
-    """Of the arguments after the session, and of the result."""
+    """Return the types of the arguments after the session, and the type of the result."""
     hints = typing.get_type_hints(function)
     hints.pop("calls", None)
     _, *arguments, result = hints.values()

@@ -56,7 +56,7 @@ def check_store(store: str | None, lease_s: float) -> None:
 
 
 def check_store_url(store: object) -> None:
-    """It may hold a password, so no error shows it."""
+    """Check the scheme of the URL. It may hold a password, so no error shows it."""
     if not (isinstance(store, str) and store.startswith(("postgresql://", "postgres://"))):
         raise ConfigError("store must begin with postgresql://; for SQLite, give state_dir")
 

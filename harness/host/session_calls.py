@@ -15,7 +15,7 @@ from harness.errors import HarnessClosed
 from harness.host.options import Options
 from harness.intake.admission import Intake
 from harness.intake.chat_commands import Permissions
-from harness.intake.submission import edit, promote
+from harness.intake.submission import check_edit
 from harness.queue import facts
 from harness.runtimes.commands import held_state_dir
 from harness.runtimes.host_calls import open_host_calls
@@ -53,11 +53,20 @@ class SessionCalls:
 
     async def edit(self, session: str, message_id: str, text: str) -> bool:
         async with self.sessions.hold_locked(session) as held:
-            return edit(held, message_id, text)
+            # Nothing here awaits, so the message is either changed or on its way, and not both.
+            entry = held.queue.entries.editable(message_id)
+            if entry is None:
+                return False
+            check_edit(entry.message, text, self._team.max_input_chars)
+            held.apply(facts.Edit(message_id, text))
+            return True
 
     async def promote(self, session: str, message_id: str) -> bool:
         async with self.sessions.hold_locked(session) as held:
-            return promote(held, message_id)
+            if held.queue.entries.waiting.get(message_id) is None:
+                return False
+            held.apply(facts.Promote(message_id))
+            return True
 
     async def stop(self, session: str, background: bool, role: str | None) -> StopReport:
         self.sessions.locks.stop(session, partial(self._team.roles.reach.may_end, role))

@@ -54,7 +54,7 @@ class SoleHost:
             raise
 
     async def _try_to_write(self) -> None:
-        """A read has failed. If more than one row is damaged, the host must not pass for ready."""
+        """After a failed read, fail the journal if the store cannot be written either."""
         try:
             await self.store.commit(Batch())
         except StoreError as error:
@@ -76,7 +76,7 @@ class SoleHost:
         return receipt
 
     async def hear_others(self) -> None:
-        """There are none."""
+        """There are no other hosts to hear from."""
 
     async def drain(self, timeout_s: float) -> None:
         await self._calls.sessions.drain(timeout_s)

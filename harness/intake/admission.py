@@ -156,7 +156,7 @@ class Intake:
         command: Command | None,
         lock: SessionLock,
     ) -> Receipt:
-        """For a message that the model is to read. Raises `Rejected`."""
+        """Admit a message that the model is to read. Raises `Rejected`."""
         check_session_takes(session, message, with_files=bool(submission.files))
         if not submission.files:
             await self._journal.wait_for_room()
@@ -283,6 +283,7 @@ def _invocation(submission: Submission) -> Invocation | None:
 
 
 def reject_unstored(message: Message, reason: Reason) -> Receipt:
+    """Reject a message without storing that, so that its id can be tried again later."""
     what = f"message rejected: {reason.code}"
     log.write(logging.INFO, what, message.session, message_id=message.id)
     return Receipt(describe(settled(storable(message), Outcome(State.REJECTED, reason))))

@@ -101,6 +101,9 @@ def section(title: str, items: Iterable[str]) -> list[str]:
     return shown
 
 
+# Who may use which command
+
+
 class Permissions:
     def __init__(self, authorize: Authorize | None, host_calls: HostCalls) -> None:
         self._authorize = authorize
@@ -140,6 +143,9 @@ def _allowed_by_default(session: Session, message: Message, invocation: Invocati
         return True  # It will be told that there is no such request.
     # Two messages without a sender need not come from the same person.
     return bool(message.sender) and message.sender in owners
+
+
+# The commands
 
 
 async def run_command(command: Command, call: CommandCall) -> str:
@@ -247,7 +253,10 @@ async def _new(call: CommandCall) -> str:
 
 
 def start_new_conversation(session: Session, role: str | None) -> Stopping | None:
-    """The goal belongs to the conversation, and goes with it. `None` if nothing was to stop."""
+    """Stop the session and clear its goal, so that its next run begins a new thread.
+
+    Returns `None` if there was nothing to stop. Raises `NotAllowed` if the role may not end it all.
+    """
     work = session.queue.work
     has_goal = work.goal is not None and not session.queue.reach.may_end(
         role, work.goal_origin.role
@@ -327,6 +336,9 @@ async def _steer(call: CommandCall) -> str:
     raise ConfigError("/steer needs the text to steer with")
 
 
+# /goal
+
+
 async def _goal(call: CommandCall) -> str:
     if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
@@ -382,7 +394,11 @@ def _what_goes_on(session: Session) -> str:
     return " The run that is going will finish; /stop ends it."
 
 
+# /profile and /model
+
+
 async def _profile(call: CommandCall) -> str:
+    """A chat may choose no profile that gives its sender more than the one that the host chose."""
     team, choices = call.session.team, call.session.journal.record.choices
     if not call.argument:
         known = ", ".join(team.profiles) or "none"
@@ -402,7 +418,10 @@ async def _profile(call: CommandCall) -> str:
 
 
 def _what_is_wider(new: Plan, old: Plan) -> str | None:
-    """What a runtime chooses by itself is unknown, and so is wider than anything else."""
+    """Name a setting in which `new` allows more than `old`, if there is one.
+
+    What a runtime chooses by itself is unknown, and so counts as wider than anything else.
+    """
     if new.runtime is not old.runtime:
         return "runtime"
     own = abilities_of(new.runtime).own_setup
@@ -441,6 +460,9 @@ async def _model(call: CommandCall) -> str:
     if words:
         return f"{reply} {_FROM_NEXT_RUN}"
     return reply
+
+
+# /diff and /undo
 
 
 async def _diff(call: CommandCall) -> str:

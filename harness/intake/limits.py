@@ -42,7 +42,7 @@ def check_key(name: str, value: object) -> None:
 
 
 def check_text(message: Message, max_chars: int, *, may_be_empty: bool) -> None:
-    """Raises `Rejected`."""
+    """Raise `Rejected` unless the message's text and names fit, and can be stored."""
     _check_name("sender", message.sender)
     if message.route:
         for field, value in msgspec.structs.asdict(message.route).items():

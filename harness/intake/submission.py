@@ -1,4 +1,4 @@
-"""Checks what a message holds against the limits, and against what its session can take."""
+"""Makes a `Message` of what a caller submits, and checks that it can be taken."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from harness.errors import ConfigError, check_type
 from harness.intake.images import Image, load_images
 from harness.intake.limits import MAX_FILE_BYTES, MAX_FILES, Rejected, check_key, check_text
-from harness.queue import facts, prompt
+from harness.queue import prompt
 from harness.queue.message import Kind, Message, Reason, Result, SavedFile
 from harness.queue.model import Priority, Route, State
 from harness.queue.settings import Mode, choose
@@ -34,6 +34,9 @@ from harness.workspaces.files import File, Uploads
 _MAX_TIME = 1e300
 GivenFile: TypeAlias = os.PathLike[str] | File
 _MAX_NAME_CHARS = 255
+
+
+# From the arguments of a call. A wrong one raises `ConfigError`.
 
 
 def make_message(
@@ -78,7 +81,7 @@ def make_message(
 
 
 def _as_json(schema: Mapping[str, Any]) -> str:
-    """Whether it is a valid schema is checked later, since that can take long."""
+    """Encode a schema. Whether it is valid is checked later, since that can take long."""
     check_type("output_schema", schema, Mapping, "a JSON Schema, as a mapping")
     try:
         encoded = msgspec.json.encode(dict(schema)).decode()
@@ -127,7 +130,12 @@ def _unix_time(name: str, value: float | None, default: float) -> float:
     return float(value)
 
 
+# From the content. What cannot be used raises `Rejected`, which becomes a receipt.
+
+
 class Submission(Struct):
+    """A message on its way in, with the images and files that have yet to be read."""
+
     message: Message
     """If its id is empty it gets a new one, and so cannot be a duplicate."""
     images: Sequence[Image] = ()
@@ -149,7 +157,7 @@ def with_default_role(message: Message, team: Team) -> Message:
 
 
 async def check_message(submission: Submission, team: Team) -> Message:
-    """Returns the message with its images. Raises `Rejected`."""
+    """Check the role and the text, and return the message with its images loaded."""
     message = submission.message
     if submission.fault:
         raise Rejected(submission.fault.code, submission.fault.text)
@@ -172,7 +180,7 @@ def _check_role(message: Message, team: Team) -> None:
 
 
 def check_session_takes(session: Session, message: Message, *, with_files: bool) -> None:
-    """Raises `Rejected`."""
+    """Check that the session's profile still exists, and that its runtime can take the message."""
     choices = session.journal.record.choices
     try:
         session.team.profile(choices.profile)
@@ -191,7 +199,7 @@ def check_session_takes(session: Session, message: Message, *, with_files: bool)
 async def save_files(
     message: Message, files: Sequence[GivenFile], uploads: Uploads, sessions: Sessions
 ) -> Message:
-    """Raises `Rejected`."""
+    """Save the files where the agent can read them, and return the message that names them."""
 
     def needed() -> list[SavedFile]:
         queues = [session.queue.entries for session in sessions.busy.values()]
@@ -209,7 +217,7 @@ async def save_files(
 
 
 async def load_files(files: Sequence[GivenFile]) -> list[File]:
-    """Raises `Rejected`."""
+    """Read and check the files, off the event loop."""
     if len(files) > MAX_FILES:
         raise Rejected("too_large", f"too many files: {len(files)}, and the limit is {MAX_FILES}")
     return await anyio.to_thread.run_sync(_load_files, files)
@@ -241,33 +249,22 @@ def _read(path: Path, room: int) -> File:
         raise Rejected("bad_file", f"{path} cannot be read: {error}") from error
 
 
-def edit(session: Session, message_id: str, text: str) -> bool:
-    """It never awaits, so the message is either changed or on its way, and not both."""
-    entry = session.queue.entries.editable(message_id)
-    if entry is None:
-        return False
-    message = entry.message
+# From a message that was accepted earlier
+
+
+def check_edit(message: Message, text: str, max_chars: int) -> None:
+    """Raise `ConfigError` unless the message could have been submitted with this text."""
     if message.kind not in (Kind.CHAT, Kind.REVIEW):
         raise ConfigError(f"a {message.kind} has no text of a person's to edit")
     may_be_empty = bool(message.images or message.files) or message.kind is Kind.REVIEW
     try:
-        limit = session.team.max_input_chars
-        check_text(replace(message, text=text), limit, may_be_empty=may_be_empty)
+        check_text(replace(message, text=text), max_chars, may_be_empty=may_be_empty)
     except Rejected as error:
         raise ConfigError(f"the edit is refused: {error.reason.text}") from None
-    session.apply(facts.Edit(message_id, text))
-    return True
 
 
-def promote(session: Session, message_id: str) -> bool:
-    if session.queue.entries.waiting.get(message_id) is None:
-        return False
-    session.apply(facts.Promote(message_id))
-    return True
-
-
-def second_try(message_id: str, receipt: Receipt | None, past: PastMessage | None) -> Message:
-    """Its id follows from the first one's, so asking twice runs it once."""
+def make_retry(message_id: str, receipt: Receipt | None, past: PastMessage | None) -> Message:
+    """Copy a failed message. The new id follows from the old, so asking twice runs it once."""
     if receipt is None:
         raise ConfigError(f"this session has no message {message_id!r:.60}")
     if receipt.state is not State.FAILED:

@@ -1,1 +1,1 @@
-"""What goes out: events for subscribers, durable posts, and text that fits a chat product."""
+"""What goes out: events for subscribers, and durable posts for chats."""

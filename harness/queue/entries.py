@@ -24,6 +24,8 @@ MAX_PREVIEWS = 100
 
 
 class Waiting:
+    """The messages that wait, in order, with the indexes that keep each step's cost constant."""
+
     def __init__(self) -> None:
         # A plain dict gets slow at finding its first key after many deletions from the front.
         self._all: OrderedDict[str, Entry] = OrderedDict()
@@ -115,6 +117,12 @@ def _add(counts: dict[_Key, int], key: _Key, step: int) -> None:
 
 
 class Delivered:
+    """The messages that the runtime has been given, and how far each has got.
+
+    The messages of one delivery always move together, since they enter the history together or not
+    at all. Each method that changes entries returns those that it changed.
+    """
+
     def __init__(self) -> None:
         self.deliveries: dict[str, list[Entry]] = {}
         self.unseen: dict[str, Entry] = {}
@@ -260,7 +268,7 @@ class Entries:
         return Handover(delivery, via, ids)
 
     def take_all_back(self) -> list[Entry]:
-        """Each of these must then be settled, requeued or kept."""
+        """Remove every delivered message. Each must then be settled, requeued or kept."""
         entries = list(self.delivered)
         self.delivered = Delivered()
         self.note(entries)

@@ -226,7 +226,13 @@ def abandon(state: QueueState, fact: facts.Abandon, now: float) -> None:
 
 
 def make_room(entries: Entries, newcomer: Entry, drop: Drop, reach: Reach) -> None:
-    """Settles the newcomer if it may not stay."""
+    """Apply the cap when a message arrives. If the newcomer may not stay, it is settled.
+
+    Only chat messages that have never left the queue can be removed. One that came back from the
+    runtime was accepted as sent, and a review or a subagent's result would make no sense in a
+    summary. A newcomer removes only what its role may end, so that a flood costs nobody else their
+    message.
+    """
     results = entries.waiting.count(Kind.RESULT)
     if newcomer.kind is Kind.RESULT:
         count, limit, drop = results, MAX_WAITING_RESULTS, Drop.NEW

@@ -84,6 +84,11 @@ SHUTDOWN = Reason("shutdown", "the harness shut down")
 SUPERSEDED = Reason("superseded", "a newer message interrupted it")
 
 
+# A message waits without its images, which can be 20 MB and are in the store anyway. Once it is
+# committed, each data URL is replaced in memory by a reference. A run loads the images of one
+# delivery at a time, just before the runtime gets it.
+
+
 def images_are_in_store(images: Sequence[str]) -> bool:
     return bool(images) and images[0].startswith(_REFERENCE)
 

@@ -17,7 +17,15 @@ _NO_WORK = WorkRecord()
 
 
 class Reach:
-    """Which roles steer which."""
+    """Which roles steer which. A run has one role: that of the message which opened it.
+
+    Text of another role enters the run, and another role ends it, only if that role steers it. A
+    message that entered and was not seen stays with the run's role, as does its continuation.
+    Subagents keep their run's role, and no run of another role starts beside them, since it could
+    give them orders. A summary holds the text of one role, and only a run of that role reads it.
+
+    Without roles every role is `None`, and all of this holds by itself.
+    """
 
     def __init__(self, steers: Mapping[str, Collection[str]]) -> None:
         self._steers = steers
@@ -104,14 +112,14 @@ class QueueState:
 
     @property
     def idle(self) -> bool:
-        """Commands that were left running on purpose do not count."""
+        """Whether the session has no work. Commands that were left running do not count."""
         if self.run or self.entries or self.needs_recovery:
             return False
         return not (self.work.activity.subagents or self.work.active_goal)
 
     @property
     def role(self) -> str | None:
-        """Of the latest run, and so of all that it has left going."""
+        """The role of the latest run, and so of all that it has left going."""
         return self.work.origin.role
 
     @property

@@ -1,1 +1,1 @@
-"""One owner a session. It feeds the queue with facts, and carries out the effects."""
+"""Each session has one owner, which feeds its queue with facts and carries out the effects."""

@@ -33,7 +33,7 @@ class _Open(Struct):
 
 
 class Decider(NamedTuple):
-    """With no role it is the host, who may settle anything."""
+    """Who settles a request. One with no role is the host, who may settle anything."""
 
     name: str | None = None
     role: str | None = None

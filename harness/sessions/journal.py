@@ -67,7 +67,7 @@ log = logging.getLogger("midturn")
 _NOT_CONVERSATION = (State.HANDLED, State.REJECTED)
 
 
-class _Open(Struct):
+class _OpenReceipt(Struct):
     receipt: Receipt
     latest: ReceiptChanged
     arrival: ReceiptChanged
@@ -75,8 +75,14 @@ class _Open(Struct):
 
 
 class OpenReceipts:
+    """The receipts of the messages whose outcome is not committed yet.
+
+    A `Receipt` here shows what is committed, and `latest` what is about to be. It leaves only once
+    its outcome is in the store, so a lookup that misses here can trust the store.
+    """
+
     def __init__(self) -> None:
-        self._open: dict[Key, _Open] = {}
+        self._open: dict[Key, _OpenReceipt] = {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._open
@@ -87,7 +93,9 @@ class OpenReceipts:
         return self._open[key].receipt
 
     def add(self, message: Message, latest: ReceiptChanged, arrival: ReceiptChanged) -> None:
-        self._open[latest.session, latest.id] = _Open(Receipt(latest), latest, arrival, message)
+        self._open[latest.session, latest.id] = _OpenReceipt(
+            Receipt(latest), latest, arrival, message
+        )
 
     def arrival(self, key: Key) -> ReceiptChanged | None:
         """The message's first receipt."""
@@ -101,7 +109,7 @@ class OpenReceipts:
         return self._open[key].message, self._open[key].arrival
 
     def replace_message(self, message: Message) -> None:
-        """With another form of itself, which is no edit."""
+        """Swap in another form of the same message, without counting that as an edit."""
         known = self._open.get((message.session, message.id))
         if known:
             known.message = message
@@ -139,7 +147,7 @@ class OpenReceipts:
             del self._open[key]
 
     def drop(self, sessions: set[str]) -> None:
-        """Another host goes on with their messages."""
+        """Drop the receipts of sessions that another host goes on with."""
         if sessions:
             self._open = {key: each for key, each in self._open.items() if key[0] not in sessions}
 
@@ -170,6 +178,8 @@ class _Commit:
 
 
 class Journal:
+    """Collects the changes of all sessions, commits them in batches, and then publishes them."""
+
     travels = False
     """Whether other hosts share the store, so that a session may move to one of them."""
 
@@ -195,7 +205,7 @@ class Journal:
     # Writing
 
     async def wait_for_room(self) -> None:
-        """Keeps commits small. Record the new message before the next await."""
+        """Wait while the open batch is large. Record the new message before the next await."""
         while self._open.message_chars >= _MAX_COMMIT_CHARS and self._pending():
             await self.catch_up()
 
@@ -251,15 +261,15 @@ class Journal:
         self._open.batch.history_copies.append(copy)
 
     def save_thread(self, session: str, thread: HeldThread) -> None:
-        """Save the session's record with it."""
+        """Note that the session has had this thread. Save the session's record with it."""
         self._open.batch.threads.append((session, thread))
 
     def forget(self, forgotten: Forgotten) -> None:
-        """Call it with nothing of the session uncommitted, and emit an event with it."""
+        """Delete a session. Nothing of it may be uncommitted, and an event must come with it."""
         self._open.batch.forgotten.append(forgotten)
 
     def hand_over(self, sessions: set[str]) -> None:
-        """Another host goes on with their messages. Call it with nothing of theirs uncommitted."""
+        """Leave these sessions to another host. Nothing of theirs may be uncommitted."""
         self.receipts.drop(sessions)
         if self.spans and sessions:
             self.spans.leave(sessions)
@@ -275,7 +285,7 @@ class Journal:
         await self.catch_up()
 
     async def catch_up(self) -> None:
-        """The same, without a pause if there is nothing to wait for."""
+        """As `flush`, but without yielding if there is nothing to wait for."""
         commit = self._pending()
         if commit and not self._writer.cancel_called:
             commit.done = commit.done or anyio.Event()
@@ -286,7 +296,7 @@ class Journal:
             raise HarnessClosed("the harness closed before the change was stored")
 
     def fail(self, error: StoreError) -> None:
-        """Nothing more is stored, and the sessions stop their runs."""
+        """Stop storing for good. The sessions then stop their runs."""
         self.failure = self.failure or error
         self.failed.set()
         self._writer.deadline = anyio.current_time() + 1
@@ -295,7 +305,7 @@ class Journal:
     # Reading, with what is not committed yet
 
     async def receipt(self, session: str, message_id: str) -> Receipt | None:
-        """Flush before showing it to anyone."""
+        """Find a receipt, which may not be committed yet. Flush before showing it to anyone."""
         key = session, message_id
         if key not in self.receipts:
             stored = await self._store.receipt(*key)
@@ -316,7 +326,7 @@ class Journal:
         return await self._store.images(session, message_id)
 
     async def transcript(self, session: str, after: int) -> TranscriptPage:
-        """Flush before the first page."""
+        """Read one page of a transcript. Flush before the first."""
         return await self._store.transcript(session, after)
 
     async def history(
@@ -437,7 +447,7 @@ def _chars(message: Message) -> int:
 
 @asynccontextmanager
 async def writing(journal: Journal) -> AsyncIterator[None]:
-    """Leaving commits what is left, and then ends every subscription and every wait."""
+    """Run the journal's writer. Leaving commits what is left, and ends every wait for it."""
     async with background() as tasks:
         tasks.start_soon(journal._keep_writing)
         try:
@@ -447,7 +457,12 @@ async def writing(journal: Journal) -> AsyncIterator[None]:
             journal._work_added.notify()
 
 
+# One session's part
+
+
 class SessionJournal:
+    """One session's view of the journal, with that session's record."""
+
     def __init__(self, journal: Journal, key: str, stored: SessionRecord | None) -> None:
         self.key = key
         self.record = stored or SessionRecord()
@@ -467,7 +482,7 @@ class SessionJournal:
         self._journal.save_session(self.key, self.record)
 
     def note_thread(self, thread: str | None) -> None:
-        """So that `forget` has it deleted, by the runtime that has the conversation now."""
+        """Note the thread with its runtime, so that `forget` can have it deleted."""
         if thread:
             self._journal.save_thread(self.key, HeldThread(thread, self.record.held_by))
             self.update()
@@ -601,14 +616,20 @@ class StoredTranscript(PagedTranscript):
 
 
 def _as_bytes(item: bytes) -> bytes:
-    """Raises `TypeError` for what is no buffer. An item can be large, so it is not copied idly."""
+    """Copy an item only if it is not `bytes`. Raises `TypeError` unless it is a buffer."""
     if type(item) is bytes:
         return item
     return memoryview(item).tobytes()
 
 
+# What goes into the history
+
+
 def message_in_history(entry: Entry, arrival: ReceiptChanged) -> HistoryChange | None:
-    """`arrival` is its first receipt. Commands and rejected messages are left out."""
+    """Make a message's row in the history. `arrival` is its first receipt.
+
+    Commands and rejected messages get none.
+    """
     message = entry.message
     if entry.state in _NOT_CONVERSATION:
         return None

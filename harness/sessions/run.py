@@ -132,13 +132,13 @@ class LiveRun:
     # For the session
 
     def routes(self) -> tuple[Route, ...]:
-        """Of the message that led to it, and of those that it has been given."""
+        """Return the routes of the message that led to the run, and of those given to it."""
         given = routes_of(entry.message for entry in self._queue.entries.delivered)
         return tuple(dict.fromkeys(self.origin.routes + given))
 
     @property
     def known_changes(self) -> tuple[str, ...]:
-        """Exact at the end of a run in a worktree, or else the edits that the runtime reported."""
+        """The changed files: exact after a run in a worktree, and else as the runtime said."""
         if self._worktree and self._worktree.changed is not None:
             return self._worktree.changed
         return tuple(self.output.tools.edited_files)
@@ -208,7 +208,7 @@ class LiveRun:
             return Ending(End.ABANDONED, f"the runtime raised {_describe_error(error)}")
 
     async def _check_answers(self, ending: Ending) -> dict[str, str]:
-        """By message id, why its answer does not pass its `output_schema`."""
+        """Return, by message id, why its answer does not pass its `output_schema`."""
         if ending.status is not End.COMPLETED:
             return {}
         faults = {}
@@ -276,7 +276,7 @@ class LiveRun:
             self._tell(spending(usage))
 
     def _fail(self, text: str) -> None:
-        """It does not raise, since the runtime may be reporting from a task that others share."""
+        """Fail the run without raising, since the caller may be a task that other runs share."""
         self._fault = self._fault or text
         self._tell(facts.Misbehaved(Reason("run_failed", text)))
 
@@ -419,20 +419,23 @@ class LiveRun:
             on_left_running.reset(listener)
 
 
+# An ending that can be stored, whatever the runtime has returned or raised
+
+
 def _describe_error(error: Exception) -> str:
-    """Its class and its text. Unlike `str` and `repr`, this cannot raise."""
+    """Return the error's class and text. Unlike `str` and `repr`, this cannot raise."""
     return encodable("".join(traceback.format_exception_only(error)).strip())
 
 
 def _ending_without_plan(kind: RunKind, error: ConfigError) -> Ending:
-    """For a run that never reached its runtime."""
+    """End a run that never reached its runtime, because it could not be planned."""
     if kind in (RunKind.RECOVER, RunKind.STOP):
         return Ending(End.ABANDONED, encodable(str(error)))
     return Ending(End.FAILED, encodable(str(error)))
 
 
 def _checked_ending(ending: object, fault: str | None, on_fault: Callable[[str], None]) -> Ending:
-    """`fault` is what the runtime has done wrong during the run, if anything."""
+    """Check what the runtime returned. `fault` is what it did wrong during the run, if anything."""
     if not isinstance(ending, Ending):
         return Ending(End.FAILED, f"the runtime returned {type(ending).__name__}, not an Ending")
     if ending.status not in tuple(End):

@@ -39,7 +39,7 @@ _TIMES_ITS_SIZE = 2
 def storable_copy(
     report: object, kind: type[_Report], on_fault: Callable[[str], None]
 ) -> _Report | None:
-    """`None` if it could not be stored and read back."""
+    """Copy what a runtime has reported. If it cannot be stored, call `on_fault` and return None."""
     if kind is str and not isinstance(report, str):
         # JSON would make text of bytes, too.
         on_fault(f"the runtime reported {type(report).__name__} in place of text")
@@ -171,6 +171,8 @@ class RunOutput:
 
 
 class ToolActivity:
+    """What the tools of one run have done, for its end event and for the report of a stop."""
+
     def __init__(self) -> None:
         self.open: dict[str, ToolStarted] = {}
         self.finished: list[str] = []
@@ -193,7 +195,7 @@ class ToolActivity:
             self.edited_files |= dict.fromkeys(event.changed_files)
 
     def cancellations(self) -> list[ToolEnded]:
-        """An end for each tool that is still open."""
+        """Make an end event for each tool that is still open."""
         return [
             ToolEnded(call=tool.call, name=tool.name, detail=tool.detail, status="cancelled")
             for tool in self.open.values()
@@ -213,13 +215,19 @@ def describe_tool(tool: ToolStarted | ToolEnded) -> str:
 
 
 class Diffs:
+    """Chooses which of a run's diffs become events, so that their sum grows as the edits do.
+
+    A runtime reports the run's whole diff after each edit, and all of those together grow with the
+    square of their number. So a large one is held back until it is worth its size, or is the last.
+    """
+
     def __init__(self) -> None:
         self._latest: str | None = None
         self._held: DiffUpdated | None = None
         self._allowance = 0
 
     def offer(self, event: DiffUpdated) -> DiffUpdated | None:
-        """Gives it back if it is to be published now."""
+        """Return the event if it is to be published now, and else hold it back."""
         if event.diff == self._latest:
             return None
         self._latest, self._held = event.diff, event
@@ -230,7 +238,7 @@ class Diffs:
         return None
 
     def release(self) -> DiffUpdated | None:
-        """The latest, unless that has been published."""
+        """Return the latest diff, unless it has been published."""
         held, self._held = self._held, None
         if held:
             self._allowance -= len(held.diff)

@@ -61,6 +61,8 @@ class Services:
 
 
 class Session:
+    """One session's queue, with its run, its approvals and its slot in a lane."""
+
     def __init__(
         self,
         journal: SessionJournal,
@@ -90,7 +92,10 @@ class Session:
         self._crash_guard = CrashGuard(journal, services.quarantine, Timer(tasks))
 
     def apply(self, fact: facts.Fact, not_before: float = -math.inf) -> list[Effect]:
-        """Returns the effects, which have been carried out. `not_before` is a timer's deadline."""
+        """Take in a fact, carry out its effects, and return them.
+
+        A timer gives its deadline as `not_before`, since a sleep can end a moment early.
+        """
         now = max(anyio.current_time(), not_before)
         done = self._step(fact, now)
         if self.run is None:

@@ -58,7 +58,7 @@ def _what_runs(session: Session, background: bool) -> StopReport:
 
 
 class Stopping:
-    """Making one stops the session at once."""
+    """One stop of a session, which takes effect as soon as this is made."""
 
     def __init__(
         self, session: Session, *, background: bool = False, role: str | None = None
@@ -86,7 +86,7 @@ class Stopping:
             self._runs.append(session.run)
 
     async def wait(self) -> None:
-        """Until all has really ended. What outlives one run is ended by a further one."""
+        """Wait until all has really ended. What outlives one run is ended by a further one."""
         while self._runs and not self._runs[-1].over.is_set():
             await self._runs[-1].over.wait()
             run = self._session.run

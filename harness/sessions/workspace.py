@@ -40,7 +40,7 @@ _TEMPORARY_FOLDERS_CLOSED = {
 
 
 class Workspace:
-    """Whatever raises `ConfigError` here names the reason."""
+    """One session's files. A call that cannot be carried out raises `ConfigError`."""
 
     __slots__ = ("_finishing", "_journal", "_team", "kept_ref", "worktrees")
 
@@ -64,7 +64,7 @@ class Workspace:
 
     @property
     def cwd(self) -> str | None:
-        """In its worktree, which need not exist yet."""
+        """The working folder inside its worktree, which need not exist yet."""
         if self.worktrees is None or self.source is None:
             return None
         return str(self.worktrees.cwd_of(self._journal.key, Path(self.source)))
@@ -138,7 +138,7 @@ class Workspace:
         target._note_worktree(source)
 
     async def remove(self) -> None:
-        """Raises if a worktree has to be kept."""
+        """Remove the session's worktrees. Raises `ConfigError` if one has to be kept."""
         if self.worktrees is None:
             return
         journal = self._journal
@@ -194,6 +194,8 @@ def kept_out_of_worktrees(plan: Plan, workspace: Workspace) -> Setup:
 
 
 class WorktreeRun:
+    """One run in a worktree: a checkpoint before it, and its files saved after it."""
+
     def __init__(
         self, start: StartRun, under_way: bool, workspace: Workspace, journal: SessionJournal
     ) -> None:
@@ -209,7 +211,11 @@ class WorktreeRun:
         self._preparing = anyio.CancelScope()
 
     async def begin(self, setup: Setup) -> Setup:
-        """Raises `ConfigError`, but not for work that is under way: that must still be ended."""
+        """Prepare the worktree, and return the setup for a run in it.
+
+        If that fails it raises `ConfigError`, except for work that is under way. That must still be
+        ended, so it gets a setup that can change nothing.
+        """
         with self._preparing:
             try:
                 return replace(setup, cwd=await self._prepare())
@@ -253,7 +259,7 @@ class WorktreeRun:
             self._journal.update(checkpoints=checkpoints[:-1])
 
     async def changed_so_far(self) -> tuple[str, ...] | None:
-        """`None` if git cannot tell, or not soon enough for the reply to a stop."""
+        """Return the changed files, or `None` if git cannot tell in time for a stop's reply."""
         if self._begun is None and not self._under_way:
             return ()
         if self._begun and self.changed is None:
@@ -280,7 +286,7 @@ class WorktreeRun:
         return str(worktree.cwd)
 
     def _belongs_to_last_run(self) -> bool:
-        """Such a run is taken back together with the one that it finishes."""
+        """Whether this run finishes the last one, so that an undo takes both back together."""
         kind = self._start.kind
         is_continuation = kind is RunKind.TURN and self._start.opening is None
         finishes = is_continuation or kind in (RunKind.RECOVER, RunKind.STOP)

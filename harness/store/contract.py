@@ -80,7 +80,7 @@ class Store(Protocol):
         """Those with an unsettled message, or whose record is `busy`."""
 
     async def unsettled(self, session: str, *, with_bodies: bool = True) -> list[Unsettled]:
-        """Their images stay in the store: see `harness.queue.message`.
+        """Their images stay in the store: see `queue.message.with_image_references`.
 
         Without bodies, a message that has a receipt is a stand-in, with the preview as its text.
         """

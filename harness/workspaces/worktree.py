@@ -229,6 +229,7 @@ class Worktree:
 
 
 async def delete_folder(folder: Path) -> None:
+    """Delete a folder, even with read-only folders in it, such as those that Go's tools leave."""
     if folder.exists():
         await anyio.to_thread.run_sync(_delete_folder, folder)
 

@@ -1,4 +1,4 @@
-"""Runs queries on a SQLite connection without holding up the event loop."""
+"""Runs queries on a SQLite connection without holding up the event loop, and explains failures."""
 
 import json
 import logging
@@ -33,6 +33,7 @@ log = logging.getLogger("midturn")
 
 
 def explain(error: Exception, place: object) -> StoreError:
+    """Say what a failure of SQLite's or the system's means for the user. A remedy follows `; `."""
     if is_locked(error):
         return StoreError(f"another program holds the write lock of {place}; end that program")
     if isinstance(error, sqlite3.OperationalError | OSError):
@@ -71,7 +72,7 @@ class MemoryConnection:
             raise explain(error, _IN_MEMORY) from error
 
     def move_to_thread(self) -> None:
-        """For good, since any later query may read or rewrite the large row that is the cause."""
+        """Run every later query on a thread, since any may touch the large row that is coming."""
         self._has_moved = True
 
     def close(self) -> None:

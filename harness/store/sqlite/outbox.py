@@ -268,7 +268,7 @@ def _register(db: Connection, now: float, outbox: str, scope: Scope) -> Scope | 
 
 
 def _remove(db: Connection, now: float, outbox: str) -> bool:
-    """It leaves the settled posts, which can be many, to `sweep`."""
+    """Remove an outbox. Its settled posts, which can be many, are left to `_sweep`."""
     query = "SELECT number FROM posts WHERE outbox = ? AND state = 'waiting'"
     _delete(db, db.execute(query, (outbox,)).fetchall())
     db.execute("DELETE FROM post_lines WHERE outbox = ?", (outbox,))
@@ -436,7 +436,7 @@ def _count_given_up(db: Connection, row: _PostRow, reason: str) -> None:
 
 
 def _join_line(db: Connection, row: _PostRow, since: float, now: float) -> None:
-    """For a post that is not waiting. Where there is no room, it is given up."""
+    """Put a post that is not waiting at the end of its line, or give it up if that is full."""
     full = _why_full(db, row)
     if full:
         _mark(db, row, PostState.GIVEN_UP, full, now)
@@ -451,7 +451,7 @@ def _join_line(db: Connection, row: _PostRow, since: float, now: float) -> None:
 def _leave_line(
     db: Connection, row: _PostRow, state: PostState, reason: str | None, now: float
 ) -> None:
-    """For a post that is waiting."""
+    """Take a waiting post out of its line, and settle it."""
     line = row.outbox, row.line
     if _head(db, *line) == row:
         query = """UPDATE post_lines SET lease = NULL, held_s = NULL, ready_at = ?, touched = ?
@@ -469,7 +469,7 @@ def _mark(db: Connection, row: _PostRow, state: PostState, reason: str | None, n
 
 
 def _hold_line(db: Connection, row: _PostRow, lease: str | None, for_s: float, now: float) -> None:
-    """With no lease, it is a pause."""
+    """Keep a line from being handed out for a time: under a lease, or with none as a pause."""
     query = """UPDATE post_lines
         SET lease = :lease, held_s = :for_s, ready_at = :now + :for_s, touched = :now,
             abandoned = CASE WHEN lease IS NULL THEN 0
