@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import resource
 
 from benchmarks.common import MIB, Row, ask, cap_memory, harness_on_standin, isolated, watch_peak
 
@@ -42,13 +43,16 @@ async def images_cost(pictures):
         return rise()
 
 
-def bounded(measure, size):
-    return Row(measure, f"{size / MIB:.0f} MiB more", "", "100 MiB", size < 100 * MIB)
+async def host_and_check_cost(data):
+    """The rise in the host, and the peak of the largest child process, which checked an image."""
+    return await images_cost([data]), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
 
 
 def images():
     pictures = {name: isolated(plain_image, *recipe) for name, recipe in IMAGES.items()}
-    costs = {name: isolated(images_cost, [data]) for name, data in pictures.items()}
+    costs, checks = {}, {}
+    for name, data in pictures.items():
+        costs[name], checks[name] = isolated(host_and_check_cost, data)
     yield Row(
         f"{AT_ONCE} images of {SIDE} by {SIDE} at once, and {AT_ONCE} damaged ones",
         "; ".join(f"{name} {size / MIB:.0f}" for name, size in costs.items()),
@@ -56,8 +60,13 @@ def images():
         "100 MiB",
         max(costs.values()) < 100 * MIB,
     )
-    in_turns = [data for name, data in pictures.items() if "WebP" in name or "GIF" in name]
-    yield bounded("The WebPs and GIFs among those, all at once", isolated(images_cost, in_turns))
+    yield Row(
+        "The process that checks one of those",
+        "; ".join(f"{name} {size / MIB:.0f}" for name, size in checks.items()),
+        f"at most {max(checks.values()) / MIB:.0f} MiB",
+        "512 MiB",
+        max(checks.values()) < 512 * MIB,
+    )
 
 
 async def diffs_cost(edits):

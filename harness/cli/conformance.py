@@ -107,5 +107,6 @@ def _show(report: Report, console: Console) -> None:
                 trouble.append(f"\n  cassette: {result.cassette}")
             troubles.append(trouble)
     console.print(table)
-    for text in [*troubles, Text(f"\n{report.summary()}")]:
+    deprecations = [Text(f"\ndeprecated: {line}", "yellow") for line in report.deprecations]
+    for text in [*troubles, *deprecations, Text(f"\n{report.summary()}")]:
         console.print(text, soft_wrap=True)

@@ -31,7 +31,6 @@ from harness.cli.scripted import loop_model, shell_tool, unlabelled
 from harness.config import Config
 from harness.config.type_checks import check_value
 from harness.errors import ConfigError, MidturnError
-from harness.events import DeliveryMade, Event, ReceiptChanged, RunEnded, ToolEnded, ToolStarted
 from harness.queue.model import Fallback, RunKind, State, Via
 from harness.queue.settings import QueueSettings
 from harness.runtimes.codex import CodexRuntime
@@ -74,7 +73,7 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
     async with (
         story.model as model,
         story.harness(binary) as agent,
-        agent.events(SESSION) as events,
+        agent.events(SESSION) as stream,
         background() as tasks,
     ):
         runtime = "the in-process loop"
@@ -83,7 +82,7 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
         page.put(Text(), Text.assemble(("Midturn demo", "bold cyan"), f", on {runtime}"))
         page.put(Text(), Text(_SCRIPTED, "dim"))
         timeline = Timeline(page, story)
-        tasks.start_soon(story.follow, events, timeline.show)
+        tasks.start_soon(story.follow, stream, timeline.show)
         live = Live(
             console=page, get_renderable=timeline.progress, auto_refresh=False, transient=True
         )
@@ -183,8 +182,8 @@ class Story:
 
     def __init__(self, *, on_loop: bool) -> None:
         self.on_loop = on_loop
-        self.receipts: dict[str, ReceiptChanged] = {}
-        self._events: list[Event] = []
+        self.receipts: dict[str, events.ReceiptChanged] = {}
+        self._events: list[events.Event] = []
         self._changed = Signal()
         self._summary = Gate()
         self._deployed_unasked = False
@@ -218,10 +217,12 @@ class Story:
         )
         return Harness(codex, queue=queue)
 
-    async def follow(self, events: AsyncIterator[Event], show: Callable[[Event], None]) -> None:
-        """Record `events` for the checks, and pass each to `show`."""
-        async for event in events:
-            if isinstance(event, ReceiptChanged):
+    async def follow(
+        self, stream: AsyncIterator[events.Event], show: Callable[[events.Event], None]
+    ) -> None:
+        """Record the events of `stream` for the checks, and pass each to `show`."""
+        async for event in stream:
+            if isinstance(event, events.ReceiptChanged):
                 self.receipts[event.id] = event
             self._events.append(event)
             show(event)
@@ -230,7 +231,7 @@ class Story:
     async def burst(self, agent: Harness) -> None:
         """Send four messages while a command runs."""
         await _send(agent, TASK)
-        await self._until("the command to start", lambda: self._count(ToolStarted) > 0)
+        await self._until("the command to start", lambda: self._count(events.ToolStarted) > 0)
         await anyio.sleep(_BEAT_S)
         for line in BURST:
             await _send(agent, line)
@@ -257,9 +258,11 @@ class Story:
         """Stop a run in the middle of its command."""
         uploaded = self.model.cwd / "uploaded"
         self._deployed_unasked = uploaded.exists()
-        started = self._count(ToolStarted)
+        started = self._count(events.ToolStarted)
         await _send(agent, GO)
-        await self._until("the deploy to be asked for", lambda: self._count(ToolStarted) > started)
+        await self._until(
+            "the deploy to be asked for", lambda: self._count(events.ToolStarted) > started
+        )
         with anyio.move_on_after(_STEP_WAIT_S) as waiting:
             while not uploaded.exists():
                 await anyio.sleep(0.05)
@@ -284,7 +287,7 @@ class Story:
         steers = [
             event.messages
             for event in self._events
-            if isinstance(event, DeliveryMade) and event.via is Via.STEER
+            if isinstance(event, events.DeliveryMade) and event.via is Via.STEER
             if set(event.messages) & set(burst)
         ]
         second = self.steered_prompt
@@ -312,7 +315,7 @@ class Story:
             ),
         ]
         if self.on_loop:
-            ended = [event.status for event in self._events if isinstance(event, ToolEnded)]
+            ended = [event.status for event in self._events if isinstance(event, events.ToolEnded)]
             skipped = ended[1:2] == ["skipped"] and second.tool_results[1:] == [SKIPPED]
             untouched = not self._deployed_unasked
             checks.insert(1, Check("The first deploy was skipped", skipped and untouched))
@@ -323,7 +326,7 @@ class Story:
         """The model's second call, which is the first that can hold the burst."""
         return next(iter(self.model.prompts[1:]), Prompt({}))
 
-    def _count(self, kind: type[Event]) -> int:
+    def _count(self, kind: type[events.Event]) -> int:
         return sum(isinstance(event, kind) for event in self._events)
 
     def _left_queue(self, id: str) -> bool:
@@ -341,7 +344,7 @@ class Story:
         with anyio.move_on_after(_STEP_WAIT_S):
             while not condition():
                 for event in self._events:
-                    if isinstance(event, RunEnded) and event.status == "failed":
+                    if isinstance(event, events.RunEnded) and event.status == "failed":
                         raise MidturnError(f"a run {event.status}: {event.reason}")
                 await self._changed.wait()
             return

@@ -204,6 +204,8 @@ class AcpSection(Section, frozen=True):
     command: Words | None = None
     cwd: Text | None = None
     env: dict[str, str] | None = None
+    auth_method: Text | None = None
+    """The id of one of the agent's ways to log in."""
 
 
 class PiSection(Section, frozen=True):
@@ -218,7 +220,29 @@ class PiSection(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    """Midturn's settings."""
+    """Midturn's settings.
+
+    Attributes:
+        version: The file's format. A newer one is refused.
+        runtime: The runtime of every session whose profile names no other.
+        state_dir: The folder that keeps messages and threads over restarts.
+        openclaw: An OpenClaw file to read first.
+        queue: The default mode, quiet window and cap.
+        channels: The queue settings and the profile for the messages of each channel.
+        lanes: The limit on runs at once in each lane, and perhaps their timeout.
+        limits: The limits, timeouts and retention of the harness.
+        codex: The arguments of `CodexRuntime`.
+        loop: The arguments of `LoopRuntime` and of its model.
+        bot_name: The bot's own name, as `Harness` takes it.
+        profiles: Where and how sessions can work, by name.
+        roles: What senders may do, by name.
+        default_role: The role of a message that names none.
+        connectors: The bots that `midturn serve` runs.
+        webhooks: The URLs that are sent posts, by name.
+        acp: The arguments of `AcpRuntime`.
+        pi: The arguments of `PiRuntime`.
+        store: A `postgresql://` URL, for several hosts.
+    """
 
     version: Literal[1] = 1
     runtime: RuntimeName = "codex"
@@ -247,11 +271,14 @@ class Config(Section, frozen=True):
         return list(dict.fromkeys([self.runtime, *named]))
 
     def folder_of(self, runtime: RuntimeName) -> str | None:
-        """The `cwd` in that runtime's table."""
+        """Return the `cwd` in the table of `runtime`."""
         return {"codex": self.codex.cwd, "acp": self.acp.cwd, "pi": self.pi.cwd}.get(runtime)
 
     def make_harness(self, runtime: Runtime | None = None, **arguments: Any) -> Harness:
-        """The harness, not yet open. `arguments`, such as `tools`, go to `Harness` and win."""
+        """Make the harness, not yet open, on `runtime` or else on the one that is configured.
+
+        `arguments`, such as `tools`, go to `Harness` and override the settings.
+        """
         settings = {
             "queue": QueueSettings(**self.queue.given()),
             "channels": {name: channel.given() for name, channel in self.channels.items()},

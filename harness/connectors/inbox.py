@@ -39,13 +39,13 @@ _NOT_STORED = ("shutdown", "overloaded")
 _FULL_PAUSE_S = 1
 
 MAX_FILES = 16
-MAX_BYTES = 20 * 1024 * 1024
+MAX_FILE_BYTES = 20 * 1024 * 1024
 """The limit on all the files of one message together."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_PAUSES_S = (1, 4)
-"""Between tries of a download. They are few and short, since later messages wait."""
+_DOWNLOAD_PAUSES_S = (1, 4)
+"""They are few and short, since later messages wait."""
 
-_PRESSED = re.compile(r"/(?:approve|deny) \w+|/answer \w+ #\d", re.A)
+_BUTTON_VALUE = re.compile(r"/(?:approve|deny) \w+|/answer \w+ #\d", re.A)
 
 log = logging.getLogger("midturn")
 
@@ -254,9 +254,9 @@ async def _download_files(
     """Return the message's images and its other files. Raises `PlatformError`."""
     if len(message.files) > MAX_FILES:
         raise Refused(f"a message may have {MAX_FILES} files at most")
-    if sum(remote.size or 0 for remote in message.files) > MAX_BYTES:
-        raise Refused(f"a message's files may have {MAX_BYTES:,} bytes at most")
-    images, files, bytes_left = [], [], MAX_BYTES
+    if sum(remote.size or 0 for remote in message.files) > MAX_FILE_BYTES:
+        raise Refused(f"a message's files may have {MAX_FILE_BYTES:,} bytes at most")
+    images, files, bytes_left = [], [], MAX_FILE_BYTES
     for remote in message.files:
         data = await _download(platform, limiter, message.place.room, remote, bytes_left)
         bytes_left -= len(data)
@@ -271,7 +271,7 @@ async def _download(
     platform: Platform, limiter: RateLimiter, room: str, remote: RemoteFile, max_bytes: int
 ) -> bytes:
     download = partial(platform.download, remote, max_bytes)
-    for pause_s in _PAUSES_S:
+    for pause_s in _DOWNLOAD_PAUSES_S:
         try:
             return await limiter.call("download", room, download)
         except (RateLimited, Unavailable):
@@ -280,7 +280,7 @@ async def _download(
 
 
 def _is_button_value(value: str) -> bool:
-    return _PRESSED.fullmatch(value) is not None
+    return _BUTTON_VALUE.fullmatch(value) is not None
 
 
 async def _answer_request(

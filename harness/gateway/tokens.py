@@ -30,19 +30,18 @@ from protocol.redaction import take_secret
 
 VARIABLE = "MIDTURN_TOKEN"
 FILE_NAME = "token.json"
+FOLDER_NAME = "tokens"
 FORMAT_VERSION = 1
 IDLE_CHECK_S = 0.5
 """How often the token of an idle, open request is checked for a revocation."""
 
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
-FOLDER_NAME = "tokens"
-
 _NAME = "[a-z0-9][a-z0-9_-]{0,39}"
 _NAME_IN_HEADER = re.compile(rf"\S+ +mt_({_NAME})\.")
 
-_NAMED = "midturn.tokens"
-_OWN = "midturn.token"
+_NAMED_NOTES = "midturn.tokens"
+_OWN_NOTES = "midturn.token"
 
 
 class Versioned(msgspec.Struct):
@@ -51,7 +50,7 @@ class Versioned(msgspec.Struct):
     version: int
 
 
-class _File(Versioned):
+class _OwnToken(Versioned):
     sha256: Sha256
 
 
@@ -91,7 +90,7 @@ def _mint_own() -> str:
 
 
 def _encode_own(token: TokenHash) -> bytes:
-    return msgspec.json.encode(_File(FORMAT_VERSION, token.sha256))
+    return msgspec.json.encode(_OwnToken(FORMAT_VERSION, token.sha256))
 
 
 def _decode_own(data: bytes, where: object) -> TokenHash:
@@ -99,7 +98,7 @@ def _decode_own(data: bytes, where: object) -> TokenHash:
     found = msgspec.json.decode(data, type=Versioned).version
     if found > FORMAT_VERSION:
         raise StoreError(f"{where} has the newer format version {found}; upgrade Midturn")
-    return TokenHash(msgspec.json.decode(data, type=_File).sha256)
+    return TokenHash(msgspec.json.decode(data, type=_OwnToken).sha256)
 
 
 def load_own(state_dir: Path) -> TokenHash | None:
@@ -281,8 +280,8 @@ class SharedTokens(TokenSource):
     """Tokens in the store of several hosts. `names` and `read` are as of the last `refresh`."""
 
     def __init__(self, open_notes: Callable[[str], Notes]) -> None:
-        self._named = open_notes(_NAMED)
-        self._own = open_notes(_OWN)
+        self._named = open_notes(_NAMED_NOTES)
+        self._own = open_notes(_OWN_NOTES)
         self._known: dict[str, bytes] = {}
         self._asked = 0
         self._answered = 0
@@ -350,7 +349,7 @@ def as_notes(state_dir: Path) -> list[tuple[str, str, bytes]]:
     notes = []
     own, named = load_own(state_dir), NamedTokens(state_dir / FOLDER_NAME)
     if own:
-        notes.append((_OWN, "", _encode_own(own)))
+        notes.append((_OWN_NOTES, "", _encode_own(own)))
     for name in named.names():
-        notes.append((_NAMED, name, msgspec.json.encode(named.read(name))))
+        notes.append((_NAMED_NOTES, name, msgspec.json.encode(named.read(name))))
     return notes

@@ -7,10 +7,9 @@ from collections.abc import Container, Iterable, Iterator
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from harness import events
+from harness import events, wording
 from harness.errors import MidturnError
 from harness.events import Answered, ApprovalResolved, Event, ReceiptChanged
-from harness.outbox import wording
 from harness.quarantine import Quarantine
 from harness.queue.message import CANCELLED, STOPPED, SUPERSEDED, Kind, Message
 from harness.queue.model import Route, State
@@ -130,7 +129,7 @@ def _posts_for(event: Event, stopped_in_chat: Container[tuple[str, str]]) -> Ite
 
 
 def _is_owed_a_reason(receipt: ReceiptChanged, stopped_in_chat: Container[tuple[str, str]]) -> bool:
-    if not receipt.state.final or receipt.state in (State.ANSWERED, State.HANDLED):
+    if receipt.state not in wording.UNANSWERED:
         return False
     if receipt.code in (STOPPED.code, SUPERSEDED.code):
         return (receipt.session, receipt.id) not in stopped_in_chat

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from harness import events
@@ -28,7 +28,7 @@ from harness.queue.text import clip
 # Not the program's own propagators: what is stored must be readable by the next process.
 _W3C = TraceContextTextMapPropagator()
 
-VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 MAX_CHARS = 4000
 MAX_MESSAGES = 32
 
@@ -70,7 +70,7 @@ def _use_span(span: trace.Span) -> AbstractContextManager[object]:
 
 
 def _captures_content() -> bool:
-    return os.environ.get(VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
+    return os.environ.get(CONTENT_VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
 
 
 def _tool_name(name: str, *, with_text: bool) -> str:
@@ -83,7 +83,7 @@ def _tool_name(name: str, *, with_text: bool) -> str:
 class _Content:
     """What people and the model wrote, as one span's attributes. None is set unless `with_text`."""
 
-    def __init__(self, span: Span, *, with_text: bool) -> None:
+    def __init__(self, span: trace.Span, *, with_text: bool) -> None:
         self._span = span
         self._with_text = with_text
         self._messages: dict[str, deque[dict[str, object]]] = {}

@@ -18,7 +18,7 @@ HOST = """
 import os, signal, sys, anyio, httpx
 from harness import Harness, QueueSettings
 from harness.connectors import webhook
-from harness.sessions import crash_guard
+from harness import quarantine
 from tests.sessions.toy import Toy
 
 async def send(request, tls):
@@ -37,7 +37,7 @@ async def main(state_dir, secret, *sessions):
             while (await agent.outboxes.backlogs())[0].waiting:
                 await anyio.sleep(0.05)
 
-webhook._send, crash_guard.HOST_START_UP_S = send, 0
+webhook._send, quarantine.HOST_START_UP_S = send, 0
 anyio.run(main, *sys.argv[1:])
 """
 SESSIONS = ["before", "poison", "after"]

@@ -11,7 +11,7 @@ from harness import QueueSettings, Tool
 from harness.events import ToolEnded, ToolStarted
 from harness.runtimes import End, Ending
 from harness.testing import Call
-from harness.traces.spans import VARIABLE
+from harness.traces.spans import CONTENT_VARIABLE
 from tests.sessions.toy import Toy, Valve, begin, until_stopped
 from tests.watching import busy, scripted_harness, watching
 
@@ -31,6 +31,7 @@ async def test_a_steered_run_with_a_tool(collector, runtime):
     assert run.pop("gen_ai.request.model")
     assert run == {
         "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.provider.name": "openai",
         "gen_ai.conversation.id": "s",
         "gen_ai.usage.input_tokens": 20,
         "gen_ai.usage.cache_read.input_tokens": 0,
@@ -61,6 +62,13 @@ async def test_a_steered_run_with_a_tool(collector, runtime):
     assert (steer.start, steer.end) == pytest.approx((arrival.at, outcome.at), abs=1e-5)
     assert run.start <= tool.start <= steer.start <= tool.end <= steer.end <= run.end
     assert not any(span.is_error for span in collector.spans)
+
+
+async def test_a_runtime_that_declares_no_provider_has_an_unknown_one(collector):
+    async with watching(Toy()) as w:
+        await w.settled(await w.say("go"))
+    (run,) = collector.named("invoke_agent")
+    assert run["gen_ai.provider.name"] == "unknown"
 
 
 async def test_what_a_hosts_tool_does_is_within_its_span(collector, runtime):
@@ -101,7 +109,7 @@ async def test_failures_are_marked_and_no_text_is_sent(collector):
 
 
 async def test_text_is_sent_when_it_is_asked_for(collector, monkeypatch):
-    monkeypatch.setenv(VARIABLE, "true")
+    monkeypatch.setenv(CONTENT_VARIABLE, "true")
     run, tool = await confided(collector)
     asked = [{"role": "user", "parts": [{"type": "text", "content": "secret"}]}]
     for span in (run, *collector.named("message")):
@@ -124,7 +132,7 @@ async def test_every_outcome_has_one_span_in_its_callers_trace_and_nothing_is_ke
                 await w.say(text, message_id=text or "empty")
         await w.event("run.ended")
         spans = w.agent._host._journal.spans
-        assert not (spans._messages or spans._runs)
+        assert not (spans._messages or spans._runs or spans._providers)
     messages = collector.named("message")
     assert [(s["midturn.message.state"], s.get("error.type"), len(s.links)) for s in messages] == [
         ("interrupted", None, 1),
@@ -164,7 +172,7 @@ async def test_a_sampler_that_raises_harms_no_message(collector, caplog, monkeyp
         assert await w.settled(await w.say("a"), await w.say("b", "t")) == ["answered"] * 2
         await w.event("run.ended", 2)
         spans = w.agent._host._journal.spans
-        assert not (spans._messages or spans._runs)
+        assert not (spans._messages or spans._runs or spans._providers)
     assert "a span is lost" in caplog.text
 
 
