@@ -91,11 +91,15 @@ class StreamsForks(ABC):
     async def stream_fork(
         self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
     ) -> Fork:
-        """As `Forks.fork_thread`."""
+        """Copy a conversation up to the mark `before`, to run with `setup`, as `fork_thread` does.
+
+        `thread` is its name and `source` its transcript. The copy's items come as a stream.
+        """
 
     async def fork_thread(
         self, source: Conversation, before: str | None, setup: Setup
     ) -> Conversation:
+        """Copy `source` up to the mark `before`, or whole for `None`, to run with `setup`."""
         items = Snapshot(Page(source.transcript))
         copy = await self.stream_fork(source.thread, items, before, setup)
         return Conversation(copy.thread, await _collect(copy.items))

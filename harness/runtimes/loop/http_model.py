@@ -213,7 +213,7 @@ class HttpModel(ABC):
 
 
 class _Upload(AsyncIterator[bytes]):
-    """Not a generator, since httpx would leave one open when a stop cancels the request."""
+    """A request's body in chunks. Unlike a generator, it needs no closing if a stop cancels it."""
 
     def __init__(self, chunks: list[bytes]) -> None:
         self._chunks = iter(chunks)

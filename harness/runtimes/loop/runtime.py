@@ -42,7 +42,7 @@ class _OpenState(NamedTuple):
 
 
 class LoopRuntime(StreamsForks):
-    """An agent loop in this process, over any `Model` and the harness's tools.
+    """An agent loop in this process, which calls `model` and the harness's tools.
 
     `execution` says whether the tool calls of one model message run in turn or all at once.
     `on_steer` says whether calls that have not started are skipped when a steer is waiting.
