@@ -126,6 +126,8 @@ def go_on(word):
 def main(version="1"):
     lists = json.loads(os.environ.get("LISTS", "[]"))
     guarded = os.environ.get("GUARDED", "").split()
+    if os.path.exists("logged-in"):  # Like some real agents, it looks only when it starts.
+        guarded.clear()
     while True:
         frame = receive()
         with open(os.environ.get("LOG", os.devnull), "a") as log:

@@ -190,6 +190,16 @@ async def test_a_login_that_fails_pauses_the_queue(tmp_path, method, offered, ad
     assert (tmp_path / "log").read_text().count("authenticate") == tries
 
 
+async def test_after_a_login_elsewhere_resume_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with watching(guarded("session/new")) as r:
+        receipt = await r.say("hello")
+        await r.event("notice", code="paused")
+        (tmp_path / "logged-in").touch()
+        await r.say("/resume")
+        assert await r.settled(receipt) == ["answered"]
+
+
 async def test_an_auth_method_that_the_agent_lacks_is_refused_at_the_start():
     with pytest.raises(StartupError, match="no auth_method 'cahced'; it offers cached"):
         async with watching(guarded("", "cached", auth_method="cahced")):
