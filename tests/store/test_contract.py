@@ -225,6 +225,7 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
         presence=Presence.PERHAPS_TWICE,
         delivery="d",
         tries=2,
+        continued=True,
         pauses=1,
         withdrawn=Reason("stopped", "why"),
         overflow=Overflow(3, ("one", "two")),
