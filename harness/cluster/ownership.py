@@ -18,13 +18,14 @@ from anyio.abc import TaskGroup
 from harness import log
 from harness.cluster.hints import ORPHANS, Hints, Wakeup
 from harness.cluster.lease import Lease
+from harness.errors import StoreError
 from harness.runtimes import Runtime
 from harness.runtimes.setup import LetsGo
 from harness.sessions.journal import Journal
 from harness.sessions.lanes import Lanes
 from harness.sessions.registry import Sessions
 from harness.store.contract import Store
-from harness.store.hosts import Capacity, Claim
+from harness.store.hosts import Capacity, Claim, LeaseLost, StoreAway
 from harness.store.records import Unsettled
 from protocol.tasks import foreign_code
 
@@ -38,6 +39,8 @@ class _Claiming:
     def __init__(self) -> None:
         self.done = anyio.Event()
         self.owner: str | None = None
+        self.error: StoreError | None = None
+        """Why the session could not be loaded."""
 
 
 class Ownership:
@@ -87,6 +90,8 @@ class Ownership:
                 continue
             claiming = self._want(key)
             await claiming.done.wait()
+            if claiming.error:
+                raise claiming.error
             if claiming.owner and claiming.owner != self._lease.term:
                 return claiming.owner
         return self._lease.term
@@ -145,19 +150,42 @@ class Ownership:
         return self._claiming[key]
 
     async def _take(self, claims: dict[str, Claim]) -> None:
-        """Load the claimed sessions. No call reaches one before its messages have been loaded."""
+        """Load the claimed sessions. No call reaches one before its messages have been loaded.
 
-        async def read(key: str, *, with_bodies: bool) -> list[Unsettled]:
-            return await self._lease.retry(self._store.unsettled, key, with_bodies=with_bodies)
+        One whose messages the store refuses to read is released untouched, and claimed again later.
+        """
+        lease = self._lease
+        unreadable: dict[str, StoreError] = {}
+
+        async def try_to_read(key: str, with_bodies: bool) -> list[Unsettled] | None:
+            try:
+                return await self._store.unsettled(key, with_bodies=with_bodies)
+            except (StoreAway, LeaseLost):
+                raise
+            except StoreError as error:
+                unreadable[key] = error
+                return None
+
+        async def read(key: str, *, with_bodies: bool) -> list[Unsettled] | None:
+            return await lease.retry(try_to_read, key, with_bodies)
 
         pinned = {key: self._sessions.pin(key, claim.record) for key, claim in claims.items()}
         with_work = {key: pinned[key] for key, claim in claims.items() if claim.has_work}
-        with self._lease.while_held():
+        with lease.while_held():
             await self._sessions.resume_work(with_work, read)
-        self.owned |= dict.fromkeys(claims, -math.inf)
-        for key in with_work:
-            log.write(logging.INFO, "session taken over, with its work", key)
-            self.owned[key] = anyio.current_time()
+        for key in claims:
+            if key in unreadable:
+                log.write(logging.ERROR, f"the session cannot be loaded: {unreadable[key]}", key)
+                self._claiming[key].error = unreadable[key]
+            elif key in with_work:
+                log.write(logging.INFO, "session taken over, with its work", key)
+                self.owned[key] = anyio.current_time()
+            else:
+                self.owned[key] = -math.inf
+        if unreadable:
+            self._sessions.unpin(unreadable)
+            await self._journal.flush()
+            await lease.retry(lease.hosts.release, lease.term, dict.fromkeys(unreadable))
 
     async def _finish_release(
         self, new_owners: dict[str, str | None], have_work: list[str], gone: anyio.Event

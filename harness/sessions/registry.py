@@ -34,8 +34,8 @@ from protocol.tasks import Signal, background
 _STOP_WAIT_S = 5
 _RESTORED_AT_ONCE = 200
 
-_ReadUnsettled: TypeAlias = Callable[..., Awaitable[list[Unsettled]]]
-"""`Store.unsettled`, or a function that calls it."""
+_ReadUnsettled: TypeAlias = Callable[..., Awaitable[list[Unsettled] | None]]
+"""`Store.unsettled`, or a function around it that returns `None` to leave a session as it is."""
 
 
 class Lifecycle(Enum):
@@ -269,7 +269,10 @@ class Sessions:
                 # The host has lived, and the fault is the store's rather than these messages'.
                 _count_failed_load(sessions[number:], -1)
                 raise
-            self._resume(session, unsettled, with_bodies)
+            if unsettled is None:
+                _count_failed_load([session], -1)
+            else:
+                self._resume(session, unsettled, with_bodies)
 
     def _resume(self, session: Session, unsettled: list[Unsettled], with_bodies: bool) -> None:
         """Close what the session's last owner left open, and go on with its messages."""

@@ -6,6 +6,7 @@ import pytest
 from harness import EventsMissed, Harness, StoreError
 from harness.cluster.term import Stage, Term
 from harness.store.hosts import LeaseLost
+from harness.store.postgres.store import PostgresStore
 from protocol.tasks import background
 from tests.cluster.hosts import cluster_on, wire_to
 from tests.postgres import run
@@ -60,6 +61,35 @@ async def test_a_host_whose_lease_has_gone_stores_and_posts_nothing(database):
             assert await frozen.settled(first) == ["failed"]
             assert (await anext(posts)).kind == "unanswered"
         assert (outcomes(frozen, first), frozen.all("reply")) == (["failed"], [])
+
+
+async def test_a_session_that_cannot_be_read_is_kept_whole_and_costs_no_host_its_lease(
+    database, monkeypatch
+):
+    read, refusals = PostgresStore.unsettled, []
+
+    async def refuse_s(store, session, *, with_bodies):
+        if session == "s":
+            refusals.append(with_bodies)
+            raise StoreError("the database has refused a call")
+        return await read(store, session, with_bodies=with_bodies)
+
+    async with cluster_on(database, HOLD) as cluster:
+        first = await cluster.start(drain_s=0)
+        await first.reach(await first.say("start"), "sent")
+        await cluster.hold.reached()
+        waiting = await first.say("next", mode="followup")
+        await first.close()
+        with monkeypatch.context() as patched:
+            patched.setattr(PostgresStore, "unsettled", refuse_s)
+            second = await cluster.start()
+            term = second.agent._host._term
+            for _ in range(4):
+                with pytest.raises(StoreError, match="refused a call"):
+                    await second.agent.status("s")
+            assert await second.settled(await second.say("hello", "other")) == ["answered"]
+        assert len(refusals) >= 4 and all(refusals) and not term.lease.lost
+        assert await second.settled(await second.agent.receipt("s", waiting.id)) == ["answered"]
 
 
 async def test_a_call_whose_owner_dies_is_made_again_only_if_that_is_safe(database):
