@@ -147,6 +147,12 @@ class TurnCompleted(ThreadEvent):
     turn: Turn
 
 
+class StatusChanged(ThreadEvent):
+    """`thread/status/changed`. A connection hears it even of a thread that it has not resumed."""
+
+    status: ThreadStatus
+
+
 class _ItemEvent(ThreadEvent):
     turn_id: str
     raw: dict[str, Any] = field(name="item")
@@ -236,6 +242,7 @@ class GoalCleared(ThreadEvent):
 
 
 NOTIFICATIONS: dict[str, type[ThreadEvent]] = {
+    "thread/status/changed": StatusChanged,
     "turn/started": TurnStarted,
     "turn/completed": TurnCompleted,
     "turn/plan/updated": PlanUpdated,

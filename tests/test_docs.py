@@ -218,7 +218,7 @@ def test_importing_the_library_loads_nothing_that_only_some_programs_need():
     heavy = "typer rich prompt_toolkit starlette uvicorn httpx jsonschema PIL json5 pytest"
     heavy += " harness.config harness.runtimes.loop harness.connectors markdown_it nio"
     heavy += " opentelemetry harness.runtimes.child harness.cluster harness.store.postgres psycopg"
-    heavy += " harness.runtimes.codex.runner harness.store.sqlite sqlite3"
+    heavy += " harness.runtimes.codex.server harness.store.sqlite sqlite3"
     assert "harness" in loaded
     assert all(map(importlib.util.find_spec, heavy.split())), "a misspelt name is never loaded"
     assert set(loaded).isdisjoint(heavy.split())

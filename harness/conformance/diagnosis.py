@@ -1,7 +1,6 @@
 """Is this machine ready to run Midturn? Nothing here calls a model."""
 
 import os
-import re
 import shlex
 import tempfile
 from collections.abc import Callable
@@ -12,13 +11,13 @@ from harness.cluster.opening import needing_postgres
 from harness.conformance.drift import find_drift
 from harness.errors import ConfigError, StartupError, StoreError
 from harness.runtimes.child.runtime import ChildRuntime
+from harness.runtimes.codex.launch import OLDEST_SUPPORTED, version_numbers
 from harness.store.sqlite import FILE_NAME, check_directory
 from harness.workspaces.files import is_missing
 from harness.workspaces.worktrees import Worktrees
 from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
 from protocol.strict import generate_schema
 
-OLDEST_SUPPORTED = "0.167.0"
 NEWEST_CHECKED = "0.177.4"
 
 _INSTALL = "pip install --upgrade openai-codex-cli-bin, or give --codex PATH"
@@ -79,13 +78,10 @@ async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:
 
 
 def judge_version(version: str) -> Finding:
-    def numbers(text: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", text)[:3]]
-
-    if numbers(version) < numbers(OLDEST_SUPPORTED):
+    if version_numbers(version) < version_numbers(OLDEST_SUPPORTED):
         text = f"{version} is not supported: Midturn needs {OLDEST_SUPPORTED} or later"
         return Finding("version", "problem", text, _INSTALL)
-    if numbers(version) > numbers(NEWEST_CHECKED):
+    if version_numbers(version) > version_numbers(NEWEST_CHECKED):
         text = f"{version} is newer than any that Midturn was checked on ({NEWEST_CHECKED})"
         return Finding("version", "note", text, "Run `midturn conformance`.")
     return Finding("version", "ok", version)

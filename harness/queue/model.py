@@ -6,7 +6,15 @@ from msgspec import Struct
 
 
 class Route(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Where a reply goes. Messages share a later run only when their routes are equal."""
+    """Where a reply goes. Messages share a later run only when their routes are equal.
+
+    Attributes:
+        channel: The chat product, such as `"slack"`. It chooses among the harness's `channels`.
+        account: Which of the host's accounts there has received the message.
+        to: The chat, the room or the person.
+        thread: The thread within that chat.
+        reply_to: The chat product's id of the message to reply to.
+    """
 
     channel: str | None = None
     account: str | None = None

@@ -24,7 +24,7 @@ from protocol.cassettes.frames import (
     text_at,
     texts_of,
 )
-from protocol.cassettes.old_formats import ADDED_SINCE
+from protocol.cassettes.old_formats import ADDED_SINCE, repeated_lines
 from protocol.cassettes.scrub import Scrubber
 
 Match: TypeAlias = Literal["exact", "prompt", "messages", "shape"]
@@ -126,6 +126,8 @@ class Matching:
         if match != "exact":
             self.optional = READ_ONLY
         self._additions = ADDED_SINCE[cassette.header.cassette]
+        self.repeated_lines = repeated_lines(cassette)
+        """These need not be sent either."""
         self.extra = self.optional | self._additions.methods
         """Requests that may be sent, although they were not recorded."""
         self._cassette = cassette

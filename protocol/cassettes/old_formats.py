@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from protocol.cassettes.compare import ABSENT, Difference
 from protocol.cassettes.format import Cassette
-from protocol.cassettes.frames import Frame, dig
+from protocol.cassettes.frames import Frame, dig, drives_turn, text_at
 from protocol.cassettes.steps import steps_of
 
 
@@ -20,6 +20,8 @@ class Additions:
     """By method. A dotted name, such as `config.some_key`, is a member of a recorded param."""
     methods: frozenset[str] = frozenset()
     """A replay refuses these as a Codex that lacks them does, so Midturn must do without each."""
+    repeats: frozenset[str] = frozenset()
+    """Midturn sent these again although they had taken effect, so only the first must be sent."""
     ephemeral_threads: bool = False
     """Whether `ephemeral_thread` answers a `thread/start` that only asks for today's settings."""
 
@@ -65,11 +67,48 @@ ADDED_SINCE = {
         ),
         ephemeral_threads=True,
     ),
-    # If `thread/items/list` is refused, Midturn asks for whole turns, as was recorded.
-    2: Additions(methods=frozenset({"thread/items/list", "authenticate"})),
+    2: Additions(
+        methods=frozenset(
+            {
+                "authenticate",
+                "thread/backgroundTerminals/clean",
+                "thread/backgroundTerminals/list",
+                # If this is refused, Midturn asks for whole turns, as was recorded.
+                "thread/items/list",
+                "thread/list",
+                "thread/read",
+            }
+        ),
+        repeats=frozenset({"thread/goal/set", "thread/list"}),
+    ),
     3: Additions(),
 }
 """By the format's version."""
+
+
+def repeated_lines(cassette: Cassette) -> frozenset[int]:
+    """The lines of the requests that only repeat the last of their method, with their replies."""
+    methods = ADDED_SINCE[cassette.header.cassette].repeats
+    last_params: dict[tuple[int, str], object] = {}
+    lines = set()
+    for step in steps_of(cassette):
+        key = step.entry.connection, step.method
+        if step.request and step.request.line in lines:
+            lines.add(step.line)
+        elif step.from_client and step.method in methods:
+            if last_params.get(key) == step.frame.get("params") and not drives_turn(step.frame):
+                lines.add(step.line)
+            last_params[key] = step.frame.get("params")
+    return frozenset(lines)
+
+
+def with_todays_error_code(frame: Frame) -> Frame:
+    """Codex 0.154 and older gave a refused login no code of its own."""
+    error = dig(frame, "params", "turn", "error")
+    is_refused = (text_at(error, "message") or "").startswith("unexpected status 401 ")
+    if is_refused and error.get("codexErrorInfo") in (None, "other"):
+        error["codexErrorInfo"] = "unauthorized"
+    return frame
 
 
 def ephemeral_thread(cassette: Cassette, connection: int, request: Frame) -> Frame | None:

@@ -27,6 +27,7 @@ from protocol.cassettes.format import Cassette
 from protocol.cassettes.frames import (
     DELIVERY_LABEL,
     TURN_ENDED,
+    WHAT_RUNS,
     Frame,
     dig,
     drives_turn,
@@ -123,6 +124,8 @@ class ThreadReplay:
         for step in self.unsent:
             if step.entry.connection != sent.connection or thread_of(step.frame) != thread:
                 continue
+            if drives_turn(step.frame) and sent.method in WHAT_RUNS & self._matching.extra:
+                return  # What was recorded after that frame is about a later moment.
             if drives_turn(sent.raw) and drives_turn(step.frame):
                 yield self.attempt(step, sent, aliases)
                 return
@@ -393,7 +396,7 @@ class Playback:
         return not is_skipped and step.entry.connection not in self._ended
 
     def _is_optional(self, step: Step) -> bool:
-        return step.method in self._matching.optional
+        return step.method in self._matching.optional or step.line in self._matching.repeated_lines
 
     def _unsent(self) -> list[Step]:
         steps = (

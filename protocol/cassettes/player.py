@@ -16,10 +16,12 @@ from protocol.cassettes.errors import ReplayMismatch
 from protocol.cassettes.format import load
 from protocol.cassettes.frames import (
     PROCESS_START,
+    READ_ONLY,
     REPEATED,
     STARTS,
     TURN_BEGAN,
     TURN_ENDED,
+    WHAT_RUNS,
     Frame,
     decode,
     drives_turn,
@@ -29,7 +31,7 @@ from protocol.cassettes.frames import (
     thread_of,
 )
 from protocol.cassettes.matching import LEVELS, Match, Matching
-from protocol.cassettes.old_formats import ephemeral_thread
+from protocol.cassettes.old_formats import ephemeral_thread, with_todays_error_code
 from protocol.cassettes.playback import Playback, Sent
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.cassettes.steps import Step
@@ -79,7 +81,6 @@ class Player:
             raise ValueError(f"patience_s must be above 0, not {patience_s}")
         self.path = Path(path)
         cassette = self._cassette = load(path)
-        self.format = cassette.header.cassette
         self._speed = speed
         self._patience_s = patience_s
         self._ignore = cassette.header.ignore
@@ -181,6 +182,8 @@ class Player:
             if reply:
                 return reply
             self._fail(mismatch)
+        if method not in READ_ONLY:
+            connection.forget_what_runs()
         self._check()
         self._advance()
         return None
@@ -201,14 +204,14 @@ class Player:
             if (earlier["method"], earlier.get("params")) == (method, request.get("params")):
                 return reply
         advice = f"It is not in the cassette. To record again: {self._errors.record_with}"
-        return _refusal(f"Invalid request: unknown variant `{method}`. {advice}")
+        return _refusal(f"Invalid request: unknown variant `{method}`: not supported. {advice}")
 
     def _advance(self) -> None:
         self._busy_until_s = max(self._busy_until_s, anyio.current_time())
         for step, frame in self._playback.release():
             if self._speed:
                 self._busy_until_s += step.pause_ms / 1000 / self._speed
-            released = _Released(self._busy_until_s, frame, step)
+            released = _Released(self._busy_until_s, with_todays_error_code(frame), step)
             self._connections[step.entry.connection].inbox.append(released)
         self._wake()
 
@@ -334,6 +337,11 @@ class _Connection:
                 wake_s = self._player._watch_silence(bool(self._requests or self._turns))
             with anyio.CancelScope(deadline=wake_s):
                 await self.changed.wait()
+
+    def forget_what_runs(self) -> None:
+        """The client has done something, so a list of what was running may be out of date."""
+        replies = self.repeatable_replies
+        self.repeatable_replies = [each for each in replies if each[0]["method"] not in WHAT_RUNS]
 
     def _stop_waiting(self, thread: str | None) -> None:
         """What the thread's last process left open is never answered."""

@@ -15,7 +15,7 @@ from msgspec import inspect
 from harness.conformance import load_schema
 from harness.conformance.drift import relied_on, shapes
 from harness.events import Event
-from harness.runtimes.codex.in_force import InForce
+from harness.runtimes.codex.settings import InForce
 from protocol import messages
 
 ROOT = Path(__file__).parents[2]
@@ -78,7 +78,7 @@ def test_the_protocol_schema_has_every_method_that_the_client_and_the_runtime_na
     paths = [*ROOT.glob("protocol/[cm]*.py"), *ROOT.glob("harness/runtimes/codex/**/*.py")]
     paths += [ROOT / "harness/cli/options.py", ROOT / "harness/cli/login.py"]
     paths.append(ROOT / "harness/conformance/diagnosis.py")
-    paths.remove(ROOT / "harness/runtimes/codex/tracking/decisions.py")  # It names every method.
+    paths.remove(ROOT / "harness/runtimes/codex/names.py")  # It names every method.
     strings = {text for path in paths for text in re.findall(r'"([\w/]+)"', path.read_text())}
     named = strings & {method for _, method in target.schema.frames}
     assert "turn/steer" in named

@@ -69,10 +69,10 @@ class Host:
             "harness.host.sole.open_store": self._open_store,
             "harness.sessions.run_output.changed_since": lambda *_: [],
             "harness.runtimes.codex.launch.Launcher.connection": self._connection,
-            "harness.runtimes.codex.wiring.open_guard": self._open_guard,
-            "harness.runtimes.codex.orphans.now_ticks": lambda: self._world.agenda.now,
-            "harness.runtimes.codex.orphans.find_orphans": lambda *_: [],
-            "harness.runtimes.codex.orphans.end_orphans": self._end_orphans,
+            "harness.runtimes.codex.server.open_guard": self._open_guard,
+            "harness.runtimes.codex.family.owner.now_ticks": lambda: self._world.agenda.now,
+            "harness.runtimes.codex.family.owner.find_orphans": lambda *_: [],
+            "harness.runtimes.codex.family.owner.end_orphans": self._end_orphans,
         }
         return [*map(patch, replacements, replacements.values()), checks_in_process()]
 
@@ -234,8 +234,10 @@ class Host:
         self._life.must_skip = must_skip
         yield Guard("guard")
 
-    def _end_orphans(self, thread, since):
+    def _end_orphans(self, threads, since):
         """Only what Codex does not list, so that this cannot cover for a missing request."""
-        for command in list(self._world.codex.threads[thread].commands):
+        for command in [
+            c for thread in threads for c in self._world.codex.threads[thread].commands
+        ]:
             if command.began >= since and not (command.listed or self._life.dead):
                 command.end("failed")

@@ -20,19 +20,10 @@ SETTLE_S = 10
 absences = pytest.mark.parametrize("absence", ["cut", "kill_host"])
 
 
-def known_fault(reason):
-    return pytest.mark.xfail(reason=reason, raises=BrokenPromise, strict=True)
-
-
-# Another client's turn, while no host listens
-
-any_turn_is_ours = known_fault("a recovery takes whichever turn is running for the run's own")
-
-
 @pytest.mark.parametrize(
     ("absence", "their_turn"),
     [
-        pytest.param("cut", "goes on", marks=any_turn_is_ours),
+        ("cut", "goes on"),
         ("cut", "has ended"),
         ("kill_host", "goes on"),
         ("kill_host", "has ended"),
@@ -59,7 +50,7 @@ def test_their_turn_is_not_taken_for_a_compaction_that_never_arrived(seed, absen
     [
         ("cut", "goes on"),
         ("cut", "has ended"),
-        pytest.param("kill_host", "goes on", marks=any_turn_is_ours),
+        ("kill_host", "goes on"),
         ("kill_host", "has ended"),
     ],
 )
@@ -81,9 +72,7 @@ def test_their_answer_is_not_taken_for_a_review_that_ended_unheard(seed, absence
     play(script, seed, REMOTE)
 
 
-@pytest.mark.parametrize(
-    "their_turn", ["never begins", "has ended", pytest.param("goes on", marks=any_turn_is_ours)]
-)
+@pytest.mark.parametrize("their_turn", ["never begins", "has ended", "goes on"])
 @absences
 def test_the_command_of_a_turn_that_was_interrupted_unheard_is_ended(seed, absence, their_turn):
     async def script(scene):
@@ -126,7 +115,6 @@ def test_a_backlog_steer_that_came_while_codex_was_down_still_gets_its_run(seed)
 # Lanes
 
 
-@known_fault("a run that has lost sight of the turn that it was for starts the goal instead")
 def test_a_goal_does_not_start_in_the_slot_that_their_turn_got(seed):
     async def script(scene):
         first = await scene.begin_turn()
@@ -183,7 +171,6 @@ def test_a_stop_does_not_wait_for_a_slot_to_reach_a_turn_that_outlived_its_host(
 # Subagents
 
 
-@known_fault("a new host does not look for a local Codex's subagents")
 @pytest.mark.parametrize("subagent", ["goes on", "has ended"])
 def test_a_subagents_command_is_ended_after_its_host_and_codex_were_killed(seed, subagent):
     async def script(scene):
@@ -208,7 +195,7 @@ def test_a_subagents_command_is_ended_after_its_host_and_codex_were_killed(seed,
     "parent",
     [
         "the session's turn",
-        pytest.param("a subagent", marks=known_fault("no search follows a subagent's end")),
+        "a subagent",
     ],
 )
 @absences
@@ -235,7 +222,6 @@ def test_a_stop_ends_a_subagent_that_was_born_unheard_and_is_listed_late(
     play(script, seed, REMOTE)
 
 
-@known_fault("the commands of a subagent that was found running are ended only once")
 def test_a_stop_ends_a_subagents_command_that_began_unheard_and_is_not_listed_yet(seed):
     async def script(scene):
         child = await scene.spawn(await scene.begin_turn())

@@ -25,9 +25,8 @@ from pathlib import Path
 from anyio.to_thread import run_sync
 
 from harness.runtimes.codex import rollouts
-from harness.runtimes.codex.config_files import READ_CONFIG
-from harness.runtimes.codex.server import Link
-from harness.runtimes.codex.settings import unsubscribe
+from harness.runtimes.codex.launch import READ_CONFIG
+from harness.runtimes.codex.supervisor import Link
 from harness.runtimes.codex.threads import HAS_COPIES, find_thread
 from protocol import RpcError, ThreadGone
 from protocol.messages import Thread
@@ -153,7 +152,8 @@ class Deletion:
         try:
             await self._link.client.request("thread/delete", {"threadId": thread})
         except ThreadGone:
-            await unsubscribe(self._link, thread)
+            with suppress(RpcError):  # It may be loaded, with nothing stored yet.
+                await self._link.client.request("thread/unsubscribe", {"threadId": thread})
         except RpcError as error:
             if HAS_COPIES not in error.message:
                 raise

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import anyio
 
-from harness.runtimes.codex.server import Link
+from harness.runtimes.codex.supervisor import Link
 
 _WANTED = 65_536
 """Commands inherit the limit, and some programs take time in proportion to it."""
@@ -58,14 +58,19 @@ def raise_limit(pid: int | None) -> None:
                 resource.prlimit(pid, resource.RLIMIT_NOFILE, (_capped(hard), hard))
 
 
-class Room:
-    def __init__(self, release_oldest: Callable[[Link, int], Awaitable[None]]) -> None:
+class LoadLimiter:
+    def __init__(
+        self,
+        release_oldest: Callable[[Link, int], Awaitable[None]],
+        has_threads: Callable[[], bool],
+    ) -> None:
         self._release_oldest = release_oldest
+        self._has_threads = has_threads
         self._budget = limit() * _SHARE_FOR_THREADS
         self._starting: deque[float] = deque()
         self._queue = anyio.Lock()
 
-    async def make(self, link: Link) -> None:
+    async def wait_for_room(self, link: Link) -> None:
         """Wait until one more thread can be loaded. In the end it is tried all the same."""
         async with self._queue:
             with anyio.move_on_after(_WAIT_S):
@@ -81,7 +86,7 @@ class Room:
         used = _open_files(link.connection.pid)
         if used + _FOR_A_NEW_THREAD > self._budget * _SHARE_FOR_THREADS:
             await self._release_oldest(link, _UNLOADED_AT_ONCE)
-        is_alone = not (self._starting or link.runs or link.idle_threads or link.releasing)
+        is_alone = not (self._starting or link.runs or self._has_threads())
         if is_alone or used + _FOR_A_NEW_THREAD * (len(self._starting) + 1) <= self._budget:
             self._starting.append(now)
             return True

@@ -1,16 +1,16 @@
-"""Chooses the transport for each connection: a child, a remote server, or a cassette."""
+"""What a `CodexRuntime` was given, and how it reaches Codex: a child, a server or a cassette."""
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from harness.errors import ConfigError
-from harness.runtimes.codex.config_files import READ_CONFIG, LocalConfig, RemoteConfig, Unwatched
-from protocol import CodexError, ConnectionClosed, ProtocolViolation, stdio, validated
+from protocol import CodexError, ConnectionClosed, Notification, ProtocolViolation, stdio, validated
 from protocol.transports.base import Opener
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PROBE = "thread/loaded/list"
 """The request that shows whether a server lives. Cassettes leave it out."""
+READ_CONFIG = "config/read"
+OLDEST_SUPPORTED = "0.167.0"
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -53,18 +55,6 @@ class Launcher:
     def local(self) -> bool:
         """Codex is a child of ours, working on this machine's files."""
         return not (self.url or self.replay)
-
-    @property
-    def starts_spare_threads(self) -> bool:
-        """A cassette of format 1 has no thread but those of its sessions."""
-        return self._player is None or self._player.format > 1
-
-    def config(self) -> Unwatched:
-        if self.local and self.cwd:
-            return LocalConfig(self.cwd)
-        if self.url and not self.replay:
-            return RemoteConfig(self.cwd)
-        return Unwatched()
 
     def prepare(self) -> None:
         if not (self.record or self.replay):
@@ -111,6 +101,39 @@ class Launcher:
         if self._player:
             return self._player.playing()
         return nullcontext()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)  # `config` may hold secrets.
+class Arguments:
+    launchers: list[Launcher]
+    """One for each server."""
+    thread_options: dict[str, Any]
+    """Spelled as Codex spells them."""
+    config: dict[str, Any]
+    guard: bool
+    on_notification: Callable[[Notification], object] | None
+    request_timeout_s: float
+    interrupt_timeout_s: float
+    restart_wait_s: float
+    reconnect_s: float
+    probe_s: float
+    idle_s: float | None
+    """`None` releases no thread."""
+    background_s: float
+
+
+def check_version(version: str) -> None:
+    """A build without a version, as from source, is given the benefit of the doubt."""
+    numbers = version_numbers(version)
+    if any(numbers) and numbers < version_numbers(OLDEST_SUPPORTED):
+        raise ProtocolViolation(
+            f"Codex {version} is too old: Midturn needs {OLDEST_SUPPORTED} or later. Upgrade it, "
+            "for example with `pip install --upgrade openai-codex-cli-bin`"
+        )
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def provider_args(config: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,5 @@
 """Takes input that the provider refuses out of the thread, where it would fail every later turn.
 
-Invariants:
-
 - Only input that the model has never answered is taken out, and only when the provider refused
   the request for what it held: that input has an image, or the error blames the content.
 - Codex can cut a history only where a turn begins. Whatever else is cut off is put back, rebuilt
@@ -23,8 +21,10 @@ from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import briefing, history
-from harness.runtimes.codex.server import Link
+from harness.runtimes.codex import stored_turns
+from harness.runtimes.codex.records import Records, after_cut
+from harness.runtimes.codex.settings import Settings
+from harness.runtimes.codex.supervisor import Link
 from harness.runtimes.contract import Run
 from protocol import CodexError, RpcError
 from protocol.messages import TurnError
@@ -58,13 +58,15 @@ class _Found(NamedTuple):
     """With `start`: where the temporary file has the item as the model would be given it again."""
 
 
-async def take_out(link: Link, run: Run, ending: Ending) -> Ending:
+async def take_out(link: Link, records: Records, settings: Settings, ending: Ending) -> Ending:
     """Given how a run's turn ended, return how the run ends."""
+    run = records.run
     if ending.status is not End.FAILED or run.kind is not RunKind.TURN or not run.thread:
         return ending
+    await records.catch_up()
     try:
         async with anyio.SpooledTemporaryFile(BATCH_BYTES) as file:
-            return await _take_out(link, run, run.thread, ending, file)
+            return await _take_out(link, records, settings, ending, file)
     except (CodexError, OSError) as error:
         ids = {"session": run.session, "run": run.id}
         kind = type(error).__name__
@@ -73,8 +75,10 @@ async def take_out(link: Link, run: Run, ending: Ending) -> Ending:
 
 
 async def _take_out(
-    link: Link, run: Run, thread: str, ending: Ending, file: anyio.AsyncFile[bytes]
+    link: Link, records: Records, settings: Settings, ending: Ending, file: anyio.AsyncFile[bytes]
 ) -> Ending:
+    run, thread = records.run, records.run.thread
+    assert thread
     last = await link.client.last_turn(thread)
     if last is None or (last.error and not _is_refusal(last.error)):
         return ending
@@ -97,8 +101,8 @@ async def _take_out(
     staying = [item for item in cut_off if item not in leaving]
     # The thread is loaded afresh, and a lost reply leaves its history in doubt. So the next run
     # must check both its settings and what it holds.
-    link.loaded_under.pop(thread, None)
-    await briefing.note_cut(run)
+    settings.forget(thread)
+    await records.save_briefing(after_cut(await records.briefing()))
     try:
         await link.client.request("thread/revert", {"threadId": thread, "beforeTurnId": first_turn})
     except RpcError:
@@ -138,12 +142,12 @@ def _is_refusal(error: TurnError) -> bool:
 async def _since_last_output(link: Link, thread: str, file: anyio.AsyncFile[bytes]) -> list[_Found]:
     """The items from the start of the turn that holds the model's last output, oldest first."""
     found: list[_Found] = []
-    turns, written = history.Turns(link.client, thread, _MAX_TURNS), 0
+    turns, written = stored_turns.Turns(link.client, thread, _MAX_TURNS), 0
     for _ in range(_MAX_TURNS):
         turn = await anext(turns, None)
         if turn is None:
             break
-        async for item in history.Items(link.client, thread, turn):
+        async for item in stored_turns.Items(link.client, thread, turn):
             size = await file.write(msgspec.json.encode(_for_the_model(item)))
             client_id = item.get("clientId")
             found.append(_Found(turn.id, item["type"], client_id, _has_image(item), written, size))

@@ -1,24 +1,92 @@
-"""Answers the server's requests: approvals, questions and calls of host tools."""
+"""The server's requests: what each asks of people or of a host tool, and how it is answered."""
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from harness.events import ApprovalRequested, Question
-from harness.runtimes.codex.driver import TurnDriver
-from harness.runtimes.codex.own_work.session_work import Child
-from harness.runtimes.contract import SKIPPED, Decision
+from harness.runtimes.contract import Decision
 from harness.runtimes.tools import Tool, ToolResult
 from protocol import ServerRequest, refuse
+from protocol.connection import Connection
 from protocol.messages import FileChange, Item
 
+_MAX_KEPT = 256
+"""Finished answers, any of which may have been lost on its way."""
 _WHOLE_FILES = {
     "add": ("+", "the file's whole new content"),
     "delete": ("-", "the file is deleted"),
 }
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.ready = anyio.Event()
+        self.value: Any = None
+        self.error: Exception | None = None
+
+    async def work_out(self, respond: Callable[[], Awaitable[Any]]) -> None:
+        with self.scope:
+            try:
+                self.value = await respond()
+            except Exception as error:
+                self.error = error
+            self.ready.set()
+
+
+class Answers:
+    """Lets one run's answers outlive the connection on which they were asked for.
+
+    Codex puts every request that is still open to a client that resumes the thread, under its old
+    id. To start afresh on it would run a host tool twice, and ask people for one approval twice.
+    """
+
+    def __init__(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+        self._answers: dict[tuple[int | str, str], _Answer] = {}
+        self._open: dict[int | str, Connection] = {}
+
+    async def get(
+        self, request: ServerRequest, connection: Connection, respond: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """Cancelling this cancels `respond`, unless it is for the loss of `connection`."""
+        key = request.id, request.method
+        if key not in self._answers:
+            finished = [old for old, answer in self._answers.items() if answer.ready.is_set()]
+            for old in finished[:-_MAX_KEPT]:
+                del self._answers[old]
+            self._answers[key] = _Answer()
+            self._tasks.start_soon(self._answers[key].work_out, respond)
+        answer = self._answers[key]
+        self._open[request.id] = connection
+        try:
+            await answer.ready.wait()
+        finally:
+            if self._open.get(request.id) is connection:
+                del self._open[request.id]
+            if not (answer.ready.is_set() or connection.failure):
+                answer.scope.cancel()
+                self._answers.pop(key, None)
+        if answer.error:
+            raise answer.error
+        return answer.value
+
+    def withdraw(self) -> None:
+        """Leave the open requests unanswered on their connection."""
+        for request_id, connection in self._open.items():
+            connection.withdraw(request_id)
+
+    def cancel(self) -> None:
+        """For a stop. An approval that has not reached the server yet is taken back, too."""
+        self.withdraw()
+        for answer in self._answers.values():
+            answer.scope.cancel()
+        self._answers.clear()
 
 
 def tool_spec(tool: Tool) -> dict[str, Any]:
@@ -26,38 +94,12 @@ def tool_spec(tool: Tool) -> dict[str, Any]:
     return {"type": "function", **fields, "inputSchema": dict(tool.parameters)}
 
 
-async def answer(
-    request: ServerRequest, turn: TurnDriver, tools: Mapping[str, Tool], guard: bool
-) -> Any:
-    params = request.params
-    if request.method == "item/tool/call" and params.get("tool") in tools:
-        result = await _call(tools[params["tool"]], params, turn, guard)
-        content = [{"type": "inputText", "text": result.text}]
-        return {"success": not result.failed, "contentItems": content}
-    approval = _describe(request, turn.tracker.items.open_tools)
-    if approval is None:
-        return await refuse(request)
-    turn.calling_tool()
-    if approval.kind in ("question", "permissions"):
-        turn.asked(params.get("itemId", ""))
-    decision = await turn.run.ask(approval, yield_to_steer=guard)
-    if decision.outcome == "skipped":
-        turn.skipped_tool(params.get("itemId", ""))
-    return await _reply(request, approval, decision)
+def tool_reply(result: ToolResult) -> dict[str, Any]:
+    content = [{"type": "inputText", "text": result.text}]
+    return {"success": not result.failed, "contentItems": content}
 
 
-async def answer_subagent(request: ServerRequest, child: Child) -> Any:
-    """Codex gives a subagent no host tools."""
-    approval = _describe(request, child.tracker.open_tools)
-    if approval is None:
-        return await refuse(request)
-    decision = await child.line.ask(approval)
-    if approval.kind == "command" and decision.outcome == "approved":
-        child.tracker.approved(request.params.get("itemId", ""), request.params.get("command"))
-    return await _reply(request, approval, decision)
-
-
-async def _reply(request: ServerRequest, approval: ApprovalRequested, decision: Decision) -> Any:
+async def reply(request: ServerRequest, approval: ApprovalRequested, decision: Decision) -> Any:
     if decision.outcome == "withdrawn":
         # Declining would let the model go on. The interrupt withdraws the request instead.
         await anyio.sleep_forever()
@@ -66,20 +108,7 @@ async def _reply(request: ServerRequest, approval: ApprovalRequested, decision: 
     return _grant(approval, request.params, decision)
 
 
-async def _call(tool: Tool, params: dict[str, Any], turn: TurnDriver, guard: bool) -> ToolResult:
-    run = turn.run
-    complaint = await run.check_arguments(tool, params.get("arguments"))
-    if complaint:
-        return ToolResult(complaint, failed=True)
-    if guard and await run.checkpoint():
-        turn.skipped_tool(params.get("callId", ""))
-        return ToolResult(SKIPPED, failed=True)
-    if run.stopping:
-        await anyio.sleep_forever()
-    return await run.invoke(tool, params["arguments"])
-
-
-def _describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> ApprovalRequested | None:
+def describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> ApprovalRequested | None:
     params = request.params
 
     def summary(what: str) -> str:
@@ -136,7 +165,7 @@ def _as_diff(change: FileChange) -> str:
 
 
 def _subject(params: dict[str, Any]) -> str:
-    """Codex asks leave for an MCP tool as an elicitation, with the call's arguments on the side."""
+    """Codex asks for approval of an MCP tool call as an elicitation, with the arguments beside."""
     meta = params.get("_meta")
     if isinstance(meta, dict) and meta.get("tool_params") is not None:
         return json.dumps(meta["tool_params"], ensure_ascii=False)

@@ -40,7 +40,7 @@ class BadRollout(Exception):
     """Its text says what is wrong, and quotes nothing of the conversation."""
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """How far a file has been read."""
 
     path: Path
@@ -52,7 +52,7 @@ class _Part(NamedTuple):
     """What one file gives to a whole rollout: a first line, and then its bytes up to `end`."""
 
     first_line: bytes
-    start: Place
+    start: Position
     end: int
 
 
@@ -61,7 +61,7 @@ class Whole:
 
     def __init__(self, home: Path, path: Path) -> None:
         """Raises `OSError` and `BadRollout`."""
-        self.end = end_of_lines(Place(path))
+        self.end = end_of_lines(Position(path))
         files = [(*_read_header(path), self.end.offset)]
         while base := files[0][0]["payload"].get("history_base"):
             source = _find(home, base["thread_id"])
@@ -80,11 +80,11 @@ class Whole:
 
     def pieces(self) -> Iterator[bytes]:
         """No file stays open between two of them. Raises `OSError` and `BadRollout`."""
-        for first_line, place, end in self._parts:
+        for first_line, position, end in self._parts:
             if first_line:
                 yield first_line
-            while place.offset < end:
-                piece, place = read_piece(place, end)
+            while position.offset < end:
+                piece, position = read_piece(position, end)
                 yield piece
 
     def has_same_records(self, other: IO[bytes]) -> bool:
@@ -101,24 +101,24 @@ class Whole:
         return not other.read(1)
 
 
-def end_of_lines(place: Place) -> Place:
-    """Where the file's last whole line ends, if that is past `place`.
+def end_of_lines(position: Position) -> Position:
+    """Where the file's last whole line ends, if that is past `position`.
 
     Raises `OSError`, and `BadRollout` if it is another file by now.
     """
-    with place.path.open("rb") as file:
-        found = _require_same(file, place)
-        end = _end_of_lines(file, place.offset, found.st_size)
-    return Place(place.path, found.st_ino, end)
+    with position.path.open("rb") as file:
+        found = _require_same(file, position)
+        end = _end_of_lines(file, position.offset, found.st_size)
+    return Position(position.path, found.st_ino, end)
 
 
-def read_piece(place: Place, end: int) -> tuple[bytes, Place]:
+def read_piece(position: Position, end: int) -> tuple[bytes, Position]:
     """The next piece of what stands before `end`. Raises as `end_of_lines` does."""
-    with place.path.open("rb") as file:
-        found = _require_same(file, place._replace(offset=end))
-        file.seek(place.offset)
-        piece = file.read(min(end - place.offset, PIECE_BYTES))
-    return piece, Place(place.path, found.st_ino, place.offset + len(piece))
+    with position.path.open("rb") as file:
+        found = _require_same(file, position._replace(offset=end))
+        file.seek(position.offset)
+        piece = file.read(min(end - position.offset, PIECE_BYTES))
+    return piece, Position(position.path, found.st_ino, position.offset + len(piece))
 
 
 def drop_half_line(file: IO[bytes]) -> bool:
@@ -127,7 +127,7 @@ def drop_half_line(file: IO[bytes]) -> bool:
     return file.truncate(_end_of_lines(file, 0, size)) < size
 
 
-def write(home: Path, thread: str, whole: IO[bytes]) -> Place:
+def write(home: Path, thread: str, whole: IO[bytes]) -> Position:
     """Put it where Codex finds it as `thread`. Raises `OSError` and `BadRollout`."""
     header = _without_base(check(thread, whole))
     header["payload"]["id"] = thread
@@ -136,7 +136,7 @@ def write(home: Path, thread: str, whole: IO[bytes]) -> Place:
     with _new_file(home, thread) as (file, path):
         file.write(_line(header))
         shutil.copyfileobj(whole, file)
-        return Place(path, os.fstat(file.fileno()).st_ino, file.tell())
+        return Position(path, os.fstat(file.fileno()).st_ino, file.tell())
 
 
 @contextmanager
@@ -270,7 +270,7 @@ def write_stand_in(home: Path, source: Path, size: int) -> str:
 
 
 def point_at(reader: Path, source: Path, stand_in: str) -> None:
-    """In place, since Codex may have the file open, and be adding to it."""
+    """In position, since Codex may have the file open, and be adding to it."""
     with reader.open("r+b") as file:
         header = _with_id(file.readline(_MAX_HEADER_BYTES), "thread_id", _id_of(source), stand_in)
         os.pwrite(file.fileno(), header, 0)
@@ -351,9 +351,9 @@ def is_thread_id(name: str) -> bool:
         return False
 
 
-def _require_same(file: IO[bytes], place: Place) -> os.stat_result:
+def _require_same(file: IO[bytes], position: Position) -> os.stat_result:
     found = os.fstat(file.fileno())
-    if place.inode not in (None, found.st_ino) or found.st_size < place.offset:
+    if position.inode not in (None, found.st_ino) or found.st_size < position.offset:
         raise BadRollout("its file has been replaced")
     return found
 
@@ -377,10 +377,10 @@ def _find(home: Path, rollout_id: str) -> Path:
     raise BadRollout("the file that it was copied from is missing")
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], Place]:
+def _read_header(path: Path) -> tuple[dict[str, Any], Position]:
     """The header, and where it ends."""
     with path.open("rb") as file:
-        return _header(file), Place(path, os.fstat(file.fileno()).st_ino, file.tell())
+        return _header(file), Position(path, os.fstat(file.fileno()).st_ino, file.tell())
 
 
 def _header(file: IO[bytes]) -> dict[str, Any]:

@@ -1,12 +1,17 @@
-"""Routes what the server sends to the run that it belongs to.
+"""Routes what the server sends to the owner of the thread that it is about.
 
-What belongs to a session's own work goes there, whether or not a run is going. What nobody owns is
-not reported. `hear` runs on the connection's reading task, so it never waits, and nothing
-that the host's observer raises gets past it.
+- `hear` runs on the connection's reading task, so it never waits, and nothing that the host's
+  observer raises gets past it.
+- Codex does not always name a subagent: a parent that is interrupted while it spawns one leaves no
+  item. And a shared server also sends other clients' subagents. So an unknown thread that begins a
+  turn is looked up, and its frames wait in order until the answer has come.
+- What nobody owns is not reported.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -14,51 +19,88 @@ import msgspec
 
 from harness.events import ToolEnded, ToolStarted
 from harness.runtimes.codex import requests
-from harness.runtimes.codex.driver import TurnDriver
+from harness.runtimes.codex.bounded import remember
+from harness.runtimes.codex.family import state
+from harness.runtimes.codex.family.owner import ActiveRun, Owner, unless_refused
 from harness.runtimes.codex.guard import HookCall
-from harness.runtimes.codex.news import News
-from harness.runtimes.codex.own_work.owners import Owners
-from harness.runtimes.codex.server import Link
-from harness.runtimes.codex.tracking.subagent import spawned
+from harness.runtimes.codex.notices import Notices
+from harness.runtimes.codex.supervisor import Link
 from harness.runtimes.contract import SKIPPED
-from harness.runtimes.tools import Tool
-from protocol import Notification, ProtocolViolation, ServerRequest, messages, refuse
+from harness.runtimes.tools import Tool, ToolResult
+from protocol import (
+    CodexClient,
+    CodexError,
+    Notification,
+    ProtocolViolation,
+    ServerRequest,
+    messages,
+    refuse,
+)
 
 _RUN_WAIT_S = 300
 """For the run of a turn that has just begun. It is stored first, and the store may be locked."""
 _GUARD_WAIT_S = 10
+_MAX_STRANGERS = 4096
+_MAX_HELD_FRAMES = 10_000
 
 log = logging.getLogger("midturn.codex")
+
+
+class _Lookup:
+    def __init__(self) -> None:
+        self.frames: list[messages.ThreadEvent] = []
+        self.done = anyio.Event()
 
 
 class Router:
     def __init__(
         self,
         tools: Sequence[Tool],
-        guard: bool,
+        notices: Notices,
         observer: Callable[[Notification], object] | None,
-        redact: Callable[[str], str],
-        owners: Owners,
         *,
-        shared: bool,
+        has_guard: bool,
+        is_shared: bool,
     ) -> None:
-        """On a `shared` server, a thread that is not ours may be another client's."""
-        self.turns: dict[str, TurnDriver] = {}
-        """By thread. A subagent's thread is not among them, so its answers go to nobody."""
+        """On a shared server, a thread that is not ours may be another client's."""
+        self.by_thread: dict[str, Owner] = {}
+        self.by_session: dict[str, Owner] = {}
+        """Those that have a run or a loaded thread."""
         self._tools = {tool.name: tool for tool in tools}
-        self._guard = guard
+        self._notices = notices
         self._observer = observer
-        self._news = News(self.turns, redact)
-        self.usage = self._news.usage
-        self._owners = owners
-        self._shared = shared
+        self._has_guard = has_guard
+        self._is_shared = is_shared
         self._link: Link | None = None
+        self._lookups: dict[str, _Lookup] = {}
+        self._strangers: OrderedDict[str, tuple[str | None, ...]] = OrderedDict()
+        """The threads that were nobody's when they were looked up, each with its ancestors."""
 
     def connected(self, link: Link) -> None:
         self._link = link
-        self._news.connected(link)
+        self._notices.connected(link)
         if self._observer is None:  # An observer is promised every frame as it came.
             link.client.connection.on_text = self._hear_text
+        for owner in list(self.by_session.values()):
+            owner.observe(state.Connected())
+
+    async def connection_lost(self, cause: CodexError) -> None:
+        for owner in list(self.by_session.values()):
+            await owner.connection_lost(cause)
+
+    def update(self, owner: Owner, gained: Iterable[str], lost: Iterable[str]) -> None:
+        for thread in lost:
+            if self.by_thread.get(thread) is owner:
+                del self.by_thread[thread]
+        for thread in gained:
+            if earlier := self.by_thread.get(thread):
+                earlier.observe(state.ForgetThread(thread))  # That session had it before `/new`.
+            self.by_thread[thread] = owner
+        is_unused = not (owner.active or owner.family.members)
+        if is_unused and self.by_session.get(owner.session) is owner:
+            del self.by_session[owner.session]
+
+    # Notifications
 
     def hear(self, notification: Notification) -> None:
         if self._observer:
@@ -80,77 +122,181 @@ class Router:
             # An echo repeats its message's images, and an event may wait long for its run.
             event.raw.pop("content", None)
         if event is None:
-            self._news.hear_untyped(notification)
+            self._notices.hear_untyped(notification)
         elif isinstance(event, messages.TextDelta):
             self._hear_text(event)
         elif isinstance(event, messages.RequestResolved) and self._link:
             self._link.client.connection.withdraw(event.request_id)
-        elif not self._owners.holds_back(event):
-            self.deliver(event)
+        elif not self._holds_back(event):
+            self._deliver(event)
 
     def _hear_text(self, event: messages.TextDelta) -> None:
-        turn = self.turns.get(event.thread_id)
-        if turn and turn.tracker.takes_text(event):
-            turn.run.text(event.delta)
-        elif not self._owners.holds_back(event):
-            self.deliver(event)
+        owner = self.by_thread.get(event.thread_id)
+        if owner:
+            owner.hear_text(event)
 
-    def deliver(self, event: messages.ThreadEvent) -> None:
-        thread = event.thread_id
-        turn, work = self.turns.get(thread), self._owners.by_thread.get(thread)
-        self._news.hear(event, turn)
+    def _deliver(self, event: messages.ThreadEvent) -> None:
+        self._notices.hear(event)
+        owner = self.by_thread.get(event.thread_id)
         if isinstance(event, messages.UsageUpdated):
-            if work and thread in work.children:
-                self.usage.uses_model(thread, work.children[thread].model)
-            spent = self._news.spent(event)
-            if spent and turn:
-                turn.run.emit(spent)
-            elif spent and work:
-                work.line.emit(spent)
-        if work:
-            work.hear(event, followed=turn is not None and turn.tracker.following)
-            for subagent, task, model in spawned(event):
-                self._owners.adopt(subagent, thread, task, model)
-        if turn:
-            turn.hear(event)
+            self._count_usage(event, owner)
+        elif owner:
+            owner.hear(event)
+
+    def _count_usage(self, event: messages.UsageUpdated, owner: Owner | None) -> None:
+        usage, thread = self._notices.usage, event.thread_id
+        if owner:
+            usage.uses_model(thread, owner.family.members[thread].model)
+        spent = usage.count(event)
+        if spent and owner and _following(owner, thread):
+            owner.report(spent)
+        elif spent and owner:
+            owner.own_work.emit(spent)
+
+    # Unknown threads
+
+    def _holds_back(self, event: messages.ThreadEvent) -> bool:
+        """Whether the frame has to wait until it is known whose thread it is from."""
+        if isinstance(event, messages.TurnStarted):
+            self._begin_lookup(event.thread_id)
+        lookup = self._lookups.get(event.thread_id)
+        if lookup is None:
+            return False
+        is_delta = isinstance(event, messages.ReasoningDelta)
+        if not is_delta and len(lookup.frames) < _MAX_HELD_FRAMES:
+            lookup.frames.append(event)
+        return True
+
+    def _begin_lookup(self, thread: str) -> None:
+        link = self._link
+        if link and link.tasks and self._may_be_ours(thread):
+            self._lookups[thread] = _Lookup()
+            link.tasks.start_soon(self._look_up, link.client, thread)
+
+    def _may_be_ours(self, thread: str) -> bool:
+        if thread in self.by_thread or thread in self._lookups:
+            return False
+        ancestors = self._strangers.get(thread)
+        return ancestors is None or any(each in self.by_thread for each in ancestors)
+
+    async def _look_up(self, client: CodexClient, thread: str) -> None:
+        try:
+            # Without an answer it is no stranger yet: its next turn or request asks again.
+            with suppress(CodexError):
+                self._identify(await client.read_thread(thread), is_subscribed=True)
+        finally:
+            lookup = self._lookups.pop(thread)
+            lookup.done.set()
+        if thread in self.by_thread:
+            for event in lookup.frames:
+                self._deliver(event)
+
+    def _identify(self, thread: messages.Thread, *, is_subscribed: bool) -> None:
+        ancestors = (thread.parent_thread_id, thread.session_id)
+        for ancestor in ancestors:
+            if ancestor in self.by_thread and thread.id not in self.by_thread:
+                self.by_thread[ancestor].adopt(thread, ancestor, is_subscribed=is_subscribed)
+        if thread.id not in self.by_thread:
+            remember(self._strangers, thread.id, ancestors, _MAX_STRANGERS)
+
+    async def look_up_loaded(self, client: CodexClient) -> None:
+        for thread in await unless_refused(client.list_all("thread/loaded/list", str)) or ():
+            if self._may_be_ours(thread):
+                found = await unless_refused(client.read_thread(thread))
+                if found:
+                    self._identify(found, is_subscribed=False)
+
+    async def finish_lookups(self) -> None:
+        """Each has the deadline of a request."""
+        for lookup in list(self._lookups.values()):
+            await lookup.done.wait()
+
+    # Requests
 
     async def answer(self, request: ServerRequest) -> Any:
         thread = request.params.get("threadId")
-        if not (self._news.is_handled(request) and isinstance(thread, str)):
+        if not (self._notices.is_handled(request) and isinstance(thread, str)):
             return await refuse(request)
-        work = await self._owners.owner_of(thread)
-        if work is None and self._shared:
+        self._begin_lookup(thread)
+        if thread in self._lookups:
+            await self._lookups[thread].done.wait()
+        owner = self.by_thread.get(thread)
+        if owner and owner.family.members[thread].is_subagent:
+            return await self._answer_subagent(request, owner, owner.family.members[thread])
+        if owner:
+            with anyio.move_on_after(_RUN_WAIT_S):
+                await owner.changed.until(lambda: _is_decided(owner, thread, request))
+        if self._is_shared and thread not in self.by_thread:
             # The first answer counts, so ours would decide for the client whose request it is.
             await anyio.sleep_forever()
-        if work is None:
+        if owner is None:
             return await refuse(request)
-        if thread in work.children:
-            return await requests.answer_subagent(request, work.children[thread])
-        turn_id = request.params.get("turnId")
-        await work.wait_until(lambda: not work.unclaimed.has(turn_id), _RUN_WAIT_S)
-        turn = self.turns.get(thread)
-        if self._shared and thread not in self._owners.by_thread:
-            await anyio.sleep_forever()  # It has been left to another host meanwhile.
-        if turn is None or turn.link is None:
+        active = _following(owner, thread)
+        if active is None or active.link is None:
             return await refuse(request)
-        return await turn.answer(
-            request, lambda: requests.answer(request, turn, self._tools, self._guard)
+        return await active.answers.get(
+            request, active.link.client.connection, lambda: self._answer_run(request, owner, active)
         )
+
+    async def _answer_run(self, request: ServerRequest, owner: Owner, active: ActiveRun) -> Any:
+        params, turn = request.params, owner.family.turn
+        assert turn
+        if request.method == "item/tool/call" and params.get("tool") in self._tools:
+            return requests.tool_reply(await self._call_tool(params, owner, active))
+        approval = requests.describe(request, turn.items.open_tools)
+        if approval is None:
+            return await refuse(request)
+        call_id = params.get("itemId", "")
+        owner.observe(state.ToolRequested(call_id, approval.kind in ("question", "permissions")))
+        await active.records.catch_up()
+        decision = await active.run.ask(approval, yield_to_steer=self._has_guard)
+        if decision.outcome == "skipped":
+            owner.observe(state.ToolSkipped(call_id))
+        if approval.kind == "command" and decision.outcome == "approved":
+            owner.observe(_approved_command(params))
+        return await requests.reply(request, approval, decision)
+
+    async def _call_tool(
+        self, params: dict[str, Any], owner: Owner, active: ActiveRun
+    ) -> ToolResult:
+        run, tool = active.run, self._tools[params["tool"]]
+        complaint = await run.check_arguments(tool, params.get("arguments"))
+        if complaint:
+            return ToolResult(complaint, failed=True)
+        await active.records.catch_up()
+        if self._has_guard and await run.checkpoint():
+            owner.observe(state.ToolSkipped(params.get("callId", "")))
+            return ToolResult(SKIPPED, failed=True)
+        if run.stopping:
+            await anyio.sleep_forever()
+        return await run.invoke(tool, params["arguments"])
+
+    async def _answer_subagent(
+        self, request: ServerRequest, owner: Owner, subagent: state.Member
+    ) -> Any:
+        """Codex gives a subagent no host tools."""
+        approval = requests.describe(request, subagent.open_edits)
+        if approval is None:
+            return await refuse(request)
+        decision = await owner.line_of(subagent.id).ask(approval)
+        if approval.kind == "command" and decision.outcome == "approved":
+            owner.observe(_approved_command(request.params))
+        return await requests.reply(request, approval, decision)
 
     async def must_skip(self, call: HookCall) -> bool:
         """The guard's question. A subagent would never see the steer, so its tools go on."""
-        work = self._owners.by_thread.get(call.session_id)
-        if work is None or call.agent_id:
+        owner = self.by_thread.get(call.session_id)
+        if owner is None or call.agent_id:
             return False
-        await work.wait_until(lambda: not work.unclaimed.running, _GUARD_WAIT_S)
-        turn = self.turns.get(call.session_id)
-        if turn is None:
+        with anyio.move_on_after(_GUARD_WAIT_S):
+            await owner.changed.until(lambda: not owner.family.unclaimed.running)
+        active = _following(owner, call.session_id)
+        if active is None:
             return False
-        if turn.run.stopping:
-            return True
-        if not await turn.run.checkpoint():
-            return turn.run.stopping
-        turn.calling_tool()
+        await active.records.catch_up()
+        if active.run.stopping or not await active.run.checkpoint():
+            return active.run.stopping
+        owner.observe(state.ToolRequested(call.tool_use_id))
         detail = None
         if isinstance(call.tool_input, dict):
             detail = call.tool_input.get("command")
@@ -159,6 +305,30 @@ class Router:
             "name": {"Bash": "shell", "apply_patch": "edit"}.get(call.tool_name, call.tool_name),
             "detail": str(detail or msgspec.json.encode(call.tool_input).decode()),
         }
-        turn.run.emit(ToolStarted(**fields))
-        turn.run.emit(ToolEnded(**fields, status="skipped", output=SKIPPED))
+        owner.report(ToolStarted(**fields))
+        owner.report(ToolEnded(**fields, status="skipped", output=SKIPPED))
         return True
+
+
+def _following(owner: Owner, thread: str) -> ActiveRun | None:
+    """The run that hears this thread's turn."""
+    active = owner.active
+    if active and active.link and active.run.thread == thread:
+        return active
+    return None
+
+
+def _is_decided(owner: Owner, thread: str, request: ServerRequest) -> bool:
+    """Whether a run follows the request's turn by now, or it is clear that none will.
+
+    An approval shows the diff of an item, which a run that is catching up has yet to read.
+    """
+    family = owner.family
+    if family.unclaimed.has(request.params.get("turnId")):
+        return False
+    return not (_following(owner, thread) and family.turn and family.turn.id is None)
+
+
+def _approved_command(params: dict[str, Any]) -> state.CommandApproved:
+    call_id, text = params.get("itemId") or "", params.get("command") or ""
+    return state.CommandApproved(params["threadId"], params.get("turnId"), call_id, text)

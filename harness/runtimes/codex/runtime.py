@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import protocol
 from harness.errors import ConfigError, HarnessClosed, StartupError
 from harness.queue.model import Ending
-from harness.runtimes.codex.arguments import Arguments
-from harness.runtimes.codex.launch import Launcher, PathLike, listed_urls
+from harness.runtimes.codex.launch import Arguments, Launcher, PathLike, listed_urls
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Setup, check_permissions
 from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
@@ -25,15 +24,36 @@ _SETTINGS = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructio
 
 
 class CodexRuntime(StreamsForks):
-    """Starts Codex, or with `url` connects to one that runs already, or to a list of them.
+    """Runs sessions on `codex app-server`: a child process, or servers that run already.
 
-    A setting that is `None` is left to the user's own Codex configuration. `config` holds further
-    keys of that configuration. With `guard`, no tool starts while a steer is waiting.
-    With `strict`, a frame that breaks the binary's own schemas fails this and every later run.
-    `on_notification` gets every notification as it arrives, and must not block.
+    A setting that is `None` is left to the user's own Codex configuration.
+
+    Args:
+        binary: The `codex` executable. By default, the bundled one or the one on `PATH`.
+        home: Codex's home folder, with its login and configuration.
+        cwd: The folder that the agent works in. With `url`, a path on the server.
+        model: The model's name.
+        sandbox: `read-only`, `workspace-write` or `danger-full-access`.
+        approval_policy: `untrusted`, `on-request`, `never`, or Codex's table form.
+        config: Further keys of Codex's configuration.
+        url: A server that runs already, or a list of them, in place of a child.
+        token: The bearer token for `url`.
+        guard: Start no tool while a steer is waiting.
+        strict: Fail this and every later run if a frame breaks the binary's own schemas.
+        record: Write a cassette to this path, or through this `Recorder`.
+        replay: Play this cassette, or this `Player`, in place of Codex.
+        on_notification: Gets every notification as it arrives, and must not block.
+        request_timeout_s: How long Codex gets to answer one request.
+        interrupt_timeout_s: How long a turn gets to end after an interrupt.
+        restart_wait_s: How long other runs get to finish when Codex must be restarted.
+        reconnect_s: How long to keep trying to reach a remote server.
+        probe_s: How often to check that the server still answers.
+        idle_s: How long a thread stays loaded after its last run.
+        background_s: The same, for a thread that has left commands running.
     """
 
     max_input_chars = MAX_INPUT_CHARS
+    provider_name = "openai"
     has_goals = True
     has_background = True
     takes = frozenset({*_SETTINGS, "output_schema"})
@@ -122,35 +142,39 @@ class CodexRuntime(StreamsForks):
         return self._servers.restarts
 
     async def request(self, method: str, params: Any = None) -> Any:
-        """Call any method of the running app-server, such as `account/read`.
+        """Call any `method` of the app-server with `params`, and return its result as JSON values.
 
-        Of several, it is the one that has the thread in `threadId`, or else the first.
+        Of several servers, it goes to the one that has the thread in `threadId`, or else the first.
         """
         return await self._opened().request(method, params)
 
     async def run(self, run: Run) -> Ending:
+        """Carry out one `run` for the harness, and return how it ended."""
         return await self._opened().run(run)
 
     async def let_go(self, session: str) -> None:
-        """End what the session has left running, and stop listening to its thread."""
+        """End what `session` has left running, and stop listening to its thread."""
         if self._servers:
             await self._servers.let_go(session)
 
     async def stream_fork(
         self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
     ) -> Fork:
+        """Copy `thread` and its records in `source`, up to the mark `before`, under `setup`."""
         return await self._opened().stream_fork(thread, source, before, setup)
 
     async def check_thread(self, thread: str) -> None:
+        """Raise `ConfigError` unless a session could go on in `thread`."""
         await self._opened().check_thread(thread)
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
-        """With their subagents and reviews. What a fork reads of one is kept for that fork."""
+        """Delete `threads` with their subagents and reviews, but for what a fork reads of one."""
         await self._opened().delete_threads(threads)
 
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
-        # Only here, so that a program on another runtime never loads what works Codex.
+        """Start or reach Codex for the length of the block, and offer it the host's `tools`."""
+        # Only here, so that a program on another runtime does not import the rest of this package.
         from harness.runtimes.codex.servers import open_servers
 
         if self._in_use:

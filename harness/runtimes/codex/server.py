@@ -1,147 +1,294 @@
-"""What the supervision of an app-server adds to that of any agent.
+"""One app-server of an open `CodexRuntime`: its parts, its runs, and its idle threads."""
 
-Invariants:
-
-- What is known about loaded threads lives on a `Link`, and goes with it. Only the threads'
-  configurations are handed on, since a remote server outlives its connections.
-- A server is judged by an unanswered probe, never by silence: a model may think for minutes.
-"""
-
-import logging
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from pathlib import Path
-from typing import NamedTuple, Protocol
+import os
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
 
 import anyio
-from anyio.abc import TaskGroup
-from msgspec import Struct
 
-from harness.runtimes import supervision
-from harness.runtimes.codex.config_files import Stamp
-from harness.runtimes.codex.launch import PROBE
-from harness.runtimes.setup import Setup
-from harness.runtimes.supervision import Unavailable
-from protocol import CodexClient, CodexError, ConnectionClosed, RpcError
+import protocol
+from harness.errors import StartupError
+from harness.queue.model import Ending, RunKind
+from harness.queue.work import Activity
+from harness.runtimes import commands
+from harness.runtimes.codex import descriptors
+from harness.runtimes.codex.config import LocalConfig, Login, RemoteConfig, Unwatched
+from harness.runtimes.codex.family import state
+from harness.runtimes.codex.family.owner import Owner, Shared
+from harness.runtimes.codex.family.runner import Runner, unless_stopped
+from harness.runtimes.codex.guard import Guard, open_guard
+from harness.runtimes.codex.launch import Arguments, Launcher, check_version, provider_args
+from harness.runtimes.codex.notices import Notices
+from harness.runtimes.codex.records import Records
+from harness.runtimes.codex.requests import tool_spec
+from harness.runtimes.codex.router import Router
+from harness.runtimes.codex.settings import Settings, ThreadOptions
+from harness.runtimes.codex.supervisor import Link, Supervisor
+from harness.runtimes.codex.threads import StoredThreads
+from harness.runtimes.codex.travel import Travel
+from harness.runtimes.contract import Run
+from harness.runtimes.tools import Tool
+from protocol import CodexError
+from protocol.redaction import Redactor
+from protocol.tasks import Signal, background
 
-__all__ = ["Basis", "Link", "Supervisor", "Unavailable", "Upkeep"]
-
-log = logging.getLogger("midturn.codex")
-
-
-class Upkeep(Struct, frozen=True):
-    probe_s: float | None
-    restart_wait_s: float
-    """How long other runs get to finish when the server must be restarted."""
-    outage_s: float
-    """How long to keep trying, beyond `MAX_CRASHES` tries."""
-
-
-class Basis(NamedTuple):
-    """All that decides a thread's settings, beside the runtime's own options."""
-
-    stamp: Stamp
-    setup: Setup
-
-
-class Link(supervision.Link):
-    """One connection, and what is known about the server behind it."""
-
-    def __init__(self, client: CodexClient) -> None:
-        super().__init__(client.connection)
-        self.client = client
-        self.idle_threads: OrderedDict[str, float] = OrderedDict()
-        """Loaded threads without a run, and since when."""
-        self.loaded_under: dict[str, Basis] = {}
-        """The threads whose settings have been checked, and what they were checked against."""
-        self.releasing: dict[str, anyio.Event] = {}
-        self.outdated = anyio.Event()
-        """Set to have the server restarted for a new login, however long its runs take."""
-        self.suspect = anyio.Event()
-        """Set to have the server probed at once."""
-
-    @property
-    def home(self) -> Path:
-        """Codex's own folder, on the server's machine."""
-        if self.client.server.codex_home is None:
-            raise Unavailable("this Codex does not name its home; upgrade it")
-        return Path(self.client.server.codex_home)
-
-    @property
-    def usable(self) -> bool:
-        return super().usable and not self.outdated.is_set()
+MAX_IDLE_THREADS = 200
+_LOOK_EVERY_S = 5
+_LOOK_WHEN_FULL_S = 0.5
+_RELEASED_AT_ONCE = 32
+"""One at a time would fall ever further behind many short sessions."""
+_UNLOAD_WAIT_S = 5
+_UNLOAD_POLL_S = 0.2
 
 
-class Threads(Protocol):
-    async def look_after(self, link: Link) -> None:
-        """Is cancelled when the connection has closed."""
-
-    async def connection_lost(self) -> None:
-        """Comes before any further connection is opened."""
+class _IdleThread(NamedTuple):
+    owner: Owner
+    root: state.Member
 
 
-class Supervisor(supervision.Supervisor[Link]):
-    def __init__(
-        self,
-        connect: Callable[[], AbstractAsyncContextManager[CodexClient]],
-        on_connected: Callable[[Link], None],
-        is_final: Callable[[CodexError], bool],
-        redact: Callable[[str], str],
-        upkeep: Upkeep,
-        threads: Threads,
-    ) -> None:
-        super().__init__(
-            "Codex",
-            self._open_link,
-            redact,
-            log,
-            restart_wait_s=upkeep.restart_wait_s,
-            outage_s=upkeep.outage_s,
+class Server:
+    def __init__(self, given: Arguments, launcher: Launcher, tools: Sequence[Tool]) -> None:
+        self.url = launcher.url
+        self._given = given
+        self._launcher = launcher
+        self._redactor = Redactor(os.environ, given.config, {"token": launcher.token})
+        redact, is_remote = self._redactor.redact, launcher.url is not None
+        self._notices = Notices(redact)
+        self.router = Router(
+            tools, self._notices, given.on_notification, has_guard=given.guard, is_shared=is_remote
         )
-        self._open_client = connect
-        self._on_connected = on_connected
-        self._ends_for_good = is_final
-        self._upkeep = upkeep
-        self._threads = threads
+        self.supervisor = Supervisor(self._connect, self.router, given, launcher, redact)
+        self._settings = Settings(
+            ThreadOptions(given.thread_options, given.config, [tool_spec(tool) for tool in tools]),
+            _watch_config(launcher),
+            self._notices.usage,
+            on_cassette=bool(launcher.record or launcher.replay),
+        )
+        self.threads = StoredThreads(self.supervisor, self._settings, self._redactor)
+        self._login = Login(local=launcher.local, recorded=bool(launcher.record))
+        self._guard: Guard | None = None
+        self._mark = uuid.uuid4().hex
+        self._travel = Travel(self.supervisor, self._unload_now)
+        self._releasing: dict[str, Owner] = {}
+        self._released = Signal()
+        self._limiter: descriptors.LoadLimiter | None = None
+        if launcher.local and given.idle_s and descriptors.are_scarce():
+            self._limiter = descriptors.LoadLimiter(self._unload_oldest, self._has_threads)
+        folder = None
+        if launcher.local:
+            folder = launcher.cwd
+        self._shared = Shared(
+            self.supervisor,
+            self.router,
+            self._settings,
+            folder,
+            is_remote,
+            given.interrupt_timeout_s,
+            redact,
+        )
+
+    @property
+    def is_local(self) -> bool:
+        return self._launcher.local
 
     @asynccontextmanager
-    async def _open_link(self) -> AsyncIterator[Link]:
-        async with self._open_client() as client:
-            link = Link(client)
-            if self.current:
-                link.loaded_under = self.current.loaded_under
-            yield link
-
-    def _connected(self, link: Link, tasks: TaskGroup) -> None:
-        self._on_connected(link)
-        tasks.start_soon(self._probe, link)
-        tasks.start_soon(self._threads.look_after, link)
-        tasks.start_soon(self._renew, link)
-
-    async def _lost(self) -> None:
-        await self._threads.connection_lost()
-
-    def _is_final(self, failure: CodexError) -> bool:
-        return self._ends_for_good(failure)
-
-    def _describe(self, link: Link) -> str:
-        return f"Codex {link.client.server.version}"
-
-    async def _probe(self, link: Link) -> None:
-        while self._upkeep.probe_s and not link.client.connection.failure:
-            with anyio.move_on_after(self._upkeep.probe_s):
-                await link.suspect.wait()
-            link.suspect = anyio.Event()
+    async def open(self, *, must_start: bool) -> AsyncIterator[str | None]:
+        """One of several servers may be away at the start. This then yields the reason."""
+        given, launcher = self._given, self._launcher
+        if given.guard and launcher.url:
+            raise StartupError("the tool guard cannot be installed on a remote Codex")
+        if launcher.local and launcher.cwd and not launcher.cwd.is_dir():
+            raise StartupError(f"the working folder {launcher.cwd} does not exist")
+        launcher.prepare()
+        async with launcher.playing(), AsyncExitStack() as stack:
+            stack.callback(self._end_detached_commands)
+            if given.guard:
+                self._guard = await stack.enter_async_context(open_guard(self.router.must_skip))
+            tasks = await stack.enter_async_context(background())
             try:
-                with suppress(RpcError):
-                    await link.client.request(PROBE, {"limit": 1})
+                failure = await tasks.start(self.supervisor.run, must_start)
             except CodexError as error:
-                link.client.connection.close(ConnectionClosed(f"Codex failed a probe: {error}"))
+                raise StartupError(self._redactor.redact(str(error))) from error
+            if given.idle_s:
+                tasks.start_soon(self._keep_releasing, given.idle_s)
+            yield failure and self._redactor.redact(str(failure))
 
-    async def _renew(self, link: Link) -> None:
-        await link.outdated.wait()
-        log.warning("the login has changed, so Codex is restarted once its runs have finished")
-        await link.wait_unused()
-        link.proven = True
-        link.client.connection.close(ConnectionClosed("Codex was restarted for a new login"))
+    @asynccontextmanager
+    async def _connect(self) -> AsyncIterator[protocol.CodexClient]:
+        given, launcher = self._given, self._launcher
+        args = provider_args(given.config) + descriptors.launch_args()
+        if self._guard:
+            args += self._guard.args
+        async with protocol.connect(
+            launcher.connection(args, {commands.MARK: self._mark}),
+            on_notification=self.router.hear,
+            on_request=self.router.answer,
+            timeout_s=given.request_timeout_s,
+        ) as client:
+            if not launcher.replay:
+                check_version(client.server.version)
+            if launcher.local:
+                descriptors.raise_limit(client.connection.pid)
+            self._login.connected(client)
+            if self._guard and launcher.cwd:
+                self._settings.options.guard_config = await self._guard.trust(client, launcher.cwd)
+            yield client
+
+    def _end_detached_commands(self) -> None:
+        """Codex ends its commands as it exits, but not those that have detached themselves.
+
+        This host's sessions now go to others, and such a command would work on beside their runs.
+        """
+        if self._travel.has_run:
+            commands.end_marked(self._mark)
+
+    # Runs
+
+    async def run(self, run: Run) -> Ending:
+        if run.setup.config:
+            self._redactor.learn(run.setup.config)
+        limiter, link = self._limiter, self.supervisor.current
+        is_loaded = run.thread in self.router.by_thread
+        if limiter and link and not is_loaded:
+            if run.kind in (RunKind.RECOVER, RunKind.AGENT):
+                await limiter.wait_for_room(link)  # It has work to end, so it cannot give up.
+            elif run.kind is not RunKind.STOP:
+                await unless_stopped(run, lambda: limiter.wait_for_room(link))
+        if run.travels and run.thread and not is_loaded:
+            self._notices.usage.forget(run.thread)  # Another host has counted what it spent since.
+        if run.travels and self.is_local:
+            return await self._travel.run(run, self._carry_out)
+        return await self._carry_out(Records(run))
+
+    async def _carry_out(self, records: Records) -> Ending:
+        run, router = records.run, self.router
+        await self._finish_releases(run.session, run.thread)
+        owner = router.by_session.get(run.session)
+        if owner is None:
+            owner = router.by_session[run.session] = Owner(run.session, run.own_work, self._shared)
+        try:
+            return await Runner(records, owner, self._shared, self._login, self._notices).run()
+        except anyio.get_cancelled_exc_class():
+            if run.travels and self.url:
+                # The next host may be following this turn already, so we must refuse nothing of it.
+                owner.forget_all()
+            raise
+
+    async def let_go(self, session: str) -> None:
+        self._travel.let_go(session)
+        await self._finish_releases(session, None)
+        if owner := self.router.by_session.get(session):
+            await owner.let_go()
+
+    def forget_conversations(self, threads: Collection[str]) -> None:
+        """These are about to be attached or deleted, either of which empties a transcript."""
+        self._travel.forget(threads)
+
+    def forget_thread(self, thread: str) -> None:
+        self._settings.forget(thread)
+        if owner := self.router.by_thread.get(thread):
+            owner.observe(state.ForgetThread(thread))
+
+    async def _unload_now(self, link: Link, thread: str) -> None:
+        if thread in self.router.by_thread:
+            await self._settings.unsubscribe(link, thread)
+            self.forget_thread(thread)
+
+    # Releasing idle threads. None is released under a live subagent, and one with commands is kept
+    # for `background_s`.
+
+    async def _keep_releasing(self, idle_s: float) -> None:
+        while True:
+            pause_s = min(idle_s, self._given.background_s, _LOOK_EVERY_S)
+            if len(self.router.by_thread) >= MAX_IDLE_THREADS:
+                pause_s = min(pause_s, _LOOK_WHEN_FULL_S)
+            await anyio.sleep(pause_s)
+            idle = self._idle_threads()
+            excess = len(idle) - MAX_IDLE_THREADS
+            due: deque[_IdleThread] = deque()
+            for each in idle:
+                if self._is_due(each, idle_s) or (len(due) < excess and self._is_due(each, 0)):
+                    due.append(each)
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(len(due), _RELEASED_AT_ONCE)):
+                    tasks.start_soon(self._release_in_turn, due, anyio.current_time())
+
+    async def _release_in_turn(self, due: deque[_IdleThread], found_at: float) -> None:
+        while due:
+            idle, link = due.popleft(), self.supervisor.current
+            # It may have had a run since it was found.
+            if link and self._is_due(idle, anyio.current_time() - found_at):
+                await self._release(link, idle)
+
+    def _idle_threads(self) -> list[_IdleThread]:
+        """The one that has been idle longest comes first."""
+        idle = [
+            _IdleThread(owner, owner.family.members[thread])
+            for thread, owner in self.router.by_thread.items()
+            if owner.family.members[thread].idle_since is not None
+        ]
+        return sorted(idle, key=lambda each: each.root.idle_since or 0)
+
+    def _is_due(self, idle: _IdleThread, idle_s: float) -> bool:
+        owner, root = idle
+        is_known = owner.family.members.get(root.id) is root
+        is_busy = owner.active or owner in self._releasing.values()
+        if is_busy or root.idle_since is None or not is_known:
+            return False
+        left = owner.family.activity(root.id)
+        if left.background:
+            idle_s = self._given.background_s
+        return (
+            not (left.turn or left.subagents) and anyio.current_time() >= root.idle_since + idle_s
+        )
+
+    async def _release(
+        self, link: Link, idle: _IdleThread, *, until_unloaded: bool = False
+    ) -> None:
+        owner, thread = idle.owner, idle.root.id
+        self._releasing[thread] = owner
+        try:
+            await owner.release(link, thread, f"{self._given.background_s:g} s after the last run")
+            with anyio.move_on_after(_UNLOAD_WAIT_S), suppress(CodexError):
+                while until_unloaded:
+                    if (await link.client.read_thread(thread)).status.type == "notLoaded":
+                        return
+                    await anyio.sleep(_UNLOAD_POLL_S)
+        finally:
+            del self._releasing[thread]
+            self._released.notify()
+
+    async def _finish_releases(self, session: str, thread: str | None) -> None:
+        def is_releasing() -> bool:
+            owners = self._releasing.values()
+            return thread in self._releasing or any(each.session == session for each in owners)
+
+        await self._released.until(lambda: not is_releasing())
+
+    async def _unload_oldest(self, link: Link, count: int) -> None:
+        """Of the threads that have nothing running. Returns once Codex has unloaded them."""
+
+        def is_unused(idle: _IdleThread) -> bool:
+            return self._is_due(idle, 0) and idle.owner.family.activity(idle.root.id) == Activity()
+
+        async def unload(idle: _IdleThread) -> None:
+            if is_unused(idle):
+                await self._release(link, idle, until_unloaded=True)
+
+        async with anyio.create_task_group() as tasks:
+            for idle in list(filter(is_unused, self._idle_threads()))[:count]:
+                tasks.start_soon(unload, idle)
+
+    def _has_threads(self) -> bool:
+        return bool(self.router.by_thread or self._releasing)
+
+
+def _watch_config(launcher: Launcher) -> Unwatched:
+    if launcher.local and launcher.cwd:
+        return LocalConfig(launcher.cwd)
+    if launcher.url and not launcher.replay:
+        return RemoteConfig(launcher.cwd)
+    return Unwatched()

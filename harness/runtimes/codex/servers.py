@@ -1,6 +1,8 @@
 """The app-servers of an open `CodexRuntime`. Each call goes to the one that has its thread."""
 
 import dataclasses
+import functools
+import hashlib
 import logging
 import math
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -9,23 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from msgspec.structs import replace
 
 from harness.errors import ConfigError, StartupError
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex.arguments import Arguments
+from harness.runtimes.codex import travel
 from harness.runtimes.codex.deleting import Deletion, is_unfinished
-from harness.runtimes.codex.opening import Opening, unless_stopped
-from harness.runtimes.codex.placement import server_for
-from harness.runtimes.codex.server import Unavailable
-from harness.runtimes.codex.travel import items, traveller
-from harness.runtimes.codex.wiring import open_server
+from harness.runtimes.codex.family.runner import unless_stopped
+from harness.runtimes.codex.launch import Arguments
+from harness.runtimes.codex.server import Server
+from harness.runtimes.codex.supervisor import Unavailable
+from harness.runtimes.codex.threads import find_thread
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Conversation, Setup
 from harness.runtimes.streaming import Fork, Snapshot
 from harness.runtimes.tools import Tool
+from protocol import CodexError
 
 _CLOSING_WAIT_S = 30
+_OTHERS_WAIT_S = 1
+"""Servers may share a home. Then all have the thread, and the one that has it loaded counts."""
 
 log = logging.getLogger("midturn.codex")
 
@@ -33,30 +37,34 @@ log = logging.getLogger("midturn.codex")
 class Servers:
     """`CodexRuntime` documents the calls."""
 
-    def __init__(self, openings: list[Opening], *, on_cassette: bool) -> None:
+    def __init__(self, servers: list[Server], *, on_cassette: bool) -> None:
         self.deleted_on_cassette: list[Sequence[str]] = []
-        self._openings = openings
+        self._servers = servers
         self._on_cassette = on_cassette
         self._deleting = anyio.Lock()
         """Two sessions that are forgotten at once may share a source."""
 
     @property
     def restarts(self) -> int:
-        return sum(opening.supervisor.restarts for opening in self._openings)
+        return sum(server.supervisor.restarts for server in self._servers)
 
     async def request(self, method: str, params: Any = None) -> Any:
-        opening = self._openings[0]
+        server = self._servers[0]
         if isinstance(params, Mapping) and params.get("threadId"):
-            opening = await server_for(self._openings, "", params["threadId"])
-        link = await opening.supervisor.link()
+            server = await _server_for(self._servers, "", params["threadId"])
+        link = await server.supervisor.link()
         return await link.client.request(method, params)
 
     async def run(self, run: Run) -> Ending:
-        openings = self._openings
-        if len(openings) == 1:
-            return await openings[0].run(run)
+        servers = self._servers
+        if len(servers) == 1:
+            return await servers[0].run(run)
+        find = functools.partial(_server_for, servers, run.session, run.thread)
         try:
-            found = await unless_stopped(run, lambda: server_for(openings, run.session, run.thread))
+            if run.kind in (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP):
+                found: Server | None = await find()  # It has work to end, so it cannot give up.
+            else:
+                found = await unless_stopped(run, find)
         except Unavailable as error:
             if run.kind in (RunKind.RECOVER, RunKind.STOP):
                 return Ending(End.ABANDONED, str(error))
@@ -66,73 +74,71 @@ class Servers:
         return await found.run(run)
 
     async def let_go(self, session: str) -> None:
-        for opening in self._openings:
-            await opening.let_go(session)
+        for server in self._servers:
+            await server.let_go(session)
 
     async def stream_fork(
         self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
     ) -> Fork:
-        if await items.has_rollout(source):
-            return await traveller.fork(source, before)
+        if await travel.has_rollout(source):
+            return await travel.fork(source, before)
         notes = Conversation(thread, [note async for note in source])
         return Fork.of(await (await self._holder(thread)).threads.fork(notes, before, setup))
 
     async def check_thread(self, thread: str) -> None:
-        opening = await self._holder(thread)
-        await opening.threads.check(thread)
-        opening.doubt([thread])
+        server = await self._holder(thread)
+        await server.threads.check(thread)
+        server.forget_conversations([thread])
 
     async def delete_threads(self, threads: Sequence[str]) -> None:
         holders = [await self._holder(thread) for thread in threads]
-        for opening in self._openings:
-            held = [thread for thread, at in zip(threads, holders, strict=True) if at is opening]
+        for server in self._servers:
+            held = [thread for thread, at in zip(threads, holders, strict=True) if at is server]
             if held:
-                await self._delete(opening, held)
+                await self._delete(server, held)
         if self._on_cassette:
             self.deleted_on_cassette.append(threads)
 
     async def finish_deletions(self) -> None:
         """Before any run, so that no turn waits for a large database to be rewritten."""
-        opening = self._openings[0]
-        link = opening.supervisor.current
+        server = self._servers[0]
+        link = server.supervisor.current
         home = link and link.client.server.codex_home
-        if self._on_cassette or not (opening.traveller and home and is_unfinished(Path(home))):
+        if self._on_cassette or not (server.is_local and home and is_unfinished(Path(home))):
             return
         try:
-            async with opening.threads.link("finish deleting a conversation") as link:
+            async with server.threads.link("finish deleting a conversation") as link:
                 await Deletion(link, is_local=True, on_cassette=False).finish(math.inf)
         except ConfigError as error:
             log.warning("%s", error)
 
-    async def _delete(self, opening: Opening, threads: list[str]) -> None:
-        opening.doubt(threads)
-        is_local = opening.traveller is not None
-        async with self._deleting, opening.threads.link("delete the conversation") as link:
-            await Deletion(link, is_local=is_local, on_cassette=self._on_cassette).delete(threads)
+    async def _delete(self, server: Server, threads: list[str]) -> None:
+        server.forget_conversations(threads)
+        async with self._deleting, server.threads.link("delete the conversation") as link:
+            deletion = Deletion(link, is_local=server.is_local, on_cassette=self._on_cassette)
+            await deletion.delete(threads)
             for thread in threads:
-                opening.threads.drop(link, thread)
+                server.forget_thread(thread)
 
-    async def _holder(self, thread: str | None) -> Opening:
+    async def _holder(self, thread: str | None) -> Server:
         try:
-            return await server_for(self._openings, "", thread)
+            return await _server_for(self._servers, "", thread)
         except Unavailable as error:
             raise ConfigError(str(error)) from None
 
 
 @asynccontextmanager
 async def open_servers(given: Arguments, tools: Sequence[Tool]) -> AsyncIterator[Servers]:
-    async with AsyncExitStack() as stack:
-        failures: list[str] = []
-    openings: list[Opening] = []
-    on_cassette = any(each.record or each.replay for each in given.launchers)
-    servers = Servers(openings, on_cassette=on_cassette)
+    each = [Server(given, launcher, tools) for launcher in given.launchers]
+    on_cassette = any(launcher.record or launcher.replay for launcher in given.launchers)
+    servers, failures = Servers(each, on_cassette=on_cassette), []
     async with AsyncExitStack() as stack:
         if given.launchers[0].record:
             stack.push_async_callback(_delete_unrecorded, given, servers.deleted_on_cassette)
-        for launcher in given.launchers:
-            server = open_server(given, launcher, tools, failures)
-            openings.append(await stack.enter_async_context(server))
-        if len(failures) == len(openings):
+        for server in each:
+            if failure := await stack.enter_async_context(server.open(must_start=len(each) == 1)):
+                failures.append(failure)
+        if len(failures) == len(each):
             raise StartupError("; ".join(failures))
         await servers.finish_deletions()
         yield servers
@@ -143,7 +149,7 @@ async def _delete_unrecorded(given: Arguments, deletions: list[Sequence[str]]) -
     if not deletions:
         return
     launcher = dataclasses.replace(given.launchers[0], record=None, _recorder=None)
-    unrecorded = replace(given, launchers=[launcher], guard=False, on_notification=None)
+    unrecorded = dataclasses.replace(given, launchers=[launcher], guard=False, on_notification=None)
     try:
         with anyio.fail_after(_CLOSING_WAIT_S, shield=True):
             async with open_servers(unrecorded, ()) as servers:
@@ -151,3 +157,62 @@ async def _delete_unrecorded(given: Arguments, deletions: list[Sequence[str]]) -
                     await servers.delete_threads(threads)
     except (ConfigError, StartupError, TimeoutError) as error:
         log.warning("a part of a forgotten conversation is left in Codex's home: %r", error)
+
+
+async def _server_for(servers: Sequence[Server], session: str, thread: str | None) -> Server:
+    """A thread stays on the server that has it, and only a new conversation is placed.
+
+    The servers are asked, so nothing is stored, and it does not matter how a host orders the list.
+    Raises `Unavailable` if the thread may be on a server that cannot be reached.
+    """
+    if len(servers) == 1:
+        return servers[0]
+    if thread:
+        found = await _holder(servers, thread)
+        if found:
+            return found
+    for server in servers:
+        if session in server.router.by_session and _is_up(server):
+            return server  # What it left running before `/new` is there.
+    for server in servers:
+        server.supervisor.try_again()
+    return max(servers, key=lambda server: (_is_up(server), _weight(server, session)))
+
+
+async def _holder(servers: Sequence[Server], thread: str) -> Server | None:
+    for server in servers:
+        if thread in server.router.by_thread:
+            return server
+    holders: list[Server] = []
+    failures: list[CodexError] = []
+
+    async def ask(server: Server, waiting: anyio.CancelScope) -> None:
+        try:
+            found = await find_thread(await server.supervisor.link(), thread)
+        except CodexError as error:
+            failures.append(error)
+            return
+        if found and found.status.type != "notLoaded":
+            holders.insert(0, server)
+            waiting.cancel()
+        elif found:
+            holders.append(server)
+            waiting.deadline = min(waiting.deadline, anyio.current_time() + _OTHERS_WAIT_S)
+
+    async with anyio.create_task_group() as tasks:
+        for server in servers:
+            tasks.start_soon(ask, server, tasks.cancel_scope)
+    if holders:
+        return holders[0]
+    if failures:
+        raise Unavailable(f"the thread may be on a server that does not answer: {failures[0]}")
+    return None
+
+
+def _is_up(server: Server) -> bool:
+    link = server.supervisor.current
+    return link is not None and link.usable
+
+
+def _weight(server: Server, session: str) -> bytes:
+    return hashlib.sha256(ascii((server.url, session)).encode()).digest()

@@ -1,7 +1,5 @@
 """Gives every thread today's settings: those that a new thread would get, under its run's setup.
 
-Invariants:
-
 - Codex restores a thread's stored settings unless a resume names others. What is unset depends on
   its files, its version and the project's trust, so we never work that out: a throwaway thread
   shows it, and a resume names all that it showed.
@@ -13,30 +11,197 @@ Invariants:
 import hashlib
 import logging
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from harness.events import Notice
-from harness.runtimes.codex import history
-from harness.runtimes.codex.config_files import Unwatched
-from harness.runtimes.codex.in_force import InForce, read_in_force
-from harness.runtimes.codex.options import NO_SETUP, ThreadOptions
-from harness.runtimes.codex.server import Basis, Link, Unavailable
-from harness.runtimes.codex.tracking.endings import ONE_PROVIDER
-from harness.runtimes.codex.tracking.recent import remember
-from harness.runtimes.codex.tracking.stored import Resumed
-from harness.runtimes.codex.tracking.usage import UsageCounter
+from harness.runtimes.codex import stored_turns
+from harness.runtimes.codex.bounded import remember
+from harness.runtimes.codex.config import Stamp, Unwatched
+from harness.runtimes.codex.launch import READ_CONFIG
+from harness.runtimes.codex.names import ONE_PROVIDER
+from harness.runtimes.codex.notices import UsageCounter
+from harness.runtimes.codex.records import UNKNOWN, Briefing, Records
+from harness.runtimes.codex.stored_turns import Resumed
+from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import Setup
-from protocol import InvalidRequest, RpcError
+from harness.runtimes.setup import SANDBOXES, Setup
+from protocol import CodexClient, InvalidRequest, ProtocolViolation, RpcError
+from protocol.messages import Thread
 
+NO_SETUP = Setup()
+
+_SANDBOXES = {
+    "readOnly": "read-only",
+    "workspaceWrite": "workspace-write",
+    "dangerFullAccess": "danger-full-access",
+}
+_STANDARD_TIER = "default"
+_INSTRUCTIONS = "developer_instructions"
+_REPLACED = "These instructions replace those that were given earlier for this chat:\n\n"
+_WITHDRAWN = "The instructions that were given earlier for this chat no longer apply."
 _MAX_KNOWN = 4096
 """Sets of options whose settings are remembered, at about a kilobyte each."""
 
 log = logging.getLogger("midturn.codex")
+
+
+class ThreadOptions(Struct):
+    """What the host asked for, under each run's setup. A setting of `None` is left to Codex."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
+    tools: list[dict[str, Any]]
+    guard_config: dict[str, Any] = field(default_factory=dict)
+    """What makes the guard's hook run. Nothing is laid over this."""
+
+    def given(self, setup: Setup) -> dict[str, Any]:
+        """A sandbox or a policy that is named here wins over any key in `config`."""
+        of_run = {
+            "cwd": setup.cwd,
+            "model": setup.model,
+            "sandbox": setup.sandbox,
+            "approvalPolicy": setup.approval_policy,
+            "developerInstructions": setup.instructions,
+            "config": self._config_for(setup) or None,
+        }
+        return _without_unset(self.settings) | _without_unset(of_run)
+
+    def tools_for(self, setup: Setup) -> list[dict[str, Any]]:
+        if setup.session_tools is None:
+            return self.tools
+        return [tool for tool in self.tools if tool["name"] in setup.session_tools]
+
+    def _config_for(self, setup: Setup) -> dict[str, Any]:
+        if not (setup.config or setup.effort or setup.cwd):
+            return self.config | self.guard_config
+        of_run = as_tables(setup.config or {})
+        if setup.role or setup.approval_policy:
+            of_run.pop("approvals_reviewer", None)  # It would let a model settle the requests.
+        if setup.effort:
+            of_run["model_reasoning_effort"] = setup.effort
+        config = _merged(as_tables(self.config), of_run)
+        if not self.guard_config:
+            return config
+        if "hooks" in of_run:
+            raise Unavailable(
+                "with guard, set hooks in Codex's own files: a profile's config would replace ours"
+            )
+        # Only the runtime's own folder was checked for a file that turns hooks off.
+        config = _merged(config, as_tables(self.guard_config | {"features.hooks": True}))
+        # As a table, `hooks` would replace the one on Codex's command line, which has the guard.
+        hooks = config.pop("hooks")
+        return config | {f"hooks.{name}": value for name, value in hooks.items()}
+
+
+def as_tables(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Codex applies dotted keys in any order, so one could replace a table that another fills."""
+    tables: dict[str, Any] = {}
+    for key, value in config.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        tables = _merged(tables, value)
+    return tables
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for name, value in above.items():
+        if isinstance(value, Mapping):
+            under = merged.get(name)
+            if not isinstance(under, Mapping):
+                under = {}
+            value = _merged(under, value)
+        merged[name] = value
+    return merged
+
+
+def _without_unset(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+class _Profile(msgspec.Struct):
+    id: str
+
+
+class InForce(msgspec.Struct, rename="camel"):
+    """The settings that Codex reports for a thread, when it starts, resumes or forks one."""
+
+    model: str | None = None
+    model_provider: str | None = None
+    reasoning_effort: str | None = None
+    service_tier: str | None = None
+    cwd: str | None = None
+    runtime_workspace_roots: list[str] | None = None
+    sandbox: dict[str, Any] = {}
+    active_permission_profile: _Profile | None = None
+    approval_policy: Any = None
+    approvals_reviewer: str | None = None
+
+    def permissions(self) -> dict[str, Any]:
+        return {
+            "sandbox": self.sandbox,
+            "working folder": self.cwd,
+            "approval policy": self.approval_policy,
+            "approvals reviewer": self.approvals_reviewer,
+        }
+
+    def differences(self, today: "InForce") -> list[str]:
+        """The names of the settings that are not today's."""
+        wanted = today._compared()
+        return [name for name, value in self._compared().items() if value != wanted[name]]
+
+    def unmet(self, setup: Setup) -> str | None:
+        """The permission that the setup names, and that these settings do not keep to."""
+        sandbox = _SANDBOXES.get(self.sandbox.get("type", ""), SANDBOXES[-1])
+        if setup.sandbox and SANDBOXES.index(sandbox) > SANDBOXES.index(setup.sandbox):
+            return f"the sandbox {setup.sandbox}"
+        policy = setup.approval_policy
+        if isinstance(policy, str) and policy != self.approval_policy:
+            return f"the approval policy {policy}"
+        return None
+
+    def as_overrides(self) -> dict[str, Any]:
+        """What a resume must name, to leave nothing to the thread's stored settings."""
+        overrides = {
+            "model": self.model,  # Naming one also drops the stored effort.
+            "modelProvider": self.model_provider,
+            "serviceTier": self.service_tier or _STANDARD_TIER,
+            "cwd": self.cwd,
+            "runtimeWorkspaceRoots": self.runtime_workspace_roots,
+            "approvalPolicy": self.approval_policy,
+            "approvalsReviewer": self.approvals_reviewer,
+            "config": {},  # Any at all makes Codex read its files again for a loaded thread.
+        }
+        if self.active_permission_profile:
+            overrides["permissions"] = self.active_permission_profile.id
+        else:
+            overrides["sandbox"] = _SANDBOXES.get(self.sandbox.get("type", ""))
+        return {name: value for name, value in overrides.items() if value is not None}
+
+    def _compared(self) -> dict[str, Any]:
+        return self.permissions() | {"model": self.model, "effort": self.reasoning_effort}
+
+
+def read_in_force(method: str, reply: Any) -> tuple[str, InForce]:
+    """The thread's id and its settings."""
+    try:
+        return msgspec.convert(reply["thread"], Thread).id, msgspec.convert(reply, InForce)
+    except (msgspec.ValidationError, KeyError, TypeError) as error:
+        raise ProtocolViolation(f"Codex's reply to {method} is malformed: {error}") from error
+
+
+class _Basis(NamedTuple):
+    """All that decides a thread's settings, beside the runtime's own options."""
+
+    stamp: Stamp
+    setup: Setup
 
 
 class ProviderChanged(Exception):
@@ -50,14 +215,14 @@ class Settings:
         config: Unwatched,
         usage: UsageCounter,
         *,
-        can_ask: bool,
         on_cassette: bool,
     ) -> None:
-        """Without `can_ask`, today's settings are unknown, and only the host's are given."""
         self.options = options
         self._config = config
         self._usage = usage
-        self._can_ask = can_ask
+        self._checked: dict[str, _Basis] = {}
+        """The threads whose settings have been checked, and against what. A remote server outlives
+        its connections, so this does too."""
         self._on_cassette = on_cassette
         self._asking = anyio.Lock()
         self._asked: Link | None = None
@@ -71,26 +236,26 @@ class Settings:
             params["dynamicTools"] = tools
         reply = await link.client.request("thread/start", params)
         thread, found = read_in_force("thread/start", reply)
-        await _refuse_if_wider(link, thread, found, setup)
+        await self._refuse_if_wider(link, thread, found, setup)
         if setup != NO_SETUP and not self._on_cassette:
             # This saves a throwaway thread, or not, by the order in which the sessions come.
             remember(self._known_on(link), self._key(basis), found, _MAX_KNOWN)
-        self._accept(link, thread, basis, found)
+        self._accept(thread, basis, found)
         return thread
 
     async def hold_for(self, link: Link, thread: str, setup: Setup) -> bool:
         """Whether the thread was loaded under this setup, and under today's configuration."""
-        return link.loaded_under.get(thread) == await self._basis(link, setup)
+        return self._checked.get(thread) == await self._basis(link, setup)
 
     async def resume(self, link: Link, thread: str, setup: Setup, *, with_turn: bool) -> Resumed:
         """Codex takes the settings only if the thread is idle, and nobody is subscribed to it."""
         basis, today = await self._today(link, setup)
         options = self.options.given(setup)
         # Naming more would make a remote Codex load the thread afresh, which ends its commands.
-        if link.loaded_under.pop(thread, None) != basis:
+        if self._checked.pop(thread, None) != basis:
             options = self._in_full(today, setup)
         try:
-            resumed, found = await history.resume(link.client, thread, options, with_turn=with_turn)
+            resumed, found = await _resume(link, thread, options, with_turn=with_turn)
         except RpcError as error:
             if _refuses_provider(error, today.model_provider):
                 raise Unavailable(f"{error} {ONE_PROVIDER}") from error  # A copy would not help.
@@ -101,26 +266,38 @@ class Settings:
         resumed.has_other_permissions = found.permissions() != today.permissions()
         still_loaded = resumed.thread.status.type in ("active", "systemError")
         if not found.differences(today) and not (still_loaded and "modelProvider" in options):
-            self._accept(link, thread, basis, found)
+            self._accept(thread, basis, found)
         return resumed
 
-    async def enforce(self, link: Link, run: Run) -> None:
-        """Bring an idle thread that a resume has left as it was up to date, or raise."""
-        thread = run.thread
+    async def unsubscribe(self, link: Link, thread: str) -> None:
+        self.forget(thread)
+        with suppress(RpcError):  # If it mattered, the next resume's reply shows it.
+            await link.client.request("thread/unsubscribe", {"threadId": thread})
+
+    def forget(self, thread: str) -> None:
+        """Its settings are checked again before its next run."""
+        self._checked.pop(thread, None)
+
+    async def enforce(self, link: Link, records: Records) -> bool:
+        """Bring an idle thread up to date that a resume has left as it was, or raise.
+
+        Return whether the session had to move to a copy for that.
+        """
+        run, thread = records.run, records.run.thread
         assert thread
-        if thread in link.loaded_under:
-            return
+        if thread in self._checked:
+            return False
         basis, today = await self._today(link, run.setup)
-        await unsubscribe(link, thread)
-        resumed, found = await history.resume(
-            link.client, thread, self._in_full(today, run.setup), with_turn=False
+        await self.unsubscribe(link, thread)
+        resumed, found = await _resume(
+            link, thread, self._in_full(today, run.setup), with_turn=False
         )
         if resumed.thread.status.type == "systemError":
             # Codex does not load a thread afresh while its last turn is a failed one.
-            await self.move_to_copy(link, run)
-            return
+            await self.move_to_copy(link, records)
+            return True
         if found.permissions() != today.permissions():
-            await unsubscribe(link, thread)
+            await self.unsubscribe(link, thread)
             raise Unavailable(
                 f"it keeps its old {', '.join(found.differences(today))}, as it does while another "
                 "client has the thread open. Close it there, or start afresh with /new"
@@ -131,22 +308,23 @@ class Settings:
             log.warning(
                 "session %r keeps its old %s in run %s", run.session, kept, run.id, extra=ids
             )
-        self._accept(link, thread, basis, found)
+        self._accept(thread, basis, found)
+        return False
 
-    async def change_provider(self, link: Link, run: Run) -> None:
+    async def change_provider(self, link: Link, records: Records) -> None:
         """Move the session to a copy of its thread, on today's provider."""
-        today = await self._fork(link, run)
+        run, today = records.run, await self._fork(link, records)
         text = f"The model provider is now {today.model_provider}. The conversation goes on there."
         ids = {"session": run.session, "run": run.id}
         log.warning("session %r moved to a new provider in run %s", run.session, run.id, extra=ids)
         run.emit(Notice(code="provider_changed", text=text))
 
-    async def move_to_copy(self, link: Link, run: Run) -> None:
+    async def move_to_copy(self, link: Link, records: Records) -> None:
         """For a thread that is loaded, and cannot be put right."""
-        thread = run.thread
+        thread = records.run.thread
         assert thread
-        await self._fork(link, run)
-        await unsubscribe(link, thread)
+        await self._fork(link, records)
+        await self.unsubscribe(link, thread)
 
     async def copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str:
         """A copy for another session, without the goal. Its first run checks its settings."""
@@ -156,38 +334,37 @@ class Settings:
             params["beforeTurnId"] = before
         return read_in_force("thread/fork", await link.client.request("thread/fork", params))[0]
 
-    async def _fork(self, link: Link, run: Run) -> InForce:
+    async def _fork(self, link: Link, records: Records) -> InForce:
+        run = records.run
         basis, today = await self._today(link, run.setup)
         params = {"threadId": run.thread, "excludeTurns": True, "deferGoalContinuation": True}
         reply = await link.client.request("thread/fork", params | self._in_full(today, run.setup))
         copy, found = read_in_force("thread/fork", reply)
         if found.permissions() != today.permissions():
-            await unsubscribe(link, copy)
+            await self.unsubscribe(link, copy)
             raise Unavailable(f"it keeps its old {', '.join(found.differences(today))}")
-        self._accept(link, copy, basis, found)
-        await run.bind(copy)
+        self._accept(copy, basis, found)
+        await records.bind(copy)
         return today
 
-    def _accept(self, link: Link, thread: str, basis: Basis, found: InForce) -> None:
-        link.loaded_under[thread] = basis
+    def _accept(self, thread: str, basis: _Basis, found: InForce) -> None:
+        self._checked[thread] = basis
         self._usage.uses_model(thread, found.model)
 
-    async def _basis(self, link: Link, setup: Setup) -> Basis:
-        return Basis(await self._config.stamp(link.client, setup.cwd), setup)
+    async def _basis(self, link: Link, setup: Setup) -> _Basis:
+        return _Basis(await self._config.stamp(link.client, setup.cwd), setup)
 
-    async def _today(self, link: Link, setup: Setup) -> tuple[Basis, InForce]:
+    async def _today(self, link: Link, setup: Setup) -> tuple[_Basis, InForce]:
         async with self._asking:
             basis = await self._basis(link, setup)
-            if not self._can_ask:
-                return basis, InForce()
             known, key = self._known_on(link), self._key(basis)
             today = known.get(key)
             if today is None:
                 params = self.options.given(setup) | {"ephemeral": True}
                 reply = await link.client.request("thread/start", params)
                 throwaway, today = read_in_force("thread/start", reply)
-                await _refuse_if_wider(link, throwaway, today, setup)
-                await unsubscribe(link, throwaway)
+                await self._refuse_if_wider(link, throwaway, today, setup)
+                await self.unsubscribe(link, throwaway)
             remember(known, key, today, _MAX_KNOWN)
             return basis, today
 
@@ -196,7 +373,7 @@ class Settings:
             self._asked, self._known = link, OrderedDict()
         return self._known
 
-    def _key(self, basis: Basis) -> bytes:
+    def _key(self, basis: _Basis) -> bytes:
         try:
             text = msgspec.json.encode([basis.stamp, self.options.given(basis.setup)])
         except (TypeError, UnicodeError) as error:
@@ -209,19 +386,76 @@ class Settings:
             options.pop("permissions", None)  # Codex takes only one of the two.
         return options
 
+    async def _refuse_if_wider(self, link: Link, thread: str, found: InForce, setup: Setup) -> None:
+        """An administrator's requirements can replace what was asked for."""
+        unmet = found.unmet(setup)
+        if unmet:
+            await self.unsubscribe(link, thread)
+            raise Unavailable(f"its configuration does not allow {unmet}")
 
-async def _refuse_if_wider(link: Link, new_thread: str, found: InForce, setup: Setup) -> None:
-    """An administrator's requirements can replace what was asked for."""
-    unmet = found.unmet(setup)
-    if unmet:
-        await unsubscribe(link, new_thread)
-        raise Unavailable(f"its configuration does not allow {unmet}")
+    # Codex puts instructions into a thread's history when it begins and after a compaction, and
+    # takes host tools only when it begins. So what a thread was given is stored as its `Briefing`.
+
+    async def note_briefing(self, records: Records) -> None:
+        """For a thread that has just begun."""
+        setup = records.run.setup
+        briefing = Briefing(_digest(setup), setup.session_tools)
+        if briefing != Briefing():
+            await records.save_briefing(briefing)
+
+    async def update_briefing(self, link: Link, records: Records) -> None:
+        """Tell a loaded, idle thread today's instructions, and the chat which tools it lacks."""
+        run = records.run
+        given, digest = await records.briefing() or Briefing(), _digest(run.setup)
+        if given.instructions != digest:
+            text = _instructions(run.setup) or await self._runtimes_instructions(link, run.setup)
+            await records.save_briefing(replace(given, instructions=UNKNOWN))
+            await _tell_model(link.client, run, text)
+            await records.save_briefing(replace(given, instructions=digest))
+        if given.tools is None:
+            return
+        names = [tool["name"] for tool in self.options.tools_for(run.setup)]
+        if run.setup.tools is not None:
+            names = [name for name in names if name in run.setup.tools]
+        lacking = ", ".join(name for name in names if name not in given.tools)
+        if lacking:
+            text = f"Codex cannot add tools to a conversation. To use {lacking}, send /new."
+            run.emit(Notice(code="tools_missing", text=text))
+
+    async def _runtimes_instructions(self, link: Link, setup: Setup) -> str:
+        if _INSTRUCTIONS in self.options.config:
+            return str(self.options.config[_INSTRUCTIONS])
+        reply = await link.client.request(
+            READ_CONFIG, {"cwd": self.options.given(setup).get("cwd")}
+        )
+        return str(reply["config"].get(_INSTRUCTIONS) or "")
 
 
-async def unsubscribe(link: Link, thread: str) -> None:
-    link.loaded_under.pop(thread, None)
-    with suppress(RpcError):  # If it mattered, the next resume's reply shows it.
-        await link.client.request("thread/unsubscribe", {"threadId": thread})
+async def _tell_model(client: CodexClient, run: Run, instructions: str) -> None:
+    text = _WITHDRAWN
+    if instructions:
+        text = _REPLACED + instructions
+    content = [{"type": "input_text", "text": text}]
+    message = {"type": "message", "role": "developer", "content": content}
+    await client.request("thread/inject_items", {"threadId": run.thread, "items": [message]})
+
+
+def _instructions(setup: Setup) -> str:
+    return setup.instructions or str((setup.config or {}).get(_INSTRUCTIONS, ""))
+
+
+def _digest(setup: Setup) -> str:
+    text = _instructions(setup)
+    if not text:
+        return ""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+async def _resume(
+    link: Link, thread: str, options: Mapping[str, Any], *, with_turn: bool
+) -> tuple[Resumed, InForce]:
+    resumed, reply = await stored_turns.resume(link.client, thread, options, with_turn=with_turn)
+    return resumed, read_in_force("thread/resume", reply)[1]
 
 
 def _refuses_provider(error: RpcError, wanted: str | None) -> bool:

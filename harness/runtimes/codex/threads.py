@@ -6,13 +6,11 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from harness.errors import ConfigError
-from harness.runtimes.codex import briefing
-from harness.runtimes.codex.own_work import goals
-from harness.runtimes.codex.own_work.owners import Owners
-from harness.runtimes.codex.server import Link, Supervisor
-from harness.runtimes.codex.settings import Settings, blames_provider, unsubscribe
+from harness.runtimes.codex import records
+from harness.runtimes.codex.settings import Settings, blames_provider
+from harness.runtimes.codex.supervisor import Link, Supervisor
 from harness.runtimes.setup import Conversation, Setup
-from protocol import CodexError, RpcError, ThreadBusy, ThreadGone
+from protocol import CodexClient, CodexError, RpcError, ThreadBusy, ThreadGone
 from protocol.messages import Thread
 from protocol.redaction import Redactor
 from protocol.tasks import background
@@ -26,11 +24,8 @@ _CLEAN_UP_WAIT_S = 5
 
 
 class StoredThreads:
-    def __init__(
-        self, supervisor: Supervisor, owners: Owners, settings: Settings, redactor: Redactor
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, settings: Settings, redactor: Redactor) -> None:
         self._supervisor = supervisor
-        self._owners = owners
         self._settings = settings
         self._redactor = redactor
 
@@ -44,17 +39,11 @@ class StoredThreads:
         ):
             if copy is None:
                 return Conversation()
-            last = await link.client.last_turn(copy)
-            if last is None:
+            if await link.client.last_turn(copy) is None:
                 await link.client.request("thread/delete", {"threadId": copy})
                 return Conversation()
-            if before and last.id in (before, await _last_turn_id(link, source.thread)):
-                # An old Codex ignores where to cut, without a word.
-                raise ConfigError("this Codex can copy only a whole conversation: upgrade it")
-            await unsubscribe(link, copy)
-        if before is None:
-            return Conversation(copy, source.transcript)
-        return Conversation(copy, briefing.after_cut(source.transcript))
+            await self._settings.unsubscribe(link, copy)
+        return Conversation(copy, records.for_fork(source.transcript, is_cut=before is not None))
 
     async def check(self, thread: str) -> None:
         async with self.link(f"go on in thread {thread!r:.100}") as link:
@@ -67,7 +56,7 @@ class StoredThreads:
             if found.status.type == "active":
                 raise ConfigError(f"thread {thread} is running a turn: stop it, or let it end")
             await link.client.last_turn(thread)  # Refused for one that never had a turn.
-            async with goals.paused_unless_refused(link.client, thread):
+            async with _goal_paused(link.client, thread):
                 if found.status.type == "notLoaded":
                     await self._try_loading(link, thread)
 
@@ -123,13 +112,7 @@ class StoredThreads:
         except RpcError as error:
             if not blames_provider(error):  # For that, its first run moves it to a copy.
                 raise
-        await unsubscribe(link, thread)
-
-    def drop(self, link: Link, thread: str) -> None:
-        """Forget all about a thread that has been deleted."""
-        link.idle_threads.pop(thread, None)
-        link.loaded_under.pop(thread, None)
-        self._owners.forget(thread)
+        await self._settings.unsubscribe(link, thread)
 
     @asynccontextmanager
     async def link(self, purpose: str) -> AsyncIterator[Link]:
@@ -153,8 +136,20 @@ async def find_thread(link: Link, thread: str | None) -> Thread | None:
         raise
 
 
-async def _last_turn_id(link: Link, thread: str) -> str | None:
-    last = await link.client.last_turn(thread)
-    if last is None:
-        return None
-    return last.id
+@asynccontextmanager
+async def _goal_paused(client: CodexClient, thread: str) -> AsyncIterator[None]:
+    """For taking a thread over. If the block raises, it stays another's, whose goal goes on."""
+    target = {"threadId": thread}
+    goal = None
+    with suppress(RpcError):
+        goal = (await client.request("thread/goal/get", target)).get("goal")
+    if not goal or goal["status"] != "active":
+        yield
+        return
+    await client.request("thread/goal/set", target | {"status": "paused"})
+    try:
+        yield
+    except Exception:
+        with suppress(CodexError):
+            await client.request("thread/goal/set", target | {"status": "active"})
+        raise

@@ -6,7 +6,8 @@ import anyio
 import pytest
 
 from harness.conformance.drift import shapes
-from harness.runtimes.codex.tracking import decisions, notices
+from harness.runtimes.codex import names as decisions
+from harness.runtimes.codex import notices
 from protocol.strict import generate_schema
 from tests.puppet import puppeted
 from tests.watching import virtual_time
@@ -46,7 +47,7 @@ def undecided(schema):
 
 
 def test_every_name_in_the_schema_has_a_decision(schema):
-    assert undecided(schema) == set(), "decide on these in tracking/decisions.py"
+    assert undecided(schema) == set(), "decide on these in names.py"
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_each_notification_that_is_to_be_a_notice_is_worded():
     for method, use in decisions.NOTIFICATIONS.items():
         if use is decisions.Use.NOTICE:
             with pytest.raises(KeyError):  # It reads the frame. An unknown method gives `None`.
-                notices.word(method, {})
+                notices.read_warning(method, {})
 
 
 @virtual_time

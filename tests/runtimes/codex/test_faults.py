@@ -5,7 +5,7 @@ import pytest
 
 from harness import QueueSettings
 from harness.runtimes.codex.launch import PROBE
-from harness.runtimes.codex.own_work.upkeep import MAX_IDLE_THREADS
+from harness.runtimes.codex.server import MAX_IDLE_THREADS
 from tests.puppet import Turn, puppeted
 from tests.watching import virtual_time
 
@@ -317,9 +317,9 @@ async def test_the_withdrawal_of_a_culprit_does_not_get_its_neighbour_rejected()
 
 @virtual_time
 async def test_a_slow_reply_does_not_use_up_the_time_for_ending_a_command():
-    clean = "thread/backgroundTerminals/clean"
+    clean, listing = "thread/backgroundTerminals/clean", "thread/backgroundTerminals/list"
     async with puppeted() as r:
-        r.codex.manual.add(clean)
+        r.codex.manual |= {clean, listing}
         await r.say("A")
         turn = await r.codex.turn()
         item = {"type": "commandExecution", "id": "c", "processId": "1"}
@@ -327,8 +327,13 @@ async def test_a_slow_reply_does_not_use_up_the_time_for_ending_a_command():
         await r.say("/stop")
         await r.codex.expect("turn/interrupt")
         await turn.end("interrupted")
-        for delay_s in (0, 3, 0):
-            request = await r.codex.expect(clean)
-            await anyio.sleep(delay_s)
-            await request.reply()
+        await (await r.codex.expect(clean)).reply()
+        # Codex answers this while the command is still starting, and the reply is slow to come.
+        too_early = await r.codex.expect(listing)
+        await anyio.sleep(3)
+        await too_early.reply(data=[])
+        await (await r.codex.expect(listing)).reply(data=[{"itemId": "c", "processId": "1"}])
+        await (await r.codex.expect(clean)).reply()
+        assert not r.all("run.ended")
+        r.codex.manual.remove(listing)
         await r.event("run.ended")

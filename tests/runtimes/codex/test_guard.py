@@ -101,7 +101,7 @@ async def test_codex_starts_no_tool_while_the_harness_cannot_be_reached(monkeypa
             pass
         yield guard
 
-    monkeypatch.setattr("harness.runtimes.codex.wiring.open_guard", unreachable)
+    monkeypatch.setattr("harness.runtimes.codex.server.open_guard", unreachable)
     more_than_a_pipe_holds = "x" * 100_000
     async with scripted_harness(guarded, shell(f"touch made # {more_than_a_pipe_holds}")) as r:
         await r.settled(await r.say("start"))

@@ -11,7 +11,7 @@ from PIL import Image
 
 import protocol
 from harness import QueueSettings, Tool
-from harness.runtimes.codex import history, launch, refused_input
+from harness.runtimes.codex import launch, refused_input, stored_turns
 from harness.testing import Call, Fail, Gate, Pause, Say, shell
 from protocol.transports import websocket
 from tests.runtimes.remote.network import remote
@@ -36,7 +36,7 @@ def low_limits(monkeypatch):
         monkeypatch.setattr(module, name, lowered)
     monkeypatch.setattr("protocol.connection.MAX_SENT_BYTES", 2 * LIMIT_BYTES)
     monkeypatch.setattr("harness.queue.batching.MAX_BATCH_IMAGE_CHARS", LIMIT_BYTES // 2)
-    monkeypatch.setattr(history, "MAX_SNAPSHOT_BYTES", LIMIT_BYTES // 2)
+    monkeypatch.setattr(stored_turns, "MAX_SNAPSHOT_BYTES", LIMIT_BYTES // 2)
     monkeypatch.setattr(refused_input, "BATCH_BYTES", LIMIT_BYTES // 2)
 
 
@@ -187,7 +187,7 @@ async def test_an_old_threads_turn_past_the_limit_fails_its_own_run_alone(old_th
 
 
 async def test_a_reading_keeps_the_newest_results_within_its_bound(monkeypatch):
-    monkeypatch.setattr(history, "MAX_OUTPUT_BYTES", 25_000)
+    monkeypatch.setattr(stored_turns, "MAX_OUTPUT_BYTES", 25_000)
     script = [[gate := Gate(), shell("seq 2000")], shell("seq 2000"), shell("seq 2000"), "Done."]
     async with remote(*script) as r:
         receipt = await r.say("Count.")

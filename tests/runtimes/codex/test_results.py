@@ -7,11 +7,9 @@ import pytest
 
 from harness import Tool
 from harness.queue.facts import Replied
-from harness.runtimes.codex.tracking.items import tool_ended
-from harness.runtimes.codex.tracking.results import image_of
-from harness.runtimes.codex.tracking.stored import Deliveries, Resumed
+from harness.runtimes.codex.family.items import Deliveries, image_of, tool_ended
 from harness.testing import Call, ScriptedModel
-from protocol.messages import Thread, parse_item
+from protocol.messages import parse_item
 from tests.runtimes.codex.provider import draw, host_tools
 from tests.runtimes.codex.test_tracker import (
     command,
@@ -62,8 +60,8 @@ def test_a_plan_is_the_reply(heard, items, reply):
     else:
         reconnect(tracker)
         _, history = stored(user("a"), *items, status="completed")
-        tracker.find_ended(Resumed(Thread("thread")), history, Deliveries(["a"]), "lost")
-        facts = tracker.take_facts()
+        tracker.find_ended(history, Deliveries(["a"]), None, "lost")
+        facts = tracker.items.take_facts()
     assert [fact for fact in facts if isinstance(fact, Replied)] == [Replied(reply)]
 
 

@@ -46,7 +46,7 @@ async def test_after_a_kill_a_buffered_steer_is_delivered_again_in_the_same_sand
 async def test_a_frozen_server_fails_its_probe_and_is_replaced():
     async with scripted_harness(functools.partial(codex_on, probe_s=0.1)) as r:
         await r.settled(await r.say("A"))
-        r.agent.runtime._servers._openings[0].supervisor.current.connection._timeout_s = 0.1
+        r.agent.runtime._servers._servers[0].supervisor.current.connection._timeout_s = 0.1
         await kill(r, signal.SIGSTOP)
         assert await r.settled(await r.say("B")) == ["answered"]
     assert texts(r.model.prompts[-1]) == ["A", "B"]

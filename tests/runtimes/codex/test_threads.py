@@ -5,7 +5,6 @@ import os
 import pytest
 
 from harness import ConfigError, Profile
-from harness.runtimes.codex.settings import Settings
 from harness.testing import Gate, ScriptedModel
 from protocol import connect, stdio
 from tests.runtimes.codex.agents import codex_goal, family, spawn, status_when
@@ -41,18 +40,6 @@ async def test_copies_begin_where_they_were_cut_and_survive_a_restart():
         async with host(model) as r:
             found = [await reads(r, session) for session in ("whole", "cut", "twice", "empty")]
     assert found == [["one", "two", "three"], ["one", "two"], ["one"], []]
-
-
-async def test_a_copy_that_codex_has_not_cut_is_refused(monkeypatch):
-    copy = Settings.copy
-    monkeypatch.setattr(
-        Settings, "copy", lambda self, link, thread, _, setup: copy(self, link, thread, None, setup)
-    )
-    async with one_host() as r:
-        _, two, _ = [await answered(r, text) for text in ("one", "two", "three")]
-        with pytest.raises(ConfigError, match="only a whole conversation"):
-            await r.agent.fork("s", "cut", before=two.id)
-        assert len(list(r.model.home.rglob("rollout-*"))) == 1
 
 
 @pytest.mark.parametrize("command", ["/review Look.", "/compact"])

@@ -10,26 +10,21 @@ import pytest
 import protocol
 from harness import events
 from harness.events import TextDelta
-from harness.queue.facts import Entered, Missing, Replied, Seen, Steerable
+from harness.queue.facts import Entered, Marked, Missing, Replied, Seen, Steerable
 from harness.queue.model import Delivery, End, Ending, Part, RunKind
-from harness.runtimes.codex import tracking
-from harness.runtimes.codex.tracking.outputs import (
-    EndWork,
-    SpareCommands,
-    StartCompaction,
-    StartReview,
-    StartTurn,
-    Steer,
-)
-from harness.runtimes.codex.tracking.states import (
+from harness.runtimes.codex.family import items as item_reading
+from harness.runtimes.codex.family import state, step
+from harness.runtimes.codex.family import turn as turn_tracking
+from harness.runtimes.codex.family.items import Deliveries
+from harness.runtimes.codex.family.turn import (
     SIGN_TRANSITIONS,
     TRANSITIONS,
     IllegalStep,
     TurnState,
+    TurnTracker,
 )
-from harness.runtimes.codex.tracking.stored import Deliveries, History, Resumed, Stored
-from harness.runtimes.codex.tracking.tracker import TurnTracker
-from protocol import Notification, TextInput, messages
+from harness.runtimes.codex.stored_turns import History, StoredItem
+from protocol import Notification, messages
 
 A = Delivery("a", (Part("first"),))
 B = Delivery("b", (Part("second"),))
@@ -82,12 +77,13 @@ def command(status="inProgress"):
 def hear(tracker, *frames):
     for event in frames:
         tracker.hear(event)
-    return tracker.take_facts()
+    return [fact for fact in tracker.items.take_facts() if not isinstance(fact, Marked)]
 
 
 def starting(kind=RunKind.TURN, opening=A):
     tracker = TurnTracker(kind, opening)
     tracker.attach()
+    tracker.want()
     tracker.start()
     return tracker
 
@@ -107,40 +103,25 @@ def reconnect(tracker):
 
 def stored(*items, status="inProgress"):
     turn = messages.Turn("t", status)
-    return turn, History([Stored(turn, messages.parse_item(item)) for item in items])
+    return turn, History([StoredItem(turn, messages.parse_item(item)) for item in items])
 
 
 def find_ended(tracker, items, *pending):
-    tracker.find_ended(Resumed(messages.Thread("thread")), items, Deliveries(pending), "it died")
-    return tracker.take_facts()
-
-
-@pytest.mark.parametrize(
-    ("kind", "opening", "wanted"),
-    [
-        (RunKind.TURN, A, StartTurn([TextInput("first")], "a")),
-        (RunKind.TURN, None, StartTurn([], None)),
-        (RunKind.REVIEW, A, StartReview("first")),
-        (RunKind.COMPACT, A, StartCompaction()),
-    ],
-)
-def test_each_kind_of_run_asks_for_its_own_start(kind, opening, wanted):
-    tracker = TurnTracker(kind, opening)
-    tracker.attach()
-    assert tracker.start() == wanted
+    tracker.find_ended(items, Deliveries(pending), None, "it died")
+    return hear(tracker)
 
 
 def test_a_plain_turn_goes_through_its_states():
     tracker = starting()
     tracker.start_accepted("t")
-    assert (tracker.state, tracker.take_facts()) == (TurnState.NAMED, [])
+    assert (tracker.state, tracker.items.take_facts()) == (TurnState.NAMED, [Marked("t")])
     assert (hear(tracker, turn_started()), tracker.state) == ([Steerable()], TurnState.BEGUN)
-    assert (hear(tracker, started(user("a"))), tracker.safe_to_interrupt) == ([], False)
+    assert (hear(tracker, started(user("a"))), tracker.is_safe_to_interrupt) == ([], False)
     assert hear(tracker, completed(user("a"))) == [Entered("a")]
-    assert (tracker.state, tracker.safe_to_interrupt) == (TurnState.RUNNING, True)
+    assert (tracker.state, tracker.is_safe_to_interrupt) == (TurnState.RUNNING, True)
     assert hear(tracker, *whole(said("Hi")), turn_completed()) == [Seen(), Replied("Hi")]
     assert (tracker.state, tracker.outcome) == (TurnState.ENDED, COMPLETED)
-    assert tracker.clean_up() is None
+    assert not tracker.was_stopped
 
 
 @pytest.mark.parametrize("place", range(8))
@@ -169,7 +150,7 @@ def test_a_strangers_turn_is_not_taken_for_ours():
     theirs = [*whole(user("z"), "other"), *whole(said("No"), "other"), turn_completed("other")]
     assert hear(tracker, turn_started("other"), *theirs, turn_started()) == []
     tracker.start_accepted("t")
-    assert (tracker.take_facts(), tracker.outcome) == ([Steerable()], None)
+    assert (hear(tracker), tracker.outcome) == ([Steerable()], None)
 
 
 def test_a_compaction_is_named_by_its_start_and_seen_at_its_end():
@@ -181,7 +162,7 @@ def test_a_review_is_followed_under_one_id_and_interrupted_under_the_other():
     tracker = starting(RunKind.REVIEW)
     tracker.start_accepted("t")
     hear(tracker, turn_started("inner"))
-    assert (tracker.id, tracker.interrupt_id) == ("t", "inner")
+    assert (tracker.id, tracker.started_id) == ("t", "inner")
     assert (hear(tracker, turn_completed("inner")), tracker.outcome) == ([], None)
     verdict = {"type": "exitedReviewMode", "id": "x", "review": "Fine."}
     facts = hear(tracker, *whole(verdict), completed(said("raw")), turn_completed())
@@ -193,7 +174,7 @@ def test_an_earlier_turns_command_and_text_are_not_ours():
     hear(tracker, started(command()))
     assert hear(tracker, completed(command("completed"), "old"), delta("x", "old")) == []
     assert not tracker.takes_text(delta("x", "old"))
-    assert tracker.commands_may_run
+    assert list(tracker.items.open_tools) == ["call"]
 
 
 def test_a_message_before_a_tool_is_commentary():
@@ -207,7 +188,7 @@ def test_an_answer_that_a_steer_cuts_off_is_superseded():
     hear(tracker, started(said("")))
     assert tracker.takes_text(delta("Hal")) and tracker.takes_text(delta("f"))
     tracker.queue_steer(B)
-    assert tracker.send_steer(B) == Steer("t", [TextInput("second")], "b")
+    tracker.send_steer(B)
     assert hear(tracker, *whole(user("b"))) == [events.ReplySuperseded(text="Half"), Entered("b")]
 
 
@@ -230,24 +211,18 @@ def test_a_steer_after_the_end_is_not_sent():
     tracker = running()
     hear(tracker, turn_completed())
     tracker.queue_steer(B)
-    assert tracker.send_steer(B) is None
+    tracker.send_steer(B)
+    assert not tracker.items.unechoed
 
 
 def test_a_stop_ends_commands_and_hears_of_it_after_the_turn():
     tracker = running()
     hear(tracker, started(command()))
-    tracker.stop()
+    tracker.items.stopping = True
     hear(tracker, turn_completed(status="interrupted"))
-    assert (tracker.clean_up(), tracker.commands_may_run) == (EndWork(), True)
+    assert tracker.was_stopped
     [ended] = hear(tracker, completed(command("failed")))
-    assert (ended.status, tracker.commands_may_run) == ("cancelled", False)
-
-
-def test_a_command_that_a_finished_turn_leaves_running_is_spared():
-    tracker = running()
-    hear(tracker, started(command()), turn_completed())
-    spared = tracker.clean_up()
-    assert (type(spared), [item.id for item in spared.commands]) == (SpareCommands, ["call"])
+    assert (ended.status, tracker.items.open_tools) == ("cancelled", {})
 
 
 def test_the_first_outcome_stands():
@@ -286,9 +261,8 @@ def test_a_recovery_gives_a_stored_answer_unless_it_was_given(answered, replies)
     tracker = TurnTracker(RunKind.RECOVER, None, ["a"])
     tracker.attach()
     turn, items = stored(user("a"), said("Hi"), status="completed")
-    page = {"thread": {"id": "thread"}, "initialTurnsPage": {"data": [{"id": turn.id}]}}
-    tracker.find_ended(msgspec.convert(page, Resumed), items, Deliveries(["a"], answered), "")
-    assert tracker.take_facts() == [Entered("a"), Seen(frozenset("a")), *replies]
+    tracker.find_ended(items, Deliveries(["a"], answered), turn.id, "")
+    assert hear(tracker) == [Entered("a"), Seen(frozenset("a")), *replies]
     assert tracker.outcome == COMPLETED
 
 
@@ -297,9 +271,10 @@ def test_a_recovery_does_not_take_the_ending_of_another_clients_later_turn():
     tracker.attach()
     _, items = stored(user("a"), status="interrupted")
     theirs = messages.Turn("theirs", "completed")
-    items.items.extend(Stored(theirs, messages.parse_item(it)) for it in (user("z"), said("Hi")))
-    page = {"thread": {"id": "thread"}, "initialTurnsPage": {"data": [{"id": theirs.id}]}}
-    tracker.find_ended(msgspec.convert(page, Resumed), items, Deliveries(["a"]), "it died")
+    items.items.extend(
+        StoredItem(theirs, messages.parse_item(it)) for it in (user("z"), said("Hi"))
+    )
+    tracker.find_ended(items, Deliveries(["a"]), theirs.id, "it died")
     assert tracker.outcome == Ending(End.LOST, "it died")
 
 
@@ -373,7 +348,7 @@ def test_a_step_out_of_order_raises_and_changes_nothing():
         tracker.start()
     with pytest.raises(IllegalStep, match="RUNNING cannot FIND_RUNNING"):
         tracker.find_running(*stored(user("a"), said("Hi")), Deliveries(["a"]))
-    assert (tracker.state, tracker.take_facts()) == (TurnState.RUNNING, [])
+    assert (tracker.state, hear(tracker)) == (TurnState.RUNNING, [])
 
 
 @pytest.mark.parametrize("kind", [RunKind.TURN, RunKind.REVIEW, RunKind.COMPACT])
@@ -384,7 +359,7 @@ def test_no_order_of_frames_is_illegal_or_gives_an_answer_twice(kind):
         tracker = starting(kind)
         facts = hear(tracker, *order)
         tracker.start_accepted("t")
-        facts += tracker.take_facts()
+        facts += hear(tracker)
         assert tracker.state is TurnState.ENDED
         assert facts.count(Replied("Hi")) <= 1
 
@@ -394,9 +369,10 @@ def test_every_state_has_a_row_and_a_way_in():
     assert set(TRANSITIONS) == targets | set(SIGN_TRANSITIONS.values()) == set(TurnState)
 
 
-def test_the_tracker_imports_nothing_that_waits_sends_or_reads_a_clock():
+def test_the_pure_modules_import_nothing_that_waits_sends_or_reads_a_clock():
     names = set()
-    for path in Path(tracking.__file__).parent.glob("*.py"):
+    for module in (state, step, turn_tracking, item_reading):
+        path = Path(module.__file__)
         for node in ast.walk(ast.parse(path.read_text())):
             assert not isinstance(node, ast.AsyncFunctionDef), path
             if isinstance(node, ast.Import | ast.ImportFrom):

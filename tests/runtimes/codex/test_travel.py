@@ -9,8 +9,7 @@ import anyio
 import pytest
 
 from harness import Harness, Profile, StoreError
-from harness.runtimes.codex import rollouts
-from harness.runtimes.codex.travel import items
+from harness.runtimes.codex import records, rollouts
 from harness.sessions.journal import Journal, StoredTranscript
 from harness.store.records import Edit
 from harness.store.sqlite import SqliteStore
@@ -74,7 +73,7 @@ async def test_a_session_that_stays_is_read_once_and_only_added_to(tmp_path, mon
         assert (len(loads), file.stat().st_ino) == (1, inode)
         after = sql(hosts.state, "SELECT * FROM transcripts")
         assert after[: len(before)] == before
-        assert b"".join(items.unpack(row[-1]) for row in after) == file.read_bytes()
+        assert b"".join(records.decode(row[-1])[1] for row in after) == file.read_bytes()
 
 
 async def test_a_single_host_stores_nothing_and_its_threads_travel_later(tmp_path, monkeypatch):
@@ -311,11 +310,11 @@ async def test_a_cancelled_host_ends_all_that_codex_started_and_opens_again(tmp_
     ("change", "cause"),
     [
         (
-            "UPDATE transcripts SET item = CAST('codex-rollout 2' || x'0a' AS BLOB)",
+            """UPDATE transcripts SET item = CAST('{"type":"codex.rollout","format":2}' AS BLOB)""",
             "upgrade this host",
         ),
         (
-            "UPDATE transcripts SET item = CAST('codex-rollout 1' || x'0a7b0a' AS BLOB)",
+            """UPDATE transcripts SET item = CAST('{"type":"codex.rollout"}\n{\n' AS BLOB)""",
             "does not begin as",
         ),
     ],

@@ -6,7 +6,7 @@ Codex cannot be made to do that on demand, so the echo is taken from its frames 
 
 import pytest
 
-from harness.runtimes.codex import driver
+from harness.runtimes.codex.family import step
 from harness.runtimes.codex.router import Router
 from harness.testing import Pause, ScriptedModel
 from tests.runtimes.remote.network import Server, codex_at
@@ -58,7 +58,7 @@ async def test_an_overtaken_steer_that_stands_in_the_history_is_not_cancelled(lo
 
 async def test_nor_is_a_message_that_opened_the_run(lose, monkeypatch):
     lose(WHOLE_ECHO)
-    monkeypatch.setattr(driver, "_ECHO_WAIT_S", 0)
+    monkeypatch.setattr(step, "ECHO_WAIT_S", 0)
     async with scripted_harness(codex_on, Pause()) as r:
         opener = await r.say("unheard")
         await r.model.prompt(0)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.runtimes.codex.tracking import usage
-from harness.runtimes.codex.tracking.usage import UsageCounter
+from harness.runtimes.codex import notices
+from harness.runtimes.codex.notices import UsageCounter
 from harness.testing import Fail, Gate, Say, ScriptedModel, shell
 from protocol.messages import Tokens, TokenUsage, UsageUpdated
 from tests.runtimes.codex.provider import configure
@@ -39,7 +39,7 @@ def test_each_token_is_counted_once(totals, counted):
 
 
 def test_threads_are_counted_apart_and_the_oldest_forgotten(monkeypatch):
-    monkeypatch.setattr(usage, "MAX_THREADS", 2)
+    monkeypatch.setattr(notices, "MAX_THREADS", 2)
     counter = UsageCounter()
     for thread in "abc":
         counter.turn_started(thread)

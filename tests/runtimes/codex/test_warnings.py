@@ -10,10 +10,10 @@ import msgspec
 import pytest
 
 from harness.queue.model import End
-from harness.runtimes.codex.runner import Runner
-from harness.runtimes.codex.tracking import limits, notices
-from harness.runtimes.codex.tracking.endings import ending_of
-from harness.runtimes.codex.tracking.notices import Caution, Noticeboard
+from harness.runtimes.codex import notices
+from harness.runtimes.codex.family.runner import Runner
+from harness.runtimes.codex.family.turn import ending_of
+from harness.runtimes.codex.notices import CodexWarning, PendingWarnings
 from harness.testing import Fail, Gate, Say, ScriptedModel
 from protocol.messages import Turn, TurnError
 from tests.puppet import puppeted
@@ -39,13 +39,13 @@ async def chat(watch, *sessions):
 @pytest.fixture
 def endings(monkeypatch):
     """What each turn's driver says of its end."""
-    found, carry_out = [], Runner._carry_out
+    found, carry_out = [], Runner._drive
 
     async def spy(*arguments):
         found.append(await carry_out(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(Runner, "_carry_out", spy)
+    monkeypatch.setattr(Runner, "_drive", spy)
     return found
 
 
@@ -162,15 +162,15 @@ async def test_a_lost_servers_warning_is_not_told_to_later_sessions():
 )
 def test_a_hook_is_heard_unless_it_speaks_to_the_model(event, kind, code):
     run = {"eventName": event, "entries": [{"kind": kind, "text": "no"}]}
-    assert getattr(notices.word("hook/completed", {"run": run}), "code", None) == code
+    assert getattr(notices.read_warning("hook/completed", {"run": run}), "code", None) == code
 
 
 def test_what_is_kept_for_threads_has_a_bound(monkeypatch):
     monkeypatch.setattr(notices, "MAX_THREADS", 2)
-    board = Noticeboard()
+    board = PendingWarnings()
     for thread in "abc":
         for number in range(100):
-            board.post(thread, Caution("codex_warning", str(number)))
+            board.add(thread, CodexWarning("codex_warning", str(number)))
     assert [len(board.take(thread)) for thread in "abcc"] == [0, 32, 32, 0]
 
 
@@ -216,7 +216,7 @@ async def test_a_spend_limit_pauses_the_queue():
     ],
 )
 def test_the_reset_time_in_a_text(words, reset):
-    assert limits.reset_in_text(words, NOON) == (reset and reset.timestamp())
+    assert notices.reset_in_text(words, NOON) == (reset and reset.timestamp())
 
 
 @pytest.mark.parametrize(("used", "reset"), [((100, 100), 900), ((100, 7), 60), ((99, 7), None)])
@@ -225,9 +225,9 @@ def test_the_reset_time_is_that_of_the_last_window_that_is_used_up(used, reset):
         "primary": {"usedPercent": used[0], "resetsAt": 60},
         "secondary": {"usedPercent": used[1], "resetsAt": 900},
     }
-    reported = msgspec.convert({"rateLimits": windows}, limits.RateLimits)
-    assert limits.reset_of_windows(reported, now=0) == reset
-    assert limits.reset_of_windows(reported, now=1000) is None
+    reported = msgspec.convert({"rateLimits": windows}, notices.RateLimits)
+    assert notices.reset_of_windows(reported, now=0) == reset
+    assert notices.reset_of_windows(reported, now=1000) is None
 
 
 @pytest.mark.anyio

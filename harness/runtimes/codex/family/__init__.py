@@ -1,0 +1,1 @@
+"""A session's thread with its subagents, its goal and its commands. Start with `state.py`."""

@@ -1,1 +1,0 @@
-"""Takes a local Codex's conversations from host to host, through the sessions' transcripts."""
