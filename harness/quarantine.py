@@ -7,6 +7,7 @@ and `outbox/consumer.py` keep the counts that make one a suspect. This module on
   each start for another reason.
 - A suspect session starts alone. It waits for the start-up of earlier runs, and later runs wait
   for its own.
+- A session that the last host was stopping goes first, since its work runs on until it does.
 - A suspect post waits for every suspect session, since other runs wait behind those. It holds up
   no ordinary run.
 """
@@ -70,6 +71,11 @@ class Quarantine:
             self._waiting[starter] = on_turn
             return False
         return True
+
+    def admit_now(self, starter: Starter) -> None:
+        """Let it pass those that wait. They then wait for its start-up too."""
+        self._waiting.pop(starter, None)
+        self._starting.add(starter)
 
     def has_admitted(self, starter: Starter) -> bool:
         return starter in self._starting

@@ -56,6 +56,10 @@ class CrashGuard:
         """Return whether a run may start now. If none may, `on_turn` is called when one may."""
         return self._quarantine.request(self, on_turn)
 
+    def start_now(self) -> None:
+        """A run starts without waiting for its turn, and a crash still counts against it."""
+        self._quarantine.admit_now(self)
+
     def withdraw(self) -> None:
         """The session no longer waits for its turn."""
         self._quarantine.leave(self)

@@ -119,8 +119,15 @@ class Session:
         return self._lanes.ahead_of(self.ticket)
 
     def _may_start(self, ticket: Ticket, fact: facts.Fact) -> bool:
-        """Work that the runtime has begun waits for no suspect, nor does someone's stop."""
-        is_stopped = isinstance(fact, facts.Stop) and self.queue.work.owed_stop is not None
+        """Work that the runtime has begun waits for no suspect, nor does someone's stop.
+
+        That holds also for what is left of a stop when its first run has ended.
+        """
+        is_owed = self.queue.work.owed_stop is not None
+        if is_owed and ticket.slot.at_once and isinstance(fact, facts.Restored):
+            self._crash_guard.start_now()
+            return True
+        is_stopped = is_owed and isinstance(fact, facts.Stop | facts.Ended)
         if ticket.slot.at_once and (is_stopped or not self.queue.needs_recovery):
             self._crash_guard.withdraw()
             return True

@@ -194,8 +194,11 @@ class Server:
         wire.initialized = True
         return {"userAgent": "midturn/0.167.0 (simulated)"}
 
-    def _on_hooks_list(self, *_):
-        return {"data": [{"hooks": [{"command": "guard", "key": "key", "currentHash": "hash"}]}]}
+    def _on_hooks_list(self, params, *_):
+        hook = {"command": "guard", "key": "key", "currentHash": "hash"}
+        if "threadId" in params:
+            hook |= {"enabled": self._loaded(params).hooked, "trustStatus": "trusted"}
+        return {"data": [{"hooks": [hook]}]}
 
     def _on_thread_loaded_list(self, params, *_):
         loaded = (id for id, thread in self._threads.items() if thread.server is self)
@@ -232,7 +235,8 @@ class Server:
     def _load(self, thread, params, wire):
         thread.server = self
         thread.subscribers = [*(each for each in thread.subscribers if each is not wire), wire]
-        thread.hooked = "hooks.state" in params.get("config", ())
+        config = params.get("config", {})
+        thread.hooked = "hooks.state" in config or "state" in config.get("hooks", ())
         return self._on_thread_read({"threadId": thread.id})
 
     def _on_thread_read(self, params, *_):

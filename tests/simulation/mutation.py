@@ -16,6 +16,8 @@ class Safeguard(NamedTuple):
     only: str = ""
     """The hazards and traits under which its absence shows soonest."""
     first_seed: int = 0
+    scenario: tuple = ()
+    """A test of `test_scenarios`, and its arguments, which stands in for a search of seeds."""
 
 
 class StaleMutation(Exception):

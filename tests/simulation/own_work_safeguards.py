@@ -3,24 +3,21 @@
 from tests.simulation.mutation import Safeguard
 
 _CODEX = "harness.runtimes.codex"
-_ABSENCES = "remote,disconnect,host_crash,goals,subagents,neighbour"
 
 OWN_WORK_SAFEGUARDS = {
     "end-the-subagents": Safeguard(
-        f"{_CODEX}.own_work.ending",
-        "await owners.settled()\n        while work.live_subagents():",
-        "while False:",
+        f"{_CODEX}.family.step",
+        "if member.is_subagent and stop.scope.subagents:",
+        "if False:",
         "after stop",
         "subagents",
-        first_seed=1,
     ),
     "end-their-commands": Safeguard(
-        f"{_CODEX}.own_work.ending",
-        "await end_commands(client, work, worked)",
-        "pass",
+        f"{_CODEX}.family.step",
+        "if member.life is Life.IDLE and (scope.subagents or member.root in scope.background):",
+        "if False:",
         "after stop",
         "subagents",
-        first_seed=5,
     ),
     "stop-without-a-run": Safeguard(
         "harness.queue.own_work",
@@ -31,20 +28,21 @@ OWN_WORK_SAFEGUARDS = {
         first_seed=23,
     ),
     "look-up-an-unnamed-subagent": Safeguard(
-        f"{_CODEX}.own_work.owners",
-        "if self._start_lookup and not known:",
+        f"{_CODEX}.router",
+        "if link and link.tasks and self._may_be_ours(thread):",
         "if False:",
-        "after stop",
-        "subagents",
-        first_seed=5,
+        "unseen",
+        "subagents,outsider",
     ),
     "find-the-subagents-again": Safeguard(
-        f"{_CODEX}.own_work.finding",
-        'if thread.status.type != "notLoaded":',
-        "if False:",
+        f"{_CODEX}.family.runner",
+        "await self._owner.take_snapshot(link, after_gap=self._shared.is_remote)",
+        "pass",
         "after stop",
-        "subagents,remote,host_crash",
-        first_seed=2,
+        scenario=(
+            "test_a_subagents_command_is_ended_after_its_host_and_codex_were_killed",
+            "goes on",
+        ),
     ),
     "store-an-owed-stop": Safeguard(
         "harness.queue.from_people",
@@ -78,23 +76,21 @@ OWN_WORK_SAFEGUARDS = {
         first_seed=31,
     ),
     "wait-for-the-next-turn": Safeguard(
-        f"{_CODEX}.driver",
-        "await keeper.settle(self.tracker.outcome, self.tracker.id)",
-        "pass",
+        f"{_CODEX}.family.step",
+        "return family.root is None or _goal_is_settled(family, family.root)",
+        "return True",
         "after stop",
         "goals",
-        first_seed=5,
     ),
     "follow-a-foreign-turn": Safeguard(
         "harness.queue.own_work", "if work.activity.turn:", "if False:", "unseen", "neighbour"
     ),
     "hold-the-goal-back": Safeguard(
-        f"{_CODEX}.own_work.goals",
-        "await self._run.wait_goal_held(objective)",
-        "await self._run.wait_stopping()",
+        f"{_CODEX}.family.owner",
+        "await active.run.wait_goal_held(objective)",
+        "await active.run.wait_stopping()",
         "fair",
         "goals",
-        first_seed=2,
     ),
     "a-goal-gives-up-its-slot": Safeguard(
         "harness.sessions.lanes",
@@ -121,20 +117,22 @@ OWN_WORK_SAFEGUARDS = {
         first_seed=13,
     ),
     "search-for-subagents-again": Safeguard(
-        f"{_CODEX}.runner",
-        "if turn.found_running or work.live_subagents():",
-        "if False:",
+        f"{_CODEX}.family.step",
+        "stop.is_done = is_confirmed and family.recheck_at is None",
+        "stop.is_done = not (is_busy or own_turn_goes_on)",
         "after stop",
-        _ABSENCES,
-        first_seed=40,
+        scenario=("test_a_stop_ends_a_subagents_command_that_began_unheard_and_is_not_listed_yet",),
     ),
     "end-an-unheard-interrupts-commands": Safeguard(
-        f"{_CODEX}.tracking.tracker",
-        " or self._found_interrupted or ",
-        " or ",
+        f"{_CODEX}.family.turn",
+        "is_interrupted = self._found_interrupted or ",
+        "is_interrupted = ",
         "stopped",
-        _ABSENCES,
-        first_seed=16,
+        scenario=(
+            "test_the_command_of_a_turn_that_was_interrupted_unheard_is_ended",
+            "kill_host",
+            "never begins",
+        ),
     ),
     "get-back-under-the-limit": Safeguard(
         "harness.sessions.lanes",
@@ -145,12 +143,26 @@ OWN_WORK_SAFEGUARDS = {
         first_seed=7,
     ),
     "a-subagent-is-not-its-parent": Safeguard(
-        f"{_CODEX}.router",
-        "        if turn:\n            turn.hear(event)",
-        "        if turn:\n            turn.hear(event)\n"
-        "        elif work and work.thread in self.turns and hasattr(event, 'item'):\n"
-        "            self.turns[work.thread].tracker.items.completed(event.item)",
+        f"{_CODEX}.family.step",
+        "    if member is family.root:\n        turn = family.turn\n",
+        "    if member.is_subagent and family.turn and hasattr(event, 'item'):\n"
+        "        family.turn.items.hear(event)\n"
+        "    if member is family.root:\n        turn = family.turn\n",
         "subagent",
         "subagents",
+    ),
+    "repeat-an-unanswered-pause": Safeguard(
+        f"{_CODEX}.family.step",
+        "case _ if is_refusal and not isinstance(request, state.TakeSnapshot):",
+        "case _ if not isinstance(request, state.TakeSnapshot):",
+        "after stop",
+        scenario=("test_an_unanswered_pause_is_repeated", "a stop", "lost"),
+    ),
+    "keep-a-slot-to-its-turn": Safeguard(
+        f"{_CODEX}.family.runner",
+        "elif self._run.kind is RunKind.AGENT and self._family.lost_turn:",
+        "elif False:",
+        "lanes",
+        scenario=("test_a_goal_does_not_start_in_the_slot_that_their_turn_got",),
     ),
 }

@@ -168,6 +168,19 @@ def test_a_stop_does_not_wait_for_a_slot_to_reach_a_turn_that_outlived_its_host(
     play(script, seed, REMOTE)
 
 
+def test_a_stop_that_outlived_its_host_waits_for_no_suspect(seed):
+    async def script(scene):
+        await make_suspects(scene, "first", "second", "stopped")
+        await scene.come_back(hold_from="thread/resume")
+        scene.say("/stop", session="stopped")
+        await scene.sleep(1)
+        scene.kill_host()
+        await scene.come_back()
+        await scene.sleep(3 * SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
 # Subagents
 
 
@@ -283,6 +296,23 @@ def test_an_unanswered_pause_is_repeated(seed, cause, fate):
             await scene.next_turn("waits")
 
     play(script, seed, f"{REMOTE},lost_request,overload", slots=1)
+
+
+def test_a_stop_waits_for_the_recovery_of_a_goals_turn_that_slipped_past_its_pause(seed):
+    async def script(scene):
+        turn = await scene.begin_turn("/goal reach {}")
+        scene.hold_from("thread/goal/set", status="paused")
+        has_stopped = scene.ask_to_stop()
+        await scene.until_held()
+        await scene.answer(turn)
+        scene.release()
+        scene.hold_from("thread/list")
+        await scene.until_held()
+        scene.cut()
+        await scene.come_back()
+        await scene.until(has_stopped)
+
+    play(script, seed, REMOTE)
 
 
 def test_a_goal_that_replaces_another_within_one_read_makes_way_for_a_message(seed):

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from harness import State
+from tests.simulation import test_scenarios
 from tests.simulation.mutation import StaleMutation, mutated
 from tests.simulation.safeguards import SAFEGUARDS, removed
+from tests.simulation.scenario import BrokenPromise
 from tests.simulation.weather import HAZARDS
 from tests.simulation.world import simulate
 
@@ -47,7 +49,13 @@ def test_the_promise_breaks_without(name):
     only = [hazard for hazard in safeguard.only.split(",") if hazard]
     seeds = range(safeguard.first_seed, safeguard.first_seed + SEARCHED_SEEDS)
     with removed(name):
-        assert any(simulate(seed, only).check == safeguard.check for seed in seeds)
+        if safeguard.scenario:
+            scenario, *arguments = safeguard.scenario
+            with pytest.raises(BrokenPromise, match=f"^{safeguard.check}"):
+                for seed in range(4):
+                    getattr(test_scenarios, scenario)(seed, *arguments)
+        else:
+            assert any(simulate(seed, only).check == safeguard.check for seed in seeds)
 
 
 def test_a_failure_prints_a_command_that_gives_the_same_trace_in_any_process():

@@ -480,7 +480,8 @@ def _activate_goal(family: Family, root: Member, goal: Goal, now: float) -> None
 
 def _end_run(family: Family, ending: Ending | None, now: float) -> None:
     turn, root = family.turn, family.root
-    if turn and root and turn.ending and not (turn.was_stopped or turn.ending.status is End.LOST):
+    is_known = ending is not None and ending.status not in (End.LOST, End.ABANDONED)
+    if turn and root and is_known and not turn.was_stopped:
         for item in filter(is_command, turn.items.open_tools.values()):
             if item.id not in root.ended_commands:
                 root.commands[item.id] = _command(item.command, CommandState.BACKGROUND, now)

@@ -1,0 +1,171 @@
+"""The family's step, from observations alone: no server, no harness and no event loop."""
+
+import pytest
+
+import protocol
+from harness.queue.model import End, Ending, RunKind
+from harness.queue.work import Activity, BackgroundCommand, Goal
+from harness.runtimes.codex.family import state
+from harness.runtimes.codex.family.state import (
+    STOP,
+    Answered,
+    EndCommands,
+    Failed,
+    Family,
+    Interrupt,
+    PauseGoal,
+    Scope,
+    StartTurn,
+    TakeSnapshot,
+    ThreadSnapshot,
+    WantQuiet,
+    WatchGoal,
+)
+from harness.runtimes.codex.family.step import LISTED_WITHIN_S, step, turn_is_over
+from tests.runtimes.codex.test_tracker import CLOSED, A, command, frame, user, whole
+
+NOTHING = frozenset()
+NO_REPLY = protocol.RequestTimeout("no reply")
+
+
+class Story:
+    """A family whose thread is loaded. Calling it takes steps, and gives their requests."""
+
+    def __init__(self, *, is_remote=False):
+        self.family = Family(is_remote=is_remote, interrupt_timeout_s=10)
+        self.now, self.reports = 0, []
+        self(state.UseThread("thread"), state.Subscribed(missed_work=False), state.ThreadIdle())
+
+    def __call__(self, *observations):
+        asked = []
+        for observation in observations:
+            reports, requests = step(self.family, observation, self.now)
+            self.reports += reports
+            asked += [each for each in requests if not isinstance(each, state.Wait)]
+        return asked
+
+    def after(self, seconds):
+        self.now += seconds
+        return self(Answered(state.Wait(self.now)))
+
+    def begin_turn(self):
+        begin = state.RunBegan(RunKind.TURN, A, ["a"]), state.Attach(), state.BeginTurn(None)
+        assert self(*begin) == [StartTurn()]
+        self(Answered(StartTurn(), "t"), turn_starts("thread", "t"), *whole(user("a")))
+
+    def spawn(self, child, *, is_subscribed=True):
+        return self(state.SubagentFound(child, "thread", "help", None, is_subscribed))
+
+    def snapshot(self, **threads):
+        taken = state.Snapshot(threads, self.now, self.family.tick, is_between_runs=False)
+        return self(taken, Answered(TakeSnapshot()))
+
+
+def turn_starts(thread, turn):
+    return frame("turn/started", threadId=thread, turn={"id": turn})
+
+
+def turn_ends(thread, turn, status="interrupted"):
+    return frame("turn/completed", threadId=thread, turn={"id": turn, "status": status})
+
+
+def command_starts(thread, turn):
+    return frame("item/started", threadId=thread, turnId=turn, item=command())
+
+
+def goal_is(status, objective="Win"):
+    return frame("thread/goal/updated", goal={"objective": objective, "status": status})
+
+
+def test_a_stop_is_done_only_when_a_snapshot_from_after_the_last_work_shows_nothing():
+    story = Story()
+    story.spawn("child")
+    assert story(turn_starts("child", "c"), WantQuiet(STOP)) == [Interrupt("child", "c")]
+    too_early = state.Snapshot({}, 0, story.family.tick, is_between_runs=False)
+    assert story(turn_ends("child", "c")) == [EndCommands("child", NOTHING)]
+    assert story(too_early, Answered(EndCommands("child", NOTHING))) == [TakeSnapshot()]
+    story.spawn("late")
+    assert story.snapshot(late=ThreadSnapshot("active", {})) == [Interrupt("late", "")]
+    story(turn_ends("late", "l"), Answered(EndCommands("late", NOTHING)))
+    assert not story.family.stop.is_done
+    story.snapshot()
+    assert (story.family.stop.is_done, story.family.stop.subagents) == (True, {"child", "late"})
+
+
+@pytest.mark.parametrize(
+    ("error", "is_repeated"),
+    [(None, False), (NO_REPLY, False), (protocol.NoActiveTurn(-32600, "no active turn"), True)],
+)
+def test_an_interrupt_is_repeated_only_if_codex_did_not_take_it(error, is_repeated):
+    story = Story()
+    story.begin_turn()
+    [interrupt] = story(state.RunStopping())
+    story(Failed(interrupt, error) if error else Answered(interrupt))
+    assert story.after(1) == [interrupt] * is_repeated
+    assert story.family.stop.failure is None
+    story.after(9)
+    assert isinstance(story.family.stop.failure, state.StopIgnored)
+
+
+def test_input_is_not_repeated_on_a_new_connection():
+    story = Story(is_remote=True)
+    story(state.RunBegan(RunKind.TURN, A, ["a"]), state.Attach(), state.BeginTurn(None))
+    assert story(state.ConnectionLost(CLOSED), state.Connected()) + story.after(60) == []
+
+
+def test_a_pause_is_asked_for_until_codex_shows_it_and_is_no_news():
+    story = Story()
+    story.begin_turn()
+    assert story(goal_is("active")) == [WatchGoal("Win")]
+    assert story(Answered(WatchGoal("Win"))) == [PauseGoal("thread")]
+    assert story(Failed(PauseGoal("thread"), NO_REPLY)) + story.after(1) == [PauseGoal("thread")]
+    assert story(goal_is("paused")) + story.after(60) == []
+    assert [each for each in story.reports if isinstance(each, Goal)] == [Goal("Win")]
+    [probe] = story(turn_ends("thread", "t", "completed"))
+    assert not turn_is_over(story.family)
+    story(Answered(probe))
+    assert turn_is_over(story.family)
+
+
+def test_a_goal_that_replaces_a_held_one_is_not_paused_for_it():
+    story = Story()
+    story.begin_turn()
+    story(goal_is("active", "First"), goal_is("active", "Second"))
+    assert story(Answered(WatchGoal("First"))) == []
+    assert story(Answered(WatchGoal("Second"))) == [PauseGoal("thread")]
+
+
+@pytest.mark.parametrize(("end", "is_kept"), [(End.COMPLETED, True), (End.ABANDONED, False)])
+def test_only_a_command_that_a_finished_run_left_is_spared_by_the_next_stop(end, is_kept):
+    story = Story()
+    story.begin_turn()
+    story(command_starts("thread", "t"), turn_ends("thread", "t", "completed"))
+    story(state.RunEnded(Ending(end)))
+    assert (
+        story.reports[-1] == Activity(background=(BackgroundCommand("call", "make"),))
+    ) == is_kept
+    spared = frozenset(["call"] * is_kept)
+    assert story(WantQuiet(Scope(other_turn=True))) == [EndCommands("thread", spared)]
+
+
+def test_a_subagent_that_wakes_unheard_is_looked_at_now_and_once_its_commands_are_listed():
+    story = Story(is_remote=True)
+    story.spawn("child", is_subscribed=False)
+    wakes = frame("thread/status/changed", threadId="child", status={"type": "active"})
+    assert story(wakes) == [TakeSnapshot()]
+    assert story.snapshot(child=ThreadSnapshot("active", {})) == []
+    assert story.after(LISTED_WITHIN_S) == [TakeSnapshot()]
+    story.snapshot(child=ThreadSnapshot("active", {"call": "make"}))
+    story(turn_ends("child", "c", "completed"))
+    assert story.reports[-1] == Activity(background=(BackgroundCommand("call", "make", "child"),))
+
+
+def test_a_snapshot_does_not_undo_the_frames_that_overtook_it():
+    story = Story()
+    story.spawn("child")
+    story(turn_starts("child", "c"), command_starts("child", "c"))
+    found = {"child": ThreadSnapshot("active", {"call": "make"})}
+    stale = state.Snapshot(found, 0, story.family.tick, is_between_runs=False)
+    command_ends = frame("item/completed", threadId="child", turnId="c", item=command("completed"))
+    story(command_ends, turn_ends("child", "c", "completed"), stale)
+    assert story.family.activity() == Activity()
