@@ -119,9 +119,11 @@ def _waits_for_subagents(state: QueueState) -> bool:
 def _begin_recovery(state: QueueState, run: ActiveRun) -> None:
     state.needs_recovery = False
     for entry in state.entries.delivered:
-        if entry.stage is Stage.SENDING and run.can(Change.CHECK):
-            run.change(Change.CHECK)
+        # The last one counts: a steer can be on its way before the opening message has entered.
+        if entry.stage is Stage.SENDING:
             run.unacknowledged = entry.delivery
+    if run.unacknowledged:
+        run.change(Change.CHECK)
 
 
 def _next_kind(state: QueueState) -> RunKind:

@@ -278,6 +278,16 @@ def test_a_recovery_does_not_take_the_ending_of_another_clients_later_turn():
     assert tracker.outcome == Ending(End.LOST, "it died")
 
 
+def test_a_recovery_does_not_take_the_ending_of_a_goals_later_turn():
+    tracker = TurnTracker(RunKind.RECOVER, None, ["a"])
+    tracker.attach()
+    _, history = stored(user("a"), said("So far"), status="interrupted")
+    later = messages.Turn("later", "completed")
+    history.items.append(StoredItem(later, messages.parse_item(said("Done"))))
+    tracker.find_ended(history, Deliveries(["a"], ["a"]), later.id, "it died")
+    assert tracker.outcome == Ending(End.LOST, "it died")
+
+
 def answers_of(facts):
     return [fact.text for fact in facts if isinstance(fact, Replied)]
 

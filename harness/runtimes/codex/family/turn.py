@@ -370,8 +370,7 @@ class TurnTracker:
             self._step(Step.FIND_RUNNING)
         else:
             self._step(Step.FIND_SILENT)
-        if deliveries.pending and not self.last_id and self.kind in _UNNAMED_BY_ECHO:
-            self.items.is_unproven = True
+        self._doubt_ownership(deliveries.pending)
         self._look_for_interrupt(items, deliveries.pending)
         self.items.replay(history, deliveries, turn_id, failed=False)
         self._drop_repeats(items)
@@ -390,6 +389,7 @@ class TurnTracker:
         ending = _stored_ending(self.kind, [each for each in items if each.turn.id == ours])
         if ending is None:
             ending = Ending(End.LOST, reason)
+        self._doubt_ownership(deliveries.pending)
         self._look_for_interrupt(items, deliveries.pending)
         completed = ending.status is End.COMPLETED
         self.items.replay(history, deliveries, ours, failed=not completed)
@@ -412,10 +412,19 @@ class TurnTracker:
         if self._opening_id:
             opened = (turn.id for turn, item in items if item.client_id == self._opening_id)
             return next(opened, None)
+        if self.kind is not RunKind.RECOVER:
+            return unnamed
+        if pending:
+            return _turn_that_read(items, pending)
         strangers = _strangers(items, pending)
-        if self.kind is not RunKind.RECOVER or unnamed not in strangers:
+        if unnamed not in strangers:
             return unnamed
         return next((turn.id for turn, _ in reversed(items) if turn.id not in strangers), None)
+
+    def _doubt_ownership(self, pending: Collection[str]) -> None:
+        """Until one of its deliveries shows up, no reply may be taken for the answer to them."""
+        if pending and not self.last_id and self.kind in _UNNAMED_BY_ECHO:
+            self.items.is_unproven = True
 
     def _look_for_interrupt(self, items: Sequence[StoredItem], pending: Collection[str]) -> None:
         """Any turn that we followed counts, since a later turn can hide the interrupted one."""
@@ -498,6 +507,16 @@ def _strangers(items: Sequence[StoredItem], pending: Collection[str]) -> set[str
     """A turn that has input, and none of ours, is another client's."""
     with_input = {turn.id for turn, item in items if item.type == "userMessage"}
     return with_input - {turn.id for turn, item in items if item.client_id in pending}
+
+
+def _turn_that_read(items: Sequence[StoredItem], pending: Collection[str]) -> str | None:
+    """The first of our turns in which the model answered with the last of these in view."""
+    positions = [index for index, (_, item) in enumerate(items) if item.client_id in pending]
+    if not positions:
+        return None
+    since, strangers = items[positions[-1] :], _strangers(items, pending)
+    ours = [each for each in since if each.turn.id not in strangers]
+    return next((turn.id for turn, item in ours if item.type == "agentMessage"), since[0].turn.id)
 
 
 # How a turn ended
