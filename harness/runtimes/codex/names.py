@@ -126,6 +126,7 @@ REQUESTS: dict[str, Use | Ignored] = {
 
 NOTIFICATIONS: dict[str, Use | Ignored] = {
     **dict.fromkeys(messages.NOTIFICATIONS, Use.HANDLED),
+    "fs/changed": Use.HANDLED,
     "account/rateLimits/updated": Use.LIMITS,
     "warning": Use.NOTICE,
     "configWarning": Use.NOTICE,
@@ -193,7 +194,6 @@ NOTIFICATIONS: dict[str, Use | Ignored] = {
         "command/exec/outputDelta",
         "externalAgentConfig/import/completed",
         "externalAgentConfig/import/progress",
-        "fs/changed",
         "fuzzyFileSearch/sessionCompleted",
         "fuzzyFileSearch/sessionUpdated",
         "mcpServer/event/stream/notification",

@@ -65,6 +65,8 @@ class Briefing(Struct, frozen=True, tag="codex.briefing"):
     """A digest of those that the model was told last, or `UNKNOWN`. Empty for the runtime's own."""
     tools: tuple[str, ...] | None = None
     """`None` if it was offered all host tools that there were."""
+    has_own_agents_md: bool = False
+    """Midturn has given the model an AGENTS.md other than the one that Codex had read."""
 
 
 class RolloutPiece(Struct, frozen=True, tag="codex.rollout"):

@@ -6,7 +6,7 @@ Codex began cannot be read so: for it, every Codex offers only whole turns.
 """
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -163,14 +163,22 @@ class Items:
 
 
 async def resume(
-    client: CodexClient, thread: str, options: Mapping[str, Any], *, with_turn: bool
+    client: CodexClient,
+    thread: str,
+    options: Mapping[str, Any],
+    *,
+    with_turn: bool,
+    load: Callable[[str, dict[str, Any]], Awaitable[Any]] | None = None,
 ) -> tuple[Resumed, dict[str, Any]]:
-    """Also return the whole reply, which has the thread's settings."""
-    page = None
+    """Also return the whole reply, which has the thread's settings.
+
+    `load` sends the resume itself, which may take longer than any other request.
+    """
+    params = {"threadId": thread, "excludeTurns": True, **options}
     if with_turn:
-        page = {"limit": 1, "sortDirection": "desc", "itemsView": await _view(client, thread)}
-    params = {"threadId": thread, "excludeTurns": True, "initialTurnsPage": page, **options}
-    reply = await _ask(client, "thread/resume", params, dict[str, Any])
+        view = await _view(client, thread)
+        params["initialTurnsPage"] = {"limit": 1, "sortDirection": "desc", "itemsView": view}
+    reply = await (load or client.request)("thread/resume", params)
     resumed = _convert("thread/resume", reply, Resumed)
     if resumed.busy:
         # After a review, that reply calls the thread active until its next turn.
