@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from contextlib import asynccontextmanager
+import sqlite3
+from contextlib import asynccontextmanager, closing
 
 import msgspec
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from harness import CodexRuntime, Profile, Role
 from harness.cluster import wire
 from harness.connectors.tables import KnownMessage, Tables
+from harness.runtimes.codex import records
+from harness.store import postgres, sqlite
 from harness.testing import ScriptedModel
 from tests.gateway.clients import Client, served
 from tests.postgres import run
@@ -20,6 +23,29 @@ pytestmark = pytest.mark.anyio
 
 ANSWER = '{"ok": true}'
 WAITING = ["steer", "file", "image", "schema", "edited"]
+PIECE = b'\xa4 half a letter\x00\ncodex-rollout 1\n{"text":"' + b"Quince jam. " * 80_000
+CODEX_ITEMS = {
+    b'codex-bookmark {"thread":"t1","bookmark":{"turn":"u1","closed":["0123456789ab"]}}': (
+        records.ThreadBookmark("t1", records.Bookmark("u1", ("0123456789ab",))),
+        b"",
+    ),
+    b'{"type":"codex","instructions":"unknown","tools":["look_up"]}': (
+        records.Briefing("unknown", ("look_up",)),
+        b"",
+    ),
+    b"codex-rollout 1\n" + PIECE: (records.RolloutPiece(), PIECE),
+    b'{"type":"codex","instructions":"","tools":null}': (records.Briefing(), b""),
+    b"codex-rollout 1\nQuince jam.": (records.RolloutPiece(), b"Quince jam."),
+}
+"""Each as the release stored it, with what it means."""
+OTHER_ITEMS = [
+    b'{"type":"codex","said":"hello"}',
+    b"codex-bookmark 7",
+    b"codex-rollout 12\n",
+    b'{"note":"codex-rollout 1\n"}',
+    b"\xff\x00",
+    b"",
+]
 
 
 @pytest.fixture
@@ -133,6 +159,40 @@ async def test_a_worktree_keeps_its_files_its_conversation_and_its_undo(name, pl
         assert await chat.settled(await chat.say("Go on", "code")) == ["answered"]
     assert texts(prompt_ending_in(chat, "Go on")) == ["Write one", "Go on"]
     assert sorted(path.name for path in files.glob("*.[tl]*")) == ["build.log", "one.txt"]
+
+
+def store_as_the_release(place, store, session, items):
+    if store:
+        insert = "INSERT INTO midturn.transcripts (session, item) VALUES (%s, %s)"
+        for item in items:
+            run(store, insert, session.encode(), item)
+        return
+    with closing(sqlite3.connect(place / "state" / sqlite.FILE_NAME)) as db, db:
+        db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", [(session, i) for i in items])
+
+
+async def test_codexs_transcript_items_become_records_and_no_others_change(place, store):
+    store_as_the_release(place, store, "on-codex", CODEX_ITEMS)
+    store_as_the_release(place, store, "custom", OTHER_ITEMS)
+    opening = postgres.open_store(store) if store else sqlite.open_store(place / "state")
+    async with opening as opened:
+        of_codex = await opened.transcript("on-codex", 0)
+        of_another = await opened.transcript("custom", 0)
+    assert list(map(records.decode, of_codex.items.values())) == list(CODEX_ITEMS.values())
+    assert list(of_another.items.values()) == OTHER_ITEMS
+
+
+@pytest.mark.parametrize("name", ["closed"])
+async def test_forget_wipes_a_migrated_item_and_its_old_form(place):
+    def copies():
+        files = (place / "state").glob(f"{sqlite.FILE_NAME}*")
+        return sum(file.read_bytes().count(b"Quince") for file in files)
+
+    store_as_the_release(place, None, "talked", CODEX_ITEMS)
+    async with reopened(place, None) as chat:
+        assert copies()
+        await chat.agent.forget("talked")
+        assert copies() == 0
 
 
 async def test_posts_go_out_in_order_with_their_keys_and_progress(name, place, store):

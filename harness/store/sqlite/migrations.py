@@ -162,6 +162,28 @@ def _to_version_3(db: sqlite3.Connection) -> None:
             PRIMARY KEY (outbox, reason)) WITHOUT ROWID
         """,
     )
+    _type_codex_records(db)
+
+
+def _type_codex_records(db: sqlite3.Connection) -> None:
+    """Version 2 told Codex's transcript items apart by prefixes. Each now names its type in JSON.
+
+    A row does not say which runtime wrote it, so these match all that is fixed in an item's start.
+    """
+    starts = {
+        b'codex-bookmark {"thread":"': b'{"type":"codex.bookmark","thread":"',
+        b'{"type":"codex","instructions":"': b'{"type":"codex.briefing","instructions":"',
+        b"codex-rollout 1\n": b'{"type":"codex.rollout","format":1}\n',
+    }
+    # One row at a time, since the pieces of rollouts can add up to any size.
+    next_row = """SELECT position, item FROM transcripts
+        WHERE position > ? AND substr(item, 1, ?) = ? ORDER BY position LIMIT 1"""
+    for old, new in starts.items():
+        position = 0
+        while rows := db.execute(next_row, (position, len(old), old)).fetchall():
+            [(position, item)] = rows
+            typed = new + item.removeprefix(old)
+            db.execute("UPDATE transcripts SET item = ? WHERE position = ?", (typed, position))
 
 
 _STEPS = (_to_version_1, _to_version_2, _to_version_3)
