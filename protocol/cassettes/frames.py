@@ -99,6 +99,7 @@ READ_ONLY = frozenset(
         "account/rateLimits/read",
         "account/read",
         "config/read",
+        "fs/readFile",
         "mcpServerStatus/list",
         "model/list",
         "skills/list",

@@ -54,6 +54,7 @@ ADDED_SINCE = {
             {
                 "account/read",
                 "config/read",
+                "skills/list",
                 "thread/backgroundTerminals/list",
                 "thread/goal/get",
                 "thread/goal/set",
@@ -71,6 +72,7 @@ ADDED_SINCE = {
         methods=frozenset(
             {
                 "authenticate",
+                "skills/list",
                 "thread/backgroundTerminals/clean",
                 "thread/backgroundTerminals/list",
                 # If this is refused, Midturn asks for whole turns, as was recorded.
