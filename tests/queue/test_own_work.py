@@ -1,10 +1,11 @@
 """Runs that cannot wait for a slot, against the pure state machine."""
 
 from harness.queue import facts, machine
-from harness.queue.effects import StartRun
+from harness.queue.effects import StartRun, Steer
 from harness.queue.entry import Entry
 from harness.queue.message import STOPPED, Message
 from harness.queue.model import End, Ending, RunKind
+from harness.queue.settings import QueueSettings
 from harness.queue.state import QueueState
 from harness.queue.transitions import Stage
 from harness.queue.work import Activity, BackgroundCommand
@@ -39,6 +40,18 @@ def test_only_a_stop_lets_the_search_for_messages_in_flight_pass_a_full_lane():
     machine.step(state, facts.Stop(), 0)
     assert state.slot.at_once
     assert restored(withdrawn=STOPPED).slot.at_once
+
+
+def test_a_recovery_sends_no_steer_past_one_that_it_has_not_found():
+    state = QueueState(lambda: "d3", 200, 20)
+    opening = Entry(Message("m1", "Go."), stage=Stage.SENDING, delivery="d1")
+    steer = Entry(Message("m2", "Left."), order=1, stage=Stage.SENDING, delivery="d2")
+    steps = [facts.Restored([opening, steer]), facts.SlotGranted(600), facts.Entered("d1")]
+    for fact in (*steps, facts.Steerable()):
+        machine.step(state, fact, 0)
+    arrival = facts.Arrived(Message("m3", "Right."), QueueSettings(), steer_now=True)
+    assert not any(isinstance(effect, Steer) for effect in machine.step(state, arrival, 0))
+    assert any(isinstance(effect, Steer) for effect in machine.step(state, facts.Entered("d2"), 0))
 
 
 def test_the_next_host_looks_for_a_subagents_commands_and_leaves_the_sessions_own():

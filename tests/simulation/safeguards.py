@@ -100,7 +100,7 @@ SAFEGUARDS = {
     "one-receipt-an-id": Safeguard(
         "harness.intake.admission", "if first:", "if False:", "one outcome", first_seed=2
     ),
-    "turnstile": Safeguard(
+    "session-lock": Safeguard(
         "harness.sessions.registry",
         "if callers[0] is not self:",
         "if False:",

@@ -80,7 +80,7 @@ async def _take_out(
     run, thread = records.run, records.run.thread
     assert thread
     last = await link.client.last_turn(thread)
-    if last is None or (last.error and not _is_refusal(last.error)):
+    if last is None or last.error is None or not _is_refusal(last.error):
         return ending
     items = await _since_last_output(link, thread, file)
     unanswered, pending = _unanswered(items), run.pending()
@@ -90,10 +90,6 @@ async def _take_out(
         blamed = ours
     if not blamed:
         return ending
-    if last.error is None:
-        if not ours:
-            return ending  # The run failed before it had a turn.
-        return _with_advice(ending)  # Codex 0.144 neither stores an error nor reverts.
 
     leaving = [*blamed, *ours]
     first_turn = next(item.turn for item in items if item in leaving)
@@ -124,7 +120,7 @@ async def _take_out(
 
 
 def _with_advice(ending: Ending) -> Ending:
-    advice = "This Codex cannot take the message out of the thread: if more fail, send /new"
+    advice = "Codex cannot take the message out of this thread: if more fail, send /new"
     return replace(ending, reason=f"{ending.reason.rstrip('. ')}. {advice}")
 
 
