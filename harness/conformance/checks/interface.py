@@ -14,6 +14,7 @@ from protocol import RpcError
 checks = Checks[CodexUnderTest]()
 
 FLAGS = {
+    "": ("--version",),
     # Midturn passes the first itself. The manual tells users to start a remote Codex with the rest.
     "app-server": ("--config", "--listen", "--ws-auth", "--ws-token-file"),
     "app-server generate-json-schema": ("--experimental", "--out"),

@@ -4,6 +4,7 @@ import json
 
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import CodexUnderTest, Json, OpenRequest
+from harness.runtimes.codex.guard import Guard
 from harness.testing import Call, shell
 
 checks = Checks[CodexUnderTest]()
@@ -124,20 +125,13 @@ async def host_tool(codex: CodexUnderTest) -> None:
 
 @checks.add("tool.guard")
 async def guard(codex: CodexUnderTest) -> None:
-    """A trusted PreToolUse hook learns the thread, and can stop a command before it starts."""
-    hook = {"type": "command", "command": "cat > asked; echo held back >&2; exit 2"}
-    hooks = {"hooks": {"PreToolUse": [{"hooks": [hook]}]}}
-    (codex.model.home / "hooks.json").write_text(json.dumps(hooks))
-    await codex.restart()
-    listed = await codex.client.request("hooks/list", {"cwds": [str(codex.model.cwd)]})
-    state = {
-        found["key"]: {"enabled": True, "trusted_hash": found["currentHash"]}
-        for entry in listed["data"]
-        for found in entry["hooks"]
-    }
-    await codex.new_thread(config={"hooks.state": state})
+    """A thread's own PreToolUse hook is trusted, learns the thread, and can stop a command."""
+    hook = Guard("cat > asked; echo held back >&2; exit 2")
+    await codex.new_thread(config=hook.config)
+    is_installed = await hook.is_installed(codex.client, codex.thread)
     prompt = await codex.run("first", shell("touch made"))
     expect(not codex.file("made").exists(), "the command ran in spite of the hook")
+    expect(is_installed, "hooks/list does not show the hook as enabled and trusted")
     expect("held back" in "".join(prompt.tool_results), "the model was not told why")
     same(
         "the hook's session_id",

@@ -77,6 +77,16 @@ class RemoteConfig(Unwatched):
         return (hashlib.sha256(msgspec.json.encode(config, order="sorted")).digest(),)
 
 
+async def read_config(client: CodexClient, cwd: str | None = None) -> dict[str, Any]:
+    """What Codex's files say for this folder. Empty if it cannot read them, which a load tells."""
+    params = {}
+    if cwd:
+        params["cwd"] = cwd
+    with suppress(RpcError):
+        return (await client.request(READ_CONFIG, params)).get("config") or {}
+    return {}
+
+
 def _around(folder: Path, projects: dict[str, Any]) -> dict[str, Any]:
     """Codex adds a project for each other session's folder, which changes nothing for this one."""
     return {path: entry for path, entry in projects.items() if folder.is_relative_to(path)}

@@ -17,6 +17,9 @@ import anyio
 
 from harness.runtimes.codex.supervisor import Link
 
+UNLOAD_SOON = {"thread_unload_delay_secs": 1}
+"""A thread's configuration. Codex otherwise keeps a thread for a minute after it was given up."""
+
 _WANTED = 65_536
 """Commands inherit the limit, and some programs take time in proportion to it."""
 _AMPLE = 16_384
@@ -40,13 +43,6 @@ def limit() -> int:
 
 def are_scarce() -> bool:
     return sys.platform == "linux" and limit() < _AMPLE
-
-
-def launch_args() -> list[str]:
-    """Codex otherwise keeps a thread for a minute after it was given up."""
-    if are_scarce():
-        return ["--config=thread_unload_delay_secs=1"]
-    return []
 
 
 def raise_limit(pid: int | None) -> None:

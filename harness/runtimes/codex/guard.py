@@ -1,17 +1,20 @@
 """The tool guard: a `PreToolUse` hook that asks the harness before each of Codex's tools starts.
 
-The hook is a line of bash on Codex's command line, and talks to a loopback port that we hold. So
-there is no script, socket file or interpreter that the agent could overwrite, and nothing is
-written to the user's configuration. Any answer but `go`, or none, blocks the tool.
+The hook is a line of bash in each thread's configuration, and talks to a loopback port that we
+hold. So there is no script, socket file or interpreter that the agent could overwrite, and nothing
+is written to the user's configuration. Any answer but `go`, or none, blocks the tool.
+
+The hook finds the port and its secret in Codex's environment. So the secret is in no frame and on
+no command line, and cannot reach a cassette or a log by way of them.
 """
 
-import json
+import hashlib
+import os
 import secrets
 import shlex
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -20,6 +23,7 @@ from anyio.abc import SocketAttribute, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from harness.errors import StartupError
+from harness.runtimes.codex.config import read_config
 from harness.runtimes.contract import SKIPPED
 from protocol import CodexClient, ProtocolViolation
 from protocol.tasks import background
@@ -28,13 +32,17 @@ UNREACHABLE = "Blocked: the tool guard could not reach Midturn."
 
 _ANSWER_WAIT_S = 30
 _MAX_QUESTION_BYTES = 16 * 1024 * 1024
+_PORT = "MIDTURN_HOOK_PORT"
+_SECRET = "MIDTURN_HOOK_SECRET"
 # It reads all its input even when it fails: a broken pipe might be taken for a broken hook.
 _SCRIPT = (
-    "{{ exec 3<>/dev/tcp/127.0.0.1/{port} && echo {secret} >&3 && command -p cat >&3 && "
-    "printf '\\0' >&3 && read -r -t {wait} verdict <&3; }} 2>/dev/null; "
-    '[ "$verdict" = go ] && exit 0; command -p cat >/dev/null; '
-    'echo "${{verdict:-{unreachable}}}" >&2; exit 2'
+    f'verdict=; {{ exec 3<>"/dev/tcp/127.0.0.1/${_PORT}" && echo "${_SECRET}" >&3 && '
+    f"command -p cat >&3 && printf '\\0' >&3 && read -r -t {_ANSWER_WAIT_S} verdict <&3; }} "
+    '2>/dev/null; [ "$verdict" = go ] && exit 0; command -p cat >/dev/null; '
+    f'echo "${{verdict:-{UNREACHABLE}}}" >&2; exit 2'
 )
+_HOOK_KEY = "/<session-flags>/config.toml:pre_tool_use:0:0"
+"""Codex's name for the first `PreToolUse` hook in a thread's configuration."""
 
 
 class HookCall(msgspec.Struct):
@@ -47,26 +55,47 @@ class HookCall(msgspec.Struct):
 
 
 class Guard:
-    def __init__(self, command: str) -> None:
-        self._command = command
+    def __init__(self, command: str, env: Mapping[str, str] | None = None) -> None:
+        self.command = command
+        self.env = dict(env or {})
+        """What Codex must be started with."""
         # Codex lets a tool start when its hook times out, so the hook must give up first.
-        handler = f'{{type="command",command={json.dumps(command)},timeout={2 * _ANSWER_WAIT_S}}}'
-        self.args = ["-c", f"hooks.PreToolUse=[{{hooks=[{handler}]}}]"]
+        handler = {"type": "command", "command": command, "timeout": 2 * _ANSWER_WAIT_S}
+        self.config = {
+            "hooks": {
+                "PreToolUse": [{"hooks": [handler]}],
+                "state": {_HOOK_KEY: {"enabled": True, "trusted_hash": _hash_of(handler)}},
+            },
+            # With `instant_interrupt`, a steer would send the model's running script to the
+            # background. The steer would then no longer wait, and the script's next tool would run.
+            "features": {"hooks": True, "instant_interrupt": False},
+            # The agent's commands inherit Codex's environment, and may print it.
+            "shell_environment_policy": {"set": {_SECRET: ""}},
+        }
+        """The thread configuration that installs this hook, and trusts no other."""
 
-    async def trust(self, client: CodexClient, cwd: Path) -> dict[str, Any]:
-        """The thread configuration that trusts this hook, and no other.
+    async def is_installed(self, client: CodexClient, thread: str) -> bool:
+        """Codex skips a hook that it does not trust without a word, so every load is checked."""
+        listed = await client.request("hooks/list", {"threadId": thread})
+        return any(
+            hook.get("command") == self.command
+            and hook.get("enabled")
+            and hook.get("trustStatus") == "trusted"
+            for entry in listed["data"]
+            for hook in entry["hooks"]
+        )
 
-        With `instant_interrupt`, a steer would send the model's running script to the background.
-        The steer would then no longer wait, and the script's next tool would start.
-        """
-        for entry in (await client.request("hooks/list", {"cwds": [str(cwd)]}))["data"]:
-            for hook in entry["hooks"]:
-                if hook.get("command") == self._command:
-                    state = {"enabled": True, "trusted_hash": hook["currentHash"]}
-                    return {
-                        "hooks.state": {hook["key"]: state},
-                        "features.instant_interrupt": False,
-                    }
+
+def _hash_of(handler: dict[str, Any]) -> str:
+    """The hash by which Codex trusts a hook. It is undocumented, and `tool.guard` checks it."""
+    identity = {"event_name": "pre_tool_use", "hooks": [handler | {"async": False}]}
+    return f"sha256:{hashlib.sha256(msgspec.json.encode(identity, order='sorted')).hexdigest()}"
+
+
+async def refuse_if_hooks_are_off(client: CodexClient) -> None:
+    """To turn them on for the guard would also run the hooks that the user has turned off."""
+    features = (await read_config(client)).get("features") or {}
+    if features.get("hooks") is False:
         raise ProtocolViolation(
             "the tool guard cannot be installed: this Codex has hooks turned off"
         )
@@ -94,12 +123,9 @@ async def open_guard(must_skip: Callable[[HookCall], Awaitable[bool]]) -> AsyncI
     listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
     async with listener, background() as tasks:
         tasks.start_soon(listener.serve, serve)
-        port = listener.extra(SocketAttribute.local_port)
-        script = _SCRIPT.format(
-            port=port, secret=secret, wait=_ANSWER_WAIT_S, unreachable=UNREACHABLE
-        )
-        command = [bash, "-p", "-c", f"verdict=; {script}"]
-        trial = await anyio.run_process(command, input=b"{}", check=False)
+        env = {_PORT: str(listener.extra(SocketAttribute.local_port)), _SECRET: secret}
+        command = [bash, "-p", "-c", _SCRIPT]
+        trial = await anyio.run_process(command, input=b"{}", env=os.environ | env, check=False)
         if trial.returncode:
             raise StartupError(f"the tool guard cannot be installed: {bash} cannot reach loopback")
-        yield Guard(shlex.join(command))
+        yield Guard(shlex.join(command), env)

@@ -3,15 +3,19 @@
 import json
 import os
 import re
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import anyio
+
 from harness.errors import ConfigError
 from protocol import CodexError, ConnectionClosed, Notification, ProtocolViolation, stdio, validated
 from protocol.transports.base import Opener
+from protocol.transports.stdio import find_codex
 
 if TYPE_CHECKING:
     from protocol.cassettes import Player, Recorder
@@ -23,6 +27,8 @@ OLDEST_SUPPORTED = "0.167.0"
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_PROVIDER_PER_THREAD_SINCE = (0, 177, 3)
+_VERSION_WAIT_S = 10
 _PUBLIC_PROVIDER_KEYS = ("name", "base_url", "wire_api", "env_key", "requires_openai_auth")
 
 
@@ -74,6 +80,14 @@ class Launcher:
             self._player = self.replay
         elif self.replay:
             self._player = Player(self.replay, paths=paths)
+
+    async def args(self, config: Mapping[str, Any]) -> list[str]:
+        """Codex has deprecated `--config`, so it goes only to a version that needs it."""
+        args = provider_args(config)
+        # The version is asked at every start, since Codex may have been upgraded meanwhile.
+        if args and self.local and await _version_of(self.binary) < _PROVIDER_PER_THREAD_SINCE:
+            return args
+        return []
 
     def connection(self, args: Sequence[str], env: Mapping[str, str]) -> Opener:
         if self._player:
@@ -134,6 +148,14 @@ def check_version(version: str) -> None:
 
 def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+async def _version_of(binary: PathLike | None) -> tuple[int, ...]:
+    """Empty if it does not say. Whatever is wrong with the binary shows when it is started."""
+    with anyio.move_on_after(_VERSION_WAIT_S), suppress(OSError, subprocess.CalledProcessError):
+        done = await anyio.run_process([find_codex(binary), "--version"], stdin=subprocess.DEVNULL)
+        return version_numbers(done.stdout.decode(errors="replace"))
+    return ()
 
 
 def provider_args(config: Mapping[str, Any]) -> list[str]:

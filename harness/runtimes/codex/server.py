@@ -19,8 +19,8 @@ from harness.runtimes.codex.config import LocalConfig, Login, RemoteConfig, Unwa
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.owner import Owner, Shared
 from harness.runtimes.codex.family.runner import Runner, unless_stopped
-from harness.runtimes.codex.guard import Guard, open_guard
-from harness.runtimes.codex.launch import Arguments, Launcher, check_version, provider_args
+from harness.runtimes.codex.guard import open_guard, refuse_if_hooks_are_off
+from harness.runtimes.codex.launch import Arguments, Launcher, check_version
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.records import Records
 from harness.runtimes.codex.requests import tool_spec
@@ -61,21 +61,24 @@ class Server:
             tools, self._notices, given.on_notification, has_guard=given.guard, is_shared=is_remote
         )
         self.supervisor = Supervisor(self._connect, self.router, given, launcher, redact)
+        config = given.config
+        has_few_descriptors = bool(launcher.local and given.idle_s and descriptors.are_scarce())
+        if has_few_descriptors:
+            config = descriptors.UNLOAD_SOON | config
         self._settings = Settings(
-            ThreadOptions(given.thread_options, given.config, [tool_spec(tool) for tool in tools]),
+            ThreadOptions(given.thread_options, config, [tool_spec(tool) for tool in tools]),
             _watch_config(launcher),
             self._notices.usage,
             on_cassette=bool(launcher.record or launcher.replay),
         )
         self.threads = StoredThreads(self.supervisor, self._settings, self._redactor)
         self._login = Login(local=launcher.local, recorded=bool(launcher.record))
-        self._guard: Guard | None = None
         self._mark = uuid.uuid4().hex
         self._travel = Travel(self.supervisor, self._unload_now)
         self._releasing: dict[str, Owner] = {}
         self._released = Signal()
         self._limiter: descriptors.LoadLimiter | None = None
-        if launcher.local and given.idle_s and descriptors.are_scarce():
+        if has_few_descriptors:
             self._limiter = descriptors.LoadLimiter(self._unload_oldest, self._has_threads)
         folder = None
         if launcher.local:
@@ -106,7 +109,8 @@ class Server:
         async with launcher.playing(), AsyncExitStack() as stack:
             stack.callback(self._end_detached_commands)
             if given.guard:
-                self._guard = await stack.enter_async_context(open_guard(self.router.must_skip))
+                guard = await stack.enter_async_context(open_guard(self.router.must_skip))
+                self._settings.options.guard = guard
             tasks = await stack.enter_async_context(background())
             try:
                 failure = await tasks.start(self.supervisor.run, must_start)
@@ -118,12 +122,12 @@ class Server:
 
     @asynccontextmanager
     async def _connect(self) -> AsyncIterator[protocol.CodexClient]:
-        given, launcher = self._given, self._launcher
-        args = provider_args(given.config) + descriptors.launch_args()
-        if self._guard:
-            args += self._guard.args
+        given, launcher, guard = self._given, self._launcher, self._settings.options.guard
+        env = {commands.MARK: self._mark}
+        if guard:
+            env |= guard.env
         async with protocol.connect(
-            launcher.connection(args, {commands.MARK: self._mark}),
+            launcher.connection(await launcher.args(given.config), env),
             on_notification=self.router.hear,
             on_request=self.router.answer,
             timeout_s=given.request_timeout_s,
@@ -133,8 +137,8 @@ class Server:
             if launcher.local:
                 descriptors.raise_limit(client.connection.pid)
             self._login.connected(client)
-            if self._guard and launcher.cwd:
-                self._settings.options.guard_config = await self._guard.trust(client, launcher.cwd)
+            if guard:
+                await refuse_if_hooks_are_off(client)
             yield client
 
     def _end_detached_commands(self) -> None:

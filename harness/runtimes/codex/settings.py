@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 import anyio
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.runtimes.codex import stored_turns
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import Stamp, Unwatched
+from harness.runtimes.codex.guard import Guard
 from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.names import ONE_PROVIDER
 from harness.runtimes.codex.notices import UsageCounter
@@ -58,8 +59,8 @@ class ThreadOptions(Struct):
     settings: dict[str, Any]
     config: dict[str, Any]
     tools: list[dict[str, Any]]
-    guard_config: dict[str, Any] = field(default_factory=dict)
-    """What makes the guard's hook run. Nothing is laid over this."""
+    guard: Guard | None = None
+    """Nothing is laid over its configuration."""
 
     def given(self, setup: Setup) -> dict[str, Any]:
         """A sandbox or a policy that is named here wins over any key in `config`."""
@@ -79,25 +80,21 @@ class ThreadOptions(Struct):
         return [tool for tool in self.tools if tool["name"] in setup.session_tools]
 
     def _config_for(self, setup: Setup) -> dict[str, Any]:
-        if not (setup.config or setup.effort or setup.cwd):
-            return self.config | self.guard_config
+        if not (setup.config or setup.effort or setup.cwd or self.guard):
+            return self.config
         of_run = as_tables(setup.config or {})
         if setup.role or setup.approval_policy:
             of_run.pop("approvals_reviewer", None)  # It would let a model settle the requests.
         if setup.effort:
             of_run["model_reasoning_effort"] = setup.effort
         config = _merged(as_tables(self.config), of_run)
-        if not self.guard_config:
+        if self.guard is None:
             return config
         if "hooks" in of_run:
             raise Unavailable(
                 "with guard, set hooks in Codex's own files: a profile's config would replace ours"
             )
-        # Only the runtime's own folder was checked for a file that turns hooks off.
-        config = _merged(config, as_tables(self.guard_config | {"features.hooks": True}))
-        # As a table, `hooks` would replace the one on Codex's command line, which has the guard.
-        hooks = config.pop("hooks")
-        return config | {f"hooks.{name}": value for name, value in hooks.items()}
+        return _merged(config, self.guard.config)
 
 
 def as_tables(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -240,7 +237,7 @@ class Settings:
         if setup != NO_SETUP and not self._on_cassette:
             # This saves a throwaway thread, or not, by the order in which the sessions come.
             remember(self._known_on(link), self._key(basis), found, _MAX_KNOWN)
-        self._accept(thread, basis, found)
+        await self._accept(link, thread, basis, found)
         return thread
 
     async def hold_for(self, link: Link, thread: str, setup: Setup) -> bool:
@@ -266,7 +263,7 @@ class Settings:
         resumed.has_other_permissions = found.permissions() != today.permissions()
         still_loaded = resumed.thread.status.type in ("active", "systemError")
         if not found.differences(today) and not (still_loaded and "modelProvider" in options):
-            self._accept(thread, basis, found)
+            await self._accept(link, thread, basis, found)
         return resumed
 
     async def unsubscribe(self, link: Link, thread: str) -> None:
@@ -308,7 +305,7 @@ class Settings:
             log.warning(
                 "session %r keeps its old %s in run %s", run.session, kept, run.id, extra=ids
             )
-        self._accept(thread, basis, found)
+        await self._accept(link, thread, basis, found)
         return False
 
     async def change_provider(self, link: Link, records: Records) -> None:
@@ -343,11 +340,16 @@ class Settings:
         if found.permissions() != today.permissions():
             await self.unsubscribe(link, copy)
             raise Unavailable(f"it keeps its old {', '.join(found.differences(today))}")
-        self._accept(copy, basis, found)
+        await self._accept(link, copy, basis, found)
         await records.bind(copy)
         return today
 
-    def _accept(self, thread: str, basis: _Basis, found: InForce) -> None:
+    async def _accept(self, link: Link, thread: str, basis: _Basis, found: InForce) -> None:
+        """Every thread passes here before it gets input."""
+        guard = self.options.guard
+        if guard and not await guard.is_installed(link.client, thread):
+            await self.unsubscribe(link, thread)
+            raise Unavailable("the tool guard cannot be installed: Codex would not run its hook")
         self._checked[thread] = basis
         self._usage.uses_model(thread, found.model)
 

@@ -2,8 +2,8 @@
 
 import functools
 import json
+import logging
 import shlex
-import tomllib
 from contextlib import asynccontextmanager
 
 import anyio
@@ -83,8 +83,8 @@ async def test_the_hook_blocks_unless_the_harness_says_go():
         return call.tool_name == "skip"
 
     async def hook(question):
-        [entry] = tomllib.loads(guard.args[1])["hooks"]["PreToolUse"][0]["hooks"]
-        done = await anyio.run_process(shlex.split(entry["command"]), input=question, check=False)
+        command = shlex.split(guard.command)
+        done = await anyio.run_process(command, input=question, env=guard.env, check=False)
         return done.returncode, done.stderr.decode().strip()
 
     async with open_guard(must_skip) as guard:
@@ -117,3 +117,31 @@ async def test_it_refuses_to_start_where_it_cannot_be_installed():
             with pytest.raises(StartupError, match="cannot be installed"):
                 async with Harness(runtime):
                     pass
+
+
+async def test_a_thread_whose_hook_codex_does_not_trust_gets_no_input(monkeypatch):
+    monkeypatch.setattr("harness.runtimes.codex.guard._hash_of", lambda _: "sha256:another")
+    async with scripted_harness(guarded, shell("touch made")) as r:
+        receipt = await r.say("start")
+        assert await r.settled(receipt) == ["failed"]
+    assert "the tool guard cannot be installed" in receipt.reason
+    assert r.model.prompts == []
+
+
+async def test_the_secret_is_in_no_frame_log_or_prompt(tmp_path, caplog, monkeypatch):
+    @asynccontextmanager
+    async def noted(must_skip):
+        async with open_guard(must_skip) as guard:
+            secrets.append(guard.env["MIDTURN_HOOK_SECRET"])
+            yield guard
+
+    secrets, frames, cassette = [], [], tmp_path / "guarded.jsonl"
+    monkeypatch.setattr("harness.runtimes.codex.server.open_guard", noted)
+    caplog.set_level(logging.DEBUG, "midturn")
+    runtime = functools.partial(guarded, record=cassette, on_notification=frames.append)
+    async with scripted_harness(runtime, shell("env | grep MIDTURN_")) as r:
+        await r.settled(await r.say("start"))
+    [printed] = r.model.prompts[1].tool_results
+    assert "MIDTURN_HOOK_PORT" in printed
+    heard = str([frame.params for frame in frames])
+    assert secrets[0] not in f"{printed} {heard} {cassette.read_text()} {caplog.text}"

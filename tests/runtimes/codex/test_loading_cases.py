@@ -1,0 +1,41 @@
+"""Starting Codex and loading threads on it, each case judged through the public API."""
+
+import pytest
+
+from harness import CodexRuntime, Harness, StartupError
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+
+async def answered(r, text):
+    receipt = await r.say(text)
+    assert await r.settled(receipt) == ["answered"], receipt.reason
+
+
+def stand_in(folder, version):
+    """A Codex that only tells its version and shakes hands. It notes its arguments in `args`."""
+    hello = f'{{"id":1,"result":{{"userAgent":"midturn/{version} (Linux)"}}}}'
+    path = folder / "codex"
+    path.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && exec echo codex-cli {version}\n'
+        f"echo \"$@\" > {folder}/args; read -r request; echo '{hello}'; cat > /dev/null\n"
+    )
+    path.chmod(0o755)
+    return path
+
+
+async def test_a_codex_that_is_too_old_is_refused_at_start_up(tmp_path):
+    remedy = "Codex 0.166.9 is too old: Midturn needs 0.167.0 or later. Upgrade it"
+    with pytest.raises(StartupError, match=remedy):
+        async with Harness(CodexRuntime(binary=stand_in(tmp_path, "0.166.9"), cwd=tmp_path)):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("version", "args"),
+    [("0.167.0", 'app-server --config=model_provider="own"'), ("0.177.3", "app-server")],
+)
+async def test_only_an_older_codex_gets_the_provider_on_its_command_line(tmp_path, version, args):
+    binary = stand_in(tmp_path, version)
+    async with Harness(CodexRuntime(binary=binary, cwd=tmp_path, config={"model_provider": "own"})):
+        assert (tmp_path / "args").read_text().strip() == args
