@@ -2,16 +2,17 @@
 
 All of this outlives runs and connections, because much of it comes while no run listens: at
 start-up, or while a thread is loaded. Codex's words are redacted before they are logged or passed
-on, because they quote its configuration.
+on, because they quote its configuration. The server's paths go to the log alone.
 """
 
 import logging
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -43,6 +44,7 @@ _TIME = re.compile(
     r"[Tt]ry again at (?:(?P<month>\w{3}) (?P<day>\d\d?)\w\w, (?P<year>\d{4}) )?"
     r"(?P<hour>\d\d?):(?P<minute>\d\d) (?P<half>[AP]M)"
 )
+_FOLDER = r"""[^\s/\\:()`'"]+"""
 _MAX_LOGGED = 256
 _MAX_TEXT_CHARS = 1000
 
@@ -58,9 +60,12 @@ class CodexWarning(Struct, frozen=True):
 
 
 class Notices:
-    def __init__(self, redact: Callable[[str], str]) -> None:
+    def __init__(self, redact: Callable[[str], str], folder: PurePath | None = None) -> None:
+        """`folder` is where Codex works."""
         self.usage = UsageCounter()
         self._redact = redact
+        self._folder = folder
+        self._home: str | None = None
         self._listeners: dict[str, Callable[[Notice], None]] = {}
         self._pending = PendingWarnings()
         self._logged: OrderedDict[str, None] = OrderedDict()
@@ -70,7 +75,12 @@ class Notices:
 
     def connected(self, link: Link) -> None:
         self._forget_lost_server()
-        self._link = link
+        self._link, self._home = link, link.client.server.codex_home
+
+    def for_chat(self, text: str, cwd: str | None = None) -> str:
+        """Take secrets and the server's paths out of Codex's words about a thread in `cwd`."""
+        folders = map(PurePath, filter(None, (self._home, self._folder, cwd)))
+        return without_paths(self._redact(text), folders)
 
     def hear_untyped(self, notification: Notification) -> None:
         use = names.NOTIFICATIONS.get(notification.method)
@@ -102,7 +112,7 @@ class Notices:
         elif type(event) is messages.ErrorReported and event.will_retry:
             # The tracker tells it. The message only counts the tries, and the details say why.
             cause = event.error.additional_details or event.error.message
-            event.error = messages.TurnError(self._clean(cause))
+            event.error = messages.TurnError(self.for_chat(cause)[:_MAX_TEXT_CHARS])
 
     def is_handled(self, request: ServerRequest) -> bool:
         """If not, the log says why, and the request is to be refused."""
@@ -126,8 +136,9 @@ class Notices:
             self._log_once(logging.INFO, f"Codex says: {warning.text}")
             return
         listening = [each for each in self._listeners if thread in (None, each)]
-        if not listening and not warning.quotes_chat:
-            # The harness logs a notice, but no run may ever come to give this one.
+        has_paths = self.for_chat(warning.text) != self._redact(warning.text)
+        if (has_paths or not listening) and not warning.quotes_chat:
+            # The harness logs a notice, but without its paths, and only if a run comes to give it.
             self._log_once(logging.WARNING, f"Codex warns: {warning.text}")
         self._forget_lost_server()
         self._pending.add(thread, msgspec.structs.replace(warning, text=self._clean(warning.text)))
@@ -140,7 +151,7 @@ class Notices:
             return
         for warning in self._pending.take(thread):
             assert warning.code
-            tell(Notice(code=warning.code, text=warning.text))
+            tell(Notice(code=warning.code, text=self.for_chat(warning.text)))
 
     def reset_time(self, error: messages.TurnError) -> float | None:
         """When the usage limit that ended a turn is over, if Codex has said so."""
@@ -202,6 +213,18 @@ def read_warning(method: str, params: dict[str, Any]) -> CodexWarning | None:
             text = f"The provider sent a request for {params['fromModel']} to {params['toModel']}"
             return CodexWarning("model_rerouted", f"{text} ({params['reason']}).")
     return None
+
+
+def without_paths(text: str, folders: Iterable[PurePath]) -> str:
+    """Leave only the last name of each absolute path, as in `…/config.toml`.
+
+    A space ends a path, except within one of `folders`.
+    """
+    known = {str(each) for folder in folders for each in (folder, *folder.parents)} - {"/", "."}
+    starts = [*map(re.escape, sorted(known, key=len, reverse=True)), f"/{_FOLDER}", r"[A-Za-z]:"]
+    # The path of a web address follows its host, so it does not count.
+    path = rf"(?:(?<=://)|(?<![\w/.~…\]]))(?:{'|'.join(starts)})(?:[/\\]{_FOLDER})*[/\\](?!/)"
+    return re.sub(path, "…/", text)
 
 
 def _warning(code: str, text: str) -> CodexWarning:

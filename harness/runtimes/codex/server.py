@@ -56,7 +56,7 @@ class Server:
         self._launcher = launcher
         self._redactor = Redactor(os.environ, given.config, {"token": launcher.token})
         redact, is_remote = self._redactor.redact, launcher.url is not None
-        self._notices = Notices(redact)
+        self._notices = Notices(redact, launcher.cwd)
         self.router = Router(
             tools, self._notices, given.on_notification, has_guard=given.guard, is_shared=is_remote
         )

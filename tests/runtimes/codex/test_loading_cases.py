@@ -1,8 +1,13 @@
 """Starting Codex and loading threads on it, each case judged through the public API."""
 
+import logging
+
 import pytest
 
 from harness import CodexRuntime, Harness, StartupError
+from harness.testing import ScriptedModel
+from tests.runtimes.codex.provider import configure
+from tests.watching import codex_on, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -39,3 +44,31 @@ async def test_only_an_older_codex_gets_the_provider_on_its_command_line(tmp_pat
     binary = stand_in(tmp_path, version)
     async with Harness(CodexRuntime(binary=binary, cwd=tmp_path, config={"model_provider": "own"})):
         assert (tmp_path / "args").read_text().strip() == args
+
+
+@pytest.mark.parametrize("file", ["config.toml", "hooks.json", "rules/own.rules"])
+async def test_a_warning_about_codexs_files_names_their_path_only_in_the_log(file, caplog):
+    caplog.set_level(logging.WARNING, "midturn")
+    async with ScriptedModel() as model:
+        path = model.home / file
+        if file == "config.toml":
+            configure(model, 'model = "scripted"', 'model = "scripted"\nmodle = "typo"')
+        else:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text("broken(")
+        async with watching(codex_on(model)) as r:
+            await answered(r, "hello")
+            await r.event("notice")
+    assert str(path) in caplog.text
+    assert [notice.text for notice in r.all("notice") if str(model.home) in notice.text] == []
+
+
+async def test_a_failed_run_names_the_path_of_a_broken_config_only_in_the_log(caplog):
+    async with ScriptedModel() as model, watching(codex_on(model)) as r:
+        (model.home / "config.toml").write_text("broken(")
+        receipt = await r.say("hello")
+        assert await r.settled(receipt) == ["failed"]
+        await r.event("run.ended")
+    assert "…/config.toml" in receipt.reason
+    assert str(model.home) not in repr(r.events)
+    assert str(model.home / "config.toml") in caplog.text

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from datetime import datetime
+from pathlib import PurePath
 
 import msgspec
 import pytest
@@ -242,3 +243,19 @@ async def test_a_usage_limit_says_when_it_ends(monkeypatch, endings, headers, la
         await r.say("hello")
         await r.event("run.ended")
     assert [(each.status, each.resume_at) for each in endings] == [(End.BLOCKED, reset + late_s)]
+
+
+@pytest.mark.parametrize(
+    ("said", "shown"),
+    [
+        ("at /etc/codex/config.toml:3:1: bad", "at …/config.toml:3:1: bad"),
+        ("`/srv/my bot/home/rules/a.rules` (/srv/my bot/b)", "`…/a.rules` (…/b)"),
+        ("no /srv/my bot/home here", "no …/home here"),
+        (r"in C:\Users\bot\config.toml", "in …/config.toml"),
+        ("unix:///run/bot/codex.sock", "unix://…/codex.sock"),
+        ("https://example.com/v1/responses, http://[::1]/v1/x", None),
+        ("send /new or /stop, and/or see src/a/b.py, ./a/b or ~/a/b", None),
+    ],
+)
+def test_a_chat_reads_only_the_last_name_of_a_path(said, shown):
+    assert notices.without_paths(said, [PurePath("/srv/my bot/home")]) == (shown or said)

@@ -70,8 +70,13 @@ class Runner:
             run.watch_files(Path(run.setup.cwd or folder))
         ending = await self._owner.run(run, self._records, self._drive)
         if ending.reason:
-            # The harness stores and logs reasons, so none may leave here with a secret in it.
-            return with_remedy(replace(ending, reason=self._shared.redact(ending.reason)))
+            # The harness stores reasons and shows them in chats, and they can quote Codex's stderr.
+            whole = self._shared.redact(ending.reason)
+            reason = self._notices.for_chat(ending.reason, run.setup.cwd)
+            if reason != whole:
+                ids = {"session": run.session, "run": run.id}
+                log.warning("run %s of session %r ended: %s", run.id, run.session, whole, extra=ids)
+            return with_remedy(replace(ending, reason=reason))
         return ending
 
     @property
