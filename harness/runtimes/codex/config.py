@@ -155,7 +155,7 @@ class _Tokens(msgspec.Struct):
     access_token: str | None = None
 
 
-class _StoredLogin(msgspec.Struct):
+class StoredLogin(msgspec.Struct):
     """What tells one login from another. It holds a secret, so it is never logged."""
 
     auth_mode: str | None = None
@@ -174,19 +174,19 @@ class Login:
     def __init__(self, *, local: bool, recorded: bool) -> None:
         self._local = local
         self._recorded = recorded
-        self._in_use: _StoredLogin | None = None
+        self.in_use: StoredLogin | None = None
         self._handing_over = anyio.Lock(fast_acquire=True)
 
     def connected(self, client: CodexClient) -> None:
-        self._in_use = self._read(client)
+        self.in_use = self._read(client)
 
     async def take_up(self, link: Link) -> None:
         """Afterwards the link has today's login, or is no longer usable."""
-        if self._read(link.client) in (None, self._in_use):
+        if self._read(link.client) in (None, self.in_use):
             return
         async with self._handing_over:
             stored = self._read(link.client)
-            if stored is None or stored == self._in_use or not link.usable:
+            if stored is None or stored == self.in_use or not link.usable:
                 return
             alone = link.runs == 1
             # A cassette must never hold the key.
@@ -194,26 +194,34 @@ class Login:
                 with suppress(RpcError):
                     params = {"type": "apiKey", "apiKey": stored.key}
                     await link.client.request("account/login/start", params)
-                    self._in_use = stored
+                    self.in_use = stored
                     log.info("Codex has taken up a new API key")
                     return
             link.outdated.set()
 
-    def _read(self, client: CodexClient) -> _StoredLogin | None:
+    def is_renewed(self, client: CodexClient, earlier: StoredLogin | None) -> bool:
+        """Whether somebody has logged in since `earlier` was in use."""
+        return self._read(client) not in (None, StoredLogin(), earlier)
+
+    def _read(self, client: CodexClient) -> StoredLogin | None:
         """`None` if there is no telling, as while the file is being written."""
         if not (self._local and client.server.codex_home):
             return None
         path = f"{client.server.codex_home}/auth.json"
         if not os.path.exists(path):
-            return _StoredLogin()
+            return StoredLogin()
         try:
-            return msgspec.json.decode(content(path), type=_StoredLogin)
+            return msgspec.json.decode(content(path), type=StoredLogin)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
 
 
+def is_refused_login(ending: Ending) -> bool:
+    return ending.status is End.BLOCKED and _REFUSED.search(ending.reason) is not None
+
+
 def with_remedy(ending: Ending) -> Ending:
-    if ending.status is not End.BLOCKED or not _REFUSED.search(ending.reason):
+    if not is_refused_login(ending):
         return ending
     remedy = "Run `midturn login` where Codex runs, or check your provider's API key"
     return replace(ending, reason=f"the login was refused: {ending.reason.rstrip('. ')}. {remedy}")

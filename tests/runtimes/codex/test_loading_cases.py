@@ -4,10 +4,11 @@ import logging
 
 import pytest
 
-from harness import CodexRuntime, Harness, StartupError
-from harness.testing import ScriptedModel
+from harness import CodexRuntime, Harness, QueueSettings, StartupError
+from harness.testing import Fail, Gate, ScriptedModel
+from tests.runtimes.codex.logins import model_with_login, store_account, store_key
 from tests.runtimes.codex.provider import configure
-from tests.watching import codex_on, watching
+from tests.watching import codex_on, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -72,3 +73,31 @@ async def test_a_failed_run_names_the_path_of_a_broken_config_only_in_the_log(ca
     assert "…/config.toml" in receipt.reason
     assert str(model.home) not in repr(r.events)
     assert str(model.home / "config.toml") in caplog.text
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        store_key,
+        lambda model, token: store_account(model, "same", token),
+        lambda model, token: store_account(model, token, token),
+    ],
+    ids=["key", "same-account", "another-account"],
+)
+async def test_a_login_that_is_renewed_during_the_refused_call_pauses_nothing(store, monkeypatch):
+    async with model_with_login(monkeypatch) as model:
+        store(model, "made-up-old")
+        model.revoked.add("made-up-old")
+        gate = Gate()
+        model.add([gate, Fail(401, "this key has been revoked")])
+        async with watching(codex_on(model), queue=QueueSettings("followup", debounce_ms=0)) as r:
+            first = await r.say("one")
+            await gate.reached()
+            second = await r.say("two")
+            store(model, "made-up-new")
+            gate.release()
+            await r.event("run.ended")
+            assert not (await r.agent.status("s")).paused
+            assert await r.settled(first, second) == ["answered", "answered"]
+    assert model.keys[-1] == "made-up-new"
+    assert texts(model.prompts[-1]) == ["one", "two"]

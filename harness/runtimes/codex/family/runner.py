@@ -25,7 +25,7 @@ from harness.queue.facts import Doubtful, Missing
 from harness.queue.model import End, Ending, RunKind
 from harness.queue.work import Goal, GoalState
 from harness.runtimes.codex import refused_input, rollouts, stored_turns
-from harness.runtimes.codex.config import Login, with_remedy
+from harness.runtimes.codex.config import Login, is_refused_login, with_remedy
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.items import Deliveries
 from harness.runtimes.codex.family.owner import Owner, Shared, goal_in, unless_refused
@@ -120,6 +120,7 @@ class Runner:
             link = await self._prepare()
         if isinstance(link, Ending):
             return link
+        login = self._login.in_use
         try:
             await self._keep_bookmark()
             if self._shared.is_remote and run.kind is RunKind.AGENT and not self._family.unclaimed:
@@ -127,6 +128,8 @@ class Runner:
             with self._attached(link):
                 self._owner.observe(state.BeginTurn(run.goal))
                 ending = await self._follow(link)
+                if self._may_blame_login(ending) and self._login.is_renewed(link.client, login):
+                    return await self._leave_to_new_login(link, ending)
                 return await refused_input.take_out(link, self._records, self._settings, ending)
         except (CodexError, StopIgnored) as error:
             return await self._recover(await self._owner.leave(link, error), had_context)
@@ -168,6 +171,21 @@ class Runner:
         await self._owner.until_at_rest(link, lambda: turn_is_over(self._family))
         link.proven = True
         return turn.outcome
+
+    def _may_blame_login(self, ending: Ending) -> bool:
+        """When an account's token is replaced under a call, Codex gives its error no code."""
+        error = self._turn.error
+        is_uncoded = error is not None and error.codex_error_info in (None, "other")
+        return is_refused_login(ending) or (ending.status is End.FAILED and is_uncoded)
+
+    async def _leave_to_new_login(self, link: Link, ending: Ending) -> Ending:
+        """The next run takes up the new login, so the queue has no reason to pause.
+
+        After a lost run, the harness tries again whatever the model has not answered.
+        """
+        await self._records.flush()
+        await self._holds_earlier_deliveries(link)
+        return Ending(End.LOST, f"the login was renewed during a call that failed: {ending.reason}")
 
     async def _doubt_unechoed(self) -> None:
         """Codex adds a message to the history, and then echoes it. On a busy machine an interrupt
