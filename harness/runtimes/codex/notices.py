@@ -79,7 +79,7 @@ class Notices:
 
     def for_chat(self, text: str, cwd: str | None = None) -> str:
         """Take secrets and the server's paths out of Codex's words about a thread in `cwd`."""
-        folders = map(PurePath, filter(None, (self._home, self._folder, cwd)))
+        folders = [PurePath(each) for each in (self._home, self._folder, cwd) if each]
         return without_paths(self._redact(text), folders)
 
     def hear_untyped(self, notification: Notification) -> None:
