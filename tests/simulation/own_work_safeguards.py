@@ -7,15 +7,15 @@ _CODEX = "harness.runtimes.codex"
 OWN_WORK_SAFEGUARDS = {
     "end-the-subagents": Safeguard(
         f"{_CODEX}.family.step",
-        "if member.is_subagent and stop.scope.subagents:",
+        "if member.is_subagent and stop.scope.subagents and member.life is not Life.IDLE:",
         "if False:",
         "after stop",
         "subagents",
     ),
     "end-their-commands": Safeguard(
         f"{_CODEX}.family.step",
-        "if member.life is Life.IDLE and (scope.subagents or member.root in scope.background):",
-        "if False:",
+        "return member.life is Life.IDLE and (scope.subagents or member.root in scope.background)",
+        "return False",
         "after stop",
         "subagents",
     ),

@@ -3,10 +3,12 @@
 `state.py` explains the design. A stop goes like this:
 
 1. The step sees that the run is stopping, and asks for pauses, interrupts and the end of commands.
+   If the session has no run, the harness makes one of the kind `stop`.
 2. `Owner._stop` waits until the step says that all is quiet. If the connection drops meanwhile, it
    takes the next one and wants the same again.
 3. `take_snapshot` is how the step learns what no frame has told it, such as a subagent that began
-   while we were away, or a command of that subagent.
+   while we were away, or a command of that subagent. The runner takes the first one after it has
+   resumed the thread on a new connection, and the step asks for all later ones.
 4. On a local Codex, `/proc` is then searched for what Codex itself has lost track of.
 """
 
@@ -25,10 +27,11 @@ import protocol
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.queue.work import Activity, BackgroundCommand, Goal
 from harness.runtimes import commands
+from harness.runtimes.codex import skills
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.state import Family, Life, Scope, StopIgnored
 from harness.runtimes.codex.family.step import read_goal, step
-from harness.runtimes.codex.family.turn import begins_turn
+from harness.runtimes.codex.family.turn import TurnTracker, begins_turn
 from harness.runtimes.codex.records import Records
 from harness.runtimes.codex.requests import Answers
 from harness.runtimes.codex.settings import Settings
@@ -93,11 +96,11 @@ class Owner:
         """Others may read it. Only `observe` changes it."""
         self.active: ActiveRun | None = None
         self.own_work = own_work
-        """The latest run's line to the harness."""
+        """How the harness is told of work outside a run. It is the latest run's."""
         self.changed = Signal()
         self._shared = shared
         self._started_by: dict[str, OwnWork] = {}
-        """By member, the line of the run that led to it, whose sender decides its requests."""
+        """By member, that of the run which led to it, whose sender decides its requests."""
         self._unloaded: set[str] = set()
         """Subagents that Codex lists as no longer loaded. They may have left processes behind."""
         self._turn_ticks = 0
@@ -259,19 +262,19 @@ class Owner:
         if ending.status is End.ABANDONED:
             pass  # Codex is out of reach, or would not stop the turn.
         elif is_stopped:
-            ending = await self._stop(run, subagents=True) or ending
+            ending = await self._stop(run, ending, subagents=True)
         elif turn and turn.was_stopped:
-            ending = await self._stop(run, subagents=False) or ending
+            ending = await self._stop(run, ending, subagents=False)
         if self._shared.folder and (is_stopped or ending.status in (End.LOST, End.ABANDONED)):
             await self._end_orphans_of_run(run, began)
         return ending
 
-    async def _stop(self, run: Run, *, subagents: bool) -> Ending | None:
-        """Return an ending only if some of the work may still go on."""
+    async def _stop(self, run: Run, ending: Ending, *, subagents: bool) -> Ending:
+        """Return `ending`, or `ABANDONED` if some work may go on: the stop is then unconfirmed."""
         reason = ""
         for _ in range(_STOP_TRIES):
             if not (self.family.members or (run.ends_background and run.thread)):
-                return None
+                return ending
             try:
                 link = await self._shared.supervisor.link(even_if_leaving=True)
             except Unavailable as error:
@@ -283,7 +286,7 @@ class Owner:
                 scope = Scope(subagents=True, background=self.family.roots)
             try:
                 await self.make_quiet(link, scope)
-                return None
+                return ending
             except (CodexError, StopIgnored) as error:
                 reason = await self.leave(link, error)
         return Ending(End.ABANDONED, f"Codex would not stop all of the work: {reason}")
@@ -318,14 +321,20 @@ class Owner:
         if active is None or turn is None:
             raise SteerRefused(Fallback.TURN_ENDED)
         self.observe(state.SteerQueued(delivery))
-        while not (active.link and turn.id) or active.link.connection.failure:
-            await self.changed.wait()
-        link, root = active.link, self.family.root
+        inputs = _input(delivery)
+        if skills.may_name_one(delivery):
+            link, _ = await self._until_followed(active, turn)
+            options = self._shared.settings.options.given(active.run.setup)
+            inputs += await skills.load(link.client, delivery, options)
+            if active.run.stopping:
+                raise SteerRefused(Fallback.TURN_ENDED)
+        link, turn_id = await self._until_followed(active, turn)
+        root = self.family.root
         self.observe(state.SteerSent(delivery))
         if turn.outcome is not None or root is None:
             raise SteerRefused(Fallback.TURN_ENDED)
         try:
-            await link.client.steer_turn(root.id, turn.id, _input(delivery), client_id=delivery.id)
+            await link.client.steer_turn(root.id, turn_id, inputs, client_id=delivery.id)
         except (protocol.InputTooLarge, protocol.InvalidRequest) as error:
             raise InvalidDelivery(str(error)) from error
         except RpcError as error:
@@ -334,6 +343,12 @@ class Owner:
             # Codex may have it, and would double it. Its echo or the turn's end will tell.
             link.suspect.set()
             await anyio.sleep_forever()
+
+    async def _until_followed(self, active: ActiveRun, turn: TurnTracker) -> tuple[Link, str]:
+        """Wait for a live connection on which the turn's id is known."""
+        while not (active.link and turn.id) or active.link.connection.failure:
+            await self.changed.wait()
+        return active.link, turn.id
 
     # Outside a run
 

@@ -12,7 +12,7 @@ can also drop while all of it goes on. So one `Family` holds the whole picture, 
   another host differ only in their scope.
 - **It is level-triggered.** After every observation, the step compares what is wanted with what is
   known, and asks for whatever is still missing. A request that was lost is therefore simply made
-  again. Two things are never repeated: input, and an interrupt that Codex may have taken.
+  again. Input is never repeated. Nor, on one connection, is an interrupt that Codex may have taken.
 - **One resync.** Frames keep the family up to date. After any time without them, such as a first
   load, a reconnection or a restart of the host, a `Snapshot` does.
 - **A stop ends at a fixed point**: when a snapshot that was taken after the last known work had
@@ -94,7 +94,7 @@ class Member(Struct):
     """By item id."""
     ended_commands: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_ENDED_COMMANDS))
     """A snapshot can be older than the frame that told of a command's end."""
-    may_have_commands: bool = False
+    needs_cleaning: bool = False
     """Something may have started since Codex was last asked to end this thread's commands."""
     open_edits: dict[str, messages.Item] = {}
     """A subagent's request to approve an edit names only the item, which has the diff."""
@@ -148,14 +148,14 @@ class Stop(Struct):
     scope: Scope
     began_at: float
     checked_at: float
-    """When Codex last ended commands or gave a snapshot, after which its frames get a moment."""
+    """When `EndCommands` or `TakeSnapshot` was last answered. Polling waits a moment from then."""
     busy_at_tick: int
     """The last step at which something in the scope was known to be going."""
     is_done: bool = False
     failure: StopIgnored | None = None
     subagents: set[str] = set()
     commands: dict[str, BackgroundCommand] = {}
-    """These two are what it has ended."""
+    """The subagents and the background commands that it has set out to end."""
 
 
 class _UnclaimedTurn(Struct):
@@ -433,6 +433,7 @@ class Subscribed(Struct, frozen=True):
     """The session's thread has been started or resumed."""
 
     missed_work: bool
+    """It may have worked unheard, so it or a subagent may have a command that is not listed yet."""
 
 
 class Unsubscribed(Struct, frozen=True):

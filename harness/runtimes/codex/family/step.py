@@ -97,7 +97,7 @@ def read_goal(goal: messages.ThreadGoal) -> Goal:
 
 def _reconcile(family: Family, now: float) -> None:
     for member in family.members.values():
-        if member.life is Life.EXPECTED and _has_passed(family, member.deadline, now):
+        if member.life is Life.EXPECTED and _is_due_else_wait(family, member.deadline, now):
             _give_up_on_expected_turn(family, member)
     turn, root = family.turn, family.root
     if turn and turn.state is TurnState.DUE:
@@ -117,15 +117,15 @@ def _reconcile(family: Family, now: float) -> None:
 
 def _ask(family: Family, request: Request, now: float) -> bool:
     """Make the request, unless it is open, or has failed only a moment ago."""
-    if not _has_passed(family, family.asked.get(request), now):
+    if not _is_due_else_wait(family, family.asked.get(request), now):
         return False
     family.asked[request] = math.inf
     family.requests.append(request)
     return True
 
 
-def _has_passed(family: Family, time: float | None, now: float) -> bool:
-    """If it has not, the family takes another step when it has."""
+def _is_due_else_wait(family: Family, time: float | None, now: float) -> bool:
+    """Whether that time has come. If it has not, the family takes another step when it has."""
     if time is None or now >= time:
         return True
     if time < math.inf:
@@ -137,7 +137,7 @@ def _needs_snapshot(family: Family, now: float) -> bool:
     for member in family.members.values():
         if member.is_subagent and member.life is Life.RUNNING and not member.is_subscribed:
             return True
-    return family.recheck_at is not None and _has_passed(family, family.recheck_at, now)
+    return family.recheck_at is not None and _is_due_else_wait(family, family.recheck_at, now)
 
 
 def _start_turn(family: Family, turn: TurnTracker, now: float) -> None:
@@ -165,7 +165,9 @@ def _make_quiet(family: Family, stop: Stop, now: float) -> None:
         _end_own_turn(family, stop, turn, family.root, now)
     is_busy = False
     for member in family.members.values():
-        is_busy |= _end_work_of(family, stop, member, now)
+        # A turn can start commands until it has ended, so those come second.
+        if _end_turn_of(family, stop, member, now) or _end_commands_of(family, stop, member, now):
+            is_busy = True
     own_turn_goes_on = turn and (turn.is_under_way or turn.ending) and not turn_is_over(family)
     if is_busy or own_turn_goes_on:
         stop.busy_at_tick = family.tick
@@ -174,66 +176,72 @@ def _make_quiet(family: Family, stop: Stop, now: float) -> None:
     if is_confirmed or own_turn_goes_on or _is_ending_commands(family):
         return
     # What goes on may be something that no frame will tell us about, such as an unlisted command.
-    if not is_busy or _has_passed(family, stop.checked_at + _LOOK_AGAIN_S, now):
+    if not is_busy or _is_due_else_wait(family, stop.checked_at + _LOOK_AGAIN_S, now):
         _ask(family, state.TakeSnapshot(), now)
 
 
 def _end_own_turn(family: Family, stop: Stop, turn: TurnTracker, root: Member, now: float) -> None:
-    if turn.is_safe_to_interrupt or _has_passed(family, stop.began_at + ECHO_WAIT_S, now):
+    if turn.is_safe_to_interrupt or _is_due_else_wait(family, stop.began_at + ECHO_WAIT_S, now):
         _interrupt(family, stop, root, turn.started_id or turn.id, now)
 
 
-def _end_work_of(family: Family, stop: Stop, member: Member, now: float) -> bool:
-    """First a thread's goal, then its turn, then its commands. Say whether any is left."""
-    is_root = member is family.root
-    if member.is_subagent and stop.scope.subagents:
-        if member.life is not Life.IDLE:
-            stop.subagents.add(member.id)
-            if member.active_goal:
-                _ask(family, state.PauseGoal(member.id), now)
-            if member.life is Life.RUNNING:
-                _interrupt(family, stop, member, member.turn_id, now)
-            return True
-    elif is_root and stop.scope.other_turn:
+def _end_turn_of(family: Family, stop: Stop, member: Member, now: float) -> bool:
+    """Pause the thread's goal and interrupt its turn, if the scope says so. True until both end."""
+    if member.is_subagent and stop.scope.subagents and member.life is not Life.IDLE:
+        stop.subagents.add(member.id)
+        if member.active_goal:
+            _ask(family, state.PauseGoal(member.id), now)
         if member.life is Life.RUNNING:
             _interrupt(family, stop, member, member.turn_id, now)
-        if member.life is Life.RUNNING or not _goal_is_settled(family, member):
-            return True
-    spared = _spared_commands(family, stop.scope, member)
-    if spared is None:
+        return True
+    if member is family.root and stop.scope.other_turn:
+        if member.life is Life.RUNNING:
+            _interrupt(family, stop, member, member.turn_id, now)
+        return member.life is Life.RUNNING or not _goal_is_settled(family, member)
+    return False
+
+
+def _end_commands_of(family: Family, stop: Stop, member: Member, now: float) -> bool:
+    """Ask for the end of the thread's commands in the scope. True until they have ended."""
+    if not _covers_commands(family, stop.scope, member):
         return False
+    spared = _spared_commands(family, stop.scope, member)
     for command in state.background_commands(member):
         if command.id not in spared:
             stop.commands[command.id] = command
-    if member.may_have_commands and not _is_ending_commands(family, member.id):
-        member.may_have_commands = not _ask(family, state.EndCommands(member.id, spared), now)
-    is_ending = member.may_have_commands or _is_ending_commands(family, member.id)
-    return is_ending or not spared.issuperset(member.commands)
+    if _is_ending_commands(family, member.id):
+        return True
+    if member.needs_cleaning:
+        if _ask(family, state.EndCommands(member.id, spared), now):
+            member.needs_cleaning = False
+        return True
+    return not spared.issuperset(member.commands)
 
 
 def _interrupt(family: Family, stop: Stop, member: Member, turn_id: str | None, now: float) -> None:
     if member.deadline is None:
         member.deadline = now + family.interrupt_timeout_s
-    if _has_passed(family, member.deadline, now):
+    if _is_due_else_wait(family, member.deadline, now):
         stop.failure = StopIgnored(f"thread {member.id} ignored its interrupt")
     elif turn_id is not None:
         _ask(family, state.Interrupt(member.id, turn_id), now)
 
 
-def _spared_commands(family: Family, scope: Scope, member: Member) -> frozenset[str] | None:
-    """The commands of this thread that may go on, or `None` if the scope leaves it alone."""
+def _covers_commands(family: Family, scope: Scope, member: Member) -> bool:
     if member.is_subagent:
-        if member.life is Life.IDLE and (scope.subagents or member.root in scope.background):
-            return frozenset()
-        return None
-    ends_background = member.id in scope.background
+        return member.life is Life.IDLE and (scope.subagents or member.root in scope.background)
     ends_turn = scope.other_turn or (family.turn is not None and family.turn.was_stopped)
-    if not (ends_background or (ends_turn and member is family.root)):
-        return None
+    return member.id in scope.background or (ends_turn and member is family.root)
+
+
+def _spared_commands(family: Family, scope: Scope, member: Member) -> frozenset[str]:
+    """The commands of this thread that may go on."""
+    if not _covers_commands(family, scope, member):
+        return frozenset(member.commands)
     spared = set()
     for id, command in member.commands.items():
         if command.state is CommandState.BACKGROUND:
-            if not ends_background:
+            if member.id not in scope.background:
                 spared.add(id)
         elif family.unclaimed.has(command.turn_id) and not scope.other_turn:
             spared.add(id)  # That turn gets a run of its own, which decides.
@@ -262,9 +270,8 @@ def _want_quiet(family: Family, scope: Scope | None, now: float) -> None:
 
 
 def _note_commands_to_end(family: Family, scope: Scope, member: Member, running: set[str]) -> None:
-    spared = _spared_commands(family, scope, member)
-    if spared is not None and running - spared:
-        member.may_have_commands = True
+    if running - _spared_commands(family, scope, member):
+        member.needs_cleaning = True
 
 
 # The goal. Codex starts a goal's next turn the moment one ends, before any client can answer. So a
@@ -362,7 +369,7 @@ def _observe(family: Family, observation: Observation, now: float) -> None:
 def _observe_root(family: Family, root: Member, observation: Observation, now: float) -> None:
     match observation:
         case state.Subscribed():
-            root.is_subscribed = root.may_have_commands = True
+            root.is_subscribed = root.needs_cleaning = True
             family.needs_recovery, family.lost_turn = False, None
             if observation.missed_work:
                 family.recheck_at = now + LISTED_WITHIN_S
@@ -499,7 +506,7 @@ def _end_run(family: Family, ending: Ending | None, now: float) -> None:
 
 
 def _use_thread(family: Family, thread: str) -> None:
-    root = family.members.setdefault(thread, Member(thread, thread, may_have_commands=True))
+    root = family.members.setdefault(thread, Member(thread, thread, needs_cleaning=True))
     root.idle_since = None
     if root is not family.root:
         family.root, family.goal_change = root, GoalChange.NONE
@@ -600,7 +607,7 @@ def _note_failure(family: Family, request: Request, error: CodexError, now: floa
         case _:
             family.asked[request] = now + _RETRY_S
             if isinstance(request, state.EndCommands) and request.thread in family.members:
-                family.members[request.thread].may_have_commands = True
+                family.members[request.thread].needs_cleaning = True
 
 
 def _note_failed_interrupt(
@@ -638,20 +645,24 @@ def _note_snapshot(family: Family, snapshot: state.Snapshot, now: float) -> None
         member = family.members.get(thread)
         if member is None:
             continue
-        has_newer_frames = member.life_changed_at_tick > snapshot.began_at_tick
         if member.is_subagent and not member.is_subscribed:
+            # It has worked unheard, so it may have begun a command that Codex does not list yet.
             if member.life is not Life.IDLE or found.status == "active":
                 family.recheck_at = now + LISTED_WITHIN_S
             member.is_subscribed = found.status == "active"
-        if has_newer_frames or found.status is None:
-            pass
-        elif found.status == "notLoaded" and member.is_subagent:
-            _forget(family, thread)
-        elif found.status == "active" and member.life is not Life.RUNNING:
-            _note_turn(family, member, found.turn_id)
-        elif found.status != "active" and member.life is Life.RUNNING:
-            _set_life(family, member, Life.IDLE)
+        has_newer_frames = member.life_changed_at_tick > snapshot.began_at_tick
+        if found.status and not has_newer_frames:
+            _note_status(family, member, found)
         _note_listed_commands(family, member, found.commands, snapshot)
+
+
+def _note_status(family: Family, member: Member, found: state.ThreadSnapshot) -> None:
+    if found.status == "notLoaded" and member.is_subagent:
+        _forget(family, member.id)
+    elif found.status == "active" and member.life is not Life.RUNNING:
+        _note_turn(family, member, found.turn_id)
+    elif found.status != "active" and member.life is Life.RUNNING:
+        _set_life(family, member, Life.IDLE)
 
 
 def _note_listed_commands(
@@ -660,19 +671,19 @@ def _note_listed_commands(
     stop, gone = family.stop, []
     if listed is None:
         # Nothing more can be learnt, so a stop gives up on the commands that it has tried to end.
-        spared = None
+        spared = frozenset(member.commands)
         if stop:
             spared = _spared_commands(family, stop.scope, member)
-        known = member.commands.items()
-        listed = {id: it.text for id, it in known if spared is None or id in spared}
+        listed = {id: member.commands[id].text for id in spared}
     for id, command in list(member.commands.items()):
         if id not in listed and _would_be_listed(family, member, command, snapshot.began_at):
             del member.commands[id]
             if command.state is CommandState.BACKGROUND and not (stop and id in stop.commands):
                 gone.append(BackgroundCommand(id, command.text))
-    why = "while Codex was out of sight, or loaded the thread afresh"
-    family.reports.append(state.WorkEnded(why, gone))
-    # In a turn, an unknown command may be a stopped one's, which must not pass for one to spare.
+    if gone:
+        why = "while Codex was out of sight, or loaded the thread afresh"
+        family.reports.append(state.WorkEnded(why, gone))
+    # During a run, an unknown command may belong to a stopped turn, so it is not `BACKGROUND`.
     unknown = CommandState.LISTED
     if snapshot.is_between_runs and not member.is_subagent:
         unknown = CommandState.BACKGROUND
@@ -755,16 +766,16 @@ def _set_life(family: Family, member: Member, life: Life, deadline: float | None
 
 def _note_turn(family: Family, member: Member, turn_id: str) -> None:
     _set_life(family, member, Life.RUNNING)
-    member.turn_id, member.may_have_commands = turn_id, True
+    member.turn_id, member.needs_cleaning = turn_id, True
 
 
 def _hear_status(family: Family, member: Member, status: str) -> None:
     """Every connection hears this of every thread. It matters where we hear nothing else."""
-    if not member.is_subagent:
+    if member.is_subscribed or not member.is_subagent:
         return
-    if status == "active" and not member.is_subscribed:
+    if status == "active":
         _note_turn(family, member, "")
-    elif status != "active" and member.life is Life.RUNNING and not member.is_subscribed:
+    elif member.life is Life.RUNNING:
         _set_life(family, member, Life.IDLE)
 
 
@@ -786,7 +797,7 @@ def _hear_item_start(member: Member, event: messages.ItemStarted, now: float) ->
         if item.process_id:
             stage = CommandState.STARTING
         member.commands[item.id] = _command(item.command, stage, now, event.turn_id)
-        member.may_have_commands = True
+        member.needs_cleaning = True
     elif item.changes and member.is_subagent and len(member.open_edits) < _MAX_OPEN_TOOLS:
         member.open_edits[item.id] = item
 
@@ -810,7 +821,7 @@ def _note_approval(family: Family, approved: state.CommandApproved, now: float) 
     member = family.members.get(approved.thread)
     if member and approved.call_id not in member.ended_commands:
         command = _command(approved.text, CommandState.STARTING, now, approved.turn_id)
-        member.commands[approved.call_id], member.may_have_commands = command, True
+        member.commands[approved.call_id], member.needs_cleaning = command, True
 
 
 def _command(text: str, stage: CommandState, now: float, turn_id: str | None = None) -> Command:
