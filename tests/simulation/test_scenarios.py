@@ -287,10 +287,12 @@ def test_an_unanswered_pause_is_repeated(seed, cause, fate):
         else:
             scene.drop_first_held(overloaded=fate == "turned away")
             scene.release()
-        await scene.until(lambda: turn.thread.goal.status == "paused")
         if cause == "a stop":
             await scene.until(has_stopped)
+            if turn.thread.goal.status != "paused":
+                scene.broken("after stop", "the goal is active, and the next resume would wake it")
         else:
+            await scene.until(lambda: turn.thread.goal.status == "paused")
             if turn.thread.turn:
                 await scene.answer(turn.thread.turn)
             await scene.next_turn("waits")

@@ -288,6 +288,14 @@ def test_a_recovery_does_not_take_the_ending_of_a_goals_later_turn():
     assert tracker.outcome == Ending(End.LOST, "it died")
 
 
+def test_a_turn_that_shows_none_of_the_deliveries_answers_no_message():
+    tracker = TurnTracker(RunKind.RECOVER, None, ["a"])
+    tracker.attach()
+    tracker.find_running(*stored(command("completed")), Deliveries(["a"]))
+    facts = hear(tracker, *whole(said("Hi")), turn_completed())
+    assert (facts[-1], tracker.outcome.status) == (events.Reply(text="Hi"), End.LOST)
+
+
 def answers_of(facts):
     return [fact.text for fact in facts if isinstance(fact, Replied)]
 

@@ -263,6 +263,7 @@ class TurnTracker:
             if self.state is TurnState.PICKED_UP_SILENT and ending.status is End.COMPLETED:
                 ending = Ending(End.LOST, "its turn was cut short")
             if self.items.is_unproven and ending.status is End.COMPLETED:
+                self.items.finish(completed=True)  # Its last message is a reply, to no message.
                 ending = Ending(End.LOST, "its turn was not found again")
             # An interrupt can cut an echo in two.
             self.items.facts += map(Entered, sorted(self.items.half_echoed))
