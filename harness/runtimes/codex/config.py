@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -85,6 +86,34 @@ async def read_config(client: CodexClient, cwd: str | None = None) -> dict[str, 
     with suppress(RpcError):
         return (await client.request(READ_CONFIG, params)).get("config") or {}
     return {}
+
+
+async def config_of_thread(client: CodexClient, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The configuration that a thread gets from a start, resume or fork with these `params`."""
+    files = await read_config(client, params.get("cwd"))
+    return merged(files, as_tables(params.get("config") or {}))
+
+
+def as_tables(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Codex applies dotted keys in any order, so one could replace a table that another fills."""
+    tables: dict[str, Any] = {}
+    for key, value in config.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        tables = merged(tables, value)
+    return tables
+
+
+def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(below)
+    for name, value in above.items():
+        if isinstance(value, Mapping):
+            under = result.get(name)
+            if not isinstance(under, Mapping):
+                under = {}
+            value = merged(under, value)
+        result[name] = value
+    return result
 
 
 def _around(folder: Path, projects: dict[str, Any]) -> dict[str, Any]:

@@ -18,9 +18,10 @@ from harness.runtimes.codex import descriptors
 from harness.runtimes.codex.config import LocalConfig, Login, RemoteConfig, Unwatched
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.owner import Owner, Shared
-from harness.runtimes.codex.family.runner import Runner, unless_stopped
+from harness.runtimes.codex.family.runner import Runner
 from harness.runtimes.codex.guard import open_guard, refuse_if_hooks_are_off
 from harness.runtimes.codex.launch import Arguments, Launcher, check_version
+from harness.runtimes.codex.loading import Loader, unless_stopped
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.records import Records
 from harness.runtimes.codex.requests import tool_spec
@@ -69,6 +70,7 @@ class Server:
             ThreadOptions(given.thread_options, config, [tool_spec(tool) for tool in tools]),
             _watch_config(launcher),
             self._notices.usage,
+            Loader(given.request_timeout_s),
             on_cassette=bool(launcher.record or launcher.replay),
         )
         self.threads = StoredThreads(self.supervisor, self._settings, self._redactor)

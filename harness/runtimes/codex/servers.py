@@ -16,8 +16,8 @@ from harness.errors import ConfigError, StartupError
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.codex import travel
 from harness.runtimes.codex.deleting import Deletion, is_unfinished
-from harness.runtimes.codex.family.runner import unless_stopped
 from harness.runtimes.codex.launch import Arguments
+from harness.runtimes.codex.loading import unless_stopped
 from harness.runtimes.codex.server import Server
 from harness.runtimes.codex.supervisor import Unavailable
 from harness.runtimes.codex.threads import find_thread

@@ -13,6 +13,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -23,9 +24,10 @@ from msgspec.structs import replace
 from harness.events import Notice
 from harness.runtimes.codex import stored_turns
 from harness.runtimes.codex.bounded import remember
-from harness.runtimes.codex.config import Stamp, Unwatched
+from harness.runtimes.codex.config import Stamp, Unwatched, as_tables, config_of_thread, merged
 from harness.runtimes.codex.guard import Guard
 from harness.runtimes.codex.launch import READ_CONFIG
+from harness.runtimes.codex.loading import Loader
 from harness.runtimes.codex.names import ONE_PROVIDER
 from harness.runtimes.codex.notices import UsageCounter
 from harness.runtimes.codex.records import UNKNOWN, Briefing, Records
@@ -87,36 +89,14 @@ class ThreadOptions(Struct):
             of_run.pop("approvals_reviewer", None)  # It would let a model settle the requests.
         if setup.effort:
             of_run["model_reasoning_effort"] = setup.effort
-        config = _merged(as_tables(self.config), of_run)
+        config = merged(as_tables(self.config), of_run)
         if self.guard is None:
             return config
         if "hooks" in of_run:
             raise Unavailable(
                 "with guard, set hooks in Codex's own files: a profile's config would replace ours"
             )
-        return _merged(config, self.guard.config)
-
-
-def as_tables(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Codex applies dotted keys in any order, so one could replace a table that another fills."""
-    tables: dict[str, Any] = {}
-    for key, value in config.items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        tables = _merged(tables, value)
-    return tables
-
-
-def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(below)
-    for name, value in above.items():
-        if isinstance(value, Mapping):
-            under = merged.get(name)
-            if not isinstance(under, Mapping):
-                under = {}
-            value = _merged(under, value)
-        merged[name] = value
-    return merged
+        return merged(config, self.guard.config)
 
 
 def _without_unset(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -211,10 +191,12 @@ class Settings:
         options: ThreadOptions,
         config: Unwatched,
         usage: UsageCounter,
+        loader: Loader,
         *,
         on_cassette: bool,
     ) -> None:
         self.options = options
+        self.loader = loader
         self._config = config
         self._usage = usage
         self._checked: dict[str, _Basis] = {}
@@ -225,13 +207,14 @@ class Settings:
         self._asked: Link | None = None
         self._known: OrderedDict[bytes, InForce] = OrderedDict()
 
-    async def start(self, link: Link, setup: Setup) -> str:
+    async def start(self, link: Link, run: Run) -> str:
         """Start a thread, and return its id."""
+        setup = run.setup
         basis = await self._basis(link, setup)
         params, tools = self.options.given(setup), self.options.tools_for(setup)
         if tools:
             params["dynamicTools"] = tools
-        reply = await link.client.request("thread/start", params)
+        reply = await self._load(link, run, "thread/start", params, can_stop=True)
         thread, found = read_in_force("thread/start", reply)
         await self._refuse_if_wider(link, thread, found, setup)
         if setup != NO_SETUP and not self._on_cassette:
@@ -244,15 +227,17 @@ class Settings:
         """Whether the thread was loaded under this setup, and under today's configuration."""
         return self._checked.get(thread) == await self._basis(link, setup)
 
-    async def resume(self, link: Link, thread: str, setup: Setup, *, with_turn: bool) -> Resumed:
+    async def resume(self, link: Link, run: Run, *, with_turn: bool) -> Resumed:
         """Codex takes the settings only if the thread is idle, and nobody is subscribed to it."""
+        thread, setup = run.thread, run.setup
+        assert thread
         basis, today = await self._today(link, setup)
         options = self.options.given(setup)
         # Naming more would make a remote Codex load the thread afresh, which ends its commands.
         if self._checked.pop(thread, None) != basis:
             options = self._in_full(today, setup)
         try:
-            resumed, found = await _resume(link, thread, options, with_turn=with_turn)
+            resumed, found = await self._resume(link, run, options, with_turn=with_turn)
         except RpcError as error:
             if _refuses_provider(error, today.model_provider):
                 raise Unavailable(f"{error} {ONE_PROVIDER}") from error  # A copy would not help.
@@ -286,8 +271,8 @@ class Settings:
             return False
         basis, today = await self._today(link, run.setup)
         await self.unsubscribe(link, thread)
-        resumed, found = await _resume(
-            link, thread, self._in_full(today, run.setup), with_turn=False
+        resumed, found = await self._resume(
+            link, run, self._in_full(today, run.setup), with_turn=False
         )
         if resumed.thread.status.type == "systemError":
             # Codex does not load a thread afresh while its last turn is a failed one.
@@ -329,13 +314,13 @@ class Settings:
         params = {"threadId": thread, "excludeTurns": True} | self._in_full(today, setup)
         if before:
             params["beforeTurnId"] = before
-        return read_in_force("thread/fork", await link.client.request("thread/fork", params))[0]
+        return read_in_force("thread/fork", await self._load(link, None, "thread/fork", params))[0]
 
     async def _fork(self, link: Link, records: Records) -> InForce:
         run = records.run
         basis, today = await self._today(link, run.setup)
         params = {"threadId": run.thread, "excludeTurns": True, "deferGoalContinuation": True}
-        reply = await link.client.request("thread/fork", params | self._in_full(today, run.setup))
+        reply = await self._load(link, run, "thread/fork", params | self._in_full(today, run.setup))
         copy, found = read_in_force("thread/fork", reply)
         if found.permissions() != today.permissions():
             await self.unsubscribe(link, copy)
@@ -343,6 +328,40 @@ class Settings:
         await self._accept(link, copy, basis, found)
         await records.bind(copy)
         return today
+
+    async def _resume(
+        self, link: Link, run: Run, options: Mapping[str, Any], *, with_turn: bool
+    ) -> tuple[Resumed, InForce]:
+        assert run.thread
+        # A run that looks for its turn must find it even after a stop, in order to end it.
+        load = partial(self._load, link, run, can_stop=not with_turn)
+        resumed, reply = await stored_turns.resume(
+            link.client, run.thread, options, with_turn=with_turn, load=load
+        )
+        return resumed, read_in_force("thread/resume", reply)[1]
+
+    async def _load(
+        self,
+        link: Link,
+        run: Run | None,
+        method: str,
+        params: dict[str, Any],
+        *,
+        can_stop: bool = False,
+    ) -> Any:
+        return await self.loader.request(link, method, params, run, can_stop=can_stop)
+
+    async def _start_throwaway(self, link: Link, setup: Setup) -> Any:
+        """Return Codex's reply. The thread is not stored, and the caller unsubscribes from it."""
+        params = self.options.given(setup) | {"ephemeral": True}
+        servers = None
+        if not self._on_cassette:
+            servers = (await config_of_thread(link.client, params)).get("mcp_servers")
+        if servers:
+            # It needs no tools, and a required MCP server would make the run wait twice.
+            off = {"mcp_servers": {name: {"enabled": False} for name in servers}}
+            params["config"] = merged(as_tables(params.get("config", {})), off)
+        return await self.loader.request(link, "thread/start", params, None, can_stop=False)
 
     async def _accept(self, link: Link, thread: str, basis: _Basis, found: InForce) -> None:
         """Every thread passes here before it gets input."""
@@ -362,8 +381,7 @@ class Settings:
             known, key = self._known_on(link), self._key(basis)
             today = known.get(key)
             if today is None:
-                params = self.options.given(setup) | {"ephemeral": True}
-                reply = await link.client.request("thread/start", params)
+                reply = await self._start_throwaway(link, setup)
                 throwaway, today = read_in_force("thread/start", reply)
                 await self._refuse_if_wider(link, throwaway, today, setup)
                 await self.unsubscribe(link, throwaway)
@@ -451,13 +469,6 @@ def _digest(setup: Setup) -> str:
     if not text:
         return ""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
-
-
-async def _resume(
-    link: Link, thread: str, options: Mapping[str, Any], *, with_turn: bool
-) -> tuple[Resumed, InForce]:
-    resumed, reply = await stored_turns.resume(link.client, thread, options, with_turn=with_turn)
-    return resumed, read_in_force("thread/resume", reply)[1]
 
 
 def _refuses_provider(error: RpcError, wanted: str | None) -> bool:

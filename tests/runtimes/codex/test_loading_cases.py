@@ -1,16 +1,36 @@
 """Starting Codex and loading threads on it, each case judged through the public API."""
 
+import functools
 import logging
+import sys
 
+import anyio
 import pytest
 
 from harness import CodexRuntime, Harness, QueueSettings, StartupError
-from harness.testing import Fail, Gate, ScriptedModel
+from harness.testing import Fail, Gate, ScriptedModel, shell
 from tests.runtimes.codex.logins import model_with_login, store_account, store_key
 from tests.runtimes.codex.provider import configure
-from tests.watching import codex_on, texts, watching
+from tests.watching import codex_on, scripted_harness, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+# It ends with its folder at the latest.
+SERVE = shell("touch serving; while [ -e serving ]; do sleep 0.1; done", yield_time_ms=250)
+
+SLOW_MCP_SERVER = """
+import json, os, sys, time
+print("started", file=open(sys.argv[1], "a"), flush=True)
+while not os.path.exists(sys.argv[2]):
+    time.sleep(0.02)
+about = {"name": "atlas", "version": "1"}
+hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+tools = {"tools": [{"name": "find", "inputSchema": {"type": "object"}}]}
+for request in map(json.loads, sys.stdin):
+    if "id" in request:
+        result = {"initialize": hello, "tools/list": tools}.get(request["method"], {})
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
 
 
 async def answered(r, text):
@@ -101,3 +121,52 @@ async def test_a_login_that_is_renewed_during_the_refused_call_pauses_nothing(st
             assert await r.settled(first, second) == ["answered", "answered"]
     assert model.keys[-1] == "made-up-new"
     assert texts(model.prompts[-1]) == ["one", "two"]
+
+
+def slow_server(folder, **settings):
+    """It notes each of its starts in `starts`, and answers once the file `ready` exists."""
+    args = ["-c", SLOW_MCP_SERVER, str(folder / "starts"), str(folder / "ready")]
+    atlas = {"command": sys.executable, "args": args, "required": True, "startup_timeout_sec": 60}
+    return {"config": {"mcp_servers.atlas": atlas | settings}, "request_timeout_s": 2}
+
+
+async def test_a_required_mcp_server_may_take_longer_than_a_request(tmp_path):
+    async with scripted_harness(functools.partial(codex_on, **slow_server(tmp_path))) as r:
+        receipt = await r.say("hello")
+        notice = await r.event("notice", code="mcp_starting")
+        await anyio.sleep(1.5)  # The notice comes at half of the request's own deadline.
+        (tmp_path / "ready").touch()
+        assert await r.settled(receipt) == ["answered"]
+    assert (tmp_path / "starts").read_text().split() == ["started"]
+    assert "mcp__atlas" in str(r.model.prompts[0].body["tools"])
+    assert (r.all("notice"), "atlas" in notice.text) == ([notice], True)
+
+
+async def test_a_required_mcp_server_that_never_starts_is_named_and_tried_once(tmp_path):
+    options = slow_server(tmp_path, startup_timeout_sec=2)
+    async with scripted_harness(functools.partial(codex_on, **options)) as r:
+        receipt = await r.say("hello")
+        assert await r.settled(receipt) == ["failed"]
+    assert "atlas" in receipt.reason
+    assert (tmp_path / "starts").read_text().split() == ["started"]
+
+
+@pytest.mark.parametrize("earlier", [[], ["first"]], ids=["start", "resume"])
+async def test_a_stop_ends_the_wait_for_an_mcp_server(tmp_path, earlier):
+    stored = {"state_dir": tmp_path / "state"}
+    async with ScriptedModel() as model:
+        for text in earlier:
+            async with watching(codex_on(model), **stored) as r:
+                await answered(r, text)
+        runtime = codex_on(model, **slow_server(tmp_path))
+        async with watching(runtime, **stored) as r:
+            stopped = await r.say("stopped")
+            await r.event("notice", code="mcp_starting")
+            await r.say("/stop")
+            assert await r.settled(stopped) == ["cancelled"]
+            assert (tmp_path / "starts").read_text().split() == ["started"]
+            following = await r.say("next")
+            await r.event("notice", 2, code="mcp_starting")
+            (tmp_path / "ready").touch()
+            assert await r.settled(following) == ["answered"], following.reason
+    assert texts(model.prompts[-1]) == [*earlier, "next"]

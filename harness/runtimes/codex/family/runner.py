@@ -12,10 +12,9 @@ a gap read the stored history. It changes the family only through its owner.
 
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 import anyio
 from msgspec.structs import replace
@@ -23,7 +22,7 @@ from msgspec.structs import replace
 from harness.events import Notice
 from harness.queue.facts import Doubtful, Missing
 from harness.queue.model import End, Ending, RunKind
-from harness.queue.work import Goal, GoalState
+from harness.queue.work import Activity, Goal, GoalState
 from harness.runtimes.codex import refused_input, rollouts, stored_turns
 from harness.runtimes.codex.config import Login, is_refused_login, with_remedy
 from harness.runtimes.codex.family import state
@@ -32,21 +31,18 @@ from harness.runtimes.codex.family.owner import Owner, Shared, goal_in, unless_r
 from harness.runtimes.codex.family.state import Scope, StopIgnored
 from harness.runtimes.codex.family.step import turn_is_over
 from harness.runtimes.codex.family.turn import PROMPTED_BY_CODEX, TurnTracker
+from harness.runtimes.codex.loading import LoadStopped, unless_stopped
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.records import Bookmark, Records
 from harness.runtimes.codex.settings import NO_SETUP, ProviderChanged
 from harness.runtimes.codex.stored_turns import History, Resumed
 from harness.runtimes.codex.supervisor import Link, Unavailable
-from harness.runtimes.contract import Run
 from protocol import CodexClient, CodexError, FrameTooLarge, RpcError, ThreadBusy, ThreadGone
 from protocol.messages import Thread, Turn
-from protocol.tasks import background
 
 TRIES = 8
 _POLL_S = 0.2
 _BUSY_WAIT_S = 15
-
-T = TypeVar("T")
 
 log = logging.getLogger("midturn.codex")
 
@@ -230,6 +226,11 @@ class Runner:
                 if ending:
                     self._owner.observe(state.ThreadIdle())
                 return ending or link
+            except LoadStopped:
+                if run.thread and self._family.activity(run.thread) == Activity():
+                    # It is not loaded yet, so the stop has nothing to ask about it.
+                    self._owner.observe(state.ForgetThread(run.thread))
+                return Ending(End.INTERRUPTED)
             except StopIgnored:
                 failure = Unavailable("it would not stop the work of an earlier run")
                 break
@@ -244,6 +245,7 @@ class Runner:
         run = self._run
         is_whole = True
         if run.thread:
+            await self._settings.loader.finish_abandoned(run)
             is_whole = await self._bring_up_to_date(link)
         if run.thread is None:
             is_whole = is_whole and await self._holds_earlier_deliveries(link)
@@ -255,7 +257,7 @@ class Runner:
         return None
 
     async def _start_thread(self, link: Link) -> None:
-        thread = await self._settings.start(link, self._run.setup)
+        thread = await self._settings.start(link, self._run)
         self._owner.observe(state.UseThread(thread))
         self._owner.observe(state.Subscribed(missed_work=False))
         self._owner.observe(state.ThreadReady(self._run.setup))
@@ -329,9 +331,7 @@ class Runner:
         deadline = anyio.current_time() + _BUSY_WAIT_S
         while True:
             try:
-                resumed = await self._settings.resume(
-                    link, self._thread, self._run.setup, with_turn=with_turn
-                )
+                resumed = await self._settings.resume(link, self._run, with_turn=with_turn)
             except ProviderChanged:
                 await self._settings.change_provider(link, self._records)
                 return None
@@ -593,16 +593,3 @@ def _why_ended(handover: Scope) -> str:
     if handover.subagents:
         return "since a run of another role begins"
     return "since the session's settings have changed"
-
-
-async def unless_stopped(run: Run, wait: Callable[[], Awaitable[T]]) -> T | None:
-    """Return `None` if the run is stopped first."""
-    async with background() as tasks:
-
-        async def give_up() -> None:
-            await run.wait_stopping()
-            tasks.cancel_scope.cancel()
-
-        tasks.start_soon(give_up)
-        return await wait()
-    return None
