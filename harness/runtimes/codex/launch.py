@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 PROBE = "thread/loaded/list"
 """The request that shows whether a server lives. Cassettes leave it out."""
 READ_CONFIG = "config/read"
+WATCH_FILE = "fs/watch"
+UNWATCH_FILE = "fs/unwatch"
+FILE_METADATA = "fs/getMetadata"
 OLDEST_SUPPORTED = "0.167.0"
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -75,7 +78,9 @@ class Launcher:
         elif self.record:
             self._recorder = Recorder(self.record, paths=paths, ignore=[PROBE])
         if self._recorder and self.url:
-            self._recorder.leave_out(READ_CONFIG)
+            # These only notice changes on the server's machine, and a replay has none.
+            for method in (READ_CONFIG, WATCH_FILE, UNWATCH_FILE, FILE_METADATA):
+                self._recorder.leave_out(method)
         if isinstance(self.replay, Player):
             self._player = self.replay
         elif self.replay:

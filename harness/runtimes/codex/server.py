@@ -15,6 +15,7 @@ from harness.queue.model import Ending, RunKind
 from harness.queue.work import Activity
 from harness.runtimes import commands
 from harness.runtimes.codex import descriptors
+from harness.runtimes.codex.agents_md import AgentsMd, Files, LocalFiles, RemoteFiles
 from harness.runtimes.codex.config import LocalConfig, Login, RemoteConfig, Unwatched
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.owner import Owner, Shared
@@ -71,6 +72,7 @@ class Server:
             _watch_config(launcher),
             self._notices.usage,
             Loader(given.request_timeout_s),
+            AgentsMd(_watch_files(launcher), is_remote=is_remote),
             on_cassette=bool(launcher.record or launcher.replay),
         )
         self.threads = StoredThreads(self.supervisor, self._settings, self._redactor)
@@ -130,7 +132,7 @@ class Server:
             env |= guard.env
         async with protocol.connect(
             launcher.connection(await launcher.args(given.config), env),
-            on_notification=self.router.hear,
+            on_notification=self._hear,
             on_request=self.router.answer,
             timeout_s=given.request_timeout_s,
         ) as client:
@@ -139,9 +141,14 @@ class Server:
             if launcher.local:
                 descriptors.raise_limit(client.connection.pid)
             self._login.connected(client)
+            self._settings.agents_md.connected()
             if guard:
                 await refuse_if_hooks_are_off(client)
             yield client
+
+    def _hear(self, notification: protocol.Notification) -> None:
+        self._settings.agents_md.hear(notification)
+        self.router.hear(notification)
 
     def _end_detached_commands(self) -> None:
         """Codex ends its commands as it exits, but not those that have detached themselves.
@@ -298,3 +305,11 @@ def _watch_config(launcher: Launcher) -> Unwatched:
     if launcher.url and not launcher.replay:
         return RemoteConfig(launcher.cwd)
     return Unwatched()
+
+
+def _watch_files(launcher: Launcher) -> Files:
+    if launcher.local:
+        return LocalFiles()
+    if launcher.url and not launcher.replay:
+        return RemoteFiles()
+    return Files()

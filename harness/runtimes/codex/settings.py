@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.runtimes.codex import stored_turns
+from harness.runtimes.codex.agents_md import AgentsMd, message_for
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import Stamp, Unwatched, as_tables, config_of_thread, merged
 from harness.runtimes.codex.guard import Guard
@@ -192,11 +193,13 @@ class Settings:
         config: Unwatched,
         usage: UsageCounter,
         loader: Loader,
+        agents_md: AgentsMd,
         *,
         on_cassette: bool,
     ) -> None:
         self.options = options
         self.loader = loader
+        self.agents_md = agents_md
         self._config = config
         self._usage = usage
         self._checked: dict[str, _Basis] = {}
@@ -221,6 +224,7 @@ class Settings:
             # This saves a throwaway thread, or not, by the order in which the sessions come.
             remember(self._known_on(link), self._key(basis), found, _MAX_KNOWN)
         await self._accept(link, thread, basis, found)
+        self.agents_md.started(thread)
         return thread
 
     async def hold_for(self, link: Link, thread: str, setup: Setup) -> bool:
@@ -253,6 +257,7 @@ class Settings:
 
     async def unsubscribe(self, link: Link, thread: str) -> None:
         self.forget(thread)
+        self.agents_md.unsubscribed(thread)
         with suppress(RpcError):  # If it mattered, the next resume's reply shows it.
             await link.client.request("thread/unsubscribe", {"threadId": thread})
 
@@ -349,7 +354,10 @@ class Settings:
         *,
         can_stop: bool = False,
     ) -> Any:
-        return await self.loader.request(link, method, params, run, can_stop=can_stop)
+        files = await self.agents_md.look(link.client, params.get("cwd"))
+        reply = await self.loader.request(link, method, params, run, can_stop=can_stop)
+        await self.agents_md.loaded(link.client, read_in_force(method, reply)[0], reply, files)
+        return reply
 
     async def _start_throwaway(self, link: Link, setup: Setup) -> Any:
         """Return Codex's reply. The thread is not stored, and the caller unsubscribes from it."""
@@ -441,6 +449,15 @@ class Settings:
         if lacking:
             text = f"Codex cannot add tools to a conversation. To use {lacking}, send /new."
             run.emit(Notice(code="tools_missing", text=text))
+
+    async def update_agents_md(self, link: Link, records: Records) -> None:
+        async def read_text() -> str:
+            # Which files count depends on Codex's own rules, so a throwaway thread names them.
+            reply = await self._start_throwaway(link, records.run.setup)
+            await self.unsubscribe(link, read_in_force("thread/start", reply)[0])
+            return await message_for(link.client, self.options.given(records.run.setup), reply)
+
+        await self.agents_md.update(link.client, records, read_text)
 
     async def _runtimes_instructions(self, link: Link, setup: Setup) -> str:
         if _INSTRUCTIONS in self.options.config:

@@ -9,9 +9,11 @@ import pytest
 
 from harness import CodexRuntime, Harness, QueueSettings, StartupError
 from harness.testing import Fail, Gate, ScriptedModel, shell
+from protocol import CodexClient
 from tests.runtimes.codex.logins import model_with_login, store_account, store_key
 from tests.runtimes.codex.provider import configure
-from tests.watching import codex_on, scripted_harness, texts, watching
+from tests.runtimes.remote.network import remote
+from tests.watching import codex_on, eventually, scripted_harness, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -170,3 +172,88 @@ async def test_a_stop_ends_the_wait_for_an_mcp_server(tmp_path, earlier):
             (tmp_path / "ready").touch()
             assert await r.settled(following) == ["answered"], following.reason
     assert texts(model.prompts[-1]) == [*earlier, "next"]
+
+
+def instructions(prompt):
+    parts = [part.get("text", "") for item in prompt.input for part in item.get("content") or ()]
+    return [text for text in parts if text.startswith("# AGENTS.md")]
+
+
+async def commands_running(r):
+    thread = {"threadId": (await r.agent.status("s")).thread}
+    return len((await r.agent.runtime.request("thread/backgroundTerminals/list", thread))["data"])
+
+
+@pytest.mark.parametrize("script", [(), (SERVE, "serving")], ids=["idle", "serving"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("Use npm.", "Use yarn."), ("", "Use yarn."), ("Use npm.", "")],
+    ids=["edited", "created", "deleted"],
+)
+async def test_a_change_of_agents_md_holds_from_the_next_message(before, after, script):
+    async with scripted_harness(codex_on, *script) as r:
+        path = r.model.cwd / "AGENTS.md"
+        if before:
+            path.write_text(before)
+        await answered(r, "first")
+        if after:
+            path.write_text(after)
+        else:
+            path.unlink()
+        await answered(r, "second")
+        await answered(r, "third")
+        assert await commands_running(r) == bool(script)
+        history = await r.agent.history("s")
+    told = instructions(r.model.prompts[-2])
+    assert (after or "no longer apply") in told[-1]
+    assert len(told) == 1 + bool(before)
+    assert instructions(r.model.prompts[-1]) == told
+    assert [item.text for item in history if item.kind == "message"] == ["first", "second", "third"]
+
+
+async def test_a_compaction_does_not_bring_the_old_agents_md_back():
+    async with scripted_harness(codex_on, SERVE, "serving") as r:
+        (r.model.cwd / "AGENTS.md").write_text("Use npm.")
+        await answered(r, "first")
+        (r.model.cwd / "AGENTS.md").write_text("Use yarn.")
+        await answered(r, "second")
+        await r.settled(await r.say("/compact"))
+        await answered(r, "third")
+        assert await commands_running(r) == 1
+    assert "Use yarn." in instructions(r.model.prompts[-1])[-1]
+
+
+async def test_an_agents_md_that_is_changed_back_holds_after_a_restart(tmp_path):
+    async with ScriptedModel(SERVE, "serving") as model:
+        path = model.cwd / "AGENTS.md"
+        path.write_text("Use npm.")
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            await answered(r, "first")
+            path.write_text("Use yarn.")
+            await answered(r, "second")
+        path.write_text("Use npm.")
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            await answered(r, "third")
+    assert "Use npm." in instructions(model.prompts[-1])[-1]
+
+
+@pytest.mark.parametrize("script", [(), (SERVE, "serving")], ids=["idle", "serving"])
+async def test_a_remote_agents_md_is_watched_without_a_request_for_each_turn(script, monkeypatch):
+    async def noting(client, method, *arguments, **options):
+        asked.append(method)
+        return await request(client, method, *arguments, **options)
+
+    asked, heard, request = [], [], CodexClient.request
+    monkeypatch.setattr(CodexClient, "request", noting)
+    async with remote(*script, on_notification=lambda frame: heard.append(frame.method)) as r:
+        await answered(r, "first")
+        asked.clear()
+        await answered(r, "second")
+        assert [method for method in asked if method.startswith("fs/")] == []
+        for rule in ("Use npm.", "Use yarn."):
+            heard.clear()
+            (r.model.cwd / "AGENTS.md").write_text(rule)
+            await eventually(lambda: "fs/changed" in heard)
+            await answered(r, rule)
+            assert rule in instructions(r.model.prompts[-1])[-1]
+        assert await commands_running(r) == bool(script)

@@ -253,6 +253,7 @@ class Runner:
             return Ending(End.LOST, "Codex lost part of the thread")
         if run.thread is None:
             await self._start_thread(link)
+        await self._settings.update_agents_md(link, self._records)
         await self._clear_replaced_goal(link)
         return None
 
@@ -276,6 +277,9 @@ class Runner:
         # A start would steer a turn that is going, which has neither this setup nor this schema.
         afresh = handover or (self._family.unclaimed.running and run.output_schema is not None)
         holds = was_idle and await self._settings.hold_for(link, thread, run.setup)
+        if holds and not (self._family.may_answer or self._family.activity(thread) != Activity()):
+            # Nothing runs that a reload would end.
+            holds = not await self._settings.agents_md.is_edited(link.client, thread)
         if afresh or not holds:
             if afresh or was_idle:
                 await self._settings.unsubscribe(link, thread)

@@ -1,0 +1,230 @@
+"""Makes an edit of a project's AGENTS.md hold from a session's next run.
+
+Codex reads those files when it loads a thread, and keeps their text until it loads it afresh. That
+would end the thread's commands. So a thread with nothing running is loaded afresh, and any other is
+given the new text as a message, in the form that Codex itself uses. A compaction puts Codex's own
+copy back, and the new text is then given again.
+"""
+
+import base64
+import os
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any, TypeAlias
+
+import anyio
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from harness.runtimes.codex.bounded import remember
+from harness.runtimes.codex.config import config_of_thread
+from harness.runtimes.codex.launch import FILE_METADATA, UNWATCH_FILE, WATCH_FILE
+from harness.runtimes.codex.records import Briefing, Records
+from protocol import CodexClient, Notification, RpcError, messages
+
+Stamps: TypeAlias = dict[str, object]
+"""By path, a value that changes when that file does. It is `None` for a file that is missing."""
+
+_NAMES = ("AGENTS.override.md", "AGENTS.md")
+_REPLACED = "These AGENTS.md instructions replace all previously provided AGENTS.md instructions."
+_WITHDRAWN = "The previously provided AGENTS.md instructions no longer apply."
+_MAX_PROJECT_BYTES = 32 * 1024
+"""Codex's default for `project_doc_max_bytes`."""
+_MAX_THREADS = 4096
+_MAX_WATCHES = 4096
+
+
+class Files:
+    """A cassette has no files that could change."""
+
+    async def stamps(self, client: CodexClient, paths: Iterable[str]) -> Stamps:
+        return {}
+
+    def changed(self, path: str) -> None:
+        pass
+
+
+class LocalFiles(Files):
+    """The agent can write these files, so they are never read here, where that could block."""
+
+    async def stamps(self, client: CodexClient, paths: Iterable[str]) -> Stamps:
+        return {path: _stat(path) for path in paths}
+
+
+def _stat(path: str) -> object:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+class _Watch(Struct):
+    stamp: object = None
+    is_current: bool = False
+
+
+class RemoteFiles(Files):
+    """Codex watches each file for us, so a look costs requests only at first and after a change."""
+
+    def __init__(self) -> None:
+        self._client: CodexClient | None = None
+        self._watches: OrderedDict[str, _Watch] = OrderedDict()
+        self._asking = anyio.Lock(fast_acquire=True)
+
+    async def stamps(self, client: CodexClient, paths: Iterable[str]) -> Stamps:
+        async with self._asking:
+            if client is not self._client:  # Watches end with their connection.
+                self._client, self._watches = client, OrderedDict()
+            return {path: await self._stamp(client, path) for path in paths}
+
+    def changed(self, path: str) -> None:
+        if path in self._watches:
+            self._watches[path] = _Watch()
+
+    async def _stamp(self, client: CodexClient, path: str) -> object:
+        if path not in self._watches:
+            with suppress(RpcError):
+                await client.request(WATCH_FILE, {"watchId": path, "path": path})
+            self._watches[path] = _Watch()
+        self._watches.move_to_end(path)
+        # A change that is heard meanwhile replaces this watch, so the next look asks again.
+        watch = self._watches[path]
+        if not watch.is_current:
+            with suppress(RpcError):  # The file is missing.
+                watch.stamp = (await client.request(FILE_METADATA, {"path": path}))["modifiedAtMs"]
+            watch.is_current = True
+        if len(self._watches) > _MAX_WATCHES:
+            with suppress(RpcError):
+                await client.request(UNWATCH_FILE, {"watchId": self._watches.popitem(False)[0]})
+        return watch.stamp
+
+
+class _Item(Struct):
+    type: str = ""
+
+
+class _Heard(Struct, rename="camel"):
+    thread_id: str = ""
+    item: _Item = field(default_factory=_Item)
+    watch_id: str = ""
+
+
+class AgentsMd:
+    def __init__(self, files: Files, *, is_remote: bool) -> None:
+        self._files = files
+        self._is_remote = is_remote
+        self._read: OrderedDict[str, Stamps] = OrderedDict()
+        """By thread, the files as they were when Codex read them."""
+        self._told: OrderedDict[str, Stamps] = OrderedDict()
+        """By thread, the files as the model knows them, if that is certain."""
+
+    def connected(self) -> None:
+        if not self._is_remote:  # A new process has no thread loaded.
+            self._read.clear()
+            self._told.clear()
+
+    def hear(self, notification: Notification) -> None:
+        if notification.method not in ("fs/changed", "item/completed"):
+            return
+        with suppress(*messages.UNDECODABLE):
+            heard = msgspec.json.decode(notification.raw, type=_Heard)
+            if heard.watch_id:
+                self._files.changed(heard.watch_id)
+            elif heard.item.type == "contextCompaction":
+                self._told.pop(heard.thread_id, None)
+
+    def unsubscribed(self, thread: str) -> None:
+        """The thread's next load reads the files again, unless another client has it open."""
+        self._read.pop(thread, None)
+        if not self._is_remote:
+            self._told.pop(thread, None)
+
+    async def look(self, client: CodexClient, cwd: str | None) -> Stamps:
+        """Call this before a load, so that an edit during the load is not missed."""
+        return await self._files.stamps(client, _candidates(cwd))
+
+    async def loaded(
+        self, client: CodexClient, thread: str, reply: Mapping[str, Any], before: Stamps
+    ) -> None:
+        """Take Codex's reply to a start, a resume or a fork."""
+        if thread in self._read:
+            self._told.pop(thread, None)  # It may have been compacted while we did not listen.
+            return
+        # The sources add those with a name that the configuration has chosen.
+        paths = [*_candidates(reply.get("cwd")), *_sources(client, reply)[1]]
+        if stamps := await self._files.stamps(client, paths) | before:
+            remember(self._read, thread, stamps, _MAX_THREADS)
+
+    def started(self, thread: str) -> None:
+        if thread in self._read:
+            remember(self._told, thread, self._read[thread], _MAX_THREADS)
+
+    async def is_edited(self, client: CodexClient, thread: str) -> bool:
+        """Whether the files have changed since Codex read them for this thread."""
+        read = self._read.get(thread, {})
+        return await self._files.stamps(client, read) != read
+
+    async def update(
+        self, client: CodexClient, records: Records, read_text: Callable[[], Awaitable[str]]
+    ) -> None:
+        """Tell the model today's files, unless it knows them, or Codex will tell it."""
+        thread = records.run.thread or ""
+        read, told = self._read.get(thread), self._told.get(thread)
+        if read is None:
+            return
+        now = await self._files.stamps(client, read)
+        if now == told:
+            return
+        # Codex compares with what it has said itself, and so would not take our text back.
+        briefing = await records.briefing() or Briefing()
+        if now != (told or read) or briefing.has_own_agents_md:
+            content = [{"type": "input_text", "text": await read_text()}]
+            message = {"type": "message", "role": "user", "content": content}
+            await records.save_briefing(replace(briefing, has_own_agents_md=True))
+            await client.request("thread/inject_items", {"threadId": thread, "items": [message]})
+            await records.save_briefing(replace(briefing, has_own_agents_md=now != read))
+        remember(self._told, thread, now, _MAX_THREADS)
+
+
+async def message_for(
+    client: CodexClient, params: Mapping[str, Any], reply: Mapping[str, Any]
+) -> str:
+    """The text of the files that Codex has found for a thread that it started with `params`."""
+    config = await config_of_thread(client, params)
+    room = config.get("project_doc_max_bytes") or _MAX_PROJECT_BYTES
+    own, of_project = _sources(client, reply)
+    texts = [await _read_file(client, path) for path in own]
+    for path in of_project:
+        texts.append((await _read_file(client, path))[:room])
+        room -= len(texts[-1])
+    text = _WITHDRAWN
+    if body := b"\n\n".join(texts).decode(errors="replace").strip():
+        text = f"{_REPLACED}\n\n{body}"
+    heading = f"# AGENTS.md instructions for {reply.get('cwd')}"
+    return f"{heading}\n\n<INSTRUCTIONS>\n{text}\n</INSTRUCTIONS>"
+
+
+async def _read_file(client: CodexClient, path: str) -> bytes:
+    try:
+        reply = await client.request("fs/readFile", {"path": path})
+    except RpcError:
+        return b""  # It has gone since, which the next run notices.
+    return base64.b64decode(reply["dataBase64"])
+
+
+def _candidates(cwd: str | None) -> list[str]:
+    if not cwd:
+        return []
+    folder = PurePath(cwd)
+    return [str(each / name) for each in (folder, *folder.parents) for name in _NAMES]
+
+
+def _sources(client: CodexClient, reply: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The file in Codex's home, which Codex reads again at every turn, and the project's files."""
+    sources = reply.get("instructionSources") or []
+    own = [path for path in sources if os.path.dirname(path) == client.server.codex_home]
+    return own, [path for path in sources if path not in own]
