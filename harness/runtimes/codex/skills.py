@@ -15,7 +15,7 @@ import anyio
 from msgspec import Struct
 
 from harness.queue.model import Delivery, Fallback
-from harness.runtimes.codex.settings import as_tables
+from harness.runtimes.codex.config import as_tables
 from harness.runtimes.contract import SteerRefused
 from protocol import CodexClient, CodexError, Overloaded, RpcError
 from protocol.messages import MAX_INPUT_CHARS, TextInput
