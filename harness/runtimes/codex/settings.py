@@ -361,7 +361,7 @@ class Settings:
 
     async def _start_throwaway(self, link: Link, setup: Setup) -> Any:
         """Return Codex's reply. The thread is not stored, and the caller unsubscribes from it."""
-        params = self.options.given(setup) | {"ephemeral": True}
+        params: dict[str, Any] = self.options.given(setup) | {"ephemeral": True}
         servers = None
         if not self._on_cassette:
             servers = (await config_of_thread(link.client, params)).get("mcp_servers")
