@@ -296,6 +296,14 @@ def test_a_turn_that_shows_none_of_the_deliveries_answers_no_message():
     assert (facts[-1], tracker.outcome.status) == (events.Reply(text="Hi"), End.LOST)
 
 
+def test_a_turn_that_was_found_running_takes_no_steer_before_the_opening_message():
+    tracker = starting()
+    reconnect(tracker)
+    tracker.find_running(*stored(user("z"), said("Hi")), Deliveries(["a"]))
+    assert Steerable() not in hear(tracker, *whole(command("completed")))
+    assert Steerable() in hear(tracker, *whole(user("a")))
+
+
 def answers_of(facts):
     return [fact.text for fact in facts if isinstance(fact, Replied)]
 

@@ -161,6 +161,8 @@ class TurnTracker:
         if opening:
             self._opening_id = opening.id
         self.items = ItemReader(kind, self._opening_id, pending)
+        if opening and kind is RunKind.TURN:
+            self.items.unechoed[opening.id] = _texts(opening)
         self._early: deque[messages.ThreadEvent] = deque(maxlen=_MAX_EARLY_EVENTS)
         self._has_offered_steering = False
         self._has_marked = False
@@ -279,8 +281,6 @@ class TurnTracker:
 
     def start(self) -> None:
         self._step(Step.START)
-        if self._opening and self.kind is RunKind.TURN:
-            self.items.unechoed[self._opening.id] = _texts(self._opening)
 
     def start_accepted(self, turn_id: str) -> None:
         if self.state is TurnState.STARTING:
@@ -486,6 +486,8 @@ class TurnTracker:
             self.items.facts.append(Marked(stored_id))
 
     def _offer_steering(self) -> None:
+        if self.is_picked_up and self._opening_id in self.items.unechoed:
+            return  # The opening message may have been lost, and no steer may overtake it.
         if self.state in _STEERABLE and not self._has_offered_steering:
             self._has_offered_steering = True
             self.items.facts.append(Steerable())
