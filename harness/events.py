@@ -100,7 +100,9 @@ class ToolStarted(_Event, tag="tool.started", kw_only=True):
     """The command, the paths or the arguments."""
 
 
-ToolStatus: TypeAlias = Literal["completed", "failed", "skipped", "declined", "cancelled"]
+ToolStatus: TypeAlias = Literal[
+    "completed", "failed", "skipped", "declined", "cancelled", "left_running"
+]
 
 
 class ToolEnded(_Event, tag="tool.ended", kw_only=True):

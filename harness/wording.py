@@ -92,6 +92,15 @@ DURING_RUN = {
 
 RUN_ENDINGS = {"completed": "Finished", "interrupted": "Stopped", "failed": "Failed"}
 
+TOOL_STATUSES = {
+    "completed": "completed",
+    "failed": "failed",
+    "skipped": "skipped",
+    "declined": "declined",
+    "cancelled": "cancelled",
+    "left_running": "left running",
+}
+
 # Requests
 
 REQUEST_TITLES = {

@@ -24,6 +24,7 @@ KEYS = {
     "RUN_ACTIVITIES": RunKind,
     "DURING_RUN": RunKind,
     "RUN_ENDINGS": get_args(get_type_hints(events.RunEnded)["status"]),
+    "TOOL_STATUSES": get_args(events.ToolStatus),
     "REQUEST_TITLES": get_args(get_type_hints(events.ApprovalRequested)["kind"]),
     "REQUEST_OUTCOMES": get_args(events.Outcome),
 }

@@ -199,7 +199,7 @@ class Transcript:
         elif tool.status == "failed":
             line.append("  (failed)", "red")
         elif tool.status != "completed":
-            line.append(f"  ({tool.status})", "yellow")
+            line.append(f"  ({wording.TOOL_STATUSES[tool.status]})", "yellow")
         self._put("tool", Text("$ ", "blue"), line)
         if tool.status == "skipped":
             return

@@ -140,6 +140,7 @@ class _RunProgress:
     began: float
     lines: dict[str, str] = field(default_factory=dict)
     """The latest line about its plan, its commentary and its tools."""
+    left_running: list[str] = field(default_factory=list)
     ending: str | None = None
     ended: anyio.Event = field(default_factory=anyio.Event)
     message_id: str | None = None
@@ -212,6 +213,8 @@ class Indicators:
                 await self._begin(event)
             case events.RunEnded() if run:
                 run.ending = f"{wording.RUN_ENDINGS[event.status]} after {_elapsed(run)}."
+                if run.left_running:
+                    run.ending += f" Left running: {_one_line(', '.join(run.left_running))}"
                 run.ended.set()
                 del self._runs[event.session]
             case events.PlanUpdated() if run:
@@ -221,6 +224,8 @@ class Indicators:
                 run.lines["commentary"] = event.text
             case events.ToolStarted() if run:
                 run.lines["tool"] = f"{event.name}: {event.detail}"
+            case events.ToolEnded(status="left_running") if run:
+                run.left_running.append(event.detail[:_LINE_CHARS] or event.name)
 
     async def _show_receipt(self, session_key: str, message_id: str, state: State) -> None:
         session = await self._tables.sessions.get(session_key)
@@ -292,8 +297,7 @@ class Indicators:
             self._indicator_queue.show(("progress", run.id), indicator)
 
     async def _write_progress(self, run: _RunProgress) -> None:
-        lines = [" ".join(line[:_LINE_CHARS].split()) for line in run.lines.values()]
-        text = run.ending or "\n".join(["Working…", *lines])
+        text = run.ending or "\n".join(["Working…", *map(_one_line, run.lines.values())])
         if run.message_id is None and run.ending:
             return
         if run.message_id and text == run.shown:
@@ -306,6 +310,10 @@ class Indicators:
             await self._platform.edit(run.place, run.message_id, message)
         run.shown = text
         run.edits += 1
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text[:_LINE_CHARS].split())
 
 
 def _elapsed(run: _RunProgress) -> str:

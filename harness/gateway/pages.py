@@ -43,6 +43,7 @@ def _wording_module() -> bytes:
         "MODES": wording.MODES,
         "REQUEST_OUTCOMES": wording.REQUEST_OUTCOMES,
         "REQUEST_TITLES": wording.REQUEST_TITLES,
+        "TOOL_STATUSES": wording.TOOL_STATUSES,
         "VIA_LABELS": wording.VIA_LABELS,
         "WHY_WAITING": wording.WHY_WAITING,
     }

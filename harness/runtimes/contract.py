@@ -235,8 +235,9 @@ class Run(Protocol):
         """Publish a tool, commentary, plan, diff, usage, notice or `reply.superseded` event.
 
         The harness fills in `session`, `run`, `seq` and `at`, and ends any tool that the run
-        leaves open as `cancelled`. A `reply` event is for an answer to no message, in a run that
-        has messages: it goes to the route of the one that led to the run.
+        leaves open as `cancelled`, or as `left_running` if `own_work.report` lists a command whose
+        id is the call's. A `reply` event is for an answer to no message, in a run that has
+        messages: it goes to the route of the one that led to the run.
         """
 
     def retrying(self, reason: str | None) -> None:

@@ -160,7 +160,7 @@ class LiveRun:
                 finally:
                     self._tasks = None  # Now, since a group that is closing takes no steer.
                 self._approvals.end_run(self.id)
-                self.output.close()
+                self.output.close(self._queue.work.activity.background)
                 self._apply(facts.Returned(ending, time.time(), self.output.last_commentary))
             if self._worktree:
                 await self._worktree.end()

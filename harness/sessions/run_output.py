@@ -5,7 +5,7 @@ All of it is checked here, before it can join a commit that other sessions share
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -18,7 +18,7 @@ from harness.events import DiffUpdated, ToolEnded, ToolStarted
 from harness.queue import facts
 from harness.queue.model import Route
 from harness.queue.text import MAX_OUTPUT_CHARS, clip, clip_output, encodable
-from harness.queue.work import Origin
+from harness.queue.work import BackgroundCommand, Origin
 from harness.sessions.journal import SessionJournal
 from harness.workspaces.changes import MAX_FILES, changed_since
 
@@ -96,10 +96,10 @@ class RunOutput:
         self._told_of_retry = False
         self._diffs = Diffs()
 
-    def close(self) -> None:
+    def close(self, left_running: Sequence[BackgroundCommand] = ()) -> None:
         """End the tools that are still open. Whatever is reported later is dropped."""
-        for cancellation in self.tools.cancellations():
-            self.emit(cancellation)
+        for ended in self.tools.endings({command.id for command in left_running}):
+            self.emit(ended)
         self.release_diff()
         self._journal = None
 
@@ -194,12 +194,17 @@ class ToolActivity:
         if len(self.edited_files) < MAX_FILES:
             self.edited_files |= dict.fromkeys(event.changed_files)
 
-    def cancellations(self) -> list[ToolEnded]:
-        """Make an end event for each tool that is still open."""
-        return [
-            ToolEnded(call=tool.call, name=tool.name, detail=tool.detail, status="cancelled")
-            for tool in self.open.values()
-        ]
+    def endings(self, left_running: set[str]) -> list[ToolEnded]:
+        """Make an end event for each tool that is still open. `left_running` has ids of calls."""
+        endings = []
+        for tool in self.open.values():
+            status: events.ToolStatus = "cancelled"
+            if tool.call in left_running:
+                status = "left_running"
+            endings.append(
+                ToolEnded(call=tool.call, name=tool.name, detail=tool.detail, status=status)
+            )
+        return endings
 
     async def changed_files(self) -> tuple[str, ...]:
         found = []

@@ -59,6 +59,11 @@ def test_no_text_from_outside_reaches_the_terminal_as_a_control(text):
     assert not {unicodedata.category(char) for char in "".join(lines)} & {"Cc", "Cf", "Cs"}
 
 
+def test_a_command_that_outlives_its_run_says_so():
+    ended = events.ToolEnded(call="a", name="shell", detail="npm run dev", status="left_running")
+    assert drawn(ended) == ["$ npm run dev  (left running)"]
+
+
 @given(NASTY, st.sampled_from([None, 12, 80]))
 def test_the_agent_never_writes_in_the_first_column(text, width):
     lines = drawn(STARTED, *deltas(text), events.Reply(text=text), width=width)

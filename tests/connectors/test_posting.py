@@ -15,7 +15,7 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.rate_limits import RateLimiter
-from harness.events import Commentary
+from harness.events import Commentary, ToolEnded
 from protocol.backoff import Backoff
 from tests.connectors.paper import Paper, bot
 from tests.outbox.consuming import draw
@@ -205,6 +205,21 @@ async def test_long_work_shows_marks_typing_and_one_edited_message_and_its_files
     assert paper.edits[0].message.text == "Working…\nReading the logs, @\u2060room"
     assert paper.edits[1].message.text.startswith("Finished after")
     assert paper.uploads == [(Place("dm"), File("plot.png", b"png"), "image/png")]
+
+
+async def test_the_progress_message_ends_by_naming_what_was_left_running():
+    async def serve(run):
+        begin(run)
+        await paper.until(lambda: paper.sent)
+        run.emit(ToolEnded(call="1", name="shell", detail="make", status="completed"))
+        run.emit(ToolEnded(call="2", name="shell", detail="npm run\ndev", status="left_running"))
+        return await answer(run)
+
+    paper = Paper()
+    async with bot(paper, Toy(serve=serve), connector={"progress_s": 0.02}):
+        await paper.write("serve")
+        await paper.until(lambda: paper.edits)
+    assert paper.edits[0].message.text.endswith(" s. Left running: npm run dev")
 
 
 async def test_a_sign_that_hangs_holds_up_no_post():

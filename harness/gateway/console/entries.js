@@ -5,6 +5,7 @@ import { button, exact, h, words } from "./dom.js";
 import { permissionLines } from "./permissions.js";
 import { codeBlock, copyButton, markdown } from "./rich.js";
 import { guarded } from "./steady.js";
+import { TOOL_STATUSES } from "./wording.js";
 import {
   capital, clock, count, decision, duration, explain, readable, textOf, toneOf, toolLabel,
   viaOf, who,
@@ -36,7 +37,8 @@ function asked({ about, detail, summary }) {
 /** @param {Item} tool */
 function progress({ status, seconds, waits }) {
   if (!status) return waits ? "Waiting for a decision" : "Running…";
-  return seconds === undefined ? capital(status) : `${capital(status)} · ${duration(seconds)}`;
+  const outcome = capital(TOOL_STATUSES[status]);
+  return seconds === undefined ? outcome : `${outcome} · ${duration(seconds)}`;
 }
 
 /** @type {(entry: Item, session: Session) => boolean} Whether deltas may have gone unheard. */

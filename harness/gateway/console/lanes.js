@@ -3,6 +3,7 @@
 
 import { $, exact, h } from "./dom.js";
 import { settled } from "./items.js";
+import { TOOL_STATUSES } from "./wording.js";
 import {
   capital, clock, duration, readable, textOf, toneOf, untilSeen, viaOf, who,
 } from "./words.js";
@@ -68,7 +69,7 @@ const runName = ({ kind, number }) => RUNS[kind] ?? `Run ${number}`;
 /** @type {(span: Item, text: string) => string} */
 function describe({ from, to, status, reason }, text) {
   const took = to === undefined ? "still going" : duration(to - from);
-  const parts = [text, status, took, reason && readable(reason)];
+  const parts = [text, TOOL_STATUSES[status] ?? status, took, reason && readable(reason)];
   return `${clock(from)} ${parts.filter(Boolean).join(" · ")}`;
 }
 

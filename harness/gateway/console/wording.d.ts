@@ -5,5 +5,6 @@ export const FALLBACKS: Record<string, string>;
 export const MODES: Record<string, string>;
 export const REQUEST_OUTCOMES: Record<string, string>;
 export const REQUEST_TITLES: Record<string, string>;
+export const TOOL_STATUSES: Record<string, string>;
 export const VIA_LABELS: Record<string, string>;
 export const WHY_WAITING: Record<string, string>;

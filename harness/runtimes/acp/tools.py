@@ -61,6 +61,14 @@ class ToolCall:
             changed_files=changed,
         )
 
+    @property
+    def is_running_command(self) -> bool:
+        is_command = self.known.kind == "execute"
+        return is_command and self.known.status == "in_progress" and not self.declined
+
+    def left_running(self) -> ToolEnded:
+        return structs.replace(self.ended(stopping=False), status="left_running")
+
     def request(self) -> ApprovalRequested:
         known = self.known
         kind: Literal["command", "file_change", "permissions"] = "permissions"

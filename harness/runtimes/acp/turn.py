@@ -136,6 +136,9 @@ class PromptTracker(Replies):
         # An agent may call it `end_turn` when our cancelling of its tool was what ended the turn.
         if reason == "cancelled" or self.stopping:
             return Ending(End.INTERRUPTED)
+        for id, call in list(self._tools.items()):
+            if call.is_running_command:
+                self.facts.append(self._tools.pop(id).left_running())
         if self._error is not None:
             return failure(self._error.strip() or "the agent's turn failed")
         if reason in _FAILURES:

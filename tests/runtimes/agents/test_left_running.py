@@ -11,7 +11,7 @@ import pytest
 
 from harness import AcpRuntime
 from harness.runtimes.child import runtime as child_runtime
-from harness.testing import Pause, ScriptedModel
+from harness.testing import Pause, ScriptedModel, shell
 from tests.agents import MAKERS, pi_on, run_command
 from tests.runtimes.codex.agents import status_when
 from tests.watching import eventually, processes, scripted_harness, watching
@@ -40,6 +40,14 @@ async def leave_running(r, session="s", argument=""):
     r.model.add(server.call, "It is up.")
     assert await r.settled(await r.say("Start a server.", session)) == ["answered"]
     return server
+
+
+async def test_a_call_that_the_agent_leaves_in_progress_ends_as_left_running():
+    serve = shell("sleep 300", yield_time_ms=250)
+    async with scripted_harness(MAKERS["codex-acp"], serve, "It is up.") as r:
+        assert await r.settled(await r.say("Start a server.")) == ["answered"]
+        assert len((await r.agent.status("s")).background) == 1
+    assert [event.status for event in r.all("tool.ended")] == ["left_running"]
 
 
 async def test_it_is_listed_and_only_stop_all_ends_it(agent_name):
