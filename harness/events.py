@@ -47,6 +47,14 @@ class DeliveryMade(_Event, tag="delivery", kw_only=True):
     messages: tuple[str, ...]
 
 
+class OutsideMessage(_Event, tag="message.outside", kw_only=True):
+    """Someone has written to the agent in another client of its runtime. It has no receipt."""
+
+    id: str
+    """The runtime's own."""
+    text: str
+
+
 class RunStarted(_Event, tag="run.started", kw_only=True):
     kind: RunKind
 
@@ -204,6 +212,7 @@ class Usage(_Event, tag="usage", kw_only=True):
 Event: TypeAlias = (
     ReceiptChanged
     | DeliveryMade
+    | OutsideMessage
     | RunStarted
     | RunEnded
     | TextDelta

@@ -111,6 +111,8 @@ class Turn(_Wire):
     items: list[dict[str, Any]] = []
     items_view: str = "full"
     """`notLoaded` if `items` was left empty, and `summary` if it holds only a few."""
+    root_turn_id: str | None = None
+    """Another turn's id if this one is only a part of that, as the prompt of a review is."""
 
 
 class ThreadStatus(_Wire):

@@ -119,6 +119,8 @@ class Transcript:
                 self._cut_off()
             case events.ReceiptChanged():
                 self._receipt(event)
+            case events.OutsideMessage():
+                self.note(f"From another client: {clip(event.text, _ECHO_CHARS)}")
             case events.RunStarted():
                 self._run = event.kind
             case events.DeliveryMade() if self._run in _JOBS and self._job is None:

@@ -237,7 +237,8 @@ class Run(Protocol):
         The harness fills in `session`, `run`, `seq` and `at`, and ends any tool that the run
         leaves open as `cancelled`, or as `left_running` if `own_work.report` lists a command whose
         id is the call's. A `reply` event is for an answer to no message, in a run that has
-        messages: it goes to the route of the one that led to the run.
+        messages: it goes to the route of the one that led to the run. A `message.outside` event is
+        for what someone wrote in another client of the agent, and goes into the history.
         """
 
     def retrying(self, reason: str | None) -> None:

@@ -24,7 +24,7 @@ from msgspec.structs import astuple, replace
 
 from harness import traces
 from harness.errors import ConfigError, HarnessClosed, MidturnError, StoreError
-from harness.events import Attachment, Event, ReceiptChanged, Reply, RunStarted
+from harness.events import Attachment, Event, OutsideMessage, ReceiptChanged, Reply, RunStarted
 from harness.log import log_event, log_receipt
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind, Subscribers
@@ -235,6 +235,8 @@ class Journal:
         self._open.to_publish.append(event)
         if type(event) is Reply and self._retention.history_s:
             self._open.batch.history.append(_reply_in_history(event))
+        elif type(event) is OutsideMessage and self._retention.history_s:
+            self._open.batch.history.append(_outside_message_in_history(event))
         self._work_added.notify()
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
@@ -648,6 +650,14 @@ def message_in_history(entry: Entry, arrival: ReceiptChanged) -> HistoryChange |
     if entry.state is State.FAILED:
         change.failed = message
     return change
+
+
+def _outside_message_in_history(event: OutsideMessage) -> HistoryChange:
+    """Readers expect a message to have a state. This one is final, and claims no answer."""
+    item = HistoryItem(
+        kind="message", text=event.text, id=event.id, state=State.HANDLED, run=event.run
+    )
+    return HistoryChange(item, event)
 
 
 def _reply_in_history(reply: Reply) -> HistoryChange:

@@ -52,6 +52,7 @@ def test_no_text_from_outside_reaches_the_terminal_as_a_control(text):
         events.ToolEnded(call="b", name=text, detail=text, output=text, status="failed"),
         events.PlanUpdated(steps=(events.PlanStep(text, text),)),
         events.Notice(code="c", text=text),
+        events.OutsideMessage(id=text, text=text),
         events.ReceiptChanged(id=text, state=State.QUEUED, preview=text),
         events.ReceiptChanged(id="x", state=State.FAILED, reason=text, preview=text),
         then=ask,

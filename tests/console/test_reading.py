@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from harness import Tool
-from harness.events import Commentary
+from harness.events import Commentary, OutsideMessage, ToolEnded, ToolStarted
 from harness.sessions.run import current_run
 from harness.testing import Call, Fail, Gate, Say, shell
 from tests.console.browser import audit, audit_each_size, button, click, expect, middle, say, visit
@@ -111,6 +111,20 @@ async def test_an_opened_tool_stays_open_and_long_texts_are_whole(console):
         await expect(page.locator(".tool pre")).to_contain_text("held")
         await expect(page.locator(".tool pre")).to_be_visible()
         await expect(page.locator(".reply .prose p")).to_have_count(400)
+
+
+async def test_another_clients_message_and_a_command_that_goes_on_are_shown_as_such(desktop):
+    async def act(run):
+        run.emit(OutsideMessage(id="theirs", text="<b>Use port 80</b>"))
+        run.emit(ToolStarted(call="server", name="shell", detail="npm run dev"))
+        run.emit(ToolEnded(call="server", name="shell", status="left_running"))
+
+    async with site(Call("act"), tools=[tool_that(act)]) as s, desktop(s.url) as page:
+        await say(page, "Serve")
+        await expect(page.locator(".tool .result").last).to_contain_text("Left running")
+        theirs = page.locator("li.message").last
+        await expect(theirs.locator(".bubble")).to_have_text("<b>Use port 80</b>")
+        await expect(theirs.locator(".receipt")).to_have_text("From another client")
 
 
 async def test_an_interrupts_notice_stands_under_the_run_that_it_ended(console):

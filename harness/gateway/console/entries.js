@@ -57,7 +57,10 @@ const views = {
         words(textOf(message)), enclosures(message.files, message.images)),
       h("p.receipt", {},
         viaOf(message) && h(`span.via.${message.via}`, {}, viaOf(message)),
-        h(`span.state.${toneOf(message)}`, {}, capital(message.state))),
+        // A command is an entry of another kind, so such a message came with no receipt.
+        message.state === "handled"
+          ? h("span.via", {}, "From another client")
+          : h(`span.state.${toneOf(message)}`, {}, capital(message.state))),
       note(explain(message)),
       message.state === "failed" && guarded(button("Retry", retry, "small.acts")),
     ];

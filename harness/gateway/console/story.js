@@ -67,6 +67,9 @@ export class Story {
         if (message) change(message, { work: this.#run?.kind, run: this.#run?.id });
       }
     },
+    "message.outside": ({ id, seq, at, text }) => {
+      this.add({ kind: "message", id, seq, at, text, state: "handled", steps: [], whole: true });
+    },
     "run.started": ({ kind, run }) => {
       this.#run = { id: run, kind };
     },

@@ -18,7 +18,7 @@ import anyio
 import msgspec
 
 from harness.events import ToolEnded, ToolStarted
-from harness.runtimes.codex import requests
+from harness.runtimes.codex import requests, stored_turns
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.owner import ActiveRun, Owner, unless_refused
@@ -119,8 +119,7 @@ class Router:
             log.warning("%s", error)
             return
         if isinstance(event, messages.ItemStarted | messages.ItemCompleted):
-            # An echo repeats its message's images, and an event may wait long for its run.
-            event.raw.pop("content", None)
+            stored_turns.drop_content(event.raw)  # An event may wait long for its run.
         if event is None:
             self._notices.hear_untyped(notification)
         elif isinstance(event, messages.TextDelta):

@@ -5,6 +5,7 @@ are listed without their items, and the items are then read one to a request. A 
 Codex began cannot be read so: for it, every Codex offers only whole turns.
 """
 
+import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -29,6 +30,8 @@ _PAGE_WHOLE_TURNS = 2
 _RECENT_TURNS = 6
 _NO_TURNS = "not materialized"
 _CANNOT_LIST_ITEMS = "not supported"
+_DELIVERY_ID = re.compile("[0-9a-f]{16}")
+"""As every release of Midturn has made them. Codex's terminal client gives its messages UUIDs."""
 _LEFT_OUT = "[Left out: the tools gave too much output while Codex was out of sight.]"
 
 RawItem: TypeAlias = dict[str, Any]
@@ -223,8 +226,29 @@ async def _lists_items(client: CodexClient, thread: str) -> bool:
     return True
 
 
+def is_delivery(raw: RawItem) -> bool:
+    """Whether Midturn sent this message, in any run and from any host."""
+    return _DELIVERY_ID.fullmatch(str(raw.get("clientId"))) is not None
+
+
+def drop_content(raw: RawItem) -> None:
+    """A message repeats its images. All that stays is another client's words, as `text`."""
+    content = raw.pop("content", None)
+    if raw.get("type") == "userMessage" and isinstance(content, list) and not is_delivery(raw):
+        raw["text"] = "\n".join(filter(None, map(_words_of, content)))
+
+
+def _words_of(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image" | "localImage"}:
+            return "[image]"
+    return ""
+
+
 class _Reader:
-    """Reads items without what makes them large: `Item` has no place for a message's content."""
+    """Reads items without what makes them large."""
 
     def __init__(self, client: CodexClient, thread: str) -> None:
         self._client = client
@@ -233,9 +257,12 @@ class _Reader:
 
     async def items_of(self, turn: Turn) -> list[Item]:
         """Newest first."""
-        return [self._keep(raw) async for raw in Items(self._client, self._thread, turn)]
+        return [self._keep(raw, turn) async for raw in Items(self._client, self._thread, turn)]
 
-    def _keep(self, raw: RawItem) -> Item:
+    def _keep(self, raw: RawItem, turn: Turn) -> Item:
+        is_review_prompt = turn.root_turn_id not in (None, turn.id) and not raw.get("clientId")
+        if not is_review_prompt:  # Codex wrote that, so it is read with no text.
+            drop_content(raw)
         item = parse_item(raw)
         if item.type not in TOOL_NAMES or item.status == "inProgress":
             return item
@@ -317,11 +344,22 @@ async def recent_turn(client: CodexClient, thread: str, turn_id: str) -> list[St
     return []
 
 
-async def has_delivery(client: CodexClient, thread: str, turn: Turn) -> bool:
+async def may_be_continuation(client: CodexClient, thread: str, turn: Turn) -> bool:
+    """Whether the turn may be one that we began with no input, and have not steered.
+
+    Another client may have steered such a turn, but no message can have opened it.
+    """
+    opens_with_message = False
     async for raw in Items(client, thread, turn):
-        if raw.get("clientId"):
-            return True
-    return False
+        if is_delivery(raw):
+            return False
+        if raw.get("type") != "contextCompaction":  # Codex may compact before it takes the input.
+            opens_with_message = raw.get("type") == "userMessage"
+    return not opens_with_message
+
+
+async def has_delivery(client: CodexClient, thread: str, turn: Turn) -> bool:
+    return not await may_be_continuation(client, thread, turn)
 
 
 async def _ask(client: CodexClient, method: str, params: Mapping[str, Any], reply: type[T]) -> T:

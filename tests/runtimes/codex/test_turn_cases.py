@@ -1,11 +1,24 @@
 """What happens in the middle of a turn on the real Codex, judged through the public API."""
 
+import base64
+import uuid
+from contextlib import asynccontextmanager
+
 import pytest
 
+from harness import ConfigError
+from harness.runtimes.codex import stored_turns
 from harness.testing import Gate, shell
-from tests.watching import codex_on, scripted_harness
+from protocol import connect
+from protocol.messages import ImageInput, TextInput
+from protocol.transports.websocket import websocket
+from tests.runtimes.remote import test_unheard_replies
+from tests.runtimes.remote.network import TOKEN, remote
+from tests.runtimes.remote.test_unheard_replies import ABSENCES
+from tests.watching import codex_on, picture, scripted_harness
 
 pytestmark = pytest.mark.anyio
+chat = test_unheard_replies.chat
 
 
 @pytest.fixture
@@ -43,3 +56,135 @@ async def test_a_stop_cancels_its_own_runs_command_beside_one_that_was_left_runn
         await r.event("run.ended", 2)
         assert len((await r.agent.status("s")).background) == 1
     assert [event.status for event in r.all("tool.ended")] == ["left_running", "cancelled"]
+
+
+# A person's message from another client
+
+
+def terminals_id():
+    """Codex's terminal client gives each message an id of its own. Other clients need not."""
+    return str(uuid.uuid4())
+
+
+@asynccontextmanager
+async def terminal_on(server, r):
+    thread = (await r.agent.status("s")).thread
+    async with connect(websocket(server.url, token=TOKEN)) as terminal:
+        await terminal.resume_thread(thread)
+        yield terminal, thread
+
+
+async def conversation(r):
+    return [(item.kind, item.text) for item in await r.agent.history("s")]
+
+
+@pytest.mark.parametrize("new_id", [terminals_id, lambda: None], ids=["with-id", "without"])
+async def test_the_history_has_what_a_person_wrote_in_another_client(new_id):
+    image = ImageInput(f"data:image/png;base64,{base64.b64encode(picture()).decode()}")
+    async with remote("ours", "theirs") as r:
+        await answered(r, "from the chat")
+        async with terminal_on(r.server, r) as (terminal, thread):
+            said = [TextInput("from the terminal"), image]
+            await terminal.start_turn(thread, said, client_id=new_id())
+            ended = await r.event("run.ended", 2)
+        assert await conversation(r) == [
+            ("message", "from the chat"),
+            ("reply", "ours"),
+            ("message", "from the terminal\n[image]"),
+            ("reply", "theirs"),
+        ]
+        theirs = (await r.agent.history("s"))[2]
+        assert (theirs.state, theirs.sender, theirs.run) == ("handled", None, ended.run)
+        with pytest.raises(ConfigError):
+            await r.agent.retry("s", theirs.id)
+
+
+@ABSENCES
+@pytest.mark.parametrize("begun_by", ["chat", "terminal"])
+async def test_each_message_of_another_client_is_there_once_after_a_gap(chat, absence, begun_by):
+    """The same words come before the gap and within it, and then in a turn that we never hear."""
+    first, second = Gate(), Gate()
+    script = "Hello.", [first, shell("true")], [second, shell("true")], "Done.", "Bye."
+    async with chat(*script) as c:
+        await answered(c.r, "hello")
+        async with terminal_on(c.server, c.r) as (terminal, thread):
+            if begun_by == "chat":
+                await c.r.say("work")
+            else:
+                await terminal.start_turn(thread, "work", client_id=terminals_id())
+            await first.reached()
+            turn = (await terminal.last_turn(thread)).id
+            await terminal.steer_turn(thread, turn, "faster", client_id=terminals_id())
+            first.release()
+            await second.reached()
+            await c.r.event("message.outside", text="faster")
+            async with c.without(absence):
+                await terminal.steer_turn(thread, turn, "faster", client_id=terminals_id())
+                second.release()
+                await c.on_server(prompts=4)
+                await terminal.start_turn(thread, "thanks", client_id=terminals_id())
+                await c.on_server(prompts=5)
+        await c.replies()
+        said = [text for _, text in await conversation(c.r)]
+    assert said == ["hello", "Hello.", "work", "faster", "faster", "Done.", "thanks", "Bye."]
+
+
+@ABSENCES
+async def test_a_turn_of_another_client_that_is_found_running_has_its_message(chat, absence):
+    ours, theirs = Gate(), Gate()
+    async with chat([ours, "Ours."], [theirs, "Theirs."]) as c:
+        await c.r.say("from the chat")
+        await ours.reached()
+        async with terminal_on(c.server, c.r) as (terminal, thread), c.without(absence):
+            ours.release()
+            await c.on_server(prompts=1)
+            await terminal.start_turn(thread, "from the terminal", client_id=terminals_id())
+            await theirs.reached()
+        await c.r.event("message.outside")
+        theirs.release()
+        await c.r.event("reply", text="Theirs.")
+        said = [text for _, text in await conversation(c.r)]
+    assert said == ["from the chat", "Ours.", "from the terminal", "Theirs."]
+
+
+@ABSENCES
+async def test_the_prompt_that_codex_writes_for_a_review_is_nobodys_message(chat, absence):
+    gate = Gate()
+    async with chat("Hello.", "Fine.", [gate, "Done."], "Fine.") as c:
+        await answered(c.r, "hello")
+        async with terminal_on(c.server, c.r) as (terminal, thread):
+            await terminal.start_review(thread, "heard")
+            await c.r.event("run.ended", 2)
+            await c.r.say("work")
+            await gate.reached()
+            async with c.without(absence):
+                gate.release()
+                await c.on_server(prompts=3)
+                await terminal.start_review(thread, "unheard")
+                await c.model.prompt(3)
+                await c.server.wait_for(thread, "idle")
+        await c.replies()
+        said = [text for kind, text in await conversation(c.r) if kind == "message"]
+    assert said == ["hello", "work"]
+
+
+async def test_another_clients_id_is_not_taken_for_a_delivery_of_ours():
+    """After a gap, this is how a run with no input finds its turn."""
+    gate = Gate()
+    async with remote("Ours.", "Theirs.", "Theirs.", shell("true"), [gate, "Done."]) as r:
+        await answered(r, "from the chat")
+        async with terminal_on(r.server, r) as (terminal, thread):
+            await terminal.start_turn(thread, "opens", client_id=terminals_id())
+            await r.event("run.ended", 2)
+            await terminal.start_turn(thread, "opens")
+            await r.event("run.ended", 3)
+            turn = await terminal.start_turn(thread, [])
+            await gate.reached()
+            await terminal.steer_turn(thread, turn.id, "steers", client_id=terminals_id())
+            gate.release()
+            await r.event("run.ended", 4)
+            found = [
+                await stored_turns.may_be_continuation(terminal, thread, turn)
+                async for turn in stored_turns.Turns(terminal, thread)
+            ]
+    assert found == [True, False, False, False]

@@ -68,6 +68,8 @@ class ItemReader(Replies):
         self._begun: set[str] = set()
         self._replay: _Replay | None = None
         self._had_gap = False
+        self._is_in_review = kind is RunKind.REVIEW
+        """Codex writes a review's prompt itself, and shows it as a message with no client's id."""
         self._is_past_own_turn = False
         """A turn that has completed answered our deliveries. What a later turn says, as for a goal,
         is a reply to no message."""
@@ -222,11 +224,15 @@ class ItemReader(Replies):
             self.facts.append(tool_started(item))
 
     def _complete(self, item: Item) -> None:
+        if item.type in ("enteredReviewMode", "exitedReviewMode"):
+            self._is_in_review = item.type == "enteredReviewMode"
         if item.type == "userMessage":
             self._hold_plan()
             self.close_message()
-            if item.client_id:
+            if item.client_id in self.deliveries:
                 self._enter(item.client_id)
+            elif item.text and (item.client_id or not self._is_in_review):
+                self._report_outside_message(item)
         elif item.type == "exitedReviewMode" and self._kind is RunKind.REVIEW:
             self.held, self.streamed = item.review, []
         elif item.type == "contextCompaction" and self._kind is RunKind.COMPACT:
@@ -247,7 +253,7 @@ class ItemReader(Replies):
         replay = self._replay
         self.unechoed.pop(delivery_id, None)
         self.half_echoed.discard(delivery_id)
-        if delivery_id not in self.deliveries or (replay and delivery_id not in replay.pending):
+        if replay and delivery_id not in replay.pending:
             return
         self.facts.append(Entered(delivery_id))
         self._is_past_own_turn = self.is_unproven = False
@@ -256,6 +262,13 @@ class ItemReader(Replies):
             replay.note_entered(delivery_id, is_steer=is_steer)
         if is_steer and (replay is None or replay.is_own_turn):
             self._steered.add(delivery_id)
+
+    def _report_outside_message(self, item: Item) -> None:
+        """The bookmark counts it as it does a reply, so that it too is reported once."""
+        replay, counted_as = self._replay, f"user: {item.text}"
+        if replay is None or replay.is_unpublished(counted_as):
+            self.facts.append(events.OutsideMessage(id=item.id, text=item.text))
+        self._count(counted_as)
 
     def _complete_message(self, item: Item) -> None:
         self.hold(item.text)
@@ -371,9 +384,12 @@ class _Replay:
         """A tool that ended before the host's restart may have been reported by the last host."""
         return self.is_own_turn and (tool.status == "inProgress" or kind is not RunKind.RECOVER)
 
+    def is_unpublished(self, text: str) -> bool:
+        return self.is_unread and self.published[digest_of(text)] <= 0
+
     def is_due(self, answer: str) -> bool:
         if self.is_unread:
-            return self.published[digest_of(answer)] <= 0
+            return self.is_unpublished(answer)
         return bool(self.entered) and self.entered[-1] not in self._answered
 
     def take_answer(self, answer: str) -> bool:
