@@ -4,18 +4,19 @@ import base64
 import uuid
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 
 from harness import ConfigError
-from harness.runtimes.codex import stored_turns
-from harness.testing import Gate, shell
-from protocol import connect
-from protocol.messages import ImageInput, TextInput
+from harness.runtimes.codex import skills, stored_turns
+from harness.testing import Gate, ScriptedModel, shell
+from protocol import CodexClient, Overloaded, connect
+from protocol.messages import MAX_INPUT_CHARS, ImageInput, TextInput
 from protocol.transports.websocket import websocket
 from tests.runtimes.remote import test_unheard_replies
 from tests.runtimes.remote.network import TOKEN, remote
 from tests.runtimes.remote.test_unheard_replies import ABSENCES
-from tests.watching import codex_on, picture, scripted_harness
+from tests.watching import codex_on, picture, scripted_harness, watching
 
 pytestmark = pytest.mark.anyio
 chat = test_unheard_replies.chat
@@ -29,6 +30,158 @@ def anyio_backend():
 async def answered(r, text):
     receipt = await r.say(text)
     assert await r.settled(receipt) == ["answered"], receipt.reason
+
+
+# A skill that is named in mid-turn
+
+RULE = "Count the spoons."
+
+
+def add_skill(folder, body=RULE):
+    path = folder / "audit/SKILL.md"
+    path.parent.mkdir(parents=True)
+    path.write_text(f"---\nname: audit\ndescription: Audits.\n---\n{body}\n")
+    return path
+
+
+@asynccontextmanager
+async def in_mid_turn(body=RULE, **options):
+    """The project has the skill `audit`, and the model answers once `.gate` is released."""
+    gate = Gate()
+    async with ScriptedModel([gate, "working"], default="OK") as model:
+        path = add_skill(model.cwd / ".agents/skills", body)
+        async with watching(codex_on(model, **options)) as r:
+            r.model, r.gate, r.skill = model, gate, path
+            await r.say("start")
+            await gate.reached()
+            yield r
+
+
+@pytest.fixture
+def lookups(monkeypatch):
+    """Notes each request for skills in `.made`, and awaits `.before` first."""
+    request = CodexClient.list_all
+
+    class Lookups:
+        made = 0
+        before = staticmethod(anyio.lowlevel.checkpoint)
+
+    async def list_all(client, method, *arguments, **options):
+        if method == "skills/list":
+            Lookups.made += 1
+            await Lookups.before()
+        return await request(client, method, *arguments, **options)
+
+    monkeypatch.setattr(CodexClient, "list_all", list_all)
+    return Lookups
+
+
+def in_order(prompt, *texts):
+    """Whether the model has read each of them once, and in this order."""
+    whole = str(prompt.input)
+    places = [whole.find(text) for text in texts]
+    return all(whole.count(text) == 1 for text in texts) and places == sorted(places)
+
+
+@pytest.mark.parametrize(("mode", "state"), [("followup", "queued"), ("steer", "sent")])
+async def test_a_skill_that_is_named_in_mid_turn_is_loaded(mode, state):
+    async with in_mid_turn() as r:
+        message = await r.say("$audit this too", mode=mode)
+        await r.reach(message, state)
+        r.gate.release()
+        assert (await r.settled(message), message.via) == (["answered"], mode)
+        prompt = next(each for each in r.model.prompts if each.count("$audit this too"))
+        assert in_order(prompt, "$audit this too", RULE)
+        await r.settled(await r.say("/compact"))
+        await answered(r, "next")
+        assert r.model.prompts[-1].count("$audit this too") == 1
+
+
+async def test_a_steer_loads_what_codex_would_and_asks_only_if_it_has_a_name(lookups):
+    async with in_mid_turn() as r:
+        twin = add_skill(r.model.home / "skills", "Weigh the forks.")
+        await r.agent.runtime.request(
+            "skills/list", {"cwds": [str(r.model.cwd)], "forceReload": True}
+        )
+        steers = {"plain, for 5 $": 0, "$HOME $audit-more": 1, "$audit": 2, f"[$audit]({twin})": 3}
+        for text, made in steers.items():
+            message = await r.say(text)
+            await r.reach(message, "sent")
+            assert lookups.made == made
+        r.gate.release()
+        await r.settled(message)
+    assert [r.model.prompts[-1].count(text) for text in (RULE, "Weigh the forks.")] == [0, 1]
+
+
+async def test_a_slow_lookup_keeps_later_steers_behind_it(lookups):
+    slow = Gate()
+    lookups.before = slow._hold
+    async with in_mid_turn() as r:
+        first = await r.say("$audit this too")
+        await slow.reached()
+        second = await r.say("and hurry")
+        slow.release()
+        await r.reach(second, "sent")
+        r.gate.release()
+        assert await r.settled(first, second) == ["answered"] * 2
+    assert (first.via, second.via) == ("steer", "steer")
+    assert in_order(r.model.prompts[-1], "$audit this too", RULE, "and hurry")
+
+
+@pytest.mark.parametrize("trouble", ["fails", "takes too long", "outlasts the turn"])
+async def test_after_a_failed_lookup_the_followup_loads_the_skill(lookups, trouble, monkeypatch):
+    slow = Gate()
+
+    async def fail():
+        await slow._hold()
+        if trouble == "fails":
+            raise Overloaded(-32001, "busy")
+        await anyio.sleep_forever()
+
+    lookups.before = fail
+    monkeypatch.setattr(skills, "LOOKUP_S", 0.2 if trouble == "takes too long" else 60)
+    async with in_mid_turn() as r:
+        first = await r.say("$audit this too")
+        await slow.reached()
+        second = await r.say("and hurry")
+        slow.release()
+        if trouble != "outlasts the turn":
+            await r.event("receipt", id=first.id, fallback="refused")
+        r.gate.release()
+        assert await r.settled(first, second) == ["answered"] * 2
+    assert (first.via, first.redelivered) == ("followup", False)
+    assert in_order(r.model.prompts[-1], "$audit this too", "and hurry")
+    assert r.model.prompts[-1].count(RULE) == 1
+
+
+async def test_a_stop_during_the_lookup_leaves_nothing_of_the_steer(lookups):
+    slow = Gate()
+    lookups.before = slow._hold
+    async with in_mid_turn() as r:
+        message = await r.say("$audit this too")
+        await slow.reached()
+        await r.say("/stop")
+        slow.release()
+        assert await r.settled(message) == ["cancelled"]
+        await answered(r, "next")
+    assert [r.model.prompts[-1].count(text) for text in ("$audit this", RULE)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "loaded"),
+    [
+        ({"config": {"skills.config": [{"name": "audit", "enabled": False}]}}, 0),
+        ({"body": RULE + "x" * MAX_INPUT_CHARS}, 1),
+    ],
+    ids=["turned off", "too large"],
+)
+async def test_a_skill_that_a_steer_cannot_take_is_left_to_codex(options, loaded):
+    async with in_mid_turn(**options) as r:
+        message = await r.say("$audit this too")
+        await r.event("receipt", id=message.id, fallback="refused")
+        r.gate.release()
+        assert await r.settled(message) == ["answered"]
+    assert r.model.prompts[-1].count(RULE) == loaded
 
 
 # A command that outlives its run
