@@ -3,15 +3,27 @@
 Only the player knows about formats. A replay lets these requests and parameters pass where they
 were not recorded. What was recorded must still be sent, unchanged, so nothing that carries a
 message may ever be listed here.
+
+Format 2 is also from before Midturn did some things with Pi and ACP agents. `translated` makes a
+recording of theirs give today's code no occasion for those, so that it replays as it was recorded.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from protocol.cassettes.compare import ABSENT, Difference
 from protocol.cassettes.format import Cassette
-from protocol.cassettes.frames import Frame, dig, drives_turn, text_at
-from protocol.cassettes.steps import steps_of
+from protocol.cassettes.frames import (
+    PROCESS_EXITED,
+    PROCESS_START,
+    Frame,
+    dig,
+    drives_turn,
+    text_at,
+    thread_of,
+)
+from protocol.cassettes.steps import Step, steps_of
 
 
 @dataclass(frozen=True)
@@ -135,3 +147,77 @@ def ephemeral_thread(cassette: Cassette, connection: int, request: Frame) -> Fra
         key=lambda step: (step.entry.connection != connection, step.method != "thread/resume"),
     )
     return {**nearest.frame["result"], "thread": {"id": "ephemeral", "ephemeral": True}}
+
+
+# Pi and ACP agents in format 2
+
+SAME_PROCESS = "sameProcess"
+"""Marks a refusal after which the recording goes on in the process that refused. If the refusal is
+for a login, Midturn now starts another process, which has to stand for that one."""
+
+_OPENS_CONVERSATION = ("session/new", "session/load", "new_session", "switch_session", "set_model")
+_HEARD_UNTIL_REPLY = ("session/prompt", "session/load", "compact")
+_PI_PROMPT = "prompt"
+
+
+def translated(cassette: Cassette) -> Cassette:
+    """Return what the player is to play. This changes frames of `cassette` in place."""
+    if cassette.header.cassette != 2:
+        return cassette
+    sessions: dict[tuple[int, str | None], list[Step]] = defaultdict(list)
+    for step in steps_of(cassette):
+        sessions[step.entry.connection, thread_of((step.request or step).frame)].append(step)
+    ignored: set[int] = set()
+    for steps in sessions.values():
+        if steps[0].method == PROCESS_START:  # Codex's threads have no processes.
+            _hide_session_resume(steps)
+            _mark_refusals(steps)
+            ignored.update(_lines_between_turns(steps))
+    entries = {line: entry for line, entry in cassette.entries.items() if line not in ignored}
+    return Cassette(cassette.header, entries)
+
+
+def _hide_session_resume(steps: Sequence[Step]) -> None:
+    """Midturn never used it, and so began a new conversation unless the agent could load one."""
+    for step in steps:
+        offered = dig(step.frame, "result", "agentCapabilities", "sessionCapabilities")
+        if step.method == "initialize" and isinstance(offered, dict):
+            offered.pop("resume", None)
+
+
+def _mark_refusals(steps: Sequence[Step]) -> None:
+    refusal = None
+    for step in steps:
+        if step.method == PROCESS_START:
+            refusal = None
+        elif step.method in _OPENS_CONVERSATION and "error" in step.frame:
+            refusal = step.frame
+        elif step.method in _OPENS_CONVERSATION and refusal:
+            refusal[SAME_PROCESS] = True
+
+
+def _lines_between_turns(steps: Sequence[Step]) -> Iterator[int]:
+    """What the agent sent while Midturn did not listen, with our refusals of its requests."""
+    is_heard = False
+    ignored: set[Step] = set()
+    for step in steps:
+        is_unasked = not step.from_client and "method" in step.frame
+        if step.request in ignored or (is_unasked and not is_heard and not _is_always_heard(step)):
+            ignored.add(step)
+            yield step.line
+        elif step.from_client and step.method in (*_HEARD_UNTIL_REPLY, _PI_PROMPT):
+            is_heard = True
+        elif _ends_hearing(step):
+            is_heard = False
+
+
+def _is_always_heard(step: Step) -> bool:
+    commands = dig(step.frame, "params", "update", "availableCommands")
+    return step.method == PROCESS_EXITED or commands is not None
+
+
+def _ends_hearing(step: Step) -> bool:
+    if step.method == _PI_PROMPT:
+        # Pi answers a prompt before the turn, unless there will be none.
+        return "error" in step.frame or dig(step.frame, "result", "disposition") == "handled"
+    return step.method in (*_HEARD_UNTIL_REPLY, "agent_settled", PROCESS_START)

@@ -31,7 +31,7 @@ from protocol.cassettes.frames import (
     thread_of,
 )
 from protocol.cassettes.matching import LEVELS, Match, Matching
-from protocol.cassettes.old_formats import ephemeral_thread, with_todays_error_code
+from protocol.cassettes.old_formats import ephemeral_thread, translated, with_todays_error_code
 from protocol.cassettes.playback import Playback, Sent
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.cassettes.steps import Step
@@ -80,7 +80,7 @@ class Player:
         if not patience_s > 0:
             raise ValueError(f"patience_s must be above 0, not {patience_s}")
         self.path = Path(path)
-        cassette = self._cassette = load(path)
+        cassette = self._cassette = translated(load(path))
         self._speed = speed
         self._patience_s = patience_s
         self._ignore = cassette.header.ignore

@@ -11,6 +11,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from protocol.cassettes.frames import (
     text_at,
     thread_of,
 )
+from protocol.cassettes.old_formats import SAME_PROCESS
 from protocol.cassettes.recorder import Recorder, Side, Tap, Tape, without_log
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.tasks import Signal, background
@@ -42,6 +44,8 @@ TOOL_CALL = "item/tool/call"
 HAS_FILE = "file/exists"
 LEFT_OUT = "clear_queue"
 """Pi gets this before each `abort`, and how many of those a stop takes is chance."""
+_AFTER_A_REFUSAL = ("authenticate", "session/list")
+"""Midturn may send these before it gives up on a process that has refused a conversation."""
 
 
 def in_thread(frame: Frame, thread: str) -> Frame:
@@ -227,6 +231,7 @@ class _ReplayingSource(ProcessSource):
     def __init__(self, router: _Router) -> None:
         self._router = router
         self._thread = ""
+        self._last: _ReplayedProcess | None = None
 
     def offer(
         self, tools: HostTools, scratch: Path
@@ -242,10 +247,12 @@ class _ReplayingSource(ProcessSource):
             started = await router.ask({"method": THREAD_START, "params": {}})
             self._thread = text_at(started, "thread", "id") or ""
         async with background() as tasks:
-            process = _ReplayedProcess(router, self._thread, tools, tasks)
             start = self._frame(PROCESS_START, setup_of(launch, tools))
-            # What comes before the reply is still the last process's.
-            await router.ask(start, process.attach)
+            process = _ReplayedProcess(router, start, tools, tasks)
+            last, self._last = self._last, process
+            if not (last and process.take_over(last)):
+                # What comes before the reply is still the last process's.
+                await router.ask(start, process.attach)
             yield process
 
     async def has_file(self, path: str) -> bool:
@@ -259,17 +266,31 @@ class _ReplayingSource(ProcessSource):
 class _ReplayedProcess:
     """The transport that one link is given."""
 
-    def __init__(self, router: _Router, thread: str, tools: HostTools, tasks: TaskGroup) -> None:
+    def __init__(self, router: _Router, start: Frame, tools: HostTools, tasks: TaskGroup) -> None:
         self._router = router
-        self._thread = thread
+        self._start = start
+        self._thread: str = start["params"]["threadId"]
         self._tools = tools
         self._tasks = tasks
         self._inbox: deque[Frame] = deque()
         self._changed = Signal()
         self._exited = False
+        self._greeting: Frame | None = None
+        """The recorded reply to its first request."""
+        self._is_greeted = False
+        self._goes_on = False
+        """An old recording goes on in this process, although it has refused a conversation."""
 
     def attach(self) -> None:
         self._router.processes[self._thread] = self
+
+    def take_over(self, last: "_ReplayedProcess") -> bool:
+        """Stand for the `last` process, if the recording goes on in that one."""
+        if not (last._goes_on and last._start == self._start):
+            return False
+        self._greeting = last._greeting
+        self.attach()
+        return True
 
     def put(self, frame: Frame) -> None:
         self._exited |= frame.get("method") == PROCESS_EXITED
@@ -282,10 +303,18 @@ class _ReplayedProcess:
             return
         if sent.get("method") == LEFT_OUT:
             self.put({"id": sent["id"], "result": {}})
+        elif self._greeting and not self._is_greeted:
+            self._put_reply(sent, self._greeting)
         elif is_request(sent):
-            await self._router.request(sent, lambda got: self.put(got | {"id": sent["id"]}))
+            await self._router.request(sent, partial(self._put_reply, sent))
         else:
             await self._router.send(sent)
+
+    def _put_reply(self, request: Frame, reply: Frame) -> None:
+        self._greeting, self._is_greeted = self._greeting or reply, True
+        if request["method"] not in _AFTER_A_REFUSAL:
+            self._goes_on = SAME_PROCESS in reply
+        self.put(reply | {"id": request["id"]})
 
     async def receive(self) -> Sequence[bytes]:
         """Return one frame at a time, so that a tool runs only after the frames before it."""

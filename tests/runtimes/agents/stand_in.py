@@ -2,7 +2,8 @@
 
 It declares nothing, unless `LISTS` has its answers to `session/list`: then every load fails as on
 OpenCode. `HELLO` adds to its answer to `initialize`. With `GUARDED`, it refuses those methods until
-it is authenticated with `cached`. It appends each method that it gets to the file `LOG`.
+it is authenticated with `cached`, or the file `LOGIN` exists. It appends each method that it gets
+to the file `LOG`.
 The protocol's own package judges each frame that it gets.
 """
 
@@ -112,6 +113,7 @@ def go_on(word):
     elif word in ("later", "later-edit", "later-run"):
         while not os.path.exists(os.environ["GO"]):
             time.sleep(0.01)
+        os.remove(os.environ["GO"])
         if word == "later":
             say("The build ")
             say("has passed.")
@@ -132,6 +134,8 @@ def main(version="1"):
         frame = receive()
         with open(os.environ.get("LOG", os.devnull), "a") as log:
             print(frame["method"], file=log)
+        if os.path.exists(os.environ.get("LOGIN", "")):
+            guarded.clear()
         match frame["method"]:
             case method if method in guarded:
                 send(id=frame["id"], error={"code": -32000, "message": "Authentication required"})
