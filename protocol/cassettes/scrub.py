@@ -4,12 +4,14 @@ A secret becomes `<secret>`, which matches any text on replay. A folder becomes 
 still an absolute path, and on replay stands for the folder that has that name there.
 """
 
+import base64
 import os
 import re
 import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from protocol.cassettes.frames import Frame, text_at
@@ -141,6 +143,10 @@ class Scrubber:
         if _SECRET_NAME.search(key):
             self._learn_secret(value)
             return SECRET
+        if key == "dataBase64":  # A file, such as a skill, that Codex has read for us.
+            with suppress(ValueError):
+                text = base64.b64decode(value, validate=True).decode(errors="surrogateescape")
+                return base64.b64encode(self.text(text).encode(errors="surrogateescape")).decode()
         return self.text(value)
 
     def _learn_secret(self, value: str) -> None:

@@ -1,13 +1,14 @@
 """What happens in the middle of a turn on the real Codex, judged through the public API."""
 
 import base64
+import re
 import uuid
 from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 
-from harness import ConfigError
+from harness import CodexRuntime, ConfigError
 from harness.runtimes.codex import skills, stored_turns
 from harness.testing import Gate, ScriptedModel, shell
 from protocol import CodexClient, Overloaded, connect
@@ -182,6 +183,24 @@ async def test_a_skill_that_a_steer_cannot_take_is_left_to_codex(options, loaded
         r.gate.release()
         assert await r.settled(message) == ["answered"]
     assert r.model.prompts[-1].count(RULE) == loaded
+
+
+async def test_a_recording_of_it_replays_and_has_none_of_the_skills_secrets(tmp_path):
+    path = tmp_path / "skill.jsonl"
+    async with in_mid_turn(f"{RULE} PASSWORD=made-up-word", record=path) as r:
+        message = await r.say("$audit this too")
+        await r.reach(message, "sent")
+        r.gate.release()
+        await r.settled(message)
+    [file] = re.findall(r'"dataBase64":"([^"]*)"', path.read_text())
+    assert f"{RULE} PASSWORD=<secret>" in base64.b64decode(file).decode()
+    assert "made-up-word" not in path.read_text()
+
+    settings = {"sandbox": "workspace-write", "approval_policy": "never", "cwd": tmp_path}
+    async with watching(CodexRuntime(replay=path, **settings)) as r:
+        await r.reach(await r.say("start"), "sent")
+        message = await r.say("$audit this too")
+        assert (await r.settled(message), message.via) == (["answered"], "steer")
 
 
 # A command that outlives its run
