@@ -1,4 +1,4 @@
-"""0.2.0 did less with Pi and ACP agents than today's code, and its recordings still replay.
+"""0.2.0 did less with its agents than today's code, and its recordings still replay.
 
 Each story asserts what that release did. With it on PYTHONPATH, running this file makes the
 recordings.
@@ -11,11 +11,11 @@ from pathlib import Path
 import anyio
 import pytest
 
-from harness import AcpRuntime, PiRuntime
-from harness.testing import ScriptedModel
+from harness import AcpRuntime, CodexRuntime, PiRuntime
+from harness.testing import Gate, Say, ScriptedModel
 from protocol.cassettes import Player
 from tests.agents import pi_on
-from tests.watching import WAIT_S, eventually, watching
+from tests.watching import WAIT_S, codex_on, eventually, watching
 
 FOLDER = Path(__file__).parent / "0.2.0" / "agents"
 STAND_IN = Path(__file__).parents[1] / "runtimes" / "agents" / "stand_in.py"
@@ -77,14 +77,29 @@ async def only_resume(runtime, _):
     assert len(chat.all("notice", code="context_lost")) == 1
 
 
+async def skill_in_steer(runtime, let_it_answer):
+    """The steer went to Codex as it was written."""
+    async with watching(runtime) as chat:
+        await chat.reach(await chat.say("Draw it."), "seen")
+        steer = await chat.say("Use $imagegen.")
+        await chat.reach(steer, "sent")
+        await let_it_answer()
+        assert (await chat.settled(steer), steer.via) == (["answered"], "steer")
+
+
 @pytest.mark.anyio
-@pytest.mark.parametrize("story", [blocked_login, acp_between_turns, pi_between_turns, only_resume])
+@pytest.mark.parametrize(
+    "story", [blocked_login, acp_between_turns, pi_between_turns, only_resume, skill_in_steer]
+)
 async def test_a_recorded_agent_replays(story):
     path = FOLDER / f"{story.__name__}.jsonl"
     player = Player(path, paths={"work": Path("/no/folder")}, patience_s=WAIT_S)
     runtime = AcpRuntime(["agent"], cwd="/no/folder", replay=player)
     if story is pi_between_turns:
         runtime = PiRuntime(model="scripted", cwd="/no/folder", replay=player)
+    elif story is skill_in_steer:
+        settings = {"sandbox": "workspace-write", "approval_policy": "never", "cwd": "/no/folder"}
+        runtime = CodexRuntime(replay=player, **settings)
     await story(runtime, anyio.lowlevel.checkpoint)
 
 
@@ -124,6 +139,12 @@ async def record():
         extensions = [str(model.home / "extension.js")]
         runtime = pi_on(model, FOLDER / "pi_between_turns.jsonl", extensions=extensions)
         await pi_between_turns(runtime, let_pi_go_on)
+
+    async def let_it_answer():
+        gate.release()
+
+    async with ScriptedModel(Say("Drawing.", gate=(gate := Gate())), "Drawn.") as model:
+        await skill_in_steer(codex_on(model, record=FOLDER / "skill_in_steer.jsonl"), let_it_answer)
 
 
 if __name__ == "__main__":
