@@ -22,6 +22,8 @@ from protocol.tasks import Signal, background
 _SLOW_AFTER_S = 5
 _MCP_STARTUP_S = 30
 """For a server whose configuration names no time."""
+_MCP_TRIES = 2
+"""Codex 0.177 starts a server once more if it has run out of time."""
 
 T = TypeVar("T")
 
@@ -120,7 +122,7 @@ class _Load:
                 if server.get("required") and server.get("enabled", True)
             }
             if required:
-                scope.deadline += max(required.values())
+                scope.deadline += _MCP_TRIES * max(required.values())
                 self._slow_servers = ", ".join(required)
                 self._changed.notify()
 

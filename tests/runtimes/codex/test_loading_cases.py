@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from harness import CodexRuntime, Harness, QueueSettings, StartupError
+from harness.conformance.checks.settings import _MCP_SERVER
 from harness.testing import Fail, Gate, ScriptedModel, shell
 from protocol import CodexClient
 from tests.runtimes.codex.logins import model_with_login, store_account, store_key
@@ -20,19 +21,12 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 # It ends with its folder at the latest.
 SERVE = shell("touch serving; while [ -e serving ]; do sleep 0.1; done", yield_time_ms=250)
 
-SLOW_MCP_SERVER = """
-import json, os, sys, time
+SLOW_MCP_SERVER = f"""
+import os, sys, time
 print("started", file=open(sys.argv[1], "a"), flush=True)
 while not os.path.exists(sys.argv[2]):
     time.sleep(0.02)
-about = {"name": "atlas", "version": "1"}
-hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
-tools = {"tools": [{"name": "find", "inputSchema": {"type": "object"}}]}
-for request in map(json.loads, sys.stdin):
-    if "id" in request:
-        result = {"initialize": hello, "tools/list": tools}.get(request["method"], {})
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
-"""
+{_MCP_SERVER}"""
 
 
 async def answered(r, text):
@@ -144,13 +138,15 @@ async def test_a_required_mcp_server_may_take_longer_than_a_request(tmp_path):
     assert (r.all("notice"), "atlas" in notice.text) == ([notice], True)
 
 
-async def test_a_required_mcp_server_that_never_starts_is_named_and_tried_once(tmp_path):
+async def test_a_required_mcp_server_that_never_starts_is_named_and_not_asked_for_again(tmp_path):
     options = slow_server(tmp_path, startup_timeout_sec=2)
     async with scripted_harness(functools.partial(codex_on, **options)) as r:
         receipt = await r.say("hello")
         assert await r.settled(receipt) == ["failed"]
-    assert "atlas" in receipt.reason
-    assert (tmp_path / "starts").read_text().split() == ["started"]
+    assert "failed to initialize: atlas" in receipt.reason
+    assert [notice.code for notice in r.all("notice")].count("mcp_starting") == 1
+    # Codex 0.177 tries twice by itself.
+    assert len((tmp_path / "starts").read_text().split()) <= 2
 
 
 @pytest.mark.parametrize("earlier", [[], ["first"]], ids=["start", "resume"])
