@@ -195,9 +195,11 @@ class Server:
         return {"userAgent": "midturn/0.167.0 (simulated)"}
 
     def _on_hooks_list(self, params, *_):
-        hook = {"command": "guard", "key": "key", "currentHash": "hash"}
-        if "threadId" in params:
-            hook |= {"enabled": self._loaded(params).hooked, "trustStatus": "trusted"}
+        hook = {
+            "command": "guard",
+            "enabled": self._loaded(params).hooked,
+            "trustStatus": "trusted",
+        }
         return {"data": [{"hooks": [hook]}]}
 
     def _on_thread_loaded_list(self, params, *_):
@@ -235,8 +237,7 @@ class Server:
     def _load(self, thread, params, wire):
         thread.server = self
         thread.subscribers = [*(each for each in thread.subscribers if each is not wire), wire]
-        config = params.get("config", {})
-        thread.hooked = "hooks.state" in config or "state" in config.get("hooks", ())
+        thread.hooked = "state" in params.get("config", {}).get("hooks", ())
         return self._on_thread_read({"threadId": thread.id})
 
     def _on_thread_read(self, params, *_):

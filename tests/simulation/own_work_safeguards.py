@@ -7,7 +7,7 @@ _CODEX = "harness.runtimes.codex"
 OWN_WORK_SAFEGUARDS = {
     "end-the-subagents": Safeguard(
         f"{_CODEX}.family.step",
-        "if member.is_subagent and stop.scope.subagents and member.life is not Life.IDLE:",
+        "if member.is_subagent and stop.scope.subagents:",
         "if False:",
         "after stop",
         "subagents",

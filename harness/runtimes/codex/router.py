@@ -73,6 +73,7 @@ class Router:
         self._is_shared = is_shared
         self._link: Link | None = None
         self._lookups: dict[str, _Lookup] = {}
+        self._scanning = anyio.Lock(fast_acquire=True)
         self._strangers: OrderedDict[str, tuple[str | None, ...]] = OrderedDict()
         """The threads that were nobody's when they were looked up, each with its ancestors."""
 
@@ -199,11 +200,13 @@ class Router:
             remember(self._strangers, thread.id, ancestors, _MAX_STRANGERS)
 
     async def look_up_loaded(self, client: CodexClient) -> None:
-        for thread in await unless_refused(client.list_all("thread/loaded/list", str)) or ():
-            if self._may_be_ours(thread):
-                found = await unless_refused(client.read_thread(thread))
-                if found:
-                    self._identify(found, is_subscribed=False)
+        # Sessions recover together. One at a time, all but the first find each thread known.
+        async with self._scanning:
+            for thread in await unless_refused(client.list_all("thread/loaded/list", str)) or ():
+                if self._may_be_ours(thread):
+                    found = await unless_refused(client.read_thread(thread))
+                    if found:
+                        self._identify(found, is_subscribed=False)
 
     async def finish_lookups(self) -> None:
         """Each has the deadline of a request."""
@@ -225,13 +228,13 @@ class Router:
         if owner:
             with anyio.move_on_after(_RUN_WAIT_S):
                 await owner.changed.until(lambda: _is_decided(owner, thread, request))
-        if self._is_shared and thread not in self.by_thread:
-            # The first answer counts, so ours would decide for the client whose request it is.
-            await anyio.sleep_forever()
-        if owner is None:
-            return await refuse(request)
-        active = _following(owner, thread)
-        if active is None or active.link is None:
+        active = None
+        if owner:
+            active = _following(owner, thread)
+        if owner is None or active is None or active.link is None:
+            if self._is_shared:
+                # The first answer counts, so ours would decide for whoever follows that turn.
+                await anyio.sleep_forever()
             return await refuse(request)
         return await active.answers.get(
             request, active.link.client.connection, lambda: self._answer_run(request, owner, active)
@@ -277,7 +280,7 @@ class Router:
         approval = requests.describe(request, subagent.open_edits)
         if approval is None:
             return await refuse(request)
-        decision = await owner.line_of(subagent.id).ask(approval)
+        decision = await owner.own_work_of(subagent.id).ask(approval)
         if approval.kind == "command" and decision.outcome == "approved":
             owner.observe(_approved_command(request.params))
         return await requests.reply(request, approval, decision)

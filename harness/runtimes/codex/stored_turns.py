@@ -358,10 +358,6 @@ async def may_be_continuation(client: CodexClient, thread: str, turn: Turn) -> b
     return not opens_with_message
 
 
-async def has_delivery(client: CodexClient, thread: str, turn: Turn) -> bool:
-    return not await may_be_continuation(client, thread, turn)
-
-
 async def _ask(client: CodexClient, method: str, params: Mapping[str, Any], reply: type[T]) -> T:
     given = {name: value for name, value in params.items() if value is not None}
     return _convert(method, await client.request(method, given), reply)

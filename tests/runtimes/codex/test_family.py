@@ -6,6 +6,7 @@ import protocol
 from harness.queue.model import End, Ending, RunKind
 from harness.queue.work import Activity, BackgroundCommand, Goal
 from harness.runtimes.codex.family import state
+from harness.runtimes.codex.family.items import Deliveries
 from harness.runtimes.codex.family.state import (
     STOP,
     Answered,
@@ -21,8 +22,8 @@ from harness.runtimes.codex.family.state import (
     WantQuiet,
     WatchGoal,
 )
-from harness.runtimes.codex.family.step import LISTED_WITHIN_S, step, turn_is_over
-from tests.runtimes.codex.test_tracker import CLOSED, A, command, frame, user, whole
+from harness.runtimes.codex.family.step import LISTED_WITHIN_S, TURN_WAIT_S, step, turn_is_over
+from tests.runtimes.codex.test_tracker import CLOSED, A, command, frame, said, stored, user, whole
 
 NOTHING = frozenset()
 NO_REPLY = protocol.RequestTimeout("no reply")
@@ -169,3 +170,54 @@ def test_a_snapshot_does_not_undo_the_frames_that_overtook_it():
     command_ends = frame("item/completed", threadId="child", turnId="c", item=command("completed"))
     story(command_ends, turn_ends("child", "c", "completed"), stale)
     assert story.family.activity() == Activity()
+
+
+def test_a_goals_run_ends_if_its_goal_is_paused_before_its_turn_comes():
+    story = Story()
+    begin = state.RunBegan(RunKind.AGENT, None, []), state.Attach(), state.BeginTurn(Goal("Win"))
+    [activate] = story(*begin)
+    story(goal_is("active"), Answered(activate), goal_is("paused"))
+    story.after(TURN_WAIT_S)
+    assert story.family.turn.ending.status is End.FAILED
+
+
+def test_a_stop_waits_for_the_pause_of_a_subagent_whose_turn_has_ended():
+    story = Story()
+    story.spawn("child")
+    goal = frame(
+        "thread/goal/updated", threadId="child", goal={"objective": "x", "status": "active"}
+    )
+    pause, _ = story(turn_starts("child", "c"), goal, WantQuiet(STOP))
+    story(turn_ends("child", "c"), Failed(pause, NO_REPLY))
+    assert pause in story.after(1)
+    story.snapshot()
+    assert not story.family.stop.is_done
+
+
+def test_a_turn_that_begins_while_the_history_is_read_waits_behind_the_one_found_running():
+    story = Story(is_remote=True)
+    story.begin_turn()
+    story(state.ConnectionLost(CLOSED), state.Detach(), state.Connected(), state.Attach())
+    story(turn_ends("thread", "second", "completed"), turn_starts("thread", "third"))
+    _, history = stored(user("a"), said("Hi"), status="completed")
+    running = protocol.messages.Turn("second")
+    story(state.HistoryRead(history, Deliveries(["a"]), running, "t", "lost"))
+    unclaimed = story.family.unclaimed
+    assert (unclaimed.oldest_id(), unclaimed.has("third")) == ("second", True)
+    assert story.family.turn.ending == Ending(End.COMPLETED)
+
+
+def test_a_repeated_status_does_not_repeat_an_interrupt():
+    story = Story(is_remote=True)
+    story.spawn("child", is_subscribed=False)
+    active = frame("thread/status/changed", threadId="child", status={"type": "active"})
+    assert story(active, WantQuiet(STOP), active).count(Interrupt("child", "")) == 1
+
+
+def test_a_command_is_listed_if_its_id_was_used_before_or_a_stop_came_too_late_for_it():
+    story = Story()
+    story.begin_turn()
+    story(*whole(command("completed")), command_starts("thread", "t"))
+    story(turn_ends("thread", "t", "completed"), state.RunStopping())
+    story(state.RunEnded(Ending(End.COMPLETED)))
+    assert story.family.activity().background == (BackgroundCommand("call", "make"),)

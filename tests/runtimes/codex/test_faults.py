@@ -337,3 +337,33 @@ async def test_a_slow_reply_does_not_use_up_the_time_for_ending_a_command():
         assert not r.all("run.ended")
         r.codex.manual.remove(listing)
         await r.event("run.ended")
+
+
+@virtual_time
+async def test_on_a_shared_server_a_request_of_a_turn_that_no_run_follows_is_left_to_others():
+    async with puppeted({"url": "ws://puppet.invalid"}) as r:
+        turns = []
+        for _ in range(2):
+            receipt = await r.say("A")
+            turns.append(await r.codex.turn())
+            await turns[-1].answer()
+            await r.settled(receipt, await r.say("/new"))
+        await r.codex.ask("item/fileChange/requestApproval", threadId=turns[0].thread, turnId="x")
+        await anyio.sleep(60)
+        assert r.codex.answers == {}
+
+
+@virtual_time
+async def test_sessions_that_recover_together_look_up_each_of_a_servers_threads_once():
+    async with puppeted({"url": "ws://puppet.invalid", "probe_s": 0}) as r:
+        for session in "abc":
+            await r.say("A", session)
+            await r.codex.turn()
+        r.codex.manual.add(PROBE)
+        r.codex.crash()
+        for _ in "abc":
+            await (await r.codex.expect(PROBE)).reply(data=["theirs"])
+        await anyio.sleep(1)
+        reads = [each.params["threadId"] for each in r.codex.all("thread/read")]
+        assert reads.count("theirs") == 1
+        r.codex.manual.clear()

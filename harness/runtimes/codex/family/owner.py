@@ -164,7 +164,7 @@ class Owner:
             del started_by[thread]
         self._shared.directory.update(self, gained, lost)
 
-    def line_of(self, subagent: str) -> OwnWork:
+    def own_work_of(self, subagent: str) -> OwnWork:
         return self._started_by[subagent]
 
     def report(self, report: state.Report) -> None:
@@ -288,7 +288,7 @@ class Owner:
                 await self.make_quiet(link, scope)
                 return ending
             except (CodexError, StopIgnored) as error:
-                reason = await self.leave(link, error)
+                reason = await self.give_up_connection(link, error)
         return Ending(End.ABANDONED, f"Codex would not stop all of the work: {reason}")
 
     async def make_quiet(self, link: Link, scope: Scope, why: str | None = None) -> None:
@@ -307,7 +307,7 @@ class Owner:
         if why:
             self.report(state.WorkEnded(why, list(stop.commands.values()), len(stop.subagents)))
 
-    async def leave(self, link: Link, error: Exception) -> str:
+    async def give_up_connection(self, link: Link, error: Exception) -> str:
         """Give up on a connection that has failed us, and return the reason."""
         if isinstance(error, StopIgnored):
             # Only a restart ends work that ignores its stop. Other runs may finish first.

@@ -128,7 +128,9 @@ class Runner:
                     return await self._leave_to_new_login(link, ending)
                 return await refused_input.take_out(link, self._records, self._settings, ending)
         except (CodexError, StopIgnored) as error:
-            return await self._recover(await self._owner.leave(link, error), had_context)
+            return await self._recover(
+                await self._owner.give_up_connection(link, error), had_context
+            )
 
     def _follows_turn_as_it_is(self) -> bool:
         """Whether the run is for a turn that has begun, even if that run has been stopped."""
@@ -472,7 +474,7 @@ class Runner:
                     await self._records.bind(None)
                     return Ending(End.ABANDONED, "Codex would not stop the run")
                 has_ignored_stop |= isinstance(error, StopIgnored)
-                reason = await self._owner.leave(link, error)
+                reason = await self._owner.give_up_connection(link, error)
         return Ending(End.ABANDONED, f"the thread could not be read in {TRIES} tries: {reason}")
 
     def _give_up(self, ending: Ending) -> Ending:
@@ -530,10 +532,9 @@ class Runner:
         is_continuation = self._run.kind is RunKind.TURN and self._run.input is None
         if self._turn.last_id or not is_continuation:
             return newest.id
-        # Such a turn has no opening message, and could not be steered yet.
-        if await stored_turns.has_delivery(link.client, self._thread, newest):
-            return None
-        return newest.id
+        if await stored_turns.may_be_continuation(link.client, self._thread, newest):
+            return newest.id
+        return None
 
     def _without_later_turns(self, history: History, newest: Turn | None) -> History:
         """A turn that has begun since the resume is heard whole, and gets a run of its own."""

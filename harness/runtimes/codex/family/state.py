@@ -23,7 +23,7 @@ This module holds the data alone: the state, the observations and the requests.
 """
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -208,6 +208,15 @@ class UnclaimedTurns:
         turn.has_ended = isinstance(event, messages.TurnCompleted)
         if turn.has_ended or len(turn.frames) < _MAX_UNCLAIMED_FRAMES:
             turn.frames.append(event)
+
+    def put_first(self, frames: Iterable[messages.ThreadEvent]) -> None:
+        """Add a turn that began before all that wait here. Frames after its end are left out."""
+        later, self._turns = self._turns, []
+        for event in frames:
+            self.hear(event)
+            if not self.running:
+                break
+        self._turns += later
 
     def claim(self, turn_id: str) -> None:
         """A run follows this turn. Any before it are over, and too old to be reported now."""

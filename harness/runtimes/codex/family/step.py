@@ -64,11 +64,10 @@ def step(
     """Return what to tell the harness, and what to ask of Codex, each in order."""
     family.tick += 1
     _observe(family, observation, now)
-    _reconcile(family, now)
-    activity = family.activity()
-    if activity != family.published:
-        family.published = activity
-        family.reports.append(activity)
+    # A delta changes nothing that is wanted or going on, and comes by the thousand.
+    if not isinstance(observation, messages.TextDelta | messages.ReasoningDelta):
+        _reconcile(family, now)
+        _publish_activity(family)
     if family.turn:
         family.reports += family.turn.items.take_facts()
     effects = family.reports, family.requests
@@ -113,6 +112,13 @@ def _reconcile(family: Family, now: float) -> None:
         family.reports.append(state.LostSight())
     if _needs_snapshot(family, now):
         _ask(family, state.TakeSnapshot(), now)
+
+
+def _publish_activity(family: Family) -> None:
+    activity = family.activity()
+    if activity != family.published:
+        family.published = activity
+        family.reports.append(activity)
 
 
 def _ask(family: Family, request: Request, now: float) -> bool:
@@ -163,17 +169,20 @@ def _make_quiet(family: Family, stop: Stop, now: float) -> None:
     turn = family.turn
     if turn and turn.is_under_way and family.root:
         _end_own_turn(family, stop, turn, family.root, now)
-    is_busy = False
+    being_cleaned = _being_cleaned(family)
+    is_busy = bool(being_cleaned)
     for member in family.members.values():
         # A turn can start commands until it has ended, so those come second.
-        if _end_turn_of(family, stop, member, now) or _end_commands_of(family, stop, member, now):
+        if _end_turn_of(family, stop, member, now):
             is_busy = True
+        elif member.id not in being_cleaned:
+            is_busy |= _end_commands_of(family, stop, member, now)
     own_turn_goes_on = turn and (turn.is_under_way or turn.ending) and not turn_is_over(family)
     if is_busy or own_turn_goes_on:
         stop.busy_at_tick = family.tick
     is_confirmed = family.snapshot_tick > stop.busy_at_tick
     stop.is_done = is_confirmed and family.recheck_at is None
-    if is_confirmed or own_turn_goes_on or _is_ending_commands(family):
+    if is_confirmed or own_turn_goes_on or _being_cleaned(family):
         return
     # What goes on may be something that no frame will tell us about, such as an unlisted command.
     if not is_busy or _is_due_else_wait(family, stop.checked_at + _LOOK_AGAIN_S, now):
@@ -187,13 +196,14 @@ def _end_own_turn(family: Family, stop: Stop, turn: TurnTracker, root: Member, n
 
 def _end_turn_of(family: Family, stop: Stop, member: Member, now: float) -> bool:
     """Pause the thread's goal and interrupt its turn, if the scope says so. True until both end."""
-    if member.is_subagent and stop.scope.subagents and member.life is not Life.IDLE:
-        stop.subagents.add(member.id)
+    if member.is_subagent and stop.scope.subagents:
+        if member.life is not Life.IDLE:
+            stop.subagents.add(member.id)
         if member.active_goal:
             _ask(family, state.PauseGoal(member.id), now)
         if member.life is Life.RUNNING:
             _interrupt(family, stop, member, member.turn_id, now)
-        return True
+        return member.life is not Life.IDLE or member.active_goal is not None
     if member is family.root and stop.scope.other_turn:
         if member.life is Life.RUNNING:
             _interrupt(family, stop, member, member.turn_id, now)
@@ -209,8 +219,6 @@ def _end_commands_of(family: Family, stop: Stop, member: Member, now: float) -> 
     for command in state.background_commands(member):
         if command.id not in spared:
             stop.commands[command.id] = command
-    if _is_ending_commands(family, member.id):
-        return True
     if member.needs_cleaning:
         if _ask(family, state.EndCommands(member.id, spared), now):
             member.needs_cleaning = False
@@ -248,12 +256,13 @@ def _spared_commands(family: Family, scope: Scope, member: Member) -> frozenset[
     return frozenset(spared)
 
 
-def _is_ending_commands(family: Family, thread: str | None = None) -> bool:
-    return any(
-        isinstance(request, state.EndCommands) and thread in (None, request.thread)
+def _being_cleaned(family: Family) -> set[str]:
+    """The threads for which an `EndCommands` is open."""
+    return {
+        request.thread
         for request, not_before in family.asked.items()
-        if not_before == math.inf
-    )
+        if isinstance(request, state.EndCommands) and not_before == math.inf
+    }
 
 
 def _want_quiet(family: Family, scope: Scope | None, now: float) -> None:
@@ -449,9 +458,7 @@ def _leave_to_next_run(
             frames.append(messages.ItemCompleted(root.id, running.id, started.raw))
         elif item.id not in root.ended_commands:
             _hear_item_start(root, started, now)
-    family.unclaimed.clear()
-    for event in (*frames, *turn.frames_since_attach(history)):
-        family.unclaimed.hear(event)
+    family.unclaimed.put_first([*frames, *turn.frames_since_attach(history)])
 
 
 def _begin_turn(family: Family, turn: TurnTracker, goal: Goal | None, now: float) -> None:
@@ -488,9 +495,10 @@ def _activate_goal(family: Family, root: Member, goal: Goal, now: float) -> None
 def _end_run(family: Family, ending: Ending | None, now: float) -> None:
     turn, root = family.turn, family.root
     is_known = ending is not None and ending.status not in (End.LOST, End.ABANDONED)
-    if turn and root and is_known and not turn.was_stopped:
+    if turn and root and is_known:
         for item in filter(is_command, turn.items.open_tools.values()):
-            if item.id not in root.ended_commands:
+            # One that is left after a stop shows that the stop came when the run was already over.
+            if item.id in root.commands or not (turn.was_stopped or item.id in root.ended_commands):
                 root.commands[item.id] = _command(item.command, CommandState.BACKGROUND, now)
     has_given_up = ending is None or ending.status is End.ABANDONED
     if has_given_up or not (family.may_answer or family.activity() != Activity()):
@@ -632,6 +640,8 @@ def _note_pause(member: Member | None, shown: str | Goal | None) -> None:
         return
     if not isinstance(shown, Goal) or shown.objective == member.active_goal.objective:
         member.goal = replace(member.active_goal, state=GoalState.PAUSED)
+    elif not member.is_subscribed:
+        member.goal = shown  # No frame will tell us that somebody has replaced it.
 
 
 # Snapshots
@@ -773,9 +783,9 @@ def _hear_status(family: Family, member: Member, status: str) -> None:
     """Every connection hears this of every thread. It matters where we hear nothing else."""
     if member.is_subscribed or not member.is_subagent:
         return
-    if status == "active":
+    if status == "active" and member.life is not Life.RUNNING:
         _note_turn(family, member, "")
-    elif member.life is Life.RUNNING:
+    elif status != "active" and member.life is Life.RUNNING:
         _set_life(family, member, Life.IDLE)
 
 
@@ -792,6 +802,8 @@ def _hear_turn_end(family: Family, member: Member, turn: messages.Turn, now: flo
 
 def _hear_item_start(member: Member, event: messages.ItemStarted, now: float) -> None:
     item = event.item
+    if item.id in member.ended_commands:
+        member.ended_commands.remove(item.id)  # Some providers use a call's id again.
     if is_command(item) and len(member.commands) < _MAX_OPEN_TOOLS:
         stage = CommandState.AWAITING_APPROVAL
         if item.process_id:
@@ -849,7 +861,9 @@ def _hear_goal(
     news = _goal_news(known, shown, is_pausing=state.PauseGoal(member.id) in family.asked)
     if news is None:
         return
-    if member.life is Life.EXPECTED and news.state is not GoalState.ACTIVE:
+    # The turn for which a run has activated the goal may still come, so it keeps its deadline.
+    is_awaited = is_root and family.turn is not None and family.turn.state is TurnState.STARTING
+    if member.life is Life.EXPECTED and news.state is not GoalState.ACTIVE and not is_awaited:
         _set_life(family, member, Life.IDLE)
     if is_root:
         family.reports.append(news)
