@@ -94,9 +94,8 @@ async def test_a_400_that_has_nothing_to_do_with_the_input_loses_no_history():
     assert "input_image" in json.dumps(r.model.prompts[-1].input)
 
 
-@pytest.mark.parametrize("stores_errors", [True, False])
 @virtual_time
-async def test_a_codex_that_cannot_revert_says_what_to_do(stores_errors):
+async def test_a_thread_that_cannot_be_reverted_says_what_to_do():
     async with puppeted() as r:
         r.codex.manual |= {"thread/turns/list", "thread/revert"}
         photo = await r.say("photo", **PHOTO)
@@ -104,13 +103,10 @@ async def test_a_codex_that_cannot_revert_says_what_to_do(stores_errors):
         error = {"message": "no images", "codexErrorInfo": "other"}
         await turn.end("failed", error=error)
         items = [r.codex.stored[turn.thread][0] | {"content": [{"type": "image", "url": "data:"}]}]
-        stored = {"id": turn.id, "status": "completed", "items": items}
-        if stores_errors:
-            stored |= {"status": "failed", "error": error}
+        stored = {"id": turn.id, "status": "failed", "error": error, "items": items}
         for _ in range(2):
             await (await r.codex.expect("thread/turns/list")).reply(data=[stored])
-        if stores_errors:
-            await (await r.codex.expect("thread/revert")).refuse("unknown variant `thread/revert`")
+        await (await r.codex.expect("thread/revert")).refuse("only supports paginated threads")
         assert await r.settled(photo) == ["failed"]
     assert photo.in_history
     assert "/new" in photo.reason
