@@ -45,9 +45,12 @@ async def background() -> AsyncIterator[TaskGroup]:
             yield tasks
             tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        # Trio adds a cancellation that met the error. The next checkpoint raises that again.
+        cancelled = anyio.get_cancelled_exc_class()
+        errors = [each for each in group.exceptions if not isinstance(each, cancelled)]
+        if len(errors) != 1:
             raise
-        error = group.exceptions[0]
+        error = errors[0]
     else:
         return
     raise error

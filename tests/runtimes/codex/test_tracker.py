@@ -304,6 +304,16 @@ def test_a_turn_that_was_found_running_takes_no_steer_before_the_opening_message
     assert Steerable() in hear(tracker, *whole(user("a")))
 
 
+def test_commentary_that_was_heard_is_no_answer_although_its_command_is_stored_late():
+    tracker = running()
+    tracker.queue_steer(B)
+    hear(tracker, *whole(said("Looking")), started(command()))
+    reconnect(tracker)
+    items = user("a"), said("Looking"), user("b"), command("completed"), said("Done")
+    _, history = stored(*items, status="completed")
+    assert answers_of(find_ended(tracker, history, "a", "b")) == ["Done"]
+
+
 def answers_of(facts):
     return [fact.text for fact in facts if isinstance(fact, Replied)]
 

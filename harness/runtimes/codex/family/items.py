@@ -65,6 +65,9 @@ class ItemReader(Replies):
         """The deliveries that entered in the middle of our turn."""
         self._plan = ""
         """Codex cuts a plan out of its message. The plan waits here to rejoin that message."""
+        self._held_id = ""
+        self._commentary: set[str] = set()
+        """The messages that a tool was heard to follow. The stored order may not show that."""
         self._begun: set[str] = set()
         self._replay: _Replay | None = None
         self._had_gap = False
@@ -272,7 +275,8 @@ class ItemReader(Replies):
 
     def _complete_message(self, item: Item) -> None:
         self.hold(item.text)
-        if item.phase == "commentary":
+        self._held_id = item.id
+        if item.phase == "commentary" or (self._replay and item.id in self._commentary):
             self.calling_tool()
             return
         if self._replay:
@@ -285,6 +289,8 @@ class ItemReader(Replies):
 
     def calling_tool(self) -> None:
         text, replay = self.held, self._replay
+        if text and replay is None:
+            self._commentary.add(self._held_id)
         if replay and text and text != replay.unfinished:
             self.held = None  # Commentary is of no use once it is late.
         elif replay and text:
