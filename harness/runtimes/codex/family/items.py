@@ -276,7 +276,7 @@ class ItemReader(Replies):
     def _complete_message(self, item: Item) -> None:
         self.hold(item.text)
         self._held_id = item.id
-        if item.phase == "commentary" or (self._replay and item.id in self._commentary):
+        if item.phase == "commentary":
             self.calling_tool()
             return
         if self._replay:
@@ -284,6 +284,8 @@ class ItemReader(Replies):
         self._hold_plan()
         if item.phase:
             self.close_message()
+        elif self._replay and item.id in self._commentary:
+            self.calling_tool()
 
     # The held message becomes commentary, a reply, or nothing
 
