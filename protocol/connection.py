@@ -105,7 +105,8 @@ def _log_skipped(peer: Peer, line: bytes, error: Exception) -> None:
 
 
 class _Call:
-    def __init__(self) -> None:
+    def __init__(self, on_result: Callable[[], object] | None) -> None:
+        self.on_result = on_result
         self.done = anyio.Event()
         self.reply: _Frame | None = None
 
@@ -145,9 +146,17 @@ class Connection:
         self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](2 * MAX_IN_FLIGHT)
 
     async def request(
-        self, method: str, params: Any = None, *, timeout_s: float | None = None
+        self,
+        method: str,
+        params: Any = None,
+        *,
+        timeout_s: float | None = None,
+        on_result: Callable[[], object] | None = None,
     ) -> msgspec.Raw:
-        """Return the undecoded result. An overloaded server is asked again until the deadline."""
+        """Return the undecoded result. An overloaded server is asked again until the deadline.
+
+        The caller may wake only after later frames have been handled. `on_result` runs before them.
+        """
         if timeout_s is None:
             timeout_s = self._timeout_s
         if params is None:
@@ -156,7 +165,7 @@ class Connection:
             for tries in itertools.count():
                 try:
                     async with self._slots:
-                        return await self._call(method, params)
+                        return await self._call(method, params, on_result)
                 except errors.Overloaded:
                     pause_s = _BACKOFF.pause_s(tries)
                     if anyio.current_time() + 2 * pause_s >= scope.deadline:
@@ -210,9 +219,11 @@ class Connection:
         for tell in self._on_close.values():
             tell(failure)
 
-    async def _call(self, method: str, params: Any) -> msgspec.Raw:
+    async def _call(
+        self, method: str, params: Any, on_result: Callable[[], object] | None
+    ) -> msgspec.Raw:
         request_id = next(self._ids)
-        call = self._calls[request_id] = _Call()
+        call = self._calls[request_id] = _Call(on_result)
         try:
             await self._send(_encode({"id": request_id, "method": method, "params": params}))
             await call.done.wait()
@@ -289,6 +300,8 @@ class Connection:
             if call:
                 call.reply = frame
                 call.done.set()
+                if call.on_result and frame.error is None:
+                    call.on_result()
             return
         if len(self._serving) >= _MAX_SERVER_REQUESTS:
             raise errors.ProtocolViolation(

@@ -49,6 +49,7 @@ class Login:
         *,
         timeout_s: float | None = None,
         may_repeat: Callable[[], bool] = lambda: True,
+        on_result: Callable[[], object] | None = None,
     ) -> msgspec.Raw:
         """Send a request. If it needs a login, authenticate and send it once more.
 
@@ -57,7 +58,9 @@ class Login:
         has_authenticated = False
         while True:
             try:
-                return await self._connection.request(method, params, timeout_s=timeout_s)
+                return await self._connection.request(
+                    method, params, timeout_s=timeout_s, on_result=on_result
+                )
             except RpcError as error:
                 if error.code != AUTH_REQUIRED or not self._offered or not may_repeat():
                     raise

@@ -334,11 +334,15 @@ class AcpTurn(Turn[Update]):
             timeout_s=math.inf,
             # A prompt that the agent has begun on may be in its history.
             may_repeat=lambda: self._phase is _Phase.SENT and not self._tracker.stopping,
+            on_result=self._note_answer,
         )
         return decode(reply, Stopped, "end of the turn")
 
-    async def _take_late_updates(self) -> None:
+    def _note_answer(self) -> None:
         self._phase = _Phase.ANSWERED
+
+    async def _take_late_updates(self) -> None:
+        self._note_answer()
         await self.end_steering()
         await wait_for_silence(self._output, LATE_UPDATES_S)
         while self._open_approvals:

@@ -27,8 +27,8 @@ MODELS = {
 }
 
 
-def send(**frame):
-    print(json.dumps({"jsonrpc": "2.0", **frame}), flush=True)
+def send(flush=True, **frame):
+    print(json.dumps({"jsonrpc": "2.0", **frame}), flush=flush)
 
 
 def receive():
@@ -162,7 +162,9 @@ def main(version="1"):
                 send(id=frame["id"], result={"sessionId": "s1"})
             case "session/prompt":
                 word = frame["params"]["prompt"][-1]["text"].split()[-1]
-                send(id=frame["id"], result={"stopReason": play(word, hello)})
+                result = {"stopReason": play(word, hello)}
+                # An aside is written with the reply, so the client reads both at once.
+                send(id=frame["id"], result=result, flush=word != "aside")
                 go_on(word)
 
 
