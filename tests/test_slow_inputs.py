@@ -21,8 +21,7 @@ from harness.markdown.parser import BoundedParser
 from harness.outbox.dispatch import draft
 from harness.queue.prompt import defuse
 from harness.runtimes.acp import tools
-from harness.runtimes.commands import Process
-from harness.runtimes.left_commands import describe
+from harness.runtimes.commands import Process, describe
 from tests.fuzzing import PARSERS, Pump, random_pump, steps
 
 

@@ -6,18 +6,21 @@ environment that it was started with, so a variable there says whose it is.
 
 import logging
 import os
+import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 from anyio.to_thread import run_sync
 
-from protocol.processes import Process as Process
-from protocol.processes import marked as marked
+from harness.events import Notice
+from harness.queue.text import clip
+from harness.queue.work import BackgroundCommand
+from protocol.processes import Process, marked
 
 MARK = "MIDTURN_AGENT_MARK"
 """Set for an agent that works for one session alone, and so inherited by all that it starts."""
@@ -25,6 +28,9 @@ MARK = "MIDTURN_AGENT_MARK"
 held_state_dir: ContextVar[Path | None] = ContextVar("held_state_dir", default=None)
 """Set while a host that has its state directory to itself opens its runtimes."""
 
+MAX_COMMAND_CHARS = 1000
+
+_LISTED = 10
 _HOST_MARK = "MIDTURN_HOST_MARK"
 _SWEEPS = 5
 
@@ -93,3 +99,29 @@ def kill_all(find: Callable[[], list[Process]]) -> None:
         for process in targets:
             with suppress(OSError):
                 os.kill(process.pid, signal.SIGKILL)
+
+
+# How a session is told of the commands that its runs have left behind
+
+
+def describe(
+    id: str, members: Iterable[Process], redact: Callable[[str], str]
+) -> BackgroundCommand:
+    """Describe a command by its oldest process, whose expanded arguments may hold secrets."""
+    oldest = min(members, key=lambda each: (each.started_ticks, each.pid))
+    line = ""
+    for word in oldest.arguments:
+        line += f" {shlex.quote(redact(word.decode(errors='replace')))}"
+        if len(line) > MAX_COMMAND_CHARS + 1:
+            break
+    return BackgroundCommand(id, clip(line[1:], MAX_COMMAND_CHARS))
+
+
+def ended_notice(why: str, commands: Sequence[BackgroundCommand], subagents: int = 0) -> Notice:
+    lines = [f"What was left running has ended, {why}:"]
+    lines += [f"- {clip(' '.join(each.command.split()), 200)}" for each in commands[:_LISTED]]
+    if len(commands) > _LISTED:
+        lines.append(f"- and {len(commands) - _LISTED} more")
+    if subagents:
+        lines.append(f"- subagents at work: {subagents}")
+    return Notice(code="background_ended", text="\n".join(lines))

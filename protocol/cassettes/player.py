@@ -204,7 +204,9 @@ class Player:
             if (earlier["method"], earlier.get("params")) == (method, request.get("params")):
                 return reply
         advice = f"It is not in the cassette. To record again: {self._errors.record_with}"
-        return _refusal(f"Invalid request: unknown variant `{method}`: not supported. {advice}")
+        return _refusal(
+            f"Invalid request: unknown variant `{method}`. It is not supported. {advice}"
+        )
 
     def _advance(self) -> None:
         self._busy_until_s = max(self._busy_until_s, anyio.current_time())

@@ -30,8 +30,7 @@ from harness.runtimes.child.agent_requests import RunCalls
 from harness.runtimes.child.deliveries import label_of
 from harness.runtimes.child.link import CONTINUE, Turn, decode, failure, image_block
 from harness.runtimes.contract import REVIEW, InvalidDelivery, Run, SteerRefused
-from harness.runtimes.facts import Attached
-from harness.runtimes.replies import Replies
+from harness.runtimes.facts import Attached, Replies
 from protocol.connection import Connection
 from protocol.errors import InvalidRequest, ProtocolViolation, RpcError
 from protocol.tasks import Signal

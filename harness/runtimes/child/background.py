@@ -13,9 +13,8 @@ from anyio.to_thread import run_sync
 
 from harness.queue.work import Activity, BackgroundCommand
 from harness.runtimes import commands
-from harness.runtimes.commands import MARK
+from harness.runtimes.commands import MARK, describe, ended_notice
 from harness.runtimes.contract import OwnWork
-from harness.runtimes.left_commands import describe, ended_notice
 from protocol.processes import Process, marked
 from protocol.tasks import Signal
 

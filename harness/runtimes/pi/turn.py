@@ -20,9 +20,9 @@ from harness.runtimes.child.agent_requests import RunCalls
 from harness.runtimes.child.deliveries import deliveries_in, label_of
 from harness.runtimes.child.link import CONTINUE, Turn, decode, failure, image_block
 from harness.runtimes.contract import REVIEW, InvalidDelivery, Run, SteerRefused
+from harness.runtimes.facts import Replies
 from harness.runtimes.pi import messages
 from harness.runtimes.pi.messages import Event, Message
-from harness.runtimes.replies import Replies
 from protocol.connection import Connection
 from protocol.errors import InvalidRequest, RpcError
 from protocol.tasks import background

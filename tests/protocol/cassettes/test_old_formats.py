@@ -28,7 +28,7 @@ def steered(folder, version=1):
 
 def lacking(request):
     message = f"Invalid request: unknown variant `{request['method']}`"
-    message += ": not supported. It is not in the cassette. To record again: record it"
+    message += ". It is not supported. It is not in the cassette. To record again: record it"
     return {"id": request["id"], "error": {"code": -32600, "message": message}}
 
 

@@ -21,8 +21,7 @@ from harness.runtimes.codex.names import ITEMS, TOOL_NAMES, Use
 from harness.runtimes.codex.records import Bookmark, digest_of
 from harness.runtimes.codex.stored_turns import History
 from harness.runtimes.contract import SKIPPED
-from harness.runtimes.facts import Attached
-from harness.runtimes.replies import Replies
+from harness.runtimes.facts import Attached, Replies
 from protocol import messages
 from protocol.messages import Item, Turn
 

@@ -26,7 +26,6 @@ from msgspec import Struct
 import protocol
 from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.queue.work import Activity, BackgroundCommand, Goal
-from harness.runtimes import commands
 from harness.runtimes.codex import skills
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.state import Family, Life, Scope, StopIgnored
@@ -36,11 +35,11 @@ from harness.runtimes.codex.records import Records
 from harness.runtimes.codex.requests import Answers
 from harness.runtimes.codex.settings import Settings
 from harness.runtimes.codex.supervisor import Link, Supervisor, Unavailable
-from harness.runtimes.commands import Process, now_ticks
+from harness.runtimes.commands import describe, end_commands, ended_notice, now_ticks
 from harness.runtimes.contract import InvalidDelivery, OwnWork, Run, SteerRefused
 from harness.runtimes.facts import tell
-from harness.runtimes.left_commands import describe, ended_notice
 from protocol import CodexClient, CodexError, Overloaded, RpcError, messages
+from protocol.processes import Process, marked
 from protocol.tasks import Signal, background
 
 _STOP_TRIES = 3
@@ -541,13 +540,13 @@ def end_orphans(threads: Collection[str], since_ticks: int) -> None:
     it still carries the variables in which Codex names its thread and its tool call.
     """
     if threads:
-        commands.end_commands(_marks(threads), since_ticks, _tool_call_of)
+        end_commands(_marks(threads), since_ticks, _tool_call_of)
 
 
 def find_orphans(threads: Iterable[str], redact: Callable[[str], str]) -> list[BackgroundCommand]:
     """One for each tool call that has a process, under the id by which Codex would list it."""
     calls: dict[str, list[Process]] = {}
-    for process in commands.marked(_marks(threads)):
+    for process in marked(_marks(threads)):
         calls.setdefault(_tool_call_of(process), []).append(process)
     return [describe(id, members, redact) for id, members in calls.items()]
 

@@ -32,7 +32,7 @@ from harness.runtimes.codex.family.state import (
 )
 from harness.runtimes.codex.family.turn import TurnState, TurnTracker
 from harness.runtimes.codex.stored_turns import History
-from harness.runtimes.left_commands import MAX_COMMAND_CHARS
+from harness.runtimes.commands import MAX_COMMAND_CHARS
 from protocol import CodexError, NoActiveTurn, Overloaded, RpcError, WrongTurn, messages
 
 ECHO_WAIT_S = 2
