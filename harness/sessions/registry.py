@@ -381,6 +381,8 @@ class _OwnWork:
 
         def note(session: Session) -> None:
             run = session.run
+            if run and run.stopping:
+                run.found_subagents |= {each.id: each for each in checked.subagents}
             if run and run.ends_background:
                 run.found_background |= {each.id: each for each in checked.background}
             session.apply(facts.ActivityChanged(checked))

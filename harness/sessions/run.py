@@ -27,7 +27,7 @@ from harness.queue.message import Reason, routes_of, with_images_loaded
 from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
-from harness.queue.work import BackgroundCommand, Goal
+from harness.queue.work import BackgroundCommand, Goal, Subagent
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
@@ -103,6 +103,8 @@ class LiveRun:
         """It was told to stop, and this may still go on."""
         self.found_background: dict[str, BackgroundCommand] = {}
         """By id: the commands that the runtime has listed while it carried out `/stop all`."""
+        self.found_subagents: dict[str, Subagent] = {}
+        """By id: those that the runtime has listed while this run was stopping."""
         self.over = anyio.Event()
         self.queue_changed = Signal()
         self._plan = plan

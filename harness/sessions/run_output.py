@@ -176,6 +176,7 @@ class ToolActivity:
     def __init__(self) -> None:
         self.open: dict[str, ToolStarted] = {}
         self.finished: list[str] = []
+        self.cancelled: list[str] = []
         self.edited_files: dict[str, None] = {}
         """Those that the runtime has reported, in order."""
         self._watched: tuple[Path, float] | None = None
@@ -191,6 +192,8 @@ class ToolActivity:
         event.output = event.output[:_MAX_OUTPUT_CHARS]
         if event.status in ("completed", "failed") and len(self.finished) < _MAX_FINISHED:
             self.finished.append(describe_tool(event))
+        if event.status == "cancelled" and len(self.cancelled) < _MAX_FINISHED:
+            self.cancelled.append(describe_tool(event))
         if len(self.edited_files) < MAX_FILES:
             self.edited_files |= dict.fromkeys(event.changed_files)
 

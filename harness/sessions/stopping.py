@@ -101,7 +101,12 @@ class Stopping:
         files: tuple[str, ...] = ()
         finished: list[str] = []
         commands = {each.id: each for each in self._found.stopped_background}
+        subagents = {each.id: each for each in self._found.stopped_subagents}
+        stopped = list(self._found.stopped_tools)
         for run in self._runs:
+            # A recovery finds subagents and tools only after the stop has begun.
+            subagents |= run.found_subagents
+            stopped += [tool for tool in run.output.tools.cancelled if tool not in stopped]
             for command in run.found_background.values():
                 commands.setdefault(command.id, command)
             files += await run.changed_files()
@@ -110,7 +115,8 @@ class Stopping:
             self._found,
             cancelled=tuple(entry.id for entry in self.entries if entry.state is State.CANCELLED),
             finished_tools=tuple(finished),
-            stopped_tools=tuple(tool for tool in self._found.stopped_tools if tool not in finished),
+            stopped_tools=tuple(tool for tool in stopped if tool not in finished),
+            stopped_subagents=tuple(subagents.values()),
             stopped_background=tuple(commands.values()),
             changed_files=tuple(dict.fromkeys(files)),
             unconfirmed=any(run.unconfirmed for run in self._runs),

@@ -181,6 +181,40 @@ def test_a_stop_that_outlived_its_host_waits_for_no_suspect(seed):
     play(script, seed, REMOTE)
 
 
+@pytest.mark.parametrize("stop", ["at once", "later"])
+def test_a_new_hosts_stop_names_what_it_ends_and_spares_an_earlier_runs_command(seed, stop):
+    reports = []
+
+    async def script(scene):
+        first = await scene.begin_turn()
+        scene.run_command(first)
+        await scene.answer(first)
+        await scene.sleep(1)
+        second = await scene.begin_turn()
+        scene.run_command(second)
+        subagent = await scene.spawn(second)
+        await scene.sleep(1)
+        scene.kill_host()
+        await scene.come_back(hold_from="thread/resume")
+        if stop == "later":
+            scene.release()
+            await scene.sleep(SETTLE_S)
+
+        async def stop_and_keep():
+            scene.judge.stops("s")
+            reports.append(await scene.host.agent.stop("s"))
+
+        scene.host.start_soon(stop_and_keep)
+        await scene.sleep(1)
+        scene.release()
+        [report] = await scene.until(lambda: reports)
+        assert [command.turn for command in first.thread.commands] == [first]
+        assert [each.id for each in report.stopped_subagents] == [subagent.thread.id]
+        assert report.stopped_tools == ("shell: make",)
+
+    play(script, seed, REMOTE)
+
+
 # Subagents
 
 

@@ -51,6 +51,8 @@ class History(NamedTuple):
 
     Of an earlier turn, all that is known is which deliveries have a reply.
     """
+    has_interrupted: bool = False
+    """A turn that was read has been interrupted, perhaps before it had stored any item."""
 
 
 class _TurnPage(Struct, rename="camel"):
@@ -291,12 +293,15 @@ async def read_back(
     sought, oldest = set(wanted), 0
     turn_ids: list[str] = []
     unread: list[str] | None = None
+    has_interrupted = False
 
     async def take(turn: Turn) -> None:
-        nonlocal oldest, unread
+        nonlocal oldest, unread, has_interrupted
         is_marked = bookmark is not None and turn.id == bookmark.turn
         if bookmark and is_marked and bookmark.closed is None:
             unread, oldest = list(turn_ids), len(items)
+        else:
+            has_interrupted |= turn.status == "interrupted"
         turn_ids.append(turn.id)
         for item in await reader.items_of(turn):
             items.append(StoredItem(turn, item))
@@ -318,7 +323,7 @@ async def read_back(
     if bookmark and bookmark.turn is None:
         unread, oldest = turn_ids, len(items)
     # Without its turn, which another client may have taken back, a bookmark says nothing.
-    return History(items[:oldest][::-1], frozenset(unread or ()))
+    return History(items[:oldest][::-1], frozenset(unread or ()), has_interrupted)
 
 
 async def newest_turn(client: CodexClient, thread: str) -> str | None:

@@ -497,7 +497,8 @@ class Runner:
         last_id = self._turn.last_id
         if self._run.kind in PROMPTED_BY_CODEX and last_id:
             own = await stored_turns.recent_turn(link.client, self._thread, last_id)
-            history = History([*own, *(each for each in history.items if each.turn.id != last_id)])
+            others = [each for each in history.items if each.turn.id != last_id]
+            history = history._replace(items=[*own, *others])
         if running:
             ended = (turn.id for turn, _ in reversed(history.items) if turn.id != running.id)
             unnamed = next(ended, None)
@@ -522,7 +523,7 @@ class Runner:
             link.client, self._thread, pending, running, self._turn.steers, bookmark
         )
         if is_all_due:
-            return History(history.items, {turn.id for turn, _ in history.items})
+            return history._replace(unread={turn.id for turn, _ in history.items})
         return history
 
     async def _unnamed_turn(self, link: Link, newest: Turn | None) -> str | None:
@@ -546,7 +547,7 @@ class Runner:
             if not self._family.unclaimed.has(items[-1].turn.id):
                 break
             items.pop()
-        return History(items, history.unread)
+        return history._replace(items=items)
 
     def _deliveries(self) -> Deliveries:
         pending = self._run.pending()

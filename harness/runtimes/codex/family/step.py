@@ -427,6 +427,8 @@ def _observe_turn(family: Family, turn: TurnTracker, observation: Observation, n
 
 def _catch_up(family: Family, turn: TurnTracker, read: state.HistoryRead, now: float) -> None:
     history, running = read.history, read.running
+    if family.root and not history.has_interrupted:
+        _spare_earlier_commands(family.root, running)
     if running and turn.may_own(running, history, read.deliveries.pending):
         turn.find_running(running, history, read.deliveries)
         if family.unclaimed.has(running.id):
@@ -436,9 +438,21 @@ def _catch_up(family: Family, turn: TurnTracker, read: state.HistoryRead, now: f
         _leave_to_next_run(family, family.root, running, history, turn, now)
     if running:
         ended = [stored for stored in history.items if stored.turn.id != running.id]
-        history = History(ended, history.unread)
+        history = history._replace(items=ended)
     turn.find_ended(history, read.deliveries, read.unnamed, read.reason)
     family.unclaimed.drop_ended({stored.turn.id for stored in history.items})
+
+
+def _spare_earlier_commands(root: Member, running: messages.Turn | None) -> None:
+    """A listed command whose start we never heard is the running turn's, or a finished turn's."""
+    if running and running.items_view != "full":
+        return  # Only a whole turn shows the commands that it has started.
+    in_turn = set()
+    if running:
+        in_turn = {item.get("id") for item in running.items}
+    for id, command in root.commands.items():
+        if command.state is CommandState.LISTED and command.turn_id is None and id not in in_turn:
+            command.state = CommandState.BACKGROUND
 
 
 def _leave_to_next_run(
