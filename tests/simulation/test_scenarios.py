@@ -215,6 +215,32 @@ def test_a_new_hosts_stop_names_what_it_ends_and_spares_an_earlier_runs_command(
     play(script, seed, REMOTE)
 
 
+@pytest.mark.parametrize("later_turn", ["none", "another client's"])
+@pytest.mark.parametrize("stop", ["repeated", "not repeated"])
+def test_a_stopped_turns_command_is_ended_although_two_hosts_died_first(seed, stop, later_turn):
+    async def script(scene):
+        turn = await scene.begin_turn()
+        scene.run_command(turn)
+        await scene.sleep(1)
+        scene.hold_from("thread/backgroundTerminals/clean")
+        scene.ask_to_stop()
+        await scene.until_held()
+        await scene.sleep(1)
+        scene.kill_host()
+        if later_turn != "none":
+            await scene.answer(await scene.their_turn(turn.thread))
+        await scene.come_back(hold_from="thread/backgroundTerminals/clean")
+        await scene.until_held()
+        await scene.sleep(1)
+        scene.kill_host()
+        await scene.come_back()
+        if stop == "repeated":
+            await scene.stop()
+        await scene.until(lambda: not turn.thread.commands)
+
+    play(script, seed, REMOTE)
+
+
 # Subagents
 
 

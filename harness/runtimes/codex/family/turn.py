@@ -399,7 +399,8 @@ class TurnTracker:
             found = {self.unsent_steer, *(item.client_id for _, item in items)}
             self.items.facts += [Missing(id) for id in deliveries.pending if id not in found]
         self.end(ending)
-        if items and self.items.keeps_bookmark:
+        # An interrupted turn stays open, so that the next host ends its commands if this one dies.
+        if items and self.items.keeps_bookmark and not self._found_interrupted:
             self.items.bookmark = after_turn(items[-1].turn.id)
 
     def _own_turn(
