@@ -19,11 +19,12 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from harness.events import Notice
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import config_of_thread
 from harness.runtimes.codex.launch import FILE_METADATA, UNWATCH_FILE, WATCH_FILE
 from harness.runtimes.codex.records import Briefing, Records
-from protocol import CodexClient, Notification, RpcError, messages
+from protocol import CodexClient, FrameTooLarge, Notification, RpcError, messages
 
 Stamps: TypeAlias = dict[str, object]
 """By path, a value that changes when that file does. It is `None` for a file that is missing."""
@@ -31,6 +32,10 @@ Stamps: TypeAlias = dict[str, object]
 _NAMES = ("AGENTS.override.md", "AGENTS.md")
 _REPLACED = "These AGENTS.md instructions replace all previously provided AGENTS.md instructions."
 _WITHDRAWN = "The previously provided AGENTS.md instructions no longer apply."
+_PENDING = "AGENTS.md has changed. That holds from the first run that finds nothing running."
+_BUILT_IN = ":"
+"""The ids of Codex's own permission profiles begin with this."""
+_MAX_OWN_BYTES = 1024 * 1024
 _MAX_PROJECT_BYTES = 32 * 1024
 """Codex's default for `project_doc_max_bytes`."""
 _MAX_THREADS = 4096
@@ -169,7 +174,10 @@ class AgentsMd:
         return await self._files.stamps(client, read) != read
 
     async def update(
-        self, client: CodexClient, records: Records, read_text: Callable[[], Awaitable[str]]
+        self,
+        client: CodexClient,
+        records: Records,
+        read_text: Callable[[], Awaitable[str | None]],
     ) -> None:
         """Tell the model today's files, unless it knows them, or Codex will tell it."""
         thread = records.run.thread or ""
@@ -182,25 +190,43 @@ class AgentsMd:
         # Codex compares with what it has said itself, and so would not take our text back.
         briefing = await records.briefing() or Briefing()
         if now != (told or read) or briefing.has_own_agents_md:
-            content = [{"type": "input_text", "text": await read_text()}]
-            message = {"type": "message", "role": "user", "content": content}
-            await records.save_briefing(replace(briefing, has_own_agents_md=True))
-            await client.request("thread/inject_items", {"threadId": thread, "items": [message]})
-            await records.save_briefing(replace(briefing, has_own_agents_md=now != read))
+            text = await read_text()
+            if text is None:
+                records.run.emit(Notice(code="agents_md_pending", text=_PENDING))
+            else:
+                await records.save_briefing(replace(briefing, has_own_agents_md=True))
+                await _inject(client, thread, text)
+                await records.save_briefing(replace(briefing, has_own_agents_md=now != read))
         remember(self._told, thread, now, _MAX_THREADS)
+
+
+async def _inject(client: CodexClient, thread: str, text: str) -> None:
+    message = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+    await client.request("thread/inject_items", {"threadId": thread, "items": [message]})
 
 
 async def message_for(
     client: CodexClient, params: Mapping[str, Any], reply: Mapping[str, Any]
-) -> str:
-    """The text of the files that Codex has found for a thread that it started with `params`."""
+) -> str | None:
+    """The text of the files that Codex has found for a thread that it started with `params`.
+
+    It is `None` if only Codex may read them, or if one is too large to fetch.
+    """
+    # An operator's own profile can deny files to the agent. `fs/readFile` is outside the sandbox,
+    # and would follow a link that the agent has made to one of them.
+    profile = (reply.get("activePermissionProfile") or {}).get("id", _BUILT_IN)
+    if not profile.startswith(_BUILT_IN):
+        return None
     config = await config_of_thread(client, params)
     room = config.get("project_doc_max_bytes") or _MAX_PROJECT_BYTES
     own, of_project = _sources(client, reply)
-    texts = [await _read_file(client, path) for path in own]
-    for path in of_project:
-        texts.append((await _read_file(client, path))[:room])
-        room -= len(texts[-1])
+    try:
+        texts = [await _read_file(client, path, _MAX_OWN_BYTES) for path in own]
+        for path in of_project:
+            texts.append(await _read_file(client, path, room))
+            room -= len(texts[-1])
+    except FrameTooLarge:
+        return None
     text = _WITHDRAWN
     if body := b"\n\n".join(texts).decode(errors="replace").strip():
         text = f"{_REPLACED}\n\n{body}"
@@ -208,12 +234,13 @@ async def message_for(
     return f"{heading}\n\n<INSTRUCTIONS>\n{text}\n</INSTRUCTIONS>"
 
 
-async def _read_file(client: CodexClient, path: str) -> bytes:
+async def _read_file(client: CodexClient, path: str, max_bytes: int) -> bytes:
     try:
         reply = await client.request("fs/readFile", {"path": path})
     except RpcError:
         return b""  # It has gone since, which the next run notices.
-    return base64.b64decode(reply["dataBase64"])
+    # Four characters hold three bytes. What lies past the limit is never decoded.
+    return base64.b64decode(reply["dataBase64"][: (max_bytes // 3 + 1) * 4])[:max_bytes]
 
 
 def _candidates(cwd: str | None) -> list[str]:

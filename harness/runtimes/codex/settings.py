@@ -451,7 +451,7 @@ class Settings:
             run.emit(Notice(code="tools_missing", text=text))
 
     async def update_agents_md(self, link: Link, records: Records) -> None:
-        async def read_text() -> str:
+        async def read_text() -> str | None:
             # Which files count depends on Codex's own rules, so a throwaway thread names them.
             reply = await self._start_throwaway(link, records.run.setup)
             await self.unsubscribe(link, read_in_force("thread/start", reply)[0])

@@ -20,6 +20,8 @@ from harness.runtimes.contract import SteerRefused
 from protocol import CodexClient, CodexError, Overloaded, RpcError
 from protocol.messages import MAX_INPUT_CHARS, TextInput
 
+_MAX_ENCODED_CHARS = 6 * MAX_INPUT_CHARS
+"""A character takes at most four bytes of UTF-8, which is under six of base64."""
 LOOKUP_S = 5
 """It usually takes some milliseconds. A guarded tool waits for a steer for twice this time."""
 
@@ -87,6 +89,8 @@ def _named(skills: Sequence[_Skill], texts: Sequence[str]) -> list[_Skill]:
 
 async def _read(client: CodexClient, skill: _Skill) -> str:
     reply = await client.request("fs/readFile", {"path": skill.path})
+    if len(reply["dataBase64"]) > _MAX_ENCODED_CHARS:
+        raise SteerRefused(Fallback.REFUSED)
     body = base64.b64decode(reply["dataBase64"]).decode(errors="replace")
     # Codex takes a message with a bare <skill> for its own, and leaves it out of a compaction.
     return (

@@ -3,14 +3,17 @@
 import functools
 import logging
 import sys
+from unittest import mock
 
 import anyio
 import pytest
 
 from harness import CodexRuntime, Harness, QueueSettings, StartupError
 from harness.conformance.checks.settings import _MCP_SERVER
+from harness.runtimes.codex import agents_md
 from harness.testing import Fail, Gate, ScriptedModel, shell
 from protocol import CodexClient
+from protocol.transports.base import MAX_FRAME_BYTES
 from tests.runtimes.codex.logins import model_with_login, store_account, store_key
 from tests.runtimes.codex.provider import configure
 from tests.runtimes.remote.network import remote
@@ -205,6 +208,42 @@ async def test_a_change_of_agents_md_holds_from_the_next_message(before, after, 
     assert len(told) == 1 + bool(before)
     assert instructions(r.model.prompts[-1]) == told
     assert [item.text for item in history if item.kind == "message"] == ["first", "second", "third"]
+
+
+async def test_a_link_in_place_of_agents_md_does_not_reveal_a_denied_file(tmp_path):
+    secret = tmp_path / "secret"
+    secret.write_text("swordfish")
+    profile = {"extends": ":workspace", "filesystem": {str(secret): "none"}}
+    config = {"default_permissions": "own", "permissions": {"own": profile}}
+    runtime = functools.partial(codex_on, sandbox=None, config=config)
+    async with scripted_harness(runtime, SERVE, "serving") as r:
+        path = r.model.cwd / "AGENTS.md"
+        path.write_text("Use npm.")
+        await answered(r, "first")
+        path.write_text("Use yarn.")
+        read_file = agents_md._read_file
+
+        async def swap_and_read(*arguments):
+            path.unlink()
+            path.symlink_to(secret)
+            return await read_file(*arguments)
+
+        with mock.patch.object(agents_md, "_read_file", swap_and_read):
+            await answered(r, "second")
+        assert await commands_running(r) == 1
+    assert "swordfish" not in str(instructions(r.model.prompts[-1]))
+    assert len(r.all("notice", code="agents_md_pending")) == 1
+
+
+async def test_an_agents_md_too_large_for_a_frame_fails_no_run():
+    async with scripted_harness(codex_on, SERVE, "serving") as r:
+        await answered(r, "first")
+        with open(r.model.cwd / "AGENTS.md", "w") as file:
+            file.write("Use yarn.")
+            file.truncate(MAX_FRAME_BYTES)
+        await answered(r, "second")
+        await answered(r, "third")
+    assert len(r.all("notice", code="agents_md_pending")) == 1
 
 
 async def test_a_compaction_does_not_bring_the_old_agents_md_back():
