@@ -44,6 +44,7 @@ _TIME = re.compile(
     r"[Tt]ry again at (?:(?P<month>\w{3}) (?P<day>\d\d?)\w\w, (?P<year>\d{4}) )?"
     r"(?P<hour>\d\d?):(?P<minute>\d\d) (?P<half>[AP]M)"
 )
+_WEB_ADDRESS = r"\b(?:https?|wss?)://\S+|\b(?:GET|POST|PUT|PATCH|DELETE) /\S+"
 _FOLDER = r"""[^\s/\\:()`'"]+"""
 _MAX_LOGGED = 256
 _MAX_TEXT_CHARS = 1000
@@ -222,9 +223,8 @@ def without_paths(text: str, folders: Iterable[PurePath]) -> str:
     """
     known = {str(each) for folder in folders for each in (folder, *folder.parents)} - {"/", "."}
     starts = [*map(re.escape, sorted(known, key=len, reverse=True)), f"/{_FOLDER}", r"[A-Za-z]:"]
-    # The path of a web address follows its host, so it does not count.
     path = rf"(?:(?<=://)|(?<![\w/.~…\]]))(?:{'|'.join(starts)})(?:[/\\]{_FOLDER})*[/\\](?!/)"
-    return re.sub(path, "…/", text)
+    return re.sub(f"({_WEB_ADDRESS})|{path}", lambda found: found[1] or "…/", text)
 
 
 def _warning(code: str, text: str) -> CodexWarning:

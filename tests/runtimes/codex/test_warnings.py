@@ -254,6 +254,7 @@ async def test_a_usage_limit_says_when_it_ends(monkeypatch, endings, headers, la
         (r"in C:\Users\bot\config.toml", "in …/config.toml"),
         ("unix:///run/bot/codex.sock", "unix://…/codex.sock"),
         ("https://example.com/v1/responses, http://[::1]/v1/x", None),
+        ("POST /v1/responses failed at https://example.com/b-/c/d?next=/e/f", None),
         ("send /new or /stop, and/or see src/a/b.py, ./a/b or ~/a/b", None),
     ],
 )
