@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+import anyio
 import msgspec
 
 from harness.runtimes.acp import messages
@@ -45,6 +46,8 @@ _INITIALIZE = {
         "session": {"notices": {}},
     },
 }
+_MAX_LATE_HISTORY_S = 10
+"""An agent that is still talking by then is at work, and no longer replaying."""
 _GONE = re.compile(r"no rollout found|(session|thread).{0,500}not found|invalid session", re.I)
 _MAX_LISTED = 100
 """OpenCode's list of sessions ends here, and does not say that there are more."""
@@ -191,7 +194,8 @@ class AcpLink(AgentLink):
             params = {"sessionId": thread, **self._session_params}
             await self._login.request(method, params)
             # History that came after the reply would pass for new output.
-            await wait_for_silence(replay.output, LATE_UPDATES_S)
+            with anyio.move_on_after(_MAX_LATE_HISTORY_S):
+                await wait_for_silence(replay.output, LATE_UPDATES_S)
         except LoginFailed:
             raise
         except RpcError as error:

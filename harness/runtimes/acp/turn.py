@@ -205,6 +205,8 @@ LATE_UPDATES_S = 0.2
 """The silence after an agent's answer to a request that shows that its updates are complete."""
 UNPROMPTED_SILENCE_S = 2
 """The silence that ends a turn without a prompt."""
+OPEN_TOOL_SILENCE_S = 60
+"""The silence that ends such a turn although a tool call is open: an agent may never close it."""
 
 _NO_IMAGES = "the agent takes no images"
 
@@ -254,6 +256,7 @@ class AcpTurn(Turn[Update]):
         self._tracker = PromptTracker(run.pending() if prompted else ())
         self._phase = _Phase.SENT
         self._output = Signal()
+        self._last_output_at = anyio.current_time()
         self._open_approvals = 0
 
     async def play(self) -> Ending:
@@ -300,7 +303,7 @@ class AcpTurn(Turn[Update]):
         if self._phase is _Phase.SENT:
             self._phase = _Phase.BEGUN
         if event.is_output or event.session_update == "tool_call_update":
-            self._output.notify()
+            self._note_output()
         self._tracker.handle(event)
         self._report()
 
@@ -316,7 +319,7 @@ class AcpTurn(Turn[Update]):
                 decision = await calls.ask(call.request())
             finally:
                 self._open_approvals -= 1
-                self._output.notify()
+                self._note_output()
             if decision.outcome == "withdrawn":
                 return NOT_PERMITTED
             if decision.outcome == "approved":
@@ -351,10 +354,16 @@ class AcpTurn(Turn[Update]):
         """Wait for the end of a turn that the agent has begun by itself."""
         while True:
             await wait_for_silence(self._output, UNPROMPTED_SILENCE_S)
-            if self._tracker.stopping or not self._tracker.has_open_tools:
+            silent_s = anyio.current_time() - self._last_output_at
+            is_abandoned = silent_s > OPEN_TOOL_SILENCE_S and not self._open_approvals
+            if self._tracker.stopping or not self._tracker.has_open_tools or is_abandoned:
                 return self._tracker.stopped(Stopped(stop_reason="end_turn"))
             if self._connection.failure:
                 raise self._connection.failure
+
+    def _note_output(self) -> None:
+        self._last_output_at = anyio.current_time()
+        self._output.notify()
 
     async def _send_steer(self, delivery: Delivery) -> None:
         if not self._capabilities.steering:

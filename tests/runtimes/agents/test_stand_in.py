@@ -153,6 +153,15 @@ async def test_a_turn_that_the_agent_begins_can_be_stopped(tmp_path):
         assert (await outcome(r, "hello")).reply == "OK"
 
 
+async def test_a_call_that_the_agent_never_closes_does_not_hold_its_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("harness.runtimes.acp.turn.OPEN_TOOL_SILENCE_S", 1)
+    async with watching(stand_in(GO=str(tmp_path / "go"))) as r:
+        await outcome(r, "later-run")
+        (tmp_path / "go").touch()
+        assert (await r.event("tool.ended")).status == "left_running"
+        assert (await r.event("run.ended", 2)).status == "completed"
+
+
 def guarded(methods, *offered, log=os.devnull, auth_method=None, **hello):
     hello["authMethods"] = [{"id": each, "name": each} for each in offered]
     env = {"GUARDED": methods, "HELLO": json.dumps(hello), "LOG": str(log)}
