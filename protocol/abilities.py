@@ -27,17 +27,19 @@ def read_abilities(owner: object, kind: type[A]) -> A:
 def find_typo(owner: object, kind: type[Struct], methods: Iterable[str] = ()) -> str | None:
     """Describe an attribute of `owner` that seems meant as a field of `kind`, or one of `methods`.
 
-    The object may have any other attributes of its own. So one counts as a typo only if it has
-    almost the name of an ability that the object lacks, and also has that ability's type.
+    The object may have any other attributes of its own. So one counts as a typo only if it begins
+    like an ability that the object lacks, has almost its name, and has a value of its type.
     """
     types: dict[str, Any] = get_type_hints(kind) | dict.fromkeys(methods, Callable)
     missing = {_folded(name): name for name in types if not hasattr(owner, name)}
     for name in dir(owner):
         if name.startswith("_") or name in types:
             continue
-        for match in difflib.get_close_matches(_folded(name), missing, cutoff=_MIN_SIMILARITY):
-            meant = missing[match]
-            if _has_type(getattr(owner, name, None), types[meant]):
+        folded = _folded(name)
+        alike = [each for each in missing if each[0] == folded[0]]
+        for match in difflib.get_close_matches(folded, alike, cutoff=_MIN_SIMILARITY):
+            meant, value = missing[match], getattr(owner, name, None)
+            if value is not None and _has_type(value, types[meant]):
                 return (
                     f"{type(owner).__name__} has `{name}`, which Midturn does not read: did you "
                     f"mean `{meant}`? If not, rename it, or define `{meant}` as well"

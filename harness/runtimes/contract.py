@@ -13,6 +13,7 @@ delivery that never entered is delivered again; one that entered but was not see
 continuation, which is a turn whose `input` is `None`.
 """
 
+import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -313,10 +314,12 @@ def abilities_of(runtime: Runtime) -> Abilities:
 
 
 def check_abilities(runtime: Runtime) -> None:
-    """Raise `ConfigError` if an optional attribute or method of `runtime` is misspelt."""
-    typo = find_typo(runtime, Abilities, _OPTIONAL_METHODS)
-    if typo:
+    """Raise `ConfigError` if an optional attribute of `runtime` is misspelt."""
+    if typo := find_typo(runtime, Abilities):
         raise ConfigError(typo)
+    # A method such as `delete_thread` may well be the runtime's own helper.
+    if typo := find_typo(runtime, Abilities, _OPTIONAL_METHODS):
+        logging.getLogger("midturn").warning("%s", typo)
     check_takes(runtime, abilities_of(runtime).takes)
 
 

@@ -49,8 +49,6 @@ def test_a_runtime_may_leave_out_any_ability():
         ("has_local_file", True, "has_local_files"),
         ("take", {"cwd"}, "takes"),
         ("own_set_up", Setup(), "own_setup"),
-        ("delete_thread", nothing, "delete_threads"),
-        ("letgo", nothing, "let_go"),
     ],
 )
 def test_a_misspelt_ability_of_a_runtime_is_refused(typo, value, meant):
@@ -61,8 +59,17 @@ def test_a_misspelt_ability_of_a_runtime_is_refused(typo, value, meant):
     check_abilities(runtime_with(**{typo: value, meant: value}))
 
 
+@pytest.mark.parametrize(
+    ("name", "meant"), [("delete_thread", "delete_threads"), ("letgo", "let_go")]
+)
+def test_a_method_with_nearly_an_optional_ones_name_gets_a_warning(name, meant, caplog):
+    Harness(runtime_with(**{name: nothing}))
+    assert f"has `{name}`, which Midturn does not read: did you mean `{meant}`" in caplog.text
+
+
 def test_a_runtime_may_have_attributes_of_its_own():
-    own = {"tasks": [], "take": nothing, "provider": "mine", "has_tools": True}
+    own = {"tasks": [], "take": nothing, "provider": "mine", "has_tools": True, "stakes": [1]}
+    LoopRuntime(model_with(fname="model.bin", names=None))
     for runtime in (runtime_with(**own), CodexRuntime(), PiRuntime(), AcpRuntime(["agent"])):
         check_abilities(runtime)
 
