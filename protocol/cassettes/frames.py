@@ -91,7 +91,7 @@ def is_request(frame: Frame) -> bool:
 REPEATED = frozenset({"thread/backgroundTerminals/clean", "session/cancel", "abort"})
 """Clients send these until they take effect. How often is chance, so a series counts once."""
 
-WHAT_RUNS = frozenset({"thread/backgroundTerminals/list", "thread/list", "thread/read"})
+WHAT_RUNS = frozenset({"thread/backgroundTerminals/list", "thread/list"})
 """Their replies say what is running, and so hold only for the moment at which they were asked."""
 
 READ_ONLY = frozenset(
