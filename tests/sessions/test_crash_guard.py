@@ -186,6 +186,7 @@ async def test_a_suspect_post_and_a_suspect_session_are_never_tried_together():
         await make_suspect(r, "second")
         first = await r.say("go", "first")
         async with quarantine.sending_suspect_post():
+            await anyio.wait_all_tasks_blocked()  # No time passes, but the run's end is committed.
             assert first.state == "answered"
             second = await r.say("go", "second")
             await anyio.sleep(POST_TRIAL_S - 1)
