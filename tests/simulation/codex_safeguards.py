@@ -22,6 +22,7 @@ CODEX_SAFEGUARDS = {
         "await self._steer(delivery)",
         "duplicate",
         "remote,disconnect,lost_reply",
+        first_seed=36,
     ),
     "only-output-counts": Safeguard(
         f"{_CODEX}.family.items", "if is_output(item):", "if True:", "seen"
@@ -38,8 +39,8 @@ CODEX_SAFEGUARDS = {
     ),
     "count-what-was-given": Safeguard(
         f"{_CODEX}.family.items",
-        "return self.published[digest_of(answer)] <= 0",
-        "return True",
+        "return self.is_unread and self.published[digest_of(text)] <= 0",
+        "return self.is_unread",
         "one reply",
         "remote,goals,disconnect,host_crash",
     ),
@@ -75,6 +76,7 @@ CODEX_SAFEGUARDS = {
         "TurnState.STARTING and self.kind is not RunKind.REVIEW",
         "one run",
         "outsider,stall",
+        first_seed=113,
     ),
     "doubt-a-turn-found-running": Safeguard(
         f"{_CODEX}.family.turn",

@@ -25,7 +25,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "after stop",
         "subagents",
-        first_seed=23,
+        first_seed=28,
     ),
     "look-up-an-unnamed-subagent": Safeguard(
         f"{_CODEX}.router",
@@ -33,6 +33,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "unseen",
         "subagents,outsider",
+        first_seed=9,
     ),
     "find-the-subagents-again": Safeguard(
         f"{_CODEX}.family.runner",
@@ -50,7 +51,7 @@ OWN_WORK_SAFEGUARDS = {
         "work.stored.unfinished, None",
         "after stop",
         "subagents,remote,host_crash",
-        first_seed=177,
+        first_seed=192,
     ),
     "stop-all-ends-all": Safeguard(
         "harness.queue.from_people",
@@ -58,7 +59,7 @@ OWN_WORK_SAFEGUARDS = {
         "pass",
         "after stop",
         "subagents",
-        first_seed=17,
+        first_seed=25,
     ),
     "a-stop-pauses-the-goal": Safeguard(
         "harness.queue.from_people",
@@ -73,7 +74,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "after stop",
         "goals,stall",
-        first_seed=31,
+        first_seed=39,
     ),
     "wait-for-the-next-turn": Safeguard(
         f"{_CODEX}.family.step",
@@ -98,7 +99,7 @@ OWN_WORK_SAFEGUARDS = {
         "return len(",
         "fair",
         "goals",
-        first_seed=175,
+        first_seed=210,
     ),
     "a-goal-waits-for-a-slot": Safeguard(
         "harness.queue.scheduling",

@@ -24,7 +24,7 @@ SAFEGUARDS = {
         "if entry.stage is Stage.SEEN:",
         "if entry.stage in (Stage.SEEN, Stage.ENTERED):",
         "answered",
-        first_seed=7,
+        first_seed=9,
     ),
     "continue-without-a-copy": Safeguard(
         "harness.queue.entries",
@@ -51,7 +51,7 @@ SAFEGUARDS = {
         "elif False:",
         "never read",
         "crash_in_echo",
-        first_seed=3,
+        first_seed=23,
     ),
     "mark-a-redelivery": Safeguard(
         "harness.queue.entries",
@@ -67,14 +67,14 @@ SAFEGUARDS = {
         "pass",
         "order",
         "stall",
-        first_seed=39,
+        first_seed=68,
     ),
     "stay-behind-a-fallback": Safeguard(
         "harness.queue.entries",
         "return (entry.message.route, entry.role) in self._held_routes",
         "return False",
         "order",
-        first_seed=6,
+        first_seed=14,
     ),
     "batch-by-route": Safeguard(
         "harness.queue.batching",
@@ -137,7 +137,7 @@ SAFEGUARDS = {
         first_seed=14,
     ),
     "hand-the-slot-on": Safeguard(
-        "harness.sessions.lanes", "successor.on_grant()", "pass", "stuck", first_seed=14
+        "harness.sessions.lanes", "successor.on_grant()", "pass", "stuck", first_seed=15
     ),
     "expiry-is-no-approval": Safeguard(
         "harness.sessions.approvals", 'Decision("expired")', 'Decision("approved")', "approval"
