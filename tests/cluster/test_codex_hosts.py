@@ -147,7 +147,7 @@ async def test_a_draining_host_finishes_its_run_and_the_other_goes_on_from_there
 
 
 def not_accepting(h):
-    others = h.second.agent._host._term.lease.roll.others
+    others = h.second.agent._host._term.lease.membership.others
     return others and not any(room.accepting for room in others.values())
 
 

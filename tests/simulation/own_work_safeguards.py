@@ -138,10 +138,12 @@ OWN_WORK_SAFEGUARDS = {
     "get-back-under-the-limit": Safeguard(
         "harness.sessions.lanes",
         "if traffic.waiting and len(traffic.running) < self.limit(ticket.slot.lane):",
-        "if traffic.waiting:",
+        # The session would otherwise notice that the lane is too full, and give the slot back.
+        "self.is_crowded_out = lambda ticket: False\n        if traffic.waiting:",
         "lanes",
-        "neighbour",
-        first_seed=7,
+        scenario=(
+            "test_a_lane_that_another_clients_turn_has_overfilled_admits_nobody_until_it_has_room",
+        ),
     ),
     "a-subagent-is-not-its-parent": Safeguard(
         f"{_CODEX}.family.step",

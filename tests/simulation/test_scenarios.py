@@ -406,6 +406,22 @@ def test_a_stop_ends_an_orphan_that_a_goals_turn_began_before_it_had_a_run(seed)
     play(script, seed, LOCAL)
 
 
+def test_a_lane_that_another_clients_turn_has_overfilled_admits_nobody_until_it_has_room(seed):
+    async def script(scene):
+        thread = await scene.used_thread("shared")
+        ours = await scene.begin_turn(session="first")
+        theirs = await scene.their_turn(thread)
+        await scene.until(lambda: scene.run_of("shared"))
+        scene.say(session="waiting")
+        await scene.sleep(1)
+        await scene.answer(ours)
+        await scene.sleep(SETTLE_S)
+        await scene.answer(theirs)
+        await scene.next_turn("waiting")
+
+    play(script, seed, REMOTE, slots=1)
+
+
 # The judge's excuses go no further than they must
 
 
