@@ -422,6 +422,27 @@ def test_a_lane_that_another_clients_turn_has_overfilled_admits_nobody_until_it_
     play(script, seed, REMOTE, slots=1)
 
 
+@pytest.mark.parametrize("killed_after_s", [0, 0.1, 0.2, 0.3, 0.4, 0.6])
+def test_a_goal_is_heard_although_the_host_died_as_it_took_up_the_turn_that_set_it(
+    seed, killed_after_s
+):
+    async def script(scene):
+        thread = await scene.used_thread()
+        scene.set_latency(0.1)
+        theirs = await scene.their_turn(thread)
+        await scene.until(scene.run_of)
+        await scene.sleep(killed_after_s)
+        scene.kill_host()
+        scene.goals.model_sets_one(theirs)
+        await scene.answer(theirs)
+        for _ in range(2):
+            await scene.answer(await scene.until(lambda: thread.turn))
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
 # The judge's excuses go no further than they must
 
 

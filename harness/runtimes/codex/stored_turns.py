@@ -326,6 +326,16 @@ async def read_back(
     return History(items[:oldest][::-1], frozenset(unread or ()), has_interrupted)
 
 
+async def before_goal(client: CodexClient, thread: str) -> Bookmark | None:
+    """Where the thread's last series of turns without input begins, if it ends with one."""
+    bookmark = None
+    async for turn in Turns(client, thread):
+        if not await may_be_continuation(client, thread, turn):
+            break
+        bookmark = Bookmark(turn.id)
+    return bookmark
+
+
 async def newest_turn(client: CodexClient, thread: str) -> str | None:
     try:
         last = await client.last_turn(thread)

@@ -59,6 +59,8 @@ class Runner:
         self._settings = shared.settings
         self._login = login
         self._notices = notices
+        self._known_goal = records.run.goal
+        """The session's goal when the run began."""
 
     async def run(self) -> Ending:
         run, folder = self._run, self._shared.folder
@@ -519,6 +521,10 @@ class Runner:
         )
         if is_all_due and running:
             bookmark = Bookmark(running.id)
+        root = self._family.root
+        if is_all_due and not pending and root and root.goal and self._known_goal is None:
+            # The last host died before it stored a bookmark, and the goal has been set since.
+            bookmark = await stored_turns.before_goal(link.client, self._thread) or bookmark
         history = await stored_turns.read_back(
             link.client, self._thread, pending, running, self._turn.steers, bookmark
         )
