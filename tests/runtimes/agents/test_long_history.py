@@ -28,7 +28,7 @@ async def test_a_recovery_judges_each_message_by_the_file(monkeypatch):
         await r.hold.reached()
         await r.reach(work, "seen")
         await r.reach(note := await r.say("<note>"), "sent")
-        os.kill(r.agent.runtime._opening.processes.link_of("s").connection.pid, signal.SIGKILL)
+        os.kill(r.agent.runtime._state.processes.link_of("s").connection.pid, signal.SIGKILL)
         assert await r.settled(work, note) == ["failed", "answered"]
     assert [r.model.prompts[-1].count(t) for t in ("<earlier>", "<work>", "<note>")] == [1, 1, 1]
     assert "switch_session" in asked and "get_entries" not in asked
