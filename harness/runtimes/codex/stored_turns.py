@@ -330,8 +330,9 @@ async def before_goal(client: CodexClient, thread: str) -> Bookmark | None:
     """Where the thread's last series of turns without input begins, if it ends with one."""
     bookmark = None
     async for turn in Turns(client, thread):
-        if not await may_be_continuation(client, thread, turn):
-            break
+        async for raw in Items(client, thread, turn):
+            if raw.get("type") in ("userMessage", "enteredReviewMode"):
+                return bookmark
         bookmark = Bookmark(turn.id)
     return bookmark
 

@@ -521,8 +521,7 @@ class Runner:
         )
         if is_all_due and running:
             bookmark = Bookmark(running.id)
-        root = self._family.root
-        if is_all_due and not pending and root and root.goal and self._known_goal is None:
+        if is_all_due and not pending and self._has_found_new_goal():
             # The last host died before it stored a bookmark, and the goal has been set since.
             bookmark = await stored_turns.before_goal(link.client, self._thread) or bookmark
         history = await stored_turns.read_back(
@@ -531,6 +530,13 @@ class Runner:
         if is_all_due:
             return history._replace(unread={turn.id for turn, _ in history.items})
         return history
+
+    def _has_found_new_goal(self) -> bool:
+        """A finished goal does not count: the session forgets it, and Codex keeps it."""
+        root = self._family.root
+        if self._known_goal or root is None or root.goal is None:
+            return False
+        return root.goal.state is GoalState.PAUSED
 
     async def _unnamed_turn(self, link: Link, newest: Turn | None) -> str | None:
         """The newest turn, unless it cannot be that of a run which never learnt its turn's id."""
