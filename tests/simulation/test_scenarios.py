@@ -443,6 +443,27 @@ def test_a_goal_is_heard_although_the_host_died_as_it_took_up_the_turn_that_set_
     play(script, seed, REMOTE)
 
 
+def test_a_finished_goals_answers_are_not_told_again_by_a_later_recovery(seed):
+    async def script(scene):
+        first = await scene.begin_turn()
+        scene.run_command(first)
+        await scene.sleep(1)
+        scene.kill_host()
+        scene.goals.model_sets_one(first)
+        await scene.answer(first)
+        second = await scene.until(lambda: first.thread.turn)
+        scene.goals.model_completes_it(second)
+        await scene.answer(second)
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+        for absence in (scene.cut, scene.kill_host):
+            absence()
+            await scene.come_back()
+            await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
 # The judge's excuses go no further than they must
 
 
