@@ -20,15 +20,8 @@ SETTLE_S = 10
 absences = pytest.mark.parametrize("absence", ["cut", "kill_host"])
 
 
-@pytest.mark.parametrize(
-    ("absence", "their_turn"),
-    [
-        ("cut", "goes on"),
-        ("cut", "has ended"),
-        ("kill_host", "goes on"),
-        ("kill_host", "has ended"),
-    ],
-)
+@pytest.mark.parametrize("their_turn", ["goes on", "has ended"])
+@absences
 def test_their_turn_is_not_taken_for_a_compaction_that_never_arrived(seed, absence, their_turn):
     async def script(scene):
         thread = await scene.used_thread()
@@ -45,15 +38,8 @@ def test_their_turn_is_not_taken_for_a_compaction_that_never_arrived(seed, absen
     play(script, seed, REMOTE)
 
 
-@pytest.mark.parametrize(
-    ("absence", "their_turn"),
-    [
-        ("cut", "goes on"),
-        ("cut", "has ended"),
-        ("kill_host", "goes on"),
-        ("kill_host", "has ended"),
-    ],
-)
+@pytest.mark.parametrize("their_turn", ["goes on", "has ended"])
+@absences
 def test_their_answer_is_not_taken_for_a_review_that_ended_unheard(seed, absence, their_turn):
     async def script(scene):
         thread = await scene.used_thread()

@@ -195,13 +195,14 @@ class AgentsMd:
                 records.run.emit(Notice(code="agents_md_pending", text=_PENDING))
             else:
                 await records.save_briefing(replace(briefing, has_own_agents_md=True))
-                await _inject(client, thread, text)
+                await inject_message(client, thread, "user", text)
                 await records.save_briefing(replace(briefing, has_own_agents_md=now != read))
         remember(self._told, thread, now, _MAX_THREADS)
 
 
-async def _inject(client: CodexClient, thread: str, text: str) -> None:
-    message = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+async def inject_message(client: CodexClient, thread: str | None, role: str, text: str) -> None:
+    """Add a message to the thread's history, without starting a turn."""
+    message = {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
     await client.request("thread/inject_items", {"threadId": thread, "items": [message]})
 
 

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.runtimes.codex import stored_turns
-from harness.runtimes.codex.agents_md import AgentsMd, message_for
+from harness.runtimes.codex.agents_md import AgentsMd, inject_message, message_for
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import Stamp, Unwatched, as_tables, config_of_thread, merged
 from harness.runtimes.codex.guard import Guard
@@ -472,9 +472,7 @@ async def _tell_model(client: CodexClient, run: Run, instructions: str) -> None:
     text = _WITHDRAWN
     if instructions:
         text = _REPLACED + instructions
-    content = [{"type": "input_text", "text": text}]
-    message = {"type": "message", "role": "developer", "content": content}
-    await client.request("thread/inject_items", {"threadId": run.thread, "items": [message]})
+    await inject_message(client, run.thread, "developer", text)
 
 
 def _instructions(setup: Setup) -> str:
