@@ -41,6 +41,9 @@ class Profile:
         tools: The names of the host's tools that may be called; by default all.
         worktree: Whether each session gets a git worktree and a branch of its own.
         runtime: Another runtime than the harness's.
+        setup: A shell command that readies a new worktree, outside the sandbox.
+        publish: A shell command that hands a published commit on, such as `git push`. It runs in
+            `cwd`, outside the sandbox, with `MIDTURN_COMMIT`, `MIDTURN_BRANCH` and `MIDTURN_TITLE`.
 
     Raises:
         ConfigError: A value has the wrong type, or is unknown.
@@ -56,6 +59,8 @@ class Profile:
     tools: Sequence[str] | None = None
     worktree: bool = False
     runtime: Runtime | None = None
+    setup: str | None = None
+    publish: str | None = None
 
     def __post_init__(self) -> None:
         check_type("cwd", self.cwd, str | os.PathLike | None, "a path")
@@ -69,6 +74,8 @@ class Profile:
         check_type("worktree", self.worktree, bool, "True or False")
         check_type("runtime", self.runtime, Runtime | None, "a runtime, such as CodexRuntime()")
         _freeze_names(self, "tools")
+        for field in ("setup", "publish"):
+            _check_shell_command(field, getattr(self, field), self.worktree)
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,16 @@ def check_word(name: str, value: object) -> None:
     if not (is_short and str(value).isprintable() and " " not in str(value)):
         limit = f"one word of up to {MAX_SETTING_CHARS} characters"
         raise ConfigError(f"{name} must be {limit}, not {value!a:.60}")
+
+
+def _check_shell_command(name: str, command: str | None, has_worktree: bool) -> None:
+    check_type(name, command, str | None, "a shell command, as a str")
+    if command is None:
+        return
+    if not command.strip() or "\0" in command:
+        raise ConfigError(f"{name} must be a shell command, not {command!a:.60}")
+    if not has_worktree:
+        raise ConfigError(f"{name} is for a profile with worktrees; set worktree too")
 
 
 def _freeze_names(owner: Profile | Role, field: str) -> None:

@@ -336,7 +336,9 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
 def _harmless_profiles(config: Config) -> dict[str, Profile]:
     profiles = {}
     for name, profile in config.profiles.items():
-        settings = profile.given("runtime", "cwd", "config", "worktree", "tools")
+        settings = profile.given(
+            "runtime", "cwd", "config", "worktree", "setup", "publish", "tools"
+        )
         if profile.runtime not in (None, config.runtime):
             settings = {"instructions": profile.instructions}
         profiles[name] = Profile(**settings)

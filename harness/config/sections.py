@@ -82,6 +82,10 @@ class ProfileSection(Section, frozen=True):
     config: dict[str, Any] | None = None
     tools: Names | None = None
     worktree: bool | None = None
+    setup: Text | None = None
+    """A shell command that readies a new worktree."""
+    publish: Text | None = None
+    """A shell command that hands a published commit on."""
 
 
 class RoleSection(Section, frozen=True):
