@@ -38,7 +38,7 @@ from harness.store.records import (
     SessionRecord,
     Undoing,
 )
-from harness.team import Team, check_word
+from harness.team import Plan, Team, check_word
 from harness.workspaces.files import Uploads, folder_name
 
 _CLEAN_UP_WAIT_S = 5
@@ -120,12 +120,19 @@ class Conversations:
             await self._journal.flush()
             if await self._store.session_of(thread) not in (None, key):
                 raise ConfigError(f"the thread {thread!r:.60} belongs to another session")
-            await plan.runtime.check_thread(thread)
-            _require_idle(session)
-            clear_goal(session)
-            session.journal.start_conversation()
-            session.journal.update(thread=thread, held_by=session.team.holder_name(plan))
-            session.journal.note_thread(thread)
+            journal, undone = session.journal, session.undone
+            if _is_carried_by_store(session, thread):
+                clear_goal(session)
+                journal.update(fresh=False, checkpoints=())
+            elif undone and await undone.has(thread):
+                async with journal.transcript().draft(undone.read(thread)) as adopt_transcript:
+                    _go_on_in(session, thread, plan)
+                    adopt_transcript()
+                await journal.flush()
+                await undone.delete([thread])  # The store has it again, and will have more of it.
+            else:
+                await plan.runtime.check_thread(thread)
+                _go_on_in(session, thread, plan)
 
     async def forget(self, key: str) -> None:
         self._sessions.locks.stop(key)
@@ -142,6 +149,8 @@ class Conversations:
             at_once = [held for held in threads if not (travels and _is_local(team, held))]
             await _delete_threads(team, at_once)
             await self._uploads.forget(key)
+            if session.undone:
+                await session.undone.delete(held.thread for held in threads)
             kept = await _remove_worktrees(session)
             await self._delete_transcript(session)
             forgotten = Forgotten(key, on_hosts, folder_name(key), time.time())
@@ -182,6 +191,21 @@ class Conversations:
         while await self._store.sweep():
             await anyio.lowlevel.checkpoint()
         await self._journal.flush()
+
+
+def _go_on_in(session: Session, thread: str, plan: Plan) -> None:
+    _require_idle(session)
+    clear_goal(session)
+    session.journal.start_conversation()
+    session.journal.update(thread=thread, held_by=session.team.holder_name(plan))
+    session.journal.note_thread(thread)
+
+
+def _is_carried_by_store(session: Session, thread: str) -> bool:
+    """Whether the session has that thread already, and this host's own copy may be out of date."""
+    record = session.journal.record
+    is_local = _is_local(session.team, HeldThread(thread, record.held_by))
+    return session.journal.travels and is_local and record.thread == thread
 
 
 def _runtime_of(team: Team, held: HeldThread) -> Runtime | None:
@@ -299,6 +323,8 @@ async def _take_back_conversation(session: Session, role: str | None) -> Undoing
     async with AsyncExitStack() as stack:
         if earlier:
             journal.note_thread(earlier.thread)
+            if session.undone and record.thread:
+                await session.undone.keep(record.thread, await journal.transcript().snapshot())
             adopt = await stack.enter_async_context(journal.transcript().draft(earlier.items))
         _require_quiet(session)
         owed = Undoing(last.run, last.source, last.commit, newest, record.thread)

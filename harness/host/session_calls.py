@@ -28,6 +28,7 @@ from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
 from harness.store.contract import Store
 from harness.store.records import HistoryItem
+from harness.store.undone import UndoneConversations
 from harness.validation.validator import Validator
 from harness.workspaces.files import open_uploads
 from harness.workspaces.root import open_worktrees
@@ -186,12 +187,16 @@ async def open_calls(
         finally:
             held_state_dir.reset(token)
         await enter(writing(journal))
+        undone = None
+        if journal.travels and state_dir:
+            undone = UndoneConversations(state_dir)
         services = Services(
             team=team,
             settings=settings,
             lanes=lanes,
             quarantine=journal.dispatch.quarantine,
             worktrees=worktrees,
+            undone=undone,
             host_calls=host_calls,
             validator=validator,
             approval_timeout_s=options.approval_timeout_s,

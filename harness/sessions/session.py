@@ -34,6 +34,7 @@ from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun
 from harness.sessions.tasks import SessionTasks, Timer
 from harness.sessions.workspace import Workspace
+from harness.store.undone import UndoneConversations
 from harness.team import Plan, Team
 from harness.validation.validator import Validator
 
@@ -55,6 +56,8 @@ class Services:
     lanes: Lanes
     quarantine: Quarantine
     worktrees: "Worktrees | None"
+    undone: UndoneConversations | None
+    """Only with several hosts."""
     host_calls: HostCalls
     validator: Validator
     approval_timeout_s: float
@@ -81,6 +84,7 @@ class Session:
         self.team = team
         self.approvals = Approvals(journal, team.roles, services.approval_timeout_s)
         self.workspace = Workspace(journal, team, services.worktrees)
+        self.undone = services.undone
         self.run: LiveRun | None = None
         self.ticket: Ticket | None = None
         self._services = services
