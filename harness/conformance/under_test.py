@@ -74,9 +74,9 @@ class CodexUnderTest:
     sends_bad_frames: bool = False
     """The check sends bad frames on purpose. The server's frames are still validated."""
     client: CodexClient = field(init=False)
+    pid: int = field(init=False)
     servers: AsyncExitStack = field(default_factory=AsyncExitStack)
     _began: float = field(default_factory=anyio.current_time)
-    _pid: int = field(init=False)
     _wire: Transport = field(init=False)
     _look: Callable[[Side, bytes], None] = field(init=False)
 
@@ -93,7 +93,7 @@ class CodexUnderTest:
 
     async def restart(self, *, kill: bool = False) -> None:
         if kill:
-            os.killpg(self._pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         await self.servers.aclose()
         await self.launch()
 
@@ -107,10 +107,11 @@ class CodexUnderTest:
         return await self.client.request(method, {"threadId": self.thread, **params})
 
     async def new_thread(self, **options: Any) -> None:
-        # The only commands are the checks' own, and many CI containers cannot run a sandbox.
-        usual = {"sandbox": "danger-full-access", "approvalPolicy": "never"}
-        thread = await self.client.start_thread(cwd=str(self.model.cwd), **usual | options)
-        self.thread = thread.id
+        usual = {"cwd": str(self.model.cwd), "approvalPolicy": "never"}
+        if "permissions" not in options:
+            # The only commands are the checks' own, and many CI containers cannot run a sandbox.
+            usual["sandbox"] = "danger-full-access"
+        self.thread = (await self.client.start_thread(**usual | options)).id
 
     async def start(self, input: Input, *script: Scripted, id: str | None = None) -> None:
         """Start a turn that the model answers with `script`, and wait until it runs."""
@@ -275,7 +276,7 @@ class CodexUnderTest:
     async def _child(self) -> AsyncIterator[Transport]:
         direct = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
         async with stdio(self.target.binary, home=self.model.home, env=direct) as child:
-            self._pid = child.pid  # type: ignore[attr-defined]
+            self.pid = child.pid  # type: ignore[attr-defined]
             yield child
 
     @asynccontextmanager

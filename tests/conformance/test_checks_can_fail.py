@@ -41,6 +41,10 @@ NEVER_PAUSES = Sub('"paused"', '"active"', up=True)
 NEVER_ASKS = Sub('"untrusted"', '"never"', up=True)
 NEVER_READ_ONLY = Sub('"read-only"', '"danger-full-access"', up=True)
 REVERTS_NOTHING = Sub('"thread/revert"', '"thread/read"', up=True)
+DENIES_NOTHING = Sub('"deny"', '"read"', up=True)
+READ_THE_SECRET = "'secret/file', 'work/open']"
+NO_SECOND_GENERATION = Sub('_v2":true', '_v2":false', up=True)
+NO_FIRST_GENERATION = Sub('_v2":false', '_v2":true', up=True)
 OTHER_TURN_IN_REPLY = Sub('"id":"[^"]+"', '"id":"other"', where='"result":{"turn"')
 
 
@@ -182,6 +186,34 @@ BROKEN = {
         "got ['old-key', 'old-key']",
         Pretend("account/login/start", result={"type": "apiKey"}),
     ),
+    "permissions.deny": (
+        "got ['outside/a.key', 'outside/file', 'outside/later', 'outside/token', 'secret/file'",
+        Sub('"[^"]+":"deny",?', "", up=True),
+    ),
+    "permissions.allow-list": (
+        "got ['outside/file', 'secret/file', 'tools/file'",
+        Sub('":minimal"', '":root"', up=True),
+    ),
+    "permissions.per-thread": ("expected ['b/file'], got ['a/file']", Sub('/b":', '/a":', up=True)),
+    "permissions.nested": ("the read entry was written", Sub('"read"', '"write"', up=True)),
+    "permissions.extends": (READ_THE_SECRET, Sub('"theirs"', '":workspace"', up=True)),
+    "permissions.network": ("got ['work/network'", Sub('ed":false', 'ed":true', up=True)),
+    "permissions.image": ("hidden images in the prompt: expected 0, got 1", DENIES_NOTHING),
+    "permissions.patch": ("got ['secret/shell', 'secret/tool'", Sub('"deny"', '"write"', up=True)),
+    "permissions.escalation": (READ_THE_SECRET, DENIES_NOTHING),
+    "permissions.rules": ("got ['outside/file'", Sub(',"[^"]+":"deny"', "", up=True)),
+    "permissions.environment": ("got ['inherited'", Sub('"core"', '"all"', up=True)),
+    "permissions.resume": (
+        READ_THE_SECRET,
+        Pretend("thread/unsubscribe", result={"status": "unsubscribed"}),
+    ),
+    "permissions.fork": (
+        READ_THE_SECRET,
+        Sub('"permissions":"check"', '"sandbox":"read-only"', up=True),
+    ),
+    "permissions.review": (READ_THE_SECRET, DENIES_NOTHING),
+    "permissions.goal": (READ_THE_SECRET, DENIES_NOTHING),
+    "permissions.second-generation": ("tools are still there", NO_SECOND_GENERATION),
 }
 for v in ("v1", "v2"):
     BROKEN |= {
@@ -195,6 +227,7 @@ for v in ("v1", "v2"):
         f"subagent.usage-{v}": ("the child's total", Sub('"totalTokens":15', '"totalTokens":30')),
         f"subagent.stop-{v}": ("the command ran on", Pretend(CLEAN, result={}, then=command_ended)),
         f"subagent.woken-{v}": ("the child wrote a file", NEVER_READ_ONLY),
+        f"permissions.subagent-{v}": (READ_THE_SECRET, DENIES_NOTHING),
         f"subagent.restart-{v}": (
             "the child's turns",
             Repeats('"turn/started"', after='"thread/goal/cleared"'),
@@ -224,6 +257,13 @@ MENDED = {
     "quirk.usage-repeated": Once(r'"total":\{"totalTokens":\d+'),
     "quirk.login-file-ignored": ReloadsLogin(),
     "quirk.login-fails-calls": Pretend("account/login/start", result={"type": "apiKey"}),
+    "quirk.subagent-reads-images": NO_FIRST_GENERATION,
+    "quirk.subagent-any-thread": NO_FIRST_GENERATION,
+    "quirk.sandbox-lifts-denials": Sub(',"sandbox":"read-only"', "", up=True),
+    "quirk.read-in-denied": DENIES_NOTHING,
+    "quirk.fork-drops-profile": refuses("thread/fork"),
+    "quirk.escalation-loses-folder": DENIES_NOTHING,
+    "quirk.workspace-settings-ignored": Sub('"networkAccess":false', '"networkAccess":true'),
 }
 
 # id: (a fault that makes every try hit, one that makes none hit)

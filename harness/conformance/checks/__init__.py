@@ -4,6 +4,7 @@ from harness.conformance.checks import (
     account,
     goals,
     interface,
+    permissions,
     quirks,
     settings,
     steering,
@@ -13,7 +14,19 @@ from harness.conformance.checks import (
     turns,
 )
 
-_TOPICS = [interface, turns, steering, tools, threads, quirks, goals, subagents, settings, account]
+_TOPICS = [
+    interface,
+    turns,
+    steering,
+    tools,
+    threads,
+    quirks,
+    goals,
+    subagents,
+    settings,
+    account,
+    permissions,
+]
 
 CHECKS = [check for topic in _TOPICS for check in topic.checks]
 """The requirements, and then the quirks."""

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from harness.conformance.suite import Check, Checks, expect, same, title_of
 from harness.conformance.under_test import HELD_COMMAND, CodexUnderTest, Json
@@ -25,7 +26,7 @@ class Generation:
     """The calls that give a finished child, by its id, a further task."""
 
 
-_GENERATIONS = (
+GENERATIONS = (
     Generation(
         "v1",
         {"features.multi_agent_v2": False},
@@ -52,9 +53,9 @@ _GENERATIONS = (
 _Body = Callable[[Generation, CodexUnderTest], Awaitable[bool | None]]
 
 
-def _for_each_generation(id: str) -> Callable[[_Body], _Body]:
+def for_each_generation(checks: Checks[CodexUnderTest], id: str) -> Callable[[_Body], _Body]:
     def register(body: _Body) -> _Body:
-        for generation in _GENERATIONS:
+        for generation in GENERATIONS:
             run = partial(body, generation)
             checks.append(Check(f"{id}-{generation.name}", title_of(body), run))
         return body
@@ -70,12 +71,12 @@ class Family:
     """What the model answers the parent next."""
 
 
-async def _spawn(
+async def spawn(
     codex: CodexUnderTest,
     generation: Generation,
     *child_script: Response,
     then: Response = "spawned",
-    approval_policy: str = "never",
+    **settings: Any,
 ) -> Family:
     """Have a new thread spawn a child and go on with `then`. The model learns the child's id."""
     parent_steps, child_steps = deque([generation.spawn, then]), deque(child_script)
@@ -90,7 +91,7 @@ async def _spawn(
     def children() -> list[str]:
         return [prompt.subagent for prompt in codex.model.prompts if prompt.subagent]
 
-    await codex.new_thread(config=generation.config, approvalPolicy=approval_policy)
+    await codex.new_thread(**{"config": generation.config} | settings)
     await codex.run("earlier")
     codex.model.default = respond
     await codex.start("first")
@@ -106,10 +107,10 @@ async def _follow_child(codex: CodexUnderTest, family: Family) -> None:
     await codex.follow_turn(0)
 
 
-@_for_each_generation("subagent.named")
+@for_each_generation(checks, "subagent.named")
 async def named(generation: Generation, codex: CodexUnderTest) -> None:
     """The parent's item names a child, whose thread names its parent and has a nickname."""
-    family = await _spawn(codex, generation, Pause())
+    family = await spawn(codex, generation, Pause())
     await codex.ended()
     items = codex.items(generation.item_type)
     ids = [item.get("receiverThreadIds") or [item.get("agentThreadId")] for item in items]
@@ -119,18 +120,18 @@ async def named(generation: Generation, codex: CodexUnderTest) -> None:
     expect(thread.get("agentNickname"), "the child has no nickname")
 
 
-@_for_each_generation("subagent.root")
+@for_each_generation(checks, "subagent.root")
 async def root(generation: Generation, codex: CodexUnderTest) -> None:
     """A child's sessionId is the thread at the root of its family."""
-    family = await _spawn(codex, generation, Pause())
+    family = await spawn(codex, generation, Pause())
     thread = await codex.client.read_thread(family.child)
     same("sessionId", thread.session_id, family.parent)
 
 
-@_for_each_generation("subagent.listed")
+@for_each_generation(checks, "subagent.listed")
 async def listed(generation: Generation, codex: CodexUnderTest) -> None:
     """A running child is among the loaded threads, and is listed by its ancestor as active."""
-    family = await _spawn(codex, generation, Pause())
+    family = await spawn(codex, generation, Pause())
     await codex.ended()
     loaded = await codex.client.request("thread/loaded/list", {})
     same("the loaded threads", set(loaded["data"]), {family.parent, family.child})
@@ -139,10 +140,10 @@ async def listed(generation: Generation, codex: CodexUnderTest) -> None:
     same("the descendants", found, [(family.child, "active")])
 
 
-@_for_each_generation("subagent.approval")
+@for_each_generation(checks, "subagent.approval")
 async def approval(generation: Generation, codex: CodexUnderTest) -> None:
     """A child inherits the approval policy, and asks under its own thread id."""
-    family = await _spawn(codex, generation, shell("touch made"), approval_policy="untrusted")
+    family = await spawn(codex, generation, shell("touch made"), approvalPolicy="untrusted")
     await _follow_child(codex, family)
     asked = await codex.request("item/commandExecution/requestApproval")
     expect(not codex.file("made").exists(), "the command ran before it was approved")
@@ -151,10 +152,10 @@ async def approval(generation: Generation, codex: CodexUnderTest) -> None:
     expect(codex.file("made").exists(), "the approved command did not run")
 
 
-@_for_each_generation("subagent.usage")
+@for_each_generation(checks, "subagent.usage")
 async def usage(generation: Generation, codex: CodexUnderTest) -> None:
     """A child's tokens are reported on its own thread, from zero, and not on its parent's."""
-    family = await _spawn(codex, generation, "child's answer")
+    family = await spawn(codex, generation, "child's answer")
     await _follow_child(codex, family)
     await codex.ended()
     child_totals = codex.token_totals()
@@ -164,11 +165,11 @@ async def usage(generation: Generation, codex: CodexUnderTest) -> None:
     same("the child's total", child_totals, [15])
 
 
-@_for_each_generation("subagent.stop")
+@for_each_generation(checks, "subagent.stop")
 async def stop(generation: Generation, codex: CodexUnderTest) -> None:
     """A child can be interrupted and its commands ended, and that does not wake its parent."""
     codex.file("hold").touch()
-    family = await _spawn(codex, generation, HELD_COMMAND)
+    family = await spawn(codex, generation, HELD_COMMAND)
     await _follow_child(codex, family)
     await codex.command_started()
     await codex.interrupt()
@@ -178,10 +179,10 @@ async def stop(generation: Generation, codex: CodexUnderTest) -> None:
     same("the parent's turns", len(codex.all("turn/started")), 2)
 
 
-@_for_each_generation("subagent.restart")
+@for_each_generation(checks, "subagent.restart")
 async def restart(generation: Generation, codex: CodexUnderTest) -> None:
     """After a restart, resuming a parent does not set its child running again."""
-    family = await _spawn(codex, generation, Pause())
+    family = await spawn(codex, generation, Pause())
     await codex.ended()
     await codex.restart()
     await codex.client.resume_thread(family.parent, config=generation.config)
@@ -191,10 +192,10 @@ async def restart(generation: Generation, codex: CodexUnderTest) -> None:
     same("the child's turns", len(codex.all("turn/started")), 1)
 
 
-@_for_each_generation("subagent.woken")
+@for_each_generation(checks, "subagent.woken")
 async def woken(generation: Generation, codex: CodexUnderTest) -> None:
     """Archiving unloads a finished child. Woken again, it has the sandbox that its parent has."""
-    family = await _spawn(codex, generation, "child's answer", shell("touch made"))
+    family = await spawn(codex, generation, "child's answer", shell("touch made"))
     await _follow_child(codex, family)
     await codex.ended()
     await codex.call("thread/archive")
@@ -215,11 +216,11 @@ async def woken(generation: Generation, codex: CodexUnderTest) -> None:
     expect(not codex.file("made").exists(), "the child wrote a file")
 
 
-@_for_each_generation("quirk.child-outlives")
+@for_each_generation(checks, "quirk.child-outlives")
 async def outlives(generation: Generation, codex: CodexUnderTest) -> bool:
     """A child outlives the interrupt of its parent's turn."""
     gate = Gate()
-    family = await _spawn(codex, generation, [gate, "child's answer"], then=Pause())
+    family = await spawn(codex, generation, [gate, "child's answer"], then=Pause())
     await codex.interrupt()
     gate.release()
     codex.thread = family.child
