@@ -1,5 +1,6 @@
 """`Harness`: the public face of many chat sessions on one runtime."""
 
+import logging
 import math
 import os
 import secrets
@@ -11,9 +12,9 @@ from typing import Any, Self
 import anyio
 from msgspec import UNSET, UnsetType
 
-from harness import traces
+from harness import log, traces
 from harness.conversations import UndoReport
-from harness.errors import ConfigError, HarnessClosed, check_type
+from harness.errors import ConfigError, HarnessClosed, NotAllowed, check_type
 from harness.events import Event
 from harness.host import options
 from harness.host.contract import Answer, Arguments, Host, Method
@@ -22,7 +23,14 @@ from harness.host.session_calls import SessionCalls
 from harness.intake.chat_commands import Authorize
 from harness.intake.images import Image
 from harness.intake.limits import check_key
-from harness.intake.submission import GivenFile, Submission, make_message, make_result, make_retry
+from harness.intake.submission import (
+    GivenFile,
+    Submission,
+    make_message,
+    make_result,
+    make_retry,
+    no_such_message,
+)
 from harness.outbox.consumer import Consumer, consume
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
 from harness.queue.message import Kind
@@ -44,7 +52,7 @@ from harness.store.contract import Store
 from harness.store.notes import Notes
 from harness.store.posts import PostStatus
 from harness.store.records import MAX_HISTORY_PAGE, HistoryItem, Retention, TokenCount
-from harness.team import Profile, Role
+from harness.team import MessageAction, Profile, Role
 
 _DEFAULT_QUEUE = QueueSettings()
 
@@ -191,7 +199,8 @@ class Harness(anyio.AsyncContextManagerMixin):
             sender: The sender's name, as the model sees it.
             route: Where in the chat product the reply goes.
             message_id: The message's id, by default a random one. Repeating an id in a session
-                returns the first receipt, so a call that failed can safely be made again.
+                returns the first receipt, so a call that failed can safely be made again. With
+                another `sender` or `role` than the first, it is `rejected` with `id_conflict`.
             images: Each is a `Path`, bytes or a data URL. A `str` is never read as a path.
             mode: The queue mode, for this message alone.
             commands: Whether text such as `/stop` is a command. If not, it goes to the model.
@@ -252,14 +261,21 @@ class Harness(anyio.AsyncContextManagerMixin):
         return await self._accept(Submission(message))
 
     async def compact(
-        self, session: str, *, message_id: str | None = None, role: str | None = None
+        self,
+        session: str,
+        *,
+        message_id: str | None = None,
+        role: str | None = None,
+        sender: str | None = None,
     ) -> Receipt:
         """Queue a compaction of the history as a run of its own, and return its receipt.
 
-        `session`, `message_id` and `role` are as in `submit`. Without any role, it takes that of
-        the run before it.
+        `session`, `message_id`, `role` and `sender` are as in `submit`. Without any role, it takes
+        that of the run before it.
         """
-        message = make_message(Kind.COMPACT, session, "", message_id=message_id, role=role)
+        message = make_message(
+            Kind.COMPACT, session, "", sender=sender, message_id=message_id, role=role
+        )
         return await self._accept(Submission(message))
 
     async def report(
@@ -273,6 +289,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         metadata: Mapping[str, object] | None = None,
         route: Route | None = None,
         role: str | None = None,
+        sender: str | None = None,
     ) -> Receipt:
         """Hand a finished subagent's result to its parent as data, and return its receipt.
 
@@ -289,39 +306,69 @@ class Harness(anyio.AsyncContextManagerMixin):
             metadata: Further facts that the model is shown with the result.
             route: Where the parent's reply goes.
             role: As in `submit`.
+            sender: Who hands it over. Another sender's `run_id` is no duplicate, but a conflict.
         """
         run_id = run_id or secrets.token_hex(8)
-        message = make_result(session, text, run_id, ended_at, created_at, metadata, route, role)
+        message = make_result(
+            session, text, run_id, ended_at, created_at, metadata, route, role, sender
+        )
         return await self._accept(Submission(message))
 
-    async def retry(self, session: str, message_id: str) -> Receipt:
+    async def retry(
+        self, session: str, message_id: str, *, by: str | None = None, role: str | None = None
+    ) -> Receipt:
         """Send the failed message `message_id` of `session` again, and return the new receipt.
 
-        Asking twice returns the same new receipt. Raises `ConfigError` if the message is unknown,
-        has not failed, or is no longer in the history.
+        It keeps its own sender and role. Asking twice returns the same new receipt. `by` and `role`
+        are as in `edit`. Raises `NotAllowed`, and `ConfigError` if the message is unknown, has not
+        failed, or is no longer in the history.
         """
+        if not await self._admit_change("retry", session, message_id, by, role):
+            raise no_such_message(message_id)
         receipt = await self.receipt(session, message_id)
         past = await self._require_open().store.past_message(session, message_id)
         return await self._accept(Submission(make_retry(message_id, receipt, past)))
 
     # Changing it, and taking it back
 
-    async def edit(self, session: str, message_id: str, text: str) -> bool:
+    async def edit(
+        self,
+        session: str,
+        message_id: str,
+        text: str,
+        *,
+        by: str | None = None,
+        role: str | None = None,
+    ) -> bool:
         """Give the waiting message `message_id` of `session` a new `text`, in its place.
 
         Returns True if the model will get only the new text, and False if the message no longer
-        waits. The new text is never a command. Raises `ConfigError` if `submit` would reject it.
-        """
-        check_key("message_id", message_id)
-        check_type("text", text, str, "a str")
-        return await self._call(SessionCalls.edit, session, message_id, text)
+        waits. The new text is never a command, and runs with the message's own role.
 
-    async def promote(self, session: str, message_id: str) -> bool:
+        `by` and `role` say who edits. The receipt, the history and the model's prompt show them.
+        Without `role` the call is the host's own, and may change any message.
+
+        Raises:
+            ConfigError: `submit` would reject the new text.
+            NotAllowed: That role may not change this message.
+        """
+        check_type("text", text, str, "a str")
+        if not await self._admit_change("edit", session, message_id, by, role):
+            return False
+        if by is None and role is None:
+            return await self._call(SessionCalls.edit, session, message_id, text)
+        return await self._call(SessionCalls.edit_as, session, message_id, text, by, role)
+
+    async def promote(
+        self, session: str, message_id: str, *, by: str | None = None, role: str | None = None
+    ) -> bool:
         """Send the waiting message `message_id` of `session` now, ahead of all that waits.
 
         It steers the run if it may, and else opens the next. Returns False if it no longer waits.
+        `by` and `role` are as in `edit`. Raises `NotAllowed`.
         """
-        check_key("message_id", message_id)
+        if not await self._admit_change("promote", session, message_id, by, role):
+            return False
         return await self._call(SessionCalls.promote, session, message_id)
 
     async def stop(
@@ -336,10 +383,18 @@ class Harness(anyio.AsyncContextManagerMixin):
         self._options.team.roles.get(role)
         return await self._call(SessionCalls.stop, session, bool(background), role)
 
-    async def cancel(self, session: str, message_id: str) -> bool:
-        """Withdraw the message `message_id` of `session`. Returns False if it no longer waits."""
-        check_key("message_id", message_id)
-        return await self._call(SessionCalls.cancel, session, message_id)
+    async def cancel(
+        self, session: str, message_id: str, *, by: str | None = None, role: str | None = None
+    ) -> bool:
+        """Withdraw the message `message_id` of `session`. Returns False if it no longer waits.
+
+        `by` and `role` are as in `edit`, and the receipt's reason names `by`. Raises `NotAllowed`.
+        """
+        if not await self._admit_change("cancel", session, message_id, by, role):
+            return False
+        if by is None:
+            return await self._call(SessionCalls.cancel, session, message_id)
+        return await self._call(SessionCalls.cancel_as, session, message_id, by)
 
     async def clear_lane(self, lane: str) -> int:
         """Reject the messages that wait for `lane`, and return how many. Runs go on."""
@@ -613,6 +668,31 @@ class Harness(anyio.AsyncContextManagerMixin):
     def load(self) -> Load:
         """Return how many sessions, runs and messages are active on this host."""
         return self._require_opened().load()
+
+    async def _admit_change(
+        self, action: MessageAction, session: str, message_id: str, by: str | None, role: str | None
+    ) -> bool:
+        """Raise `NotAllowed` unless `role` may. Return False if it has no such message to change.
+
+        A message's role never changes, so any host can check this from the receipt.
+        """
+        check_key("session", session)
+        check_key("message_id", message_id)
+        if by is not None:
+            check_key("by", by)
+        if role is not None:
+            roles = self._options.team.roles
+            roles.get(role)
+            receipt = await self.receipt(session, message_id)
+            if receipt is None:
+                return False
+            if not roles.may_change(role, receipt.role, action):
+                raise NotAllowed(
+                    f"the role {role} may not {action} a message of the role {receipt.role}"
+                )
+        if by is not None:
+            log.write(logging.INFO, f"{action} asked by {by!r}", session, message_id=message_id)
+        return True
 
     async def _accept(self, submission: Submission) -> Receipt:
         submission.message = traces.in_current_trace(submission.message)

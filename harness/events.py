@@ -37,6 +37,9 @@ class ReceiptChanged(_Event, tag="receipt", kw_only=True):
     role: str | None = None
     output: Any = None
     """The reply as a value, once a message with an output schema is answered."""
+    edited_by: str | None = None
+    editor_role: str | None = None
+    """These two say who last changed its text, if the host has named them."""
 
 
 class DeliveryMade(_Event, tag="delivery", kw_only=True):

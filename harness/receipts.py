@@ -81,6 +81,16 @@ class Receipt:
         return self._latest.role
 
     @property
+    def edited_by(self) -> str | None:
+        """Who last changed the message's text, if the host has named them."""
+        return self._latest.edited_by
+
+    @property
+    def editor_role(self) -> str | None:
+        """The role in which they did so. The message keeps its own."""
+        return self._latest.editor_role
+
+    @property
     def run(self) -> str | None:
         """The run that has it, or that gave it its outcome."""
         return self._latest.run
@@ -140,6 +150,8 @@ def describe(entry: Entry) -> ReceiptChanged:
         route=message.route,
         role=message.role,
         run=entry.run,
+        edited_by=message.edited_by,
+        editor_role=message.editor_role,
     )
     if entry.outcome:
         receipt.reply = entry.reply

@@ -9,13 +9,13 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
 from harness.errors import ConfigError, NotAllowed, StartupError, check_type
 from harness.events import ApprovalRequested
-from harness.queue.commands import command_named
+from harness.queue.commands import Command, command_named
 from harness.queue.state import Reach
 from harness.runtimes import Runtime
 from harness.runtimes.contract import Abilities, abilities_of, check_abilities
@@ -144,6 +144,7 @@ def _freeze_names(owner: Profile | Role, field: str) -> None:
 
 PLAIN = Profile()
 _UNLIMITED = Role()
+MessageAction: TypeAlias = Literal["edit", "retry", "cancel", "promote"]
 STRICTEST = Role("read-only", "never", tools=(), commands=())
 
 
@@ -181,6 +182,14 @@ class Roles:
             # The others are not listed: this reaches people who may not have been let in.
             raise ConfigError(f"there is no role {name!a:.60}")
         return self.by_name[name]
+
+    def may_change(self, name: str, owner: str | None, action: MessageAction) -> bool:
+        """Whether the role may do that to a message of the role `owner`."""
+        listed = self.get(name).commands
+        if action in ("edit", "retry"):
+            return self.reach.may_speak_as(name, owner)
+        command = Command.CANCEL if action == "cancel" else Command.STEER
+        return (listed is None or command in listed) and self.reach.may_end(name, owner)
 
     def check_may_settle(
         self,

@@ -29,6 +29,7 @@ _STATUS = {
     "method_not_allowed": 405,
     "timeout": 408,
     "not_waiting": 409,
+    "id_conflict": 409,
     "lease_lost": 409,
     "unknown_profile": 409,
     "events_missed": 410,

@@ -10,7 +10,7 @@ from harness.queue.commands import Command
 from harness.queue.model import Route
 from harness.receipts import Receipt
 from harness.store.records import SessionRecord
-from harness.team import with_channel
+from harness.team import MessageAction, with_channel
 
 
 class Need(Enum):
@@ -100,20 +100,17 @@ class RoleChecks:
         if caller.roles and not self._roles_with(caller, command):
             raise NotAllowed(f"no role of this token's may use /{command}")
 
-    def require_own(self, caller: Rights, message: Receipt) -> None:
-        """For an edit or a retry, whose text runs with the message's role."""
-        if caller.roles and message.role not in caller.roles:
-            raise NotAllowed("that message has a role which is not this token's")
-
-    def require_reach(self, caller: Rights, message: Receipt, command: Command) -> None:
-        """Require that one of `caller`'s roles may use `command` on `message`."""
-        if not caller.roles:
-            return
-        reach = self._team.roles.reach
-        for role in self._roles_with(caller, command):
-            if reach.may_end(role, message.role):
-                return
-        raise NotAllowed(f"no role of this token's may use /{command} on that message")
+    def role_to_change(
+        self, caller: Rights, asked: str | None, message: Receipt, action: MessageAction
+    ) -> str | None:
+        """The role in which to act on `message`. Unless one is asked for, any that may will do."""
+        if asked is not None or not caller.roles:
+            return self.role(caller, asked)
+        roles = self._team.roles
+        for role in sorted(caller.roles, key=lambda role: role != message.role):
+            if role in roles.by_name and roles.may_change(role, message.role, action):
+                return role
+        raise NotAllowed(f"no role of this token's may {action} that message")
 
     def require_lane(self, caller: Rights, lane: str | None) -> None:
         """Each made-up lane would be one more run at once, past the host's limits."""

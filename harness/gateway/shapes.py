@@ -37,7 +37,7 @@ class NewFile(Input):
 
 
 class NewMessage(Input):
-    """Needs text, an image or a file. A repeated `message_id` gives the first receipt."""
+    """Needs text, an image or a file. A sender's repeated `message_id` gives the first receipt."""
 
     text: str = ""
     sender: Name | None = None
@@ -68,6 +68,7 @@ class NewCompaction(Input):
 
     message_id: Key | None = None
     role: Key | None = None
+    sender: Name | None = None
 
 
 class NewResult(Input):
@@ -80,12 +81,22 @@ class NewResult(Input):
     metadata: Annotated[dict[str, str | int | float | bool | None], Meta(max_length=100)] = {}
     route: Route | None = None
     role: Key | None = None
+    sender: Name | None = None
+
+
+class Actor(Input):
+    """Who acts on a message. With `role`, only what that role may do is done."""
+
+    by: Key | None = None
+    role: Key | None = None
 
 
 class Edit(Input):
-    """The message's new text."""
+    """The message's new text, and who has written it."""
 
     text: str
+    by: Key | None = None
+    role: Key | None = None
 
 
 class Decision(Input):

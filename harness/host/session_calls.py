@@ -53,13 +53,20 @@ class SessionCalls:
         self.conversations = conversations
 
     async def edit(self, session: str, message_id: str, text: str) -> bool:
+        """Hosts of 0.2.0 know only this form of `edit_as`."""
+        return await self.edit_as(session, message_id, text, None, None)
+
+    async def edit_as(
+        self, session: str, message_id: str, text: str, by: str | None, role: str | None
+    ) -> bool:
+        edit = facts.Edit(message_id, text, by, role)
         async with self.sessions.hold_locked(session) as held:
             # Nothing here awaits, so the message is either changed or on its way, and not both.
             entry = held.queue.entries.editable(message_id)
             if entry is None:
                 return False
-            check_edit(entry.message, text, self._team.max_input_chars)
-            held.apply(facts.Edit(message_id, text))
+            check_edit(edit.applied_to(entry.message), self._team.max_input_chars)
+            held.apply(edit)
             return True
 
     async def promote(self, session: str, message_id: str) -> bool:
@@ -84,10 +91,14 @@ class SessionCalls:
         return await stopping.report()
 
     async def cancel(self, session: str, message_id: str) -> bool:
+        """Hosts of 0.2.0 know only this form of `cancel_as`."""
+        return await self.cancel_as(session, message_id, None)
+
+    async def cancel_as(self, session: str, message_id: str, by: str | None) -> bool:
         found = self.sessions.find(session)
         waits = found is not None and found.queue.entries.waiting.get(message_id) is not None
         if found and waits:
-            found.apply(facts.Cancel(message_id))
+            found.apply(facts.Cancel(message_id, by))
         await self._journal.flush()
         return waits
 

@@ -2,7 +2,8 @@
 
 A session's messages pass one at a time, so no second message with the same id can come between the
 check for a duplicate and the receipt. A receipt is returned only once it is stored. A rejection for
-shutdown or overload is not stored at all, so that the same id can be tried again later.
+shutdown or overload is not stored at all, so that the same id can be tried again later. Nor
+is one for an id that someone else has used, since that id's receipt is theirs.
 """
 
 import logging
@@ -47,6 +48,9 @@ from harness.validation.validator import Validator
 from harness.workspaces.files import Uploads
 
 MAX_ACTIVE_SESSIONS = 10_000
+_ID_CONFLICT = Reason(
+    "id_conflict", "another sender or role has used this id in this session; send it with a new id"
+)
 
 
 class Intake:
@@ -95,6 +99,8 @@ class Intake:
             message = submission.message = _with_new_id(message)
         elif not self._closed:
             first = await self._journal.receipt(message.session, message.id)
+            if first and not _has_same_author(first, message):
+                return reject_unstored(message, _ID_CONFLICT)
             if first:
                 return first
         if self._closed:
@@ -266,6 +272,13 @@ class Intake:
         receipt = self._journal.receipts.get((message.session, message.id))
         assert receipt
         return receipt
+
+
+def _has_same_author(first: Receipt, message: Message) -> bool:
+    """Whether a message that repeats an id can be a retry of the first one."""
+    again = storable(message)
+    # A message from before the harness had roles has none, and its retry has one.
+    return first.sender == again.sender and first.role in (None, again.role)
 
 
 def _with_new_id(message: Message) -> Message:

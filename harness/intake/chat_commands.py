@@ -303,7 +303,7 @@ async def _cancel(call: CommandCall) -> str:
     if entry is None:
         raise ConfigError(f"no message {call.argument!r:.60} is waiting")
     call.require_reach(entry.role, "that message")
-    call.session.apply(facts.Cancel(call.argument))
+    call.session.apply(facts.Cancel(call.argument, call.message.sender))
     return f"Cancelled {call.argument}."
 
 

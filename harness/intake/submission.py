@@ -101,6 +101,7 @@ def make_result(
     metadata: Mapping[str, object] | None,
     route: Route | None,
     role: str | None,
+    sender: str | None,
 ) -> Message:
     check_type("text", text, str, "a str")
     check_type("metadata", metadata, Mapping | None, "a mapping")
@@ -114,6 +115,7 @@ def make_result(
         Kind.RESULT,
         session,
         text,
+        sender=sender,
         route=route,
         message_id=f"result:{run_id}",
         result=result,
@@ -252,21 +254,25 @@ def _read(path: Path, room: int) -> File:
 # From a message that was accepted earlier
 
 
-def check_edit(message: Message, text: str, max_chars: int) -> None:
-    """Raise `ConfigError` unless the message could have been submitted with this text."""
+def check_edit(message: Message, max_chars: int) -> None:
+    """Raise `ConfigError` unless the edited message could have been submitted as it is now."""
     if message.kind not in (Kind.CHAT, Kind.REVIEW):
         raise ConfigError(f"a {message.kind} has no text of a person's to edit")
     may_be_empty = bool(message.images or message.files) or message.kind is Kind.REVIEW
     try:
-        check_text(replace(message, text=text), max_chars, may_be_empty=may_be_empty)
+        check_text(message, max_chars, may_be_empty=may_be_empty)
     except Rejected as error:
         raise ConfigError(f"the edit is refused: {error.reason.text}") from None
+
+
+def no_such_message(message_id: str) -> ConfigError:
+    return ConfigError(f"this session has no message {message_id!r:.60}")
 
 
 def make_retry(message_id: str, receipt: Receipt | None, past: PastMessage | None) -> Message:
     """Copy a failed message. The new id follows from the old, so asking twice runs it once."""
     if receipt is None:
-        raise ConfigError(f"this session has no message {message_id!r:.60}")
+        raise no_such_message(message_id)
     if receipt.state is not State.FAILED:
         raise ConfigError(f"only a failed message can be retried, and this is {receipt.state}")
     if past is None or past.failed is None:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.queue.entry import Entry
 from harness.queue.message import Message, Reason
@@ -30,6 +31,7 @@ class Cancel(Fact, frozen=True):
     """Withdraw one message, if it still waits."""
 
     message_id: str
+    by: str | None = None
 
 
 class Edit(Fact, frozen=True):
@@ -37,6 +39,11 @@ class Edit(Fact, frozen=True):
 
     message_id: str
     text: str
+    by: str | None = None
+    role: str | None = None
+
+    def applied_to(self, message: Message) -> Message:
+        return replace(message, text=self.text, edited_by=self.by, editor_role=self.role)
 
 
 class Promote(Fact, frozen=True):

@@ -1,7 +1,5 @@
 """What the machine does with the facts from the people in a session, and from the host."""
 
-from msgspec.structs import replace
-
 from harness.queue import facts, goals, own_work, prompt, steering
 from harness.queue.effects import Notify
 from harness.queue.entries import Entries
@@ -83,7 +81,7 @@ def _can_steer_now(state: QueueState, entry: Entry) -> bool:
 def edit(state: QueueState, fact: facts.Edit, now: float) -> None:
     entry = state.entries.editable(fact.message_id)
     if entry:
-        entry.message = replace(entry.message, text=fact.text)
+        entry.message = fact.applied_to(entry.message)
         state.entries.note([entry])
 
 
@@ -108,8 +106,12 @@ def promote(state: QueueState, fact: facts.Promote, now: float) -> None:
 
 def cancel(state: QueueState, fact: facts.Cancel, now: float) -> None:
     entry = state.entries.waiting.get(fact.message_id)
-    if entry:
-        state.entries.discard(entry, Outcome(State.CANCELLED, CANCELLED))
+    if entry is None:
+        return
+    reason = CANCELLED
+    if fact.by and fact.by != entry.message.sender:
+        reason = Reason(CANCELLED.code, f"it was withdrawn by {fact.by} while it waited")
+    state.entries.discard(entry, Outcome(State.CANCELLED, reason))
 
 
 def stop(state: QueueState, fact: facts.Stop, now: float) -> None:

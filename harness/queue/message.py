@@ -58,6 +58,9 @@ class Message(Struct, frozen=True, omit_defaults=True):
     """As JSON."""
     trace: tuple[tuple[str, str], ...] = ()
     """The W3C headers that name its sender's span."""
+    edited_by: str | None = None
+    editor_role: str | None = None
+    """These two say who last changed its text. It still runs with its own `role`."""
 
 
 def routes_of(messages: Iterable[Message]) -> tuple[Route, ...]:

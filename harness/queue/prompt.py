@@ -52,6 +52,10 @@ def _sender(message: Message) -> dict[str, object]:
         fields["sender"] = message.sender
     if message.role:
         fields["role"] = message.role
+    if message.edited_by:
+        fields["edited_by"] = message.edited_by
+    if message.editor_role:
+        fields["editor_role"] = message.editor_role
     return fields
 
 

@@ -35,6 +35,15 @@ class Reach:
             return True
         return role is not None and run_role in self._steers.get(role, ())
 
+    def may_speak_as(self, role: str, owner: str | None) -> bool:
+        """Whether `role` may enter every run that a message of the role `owner` could enter.
+
+        Steering `owner` is not enough, since `owner` may steer roles that `role` does not.
+        """
+        if owner is None:
+            return False
+        return all(self.may_enter(role, each) for each in (owner, *self._steers.get(owner, ())))
+
     def may_end(self, role: str | None, owner: str | None) -> bool:
         """The host has no role, and may end anything. Anyone may end what has none."""
         return role is None or owner is None or self.may_enter(role, owner)

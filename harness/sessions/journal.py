@@ -645,6 +645,8 @@ def message_in_history(entry: Entry, arrival: ReceiptChanged) -> HistoryChange |
         run=entry.run,
         files=tuple(file.name for file in message.files),
         images=len(message.images),
+        edited_by=message.edited_by,
+        editor_role=message.editor_role,
     )
     change = HistoryChange(item, arrival, entry.mark)
     if entry.state is State.FAILED:

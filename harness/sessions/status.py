@@ -31,6 +31,8 @@ class WaitingMessage(Struct, frozen=True):
     fallback: Fallback | None
     why: Why
     role: str | None = None
+    edited_by: str | None = None
+    editor_role: str | None = None
 
 
 class Status(Struct, frozen=True):
@@ -188,4 +190,6 @@ def _describe(entry: Entry, why: Why) -> WaitingMessage:
         fallback=entry.fallback,
         why=why,
         role=message.role,
+        edited_by=message.edited_by,
+        editor_role=message.editor_role,
     )

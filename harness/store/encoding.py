@@ -61,7 +61,10 @@ def needs_body(progress: bytes) -> bool:
 def stand_in_body(session: str, receipt: bytes) -> bytes:
     """As much of a message as its receipt tells."""
     told = decode_receipt(receipt)
-    return encode(Message(told.id, told.preview, session, told.sender, told.route, role=told.role))
+    message = Message(told.id, told.preview, session, told.sender, told.route, role=told.role)
+    return encode(
+        msgspec.structs.replace(message, edited_by=told.edited_by, editor_role=told.editor_role)
+    )
 
 
 def decode_entry(progress: bytes, body: bytes | None) -> Entry:
@@ -90,8 +93,13 @@ def encode_failed(change: HistoryChange) -> bytes | None:
 
 
 def decode_failed(failed: bytes | None, item: bytes) -> Message | None:
-    """The text is the history item's, since a copied body lacks the edits of its message."""
+    """The text and its editor are the history item's, since a copied body lacks the edits."""
     if failed is None:
         return None
-    text = msgspec.json.decode(item, type=HistoryItem).text
-    return msgspec.structs.replace(msgspec.json.decode(failed, type=Message), text=text)
+    latest = msgspec.json.decode(item, type=HistoryItem)
+    return msgspec.structs.replace(
+        msgspec.json.decode(failed, type=Message),
+        text=latest.text,
+        edited_by=latest.edited_by,
+        editor_role=latest.editor_role,
+    )

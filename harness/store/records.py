@@ -117,6 +117,8 @@ class HistoryItem(Struct, frozen=True, kw_only=True):
     state: State | None = None
     files: tuple[str, ...] = ()
     images: int = 0
+    edited_by: str | None = None
+    editor_role: str | None = None
     """From `id` to here: a message's."""
     answers: tuple[str, ...] = ()
     """The ids of the messages that a reply answers."""

@@ -104,6 +104,26 @@ async def test_another_host_edits_cancels_reads_and_stops(database):
         assert (await agent.status("s")).owner is None
 
 
+async def test_another_host_holds_changes_and_ids_to_their_roles(database):
+    options = {"roles": {"lead": Role(steers=["guest"]), "guest": Role()}, "default_role": "lead"}
+    async with cluster_on(database, HOLD) as cluster:
+        owner, other = await busy_pair(cluster, **options)
+        agent, ben = other.agent, {"message_id": "42", "sender": "ben", "role": "guest"}
+        bens = await other.say("old", **ben)
+        for host in (owner, other):
+            anas = await host.say("mine", message_id="42", sender="ana")
+            assert (anas.state, anas.code, anas.sender) == ("rejected", "id_conflict", "ana")
+            assert (await host.say("old", **ben)).state == bens.state == "queued"
+        with pytest.raises(NotAllowed):
+            await agent.edit("s", "first", "new", role="guest")
+        assert await agent.edit("s", "42", "new", by="ana", role="lead")
+        assert await agent.cancel("s", "42", by="cy", role="lead")
+        await bens.wait()
+        assert (bens.edited_by, bens.reason) == ("ana", "it was withdrawn by cy while it waited")
+        assert (await agent.history("s"))[-1].editor_role == "lead"
+        cluster.hold.release()
+
+
 async def test_an_error_and_a_rejection_come_back_as_they_would_from_the_owner(database, tmp_path):
     async with cluster_on(database, HOLD) as cluster:
         owner, other = await busy_pair(cluster)

@@ -181,6 +181,52 @@ async def test_a_token_with_a_role_acts_as_no_other(limited):
     assert texts(s.model.prompts[-1]) == ["work", "the lead's"]
 
 
+async def test_a_change_to_a_message_is_made_in_the_role_and_under_the_name_given(limited):
+    async with limited(HOLD, rights={"roles": ("guest", "lead")}, roles=ROLES) as s:
+        await s.http.say("work", role="lead")
+        await s.hold.reached()
+        await s.http.say("old", sender="ana", role="lead", mode="followup", message_id="m")
+        for client in (s.http, s.bot):
+            for method, route, body in (
+                ("PATCH", "m", {"text": "x", "role": "guest"}),
+                ("DELETE", "m", {"role": "guest"}),
+                ("DELETE", "m?role=guest", None),
+                ("POST", "m/promote", {"role": "guest"}),
+                ("POST", "m/retry", {"role": "guest"}),
+            ):
+                answer = await client.request(method, f"{MESSAGES}/{route}", json=body)
+                assert refusal(answer) == REFUSED
+        edited = (await s.bot.patch(f"{MESSAGES}/m", json={"text": "new"})).json()
+        assert [edited[key] for key in ("sender", "edited_by", "editor_role")] == [
+            "ana",
+            "bot",
+            "lead",
+        ]
+        cancelled = (await s.bot.delete(f"{MESSAGES}/m?by=ben")).json()
+        assert cancelled["reason"] == "it was withdrawn by ben (via bot) while it waited"
+        s.hold.release()
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("messages", {"text": "x", "sender": "ana", "message_id": "42"}),
+        ("review", {"message_id": "42"}),
+        ("compact", {"message_id": "42"}),
+        ("results", {"text": "x", "run_id": "42"}),
+    ],
+)
+async def test_one_token_never_gets_the_receipt_for_an_id_of_another(limited, tokens, route, body):
+    roles, body = ROLES | {"guest": Role()}, body | {"role": "guest"}
+    async with limited(rights={"roles": ("guest",)}, roles=roles) as s:
+        first = (await s.bot.post(at("s", route), json=body)).json()
+        async with Client(s.url, tokens.create(Rights(name="twin", roles=("guest",)))) as twin:
+            for client in (twin, s.http):
+                assert refusal(await client.post(at("s", route), json=body)) == (409, "id_conflict")
+        again = await s.bot.post(at("s", route), json=body)
+        assert (again.status_code, again.json()["id"]) == (202, first["id"])
+
+
 @pytest.mark.parametrize(("default", "status"), [("guest", 202), ("owner", 403), (None, 403)])
 async def test_with_several_roles_the_default_counts_only_if_it_is_one(limited, default, status):
     options = {"roles": ROLES | {"owner": Role()}, "default_role": default}

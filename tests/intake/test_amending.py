@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from harness import ConfigError, QueueSettings
+from harness import ConfigError, NotAllowed, QueueSettings, Role
 from harness.runtimes import End, Ending
 from tests.sessions.team import ROLES, TeamToy
 from tests.sessions.toy import COMPLETED, Toy, begin
@@ -30,6 +30,119 @@ async def test_an_edit_keeps_the_place_and_survives_a_restart(tmp_path):
         history = await chat.agent.history("s")
     assert toy.given == ["/stop is text here", "last"]
     assert [item.text for item in history if item.id] == ["hold", *toy.given]
+
+
+@pytest.mark.parametrize("images", [[], [picture()]], ids=["text", "image"])
+@pytest.mark.anyio
+async def test_the_editor_is_shown_to_people_and_the_model_also_after_a_restart_and_a_retry(
+    tmp_path, images
+):
+    options = {"queue": FOLLOWUP, "state_dir": tmp_path, "roles": ROLES}
+    async with watching(TeamToy(), **options) as chat:
+        await chat.reach(await chat.say("hold", role="lead"), "seen")
+        bens = await chat.say("old", sender="ben", role="guest", images=images)
+        assert await chat.agent.edit("s", bens.id, "fail", by="ana", role="lead")
+        [waiting] = (await chat.agent.status("s")).waiting
+
+    async def fail(run):
+        begin(run)
+        return Ending(End.FAILED, "no")
+
+    toy = TeamToy(fail=fail)
+    async with watching(toy, **options) as chat:
+        stored = await chat.agent.receipt("s", bens.id)
+        assert await chat.settled(stored) == ["failed"]
+        again = await chat.agent.retry("s", bens.id, by="cy", role="lead")
+        await chat.settled(again)
+        items = [item for item in await chat.agent.history("s") if item.text == "fail"]
+    shown = [bens, waiting, stored.snapshot(), again, *items]
+    assert [(each.sender, each.role, each.edited_by, each.editor_role) for each in shown] == 6 * [
+        ("ben", "guest", "ana", "lead")
+    ]
+    label = '{"sender":"ben","role":"guest","edited_by":"ana","editor_role":"lead"}'
+    assert [(run.setup.role, run.texts) for run in toy.runs if run.texts] == 2 * [
+        ("guest", [f"[midturn message {label}]\nfail"])
+    ]
+
+
+CHAIN = {
+    "chief": Role(steers=["lead"]),
+    "lead": Role(steers=["guest"]),
+    "guest": Role(commands=["status"]),
+}
+
+
+@pytest.mark.parametrize(
+    ("role", "owner", "allowed"),
+    [
+        ("guest", "lead", ""),
+        ("guest", "guest", "edit retry"),
+        ("lead", "guest", "edit retry promote cancel"),
+        # A lead's message can enter a guest's run, which the chief's words may not.
+        ("chief", "lead", "promote cancel"),
+        (None, "lead", "edit retry promote cancel"),
+    ],
+)
+@virtual_time
+async def test_a_role_changes_only_the_messages_that_it_may(role, owner, allowed):
+    async def fail(run):
+        begin(run)
+        return Ending(End.FAILED, "no")
+
+    async with watching(TeamToy(fail=fail), queue=FOLLOWUP, roles=CHAIN) as chat:
+        agent, who = chat.agent, {"by": "eve", "role": role}
+        failed = await (await chat.say("fail", role=owner)).wait()
+        await chat.reach(await chat.say("hold", role="chief"), "seen")
+        waits = await chat.say("old", role=owner)
+        calls = {
+            "edit": lambda: agent.edit("s", waits.id, "new", **who),
+            "retry": lambda: agent.retry("s", failed.id, **who),
+            "promote": lambda: agent.promote("s", waits.id, **who),
+            "cancel": lambda: agent.cancel("s", waits.id, **who),
+        }
+        for action, call in calls.items():
+            if action in allowed:
+                assert await call()
+                continue
+            before = await agent.status("s")
+            with pytest.raises(NotAllowed, match=f"{role} may not {action} .* role {owner}"):
+                await call()
+            assert await agent.status("s") == before
+        if "cancel" in allowed:
+            assert waits.reason == "it was withdrawn by eve while it waited"
+        with pytest.raises(ConfigError, match="no role 'nobody'"):
+            await agent.cancel("s", waits.id, role="nobody")
+        assert not await agent.edit("s", "unknown", "new", role="lead")
+
+
+@pytest.mark.parametrize("other", [("ben", "lead"), ("ana", "guest"), (None, "guest")])
+@pytest.mark.anyio
+async def test_an_id_is_a_duplicate_only_for_its_own_sender_and_role(tmp_path, other):
+    async def check(chat):
+        second = await chat.say("second", message_id="42", sender=other[0], role=other[1])
+        assert (second.state, second.code, second.reply) == ("rejected", "id_conflict", None)
+        assert (second.sender, second.role, second.snapshot().preview) == (*other, "second")
+        retried = await chat.say("hold", message_id="42", sender="ben", role="guest")
+        assert retried.snapshot() == first.snapshot()
+
+    toy = TeamToy()
+    async with watching(toy, state_dir=tmp_path, roles=ROLES) as chat:
+        first = await chat.say("hold", message_id="42", sender="ben", role="guest")
+        await chat.reach(first, "seen")
+        await check(chat)
+        toy.released = True
+        assert await chat.settled(first) == ["answered"]
+    async with watching(toy, state_dir=tmp_path, roles=ROLES) as chat:
+        await check(chat)
+    assert toy.summary() == [("guest", ["hold"])]
+
+
+@pytest.mark.anyio
+async def test_a_message_from_before_there_were_roles_is_still_its_senders_duplicate(tmp_path):
+    async with watching(TeamToy(), state_dir=tmp_path) as chat:
+        await chat.settled(await chat.say("Hi", message_id="42", sender="ben"))
+    async with watching(TeamToy(), state_dir=tmp_path, roles=ROLES, default_role="guest") as chat:
+        assert (await chat.say("Hi", message_id="42", sender="ben")).state == "answered"
 
 
 @pytest.mark.parametrize("delay_s", [0.499, 0.5, 0.501])

@@ -96,6 +96,7 @@ class SubmitApi:
     ) -> Response:
         """Queue a compaction as a run of its own."""
         body.role = self._role_checks.role(caller, body.role, Command.COMPACT)
+        body.sender = caller.signed(body.sender)
         accept = partial(self._agent.compact, session, **asdict(body))
         return await self._submit(request, query, accept)
 
@@ -109,16 +110,27 @@ class SubmitApi:
     ) -> Response:
         """Hand a finished subagent's result to this session, as data."""
         body.role = self._role_checks.role(caller, body.role)
+        body.sender = caller.signed(body.sender)
         await self._role_checks.require_same_profile(caller, session, body.route)
         accept = partial(self._agent.report, session, **asdict(body))
         return await self._submit(request, query, accept)
 
     async def retry_message(
-        self, request: Request, caller: Rights, session: str, message_id: str, query: shapes.Wait
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        message_id: str,
+        query: shapes.Wait,
+        body: shapes.Actor,
     ) -> Response:
         """Send a failed message again. Asking twice gives the same new receipt."""
-        self._role_checks.require_own(caller, await find_receipt(self._agent, session, message_id))
-        return await self._submit(request, query, partial(self._agent.retry, session, message_id))
+        receipt = await find_receipt(self._agent, session, message_id)
+        role = self._role_checks.role_to_change(caller, body.role, receipt, "retry")
+        retry = partial(
+            self._agent.retry, session, message_id, by=caller.signed(body.by), role=role
+        )
+        return await self._submit(request, query, retry)
 
     async def _submit(
         self, request: Request, query: shapes.Wait, accept: Callable[[], Awaitable[Receipt]]
@@ -180,12 +192,19 @@ class MessageApi:
         return as_json(receipt.snapshot())
 
     async def cancel_message(
-        self, request: Request, caller: Rights, session: str, message_id: str
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        message_id: str,
+        query: shapes.Actor,
+        body: shapes.Actor,
     ) -> Response:
-        """Withdraw a message that still waits."""
+        """Withdraw a message that still waits. Some clients cannot give a DELETE a body."""
         receipt = await find_receipt(self._agent, session, message_id)
-        self._role_checks.require_reach(caller, receipt, Command.CANCEL)
-        await self._agent.cancel(session, message_id)
+        role = self._role_checks.role_to_change(caller, body.role or query.role, receipt, "cancel")
+        by = caller.signed(body.by or query.by)
+        await self._agent.cancel(session, message_id, by=by, role=role)
         return _answer(receipt, done=receipt.state is State.CANCELLED)
 
     async def edit_message(
@@ -193,16 +212,19 @@ class MessageApi:
     ) -> Response:
         """Change the text of a message that still waits, in its place."""
         receipt = await find_receipt(self._agent, session, message_id)
-        self._role_checks.require_own(caller, receipt)
-        return _answer(receipt, done=await self._agent.edit(session, message_id, body.text))
+        role = self._role_checks.role_to_change(caller, body.role, receipt, "edit")
+        by = caller.signed(body.by)
+        done = await self._agent.edit(session, message_id, body.text, by=by, role=role)
+        return _answer(receipt, done=done)
 
     async def promote_message(
-        self, request: Request, caller: Rights, session: str, message_id: str
+        self, request: Request, caller: Rights, session: str, message_id: str, body: shapes.Actor
     ) -> Response:
         """Send a waiting message now: as a steer, or else as the next run."""
         receipt = await find_receipt(self._agent, session, message_id)
-        self._role_checks.require_reach(caller, receipt, Command.STEER)
-        return _answer(receipt, done=await self._agent.promote(session, message_id))
+        role = self._role_checks.role_to_change(caller, body.role, receipt, "promote")
+        done = await self._agent.promote(session, message_id, by=caller.signed(body.by), role=role)
+        return _answer(receipt, done=done)
 
 
 async def find_receipt(agent: Harness, session: str, message_id: str) -> Receipt:

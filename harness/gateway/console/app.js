@@ -37,6 +37,12 @@ export function identity() {
   return { sender, role: token.roles[0] };
 }
 
+/** Who decides a request or changes a message, as the API names them. */
+export function actor() {
+  const { sender: by, role } = identity();
+  return { by, role };
+}
+
 /** @param {string} text */
 export function complain(text) {
   setText($("error"), capital(text));

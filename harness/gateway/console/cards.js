@@ -2,7 +2,7 @@
 // on its bottom, so that a change in one never moves the other's buttons.
 
 import { at } from "./api.js";
-import { app, complain, identity } from "./app.js";
+import { actor, app, complain } from "./app.js";
 import { $, button, exact, h, reconcile, setText } from "./dom.js";
 import { recall, remember } from "./memory.js";
 import { permissionLines } from "./permissions.js";
@@ -55,11 +55,10 @@ function field(request, question) {
 
 /** @type {(session: Session, request: Request, body: object) => Promise<void>} */
 async function decide(session, request, body) {
-  const { sender: by, role } = identity();
   const path = at(session.key, `approvals/${encodeURIComponent(request.request_id)}`);
   complain("");
   try {
-    await app.api.call("POST", path, { ...body, by, role });
+    await app.api.call("POST", path, { ...body, ...actor() });
   } catch (error) {
     if (error.code !== "unknown_request") return complain(error.message);
     session.story.add({ kind: "late", request: session.story.requests.get(request.request_id) });

@@ -1,5 +1,6 @@
 // The conversation: a page of entries, and then what has yet to reach the server.
 
+import { actor } from "./app.js";
 import { $, button, h, reconcile, words } from "./dom.js";
 import { enclosures, entryView, isFragment } from "./entries.js";
 import { confirmSend, sendAgain, sendsOf, withdraw } from "./sends.js";
@@ -38,7 +39,7 @@ export function showNewest(session) {
 /** @type {(item: Send, session: Session) => HTMLElement} */
 function sendView(item, session) {
   const { body, state, why } = item;
-  const cancel = () => session.act("DELETE", `messages/${item.id}`);
+  const cancel = () => session.act("DELETE", `messages/${item.id}`, actor());
   const actions = [];
   if (state === "unsent") {
     actions.push(button("Send again", () => sendAgain(item), "small"));

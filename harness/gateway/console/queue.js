@@ -1,5 +1,6 @@
 // The messages that wait, above the composer.
 
+import { actor } from "./app.js";
 import { ask } from "./dialog.js";
 import { $, button, h, reconcile, setText } from "./dom.js";
 import { sendCommand } from "./sends.js";
@@ -19,8 +20,10 @@ function edit(session, { id, preview }, path) {
   const message = session.story.messages.get(id) ?? { text: preview };
   const box = h("textarea", { value: message.text, rows: 5, ariaLabel: "New text" });
   const warning = isCut(message) && h("p", {}, "Only the start is shown, and the rest would go.");
+  // Without any name, the new words would pass for the sender's.
+  const { by = "console", role } = actor();
   ask("Edit the message", [warning, box], "Save", () =>
-    session.act("PATCH", path, { text: /** @type {HTMLTextAreaElement} */ (box).value }));
+    session.act("PATCH", path, { text: /** @type {HTMLTextAreaElement} */ (box).value, by, role }));
 }
 
 /** @type {(message: Waiting, gone: boolean, session: Session) => HTMLElement} */
@@ -29,8 +32,8 @@ function row(message, gone, session) {
   const why = gone ? "No longer waits" : `Waits ${WHY_WAITING[message.why] ?? ""}`;
   const actions = [
     button("Edit", () => edit(session, message, path), "small.acts"),
-    button("Send now", () => session.act("POST", `${path}/promote`), "small.acts"),
-    button("Cancel", () => session.act("DELETE", path), "small.acts"),
+    button("Send now", () => session.act("POST", `${path}/promote`, actor()), "small.acts"),
+    button("Cancel", () => session.act("DELETE", path, actor()), "small.acts"),
   ];
   for (const action of actions) action.toggleAttribute("disabled", gone);
   return h(`li.${gone ? "gone" : ""}`, {},

@@ -63,7 +63,7 @@ export async function withdraw(item, onTooLate) {
   if (item.state === "waiting") return update(item, "unsent", "you withdrew it");
   update(item, "withdrawing");
   leaving.get(item.session)?.abort();
-  const empty = { message_id: item.id, role: item.body.role };
+  const empty = { message_id: item.id, sender: item.body.sender, role: item.body.role };
   let failure = await post(item.session, empty);
   while (failure && isUnsure(failure)) {
     await pause(RETRY_MS);

@@ -21,6 +21,8 @@ export interface Waiting {
   sender: string | null;
   role: string | null;
   why: string;
+  edited_by: string | null;
+  editor_role: string | null;
 }
 
 export interface Status {

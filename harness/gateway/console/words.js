@@ -60,7 +60,10 @@ export const decision = ({ outcome, by }) =>
   by ? `${REQUEST_OUTCOMES[outcome]} by ${by}` : REQUEST_OUTCOMES[outcome];
 
 /** @param {Record<string, any>} person */
-export const who = ({ sender, role }) => [sender, role].filter(Boolean).join(" · ");
+export function who({ sender, role, edited_by, editor_role }) {
+  const editor = [edited_by, editor_role].filter(Boolean).join(" · ");
+  return [sender, role, editor && `edited by ${editor}`].filter(Boolean).join(" · ");
+}
 
 /** @type {(state: string, openRequests: number) => string} */
 export const stateOf = (state, openRequests) => (openRequests ? "needs you" : state);
