@@ -21,6 +21,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import anyio
@@ -55,6 +56,20 @@ _BACKOFF = Backoff(first_s=0.05, longest_s=2)
 _INTERNAL_ERROR = -32603
 _NULL = msgspec.Raw(b"null")
 log = logging.getLogger("midturn.protocol")
+
+OFF_RECORD = "off-record-"
+"""The id of a request that belongs on no cassette begins with this."""
+_is_off_record = ContextVar("is_off_record", default=False)
+
+
+@contextmanager
+def off_record() -> Iterator[None]:
+    """Mark the requests of this block as being about this machine alone, so not for a cassette."""
+    token = _is_off_record.set(True)
+    try:
+        yield
+    finally:
+        _is_off_record.reset(token)
 
 
 class Peer(NamedTuple):
@@ -137,7 +152,7 @@ class Connection:
         self._on_notification = on_notification
         self._on_request = on_request
         self._timeout_s = timeout_s
-        self._ids = itertools.count(1)
+        self._ids, self._off_record_ids = itertools.count(1), itertools.count(1)
         self._calls: dict[int | str, _Call] = {}
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
         self._serving: dict[int | str, anyio.CancelScope] = {}
@@ -222,7 +237,11 @@ class Connection:
     async def _call(
         self, method: str, params: Any, on_result: Callable[[], object] | None
     ) -> msgspec.Raw:
-        request_id = next(self._ids)
+        request_id: int | str
+        if _is_off_record.get():
+            request_id = f"{OFF_RECORD}{next(self._off_record_ids)}"
+        else:
+            request_id = next(self._ids)
         call = self._calls[request_id] = _Call(on_result)
         try:
             await self._send(_encode({"id": request_id, "method": method, "params": params}))

@@ -24,7 +24,8 @@ from protocol.cassettes.frames import (
     text_at,
     texts_of,
 )
-from protocol.cassettes.old_formats import ADDED_SINCE, repeated_lines
+from protocol.cassettes.limits import LOADS, comparable
+from protocol.cassettes.old_formats import ADDED_SINCE, as_loaded_then, repeated_lines
 from protocol.cassettes.scrub import Scrubber
 
 Match: TypeAlias = Literal["exact", "prompt", "messages", "shape"]
@@ -141,6 +142,9 @@ class Matching:
         self, match: Match, method: str, recorded: Frame, sent: Frame, earlier: Sequence[Pair]
     ) -> list[Difference]:
         """Return the differences that count at `match`. `earlier` has the thread's messages."""
+        if method in LOADS and all(isinstance(f.get("params"), dict) for f in (recorded, sent)):
+            recorded, sent = comparable(recorded), comparable(sent)
+            sent = as_loaded_then(sent, recorded, self._cassette.header.cassette)
         if match != "exact":
             recorded, sent = _plain(recorded), _plain(sent)
         found = differences(recorded, sent, self._scrubber.text)

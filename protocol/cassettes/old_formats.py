@@ -23,6 +23,7 @@ from protocol.cassettes.frames import (
     text_at,
     thread_of,
 )
+from protocol.cassettes.limits import profile_in
 from protocol.cassettes.steps import Step, steps_of
 
 
@@ -147,6 +148,58 @@ def ephemeral_thread(cassette: Cassette, connection: int, request: Frame) -> Fra
         key=lambda step: (step.entry.connection != connection, step.method != "thread/resume"),
     )
     return {**nearest.frame["result"], "thread": {"id": "ephemeral", "ephemeral": True}}
+
+
+# Loading a thread, before there were limits on what a run can read
+
+_PERMISSIONS = ("sandbox", "permissions")
+_OWN_TOOL = "send_file"
+_TEMPORARY_FOLDERS = ("exclude_slash_tmp", "exclude_tmpdir_env_var")
+
+
+def as_loaded_then(sent: Frame, recorded: Frame, version: int) -> Frame:
+    """Return a start, resume or fork in the terms of a recorded one that has no profile of ours.
+
+    A sandbox that was asked for by name must still be the recorded one. Format 3 has such loads
+    too, from a machine on which Codex gave the thread no sandbox.
+    """
+    if profile_in(recorded):
+        return sent
+    params, then, profile = dict(sent["params"]), recorded["params"], profile_in(sent)
+    if profile:
+        del params["permissions"]
+        if profile.sandbox:
+            params["sandbox"] = profile.sandbox
+    names_none = not any(key in params for key in _PERMISSIONS)
+    if names_none and sent.get("method") != "thread/start" and (profile or version < 3):
+        # A resume or a fork used to repeat whatever was in force.
+        params |= {key: then[key] for key in _PERMISSIONS if key in then}
+    if version < 3:
+        params = _with_closed_temporary_folders(_without_own_tool(params, then), then)
+    return sent | {"params": params}
+
+
+def _without_own_tool(params: Frame, then: Frame) -> Frame:
+    """Midturn had no tool of its own, but a host may have had one of that name."""
+    tools, recorded = params.get("dynamicTools"), then.get("dynamicTools", [])
+    if not (isinstance(tools, list) and isinstance(recorded, list)):
+        return params
+    if any(text_at(tool, "name") == _OWN_TOOL for tool in recorded):
+        return params
+    params = params | {"dynamicTools": [t for t in tools if text_at(t, "name") != _OWN_TOOL]}
+    if not params["dynamicTools"] and "dynamicTools" not in then:
+        del params["dynamicTools"]
+    return params
+
+
+def _with_closed_temporary_folders(params: Frame, then: Frame) -> Frame:
+    """That was how Midturn protected worktrees which lay in one."""
+    table = "sandbox_workspace_write"
+    closed = {key: True for key in _TEMPORARY_FOLDERS if dig(then, "config", table, key) is True}
+    if not closed:
+        return params
+    config = params.get("config") or {}
+    return params | {"config": config | {table: config.get(table, {}) | closed}}
 
 
 # Pi and ACP agents in format 2

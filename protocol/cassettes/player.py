@@ -24,12 +24,14 @@ from protocol.cassettes.frames import (
     WHAT_RUNS,
     Frame,
     decode,
+    dig,
     drives_turn,
     is_request,
     map_texts,
     text_at,
     thread_of,
 )
+from protocol.cassettes.limits import LOADS, profile_in, with_profile
 from protocol.cassettes.matching import LEVELS, Match, Matching
 from protocol.cassettes.old_formats import ephemeral_thread, translated, with_todays_error_code
 from protocol.cassettes.playback import Playback, Sent
@@ -92,6 +94,8 @@ class Player:
         self._playback = Playback(cassette, self._scrubber, self._matching, self._errors)
         self._connections: dict[int, _Connection] = defaultdict(lambda: _Connection(self))
         self._opened = 0
+        self._profiles: dict[str, str] = {}
+        """By thread, the name under which the client last gave it one of Midturn's profiles."""
         self._failure: ReplayMismatch | None = None
         self._blocks: list[anyio.CancelScope] = []
         self._busy_until_s = -math.inf
@@ -207,6 +211,19 @@ class Player:
         return _refusal(
             f"Invalid request: unknown variant `{method}`. It is not supported. {advice}"
         )
+
+    def _with_live_profile(self, request: Frame, reply: Frame) -> Frame:
+        """Midturn checks that a thread has the profile that it named, and no cassette has that."""
+        thread = text_at(reply, "result", "thread", "id")
+        if thread is None or request.get("method") not in LOADS:
+            return reply
+        if profile_in(request):
+            self._profiles[thread] = request["params"]["permissions"]
+        elif any(dig(request, "params", key) for key in ("sandbox", "permissions")):
+            self._profiles.pop(thread, None)
+        if thread in self._profiles:
+            return with_profile(reply, self._profiles[thread])
+        return reply
 
     def _advance(self) -> None:
         self._busy_until_s = max(self._busy_until_s, anyio.current_time())
@@ -376,12 +393,12 @@ class _Connection:
                     self.closed = step.entry.closed
                 break
             self.inbox.popleft()
-            frames.append(msgspec.json.encode(frame))
             match frame:
                 case {"method": str(method), "id": request_id}:
                     self._asked[request_id] = method
                 case {"id": request_id}:
                     request = self._requests.pop(request_id, {})
+                    frame = self._player._with_live_profile(request, frame)
                     if request.get("method") in STARTS and "result" in frame:
                         self._turns |= {thread_of(request)} - self._ended
                     if request.get("method") in self._player._matching.extra:
@@ -392,4 +409,5 @@ class _Connection:
                 case {"method": method} if method in TURN_ENDED:
                     self._turns.discard(thread_of(frame))
                     self._ended.add(thread_of(frame))
+            frames.append(msgspec.json.encode(frame))
         return frames

@@ -23,6 +23,7 @@ from protocol.cassettes.frames import (
     thread_of,
 )
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
+from protocol.connection import OFF_RECORD
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.messages import ServerInfo
 from protocol.transports.base import Opener, Transport, TransportWrapper
@@ -198,9 +199,12 @@ class Tape:
         self._recorder = recorder
         self._number = number
         self._asked: dict[tuple[str, int | str], tuple[str, str | None]] = {}
+        self._threads_off_record: set[str] = set()
 
     def note(self, side: Side, frames: Iterable[Frame]) -> None:
         for frame in frames:
+            if self._is_off_record(frame):
+                continue
             if "method" in frame:
                 asker, method, thread = side, frame["method"], thread_of(frame)
                 if "id" in frame:
@@ -211,6 +215,14 @@ class Tape:
             if asker == "server" or method not in self._recorder._ignore:
                 self._recorder._add(self._number, side, frame, method, thread)
         self._recorder._flush()
+
+    def _is_off_record(self, frame: Frame) -> bool:
+        """A look at this machine is left out, and so is a throwaway thread that it starts."""
+        if not str(frame.get("id")).startswith(OFF_RECORD):
+            return thread_of(frame) in self._threads_off_record
+        if dig(frame, "result", "thread", "ephemeral"):
+            self._threads_off_record.add(frame["result"]["thread"]["id"])
+        return True
 
     def note_lines(self, side: Side, lines: Sequence[bytes]) -> None:
         self.note(side, filter(None, map(decode, lines)))

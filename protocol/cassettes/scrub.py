@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from protocol.cassettes.frames import Frame, text_at
+from protocol.cassettes.limits import without_limits
 
 Filter: TypeAlias = re.Pattern[str] | Callable[[Frame], Frame]
 Paths: TypeAlias = Mapping[str, str | os.PathLike[str] | None]
@@ -49,7 +50,7 @@ _BLANKS: dict[str, dict[str, Any]] = {
     "remoteControl/": {"serverName": SECRET, "environmentId": SECRET},
 }
 _RANDOM_FOLDER = re.compile(r"(?<=/<tmp>)/(pytest-of-[^/\s]+/pytest-\d+|tmp[a-z0-9_]{8}\b)")
-_FILES_SUFFIX = re.compile(r"/[0-9a-f]{20}/[0-9a-f]{12}(?=/)")
+_FILES_SUFFIX = re.compile(r"/[0-9a-f]{20}(?:/sent)?/[0-9a-f]{12}(?=/)")
 _FILES_FOLDER = re.compile(
     rf"""((?<="path":")/[^"\n]{{0,512}}?|(?<![\w/])/[^\s"']{{0,512}}?){_FILES_SUFFIX.pattern}"""
 )
@@ -93,6 +94,7 @@ class Scrubber:
 
     def frame(self, frame: Frame, method: str) -> Frame:
         """A scrubbed copy. For a reply, `method` is that of its request."""
+        frame = without_limits(frame, method)
         self._learn_folders(frame)
         blanks = next((v for start, v in _BLANKS.items() if method.startswith(start)), {})
         clean = dict(frame)

@@ -1,0 +1,118 @@
+"""Keeps the limits on what a run can read out of cassettes, since they describe one machine.
+
+Midturn loads a thread with a permission profile full of paths, under a name that ends in their
+digest. A cassette keeps the rest of that name, which says the run's sandbox and whether it reads
+only its folder. That is what a replay compares.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from protocol.cassettes.frames import Frame, dig, text_at
+
+LOADS = ("thread/start", "thread/resume", "thread/fork")
+
+_NAME = re.compile(r"(midturn(?:-(read-only|workspace-write))?(?:-folder)?)(?:-[0-9a-f]{12})?")
+_FEATURES = ("apps", "memories", "multi_agent_v2", "plugins", "shell_snapshot")
+
+
+class Profile(NamedTuple):
+    name: str
+    """Without its digest."""
+    sandbox: str | None
+    """The one that was asked for by name."""
+
+
+def profile_called(name: str | None) -> Profile | None:
+    """Return `None` unless it is one of Midturn's."""
+    found = _NAME.fullmatch(name or "")
+    return found and Profile(found[1], found[2])
+
+
+def profile_in(request: Frame) -> Profile | None:
+    return profile_called(text_at(request, "params", "permissions"))
+
+
+def without_limits(frame: Frame, method: str) -> Frame:
+    """Return the frame as a cassette keeps it. For a reply, `method` is that of its request."""
+    if method not in LOADS:
+        return frame
+    if isinstance(frame.get("params"), dict):
+        return frame | {"params": _request_without_limits(frame["params"])}
+    profile = profile_called(text_at(frame, "result", "activePermissionProfile", "id"))
+    if profile is None:
+        return frame
+    frame = with_profile(frame, profile.name)
+    if dig(frame, "result", "sandbox", "writableRoots"):
+        frame["result"]["sandbox"] = frame["result"]["sandbox"] | {"writableRoots": []}
+    return frame
+
+
+def with_profile(reply: Frame, name: str) -> Frame:
+    """Return the reply to a load, as Codex gives it for a thread with that profile."""
+    profile = {"activePermissionProfile": {"id": name, "extends": None}}
+    return reply | {"result": reply["result"] | profile}
+
+
+def _request_without_limits(params: Frame) -> Frame:
+    params = dict(params)
+    if profile := profile_called(text_at(params, "permissions")):
+        params["permissions"] = profile.name
+    if params.get("config") and isinstance(params["config"], dict):
+        params["config"] = _without_added(params["config"], ())
+    return params
+
+
+def _without_added(table: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    kept = {}
+    for key, value in table.items():
+        if _is_added((*path, key), value):
+            continue
+        if value and isinstance(value, dict):
+            value = _without_added(value, (*path, key))
+            if not value:
+                continue
+        kept[key] = value
+    return kept
+
+
+def _is_added(path: tuple[str, ...], value: object) -> bool:
+    """Whether the limits may have put this key into a thread's `config`."""
+    match path:
+        case ("permissions", name):
+            return profile_called(name) is not None
+        case ("shell_environment_policy", "set", name):
+            return value == "" or name == "TMPDIR"
+        case ("shell_environment_policy", "include_only"):
+            return True
+        case ("features", name):
+            return name in _FEATURES
+        case ("mcp_servers", _, "enabled"):
+            return value is False
+    return False
+
+
+def comparable(request: Frame) -> Frame:
+    """Return a load in one spelling. Midturn turns dotted keys into tables when it adds its own."""
+    params = dict(request["params"])
+    if isinstance(params.get("config"), dict):
+        params["config"] = _as_tables(params["config"])
+    params = _request_without_limits(params)
+    if params.get("config") == {}:
+        del params["config"]
+    return request | {"params": params}
+
+
+def _as_tables(config: dict[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for key, value in config.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        tables = _merged(tables, value)
+    return tables
+
+
+def _merged(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _merged(below.get(key), value) for key, value in above.items()}
