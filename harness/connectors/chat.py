@@ -16,6 +16,7 @@ from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import Platform, Unavailable
 from harness.connectors.poster import Poster
 from harness.connectors.rate_limits import RateLimiter
+from harness.connectors.rooms import Rooms
 from harness.connectors.tables import Tables
 from protocol.tasks import background
 
@@ -99,9 +100,13 @@ class ChatConnector:
         name, platform = self.name, self._platform
         async with agent.duty(f"midturn.connector.{name}"), background() as tasks:
             limiter, tables = RateLimiter(), Tables(agent, name)
+            rooms = Rooms(agent, name, platform, tables, self._access.profiles)
+            await rooms.load()
             indicator_queue = IndicatorQueue(limiter, platform.sign_gap_s)
-            indicators = Indicators(name, platform, tables, indicator_queue, self._progress_s)
-            poster = Poster(agent, name, platform, limiter, indicator_queue, indicators)
+            indicators = Indicators(
+                name, platform, tables, rooms, indicator_queue, self._progress_s
+            )
+            poster = Poster(agent, name, platform, rooms, limiter, indicator_queue, indicators)
             inbox = ChatInbox(
                 agent,
                 name,
@@ -109,6 +114,7 @@ class ChatConnector:
                 self._access,
                 self._groups,
                 tables,
+                rooms,
                 limiter,
                 indicator_queue,
                 indicators,
@@ -178,6 +184,7 @@ class _Connection:
     async def _listen(self) -> None:
         try:
             with anyio.CancelScope() as self._listening:
+                await self._inbox.rooms.check_configured()
                 await self._platform.listen(self._inbox)
                 raise Unavailable("the connection has ended")
         except Exception:

@@ -32,6 +32,7 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.rate_limits import RateLimiter
+from harness.connectors.rooms import Rooms, session_key
 from harness.connectors.tables import KnownMessage, KnownSession, Tables
 from harness.events import ApprovalRequested
 
@@ -44,6 +45,12 @@ MAX_FILE_BYTES = 20 * 1024 * 1024
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _DOWNLOAD_PAUSES_S = (1, 4)
 """They are few and short, since later messages wait."""
+
+_IN_DOUBT = (
+    "I have not read that message. This room may be an upgrade of another, or have been replaced, "
+    "but I cannot confirm that, so I do not know its profile. Invite me to each version of the "
+    "room, or have its id added to my settings: "
+)
 
 _BUTTON_VALUE = re.compile(r"/(?:approve|deny) \w+|/answer \w+ #\d", re.A)
 
@@ -94,6 +101,7 @@ class ChatInbox:
     access: Access
     groups: Literal["addressed", "all"]
     tables: Tables
+    rooms: Rooms
     limiter: RateLimiter
     indicator_queue: IndicatorQueue
     indicators: Indicators
@@ -120,6 +128,13 @@ class ChatInbox:
 
         self.indicator_queue.show(message.key, Indicator("send", place.room, tell, is_notice=True))
 
+    async def move_room(self, old: str, new: str) -> bool:
+        return await self.rooms.move(old, new)
+
+    async def room_ids(self, room: str) -> list[str]:
+        await self.rooms.check(room)
+        return self.rooms.ids(room)
+
     async def take(self, incoming: Incoming) -> None:
         # A backlog of events that are ignored would otherwise be read with no pause.
         await anyio.lowlevel.checkpoint()
@@ -145,52 +160,72 @@ class ChatInbox:
 
     async def _take_message(self, message: Message) -> None:
         room = message.place.room
-        known = await self.tables.messages.get(room, message.id)
-        if message.from_bot or (known and known.session is None):
+        if message.from_bot:
             return
-        if known and known.session and await self.agent.receipt(known.session, message.id):
+        await self.rooms.check(room)
+        if await self._was_taken(message):
             return
         command = None
         if not (message.forwarded or message.files):
             command = as_command(message.text)
-        place = self._place_of(message)
+        home = await self.rooms.home(self._place_of(message))
         ignored = KnownMessage(None, message.sender)
-        if not await self._is_for_us(message, is_command=command is not None):
+        if not await self._is_for_us(message, home, is_command=command is not None):
             # If it comes again, its thread may have become ours in the meantime.
             await self.tables.messages.put(ignored, room, message.id)
             return
         if command and command.startswith("/answer"):
-            await self._answer(place, message.id, message.sender, command)
+            await self._answer(home, message.id, message.sender, command)
             await self.tables.messages.put(ignored, room, message.id)
             return
-        session = await self._prepare_session(place)
+        if self.rooms.is_profile_in_doubt(room):
+            log.warning("%s: the upgrade of the room %r is not confirmed", self.name, room)
+            self.indicators.notify(home, f"in doubt {room} {message.id}", _IN_DOUBT + room)
+            await self.tables.messages.put(ignored, room, message.id)
+            return
+        session = await self._prepare_session(home, self.rooms.profile(room))
         try:
             images, files = await _download_files(self.platform, self.limiter, message)
         except PlatformError as error:
             text = f"I could not fetch your file, so I have not read that message: {error}"
-            self.indicators.notify(place, f"unfetched {room} {message.id}", text)
+            self.indicators.notify(home, f"unfetched {room} {message.id}", text)
             await self.tables.messages.put(ignored, room, message.id)
             return
-        await self.tables.messages.put(KnownMessage(session, message.sender), room, message.id)
+        message_id = self.rooms.id_in_session(home, room, message.id)
+        taken = KnownMessage(session, message.sender, message_id)
+        await self.tables.messages.put(taken, room, message.id)
         content = {"images": images, "files": files, "commands": not message.forwarded}
-        await self._submit(place, message.id, message.sender, command or message.text, **content)
+        await self._submit(home, message_id, message.sender, command or message.text, **content)
+
+    async def _was_taken(self, message: Message) -> bool:
+        known = await self.rooms.known_message(message.place.room, message.id)
+        if known is None:
+            return False
+        if known.session is None:
+            return True
+        receipt = await self.agent.receipt(known.session, known.id_in_session or message.id)
+        return receipt is not None
 
     async def _take_press(self, press: Press) -> None:
         if not _is_button_value(press.value):
             return
+        await self.rooms.check(press.place.room)
+        home = await self.rooms.home(press.place)
         if press.value.startswith("/answer"):
-            await self._answer(press.place, press.id, press.sender, press.value)
+            await self._answer(home, press.id, press.sender, press.value)
         else:
-            await self._submit(press.place, press.id, press.sender, press.value)
+            await self._submit(home, press.id, press.sender, press.value)
 
     async def _amend(self, change: Edit | Deletion) -> None:
-        known = await self.tables.messages.get(change.room, change.message_id)
+        await self.rooms.check(change.room)
+        known = await self.rooms.known_message(change.room, change.message_id)
         if known is None or known.session is None or known.sender != change.sender:
             return
+        message_id = known.id_in_session or change.message_id
         if isinstance(change, Edit):
-            await self.agent.edit(known.session, change.message_id, message_within(change.text))
+            await self.agent.edit(known.session, message_id, message_within(change.text))
         else:
-            await self.agent.cancel(known.session, change.message_id)
+            await self.agent.cancel(known.session, message_id)
 
     def _place_of(self, message: Message) -> Place:
         place = message.place
@@ -198,13 +233,13 @@ class ChatInbox:
             return Place(place.room, message.id)
         return place
 
-    def _session(self, place: Place) -> str:
-        return f"{self.name}:{place.room}:{place.thread or ''}"
+    def _session(self, home: Place) -> str:
+        return session_key(self.name, home)
 
     def _role(self, user: str) -> str | None:
         return self.access.roles[user] or self.agent.default_role
 
-    async def _is_for_us(self, message: Message, *, is_command: bool) -> bool:
+    async def _is_for_us(self, message: Message, home: Place, *, is_command: bool) -> bool:
         if message.direct or message.addressed or self.groups == "all":
             return True
         if self.platform.opens_threads:
@@ -213,31 +248,32 @@ class ChatInbox:
             may_be_ours = is_command
         if not may_be_ours:
             return False
-        return await self.tables.sessions.get(self._session(message.place)) is not None
+        return await self.tables.sessions.get(self._session(home)) is not None
 
-    async def _prepare_session(self, place: Place) -> str:
+    async def _prepare_session(self, home: Place, wanted: str | None) -> str:
         """Gives the session its room's profile, but not again: that would undo a `/profile`."""
-        session, wanted = self._session(place), self.access.profiles.get(place.room)
-        known = await self.tables.sessions.get(session) or KnownSession(place, None)
+        session = self._session(home)
+        known = await self.tables.sessions.get(session) or KnownSession(home, None)
         was_forgotten = wanted and (await self.agent.status(session)).profile is None
         if wanted != known.profile or was_forgotten:
             await self.agent.configure(session, profile=wanted)
-        await self.tables.sessions.put(KnownSession(place, wanted), session)
+        await self.tables.sessions.put(KnownSession(home, wanted), session)
+        self.rooms.note_session(home)
         return session
 
-    async def _answer(self, place: Place, event_id: str, sender: str, command: str) -> None:
-        session, argument = self._session(place), command.removeprefix("/answer")
+    async def _answer(self, home: Place, event_id: str, sender: str, command: str) -> None:
+        session, argument = self._session(home), command.removeprefix("/answer")
         outcome = await _answer_request(self.agent, session, argument, sender, self._role(sender))
-        self.indicators.notify(place, f"answer {place.room} {event_id}", outcome)
+        self.indicators.notify(home, f"answer {home.room} {event_id}", outcome)
 
     async def _submit(
-        self, place: Place, message_id: str, sender: str, text: str, **content: Any
+        self, home: Place, message_id: str, sender: str, text: str, **content: Any
     ) -> None:
         """Returns once it is stored. While the harness drains, that is never: the cursor stays."""
         # With no `reply_to`, a thread is one route: its posts keep their order, and its messages
-        # can share a run.
-        route = Route(channel=self.name, to=place.room, thread=place.thread)
-        submit = partial(self.agent.submit, self._session(place), text, **content)
+        # can share a run. For the same reasons, the route does not change when the room moves.
+        route = Route(channel=self.name, to=home.room, thread=home.thread)
+        submit = partial(self.agent.submit, self._session(home), text, **content)
         role = self._role(sender)
         while True:
             receipt = await submit(sender=sender, route=route, message_id=message_id, role=role)

@@ -29,6 +29,7 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.rate_limits import SPARE_S, Method, RateLimiter
+from harness.connectors.rooms import Rooms
 from harness.connectors.tables import Tables
 from protocol.tasks import Signal, background
 
@@ -136,7 +137,7 @@ class IndicatorQueue:
 @dataclass
 class _RunProgress:
     id: str | None
-    place: Place
+    home: Place
     began: float
     lines: dict[str, str] = field(default_factory=dict)
     """The latest line about its plan, its commentary and its tools."""
@@ -144,6 +145,7 @@ class _RunProgress:
     ending: str | None = None
     ended: anyio.Event = field(default_factory=anyio.Event)
     message_id: str | None = None
+    message_place: Place | None = None
     shown: str = ""
     edits: int = 0
 
@@ -156,12 +158,14 @@ class Indicators:
         name: str,
         platform: Platform,
         tables: Tables,
+        rooms: Rooms,
         indicator_queue: IndicatorQueue,
         progress_s: float,
     ) -> None:
         self._name = name
         self._platform = platform
         self._tables = tables
+        self._rooms = rooms
         self._indicator_queue = indicator_queue
         self._progress_s = progress_s
         self._following_since = 0.0
@@ -169,8 +173,9 @@ class Indicators:
         self._marks: dict[tuple[str, str], Mark] = {}
         self._requests: dict[str, tuple[Place, str, Outgoing]] = {}
 
-    def notify(self, place: Place, key: str, text: str) -> None:
-        """Say `text` in `place`, once for each `key`. Unlike a post, it is lost in a crash."""
+    def notify(self, home: Place, key: str, text: str) -> None:
+        """Say `text` in a conversation, once for each `key`. Unlike a post, a crash loses it."""
+        place = self._rooms.current(home)
         for message in compose(self._platform, key, [Block(text)]):
             send = partial(self._platform.send, place, message)
             self._indicator_queue.show(
@@ -227,12 +232,15 @@ class Indicators:
             case events.ToolEnded(status="left_running") if run:
                 run.left_running.append(event.detail[:_LINE_CHARS] or event.name)
 
-    async def _show_receipt(self, session_key: str, message_id: str, state: State) -> None:
+    async def _show_receipt(self, session_key: str, receipt_id: str, state: State) -> None:
         session = await self._tables.sessions.get(session_key)
-        # A button's press and a queued review have receipts too, but no message to react to.
-        if session is None or not await self._tables.messages.get(session.place.room, message_id):
+        if session is None:
             return
-        place, mark = session.place, _MARKS.get(state, Mark.UNANSWERED)
+        place, message_id = self._rooms.origin(session.place, receipt_id)
+        # A button's press and a queued review have receipts too, but no message to react to.
+        if not await self._rooms.known_message(place.room, message_id):
+            return
+        mark = _MARKS.get(state, Mark.UNANSWERED)
         key = place.room, message_id
 
         async def react() -> None:
@@ -249,6 +257,7 @@ class Indicators:
 
     def _close_request(self, resolved: events.ApprovalResolved) -> None:
         place, sent_as, message = self._requests.pop(resolved.request_id)
+        place = self._rooms.locate(place)
         outcome = wording.of_resolution(resolved)
         [note, *_] = compose(self._platform, resolved.request_id, [Block(outcome)])
         closed = replace(message, key=note.key, buttons=())
@@ -272,17 +281,17 @@ class Indicators:
 
     async def _keep_typing(self, run: _RunProgress, every_s: float) -> None:
         def show(active: bool) -> None:
-            call = partial(self._platform.typing, run.place, active)
-            self._indicator_queue.show(
-                ("typing", run.place), Indicator("typing", run.place.room, call)
-            )
+            place = self._rooms.current(run.home)
+            call = partial(self._platform.typing, place, active)
+            self._indicator_queue.show(("typing", place), Indicator("typing", place.room, call))
 
         while not run.ended.is_set():
             show(True)
             with anyio.move_on_after(every_s):
                 await run.ended.wait()
         # Typing may show in the whole room, where another thread's run may still go on.
-        if not any(other.place.room == run.place.room for other in self._runs.values()):
+        ids = self._rooms.ids(run.home.room)
+        if not any(other.home.room in ids for other in self._runs.values()):
             show(False)
 
     async def _keep_progress(self, run: _RunProgress) -> None:
@@ -291,12 +300,15 @@ class Indicators:
                 await run.ended.wait()
             if run.ending and not run.shown:
                 return
-            indicator = Indicator("edit", run.place.room, partial(self._write_progress, run))
+            place = self._rooms.current(run.home)
+            indicator = Indicator("edit", place.room, partial(self._write_progress, run, place))
             if not run.shown:
                 indicator.method = "send"
             self._indicator_queue.show(("progress", run.id), indicator)
 
-    async def _write_progress(self, run: _RunProgress) -> None:
+    async def _write_progress(self, run: _RunProgress, place: Place) -> None:
+        if run.message_place and self._rooms.locate(run.message_place).room != place.room:
+            run.message_id = None  # It was left behind when the room moved.
         text = run.ending or "\n".join(["Working…", *map(_one_line, run.lines.values())])
         if run.message_id is None and run.ending:
             return
@@ -305,9 +317,10 @@ class Indicators:
         [message, *_] = compose(self._platform, f"{run.id} {run.edits}", [Block(text)])
         if run.message_id is None:
             run.shown = text
-            run.message_id = await self._platform.send(run.place, message)
+            run.message_id = await self._platform.send(place, message)
+            run.message_place = place
         else:
-            await self._platform.edit(run.place, run.message_id, message)
+            await self._platform.edit(place, run.message_id, message)
         run.shown = text
         run.edits += 1
 

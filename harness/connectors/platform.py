@@ -5,6 +5,9 @@ A platform only translates. It turns the product's events into `Message`, `Edit`
 `ChatConnector` does the rest: who is let in, sessions, commands, requests, splitting, retries and
 rate limits. So turn the SDK's own retries off.
 
+If a room's id can change, report that with `Inbox.move_room`, and implement `Platform.successor`
+for the notices that are missed. Always give and take the product's ids as they are at the time.
+
 To have `midturn serve` start it, add a section to `ConnectorsSection` in `config/sections.py`,
 and give the package `harness/connectors/NAME/` a function `from_config(section) -> Platform`.
 Import its SDK under `needing_extra`.
@@ -131,6 +134,16 @@ class Inbox(Protocol):
     async def tell_once(self, place: Place, topic: str, text: str) -> None:
         """Say the plain `text` in `place` soon, unless its room has been told about `topic`."""
 
+    async def move_room(self, old: str, new: str) -> bool:
+        """Report that the room `old` has been replaced by `new`. Reporting it twice is harmless.
+
+        That must be the word of the product or of the old room, never of the new room alone.
+        Returns whether `old` has moved, which with `names_predecessor` the new room must confirm.
+        """
+
+    async def room_ids(self, room: str) -> list[str]:
+        """Return all the ids that `room` has had, oldest first, such as to find its cursor."""
+
 
 # What goes out
 
@@ -231,6 +244,10 @@ class Platform(ABC):
     """The least time between two reactions or progress edits in one room."""
     typing_s: float | None = None
     """How often `typing` must be renewed. `None` if the product has no such thing."""
+    moves_keep_messages: bool = False
+    """Whether a room whose id changes keeps its messages and threads, under their old ids."""
+    names_predecessor: bool = False
+    """Whether people can name any room as a successor, so that `predecessor` must confirm it."""
 
     @abstractmethod
     def connect(self) -> AbstractAsyncContextManager[str]:
@@ -273,3 +290,21 @@ class Platform(ABC):
     async def typing(self, place: Place, active: bool) -> None:
         """Show in `place` that the bot types while `active`. Needed only with `typing_s`."""
         raise NotImplementedError
+
+    async def successor(self, room: str) -> str | None:
+        """Return the id of the room that has replaced `room`, or `None` if none has."""
+        return None
+
+    async def predecessor(self, room: str) -> str | None:
+        """Return the id of the room that `room` claims to replace, for `names_predecessor`.
+
+        Raise `RoomGone` if the bot has not been let into `room`.
+        """
+        raise NotImplementedError
+
+    def may_replace(self, new: str, old: str) -> bool:
+        """Whether, by their ids, `new` could be the successor of `old`.
+
+        Without `names_predecessor`, this picks the known rooms to ask when a new one turns up.
+        """
+        return False

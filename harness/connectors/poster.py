@@ -22,12 +22,14 @@ from harness.connectors.platform import (
     Unavailable,
 )
 from harness.connectors.rate_limits import Method, RateLimiter
+from harness.connectors.rooms import Rooms, home_of_session
 from harness.events import ApprovalRequested
 from protocol.backoff import Backoff
 
 _LEASE_S = 300
 """Longer than any call may take, so that no post comes again while it is being sent."""
 _BACKOFF = Backoff(first_s=1, longest_s=60, jitter=0.2)
+_FOLLOW_S = 60
 _IDLE_S = 0.1
 _MAX_UPLOADING_BYTES = 256 * 1024**2
 """Thousands of posts can be out to rooms that hang, and an upload holds its file in memory."""
@@ -45,6 +47,7 @@ class Poster:
         agent: Harness,
         name: str,
         platform: Platform,
+        rooms: Rooms,
         limiter: RateLimiter,
         indicator_queue: IndicatorQueue,
         indicators: Indicators,
@@ -52,6 +55,7 @@ class Poster:
         self._agent = agent
         self._name = name
         self._platform = platform
+        self._rooms = rooms
         self._limiter = limiter
         self._indicator_queue = indicator_queue
         self._indicators = indicators
@@ -74,38 +78,31 @@ class Poster:
     async def _settle(self, post: Post) -> None:
         self._in_flight += 1
         try:
-            place = self._place_of(post)
-            if not place.room:
+            home = self._home_of(post)
+            if not home.room:
                 await post.give_up("its route names no room")
                 return
-            with self._indicator_queue.paused_for_post(place.room):
-                await self._try(post, place)
+            with self._indicator_queue.paused_for_post(self._rooms.current(home).room):
+                await self._try(post, home)
         finally:
             self._in_flight -= 1
 
-    def _place_of(self, post: Post) -> Place:
+    def _home_of(self, post: Post) -> Place:
         """Where the route names no room, the key of one of this connector's sessions does."""
         if post.route and post.route.to:
             return Place(post.route.to, post.route.thread)
-        name, _, rest = post.session.partition(":")
-        if name != self._name:
-            return Place("")
-        room, _, thread = rest.rpartition(":")
-        return Place(room, thread or None)
+        return home_of_session(self._name, post.session) or Place("")
 
-    async def _try(self, post: Post, place: Place) -> None:
+    async def _try(self, post: Post, home: Place) -> None:
         try:
-            if isinstance(post.event, events.Attachment):
-                await self._upload(post, place, post.event)
-            else:
-                await self._send(post, place)
+            await self._deliver(post, home)
         except RateLimited:
             method: Method = "send"
             if post.kind == "attachment":
                 method = "upload"
-            await post.retry(self._limiter.wait_s(method, place.room))
+            await post.retry(self._limiter.wait_s(method, self._rooms.current(home).room))
         except Unavailable as error:
-            log.warning("%s: a post to %r will be tried again: %s", self._name, place.room, error)
+            log.warning("%s: a post to %r will be tried again: %s", self._name, home.room, error)
             await post.retry(_BACKOFF.pause_s(post.tries))
         except RoomGone as error:
             await post.give_up(f"the bot cannot post in that room: {error}")
@@ -116,24 +113,51 @@ class Poster:
             await post.ack()
             await self._indicators.catch_up(self._agent, post)
 
+    async def _deliver(self, post: Post, home: Place) -> None:
+        """A room that is gone may only have moved, with no notice as yet."""
+        room = await self._find_room(home, again=self._rooms.is_moving(home.room))
+        while True:
+            try:
+                if isinstance(post.event, events.Attachment):
+                    return await self._upload(post, self._rooms.current(home), post.event)
+                return await self._send(post, home)
+            except RoomGone:
+                tried, room = room, await self._find_room(home, again=True)
+                if room == tried:
+                    raise
+
+    async def _find_room(self, home: Place, *, again: bool) -> str:
+        """Return the id that the room of `home` has now. Raises `Unavailable` while it moves."""
+        try:
+            with anyio.fail_after(_FOLLOW_S):
+                await self._rooms.follow(home.room, again=again)
+        except TimeoutError:
+            raise Unavailable("the room could not be looked up in time") from None
+        if self._rooms.is_moving(home.room):
+            raise Unavailable("the room has been replaced by one that the bot is not in yet")
+        return self._rooms.current(home).room
+
     def _say_not_posted(self, post: Post, why: str) -> None:
         text = f"Something that I had for you could not be posted: {why}"
-        self._indicators.notify(self._place_of(post), f"refused {post.key}", text)
+        self._indicators.notify(self._home_of(post), f"refused {post.key}", text)
 
-    async def _send(self, post: Post, place: Place) -> None:
-        messages = await self._compose(post)
+    async def _send(self, post: Post, home: Place) -> None:
+        messages = await self._compose(post, home)
         for number, message in enumerate(messages, 1):
             if number <= post.progress:
                 continue
+            place = self._rooms.current(home)
             send = partial(self._platform.send, place, message)
             sent_as = await self._limiter.call("send", place.room, send)
+            if home.thread and not place.thread and self._platform.opens_threads:
+                await self._rooms.continue_thread(home, Place(place.room, sent_as))
             if number < len(messages):
                 if not await post.advance(number):
                     raise Unavailable("its lease has ended")
             elif message.buttons and isinstance(post.event, events.ApprovalRequested):
                 self._indicators.note_buttons(post.event.request_id, place, sent_as, message)
 
-    async def _compose(self, post: Post) -> list[Outgoing]:
+    async def _compose(self, post: Post, home: Place) -> list[Outgoing]:
         platform, key, compose = self._platform, post.key, self._composer.compose
         if isinstance(post.event, events.ApprovalRequested):
             return await compose(key, *_describe_request(post.event, platform))
@@ -143,7 +167,9 @@ class Poster:
             return await compose(key, [Block(post.text)])
         messages = await compose(key, [Block(respell(post.text, platform.command_prefix))])
         if post.kind == "unanswered" and post.messages:
-            return [replace(message, about=post.messages[-1]) for message in messages]
+            written_in, about = self._rooms.origin(home, post.messages[-1])
+            if written_in.room == self._rooms.current(home).room:
+                return [replace(message, about=about) for message in messages]
         return messages
 
     async def _upload(self, post: Post, place: Place, attachment: events.Attachment) -> None:

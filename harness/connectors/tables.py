@@ -1,4 +1,4 @@
-"""What a connector keeps in the harness's notes: cursors, and where messages went. No text."""
+"""What a connector keeps in the harness's notes: cursors, and where messages and rooms went."""
 
 import hashlib
 from typing import Generic, TypeVar
@@ -15,9 +15,10 @@ Value = TypeVar("Value")
 
 
 class KnownSession(msgspec.Struct, frozen=True):
-    """Where a session's indicators go."""
+    """A session that the connector has written to."""
 
     place: Place
+    """Where its conversation began."""
     profile: str | None
     """The room's, when the session was last written to."""
 
@@ -28,6 +29,8 @@ class KnownMessage(msgspec.Struct, frozen=True):
     session: str | None
     """`None` if it was not for the agent."""
     sender: str
+    id_in_session: str | None = None
+    """`None` stands for the platform's own id."""
 
 
 class Table(Generic[Value]):
@@ -44,6 +47,11 @@ class Table(Generic[Value]):
             return None
         return msgspec.json.decode(data, type=self._kind)
 
+    async def values(self) -> list[Value]:
+        """Return all values, which suits only a small table."""
+        notes = await self._notes.items()
+        return [msgspec.json.decode(data, type=self._kind) for data in notes.values()]
+
     async def put(self, value: Value, *key: str) -> None:
         """Store `value` under `key`."""
         await self._notes.put(_digest(key), msgspec.json.encode(value))
@@ -59,6 +67,10 @@ class Tables:
         self.sessions = Table(agent, f"{book}.sessions", KnownSession, MAX_ROWS)
         self.messages = Table(agent, f"{book}.messages", KnownMessage, MAX_ROWS)
         self.told = Table(agent, f"{book}.told", bool, MAX_ROWS)
+        # These are read whole, so each value is a pair that begins with its key.
+        self.successors = Table(agent, f"{book}.successors", tuple[str, str], None)
+        self.predecessors = Table(agent, f"{book}.predecessors", tuple[str, str], None)
+        self.thread_homes = Table(agent, f"{book}.thread_homes", tuple[Place, Place], None)
 
 
 def _digest(key: tuple[str, ...]) -> str:

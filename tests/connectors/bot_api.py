@@ -14,8 +14,9 @@ from tests.watching import eventually
 
 TOKEN = "42:not-a-real-token"
 BOT = {"id": 42, "is_bot": True, "first_name": "Bot", "username": "test_bot"}
-GROUP = -100123
+GROUP, BASIC_GROUP = -1001180035764, -354277871
 SPLICE = "<splice>"
+_ANONYMOUS = {"id": 1087968824, "is_bot": True, "first_name": "Group"}
 _REACTIONS = "👍👎👌👀🫡💔🤔"
 _TAGS = {"message", "b", "i", "u", "s", "a", "code", "pre", "blockquote"}
 _ENTITY = re.compile(r"(?P<bot_command>^/\w+(@\w+)?)|(?P<mention>(?<!\w)@\w+)")
@@ -47,6 +48,8 @@ class BotApi(anyio.AsyncContextManagerMixin):
         self.update_ids = itertools.count(1000)
         self.empty_polls = 0
         self.longest_poll_s = 50
+        self.upgraded = {}
+        """The supergroup that each basic group has become."""
         self._ids = itertools.count(1)
 
     def write(self, user, text=None, topic=None, id=None, chat=GROUP, kind="message", **fields):
@@ -65,6 +68,16 @@ class BotApi(anyio.AsyncContextManagerMixin):
         [data] = [button["callback_data"] for button in buttons if button["text"] == label]
         query = {"id": str(next(self._ids)), "chat_instance": "1", "data": data}
         self.update(callback_query=query | {"from": _user(user), "message": dict(message)})
+
+    def upgrade(self, user, notices=("to", "from"), old=BASIC_GROUP, new=GROUP):
+        """A basic group becomes a supergroup, with a service message in each of the two."""
+        self.upgraded[old] = new
+        for notice in notices:
+            if notice == "to":
+                self.write(user, chat=old, migrate_to_chat_id=new)
+            else:
+                as_group = {"from": _ANONYMOUS, "sender_chat": {"id": new, "type": "supergroup"}}
+                self.write(user, chat=new, migrate_from_chat_id=old, **as_group)
 
     def update(self, **fields):
         self.updates.append({"update_id": next(self.update_ids), **fields})
@@ -98,7 +111,12 @@ class BotApi(anyio.AsyncContextManagerMixin):
 
     async def _result(self, method, fields):
         chat, topic = int(fields.get("chat_id", 0)), int(fields.get("message_thread_id", 0))
+        if chat in self.upgraded and method.startswith(("send", "getChatMemberCount")):
+            why = "Bad Request: group chat was upgraded to a supergroup chat"
+            raise Refusal(400, why, migrate_to_chat_id=self.upgraded[chat])
         match method:
+            case "getChatMemberCount":
+                return 3
             case "getMe":
                 return BOT
             case "getWebhookInfo":
@@ -193,6 +211,6 @@ def _user(id):
 
 
 def _message(id, chat, topic):
-    kind = "private" if chat > 0 else "supergroup"
+    kind = "private" if chat > 0 else "group" if chat > -(10**12) else "supergroup"
     message = {"message_id": id, "date": 1, "chat": {"id": chat, "type": kind}}
     return message | ({"message_thread_id": topic, "is_topic_message": True} if topic else {})

@@ -25,6 +25,7 @@ _SCOPES = {
     "chat.postMessage": "chat:write",
     "chat.update": "chat:write",
     "conversations.history": "{kind}:history",
+    "conversations.info": "{kind}:read",
     "conversations.replies": "{kind}:history",
     "files.completeUploadExternal": "files:write",
     "files.getUploadURLExternal": "files:write",
@@ -87,6 +88,14 @@ class SlackApi(anyio.AsyncContextManagerMixin):
         await self._event(event["type"], event | {"event_ts": self._now()})
         if is_shown:
             await self.write(BOT, f"<@{BOT}> has joined", room, subtype="channel_join")
+
+    async def share(self, room):
+        """A private channel is shared with another company. Returns its new id."""
+        new = f"C{room[1:]}"
+        self.rooms[new] = self.rooms.pop(room)
+        event = {"type": "channel_id_changed", "old_channel_id": room, "new_channel_id": new}
+        await self._event(event["type"], event | {"event_ts": self._now()})
+        return new
 
     async def press(self, user, message, label):
         buttons = message["blocks"][1]["elements"]
@@ -200,6 +209,8 @@ class SlackApi(anyio.AsyncContextManagerMixin):
                 for letter in letters:
                     self._need(f"{KINDS[letter]}:read")
                 return _page("channels", [{"id": r} for r in self.rooms if r[0] in letters], fields)
+            case "conversations.info":
+                return {"channel": {"id": room}}
             case "conversations.history":
                 roots = [m for m in self.rooms[room] if m.get("thread_ts", m["ts"]) == m["ts"]]
                 return _page("messages", roots[::-1], fields)

@@ -106,6 +106,8 @@ async def test_the_manifest_asks_for_all_that_is_used_and_for_no_more(api):
         for room in ("C1", "G1", "D1", "M1"):
             await ask(api, f"{US} hello", room=room)
         await api.invite("C1")
+        api.rooms["G7"] = []
+        await api.share("G7")
         await ask(api, "draw", files=[{"id": "F0", "mimetype": "image/png"}])
         await eventually(lambda: api.uploads)
         await api.acknowledged()

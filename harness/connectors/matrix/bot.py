@@ -14,6 +14,7 @@ from harness import ConfigError, File, StartupError
 from harness.connectors.composer import key_of
 from harness.connectors.lifecycle import require_secret
 from harness.connectors.markdown import Form
+from harness.connectors.matrix import upgrades
 from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
 from harness.connectors.matrix.events import AUTOMATED
 from harness.connectors.matrix.sync import SyncLoop, initial_sync
@@ -93,6 +94,7 @@ class Matrix(Platform):
     opens_threads = True
     command_prefix = "!"
     typing_s = 20
+    names_predecessor = True
 
     def __init__(self, homeserver: str, token: str) -> None:
         if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", homeserver):
@@ -164,6 +166,12 @@ class Matrix(Platform):
     async def typing(self, place: Place, active: bool) -> None:
         request = Api.room_typing(NO_TOKEN, place.room, self._own_id, active, _TYPING_MS)
         await self._client.call(request)
+
+    async def successor(self, room: str) -> str | None:
+        return await upgrades.successor(self._client, room)
+
+    async def predecessor(self, room: str) -> str | None:
+        return await upgrades.predecessor(self._client, room, self._own_id)
 
     async def _post(
         self, place: Place, key: str, content: dict[str, Any], about: str | None = None

@@ -12,13 +12,14 @@ from nio import Api, MessageDirection
 
 from harness.connectors.matrix import events
 from harness.connectors.matrix.client import NO_TOKEN, Client
+from harness.connectors.matrix.upgrades import TOMBSTONE, Upgrades
 from harness.connectors.platform import Inbox, Message, Place, PlatformError, Refused, RoomGone
 from harness.connectors.untrusted_json import decode
 
 TIMELINE_LIMIT = 50
 _WAIT_MS = 30_000
 _NOTHING = {"not_types": ["*"]}
-_TYPES = ["m.room.message", "m.room.redaction", "m.room.encrypted", "m.room.member"]
+_TYPES = ["m.room.message", "m.room.redaction", "m.room.encrypted", "m.room.member", TOMBSTONE]
 _ENCRYPTED = "I cannot read encrypted rooms. Please invite me to a room without encryption."
 
 log = logging.getLogger("midturn")
@@ -30,6 +31,7 @@ class _Events(Struct):
 
 
 class _Room(Struct):
+    state: _Events = field(default_factory=_Events)
     timeline: _Events = field(default_factory=_Events)
 
 
@@ -64,13 +66,13 @@ class _Sent(Struct):
 
 
 def _sync(since: str | None, wait_ms: int, timeline: dict[str, Any]) -> Any:
-    room = {"timeline": timeline, "state": _NOTHING, "ephemeral": _NOTHING}
+    room = {"timeline": timeline, "state": {"types": [TOMBSTONE]}, "ephemeral": _NOTHING}
     wanted = {"presence": _NOTHING, "account_data": _NOTHING, "room": room}
     return Api.sync(NO_TOKEN, since, wait_ms, wanted)
 
 
 async def initial_sync(client: Client) -> Batch:
-    """Fetch the current token and the open invitations, and no events."""
+    """Fetch the current token, the open invitations and the tombstones, and no other events."""
     # A first sync never waits. An odd wait keeps Synapse from answering out of its cache.
     return await client.fetch(_sync(None, 1 + secrets.randbelow(_WAIT_MS), _NOTHING), Batch)
 
@@ -83,21 +85,37 @@ class SyncLoop:
         self._own_id = own_id
         self._inbox = inbox
         self._invited: set[str] = set()
+        self._upgrades = Upgrades(client, inbox)
 
     async def run(self, initial: Batch) -> None:
         """Sync until cancelled: from the stored cursor, or at the first start from `initial`."""
         since = await self._inbox.cursor() or initial.next_batch
-        batch = initial
+        await self._inbox.move_cursor(since)
+        # A room that is joined now may have been upgraded again while the bot was down.
+        rooms = initial.rooms
+        while await self._enter_rooms(rooms):
+            rooms = (await initial_sync(self._client)).rooms
         while True:
-            await self._inbox.move_cursor(since)
-            await self._join_rooms(batch.rooms.invite)
             timeline = {"types": _TYPES, "limit": TIMELINE_LIMIT}
             batch = await self._client.fetch(_sync(since, _WAIT_MS, timeline), Batch)
+            await self._enter_rooms(batch.rooms)
             async with anyio.create_task_group() as tasks:
                 for room, update in batch.rooms.join.items():
                     room_events = self._events(room, update.timeline, since, batch.next_batch)
                     tasks.start_soon(self._take_room, room, room_events)
             since = batch.next_batch
+            await self._inbox.move_cursor(since)
+
+    async def _enter_rooms(self, rooms: _Rooms) -> bool:
+        """Accept invitations and follow upgrades. Returns whether it has followed one.
+
+        This comes before a batch's messages, whose profile may depend on an upgrade.
+        """
+        await self._join_rooms(rooms.invite)
+        for room, update in rooms.join.items():
+            async for event in _each([*update.state.events, *update.timeline.events]):
+                self._upgrades.note(room, event)
+        return await self._upgrades.follow({*rooms.invite, *rooms.join})
 
     async def _join_rooms(self, invitations: dict[str, Raw]) -> None:
         """Others' invitations stay open, and are looked at again at the next start."""

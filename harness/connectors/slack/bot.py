@@ -27,6 +27,7 @@ from harness.connectors.platform import (
     PlatformError,
     Refused,
     RemoteFile,
+    RoomGone,
     Scope,
     Unavailable,
 )
@@ -111,6 +112,7 @@ class Slack(Platform):
     has_buttons = True
     command_prefix = "!"
     typing_s = 30
+    moves_keep_messages = True
 
     def __init__(self, token: str, app_token: str, *, api: str | None = None) -> None:
         self._api = api or "https://slack.com/api/"
@@ -245,6 +247,25 @@ class Slack(Platform):
             await self._web.assistant_threads_setStatus(
                 channel_id=place.room, thread_ts=place.thread, status=status
             )
+
+    async def successor(self, room: str) -> str | None:
+        """When a private channel is shared, the G that begins its id becomes a C."""
+        if not room.startswith("G"):
+            return None
+        try:
+            current = await self._current_id(room)
+        except RoomGone:
+            current = await self._current_id(f"C{room[1:]}")
+        if current == room:
+            return None
+        return current
+
+    async def _current_id(self, room: str) -> str:
+        with translate_errors():
+            return str((await self._web.conversations_info(channel=room))["channel"]["id"])
+
+    def may_replace(self, new: str, old: str) -> bool:
+        return new.startswith("C") and old == f"G{new[1:]}"
 
 
 def _content(message: Outgoing) -> dict[str, Any]:

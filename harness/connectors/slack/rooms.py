@@ -189,10 +189,11 @@ class Room:
             cursor.watch(thread)
 
     async def _load(self) -> Cursor | None:
-        stored = await self.inbox.cursor(self.id)
-        if stored is None:
-            return None
-        return msgspec.json.decode(stored, type=Cursor)
+        """A channel whose id has changed goes on from the cursor of its old id."""
+        for room in reversed(await self.inbox.room_ids(self.id)):
+            if stored := await self.inbox.cursor(room):
+                return msgspec.json.decode(stored, type=Cursor)
+        return None
 
     async def _store(self, cursor: Cursor) -> None:
         await self.inbox.move_cursor(msgspec.json.encode(cursor).decode(), self.id)

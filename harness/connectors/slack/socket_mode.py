@@ -114,3 +114,5 @@ class SocketSession:
             await self._room(event["channel"]).take(message)
         elif event.get("type") == "member_joined_channel" and event["user"] == self._own_id:
             await self._room(event["channel"]).join(event["event_ts"])
+        elif event.get("type") == "channel_id_changed":
+            await self._inbox.move_room(event["old_channel_id"], event["new_channel_id"])

@@ -23,7 +23,7 @@ from harness.connectors.platform import (
     RemoteFile,
     Scope,
 )
-from harness.connectors.telegram.client import BadToken, Client
+from harness.connectors.telegram.client import BadToken, Client, Migrated
 from harness.connectors.telegram.updates import Updates
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 _USERNAME = re.compile(r"(?<![\w/])@(?=\w)")
 _QUOTE_TAG = re.compile("</?blockquote>")
+# A chat's kind shows in its id: those of supergroups begin at -1,000,000,000,001.
+_BASIC_GROUP = re.compile(r"-\d{1,12}")
+_SUPERGROUP = re.compile(r"-\d{13,}")
 
 # A bot may choose only from a short list, which has no hourglass and no tick.
 _REACTIONS = {Mark.WAITING: "🫡", Mark.SEEN: "👀", Mark.DONE: "👌", Mark.UNANSWERED: "💔"}
@@ -191,6 +194,19 @@ class Telegram(Platform):
         if active:
             method = methods.SendChatAction(action="typing", **_address(place))
             await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
+
+    async def successor(self, room: str) -> str | None:
+        """`getChat` still succeeds for an upgraded group, but asking about its members fails."""
+        if not _BASIC_GROUP.fullmatch(room):
+            return None
+        try:
+            await self._client.call(methods.GetChatMemberCount(chat_id=room), Raw, Scope.METHOD)
+        except Migrated as migrated:
+            return migrated.new_id
+        return None
+
+    def may_replace(self, new: str, old: str) -> bool:
+        return bool(_SUPERGROUP.fullmatch(new) and _BASIC_GROUP.fullmatch(old))
 
 
 def _address(place: Place) -> dict[str, Any]:

@@ -25,6 +25,14 @@ class BadToken(Unavailable):
     """The product refuses the bot's token."""
 
 
+class Migrated(RoomGone):
+    """The group has become the supergroup `new_id`."""
+
+    def __init__(self, new_id: int) -> None:
+        super().__init__(f"the group has become the supergroup {new_id}")
+        self.new_id = str(new_id)
+
+
 class _Answer(Struct, Generic[Shape]):
     result: Shape
 
@@ -88,7 +96,7 @@ def _translate_errors(limited: Scope) -> Iterator[None]:
     except (exceptions.TelegramUnauthorizedError, exceptions.TelegramNotFound):
         raise BadToken("Telegram refuses the token") from None
     except exceptions.TelegramMigrateToChat as error:
-        raise RoomGone(f"the group has become the supergroup {error.migrate_to_chat_id}") from None
+        raise Migrated(error.migrate_to_chat_id) from None
     except exceptions.TelegramForbiddenError as error:
         raise RoomGone(error.message[:200]) from None
     except exceptions.TelegramEntityTooLarge:

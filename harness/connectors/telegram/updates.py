@@ -94,6 +94,8 @@ class _Message(_Head):
     forward_origin: _Present | None = None
     via_bot: _Present | None = None
     media_group_id: str | None = None
+    migrate_to_chat_id: int | None = None
+    migrate_from_chat_id: int | None = None
     photo: list[_File] | None = None
     document: _File | None = None
     audio: _File | None = None
@@ -159,6 +161,8 @@ class Updates:
         if update is None:
             log.warning("telegram: skipped update %s, which has an unknown shape", update_id)
             return
+        if update.message:
+            await self._take_migration(update.message)
         incoming = self._translate(update)
         if incoming:
             await self._inbox.take(incoming)
@@ -167,6 +171,14 @@ class Updates:
             method = AnswerCallbackQuery(callback_query_id=update.callback_query.id)
             with suppress(PlatformError), anyio.move_on_after(_TOAST_S):
                 await self._client.call(method, Raw, Scope.METHOD)
+
+    async def _take_migration(self, message: _Message) -> None:
+        """Telegram itself writes a notice in each of the two chats, whoever it names as sender."""
+        chat = str(message.chat.id)
+        if message.migrate_to_chat_id:
+            await self._inbox.move_room(chat, str(message.migrate_to_chat_id))
+        elif message.migrate_from_chat_id:
+            await self._inbox.move_room(str(message.migrate_from_chat_id), chat)
 
     def _translate(self, update: _Update) -> Incoming | None:
         query = update.callback_query

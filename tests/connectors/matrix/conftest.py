@@ -33,9 +33,10 @@ async def w(synapse, tmp_path):
     """Ann and Ben are let in, and Eve is not. `dm` is Ann's direct chat with the bot."""
 
     @asynccontextmanager
-    async def serving(runtime=None, users=None, progress_s=3600, **options):
+    async def serving(runtime=None, users=None, progress_s=3600, rooms=None, **options):
         platform = Matrix(synapse.url, bot.token)
-        connector = ChatConnector(platform, users=users or [ann.id, ben.id], progress_s=progress_s)
+        users = users or [ann.id, ben.id]
+        connector = ChatConnector(platform, users=users, rooms=rooms, progress_s=progress_s)
         runtime = runtime or codex_on(model)
         async with (
             watching(runtime, queue=FOLLOWUP, state_dir=tmp_path, **options) as watch,

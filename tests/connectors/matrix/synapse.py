@@ -122,6 +122,14 @@ class Person:
     async def invite(self, room, person):
         await self.call("POST", f"rooms/{room}/invite", {"user_id": person.id})
 
+    async def upgrade(self, room, *invited, version="11"):
+        """Returns the new room. The server invites nobody to it; a client may."""
+        body = {"new_version": version}
+        new = (await self.call("POST", f"rooms/{room}/upgrade", body))["replacement_room"]
+        for person in invited:
+            await self.invite(new, person)
+        return new
+
     async def until_joined(self, room, person):
         with anyio.fail_after(WAIT_S):
             while person.id not in await self.members(room):
