@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import anyio
 
-from harness import ConfigError, File, Harness, NotAllowed, Route, UnknownRequest
+from harness import ConfigError, File, Harness, NotAllowed, Receipt, Route, UnknownRequest
 from harness.connectors.command_prefixes import as_command, message_within
 from harness.connectors.composer import Block, compose
 from harness.connectors.indicators import Indicator, IndicatorQueue, Indicators
@@ -150,7 +150,7 @@ class ChatInbox:
                     await self._take_press(incoming)
                 case Edit() | Deletion():
                     await self._amend(incoming)
-        except (ConfigError, UnicodeError) as error:
+        except (ConfigError, NotAllowed, UnicodeError) as error:
             # It would fail each time that it came, and hold up all that follows.
             log.warning("%s: skipped an event of %r: %s", self.name, incoming.sender, error)
 
@@ -191,11 +191,19 @@ class ChatInbox:
             self.indicators.notify(home, f"unfetched {room} {message.id}", text)
             await self.tables.messages.put(ignored, room, message.id)
             return
-        message_id = self.rooms.id_in_session(home, room, message.id)
-        taken = KnownMessage(session, message.sender, message_id)
-        await self.tables.messages.put(taken, room, message.id)
         content = {"images": images, "files": files, "commands": not message.forwarded}
-        await self._submit(home, message_id, message.sender, command or message.text, **content)
+        text = command or message.text
+        message_id = self.rooms.id_in_session(home, room, message.id)
+        while True:
+            if message_id != message.id:
+                await self.tables.origins.put((room, message.id), session, message_id)
+            taken = KnownMessage(session, message.sender, message_id)
+            await self.tables.messages.put(taken, room, message.id)
+            receipt = await self._submit(home, message_id, message.sender, text, **content)
+            if receipt.code != "id_conflict":
+                return
+            # Someone else has used the id in this session, such as over HTTP.
+            message_id += "+"
 
     async def _was_taken(self, message: Message) -> bool:
         known = await self.rooms.known_message(message.place.room, message.id)
@@ -203,8 +211,12 @@ class ChatInbox:
             return False
         if known.session is None:
             return True
-        receipt = await self.agent.receipt(known.session, known.id_in_session or message.id)
-        return receipt is not None
+        return await self._is_own(known.session, known.id_in_session or message.id, known.sender)
+
+    async def _is_own(self, session: str, message_id: str, sender: str) -> bool:
+        """Whether the session has that message, and has it from `sender`."""
+        receipt = await self.agent.receipt(session, message_id)
+        return receipt is not None and receipt.sender == sender
 
     async def _take_press(self, press: Press) -> None:
         if not _is_button_value(press.value):
@@ -219,13 +231,17 @@ class ChatInbox:
     async def _amend(self, change: Edit | Deletion) -> None:
         await self.rooms.check(change.room)
         known = await self.rooms.known_message(change.room, change.message_id)
-        if known is None or known.session is None or known.sender != change.sender:
+        if known is None or known.session is None:
             return
         message_id = known.id_in_session or change.message_id
+        if not await self._is_own(known.session, message_id, change.sender):
+            return
         if isinstance(change, Edit):
-            await self.agent.edit(known.session, message_id, message_within(change.text))
+            text, role = message_within(change.text), self._role(change.sender)
+            await self.agent.edit(known.session, message_id, text, by=change.sender, role=role)
         else:
-            await self.agent.cancel(known.session, message_id)
+            # No role is given, since people may take back their own words even without `/cancel`.
+            await self.agent.cancel(known.session, message_id, by=change.sender)
 
     def _place_of(self, message: Message) -> Place:
         place = message.place
@@ -268,8 +284,8 @@ class ChatInbox:
 
     async def _submit(
         self, home: Place, message_id: str, sender: str, text: str, **content: Any
-    ) -> None:
-        """Returns once it is stored. While the harness drains, that is never: the cursor stays."""
+    ) -> Receipt:
+        """Waits while the harness is full. While it drains, that is for good: the cursor stays."""
         # With no `reply_to`, a thread is one route: its posts keep their order, and its messages
         # can share a run. For the same reasons, the route does not change when the room moves.
         route = Route(channel=self.name, to=home.room, thread=home.thread)
@@ -278,9 +294,9 @@ class ChatInbox:
         while True:
             receipt = await submit(sender=sender, route=route, message_id=message_id, role=role)
             if receipt.code not in _NOT_STORED:
-                return
+                return receipt
             if await self.agent.receipt(receipt.session, message_id):
-                return
+                return receipt
             await anyio.sleep(_FULL_PAUSE_S)
 
 

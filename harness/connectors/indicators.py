@@ -236,7 +236,7 @@ class Indicators:
         session = await self._tables.sessions.get(session_key)
         if session is None:
             return
-        place, message_id = self._rooms.origin(session.place, receipt_id)
+        place, message_id = await self._rooms.origin(session.place, receipt_id)
         # A button's press and a queued review have receipts too, but no message to react to.
         if not await self._rooms.known_message(place.room, message_id):
             return
@@ -319,6 +319,7 @@ class Indicators:
             run.shown = text
             run.message_id = await self._platform.send(place, message)
             run.message_place = place
+            await self._rooms.note_sent(run.home, place, run.message_id)
         else:
             await self._platform.edit(place, run.message_id, message)
         run.shown = text

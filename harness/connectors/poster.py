@@ -149,8 +149,7 @@ class Poster:
             place = self._rooms.current(home)
             send = partial(self._platform.send, place, message)
             sent_as = await self._limiter.call("send", place.room, send)
-            if home.thread and not place.thread and self._platform.opens_threads:
-                await self._rooms.continue_thread(home, Place(place.room, sent_as))
+            await self._rooms.note_sent(home, place, sent_as)
             if number < len(messages):
                 if not await post.advance(number):
                     raise Unavailable("its lease has ended")
@@ -167,7 +166,7 @@ class Poster:
             return await compose(key, [Block(post.text)])
         messages = await compose(key, [Block(respell(post.text, platform.command_prefix))])
         if post.kind == "unanswered" and post.messages:
-            written_in, about = self._rooms.origin(home, post.messages[-1])
+            written_in, about = await self._rooms.origin(home, post.messages[-1])
             if written_in.room == self._rooms.current(home).room:
                 return [replace(message, about=about) for message in messages]
         return messages

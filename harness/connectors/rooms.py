@@ -172,10 +172,12 @@ class Rooms:
                 return thread
         return Place(room)
 
-    async def continue_thread(self, home: Place, root: Place) -> None:
-        """Make the thread `root` continue the thread `home`, which a move has left behind."""
-        await self._tables.thread_homes.put((root, home), root.room, root.thread or "")
-        self._thread_homes[root] = home
+    async def note_sent(self, home: Place, place: Place, message_id: str) -> None:
+        """If a move has left the thread `home` behind, the bot's message begins it anew."""
+        if home.thread and not place.thread and self._platform.opens_threads:
+            thread = Place(place.room, message_id)
+            await self._tables.thread_homes.put((thread, home), place.room, message_id)
+            self._thread_homes[thread] = home
 
     async def known_message(self, room: str, message_id: str) -> KnownMessage | None:
         """Return what is stored of a message in `room`, also from before the room moved."""
@@ -203,12 +205,13 @@ class Rooms:
             return message_id
         return f"{message_id}@{room}"
 
-    def origin(self, home: Place, id_in_session: str) -> tuple[Place, str]:
-        """Undo `id_in_session`: return where the message is, and the platform's id for it."""
-        for room in self.ids(home.room):
-            if id_in_session.endswith(f"@{room}"):
-                return Place(room), id_in_session.removesuffix(f"@{room}")
-        return self.locate(home), id_in_session
+    async def origin(self, home: Place, id_in_session: str) -> tuple[Place, str]:
+        """Return where a message of the session of `home` is, and the platform's id for it."""
+        stored = await self._tables.origins.get(session_key(self._name, home), id_in_session)
+        room, message_id = stored or (home.room, id_in_session)
+        if room in self._sharing_messages(home.room):
+            return self.locate(home), message_id
+        return Place(room), message_id
 
     # Learning of moves. Each of these raises `Unavailable` if the platform cannot be asked.
 
@@ -228,6 +231,8 @@ class Rooms:
 
     async def check(self, room: str) -> None:
         """Find the earlier and the later ids of `room`. The platform is asked only once."""
+        if self._platform.names_predecessor and room not in self._predecessors:
+            self._asked_for_predecessor.discard(room)  # The bot may have joined it since.
         while (first := self.ids(room)[0]) not in self._asked_for_predecessor:
             await self._find_predecessor(first)
             self._asked_for_predecessor.add(first)

@@ -66,6 +66,8 @@ class Tables:
         self.cursors = Table(agent, f"{book}.cursors", str, None)
         self.sessions = Table(agent, f"{book}.sessions", KnownSession, MAX_ROWS)
         self.messages = Table(agent, f"{book}.messages", KnownMessage, MAX_ROWS)
+        # The room and the platform's id, for each message that has another id in its session.
+        self.origins = Table(agent, f"{book}.origins", tuple[str, str], MAX_ROWS)
         self.told = Table(agent, f"{book}.told", bool, MAX_ROWS)
         # These are read whole, so each value is a pair that begins with its key.
         self.successors = Table(agent, f"{book}.successors", tuple[str, str], None)

@@ -29,6 +29,19 @@ async def test_a_connector_moves_with_its_cursor_when_its_host_is_cut_off(databa
                 wire.mend()
 
 
+async def test_a_room_that_has_moved_is_known_to_the_next_host(database):
+    here, there = Paper(), Paper()
+    async with cluster_on(database, "one", "two") as cluster:
+        first, second = await cluster.start(), await cluster.start()
+        async with ChatConnector(here, users=["ann"]).open(first.agent):
+            await here.ask("hello", room="dm1")
+            await here.inbox.move_room("dm1", "dm2")
+        async with ChatConnector(there, users=["ann"]).open(second.agent):
+            await there.write("again", room="dm2")
+            await there.until(lambda: there.texts("dm2") == ["two"])
+            assert await second.agent.sessions() == ["paper:dm1:"]
+
+
 async def test_a_host_that_only_stands_by_refuses_a_bad_token_too(database):
     def refuse(method, room, text):
         raise StartupError("bad token")

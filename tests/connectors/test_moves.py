@@ -1,6 +1,7 @@
 """A room's id changes: on Telegram's and Slack's stand-ins, and in the part that all share."""
 
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import anyio
 import pytest
@@ -259,7 +260,7 @@ class Upgradable(Paper):
 
 async def test_each_id_has_its_own_profile_or_that_of_the_nearest_before_or_after(serving, toy):
     ids = ["dm1", "dm2", "dm3", "dm4", "dm5"]
-    paper = Upgradable(zip(ids, ids[1:], strict=False), zip(ids[1:], ids, strict=False))
+    paper = Upgradable(pairwise(ids), pairwise(reversed(ids)))
     async with serving(paper, {"dm2": "docs", "dm4": "web"}):
         for room in ids:
             await paper.ask(room, room=room)
@@ -289,6 +290,22 @@ async def test_a_reaction_goes_to_the_room_in_which_its_message_was_written(serv
         toy.go.set()
         await paper.until(lambda: Mark.DONE in paper.marks[before.id])
     assert (reacted_in[0], reacted_in.count("dm1")) == ("dm2", 1)
+
+
+async def test_a_run_that_goes_on_gets_a_thread_in_the_new_room_by_its_progress(serving, toy):
+    paper = Upgradable()
+    async with serving(paper, {}, progress_s=0.01):
+        await paper.ask("slow", room="old", addressed=True)
+        paper.predecessors["new"] = "old"
+        await paper.inbox.move_room("old", "new")
+        await paper.until(lambda: paper.texts("new"))
+        root = paper.sent[-1]
+        await eventually(lambda: paper.inbox.rooms.current(paper.sent[0].place).thread)
+        assert "Mode: followup" in await paper.ask("!status", room="new", thread=root.id)
+        toy.go.set()
+        await paper.until(lambda: "Re: slow" in paper.texts("new") and paper.edits)
+    assert {each.place for each in paper.sent[2:]} == {Place("new", root.id)}
+    assert {(each.place.room, each.id) for each in paper.edits} == {("new", root.id)}
 
 
 async def test_a_post_waits_while_its_room_cannot_be_looked_up(serving):

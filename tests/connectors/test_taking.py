@@ -115,6 +115,31 @@ async def test_only_its_sender_edits_or_deletes_a_waiting_message():
     assert toy.given == ["slow", "typo", "mine"]
 
 
+async def test_an_edit_is_checked_against_its_senders_role_of_today_and_names_who_did_it():
+    paper, roles = Paper(), {**ROLES, "guest": Role(commands=[])}
+    async with bot(paper, Toy(work=until_stopped), TEAM, roles=roles) as agent:
+        await paper.write("work")
+        edited, kept, deleted = [(await paper.write(text)).id for text in ("tpyo", "mine", "oops")]
+        await paper.give(Edit("dm", edited, "ann", "typo"))
+        paper.inbox.access.roles["ann"] = "guest"
+        await paper.give(Edit("dm", kept, "ann", "with the lead's permissions"))
+        await paper.give(Deletion("dm", deleted, "ann"))
+        receipts = [await agent.receipt("paper:dm:", id) for id in (edited, kept, deleted)]
+    assert [each.edited_by for each in receipts] == ["ann", None, None]
+    assert receipts[2].state is State.CANCELLED
+
+
+async def test_a_message_whose_id_someone_else_has_used_is_taken_once_and_gets_its_reactions():
+    paper, toy = Paper(), Toy()
+    async with bot(paper, toy) as agent:
+        await (await agent.submit("paper:dm:", "guessed", sender="eve", message_id="m1")).wait()
+        message = await paper.write("mine")
+        await paper.give(message)
+        await paper.until(lambda: Mark.DONE in paper.marks.get("m1", ()))
+        await paper.ask("last")
+    assert toy.given == ["guessed", "mine", "last"]
+
+
 async def test_a_room_gives_its_profile_which_chat_may_change_and_forget_does_not_lose():
     paper = Paper()
     profiles = {"web": Profile(), "docs": Profile()}

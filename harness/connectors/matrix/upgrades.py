@@ -75,8 +75,10 @@ async def _read_state(
     """Returns `None` if the room has no such state, or if its content has another shape."""
     try:
         content = await client.fetch(Api.room_get_state_event(NO_TOKEN, room, kind, key), Raw)
-    except Refused:
-        return None
+    except Refused as error:
+        if "M_NOT_FOUND" in str(error):
+            return None
+        raise
     return decode(content, shape)
 
 

@@ -122,7 +122,7 @@ class Person:
     async def invite(self, room, person):
         await self.call("POST", f"rooms/{room}/invite", {"user_id": person.id})
 
-    async def upgrade(self, room, *invited, version="11"):
+    async def upgrade(self, room, *invited, version="12"):
         """Returns the new room. The server invites nobody to it; a client may."""
         body = {"new_version": version}
         new = (await self.call("POST", f"rooms/{room}/upgrade", body))["replacement_room"]

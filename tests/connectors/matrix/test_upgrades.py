@@ -2,7 +2,6 @@
 
 import pytest
 
-from harness import Profile
 from harness.connectors import poster
 from protocol.backoff import Backoff
 from tests.connectors.matrix.synapse import bodies, thread_of
@@ -41,10 +40,8 @@ async def first_answer(w, room, text="hello"):
 
 
 @pytest.mark.parametrize("version", ["11", "12"])
-async def test_codex_goes_on_with_the_conversation_in_the_same_folder(w, tmp_path, version):
-    (folder := tmp_path / "handbook").mkdir()
-    profiles = {"docs": Profile(cwd=folder, sandbox="read-only")}
-    async with w.serving(rooms={w.dm: "docs"}, profiles=profiles) as watch:
+async def test_codex_goes_on_with_the_conversation_and_the_profile(w, version):
+    async with w.serving(rooms={w.dm: "docs"}, profiles=PROFILES) as watch:
         await first_answer(w, w.dm, "before")
         new = await w.ann.upgrade(w.dm, w.bot, version=version)
         assert await first_answer(w, new, "after") == "Re: after"
@@ -134,6 +131,17 @@ async def test_a_chain_whose_middle_is_closed_to_the_bot_does_not_get_the_defaul
         await w.ann.say(ids[3], "after")
         await w.ann.read(ids[3], w.bot, 2)
     assert toy.runs == [("after", f"matrix:{w.dm}:", "read-only")]
+
+
+async def test_the_config_names_a_new_room_that_the_bot_enters_after_leaving_the_old(w, toy):
+    async with serving(w, toy, w.dm):
+        await first_answer(w, w.dm, "first")
+    new = await w.ann.upgrade(w.dm)
+    await w.ann.call("POST", f"rooms/{w.dm}/kick", {"user_id": w.bot.id})
+    await w.ann.invite(new, w.bot)
+    async with serving(w, toy, new):
+        await first_answer(w, new, "after")
+    assert toy.runs == [(text, f"matrix:{w.dm}:", "read-only") for text in ("first", "after")]
 
 
 async def test_a_bot_that_is_kicked_from_the_new_room_stays_out(w, toy):
