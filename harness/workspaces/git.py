@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,14 +13,16 @@ from anyio.to_thread import run_sync
 
 from harness.errors import ConfigError
 from protocol.processes import marked
-from protocol.transports.stdio import current_spawner
+from protocol.transports.stdio import current_spawner, inherited_environment
 
 DEADLINE_S = 120.0
 MAX_OUTPUT_BYTES = 256 * 1024 * 1024
+EMAIL = "midturn@localhost"
 
 _EXIT_WAIT_S = 2.0
 _COMPLAINT_BYTES = 2000
 _MARK = "MIDTURN_GIT_MARK"
+_USERS_VARIABLES = ("GIT_CONFIG_", "GIT_SSH", "GIT_SSL_", "GIT_ASKPASS", "GIT_LFS_", "GIT_PROXY_")
 _SETTINGS = (
     *("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor="),
     # Many sessions move refs at once, and by default git gives up on a lock after a moment.
@@ -29,9 +31,9 @@ _SETTINGS = (
 )
 _IDENTITY = {
     "GIT_AUTHOR_NAME": "Midturn",
-    "GIT_AUTHOR_EMAIL": "midturn@localhost",
+    "GIT_AUTHOR_EMAIL": EMAIL,
     "GIT_COMMITTER_NAME": "Midturn",
-    "GIT_COMMITTER_EMAIL": "midturn@localhost",
+    "GIT_COMMITTER_EMAIL": EMAIL,
 }
 
 
@@ -53,8 +55,39 @@ def find_git() -> str:
 
 
 def users_settings() -> dict[str, str]:
-    """The variables that say where the user's git settings are."""
-    return {name: value for name, value in os.environ.items() if name.startswith("GIT_CONFIG_")}
+    """The variables that say where the user's git settings are, and how to reach a remote."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_USERS_VARIABLES)}
+
+
+def as_variables(settings: Mapping[str, str]) -> dict[str, str]:
+    """The environment that gives git these settings."""
+    variables = {"GIT_CONFIG_COUNT": str(len(settings))} if settings else {}
+    for number, (name, value) in enumerate(settings.items()):
+        variables |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
+
+
+def joined(records: Iterable[bytes]) -> bytes:
+    """The input of a command that is given `-z`."""
+    return b"".join(record + b"\0" for record in records)
+
+
+def split(output: bytes) -> list[bytes]:
+    """The records of a command that was given `-z`."""
+    return output.split(b"\0")[:-1]
+
+
+def readable(path: bytes) -> str:
+    return path.decode(errors="replace")
+
+
+def some_of(paths: Iterable[bytes]) -> str:
+    """The first few, for a message."""
+    names = sorted(paths)
+    text = ", ".join(repr(readable(name)) for name in names[:5])
+    if len(names) > 5:
+        text += f" and {len(names) - 5:,} more"
+    return text
 
 
 class Git:
@@ -65,6 +98,9 @@ class Git:
     """
 
     def __init__(self, root: Path) -> None:
+        self.root = root
+        self.repository_turn = anyio.Lock()
+        """Held while a session makes something in a repository that another could make too."""
         # Taken now, since a call may come from a task of the user's.
         self._spawner = current_spawner.get()
         self._mark = str(root)
@@ -80,11 +116,12 @@ class Git:
         variables: Mapping[str, str],
         stdin: bytes = b"",
         max_bytes: int = MAX_OUTPUT_BYTES,
+        ok: Container[int] = (0,),
     ) -> bytes:
         """Its output. No `GIT_` variable is inherited, since one could name the user's index."""
         await self._end_leftovers()
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
-        environment |= {**_IDENTITY, "LC_ALL": "C", **variables}
+        environment = {k: v for k, v in inherited_environment().items() if not k.startswith("GIT_")}
+        environment |= {**_IDENTITY, "LC_ALL": "C", "GIT_TERMINAL_PROMPT": "0", **variables}
         if not self._spawner.is_watched:
             environment[_MARK] = self._mark
         command = [find_git(), *_SETTINGS, *arguments]
@@ -112,7 +149,7 @@ class Git:
             raise WorktreeError(f"git {arguments[0]} did not finish in {DEADLINE_S:g} s")
         if len(output) > max_bytes:
             raise TooMuchOutput(arguments[0], bytes(output[:max_bytes]))
-        if process.returncode != 0:
+        if process.returncode not in ok:
             said = " ".join(complaint.decode(errors="replace").split())
             raise WorktreeError(f"git {arguments[0]} failed: {said or process.returncode}")
         return bytes(output)

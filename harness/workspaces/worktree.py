@@ -1,55 +1,147 @@
-"""One session's worktree. A checkpoint is a commit on its branch, which only ever moves forward."""
+"""One session's worktree: its branch, and the calls that a session makes on it.
 
+Three commits describe it. The *tip* is its branch's commit, which Midturn only moves forward.
+*Files* is the commit that the worktree's files were last saved as or written from. The *target*
+is the base branch's commit.
+
+Every change follows one order: save the files, move the tip, and let the files follow the tip. So
+an undo, a sync and a commit that a person puts on the branch all reach the files in the same way,
+and a crash between two steps leaves only the last one to do.
+
+Nothing is measured from a remembered starting point. The diff is the result of merging the tip
+into the target, which is what taking the work does, and an undo is a merge too.
+"""
+
+import itertools
 import os
-import shutil
-import stat
-from collections.abc import AsyncIterator, Iterable, Iterator
+import re
+import time
+import unicodedata
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
+from msgspec import Struct
 
-from harness.workspaces import staging
-from harness.workspaces.git import TooMuchOutput, WorktreeError
-from harness.workspaces.private_git import PrivateGit
-from harness.workspaces.repository import Repository
+from harness.workspaces import filters, staging
+from harness.workspaces.git import WorktreeError, as_variables, readable, some_of
+from harness.workspaces.history import UNDO_SUBJECT, FileChange, History, Take
+from harness.workspaces.repository import BaseBranch, Checkout, Repository, point_to
+from harness.workspaces.staging import LeftOut
+from harness.workspaces.state import EndedRun, State, StateFile
+from harness.workspaces.working_copy import (
+    WorkingCopy,
+    WorktreeNotice,
+    delete_folder,
+    last_used,
+    mark_used,
+)
 
-MAX_DIFF_BYTES = 8 * 1024 * 1024
+SetUp = Callable[[Path], Awaitable[None]]
 
-_COMPARE = ("diff-tree", "-r", "--ignore-submodules=none")
-
-
-def branch_ref(name: str) -> str:
-    return f"refs/heads/midturn/{name}"
-
-
-def base_ref(name: str) -> str:
-    """It marks where the branch began, for as long as a session has that branch."""
-    return f"refs/midturn/{name}/base"
+_BETWEEN_RUNS = "Save changes made between runs"
+_SUBJECT_CHARS = 72
+_MAX_RUNS = 50
+_MAX_PUBLISHED = 10
+_QUICK_FETCH_S = 10.0
+_KEY_FOLDERS = ("git-crypt", "crypt")
 
 
-def files_in(home: Path) -> Path:
-    return home / "files"
+class Changes(Struct, frozen=True):
+    """What taking the session's work would change in the base branch."""
+
+    patch: bytes
+    files: tuple[FileChange, ...]
+    conflicts: tuple[str, ...]
+    """Files that would conflict with the base branch, or that still hold a conflict."""
 
 
-def private_git(home: Path, repository: Repository) -> PrivateGit:
-    return PrivateGit(home / "git", files_in(home), repository.git_dir, repository.git)
+class Behind(Struct, frozen=True):
+    base: str
+    commits: int
+
+
+class Synced(Struct, frozen=True):
+    base: str
+    commits: int
+    files: tuple[str, ...]
+    conflicts: tuple[str, ...]
+
+
+class UndoPlan(Struct, frozen=True):
+    """`restore(commit, newest)` carries it out."""
+
+    commit: str
+    newest: str
+    files: tuple[str, ...]
+
+
+class Published(Struct, frozen=True):
+    commit: str
+    branch: str
+    base: str
+    is_new: bool
+    files: tuple[FileChange, ...]
+
+
+@dataclass
+class _Position:
+    tip: str
+    files: str
+    target: BaseBranch
+    base: str
+    """The newest commit that the tip and the target share."""
+
+
+def own_ref(name: str, kind: str = "") -> str:
+    """The one of kind `base` marks where the branch began, for as long as a session has it."""
+    return f"refs/midturn/{name}/{kind}"
 
 
 class Worktree:
-    """Its calls take turns. Each first brings back whatever somebody has deleted by hand."""
+    """Its calls take turns. Each first brings back whatever somebody has deleted by hand.
+
+    `quiet` says that nothing of the agent's can be writing. Only then are files written, since a
+    command could swap a folder for a link while git writes there, outside any sandbox. `sync`,
+    `plan_undo` and `restore` are for such a time only.
+    """
 
     def __init__(
-        self, home: Path, name: str, repository: Repository, subfolder: Path, turn: anyio.Lock
+        self,
+        home: Path,
+        name: str,
+        branch: str,
+        checkout: Checkout,
+        repository: Repository,
+        turn: anyio.Lock,
+        setup: SetUp | None = None,
     ) -> None:
-        self._private = private_git(home, repository)
-        self.path = self._private.files
-        self.cwd = self.path / subfolder
-        self.branch = f"midturn/{name}"
+        self._stored = StateFile(home)
+        self._copy = WorkingCopy(home, name, checkout, repository, self._stored)
+        self._private = self._copy.private
+        self._history: History = self._copy.history
+        self.path = self._copy.path
+        self.cwd = self.path / checkout.subfolder
+        self.branch = branch
+        self._ref = f"refs/heads/{branch}"
+        self._files_ref = own_ref(name, "files")
         self._home = home
         self._name = name
+        self._checkout = checkout
         self._repository = repository
         self._turn = turn
+        self._setup = setup
+
+    @property
+    def _state(self) -> State:
+        return self._stored.now
+
+    def take_notices(self) -> list[WorktreeNotice]:
+        notices, self._copy.notices = self._copy.notices, []
+        return notices
 
     def prepare_cwd(self) -> None:
         """A sandbox lets the agent write wherever its folder leads, so that must be no link."""
@@ -58,167 +150,712 @@ class Worktree:
         with self._explained():
             self.cwd.mkdir(parents=True, exist_ok=True)
 
-    async def base(self) -> str:
-        """The commit at which its branch began."""
-        ref = base_ref(self._name)
-        found = await self._repository.refs(ref)
-        if ref not in found:
-            raise WorktreeError(f"the ref {ref}, which marks where {self.branch} began, is gone")
-        return found[ref]
+    # What a sandbox needs to know. These are valid once a run has begun.
+
+    def git_folders(self) -> list[Path]:
+        """What `git status`, `diff` and `log` read outside the worktree."""
+        folders = [self._repository.git_dir, *self._copy.submodules.git_folders()]
+        stores = [folder / "objects" for folder in folders]
+        for store in stores:
+            with suppress(OSError):
+                for line in os.fsdecode((store / "info/alternates").read_bytes()).splitlines():
+                    alternate = (store / line).resolve()
+                    if line and not line.startswith("#") and alternate not in stores:
+                        stores.append(alternate)
+                        folders.append(alternate)
+        return folders
+
+    def key_folders(self) -> list[Path]:
+        """Where git-crypt and transcrypt keep keys, in the repository and its submodules."""
+        git_dirs = [self._repository.git_dir, *self._copy.submodules.git_folders()]
+        git_dirs += self._repository.git_dir.glob("worktrees/*")
+        git_dirs += self._repository.git_dir.glob("modules/*")
+        found = (git_dir / name for git_dir in git_dirs for name in _KEY_FOLDERS)
+        return sorted({folder.resolve() for folder in found if folder.is_dir()})
+
+    def included_paths(self) -> list[Path]:
+        """What `.worktreeinclude` has brought."""
+        return [self.path / os.fsdecode(path) for path in self._state.included]
+
+    def git_variables(self) -> dict[str, str]:
+        """With these, `git log -p` shows an encrypted file as it is stored, and needs no key."""
+        names = (re.fullmatch(r"diff\.(.+)\.textconv", name) for name in self._repository.settings)
+        return as_variables(
+            {name[0]: "cat" for name in names if name and filters.encrypts(name[1])}
+        )
+
+    # Runs
+
+    async def begin_run(self, *, quiet: bool) -> str:
+        """Save what people have changed, and return the commit that holds the files."""
+        async with self._in_order(quiet=quiet, with_files=True) as at:
+            await self._save(at, _BETWEEN_RUNS, quiet=quiet, note_ignored=True)
+            await self._copy.begin_busy()
+            return at.files
+
+    async def end_run(self, title: str, *, quiet: bool) -> str:
+        """Save the run's changes, and return the commit that holds the files as it left them."""
+        async with self._in_order(quiet=quiet, with_files=True) as at:
+            period, base = self._copy.end_busy(), at.base
+            is_merging = bool(self._merge_heads())
+            after = await self._save(at, _subject(title) or "Save a run's changes", quiet=quiet)
+            if is_merging or after != at.tip:
+                base = await self._base_of(after, at.target) or base
+            runs = self._state.runs
+            if all(run.after != after for run in runs):
+                self._state.runs = [*runs, EndedRun(after, base, period)][-_MAX_RUNS:]
+            return after
+
+    async def last_checkpoint(self) -> str:
+        async with self._in_order(quiet=False, with_files=True) as at:
+            return at.files
+
+    async def checkpoint(self, message: str = "Save the worktree") -> str:
+        """Save the files on the branch, and return its commit. It never starts the setup."""
+        async with self._in_order(quiet=False, with_files=self._setup is None) as at:
+            await self._save(at, message, quiet=False)
+            return at.tip
+
+    async def changed_files(self, since: str, until: str | None = None) -> list[str]:
+        """Whole paths, up to the checkpoint `until` or to now. A rename gives both names.
+
+        What a run has merged in from the base branch is left out.
+        """
+        if since == until:
+            return []
+        async with self._in_order(quiet=False) as at:
+            until = until or await self._commit_files(at, "-")
+            start, _ = await self._start_of_run(at, since, until)
+            return self._whole(await self._history.paths(start, until))
 
     async def commit_of(self, name: str) -> str:
         """Raises if the repository has lost it."""
         return await self._repository.commit_of(name)
 
-    async def last_checkpoint(self) -> str:
-        async with self._in_order() as tip:
-            return tip
+    # The base branch
 
-    async def checkpoint(self, message: str = "Save the worktree") -> str:
-        """Save the files on the branch, if they have changed, and return its commit."""
-        async with self._in_order() as tip:
-            return await self._save(tip, message)
+    async def base(self) -> str:
+        """The base branch's commit on which the work sits."""
+        async with self._in_order(quiet=False) as at:
+            return at.base
 
-    async def changed_files(self, since: str, until: str | None = None) -> list[str]:
-        """Whole paths, up to the checkpoint `until` or to now. A rename gives both names."""
-        if since == until:
-            return []
-        until = until or await self._files_now()
-        paths = (os.fsencode(self.path) + b"/" + name for name in await self._differ(since, until))
-        return [path.decode(errors="replace") for path in paths]
+    async def changes(self, *, quiet: bool) -> Changes:
+        """When `quiet`, the files are saved first, so that the branch holds just what is shown."""
+        async with self._in_order(quiet=quiet) as at:
+            if quiet:
+                await self._save(at, _BETWEEN_RUNS, quiet=True, recheck_ignored=True)
+                tip = at.tip
+            else:
+                tip = await self._unsaved_tip(at)
+            since, until, conflicts = await self._taking(tip, at)
+            conflicts = sorted({*conflicts, *await self._unresolved(tip, at)})
+            patch = await self._history.patch(since, until)
+            return Changes(patch, await self._history.counts(since, until), _texts(conflicts))
 
     async def diff(self, since: str) -> str:
-        """A patch from that checkpoint to the files as they are now."""
-        arguments = *_COMPARE, "--patch", "--find-renames", since, await self._files_now(), "--"
-        try:
-            patch = await self._private.run(*arguments, max_bytes=MAX_DIFF_BYTES)
-        except TooMuchOutput as error:
-            note = f"\n[cut at {MAX_DIFF_BYTES:,} bytes]\n"
-            patch = error.beginning + note.encode()
-        return patch.decode(errors="replace")
+        return readable((await self.changes(quiet=False)).patch)
 
-    async def restore(self, checkpoint: str, newest: str | None = None) -> str:
-        """Put the files back, in a new commit. Returns the ref that keeps them as they were.
+    async def conflicts(self) -> tuple[str, ...]:
+        """The files in which a conflict has yet to be resolved."""
+        async with self._in_order(quiet=False) as at:
+            if not await self._unresolved(at.tip, at):
+                return ()
+            return _texts(await self._unresolved(await self._unsaved_tip(at), at))
 
-        `newest` is the checkpoint to keep, if an earlier try may have left the files half done.
+    async def behind(self, *, fetch: bool = False) -> Behind:
+        """It does not wait for other calls. A remote that does not answer is passed over."""
+        state = StateFile(self._home).load()
+        tip = (await self._repository.refs(self._ref)).get(self._ref)
+        target = await self._target(state, tip)
+        if fetch:
+            with anyio.move_on_after(_QUICK_FETCH_S), suppress(WorktreeError):
+                await self._repository.fetch_upstream(target)
+            target = await self._target(state, tip)
+        commits = await self._repository.count(target.commit, lacking_in=tip or target.commit)
+        return Behind(target.name, commits)
+
+    async def sync(self) -> Synced:
+        """Merge the base branch in. A conflict is committed as it shows in the files."""
+        repository, history = self._repository, self._history
+        await repository.fetch_upstream(await self._target(StateFile(self._home).load(), None))
+        async with self._in_order(quiet=True, with_files=True) as at:
+            mark_used(self._home)
+            name, target = at.target.name, at.target.commit
+            commits = await repository.count(target, lacking_in=at.tip)
+            before = await self._save(at, _BETWEEN_RUNS, quiet=True, note_ignored=True)
+            if not await repository.contains(at.tip, target):
+                await self._refuse_unresolved(at)
+                merged = target
+                if not await repository.contains(target, at.tip):
+                    if take := await self._find_take(at):
+                        merge = await history.merge_after(take, at.tip, target)
+                    else:
+                        merge = await history.merge(at.tip, target)
+                    tree = await history.with_conflicts_shown(merge, at.tip, target)
+                    merged = await self._private.commit(tree, [at.tip, target], f"Merge {name}")
+                await self._advance(at, merged)
+            files = _texts(await history.paths(before, at.tip))
+            return Synced(name, commits, files, _texts(await self._unresolved(at.tip, at)))
+
+    # Undo
+
+    async def plan_undo(self, before: str, after: str | None, title: str) -> UndoPlan:
+        """Work out how to take back the run between two checkpoints, or raise why not."""
+        async with self._in_order(quiet=True, with_files=True) as at:
+            mark_used(self._home)
+            before = await self.commit_of(before)
+            await self._save(at, _BETWEEN_RUNS, quiet=True, note_ignored=True)
+            after = await self.commit_of(after) if after else await self._last_run(before, at.tip)
+            start, mixed = await self._start_of_run(at, before, after)
+            if mixed:
+                raise WorktreeError(
+                    f"the run merged {at.target.name} and resolved a conflict in {some_of(mixed)}, "
+                    "so its own changes cannot be told from the merge"
+                )
+            merge = await self._history.apply(after, start, onto=at.tip)
+            if merge.conflicts:
+                raise WorktreeError(
+                    f"{some_of(merge.conflicts)} changed again after the run, in the same place, "
+                    "and taking the run back would lose that change"
+                )
+            paths = await self._history.paths(at.tip, merge.tree)
+            commit = at.tip
+            if paths:
+                subject = _subject(f"{UNDO_SUBJECT}: {title}")
+                commit = await self._private.commit(merge.tree, [at.tip], subject)
+                await self._refuse_to_overwrite(at.files, commit)
+                periods = [run.period for run in self._state.runs if run.after == after]
+                self._state.undone = {commit: periods[0]} if periods else {}
+            return UndoPlan(commit, at.tip, tuple(self._whole(paths)))
+
+    async def restore(self, commit: str, newest: str | None = None) -> str:
+        """Give the files that differ between `newest` and `commit` their contents in `commit`.
+
+        Returns the ref that keeps them as they were. A second call finishes one that was cut short.
         """
-        private = self._private
-        async with self._in_order() as tip:
-            checkpoint = await self.commit_of(checkpoint)
-            tree = await private.name("rev-parse", f"{checkpoint}^{{tree}}")
-            tip = await self._save(tip, "Save the worktree before an undo")
-            newest = newest or tip
-            kept = f"refs/midturn/{self._name}/before-undo-{newest[:8]}"
-            if not await self._repository.refs(kept):
-                await self._repository.move(kept, newest)
-            await open_way_to(self.path, await self._differ(checkpoint, tip))
-            await private.check_out(checkpoint)
-            # These were hidden by an ignore rule that is now undone, so they too came later.
-            uncovered = await staging.stage(private)
-            if uncovered:
-                await private.load(newest)
-                private.holds(None)
-                await staging.add(private, uncovered)
-                whole = await private.name("write-tree")
-                commit = await private.commit(whole, newest, "Keep ignored files before an undo")
-                await self._repository.move(kept, commit)
-                await open_way_to(self.path, uncovered)
-                await private.check_out(checkpoint)
-            await self._advance(tip, tree, f"Undo, back to {checkpoint[:8]}")
+        repository, history = self._repository, self._history
+        async with self._in_order(quiet=True, with_files=True) as at:
+            commit = await self.commit_of(commit)
+            await self._save(at, _BETWEEN_RUNS, quiet=True, note_ignored=True)
+            if newest is None:
+                newest, commit = at.tip, await self._on_base(commit, at)
+            kept = own_ref(self._name, f"before-undo-{newest[:8]}")
+            if not await repository.refs(kept):
+                await repository.move({kept: newest})
+            left_out = set(self._copy.left_out)
+            is_planned = await repository.contains(commit, newest)
+            if is_planned and at.tip == newest:
+                await self._advance(at, commit)
+            elif not (is_planned and await repository.contains(at.tip, commit)):
+                entries = [entry.for_index() for entry in await history.entries(newest, commit)]
+                tree = await history.edited(at.tip, entries)
+                if tree != await self._private.tree_of(at.tip):
+                    subject = f"{UNDO_SUBJECT}, back to {commit[:8]}"
+                    await self._advance(at, await self._private.commit(tree, [at.tip], subject))
+            await self._take_back_uncovered(commit, kept, left_out)
+            await self._copy.report_left_out(again=True)
             return kept
+
+    async def _take_back_uncovered(self, commit: str, kept: str, known: set[bytes]) -> None:
+        """Delete the files that the undone run both wrote and ignored. `kept` gets them."""
+        copy, period = self._copy, self._state.undone.get(commit)
+        uncovered = {path for path, why in copy.left_out.items() if why is LeftOut.WAS_IGNORED}
+        paths = await copy.written_in(period, uncovered - known) if period else []
+        if paths:
+            newest = await self.commit_of(kept)
+            await self._repository.move({kept: await copy.commit_with(newest, paths, "Keep files")})
+            await copy.delete(paths)
+            for path in paths:
+                del copy.left_out[path]
+
+    async def _start_of_run(
+        self, at: _Position, before: str, after: str
+    ) -> tuple[str, list[bytes]]:
+        """`before`, with what the run merged in from the base branch, and the conflicts of that."""
+        base = next((run.base for run in self._state.runs if run.after == after), None)
+        base = base or await self._base_of(after, at.target)
+        if base is None or await self._repository.contains(before, base):
+            return before, []
+        if base == after and not any(run.after == after for run in self._state.runs):
+            return before, []  # The base branch has since merged this very run.
+        merge = await self._history.merge(before, base)
+        return merge.tree, list(merge.conflicts)
+
+    async def _last_run(self, before: str, tip: str) -> str:
+        """The end of a run that has no record of it: all but what people changed last."""
+        arguments = (
+            "--first-parent",
+            "--no-commit-header",
+            "--format=%H %s",
+            tip,
+            f"^{before}",
+            "--",
+        )
+        for line in (await self._repository.run("rev-list", *arguments)).split("\n")[:-1]:
+            commit, _, subject = line.partition(" ")
+            if subject != _BETWEEN_RUNS and not subject.startswith("Merge "):
+                return commit
+        return before
+
+    async def _on_base(self, commit: str, at: _Position) -> str:
+        """Going back to an older commit must not take the base branch's changes out."""
+        if await self._repository.contains(commit, at.base):
+            return commit
+        merge = await self._history.merge(commit, at.base)
+        if merge.conflicts:
+            raise WorktreeError(f"{some_of(merge.conflicts)} would conflict with {at.target.name}")
+        return await self._private.commit(merge.tree, [commit, at.base], "-")
+
+    # Publishing
+
+    async def publish(
+        self, title: str, *, requested_by: Sequence[str] = (), quiet: bool = True
+    ) -> Published:
+        """Put the work in one commit, on a branch that is named after the first title.
+
+        With nothing new it returns the last one again.
+        """
+        repository, published_ref = self._repository, own_ref(self._name, "published")
+        if not title.strip():
+            raise WorktreeError("a commit needs a title")
+        async with self._in_order(quiet=quiet) as at:
+            mark_used(self._home)
+            state = self._state
+            await self._save(at, _BETWEEN_RUNS, quiet=quiet, recheck_ignored=True)
+            await self._refuse_unresolved(at)
+            since, until, _ = await self._taking(at.tip, at)
+            files = await self._history.counts(since, until)
+            await self._refuse_clear_text(at, await self._history.paths(since, until))
+            last = (await repository.refs(published_ref)).get(published_ref)
+            if not files and (
+                last is None or await self._history.has_all_of(at.target.commit, last)
+            ):
+                raise WorktreeError(f"there is no change that {at.target.name} lacks")
+            commit = await self._commit_to_publish(at, last, _message(title, requested_by))
+            async with repository.git.repository_turn:
+                branch = state.published_branch = await self._readable_branch(title, last, commit)
+                if at.tip not in state.published_from:
+                    state.published_from = [*state.published_from, at.tip][-_MAX_PUBLISHED:]
+                self._stored.store()
+                await repository.move({published_ref: commit, f"refs/heads/{branch}": commit})
+            await self._warn_of_unpushed(at)
+            return Published(commit, branch, at.target.name, commit != last, files)
+
+    async def _commit_to_publish(self, at: _Position, last: str | None, message: str) -> str:
+        repository, target = self._repository, at.target.commit
+        bases = await repository.merge_bases(at.tip, target)
+        parents = [last] if last else []
+        for base in bases or [at.base]:
+            if last is None or not await repository.contains(last, base):
+                parents.append(base)
+        tree = await self._private.tree_of(at.tip)
+        if last and parents == [last] and tree == await self._private.tree_of(last):
+            commit = last
+        else:
+            commit = await self._private.commit(tree, parents, message, self._users_identity())
+        if await repository.merge_bases(commit, target) != bases:
+            # Merging this would start elsewhere than the diff does, and could change other files.
+            shown = await self._history.merge(target, at.tip)
+            if shown.conflicts or shown != await self._history.merge(target, commit):
+                raise WorktreeError(
+                    f"{at.target.name} has moved since the last publish; sync first"
+                )
+        return commit
+
+    async def _readable_branch(self, title: str, last: str | None, commit: str) -> str:
+        """The last one, unless a person has checked it out or moved it."""
+        repository, branch = self._repository, self._state.published_branch
+        if branch:
+            ref = f"refs/heads/{branch}"
+            found = (await repository.refs(ref)).get(ref)
+            if found == commit:
+                return branch
+            if found in (None, last) and not await repository.checked_out_in(ref):
+                return branch
+        words = re.findall(r"[^\W_]+", unicodedata.normalize("NFC", title[:200]).lower())
+        stem = await repository.branch_prefix() + ("-".join(words)[:48].strip("-") or "change")
+        taken = await repository.refs(f"refs/heads/{stem}*", f"refs/remotes/*/{stem}*")
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return next(name for name in names if not any(ref.endswith(f"/{name}") for ref in taken))
+
+    def _users_identity(self) -> dict[str, str]:
+        name, email = map(self._repository.settings.get, ("user.name", "user.email"))
+        if not (name and email):
+            return {}
+        return {
+            "GIT_AUTHOR_NAME": name,
+            "GIT_AUTHOR_EMAIL": email,
+            "GIT_COMMITTER_NAME": name,
+            "GIT_COMMITTER_EMAIL": email,
+        }
+
+    async def _refuse_clear_text(self, at: _Position, paths: list[bytes]) -> None:
+        """The base branch may have begun to encrypt a file after the session saved it."""
+        if self._private.filters - {filters.LFS}:
+            paths = list(
+                set(await self._history.paths(at.base, at.tip, "--diff-filter=d")) & {*paths}
+            )
+            named = await self._private.filters_of(paths, at.tip)
+            if bare := await staging.unprotected(self._private, paths, named, at.target.commit):
+                raise WorktreeError(
+                    f"{some_of(bare)} would miss the filter that {at.target.name} names; sync first"
+                )
+
+    async def _warn_of_unpushed(self, at: _Position) -> None:
+        upstream = at.target.upstream
+        if upstream and await self._repository.has(upstream):
+            count = await self._repository.count(at.base, lacking_in=upstream)
+            if count:
+                self._copy.notify(
+                    "worktree_base_not_pushed",
+                    f"The checkout's {at.target.name} is not fully pushed. A push of this branch "
+                    f"takes {count} of its commits along, which the diff does not show.",
+                )
+
+    async def _refuse_unresolved(self, at: _Position) -> None:
+        if paths := await self._unresolved(at.tip, at):
+            raise WorktreeError(f"the conflict in {some_of(paths)} must be resolved first")
+
+    async def _unresolved(self, tip: str, at: _Position) -> list[bytes]:
+        if tip == at.base:
+            return []
+        await self._repository.fetch_missing(at.base, tip)
+        return await self._history.unresolved(at.base, tip, by_hand=self._state.has_merge_by_hand)
+
+    async def _taking(self, tip: str, at: _Position) -> tuple[str, str, list[bytes]]:
+        """The target before and after a merge of `tip`. If that conflicts: the work on its base."""
+        merge = await self._history.merge(at.target.commit, tip)
+        await self._repository.fetch_missing(at.target.commit, tip)
+        if merge.conflicts:
+            return at.base, tip, list(merge.conflicts)
+        return at.target.commit, merge.tree, []
+
+    # Forks and removal
+
+    async def hand_over(self) -> tuple[str, State]:
+        """What a fork begins with: the base commit, and the state."""
+        async with self._in_order(quiet=False) as at:
+            return at.base, State(base_branch=self._state.base_branch, runs=self._state.runs)
 
     async def remove(self) -> None:
         """Save, and delete all but the branch. Raises, and deletes nothing, if work would be lost.
 
         Ignored files do not count as work.
         """
-        if self.path.exists():
-            async with self._in_order() as tip:
-                await self._save(tip, "Save the worktree before its removal")
-                unsaved = await staging.unsaved(self._private)
-                if unsaved:
-                    names = ", ".join(map(repr, unsaved[:5]))
-                    raise WorktreeError(f"{self.path} is kept, as no commit can hold {names}")
-                # At once, or a crash would leave what looks like a deletion of half the files.
-                await delete_folder(self._home / "removed")
-                self.path.rename(self._home / "removed")
         async with self._turn:
             with self._explained():
+                self._stored.load()
+                if self._copy.exists():
+                    at = await self._put_in_order(quiet=True, with_files=False)
+                    await self._save(at, "Save the worktree before its removal", quiet=False)
+                    if unsaved := await self._unsaved():
+                        names = some_of(unsaved)
+                        raise WorktreeError(f"{self.path} is kept, as no commit can hold {names}")
+                await self._set_files_aside()
                 if self._repository.git_dir.exists():
                     self._repository.unlist_worktree(self._name)
-                    await self._repository.delete_refs(f"refs/midturn/{self._name}/")
+                    await self._repository.delete(await self._repository.refs(own_ref(self._name)))
                 await delete_folder(self._home)
 
-    async def _differ(self, since: str, until: str) -> list[bytes]:
-        names = await self._private.run(*_COMPARE, "--name-only", "-z", since, until, "--")
-        return names.split(b"\0")[:-1]
-
-    async def _files_now(self) -> str:
-        async with self._in_order() as tip:
-            if await staging.stage(self._private):
-                return await self._private.name("write-tree")
-            return tip
-
-    async def _save(self, tip: str, message: str) -> str:
-        await staging.stage(self._private)
-        if self._private.held() == tip:
-            return tip
-        return await self._advance(tip, await self._private.name("write-tree"), message)
-
-    async def _advance(self, tip: str, tree: str, message: str) -> str:
-        """Commit the tree that the index holds."""
-        commit = tip
-        if tree != await self._private.name("rev-parse", f"{tip}^{{tree}}"):
-            commit = await self._private.commit(tree, tip, message)
-            await self._repository.move(branch_ref(self._name), commit, expected=tip)
-        self._share_index()
-        self._private.holds(commit)
-        return commit
-
-    def _share_index(self) -> None:
-        """So that `git status` in the worktree agrees with the branch."""
-        self._private.copy_index(self._repository.entry(self._name))
-
-    @asynccontextmanager
-    async def _in_order(self) -> AsyncIterator[str]:
-        """Gives the branch's commit, with the index holding it and the files in place."""
+    async def remove_if_idle(self, idle_s: float) -> bool:
+        """Delete it with its branch, if it is unused and nothing would be lost."""
+        repository = self._repository
         async with self._turn:
             with self._explained():
-                yield await self._put_in_order()
+                if not self._home.exists() or time.time() - last_used(self._home) < idle_s:
+                    return False
+                mark_used(self._home)  # One that is kept is not looked at again so soon.
+                self._stored.load()
+                at = await self._put_in_order(quiet=True, with_files=False)
+                await self._save(at, _BETWEEN_RUNS, quiet=True, note_ignored=True)
+                self._stored.store()
+                if not await self._history.has_all_of(at.target.commit, at.tip):
+                    return False
+                if self._copy.exists() and (
+                    await self._unsaved() or await self._copy.has_a_persons_file()
+                ):
+                    return False
+                await self._set_files_aside()
+                repository.unlist_worktree(self._name)
+                # What an undo has replaced must stay within reach.
+                undos = own_ref(self._name, "before-undo-*")
+                kept = await repository.refs(f"--no-merged={at.target.commit}", undos)
+                refs = await repository.refs(own_ref(self._name))
+                refs = {ref: commit for ref, commit in refs.items() if ref not in kept}
+                await repository.delete({**refs, self._ref: at.tip})
+                (self._home / "about").unlink()
+                for name in ("removed", "git", "modules"):
+                    await delete_folder(self._home / name)
+                if (self._home / "id").exists():  # Other hosts take a missing home for a lost one.
+                    (self._home / "state").unlink()
+                else:
+                    await delete_folder(self._home)
+                return True
 
-    async def _put_in_order(self) -> str:
-        private, repository, name = self._private, self._repository, self._name
+    async def _unsaved(self) -> list[bytes]:
+        left_out = [p for p, why in self._copy.left_out.items() if why is not LeftOut.WAS_IGNORED]
+        return list({*left_out, *await staging.unsaved(self._private, self._state)})
+
+    async def _set_files_aside(self) -> None:
+        """At once, or a crash would leave what looks like a deletion of half the files."""
+        if self.path.exists():
+            await delete_folder(self._home / "removed")
+            self.path.rename(self._home / "removed")
+
+    # Saving the files, moving the tip, and letting the files follow
+
+    async def _save(
+        self,
+        at: _Position,
+        message: str,
+        *,
+        quiet: bool,
+        note_ignored: bool = False,
+        recheck_ignored: bool = False,
+    ) -> str:
+        """Returns the commit of the files as they were found. The tip may have more than that."""
+        saved = await self._commit_files(at, message, note_ignored, recheck_ignored)
+        tip = await self._with_files(at, saved)
+        tip, is_taken = await self._with_take(at, tip)
+        if (tip, saved) != (at.tip, at.files):
+            await self._move(at, tip, saved)
+        if is_taken is not False:
+            self._state.looked_at = at.target.commit
+        if is_taken:
+            text = f"{at.target.name} has taken this session's work, which goes on from there."
+            self._copy.notify("worktree_work_taken", text)
+        if self._copy.exists():
+            self._state.attributes_changed = False
+            await self._copy.report_left_out()
+            if quiet and at.files != at.tip:
+                await self._follow_if_safe(at)
+        return saved
+
+    async def _unsaved_tip(self, at: _Position) -> str:
+        """What `_save` would make the tip."""
+        tip = await self._with_files(at, await self._commit_files(at, "-", recheck_ignored=True))
+        return (await self._with_take(at, tip))[0]
+
+    async def _commit_files(
+        self, at: _Position, message: str, note_ignored: bool = False, recheck_ignored: bool = False
+    ) -> str:
+        if not self._copy.exists():
+            return at.files
+        tree = await self._copy.stage(
+            at.files,
+            at.base,
+            at.target.commit,
+            note_ignored=note_ignored,
+            recheck_ignored=recheck_ignored,
+        )
+        parents = [at.files, *self._merge_heads()]
+        if tree is None and len(parents) == 1:
+            return at.files
+        return await self._private.commit(tree or f"{at.files}^{{tree}}", parents, message)
+
+    def _merge_heads(self) -> list[str]:
+        """Somebody's `git merge` in the worktree has stopped at a conflict. A save concludes it."""
+        with suppress(FileNotFoundError):
+            return (self._repository.entry(self._name) / "MERGE_HEAD").read_text().split()
+        return []
+
+    async def _with_files(self, at: _Position, saved: str) -> str:
+        """The tip with the saved changes. Somebody may have moved the branch from elsewhere."""
+        if saved == at.files:
+            return at.tip
+        if at.tip == at.files:
+            return saved
+        merge = await self._history.apply(at.files, at.tip, onto=saved)
+        tree = await self._history.with_conflicts_shown(merge, saved, at.tip)
+        parents = [at.tip]
+        if await self._repository.contains(at.tip, at.files):  # Or else it has been rewritten.
+            parents.append(saved)
+        return await self._private.commit(tree, parents, "Merge the worktree's changes")
+
+    async def _find_take(self, at: _Position) -> Take | None:
+        state, target = self._state, at.target.commit
+        if target in (at.base, state.looked_at):
+            return None
+        return await self._history.find_take(
+            at.tip, target, looked_at=state.looked_at, published=state.published_from
+        )
+
+    async def _with_take(self, at: _Position, tip: str) -> tuple[str, bool | None]:
+        """Merge in the commit that took the work, or the next take would conflict with it.
+
+        Also returns whether that worked, or `None` if there is none. A conflict waits for a sync.
+        """
+        take = await self._find_take(at)
+        if take is None:
+            return tip, None
+        merge = await self._history.merge_after(take, tip, take.arrival)
+        if merge.conflicts:
+            return tip, False
+        subject = f"Merge {at.target.name}, which has taken the work"
+        return await self._private.commit(merge.tree, [tip, take.arrival], subject), True
+
+    async def _move(self, at: _Position, tip: str, files: str) -> None:
+        refs = {self._ref: tip, self._files_ref: files}
+        await self._repository.move(refs, expected={self._ref: at.tip})
+        is_merged = self._merge_heads()
+        if is_merged:
+            self._state.has_merge_by_hand = True
+            for name in ("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE"):
+                (self._repository.entry(self._name) / name).unlink(missing_ok=True)
+        if files != at.files:
+            await self._copy.share_index()
+            self._private.holds(files)
+        if is_merged or tip != files or files == at.files:
+            at.base = self._state.base = await self._base_of(tip, at.target) or at.base
+        at.tip, at.files = tip, files
+
+    async def _advance(self, at: _Position, commit: str) -> None:
+        """Move the tip and the files to a commit of ours."""
+        await self._refuse_to_overwrite(at.files, commit)
+        await self._move(at, commit, at.files)
+        await self._follow(at, commit)
+        await self._save(at, "Apply changed rules for files", quiet=True, recheck_ignored=True)
+
+    async def _refuse_to_overwrite(self, files: str, commit: str) -> None:
+        if paths := await self._copy.in_the_way(files, commit):
+            raise WorktreeError(
+                f"that would overwrite {some_of(paths)}, which no commit holds; move it away"
+            )
+
+    async def _follow_if_safe(self, at: _Position) -> None:
+        if paths := await self._copy.in_the_way(at.files, at.tip):
+            text = f"The files lag behind {self.branch} until {some_of(paths)} is out of the way."
+            self._copy.notify("worktree_behind_branch", text)
+        else:
+            await self._follow(at, at.tip)
+
+    async def _follow(self, at: _Position, commit: str) -> None:
+        self._state.switching_to = commit
+        self._stored.store()
+        await self._copy.switch(at.files, commit, at.base)
+        await self._repository.move({self._files_ref: commit})
+        at.files, self._state.switching_to = commit, None
+        self._stored.store()
+
+    async def _finish_switch(self, at: _Position, commit: str) -> None:
+        """A file that is in neither commit is half written, or a person has edited it since."""
+        if paths := await self._copy.in_the_way(at.files, commit):
+            kept = await self._copy.commit_with(at.files, paths, "Keep files")
+            ref = own_ref(self._name, f"before-undo-{kept[:8]}")
+            await self._repository.move({ref: kept})
+            text = f"A change that was cut short has been finished. {ref} keeps {some_of(paths)}."
+            self._copy.notify("worktree_files_replaced", text)
+        await self._follow(at, commit)
+
+    # Putting it in order
+
+    @asynccontextmanager
+    async def _in_order(self, *, quiet: bool, with_files: bool = False) -> AsyncIterator[_Position]:
+        """`with_files` creates the files if there are none, which runs the setup."""
+        async with self._turn:
+            with self._explained():
+                self._stored.load()
+                at = await self._put_in_order(quiet=quiet, with_files=with_files)
+                try:
+                    yield at
+                finally:
+                    self._stored.store()
+
+    async def _put_in_order(self, *, quiet: bool, with_files: bool) -> _Position:
+        copy, private, repository, state = self._copy, self._private, self._repository, self._state
+        if not (self._home / "about").exists():
+            raise WorktreeError(f"the worktree {self.path} has been removed")
+        settings = await repository.read_settings()
         if not private.exists():
-            await self.base()  # Raises if `remove` has taken it, and no accident.
-            private.create(await repository.settings())
+            private.configure(settings)
+        is_configured = private.is_configured(settings)
         private.drop_stale_lock()
-        tip = await self._tip()
-        was_listed = repository.lists(name, self.path)
-        if not was_listed:
-            await repository.list_worktree(name, self.path, branch_ref(name))
         if self.path.is_symlink():
             self.path.unlink()
-        if not self.path.exists() or not any(self.path.iterdir()):
-            # Under another name, so that a checkout which is cut short never passes for the files.
-            draft = self._home / "draft"
-            await delete_folder(draft)
-            draft.mkdir()
-            await private.check_out(tip, into=draft)
-            draft.replace(self.path)
-            self._share_index()
-        elif private.held() != tip or not was_listed:
-            await private.load(tip)
-            self._share_index()
-        repository.point_here(name, self.path)
-        return tip
+        at = await self._position()
+        was_listed = repository.lists(self._name, self.path)
+        if not was_listed and (with_files or copy.exists()):
+            await repository.list_worktree(self._name, self.path, self._ref)
+        if not copy.exists():
+            if not is_configured:
+                private.configure(settings)
+            if with_files:
+                await self._create_files(at)
+            return at
+        if state.switching_to:  # It began in a quiet time, and no run has begun since.
+            await self._finish_switch(at, state.switching_to)
+        if quiet and (state.to_convert or not is_configured):
+            await copy.configure(at.files, at.base)
+        if not was_listed:
+            await private.load(at.files)
+            await copy.share_index()
+        point_to(repository.entry(self._name), self.path)
+        return at
 
-    async def _tip(self) -> str:
-        ref = branch_ref(self._name)
-        tip = (await self._repository.refs(ref)).get(ref)
-        if tip is None:
-            tip = self._private.held() or await self.base()
-            await self._repository.move(ref, tip, expected="")
-        return tip
+    async def _create_files(self, at: _Position) -> None:
+        setup = partial(self._run_setup, self._setup) if self._setup else None
+        await self._copy.create(at.base, at.tip, self._ref, setup)
+        await self._repository.move({self._files_ref: at.tip})
+        at.files, self._state.is_being_created = at.tip, False
+        self._stored.store()
+
+    async def _run_setup(self, setup: SetUp) -> None:
+        self.prepare_cwd()
+        await setup(self.cwd)
+
+    async def _position(self) -> _Position:
+        repository, state = self._repository, self._state
+        start_ref = own_ref(self._name, "base")
+        refs = await repository.refs(self._ref, self._files_ref, start_ref)
+        if state.base_branch is None:
+            state.base_branch = await self._checkout.branch(repository.git)
+        if len(refs) < 3:
+            refs = await self._restore_refs(refs, start_ref)
+        tip, files = refs[self._ref], refs[self._files_ref]
+        if files != tip and not state.switching_to:
+            # After a commit, a merge or a rebase inside the worktree, the files stem from that.
+            head = await repository.last_head(self._name)
+            is_known = head is not None and await repository.has(head)
+            if head and is_known and (head == tip or not await repository.contains(files, head)):
+                files = head
+                await repository.move({self._files_ref: files})
+        target = await self._target(state, refs[start_ref])
+        state.base = await self._base_of(tip, target) or refs[start_ref]
+        return _Position(tip, files, target, state.base)
+
+    async def _restore_refs(self, refs: dict[str, str], start_ref: str) -> dict[str, str]:
+        """A worktree from 0.2.0 lacks one, a person may delete one, and a fresh clone has none."""
+        repository, state = self._repository, self._state
+        files = refs.get(self._files_ref)
+        for commit in (self._private.held(), refs.get(self._ref), refs.get(start_ref), state.base):
+            if files is None and commit and await repository.has(commit):
+                files = commit
+        files = files or await self._checkout.head(repository.git)
+        if files is None:
+            raise WorktreeError(f"{repository.git_dir} no longer has the branch {self.branch}")
+        if not refs:
+            self._private.drop_index()
+            state.runs, state.published_from, state.switching_to = [], [], None
+            text = f"The repository has lost {self.branch}. It begins again, with the same files."
+            self._copy.notify("worktree_branch_lost", text)
+        missing = dict.fromkeys({self._ref, self._files_ref, start_ref} - refs.keys(), files)
+        await repository.move(missing, expected=dict.fromkeys(missing, ""))
+        return refs | missing
+
+    async def _target(self, state: State, fallback: str | None) -> BaseBranch:
+        """Without a base branch, or once that is deleted, it is wherever the checkout is."""
+        repository, git = self._repository, self._repository.git
+        found = await repository.base_branch(state.base_branch or "")
+        found = found or await repository.base_branch(await self._checkout.branch(git))
+        return found or BaseBranch("HEAD", await self._checkout.head(git) or fallback or "")
+
+    async def _base_of(self, commit: str, target: BaseBranch) -> str | None:
+        if commit == target.commit:
+            return commit
+        return next(iter(await self._repository.merge_bases(commit, target.commit)), None)
+
+    def _whole(self, paths: list[bytes]) -> list[str]:
+        return [readable(os.fsencode(self.path) + b"/" + path) for path in paths]
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -228,31 +865,23 @@ class Worktree:
             raise WorktreeError(f"cannot use the worktree {self.path}: {error}") from error
 
 
-async def delete_folder(folder: Path) -> None:
-    """Delete a folder, even with read-only folders in it, such as those that Go's tools leave."""
-    if folder.exists():
-        await anyio.to_thread.run_sync(_delete_folder, folder)
+def _texts(paths: Sequence[bytes]) -> tuple[str, ...]:
+    return tuple(map(readable, paths))
 
 
-def _delete_folder(folder: Path) -> None:
-    try:
-        shutil.rmtree(folder)
-    except PermissionError:
-        for _, _, _, descriptor in os.fwalk(folder):
-            with suppress(OSError):
-                os.fchmod(descriptor, 0o700)
-        shutil.rmtree(folder)
+def _one_line(text: str) -> str:
+    """Control characters would reach the terminal of whoever reads the log."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
 
 
-async def open_way_to(top: Path, paths: Iterable[bytes]) -> None:
-    """Make the folders above these files writable. git passes over a file that it cannot delete."""
-    await anyio.to_thread.run_sync(_open_way_to, top, paths)
+def _subject(text: str) -> str:
+    line = _one_line(text[:1000])
+    if len(line) > _SUBJECT_CHARS:
+        return line[: _SUBJECT_CHARS - 1].rstrip() + "…"
+    return line
 
 
-def _open_way_to(top: Path, paths: Iterable[bytes]) -> None:
-    folders = {top / parent for path in paths for parent in Path(os.fsdecode(path)).parents}
-    for folder in sorted(folders):
-        if os.path.realpath(folder) == str(folder) and folder.is_dir():
-            mode = folder.stat().st_mode
-            if mode & stat.S_IRWXU != stat.S_IRWXU:
-                folder.chmod(mode | stat.S_IRWXU)
+def _message(title: str, requested_by: Sequence[str]) -> str:
+    names = dict.fromkeys(filter(None, map(_one_line, requested_by)))
+    trailers = "\n".join(f"Requested-by: {name}" for name in names)
+    return f"{_one_line(title)}\n\n{trailers}".strip()

@@ -2,7 +2,10 @@
 
     ROOT/SESSION/REPOSITORY/files    the worktree
     ROOT/SESSION/REPOSITORY/git      Midturn's private git folder for it
-    ROOT/SESSION/REPOSITORY/about    its name, and where its repository is
+    ROOT/SESSION/REPOSITORY/modules  the same for each submodule
+    ROOT/SESSION/REPOSITORY/state    see state.py
+    ROOT/SESSION/REPOSITORY/used     dated at its last use
+    ROOT/SESSION/REPOSITORY/about    its name, and where its repository is; written last
     ROOT/SESSION/REPOSITORY/id       with several hosts: tells it from one in another's ROOT
 
 All of it can be made again from the branch, but for ignored files and unsaved changes.
@@ -13,6 +16,7 @@ import itertools
 import os
 import re
 import secrets
+import time
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -21,8 +25,11 @@ import anyio
 from msgspec import Struct
 
 from harness.workspaces.git import Git, WorktreeError
+from harness.workspaces.private_git import PrivateGit
 from harness.workspaces.repository import Checkout, Repository, find_checkout
-from harness.workspaces.worktree import Worktree, base_ref, branch_ref, files_in, private_git
+from harness.workspaces.state import State, StateFile
+from harness.workspaces.working_copy import delete_folder, files_in, last_used, mark_used
+from harness.workspaces.worktree import SetUp, Worktree, own_ref
 
 _SHARE = "all hosts must share one state_dir, at the same path; nothing was changed"
 
@@ -32,7 +39,8 @@ class Start(Struct, frozen=True):
 
     commit: str
     base: str
-    """What its whole diff is measured from."""
+    """The base branch's commit on which that sits."""
+    state: State
 
 
 class Worktrees:
@@ -56,7 +64,7 @@ class Worktrees:
         return files_in(self._home(session, checkout)) / checkout.subfolder
 
     def has(self, session: str, folder: Path) -> bool:
-        return self._home(session, self._checkouts[folder]).exists()
+        return (self._home(session, self._checkouts[folder]) / "about").exists()
 
     def has_any(self, session: str) -> bool:
         return self._folder_of(session).exists()
@@ -100,29 +108,59 @@ class Worktrees:
         if worktree_id and (home / "about").exists() and self.id_of(session, folder) != worktree_id:
             raise WorktreeError(f"this session's work is in another worktree than {home}: {_SHARE}")
 
-    async def open(self, session: str, folder: Path, start: Start | None = None) -> Worktree:
+    async def open(
+        self, session: str, folder: Path, start: Start | None = None, *, setup: SetUp | None = None
+    ) -> Worktree:
         """The session's worktree of the repository that `folder` is in.
 
-        Its files are put in place by the first call on it, such as `checkpoint`.
+        The first call that needs its files puts them in place, and awaits `setup` while they are
+        those of the base commit. If that raises, the next such call starts again.
         """
         checkout = await self.find(folder)
         home = self._home(session, checkout)
-        turn = self._turn(home)
-        async with turn:
-            try:
-                if not (home / "about").exists():
-                    await self._create(session, home, checkout, start)
-                name, _ = _read_about(home)
-            except OSError as error:
-                raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
-        repository = Repository(checkout.git_dir, self._git)
-        return Worktree(home, name, repository, checkout.subfolder, turn)
+        try:
+            if not (home / "about").exists():
+                async with self._turn(home):
+                    if not (home / "about").exists():
+                        await self._create(session, home, checkout, start)
+            return await self._worktree(home, checkout, setup)
+        except OSError as error:
+            raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
 
-    async def copy(self, source: Worktree, commit: str, session: str, folder: Path) -> None:
-        """Give a session the files of one of another's checkpoints."""
-        worktree = await self.open(session, folder, Start(commit, await source.base()))
+    async def copy(
+        self,
+        source: Worktree,
+        commit: str,
+        session: str,
+        folder: Path,
+        *,
+        setup: SetUp | None = None,
+    ) -> None:
+        """Give a session the files of one of another's checkpoints.
+
+        With a `setup`, a new worktree's files wait for its first run.
+        """
+        start = Start(commit, *await source.hand_over())
+        worktree = await self.open(session, folder, start, setup=setup)
         if await worktree.checkpoint() != commit:
             await worktree.restore(commit)  # It had a worktree already.
+
+    def idle_sessions(self, idle_s: float) -> list[str]:
+        """Those with a worktree unused for that long, but for 0.2.0's. It reads many files."""
+        found = set()
+        for about in self.root.glob("*/*/about"):
+            with suppress(OSError, WorktreeError):
+                if time.time() - last_used(about.parent) >= idle_s:
+                    found.add(StateFile(about.parent).load().session)
+        return sorted(key.decode(errors="surrogatepass") for key in found if key)
+
+    async def remove_if_idle(self, session: str, idle_s: float) -> bool:
+        """Remove its unused worktrees that hold no work, and say whether there was one."""
+        folder = self._folder_of(session)
+        removed = [await tree.remove_if_idle(idle_s) for tree in await self._worktrees_in(folder)]
+        with suppress(OSError):
+            folder.rmdir()
+        return any(removed)
 
     async def remove(self, session: str) -> None:
         """Save and remove its worktrees. It has several if it has worked in several checkouts."""
@@ -139,19 +177,36 @@ class Worktrees:
         """One that has to be kept does not keep the others."""
         problems = []
         for folder in session_folders:
-            for about in sorted(folder.glob("*/about")):
-                home = about.parent
-                name, git_dir = _read_about(home)
-                repository = Repository(git_dir, self._git)
-                worktree = Worktree(home, name, repository, Path(), self._turn(home))
+            for worktree in await self._worktrees_in(folder):
                 try:
                     await worktree.remove()
                 except WorktreeError as error:
                     problems.append(str(error))
+            for home in folder.glob("*/"):
+                if not (home / "about").exists() and not files_in(home).exists():
+                    await delete_folder(home)
             with suppress(OSError):
                 folder.rmdir()
         if problems:
             raise WorktreeError("; ".join(problems))
+
+    async def _worktrees_in(self, session_folder: Path) -> list[Worktree]:
+        """Also those of a checkout that no profile names any more."""
+        found = []
+        for about in sorted(session_folder.glob("*/about")):
+            _, git_dir = _read_about(about.parent)
+            known = (c for c in self._checkouts.values() if _label_of(c) == about.parent.name)
+            checkout = next(known, Checkout(git_dir, Path(), git_dir))
+            found.append(await self._worktree(about.parent, checkout, None))
+        return found
+
+    async def _worktree(self, home: Path, checkout: Checkout, setup: SetUp | None) -> Worktree:
+        name, _ = _read_about(home)
+        repository = Repository(checkout.git_dir, self._git)
+        branch = f"midturn/{name}"
+        if checkout.git_dir.exists():
+            branch = await _branch_of(repository, name)
+        return Worktree(home, name, branch, checkout, repository, self._turn(home), setup)
 
     async def _create(
         self, session: str, home: Path, checkout: Checkout, start: Start | None
@@ -159,23 +214,31 @@ class Worktrees:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         (self.root / ".gitignore").write_text("*\n")  # The root may lie in somebody's checkout.
         repository = Repository(checkout.git_dir, self._git)
-        private = private_git(home, repository)
-        private.create(await repository.settings())
+        private = PrivateGit(home / "git", files_in(home), checkout.git_dir, self._git)
+        private.configure(await repository.read_settings())
         name, is_new = await _choose_name(repository, _label(session, str(home)))
         if is_new:
             if start is None:
                 head = await checkout.head(self._git)
                 if head is None:
                     nothing = await private.name("mktree")
-                    head = await private.commit(nothing, None, "Begin with no files")
-                start = Start(head, head)
-            await repository.move(base_ref(name), start.base)
-            await repository.move(branch_ref(name), start.commit, expected="")
+                    head = await private.commit(nothing, [], "Begin with no files")
+                start = Start(head, head, State())
+            branch = f"refs/heads/{await _branch_of(repository, name)}"
+            refs = {own_ref(name, "base"): start.base, own_ref(name, "files"): start.commit}
+            await repository.move({**refs, branch: start.commit}, expected={branch: ""})
+        stored = StateFile(home)
+        stored.now = start.state if start else State()
+        stored.now.session = session.encode(errors="surrogatepass")
+        if stored.now.base_branch is None:
+            stored.now.base_branch = await checkout.branch(self._git)
+        stored.store()
+        mark_used(home)
         (home / "about.new").write_bytes(os.fsencode(f"{name}\n{checkout.git_dir}"))
         (home / "about.new").replace(home / "about")
 
     def _home(self, session: str, checkout: Checkout) -> Path:
-        return self._folder_of(session) / _label(checkout.top.name, str(checkout.top))
+        return self._folder_of(session) / _label_of(checkout)
 
     def _folder_of(self, session: str) -> Path:
         return self.root / _label(session, session)
@@ -189,12 +252,22 @@ async def _choose_name(repository: Repository, stem: str) -> tuple[str, bool]:
 
     A branch without a base was left by a session of this key that has been removed.
     """
-    taken = await repository.refs(branch_ref(f"{stem}*"), base_ref(f"{stem}*"))
+    taken = await repository.refs(*_branch_refs(f"{stem}*"), own_ref(f"{stem}*", "base"))
     name = stem
     numbers = itertools.count(2)
-    while branch_ref(name) in taken and base_ref(name) not in taken:
+    while taken.keys() & _branch_refs(name) and own_ref(name, "base") not in taken:
         name = f"{stem}-{next(numbers)}"
-    return name, branch_ref(name) not in taken
+    return name, not taken.keys() & _branch_refs(name)
+
+
+def _branch_refs(name: str) -> list[str]:
+    return [f"refs/heads/midturn/{name}", f"refs/heads/midturn-{name}"]
+
+
+async def _branch_of(repository: Repository, name: str) -> str:
+    for ref in await repository.refs(*_branch_refs(name)):
+        return ref.removeprefix("refs/heads/")
+    return await repository.branch_prefix() + name
 
 
 def _is_temporary(path: Path) -> bool:
@@ -205,6 +278,10 @@ def _is_temporary(path: Path) -> bool:
 def _read_about(home: Path) -> tuple[str, Path]:
     name, _, git_dir = os.fsdecode((home / "about").read_bytes()).partition("\n")
     return name, Path(git_dir)
+
+
+def _label_of(checkout: Checkout) -> str:
+    return _label(checkout.top.name, str(checkout.top))
 
 
 def _label(text: str, identity: str) -> str:

@@ -25,7 +25,7 @@ TRAPS = {
     "the user's hooks": (HOOKS.format(".git/hooks"), ":"),
     "relative monitor": ("git config core.fsmonitor ./tool", "cp $TRAP tool"),
     "relative filter": (
-        "git config --global filter.x.clean ./tool; git config filter.x.smudge ./tool",
+        "git config --global filter.x.clean './tool; cat'; git config filter.x.smudge ./tool",
         "cp $TRAP tool; echo '* filter=x' > .gitattributes",
     ),
     "textconv": (
@@ -68,6 +68,7 @@ async def test_no_program_is_run(tmp_path, worktrees, monkeypatch, trap):
     for name, value in {"TRAP": program, "TREE": tree.path, "HOME": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
     sh(repo, users_part)
+    await tree.begin_run(quiet=True)
     sh(tree.path, f"echo changed > a.txt; {agents_part}")
     mark.unlink(missing_ok=True)
 

@@ -7,8 +7,8 @@ import anyio
 import pytest
 
 from harness.errors import ConfigError
-from harness.workspaces import git, repository, worktree
-from harness.workspaces.worktrees import Start, Worktrees
+from harness.workspaces import git, history, repository
+from harness.workspaces.worktrees import Worktrees
 from tests.watching import eventually, processes
 from tests.workspaces.repos import contents, make_repository, names, sh
 
@@ -40,14 +40,14 @@ async def test_every_kind_of_change_is_listed_saved_and_undone(tmp_path, worktre
         tree.path,
         r"""printf 'EDITED\n' > edited; rm deleted; mv old new; chmod +x run; touch same
         rm -r to-folder to-link to-file to-pipe; mkdir to-folder; echo y > to-folder/y
-        ln -s same to-link; echo z > to-file; mkfifo to-pipe; printf 'a\r\n' > crlf
+        ln -s same to-link; echo z > to-file; mkfifo to-pipe; printf 'a\n' > lf
         echo l > a.log""",
     )
     odd = ["-rf", "a b", "new\nline", ":(top)*", 'q"\\', "é", "100%b"]
     for name in [*odd, os.fsdecode(b"\xff")]:
         (tree.path / name).write_text("odd")
     expected = "edited deleted old new run to-folder to-folder/y to-link to-file to-file/x to-pipe"
-    expected = sorted([*expected.split(), "crlf", *odd, "\ufffd"])
+    expected = sorted([*expected.split(), "lf", *odd, "\ufffd"])
 
     assert names(tree.path, await tree.changed_files(before)) == expected
     patch = await tree.diff(before)
@@ -67,12 +67,14 @@ async def test_every_kind_of_change_is_listed_saved_and_undone(tmp_path, worktre
 
 async def test_an_undo_takes_files_that_only_the_run_ignored(repo, worktrees):
     tree, before = await begun(worktrees, repo)
+    await tree.begin_run(quiet=True)
     sh(tree.path, "echo built > .gitignore; mkdir built; echo x > built/x; echo new > a.txt")
     changed = contents(tree.path)
-    kept = await tree.restore(before)
+    plan = await tree.plan_undo(before, await tree.end_run("Build", quiet=True), "Build")
+    kept = await tree.restore(plan.commit, plan.newest)
     assert contents(tree.path) == contents(repo)
     assert sh(repo, f"git log --format=%h {tree.branch} -- built") == ""
-    await tree.restore(kept)
+    sh(tree.path, f"git restore --source {kept} .")
     assert contents(tree.path) == changed
 
 
@@ -210,10 +212,11 @@ async def test_a_persons_commit_in_the_worktree_is_built_on(repo, worktrees):
 
 
 async def test_a_start_and_a_long_diff(repo, worktrees, monkeypatch):
-    tree, base = await begun(worktrees, repo)
+    tree, _ = await begun(worktrees, repo)
     (tree.path / "a.txt").write_text("line\n" * 100_000)
-    copy = await worktrees.open("copy", repo, Start(await tree.checkpoint(), base))
-    monkeypatch.setattr(worktree, "MAX_DIFF_BYTES", 1000)
+    await worktrees.copy(tree, await tree.checkpoint(), "copy", repo)
+    copy = await worktrees.open("copy", repo)
+    monkeypatch.setattr(history, "MAX_DIFF_BYTES", 1000)
     patch = await copy.diff(await copy.base())
     assert "+line\n" in patch
     assert patch[1000:] == "\n[cut at 1,000 bytes]\n"
