@@ -93,7 +93,7 @@ class StateFile:
         return self.now
 
     def store(self) -> None:
-        encoded = msgspec.msgpack.encode(self.now, order="deterministic")
+        encoded = msgspec.msgpack.encode(self.now)
         if encoded != self._stored:
             with self._path.with_suffix(".new").open("wb") as draft:
                 draft.write(encoded)

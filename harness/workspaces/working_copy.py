@@ -356,7 +356,8 @@ def last_used(home: Path) -> float:
 
 def _copy(paths: list[bytes], source: Path, target: Path, root: Path) -> list[bytes]:
     """Returns what was copied. Many files are named by the new folders that hold them."""
-    copied, outermost = [], set()
+    copied = []
+    outermost: set[bytes] = set()
     for path in paths:
         original, copy = source / os.fsdecode(path), target / os.fsdecode(path)
         is_blocked = os.path.lexists(copy) or os.path.realpath(copy.parent) != str(copy.parent)
