@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from protocol.connection import OFF_RECORD
+
 Frame: TypeAlias = dict[str, Any]
 
 MAX_DEPTH = 128
@@ -86,6 +88,11 @@ def thread_of(frame: Frame) -> str | None:
 
 def is_request(frame: Frame) -> bool:
     return "method" in frame and "id" in frame
+
+
+def is_off_record(frame: Frame) -> bool:
+    """Whether it is a request about this machine alone, or the reply to one."""
+    return str(frame.get("id")).startswith(OFF_RECORD)
 
 
 REPEATED = frozenset({"thread/backgroundTerminals/clean", "session/cancel", "abort"})

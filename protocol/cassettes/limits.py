@@ -13,6 +13,7 @@ from protocol.cassettes.frames import Frame, dig, text_at
 LOADS = ("thread/start", "thread/resume", "thread/fork")
 
 _NAME = re.compile(r"(midturn(?:-(read-only|workspace-write))?(?:-folder)?)(?:-[0-9a-f]{12})?")
+_ROOTS = "runtimeWorkspaceRoots"
 _FEATURES = ("apps", "memories", "multi_agent_v2", "plugins", "shell_snapshot")
 
 
@@ -35,17 +36,30 @@ def profile_in(request: Frame) -> Profile | None:
 
 def without_limits(frame: Frame, method: str) -> Frame:
     """Return the frame as a cassette keeps it. For a reply, `method` is that of its request."""
+    if not method.startswith("thread/"):
+        return frame
+    frame = dict(_without_further_roots(frame))
     if method not in LOADS:
         return frame
     if isinstance(frame.get("params"), dict):
         return frame | {"params": _request_without_limits(frame["params"])}
-    profile = profile_called(text_at(frame, "result", "activePermissionProfile", "id"))
-    if profile is None:
-        return frame
-    frame = with_profile(frame, profile.name)
     if dig(frame, "result", "sandbox", "writableRoots"):
-        frame["result"]["sandbox"] = frame["result"]["sandbox"] | {"writableRoots": []}
+        frame["result"]["sandbox"]["writableRoots"] = []
+    if profile := profile_called(text_at(frame, "result", "activePermissionProfile", "id")):
+        return with_profile(frame, profile.name)
     return frame
+
+
+def _without_further_roots(value: Any) -> Any:
+    """Return a copy. The roots after the working folder come from the operator's Codex settings."""
+    if isinstance(value, list):
+        return [_without_further_roots(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {key: _without_further_roots(member) for key, member in value.items()}
+    if isinstance(copy.get(_ROOTS), list):
+        del copy[_ROOTS][1:]
+    return copy
 
 
 def with_profile(reply: Frame, name: str) -> Frame:
@@ -81,9 +95,7 @@ def _is_added(path: tuple[str, ...], value: object) -> bool:
     match path:
         case ("permissions", name):
             return profile_called(name) is not None
-        case ("shell_environment_policy", "set", name):
-            return value == "" or name == "TMPDIR"
-        case ("shell_environment_policy", "include_only"):
+        case ("shell_environment_policy", "set" | "include_only"):
             return True
         case ("features", name):
             return name in _FEATURES
@@ -94,7 +106,7 @@ def _is_added(path: tuple[str, ...], value: object) -> bool:
 
 def comparable(request: Frame) -> Frame:
     """Return a load in one spelling. Midturn turns dotted keys into tables when it adds its own."""
-    params = dict(request["params"])
+    params = _without_further_roots(request["params"])
     if isinstance(params.get("config"), dict):
         params["config"] = _as_tables(params["config"])
     params = _request_without_limits(params)

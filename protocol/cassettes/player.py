@@ -26,6 +26,7 @@ from protocol.cassettes.frames import (
     decode,
     dig,
     drives_turn,
+    is_off_record,
     is_request,
     map_texts,
     text_at,
@@ -201,7 +202,7 @@ class Player:
             work = text_at(request, "params", "cwd")
             return {"result": map_texts(thread, lambda text: self._scrubber.restore(text, work))}
         method = request["method"]
-        if method not in self._matching.extra:
+        if method not in self._matching.extra and not is_off_record(request):
             return None
         # Midturn's own request may have used up the reply that was recorded for its host's.
         for earlier, reply in reversed(connection.repeatable_replies):

@@ -17,13 +17,13 @@ from protocol.cassettes.frames import (
     Frame,
     decode,
     dig,
+    is_off_record,
     piece_in,
     streams_ended_by,
     text_at,
     thread_of,
 )
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
-from protocol.connection import OFF_RECORD
 from protocol.errors import AgentError, ConnectionClosed
 from protocol.messages import ServerInfo
 from protocol.transports.base import Opener, Transport, TransportWrapper
@@ -203,7 +203,7 @@ class Tape:
 
     def note(self, side: Side, frames: Iterable[Frame]) -> None:
         for frame in frames:
-            if self._is_off_record(frame):
+            if self._is_left_out(frame):
                 continue
             if "method" in frame:
                 asker, method, thread = side, frame["method"], thread_of(frame)
@@ -216,9 +216,9 @@ class Tape:
                 self._recorder._add(self._number, side, frame, method, thread)
         self._recorder._flush()
 
-    def _is_off_record(self, frame: Frame) -> bool:
+    def _is_left_out(self, frame: Frame) -> bool:
         """A look at this machine is left out, and so is a throwaway thread that it starts."""
-        if not str(frame.get("id")).startswith(OFF_RECORD):
+        if not is_off_record(frame):
             return thread_of(frame) in self._threads_off_record
         if dig(frame, "result", "thread", "ephemeral"):
             self._threads_off_record.add(frame["result"]["thread"]["id"])
