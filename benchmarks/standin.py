@@ -105,6 +105,8 @@ def serve():
                 result = {"userAgent": "standin/0.167.0"}
             case "thread/start" | "thread/resume":
                 result = new_thread(params.get("threadId") or next(ids))
+                if "permissions" in params:
+                    result["activePermissionProfile"] = {"id": params["permissions"]}
             case "turn/start":
                 turn = Turn(params["threadId"])
                 result = {"turn": turn.state("inProgress")}

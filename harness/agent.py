@@ -19,6 +19,7 @@ from harness.events import Event
 from harness.host import options
 from harness.host.contract import Answer, Arguments, Host, Method
 from harness.host.options import Options
+from harness.host.private import private_limits, real_paths
 from harness.host.session_calls import SessionCalls
 from harness.intake.chat_commands import Authorize
 from harness.intake.images import Image
@@ -139,12 +140,16 @@ class Harness(anyio.AsyncContextManagerMixin):
         check_type("drain_s", drain_s, int | float, "a number")
         check_type("bot_name", bot_name, str | None, "a str")
         options.check_store(store, lease_s)
+        folder = options.read_state_dir(state_dir)
+        private = private_limits(folder, store)
         self.runtime = runtime
         self._options = Options(
             settings=options.read_settings(queue, channels or {}),
-            team=options.read_team(runtime, tools, channels or {}, profiles, roles, default_role),
+            team=options.read_team(
+                runtime, tools, channels or {}, profiles, roles, default_role, private
+            ),
             tools=tuple(tools),
-            state_dir=options.read_state_dir(state_dir),
+            state_dir=folder,
             store=store,
             lease_s=lease_s,
             lanes=read_lanes(max_concurrent, lanes or {}),
@@ -168,6 +173,15 @@ class Harness(anyio.AsyncContextManagerMixin):
         self._options.team.check_folders()
         async with _open_host(self._options) as self._host:
             yield self
+
+    def hide(self, *paths: str | os.PathLike[str]) -> None:
+        """Let no sandboxed run read or write these files or folders, from each session's next run.
+
+        Midturn hides its own and Codex's. This is for the host's, such as its settings file.
+        """
+        for path in paths:
+            check_type("each path", path, str | os.PathLike, "a path")
+        self._options.team.hide(real_paths(paths))
 
     # Giving work
 

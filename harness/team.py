@@ -19,10 +19,11 @@ from harness.queue.commands import Command, command_named
 from harness.queue.state import Reach
 from harness.runtimes import Runtime
 from harness.runtimes.contract import Abilities, abilities_of, check_abilities
-from harness.runtimes.setup import SANDBOXES, Setup, check_permissions
+from harness.runtimes.setup import SANDBOXES, ChecksLimits, Limits, Setup, check_permissions
 from harness.store.records import Choices, SessionRecord
 
 MAX_SETTING_CHARS = 200
+_NO_SANDBOX = SANDBOXES[-1]
 _DECLARED = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
 
 
@@ -44,6 +45,9 @@ class Profile:
         setup: A shell command that readies a new worktree, outside the sandbox.
         publish: A shell command that hands a published commit on, such as `git push`. It runs in
             `cwd`, outside the sandbox, with `MIDTURN_COMMIT`, `MIDTURN_BRANCH` and `MIDTURN_TITLE`.
+        readable: Further paths for a role that reads only its folder. A relative one names a file
+            that `.worktreeinclude` brings.
+        env: The names of further environment variables for such a role.
 
     Raises:
         ConfigError: A value has the wrong type, or is unknown.
@@ -61,6 +65,8 @@ class Profile:
     runtime: Runtime | None = None
     setup: str | None = None
     publish: str | None = None
+    readable: Sequence[str | os.PathLike[str]] = ()
+    env: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_type("cwd", self.cwd, str | os.PathLike | None, "a path")
@@ -73,7 +79,14 @@ class Profile:
         check_type("config", self.config, Mapping | None, "a mapping")
         check_type("worktree", self.worktree, bool, "True or False")
         check_type("runtime", self.runtime, Runtime | None, "a runtime, such as CodexRuntime()")
-        _freeze_names(self, "tools")
+        check_type("env", self.env, list | tuple | set, "a list of variables' names")
+        for field in ("tools", "env"):
+            _freeze_names(self, field)
+        for name in self.env:
+            if not name.isidentifier():
+                raise ConfigError(f"env lists the names of variables, not {name!a:.20}")
+        check_type("readable", self.readable, list | tuple, "a list of paths")
+        object.__setattr__(self, "readable", tuple(map(_checked_path, self.readable)))
         for field in ("setup", "publish"):
             _check_shell_command(field, getattr(self, field), self.worktree)
 
@@ -89,6 +102,10 @@ class Role:
         commands: The chat commands that it may use; by default all.
         steers: The other roles whose runs it may steer or stop.
         approves: The roles whose requests it may approve. Its own counts only if it is named.
+        reads: `folder` keeps its runs to their working folder, and `host` hides only Codex's and
+            Midturn's own secrets. It is `host` by default only if the role can leave the sandbox.
+        profiles: The profiles that it may choose. By default none if it reads only its folder.
+        mcp_servers: The MCP servers that its runs get, with the same default.
 
     Raises:
         ConfigError: A value has the wrong type, or is unknown.
@@ -100,12 +117,17 @@ class Role:
     commands: Sequence[str] | None = None
     steers: Sequence[str] = ()
     approves: Sequence[str] = ()
+    reads: Literal["folder", "host"] | None = None
+    profiles: Sequence[str] | None = None
+    mcp_servers: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check_permissions(self.sandbox, self.approval_policy)
         for field in ("steers", "approves"):
             check_type(field, getattr(self, field), Sequence | set, "a list of names")
-        for field in ("tools", "commands", "steers", "approves"):
+        if self.reads not in (None, "folder", "host"):
+            raise ConfigError(f"unknown reads {self.reads!r:.60}; choose folder or host")
+        for field in ("tools", "commands", "steers", "approves", "profiles", "mcp_servers"):
             _freeze_names(self, field)
         if self.commands is not None:
             object.__setattr__(self, "commands", tuple(map(command_named, self.commands)))
@@ -131,6 +153,28 @@ def _check_shell_command(name: str, command: str | None, has_worktree: bool) -> 
         raise ConfigError(f"{name} is for a profile with worktrees; set worktree too")
 
 
+def _checked_path(path: str | os.PathLike[str]) -> str:
+    check_type("each of readable", path, str | os.PathLike, "a path")
+    text = os.fspath(path)
+    if not text or any(sign in text for sign in "\0*?[]"):
+        raise ConfigError(f"readable lists plain paths, with no pattern, not {text!a:.60}")
+    if not text.startswith(("/", "~")) and ".." in text.split("/"):
+        raise ConfigError(f"give {text!a:.60} in readable as an absolute path")
+    return text
+
+
+def _with_defaults(name: str | None, role: Role) -> Role:
+    """A role that approves its own requests can leave the sandbox anyway."""
+    reads = role.reads
+    if reads is None and (name in role.approves or role.sandbox == _NO_SANDBOX):
+        reads = "host"
+    if reads == "host":
+        return replace(role, reads="host")
+    return replace(
+        role, reads="folder", profiles=role.profiles or (), mcp_servers=role.mcp_servers or ()
+    )
+
+
 def _freeze_names(owner: Profile | Role, field: str) -> None:
     """A bare string is refused: `"lead" in "team-lead"` would be true."""
     names = getattr(owner, field)
@@ -143,9 +187,9 @@ def _freeze_names(owner: Profile | Role, field: str) -> None:
 
 
 PLAIN = Profile()
-_UNLIMITED = Role()
+_UNLIMITED = Role(reads="host")
 MessageAction: TypeAlias = Literal["edit", "retry", "cancel", "promote"]
-STRICTEST = Role("read-only", "never", tools=(), commands=())
+STRICTEST = _with_defaults(None, Role("read-only", "never", tools=(), commands=()))
 
 
 class Roles:
@@ -154,11 +198,11 @@ class Roles:
     def __init__(
         self, roles: Mapping[str, Role], default: str | None, tools: Collection[str]
     ) -> None:
-        self.by_name = dict(roles)
         self.default = default
         for name, role in roles.items():
             check_word("a role's name", name)
             check_type(f"role {name}", role, Role, "a Role")
+        self.by_name = {name: _with_defaults(name, role) for name, role in roles.items()}
         for name, role in roles.items():
             check_known(f"role {name}", "role", [*role.steers, *role.approves], roles)
             check_known(f"role {name}", "tool", role.tools or (), tools)
@@ -239,8 +283,10 @@ class Team:
         roles: Roles,
         channels: Mapping[str, str],
         tools: Sequence[str],
+        private: Limits,
     ) -> None:
-        """`channels` gives the default profile of each channel that has one."""
+        """`channels` gives channels' default profiles, and `private` holds for every run."""
+        self._private = private
         self.roles = roles
         self.channels = channels
         self.runtime = runtime
@@ -263,19 +309,35 @@ class Team:
         own = [profile.runtime for profile in profiles.values() if profile.runtime]
         self.runtimes = list({id(each): each for each in [runtime, *own]}.values())
         for name, role in roles.by_name.items():
+            check_known(f"role {name}", "profile", role.profiles or (), self.profiles)
             for each in self.runtimes:
                 self._check_taken(f"role {name}", role, each)
+                self._check_reading(name, role, each)
 
     @property
     def max_input_chars(self) -> int:
         """The least of all runtimes', since a message can wait through a change of profile."""
         return min(runtime.max_input_chars for runtime in self.runtimes)
 
+    def hide(self, paths: Sequence[str]) -> None:
+        hidden = tuple(dict.fromkeys([*self._private.hidden, *paths]))
+        self._private = msgspec.structs.replace(self._private, hidden=hidden)
+
     def check_folders(self) -> None:
         for name, profile in self.profiles.items():
             fault = self._missing_folder(name, profile)
             if fault:
                 raise StartupError(fault)
+
+    async def check_limits(self) -> None:
+        """Once the runtimes are open, raise `StartupError` if one cannot keep to a role's limit."""
+        for name, role in self.roles.by_name.items():
+            for runtime in self.runtimes:
+                if role.reads == "folder" and isinstance(runtime, ChecksLimits):
+                    try:
+                        await runtime.check_limits()
+                    except ConfigError as error:
+                        raise StartupError(_cannot_limit(name, str(error))) from None
 
     def profile(self, name: str | None) -> Profile:
         """Return the profile of that name. Raises `ConfigError` if there is none."""
@@ -343,11 +405,33 @@ class Team:
             given = profile.sandbox or abilities.own_setup.sandbox or role.sandbox
             values["sandbox"] = min(given, role.sandbox, key=SANDBOXES.index)
         values["approval_policy"] = role.approval_policy or profile.approval_policy
+        values["limits"] = self._limits(profile, role, abilities)
         taken = {field: value for field, value in values.items() if field in abilities.takes}
         offered = self._among(profile.tools, None)
         return Setup(
             role=name, tools=self._among(role.tools, offered), session_tools=offered, **taken
         )
+
+    def _limits(self, profile: Profile, role: Role, abilities: Abilities) -> Limits:
+        elsewhere = [
+            path
+            for other in self.runtimes
+            for path in abilities_of(other).private_paths
+            if path not in abilities.private_paths
+        ]
+        servers = None
+        if role.mcp_servers is not None:
+            servers = tuple(role.mcp_servers)
+        limits = msgspec.structs.replace(
+            self._private,
+            hidden=(*self._private.hidden, *elsewhere),
+            env=tuple(profile.env),
+            mcp_servers=servers,
+        )
+        if role.reads == "host":
+            return limits
+        readable = tuple(map(str, profile.readable))
+        return msgspec.structs.replace(limits, reads="folder", readable=readable)
 
     def _among(
         self, names: Sequence[str] | None, within: tuple[str, ...] | None
@@ -360,6 +444,9 @@ class Team:
         return tuple(name for name in within if name in names)
 
     def _with_whole_path(self, profile: Profile) -> Profile:
+        if self._is_local(profile):
+            readable = [os.path.expanduser(path) for path in profile.readable]
+            profile = replace(profile, readable=readable)
         if profile.cwd is None:
             return profile
         if self._is_local(profile):
@@ -389,6 +476,23 @@ class Team:
             if getattr(settings, field, None) is not None and field not in takes:
                 kind = type(runtime).__name__
                 raise ConfigError(f"{owner} sets {field}, which {kind} cannot enforce")
+
+    def _check_reading(self, name: str, role: Role, runtime: Runtime) -> None:
+        """A runtime with no working folder, such as the loop, reads only through host tools."""
+        abilities, kind = abilities_of(runtime), type(runtime).__name__
+        if "limits" in abilities.takes or "cwd" not in abilities.takes:
+            return
+        if role.reads == "folder":
+            raise ConfigError(_cannot_limit(name, f"{kind} cannot limit reading"))
+        if role.mcp_servers is not None:
+            raise ConfigError(f"role {name} sets mcp_servers, which {kind} cannot enforce")
+
+
+def _cannot_limit(role: str, cause: str) -> str:
+    return (
+        f"role {role} reads only its folder, but {cause}. To accept that its runs can read the "
+        'whole host, give it reads = "host"'
+    )
 
 
 def with_channel(team: Team, choices: Choices, channel: str | None) -> Choices:

@@ -61,6 +61,24 @@ def _secrets_in(settings: Mapping[str, object]) -> Iterator[str]:
                 yield secret
 
 
+_own_secrets: set[str] = set()
+
+
+def keep_from_agents(*secrets: str | None) -> None:
+    """Give no agent a variable that holds one of these, whatever the program has called it."""
+    _own_secrets.update(secret.strip() for secret in secrets if secret and secret.strip())
+
+
+def secret_variables() -> tuple[str, ...]:
+    """The names of our variables that hold such a secret, alone or as a part, as of a URL."""
+    if not _own_secrets:
+        return ()
+    edge = r"[^\s:@=&,;\"']"
+    any_of = "|".join(map(re.escape, _own_secrets))
+    holds_one = re.compile(f"(?<!{edge})(?:{any_of})(?!{edge})").search
+    return tuple(name for name, value in os.environ.items() if holds_one(value))
+
+
 def take_secret(variable: str) -> str | None:
     """Read the variable, and leave no trace of it for the agent's commands to find.
 

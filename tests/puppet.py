@@ -31,6 +31,8 @@ class Request:
         return [part["text"] for part in self.params["input"]]
 
     async def reply(self, **result):
+        if "permissions" in self.params:
+            result.setdefault("activePermissionProfile", {"id": self.params["permissions"]})
         await self.puppet.send(id=self.id, result=result)
 
     async def refuse(self, message, code=-32600, **data):

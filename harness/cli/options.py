@@ -22,8 +22,6 @@ from urllib.parse import quote
 
 import platformdirs
 import typer
-from msgspec import structs
-from msgspec.structs import replace
 
 from harness.agent import Harness
 from harness.cli.output import declare_flags, plain
@@ -99,7 +97,7 @@ class Options:
         config = layered(self.config, given, _spell)
         if self.scripted and not self.store:
             # A trial must not join a team's hosts, and answer their sessions from a script.
-            config = structs.replace(config, store=None)
+            config = config.changed(store=None)
         for name in given:
             table = SETTINGS[name].partition(".")[0]
             takers = {table, *ALSO_SETS.get(name, ())}
@@ -232,4 +230,4 @@ def hide_store_password(config: Config) -> Config:
     joint = "?"
     if joint in config.store:
         joint = "&"
-    return replace(config, store=f"{config.store}{joint}password={quote(password, safe='')}")
+    return config.changed(store=f"{config.store}{joint}password={quote(password, safe='')}")

@@ -145,9 +145,6 @@ def _token_dir(state_dir: Path, config: Config, scripted: bool) -> Path | None:
     if exposure:
         typer.echo(plain(f"The tokens of `midturn token` are not accepted: {exposure}."), err=True)
         return None
-    warning = token_folder.warning(folder)
-    if warning and folder.exists():
-        typer.echo(plain(warning), err=True)
     return folder
 
 

@@ -94,9 +94,6 @@ def _create(tokens: "NamedTokens", rights: "Rights", config: Config, scripted: b
         raise ConfigError(exposure)
     typer.echo(tokens.create(rights))
     _tell(f"It is shown only this once. Its hash is in {tokens.folder}.")
-    warning = token_folder.warning(tokens.folder)
-    if warning:
-        _tell(warning)
 
 
 def _list(tokens: "TokenSource", where: object) -> None:

@@ -1,6 +1,5 @@
 """Whether the agent could write among the tokens, and so make one or lift a limit."""
 
-import tempfile
 from pathlib import Path
 
 from harness.config import Config
@@ -16,13 +15,6 @@ def exposure(folder: Path, config: Config, *, scripted: bool) -> str | None:
     for place in _writable_places(config):
         if _is_within(folder, place):
             return f"{folder} is inside {place}, where the agent may write; {_REMEDY}"
-    return None
-
-
-def warning(folder: Path) -> str | None:
-    """Trials keep their state among temporary files, so this is not refused."""
-    if _is_within(folder, Path(tempfile.gettempdir())) or _is_within(folder, Path("/tmp")):
-        return f"{folder} is in a temporary folder, which Codex's sandbox can write; {_REMEDY}."
     return None
 
 

@@ -151,6 +151,8 @@ def _check_team(values: dict[str, Any]) -> None:
         for field in ("steers", "approves"):
             for other in role.get(field, ()):
                 _check_named("role", other, roles, f"{key}.{field}")
+        for profile in role.get("profiles", ()):
+            _check_named("profile", profile, profiles, f"{key}.profiles")
     if "default_role" in values:
         _check_named("role", values["default_role"], roles, "default_role")
     for name, channel in values.get("channels", {}).items():

@@ -57,8 +57,9 @@ def layered(
 ) -> Config:
     """`spell` gives an override's name as an error should show it."""
     path = path or os.environ.get("MIDTURN_CONFIG")
-    layers = []
+    layers, files = [], []
     if path:
+        files.append(os.path.abspath(os.path.expanduser(path)))
         layers += read_files(Path(os.path.expanduser(path)))
     environment: dict[str, Any] = {
         name: os.environ.get(_variable(name)) or None for name in SETTINGS
@@ -71,7 +72,9 @@ def layered(
     for layer in layers:
         _choose_server(merged.get("codex", {}), layer.get("codex", {}))
         _merge(merged, layer)
-    return msgspec.convert(merged, Config)
+    if "openclaw" in merged:
+        files.append(merged["openclaw"])
+    return msgspec.convert(merged, Config).changed(files)
 
 
 def _variable(name: str) -> str:

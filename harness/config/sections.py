@@ -1,6 +1,7 @@
 """The config file's shape. A key that is left out keeps the default of the class that takes it."""
 
 import os
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct, structs
@@ -86,6 +87,8 @@ class ProfileSection(Section, frozen=True):
     """A shell command that readies a new worktree."""
     publish: Text | None = None
     """A shell command that hands a published commit on."""
+    readable: Annotated[list[Text], Meta(description="a list of paths")] | None = None
+    env: Names | None = None
 
 
 class RoleSection(Section, frozen=True):
@@ -97,6 +100,9 @@ class RoleSection(Section, frozen=True):
     commands: Names | None = None
     steers: Names | None = None
     approves: Names | None = None
+    reads: Literal["folder", "host"] | None = None
+    profiles: Names | None = None
+    mcp_servers: Names | None = None
 
 
 class LaneSection(Section, frozen=True):
@@ -223,7 +229,7 @@ class PiSection(Section, frozen=True):
     env: dict[str, str] | None = None
 
 
-class Config(Section, frozen=True):
+class Config(Section, frozen=True, dict=True):
     """Midturn's settings.
 
     Attributes:
@@ -269,6 +275,17 @@ class Config(Section, frozen=True):
     store: Text | None = None
 
     @property
+    def files(self) -> tuple[str, ...]:
+        """The files that it was read from. They are no setting, so equality ignores them."""
+        return tuple(self.__dict__.get("files", ()))
+
+    def changed(self, files: Sequence[str] | None = None, **settings: Any) -> "Config":
+        """Return a copy with these `settings`, which remembers its `files`."""
+        copy = structs.replace(self, **settings)
+        copy.__dict__["files"] = files or self.files
+        return copy
+
+    @property
     def runtimes(self) -> list[RuntimeName]:
         """Those that are in use, the file's own first."""
         named = [profile.runtime for profile in self.profiles.values() if profile.runtime]
@@ -298,7 +315,9 @@ class Config(Section, frozen=True):
         if self.roles is not None:
             settings["roles"] = {name: Role(**role.given()) for name, role in self.roles.items()}
         settings["default_role"] = self.default_role
-        return Harness(runtime or self.make_runtime(), **settings | arguments)
+        agent = Harness(runtime or self.make_runtime(), **settings | arguments)
+        agent.hide(*self.files)
+        return agent
 
     def make_runtime(self, **arguments: Any) -> CodexRuntime | LoopRuntime | AcpRuntime | PiRuntime:
         """`arguments` go to the runtime's class and win. Secrets are read here, and never kept."""

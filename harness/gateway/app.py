@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from enum import Enum, auto
 from functools import cached_property, partial
 from pathlib import Path
@@ -35,6 +35,7 @@ from harness.gateway.tokens import (
     TokenSource,
     name_in,
 )
+from protocol.redaction import keep_from_agents
 from protocol.tasks import background
 
 MAX_STREAMS = 512
@@ -48,8 +49,8 @@ class Gateway(anyio.AsyncContextManagerMixin):
     Run on its own, it opens the harness and itself with the server's lifespan. A mounted app gets
     no lifespan, so its host does that: `async with agent, gateway`. `max_streams` limits event
     streams and waits for an outcome together. `token_dir` is the folder of the further tokens
-    that `midturn token` manages. The agent must not be able to write there. With several hosts
-    and no `token_dir`, they are read from the store.
+    that `midturn token` manages. It is made if need be, and hidden from sandboxed runs. With
+    several hosts and no `token_dir`, they are read from the store.
     """
 
     def __init__(
@@ -63,13 +64,18 @@ class Gateway(anyio.AsyncContextManagerMixin):
         if max_streams < 1:
             raise ConfigError(f"max_streams must be above 0, not {max_streams}")
         if not isinstance(token, TokenHash):
+            keep_from_agents(token)
             token = TokenHash.of(token or "")
         slots = Slots(max_streams)
         self._agent = agent
         self._token = token
         self._named_tokens: TokenSource | None = None
         if token_dir is not None:
-            self._named_tokens = NamedTokens(Path(token_dir).expanduser().absolute())
+            folder = Path(token_dir).expanduser().resolve()
+            with suppress(OSError):  # The agent cannot make what its host cannot.
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            agent.hide(folder)
+            self._named_tokens = NamedTokens(folder)
         self._metrics = Metrics(agent, slots)
         self._open = False
         self._router = Router(lifespan=self._lifespan)

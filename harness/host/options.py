@@ -10,6 +10,7 @@ from harness.intake.chat_commands import Authorize
 from harness.queue.settings import HostSettings, Override, QueueSettings, read_override
 from harness.runtimes import Runtime
 from harness.runtimes.contract import check_abilities
+from harness.runtimes.setup import Limits
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
 from harness.store.records import Retention
@@ -77,6 +78,7 @@ def read_team(
     profiles: Mapping[str, Profile] | None,
     roles: Mapping[str, Role] | None,
     default_role: str | None,
+    private: Limits,
 ) -> Team:
     check_type("runtime", runtime, Runtime, "a runtime, such as CodexRuntime()")
     check_type("profiles", profiles, Mapping | None, "a mapping of names to profiles")
@@ -94,4 +96,5 @@ def read_team(
     defaults = {name: values["profile"] for name, values in channels.items() if "profile" in values}
     for name, profile in defaults.items():
         check_type(f"the profile of channel {name}", profile, str, "a profile's name")
-    return Team(runtime, profiles or {}, Roles(roles or {}, default_role, names), defaults, names)
+    checked = Roles(roles or {}, default_role, names)
+    return Team(runtime, profiles or {}, checked, defaults, names, private)

@@ -13,6 +13,7 @@ import anyio
 from harness.conversations import Conversations, UndoReport, configure, undo
 from harness.errors import HarnessClosed
 from harness.host.options import Options
+from harness.host.private import make_state_folders
 from harness.intake.admission import Intake
 from harness.intake.chat_commands import Permissions
 from harness.intake.submission import check_edit
@@ -189,6 +190,8 @@ async def open_calls(
         enter = stack.enter_async_context
         host_calls = await enter(open_host_calls())
         validator = await enter(aclosing(Validator()))
+        if state_dir:
+            make_state_folders(state_dir)
         uploads = await enter(open_uploads(state_dir))
         worktrees = await enter(open_worktrees(state_dir, team.worktree_sources.values()))
         token = held_state_dir.set(None if journal.travels else state_dir)
@@ -197,6 +200,7 @@ async def open_calls(
                 await enter(runtime.open(options.tools))
         finally:
             held_state_dir.reset(token)
+        await team.check_limits()
         await enter(writing(journal))
         undone = None
         if journal.travels and state_dir:
@@ -206,6 +210,7 @@ async def open_calls(
             settings=settings,
             lanes=lanes,
             quarantine=journal.dispatch.quarantine,
+            uploads=uploads,
             worktrees=worktrees,
             undone=undone,
             host_calls=host_calls,

@@ -407,6 +407,11 @@ async def _profile(call: CommandCall) -> str:
     if call.argument not in team.profiles and call.argument.lower() in _RESET:
         chosen = replace(choices, by_chat=None)
     role = call.message.role
+    allowed = team.roles.get(role).profiles
+    if allowed:
+        allowed = (*allowed, choices.granted or "")  # Who may leave the host's choice may return.
+    if allowed is not None and (chosen.profile or "") not in (choices.profile or "", *allowed):
+        raise NotAllowed(f"the role {role} may not choose the profile {call.argument!a:.60}")
     granted = team.plan(Choices(by_host=choices.granted), role)
     wider = _what_is_wider(team.plan(chosen, role), granted)
     if wider:

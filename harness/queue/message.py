@@ -11,6 +11,9 @@ from harness.queue.model import Delivery, Priority, Route, State
 _REFERENCE = "stored:"
 """The length of the data URL follows, then a colon and the id of the message."""
 
+SENT = "sent"
+"""The folder, within a session's folder of files, that has those which came with messages."""
+
 
 class Kind(StrEnum):
     CHAT = "chat"

@@ -29,6 +29,7 @@ from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult
 from protocol.abilities import find_typo, read_abilities
 
+MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024
 SKIPPED = "Skipped due to queued user message."
 REVIEW = (
     "Review the work done so far, and change nothing. Report each fault that you find, the most "
@@ -267,7 +268,7 @@ class Runtime(Protocol):
     """Carries out the runs of many sessions at once, one at a time for each.
 
     A runtime may also have the attributes that `Abilities` lists, and the methods `fork_thread`,
-    `delete_threads`, `check_thread` and `let_go`, which `harness/runtimes/setup.py` describes.
+    `delete_threads`, `check_thread`, `check_limits` and `let_go`, which `runtimes/setup.py` has.
     """
 
     @property
@@ -297,6 +298,8 @@ class Abilities(Struct, frozen=True):
     """The fields of `Setup` that it enforces, and `output_schema` if it asks the model for that."""
     own_setup: Setup = Setup()
     """What it uses where a run's setup says nothing, as far as it knows."""
+    private_paths: Collection[str] = ()
+    """Where it keeps its login and conversations, which the runs on other runtimes cannot read."""
     provider_name: str = "unknown"
     """The model API that it calls, as OpenTelemetry's `gen_ai.provider.name` spells it."""
 
@@ -306,7 +309,7 @@ class Abilities(Struct, frozen=True):
         return (self.has_goals or self.has_background) and not self.has_local_files
 
 
-_OPTIONAL_METHODS = ("fork_thread", "delete_threads", "check_thread", "let_go")
+_OPTIONAL_METHODS = ("fork_thread", "delete_threads", "check_thread", "check_limits", "let_go")
 
 
 def abilities_of(runtime: Runtime) -> Abilities:

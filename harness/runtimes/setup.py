@@ -4,7 +4,7 @@ All of it is optional. A runtime declares what it has, and the harness refuses t
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -13,6 +13,27 @@ from harness.errors import ConfigError
 SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
 """From the strictest to the widest."""
 APPROVAL_POLICIES = ("untrusted", "on-request", "never")
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """What a run may read, beside what its sandbox says."""
+
+    reads: Literal["folder", "host"] = "host"
+    """`folder` is only the working folder with its history, `files`, `readable` and the system."""
+    readable: tuple[str, ...] = ()
+    """Those that are relative lie in the working folder, and so need no opening."""
+    env: tuple[str, ...] = ()
+    """The names of the variables that it gets, beyond a core set, if it reads only its folder."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Further variables for such a run, with their values."""
+    mcp_servers: tuple[str, ...] | None = None
+    """The only ones that it gets. `None` stands for all."""
+    hidden: tuple[str, ...] = ()
+    """What it can never read, even with an approval."""
+    sealed: tuple[str, ...] = ()
+    """Folders in which it cannot write, except in its own working folder."""
+    files: str | None = None
+    """Its session's folder of files. Other sessions' folders lie beside it, and are hidden."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -34,6 +55,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     """The host tools that the run may call. `Run.invoke` refuses any other."""
     session_tools: tuple[str, ...] | None = None
     """Those that any role may call here, for a runtime that offers one set to all its runs."""
+    limits: Limits | None = None
 
 
 class Conversation(Struct, frozen=True):
@@ -87,6 +109,14 @@ class LetsGo(Protocol):
         End what it has left running, report nothing more about it, and assume nothing about
         its conversation if it comes back. It raises nothing.
         """
+
+
+@runtime_checkable
+class ChecksLimits(Protocol):
+    """A runtime that takes `limits`, but cannot enforce them on every system."""
+
+    async def check_limits(self) -> None:
+        """Raise `ConfigError` with the cause, if no run could be kept to its folder here."""
 
 
 def check_permissions(sandbox: object, approval_policy: object) -> None:

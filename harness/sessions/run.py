@@ -13,11 +13,12 @@ import traceback
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from harness import events, log
 from harness.errors import ConfigError, StoreError
@@ -29,17 +30,21 @@ from harness.queue.state import QueueState
 from harness.queue.text import encodable
 from harness.queue.work import BackgroundCommand, Goal, Subagent
 from harness.runtimes import Decision, InvalidDelivery, OwnWork, SteerRefused
+from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
 from harness.sessions.approvals import Approvals
 from harness.sessions.journal import SessionJournal
 from harness.sessions.run_output import RunOutput, spending, storable_copy
-from harness.sessions.workspace import Workspace, WorktreeRun, kept_out_of_worktrees
+from harness.sessions.workspace import Workspace, WorktreeRun
 from harness.team import Plan
 from harness.validation.validator import Validator
-from harness.workspaces.files import explain_missing
+from harness.workspaces.files import Uploads, explain_missing
 from protocol.tasks import Signal, background, foreign_code
+
+if TYPE_CHECKING:
+    from harness.workspaces.worktrees import Worktrees
 
 _STEER_WAIT_S = 10
 _WITH_WORK_UNDER_WAY = (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP)
@@ -64,6 +69,19 @@ def _output_schema(queue: QueueState) -> dict[str, Any] | None:
     return None
 
 
+def with_own_places(
+    plan: Plan, session: str, uploads: Uploads, worktrees: "Worktrees | None"
+) -> Setup:
+    """Open the session's own files to its run, and keep it from writing in other worktrees."""
+    limits = plan.setup.limits
+    if limits is None or not abilities_of(plan.runtime).has_local_files:
+        return plan.setup
+    limits = replace(limits, files=str(uploads.folder_of(session)))
+    if worktrees:
+        limits = replace(limits, sealed=(*limits.sealed, str(worktrees.root)))
+    return replace(plan.setup, limits=limits)
+
+
 class LiveRun:
     """Implements `harness.runtimes.Run`, which documents the runtime's half of these methods."""
 
@@ -82,6 +100,7 @@ class LiveRun:
         approvals: Approvals,
         host_calls: HostCalls,
         validator: Validator,
+        uploads: Uploads,
     ) -> None:
         self.id = start.id
         self.session = journal.key
@@ -119,6 +138,7 @@ class LiveRun:
         self._approvals = approvals
         self._host_calls = host_calls
         self._validator = validator
+        self._uploads = uploads
         self._checking_arguments = anyio.Lock()
         """One check at a time keeps calls in their order, and leaves workers for other runs."""
         self._stop = anyio.Event()
@@ -225,7 +245,9 @@ class LiveRun:
     async def _set_up(self) -> None:
         if isinstance(self._plan, ConfigError):
             return
-        self.setup = kept_out_of_worktrees(self._plan, self._workspace)
+        self.setup = with_own_places(
+            self._plan, self.session, self._uploads, self._workspace.worktrees
+        )
         if self._worktree is None:
             return
         try:

@@ -19,10 +19,9 @@ from harness.queue import facts
 from harness.queue.model import Route
 from harness.queue.text import MAX_OUTPUT_CHARS, clip, clip_output, encodable
 from harness.queue.work import BackgroundCommand, Origin
+from harness.runtimes.contract import MAX_ATTACHMENT_BYTES
 from harness.sessions.journal import SessionJournal
 from harness.workspaces.changes import MAX_FILES, changed_since
-
-MAX_ATTACHMENT_BYTES = 20 * 1024 * 1024
 
 _Report = TypeVar("_Report")
 _RUNTIME_EVENTS: list[type[events.Event]] = [

@@ -37,6 +37,7 @@ from harness.sessions.workspace import Workspace
 from harness.store.undone import UndoneConversations
 from harness.team import Plan, Team
 from harness.validation.validator import Validator
+from harness.workspaces.files import Uploads
 
 if TYPE_CHECKING:
     from harness.workspaces.worktrees import Worktrees
@@ -55,6 +56,7 @@ class Services:
     settings: HostSettings
     lanes: Lanes
     quarantine: Quarantine
+    uploads: Uploads
     worktrees: "Worktrees | None"
     undone: UndoneConversations | None
     """Only with several hosts."""
@@ -195,6 +197,7 @@ class Session:
             approvals=self.approvals,
             host_calls=self._services.host_calls,
             validator=self._services.validator,
+            uploads=self._services.uploads,
         )
         ticket.on_wanted = self.run.queue_changed.notify
         journal.update(run=self.run.id)

@@ -2,6 +2,9 @@
 
 A file is on the disk before its message is stored, so it is as durable as that message. Its name is
 someone's text, so only a harmless likeness of it becomes part of a path.
+
+Each session has a folder, so that a sandbox can open one and hide the rest. Its messages' files are
+in `SENT`, which no run can change. Beside that, its runs may keep temporary files.
 """
 
 import hashlib
@@ -10,21 +13,23 @@ import re
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
 
-from harness.errors import check_type
-from harness.queue.message import SavedFile
+from harness.errors import StartupError, check_type
+from harness.queue.message import SENT, SavedFile
 
 MAX_KEPT_BYTES = 2 * 1024**3
 """Of all sessions' files. The oldest make room, unless their message has no outcome yet."""
 _LEAST_BYTES = 16 * 1024
 """What a message's folder counts for, so that empty files cannot pile up without bound."""
 _MAX_NAME_CHARS = 60
+_TEMPORARY_S = 86_400
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,9 @@ class File:
 class Uploads:
     """The folder with the files that have come with messages."""
 
-    def __init__(self, root: Path | None) -> None:
-        """Without `root`, a temporary folder is made when the first file comes."""
+    def __init__(self, root: Path, *, is_lasting: bool) -> None:
         self.root = root
-        self.is_lasting = root is not None
+        self.is_lasting = is_lasting
         self._sizes: dict[Path, int] | None = None
         """Of each message's folder, oldest first."""
         self._in_use = anyio.Lock()
@@ -63,7 +67,7 @@ class Uploads:
                 self._sizes = await anyio.to_thread.run_sync(self._take_stock)
             size = max(_LEAST_BYTES, sum(len(file.data) for file in files))
             await self._make_room(self._sizes, size, needed)
-            folder = self._folder_of(session) / secrets.token_hex(6)
+            folder = self.folder_of(session) / SENT / secrets.token_hex(6)
             self._sizes[folder] = size
             return await anyio.to_thread.run_sync(_write, folder, files)
 
@@ -72,25 +76,27 @@ class Uploads:
             await self._remove(Path(files[0].path).parent)
 
     async def forget(self, session: str) -> None:
-        if self.root:
-            await self._remove(self._folder_of(session))
+        await self._remove(self.folder_of(session))
 
     async def forget_older(self, times: Mapping[str, float]) -> None:
         """By `folder_name`, when another host forgot that session. It may have new files since."""
 
-        def older(root: Path) -> list[Path]:
-            folders = (each for each in root.glob("*/*/") if each.parent.name in times)
-            return [each for each in folders if each.stat().st_mtime <= times[each.parent.name]]
+        def older() -> list[Path]:
+            found = []
+            for name in times.keys() & os.listdir(self.root):
+                own = self.root / name
+                entries = [*_beside_sent(own), *own.glob(f"{SENT}/*")]
+                found += [each for each in entries if each.lstat().st_mtime <= times[name]]
+            return found
 
-        if self.root:
-            for folder in await anyio.to_thread.run_sync(older, self.root):
-                await self._remove(folder)
+        for path in await anyio.to_thread.run_sync(older):
+            await self._remove(path)
 
     async def _remove(self, folder: Path) -> None:
         async with self._in_use:
-            await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
+            await anyio.to_thread.run_sync(_delete, folder)
             for known in list(self._sizes or ()):
-                if self._sizes and folder in (known, known.parent):
+                if self._sizes and known.is_relative_to(folder):
                     del self._sizes[known]
 
     async def _make_room(
@@ -99,25 +105,21 @@ class Uploads:
         excess = sum(sizes.values()) + size - MAX_KEPT_BYTES
         if excess <= 0:
             return
-        spared = {Path(file.path).parent for file in needed()}
-        for folder in [folder for folder in sizes if folder not in spared]:
+        spared = {Path(file.path).parent.name for file in needed()}
+        for folder in [folder for folder in sizes if folder.name not in spared]:
             await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
             excess -= sizes.pop(folder)
             if excess <= 0:
                 return
         raise OSError(f"messages that have no outcome yet hold all {MAX_KEPT_BYTES:,} bytes")
 
-    def _folder_of(self, session: str) -> Path:
-        assert self.root
+    def folder_of(self, session: str) -> Path:
         return self.root / folder_name(session)
 
     def _take_stock(self) -> dict[Path, int]:
-        self.root = self.root or Path(tempfile.mkdtemp(prefix="midturn-files-"))
-        for folder in (self.root.parent, self.root):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The state directory may lie inside a repository.
         (self.root / ".gitignore").write_text("*\n")
-        folders = sorted(self.root.glob("*/*/"), key=lambda folder: folder.stat().st_mtime)
+        folders = sorted(self.root.glob(f"*/{SENT}/*/"), key=lambda folder: folder.stat().st_mtime)
         return {
             folder: max(_LEAST_BYTES, sum(path.lstat().st_size for path in folder.iterdir()))
             for folder in folders
@@ -156,7 +158,7 @@ def _write(folder: Path, files: Sequence[File]) -> tuple[SavedFile, ...]:
             handle.flush()
             os.fsync(handle.fileno())
         saved.append(SavedFile(file.name, str(path), len(file.data)))
-    for each in (folder, *folder.parents[:3]):
+    for each in (folder, *folder.parents[:4]):
         descriptor = os.open(each, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -171,15 +173,57 @@ def _harmless(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", last)[-_MAX_NAME_CHARS:].lstrip(".-") or "file"
 
 
+def _beside_sent(own: Path) -> list[Path]:
+    return [each for each in own.iterdir() if each.name != SENT]
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _tidy(root: Path) -> None:
+    """Bring each session's folder to today's layout, and drop its old temporary files."""
+    for own in root.glob("*/"):
+        with suppress(FileNotFoundError, FileExistsError):  # Another host is doing the same.
+            if not (own / SENT).exists():
+                _move_into_sent(own)
+            for path in _beside_sent(own):
+                is_old = path.lstat().st_mtime < time.time() - _TEMPORARY_S
+                if is_old and not (own / SENT / path.name).exists():
+                    _delete(path)
+
+
+def _move_into_sent(own: Path) -> None:
+    """Format 2 had no `SENT`. Prompts name the old paths, so each leaves a link behind.
+
+    It can be repeated after a crash at any step.
+    """
+    draft = own / f"{SENT}.new"
+    draft.mkdir(exist_ok=True)
+    for path in own.iterdir():
+        if path.name not in (draft.name, SENT) and not path.is_symlink():
+            path.rename(draft / path.name)
+    for path in draft.iterdir():
+        if not (own / path.name).is_symlink():
+            (own / path.name).symlink_to(f"{SENT}/{path.name}")
+    draft.rename(own / SENT)
+
+
 @asynccontextmanager
 async def open_uploads(state_dir: Path | None) -> AsyncIterator[Uploads]:
     if state_dir:
-        yield Uploads(state_dir.absolute() / "files")
+        root = (state_dir / "files").resolve()
+        try:
+            await anyio.to_thread.run_sync(_tidy, root)
+        except OSError as error:
+            raise StartupError(f"cannot use {error.filename}: {error.strerror}") from error
+        yield Uploads(root, is_lasting=True)
         return
-    uploads = Uploads(None)
+    root = Path(tempfile.mkdtemp(prefix="midturn-files-")).resolve()
     try:
-        yield uploads
+        yield Uploads(root, is_lasting=False)
     finally:
-        if uploads.root:
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(shutil.rmtree, uploads.root, True)
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(shutil.rmtree, root, True)

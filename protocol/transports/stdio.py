@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import ByteReceiveStream, Process
 
 from protocol.errors import BinaryNotFound, ConnectionClosed
-from protocol.redaction import Redactor
+from protocol.redaction import Redactor, secret_variables
 from protocol.tasks import background
 from protocol.transports.base import MAX_FRAME_BYTES, LineSplitter, Transport
 
@@ -42,8 +42,13 @@ def find_codex(binary: str | os.PathLike[str] | None = None) -> Path:
 
 
 def inherited_environment() -> dict[str, str]:
-    """Our environment without the `MIDTURN_` variables, which may hold secrets."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("MIDTURN_")}
+    """Our environment without our secrets, and without the `MIDTURN_` variables."""
+    secret = secret_variables()
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith("MIDTURN_") or name in secret)
+    }
 
 
 class Spawner:

@@ -1,4 +1,5 @@
 import inspect
+from unittest import mock
 
 import anyio
 import pytest
@@ -51,8 +52,13 @@ def test_every_key_is_an_argument_of_the_class_that_takes_it(section, takers, ou
 )
 def test_a_setting_is_passed_on_only_when_it_is_set(write, monkeypatch, text, key, value):
     passed = {}
+
+    def take(*_, **arguments):
+        passed.update(arguments)
+        return mock.Mock()
+
     for taker in ("Harness", "CodexRuntime"):
-        monkeypatch.setattr(sections, taker, lambda *_, **arguments: passed.update(arguments))
+        monkeypatch.setattr(sections, taker, take)
     load_config().make_harness()
     assert key not in passed
     load_config(write(text)).make_harness()

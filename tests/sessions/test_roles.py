@@ -42,8 +42,10 @@ async def test_a_guest_waits_for_a_run_of_its_own_and_holds_up_no_steer_of_the_l
     assert chat.toy.summary() == [("lead", ["hold", "go on"]), ("guest", ["mine"])]
     assert (guest.fallback, guest.role) == ("permissions", "guest")
     assert lead.run == chat.first.run == chat.all("run.started")[0].run != guest.run
-    assert chat.toy.runs[1].setup == Setup(
-        role="guest", sandbox="read-only", approval_policy="never"
+    setup = chat.toy.runs[1].setup
+    assert setup.limits.reads == "folder"
+    assert setup == Setup(
+        role="guest", sandbox="read-only", approval_policy="never", limits=setup.limits
     )
 
 

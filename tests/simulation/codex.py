@@ -238,7 +238,10 @@ class Server:
         thread.server = self
         thread.subscribers = [*(each for each in thread.subscribers if each is not wire), wire]
         thread.hooked = "state" in params.get("config", {}).get("hooks", ())
-        return self._on_thread_read({"threadId": thread.id})
+        result = self._on_thread_read({"threadId": thread.id})
+        if "permissions" in params:
+            result["activePermissionProfile"] = {"id": params["permissions"]}
+        return result
 
     def _on_thread_read(self, params, *_):
         thread = self._threads.get(params["threadId"])

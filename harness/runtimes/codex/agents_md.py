@@ -23,8 +23,13 @@ from harness.events import Notice
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import config_of_thread
 from harness.runtimes.codex.launch import FILE_METADATA, UNWATCH_FILE, WATCH_FILE
+from harness.runtimes.codex.machine import run_script
+from harness.runtimes.codex.permissions import Permissions
 from harness.runtimes.codex.records import Briefing, Records
+from harness.runtimes.codex.supervisor import Unavailable
+from harness.runtimes.sent_files import read_without_links
 from protocol import CodexClient, FrameTooLarge, Notification, RpcError, messages
+from protocol.connection import off_record
 
 Stamps: TypeAlias = dict[str, object]
 """By path, a value that changes when that file does. It is `None` for a file that is missing."""
@@ -33,8 +38,12 @@ _NAMES = ("AGENTS.override.md", "AGENTS.md")
 _REPLACED = "These AGENTS.md instructions replace all previously provided AGENTS.md instructions."
 _WITHDRAWN = "The previously provided AGENTS.md instructions no longer apply."
 _PENDING = "AGENTS.md has changed. That holds from the first run that finds nothing running."
-_BUILT_IN = ":"
-"""The ids of Codex's own permission profiles begin with this."""
+# It names the file that it has open, so that a link cannot be changed between the two.
+_OPEN_AND_NAME = """
+[ -f "$1" ] && [ -r "$1" ] || exit 0
+exec 3<"$1" && real=$(readlink /proc/self/fd/3) && [ "$(echo "$real" | wc -l)" = 1 ] &&
+echo "$real" && head -c "$2" <&3 | base64
+"""
 _MAX_OWN_BYTES = 1024 * 1024
 _MAX_PROJECT_BYTES = 32 * 1024
 """Codex's default for `project_doc_max_bytes`."""
@@ -51,12 +60,31 @@ class Files:
     def changed(self, path: str) -> None:
         pass
 
+    async def read(
+        self, client: CodexClient, path: str, max_bytes: int, permissions: Permissions
+    ) -> bytes | None:
+        """The agent may have made it a link to a hidden file. It then counts as empty.
+
+        `None` if there is no telling where it leads.
+        """
+        return None
+
 
 class LocalFiles(Files):
-    """The agent can write these files, so they are never read here, where that could block."""
-
     async def stamps(self, client: CodexClient, paths: Iterable[str]) -> Stamps:
         return {path: _stat(path) for path in paths}
+
+    async def read(
+        self, client: CodexClient, path: str, max_bytes: int, permissions: Permissions
+    ) -> bytes | None:
+        def read() -> bytes:
+            real = os.path.realpath(path)
+            with suppress(OSError):
+                if permissions.may_read(real, os.path.realpath):
+                    return read_without_links(real, max_bytes)
+            return b""
+
+        return await anyio.to_thread.run_sync(read)
 
 
 def _stat(path: str) -> object:
@@ -89,6 +117,17 @@ class RemoteFiles(Files):
     def changed(self, path: str) -> None:
         if path in self._watches:
             self._watches[path] = _Watch()
+
+    async def read(
+        self, client: CodexClient, path: str, max_bytes: int, permissions: Permissions
+    ) -> bytes | None:
+        try:
+            real, *encoded = await run_script(client, _OPEN_AND_NAME, "/", path, str(max_bytes))
+        except Unavailable:
+            return None
+        if not (real.startswith("/") and permissions.may_read(real)):
+            return b""
+        return base64.b64decode("".join(encoded))
 
     async def _stamp(self, client: CodexClient, path: str) -> object:
         if path not in self._watches:
@@ -199,40 +238,43 @@ class AgentsMd:
                 await records.save_briefing(replace(briefing, has_own_agents_md=now != read))
         remember(self._told, thread, now, _MAX_THREADS)
 
+    async def message_for(
+        self,
+        client: CodexClient,
+        params: Mapping[str, Any],
+        reply: Mapping[str, Any],
+        permissions: Permissions,
+    ) -> str | None:
+        """The text of the files that Codex has found for a thread that it started with `params`.
+
+        It is `None` if one of them cannot be fetched safely.
+        """
+        with off_record():
+            config = await config_of_thread(client, params)
+        room = config.get("project_doc_max_bytes") or _MAX_PROJECT_BYTES
+        own, of_project = _sources(client, reply)
+        try:
+            texts = [await _read_file(client, path, _MAX_OWN_BYTES) for path in own]
+        except FrameTooLarge:
+            return None
+        for path in of_project:
+            with off_record():
+                found = await self._files.read(client, path, room, permissions)
+            if found is None:
+                return None
+            texts.append(found)
+            room -= len(found)
+        text = _WITHDRAWN
+        if body := b"\n\n".join(texts).decode(errors="replace").strip():
+            text = f"{_REPLACED}\n\n{body}"
+        heading = f"# AGENTS.md instructions for {reply.get('cwd')}"
+        return f"{heading}\n\n<INSTRUCTIONS>\n{text}\n</INSTRUCTIONS>"
+
 
 async def inject_message(client: CodexClient, thread: str | None, role: str, text: str) -> None:
     """Add a message to the thread's history, without starting a turn."""
     message = {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
     await client.request("thread/inject_items", {"threadId": thread, "items": [message]})
-
-
-async def message_for(
-    client: CodexClient, params: Mapping[str, Any], reply: Mapping[str, Any]
-) -> str | None:
-    """The text of the files that Codex has found for a thread that it started with `params`.
-
-    It is `None` if only Codex may read them, or if one is too large to fetch.
-    """
-    # An operator's own profile can deny files to the agent. `fs/readFile` is outside the sandbox,
-    # and would follow a link that the agent has made to one of them.
-    profile = (reply.get("activePermissionProfile") or {}).get("id", _BUILT_IN)
-    if not profile.startswith(_BUILT_IN):
-        return None
-    config = await config_of_thread(client, params)
-    room = config.get("project_doc_max_bytes") or _MAX_PROJECT_BYTES
-    own, of_project = _sources(client, reply)
-    try:
-        texts = [await _read_file(client, path, _MAX_OWN_BYTES) for path in own]
-        for path in of_project:
-            texts.append(await _read_file(client, path, room))
-            room -= len(texts[-1])
-    except FrameTooLarge:
-        return None
-    text = _WITHDRAWN
-    if body := b"\n\n".join(texts).decode(errors="replace").strip():
-        text = f"{_REPLACED}\n\n{body}"
-    heading = f"# AGENTS.md instructions for {reply.get('cwd')}"
-    return f"{heading}\n\n<INSTRUCTIONS>\n{text}\n</INSTRUCTIONS>"
 
 
 async def _read_file(client: CodexClient, path: str, max_bytes: int) -> bytes:

@@ -10,7 +10,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ import anyio
 import msgspec
 
 from harness.events import ToolEnded, ToolStarted
+from harness.runtimes import sent_files
 from harness.runtimes.codex import requests, stored_turns
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.family import state
@@ -25,7 +26,7 @@ from harness.runtimes.codex.family.owner import ActiveRun, Owner, unless_refused
 from harness.runtimes.codex.guard import HookCall
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.supervisor import Link
-from harness.runtimes.contract import SKIPPED
+from harness.runtimes.contract import SKIPPED, Run
 from harness.runtimes.tools import Tool, ToolResult
 from protocol import (
     CodexClient,
@@ -58,6 +59,7 @@ class Router:
         tools: Sequence[Tool],
         notices: Notices,
         observer: Callable[[Notification], object] | None,
+        send_file: Callable[[Run, object], Awaitable[ToolResult]],
         *,
         has_guard: bool,
         is_shared: bool,
@@ -69,6 +71,7 @@ class Router:
         self._tools = {tool.name: tool for tool in tools}
         self._notices = notices
         self._observer = observer
+        self._send_file = send_file
         self._has_guard = has_guard
         self._is_shared = is_shared
         self._link: Link | None = None
@@ -245,6 +248,9 @@ class Router:
         assert turn
         if request.method == "item/tool/call" and params.get("tool") in self._tools:
             return requests.tool_reply(await self._call_tool(params, owner, active))
+        if request.method == "item/tool/call" and params.get("tool") == sent_files.NAME:
+            await active.records.catch_up()
+            return requests.tool_reply(await self._send_file(active.run, params.get("arguments")))
         approval = requests.describe(request, turn.items.open_tools)
         if approval is None:
             return await refuse(request)

@@ -1,6 +1,7 @@
 """`CodexRuntime`: many sessions' runs on one supervised app-server."""
 
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from harness.runtimes.setup import Setup, check_permissions
 from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
+from protocol.redaction import keep_from_agents
 
 if TYPE_CHECKING:
     from harness.runtimes.codex.servers import Servers
@@ -56,7 +58,7 @@ class CodexRuntime(StreamsForks):
     provider_name = "openai"
     has_goals = True
     has_background = True
-    takes = frozenset({*_SETTINGS, "output_schema"})
+    takes = frozenset({*_SETTINGS, "limits", "output_schema"})
 
     def __init__(
         self,
@@ -112,6 +114,11 @@ class CodexRuntime(StreamsForks):
         self.own_setup = Setup(
             cwd=options["cwd"], model=model, sandbox=sandbox, approval_policy=approval_policy
         )
+        self.private_paths: tuple[str, ...] = ()
+        if not (url or replay):
+            codex_home = home or os.environ.get("CODEX_HOME") or "~/.codex"
+            self.private_paths = (os.path.realpath(os.path.expanduser(codex_home)),)
+        keep_from_agents(token)
         release_after_s: float | None = idle_s
         if record or replay:
             release_after_s = None  # It would happen at times that no replay could reproduce.
@@ -151,6 +158,10 @@ class CodexRuntime(StreamsForks):
     async def run(self, run: Run) -> Ending:
         """Carry out one `run` for the harness, and return how it ended."""
         return await self._opened().run(run)
+
+    async def check_limits(self) -> None:
+        """Raise `ConfigError` if Codex's sandbox does not work on its machine."""
+        await self._opened().check_limits()
 
     async def let_go(self, session: str) -> None:
         """End what `session` has left running, and stop listening to its thread."""

@@ -5,6 +5,7 @@ import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -13,7 +14,7 @@ import protocol
 from harness.errors import StartupError
 from harness.queue.model import Ending, RunKind
 from harness.queue.work import Activity
-from harness.runtimes import commands
+from harness.runtimes import commands, sent_files
 from harness.runtimes.codex import descriptors
 from harness.runtimes.codex.agents_md import AgentsMd, Files, LocalFiles, RemoteFiles
 from harness.runtimes.codex.config import LocalConfig, Login, RemoteConfig, Unwatched
@@ -23,6 +24,7 @@ from harness.runtimes.codex.family.runner import Runner
 from harness.runtimes.codex.guard import open_guard, refuse_if_hooks_are_off
 from harness.runtimes.codex.launch import Arguments, Launcher, check_version
 from harness.runtimes.codex.loading import Loader, unless_stopped
+from harness.runtimes.codex.machine import Machine
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.records import Records
 from harness.runtimes.codex.requests import tool_spec
@@ -32,7 +34,7 @@ from harness.runtimes.codex.supervisor import Link, Supervisor
 from harness.runtimes.codex.threads import StoredThreads
 from harness.runtimes.codex.travel import Travel
 from harness.runtimes.contract import Run
-from harness.runtimes.tools import Tool
+from harness.runtimes.tools import Tool, ToolResult
 from protocol import CodexError
 from protocol.redaction import Redactor
 from protocol.tasks import Signal, background
@@ -60,22 +62,35 @@ class Server:
         redact, is_remote = self._redactor.redact, launcher.url is not None
         self._notices = Notices(redact, launcher.cwd)
         self.router = Router(
-            tools, self._notices, given.on_notification, has_guard=given.guard, is_shared=is_remote
+            tools,
+            self._notices,
+            given.on_notification,
+            self._send_file,
+            has_guard=given.guard,
+            is_shared=is_remote,
         )
         self.supervisor = Supervisor(self._connect, self.router, given, launcher, redact)
         config = given.config
         has_few_descriptors = bool(launcher.local and given.idle_s and descriptors.are_scarce())
         if has_few_descriptors:
             config = descriptors.UNLOAD_SOON | config
-        self._settings = Settings(
-            ThreadOptions(given.thread_options, config, [tool_spec(tool) for tool in tools]),
+        own_tools = []
+        if not is_remote and all(tool.name != sent_files.NAME for tool in tools):
+            own_tools.append({"type": "function", **sent_files.SPEC})
+        self.machine = Machine(is_replay=bool(launcher.replay))
+        self.settings = Settings(
+            ThreadOptions(
+                given.thread_options, config, [tool_spec(tool) for tool in tools], own_tools
+            ),
             _watch_config(launcher),
             self._notices.usage,
             Loader(given.request_timeout_s),
             AgentsMd(_watch_files(launcher), is_remote=is_remote),
+            self.machine,
             on_cassette=bool(launcher.record or launcher.replay),
+            is_remote=is_remote,
         )
-        self.threads = StoredThreads(self.supervisor, self._settings, self._redactor)
+        self.threads = StoredThreads(self.supervisor, self.settings, self._redactor)
         self._login = Login(local=launcher.local, recorded=bool(launcher.record))
         self._mark = uuid.uuid4().hex
         self._travel = Travel(self.supervisor, self._unload_now)
@@ -90,7 +105,7 @@ class Server:
         self._shared = Shared(
             self.supervisor,
             self.router,
-            self._settings,
+            self.settings,
             folder,
             is_remote,
             given.interrupt_timeout_s,
@@ -114,7 +129,7 @@ class Server:
             stack.callback(self._end_detached_commands)
             if given.guard:
                 guard = await stack.enter_async_context(open_guard(self.router.must_skip))
-                self._settings.options.guard = guard
+                self.settings.options.guard = guard
             tasks = await stack.enter_async_context(background())
             try:
                 failure = await tasks.start(self.supervisor.run, must_start)
@@ -126,7 +141,7 @@ class Server:
 
     @asynccontextmanager
     async def _connect(self) -> AsyncIterator[protocol.CodexClient]:
-        given, launcher, guard = self._given, self._launcher, self._settings.options.guard
+        given, launcher, guard = self._given, self._launcher, self.settings.options.guard
         env = {commands.MARK: self._mark}
         if guard:
             env |= guard.env
@@ -141,13 +156,13 @@ class Server:
             if launcher.local:
                 descriptors.raise_limit(client.connection.pid)
             self._login.connected(client)
-            self._settings.agents_md.connected()
+            self.settings.agents_md.connected()
             if guard:
                 await refuse_if_hooks_are_off(client)
             yield client
 
     def _hear(self, notification: protocol.Notification) -> None:
-        self._settings.agents_md.hear(notification)
+        self.settings.agents_md.hear(notification)
         self.router.hear(notification)
 
     def _end_detached_commands(self) -> None:
@@ -190,6 +205,16 @@ class Server:
                 owner.forget_all()
             raise
 
+    async def _send_file(self, run: Run, arguments: object) -> ToolResult:
+        if self._launcher.replay:
+            return sent_files.SENT  # No command has run, so there is no file.
+        permissions = self.settings.permissions_of(run.thread)
+        if permissions is None or not self.is_local:
+            return ToolResult("No file can be sent from here.", failed=True)
+        cwd = run.setup.cwd or str(self._launcher.cwd)
+        may_read = partial(permissions.may_read, resolve=os.path.realpath)
+        return await sent_files.send(run, arguments, cwd, may_read)
+
     async def let_go(self, session: str) -> None:
         self._travel.let_go(session)
         await self._finish_releases(session, None)
@@ -201,13 +226,13 @@ class Server:
         self._travel.forget(threads)
 
     def forget_thread(self, thread: str) -> None:
-        self._settings.forget(thread)
+        self.settings.forget(thread)
         if owner := self.router.by_thread.get(thread):
             owner.observe(state.ForgetThread(thread))
 
     async def _unload_now(self, link: Link, thread: str) -> None:
         if thread in self.router.by_thread:
-            await self._settings.unsubscribe(link, thread)
+            await self.settings.unsubscribe(link, thread)
             self.forget_thread(thread)
 
     # Releasing idle threads. None is released under a live subagent, and one with commands is kept

@@ -26,6 +26,7 @@ from harness.runtimes.setup import Conversation, Setup
 from harness.runtimes.streaming import Fork, Snapshot
 from harness.runtimes.tools import Tool
 from protocol import CodexError
+from protocol.connection import off_record
 
 _CLOSING_WAIT_S = 30
 _OTHERS_WAIT_S = 1
@@ -72,6 +73,21 @@ class Servers:
         if found is None:
             return Ending(End.INTERRUPTED)
         return await found.run(run)
+
+    async def check_limits(self) -> None:
+        """A server that is away is not waited for. If its sandbox is broken, its runs fail."""
+        for server in self._servers:
+            if link := server.supervisor.current:
+                try:
+                    with off_record():
+                        await server.machine.check_sandbox(link)
+                except CodexError as error:
+                    raise ConfigError(f"Codex cannot limit reading: {error}") from None
+
+    async def start_params(self, setup: Setup) -> dict[str, Any]:
+        server = self._servers[0]
+        async with server.threads.link("work out a thread's permissions") as link:
+            return (await server.settings.for_start(link, setup))[1]
 
     async def let_go(self, session: str) -> None:
         for server in self._servers:

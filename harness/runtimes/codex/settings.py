@@ -4,12 +4,15 @@
   its files, its version and the project's trust, so we never work that out: a throwaway thread
   shows it, and a resume names all that it showed.
 - Settings are put on the thread, never on a turn, because Codex starts turns of its own.
+- The throwaway thread shows the sandbox that Codex would give. The real one gets a permission
+  profile in its place, which `permissions.py` makes from that and the run's limits.
 - Codex may ignore a resume's settings without a word, so its reply is checked. A thread whose
   permissions are not today's gets no input.
 """
 
 import hashlib
 import logging
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,23 +26,24 @@ from msgspec.structs import replace
 
 from harness.events import Notice
 from harness.runtimes.codex import stored_turns
-from harness.runtimes.codex.agents_md import AgentsMd, inject_message, message_for
+from harness.runtimes.codex.agents_md import AgentsMd, inject_message
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import Stamp, Unwatched, as_tables, config_of_thread, merged
 from harness.runtimes.codex.guard import Guard
 from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.loading import Loader
+from harness.runtimes.codex.machine import Machine
 from harness.runtimes.codex.names import ONE_PROVIDER
 from harness.runtimes.codex.notices import UsageCounter
+from harness.runtimes.codex.permissions import Facts, Permissions, for_thread, is_ours
 from harness.runtimes.codex.records import UNKNOWN, Briefing, Records
 from harness.runtimes.codex.stored_turns import Resumed
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import SANDBOXES, Setup
+from harness.runtimes.setup import SANDBOXES, Limits, Setup
 from protocol import CodexClient, InvalidRequest, ProtocolViolation, RpcError
+from protocol.connection import off_record
 from protocol.messages import Thread
-
-NO_SETUP = Setup()
 
 _SANDBOXES = {
     "readOnly": "read-only",
@@ -62,6 +66,8 @@ class ThreadOptions(Struct):
     settings: dict[str, Any]
     config: dict[str, Any]
     tools: list[dict[str, Any]]
+    own_tools: list[dict[str, Any]] = []
+    """Midturn's, which every thread gets beside the host's."""
     guard: Guard | None = None
     """Nothing is laid over its configuration."""
 
@@ -122,9 +128,24 @@ class InForce(msgspec.Struct, rename="camel"):
     approval_policy: Any = None
     approvals_reviewer: str | None = None
 
+    @property
+    def profile(self) -> str | None:
+        if self.active_permission_profile is None:
+            return None
+        return self.active_permission_profile.id
+
+    def under(self, permissions: Permissions) -> "InForce":
+        """These settings, as Codex reports them once a thread has been given `permissions`."""
+        if permissions.name is None:
+            return self
+        return replace(self, active_permission_profile=_Profile(permissions.name))
+
     def permissions(self) -> dict[str, Any]:
+        sandbox: object = self.sandbox
+        if is_ours(self.profile):
+            sandbox = self.profile  # Its name stands for all that it allows.
         return {
-            "sandbox": self.sandbox,
+            "sandbox": sandbox,
             "working folder": self.cwd,
             "approval policy": self.approval_policy,
             "approvals reviewer": self.approvals_reviewer,
@@ -138,7 +159,8 @@ class InForce(msgspec.Struct, rename="camel"):
     def unmet(self, setup: Setup) -> str | None:
         """The permission that the setup names, and that these settings do not keep to."""
         sandbox = _SANDBOXES.get(self.sandbox.get("type", ""), SANDBOXES[-1])
-        if setup.sandbox and SANDBOXES.index(sandbox) > SANDBOXES.index(setup.sandbox):
+        is_wider = setup.sandbox and SANDBOXES.index(sandbox) > SANDBOXES.index(setup.sandbox)
+        if is_wider and not is_ours(self.profile):
             return f"the sandbox {setup.sandbox}"
         policy = setup.approval_policy
         if isinstance(policy, str) and policy != self.approval_policy:
@@ -157,8 +179,8 @@ class InForce(msgspec.Struct, rename="camel"):
             "approvalsReviewer": self.approvals_reviewer,
             "config": {},  # Any at all makes Codex read its files again for a loaded thread.
         }
-        if self.active_permission_profile:
-            overrides["permissions"] = self.active_permission_profile.id
+        if self.profile:
+            overrides["permissions"] = self.profile
         else:
             overrides["sandbox"] = _SANDBOXES.get(self.sandbox.get("type", ""))
         return {name: value for name, value in overrides.items() if value is not None}
@@ -182,6 +204,14 @@ class _Basis(NamedTuple):
     setup: Setup
 
 
+class _Today(NamedTuple):
+    """What a thread must be loaded with now, and what Codex must then report."""
+
+    basis: _Basis
+    in_force: InForce
+    permissions: Permissions
+
+
 class ProviderChanged(Exception):
     """The thread belongs to another model provider than today's, and no resume can change that."""
 
@@ -194,15 +224,19 @@ class Settings:
         usage: UsageCounter,
         loader: Loader,
         agents_md: AgentsMd,
+        machine: Machine,
         *,
         on_cassette: bool,
+        is_remote: bool,
     ) -> None:
         self.options = options
         self.loader = loader
         self.agents_md = agents_md
         self._config = config
         self._usage = usage
-        self._checked: dict[str, _Basis] = {}
+        self._machine = machine
+        self._is_remote = is_remote
+        self._checked: dict[str, _Today] = {}
         """The threads whose settings have been checked, and against what. A remote server outlives
         its connections, so this does too."""
         self._on_cassette = on_cassette
@@ -213,46 +247,70 @@ class Settings:
     async def start(self, link: Link, run: Run) -> str:
         """Start a thread, and return its id."""
         setup = run.setup
-        basis = await self._basis(link, setup)
-        params, tools = self.options.given(setup), self.options.tools_for(setup)
-        if tools:
+        today, params = await self.for_start(link, setup)
+        if tools := self.options.tools_for(setup) + self.options.own_tools:
             params["dynamicTools"] = tools
         reply = await self._load(link, run, "thread/start", params, can_stop=True)
         thread, found = read_in_force("thread/start", reply)
-        await self._refuse_if_wider(link, thread, found, setup)
-        if setup != NO_SETUP and not self._on_cassette:
-            # This saves a throwaway thread, or not, by the order in which the sessions come.
-            remember(self._known_on(link), self._key(basis), found, _MAX_KNOWN)
-        await self._accept(link, thread, basis, found)
+        await self._refuse_if_wider(link, thread, found, setup, today.permissions)
+        await self._accept(link, thread, today, found)
         self.agents_md.started(thread)
         return thread
 
+    async def for_start(self, link: Link, setup: Setup) -> tuple[_Today, dict[str, Any]]:
+        """Today's settings, and the params of a `thread/start` that gets them."""
+        basis, unlimited = await self._basis(link, setup), InForce()
+        if self._machine.is_in_sight(link):
+            with off_record():
+                basis, unlimited = await self._unlimited(link, setup, afresh=self._on_cassette)
+        today = await self._limited(link, basis, unlimited)
+        return today, _with_permissions(self.options.given(setup), today.permissions)
+
     async def hold_for(self, link: Link, thread: str, setup: Setup) -> bool:
         """Whether the thread was loaded under this setup, and under today's configuration."""
-        return self._checked.get(thread) == await self._basis(link, setup)
+        checked = self._checked.get(thread)
+        if checked is None or self.lacks_files(thread):
+            return False
+        return checked.basis == await self._basis(link, setup)
+
+    def permissions_of(self, thread: str | None) -> Permissions | None:
+        """`None` unless the thread's settings have been checked."""
+        checked = self._checked.get(thread or "")
+        return checked and checked.permissions
+
+    def lacks_files(self, thread: str | None) -> bool:
+        """Whether the session has been sent files that the thread must be loaded again to read."""
+        permissions = self.permissions_of(thread)
+        closed = permissions and permissions.closed_files
+        return bool(closed and os.path.isdir(closed))
 
     async def resume(self, link: Link, run: Run, *, with_turn: bool) -> Resumed:
         """Codex takes the settings only if the thread is idle, and nobody is subscribed to it."""
         thread, setup = run.thread, run.setup
         assert thread
-        basis, today = await self._today(link, setup)
-        options = self.options.given(setup)
-        # Naming more would make a remote Codex load the thread afresh, which ends its commands.
-        if self._checked.pop(thread, None) != basis:
-            options = self._in_full(today, setup)
+        today = await self._today(link, setup)
+        given, checked = self.options.given(setup), self._checked.pop(thread, None)
+        if checked is None or checked.basis != today.basis:
+            options = self._in_full(today)
+        elif self._is_remote and "config" not in given and await self._is_loaded(link, thread):
+            # Naming more would make Codex load the thread afresh, which ends its commands.
+            options = {key: value for key, value in given.items() if key != "sandbox"}
+        else:
+            options = _with_permissions(given, today.permissions)
         try:
             resumed, found = await self._resume(link, run, options, with_turn=with_turn)
         except RpcError as error:
-            if _refuses_provider(error, today.model_provider):
+            if _refuses_provider(error, today.in_force.model_provider):
                 raise Unavailable(f"{error} {ONE_PROVIDER}") from error  # A copy would not help.
             if blames_provider(error):
                 raise ProviderChanged from error
             raise
         self._usage.uses_model(thread, found.model)
-        resumed.has_other_permissions = found.permissions() != today.permissions()
+        resumed.has_other_permissions = found.permissions() != today.in_force.permissions()
         still_loaded = resumed.thread.status.type in ("active", "systemError")
-        if not found.differences(today) and not (still_loaded and "modelProvider" in options):
-            await self._accept(link, thread, basis, found)
+        is_up_to_date = not found.differences(today.in_force)
+        if is_up_to_date and not (still_loaded and "modelProvider" in options):
+            await self._accept(link, thread, today, found)
         return resumed
 
     async def unsubscribe(self, link: Link, thread: str) -> None:
@@ -274,28 +332,26 @@ class Settings:
         assert thread
         if thread in self._checked:
             return False
-        basis, today = await self._today(link, run.setup)
+        today = await self._today(link, run.setup)
         await self.unsubscribe(link, thread)
-        resumed, found = await self._resume(
-            link, run, self._in_full(today, run.setup), with_turn=False
-        )
+        resumed, found = await self._resume(link, run, self._in_full(today), with_turn=False)
+        kept = ", ".join(found.differences(today.in_force))
         if resumed.thread.status.type == "systemError":
             # Codex does not load a thread afresh while its last turn is a failed one.
             await self.move_to_copy(link, records)
             return True
-        if found.permissions() != today.permissions():
+        if found.permissions() != today.in_force.permissions():
             await self.unsubscribe(link, thread)
             raise Unavailable(
-                f"it keeps its old {', '.join(found.differences(today))}, as it does while another "
-                "client has the thread open. Close it there, or start afresh with /new"
+                f"it keeps its old {kept}, as it does while another client has the thread open. "
+                "Close it there, or start afresh with /new"
             )
-        if found.differences(today):
-            kept = ", ".join(found.differences(today))
+        if kept:
             ids = {"session": run.session, "run": run.id}
             log.warning(
                 "session %r keeps its old %s in run %s", run.session, kept, run.id, extra=ids
             )
-        await self._accept(link, thread, basis, found)
+        await self._accept(link, thread, today, found)
         return False
 
     async def change_provider(self, link: Link, records: Records) -> None:
@@ -315,24 +371,24 @@ class Settings:
 
     async def copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str:
         """A copy for another session, without the goal. Its first run checks its settings."""
-        _, today = await self._today(link, setup)
-        params = {"threadId": thread, "excludeTurns": True} | self._in_full(today, setup)
+        today = await self._today(link, setup)
+        params = {"threadId": thread, "excludeTurns": True} | self._in_full(today)
         if before:
             params["beforeTurnId"] = before
         return read_in_force("thread/fork", await self._load(link, None, "thread/fork", params))[0]
 
     async def _fork(self, link: Link, records: Records) -> InForce:
         run = records.run
-        basis, today = await self._today(link, run.setup)
+        today = await self._today(link, run.setup)
         params = {"threadId": run.thread, "excludeTurns": True, "deferGoalContinuation": True}
-        reply = await self._load(link, run, "thread/fork", params | self._in_full(today, run.setup))
+        reply = await self._load(link, run, "thread/fork", params | self._in_full(today))
         copy, found = read_in_force("thread/fork", reply)
-        if found.permissions() != today.permissions():
+        if found.permissions() != today.in_force.permissions():
             await self.unsubscribe(link, copy)
-            raise Unavailable(f"it keeps its old {', '.join(found.differences(today))}")
-        await self._accept(link, copy, basis, found)
+            raise Unavailable(f"it keeps its old {', '.join(found.differences(today.in_force))}")
+        await self._accept(link, copy, today, found)
         await records.bind(copy)
-        return today
+        return today.in_force
 
     async def _resume(
         self, link: Link, run: Run, options: Mapping[str, Any], *, with_turn: bool
@@ -344,6 +400,13 @@ class Settings:
             link.client, run.thread, options, with_turn=with_turn, load=load
         )
         return resumed, read_in_force("thread/resume", reply)[1]
+
+    async def _is_loaded(self, link: Link, thread: str) -> bool:
+        if not self._machine.is_in_sight(link):
+            return False
+        with off_record(), suppress(RpcError):
+            return (await link.client.read_thread(thread)).status.type != "notLoaded"
+        return False
 
     async def _load(
         self,
@@ -371,30 +434,57 @@ class Settings:
             params["config"] = merged(as_tables(params.get("config", {})), off)
         return await self.loader.request(link, "thread/start", params, None, can_stop=False)
 
-    async def _accept(self, link: Link, thread: str, basis: _Basis, found: InForce) -> None:
+    async def _accept(self, link: Link, thread: str, today: _Today, found: InForce) -> None:
         """Every thread passes here before it gets input."""
         guard = self.options.guard
         if guard and not await guard.is_installed(link.client, thread):
             await self.unsubscribe(link, thread)
             raise Unavailable("the tool guard cannot be installed: Codex would not run its hook")
-        self._checked[thread] = basis
+        self._checked[thread] = today
         self._usage.uses_model(thread, found.model)
 
     async def _basis(self, link: Link, setup: Setup) -> _Basis:
         return _Basis(await self._config.stamp(link.client, setup.cwd), setup)
 
-    async def _today(self, link: Link, setup: Setup) -> tuple[_Basis, InForce]:
+    async def _today(self, link: Link, setup: Setup) -> _Today:
+        return await self._limited(link, *await self._unlimited(link, setup))
+
+    async def _unlimited(
+        self, link: Link, setup: Setup, *, afresh: bool = False
+    ) -> tuple[_Basis, InForce]:
+        """The settings before the limits. `afresh` is for a look that a replay will not repeat."""
         async with self._asking:
             basis = await self._basis(link, setup)
             known, key = self._known_on(link), self._key(basis)
-            today = known.get(key)
-            if today is None:
+            found = known.get(key)
+            if found is None:
                 reply = await self._start_throwaway(link, setup)
-                throwaway, today = read_in_force("thread/start", reply)
-                await self._refuse_if_wider(link, throwaway, today, setup)
+                throwaway, found = read_in_force("thread/start", reply)
+                await self._refuse_if_wider(link, throwaway, found, setup, Permissions())
                 await self.unsubscribe(link, throwaway)
-            remember(known, key, today, _MAX_KNOWN)
-            return basis, today
+                if afresh:
+                    return basis, found
+            remember(known, key, found, _MAX_KNOWN)
+            return basis, found
+
+    async def _limited(self, link: Link, basis: _Basis, unlimited: InForce) -> _Today:
+        setup, given = basis.setup, self.options.given(basis.setup)
+        limits, facts = setup.limits or Limits(), Facts(cwd=given.get("cwd", "/"))
+        if self._machine.is_in_sight(link):
+            facts = Facts(
+                cwd=unlimited.cwd or facts.cwd,
+                sandbox=unlimited.sandbox,
+                profile=unlimited.profile,
+                approval_policy=unlimited.approval_policy,
+            )
+            with off_record():
+                facts = await self._machine.facts(link, given, limits, facts)
+        permissions = for_thread(
+            limits, facts, role=setup.role, sandbox=given.get("sandbox"), is_remote=self._is_remote
+        )
+        if permissions.must_exist and self._machine.is_in_sight(link):
+            await anyio.Path(permissions.must_exist).mkdir(parents=True, exist_ok=True)
+        return _Today(basis, unlimited.under(permissions), permissions)
 
     def _known_on(self, link: Link) -> OrderedDict[bytes, InForce]:
         if link is not self._asked:
@@ -408,18 +498,29 @@ class Settings:
             raise InvalidRequest(f"the thread's settings cannot be sent: {error}") from error
         return hashlib.sha256(text).digest()
 
-    def _in_full(self, today: InForce, setup: Setup) -> dict[str, Any]:
-        options = today.as_overrides() | self.options.given(setup)
+    def _in_full(self, today: _Today) -> dict[str, Any]:
+        options = today.in_force.as_overrides() | self.options.given(today.basis.setup)
         if "sandbox" in options:
             options.pop("permissions", None)  # Codex takes only one of the two.
-        return options
+        return _with_permissions(options, today.permissions)
 
-    async def _refuse_if_wider(self, link: Link, thread: str, found: InForce, setup: Setup) -> None:
+    async def _refuse_if_wider(
+        self, link: Link, thread: str, found: InForce, setup: Setup, permissions: Permissions
+    ) -> None:
         """An administrator's requirements can replace what was asked for."""
         unmet = found.unmet(setup)
+        if permissions.name and found.profile != permissions.name:
+            unmet = "a permission profile, which is what keeps its login from the agent"
         if unmet:
             await self.unsubscribe(link, thread)
             raise Unavailable(f"its configuration does not allow {unmet}")
+
+    async def tell_limits(self, link: Link, thread: str) -> None:
+        """Codex lists a profile's paths for the model, but does not say what they mean."""
+        permissions = self.permissions_of(thread)
+        if permissions and permissions.note and self._machine.is_in_sight(link):
+            with off_record():
+                await inject_message(link.client, thread, "developer", permissions.note)
 
     # Codex puts instructions into a thread's history when it begins and after a compaction, and
     # takes host tools only when it begins. So what a thread was given is stored as its `Briefing`.
@@ -455,7 +556,11 @@ class Settings:
             # Which files count depends on Codex's own rules, so a throwaway thread names them.
             reply = await self._start_throwaway(link, records.run.setup)
             await self.unsubscribe(link, read_in_force("thread/start", reply)[0])
-            return await message_for(link.client, self.options.given(records.run.setup), reply)
+            permissions = self.permissions_of(records.run.thread)
+            if permissions is None:
+                return None
+            params = self.options.given(records.run.setup)
+            return await self.agents_md.message_for(link.client, params, reply, permissions)
 
         await self.agents_md.update(link.client, records, read_text)
 
@@ -466,6 +571,17 @@ class Settings:
             READ_CONFIG, {"cwd": self.options.given(setup).get("cwd")}
         )
         return str(reply["config"].get(_INSTRUCTIONS) or "")
+
+
+def _with_permissions(params: Mapping[str, Any], permissions: Permissions) -> dict[str, Any]:
+    """Codex takes a profile only in place of `sandbox`."""
+    limited = dict(params)
+    if permissions.config:
+        limited["config"] = merged(as_tables(params.get("config", {})), permissions.config)
+    if permissions.name:
+        limited.pop("sandbox", None)
+        limited["permissions"] = permissions.name
+    return limited
 
 
 async def _tell_model(client: CodexClient, run: Run, instructions: str) -> None:

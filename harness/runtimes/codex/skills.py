@@ -6,6 +6,7 @@ refused, and Codex loads it for the followup.
 """
 
 import base64
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -60,6 +61,11 @@ async def load(
     if sum(map(len, texts + loaded)) > MAX_INPUT_CHARS:
         raise SteerRefused(Fallback.REFUSED)
     return [TextInput(text) for text in loaded]
+
+
+async def folders(client: CodexClient, cwd: str) -> list[str]:
+    """The folder of each skill that the model may be told to read."""
+    return [os.path.dirname(skill.path) for skill in await _list(client, cwd) if skill.enabled]
 
 
 async def _list(client: CodexClient, cwd: str | None) -> list[_Skill]:

@@ -106,7 +106,7 @@ class StoredThreads:
     async def _try_loading(self, link: Link, thread: str) -> None:
         """Nothing else shows that a thread is archived, or that another process holds it."""
         try:
-            await link.client.resume_thread(thread)
+            await _resume_with_any_sandbox(link.client, thread)
         except ThreadBusy:
             raise ConfigError(f"thread {thread} is open in another Codex: close it there") from None
         except RpcError as error:
@@ -123,6 +123,17 @@ class StoredThreads:
         except (CodexError, OSError) as error:
             reason = self._redactor.redact(str(error))
             raise ConfigError(f"Codex could not {purpose}: {reason}") from None
+
+
+async def _resume_with_any_sandbox(client: CodexClient, thread: str) -> None:
+    try:
+        await client.resume_thread(thread)
+    except RpcError as error:
+        if "saved permission profile" not in error.message:
+            raise
+        # Codex stores the name of a thread's profile, but not a profile that came with the thread.
+        params = {"threadId": thread, "excludeTurns": True, "sandbox": "read-only"}
+        await client.request("thread/resume", params)
 
 
 async def find_thread(link: Link, thread: str | None) -> Thread | None:

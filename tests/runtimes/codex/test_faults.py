@@ -235,7 +235,8 @@ async def test_a_server_that_fails_a_probe_is_restarted_and_resumes_with_the_sam
         assert (await r.codex.turn()).thread == first.thread
         assert r.agent.runtime.restarts == 1
     [resumed] = [request.params for request in r.codex.all("thread/resume")]
-    assert (resumed["sandbox"], resumed["approvalPolicy"]) == ("read-only", "untrusted")
+    assert resumed["permissions"].startswith("midturn-read-only-")
+    assert resumed["approvalPolicy"] == "untrusted"
 
 
 @virtual_time

@@ -163,6 +163,7 @@ async def test_a_stop_ends_the_wait_for_an_mcp_server(tmp_path, earlier):
         async with watching(runtime, **stored) as r:
             stopped = await r.say("stopped")
             await r.event("notice", code="mcp_starting")
+            await eventually((tmp_path / "starts").exists)
             await r.say("/stop")
             assert await r.settled(stopped) == ["cancelled"]
             assert (tmp_path / "starts").read_text().split() == ["started"]
@@ -221,18 +222,23 @@ async def test_a_link_in_place_of_agents_md_does_not_reveal_a_denied_file(tmp_pa
         path.write_text("Use npm.")
         await answered(r, "first")
         path.write_text("Use yarn.")
-        read_file = agents_md._read_file
+        read = agents_md.read_without_links
 
-        async def swap_and_read(*arguments):
+        def swap_and_read(*arguments):
             path.unlink()
             path.symlink_to(secret)
-            return await read_file(*arguments)
+            return read(*arguments)
 
-        with mock.patch.object(agents_md, "_read_file", swap_and_read):
+        with mock.patch.object(agents_md, "read_without_links", swap_and_read):
             await answered(r, "second")
+        assert path.is_symlink()
+        await answered(r, "third")
+        path.unlink()
+        path.write_text("Use pnpm.")
+        await answered(r, "fourth")
         assert await commands_running(r) == 1
     assert "swordfish" not in str(instructions(r.model.prompts[-1]))
-    assert len(r.all("notice", code="agents_md_pending")) == 1
+    assert "Use pnpm." in instructions(r.model.prompts[-1])[-1]
 
 
 async def test_an_agents_md_too_large_for_a_frame_fails_no_run():
@@ -243,7 +249,7 @@ async def test_an_agents_md_too_large_for_a_frame_fails_no_run():
             file.truncate(MAX_FRAME_BYTES)
         await answered(r, "second")
         await answered(r, "third")
-    assert len(r.all("notice", code="agents_md_pending")) == 1
+    assert "Use yarn." in instructions(r.model.prompts[-1])[-1]
 
 
 async def test_a_compaction_does_not_bring_the_old_agents_md_back():

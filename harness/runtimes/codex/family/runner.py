@@ -34,9 +34,10 @@ from harness.runtimes.codex.family.turn import PROMPTED_BY_CODEX, TurnTracker
 from harness.runtimes.codex.loading import LoadStopped, unless_stopped
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.records import Bookmark, Records
-from harness.runtimes.codex.settings import NO_SETUP, ProviderChanged
+from harness.runtimes.codex.settings import ProviderChanged
 from harness.runtimes.codex.stored_turns import History, Resumed
 from harness.runtimes.codex.supervisor import Link, Unavailable
+from harness.runtimes.setup import Setup
 from protocol import CodexClient, CodexError, FrameTooLarge, RpcError, ThreadBusy, ThreadGone
 from protocol.messages import Thread, Turn
 
@@ -268,11 +269,13 @@ class Runner:
         self._owner.observe(state.ThreadReady(self._run.setup))
         await self._records.bind(thread)
         await self._settings.note_briefing(self._records)
+        await self._settings.tell_limits(link, thread)
 
     async def _bring_up_to_date(self, link: Link) -> bool:
         run, thread = self._run, self._thread
         known = self._family.members.get(thread) or state.Member(thread, thread)
-        was_idle, before = known.idle_since is not None, known.setup or NO_SETUP
+        was_idle = known.idle_since is not None
+        before = known.setup or Setup(limits=run.setup.limits)
         self._owner.observe(state.UseThread(thread))
         handover = None
         if before != run.setup:
@@ -295,6 +298,7 @@ class Runner:
         if handover:
             await self._finish_handover(link, replace(handover, background=(run.thread,)))
         await self._settings.update_briefing(link, self._records)
+        await self._settings.tell_limits(link, self._thread)
         self._owner.observe(state.ThreadReady(run.setup))
         return True
 

@@ -1,0 +1,203 @@
+"""Looks at the machine that Codex runs on, for the facts that a thread's permissions depend on.
+
+Everything is asked through Codex, so a remote server is treated like a local one. None of it goes
+on a cassette, since it is about one machine and may hold its secrets.
+"""
+
+import glob
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import anyio
+from msgspec.structs import replace
+
+from harness.runtimes.codex import skills
+from harness.runtimes.codex.config import as_tables, merged
+from harness.runtimes.codex.launch import READ_CONFIG
+from harness.runtimes.codex.permissions import Facts
+from harness.runtimes.codex.supervisor import Link, Unavailable
+from harness.runtimes.setup import Limits
+from protocol import CodexClient, Overloaded, RpcError
+from protocol.redaction import secret_variables
+
+_PRIVATE_IN_HOME = ("auth.json", "sessions", "archived_sessions", "generated_images")
+"""These are denied even before they exist. So is all else that is there, but for the next."""
+_OPEN_IN_HOME = (
+    *("skills", "plugins", "packages", "worktrees", "tmp", ".tmp", "rules", "prompts"),
+    *("AGENTS.md", "AGENTS.override.md", "installation_id", "version.json", "models_cache.json"),
+    ".sandbox_migration",
+)
+_DATABASES = "*_[0-9]*.sqlite*"
+"""A glob, since their names have versions, and their logs come and go."""
+_INSTRUCTIONS = ("AGENTS.md", "AGENTS.override.md")
+_TIMED_OUT = 124
+
+# The sandbox's first process is the real Codex, also when a wrapper script has started it.
+_DESCRIBE_SYSTEM = """
+echo "$HOME"; echo "$TMPDIR"
+[ -r /proc/self/stat ] && read -r _ _ _ parent _ </proc/self/stat && readlink "/proc/$parent/exe"
+true
+"""
+_DESCRIBE_REPOSITORY = """
+common=$(git rev-parse --path-format=absolute --git-common-dir) || exit 0
+echo "top $(git rev-parse --show-toplevel)"; echo "read $common"
+git count-objects -v | sed -n 's|^alternate: \\(/.*/objects\\)$|read \\1|p'
+for keys in "$common"/git-crypt "$common"/worktrees/*/git-crypt; do
+    [ -d "$keys" ] && [ ! -L "$keys" ] && echo "deny $keys"
+done; true
+"""
+
+log = logging.getLogger("midturn.codex")
+
+
+class SandboxBroken(Unavailable):
+    """Codex cannot start a sandboxed command here, as in a container without user namespaces."""
+
+
+class _System(NamedTuple):
+    user_home: str
+    tmpdir: str
+    programs: tuple[str, ...]
+    """Codex's own, without which no command can start in an allow-list."""
+
+
+class Machine:
+    def __init__(self, *, is_replay: bool) -> None:
+        self._is_replay = is_replay
+        self._asking = anyio.Lock()
+        self._known: tuple[Link, _System] | None = None
+
+    def is_in_sight(self, link: Link) -> bool:
+        return not self._is_replay and link.client.server.codex_home is not None
+
+    async def check_sandbox(self, link: Link) -> None:
+        """Raise `SandboxBroken` unless a sandboxed command can run."""
+        if self.is_in_sight(link):
+            await self._system(link)
+
+    async def facts(
+        self, link: Link, params: Mapping[str, Any], limits: Limits, known: Facts
+    ) -> Facts:
+        """Complete `known`, for a thread that is loaded with `params`."""
+        client = link.client
+        files = (await client.request(READ_CONFIG, {"cwd": known.cwd}))["config"]
+        config = merged(files, as_tables(params.get("config") or {}))
+        facts = replace(
+            known,
+            config=config,
+            profile=known.profile or config.get("default_permissions"),
+            secret_variables=secret_variables(),
+        )
+        try:
+            system = await self._system(link)
+        except SandboxBroken as error:
+            if limits.reads == "folder" or self._known:
+                raise  # One that has worked may fail for a moment, which must lift no limit.
+            log.warning("no path is hidden from an approved command, since %s", error)
+            facts, system = replace(facts, sandbox_works=False), _System("", "", ())
+        in_home = await _private_in_home(link, config, system)
+        private, needed = [path for path in in_home if not _holds(path, system.programs)], []
+        if limits.reads == "folder":
+            readable, keys = await _repository(client, known.cwd, config)
+            needed = [*system.programs, *readable, *await skills.folders(client, known.cwd)]
+            private += keys
+        databases = {str(link.home), config.get("sqlite_home") or str(link.home)}
+        may_lack = [*private, *limits.hidden, *limits.sealed]
+        if limits.files:
+            may_lack += [limits.files, os.path.dirname(limits.files)]
+        return replace(
+            facts,
+            user_home=system.user_home,
+            tmpdir=system.tmpdir,
+            private=tuple(private),
+            private_globs=tuple(f"{glob.escape(each)}/{_DATABASES}" for each in sorted(databases)),
+            needed=tuple(needed),
+            missing=await _missing(client, may_lack),
+        )
+
+    async def _system(self, link: Link) -> _System:
+        async with self._asking:
+            if self._known is None or self._known[0] is not link:
+                user_home, tmpdir, *programs = await run_script(link.client, _DESCRIBE_SYSTEM, "/")
+                if programs:  # Codex puts these two folders on PATH, for `rg` and `apply_patch`.
+                    package = PurePath(programs[0]).parent.parent
+                    programs += [str(package / "codex-path"), str(link.home / "tmp")]
+                self._known = link, _System(user_home, tmpdir, tuple(programs))
+            return self._known[1]
+
+
+async def run_script(client: CodexClient, script: str, cwd: str, *arguments: str) -> list[str]:
+    """Run a shell script in a sandbox that can read everything, and return its lines."""
+    params = {
+        "command": ["/bin/sh", "-c", script, "sh", *arguments],
+        "cwd": cwd,
+        "sandboxPolicy": {"type": "readOnly"},
+    }
+    try:
+        done = await client.request("command/exec", params)
+    except Overloaded:
+        raise
+    except RpcError as error:
+        raise SandboxBroken(f"its sandbox does not work: {error.message}") from error
+    if done["exitCode"] == _TIMED_OUT:
+        raise Unavailable("its sandbox took too long to run a command")
+    if done["exitCode"]:
+        raise SandboxBroken(f"its sandbox does not work: {done['stderr'].strip():.500}")
+    return str(done["stdout"]).removesuffix("\n").split("\n")
+
+
+async def _private_in_home(link: Link, config: Mapping[str, Any], system: _System) -> list[str]:
+    """The home cannot be denied whole, since the skills in it must stay readable."""
+    names = {*_PRIVATE_IN_HOME, *await _names_in(link.client, str(link.home))}
+    names = {name for name in names - set(_OPEN_IN_HOME) if not PurePath(name).match(_DATABASES)}
+    if str(link.home) == system.user_home:
+        # The user's own settings and caches are then among them.
+        names = {name for name in names if name[0] != "." or name in (".env", ".credentials.json")}
+    private = [str(link.home / name) for name in sorted(names)]
+    if config.get("log_dir"):
+        private.append(config["log_dir"])
+    return private
+
+
+async def _repository(
+    client: CodexClient, cwd: str, config: Mapping[str, Any]
+) -> tuple[list[str], list[str]]:
+    """What git and Codex read outside `cwd`, and the keys that are kept among that."""
+    found: dict[str, list[str]] = {"top": [], "read": [], "deny": []}
+    for line in await run_script(client, _DESCRIBE_REPOSITORY, cwd):
+        kind, _, path = line.partition(" ")
+        if kind in found and path:
+            found[kind].append(path)
+    names = {*_INSTRUCTIONS, *(config.get("project_doc_fallback_filenames") or ()), ".git"}
+    for folder in PurePath(cwd).parents:
+        if any(folder.is_relative_to(top) for top in found["top"]):
+            for name in sorted(names & await _names_in(client, str(folder))):
+                # A link could be pointed at anything by whoever may write in that folder.
+                metadata = await client.request("fs/getMetadata", {"path": str(folder / name)})
+                if not metadata["isSymlink"]:
+                    found["read"].append(str(folder / name))
+    return found["read"], found["deny"]
+
+
+async def _missing(client: CodexClient, paths: Iterable[str]) -> frozenset[str]:
+    missing = set()
+    for path in set(paths):
+        try:
+            await client.request("fs/getMetadata", {"path": path})
+        except Overloaded:
+            raise
+        except RpcError:
+            missing.add(path)
+    return frozenset(missing)
+
+
+async def _names_in(client: CodexClient, folder: str) -> set[str]:
+    listed = await client.request("fs/readDirectory", {"path": folder})
+    return {entry["fileName"] for entry in listed["entries"]}
+
+
+def _holds(folder: str, paths: Iterable[str]) -> bool:
+    return any(PurePath(path).is_relative_to(folder) for path in paths)

@@ -1,0 +1,353 @@
+"""What a run can read, on the real binary. Each case is judged by a tool's result in the prompt."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+
+from harness import ConfigError, File, Harness, Profile, Role, StartupError, load_config
+from harness.gateway import Gateway
+from harness.testing import Call, Gate, ScriptedModel, shell
+from protocol import find_codex
+from tests.runtimes.codex.hosts import answered, host, on_asyncio, one_host, told
+from tests.runtimes.remote.network import codex_at, served
+from tests.watching import codex_on, picture, watch_of, watching
+
+pytestmark = on_asyncio
+
+ROLES = {
+    "lead": Role(sandbox="workspace-write", approval_policy="on-request", approves=["lead"]),
+    "guest": Role(sandbox="read-only", approval_policy="never"),
+    "writer": Role(sandbox="workspace-write", approval_policy="on-request"),
+    "auditor": Role(sandbox="read-only", reads="host"),
+}
+ESCALATED = {"sandbox_permissions": "require_escalated", "justification": "Why"}
+
+
+@pytest.fixture
+def outside():
+    """A folder that no sandbox can write, unlike the temporary one."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield Path(folder).resolve()
+
+
+def plant(path, text="MARKER"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def configure(model, top="", tables=""):
+    file = model.home / "config.toml"
+    file.write_text(f"{top}\n{file.read_text()}\n{tables}")
+
+
+async def result(r, call, session="s", **options):
+    r.model.add(call)
+    await answered(r, "go", session, **options)
+    return r.model.prompts[-1].tool_results[-1]
+
+
+async def sh(r, command, session="s", **options):
+    return (await result(r, shell(command), session, **options)).partition("Output:\n")[2]
+
+
+async def escalated(r, command, **options):
+    asked = len(r.all("approval.requested"))
+    r.model.add(shell(command, **ESCALATED))
+    receipt = await r.say("go", **options)
+    await r.agent.approve("s", (await r.event("approval.requested", asked + 1)).request_id)
+    assert await r.settled(receipt) == ["answered"]
+    return r.model.prompts[-1].tool_results[-1].partition("Output:\n")[2]
+
+
+def sent_path(r):
+    label = r.model.prompts[-1].user_texts[-1].partition("[midturn file ")[2]
+    return json.JSONDecoder().raw_decode(label)[0]["path"]
+
+
+def git(folder, *arguments):
+    names = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
+    subprocess.run(["git", *names, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("role", [None, *ROLES])
+async def test_no_run_reads_the_login_a_conversation_the_state_or_another_sessions_file(role):
+    async with ScriptedModel() as model:
+        plant(model.home / "auth.json", '{"OPENAI_API_KEY": "MARKER"}')
+        plant(model.home / "auth.json.bak")
+        async with host(model, roles=role and ROLES) as r:
+            await answered(r, "MARKER", "other", role=role, files=[File("theirs", b"MARKER")])
+            theirs = sent_path(r)
+            plant(r.agent.state_dir / "tokens" / "one.json")
+            await answered(r, "look", role=role, files=[File("mine", b"my own")])
+            search = f"grep -rl MARK[E]R {model.home.parent} {theirs} 2>&-; cat {sent_path(r)}"
+            assert await sh(r, search, role=role) == "my own"
+            found = subprocess.run(search, shell=True, capture_output=True, text=True).stdout
+            for place in (
+                "auth.json",
+                "sessions/",
+                "_1.sqlite",
+                "state.sqlite3",
+                "theirs",
+                "one.j",
+            ):
+                assert place in found
+
+
+async def test_a_role_that_reads_its_folder_has_that_and_what_the_profile_opens(
+    outside, monkeypatch
+):
+    monkeypatch.setenv("DATABASE_PASSWORD", "MARKER")
+    monkeypatch.setenv("NODE_ENV", "test")
+    key, tool = plant(outside / ".ssh" / "id"), plant(outside / "tools" / "x", "a tool")
+    (outside / "chart.png").write_bytes(picture())
+    profiles = {"web": Profile(readable=[tool.parent], env=["NODE_ENV"])}
+    async with one_host(roles=ROLES, profiles=profiles) as r:
+        plant(r.model.cwd / "code", "the code")
+        await r.agent.configure("s", profile="web")
+        look = f"cat code {tool} {key} 2>&-; echo $NODE_ENV $DATABASE_PASSWORD"
+        view = Call("view_image", {"path": str(outside / "chart.png")})
+        for role in ("guest", "lead", "writer"):
+            seen, image = await sh(r, look, role=role), await result(r, view, role=role)
+            if role == "lead":
+                assert seen == "the codea toolMARKERtest MARKER\n" and "data:image" in image
+            else:
+                assert seen == "the codea tooltest\n" and "data:image" not in image
+                assert f"Runs for the role {role} can read only" in told(r.model.prompts[-1])
+        assert "the role lead" not in told(r.model.prompts[-1])
+
+
+async def test_an_approved_escalation_runs_in_the_working_folder_and_reads_no_secret(outside):
+    async with ScriptedModel() as model:
+        login = plant(model.home / "auth.json", '{"OPENAI_API_KEY": "MARKER"}')
+        async with host(model, roles=ROLES) as r:
+            for role in ("lead", "writer"):
+                look = f"cat {login} {r.agent.state_dir}/state.sqlite3 2>&-; pwd"
+                seen = await escalated(r, f"touch {outside}/{role}; {look}", role=role)
+                assert seen == f"{model.cwd}\n" and (outside / role).exists()
+
+
+async def test_a_secret_in_a_writable_folder_can_be_neither_changed_nor_moved_out(tmp_path):
+    async with ScriptedModel() as model:
+        file = plant(model.cwd / "deploy" / "etc" / "midturn.toml", "# MARKER\n")
+        state, tokens = model.cwd / "var" / "state", tmp_path / "tokens"
+        agent = load_config(file).make_harness(codex_on(model), state_dir=state)
+        async with watch_of(agent) as r:
+            r.model = model
+            Gateway(agent, token="a-long-enough-token", token_dir=tokens)
+            await sh(r, f"mv deploy/etc deploy/a; mv deploy b; mv var c; mv {tmp_path} {tmp_path}2")
+            await sh(r, f"touch deploy/etc/new var/state/new var/state/tokens/new {tokens}/new")
+            assert await sh(r, "grep -rl MARK[E]R . 2>&-") == ""
+        assert file.exists() and (file.parent / "new").exists()
+        assert not [*state.rglob("new"), *tokens.iterdir()]
+
+
+@pytest.mark.parametrize("role", ROLES)
+async def test_what_the_operators_own_profile_denies_stays_denied(role, outside):
+    async with ScriptedModel() as model:
+        secret, cache = plant(outside / "vault" / "key"), plant(outside / "cache" / "x").parent
+        plant(model.cwd / "prod.env")
+        plant(model.cwd / "code", "the code")
+        tables = f"""
+            [permissions.base]
+            extends = ":workspace"
+            filesystem = {{ "{secret.parent}" = "deny", "{cache}" = "write" }}
+            [permissions.ours]
+            extends = "base"
+            filesystem = {{ ":workspace_roots" = {{ "*.env" = "deny" }} }}
+        """
+        configure(model, 'default_permissions = "ours"', tables)
+        profiles = {"web": Profile(readable=[secret])}
+        async with host(model, {"sandbox": None}, roles=ROLES, profiles=profiles) as r:
+            await r.agent.configure("s", profile="web")
+            look = f"touch new {cache}/new 2>&-; cat code prod.env {secret} 2>&-"
+            assert await sh(r, look, role=role) == "the code"
+        may_write = ROLES[role].sandbox == "workspace-write"
+        assert (model.cwd / "new").exists() == (cache / "new").exists() == may_write
+
+
+async def test_a_lead_keeps_the_network_and_the_writable_roots_of_codexs_config(outside):
+    async with ScriptedModel() as model:
+        roots = f'writable_roots = ["{outside}"]'
+        configure(model, tables=f"[sandbox_workspace_write]\nnetwork_access = true\n{roots}")
+        port = model.base_url.split(":")[2].split("/")[0]
+        async with host(model, roles=ROLES) as r:
+            for role in ("lead", "guest"):
+                reach = (
+                    f"exec 2>&-; touch {outside}/{role}; : <>/dev/tcp/127.0.0.1/{port} && echo up"
+                )
+                assert await sh(r, reach, role=role) == {"lead": "up\n", "guest": ""}[role]
+        assert [path.name for path in outside.glob("[!.]*")] == ["lead"]
+
+
+async def test_git_instructions_and_skills_work_for_a_guest_behind_a_wrapper(outside):
+    real = find_codex(os.environ.get("MIDTURN_TEST_CODEX"))
+    wrapper = plant(outside / "bin" / "codex", f'#!/bin/sh\n"{real}" "$@"\n')
+    wrapper.chmod(0o755)
+    repository = plant(outside / "repo" / "AGENTS.md", "The root's rule.").parent
+    plant(repository / "web" / "code", "one\n")
+    plant(repository / ".env")
+    git(repository, "init")
+    git(repository, "add", "AGENTS.md", "web")
+    git(repository, "commit", "-m", "Begin")
+    plant(repository / "web" / "code", "two\n")
+    plant(repository / ".git" / "git-crypt" / "keys" / "default")
+    async with ScriptedModel() as model:
+        # Outside a temporary folder, Codex starts its sandbox through links in its home.
+        model.home = Path(shutil.copytree(model.home, outside / "home"))
+        skill = "---\nname: audit\ndescription: Audits.\n---\nThe skill's text.\n"
+        skill = plant(model.home / "skills" / "audit" / "SKILL.md", skill)
+        profiles = {"web": Profile(cwd=repository / "web")}
+        async with host(model, {"binary": wrapper}, roles=ROLES, profiles=profiles) as r:
+            await r.agent.configure("s", profile="web")
+            look = f"git log --format=%s; git diff . | tail -1; rg -N text {skill}"
+            assert await sh(r, look, role="guest") == "Begin\n+two\nThe skill's text.\n"
+            assert await sh(r, "grep -rl MARK[E]R .. 2>&-", role="guest") == ""
+            assert "The root's rule." in json.dumps(model.prompts[0].body)
+            await sh(r, "f=$(mktemp) && echo three >$f && cp $f code", role="writer")
+            assert (repository / "web" / "code").read_text() == "three\n"
+
+
+async def test_a_read_only_thread_stays_so_and_gets_a_first_file_in_a_run_of_its_own():
+    gate = Gate()
+    async with one_host({"sandbox": "read-only"}) as r:
+        r.model.add([gate, "Thinking."])
+        first = await r.say("begin")
+        await gate.reached()
+        assert "`sandbox_mode` is `read-only`" in told(r.model.prompts[0])
+        second = await r.say("and this", files=[File("log", b"the log")])
+        await r.event("receipt", id=second.id, fallback="permissions")
+        gate.release()
+        assert await r.settled(first, second) == ["answered"] * 2
+        path = sent_path(r)
+        assert await sh(r, f"exec 2>&-; touch new; rm {path}; cat {path}") == "the log"
+        assert "whatever `sandbox_mode` says" in told(r.model.prompts[-1])
+        assert not (r.model.cwd / "new").exists()
+
+
+async def test_an_agents_md_that_is_a_link_brings_no_hidden_file_into_the_prompt(outside):
+    async with one_host(roles=ROLES) as r:
+        r.model.add(shell("sleep 100", yield_time_ms=250))
+        await answered(r, "keep the thread loaded", role="writer")
+        (r.model.cwd / "AGENTS.md").symlink_to(plant(outside / "key"))
+        await answered(r, "again", role="writer")
+        (r.model.cwd / "AGENTS.md").unlink()
+        (r.model.cwd / "AGENTS.md").symlink_to(plant(r.model.cwd / "RULES.md", "A new rule."))
+        await answered(r, "again", role="writer")
+        prompt = json.dumps(r.model.prompts[-1].body)
+        assert "A new rule." in prompt and "MARKER" not in prompt
+
+
+async def test_a_secret_of_the_hosts_reaches_no_command_under_any_name(monkeypatch):
+    monkeypatch.setenv("OUR_API", "Bearer a-token-of-the-gateway")
+    monkeypatch.setenv("PROVIDER_KEY", "the-login")
+    monkeypatch.setenv("OTHER", "kept")
+    async with one_host({"config": {"model_providers.local.env_key": "PROVIDER_KEY"}}) as r:
+        Gateway(r.agent, token="a-token-of-the-gateway")  # Codex runs already.
+        assert await sh(r, "echo $OUR_API $PROVIDER_KEY $OTHER") == "kept\n"
+
+
+async def test_a_role_gets_only_the_mcp_servers_that_it_names(tmp_path):
+    def server(name):
+        return {"command": "touch", "args": [str(tmp_path / name)]}
+
+    roles = ROLES | {"partner": Role(mcp_servers=["wiki"])}
+    profiles = {"web": Profile(config={"mcp_servers.wiki": server("wiki")})}
+    async with ScriptedModel() as model:
+        configure(model, tables=f'[mcp_servers.db]\ncommand = "touch"\nargs = ["{tmp_path}/db"]')
+        async with host(model, roles=roles, profiles=profiles) as r:
+            await r.agent.configure("s", profile="web")
+            for role, started in (("guest", []), ("partner", ["wiki"]), ("lead", ["db", "wiki"])):
+                await answered(r, "hello", role=role)
+                assert sorted(path.name for path in tmp_path.iterdir()) == started
+
+
+async def test_a_remote_codex_hides_its_home_and_keeps_a_guest_to_its_folder(outside):
+    async with served() as (model, _, network):
+        login, key = plant(model.home / "auth.json.bak"), plant(outside / "key", "a key")
+        async with watching(codex_at(network.url, model), roles=ROLES) as r:
+            r.model = model
+            assert await sh(r, f"cat {login} {key} 2>&-", role="lead") == "a key"
+            assert await sh(r, f"cat {login} {key} 2>&-", role="guest") == ""
+
+
+@asynccontextmanager
+async def without_namespaces(outside, monkeypatch):
+    refusal = "bwrap: No permissions to create a new namespace"
+    usage = '[ "$1" = --help ] && exec echo --argv0 --perms --as-pid-1'
+    script = f"#!/bin/sh\n{usage}\necho {refusal} >&2; exit 1\n"
+    plant(outside / "bin" / "bwrap", script).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{outside / 'bin'}:{os.environ['PATH']}")
+    async with ScriptedModel() as model:
+        yield model
+
+
+async def test_where_the_sandbox_is_broken_only_a_role_that_needs_it_is_refused(
+    outside, monkeypatch
+):
+    async with without_namespaces(outside, monkeypatch) as model:
+        with pytest.raises(StartupError, match=r'guest .* new namespace.* reads = "host"'):
+            async with host(model, roles=ROLES):
+                pass
+        async with host(model, roles={"lead": ROLES["lead"]}) as r:
+            assert await escalated(r, "echo ran", role="lead") == "ran\n"
+
+
+async def test_a_guest_chooses_only_the_profiles_that_its_role_names():
+    profiles = {"web": Profile(), "api": Profile(), "docs": Profile()}
+    roles = ROLES | {"partner": Role(profiles=["docs"])}
+    async with one_host(roles=roles, profiles=profiles) as r:
+        await r.agent.configure("s", profile="web")
+        for role, name, then in [
+            ("guest", "api", "web"),
+            ("partner", "api", "web"),
+            ("partner", "docs", "docs"),
+            ("guest", "default", "docs"),
+            ("partner", "default", "web"),
+            ("lead", "api", "api"),
+        ]:
+            await r.settled(await r.say(f"/profile {name}", role=role))
+            assert (await r.agent.status("s")).profile == then
+    with pytest.raises(ConfigError, match="role partner names the unknown profile 'docs'"):
+        Harness(r.agent.runtime, roles=roles)
+
+
+# Handing a file to the chat
+
+
+async def test_the_agent_hands_over_a_file_that_it_may_read_and_no_other(outside):
+    async with one_host(roles=ROLES) as r:
+        cwd, key = r.model.cwd, plant(outside / "key")
+        plant(cwd / "out" / "report.md", "# Report")
+        (cwd / "link").symlink_to(key)
+        (cwd / "folder").symlink_to(outside)
+        (cwd / "hard").hardlink_to(plant(cwd.parent / "other"))
+        os.mkfifo(cwd / "pipe")
+        with open(cwd / "large", "wb") as large:
+            large.truncate(20 * 1024**2 + 1)
+        refused = {
+            "guest": [key, f"../../../../..{key}", f"/{key}", "link", "folder/key", "hard"],
+            "lead": [
+                *(r.model.home / "config.toml", r.model.home / "state_5.sqlite"),
+                *(r.agent.state_dir / "state.sqlite3", "/proc/1/environ", "/dev/zero"),
+                *("link", "pipe", "large", "out", "missing", "a\0b"),
+            ],
+        }
+        for role, paths in refused.items():
+            r.model.add([Call("send_file", {"path": str(path)}) for path in paths])
+            await answered(r, "send them", role=role)
+            results = r.model.prompts[-1].tool_results[-len(paths) :]
+            assert all(each.startswith("The file was not sent") for each in results), results
+        assert not r.all("attachment")
+
+        await result(r, Call("send_file", {"path": "out/report.md"}), role="guest")
+        await result(r, Call("send_file", {"path": str(key)}), role="lead")
+        report, other = r.all("attachment")
+        assert (report.name, report.size, other.name) == ("report.md", 8, "key")
+        assert await r.agent.attachment("s", report.id) == b"# Report"
