@@ -19,6 +19,7 @@ import msgspec
 from harness import ConfigError, Harness, MidturnError, Post, Route
 from harness.connectors.lifecycle import supervise
 from protocol.backoff import Backoff, retry_after_s
+from protocol.redaction import keep_from_agents
 from protocol.tasks import background
 
 _TIMEOUT_S = 30
@@ -81,6 +82,7 @@ class Webhook:
         self.name = f"webhook:{name}"
         self._url = _checked_url(self.name, url)
         self._keys = [_key_of(self.name, each) for each in secret.split() or [""]]
+        keep_from_agents(*secret.split())
         self._channel = channel
         self._refusals = _Refusals()
 

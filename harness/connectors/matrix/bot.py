@@ -19,6 +19,7 @@ from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
 from harness.connectors.matrix.events import AUTOMATED
 from harness.connectors.matrix.sync import SyncLoop, initial_sync
 from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, Refused, RemoteFile
+from protocol.redaction import keep_from_agents
 
 if TYPE_CHECKING:
     from harness.config.sections import MatrixSection
@@ -99,6 +100,7 @@ class Matrix(Platform):
     def __init__(self, homeserver: str, token: str) -> None:
         if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", homeserver):
             raise ConfigError("homeserver must be a URL, such as https://matrix.example.org")
+        keep_from_agents(token)
         self._homeserver = homeserver.rstrip("/")
         self._client = Client(self._homeserver, token)
 

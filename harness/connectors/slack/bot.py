@@ -39,6 +39,7 @@ from harness.connectors.slack.client import (
     web_client,
 )
 from harness.connectors.slack.socket_mode import SocketSession
+from protocol.redaction import keep_from_agents
 
 if TYPE_CHECKING:
     from harness.config.sections import SlackSection
@@ -115,6 +116,7 @@ class Slack(Platform):
     moves_keep_messages = True
 
     def __init__(self, token: str, app_token: str, *, api: str | None = None) -> None:
+        keep_from_agents(token, app_token)
         self._api = api or "https://slack.com/api/"
         if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", self._api):
             raise ConfigError("api must be a URL, such as https://slack.com/api/")

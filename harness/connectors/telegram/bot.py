@@ -25,6 +25,7 @@ from harness.connectors.platform import (
 )
 from harness.connectors.telegram.client import BadToken, Client, Migrated
 from harness.connectors.telegram.updates import Updates
+from protocol.redaction import keep_from_agents
 
 if TYPE_CHECKING:
     from harness.config.sections import TelegramSection
@@ -116,6 +117,7 @@ class Telegram(Platform):
     typing_s = 4.5
 
     def __init__(self, token: str, *, api: str | None = None, markdown: bool = True) -> None:
+        keep_from_agents(token)
         api = api or "https://api.telegram.org"
         if not re.fullmatch(r"\d+:[\w-]+", token, re.A):
             raise ConfigError(

@@ -232,10 +232,9 @@ async def test_a_link_in_place_of_agents_md_does_not_reveal_a_denied_file(tmp_pa
         with mock.patch.object(agents_md, "read_without_links", swap_and_read):
             await answered(r, "second")
         assert path.is_symlink()
-        await answered(r, "third")
         path.unlink()
         path.write_text("Use pnpm.")
-        await answered(r, "fourth")
+        await answered(r, "third")
         assert await commands_running(r) == 1
     assert "swordfish" not in str(instructions(r.model.prompts[-1]))
     assert "Use pnpm." in instructions(r.model.prompts[-1])[-1]
