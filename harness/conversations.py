@@ -92,6 +92,7 @@ class Conversations:
                     choices=record.choices,
                     held_by=record.held_by,
                     override=record.override,
+                    unanswered=record.unanswered_in_copy(copy.thread),
                 )
                 new.journal.note_thread(copy.thread)
                 self._journal.copy_history(HistoryCopy(key, new_key, cut.run))

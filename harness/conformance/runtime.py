@@ -42,6 +42,7 @@ from harness.runtimes import (
     RunKind,
     Runtime,
     SteerRefused,
+    Unanswered,
 )
 from harness.runtimes.host_calls import open_host_calls
 from harness.runtimes.setup import Setup
@@ -115,6 +116,7 @@ class WatchedRun:
     own_work: OwnWork = field(default_factory=IgnoredWork)
     setup: Setup = field(default_factory=Setup)
     output_schema: dict[str, Any] | None = None
+    unanswered: Sequence[Unanswered] = ()
     place: str | None = None
     ending: Ending | None = None
     _send: Callable[[Delivery], Awaitable[None]] | None = None
@@ -171,6 +173,9 @@ class WatchedRun:
 
     def pending(self) -> list[str]:
         return list(self.offered)
+
+    def taken_out(self, lost_marks: Collection[str] = ()) -> None:
+        self.unanswered = ()
 
     def entered(self, delivery_id: str) -> None:
         if delivery_id not in self.offered:

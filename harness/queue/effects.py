@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from harness.queue.entry import Entry
 from harness.queue.message import Message, Outcome
-from harness.queue.model import Delivery, Priority, Route, RunKind, Via
+from harness.queue.model import Delivery, Priority, Route, RunKind, Unanswered, Via
 from harness.queue.work import Activity, Origin, WorkRecord
 
 
@@ -18,6 +18,12 @@ class Record(Struct):
 
 class SaveWork(Struct):
     record: WorkRecord
+
+
+class TakeOut(Struct):
+    """Store that these must leave the history before the model next reads it."""
+
+    deliveries: tuple[Unanswered, ...]
 
 
 class Handover(Struct):
@@ -77,6 +83,7 @@ class EndRun(Struct):
 Effect: TypeAlias = (
     Record
     | SaveWork
+    | TakeOut
     | StartRun
     | Steer
     | Hand

@@ -158,6 +158,7 @@ class Delivered:
         self.awaiting_output += len(entered)
         for entry in entered:
             entry.learn(Evidence.FOUND)
+            entry.taken_out = False
         return entered
 
     def mark_missing(self, delivery_id: str) -> list[Entry]:
@@ -278,7 +279,7 @@ class Entries:
         """What is in the history stays delivered, so that no second copy is sent."""
         returning = []
         for entry in entries:
-            if entry.stage is Stage.ENTERED and not entry.runs_alone:
+            if entry.can_be_continued:
                 self.delivered.add(entry)
             else:
                 returning.append(entry)
@@ -286,6 +287,7 @@ class Entries:
 
     def owe_second_run(self, entry: Entry) -> None:
         entry.learn(Evidence.READ)
+        entry.was_answered |= entry.reply is not None
         entry.mode, entry.opens_via, entry.reply = Mode.FOLLOWUP, Via.FOLLOWUP, None
 
     def requeue(

@@ -52,6 +52,10 @@ class Entry(Struct, eq=False, omit_defaults=True):
     overflow: Overflow | None = None
     mark: str | None = None
     """Where the run that took it begins in the conversation."""
+    taken_out: bool = False
+    """Its latest copy was left unanswered, and no later run will find it in the history."""
+    was_answered: bool = False
+    """It has had an answer as a steer, and `steer-backlog` has sent it again since."""
 
     # For its receipt
     run: str | None = None
@@ -85,7 +89,12 @@ class Entry(Struct, eq=False, omit_defaults=True):
 
     @property
     def in_history(self) -> bool:
-        return self.presence in _IN_HISTORY
+        return self.presence in _IN_HISTORY and (self.was_answered or not self.taken_out)
+
+    @property
+    def can_be_continued(self) -> bool:
+        """Whether a run with no input would find it in the history, unseen."""
+        return self.stage is Stage.ENTERED and not (self.runs_alone or self.taken_out)
 
     @property
     def state(self) -> State:
@@ -113,7 +122,7 @@ class Entry(Struct, eq=False, omit_defaults=True):
         self.outcome = outcome
         if outcome.state not in (State.CANCELLED, State.REJECTED):
             return
-        if self.in_history:
+        if self.presence in _IN_HISTORY or self.taken_out:
             self.outcome = Outcome(State.INTERRUPTED, outcome.reason)
         elif self.presence is Presence.DOUBTFUL:
             assert outcome.reason

@@ -1,6 +1,6 @@
 """What the machine does with the facts from the people in a session, and from the host."""
 
-from harness.queue import facts, goals, own_work, prompt, steering
+from harness.queue import facts, goals, own_work, prompt, steering, unanswered
 from harness.queue.effects import Notify
 from harness.queue.entries import Entries
 from harness.queue.entry import Entry, Overflow
@@ -143,11 +143,13 @@ def _withdraw_all(
     own_work.stop_run_and_subagents(state, reason)
     if state.run is None and not state.needs_recovery:
         # These wait for a continuation, so there is no run whose end would settle them.
-        for entry in entries.take_all_back():
+        delivered = entries.take_all_back()
+        kept = [entry for entry in delivered if not entry.withdrawn]
+        unanswered.take_out(state, delivered, kept)
+        for entry in delivered:
             if entry.withdrawn:
                 entries.settle(entry, Outcome(State.CANCELLED, reason))
-            else:
-                entries.delivered.add(entry)
+        entries.keep(kept, Fallback.TURN_ENDED)
 
 
 def resume(state: QueueState, fact: facts.Resume, now: float) -> None:
@@ -195,6 +197,7 @@ def _set_aside(state: QueueState, fact: facts.Restored) -> None:
         state.effects.append(Notify("stop_unconfirmed", text, work.origin.routes))
         return
     failed = entries.take_all_back()
+    unanswered.take_out(state, failed, is_unverified=True)
     # Nobody has looked up whether the model read these, or what became of their turn.
     outcome = Outcome(State.FAILED, Reason("unverified", SET_ASIDE.text))
     if are_stand_ins:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from harness.queue import facts, goals, own_work, steering, verdicts
+from harness.queue import facts, goals, own_work, steering, unanswered, verdicts
 from harness.queue.effects import EndRun, Hand, Notify, PostReply
 from harness.queue.message import Kind, Message, Outcome, Reason, routes_of
 from harness.queue.model import End, Ending, Fallback, RunKind, State
@@ -150,7 +150,7 @@ def ended(state: QueueState, fact: facts.Ended, now: float) -> None:
 def _apply_verdicts(
     state: QueueState, run: ActiveRun, ending: Ending, output_faults: Mapping[str, str]
 ) -> None:
-    entries, kept = state.entries, []
+    entries, judged = state.entries, {}
     for entry in entries.take_all_back():
         if ending.status is End.LOST and entry.stage in UNENTERED_STAGES:
             entry.learn(Evidence.CRASH)
@@ -158,15 +158,19 @@ def _apply_verdicts(
         outcome = verdicts.outcome_of(verdict, entry, ending, run.cause)
         if verdict is Verdict.ANSWER and entry.id in output_faults:
             outcome = Outcome(State.FAILED, Reason("invalid_output", output_faults[entry.id]))
+        judged[entry] = verdict, outcome
+    kept = [entry for entry, (_, outcome) in judged.items() if outcome is None]
+    is_unverified = ending.status is End.ABANDONED
+    unanswered.take_out(state, list(judged), kept, run_mark=run.mark, is_unverified=is_unverified)
+    for entry, (verdict, outcome) in judged.items():
         if outcome:
             entries.settle(entry, outcome)
             continue
         if verdict is Verdict.RETRY:
             entry.tries += 1
-            entry.continued |= entry.stage is Stage.ENTERED
+            entry.continued |= entry.stage is Stage.ENTERED and not entry.taken_out
         elif verdict is Verdict.RERUN:
             entries.owe_second_run(entry)
-        kept.append(entry)
     entries.keep(kept, run.refusal)
 
 

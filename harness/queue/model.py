@@ -99,6 +99,14 @@ class Delivery(Struct, frozen=True):
     parts: tuple[Part, ...]
 
 
+class Unanswered(Struct, frozen=True):
+    """A delivery that must leave the history. It is stored, so fields are only ever added."""
+
+    id: str
+    mark: str | None = None
+    """What its run gave to `Run.mark`, if anything."""
+
+
 class End(StrEnum):
     """How a run ended, as its runtime reports it."""
 

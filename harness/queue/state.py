@@ -35,6 +35,9 @@ class Reach:
             return True
         return role is not None and run_role in self._steers.get(role, ())
 
+    def may_enter_all(self, role: str | None) -> bool:
+        return all(self.may_enter(role, run_role) for run_role in self._steers)
+
     def may_speak_as(self, role: str, owner: str | None) -> bool:
         """Whether `role` may enter every run that a message of the role `owner` could enter.
 

@@ -78,7 +78,7 @@ MESSAGE_LIFE: Mapping[Stage, Mapping[Move, Stage]] = {
     Stage.ENTERED: {
         Move.SEE: Stage.SEEN,
         Move.RECHECK: Stage.SENT,
-        # Only a review or a compaction: it leaves nothing in the history to continue from.
+        # Only a review, a compaction or what is taken out: the history has nothing to continue.
         Move.RETURN: Stage.RETURNED,
         Move.SETTLE: Stage.SETTLED,
     },

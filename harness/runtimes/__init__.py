@@ -1,6 +1,6 @@
 """The runtime contract, for those who write a runtime of their own."""
 
-from harness.queue.model import Delivery, End, Ending, Fallback, Part, RunKind
+from harness.queue.model import Delivery, End, Ending, Fallback, Part, RunKind, Unanswered
 from harness.queue.work import Activity, BackgroundCommand, Goal, GoalState, Subagent
 from harness.runtimes.contract import (
     SKIPPED,
@@ -36,4 +36,5 @@ __all__ = [
     "SteerRefused",
     "Subagent",
     "Transcript",
+    "Unanswered",
 ]

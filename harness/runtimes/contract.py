@@ -23,7 +23,7 @@ from msgspec import Struct
 
 from harness.errors import ConfigError
 from harness.events import ApprovalRequested, Event, Notice, Outcome, Usage
-from harness.queue.model import Delivery, Ending, Fallback, RunKind
+from harness.queue.model import Delivery, Ending, Fallback, RunKind, Unanswered
 from harness.queue.work import Activity, Goal
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult
@@ -203,6 +203,17 @@ class Run(Protocol):
         A `recover` run reports `entered`, `seen` or `missing` for each, and ends as `End.LOST`.
         """
 
+    @property
+    def unanswered(self) -> Sequence[Unanswered]:
+        """Earlier runs' deliveries that the model must not read again, where there are roles.
+
+        A runtime that declares `can_take_out` removes them, with what the model had begun to do for
+        them, before it starts a turn. It then calls `taken_out`. One may not be in the history.
+        """
+
+    def taken_out(self, lost_marks: Collection[str] = ()) -> None:
+        """All of `unanswered` has left the stored history, and so have the places `lost_marks`."""
+
     def entered(self, delivery_id: str) -> None:
         """The delivery is in the history."""
 
@@ -292,6 +303,8 @@ class Abilities(Struct, frozen=True):
     """It pursues a goal over several turns, so sessions have `/goal`."""
     has_background: bool = False
     """Its commands or subagents can outlive a run, so sessions have `/stop all`."""
+    can_take_out: bool = False
+    """It removes `Run.unanswered`. Otherwise the session gets a new conversation instead."""
     has_local_files: bool = False
     """The agent works on this machine, so a path means the same to it and to the host."""
     takes: Collection[str] = ()

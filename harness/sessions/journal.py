@@ -30,7 +30,7 @@ from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind, Subscribers
 from harness.queue.entry import Entry
 from harness.queue.message import Kind, Message, images_are_in_memory, with_image_references
-from harness.queue.model import RunKind, State
+from harness.queue.model import RunKind, State, Unanswered
 from harness.receipts import Receipt, describe
 from harness.runtimes.streaming import Items, Page, PagedTranscript, Snapshot
 from harness.store.contract import Store
@@ -59,6 +59,8 @@ Key: TypeAlias = tuple[str, str]
 _CLOSE_WAIT_S = 30
 _MAX_COMMIT_CHARS = 8 * 1024 * 1024
 """Of the new messages in one commit. The message that passes it is the commit's last."""
+_MAX_LEFT_THREADS = 100
+"""Of how many threads that a session has left it remembers what is unanswered there."""
 _PRUNE_EVERY_S = 3600
 _PRUNE_EVERY_EVENTS = (256, 2000)
 """The least and the most. Between them, it is a fiftieth of the events that are kept."""
@@ -492,7 +494,24 @@ class SessionJournal:
     def move_to_thread(self, thread: str | None) -> None:
         self.note_thread(self.record.thread)  # An earlier release may have stored the record.
         self.note_thread(thread)
-        self.update(thread=thread)
+        owed = self.record.unanswered_in_copy(thread) | self.record.unanswered
+        owed.pop("", None)  # A conversation with no name cannot be returned to.
+        if thread and self.record.thread is None:
+            owed.pop(thread, None)  # It is a new one, even if its runtime has used the name before.
+        self.update(thread=thread, unanswered=owed)
+
+    @property
+    def unanswered(self) -> tuple[Unanswered, ...]:
+        """What must leave the history of the session's thread."""
+        return self.record.unanswered.get(self.record.thread or "", ())
+
+    def set_unanswered(self, deliveries: tuple[Unanswered, ...]) -> None:
+        thread = self.record.thread or ""
+        others = [each for each in self.record.unanswered.items() if each[0] != thread]
+        owed = dict(others[-_MAX_LEFT_THREADS:])
+        if deliveries:
+            owed[thread] = deliveries
+        self.update(unanswered=owed)
 
     def start_conversation(self) -> None:
         """Leave the thread and the transcript behind, so that the next run begins afresh."""

@@ -25,7 +25,7 @@ from harness.errors import ConfigError, StoreError
 from harness.queue import facts
 from harness.queue.effects import Effect, Hand, StartRun
 from harness.queue.message import Reason, routes_of, with_images_loaded
-from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State
+from harness.queue.model import Delivery, End, Ending, Fallback, Route, RunKind, State, Unanswered
 from harness.queue.state import QueueState
 from harness.queue.text import encodable
 from harness.queue.work import BackgroundCommand, Goal, Subagent
@@ -80,6 +80,12 @@ def with_own_places(
     if worktrees:
         limits = replace(limits, sealed=(*limits.sealed, str(worktrees.root)))
     return replace(plan.setup, limits=limits)
+
+
+def is_continuation(queue: QueueState) -> bool:
+    """Whether the run that is starting goes on with messages of the run before it."""
+    assert queue.run
+    return any(id != queue.run.opening for id in queue.entries.delivered.deliveries)
 
 
 class LiveRun:
@@ -148,6 +154,7 @@ class LiveRun:
         self._sending: anyio.CancelScope | None = None
         self._fault: str | None = None
         self._given = set(queue.entries.delivered.deliveries)
+        self._is_continuation = is_continuation(queue)
         if start.opening:
             self.input = start.opening.delivery
 
@@ -383,6 +390,21 @@ class LiveRun:
 
     def pending(self) -> list[str]:
         return list(self._queue.entries.delivered.deliveries)
+
+    @property
+    def unanswered(self) -> tuple[Unanswered, ...]:
+        if self._is_continuation:
+            return ()  # A cut would take its own messages along. It has the last run's role.
+        return self._journal.unanswered
+
+    def taken_out(self, lost_marks: Collection[str] = ()) -> None:
+        if not (self._tasks and self.unanswered):
+            return
+        self._journal.set_unanswered(())
+        # An undo of such a run finds nothing of its own left in the conversation.
+        checkpoints = self._journal.record.checkpoints
+        kept = (replace(it, mark=None) if it.mark in lost_marks else it for it in checkpoints)
+        self._journal.update(checkpoints=tuple(kept))
 
     def entered(self, delivery_id: str) -> None:
         if self._was_given(delivery_id):

@@ -31,7 +31,7 @@ from harness.sessions.approvals import Approvals
 from harness.sessions.crash_guard import CrashGuard
 from harness.sessions.journal import SessionJournal
 from harness.sessions.lanes import Lanes, Ticket
-from harness.sessions.run import LiveRun
+from harness.sessions.run import LiveRun, is_continuation
 from harness.sessions.tasks import SessionTasks, Timer
 from harness.sessions.workspace import Workspace
 from harness.store.undone import UndoneConversations
@@ -43,6 +43,10 @@ if TYPE_CHECKING:
     from harness.workspaces.worktrees import Worktrees
 
 
+_CANNOT_TAKE_OUT = (
+    "A message was left unanswered, and this agent cannot take it out of the conversation. So that "
+    "no other role's run acts on it, the session goes on without its earlier context."
+)
 _CONTEXT_LOST = (
     "The profile has another runtime, so the session goes on without its earlier context."
 )
@@ -151,6 +155,8 @@ class Session:
                 self.journal.record_entry(effect.entry)
             case effects.SaveWork():
                 self.journal.update(work=effect.record)
+            case effects.TakeOut():
+                self.journal.set_unanswered(self.journal.unanswered + effect.deliveries)
             case effects.StartRun():
                 self._start_run(effect)
             case effects.EndRun():
@@ -227,6 +233,12 @@ class Session:
         if plan.runtime is not team.holder(record) and record.thread and not record.fresh:
             routes = record.work.origin.routes
             journal.emit(events.Notice(code="context_lost", text=_CONTEXT_LOST, routes=routes))
+            journal.start_conversation()
+        if journal.unanswered and not (
+            abilities_of(plan.runtime).can_take_out or is_continuation(self.queue)
+        ):
+            routes = record.work.origin.routes
+            journal.emit(events.Notice(code="context_lost", text=_CANNOT_TAKE_OUT, routes=routes))
             journal.start_conversation()
         if record.checkpoints and not plan.worktree:
             journal.update(checkpoints=())  # No undo could take this run's files back.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from harness.events import ApprovalResolved, Event, ReceiptChanged
 from harness.queue.entry import Entry
 from harness.queue.message import Message
-from harness.queue.model import State
+from harness.queue.model import State, Unanswered
 from harness.queue.work import WorkRecord
 from harness.store.posts import NewPost
 
@@ -85,6 +85,18 @@ class SessionRecord(Struct, omit_defaults=True):
     """How many hosts have died or stalled while they were resuming this session's work."""
     failed_loads: int = 0
     """How many have done so while they were loading its messages."""
+    unanswered: dict[str, tuple[Unanswered, ...]] = {}
+    """By thread, what must leave its history before the model reads that again.
+
+    A thread that the session has left keeps its entry, since it can be attached again.
+    """
+
+    def unanswered_in_copy(self, copy: str | None) -> dict[str, tuple[Unanswered, ...]]:
+        """The entry of `unanswered` for a copy of the session's thread, if it needs one."""
+        owed = self.unanswered.get(self.thread or "")
+        if not (owed and copy):
+            return {}
+        return {copy: owed}
 
     @property
     def busy(self) -> bool:

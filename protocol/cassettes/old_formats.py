@@ -35,6 +35,8 @@ class Additions:
     """A replay refuses these as a Codex that lacks them does, so Midturn must do without each."""
     repeats: frozenset[str] = frozenset()
     """Midturn sent these again although they had taken effect, so only the first must be sent."""
+    unanswered_stays: bool = False
+    """Whether `nothing_unanswered` answers the search for a message to take out."""
     ephemeral_threads: bool = False
     """Whether `ephemeral_thread` answers a `thread/start` that only asks for today's settings."""
 
@@ -80,6 +82,7 @@ ADDED_SINCE = {
             }
         ),
         ephemeral_threads=True,
+        unanswered_stays=True,
     ),
     2: Additions(
         methods=frozenset(
@@ -95,6 +98,7 @@ ADDED_SINCE = {
             }
         ),
         repeats=frozenset({"thread/goal/set", "thread/list"}),
+        unanswered_stays=True,
     ),
     3: Additions(),
 }
@@ -200,6 +204,20 @@ def _with_closed_temporary_folders(params: Frame, then: Frame) -> Frame:
         return params
     config = params.get("config") or {}
     return params | {"config": config | {table: config.get(table, {}) | closed}}
+
+
+def nothing_unanswered(cassette: Cassette, request: Frame) -> Frame | None:
+    """The result for an unrecorded search of Codex's or Pi's history, if the format allows one.
+
+    Midturn then finds nothing to take out of the history, and goes on as it was recorded.
+    """
+    if not ADDED_SINCE[cassette.header.cassette].unanswered_stays:
+        return None
+    results: dict[str, Frame] = {
+        "thread/turns/list": {"data": [], "nextCursor": None},
+        "get_fork_messages": {"messages": []},
+    }
+    return results.get(request["method"])
 
 
 # Pi and ACP agents in format 2

@@ -34,7 +34,12 @@ from protocol.cassettes.frames import (
 )
 from protocol.cassettes.limits import LOADS, profile_in, with_profile
 from protocol.cassettes.matching import LEVELS, Match, Matching
-from protocol.cassettes.old_formats import ephemeral_thread, translated, with_todays_error_code
+from protocol.cassettes.old_formats import (
+    ephemeral_thread,
+    nothing_unanswered,
+    translated,
+    with_todays_error_code,
+)
 from protocol.cassettes.playback import Playback, Sent
 from protocol.cassettes.scrub import Filter, Paths, Scrubber
 from protocol.cassettes.steps import Step
@@ -201,6 +206,9 @@ class Player:
         if thread:
             work = text_at(request, "params", "cwd")
             return {"result": map_texts(thread, lambda text: self._scrubber.restore(text, work))}
+        nothing = nothing_unanswered(self._cassette, request)
+        if nothing:
+            return {"result": nothing}
         method = request["method"]
         if method not in self._matching.extra and not is_off_record(request):
             return None

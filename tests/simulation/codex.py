@@ -270,6 +270,22 @@ class Server:
         items = [{"item": item} for turn in turns for item in turn.get("items", ())]
         return _newest_first(items, params)
 
+    def _on_thread_revert(self, params, *_):
+        thread = self._loaded(params)
+        ids = [None if turn.reverted else turn.id for turn in thread.turns]
+        if params["beforeTurnId"] not in ids:
+            raise Refusal("turn not found")
+        if thread.turn:
+            thread.turn.end("interrupted")
+        thread.revert(ids.index(params["beforeTurnId"]))
+        return {}
+
+    def _on_thread_inject_items(self, params, *_):
+        messages = (item for item in params["items"] if item.get("role") == "user")
+        texts = [part["text"] for item in messages for part in item["content"]]
+        self._world.judge.put_back(self._loaded(params), texts)
+        return {}
+
     def _on_turn_start(self, params, *_):
         thread, given = self._loaded(params), _input(params)
         if turn := thread.turn:
@@ -347,7 +363,7 @@ def _page(thread, params):
 
 
 def _stored_turns(thread):
-    return [each for turn in thread.turns for each in turn.stored()]
+    return [each for turn in thread.turns if not turn.reverted for each in turn.stored()]
 
 
 def _newest_first(entries, params):

@@ -46,8 +46,15 @@ class Letter:
     turns_before: int = 0
     deliveries: int = 0
     copies: list = field(default_factory=list)
+    put_back: list = field(default_factory=list)
+    """Copies whose turn was reverted, and which have been injected again."""
     receipt: Any = None
     outcome: Any = None
+
+    @property
+    def standing(self):
+        """The copies that a later prompt of their thread holds."""
+        return [copy for copy in self.copies if not copy.turn.reverted or copy in self.put_back]
 
     def __repr__(self):
         return (
@@ -163,9 +170,33 @@ class Judge:
             chat = self.chats[session]
             chat.turns.append(turn)
             self._roles.turn_begins(turn, session)
+            self._check_taken_out(turn, session)
             for other in turn.thread.turns[-5:]:
                 if other.starter == "other" and chat.began_at <= other.heard_at < math.inf:
                     other.crossed = turn.crossed = True
+
+    def _check_taken_out(self, turn, session):
+        """A turn holds no message that ended unanswered, unless its role could have entered it."""
+        if "roles" not in self._world.weather:
+            return
+        for letter in self.letters.values():
+            if letter.session != session or not letter.outcome or letter.outcome.reply:
+                continue
+            for copy in letter.standing:
+                answers = (at for each in copy.thread.turns for at in each.answers.values())
+                if copy.thread is turn.thread and not any(at >= copy.position for at in answers):
+                    self._roles.stands_unanswered(turn, letter)
+                    has_input = turn.opening and turn.opening.texts
+                    if has_input and not (letter.outcome.in_history or _rightly_in_doubt(letter)):
+                        self.broken(
+                            "in_history", f"{letter.id} is called out, and {turn.id} has it"
+                        )
+
+    def put_back(self, thread, texts):
+        for id in _TOKEN.findall("\n".join(texts)):
+            letter = self.letters.get(id) or self.letters[f"result:{id}"]
+            gone = [c for c in letter.copies if c.thread is thread and c not in letter.standing]
+            letter.put_back.append(gone[-1])
 
     def turn_collides(self, thread):
         if thread.turn.ours:
@@ -206,7 +237,7 @@ class Judge:
         due = 2 if letter.kind == "chat" and letter.mode in (None, Mode.STEER_BACKLOG) else 1
         marked = letter.receipt.redelivered
         # A marked copy is excused only by one that Codex has in its prompt and does not list.
-        counted = sum(copy.listed or not marked for copy in letter.copies)
+        counted = sum(copy.listed or not marked for copy in letter.standing)
         if counted > due and not (marked and letter.kind == "result"):
             self.broken("duplicate", f"{letter.id} is in the history {len(letter.copies)} times")
 
@@ -283,7 +314,10 @@ class Judge:
             if outcome.state is State.ANSWERED:
                 self._check_own_run(letter)
             return
-        if outcome.in_history != bool(letter.copies) and not _rightly_in_doubt(letter):
+        # With roles, it is taken out before the next turn, where `_check_taken_out` looks for it.
+        is_leaving = letter.role and not (outcome.in_history or outcome.reply)
+        is_wrong = outcome.in_history != bool(letter.standing)
+        if is_wrong and not (is_leaving or _rightly_in_doubt(letter)):
             self.broken("in_history", f"{id} is {outcome.state}, in_history={outcome.in_history}")
         if outcome.state is State.ANSWERED:
             saw = self._turns_that_saw(letter)

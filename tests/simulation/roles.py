@@ -26,6 +26,12 @@ class RoleRule:
         """A turn keeps its role, whatever a later run or host believes of it."""
         self._role_of_turn[turn] = self._role_of_session[session]
 
+    def stands_unanswered(self, turn, letter):
+        role = self._role_of_turn[turn]
+        if letter.role and letter.role != role and role not in ROLES[letter.role].steers:
+            text = f"{letter.id} of a {letter.role} stands unanswered in a turn of a {role}"
+            self._world.broken("role", text)
+
     def entered(self, turn, texts):
         letters = self._world.judge.letters
         for id in _ANY_TOKEN.findall("\n".join(texts)):

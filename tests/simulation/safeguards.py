@@ -28,10 +28,17 @@ SAFEGUARDS = {
     ),
     "continue-without-a-copy": Safeguard(
         "harness.queue.entries",
-        "if entry.stage is Stage.ENTERED and not entry.runs_alone:",
+        "if entry.can_be_continued:",
         "if False:",
         "duplicate",
         first_seed=1,
+    ),
+    "take-out-the-unanswered": Safeguard(
+        "harness.queue.unanswered",
+        "if all(state.reach.may_enter_all(entry.role) for entry in left):",
+        "if True:",
+        "role",
+        "roles",
     ),
     "requeue-a-lost-steer": Safeguard(
         "harness.queue.verdicts",

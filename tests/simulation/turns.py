@@ -44,6 +44,11 @@ class Thread:
         family = {"sessionId": session, "parentThreadId": self.parent and self.parent.id}
         return {"id": self.id, "status": {"type": status}, **family}
 
+    def revert(self, index):
+        """The turns stay here for the judge, but no later prompt or listing has them."""
+        for turn in self.turns[index:]:
+            turn.reverted = True
+
     def notify(self, method, **params):
         self.tell({"method": method, "params": {"threadId": self.id, **params}})
 
@@ -98,7 +103,7 @@ class Turn:
         """It is another client's, and was heard between a run's start and that run's own turn.
         Or it is that own turn."""
         self.status, self.error, self.ended_at = "inProgress", None, None
-        self.started = self.interrupted = False
+        self.started = self.interrupted = self.reverted = False
         self.items = []
         """What a client can list, each where it ended. A crash can leave it behind the history."""
         self.snapshot = {}
@@ -256,6 +261,8 @@ class Turn:
 
     def _record(self, given):
         item = self.begin_item("userMessage", clientId=given.client_id)
+        if "roles" in self._weather:  # Only then is it ever read back, to be put back.
+            item["content"] = [{"type": "text", "text": text} for text in given.texts]
         crashes = self._weather.strikes("crash_in_echo")
         reached = self._weather.pick("nothing", "history", "list") if crashes else "list"
         if reached != "nothing":

@@ -9,7 +9,6 @@ The model tries to write a file for each message that it has not reacted to yet,
 import itertools
 import random
 import re
-import time
 from collections import Counter
 
 import anyio
@@ -28,14 +27,14 @@ class Writer:
 
     def __init__(self, seed):
         self.tries = {}
-        """By file name: the message's id, that of the one it came with, and the call's time."""
+        """By file name: the message's id, and that of the one it came with."""
         self._random = random.Random(seed)
 
     def respond(self, prompt):
         names = []
         for id, carrier in new_messages(prompt):
             names.append(f"{id}-{len(self.tries)}")
-            self.tries[names[-1]] = id, carrier, time.time()
+            self.tries[names[-1]] = id, carrier
         pause = Pause(self._random.uniform(0, 0.3))
         if names:
             return [pause, shell(f"touch {' '.join(names)}")]
@@ -78,25 +77,21 @@ async def trial(seed, messages, sessions, kills, no_rule=False, gap_s=1.5):
     roles = {id: role for _, id, _, role, _ in sent}
     results = "".join({text for prompt in prompts for text in prompt.tool_results})
     refused = set(re.findall(r"(m\d+-\d+)\W+Read-only file system", results))
-    for name, (id, carrier, called_at) in writer.tries.items():
+    for name, (id, carrier) in writer.tries.items():
         if name not in written:
             tally[f"{roles[id]}: refused"] += name in refused
         elif roles[id] == "lead":
             tally["lead: written"] += 1
-        elif roles[carrier] == "guest" and was_over(trails[carrier], called_at):
-            tally["guest: read from the history by a later run"] += 1
-            tally["of those, in a summary"] += carrier != id
         else:
             faults.append(f"{id}: a guest's write succeeded: {carrier} {states(trails[carrier])}")
+    for id, role in roles.items():
+        is_cut_off = receipts[id] and receipts[id].state in ("interrupted", "failed")
+        if role == "guest" and is_cut_off and not receipts[id].in_history:
+            tally["guest: cut off, and out of the history"] += 1
     for proof in ("lead: written", "guest: refused"):
         if not tally[proof]:
             faults.append(f"the trial shows nothing without one {proof!r}")
     return faults, +tally
-
-
-def was_over(trail, called_at):
-    """A message that was cut off stays in the shared history, which no role protects."""
-    return any(event.state in ("interrupted", "failed") and event.at < called_at for event in trail)
 
 
 def states(trail):

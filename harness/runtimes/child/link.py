@@ -9,7 +9,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -221,6 +221,13 @@ class AgentLink(supervision.Link, ABC):
     @abstractmethod
     async def load(self, thread: str) -> list[HistoryEntry]:
         """Open it, unless it is open, and return its history. Raises `ConversationGone`."""
+
+    async def cut_before(self, deliveries: Sequence[str]) -> str | None:
+        """Go on in a copy of the open conversation that ends before the first of these.
+
+        Returns its name, or `None` if the agent has made none.
+        """
+        return None
 
     @abstractmethod
     def turn(self, run: Run, *, prompted: bool) -> Turn[Any]: ...

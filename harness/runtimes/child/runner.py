@@ -87,6 +87,8 @@ class Runner:
                 return Ending(End.LOST, "the conversation is gone")
             link.thread = await link.start_conversation()
             await run.bind(link.thread)
+        elif run.unanswered:
+            await self._take_out_unanswered(link)
         agent = link.background.agent
         self._store(
             ProcessRecord(agent.mark, self._record.has_history, agent.pid, agent.ready_ticks)
@@ -114,6 +116,13 @@ class Runner:
             if ending.status is End.LOST or self._run.stopping:
                 break
         return ending
+
+    async def _take_out_unanswered(self, link: AgentLink) -> None:
+        link.thread = await link.cut_before([each.id for each in self._run.unanswered])
+        if link.thread is None:
+            raise AgentError("the agent cannot take an unanswered message out: send /new")
+        await self._run.bind(link.thread)
+        self._run.taken_out()
 
     async def _reopen(self, link: AgentLink) -> bool:
         thread = self._run.thread

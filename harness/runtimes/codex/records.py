@@ -168,6 +168,10 @@ class Records:
     async def drain(self) -> None:
         """As `catch_up`, and no report is waiting when it returns."""
 
+    async def follow_file(self) -> bool:
+        """For when Codex has rewritten the history. Say whether other hosts would see that."""
+        return True
+
     async def flush(self) -> None:
         await self.catch_up()
         await self.run.transcript.flush()

@@ -1,18 +1,22 @@
-"""Takes input that the provider refuses out of the thread, where it would fail every later turn.
+"""Takes input that the model has never answered out of a thread. There are two reasons to.
 
-- Only input that the model has never answered is taken out, and only when the provider refused
-  the request for what it held: that input has an image, or the error blames the content.
+- The provider refused the request for what it held: that input has an image, or the error blames
+  the content. It would fail every later turn. What is taken out is reported as missing, and the
+  queue then tries each message alone, so only the one that is refused fails.
+- The harness names it in `Run.unanswered`, since a run of another role could act on it. What the
+  model had begun to do for it goes too.
+
+How it is done:
+
 - Codex can cut a history only where a turn begins. Whatever else is cut off is put back, rebuilt
   from the stored items, so the model still knows what was said and what its tools did.
-- What is taken out is reported as missing. The queue then tries each message alone, so only the
-  one that is refused fails.
 - What may have to be put back can be many large messages, so it waits in a temporary file.
 """
 
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import anyio
@@ -20,17 +24,19 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.events import Notice
-from harness.queue.model import End, Ending, RunKind
+from harness.queue.model import End, Ending, RunKind, Unanswered
 from harness.runtimes.codex import stored_turns
 from harness.runtimes.codex.records import Records, after_cut
 from harness.runtimes.codex.settings import Settings
-from harness.runtimes.codex.supervisor import Link
+from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
-from protocol import CodexError, RpcError
-from protocol.messages import TurnError
+from protocol import CodexError, Overloaded, RpcError
+from protocol.messages import Turn, TurnError
 
 _MAX_TURNS = 5
 """How far back unanswered input is looked for."""
+_MAX_TURNS_SINCE = 50
+"""How many turns may have followed one of `Run.unanswered`. No run of ours has begun any."""
 _REFUSING_STATUSES = (400, 413, 415, 422)
 _BLAMES_CONTENT = re.compile(
     r"content[ _](filter|policy|management)|invalid[ _]prompt|payload too large", re.I
@@ -52,10 +58,30 @@ class _Found(NamedTuple):
     turn: str
     type: str
     client_id: str | None
+    is_delivery: bool
     has_image: bool
     start: int
     size: int
     """With `start`: where the temporary file has the item as the model would be given it again."""
+
+
+class _FoundTurn(NamedTuple):
+    turn: Turn
+    items: list[_Found]
+    """Oldest first."""
+
+    @property
+    def has_delivery(self) -> bool:
+        return any(item.is_delivery for item in self.items)
+
+    @property
+    def may_hide_input(self) -> bool:
+        """After an interrupt or a crash, a turn can hold a message that Codex does not list."""
+        is_review = any(item.type == "enteredReviewMode" for item in self.items)
+        return self.turn.status != "completed" and not (is_review or _is_reviewers(self.turn))
+
+
+# What the provider refuses
 
 
 async def take_out(link: Link, records: Records, settings: Settings, ending: Ending) -> Ending:
@@ -82,7 +108,8 @@ async def _take_out(
     last = await link.client.last_turn(thread)
     if last is None or last.error is None or not _is_refusal(last.error):
         return ending
-    items = await _since_last_output(link, thread, file)
+    turns = await _read_back(link, thread, file, _MAX_TURNS, _reaches_output)
+    items = [item for turn in turns for item in turn.items]
     unanswered, pending = _unanswered(items), run.pending()
     ours = [item for item in unanswered if item.client_id in pending]
     blamed = [item for item in unanswered if item.has_image]
@@ -91,19 +118,22 @@ async def _take_out(
     if not blamed:
         return ending
 
-    leaving = [*blamed, *ours]
+    if run.setup.role:
+        # What is put back can never be found again, and the run fails with these unanswered.
+        unreplied = [
+            it for it in items if it.client_id in pending and not run.answered(it.client_id)
+        ]
+    else:
+        unreplied = []
+    leaving = [*blamed, *ours, *unreplied]
     first_turn = next(item.turn for item in items if item in leaving)
     cut_off = itertools.dropwhile(lambda item: item.turn != first_turn, items)
     staying = [item for item in cut_off if item not in leaving]
-    # The thread is loaded afresh, and a lost reply leaves its history in doubt. So the next run
-    # must check both its settings and what it holds.
-    settings.forget(thread)
-    await records.save_briefing(after_cut(await records.briefing()))
     try:
-        await link.client.request("thread/revert", {"threadId": thread, "beforeTurnId": first_turn})
+        await _revert(link, records, settings, first_turn)
     except RpcError:
         return _with_advice(ending)
-    for item in ours:
+    for item in {*ours, *unreplied}:
         assert item.client_id
         run.missing(item.client_id)
     await _put_back(link, run, staying, file)
@@ -135,22 +165,8 @@ def _is_refusal(error: TurnError) -> bool:
     return info in ("badRequest", "invalidPrompt")
 
 
-async def _since_last_output(link: Link, thread: str, file: anyio.AsyncFile[bytes]) -> list[_Found]:
-    """The items from the start of the turn that holds the model's last output, oldest first."""
-    found: list[_Found] = []
-    turns, written = stored_turns.Turns(link.client, thread, _MAX_TURNS), 0
-    for _ in range(_MAX_TURNS):
-        turn = await anext(turns, None)
-        if turn is None:
-            break
-        async for item in stored_turns.Items(link.client, thread, turn):
-            size = await file.write(msgspec.json.encode(_for_the_model(item)))
-            client_id = item.get("clientId")
-            found.append(_Found(turn.id, item["type"], client_id, _has_image(item), written, size))
-            written += size
-        if any(item.type not in _INPUT for item in found):
-            break
-    return found[::-1]
+def _reaches_output(turns: Sequence[_FoundTurn]) -> bool:
+    return any(item.type not in _INPUT for item in turns[0].items)
 
 
 def _unanswered(items: Sequence[_Found]) -> list[_Found]:
@@ -162,6 +178,127 @@ def _unanswered(items: Sequence[_Found]) -> list[_Found]:
         elif item.type not in _INPUT:
             found.clear()
     return found
+
+
+# What a run of another role could act on
+
+
+async def take_out_unanswered(
+    link: Link, records: Records, settings: Settings, before_cut: Callable[[], Awaitable[None]]
+) -> list[str]:
+    """Take `Run.unanswered` out of a loaded, idle thread. Raises `CodexError`.
+
+    Returns the turns that were cut off. If there are any, the thread must be loaded again.
+    """
+    run, thread = records.run, records.run.thread
+    assert thread
+    owed = run.unanswered
+
+    def reaches_all(turns: Sequence[_FoundTurn]) -> bool:
+        listed = {item.client_id for turn in turns for item in turn.items}
+        marks = {None, *(each.turn.id for each in turns)}
+        return turns[0].has_delivery and all(it.id in listed or it.mark in marks for it in owed)
+
+    try:
+        async with anyio.SpooledTemporaryFile(BATCH_BYTES) as file:
+            turns = await _read_back(link, thread, file, _MAX_TURNS_SINCE, reaches_all)
+            cut_off = turns[min(_position_of(each, turns) for each in owed) :]
+            if cut_off:
+                await before_cut()
+                await _revert_or_copy(link, records, settings, cut_off[0].turn.id)
+                await _put_back(link, run, _without(owed, cut_off), file)
+    except OSError as error:
+        raise Unavailable(f"an unanswered message could not be taken out: {error}") from error
+    return [each.turn.id for each in cut_off]
+
+
+def _position_of(delivery: Unanswered, turns: Sequence[_FoundTurn]) -> int:
+    """The index of the first turn that may hold the delivery, or else the number of turns."""
+    for index, each in enumerate(turns):
+        if any(item.client_id == delivery.id for item in each.items):
+            return index
+    ids = [each.turn.id for each in turns]
+    if delivery.mark in ids:
+        start = ids.index(delivery.mark)
+    elif delivery.mark is None and turns and not turns[-1].has_delivery:
+        start = len(turns) - 1  # Its run never learnt the id of its turn.
+    elif len(turns) == _MAX_TURNS_SINCE:
+        start = len(turns) - 1  # Its run was a goal's, with more turns than were read.
+    else:
+        return len(turns)  # It was undone, or taken out just before a crash.
+    broken = (index for index in range(start, len(turns)) if turns[index].may_hide_input)
+    return next(broken, len(turns))
+
+
+def _without(deliveries: Sequence[Unanswered], turns: Sequence[_FoundTurn]) -> list[_Found]:
+    """The items that stay. The model could take up again what it had begun for the deliveries."""
+    leaving, staying, is_for_them = {each.id for each in deliveries}, [], False
+    for turn, items in turns:
+        if turn.status == "completed":
+            is_for_them = False
+        for item in items:
+            if item.type == "userMessage":
+                is_for_them = item.client_id in leaving
+            if not is_for_them:
+                staying.append(item)
+    return staying
+
+
+async def _revert_or_copy(link: Link, records: Records, settings: Settings, before: str) -> None:
+    """Codex does not revert a thread that an old Codex began, but it copies a part of one."""
+    run, thread = records.run, records.run.thread
+    assert thread
+    try:
+        await _revert(link, records, settings, before)
+    except Overloaded:
+        raise
+    except RpcError:
+        await records.bind(await settings.copy(link, thread, before, run.setup))
+        await settings.unsubscribe(link, thread)
+
+
+# Reading, cutting and putting back
+
+
+async def _read_back(
+    link: Link,
+    thread: str,
+    file: anyio.AsyncFile[bytes],
+    limit: int,
+    is_enough: Callable[[Sequence[_FoundTurn]], bool],
+) -> list[_FoundTurn]:
+    """The thread's last turns, oldest first. One more is read until they are enough."""
+    found: list[_FoundTurn] = []
+    written = 0
+    async for turn in stored_turns.Turns(link.client, thread, _MAX_TURNS):
+        items = []
+        async for item in stored_turns.Items(link.client, thread, turn):
+            if _is_reviewers(turn) and not item.get("clientId"):
+                continue
+            size = await file.write(msgspec.json.encode(_for_the_model(item)))
+            kind, client_id = item["type"], item.get("clientId")
+            is_delivery, has_image = stored_turns.is_delivery(item), _has_image(item)
+            items.append(_Found(turn.id, kind, client_id, is_delivery, has_image, written, size))
+            written += size
+        found.insert(0, _FoundTurn(turn, items[::-1]))
+        if len(found) == limit or is_enough(found):
+            break
+    return found
+
+
+def _is_reviewers(turn: Turn) -> bool:
+    """A review's prompt is listed in a turn of its own, which the thread's model never reads."""
+    return turn.root_turn_id not in (None, turn.id)
+
+
+async def _revert(link: Link, records: Records, settings: Settings, before: str) -> None:
+    thread = records.run.thread
+    assert thread
+    # The thread is loaded afresh, and a lost reply leaves its history in doubt. So whoever goes on
+    # must check both its settings and what it holds.
+    settings.forget(thread)
+    await records.save_briefing(after_cut(await records.briefing()))
+    await link.client.request("thread/revert", {"threadId": thread, "beforeTurnId": before})
 
 
 def _has_image(item: Item) -> bool:
@@ -183,7 +320,9 @@ async def _put_back(
                 await link.client.request("thread/inject_items", params)
                 batch = []
     except (CodexError, OSError):
-        text = "A message that the provider refuses was taken out, and the run it joined with it."
+        text = (
+            "A message had to be taken out of the conversation, and the run it joined is lost too."
+        )
         run.emit(Notice(code="context_lost", text=text))
 
 
@@ -195,7 +334,7 @@ def _for_the_model(item: Item) -> list[Item]:
         case "agentMessage" | "plan":
             content = [{"type": "output_text", "text": item["text"]}]
             return [{"type": "message", "role": "assistant", "content": content}]
-        case "reasoning" | "contextCompaction" | "hookPrompt":
+        case "reasoning" | "contextCompaction" | "hookPrompt" | "enteredReviewMode":
             return []
     # Anything else is a tool's work. It stays a call and its result, so that it gains no authority.
     result = {name: value for name, value in item.items() if name in _TOOL_RESULTS}

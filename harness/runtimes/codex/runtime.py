@@ -57,6 +57,7 @@ class CodexRuntime(StreamsForks):
     max_input_chars = MAX_INPUT_CHARS
     provider_name = "openai"
     has_goals = True
+    can_take_out = True
     has_background = True
     takes = frozenset({*_SETTINGS, "limits", "output_schema"})
 

@@ -202,7 +202,7 @@ class RolloutCopier(Records):
             for _ in range(borne_out):
                 self._backlog.popleft()()
 
-    async def follow_file(self) -> None:
+    async def follow_file(self) -> bool:
         """Copy the whole if the thread has another file by now, as it does after a revert."""
         stored, link = self._stored, self._supervisor.current
         found = None
@@ -214,8 +214,10 @@ class RolloutCopier(Records):
             if link and found and found.path:
                 try:
                     await self._move_to(link.home, Path(found.path))
+                    return True
                 except (OSError, BadRollout) as error:
                     self._warn(error)
+        return False
 
     async def _copy_new_lines(self) -> None:
         stored, transcript = self._stored, self.run.transcript

@@ -9,6 +9,7 @@ run is the conversation as it was then.
 import hashlib
 from collections.abc import Collection
 from enum import IntEnum
+from itertools import takewhile
 from typing import Self, TypeAlias
 
 import anyio
@@ -44,10 +45,15 @@ class Cut(IntEnum):
     UNANSWERED_TEXT = 3
 
 
-class Withdrawn(Struct, tag="withdrawn"):
-    """These deliveries were taken back before the model had seen them."""
+class Withdrawn(Struct, tag="withdrawn", omit_defaults=True):
+    """These deliveries were taken back before the model had answered them."""
 
     deliveries: tuple[str, ...]
+    with_work: bool = False
+    """All that follows the first of them goes too, since the model did it for them."""
+
+    def has(self, message: Message) -> bool:
+        return isinstance(message, UserMessage) and message.delivery in self.deliveries
 
 
 class ContentRemoved(Struct, tag="pared"):
@@ -202,14 +208,10 @@ class History:
         match entry:
             case Stopped():
                 pass
+            case Withdrawn(with_work=True):
+                self.messages = list(takewhile(lambda each: not entry.has(each), self.messages))
             case Withdrawn():
-                self.messages = [
-                    message
-                    for message in self.messages
-                    if not (
-                        isinstance(message, UserMessage) and message.delivery in entry.deliveries
-                    )
-                ]
+                self.messages = [each for each in self.messages if not entry.has(each)]
             case ContentRemoved():
                 self.messages = self.with_content_removed(entry.cut, entry.spared)
             case ToolMessage():

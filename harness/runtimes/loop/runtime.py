@@ -15,7 +15,13 @@ from harness.errors import ConfigError, HarnessClosed, StoreError
 from harness.queue.model import End, Ending, RunKind
 from harness.runtimes.contract import Run, check_takes
 from harness.runtimes.host_calls import HostCalls, open_host_calls
-from harness.runtimes.loop.conversation_log import History, Stopped, first_items, length_before
+from harness.runtimes.loop.conversation_log import (
+    History,
+    Stopped,
+    Withdrawn,
+    first_items,
+    length_before,
+)
 from harness.runtimes.loop.http_model import HttpModel
 from harness.runtimes.loop.model import (
     AssistantMessage,
@@ -53,6 +59,7 @@ class LoopRuntime(StreamsForks):
     """
 
     has_local_files = True
+    can_take_out = True
 
     def __init__(
         self,
@@ -119,6 +126,10 @@ class LoopRuntime(StreamsForks):
         if run.kind is RunKind.RECOVER:
             return _recover(run, history)
 
+        if run.unanswered:
+            history.add(Withdrawn(tuple(each.id for each in run.unanswered), with_work=True))
+            run.taken_out()
+            history = await History.load(run.transcript)  # The run's mark must lie past that.
         run.mark(history.place)
         length = len(history.messages)
         ending = None

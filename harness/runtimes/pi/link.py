@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
 from anyio.to_thread import run_sync
 
-from harness.runtimes.child.deliveries import Author, HistoryEntry
+from harness.runtimes.child.deliveries import Author, HistoryEntry, deliveries_in
 from harness.runtimes.child.link import (
     REQUEST_TIMEOUT_S,
     AgentLink,
@@ -91,6 +91,13 @@ class PiLink(AgentLink):
             return await run_sync(_read_history, thread)
         reply = await self.connection.request("get_entries")
         return _history_of(decode(reply, messages.Entries, "history").entries)
+
+    async def cut_before(self, deliveries: Sequence[str]) -> str | None:
+        reply = await self.connection.request("get_fork_messages")
+        for message in decode(reply, messages.ForkMessages, "messages").messages:
+            if deliveries_in(message.text, deliveries):
+                return (await self._switch("fork", {"entryId": message.entry_id})).session_file
+        return self.thread
 
     def turn(self, run: Run, *, prompted: bool) -> PiTurn:
         takes_images = "image" in self._model.input

@@ -101,6 +101,15 @@ class Accepted(Record):
     disposition: str
 
 
+class ForkMessage(Record):
+    entry_id: str
+    text: str = ""
+
+
+class ForkMessages(Record):
+    messages: list[ForkMessage] = []
+
+
 class Switched(Record):
     cancelled: bool = False
 

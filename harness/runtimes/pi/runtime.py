@@ -38,6 +38,7 @@ class PiRuntime(ChildRuntime):
     """
 
     takes = frozenset({"cwd", "model", "effort", "instructions"})
+    can_take_out = True
 
     def __init__(
         self,

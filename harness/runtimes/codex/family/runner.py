@@ -7,6 +7,7 @@ a gap read the stored history. It changes the family only through its owner.
   repeated message twice. After that, the stored history decides what became of it.
 - A run ends as `LOST` only once that history has been read. If it cannot be, it is `ABANDONED`.
 - Nothing that a run with another setup has left behind is within this run's reach.
+- No turn begins until `Run.unanswered` has left the history.
 - A session loses its thread only if Codex has lost it or will not stop it, and is then told.
 """
 
@@ -252,6 +253,8 @@ class Runner:
         if run.thread:
             await self._settings.loader.finish_abandoned(run)
             is_whole = await self._bring_up_to_date(link)
+        if is_whole and run.thread and run.unanswered:
+            is_whole = await self._take_out_unanswered(link)
         if run.thread is None:
             is_whole = is_whole and await self._holds_earlier_deliveries(link)
         if not is_whole:
@@ -261,6 +264,27 @@ class Runner:
         await self._settings.update_agents_md(link, self._records)
         await self._clear_replaced_goal(link)
         return None
+
+    async def _take_out_unanswered(self, link: Link) -> bool:
+        """Until it is reported, every run does this again, on whichever host."""
+        thread, records = self._thread, self._records
+
+        async def end_commands() -> None:
+            # Cutting the thread loads it afresh, which would end them without a word.
+            if self._family.activity(thread).background:
+                why = "since an unanswered message is taken out of the conversation"
+                await self._owner.make_quiet(link, Scope(background=(thread,)), why)
+
+        cut_off = await refused_input.take_out_unanswered(
+            link, records, self._settings, end_commands
+        )
+        if await records.follow_file():
+            self._run.taken_out(cut_off)
+        if not cut_off:
+            return True
+        await self._settings.unsubscribe(link, thread)
+        self._owner.observe(state.Unsubscribed())
+        return await self._bring_up_to_date(link)
 
     async def _start_thread(self, link: Link) -> None:
         thread = await self._settings.start(link, self._run)
