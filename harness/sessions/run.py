@@ -273,6 +273,9 @@ class LiveRun:
                 delivery = await self._with_images(delivery)
                 if self.stopping or self._tasks is None or self._send is None:
                     raise SteerRefused(Fallback.TURN_ENDED)
+                if self._journal.unanswered:
+                    # The run follows a turn that began with those in view.
+                    raise SteerRefused(Fallback.REFUSED)
                 with foreign_code():
                     await self._send(delivery)
             except SteerRefused as refusal:

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from harness import Drop, Fallback, Mode, QueueSettings, Route
 from harness.queue import facts, machine
-from harness.queue.effects import Hand, Interrupt, Record, StartRun, Steer
+from harness.queue.effects import Hand, Interrupt, Record, StartRun, Steer, TakeOut
 from harness.queue.message import Kind, Message
 from harness.queue.model import End, Ending, RunKind
 from harness.queue.state import QueueState, Reach
@@ -37,13 +37,20 @@ class World(RuleBasedStateMachine):
     def open(self, mode, debounce_ms, cap, drop, pushed, team):
         ids = itertools.count()
         self.settings = {"mode": mode, "debounce_ms": debounce_ms, "cap": cap, "drop": drop}
-        self.state = QueueState(lambda: f"d{next(ids)}", 200, cap, reach=Reach(STEERS))
+        reach = Reach({role: STEERS.get(role, ()) for role in team if role})
+        self.state = QueueState(lambda: f"d{next(ids)}", 200, cap, reach=reach)
         self.team, self.run_role, self.actor, self.texts = team, None, None, {}
-        self.passing = set()
+        self.passing, self.entered = set(), []
+        self.copies = {}
+        """By delivery, the messages that stand in the history."""
         self.pushed, self.now = pushed, 0.0
         self.running, self.interrupted = None, False
         self.unanswered, self.buffered = None, []
-        self.arrivals, self.outcomes, self.history, self.read = {}, {}, [], set()
+        self.arrivals, self.outcomes, self.read = {}, {}, set()
+
+    @property
+    def history(self):
+        return [id for ids in self.copies.values() for id in ids]
 
     def act(self, role, fact):
         self.actor = role
@@ -76,6 +83,9 @@ class World(RuleBasedStateMachine):
                         assert {self.arrivals[id][2] for id in opening.messages} <= {origin.role}
                     self.running, self.interrupted = kind, False
                     self.buffered = [opening.delivery] if opening else []
+                case TakeOut(deliveries):
+                    for each in deliveries:
+                        self.copies.pop(each.id, None)
                 case Steer(handover):
                     assert self.running is RunKind.TURN and not self.interrupted
                     assert not self.unanswered, "the last steer has not been acknowledged"
@@ -164,7 +174,8 @@ class World(RuleBasedStateMachine):
                 found = re.search(r"(?:\A|\n)((?:edited )*<(m\d+)>)\Z", part.text)
                 if found:
                     assert found[1] == self.texts[found[2]], "an edit had two results"
-                    self.history.append(found[2])
+                    self.entered.append(found[2])
+                    self.copies.setdefault(delivery.id, []).append(found[2])
             self.tell(facts.Entered(delivery.id))
         if output:
             self.read.update(self.history)
@@ -199,7 +210,7 @@ class World(RuleBasedStateMachine):
     def one_mode_and_route_keep_their_order(self):
         """Those of one role, that is, and none that was told to pass."""
         groups = defaultdict(list)
-        for id in dict.fromkeys(id for id in self.history if id not in self.passing):
+        for id in dict.fromkeys(id for id in self.entered if id not in self.passing):
             groups[self.arrivals[id]].append(int(id[1:]))
         assert all(numbers == sorted(numbers) for numbers in groups.values())
 
@@ -210,7 +221,14 @@ class World(RuleBasedStateMachine):
             if entry.state == "answered":
                 assert id in self.read and entry.reply == "answer"
             if entry.state in ("cancelled", "dropped", "summarized", "rejected"):
-                assert id not in self.history
+                assert id not in self.entered
+
+    @invariant()
+    def nothing_stands_unanswered_for_another_role(self):
+        """Of these roles, none steers all the others."""
+        for id, entry in self.outcomes.items():
+            if entry.role and id in self.history:
+                assert id in self.read
 
     def teardown(self):
         """A healthy runtime then gives every message its outcome."""

@@ -58,6 +58,15 @@ async def roles(runtime):
     assert [notice.code for notice in chat.all("notice")] == ["background_ended"]
 
 
+async def unanswered(runtime):
+    roles = {"lead": Role(), "guest": Role(sandbox="read-only")}
+    async with watching(runtime, roles=roles) as chat:
+        await chat.say("Write.", role="guest")
+        await chat.event("text.delta")
+        await chat.agent.stop("s")
+        assert await chat.settled(await chat.say("Look.", role="lead")) == ["answered"]
+
+
 def serve_and_wait(prompt):
     is_asked = prompt.body["input"][-1].get("role") == "user"
     return SERVER if is_asked else Pause()
@@ -73,6 +82,7 @@ STORIES = {
     "subagent-2": (subagent, SECOND, [], delegating("second")),
     "background": (background, codex_on, [SERVER, "Up."], {"default": serve_and_wait}),
     "roles": (roles, codex_on, [SERVER, "Up.", "Looked."], {}),
+    "unanswered": (unanswered, codex_on, [Say("One moment.", gate=Gate()), "Looked."], {}),
 }
 
 

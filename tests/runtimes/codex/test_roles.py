@@ -52,7 +52,7 @@ async def test_roles_alternate_on_one_thread_also_after_failed_turns_and_a_resta
             for role in order:
                 await writes(r, f"{role}-3", role=role)
         assert files(r) == ["lead-1", "lead-2", "lead-3"]
-    assert len(texts(model.prompts[-1])) == 8
+    assert texts(model.prompts[-1]) == ["write"] * 6  # Neither role steers the other.
 
 
 async def test_a_review_a_goal_and_a_subagent_have_their_runs_sandbox():
