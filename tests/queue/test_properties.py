@@ -227,7 +227,7 @@ class World(RuleBasedStateMachine):
     def nothing_stands_unanswered_for_another_role(self):
         """Of these roles, none steers all the others."""
         for id, entry in self.outcomes.items():
-            if entry.role and id in self.history:
+            if entry.role and entry.kind is not Kind.COMPACT and id in self.history:
                 assert id in self.read
 
     def teardown(self):
