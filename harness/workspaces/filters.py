@@ -32,6 +32,18 @@ def encrypts(name: str) -> bool:
     return _ENCRYPTING.search(name) is not None
 
 
+def without_keys(settings: Mapping[str, str]) -> dict[str, str]:
+    """Settings with which git shows an encrypted file as it is stored, instead of dying."""
+    found = {}
+    for name in filter(encrypts, defined_in(settings)):
+        if f"diff.{name}.textconv" in settings:
+            found[f"diff.{name}.textconv"] = "cat"
+            # A checkout must still fail, or the next save would encrypt its files twice.
+            is_only_looking = 'test ! -e "$(git rev-parse --git-path index.lock)"'
+            found[f"filter.{name}.smudge"] = f"{is_only_looking} && cat"
+    return found
+
+
 def confined(settings: Mapping[str, str], git_dir: Path, empty: Path) -> dict[str, str]:
     """The filters among these settings, each made to start in the folder `empty`."""
     variables = {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(empty)}

@@ -218,7 +218,8 @@ class Repository:
         for ref in refs:
             await self._drop_stale_lock(ref)
         orders = "".join(f"delete {ref} {commit}\n" for ref, commit in refs.items())
-        await self.run("update-ref", "--no-deref", "--stdin", stdin=orders)
+        if orders:
+            await self.run("update-ref", "--no-deref", "--stdin", stdin=orders)
 
     async def branch_prefix(self) -> str:
         """git cannot have `midturn/x` beside a branch that is called `midturn`."""

@@ -97,15 +97,15 @@ class Staging:
         if note_ignored and (depth == 0 or not status.repositories):
             state.ignored = status.ignored | hiding
         written = [path for path in status.written if path not in self.left_out]
-        named = await private.filters_of(written)
-        written = await self._admit(written, named, status.large)
         repositories = status.repositories if depth else []
         if not (written or status.gone or repositories):
             return
         private.holds(None)
         await private.remove(status.gone)
-        await private.add([path for path in written if named.get(path) not in private.filters])
-        await self._add_filtered([path for path in written if named.get(path) in private.filters])
+        # git falls back on the attributes in the index, so those come before the other files.
+        rules = {path for path in written if os.path.basename(path) == b".gitattributes"}
+        await self._add(list(rules), status.large)
+        await self._add([path for path in written if path not in rules], status.large)
         self._changed += status.gone + written
         if repositories:
             # git looks into a folder if the index lists a file there. The next look finds it gone.
@@ -145,16 +145,18 @@ class Staging:
                     self.left_out[path] = LeftOut.NOT_FILTERED
             self.left_out |= dict.fromkeys(paths[_MAX_SINGLE_TRIES:], LeftOut.NOT_FILTERED)
 
-    async def _admit(
-        self, paths: list[bytes], named: dict[bytes, str], large: set[bytes]
-    ) -> list[bytes]:
-        for path in await unprotected(self._private, paths, named, self._target):
+    async def _add(self, paths: list[bytes], large: set[bytes]) -> None:
+        private = self._private
+        named = await private.filters_of(paths)
+        for path in await unprotected(private, paths, named, self._target):
             self.left_out[path] = LeftOut.NOT_FILTERED
         for path in large.intersection(paths):
-            if named.get(path) != filters.LFS or filters.LFS not in self._private.filters:
+            if named.get(path) != filters.LFS or filters.LFS not in private.filters:
                 self.left_out[path] = LeftOut.TOO_LARGE
         self._state.has_opaque_files |= any(map(is_opaque, set(named.values())))
-        return [path for path in paths if path not in self.left_out]
+        paths = [path for path in paths if path not in self.left_out]
+        await private.add([path for path in paths if named.get(path) not in private.filters])
+        await self._add_filtered([path for path in paths if named.get(path) in private.filters])
 
     async def _drop_ignored(self) -> None:
         """Untrack the files that only a checkpoint added, and that are ignored by now."""

@@ -179,10 +179,7 @@ class Worktree:
 
     def git_variables(self) -> dict[str, str]:
         """With these, `git log -p` shows an encrypted file as it is stored, and needs no key."""
-        names = (re.fullmatch(r"diff\.(.+)\.textconv", name) for name in self._repository.settings)
-        return as_variables(
-            {name[0]: "cat" for name in names if name and filters.encrypts(name[1])}
-        )
+        return as_variables(filters.without_keys(self._repository.settings))
 
     # Runs
 

@@ -59,6 +59,10 @@ class Worktrees:
             self.in_temporary_folder |= _is_temporary(self._checkouts[folder].git_dir)
         return self._checkouts[folder]
 
+    def sealed(self) -> list[Path]:
+        """The folders in which no sandbox may write, but for a session's own files."""
+        return [self.root, *sorted({checkout.git_dir for checkout in self._checkouts.values()})]
+
     def cwd_of(self, session: str, folder: Path) -> Path:
         checkout = self._checkouts[folder]
         return files_in(self._home(session, checkout)) / checkout.subfolder
@@ -165,6 +169,11 @@ class Worktrees:
     async def remove(self, session: str) -> None:
         """Save and remove its worktrees. It has several if it has worked in several checkouts."""
         await self._remove(self._folder_of(session))
+        for checkout in list(self._checkouts.values()):
+            if checkout.git_dir.exists():  # One that was removed as idle has left its undos' refs.
+                repository = Repository(checkout.git_dir, self._git)
+                stem = _label(session, str(self._home(session, checkout)))
+                await repository.delete(await repository.refs(own_ref(f"{stem}*", "before-undo-*")))
 
     async def remove_all(self) -> None:
         """Save and remove every worktree, and then the root."""
