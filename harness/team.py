@@ -480,12 +480,28 @@ class Team:
     def _check_reading(self, name: str, role: Role, runtime: Runtime) -> None:
         """A runtime with no working folder, such as the loop, reads only through host tools."""
         abilities, kind = abilities_of(runtime), type(runtime).__name__
-        if "limits" in abilities.takes or "cwd" not in abilities.takes:
+        if "cwd" not in abilities.takes:
+            return
+        if "limits" in abilities.takes:
+            if role.reads == "folder" and (exposed := self._among_system_programs()):
+                cause = f"{exposed} lies among the system's programs, which every run reads"
+                raise ConfigError(_cannot_limit(name, f"{cause}. Move it, for example to /srv"))
             return
         if role.reads == "folder":
             raise ConfigError(_cannot_limit(name, f"{kind} cannot limit reading"))
         if role.mcp_servers is not None:
             raise ConfigError(f"role {name} sets mcp_servers, which {kind} cannot enforce")
+
+    def _among_system_programs(self) -> str | None:
+        """A folder of ours that the runs of another profile or worktree could then read."""
+        folders = {profile.cwd for profile in self.profiles.values()}
+        folders |= {abilities_of(runtime).own_setup.cwd for runtime in self.runtimes}
+        others = sorted(os.fspath(folder) for folder in folders if folder)
+        if self.worktree_sources:
+            others += self._private.sealed
+        elif len(others) == 1:
+            return None
+        return next((path for path in others if path.startswith(("/usr/", "/etc/"))), None)
 
 
 def _cannot_limit(role: str, cause: str) -> str:

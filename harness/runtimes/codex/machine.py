@@ -41,7 +41,12 @@ echo "$HOME"; echo "$TMPDIR"
 [ -r /proc/self/stat ] && read -r _ _ _ parent _ </proc/self/stat && readlink "/proc/$parent/exe"
 true
 """
-_DESCRIBE_REPOSITORY = """
+# The system's folders include /etc, where only this user may have been meant to read a file.
+_DESCRIBE_SURROUNDINGS = """
+find /etc/ ! -type l ! -perm -004 -prune -print 2>/dev/null | while IFS= read -r path; do
+    [ -r "$path" ] && echo "deny $path"
+done
+for path in /etc/codex/*config.toml; do [ -e "$path" ] && echo "deny $path"; done
 common=$(git rev-parse --path-format=absolute --git-common-dir) || exit 0
 echo "top $(git rev-parse --show-toplevel)"; echo "read $common"
 git count-objects -v | sed -n 's|^alternate: \\(/.*/objects\\)$|read \\1|p'
@@ -101,7 +106,7 @@ class Machine:
         in_home = await _private_in_home(link, config, system)
         private, needed = [path for path in in_home if not _holds(path, system.programs)], []
         if limits.reads == "folder":
-            readable, keys = await _repository(client, known.cwd, config)
+            readable, keys = await _surroundings(client, known.cwd, config)
             needed = [*system.programs, *readable, *await skills.folders(client, known.cwd)]
             private += keys
         databases = {str(link.home), config.get("sqlite_home") or str(link.home)}
@@ -162,12 +167,12 @@ async def _private_in_home(link: Link, config: Mapping[str, Any], system: _Syste
     return private
 
 
-async def _repository(
+async def _surroundings(
     client: CodexClient, cwd: str, config: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
-    """What git and Codex read outside `cwd`, and the keys that are kept among that."""
+    """What git and Codex read outside `cwd`, and the secrets among that and in /etc."""
     found: dict[str, list[str]] = {"top": [], "read": [], "deny": []}
-    for line in await run_script(client, _DESCRIBE_REPOSITORY, cwd):
+    for line in await run_script(client, _DESCRIBE_SURROUNDINGS, cwd):
         kind, _, path = line.partition(" ")
         if kind in found and path:
             found[kind].append(path)

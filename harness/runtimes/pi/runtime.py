@@ -61,6 +61,8 @@ class PiRuntime(ChildRuntime):
         super().__init__(os.fspath(binary or "pi"), _REMEDY, cwd, env, record, replay)
         if home:
             self._env["PI_CODING_AGENT_DIR"] = os.path.abspath(os.path.expanduser(home))
+        folder = (os.environ | self._env).get("PI_CODING_AGENT_DIR") or "~/.pi/agent"
+        self.private_paths = (os.path.realpath(os.path.expanduser(folder)),)
         self._provider = provider
         self.provider_name = provider or "pi"
         self.own_setup = replace(self.own_setup, model=model)

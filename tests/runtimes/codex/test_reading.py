@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from harness import ConfigError, File, Harness, Profile, Role, StartupError, load_config
+from harness import (
+    AcpRuntime,
+    CodexRuntime,
+    ConfigError,
+    File,
+    Harness,
+    PiRuntime,
+    Profile,
+    Role,
+    StartupError,
+    load_config,
+)
 from harness.gateway import Gateway
 from harness.testing import Call, Gate, ScriptedModel, shell
 from protocol import find_codex
@@ -316,6 +327,28 @@ async def test_a_guest_chooses_only_the_profiles_that_its_role_names():
             assert (await r.agent.status("s")).profile == then
     with pytest.raises(ConfigError, match="role partner names the unknown profile 'docs'"):
         Harness(r.agent.runtime, roles=roles)
+
+
+@pytest.mark.parametrize(
+    ("profile", "cause"),
+    [
+        (Profile(runtime=PiRuntime()), "PiRuntime cannot limit reading"),
+        (Profile(runtime=AcpRuntime(["agent"])), "AcpRuntime cannot limit reading"),
+        (Profile(cwd="/usr/src/api"), "/usr/src/api lies among the system's programs"),
+    ],
+)
+async def test_a_role_whose_limit_cannot_be_enforced_is_refused_unless_it_gives_that_up(
+    profile, cause
+):
+    with pytest.raises(ConfigError, match=f'role guest .* {cause}.* reads = "host"'):
+        Harness(CodexRuntime(), profiles={"api": profile}, roles={"guest": Role()})
+    Harness(CodexRuntime(), profiles={"api": profile}, roles={"guest": Role(reads="host")})
+
+
+async def test_a_guest_reads_in_etc_only_what_every_user_may():
+    async with one_host(roles=ROLES) as r:
+        look = "head -c 4 /etc/passwd /etc/shadow 2>&- | grep -c ==; id -un >/dev/null && echo ok"
+        assert await sh(r, look, role="guest") == "1\nok\n"
 
 
 # Handing a file to the chat
