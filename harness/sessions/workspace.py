@@ -5,52 +5,125 @@ worktree, and a host that lacks it refuses the work instead of making another.
 """
 
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness import log
 from harness.errors import ConfigError
 from harness.events import Notice
+from harness.queue import prompt
 from harness.queue.effects import StartRun
+from harness.queue.message import Kind
 from harness.queue.model import Delivery, Part, RunKind
-from harness.queue.text import encodable
+from harness.queue.state import QueueState
+from harness.queue.text import clip, encodable
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.setup import Setup
+from harness.sessions.job import Job
 from harness.sessions.journal import SessionJournal
+from harness.sessions.shell import CommandFailed, Shell
 from harness.store.records import Checkpoint, PastMessage
-from harness.team import Plan, Team
+from harness.team import Plan, Profile, Team
 
 if TYPE_CHECKING:
-    from harness.workspaces.worktree import Worktree
+    from harness.workspaces.worktree import Changes, Worktree
     from harness.workspaces.worktrees import Worktrees
 
+_SetUp: TypeAlias = Callable[[Path], Awaitable[None]]
+
+SETUP_LIMIT_S = 1800
+IDLE_S = 86_400
+"""A worktree that holds no work is removed when it has not been used for this long."""
 MAX_CHECKPOINTS = 20
 _ID_UNKNOWN = ""
 MAX_CHANGED_FILES = 5000
 
 _LOOK_S = 2
+_FETCH_S = 3
+_MAX_REQUEST_CHARS = 200
+_MAX_REQUESTERS = 100
+_MAX_CONFLICTS_TOLD = 50
 _TEMPORARY_FOLDERS_CLOSED = {
     "sandbox_workspace_write.exclude_slash_tmp": True,
     "sandbox_workspace_write.exclude_tmpdir_env_var": True,
 }
 
 
+class ChangedFile(Struct, frozen=True):
+    """One file of a diff.
+
+    Attributes:
+        path: Its path in the repository.
+        added: The lines that were added, or `None` if it is binary.
+        removed: The lines that were removed, likewise.
+        old_path: Its former path, if it was renamed.
+    """
+
+    path: str
+    added: int | None
+    removed: int | None
+    old_path: str | None = None
+
+
+class WorktreeStatus(Struct, frozen=True):
+    """How a session's worktree stands. All is empty until the session has one.
+
+    Attributes:
+        branch: The session's branch.
+        base: The branch that the work is for, such as `origin/main`.
+        behind: How many commits of the base a sync would bring in.
+        conflicts: The files in which a sync has left a conflict that is not resolved yet.
+        files: The files that the diff has.
+    """
+
+    branch: str | None = None
+    base: str | None = None
+    behind: int = 0
+    conflicts: tuple[str, ...] = ()
+    files: tuple[ChangedFile, ...] = ()
+
+
 class Workspace:
     """One session's files. A call that cannot be carried out raises `ConfigError`."""
 
-    __slots__ = ("_finishing", "_journal", "_team", "kept_ref", "worktrees")
+    __slots__ = (
+        "_finishing",
+        "_journal",
+        "_queue",
+        "_team",
+        "is_setting_up",
+        "job",
+        "kept_ref",
+        "shell",
+        "worktrees",
+    )
 
-    def __init__(self, journal: SessionJournal, team: Team, worktrees: "Worktrees | None") -> None:
+    def __init__(
+        self,
+        journal: SessionJournal,
+        queue: QueueState,
+        team: Team,
+        worktrees: "Worktrees | None",
+        shell: Shell,
+    ) -> None:
         """There are no `worktrees` in a harness that has never used one."""
         self.worktrees = worktrees
+        self.shell = shell
+        self.job: Job[Any] | None = None
+        """The one that is going. A run waits for its end."""
+        self.is_setting_up = False
         self.kept_ref = ""
         """It has the files as they were before the undo that was finished last."""
         self._finishing: anyio.Lock | None = None
         self._journal = journal
+        self._queue = queue
         self._team = team
         record = journal.record
         if journal.travels and record.checkpoints and not record.worktrees:
@@ -69,6 +142,12 @@ class Workspace:
             return None
         return str(self.worktrees.cwd_of(self._journal.key, Path(self.source)))
 
+    @property
+    def has_writers(self) -> bool:
+        """Whether something that a run has left going could write in the files."""
+        activity = self._queue.work.activity
+        return bool(activity.background or activity.subagents or activity.turn)
+
     def require_source(self) -> str:
         if self.source is None:
             raise ConfigError(
@@ -77,9 +156,34 @@ class Workspace:
             )
         return self.source
 
-    async def open(self, source: str) -> "Worktree":
+    @asynccontextmanager
+    async def opened(self, source: str, set_up: _SetUp | None = None) -> AsyncIterator["Worktree"]:
+        """Give the worktree, and afterwards pass on to the chat what it has to tell."""
         await self.finish_undo()
-        return await self._open(source)
+        worktree = await self._open(source, set_up)
+        try:
+            yield worktree
+        finally:
+            self.post_notices(worktree)
+
+    def post_notices(self, worktree: "Worktree") -> None:
+        for notice in worktree.take_notices():
+            self._notify(notice.code, notice.text)
+
+    async def set_up(self, source: str, cwd: Path) -> None:
+        """Run the profile's `setup` in a worktree that has only the base commit's files so far."""
+        command = self._profile_for(source).setup
+        if command is None:
+            return
+        self._notify("setup_started", "Setting up the worktree. That can take a while.")
+        self.is_setting_up = True
+        try:
+            await self.shell.run("setup", command, cwd, SETUP_LIMIT_S)
+        except CommandFailed as error:
+            self._notify("setup_failed", f"The worktree is not ready: {error}")
+            raise ConfigError(f"{error.ending}; it is run again the next time") from error
+        finally:
+            self.is_setting_up = False
 
     async def finish_undo(self) -> None:
         """Put the files back, if an undo still owes that."""
@@ -96,12 +200,57 @@ class Workspace:
                 journal.update(undoing=None)
                 await journal.flush()
 
-    async def diff(self) -> str:
+    async def changes(self) -> "Changes | None":
+        """What taking the work would change. `None` if the session has no worktree yet."""
         source = self.require_source()
-        if not await self._has_begun(source):
+        if not await self._can_be_read(source):
+            return None
+        async with self.opened(source) as worktree:
+            return await worktree.changes(quiet=not (self._queue.run or self.has_writers))
+
+    async def diff(self) -> str:
+        changes = await self.changes()
+        if changes is None:
             return ""
-        worktree = await self.open(source)
-        return await worktree.diff(await worktree.base())
+        return changes.patch.decode(errors="replace")
+
+    async def position(self) -> WorktreeStatus:
+        """The status without its files. If the upstream is slow, the last fetch counts."""
+        source = self.require_source()
+        if not await self._can_be_read(source):
+            return WorktreeStatus()
+        async with self.opened(source) as worktree:
+            behind = None
+            with anyio.move_on_after(_FETCH_S):
+                behind = await worktree.behind(fetch=True)
+            behind = behind or await worktree.behind()
+            conflicts = await worktree.conflicts()
+            return WorktreeStatus(worktree.branch, behind.base, behind.commits, conflicts)
+
+    async def status(self) -> WorktreeStatus:
+        position, changes = await self.position(), await self.changes()
+        if changes is None:
+            return position
+        files = (ChangedFile(f.path, f.added, f.removed, f.old_path) for f in changes.files)
+        return replace(position, files=tuple(files))
+
+    async def remove_if_idle(self) -> None:
+        """Call it under the session's lock, while the session has no work."""
+        journal = self._journal
+        if self.worktrees is None or self.has_writers or journal.record.undoing:
+            return
+        if await self.worktrees.remove_if_idle(journal.key, IDLE_S):
+            log.write(logging.INFO, "idle worktree removed", journal.key)
+            if journal.record.checkpoints:
+                journal.update(checkpoints=(), requesters={})
+
+    async def has_begun(self, source: str) -> bool:
+        """Looking at a session that has never run must not make it a branch."""
+        assert self.worktrees
+        await self._require_here(source)
+        if any(checkpoint.source == source for checkpoint in self._journal.record.checkpoints):
+            return True
+        return self.worktrees.has(self._journal.key, Path(source))
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
         earlier = self._journal.record.checkpoints
@@ -114,9 +263,10 @@ class Workspace:
     ) -> tuple[str | None, tuple[Checkpoint, ...]]:
         """The commit that a fork at this run begins with, if any, and its checkpoints."""
         source = self.source
-        if source is None or not await self._has_begun(source):
+        if source is None or not await self.has_begun(source):
             return None, ()
-        worktree = await self.open(source)
+        await self.finish_undo()
+        worktree = await self._open(source)
         checkpoints = tuple(c for c in self._journal.record.checkpoints if c.source == source)
         if cut.run is None:
             return await worktree.checkpoint(), checkpoints
@@ -132,7 +282,7 @@ class Workspace:
     async def copy_files(self, commit: str, target: "Workspace") -> None:
         assert self.worktrees
         source = self.require_source()
-        original = await self.open(source)
+        original = await self._open(source)
         await target._require_here(source)
         await self.worktrees.copy(original, commit, target._journal.key, Path(source))
         target._note_worktree(source)
@@ -149,10 +299,11 @@ class Workspace:
         await self.finish_undo()
         await self.worktrees.remove(self._journal.key)
 
-    async def _open(self, source: str) -> "Worktree":
+    async def _open(self, source: str, set_up: _SetUp | None = None) -> "Worktree":
         assert self.worktrees
         await self._require_here(source)
-        worktree = await self.worktrees.open(self._journal.key, Path(source))
+        set_up = set_up or partial(self.set_up, source)
+        worktree = await self.worktrees.open(self._journal.key, Path(source), setup=set_up)
         self._note_worktree(source)
         return worktree
 
@@ -176,13 +327,24 @@ class Workspace:
         if journal.record.worktrees.get(source) != worktree_id:
             journal.update(worktrees=journal.record.worktrees | {source: worktree_id})
 
-    async def _has_begun(self, source: str) -> bool:
-        """Looking at a session that has never run must not make it a branch."""
-        assert self.worktrees
-        await self._require_here(source)
-        if any(checkpoint.source == source for checkpoint in self._journal.record.checkpoints):
-            return True
-        return self.worktrees.has(self._journal.key, Path(source))
+    def _profile_for(self, source: str) -> Profile:
+        """The session's own, unless it has since moved to another folder, as before an undo."""
+        name = self._journal.record.choices.profile
+        if self.source != source:
+            sources = self._team.worktree_sources
+            name = next((each for each in sources if sources[each] == source), None)
+        return self._team.profile(name)
+
+    def _notify(self, code: str, text: str) -> None:
+        origin = self._queue.work.origin
+        if self.job:
+            origin = self.job.origin
+        self._journal.emit(Notice(code=code, text=encodable(text), routes=origin.routes))
+
+    async def _can_be_read(self, source: str) -> bool:
+        if self.is_setting_up:
+            raise ConfigError("the worktree is still being set up")
+        return await self.has_begun(source)
 
 
 def kept_out_of_worktrees(plan: Plan, workspace: Workspace) -> Setup:
@@ -197,7 +359,12 @@ class WorktreeRun:
     """One run in a worktree: a checkpoint before it, and its files saved after it."""
 
     def __init__(
-        self, start: StartRun, under_way: bool, workspace: Workspace, journal: SessionJournal
+        self,
+        start: StartRun,
+        under_way: bool,
+        workspace: Workspace,
+        queue: QueueState,
+        journal: SessionJournal,
     ) -> None:
         self.changed: tuple[str, ...] | None = None
         """Known once the run's files are saved."""
@@ -205,10 +372,13 @@ class WorktreeRun:
         self._under_way = under_way or start.kind is RunKind.STOP
         self._source = workspace.require_source()
         self._workspace = workspace
+        self._queue = queue
         self._journal = journal
+        self._request = _request_of(start.kind, queue)
         self._begun: tuple[Worktree, str] | None = None
         """With the commit that holds its files from before the run."""
         self._preparing = anyio.CancelScope()
+        self._setting_up = anyio.CancelScope()
 
     async def begin(self, setup: Setup) -> Setup:
         """Prepare the worktree, and return the setup for a run in it.
@@ -226,16 +396,24 @@ class WorktreeRun:
 
     def interrupt(self) -> None:
         """A first checkout can take long, and a stop does not wait for it."""
+        self._setting_up.cancel()
         if not self._under_way and self._start.kind is not RunKind.AGENT:
             self._preparing.cancel()
 
-    async def review_input(self, delivery: Delivery) -> Delivery:
-        """Without instructions Codex reviews the uncommitted changes, and here there are none."""
-        if self._begun is None or delivery.parts[0].text:
+    async def complete_input(self, delivery: Delivery) -> Delivery:
+        """Add to the run's input what the agent needs to know about the worktree."""
+        if self._begun is None:
             return delivery
-        base = await self._begun[0].base()
-        text = f"Review the changes made since commit {base}. `git diff {base}` shows them."
-        return replace(delivery, parts=(Part(text),))
+        worktree = self._begun[0]
+        if self._start.kind is RunKind.REVIEW and not delivery.parts[0].text:
+            # Without instructions Codex reviews the uncommitted changes, and here there are none.
+            base = await worktree.base()
+            text = f"Review the changes made since commit {base}. `git diff {base}` shows them."
+            return replace(delivery, parts=(Part(text),))
+        if self._start.kind is RunKind.TURN and (conflicts := await worktree.conflicts()):
+            note = prompt.conflicts_part(conflicts[:_MAX_CONFLICTS_TOLD])
+            return replace(delivery, parts=(note, *delivery.parts))
+        return delivery
 
     def marked(self, place: str) -> None:
         checkpoints = self._journal.record.checkpoints
@@ -245,18 +423,34 @@ class WorktreeRun:
 
     async def end(self) -> None:
         if self._begun is None:
+            if not self._belongs_to_last_run():
+                self._pass_over(self._journal.record.checkpoints)
             return
         worktree, before = self._begun
         try:
-            after = await worktree.checkpoint(f"Run {self._start.id}")
+            after = await worktree.end_run(self._request, quiet=not self._workspace.has_writers)
             self.changed = tuple((await worktree.changed_files(before, after))[:MAX_CHANGED_FILES])
         except ConfigError as error:
             self._warn(error)
             return
+        finally:
+            self._workspace.post_notices(worktree)
         checkpoints = self._journal.record.checkpoints
-        if checkpoints and checkpoints[-1].mark is None and checkpoints[-1].commit == after:
+        if not checkpoints:
+            return
+        *earlier, own = checkpoints
+        if own.mark is None and own.commit == after:
             # It left no trace, in the conversation or in the files, so there is nothing to undo.
-            self._journal.update(checkpoints=checkpoints[:-1])
+            self._journal.update(checkpoints=tuple(earlier))
+            self._pass_over(earlier)
+            return
+        if self._queue.work.activity.subagents:
+            own = replace(own, after=None)  # What they have yet to write is this run's too.
+        else:
+            own = replace(own, after=after)
+        self._journal.update(checkpoints=(*earlier, own))
+        if self.changed or own.after is None:
+            self._credit(own.run)
 
     async def changed_so_far(self) -> tuple[str, ...] | None:
         """Return the changed files, or `None` if git cannot tell in time for a stop's reply."""
@@ -271,19 +465,47 @@ class WorktreeRun:
         return self.changed
 
     async def _prepare(self) -> str:
-        worktree = await self._workspace.open(self._source)
-        if self._under_way:
-            before = await worktree.last_checkpoint()  # What differs from it is this work's.
-        else:
-            before = await worktree.checkpoint("Save changes made between runs")
+        workspace = self._workspace
+        if workspace.job:
+            await workspace.job.over.wait()
+        async with workspace.opened(self._source, self._set_up) as worktree:
+            if self._under_way:
+                before = await worktree.last_checkpoint()  # What differs from it is this work's.
+            else:
+                before = await worktree.begin_run(quiet=not workspace.has_writers)
         worktree.prepare_cwd()
-        if not self._belongs_to_last_run():
-            start = self._start
-            checkpoint = Checkpoint(start.id, self._source, before, start.origin.role)
-            self._workspace.add_checkpoint(checkpoint)
+        if self._belongs_to_last_run():
+            self._request = self._journal.record.checkpoints[-1].request or self._request
+        else:
+            run, role = self._start.id, self._start.origin.role
+            workspace.add_checkpoint(
+                Checkpoint(run, self._source, before, role, request=self._request)
+            )
         self._begun = worktree, before
         await self._journal.flush()
         return str(worktree.cwd)
+
+    async def _set_up(self, cwd: Path) -> None:
+        """A stop ends the command even in a run whose other preparations it must let finish."""
+        if not self._setting_up.cancel_called:
+            with anyio.CancelScope() as self._setting_up:
+                return await self._workspace.set_up(self._source, cwd)
+        raise ConfigError("the setup command was stopped")
+
+    def _pass_over(self, checkpoints: Sequence[Checkpoint]) -> None:
+        """Note that an undo passes over this run, and takes back the last of these."""
+        if checkpoints:
+            last = replace(checkpoints[-1], empty_runs_since=checkpoints[-1].empty_runs_since + 1)
+            self._journal.update(checkpoints=(*checkpoints[:-1], last))
+
+    def _credit(self, run: str) -> None:
+        """Note who asked for this run's changes: its sender, and whoever steered it."""
+        read = (e for e in self._queue.entries.delivered if e.kind is Kind.CHAT and e.in_history)
+        requesters = dict(self._journal.record.requesters)
+        for sender in (self._start.origin.sender, *(entry.message.sender for entry in read)):
+            if sender and len(requesters) < _MAX_REQUESTERS:
+                requesters.setdefault(sender, run)
+        self._journal.update(requesters=requesters)
 
     def _belongs_to_last_run(self) -> bool:
         """Whether this run finishes the last one, so that an undo takes both back together."""
@@ -297,3 +519,17 @@ class WorktreeRun:
         log.write(logging.WARNING, "the run's files were not saved", key, self._start.id)
         text = encodable(f"The run's files are in the worktree, but not on its branch: {error}")
         self._journal.emit(Notice(code="worktree_not_saved", text=text, routes=routes))
+
+
+def _request_of(kind: RunKind, queue: QueueState) -> str:
+    """What a run was asked to do, on one line. Its commit and its undo are named by that."""
+    if kind in (RunKind.REVIEW, RunKind.COMPACT):
+        return f"/{kind}"
+    texts = [entry.message.text for entry in queue.entries.delivered if entry.kind is Kind.CHAT]
+    if queue.work.active_goal:
+        texts.append(queue.work.active_goal.objective)
+    for text in texts:
+        line = text[: 10 * _MAX_REQUEST_CHARS].strip().partition("\n")[0]
+        if line:
+            return clip(" ".join(line.split()), _MAX_REQUEST_CHARS)
+    return ""

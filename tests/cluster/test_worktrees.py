@@ -1,13 +1,18 @@
 """Worktrees on hosts that share their state directory, each with a Codex home of its own."""
 
+from pathlib import Path
+
+import anyio
 import pytest
 
-from harness import CodexRuntime, Profile, Route
+from harness import CodexRuntime, ConfigError, Profile, Route, SyncReport
+from harness.host import sweeping
+from harness.sessions import workspace
 from tests.cluster.hosts import cluster_on
 from tests.cluster.test_state_dirs import obey
 from tests.runtimes.codex.moves import another_home
-from tests.watching import texts
-from tests.workspaces.repos import make_repository
+from tests.watching import eventually, texts
+from tests.workspaces.repos import make_repository, sh
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
 
@@ -64,3 +69,40 @@ async def test_any_host_returns_to_the_whole_conversation_after_an_undo(start, t
     assert len(list(tmp_path.glob("state/undone/[!.]*"))) == 1
     await host.agent.forget("s")
     assert list(tmp_path.glob("state/undone/[!.]*")) == []
+
+
+async def test_a_publish_is_asked_for_and_stopped_through_another_host(start, tmp_path):
+    log = tmp_path / "log"
+    command = f"echo $MIDTURN_TITLE | tee -a {log}; test $MIDTURN_TITLE = Quick || sleep 600"
+    owner, other = [await start(name, setup="true", publish=command) for name in ("a", "b")]
+    await owner.do("touch made")
+    sh(owner.repo, "git commit -q --allow-empty -m moved")
+    assert (await other.agent.worktree("s")).behind == 1
+    assert await other.agent.sync("s") == SyncReport("main", 1)
+
+    async def publish_slowly():
+        with pytest.raises(ConfigError, match="the publish was stopped"):
+            await other.agent.publish("s", "Slow")
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(publish_slowly)
+        await eventually(log.exists)
+        assert (await other.agent.status("s")).owner == owner.name
+        assert (await other.agent.stop("s")).was_running
+    assert (await other.agent.publish("s", "Quick")).output == "Quick"
+    assert log.read_text() == "Slow\nQuick\n"
+
+
+async def test_a_worktree_that_one_host_has_swept_comes_back_on_another(start, monkeypatch):
+    host = await start("a")
+    await host.do("true")
+    cwd = Path((await host.agent.status("s")).cwd)
+    await host.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(workspace, "IDLE_S", 0)
+        patch.setattr(sweeping, "FIRST_SWEEP_S", 0)
+        host = await start("b")
+        await eventually(lambda: not cwd.parent.exists())
+        await host.close()
+    assert await (await start("a")).do("touch made") == ["true", "touch made"]
+    assert (cwd / "made").exists()

@@ -8,16 +8,38 @@ import { codeBlock } from "./rich.js";
 import { sendCommand } from "./sends.js";
 import { guarded } from "./steady.js";
 import { stop } from "./stop.js";
-import { capital } from "./words.js";
+import { capital, count } from "./words.js";
 
 /** @import { Session } from "./session.js" */
 
 /** @type {WeakMap<Session, any[]>} */
 const usage = new WeakMap();
 
+/** @type {WeakMap<Session, any>} */
+const worktrees = new WeakMap();
+/** @type {WeakMap<Session, {at: number, entries: number}>} */
+const worktreeReads = new WeakMap();
+
+/** Each reading runs git, so it is made this seldom, and whenever some work has ended. */
+const WORKTREE_MS = 30_000;
+const MAX_FILES = 50;
+
 /** @param {Session} session */
-export async function refreshUsage(session) {
+export async function refreshDetails(session) {
   usage.set(session, (await app.api.call("GET", at(session.key, "usage"))).usage);
+  redraw();
+  const last = worktreeReads.get(session);
+  const hasNews = session.status.state === "idle" && last?.entries !== session.story.entries.length;
+  if (!last || hasNews || Date.now() - last.at > WORKTREE_MS) await refreshWorktree(session);
+}
+
+/** @param {Session} session */
+async function refreshWorktree(session) {
+  if (!session.status.worktree) return;
+  const entries = session.status.state === "idle" ? session.story.entries.length : NaN;
+  worktreeReads.set(session, { at: Date.now(), entries });
+  const read = app.api.call("GET", at(session.key, "worktree"));
+  worktrees.set(session, await read.catch((error) => ({ error: error.message })));
   redraw();
 }
 
@@ -49,21 +71,30 @@ async function showDiff(session) {
 /** @param {Session} session */
 function undo(session) {
   const warning = words("Its changes to the files go, and the agent forgets it.");
-  ask("Undo the last run?", [warning], "Undo", async () => {
-    const report = await session.act("POST", "undo", { role: identity().role });
-    if (!report) return;
-    const files = report.changed_files.join(", ") || "none";
-    const text = `The last run is undone. Files put back: ${files}\nKept in ${report.kept_ref}`;
-    return session.story.add({ kind: "stop", text });
+  ask("Undo the last run?", [warning], "Undo", () => {
+    const { role, sender } = identity();
+    return session.act("POST", "undo", { role, by: sender });
   });
 }
 
-function setup(session, facts) {
-  const known = Object.entries(facts).filter(([, value]) => value);
-  return [
-    h("dl", {}, known.flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)])),
-    button("Change", () => configure(session), "small.manages"),
-  ];
+/** @param {Session} session As a command, since it can take longer than a request may. */
+function publish(session) {
+  const [label, title] = textField("Title", "");
+  title.required = true;
+  const warning = words("The changes become one commit, which the profile may push.");
+  ask("Publish the changes?", [warning, label], "Publish", () => {
+    sendCommand(session.key, `/publish ${title.value}`);
+    return true;
+  });
+}
+
+function facts(byName) {
+  const known = Object.entries(byName).filter(([, value]) => value);
+  return h("dl", {}, known.flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+}
+
+function setup(session, settings) {
+  return [facts(settings), button("Change", () => configure(session), "small.manages")];
 }
 
 function goal(session, current) {
@@ -96,19 +127,41 @@ function tokens(_, counts) {
   return [h("div.table", { tabIndex: 0 }, h("table", {}, h("thead", {}, head), h("tbody", {}, rows)))];
 }
 
-function changes(session, hasWorktree) {
-  if (!hasWorktree) return [quiet("Diff and undo need a profile that gives each session a worktree.")];
+function branchFacts({ branch, base, behind, conflicts }) {
+  return facts({
+    Branch: branch,
+    Base: behind ? `${count(behind, "commit")} behind ${base}` : `Up to date with ${base}`,
+    Conflicts: conflicts.join(", "),
+  });
+}
+
+function changedFiles(files) {
+  if (!files.length) return quiet("Nothing has changed.");
+  const rows = files.slice(0, MAX_FILES).map(({ path, added, removed }) => h("li", {},
+    h("code", {}, exact(path)), " ",
+    h("span.quiet", {}, added === null ? "binary" : `+${added} −${removed}`)));
+  const more = files.length > MAX_FILES && h("li", {}, `and ${files.length - MAX_FILES} more`);
+  return h("ul", {}, rows, more);
+}
+
+function changes(session, worktree) {
+  if (!worktree) return [quiet("Diff, sync, undo and publish need a profile that gives each session a worktree.")];
   return [
+    worktree.error && quiet(capital(worktree.error)),
+    worktree.branch && branchFacts(worktree),
+    worktree.files && changedFiles(worktree.files),
     h("div.under", {},
       button("Show the diff", () => showDiff(session), "small"),
-      button("Undo the last run", () => undo(session), "small.acts")),
+      button("Undo the last run", () => undo(session), "small.acts"),
+      guarded(button("Sync", () => sendCommand(session.key, "/sync"), "small.acts")),
+      button("Publish…", () => publish(session), "small.acts")),
   ];
 }
 
 /** @param {Session} session */
 export function showDetails(session) {
   const { status } = session;
-  const facts = {
+  const settings = {
     Profile: status.profile ?? "Default",
     Model: status.model ?? "Default",
     Effort: status.effort,
@@ -120,11 +173,11 @@ export function showDetails(session) {
   const subagents = (_, names) => running(names, "Stop them and the run", () => stop(session));
   const commands = (_, names) => running(names, "Stop everything", () => stop(session, true));
   const sections = [
-    { title: "Setup", view: setup, data: facts },
+    { title: "Setup", view: setup, data: settings },
     { title: "Goal", view: goal, data: status.goal },
     { title: "Subagents", view: subagents, data: status.subagents.map((s) => s.task || s.id) },
     { title: "Background commands", view: commands, data: status.background.map((c) => c.command) },
-    { title: "Changes", view: changes, data: status.worktree },
+    { title: "Changes", view: changes, data: status.worktree && (worktrees.get(session) ?? {}) },
     { title: "Tokens", view: tokens, data: usage.get(session) ?? [] },
   ];
   reconcile($("details"), sections, ({ title }) => `${session.number} ${title}`,

@@ -104,10 +104,10 @@ const views = {
     words(`${status === "completed" ? "✓" : "○"} ${text}`)),
   command({ id, text, reply }) {
     if (id.startsWith(MODE_SWITCH)) return [words(capital(reply.split("\n")[0]))];
-    const isDiff = /^\/diff\b/.test(text) && reply;
-    return [h("code", {}, text), isDiff ? codeBlock(reply, "diff") : words(reply)];
+    return [h("code", {}, text), words(reply)];
   },
   notice: ({ text }) => [words(readable(text))],
+  undo: ({ text }) => [words(text)],
   late: ({ request }) => [
     words(`Your decision came too late. ${request?.outcome ? decision(request) : "It was settled"}.`),
   ],

@@ -5,7 +5,7 @@ import { addressOf, app, complain, redraw, turnTo } from "./app.js";
 import { showCards } from "./cards.js";
 import { showChat, toTheEnd } from "./chat.js";
 import { composeFor, showComposer } from "./composer.js";
-import { refreshUsage, showDetails } from "./details.js";
+import { refreshDetails, showDetails } from "./details.js";
 import { closeDialog } from "./dialog.js";
 import { $, control, isOnShow, setText } from "./dom.js";
 import { forgetAll, recall, remember } from "./memory.js";
@@ -109,7 +109,7 @@ async function poll() {
   if (!session) return;
   const calls = [refreshRequests(() => session)];
   if (!document.hidden) calls.push(refreshSessions(), refreshPosts(), session.refresh());
-  if (!document.hidden && isOnShow("details")) calls.push(refreshUsage(session));
+  if (!document.hidden && isOnShow("details")) calls.push(refreshDetails(session));
   await Promise.allSettled(calls);
 }
 

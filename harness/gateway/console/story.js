@@ -117,7 +117,9 @@ export class Story {
     attachment: ({ id, name, media_type, size }) => {
       this.add({ kind: "attachment", id, name, media_type, size });
     },
-    notice: ({ text }) => {
+    notice: ({ code, text }) => {
+      // It marks the history. A command's reply or another notice tells the same at greater length.
+      if (code === "undone") return;
       const last = this.entries.at(-1);
       if (last?.kind === "ending" && text.includes(last.reason)) change(last, { told: true });
       this.add({ kind: "notice", text });
