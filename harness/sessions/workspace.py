@@ -33,10 +33,8 @@ from harness.store.records import Checkpoint, PastMessage
 from harness.team import Plan, Profile, Team
 
 if TYPE_CHECKING:
-    from harness.workspaces.worktree import Changes, Worktree
+    from harness.workspaces.worktree import Changes, SetUp, Worktree
     from harness.workspaces.worktrees import Worktrees
-
-_SetUp: TypeAlias = Callable[[Path], Awaitable[None]]
 
 SETUP_LIMIT_S = 1800
 IDLE_S = 86_400
@@ -157,7 +155,7 @@ class Workspace:
         return self.source
 
     @asynccontextmanager
-    async def opened(self, source: str, set_up: _SetUp | None = None) -> AsyncIterator["Worktree"]:
+    async def opened(self, source: str, set_up: "SetUp | None" = None) -> AsyncIterator["Worktree"]:
         """Give the worktree, and afterwards pass on to the chat what it has to tell."""
         await self.finish_undo()
         worktree = await self._open(source, set_up)
@@ -239,10 +237,13 @@ class Workspace:
         journal = self._journal
         if self.worktrees is None or self.has_writers or journal.record.undoing:
             return
-        if await self.worktrees.remove_if_idle(journal.key, IDLE_S):
-            log.write(logging.INFO, "idle worktree removed", journal.key)
-            if journal.record.checkpoints:
-                journal.update(checkpoints=(), requesters={})
+        if not await self.worktrees.remove_if_idle(journal.key, IDLE_S):
+            return
+        log.write(logging.INFO, "idle worktree removed", journal.key)
+        has_another = self.source and self.worktrees.has(journal.key, Path(self.source))
+        if journal.record.checkpoints and not has_another:
+            # The next worktree begins at a newer commit, from which these lead nowhere.
+            journal.update(checkpoints=(), requesters={})
 
     async def has_begun(self, source: str) -> bool:
         """Looking at a session that has never run must not make it a branch."""
@@ -284,7 +285,8 @@ class Workspace:
         source = self.require_source()
         original = await self._open(source)
         await target._require_here(source)
-        await self.worktrees.copy(original, commit, target._journal.key, Path(source))
+        key, set_up = target._journal.key, self._if_needed(source, partial(target.set_up, source))
+        await self.worktrees.copy(original, commit, key, Path(source), setup=set_up)
         target._note_worktree(source)
 
     async def remove(self) -> None:
@@ -299,10 +301,10 @@ class Workspace:
         await self.finish_undo()
         await self.worktrees.remove(self._journal.key)
 
-    async def _open(self, source: str, set_up: _SetUp | None = None) -> "Worktree":
+    async def _open(self, source: str, set_up: "SetUp | None" = None) -> "Worktree":
         assert self.worktrees
         await self._require_here(source)
-        set_up = set_up or partial(self.set_up, source)
+        set_up = self._if_needed(source, set_up or partial(self.set_up, source))
         worktree = await self.worktrees.open(self._journal.key, Path(source), setup=set_up)
         self._note_worktree(source)
         return worktree
@@ -326,6 +328,11 @@ class Workspace:
             worktree_id = self.worktrees.id_of(journal.key, Path(source))
         if journal.record.worktrees.get(source) != worktree_id:
             journal.update(worktrees=journal.record.worktrees | {source: worktree_id})
+
+    def _if_needed(self, source: str, set_up: "SetUp") -> "SetUp | None":
+        if self._profile_for(source).setup is None:
+            return None
+        return set_up
 
     def _profile_for(self, source: str) -> Profile:
         """The session's own, unless it has since moved to another folder, as before an undo."""

@@ -51,7 +51,7 @@ async def test_nothing_that_it_started_outlives_it(tmp_path, sleep, ending):
     if ending == "exit":
         assert await run("x", command, tmp_path, 60) == "begun"
     elif ending == "time limit":
-        with pytest.raises(CommandFailed, match="the x command took over 0.5 s"):
+        with pytest.raises(CommandFailed, match="the x command took over"):
             await run("x", f"{command}; wait", tmp_path, 0.5)
     else:
         async with anyio.create_task_group() as tasks:

@@ -16,7 +16,7 @@ from harness.sessions import workspace
 from harness.testing import Gate, ScriptedModel, shell
 from tests.watching import codex_on, eventually, processes, texts
 from tests.workspaces.repos import sh
-from tests.workspaces.sessions import WEB, branches, obey, team
+from tests.workspaces.test_sessions import WEB, branches, obey, team
 
 pytestmark = pytest.mark.anyio
 
@@ -145,7 +145,7 @@ async def test_a_publish_credits_who_asked_and_keeps_its_title_out_of_the_shell(
     gate, title = Gate(), "-x \"; touch hit; $(touch hit) `touch hit` 'é"
     command = 'pwd; echo "$MIDTURN_COMMIT $MIDTURN_BRANCH"; printf %s "$MIDTURN_TITLE"'
     async with (
-        ScriptedModel([gate, shell("echo fix > a.txt")], "Done.", default=obey) as model,
+        ScriptedModel(shell("echo fix > a.txt"), [gate, "Done."], default=obey) as model,
         team(model, repo, publish=command) as watch,
     ):
         assert "no change to publish" in (await watch.do("/publish Early")).reply
@@ -167,7 +167,8 @@ async def test_a_publish_credits_who_asked_and_keeps_its_title_out_of_the_shell(
             assert why in (await watch.do(f"/publish {bad}")).reply
         said = (await watch.do(f"/publish {title}", sender="cy")).reply.split("\n")
         commit, branch = said[2].split()
-        assert said == [f"Published {commit[:10]} on the branch {branch}.", str(repo), said[2], title]
+        assert said[0] == f"Published {commit[:10]} on the branch {branch}."
+        assert (said[1], said[3:]) == (str(repo), [title])
         message = sh(repo, f"git log -1 --format=%B {branch}")
         assert message.splitlines() == [title, "", "Requested-by: ann", "Requested-by: ben"]
         assert not (repo / "hit").exists()

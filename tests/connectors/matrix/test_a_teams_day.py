@@ -17,10 +17,11 @@ printf '.env\\ndeps/\\n' > .gitignore
 echo .env > .worktreeinclude
 echo 'echo Helo' > greet.sh
 echo 'mkdir deps; echo "same() { test \\"\\$1\\" = \\"\\$2\\"; }" > deps/check.sh' > install.sh
-echo '. ./.env; . deps/check.sh; . lib/lib.sh; same "$(sh greet.sh | first)" $WORD && echo PASS' > t.sh
+echo '. ./.env; . deps/check.sh; . lib/lib.sh' > t.sh
+echo 'same "$(sh greet.sh | first)" $WORD && echo PASS' >> t.sh
 git -c protocol.file.allow=always submodule -q add ../lib lib
 """
-PUSH = 'git push -q origin "$MIDTURN_COMMIT:refs/heads/$MIDTURN_BRANCH" && echo "See $MIDTURN_BRANCH"'
+PUSH = 'git push -q origin "$MIDTURN_COMMIT:refs/heads/$MIDTURN_BRANCH" && echo See $MIDTURN_BRANCH'
 COMMANDS = {
     "Fix the greeting": "echo 'echo Hello' > greet.sh; sh t.sh",
     "Make it Hello team": "echo 'echo Hello team' > greet.sh; sh t.sh",
@@ -39,11 +40,12 @@ async def test_a_teams_day(w, synapse, tmp_path, monkeypatch):
     remote, first_step = tmp_path / "remote.git", Gate()
 
     def agent(prompt):
-        if "output" in prompt.input[-1]:
-            return f"The tests said: {prompt.tool_results[-1].split()[-1]}"
-        if texts(prompt)[-1] == "Fix the greeting":
-            return [shell(COMMANDS["Fix the greeting"]), first_step]
-        return shell(COMMANDS[texts(prompt)[-1]])
+        request = texts(prompt)[-1]
+        if "output" not in prompt.input[-1]:
+            return shell(COMMANDS[request])
+        if request == "Fix the greeting":
+            return [first_step, shell("true")]
+        return f"The tests said: {prompt.tool_results[-1].split()[-1]}"
 
     room = await w.ann.room(w.bot, w.ben)
     read = 0
@@ -56,7 +58,7 @@ async def test_a_teams_day(w, synapse, tmp_path, monkeypatch):
 
     async def say(person, text, until):
         """Returns the bot's posts up to the one that begins with `until`."""
-        await person.say(room, text)
+        await person.say(room, text, thread=thread)
         posts = await hear()
         while not bodies(posts)[-1].startswith(until):
             assert not bodies(posts)[-1].startswith(("Nothing changed", "Half", "Failed")), posts
@@ -75,7 +77,6 @@ async def test_a_teams_day(w, synapse, tmp_path, monkeypatch):
         Matrix(synapse.url, w.bot.token),
         users={w.ann.id: "dev", w.ben.id: "dev"},
         rooms={room: "web"},
-        groups="all",
         progress_s=3600,
     )
     team = {"profiles": {"web": web}, "roles": {"dev": Role()}, "state_dir": tmp_path / "state"}
@@ -84,9 +85,10 @@ async def test_a_teams_day(w, synapse, tmp_path, monkeypatch):
         watching(codex_on(model), **team) as watch,
         bot.open(watch.agent),
     ):
-        await say(w.ann, "Fix the greeting", "Setting up the worktree")
+        thread = await w.ann.say(room, "Fix the greeting", mention=w.bot)
+        assert bodies(await hear())[0].startswith("Setting up the worktree")
         await first_step.reached()
-        correction = await w.ben.say(room, "Make it Hello team")
+        correction = await w.ben.say(room, "Make it Hello team", thread=thread)
         await watch.event("receipt", id=correction, state="sent")
         first_step.release()
         assert bodies(await hear()) == ["The tests said: PASS"]
