@@ -171,8 +171,11 @@ def _check_profile_or_role(
     for field, value in table.items():
         if field == "runtime":
             continue  # A name here, and an object there.
+        settings = {field: value}
+        if field in ("setup", "publish"):
+            settings["worktree"] = bool(table.get("worktree"))
         try:
-            kind(**{field: value})
+            kind(**settings)
         except ConfigError as error:
             raise ConfigError(f"{key}.{field}: {error}") from None
 

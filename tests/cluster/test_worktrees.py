@@ -102,7 +102,8 @@ async def test_a_worktree_that_one_host_has_swept_comes_back_on_another(start, m
         patch.setattr(workspace, "IDLE_S", 0)
         patch.setattr(sweeping, "FIRST_SWEEP_S", 0)
         host = await start("b")
-        await eventually(lambda: not cwd.parent.exists())
+        await eventually(lambda: not cwd.exists())
+        await host.say("/queue")  # It waits for the sweep, which has the session's lock.
         await host.close()
     assert await (await start("a")).do("touch made") == ["true", "touch made"]
     assert (cwd / "made").exists()

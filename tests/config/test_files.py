@@ -75,6 +75,7 @@ def test_another_encoding_is_named_as_the_cause(write, encoding):
         ("[codex]\ncwd = ''", "codex.cwd: bad value ''; give text that is not empty"),
         ("profiles.web.sandbox = 'all'", "profiles.web.sandbox: bad value 'all'; give one of read"),
         ("profiles.web.model = 'a b'", "profiles.web.model: model must be one word"),
+        ("profiles.web.setup = 'make'", "profiles.web.setup: setup is for a profile with worktr"),
         ("[profiles.'a b']", 'profiles."a b": the name must be one word'),
         ("roles.lead.steers = 'guest'", "roles.lead.steers: bad value 'guest'; give a list of"),
         ("roles.lead.steers = ['gest']", "roles.lead.steers: unknown role 'gest'; choose lead"),
