@@ -105,6 +105,11 @@ def test_a_missing_file_or_a_folder_is_an_error(tmp_path):
     assert complaint(tmp_path) == "Is a directory"
 
 
+def test_a_profile_with_worktrees_takes_its_shell_commands(write):
+    config = load_config(write("profiles.web = {setup = 'make', publish = 'p', worktree = true}"))
+    assert (config.profiles["web"].setup, config.profiles["web"].publish) == ("make", "p")
+
+
 def test_paths_are_relative_to_the_file(write, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     config = load_config(write("state_dir = 's'\n[codex]\ncwd = 'w'\nhome = '~/h'\nbinary = 'b/c'"))

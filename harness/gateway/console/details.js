@@ -1,7 +1,7 @@
 // A session beside its chat: its setup, the agent's own work, its changes and its tokens.
 
 import { at } from "./api.js";
-import { app, identity, redraw } from "./app.js";
+import { app, identity, redraw, turnTo } from "./app.js";
 import { ask, choiceField, show, textField } from "./dialog.js";
 import { $, button, exact, h, reconcile, words } from "./dom.js";
 import { codeBlock } from "./rich.js";
@@ -77,13 +77,22 @@ function undo(session) {
   });
 }
 
-/** @param {Session} session As a command, since it can take longer than a request may. */
+/**
+ * A sync and a publish go as commands, since they can take longer than a request may.
+ * @type {(session: Session, command: string) => void}
+ */
+function startJob(session, command) {
+  sendCommand(session.key, command);
+  turnTo("chat");
+}
+
+/** @param {Session} session */
 function publish(session) {
   const [label, title] = textField("Title", "");
   title.required = true;
   const warning = words("The changes become one commit, which the profile may push.");
   ask("Publish the changes?", [warning, label], "Publish", () => {
-    sendCommand(session.key, `/publish ${title.value}`);
+    startJob(session, `/publish ${title.value}`);
     return true;
   });
 }
@@ -153,7 +162,7 @@ function changes(session, worktree) {
     h("div.under", {},
       button("Show the diff", () => showDiff(session), "small"),
       button("Undo the last run", () => undo(session), "small.acts"),
-      guarded(button("Sync", () => sendCommand(session.key, "/sync"), "small.acts")),
+      guarded(button("Sync", () => startJob(session, "/sync"), "small.acts")),
       button("Publish…", () => publish(session), "small.acts")),
   ];
 }
