@@ -53,20 +53,18 @@ class Job(Generic[Report]):
 
     async def execute(self, journal: SessionJournal) -> None:
         """The session calls this in a task, and sets `over` once it has let go of the job."""
-        with self._scope:
-            try:
+        try:
+            with self._scope:
                 self._outcome = await self._work()
-            except MidturnError as error:
-                self._outcome = error
-            except Exception as error:
-                # It must not end the task group, which all sessions share.
-                log.write(logging.ERROR, f"/{self.command} failed", journal.key, error=error)
-                self._outcome = Unfinished(f"the {self.command} met an error, which is in the log")
-        if self._needs_notice():
-            code = f"{self.command}_done"
-            if isinstance(self._outcome, MidturnError):
-                code = f"{self.command}_failed"
-            journal.emit(Notice(code=code, text=self._text(), routes=self.origin.routes))
+        except MidturnError as error:
+            self._outcome = error
+        except Exception as error:
+            # It must not end the task group, which all sessions share.
+            log.write(logging.ERROR, f"/{self.command} failed", journal.key, error=error)
+            self._outcome = Unfinished(f"the {self.command} met an error, which is in the log")
+        finally:
+            if self._needs_notice():
+                journal.emit(self._notice())
 
     async def result(self) -> Report:
         """Wait for its end, and raise what it raised. Cancelling the wait does not stop it."""
@@ -95,6 +93,12 @@ class Job(Generic[Report]):
         if self._waiter is _Waiter.CALLER:
             return not self._was_refused()
         return self._waiter is _Waiter.NOBODY
+
+    def _notice(self) -> Notice:
+        code = f"{self.command}_done"
+        if isinstance(self._outcome, MidturnError):
+            code = f"{self.command}_failed"
+        return Notice(code=code, text=self._text(), routes=self.origin.routes)
 
     def _was_refused(self) -> bool:
         is_refusal = isinstance(self._outcome, ConfigError | NotAllowed)

@@ -25,7 +25,7 @@ from harness.queue.model import Delivery, Part, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import clip, encodable
 from harness.runtimes.contract import abilities_of
-from harness.runtimes.setup import Setup
+from harness.runtimes.setup import Limits, Setup
 from harness.sessions.job import Job
 from harness.sessions.journal import SessionJournal
 from harness.sessions.shell import CommandFailed, Shell
@@ -48,10 +48,6 @@ _FETCH_S = 3
 _MAX_REQUEST_CHARS = 200
 _MAX_REQUESTERS = 100
 _MAX_CONFLICTS_TOLD = 50
-_TEMPORARY_FOLDERS_CLOSED = {
-    "sandbox_workspace_write.exclude_slash_tmp": True,
-    "sandbox_workspace_write.exclude_tmpdir_env_var": True,
-}
 
 
 class ChangedFile(Struct, frozen=True):
@@ -354,14 +350,6 @@ class Workspace:
         return await self.has_begun(source)
 
 
-def kept_out_of_worktrees(plan: Plan, workspace: Workspace) -> Setup:
-    """`workspace-write` also opens the temporary folders, so close them if worktrees lie there."""
-    setup, worktrees = plan.setup, workspace.worktrees
-    if worktrees and worktrees.in_temporary_folder and "config" in abilities_of(plan.runtime).takes:
-        return replace(setup, config={**(setup.config or {}), **_TEMPORARY_FOLDERS_CLOSED})
-    return setup
-
-
 class WorktreeRun:
     """One run in a worktree: a checkpoint before it, and its files saved after it."""
 
@@ -395,7 +383,7 @@ class WorktreeRun:
         """
         with self._preparing:
             try:
-                return replace(setup, cwd=await self._prepare())
+                return await self._in_worktree(setup, await self._prepare())
             except ConfigError:
                 if not self._under_way:
                     raise
@@ -471,9 +459,9 @@ class WorktreeRun:
                     return tuple(found[:MAX_CHANGED_FILES])
         return self.changed
 
-    async def _prepare(self) -> str:
+    async def _prepare(self) -> "Worktree":
         workspace = self._workspace
-        if workspace.job:
+        if workspace.job and not self._under_way:
             await workspace.job.over.wait()
         async with workspace.opened(self._source, self._set_up) as worktree:
             if self._under_way:
@@ -490,7 +478,14 @@ class WorktreeRun:
             )
         self._begun = worktree, before
         await self._journal.flush()
-        return str(worktree.cwd)
+        return worktree
+
+    async def _in_worktree(self, setup: Setup, worktree: "Worktree") -> Setup:
+        assert self._workspace.worktrees
+        if setup.limits:
+            checkout = await self._workspace.worktrees.find(Path(self._source))
+            setup = replace(setup, limits=_limits_in(worktree, checkout.top, setup.limits))
+        return replace(setup, cwd=str(worktree.cwd))
 
     async def _set_up(self, cwd: Path) -> None:
         """A stop ends the command even in a run whose other preparations it must let finish."""
@@ -526,6 +521,25 @@ class WorktreeRun:
         log.write(logging.WARNING, "the run's files were not saved", key, self._start.id)
         text = encodable(f"The run's files are in the worktree, but not on its branch: {error}")
         self._journal.emit(Notice(code="worktree_not_saved", text=text, routes=routes))
+
+
+def _limits_in(worktree: "Worktree", checkout: Path, limits: Limits) -> Limits:
+    """A run that reads only its folder gets the history too, but no included file and no key."""
+    limits = replace(limits, sealed=(*limits.sealed, str(checkout)))
+    if limits.reads == "host":
+        return limits
+    named = []
+    for path in map(Path, limits.readable):
+        if path.is_relative_to(checkout):
+            named.append(worktree.path / path.relative_to(checkout))
+        named.append(worktree.cwd / path)
+    secret = [path for path in worktree.included_paths() if not any(map(path.is_relative_to, named))]
+    return replace(
+        limits,
+        readable=(*limits.readable, *map(str, [worktree.path, *worktree.git_folders()])),
+        hidden=(*limits.hidden, *map(str, [*secret, *worktree.key_folders()])),
+        variables=tuple(worktree.git_variables().items()),
+    )
 
 
 def _request_of(kind: RunKind, queue: QueueState) -> str:
