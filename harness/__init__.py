@@ -24,9 +24,11 @@ from harness.receipts import Receipt
 from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
+from harness.sessions.publishing import PublishReport, SyncReport
 from harness.sessions.run import current_session
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
+from harness.sessions.workspace import WorktreeStatus
 from harness.team import Profile, Role
 from harness.workspaces.files import File
 
@@ -79,6 +81,7 @@ __all__ = [
     "Post",
     "Priority",
     "Profile",
+    "PublishReport",
     "QueueSettings",
     "Receipt",
     "ResponsesModel",
@@ -89,10 +92,12 @@ __all__ = [
     "Status",
     "StopReport",
     "StoreError",
+    "SyncReport",
     "Tool",
     "UndoReport",
     "UnknownRequest",
     "Via",
+    "WorktreeStatus",
     "current_session",
     "load_config",
     "split_text",

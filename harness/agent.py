@@ -47,8 +47,10 @@ from harness.runtimes import Runtime
 from harness.runtimes.tools import Tool
 from harness.sessions.approvals import Decider
 from harness.sessions.lanes import Lane, read_lanes
+from harness.sessions.publishing import PublishReport, SyncReport, check_title
 from harness.sessions.status import Load, Status
 from harness.sessions.stopping import StopReport
+from harness.sessions.workspace import WorktreeStatus
 from harness.store.contract import Store
 from harness.store.notes import Notes
 from harness.store.posts import PostStatus
@@ -527,6 +529,35 @@ class Harness(anyio.AsyncContextManagerMixin):
         self._options.team.roles.get(role)
         return await self._call(SessionCalls.undo, session, role)
 
+    async def sync(self, session: str, *, role: str | None = None) -> SyncReport:
+        """Bring the base branch into the worktree of `session`, from its upstream if it has one.
+
+        A conflict is left in the files, and is named in the report. The agent is told of it.
+
+        Raises:
+            ConfigError: The session has work, has no worktree, or still has a conflict.
+            NotAllowed: `role` is given, and may only read.
+        """
+        self._options.team.roles.get(role)
+        return await self._call(SessionCalls.sync, session, role)
+
+    async def publish(
+        self, session: str, title: str, *, by: str | None = None, role: str | None = None
+    ) -> PublishReport:
+        """Make one commit of the work of `session`, and run its profile's `publish` command.
+
+        `title` is the commit's. It credits those who asked for the changes, or else `by`.
+
+        Raises:
+            ConfigError: The session has work, a conflict, or nothing new; or the command has
+                failed or been stopped, and publishing again would run it on the same commit.
+            NotAllowed: `role` is given, and may only read.
+        """
+        self._options.team.roles.get(role)
+        if by is not None:
+            check_key("by", by)
+        return await self._call(SessionCalls.publish, session, check_title(title), by, role)
+
     # What chats should be told
 
     def outbox(
@@ -588,11 +619,18 @@ class Harness(anyio.AsyncContextManagerMixin):
     # Reading
 
     async def diff(self, session: str) -> str:
-        """Return a patch of all that has changed in the worktree of `session` since it began.
+        """Return a patch of all that the worktree of `session` has, and its base branch lacks.
 
         Raises `ConfigError` if the session's profile gives it no worktree.
         """
         return await self._call(SessionCalls.diff, session)
+
+    async def worktree(self, session: str) -> WorktreeStatus:
+        """Return the branch of `session`, how far it is behind its base, and its changed files.
+
+        Raises `ConfigError` if the session's profile gives it no worktree.
+        """
+        return await self._call(SessionCalls.worktree, session)
 
     @property
     def store_id(self) -> str:

@@ -4,9 +4,11 @@ Each is made under the session's lock, so no message comes in while it is half d
 """
 
 import logging
+import os
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 from msgspec import Struct
@@ -16,11 +18,13 @@ from harness import log
 from harness.errors import ConfigError, MidturnError, NotAllowed
 from harness.events import Notice
 from harness.queue import facts
+from harness.queue.commands import Command
 from harness.queue.text import encodable
-from harness.queue.work import Goal, GoalState
+from harness.queue.work import Goal, GoalState, Origin
 from harness.runtimes import streaming
 from harness.runtimes.contract import Runtime, abilities_of
 from harness.runtimes.setup import Conversation, DeletesThreads, Forks, KeepsThreads
+from harness.sessions.job import Job, Unfinished
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Sessions
 from harness.sessions.session import Session
@@ -39,6 +43,7 @@ from harness.store.records import (
     Undoing,
 )
 from harness.team import Plan, Team, check_word
+from harness.wording import counted, section
 from harness.workspaces.files import Uploads, folder_name
 
 _CLEAN_UP_WAIT_S = 5
@@ -63,7 +68,7 @@ class Conversations:
             record = source.journal.record
             if not source.journal.is_stored:
                 raise ConfigError(f"there is no session {key!r:.60}")
-            if key == new_key or new.journal.record.thread or not new.queue.idle:
+            if key == new_key or new.journal.record.thread or not new.idle:
                 raise ConfigError(f"the session {new_key!r:.60} has a conversation already")
             plan = source.team.plan(record.choices, source.queue.role)
             runtime = source.team.holder(record)
@@ -72,6 +77,7 @@ class Conversations:
             cut = await self._cut(source, before)
             is_running = source.run is not None and source.run.id == cut.run
             commit, checkpoints = await source.workspace.files_before(cut, is_running=is_running)
+            left_out = {checkpoint.run for checkpoint in record.checkpoints[len(checkpoints) :]}
             copy = streaming.Fork.of(Conversation())
             if record.thread and not record.fresh:
                 thread, items = record.thread, await source.journal.transcript().snapshot()
@@ -87,6 +93,7 @@ class Conversations:
                 adopt_transcript()
                 new.journal.update(
                     checkpoints=checkpoints,
+                    requesters=_without_runs(record.requesters, left_out),
                     thread=copy.thread,
                     fresh=False,
                     choices=record.choices,
@@ -194,6 +201,10 @@ class Conversations:
         await self._journal.flush()
 
 
+def _without_runs(requesters: Mapping[str, str], runs: Container[str]) -> dict[str, str]:
+    return {sender: run for sender, run in requesters.items() if run not in runs}
+
+
 def _go_on_in(session: Session, thread: str, plan: Plan) -> None:
     _require_idle(session)
     clear_goal(session)
@@ -256,7 +267,7 @@ async def _remove_worktrees(session: Session) -> Notice | None:
 
 
 def _require_idle(session: Session) -> None:
-    if not session.queue.idle:
+    if not session.idle:
         raise ConfigError(f"the session {session.key!r:.60} has work; wait for it, or stop it")
 
 
@@ -271,55 +282,84 @@ class UndoReport(Struct, frozen=True):
         changed_files: The files that were put back.
         kept_ref: The git ref that has the files as they were before the undo.
         kept_thread: The thread that still has the run. `Harness.attach` returns to it.
+        request: The first line of what that run was asked.
+        passed_over: How many later runs had changed neither the files nor the conversation.
     """
 
     run: str
     changed_files: tuple[str, ...]
     kept_ref: str
     kept_thread: str | None
+    request: str = ""
+    passed_over: int = 0
 
 
-class UndoUnfinished(ConfigError):
-    """The conversation is taken back, and the files have yet to follow."""
-
-
-async def undo(session: Session, role: str | None) -> UndoReport:
+def start_undo(session: Session, origin: Origin) -> Job[UndoReport]:
     """Take back the session's last run: its files, and its part of the conversation.
 
     All that can refuse comes first, and changes nothing. One commit then moves the session to the
     earlier conversation, and notes that the files have yet to follow. So an undo that is cut short
     has either not happened, or is finished at the worktree's next use.
 
-    Call it under the session's lock. Raises `ConfigError` and `NotAllowed`.
+    Call it under the session's lock. It and its job raise `ConfigError` and `NotAllowed`.
     """
+    session.workspace.require_source()
+    session.require_quiet()
+    return session.start_job(Job(Command.UNDO, origin, partial(_undo, session, origin)))
+
+
+async def _undo(session: Session, origin: Origin) -> tuple[UndoReport, str]:
     journal, workspace = session.journal, session.workspace
-    workspace.require_source()
-    _require_quiet(session)
     # Whoever asks again after a crash means the same undo, and not one more.
-    owed = journal.record.undoing or await _take_back_conversation(session, role)
+    owed = journal.record.undoing or await _take_back_conversation(session, origin)
     try:
         await workspace.finish_undo()
     except ConfigError as error:
         text = f"the conversation is taken back, and the files follow once git can: {error}"
-        raise UndoUnfinished(text) from error
-    worktree = await workspace.open(owed.source)
-    changed = await worktree.changed_files(owed.commit, owed.newest)
-    return UndoReport(owed.run, tuple(changed[:MAX_CHANGED_FILES]), workspace.kept_ref, owed.thread)
+        raise Unfinished(text) from error
+    async with workspace.opened(owed.source) as worktree:
+        changed = (await worktree.changed_files(owed.commit, owed.newest))[:MAX_CHANGED_FILES]
+    report = UndoReport(
+        owed.run, tuple(changed), workspace.kept_ref, owed.thread, owed.request, owed.passed_over
+    )
+    paths = [os.path.relpath(path, worktree.path) for path in changed]
+    return report, _describe_undo(report, paths, journal.record.checkpoints)
 
 
-async def _take_back_conversation(session: Session, role: str | None) -> Undoing:
+def _describe_undo(report: UndoReport, paths: Sequence[str], left: Sequence[Checkpoint]) -> str:
+    lines = [f"Took back {_name_run(report.request)}."]
+    if report.passed_over:
+        lines.append(f"Passed over {counted(report.passed_over, 'later run')} that did nothing.")
+    lines += section("Files put back", paths)
+    if not paths:
+        lines.append("It had changed no file, so the agent has only forgotten it.")
+    if left and not paths:
+        lines.append(f"Another /undo takes back {_name_run(left[-1].request)}.")
+    if paths:
+        lines.append(f"The files as they were are kept as {report.kept_ref}.")
+    if report.kept_thread:
+        lines.append(f"The conversation as it was is thread {report.kept_thread}.")
+    return "\n".join(lines)
+
+
+def _name_run(request: str) -> str:
+    if not request:
+        return "the last run"
+    return f'the run for "{request}"'
+
+
+async def _take_back_conversation(session: Session, origin: Origin) -> Undoing:
     journal = session.journal
     record = journal.record
     if record.fresh or not record.checkpoints:
         raise ConfigError("this conversation has no run left to take back")
     last = record.checkpoints[-1]
-    if not session.queue.reach.may_end(role, last.role):
+    if not session.queue.reach.may_end(origin.role, last.role):
         raise NotAllowed(
             f"the last run belongs to the role {last.role}, which yours does not steer"
         )
-    worktree = await session.workspace.open(last.source)
-    await worktree.commit_of(last.commit)
-    newest = await worktree.checkpoint("Save the worktree before an undo")
+    async with session.workspace.opened(last.source) as worktree:
+        plan = await worktree.plan_undo(last.commit, last.after, last.request)
     earlier = await _conversation_before(session, last)
     async with AsyncExitStack() as stack:
         if earlier:
@@ -327,12 +367,22 @@ async def _take_back_conversation(session: Session, role: str | None) -> Undoing
             if session.undone and record.thread:
                 await session.undone.keep(record.thread, await journal.transcript().snapshot())
             adopt = await stack.enter_async_context(journal.transcript().draft(earlier.items))
-        _require_quiet(session)
-        owed = Undoing(last.run, last.source, last.commit, newest, record.thread)
+        session.require_quiet()
+        owed = Undoing(
+            run=last.run,
+            source=last.source,
+            commit=plan.commit,
+            newest=plan.newest,
+            thread=record.thread,
+            request=last.request,
+            passed_over=last.empty_runs_since,
+        )
         if earlier:
             journal.move_to_thread(earlier.thread)
             adopt()
-        journal.update(checkpoints=record.checkpoints[:-1], undoing=owed)
+        requesters = _without_runs(record.requesters, {last.run})
+        journal.update(checkpoints=record.checkpoints[:-1], requesters=requesters, undoing=owed)
+        journal.mark_undo(last.run, f"Took back {_name_run(last.request)}.", origin.sender)
     return owed
 
 
@@ -347,16 +397,6 @@ async def _conversation_before(session: Session, checkpoint: Checkpoint) -> stre
     setup = team.plan_continuation(record, session.queue.role).setup
     items = await session.journal.transcript().snapshot()
     return await streaming.fork(runtime, record.thread, items, checkpoint.mark, setup)
-
-
-def _require_quiet(session: Session) -> None:
-    if not session.queue.idle:
-        raise ConfigError("the session has work; wait for it, or stop it")
-    if session.queue.work.activity.background:
-        # It could swap a folder for a link while git writes there, outside any sandbox.
-        raise ConfigError(
-            "a command that was left running could still write; end it with /stop all"
-        )
 
 
 # The goal, which belongs to the conversation

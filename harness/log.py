@@ -12,8 +12,11 @@ from harness.queue.model import State
 log = logging.getLogger("midturn")
 
 _REFUSALS = (State.REJECTED, State.DROPPED, State.SUMMARIZED)
-_QUOTING_NOTICES = ("goal_", "background_", "hook", "approval_review")
-"""Their text quotes what a person or the model wrote."""
+_QUOTING_NOTICES = (
+    *("goal_", "background_", "hook", "approval_review"),
+    *("setup_", "sync_", "undo", "publish_done", "publish_failed", "files_kept"),
+)
+"""Their text quotes what a person, the model or a shell command wrote."""
 
 
 def write(

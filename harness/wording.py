@@ -4,12 +4,15 @@ Each table has an entry for every value of its key's type, which `tests/test_wor
 The console gets the same tables as a JavaScript module, from `gateway/pages.py`.
 """
 
+from collections.abc import Iterable
+
 from harness.events import ApprovalRequested, ApprovalResolved, Attachment, ReceiptChanged
 from harness.queue.model import Fallback, RunKind, State, Via
 from harness.queue.settings import Mode
 from harness.queue.text import clip
 
 _MAX_DETAIL_CHARS = 3000
+_LISTED = 20
 
 MODES = {
     Mode.STEER: "Messages join the active run",
@@ -119,6 +122,24 @@ REQUEST_OUTCOMES = {
     "withdrawn": "Withdrawn: the agent no longer waits for it",
     "skipped": "Skipped for a newer message",
 }
+
+
+def counted(number: int, noun: str) -> str:
+    """Put a number before a noun whose plural ends in s."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
+
+
+def section(title: str, items: Iterable[str]) -> list[str]:
+    """Give the lines of a list with its title and its count, or none if it is empty."""
+    lines = [f"- {item}" for item in items]
+    if not lines:
+        return []
+    shown = [f"{title} ({len(lines)}):", *lines[:_LISTED]]
+    if len(lines) > _LISTED:
+        shown.append(f"- and {len(lines) - _LISTED} more")
+    return shown
 
 
 def of_unanswered(receipt: ReceiptChanged) -> str:

@@ -41,7 +41,8 @@ PUBLIC = {
         ChatModel CodexRuntime Config ConfigError Drop Event EventsMissed Fallback Harness
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
-        current_session load_config split_text File NotAllowed Post Profile Role UndoReport""",
+        current_session load_config split_text File NotAllowed Post Profile Role UndoReport
+        PublishReport SyncReport WorktreeStatus""",
     "harness.testing": "Call Fail Gate Pause Prompt Say ScriptedModel shell",
     "harness.runtimes": """Activity BackgroundCommand Goal GoalState OwnWork Subagent
         SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run

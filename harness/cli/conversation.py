@@ -14,7 +14,15 @@ from harness import wording
 from harness.agent import Harness
 from harness.cli.transcript import Transcript
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
-from harness.events import ApprovalRequested, ApprovalResolved, Event, Question, ReceiptChanged
+from harness.events import (
+    ApprovalRequested,
+    ApprovalResolved,
+    Attachment,
+    Event,
+    Question,
+    ReceiptChanged,
+)
+from harness.intake.chat_commands import PATCH_TYPE
 from harness.queue.commands import Command, parse_command
 from protocol.tasks import Signal
 
@@ -32,9 +40,12 @@ Type while the agent works, and your message steers it.
 /profile NAME  choose where and how the agent works
 /model NAME    choose the model, and after it the effort
 /diff, /undo   in a worktree: show its changes, take back the last run
+/sync          in a worktree: bring in the base branch
+/publish TITLE in a worktree: make one commit, and hand it on
 /review, /compact, /new, /resume, /approve, /deny
 Ctrl-C stops the run. Ctrl-J adds a line. Ctrl-D leaves."""
 
+_MAX_PATCH_BYTES = 32 * 1024
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
 
 
@@ -122,7 +133,10 @@ class Conversation:
         """Show each of `events` from the Unix time `since` on, and call `redraw` after it."""
         async for event in events:
             if event.at is None or event.at >= since:
-                self._take(event)
+                if isinstance(event, Attachment) and event.media_type == PATCH_TYPE:
+                    await self._show_patch(event)
+                else:
+                    self._take(event)
                 redraw()
                 self._events_shown += 1
                 self._changed.notify()
@@ -169,6 +183,12 @@ class Conversation:
             # An event may have come while the status was read.
             if self._events_shown == shown_before:
                 await self._changed.wait()
+
+    async def _show_patch(self, patch: Attachment) -> None:
+        data = await self._agent.attachment(self._session, patch.id, size=_MAX_PATCH_BYTES)
+        self.transcript.patch((data or b"").decode(errors="replace"))
+        if patch.size > _MAX_PATCH_BYTES:
+            self.transcript.note(f"Clipped: the whole patch has {patch.size:,} bytes.")
 
     def _take(self, event: Event) -> None:
         shown = self.asking

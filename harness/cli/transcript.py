@@ -91,6 +91,11 @@ class Transcript:
                 style = _DIFF_STYLES.get(line[:1], "")
             self._put("request", _BAR, safe(line, style), _BAR)
 
+    def patch(self, text: str) -> None:
+        """Write a patch, with its added and removed lines in colour."""
+        for line in text.removesuffix("\n").split("\n"):
+            self._put("midturn", _BAR, safe(line, _DIFF_STYLES.get(line[:1], "")), _BAR)
+
     def question(self, question: events.Question) -> None:
         """Show `question` with its options."""
         self._put("request", _BAR, safe(question.text, "bold"), _BAR)
@@ -138,7 +143,7 @@ class Transcript:
                 self.note("\n".join(("Plan:", *steps)))
             case events.Attachment():
                 self.note(f"{wording.of_attachment(event)} It is not shown here.")
-            case events.Notice():
+            case events.Notice() if event.code != "undone":  # The reply to `/undo` says more.
                 self.note(event.text, "yellow")
 
     @property

@@ -105,6 +105,8 @@ class Ownership:
         session = self._sessions.find(key)
         if session is None or session.run or key in self._callers or key in self._claiming:
             return False
+        if session.workspace.job:
+            return False
         activity = session.queue.work.activity
         return not (activity.subagents or activity.turn or self._sessions.is_held(key))
 

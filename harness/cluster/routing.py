@@ -121,7 +121,7 @@ class Router:
                     except Moved:
                         pass
                     except OwnerGone as gone:
-                        if gone.was_sent and kind is CallKind.ONCE:
+                        if gone.was_sent and kind in (CallKind.ONCE, CallKind.LONG):
                             raise _unknown_fate() from None
                     self._last_owners.pop(session, None)
                     owner = await self._find_owner(session)

@@ -27,6 +27,7 @@ from harness.cluster.shared_journal import SharedJournal
 from harness.cluster.watchdog import watching_programs
 from harness.host.options import Options
 from harness.host.session_calls import SessionCalls, open_calls
+from harness.host.sweeping import keep_sweeping
 from harness.outbox.dispatch import Dispatch
 from harness.store.hosts import Capacity, LeaseLost, SharedStore
 from protocol.tasks import background
@@ -107,6 +108,8 @@ class Term:
             tasks.start_soon(self.journal.keep_sending_deltas)
             delete = partial(calls.conversations.delete_leftovers, team)
             tasks.start_soon(lease.serve, keep_forgetting, lease, self._hints, self._inbox, delete)
+            remove = partial(self.router.call, SessionCalls.remove_idle_worktree, arguments=())
+            tasks.start_soon(keep_sweeping, calls.worktrees, self._store, remove)
             self.stage, self._tasks = Stage.SERVING, tasks
             try:
                 await self._renew()

@@ -75,6 +75,8 @@ class CallKind(Enum):
     """It keeps its place among the session's messages, and twice is as good as once."""
     ONCE = auto()
     """It keeps its place, and a second answer might be untrue."""
+    LONG = auto()
+    """It is not repeated either, and keeps no place, since a stop must be able to pass it."""
 
 
 async def give_up(calls: SessionCalls, session: str) -> bool:
@@ -91,6 +93,7 @@ CALL_KINDS: dict[Function, CallKind] = {
     SessionCalls.status: CallKind.READS,
     SessionCalls.history: CallKind.READS,
     SessionCalls.diff: CallKind.READS,
+    SessionCalls.worktree: CallKind.READS,
     SessionCalls.approve: CallKind.DECIDES,
     SessionCalls.deny: CallKind.DECIDES,
     SessionCalls.answer: CallKind.DECIDES,
@@ -101,6 +104,7 @@ CALL_KINDS: dict[Function, CallKind] = {
     SessionCalls.configure: CallKind.REPEATABLE,
     SessionCalls.attach: CallKind.REPEATABLE,
     SessionCalls.forget: CallKind.REPEATABLE,
+    SessionCalls.remove_idle_worktree: CallKind.REPEATABLE,
     SessionCalls.cancel: CallKind.ONCE,
     SessionCalls.cancel_as: CallKind.ONCE,
     SessionCalls.edit: CallKind.ONCE,
@@ -108,6 +112,8 @@ CALL_KINDS: dict[Function, CallKind] = {
     SessionCalls.promote: CallKind.ONCE,
     SessionCalls.fork: CallKind.ONCE,
     SessionCalls.undo: CallKind.ONCE,
+    SessionCalls.sync: CallKind.LONG,
+    SessionCalls.publish: CallKind.LONG,
 }
 _BY_NAME = {function.__name__: function for function in CALL_KINDS}
 _ERRORS = {

@@ -13,6 +13,7 @@ from harness.events import ReceiptChanged
 from harness.intake.limits import MAX_FILES, MAX_IMAGES, MAX_NAME_CHARS
 from harness.queue.model import Priority, Route
 from harness.queue.settings import Drop, Mode
+from harness.sessions.publishing import MAX_TITLE_CHARS
 from harness.sessions.status import Status
 from harness.store.records import MAX_HISTORY_PAGE, HistoryItem, TokenCount
 
@@ -157,6 +158,20 @@ class StopBody(Struct):
 class Undo(Input):
     """With `role`, only a run that this role may steer is taken back."""
 
+    role: Key | None = None
+
+
+class Sync(Input):
+    """With `role`, it is refused unless that role may write."""
+
+    role: Key | None = None
+
+
+class Publish(Input):
+    """`by` is credited if nobody is known to have asked for the changes."""
+
+    title: Annotated[str, Meta(min_length=1, max_length=MAX_TITLE_CHARS)]
+    by: Key | None = None
     role: Key | None = None
 
 

@@ -4,13 +4,14 @@
 argument is a session may come from another process, so its annotations are its form on the wire.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
-from harness.conversations import Conversations, UndoReport, configure, undo
+from harness.conversations import Conversations, UndoReport, configure, start_undo
 from harness.errors import HarnessClosed
 from harness.host.options import Options
 from harness.host.private import make_state_folders
@@ -18,21 +19,29 @@ from harness.intake.admission import Intake
 from harness.intake.chat_commands import Permissions
 from harness.intake.submission import check_edit
 from harness.queue import facts
-from harness.runtimes.commands import held_state_dir
+from harness.queue.work import Origin
+from harness.runtimes.commands import end_predecessors, held_state_dir
 from harness.runtimes.host_calls import open_host_calls
 from harness.sessions.approvals import Approvals, Decider, unknown_request
+from harness.sessions.job import Job, Report
 from harness.sessions.journal import Journal, writing
 from harness.sessions.lanes import Lanes
+from harness.sessions.publishing import PublishReport, SyncReport, start_publish, start_sync
 from harness.sessions.registry import Lifecycle, Sessions, open_sessions
-from harness.sessions.session import Services
+from harness.sessions.session import Services, Session
+from harness.sessions.shell import Shell
 from harness.sessions.status import Load, Status, status_of
 from harness.sessions.stopping import Stopping, StopReport
+from harness.sessions.workspace import WorktreeStatus
 from harness.store.contract import Store
 from harness.store.records import HistoryItem
 from harness.store.undone import UndoneConversations
 from harness.validation.validator import Validator
 from harness.workspaces.files import open_uploads
 from harness.workspaces.root import open_worktrees
+
+if TYPE_CHECKING:
+    from harness.workspaces.worktrees import Worktrees
 
 
 class SessionCalls:
@@ -44,7 +53,9 @@ class SessionCalls:
         journal: Journal,
         intake: Intake,
         conversations: Conversations,
+        worktrees: "Worktrees | None",
     ) -> None:
+        self.worktrees = worktrees
         self.sessions = sessions
         self.lanes = lanes
         self.intake = intake
@@ -136,7 +147,27 @@ class SessionCalls:
 
     async def undo(self, session: str, role: str | None) -> UndoReport:
         async with self.sessions.hold_locked(session) as held:
-            return await undo(held, role)
+            return await start_undo(held, _origin(held, None, role)).result()
+
+    async def sync(self, session: str, role: str | None) -> SyncReport:
+        return await self._do_job(session, lambda held: start_sync(held, _origin(held, None, role)))
+
+    async def publish(
+        self, session: str, title: str, by: str | None, role: str | None
+    ) -> PublishReport:
+        def start(held: Session) -> Job[PublishReport]:
+            return start_publish(held, title, _origin(held, by, role))
+
+        return await self._do_job(session, start)
+
+    async def worktree(self, session: str) -> WorktreeStatus:
+        async with self.sessions.hold(session) as held:
+            return await held.workspace.status()
+
+    async def remove_idle_worktree(self, session: str) -> None:
+        async with self.sessions.hold_locked(session) as held:
+            if held.idle:
+                await held.workspace.remove_if_idle()
 
     async def diff(self, session: str) -> str:
         async with self.sessions.hold(session) as held:
@@ -172,11 +203,27 @@ class SessionCalls:
             paused=sum(session.queue.paused is not None for session in busy),
         )
 
+    async def _do_job(self, session: str, start: Callable[[Session], Job[Report]]) -> Report:
+        """The session is locked only for the start, so that a `/stop` can get in."""
+        async with self.sessions.locks.lock(session), self.sessions.hold(session) as held:
+            if self.sessions.lifecycle is not Lifecycle.OPEN:
+                raise HarnessClosed("the harness is closing, and takes no new work")
+            job = start(held)
+        try:
+            return await job.result()
+        finally:
+            await self._journal.flush()
+
     def _approvals(self, session: str, request_id: str) -> Approvals:
         found = self.sessions.find(session)
         if found is None:
             raise unknown_request(request_id)
         return found.approvals
+
+
+def _origin(session: Session, sender: str | None, role: str | None) -> Origin:
+    """A call comes from no chat, so its news goes to that of the session's last run."""
+    return Origin(sender, session.queue.work.origin.route, role=role)
 
 
 @asynccontextmanager
@@ -196,6 +243,9 @@ async def open_calls(
         worktrees = await enter(open_worktrees(state_dir, team.worktree_sources.values()))
         token = held_state_dir.set(None if journal.travels else state_dir)
         try:
+            host_mark = {}
+            if any(profile.setup or profile.publish for profile in team.profiles.values()):
+                host_mark = await end_predecessors()
             for runtime in team.runtimes:
                 await enter(runtime.open(options.tools))
         finally:
@@ -213,6 +263,7 @@ async def open_calls(
             uploads=uploads,
             worktrees=worktrees,
             undone=undone,
+            shell=Shell(host_mark),
             host_calls=host_calls,
             validator=validator,
             approval_timeout_s=options.approval_timeout_s,
@@ -223,4 +274,4 @@ async def open_calls(
             sessions, journal, settings, allowed, team, uploads, validator, options.bot_name
         )
         conversations = Conversations(sessions, journal, store, uploads)
-        yield SessionCalls(options, sessions, lanes, journal, intake, conversations)
+        yield SessionCalls(options, sessions, lanes, journal, intake, conversations, worktrees)

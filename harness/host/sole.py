@@ -11,6 +11,7 @@ from harness.errors import StoreError
 from harness.host.contract import Answer, Arguments, Method
 from harness.host.options import Options
 from harness.host.session_calls import SessionCalls, open_calls
+from harness.host.sweeping import keep_sweeping
 from harness.intake.submission import Submission
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.outboxes import Outboxes
@@ -98,5 +99,6 @@ async def open_sole_host(options: Options) -> AsyncIterator[SoleHost]:
             await calls.sessions.restore(store)
             host = SoleHost(store, subscribers, journal, calls)
             tasks.start_soon(host.outboxes.keep_logging)
+            tasks.start_soon(keep_sweeping, calls.worktrees, store, calls.remove_idle_worktree)
             yield host
             await calls.sessions.drain(options.drain_s)

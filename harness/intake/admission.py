@@ -18,6 +18,7 @@ from harness.intake.chat_commands import (
     Permissions,
     run_command,
     start_new_conversation,
+    tell_of_kept_files,
 )
 from harness.intake.limits import Rejected, check_text, storable
 from harness.intake.submission import (
@@ -152,7 +153,11 @@ class Intake:
         if not (invocation.carries_message or submission.has_more_than_text):
             return await self._run_command(session, message, invocation, open_requests, lock)
         message = msgspec.structs.replace(message, text=invocation.argument)
-        return await self._admit_for_model(session, message, submission, invocation.command, lock)
+        command = invocation.command
+        receipt = await self._admit_for_model(session, message, submission, command, lock)
+        if command is Command.NEW and not receipt.state.final:
+            await tell_of_kept_files(session, message)
+        return receipt
 
     async def _admit_for_model(
         self,

@@ -5,11 +5,11 @@ must have changed nothing. `/steer TEXT` and `/new TEXT` are messages, and never
 """
 
 import logging
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
 import msgspec
@@ -18,22 +18,22 @@ from msgspec.structs import replace
 
 from harness import log
 from harness.conversations import (
-    UndoUnfinished,
     clear_goal,
     configure,
     current_goal,
     set_choices,
     set_goal_state,
-    undo,
+    start_undo,
 )
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
+from harness.events import Attachment, Notice
 from harness.queue import facts, goals, prompt
 from harness.queue.commands import Command, Invocation, parse_queue_options
 from harness.queue.entry import Entry
-from harness.queue.message import Kind, Message, Reason
+from harness.queue.message import Kind, Message, Reason, routes_of
 from harness.queue.model import RunKind, State
 from harness.queue.settings import HostSettings, QueueSettings, longest_wait_ms
-from harness.queue.text import clip
+from harness.queue.text import clip, encodable
 from harness.queue.transitions import UNENTERED_STAGES
 from harness.queue.work import Goal, GoalState, Origin, Subagent
 from harness.receipts import Receipt
@@ -41,22 +41,28 @@ from harness.runtimes.contract import Abilities, abilities_of
 from harness.runtimes.host_calls import HostCalls
 from harness.runtimes.setup import SANDBOXES
 from harness.sessions.approvals import Decider, unknown_request
+from harness.sessions.publishing import start_publish, start_sync
 from harness.sessions.session import Session
 from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
 from harness.store.records import Choices
 from harness.team import Plan
+from harness.wording import counted, section
 
-_LISTED = 20
+if TYPE_CHECKING:
+    from harness.workspaces.history import FileChange
+
 _AUTHORIZE_TIMEOUT_S = 10
 
 Authorize: TypeAlias = Callable[[Message, Command], bool | Awaitable[bool]]
 MAX_OBJECTIVE_CHARS = 4000
 _RESET = ("default", "reset")
 _FROM_NEXT_RUN = "It is in force from the next run."
-MAX_DIFF_CHARS = 3000
+PATCH_TYPE = "text/x-diff"
 
-_DIFF_S = 10
+# The session's next message waits behind a command, and so does a connector's whole inbox.
+_GIT_WAIT_S = 10
+_JOB_WAIT_S = 3
 
 
 class CommandCall(Struct, frozen=True):
@@ -82,6 +88,13 @@ class CommandCall(Struct, frozen=True):
         if not self.session.queue.reach.may_end(self.message.role, owner):
             raise NotAllowed(f"{what} belongs to the role {owner}, which yours does not steer")
 
+    def origin_of_work(self) -> Origin:
+        """For work that the command starts. Raises `ConfigError` if the session can take none."""
+        if self.refusal:
+            raise ConfigError(self.refusal.text)
+        message = self.message
+        return Origin(message.sender, message.route, message.lane, message.role)
+
     @property
     def settings(self) -> QueueSettings:
         return self.host_settings.resolve(self.message.route, self.session.journal.record.override)
@@ -89,16 +102,6 @@ class CommandCall(Struct, frozen=True):
 
 def quote(text: str) -> str:
     return f'"{clip(" ".join(text[:500].split()), 60)}"'
-
-
-def section(title: str, items: Iterable[str]) -> list[str]:
-    lines = [f"- {item}" for item in items]
-    if not lines:
-        return []
-    shown = [f"{title} ({len(lines)}):", *lines[:_LISTED]]
-    if len(lines) > _LISTED:
-        shown.append(f"- and {len(lines) - _LISTED} more")
-    return shown
 
 
 # Who may use which command
@@ -171,15 +174,19 @@ async def _queue(call: CommandCall) -> str:
 
 
 async def _status(call: CommandCall) -> str:
+    about_worktree = await _describe_worktree(call.session)
     status = status_of(call.session, call.settings)
     doing = status.state.capitalize()
     if status.run_kind is RunKind.AGENT:
         doing += " a turn that the agent started"
     elif status.run_kind:
         doing += f" a {status.run_kind}"
+    elif call.session.workspace.job:
+        doing += f" /{call.session.workspace.job.command}"
     lines = [f"{doing}. Mode: {status.settings.mode}."]
     if status.profile:
         lines.append(f"Profile: {status.profile}.")
+    lines += about_worktree
     if status.role:
         lines.append(f"The run's role: {status.role}.")
     if status.paused:
@@ -220,6 +227,8 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
     lines = ["Nothing was running."]
     if stopping.found_run:
         lines = ["Stopping the run."]
+    elif stopping.job:
+        lines = [f"Stopping the {stopping.job.command}."]
     elif report.stopped_subagents or report.stopped_background or report.paused_goal:
         lines = ["Stopping."]
     elif report.spared:
@@ -246,10 +255,26 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
 
 async def _new(call: CommandCall) -> str:
     stopping = start_new_conversation(call.session, call.message.role)
-    reply = "The next message starts a fresh thread."
-    if stopping is None:
-        return reply
-    return f"{await _describe_stop(call.session, stopping)}\n{reply}"
+    lines = []
+    if stopping:
+        lines.append(await _describe_stop(call.session, stopping))
+    lines.append("The next message starts a fresh thread.")
+    return "\n".join([*lines, *await _describe_kept_files(call.session)])
+
+
+async def tell_of_kept_files(session: Session, message: Message) -> None:
+    """`/new TEXT` has no reply of its own, so a notice says what that of `/new` would."""
+    lines = await _describe_kept_files(session)
+    if lines:
+        text, routes = "\n".join(lines), routes_of([message])
+        session.journal.emit(Notice(code="files_kept", text=text, routes=routes))
+
+
+async def _describe_kept_files(session: Session) -> list[str]:
+    lines = await _describe_worktree(session)
+    if not lines:
+        return []
+    return ["The files stay as they are.", *lines]
 
 
 def start_new_conversation(session: Session, role: str | None) -> Stopping | None:
@@ -381,11 +406,7 @@ def _new_goal(text: str) -> Goal:
 
 def _activate(call: CommandCall, goal: Goal) -> None:
     """The goal's runs belong to whoever set or resumed it, and answer where they wrote."""
-    if call.refusal:
-        raise ConfigError(call.refusal.text)
-    message = call.message
-    origin = Origin(message.sender, message.route, message.lane, message.role)
-    call.session.apply(facts.SetGoal(goal, origin))
+    call.session.apply(facts.SetGoal(goal, call.origin_of_work()))
 
 
 def _what_goes_on(session: Session) -> str:
@@ -467,41 +488,74 @@ async def _model(call: CommandCall) -> str:
     return reply
 
 
-# /diff and /undo
+# The worktree
+
+
+async def _describe_worktree(session: Session) -> list[str]:
+    """It raises nothing, since the commands that it adds to must work whatever git does."""
+    if session.workspace.source is None:
+        return []
+    try:
+        with anyio.fail_after(_GIT_WAIT_S):
+            found = await session.workspace.position()
+    except TimeoutError:
+        return [f"Branch: not known, as git gave no answer in {_GIT_WAIT_S} s."]
+    except ConfigError as error:
+        return [encodable(f"Branch: not known, as {error}.")]
+    if found.branch is None:
+        return []
+    line = f"Branch: {found.branch}, up to date with {found.base}."
+    if found.behind:
+        behind = f"{counted(found.behind, 'commit')} behind {found.base}"
+        line = f"Branch: {found.branch}, {behind}. /sync brings it up to date."
+    return [line, *section("Conflicts to resolve", found.conflicts)]
 
 
 async def _diff(call: CommandCall) -> str:
-    # A `/stop` that comes next waits behind this.
-    with anyio.move_on_after(_DIFF_S):
-        return _format_diff(await call.session.workspace.diff())
-    raise ConfigError(f"git gave no diff in {_DIFF_S} s")
-
-
-def _format_diff(patch: str) -> str:
-    if not patch:
+    try:
+        with anyio.fail_after(_GIT_WAIT_S):
+            changes = await call.session.workspace.changes()
+    except TimeoutError:
+        raise ConfigError(f"git gave no diff in {_GIT_WAIT_S} s") from None
+    if changes is None or not changes.files:
         return "No changes."
-    shown, note = patch, ""
-    if len(patch) > MAX_DIFF_CHARS:
-        shown = patch[:MAX_DIFF_CHARS].rpartition("\n")[0] + "\n"
-        note = f"\nClipped: the whole diff has {len(patch):,} characters."
-    # Longer than any in the files, so that none of their text can end the block.
-    fence = "`" + max(["``", *re.findall("`+", shown)], key=len)
-    return f"{fence}diff\n{shown}{fence}{note}"
+    patch = Attachment(
+        id=secrets.token_hex(8),
+        name="changes.patch",
+        media_type=PATCH_TYPE,
+        size=len(changes.patch),
+        routes=routes_of([call.message]),
+    )
+    call.session.journal.attach(patch, changes.patch)
+    added = sum(file.added or 0 for file in changes.files)
+    removed = sum(file.removed or 0 for file in changes.files)
+    lines = section("Changed files", map(_describe_change, changes.files))
+    lines.append(f"In all: +{added:,} -{removed:,}. The whole patch is in {patch.name}.")
+    lines += section("In conflict with the base", changes.conflicts)
+    return "\n".join(lines)
+
+
+def _describe_change(file: "FileChange") -> str:
+    name = file.path
+    if file.old_path:
+        name = f"{file.old_path} → {file.path}"
+    if file.added is None:
+        return f"{name} (binary)"
+    return f"{name} +{file.added:,} -{file.removed:,}"
 
 
 async def _undo(call: CommandCall) -> str:
-    if call.refusal:
-        raise ConfigError(call.refusal.text)
-    try:
-        report = await undo(call.session, call.message.role)
-    except UndoUnfinished as error:
-        return f"Half done: {error}."
-    lines = ["The last run is taken back."]
-    lines += section("Files put back", report.changed_files)
-    lines.append(f"The files as they were are kept as {report.kept_ref}.")
-    if report.kept_thread:
-        lines.append(f"The conversation as it was is thread {report.kept_thread}.")
-    return "\n".join(lines)
+    # A message that comes before the conversation is cut makes the undo refuse, so wait longer.
+    return await start_undo(call.session, call.origin_of_work()).reply(_GIT_WAIT_S)
+
+
+async def _sync(call: CommandCall) -> str:
+    return await start_sync(call.session, call.origin_of_work()).reply(_JOB_WAIT_S)
+
+
+async def _publish(call: CommandCall) -> str:
+    job = start_publish(call.session, call.argument, call.origin_of_work(), call.message.id)
+    return await job.reply(_JOB_WAIT_S)
 
 
 _HANDLERS: Mapping[Command, Callable[[CommandCall], Awaitable[str]]] = {
@@ -521,5 +575,14 @@ _HANDLERS: Mapping[Command, Callable[[CommandCall], Awaitable[str]]] = {
     Command.MODEL: _model,
     Command.DIFF: _diff,
     Command.UNDO: _undo,
+    Command.SYNC: _sync,
+    Command.PUBLISH: _publish,
 }
-_WITHOUT_OPTIONS = (Command.STATUS, Command.RESUME, Command.COMPACT, Command.DIFF, Command.UNDO)
+_WITHOUT_OPTIONS = (
+    Command.STATUS,
+    Command.RESUME,
+    Command.COMPACT,
+    Command.DIFF,
+    Command.UNDO,
+    Command.SYNC,
+)

@@ -115,7 +115,7 @@ def _posts_for(event: Event, stopped_in_chat: Container[tuple[str, str]]) -> Ite
         case events.Reply():
             routes = [*event.routes, *(message.route for message in event.messages)]
             return _to_each_line(event, "reply", event.text, routes, event.messages)
-        case events.Notice() if event.code != "forgotten":
+        case events.Notice() if event.code not in ("forgotten", "undone"):
             return _to_each_line(event, "notice", event.text, event.routes)
         case events.Attachment():
             return _to_each_line(event, "attachment", wording.of_attachment(event), event.routes)

@@ -25,6 +25,8 @@ class Command(StrEnum):
     MODEL = "model"
     DIFF = "diff"
     UNDO = "undo"
+    SYNC = "sync"
+    PUBLISH = "publish"
 
 
 class Invocation(NamedTuple):

@@ -88,6 +88,15 @@ def summary_part(overflow: Overflow) -> Part:
     return Part("\n".join((header, *overflow.previews)))
 
 
+def conflicts_part(paths: Sequence[str]) -> Part:
+    return Part(
+        f"{_label('conflicts', {'files': paths})} A merge of the base branch has left conflicts in "
+        "these files, and the work cannot be published until they are resolved. To resolve one, "
+        "edit the file and remove its conflict markers. A file that ends in .midturn-conflict "
+        "explains a conflict: settle that, and delete the file. No git command is needed."
+    )
+
+
 def clip_result(text: str) -> str:
     """Make a result safe to quote, and cut it to its limit with a visible note."""
     note = f"\n(truncated: the result had {len(text):,} characters)"

@@ -24,7 +24,15 @@ from msgspec.structs import astuple, replace
 
 from harness import traces
 from harness.errors import ConfigError, HarnessClosed, MidturnError, StoreError
-from harness.events import Attachment, Event, OutsideMessage, ReceiptChanged, Reply, RunStarted
+from harness.events import (
+    Attachment,
+    Event,
+    Notice,
+    OutsideMessage,
+    ReceiptChanged,
+    Reply,
+    RunStarted,
+)
 from harness.log import log_event, log_receipt
 from harness.outbox.dispatch import Dispatch
 from harness.outbox.subscriptions import DeltaKind, Subscribers
@@ -247,6 +255,14 @@ class Journal:
             self._subscribers.publish_delta(kind, session, run, text)
         else:
             self._open.to_publish.append(_Delta(kind, session, run, text))
+
+    def mark_undo(self, session: str, run: str, text: str, by: str | None) -> None:
+        """Add the mark of an undo to the history. Its place there is that of its notice."""
+        notice = Notice(session=session, code="undone", text=text)
+        self.emit(notice)
+        if self._retention.history_s:
+            item = HistoryItem(kind="undo", text=text, run=run, sender=by)
+            self._open.batch.history.append(HistoryChange(item, notice))
 
     def save_session(self, session: str, record: SessionRecord) -> None:
         self._open.batch.sessions[session] = replace(record)
@@ -532,6 +548,9 @@ class SessionJournal:
         if self._journal.spans and self.record.run:
             self._journal.spans.expect_run(self.key, self.record.run, provider_name)
         self.emit(RunStarted(kind=kind))
+
+    def mark_undo(self, run: str, text: str, by: str | None) -> None:
+        self._journal.mark_undo(self.key, run, text, by)
 
     def attach(self, event: Attachment, data: bytes) -> None:
         self._journal.save_attachment(self.key, event.id, data)

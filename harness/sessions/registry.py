@@ -24,6 +24,7 @@ from harness.queue.work import Activity, Goal, Origin
 from harness.runtimes import Decision
 from harness.sessions.crash_guard import MAX_FAILED_RECOVERIES
 from harness.sessions.journal import Journal, SessionJournal
+from harness.sessions.publishing import report_cut_off_publish
 from harness.sessions.run_output import spending, storable_copy, storable_event
 from harness.sessions.session import Services, Session
 from harness.sessions.tasks import SessionTasks
@@ -200,7 +201,7 @@ class Sessions:
             log.write(logging.ERROR, f"what the runtime reported was lost: {error}", key)
 
     def _note_change(self, session: Session) -> None:
-        if session.queue.idle:
+        if session.idle:
             self.busy.pop(session.key, None)
             self._unload_if_idle(session.key)
         else:
@@ -305,14 +306,20 @@ class Sessions:
     async def close(self) -> None:
         self.lifecycle = Lifecycle.CLOSING
         try:
-            self.apply_to_all(facts.ShutDown())
-            await self._wait_while(lambda session: session.run is not None, _STOP_WAIT_S)
+            self._shut_down()
+            await self._wait_while(_is_running, _STOP_WAIT_S)
         finally:
             self.lifecycle = Lifecycle.CLOSED
 
     async def stop_if_store_fails(self) -> None:
         await self._journal.failed.wait()
+        self._shut_down()
+
+    def _shut_down(self) -> None:
         self.apply_to_all(facts.ShutDown())
+        for session in self.busy.values():
+            if session.workspace.job:
+                session.workspace.job.stop()
 
     def apply_to_all(self, fact: facts.Fact) -> None:
         for session in list(self._loaded.values()):
@@ -323,8 +330,12 @@ class Sessions:
             await self._changed.until(lambda: not any(map(condition, self.busy.values())))
 
 
+def _is_running(session: Session) -> bool:
+    return bool(session.run or session.workspace.job)
+
+
 def _will_make_progress(session: Session) -> bool:
-    return session.run is not None or not (session.queue.paused or session.queue.closing)
+    return _is_running(session) or not (session.queue.paused or session.queue.closing)
 
 
 def _count_failed_load(sessions: list[Session], step: int) -> None:
@@ -338,6 +349,7 @@ def _close_what_was_open(journal: SessionJournal) -> None:
     if journal.record.run:
         journal.emit(events.RunEnded(status="failed", reason="the host ended during the run"))
     journal.update(run=None, approvals=())
+    report_cut_off_publish(journal)
 
 
 @asynccontextmanager

@@ -136,7 +136,7 @@ class LiveRun:
         self._workspace = workspace
         self._worktree: WorktreeRun | None = None
         if isinstance(plan, Plan) and plan.worktree:
-            self._worktree = WorktreeRun(start, under_way, workspace, journal)
+            self._worktree = WorktreeRun(start, under_way, workspace, queue, journal)
         self._queue = queue
         self._lane_is_wanted = lane_is_wanted
         self._apply = apply
@@ -259,8 +259,8 @@ class LiveRun:
             return
         try:
             self.setup = await self._worktree.begin(self.setup)
-            if self.kind is RunKind.REVIEW and self.input:
-                self.input = await self._worktree.review_input(self.input)
+            if self.input:
+                self.input = await self._worktree.complete_input(self.input)
         except ConfigError as error:
             self._plan = error
 

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -29,9 +29,11 @@ from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.approvals import Approvals
 from harness.sessions.crash_guard import CrashGuard
+from harness.sessions.job import Job, Report
 from harness.sessions.journal import SessionJournal
 from harness.sessions.lanes import Lanes, Ticket
 from harness.sessions.run import LiveRun, is_continuation
+from harness.sessions.shell import Shell
 from harness.sessions.tasks import SessionTasks, Timer
 from harness.sessions.workspace import Workspace
 from harness.store.undone import UndoneConversations
@@ -64,6 +66,7 @@ class Services:
     worktrees: "Worktrees | None"
     undone: UndoneConversations | None
     """Only with several hosts."""
+    shell: Shell
     host_calls: HostCalls
     validator: Validator
     approval_timeout_s: float
@@ -89,7 +92,7 @@ class Session:
         self.journal = journal
         self.team = team
         self.approvals = Approvals(journal, team.roles, services.approval_timeout_s)
-        self.workspace = Workspace(journal, team, services.worktrees)
+        self.workspace = Workspace(journal, self.queue, team, services.worktrees, services.shell)
         self.undone = services.undone
         self.run: LiveRun | None = None
         self.ticket: Ticket | None = None
@@ -121,6 +124,39 @@ class Session:
             self.approvals.skip_for_steer()
         self._on_change(self)
         return done
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has no work, in its queue or as a job."""
+        return self.queue.idle and self.workspace.job is None
+
+    def require_quiet(self) -> None:
+        """Raise `ConfigError` if something of the agent's could write in the session's files."""
+        if not self.queue.idle:
+            raise ConfigError("the session has work; wait for it, or stop it")
+        if self.queue.work.activity.background:
+            # It could swap a folder for a link while git writes there, outside any sandbox.
+            raise ConfigError(
+                "a command that was left running could still write; end it with /stop all"
+            )
+
+    def start_job(self, job: Job[Report]) -> Job[Report]:
+        """Raises `ConfigError` if another is going."""
+        if self.workspace.job:
+            command = self.workspace.job.command
+            raise ConfigError(f"the session's {command} is still going; wait for it, or stop it")
+        self.workspace.job = job
+        self._tasks.start(self._do_job, job)
+        self._on_change(self)
+        return job
+
+    async def _do_job(self, job: Job[Any]) -> None:
+        try:
+            await job.execute(self.journal)
+        finally:
+            self.workspace.job = None
+            job.over.set()
+            self._on_change(self)
 
     @property
     def ahead_in_lane(self) -> int | None:

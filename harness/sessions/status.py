@@ -148,7 +148,7 @@ def _chosen(session: Session) -> dict[str, Any]:
 def _state(session: Session) -> SessionState:
     if session.run and session.run.stopping:
         return "stopping"
-    if session.run or session.queue.work.activity.subagents:
+    if session.run or session.queue.work.activity.subagents or session.workspace.job:
         return "running"
     if session.queue.idle:
         return "idle"

@@ -19,7 +19,7 @@ class StopReport(Struct, frozen=True):
     """What a stop found, and what it ended. It rolls nothing back.
 
     Attributes:
-        was_running: Whether a run or a subagent was going.
+        was_running: Whether a run, a subagent, or a sync, an undo or a publish was going.
         cancelled: The ids of the messages that will never reach the model.
         finished_tools: The tool calls that the run had finished.
         stopped_tools: The tool calls that the stop cut off.
@@ -80,6 +80,14 @@ class Stopping:
         self._found = replace(self._found, spared=not queue.all_in_reach(role))
         if work.active_goal and reach.may_end(role, work.goal_origin.role):
             self._found = replace(self._found, paused_goal=work.active_goal.objective)
+        self.job = session.workspace.job
+        """The sync, undo or publish that it ends."""
+        if self.job and reach.may_end(role, self.job.origin.role):
+            self.job.stop()
+            self._found = replace(self._found, was_running=True)
+        elif self.job:
+            self.job = None
+            self._found = replace(self._found, spared=True)
         session.apply(facts.Stop(background, role))
         self._runs: list[LiveRun] = []
         if session.run and session.run.stopping:
@@ -87,6 +95,8 @@ class Stopping:
 
     async def wait(self) -> None:
         """Wait until all has really ended. What outlives one run is ended by a further one."""
+        if self.job:
+            await self.job.over.wait()
         while self._runs and not self._runs[-1].over.is_set():
             await self._runs[-1].over.wait()
             run = self._session.run

@@ -5,11 +5,11 @@ worktree, and a host that lacks it refuses the work instead of making another.
 """
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from msgspec import Struct
@@ -24,13 +24,12 @@ from harness.queue.message import Kind
 from harness.queue.model import Delivery, Part, RunKind
 from harness.queue.state import QueueState
 from harness.queue.text import clip, encodable
-from harness.runtimes.contract import abilities_of
 from harness.runtimes.setup import Limits, Setup
 from harness.sessions.job import Job
 from harness.sessions.journal import SessionJournal
 from harness.sessions.shell import CommandFailed, Shell
 from harness.store.records import Checkpoint, PastMessage
-from harness.team import Plan, Profile, Team
+from harness.team import Profile, Team
 
 if TYPE_CHECKING:
     from harness.workspaces.worktree import Changes, SetUp, Worktree
@@ -533,7 +532,8 @@ def _limits_in(worktree: "Worktree", checkout: Path, limits: Limits) -> Limits:
         if path.is_relative_to(checkout):
             named.append(worktree.path / path.relative_to(checkout))
         named.append(worktree.cwd / path)
-    secret = [path for path in worktree.included_paths() if not any(map(path.is_relative_to, named))]
+    included = worktree.included_paths()
+    secret = [path for path in included if not any(map(path.is_relative_to, named))]
     return replace(
         limits,
         readable=(*limits.readable, *map(str, [worktree.path, *worktree.git_folders()])),

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from harness.events import ApprovalResolved, Event, ReceiptChanged
 from harness.queue.entry import Entry
 from harness.queue.message import Message
-from harness.queue.model import State, Unanswered
+from harness.queue.model import Route, State, Unanswered
 from harness.queue.work import WorkRecord
 from harness.store.posts import NewPost
 
@@ -47,6 +47,12 @@ class Checkpoint(Struct, frozen=True):
     commit: str
     role: str | None
     mark: str | None = None
+    after: str | None = None
+    """The commit with the files as the run left them, if that is known."""
+    request: str = ""
+    """The first line of what the run was asked."""
+    empty_runs_since: int = 0
+    """The later runs that left no trace, and so have no checkpoint."""
 
 
 class Undoing(Struct, frozen=True):
@@ -58,6 +64,24 @@ class Undoing(Struct, frozen=True):
     newest: str
     thread: str | None
     """The one that it has left."""
+    request: str = ""
+    passed_over: int = 0
+
+
+class PublishState(StrEnum):
+    RUNNING = auto()
+    DONE = auto()
+    FAILED = auto()
+    """The command failed, or was cut off. It may have done its work all the same."""
+
+
+class Publication(Struct, frozen=True):
+    """A session's last publish, and how the profile's command has fared with it."""
+
+    commit: str
+    state: PublishState
+    message_id: str | None
+    route: Route | None
 
 
 class SessionRecord(Struct, omit_defaults=True):
@@ -81,6 +105,9 @@ class SessionRecord(Struct, omit_defaults=True):
     undoing: Undoing | None = None
     worktrees: dict[str, str] = {}
     """By the user's folder, the id of the worktree with the session's work."""
+    requesters: dict[str, str] = {}
+    """Who has asked for the changes since the last publish, each with the first such run."""
+    publication: Publication | None = None
     failed_recoveries: int = 0
     """How many hosts have died or stalled while they were resuming this session's work."""
     failed_loads: int = 0
@@ -101,7 +128,8 @@ class SessionRecord(Struct, omit_defaults=True):
     @property
     def busy(self) -> bool:
         """Whether the next process has something to do here, even if no message is left."""
-        return bool(self.run or self.approvals or self.work.busy)
+        is_publishing = self.publication and self.publication.state is PublishState.RUNNING
+        return bool(self.run or self.approvals or self.work.busy or is_publishing)
 
 
 class MessageChange(Struct):
@@ -115,12 +143,12 @@ class MessageChange(Struct):
 
 
 class HistoryItem(Struct, frozen=True, kw_only=True):
-    """A message or a reply, whole."""
+    """A message or a reply, whole, or the mark that an undo has taken back the run `run`."""
 
     seq: int = 0
     """Of the event that first announced it."""
     at: float = 0
-    kind: Literal["message", "reply"]
+    kind: Literal["message", "reply", "undo"]
     text: str
     run: str | None = None
     id: str | None = None

@@ -22,7 +22,7 @@ from tests.gateway.asking import ASK, ask_tool
 from tests.gateway.clients import served, site
 from tests.runtimes.codex.agents import Command, family, spawn
 from tests.watching import HOLD, codex_on
-from tests.workspaces.repos import sh
+from tests.workspaces.repos import make_repository, sh
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -139,22 +139,32 @@ async def test_a_post_that_did_not_go_out_is_listed_and_sent_again(console):
         assert (await anext(posts)).text == "Lost words"
 
 
-async def test_a_worktrees_diff_and_undo(desktop, tmp_path):
-    sh(tmp_path, "git init -q repo && cd repo && git commit -q --allow-empty -m first")
-    profiles = {"web": Profile(cwd=tmp_path / "repo", worktree=True)}
+async def test_a_worktree_is_reviewed_synced_published_and_undone(desktop, tmp_path):
+    repo = make_repository(tmp_path / "repo")
+    profiles = {"web": Profile(cwd=repo, worktree=True, publish="echo See $MIDTURN_BRANCH")}
     async with site(shell("echo hi > made"), runtime=codex_on, profiles=profiles) as s:
         await s.agent.configure("s", profile="web")
         await s.say("Make it")
         await s.event("run.ended")
+        sh(repo, "git commit -q --allow-empty -m second")
         async with desktop(s.url) as page:
             await turn_to(page, "Details")
+            changes = field(page, "Changes")
+            await expect(changes).to_contain_text("1 commit behind mainmade +1 \u22120")
+            await audit(page)
+            await click(page, "Sync")
+            await expect(changes).to_contain_text("Up to date with main")
+            await click(page, "Publish…")
+            await enter(page, "Title", "Say hi")
+            await expect(page.get_by_text("See midturn/say-hi")).to_be_visible()
             await click(page, "Show the diff")
             await expect(page.locator("dialog .added")).to_have_text("+hi")
             await audit(page)
             await click(page, "Close")
             await click(page, "Undo the last run")
             await click(page, "Undo")
-            await expect(page.locator("li.stop")).to_contain_text("made")
+            await expect(page.locator("li.notice").last).to_contain_text("- made")
+            await expect(changes).to_contain_text("Nothing has changed.")
             assert await s.agent.diff("s") == ""
 
 

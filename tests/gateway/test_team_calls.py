@@ -14,7 +14,7 @@ from protocol.messages import MAX_INPUT_CHARS
 from tests.gateway.clients import at, refusal, site
 from tests.sessions.toy import Toy
 from tests.watching import HOLD, codex_on, texts
-from tests.workspaces.repos import sh
+from tests.workspaces.repos import make_repository, sh
 
 pytestmark = pytest.mark.anyio
 
@@ -46,6 +46,26 @@ async def test_a_file_a_worktree_and_an_undo_on_codex(tmp_path):
         assert back.status_code == 204
         await http.say("And now?", wait_s=60)
     assert "build.log" in s.model.prompts[-1].user_texts[-2]
+
+
+async def test_a_worktree_is_read_synced_and_published(tmp_path):
+    repo = make_repository(tmp_path / "repo")
+    web = Profile(cwd=repo, worktree=True, publish="echo See $MIDTURN_BRANCH")
+    async with site(shell("echo hi > made"), runtime=codex_on, profiles={"web": web}) as s:
+        http = s.http
+        assert refusal(await http.post(at("s", "sync"))) == (422, "invalid")
+        await http.post(at("s", "configure"), json={"profile": "web"})
+        await http.say("Make it", wait_s=60)
+        sh(repo, "git commit -q --allow-empty -m second")
+        found = (await http.get(at("s", "worktree"))).json()
+        assert (found["base"], found["behind"]) == ("main", 1)
+        assert found["files"] == [{"path": "made", "added": 1, "removed": 0, "old_path": None}]
+        synced = (await http.post(at("s", "sync"))).json()
+        assert synced == {"base": "main", "commits": 1, "conflicts": []}
+        assert refusal(await http.post(at("s", "publish"), json={"title": " "})) == (422, "invalid")
+        made = (await http.post(at("s", "publish"), json={"title": "Hi", "by": "ann"})).json()
+    assert (made["branch"], made["output"]) == ("midturn/hi", "See midturn/hi")
+    assert sh(repo, f"git log -1 --format=%b {made['commit']}") == "Requested-by: ann"
 
 
 async def test_waiting_messages_are_edited_and_promoted():

@@ -4,17 +4,16 @@ import secrets
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import anyio
 import pytest
 
-from harness import ConfigError, Harness, NotAllowed, Profile, Role, WorktreeStatus
+from harness import ConfigError, NotAllowed, Profile, Role, WorktreeStatus
 from harness.host import sweeping
 from harness.intake import chat_commands
 from harness.sessions import workspace
 from harness.testing import Gate, ScriptedModel, shell
-from tests.watching import codex_on, eventually, processes, texts
+from tests.watching import eventually, processes, texts
 from tests.workspaces.repos import sh
 from tests.workspaces.test_sessions import WEB, branches, obey, team
 

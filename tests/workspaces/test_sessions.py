@@ -42,9 +42,9 @@ async def model():
 
 
 @asynccontextmanager
-async def team(model, folder, **options):
+async def team(model, folder, setup=None, publish=None, **options):
     """Messages from `WEB` go to a worktree of `folder`."""
-    options["profiles"] = {"web": Profile(cwd=folder, worktree=True)}
+    options["profiles"] = {"web": Profile(cwd=folder, worktree=True, setup=setup, publish=publish)}
     async with watching(codex_on(model), channels={"web": {"profile": "web"}}, **options) as watch:
 
         async def do(text, session="s", route=WEB, **options):
@@ -72,14 +72,15 @@ async def test_runs_are_listed_exactly_and_taken_back_one_by_one(model, repo, tm
         await watch.do(first)
         ended = await watch.event("run.ended")
         assert names(cwd, ended.changed_files) == ["a.txt", "c.txt", "sub/b.txt"]
-        assert (await watch.do("/diff")).reply.endswith("-two\n+```\n````")
+        assert "- sub/b.txt +1 -1" in (await watch.do("/diff")).reply
         (cwd / "by-hand").write_text("between the runs")
         after_first = contents(cwd)
         await watch.do(second)
         assert names(cwd, (await watch.event("run.ended", 2)).changed_files) == ["c.txt", "long"]
         patch = await watch.agent.diff("s")
         assert "\n+2000\n" in patch
-        assert (await watch.do("/diff")).reply.endswith(f"has {len(patch):,} characters.")
+        await watch.do("/diff")
+        assert (await watch.event("attachment", 2)).size == len(patch)
         after_second = contents(cwd)
 
     shutil.rmtree(cwd)
@@ -90,8 +91,8 @@ async def test_runs_are_listed_exactly_and_taken_back_one_by_one(model, repo, tm
         await watch.do("true third")
         assert texts(model.prompts[-1]) == [first, "true third"]
         for _ in range(2):
-            assert (await watch.do("/undo")).reply.startswith("The last run is taken back.")
-        assert contents(cwd) == contents(repo)
+            assert (await watch.do("/undo")).reply.startswith("Took back the run for ")
+        assert contents(cwd) == contents(repo) | {"by-hand": after_first["by-hand"]}
         assert "no run left" in (await watch.do("/undo")).reply
         await watch.do("true fourth")
         assert texts(model.prompts[-1]) == ["true fourth"]
@@ -252,11 +253,11 @@ async def test_a_review_is_of_the_branch_and_a_broken_worktree_fails_its_run(rep
 async def test_a_stop_does_not_wait_for_a_checkout(model, repo, monkeypatch):
     begun = anyio.Event()
 
-    async def endless(*_):
+    async def endless(*_, **__):
         begun.set()
         await anyio.sleep_forever()
 
-    monkeypatch.setattr(Worktree, "checkpoint", endless)
+    monkeypatch.setattr(Worktree, "begin_run", endless)
     async with team(model, repo) as watch:
         receipt = await watch.say("touch x", route=WEB)
         await begun.wait()

@@ -18,8 +18,10 @@ from harness.gateway.routing import SESSION, Operation, parse
 from harness.gateway.streams import EVENT_STREAM, EventStreams, Slots
 from harness.intake.limits import MAX_NAME_CHARS
 from harness.queue.commands import Command
+from harness.sessions.publishing import PublishReport, SyncReport
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
+from harness.sessions.workspace import WorktreeStatus
 
 BYTES = "application/octet-stream"
 PART_BYTES = 256 * 1024
@@ -44,6 +46,7 @@ class SessionReadApi:
             get(f"{SESSION}/history", self.get_history, {200: shapes.History}),
             get(f"{SESSION}/usage", self.get_usage, {200: shapes.TokenCounts}),
             get(f"{SESSION}/diff", self.get_diff, {200: shapes.Diff}),
+            get(f"{SESSION}/worktree", self.get_worktree, {200: WorktreeStatus}),
             get(attachment, self.get_attachment, {200: BYTES}, [404]),
             get(f"{SESSION}/events", self.session_events, stream, [410, 429]),
             get("/v1/sessions", self.list_sessions, {200: shapes.Sessions}),
@@ -66,9 +69,14 @@ class SessionReadApi:
         return as_json(shapes.TokenCounts(await self._agent.usage(session)))
 
     async def get_diff(self, request: Request, caller: Rights, session: str) -> Response:
-        """Read all that has changed in the session's worktree since its branch began."""
+        """Read all that the session's worktree has, and its base branch lacks."""
         self._role_checks.require_command(caller, Command.DIFF)
         return as_json(shapes.Diff(await self._agent.diff(session)))
+
+    async def get_worktree(self, request: Request, caller: Rights, session: str) -> Response:
+        """Read the session's branch, how far it is behind its base, and its changed files."""
+        self._role_checks.require_command(caller, Command.DIFF)
+        return as_json(await self._agent.worktree(session))
 
     async def get_attachment(
         self, request: Request, session: str, attachment_id: str, query: shapes.Part
@@ -149,6 +157,8 @@ class SessionActionApi:
             post(f"{SESSION}/stop", self.stop, {200: StopReport}, needs=Need.ACT),
             post(f"{SESSION}/approvals/{{request_id}}", self.decide, done, [404], Need.ACT),
             post(f"{SESSION}/undo", self.undo, {200: UndoReport}, needs=Need.ACT),
+            post(f"{SESSION}/sync", self.sync, {200: SyncReport}, needs=Need.ACT),
+            post(f"{SESSION}/publish", self.publish, {200: PublishReport}, needs=Need.ACT),
             post(f"{SESSION}/configure", self.configure, done, needs=Need.MANAGE),
             post(f"{SESSION}/fork", self.fork, done, needs=Need.MANAGE),
             # Not a DELETE of the session's path, of which any mistyped route would be a reading.
@@ -178,6 +188,26 @@ class SessionActionApi:
         """Take back an idle session's last run, in its worktree and in its conversation."""
         role = self._role_checks.role(caller, body.role, Command.UNDO)
         return as_json(await self._agent.undo(session, role=role))
+
+    async def sync(
+        self, request: Request, caller: Rights, session: str, query: shapes.Input, body: shapes.Sync
+    ) -> Response:
+        """Bring the base branch into an idle session's worktree."""
+        role = self._role_checks.role(caller, body.role, Command.SYNC)
+        return as_json(await self._agent.sync(session, role=role))
+
+    async def publish(
+        self,
+        request: Request,
+        caller: Rights,
+        session: str,
+        query: shapes.Input,
+        body: shapes.Publish,
+    ) -> Response:
+        """Make one commit of an idle session's work, and run its profile's `publish` command."""
+        role = self._role_checks.role(caller, body.role, Command.PUBLISH)
+        by = caller.signed(body.by) or caller.name
+        return as_json(await self._agent.publish(session, body.title, by=by, role=role))
 
     async def decide(
         self, request: Request, caller: Rights, session: str, request_id: str, body: shapes.Decision

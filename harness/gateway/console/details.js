@@ -72,8 +72,7 @@ async function showDiff(session) {
 function undo(session) {
   const warning = words("Its changes to the files go, and the agent forgets it.");
   ask("Undo the last run?", [warning], "Undo", () => {
-    const { role, sender } = identity();
-    return session.act("POST", "undo", { role, by: sender });
+    return session.act("POST", "undo", { role: identity().role });
   });
 }
 

@@ -1,5 +1,6 @@
 // How each kind of entry looks in the chat.
 
+import { actor } from "./app.js";
 import { attachment } from "./attachments.js";
 import { button, exact, h, words } from "./dom.js";
 import { permissionLines } from "./permissions.js";
@@ -50,7 +51,8 @@ export function isFragment(entry, { joinedRun }) {
 /** @type {Record<string, (entry: Item, session: Session) => unknown[]>} */
 const views = {
   message(message, session) {
-    const retry = () => session.act("POST", `messages/${encodeURIComponent(message.id)}/retry`);
+    const retry = () =>
+      session.act("POST", `messages/${encodeURIComponent(message.id)}/retry`, actor());
     return [
       h("p.byline", {}, h("bdi.sender", {}, who(message)), h("time", {}, clock(message.at))),
       h(`div.bubble.${message.via === "steer" ? "steer" : ""}`, {},

@@ -134,7 +134,7 @@ export class Story {
     return quoted ?? open.find((tool) => tool === newest);
   }
 
-  #receipt({ id, seq, state, via, fallback, code, reason, reply, preview, sender, role, at }) {
+  #receipt({ id, seq, state, via, fallback, code, reason, reply, preview, sender, role, at, ...edit }) {
     if (state === "handled") return this.add({ kind: "command", id, text: preview, reply });
     // That is how a send is withdrawn, which shows as an item of its own.
     if (code === "empty" && id.startsWith("console-")) return;
@@ -148,7 +148,8 @@ export class Story {
     // A receipt that is `queued` again may tell of an edit.
     if (state === "queued" || !message.state) change(message, { text: preview, whole: undefined });
     if (message.state !== state) message.steps.push({ state, at });
-    change(message, { state, via, fallback, reason });
+    const { edited_by, editor_role } = edit;
+    change(message, { state, via, fallback, reason, edited_by, editor_role });
     if (settled(message)) this.#unsettled.delete(id);
     else this.#unsettled.add(id);
   }
