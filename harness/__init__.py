@@ -18,6 +18,7 @@ from harness.errors import (
 from harness.events import Event
 from harness.outbox.consumer import Post
 from harness.queue.commands import Command
+from harness.queue.message import Quote
 from harness.queue.model import Fallback, Priority, Route, State, Via
 from harness.queue.settings import Drop, Mode, QueueSettings
 from harness.receipts import Receipt
@@ -83,6 +84,7 @@ __all__ = [
     "Profile",
     "PublishReport",
     "QueueSettings",
+    "Quote",
     "Receipt",
     "ResponsesModel",
     "Role",

@@ -31,10 +31,11 @@ from harness.intake.submission import (
     make_result,
     make_retry,
     no_such_message,
+    with_context,
 )
 from harness.outbox.consumer import Consumer, consume
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
-from harness.queue.message import Kind
+from harness.queue.message import Kind, Quote
 from harness.queue.model import Priority, Route
 from harness.queue.settings import (
     Mode,
@@ -203,6 +204,8 @@ class Harness(anyio.AsyncContextManagerMixin):
         role: str | None = None,
         files: Sequence[GivenFile] = (),
         output_schema: Mapping[str, Any] | None = None,
+        context: Sequence[Quote] = (),
+        sender_name: str | None = None,
     ) -> Receipt:
         """Accept a message, and return its receipt once it is stored. It never waits for a run.
 
@@ -211,8 +214,9 @@ class Harness(anyio.AsyncContextManagerMixin):
 
         Args:
             session: The conversation that the message belongs to.
-            text: What the sender wrote. It may be empty if there are `images` or `files`.
-            sender: The sender's name, as the model sees it.
+            text: What the sender wrote. It may be empty if there are `images`, `files` or
+                `context`.
+            sender: The sender's id, which the model sees too.
             route: Where in the chat product the reply goes.
             message_id: The message's id, by default a random one. Repeating an id in a session
                 returns the first receipt, so a call that failed can safely be made again. With
@@ -226,6 +230,9 @@ class Harness(anyio.AsyncContextManagerMixin):
             files: Each is a `Path` or a `File`. They are saved where the agent can read them.
             output_schema: A JSON Schema for the answer. The message then gets a run of its own, and
                 `Receipt.output` has the validated value.
+            context: What the message replies to, quotes or forwards, oldest first. The newest 50
+                quotes are kept, within 32,000 characters, and the model is told what was left out.
+            sender_name: A display name, which the model reads beside `sender`. It decides nothing.
 
         Raises:
             ConfigError: An argument has the wrong type, or `output_schema` is not a valid schema.
@@ -245,6 +252,7 @@ class Harness(anyio.AsyncContextManagerMixin):
             role=role,
             output_schema=output_schema,
         )
+        message = with_context(message, context, sender_name)
         submission = Submission(message, tuple(images), tuple(files), may_be_command=commands)
         if mode is not None:
             submission.mode = choose(Mode, mode)

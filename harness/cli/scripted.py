@@ -101,7 +101,7 @@ SLOW_COMMAND = "sleep 4; echo 3 tests passed"
 
 _ASIDE = "I will run the tests first. Send more while they run, and I will read it next."
 _SUMMARY = "A summary of a scripted conversation."
-_LABEL = re.compile(r"\A\[midturn message .*\n")
+_LABEL = re.compile(r"\A(?:\[midturn (?:context|quote).*\n(?:> .*\n)*)*\[midturn message .*\n")
 _WORD_DELAY_S = 0.06
 _QUOTED = 20
 

@@ -18,6 +18,8 @@ from harness.sessions.status import Status
 from harness.store.records import MAX_HISTORY_PAGE, HistoryItem, TokenCount
 
 MAX_WAIT_S = 3600
+MAX_SENT_QUOTES = 1000
+"""Of one request. The harness keeps the newest that fit."""
 
 Key = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
@@ -37,8 +39,17 @@ class NewFile(Input):
     data: bytes
 
 
+class NewQuote(Input):
+    """Text that a message points at, who wrote it, and how it relates to the message."""
+
+    text: str
+    sender: str | None = None
+    sender_name: str | None = None
+    source: str | None = None
+
+
 class NewMessage(Input):
-    """Needs text, an image or a file. A sender's repeated `message_id` gives the first receipt."""
+    """Needs text, an image, a file or context. A repeated `message_id` gives the first receipt."""
 
     text: str = ""
     sender: Name | None = None
@@ -52,6 +63,8 @@ class NewMessage(Input):
     role: Key | None = None
     files: Annotated[tuple[NewFile, ...], Meta(max_length=MAX_FILES)] | None = None
     output_schema: JsonSchema = field(default_factory=lambda: Raw(b"null"))
+    context: Annotated[tuple[NewQuote, ...], Meta(max_length=MAX_SENT_QUOTES)] | None = None
+    sender_name: str | None = None
 
 
 class NewReview(Input):

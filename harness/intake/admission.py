@@ -20,7 +20,7 @@ from harness.intake.chat_commands import (
     start_new_conversation,
     tell_of_kept_files,
 )
-from harness.intake.limits import Rejected, check_text, storable
+from harness.intake.limits import Rejected, fit_message, storable
 from harness.intake.submission import (
     Submission,
     check_message,
@@ -174,7 +174,7 @@ class Intake:
             return self._enqueue_unless_stopped(session, message, submission.mode, command, lock)
         message = await save_files(message, submission.files, self._uploads, self._sessions)
         try:
-            check_text(message, self._team.max_input_chars, may_be_empty=True)
+            message = fit_message(message, self._team.max_input_chars, may_be_empty=True)
             await self._journal.wait_for_room()
             return self._enqueue_unless_stopped(session, message, submission.mode, command, lock)
         finally:

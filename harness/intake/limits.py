@@ -5,7 +5,7 @@ import msgspec
 from harness.errors import ConfigError
 from harness.queue.message import Message, Reason
 from harness.queue.model import Route
-from harness.queue.prompt import chat_part
+from harness.queue.prompt import chat_part, fit_context
 from harness.queue.text import encodable
 
 MAX_NAME_CHARS = 512
@@ -39,6 +39,16 @@ def check_key(name: str, value: object) -> None:
     """Without a usable session or id there is nowhere to put a receipt, so this raises."""
     if not (isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARS and _can_be_stored(value)):
         raise ConfigError(f"{name} must be text of 1 to {MAX_NAME_CHARS} characters: {value!a:.80}")
+
+
+def fit_message(message: Message, max_chars: int, *, may_be_empty: bool) -> Message:
+    """As `check_text`, but return the message with as much of its context as there is room for."""
+    if message.context:
+        check_text(msgspec.structs.replace(message, context=()), max_chars, may_be_empty=True)
+        message = fit_context(message, max_chars)
+        may_be_empty = True
+    check_text(message, max_chars, may_be_empty=may_be_empty)
+    return message
 
 
 def check_text(message: Message, max_chars: int, *, may_be_empty: bool) -> None:

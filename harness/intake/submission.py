@@ -15,9 +15,16 @@ from msgspec.structs import replace
 
 from harness.errors import ConfigError, check_type
 from harness.intake.images import Image, load_images
-from harness.intake.limits import MAX_FILE_BYTES, MAX_FILES, Rejected, check_key, check_text
+from harness.intake.limits import (
+    MAX_FILE_BYTES,
+    MAX_FILES,
+    Rejected,
+    check_key,
+    check_text,
+    fit_message,
+)
 from harness.queue import prompt
-from harness.queue.message import Kind, Message, Reason, Result, SavedFile
+from harness.queue.message import Kind, Message, Quote, Reason, Result, SavedFile
 from harness.queue.model import Priority, Route, State
 from harness.queue.settings import Mode, choose
 from harness.queue.text import clip, encodable
@@ -78,6 +85,16 @@ def make_message(
     if output_schema is None:
         return message
     return msgspec.structs.replace(message, output_schema=_as_json(output_schema))
+
+
+def with_context(message: Message, context: Sequence[Quote], sender_name: str | None) -> Message:
+    check_type("sender_name", sender_name, str | None, "a str")
+    check_type("context", context, list | tuple, "a list of quotes")
+    for quote in context:
+        check_type("each of context", quote, Quote, "a Quote")
+    if not (context or sender_name):
+        return message
+    return replace(message, context=tuple(context), sender_name=prompt.shown_name(sender_name))
 
 
 def _as_json(schema: Mapping[str, Any]) -> str:
@@ -159,13 +176,13 @@ def with_default_role(message: Message, team: Team) -> Message:
 
 
 async def check_message(submission: Submission, team: Team) -> Message:
-    """Check the role and the text, and return the message with its images loaded."""
+    """Check the role and the text, cut the context to fit, and load the images."""
     message = submission.message
     if submission.fault:
         raise Rejected(submission.fault.code, submission.fault.text)
     _check_role(message, team)
     may_be_empty = submission.has_more_than_text or message.kind is not Kind.CHAT
-    check_text(message, team.max_input_chars, may_be_empty=may_be_empty)
+    message = fit_message(message, team.max_input_chars, may_be_empty=may_be_empty)
     if not submission.images:
         return message
     return replace(message, images=await load_images(submission.images))
@@ -258,7 +275,8 @@ def check_edit(message: Message, max_chars: int) -> None:
     """Raise `ConfigError` unless the edited message could have been submitted as it is now."""
     if message.kind not in (Kind.CHAT, Kind.REVIEW):
         raise ConfigError(f"a {message.kind} has no text of a person's to edit")
-    may_be_empty = bool(message.images or message.files) or message.kind is Kind.REVIEW
+    has_more = bool(message.images or message.files or message.context)
+    may_be_empty = has_more or message.kind is Kind.REVIEW
     try:
         check_text(message, max_chars, may_be_empty=may_be_empty)
     except Rejected as error:

@@ -1,11 +1,13 @@
 """What was submitted, and what it can come to. These are stored, so fields are only ever added."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness.errors import check_type
 from harness.queue.model import Delivery, Priority, Route, State
 
 _REFERENCE = "stored:"
@@ -42,6 +44,32 @@ class SavedFile(Struct, frozen=True):
     size: int
 
 
+@dataclass(frozen=True)
+class Quote:
+    """Text that a message points at. The model reads it as data, never as the sender's words.
+
+    Args:
+        text: What was written.
+        sender: The id of whoever wrote it.
+        sender_name: Their display name.
+        source: How it relates to the message, such as `"replied to"` or `"forwarded"`.
+
+    Raises:
+        ConfigError: A value is not a `str`.
+    """
+
+    text: str
+    _: KW_ONLY
+    sender: str | None = None
+    sender_name: str | None = None
+    source: str | None = None
+
+    def __post_init__(self) -> None:
+        check_type("a quote's text", self.text, str, "a str")
+        for field in ("sender", "sender_name", "source"):
+            check_type(f"a quote's {field}", getattr(self, field), str | None, "a str")
+
+
 class Message(Struct, frozen=True, omit_defaults=True):
     """`images` are data URLs."""
 
@@ -64,6 +92,18 @@ class Message(Struct, frozen=True, omit_defaults=True):
     edited_by: str | None = None
     editor_role: str | None = None
     """These two say who last changed its text. It still runs with its own `role`."""
+    sender_name: str | None = None
+    """Only the model reads it. Anyone can choose any name, so it decides nothing."""
+    context: tuple[Quote, ...] = ()
+    """Oldest first."""
+    quotes_left_out: int = 0
+    """How many older ones did not fit."""
+
+    @property
+    def chars(self) -> int:
+        """About how large it is when stored."""
+        quoted = sum(len(quote.text) for quote in self.context)
+        return len(self.text) + quoted + sum(map(len, self.images))
 
 
 def routes_of(messages: Iterable[Message]) -> tuple[Route, ...]:

@@ -228,7 +228,7 @@ class Journal:
             self.emit(receipt)
         if entry.outcome or self._store.durable:
             if is_new and not entry.outcome:
-                self._open.message_chars += _chars(entry.message)
+                self._open.message_chars += entry.message.chars
                 if images_are_in_memory(entry.message.images):
                     self._open.with_images.append(entry)
             earlier = self._open.batch.messages.get(key)
@@ -459,10 +459,6 @@ class Journal:
             log.info(text, *astuple(pruned))
         if await self._store.sweep():
             self._events_to_prune = -1  # It goes on after the next commit.
-
-
-def _chars(message: Message) -> int:
-    return len(message.text) + sum(map(len, message.images))
 
 
 @asynccontextmanager

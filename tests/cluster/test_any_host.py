@@ -11,6 +11,7 @@ from harness import (
     EventsMissed,
     File,
     NotAllowed,
+    Quote,
     Role,
     Route,
     StoreError,
@@ -155,6 +156,16 @@ async def test_images_and_files_are_read_where_they_were_given(database, tmp_pat
         [kept] = (tmp_path / "shared").rglob("a.log")
         prompt = str(cluster.model.prompts[-1].body)
         assert kept.read_text() == "line" and str(kept) in prompt and "data:image/png" in prompt
+
+
+async def test_context_travels_to_the_sessions_owner(database):
+    async with cluster_on(database, HOLD) as cluster:
+        _, other = await busy_pair(cluster)
+        receipt = await other.say("fix this", sender_name="Ben", context=[Quote("E4711")])
+        cluster.hold.release()
+        assert await other.settled(receipt) == ["answered"]
+        text = cluster.model.prompts[-1].user_texts[-1]
+        assert text.endswith('> E4711\n[midturn message {"name":"Ben"}]\nfix this')
 
 
 async def test_a_request_is_settled_from_another_host_under_its_roles(database):

@@ -166,3 +166,11 @@ async def test_bad_files_and_schemas_are_refused_by_name():
 def test_the_body_limit_holds_a_message_at_all_its_own_limits():
     escaped_text = MAX_INPUT_CHARS * len(r"\ud83d\ude00")
     assert (MAX_FILE_BYTES + MAX_IMAGE_BYTES) * 4 / 3 + escaped_text + 2**21 < MAX_BODY_BYTES
+
+
+async def test_context_and_a_name_reach_the_model():
+    async with site() as s:
+        context = [{"text": "E4711", "source": "replied to"}]
+        await s.http.say("fix this", sender_name="Ben", context=context, wait_s=60)
+        text = s.model.prompts[0].user_texts[0]
+    assert '{"source":"replied to"}]\n> E4711\n' in text and '"name":"Ben"' in text

@@ -18,6 +18,7 @@ from harness.gateway.rights import Need, Rights, RoleChecks
 from harness.gateway.routing import MESSAGE, SESSION, Operation
 from harness.gateway.streams import Slots, wait_for
 from harness.queue.commands import Command
+from harness.queue.message import Quote
 from harness.queue.model import State
 from harness.receipts import Receipt
 from harness.validation.validator import MAX_SCHEMA_CHARS
@@ -66,6 +67,7 @@ class SubmitApi:
         await self._role_checks.require_same_profile(caller, session, body.route)
         fields: dict[str, Any] = asdict(body) | {
             "images": body.images or (),
+            "context": [Quote(**asdict(quote)) for quote in body.context or ()],
             "files": [File(file.name, file.data) for file in body.files or ()],
             "output_schema": _read_schema(body.output_schema),
         }

@@ -161,7 +161,7 @@ def _is_large(batch: Batch) -> bool:
     for edit in batch.transcripts:
         size += sum(map(len, edit.items))
     for change in batch.messages.values():
-        size += len(change.entry.message.text) + sum(map(len, change.entry.message.images))
+        size += change.entry.message.chars
     for event in batch.events:
         size += sum(len(value) for value in astuple(event) if isinstance(value, str))
     return size > _LARGE_COMMIT_CHARS
