@@ -12,6 +12,7 @@ from harness.testing import Fail, Gate, Say, ScriptedModel, shell
 from protocol.messages import MAX_INPUT_CHARS
 from tests.cli.terminals import MIDTURN, config_for, environment, in_terminal, midturn
 from tests.watching import WAIT_S, codex_children
+from tests.workspaces.repos import make_repository
 
 pytestmark = pytest.mark.anyio
 
@@ -214,3 +215,17 @@ def test_a_scripted_trial_needs_no_account_and_leaves_the_users_folders_alone(tm
     assert "The model is scripted" in out
     assert '1. "answer now; $(touch x)"' in out
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_diff_shows_its_patch_since_a_terminal_has_no_attachments(tmp_path):
+    repo = make_repository(tmp_path / "repo")
+    async with ScriptedModel(shell(f"printf '%s\\n' 'new{RETITLE}' > a.txt"), "Done.") as model:
+        config = config_for(model)
+        config.write_text(f'{config.read_text()}profiles.w = {{ cwd = "{repo}", worktree = true }}')
+        async with in_terminal("chat", "--config", config, "--profile", "w") as screen:
+            await screen.shows("Enter sends")
+            screen.type("Change it\r")
+            await screen.shows("answered")
+            screen.type("/diff\r")
+            await screen.shows("a.txt +1 -1")
+    assert r"+new\x1b]0;title\x07" in screen.text

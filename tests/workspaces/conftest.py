@@ -1,5 +1,6 @@
 import pytest
 
+from harness.intake import chat_commands
 from harness.workspaces.worktrees import Worktrees
 from tests.workspaces.repos import make_repository
 
@@ -12,3 +13,10 @@ def repo(tmp_path):
 @pytest.fixture
 def worktrees(tmp_path):
     return Worktrees(tmp_path / "worktrees")
+
+
+@pytest.fixture(autouse=True)
+def patient_commands(monkeypatch):
+    """A chat command's reply has its result, however busy the machine is."""
+    monkeypatch.setattr(chat_commands, "_JOB_WAIT_S", 60)
+    monkeypatch.setattr(chat_commands, "_GIT_WAIT_S", 60)

@@ -37,12 +37,6 @@ def sleep():
     return f"sleep 600.{secrets.randbelow(10**9)}"
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """A command's reply has the result, however busy the machine is."""
-    monkeypatch.setattr(chat_commands, "_JOB_WAIT_S", 60)
-
-
 def running(line):
     return processes(lambda _, command: command.startswith(line))
 
@@ -106,9 +100,7 @@ async def test_a_stop_ends_setup_with_all_that_it_started(model, repo, sleep, wo
 # Sync
 
 
-async def test_a_conflict_is_told_to_the_chat_and_the_agent_and_blocks_publishing(
-    model, repo, patient
-):
+async def test_a_conflict_is_told_to_the_chat_and_the_agent_and_blocks_publishing(model, repo):
     async with team(model, repo) as watch:
         await watch.do("echo mine > a.txt")
         assert "up to date with main." in (await watch.do("/status")).reply
@@ -140,7 +132,7 @@ async def test_a_conflict_is_told_to_the_chat_and_the_agent_and_blocks_publishin
 # Publish
 
 
-async def test_a_publish_credits_who_asked_and_keeps_its_title_out_of_the_shell(repo, patient):
+async def test_a_publish_credits_who_asked_and_keeps_its_title_out_of_the_shell(repo):
     gate, title = Gate(), "-x \"; touch hit; $(touch hit) `touch hit` 'é"
     command = 'pwd; echo "$MIDTURN_COMMIT $MIDTURN_BRANCH"; printf %s "$MIDTURN_TITLE"'
     async with (
@@ -180,7 +172,7 @@ async def test_a_publish_credits_who_asked_and_keeps_its_title_out_of_the_shell(
         assert second.output in notice.text and notice.routes == (WEB,)
 
 
-async def test_only_a_role_that_may_write_syncs_and_publishes(model, repo, patient):
+async def test_only_a_role_that_may_write_syncs_and_publishes(model, repo):
     roles = {"dev": Role(), "guest": Role(sandbox="read-only")}
     async with team(model, repo, roles=roles, default_role="dev") as watch:
         await watch.do("touch made")
@@ -241,7 +233,7 @@ anyio.run(main, *sys.argv[1:])
 """
 
 
-async def test_a_crash_never_runs_the_command_again_unasked(model, repo, tmp_path, sleep, patient):
+async def test_a_crash_never_runs_the_command_again_unasked(model, repo, tmp_path, sleep):
     log, state = tmp_path / "log", tmp_path / "state"
     options = {"publish": f"echo pushed >> {log}", "state_dir": state}
     async with team(model, repo, **options) as watch:
