@@ -72,7 +72,13 @@ async def test_a_teams_day(w, synapse, tmp_path, monkeypatch):
     def on_the_remote(branch):
         return sh(remote, f"git diff --binary main...{branch}").encode() + b"\n"
 
-    web = Profile(cwd=tmp_path / "server", worktree=True, setup="sh install.sh", publish=PUSH)
+    web = Profile(
+        cwd=tmp_path / "server",
+        worktree=True,
+        setup="sh install.sh",
+        publish=PUSH,
+        readable=[".env"],
+    )
     bot = ChatConnector(
         Matrix(synapse.url, w.bot.token),
         users={w.ann.id: "dev", w.ben.id: "dev"},
