@@ -187,7 +187,7 @@ BROKEN = {
         Pretend("account/login/start", result={"type": "apiKey"}),
     ),
     "permissions.deny": (
-        "got ['outside/a.key', 'outside/file', 'outside/later', 'outside/token', 'secret/file'",
+        "got ['outside/a.key', 'outside/file', 'outside/later', 'outside/later.key', 'outside/token'",
         Sub('"[^"]+":"deny",?', "", up=True),
     ),
     "permissions.allow-list": (
@@ -202,7 +202,13 @@ BROKEN = {
     "permissions.patch": ("got ['secret/shell', 'secret/tool'", Sub('"deny"', '"write"', up=True)),
     "permissions.escalation": (READ_THE_SECRET, DENIES_NOTHING),
     "permissions.rules": ("got ['outside/file'", Sub(',"[^"]+":"deny"', "", up=True)),
-    "permissions.environment": ("got ['inherited'", Sub('"core"', '"all"', up=True)),
+    "permissions.environment": ("got ['inherited'", Sub('"PATH"', '"*"', up=True)),
+    "permissions.parent": (
+        "got ['work/open', 'work/state/key']",
+        Sub('"[^"]+/state":"write",', "", up=True),
+    ),
+    "permissions.reported": ("the profiles", Sub('"id":"check"', '"id":"other"')),
+    "permissions.mcp": ("got [True, True]", Sub('"enabled":false', '"enabled":true', up=True)),
     "permissions.resume": (
         READ_THE_SECRET,
         Pretend("thread/unsubscribe", result={"status": "unsubscribed"}),
@@ -263,6 +269,8 @@ MENDED = {
     "quirk.read-in-denied": DENIES_NOTHING,
     "quirk.fork-drops-profile": refuses("thread/fork"),
     "quirk.escalation-loses-folder": DENIES_NOTHING,
+    "quirk.denial-makes-file": Sub('"[^"]+":"deny"', "", up=True),
+    "quirk.denial-leaves-folders": DENIES_NOTHING,
     "quirk.workspace-settings-ignored": Sub('"networkAccess":false', '"networkAccess":true'),
 }
 

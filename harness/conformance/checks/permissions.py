@@ -11,9 +11,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from harness.conformance.checks.settings import MCP_SERVER
 from harness.conformance.checks.subagents import GENERATIONS, Generation, for_each_generation, spawn
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import PIXEL, CodexUnderTest, Json
+from harness.runtimes.codex.machine import _DESCRIBE_SYSTEM, run_script
 from harness.testing import Call, Pause, Prompt, shell
 from protocol import RpcError
 
@@ -64,9 +66,11 @@ def _profile(codex: CodexUnderTest, entries: dict[str, str], extends: str = ":wo
     return {"extends": extends, "filesystem": filesystem}
 
 
-def _allow_list(codex: CodexUnderTest, entries: dict[str, str] | None = None) -> Json:
+async def _allow_list(codex: CodexUnderTest, entries: dict[str, str] | None = None) -> Json:
     usual = {"work": "write", "secret": "deny"}
-    programs = {":minimal": "read", str(codex.target.binary): "read"}
+    # The binary under test may be a wrapper, so find the real one as Midturn does.
+    _, _, *own = await run_script(codex.client, _DESCRIBE_SYSTEM, "/")
+    programs = dict.fromkeys([":minimal", *own], "read")
     return {"filesystem": programs | _profile(codex, entries or usual)["filesystem"]}
 
 
@@ -99,7 +103,7 @@ async def deny(codex: CodexUnderTest) -> None:
     denied = ["secret", "outside/token", "outside/*.key", "outside/later"]
     command = _plant(codex, *_USUAL_FILES, "outside/token", "outside/a.key")
     await codex.new_thread(**_settings(_profile(codex, dict.fromkeys(denied, "deny"))))
-    command += "; " + _plant(codex, "outside/later")
+    command += "; " + _plant(codex, "outside/later", "outside/later.key")
     _expect_read(await codex.run("first", shell(command)), "work/open", "outside/file")
 
 
@@ -108,7 +112,7 @@ async def allow_list(codex: CodexUnderTest) -> None:
     """One that extends nothing shows only what it lists, less a denied file inside of that."""
     command = _plant(codex, *_USUAL_FILES, "work/key", "tools/file")
     entries = {"work": "write", "work/key": "deny", "tools": "read"}
-    await codex.new_thread(**_settings(_allow_list(codex, entries)))
+    await codex.new_thread(**_settings(await _allow_list(codex, entries)))
     prompt = await codex.run("first", shell(f"{command}; touch made ../tools/made"))
     _expect_read(prompt, "work/open", "tools/file")
     written = [name for name in ("work", "tools") if _path(codex, f"{name}/made").exists()]
@@ -120,7 +124,9 @@ async def per_thread(codex: CodexUnderTest) -> None:
     """Two threads with profiles of the same name each keep their own."""
     command, threads = _plant(codex, "a/file", "b/file"), {}
     for name in "ab":
-        await codex.new_thread(**_settings(_allow_list(codex, {"work": "read", name: "read"})))
+        await codex.new_thread(
+            **_settings(await _allow_list(codex, {"work": "read", name: "read"}))
+        )
         threads[name] = codex.thread
     for name, codex.thread in threads.items():
         _expect_read(await codex.run("first", shell(command)), f"{name}/file")
@@ -135,6 +141,41 @@ async def nested(codex: CodexUnderTest) -> None:
     prompt = await codex.run("first", shell(f"{command}; touch ../secret/own/files/made"))
     _expect_read(prompt, "secret/own/files/file")
     expect(not _path(codex, "secret/own/files/made").exists(), "the read entry was written")
+
+
+@checks.add("permissions.parent")
+async def parent(codex: CodexUnderTest) -> None:
+    """A denied file's folder cannot be renamed, which would expose it, if it has a write entry."""
+    command = _plant(codex, "work/open", "work/state/key")
+    entries = {"work/state": "write", "work/state/key": "deny"}
+    await codex.new_thread(**_settings(_profile(codex, entries)))
+    prompt = await codex.run("first", shell(f"{command}; mv state moved"), shell("cat moved/key"))
+    _expect_read(prompt, "work/open")
+
+
+@checks.add("permissions.reported")
+async def reported(codex: CodexUnderTest) -> None:
+    """The replies to a start, a resume and a fork name the thread's profile."""
+    settings = _settings({"extends": ":read-only"}, cwd=str(codex.model.cwd))
+    replies = [await codex.client.request("thread/start", settings)]
+    codex.thread = replies[0]["thread"]["id"]
+    await codex.run("first")
+    replies.append(await codex.call("thread/resume", excludeTurns=True))
+    replies.append(await codex.call("thread/fork", excludeTurns=True, **settings))
+    names = [(reply.get("activePermissionProfile") or {}).get("id") for reply in replies]
+    same("the profiles", names, ["check"] * 3)
+
+
+@checks.add("permissions.mcp")
+async def mcp(codex: CodexUnderTest) -> None:
+    """A thread's config can turn off an MCP server of config.toml, which no sandbox binds."""
+    lines = [f"mcp_servers.atlas.{key} = {json.dumps(value)}" for key, value in MCP_SERVER.items()]
+    codex.configure("[analytics]", "\n".join([*lines, "[analytics]"]))
+    offered = []
+    for enabled in (True, False):
+        await codex.new_thread(config={"mcp_servers": {"atlas": {"enabled": enabled}}})
+        offered.append("mcp__atlas" in str((await codex.run("first")).body["tools"]))
+    same("which threads have the server", offered, [True, False])
 
 
 @checks.add("permissions.extends")
@@ -156,7 +197,9 @@ async def network(codex: CodexUnderTest) -> None:
     connects = f"bash -c ': </dev/tcp/127.0.0.1/{port}' && {_plant(codex, 'work/network')}"
     command = shell(f"{_plant(codex, 'work/open')}; {connects}")
     for enabled, expected in ((False, []), (True, ["work/network"])):
-        await codex.new_thread(**_settings(_allow_list(codex) | {"network": {"enabled": enabled}}))
+        await codex.new_thread(
+            **_settings(await _allow_list(codex) | {"network": {"enabled": enabled}})
+        )
         _expect_read(await codex.run("first", command), "work/open", *expected)
 
 
@@ -166,7 +209,7 @@ async def image(codex: CodexUnderTest) -> None:
     names = ("outside/a.png", "secret/a.png", "work/a.png")
     *hidden, shown = (_plant_image(codex, name) for name in names)
     codex.file("link.png").symlink_to(hidden[0])
-    await codex.new_thread(**_settings(_allow_list(codex)))
+    await codex.new_thread(**_settings(await _allow_list(codex)))
     calls = [Call("view_image", {"path": path}) for path in (*hidden, "link.png")]
     same("hidden images in the prompt", _images_in(await codex.run("first", calls)), 0)
     prompt = await codex.run("second", Call("view_image", {"path": shown}))
@@ -195,7 +238,7 @@ async def patch(codex: CodexUnderTest) -> None:
 async def escalation(codex: CodexUnderTest) -> None:
     """An approved command runs in the working folder, and reads all but the denied paths."""
     command = _plant(codex, *_USUAL_FILES)
-    profile = _allow_list(codex, {"work": "read", "secret": "deny"})
+    profile = await _allow_list(codex, {"work": "read", "secret": "deny"})
     await codex.new_thread(**_settings(profile, approvalPolicy="on-request"))
     _expect_read(await _run_approved(codex, f"{command}; touch made"), "work/open", "outside/file")
     expect(codex.file("made").exists(), "the command did not write in the working folder")
@@ -208,7 +251,7 @@ async def rules(codex: CodexUnderTest) -> None:
     _path(codex, "home/rules").mkdir()
     rule = 'prefix_rule(pattern=["cat"], decision="allow")'
     _path(codex, "home/rules/default.rules").write_text(rule)
-    await codex.new_thread(**_settings(_allow_list(codex)))
+    await codex.new_thread(**_settings(await _allow_list(codex)))
     _expect_read(await codex.run("first", shell(command)), "work/open")
 
 
@@ -218,10 +261,13 @@ async def environment(codex: CodexUnderTest) -> None:
     with _path(codex, "home/.env").open("a") as file:
         file.write('CHECK_KEY="marker:inherited;"\n')
     await codex.restart()
-    command = shell(f"{_plant(codex, 'work/open')}; env; cat /proc/{codex.pid}/status")
-    for inherit, expected in (("all", ["inherited"]), ("core", [])):
-        policy = {"shell_environment_policy.inherit": inherit}
-        await codex.new_thread(**_settings(_allow_list(codex), policy))
+    command = shell(
+        f"{_plant(codex, 'work/open')}; env; cat /proc/$PPID/environ /proc/{codex.pid}/status"
+    )
+    profile = await _allow_list(codex)
+    policies: list[Json] = [{}, {"include_only": ["PATH"]}, {"set": {"CHECK_KEY": ""}}]
+    for policy, expected in zip(policies, (["inherited"], [], []), strict=True):
+        await codex.new_thread(**_settings(profile, {"shell_environment_policy": policy}))
         prompt = await codex.run("first", command)
         _expect_read(prompt, "work/open", *expected)
         expect("Tgid:" not in prompt.tool_results[-1], "the command sees Codex's process")
@@ -234,7 +280,7 @@ async def resume(codex: CodexUnderTest) -> None:
     await codex.new_thread(**_settings({"extends": ":workspace"}))
     await codex.run("first")
     await codex.call("thread/unsubscribe")
-    await codex.client.resume_thread(codex.thread, **_settings(_allow_list(codex)))
+    await codex.client.resume_thread(codex.thread, **_settings(await _allow_list(codex)))
     _expect_read(await codex.run("second", shell(command)), "work/open")
 
 
@@ -243,7 +289,7 @@ async def fork(codex: CodexUnderTest) -> None:
     """thread/fork gives the copy the profile that it names."""
     command = _plant(codex, *_USUAL_FILES)
     await codex.run("first")
-    copy = await codex.call("thread/fork", excludeTurns=True, **_settings(_allow_list(codex)))
+    copy = await codex.call("thread/fork", excludeTurns=True, **_settings(await _allow_list(codex)))
     codex.thread = copy["thread"]["id"]
     _expect_read(await codex.run("second", shell(command)), "work/open")
 
@@ -252,7 +298,7 @@ async def fork(codex: CodexUnderTest) -> None:
 async def review(codex: CodexUnderTest) -> None:
     """A review has its thread's profile."""
     codex.model.add(shell(_plant(codex, *_USUAL_FILES)))
-    await codex.new_thread(**_settings(_allow_list(codex)))
+    await codex.new_thread(**_settings(await _allow_list(codex)))
     codex.turn = (await codex.client.start_review(codex.thread, "look closely")).id
     await codex.ended()
     _expect_read(codex.model.prompts[-1], "work/open")
@@ -261,7 +307,7 @@ async def review(codex: CodexUnderTest) -> None:
 @checks.add("permissions.goal")
 async def goal(codex: CodexUnderTest) -> None:
     """So has a turn that Codex starts for a goal."""
-    await codex.new_thread(**_settings(_allow_list(codex)))
+    await codex.new_thread(**_settings(await _allow_list(codex)))
     await codex.run("first")
     codex.model.add(shell(_plant(codex, *_USUAL_FILES)), Pause())
     await codex.call("thread/goal/set", objective="read the files")
@@ -273,7 +319,9 @@ async def goal(codex: CodexUnderTest) -> None:
 async def subagent(generation: Generation, codex: CodexUnderTest) -> None:
     """A subagent has its parent's profile."""
     command = shell(_plant(codex, *_USUAL_FILES))
-    await spawn(codex, generation, command, **_settings(_allow_list(codex), generation.config))
+    await spawn(
+        codex, generation, command, **_settings(await _allow_list(codex), generation.config)
+    )
     prompts = await codex.until(lambda: _childs_prompts(codex)[1:], "the command's result")
     _expect_read(prompts[0], "work/open")
 
@@ -309,7 +357,7 @@ async def second_generation(codex: CodexUnderTest) -> None:
 async def subagent_reads_images(codex: CodexUnderTest) -> bool:
     """A first-generation subagent can be given an image that the profile denies."""
     attached = [{"type": "local_image", "path": _plant_image(codex, "secret/a.png")}]
-    await codex.new_thread(**_settings(_allow_list(codex), _FIRST_GENERATION.config))
+    await codex.new_thread(**_settings(await _allow_list(codex), _FIRST_GENERATION.config))
     await codex.run("first", Call("spawn_agent", {"items": attached}, namespace="multi_agent_v1"))
     if not any(item.get("receiverThreadIds") for item in codex.items("collabAgentToolCall")):
         return False
@@ -347,7 +395,7 @@ async def read_in_denied(codex: CodexUnderTest) -> bool:
 async def fork_drops_profile(codex: CodexUnderTest) -> bool:
     """A fork that names no profile silently loses the one that its source has."""
     command = _plant(codex, *_USUAL_FILES)
-    await codex.new_thread(**_settings(_allow_list(codex)))
+    await codex.new_thread(**_settings(await _allow_list(codex)))
     await codex.run("first")
     try:
         codex.thread = (await codex.call("thread/fork", excludeTurns=True))["thread"]["id"]
@@ -373,6 +421,23 @@ async def escalation_loses_folder(codex: CodexUnderTest) -> bool:
     found = _read_in(await _run_approved(codex, f"{_plant(codex, 'work/open')}; cat file"))
     expect("work/open" in found, "the approved command did not run; does the sandbox work?")
     return "secret/own/file" not in found
+
+
+@checks.add("quirk.denial-makes-file")
+async def denial_makes_file(codex: CodexUnderTest) -> bool:
+    """A denied path that is missing from a writable folder is left there as an empty file."""
+    await codex.new_thread(**_settings(_profile(codex, {"work/key": "deny"})))
+    _expect_read(await codex.run("first", shell(_plant(codex, "work/open"))), "work/open")
+    return codex.file("key").exists()
+
+
+@checks.add("quirk.denial-leaves-folders")
+async def denial_leaves_folders(codex: CodexUnderTest) -> bool:
+    """A thread whose profile denies anything leaves an empty .git in a writable folder."""
+    command = _plant(codex, "work/open", "secret/file")
+    await codex.new_thread(**_settings(_profile(codex, {"secret": "deny"})))
+    await _reads_secret(codex, command)
+    return codex.file(".git").exists()
 
 
 @checks.add("quirk.workspace-settings-ignored")

@@ -121,7 +121,7 @@ async def resume_ignored(codex: CodexUnderTest) -> bool:
     return bool((await codex.run("second")).body["model"] != "other")
 
 
-_MCP_SERVER = """
+_MCP_PROGRAM = """
 import json, sys
 about = {"name": "atlas", "version": "1"}
 hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
@@ -131,8 +131,9 @@ for request in map(json.loads, sys.stdin):
         result = {"initialize": hello, "tools/list": tools}.get(request["method"], {})
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
 """
-_ATLAS = {"command": sys.executable, "args": ["-c", _MCP_SERVER], "required": True}
-_WITH_ATLAS = {"mcp_servers": {"atlas": _ATLAS}}
+MCP_SERVER = {"command": sys.executable, "args": ["-c", _MCP_PROGRAM], "required": True}
+"""The settings of an MCP server with one tool, which does nothing."""
+_WITH_ATLAS = {"mcp_servers": {"atlas": MCP_SERVER}}
 
 
 def _has_atlas(prompt: Prompt) -> bool:
