@@ -1,15 +1,17 @@
-"""Is this machine ready to run Midturn? Nothing here calls a model."""
+"""Is this machine ready to run Midturn? Nothing here calls a real model."""
 
 import os
 import shlex
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from harness.cluster.opening import needing_postgres
+from harness.config import Config
+from harness.conformance import reach
 from harness.conformance.drift import find_drift
-from harness.errors import ConfigError, StartupError, StoreError
+from harness.errors import ConfigError, MidturnError, StartupError, StoreError
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.codex.launch import OLDEST_SUPPORTED, version_numbers
 from harness.store.sqlite import FILE_NAME, check_directory
@@ -32,6 +34,7 @@ class Finding(NamedTuple):
     level: Literal["ok", "note", "problem"]
     text: str
     remedy: str = ""
+    table: Sequence[str] = ()
 
 
 async def diagnose(binary: str | None, home: str | Path | None, state_dir: Path) -> list[Finding]:
@@ -47,9 +50,13 @@ async def diagnose(binary: str | None, home: str | Path | None, state_dir: Path)
         found |= {finding.topic: finding for finding in await _ask_server(path, home)}
     found["state"] = check_state(state_dir)
     return [
-        found.get(topic, Finding(topic, "note", "not checked", "Fix the problem above first."))
+        found.get(topic, not_checked(topic))
         for topic in ("binary", "version", "login", "sandbox", "drift", "state")
     ]
+
+
+def not_checked(topic: str) -> Finding:
+    return Finding(topic, "note", "not checked", "Fix the problem above first.")
 
 
 async def diagnose_agent(topic: str, make: Callable[[], object]) -> Finding:
@@ -61,6 +68,41 @@ async def diagnose_agent(topic: str, make: Callable[[], object]) -> Finding:
             return Finding(topic, "ok", f"{runtime.description}; its login is not tried")
     except (ConfigError, StartupError) as error:
         return Finding(topic, "problem", str(error), f"Fix that, or the settings under [{topic}].")
+
+
+async def diagnose_reads(settings: Config, home: str | Path | None) -> Finding:
+    """Whether any role's run can read what is private, with a table of what each can read."""
+    if settings.codex.url:
+        remedy = "Run doctor on the server's machine, with a config file that has no codex.url."
+        return Finding("reads", "note", "not tried on a remote Codex", remedy)
+    home = Path(home or os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
+    try:
+        found = await reach.find_reach(settings, home)
+    except (MidturnError, CodexError, OSError) as error:
+        return Finding("reads", "problem", str(error), "Fix that, or the roles and profiles.")
+    table, unlimited = reach.table(found), None
+    for each in found:
+        who = f"the role {each.role} in the profile {each.profile}"
+        read = {place.column for place in each.places | each.if_approved}
+        exposed = ", ".join(column for column in reach.PRIVATE if column in read)
+        if not each.has_sandbox:
+            unlimited = who
+        elif exposed:
+            remedy = "Keep working folders outside of those, and run `midturn conformance`."
+            return Finding("reads", "problem", f"{who} can read: {exposed}", remedy, table)
+    if unlimited:
+        remedy = "Give it a sandbox, unless all who may use it may read this whole machine."
+        return Finding("reads", "note", f"{unlimited} has no sandbox", remedy, table)
+    return Finding("reads", "ok", "no run can read what is private", table=table)
+
+
+def check_roles(settings: Config) -> list[Finding]:
+    """Start-up refuses a role whose limits Pi or an ACP agent cannot enforce, so say that now."""
+    try:
+        settings.make_harness()
+    except ConfigError as error:
+        return [Finding("config", "problem", str(error), "Change that setting.")]
+    return []
 
 
 async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:

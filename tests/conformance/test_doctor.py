@@ -24,12 +24,14 @@ def home(tmp_path):
 
 
 @pytest.fixture
-def doctor(home, tmp_path):
+def doctor(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def run(*args):
         result = invoke(command, "--home", home, "--state-dir", tmp_path / "state", *args)
         rows = re.findall(r"^(\w+) +(\w+) +(.*)\n(?: +-> (.*))?", result.stdout, re.MULTILINE)
         found = {topic: (level, text, remedy) for level, topic, text, remedy in rows}
-        assert list(found) == ["binary", "version", "login", "sandbox", "drift", "state"]
+        assert list(found) == ["binary", "version", "login", "sandbox", "drift", "state", "reads"]
         assert all(bool(remedy) == (level != "ok") for level, _, remedy in found.values())
         assert result.exit_code == any(level == "problem" for level, _, _ in found.values())
         return found
@@ -44,7 +46,7 @@ def test_a_sound_installation_has_no_problem_and_nothing_is_made(doctor, tmp_pat
 
 def test_a_missing_binary_leaves_the_state_directory_checked(doctor, tmp_path):
     found = doctor("--codex", tmp_path / "nothing")
-    assert [level for level, _, _ in found.values()] == ["problem", *["note"] * 4, "ok"]
+    assert [level for level, _, _ in found.values()] == ["problem", *["note"] * 4, "ok", "note"]
     assert "openai-codex-cli-bin" in found["binary"][2]
 
 
