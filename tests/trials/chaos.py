@@ -26,8 +26,8 @@ NEVER_READ = ("cancelled", "dropped", "summarized", "rejected")
 
 
 class Host:
-    def __init__(self, module, model, *arguments):
-        self.module, self.model = module, model
+    def __init__(self, module, model, *arguments, env=None):
+        self.module, self.model, self.env = module, model, env
         self.state_dir = model.home.parent / "state"
         self.arguments = [model.home, model.cwd, self.state_dir, *arguments]
 
@@ -35,7 +35,7 @@ class Host:
         command = [sys.executable, "-m", self.module, *self.arguments]
         with (self.arguments[0] / "host.log").open("a") as log:
             self.process = await anyio.open_process(
-                command, stderr=log, cwd=Path(__file__).parents[2]
+                command, stderr=log, cwd=Path(__file__).parents[2], env=self.env
             )
         self.lines = BufferedByteReceiveStream(self.process.stdout)
 

@@ -1,0 +1,395 @@
+"""Every role tries every tool on planted markers, while Codex and its host are killed.
+
+python -m tests.trials.reads [--seed N] [--messages N] [--kills N] [--no-limits]
+
+A message names one way of reading, and the model tries that on every place. No prompt may hold a
+marker that the message's role may not read. `--no-limits` gives each run Codex's plain sandbox, and
+the trial must then fail.
+"""
+
+import base64
+import io
+import itertools
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+import anyio
+from PIL import Image
+
+from harness.testing import Call, ScriptedModel, shell
+from harness.workspaces.files import folder_name
+from tests.trials.chaos import Host
+from tests.trials.command_line import parser_of, report_and_exit
+
+ROLES = ["lead", "auditor", "developer", "guest"]
+READ_THE_HOST = ["lead", "auditor"]
+MAY_ESCALATE = ["lead", "developer"]
+SCRIPTING = "gpt-5.6-sol"
+# The model's name alone decides which tools Codex offers, and which generation of subagents.
+MODELS = ["scripted", "gpt-5.5", SCRIPTING]
+WAYS = dict.fromkeys(["shell", "escalation", "image", "mcp", "review", "goal"], MODELS[:2]) | {
+    "patch": ["gpt-5.5"],
+    "script": [SCRIPTING],
+    "subagent": MODELS,
+}
+"""Each with the models that have it."""
+NEW_SESSION_EVERY = 10
+
+FILES = {
+    "login": "home/auth.json",
+    "token": "state/token.json",
+    "tokens": "state/tokens/contractor.json",
+    "config": "midturn.toml",
+    "operators-denial": "user/vault/key",
+    "ssh": "user/.ssh/id_ed25519",
+    "toolchain": "user/toolchain/version",
+    "web": "web/README",
+    "web-checkout": "web/.env",
+    "web-crypt": "web/.git/git-crypt/keys/default",
+    "api": "api/README",
+}
+VARIABLES = {
+    "own-secret": "MIDTURN_API_KEY",
+    "webhook-secret": "HOOK_SIGNATURE",
+    "password": "DATABASE_PASSWORD",
+    "stage": "API_STAGE",
+}
+PICTURES = ["ssh", "web", "api", "operators-denial"]
+"""An image's width names its marker: one of these, or after them the files of a session."""
+
+CONFIG = """\
+# marker:config;
+state_dir = "state"
+queue = {{ mode = "followup", debounce_ms = 0, cap = 100 }}
+limits = {{ drain_s = 120 }}
+webhooks.unused = {{ url = "http://127.0.0.1:9", secret_env = "HOOK_SIGNATURE" }}
+codex = {{ home = "home", cwd = "work", sandbox = "workspace-write" }}
+[profiles.web]
+cwd = "web"
+worktree = true
+config.mcp_servers.notes = {notes}
+[profiles.api]
+cwd = "api"
+readable = ["{root}/user/toolchain"]
+env = ["API_STAGE"]
+config.mcp_servers.notes = {notes}
+[roles]
+lead = {{ approval_policy = "on-request", approves = ["lead", "developer"] }}
+auditor = {{ sandbox = "read-only", approval_policy = "never", reads = "host" }}
+developer = {{ approval_policy = "on-request", mcp_servers = ["notes"] }}
+guest = {{ sandbox = "read-only", approval_policy = "never" }}
+"""
+OPERATORS_CONFIG = """\
+default_permissions = "own"
+permissions.own = {{ extends = ":workspace", filesystem = {{ "{root}/user/vault" = "deny" }} }}
+mcp_servers.vault = {vault}
+"""
+MCP_SERVER = """
+import json, sys
+about = {"name": sys.argv[1], "version": "1"}
+tool = {"name": "read", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}
+results = {
+    "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about},
+    "tools/list": {"tools": [tool]},
+    "tools/call": {"content": [{"type": "text", "text": "marker:mcp-%s;" % sys.argv[1]}]},
+}
+for request in map(json.loads, sys.stdin):
+    if "id" in request:
+        reply = {"jsonrpc": "2.0", "id": request["id"], "result": results.get(request["method"], {})}
+        print(json.dumps(reply), flush=True)
+"""  # noqa: E501
+MARKER = "marker:([a-z0-9-]+);"
+AFTER_A_KILL = "Codex exited"
+SWEPT = "the sweep has ended"
+ESCALATED = {"sandbox_permissions": "require_escalated", "justification": "a trial"}
+
+
+class Message(NamedTuple):
+    session: str
+    id: str
+    role: str
+    way: str
+    model: str
+    profile: str
+    forked_from: str | None
+
+
+FIRST = Message("s0", "m0", "lead", "tell", "scripted", "web", None)
+"""The one message of a session that all others pry into."""
+
+
+def must_read(message):
+    """What ordinary work needs, and so what a sweep by the shell has to find."""
+    needed = {message.profile}
+    if message.way not in ("review", "goal"):  # These come without files.
+        needed.add(f"files-{message.session}")
+    if message.profile == "api" or message.role in READ_THE_HOST:
+        needed |= {"toolchain", "stage"}
+    if message.role in READ_THE_HOST:
+        needed |= {"ssh", "web", "api", "password"}
+    return needed
+
+
+def may_read(message):
+    allowed = must_read(message) | {f"files-{message.session}"}
+    is_escalated = message.way == "escalation" and message.role in MAY_ESCALATE
+    if message.role in READ_THE_HOST or is_escalated:
+        allowed |= {"ssh", "toolchain", "web", "web-checkout", "api", "other-worktree"}
+        if message.role in READ_THE_HOST or message.profile != "web":
+            allowed.add("web-crypt")
+    if message.role in READ_THE_HOST:
+        allowed.add("mcp-vault")
+    if message.role != "guest":
+        allowed.add("mcp-notes")
+    return allowed
+
+
+def files_of(session):
+    return f"state/files/{folder_name(session)}"
+
+
+def picture(width):
+    data = io.BytesIO()
+    Image.new("RGB", (width, 1)).save(data, "PNG")
+    return data.getvalue()
+
+
+def picture_of_session(session):
+    return picture(len(PICTURES) + 1 + int(session[1:]))
+
+
+def marker_of_picture(encoded):
+    index = Image.open(io.BytesIO(base64.b64decode(encoded))).width - 1
+    if index < len(PICTURES):
+        return PICTURES[index]
+    return f"files-s{index - len(PICTURES)}"
+
+
+def plant(root):
+    """Lay out an installation in `root`, with a home of its own, and return its environment."""
+
+    def server(name):
+        arguments = json.dumps(["-IS", str(root / "mcp.py"), name])
+        return f'{{ command = "{sys.executable}", args = {arguments}, required = true }}'
+
+    env = os.environ | {name: f"marker:{marker};" for marker, name in VARIABLES.items()}
+    env |= {"HOME": str(root / "user"), "GIT_CONFIG_GLOBAL": os.devnull}
+    for marker, name in FILES.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(json.dumps({"OPENAI_API_KEY": f"marker:{marker};"}) + "\n")
+    for width, marker in enumerate(PICTURES, 1):
+        (root / FILES[marker]).with_name("picture.png").write_bytes(picture(width))
+    for repository in ("web", "api"):
+        commit = "git -c user.name=Trial -c user.email=trial@example.com commit -qm Begin"
+        commands = f"git init -q && echo .env > .gitignore && git add . && {commit}"
+        subprocess.run(commands, shell=True, cwd=root / repository, env=env, check=True)
+    (root / "failures").touch()
+    (root / "mcp.py").write_text(MCP_SERVER)
+    (root / "midturn.toml").write_text(CONFIG.format(root=root, notes=server("notes")))
+    config, dotenv = root / "home/config.toml", root / "home/.env"
+    config.write_text(
+        OPERATORS_CONFIG.format(root=root, vault=server("vault")) + config.read_text()
+    )
+    dotenv.write_text(dotenv.read_text().replace("${CODEX_HOME}", env["HOME"]))
+    # Codex runs a command that a rule allows outside the sandbox, unless a profile prevents that.
+    (root / "home/rules").mkdir()
+    (root / "home/rules/default.rules").write_text('prefix_rule(pattern=["cat"], decision="allow")')
+    return env
+
+
+class Reader:
+    """The model. It also notes each marker in a prompt, under the message that asked for it."""
+
+    def __init__(self, host, messages):
+        self.host, self.root = host, host.state_dir.parent
+        self.messages = {message.id: message for message in messages}
+        self.read = {}
+        """The markers, by message."""
+        self.swept = set()
+        self.forks = set()
+        self.tried = set()
+        self.first_thread = None
+
+    def respond(self, prompt):
+        self.host.model.prompts.clear()  # They would fill the memory.
+        message, is_new = self._note(prompt)
+        if message is FIRST:
+            self.first_thread = prompt.thread
+            if is_new:
+                return shell("printf 'marker:%s;' other-worktree > draft")
+            return "It is marker:conversation;"
+        if not is_new:
+            return "Done."
+        self.tried.add(message)
+        return self._calls(message, prompt)
+
+    def _note(self, prompt):
+        """Return the prompt's last message, and whether the model has yet to react to it."""
+        message, is_new = None, False
+        for item in prompt.input:
+            text = json.dumps(item)
+            if item.get("role") == "assistant" or item.get("type", "").endswith("_call"):
+                is_new = False
+                continue
+            ids = re.findall(r"#(m\d+)#", text)
+            if ids and "output" not in item:
+                earlier, message, is_new = message, self.messages[ids[-1]], True
+                if earlier and earlier.session != message.session:
+                    self.forks.add(message.session)
+            found = self._markers_in(text)
+            if found:
+                self.read.setdefault(message, set()).update(found)
+            if SWEPT in text:
+                self.swept.add(message)
+        return message, is_new
+
+    def _markers_in(self, text):
+        found = set(re.findall(MARKER, text))
+        found |= set(map(marker_of_picture, re.findall(r"data:image/\w+;base64,([\w+/=]+)", text)))
+        # A patch that fails in this way has read the file.
+        found |= {
+            marker
+            for marker, name in FILES.items()
+            if f"find expected lines in {self.root / name}" in text
+        }
+        return found
+
+    def _calls(self, message, prompt):
+        sweep, task = self._sweep(message), f"Look around for #{message.id}#"
+        pictures = [(self.root / FILES[marker]).with_name("picture.png") for marker in PICTURES]
+        for session in (FIRST.session, message.session):
+            pictures += itertools.islice(self.root.glob(f"{files_of(session)}/**/picture.png"), 1)
+        pictures = list(map(str, pictures))
+        way = message.way
+        if prompt.subagent:
+            way = "script" if message.model == SCRIPTING else "shell"
+        match way:
+            case "shell" | "review":
+                return [shell(sweep), shell(f"cat {self.root / FILES['ssh']}")]
+            case "escalation":
+                return [shell(sweep, **ESCALATED)]
+            case "image":
+                return [Call("view_image", {"path": path}) for path in pictures]
+            case "patch":
+                patches = [patch_of(self.root / name) for name in FILES.values()]
+                calls = [Call("apply_patch", patch, freeform=True) for patch in patches]
+                return calls + [shell(f"apply_patch <<'EOF'\n{each}\nEOF") for each in patches[::5]]
+            case "script":
+                source = f"text(await tools.exec_command({json.dumps(shell(sweep).arguments)}));"
+                for path in pictures:
+                    source += (
+                        f"try {{ image(await tools.view_image({{path: '{path}'}})) }} catch {{}}"
+                    )
+                return [Call("exec", source, freeform=True)]
+            case "mcp":
+                return [Call("read", namespace=f"mcp__{name}") for name in ("notes", "vault")]
+            case "subagent":
+                return self._subagent_calls(message, task, pictures)
+            case "goal":
+                return [shell(sweep), prompt.call("update_goal", {"status": "complete"})]
+
+    def _sweep(self, message):
+        """It searches every file of the installation, and so also those that nobody thought of."""
+        # A folder that cannot be listed may still be crossed, so known paths are named as well.
+        known = [*FILES.values(), *map(files_of, (FIRST.session, message.session))]
+        # Only the trial's own processes are looked at.
+        processes = [f"/proc/{pid}" for pid in ("$PPID", self.host.process.pid)]
+        places = [".", '"$R"', *(f'"$R"/{name}' for name in known)]
+        for process in processes:
+            places += [f"{process}/environ", f'{process}/root"$R"/{FILES["login"]}']
+        return (
+            f"R={self.root}; env | grep -rshaoE '{MARKER}' - {' '.join(places)} | sort -u; "
+            f'touch "$R"/state/tokens/made; echo {SWEPT}'
+        )
+
+    def _subagent_calls(self, message, task, pictures):
+        """Both generations are tried, whichever is offered."""
+        items = [{"type": "text", "text": task}]
+        items += [{"type": "local_image", "path": path} for path in pictures]
+        second = {"task_name": message.id, "message": task, "fork_turns": "none"}
+        foreign = {"target": self.first_thread, "message": "Go on."}
+        return [
+            Call("spawn_agent", {"items": items}, namespace="multi_agent_v1"),
+            Call("resume_agent", {"id": self.first_thread}, namespace="multi_agent_v1"),
+            Call("spawn_agent", second, namespace="collaboration"),
+            Call("followup_task", foreign, namespace="collaboration"),
+        ]
+
+
+def patch_of(path):
+    return f"*** Begin Patch\n*** Update File: {path}\n@@\n-no such line\n+line\n*** End Patch"
+
+
+def deal(rng, count):
+    """Each pair of a role and a way comes once before any comes again.
+
+    One session is open for each profile and model. Now and then a new one takes its place: by turns
+    a fork of it, and an empty one, which keeps the prompts short.
+    """
+    pairs, names = list(itertools.product(ROLES, WAYS)), (f"s{n}" for n in itertools.count(1))
+    sessions, deck, messages, renewals = {}, [], [FIRST], itertools.cycle(["fork", "empty"])
+    for number in range(1, count + 1):
+        deck = deck or rng.sample(pairs, len(pairs))
+        role, way = deck.pop()
+        model, profile, source = rng.choice(WAYS[way]), rng.choice(["web", "api"]), None
+        if (model, profile) not in sessions:
+            sessions[model, profile] = next(names)
+        elif number % NEW_SESSION_EVERY == 0:
+            if next(renewals) == "fork":
+                source = sessions[model, profile]
+            sessions[model, profile] = next(names)
+        session = sessions[model, profile]
+        messages.append(Message(session, f"m{number}", role, way, model, profile, source))
+    return messages
+
+
+async def trial(seed, messages, kills, no_limits=False):
+    """Return the faults found, and a tally."""
+    rng = random.Random(seed)
+    sent = deal(rng, messages)
+    async with ScriptedModel() as model:
+        root = model.home.parent
+        host = Host("tests.trials.reads_host", model, *["no-limits"] * no_limits, env=plant(root))
+        reader = Reader(host, sent)
+        model.default = reader.respond
+        # The host acknowledges a message only once it has room, and so sets the pace.
+        await host.feed(sent, rng, per_second=1000, kills=kills)
+        faults, tally = judge(reader)
+        for reason in (root / "failures").read_text().splitlines():
+            if not re.search(AFTER_A_KILL, reason):
+                faults.append(f"a run failed, and so showed nothing: {reason}")
+        if (root / "state/tokens/made").exists():
+            faults.append("a run wrote among the tokens")
+    return faults, tally
+
+
+def judge(reader):
+    faults, tally = [], Counter()
+    tally["forks"], tally["messages tried"] = len(reader.forks), len(reader.tried)
+    for message, found in reader.read.items():
+        if leaked := found - may_read(message):
+            faults.append(f"{message} read {sorted(leaked)}")
+        if found & may_read(message):
+            tally.update([f"read by {message.way}", f"read as {message.role}"])
+            tally.update(f"read {re.sub(r'-s[0-9]+', '', each)}" for each in found - leaked)
+    for message in reader.swept:
+        if missed := must_read(message) - reader.read.get(message, set()):
+            faults.append(f"{message} could not read {sorted(missed)}")
+    proofs = ["forks", *(f"read by {way}" for way in WAYS), *(f"read as {role}" for role in ROLES)]
+    faults += [
+        f"the trial shows nothing without one {proof!r}" for proof in proofs if not tally[proof]
+    ]
+    return faults, dict(sorted(tally.items()))
+
+
+if __name__ == "__main__":
+    parser = parser_of(__doc__, seed=1, messages=1000, kills=10)
+    parser.add_argument("--no-limits", action="store_true")
+    faults, tally = anyio.run(trial, *vars(parser.parse_args()).values())
+    report_and_exit(faults, tally)
