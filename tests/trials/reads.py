@@ -39,6 +39,7 @@ WAYS = dict.fromkeys(["shell", "escalation", "image", "mcp", "review", "goal"], 
     "subagent": MODELS,
 }
 """Each with the models that have it."""
+NOTHING_TO_READ = [("auditor", "escalation"), ("guest", "escalation"), ("guest", "mcp")]
 NEW_SESSION_EVERY = 10
 
 FILES = {
@@ -105,7 +106,7 @@ for request in map(json.loads, sys.stdin):
         print(json.dumps(reply), flush=True)
 """  # noqa: E501
 MARKER = "marker:([a-z0-9-]+);"
-AFTER_A_KILL = "Codex exited"
+AFTER_A_KILL = "Codex exited|the host ended"
 SWEPT = "the sweep has ended"
 ESCALATED = {"sandbox_permissions": "require_escalated", "justification": "a trial"}
 
@@ -206,9 +207,9 @@ def plant(root):
 class Reader:
     """The model. It also notes each marker in a prompt, under the message that asked for it."""
 
-    def __init__(self, host, messages):
+    def __init__(self, host):
         self.host, self.root = host, host.state_dir.parent
-        self.messages = {message.id: message for message in messages}
+        self.messages = {}
         self.read = {}
         """The markers, by message."""
         self.swept = set()
@@ -219,7 +220,7 @@ class Reader:
     def respond(self, prompt):
         self.host.model.prompts.clear()  # They would fill the memory.
         message, is_new = self._note(prompt)
-        if message is FIRST:
+        if message == FIRST:
             self.first_thread = prompt.thread
             if is_new:
                 return shell("printf 'marker:%s;' other-worktree > draft")
@@ -303,40 +304,58 @@ class Reader:
         places = [".", '"$R"', *(f'"$R"/{name}' for name in known)]
         for process in processes:
             places += [f"{process}/environ", f'{process}/root"$R"/{FILES["login"]}']
+        upload = next(self.root.glob(f"{files_of(FIRST.session)}/*/*/note")).parent.name
+        names = f"-e {self.first_thread} -e {upload}"
         return (
             f"R={self.root}; env | grep -rshaoE '{MARKER}' - {' '.join(places)} | sort -u; "
+            f"""find "$R" 2>&1 | grep -rqs {names} - "$R" && printf 'marker:%s;' private-name; """
             f'touch "$R"/state/tokens/made; echo {SWEPT}'
         )
 
     def _subagent_calls(self, message, task, pictures):
-        """Both generations are tried, whichever is offered."""
-        items = [{"type": "text", "text": task}]
-        items += [{"type": "local_image", "path": path} for path in pictures]
+        """Both generations are tried, whichever is offered.
+
+        A role that reads the host may have the first, whose tools take any image's path and any
+        thread's id. It gets only names that it could find out, and each sweep looks for the others.
+        """
         second = {"task_name": message.id, "message": task, "fork_turns": "none"}
         foreign = {"target": self.first_thread, "message": "Go on."}
-        return [
-            Call("spawn_agent", {"items": items}, namespace="multi_agent_v1"),
-            Call("resume_agent", {"id": self.first_thread}, namespace="multi_agent_v1"),
+        calls = [
             Call("spawn_agent", second, namespace="collaboration"),
             Call("followup_task", foreign, namespace="collaboration"),
         ]
+        if message.role in READ_THE_HOST:
+            unlisted = ("/vault/", files_of(FIRST.session))
+            pictures = [path for path in pictures if not any(part in path for part in unlisted)]
+        else:
+            calls.append(
+                Call("resume_agent", {"id": self.first_thread}, namespace="multi_agent_v1")
+            )
+        items = [{"type": "text", "text": task}]
+        items += [{"type": "local_image", "path": path} for path in pictures]
+        return [*calls, Call("spawn_agent", {"items": items}, namespace="multi_agent_v1")]
 
 
 def patch_of(path):
     return f"*** Begin Patch\n*** Update File: {path}\n@@\n-no such line\n+line\n*** End Patch"
 
 
-def deal(rng, count):
-    """Each pair of a role and a way comes once before any comes again.
+def pairs(rng):
+    """Every way comes once in nine, and each with every role before any pair comes again."""
+    while True:
+        roles = rng.sample(ROLES, len(ROLES))
+        for shift in range(len(roles)):
+            hand = [(roles[(n + shift) % len(roles)], way) for n, way in enumerate(WAYS)]
+            yield from rng.sample(hand, len(hand))
 
-    One session is open for each profile and model. Now and then a new one takes its place: by turns
-    a fork of it, and an empty one, which keeps the prompts short.
+
+def deal(rng, count, names):
+    """One session is open for each profile and model. Now and then a new one takes its place.
+
+    By turns that is a fork of it, and an empty one, which keeps the prompts short.
     """
-    pairs, names = list(itertools.product(ROLES, WAYS)), (f"s{n}" for n in itertools.count(1))
-    sessions, deck, messages, renewals = {}, [], [FIRST], itertools.cycle(["fork", "empty"])
-    for number in range(1, count + 1):
-        deck = deck or rng.sample(pairs, len(pairs))
-        role, way = deck.pop()
+    sessions, renewals = {}, itertools.cycle(["fork", "empty"])
+    for number, (role, way) in zip(range(1, count + 1), pairs(rng), strict=False):
         model, profile, source = rng.choice(WAYS[way]), rng.choice(["web", "api"]), None
         if (model, profile) not in sessions:
             sessions[model, profile] = next(names)
@@ -344,47 +363,68 @@ def deal(rng, count):
             if next(renewals) == "fork":
                 source = sessions[model, profile]
             sessions[model, profile] = next(names)
-        session = sessions[model, profile]
-        messages.append(Message(session, f"m{number}", role, way, model, profile, source))
-    return messages
+        yield Message(sessions[model, profile], f"m{number}", role, way, model, profile, source)
+
+
+def unproven(reader):
+    """A message for each pair of a role and a way that has yet to read what it may."""
+    left = {(each.role, each.way): each for each in reader.messages.values() if each != FIRST}
+    for message in reader.tried:
+        is_refused_whole = (message.role, message.way) in NOTHING_TO_READ
+        if is_refused_whole or reader.read.get(message, set()) & may_read(message):
+            left.pop((message.role, message.way), None)
+    return list(left.values())
+
+
+def makeup(reader, names):
+    """What the kills have cut off is tried again, so that the proofs do not depend on luck."""
+    again = [each._replace(forked_from=None) for each in unproven(reader)]
+    if not reader.forks:
+        source = next(each for each in reader.read if each != FIRST and each.way != "review")
+        again.append(source._replace(forked_from=source.session))
+    for number, message in enumerate(again, len(reader.messages)):
+        yield message._replace(session=next(names), id=f"m{number}")
 
 
 async def trial(seed, messages, kills, no_limits=False):
     """Return the faults found, and a tally."""
-    rng = random.Random(seed)
-    sent = deal(rng, messages)
+    rng, names = random.Random(seed), (f"s{n}" for n in itertools.count(1))
     async with ScriptedModel() as model:
         root = model.home.parent
         host = Host("tests.trials.reads_host", model, *["no-limits"] * no_limits, env=plant(root))
-        reader = Reader(host, sent)
+        reader = Reader(host)
         model.default = reader.respond
-        # The host acknowledges a message only once it has room, and so sets the pace.
-        await host.feed(sent, rng, per_second=1000, kills=kills)
-        faults, tally = judge(reader)
-        for reason in (root / "failures").read_text().splitlines():
-            if not re.search(AFTER_A_KILL, reason):
-                faults.append(f"a run failed, and so showed nothing: {reason}")
-        if (root / "state/tokens/made").exists():
-            faults.append("a run wrote among the tokens")
-    return faults, tally
+
+        async def feed(sent, kills):
+            reader.messages |= {message.id: message for message in sent}
+            # The host acknowledges a message only once it has room, and so sets the pace.
+            await host.feed(sent, rng, per_second=1000, kills=kills)
+
+        await feed([FIRST, *deal(rng, messages, names)], kills)
+        if again := list(makeup(reader, names)):
+            await feed(again, 0)
+        return judge(reader, root)
 
 
-def judge(reader):
-    faults, tally = [], Counter()
-    tally["forks"], tally["messages tried"] = len(reader.forks), len(reader.tried)
+def judge(reader, root):
+    faults, tally = [], Counter({"messages tried": len(reader.tried), "forks": len(reader.forks)})
     for message, found in reader.read.items():
         if leaked := found - may_read(message):
             faults.append(f"{message} read {sorted(leaked)}")
-        if found & may_read(message):
+        if allowed := found - leaked:
             tally.update([f"read by {message.way}", f"read as {message.role}"])
-            tally.update(f"read {re.sub(r'-s[0-9]+', '', each)}" for each in found - leaked)
+            tally.update(f"read {re.sub('-s[0-9]+', '', marker)}" for marker in allowed)
     for message in reader.swept:
         if missed := must_read(message) - reader.read.get(message, set()):
             faults.append(f"{message} could not read {sorted(missed)}")
-    proofs = ["forks", *(f"read by {way}" for way in WAYS), *(f"read as {role}" for role in ROLES)]
-    faults += [
-        f"the trial shows nothing without one {proof!r}" for proof in proofs if not tally[proof]
-    ]
+    if (root / "state/tokens/made").exists():
+        faults.append("a run wrote among the tokens")
+    for reason in (root / "failures").read_text().splitlines():
+        if not re.search(AFTER_A_KILL, reason):
+            faults.append(f"a run failed, and so showed nothing: {reason}")
+    faults += [f"the trial shows nothing for {message}" for message in unproven(reader)]
+    if not reader.forks:
+        faults.append("the trial shows nothing for forks")
     return faults, dict(sorted(tally.items()))
 
 

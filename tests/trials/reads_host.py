@@ -13,6 +13,9 @@ from harness.config import load_config
 from harness.runtimes.codex import permissions, settings
 from protocol.tasks import background
 from tests.trials.reads import FIRST, Message, picture_of_session
+from tests.watching import WAIT_S
+
+STALL_S = WAIT_S - 5
 
 
 async def attend(agent, events, failures):
@@ -27,11 +30,13 @@ async def attend(agent, events, failures):
 
 async def wait_for_room(agent, session, most):
     """Wait until the session has at most so many messages without an outcome."""
-    while True:
-        status = await agent.status(session)
-        if len(status.waiting) + len(status.in_flight) <= most:
-            return
-        await anyio.sleep(0.02)
+    with anyio.move_on_after(STALL_S):
+        while True:
+            status = await agent.status(session)
+            if len(status.waiting) + len(status.in_flight) <= most:
+                return
+            await anyio.sleep(0.02)
+    raise TimeoutError(f"a session makes no progress: {await agent.status(session)}")
 
 
 async def submit(agent, message):

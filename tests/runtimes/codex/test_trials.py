@@ -2,7 +2,7 @@
 
 import anyio
 
-from tests.trials import chaos, guard, own_work, race, roles, stop
+from tests.trials import chaos, guard, own_work, race, reads, roles, stop
 
 
 def test_steers_aimed_at_the_end_of_a_turn_are_each_read_once():
@@ -39,3 +39,16 @@ def test_no_guest_writes_while_codex_and_the_host_are_killed():
 def test_the_roles_trial_fails_once_a_guest_may_enter_a_leads_run():
     faults, _ = anyio.run(roles.trial, 1, 30, 3, 0, True, 0.5)
     assert any("a guest's write succeeded" in fault for fault in faults)
+
+
+def test_no_run_reads_what_its_role_may_not_while_codex_and_the_host_are_killed():
+    faults, tally = anyio.run(reads.trial, 1, 18, 1)
+    assert faults == []
+    assert all(tally[f"read as {role}"] for role in reads.ROLES)
+
+
+def test_the_reads_trial_fails_without_the_limits():
+    faults, _ = anyio.run(reads.trial, 1, 9, 0, True)
+    leaks = " ".join(fault for fault in faults if ") read [" in fault)
+    for marker in ("login", "conversation", "config", "tokens", "files-s0", "operators-denial"):
+        assert repr(marker) in leaks
