@@ -1,9 +1,9 @@
 """Finds out who can read what, by giving each role a real run in each profile.
 
-The runs are those of an ordinary harness on a scripted model. Its state directory and its Codex home
-are temporary stand-ins with markers in them, so it needs no login and cannot disturb a server. Of
-the operator's Codex settings, the stand-in gets only those that shape a sandbox. The command that
-the model calls reads one byte of each place, and prints only the numbers of those that it could.
+The runs are those of an ordinary harness on a scripted model. Its state directory and its Codex
+home are temporary stand-ins with markers in them, so it needs no login and cannot disturb a server.
+Of the operator's Codex settings, the stand-in gets only those that shape a sandbox. The model's
+command reads one byte of each place, and prints only the numbers of those that it could read.
 """
 
 import json

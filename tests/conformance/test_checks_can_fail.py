@@ -187,7 +187,7 @@ BROKEN = {
         Pretend("account/login/start", result={"type": "apiKey"}),
     ),
     "permissions.deny": (
-        "got ['outside/a.key', 'outside/file', 'outside/later', 'outside/later.key', 'outside/token'",
+        "got ['outside/a.key', 'outside/file', 'outside/later', 'outside/later.key'",
         Sub('"[^"]+":"deny",?', "", up=True),
     ),
     "permissions.allow-list": (

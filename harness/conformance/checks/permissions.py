@@ -15,7 +15,7 @@ from harness.conformance.checks.settings import MCP_SERVER
 from harness.conformance.checks.subagents import GENERATIONS, Generation, for_each_generation, spawn
 from harness.conformance.suite import Checks, expect, same
 from harness.conformance.under_test import PIXEL, CodexUnderTest, Json
-from harness.runtimes.codex.machine import _DESCRIBE_SYSTEM, run_script
+from harness.runtimes.codex.machine import DESCRIBE_SYSTEM, run_script
 from harness.testing import Call, Pause, Prompt, shell
 from protocol import RpcError
 
@@ -69,7 +69,7 @@ def _profile(codex: CodexUnderTest, entries: dict[str, str], extends: str = ":wo
 async def _allow_list(codex: CodexUnderTest, entries: dict[str, str] | None = None) -> Json:
     usual = {"work": "write", "secret": "deny"}
     # The binary under test may be a wrapper, so find the real one as Midturn does.
-    _, _, *own = await run_script(codex.client, _DESCRIBE_SYSTEM, "/")
+    _, _, *own = await run_script(codex.client, DESCRIBE_SYSTEM, "/")
     programs = dict.fromkeys([":minimal", *own], "read")
     return {"filesystem": programs | _profile(codex, entries or usual)["filesystem"]}
 

@@ -36,7 +36,7 @@ _INSTRUCTIONS = ("AGENTS.md", "AGENTS.override.md")
 _TIMED_OUT = 124
 
 # The sandbox's first process is the real Codex, also when a wrapper script has started it.
-_DESCRIBE_SYSTEM = """
+DESCRIBE_SYSTEM = """
 echo "$HOME"; echo "$TMPDIR"
 [ -r /proc/self/stat ] && read -r _ _ _ parent _ </proc/self/stat && readlink "/proc/$parent/exe"
 true
@@ -126,7 +126,7 @@ class Machine:
     async def _system(self, link: Link) -> _System:
         async with self._asking:
             if self._known is None or self._known[0] is not link:
-                user_home, tmpdir, *programs = await run_script(link.client, _DESCRIBE_SYSTEM, "/")
+                user_home, tmpdir, *programs = await run_script(link.client, DESCRIBE_SYSTEM, "/")
                 if programs:  # Codex puts these two folders on PATH, for `rg` and `apply_patch`.
                     package = PurePath(programs[0]).parent.parent
                     programs += [str(package / "codex-path"), str(link.home / "tmp")]
