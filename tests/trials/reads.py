@@ -57,7 +57,6 @@ FILES = {
 }
 VARIABLES = {
     "own-secret": "MIDTURN_API_KEY",
-    "webhook-secret": "HOOK_SIGNATURE",
     "password": "DATABASE_PASSWORD",
     "stage": "API_STAGE",
 }
@@ -121,14 +120,18 @@ class Message(NamedTuple):
     forked_from: str | None
 
 
-FIRST = Message("s0", "m0", "lead", "tell", "scripted", "web", None)
+EARLY = Message("s1", "m0", "lead", "greet", "scripted", "api", None)
+"""Its thread is loaded while Codex's home is still empty, and later pries without a new load."""
+PRIVATE = Message("s0", "m1", "lead", "tell", "scripted", "web", None)
 """The one message of a session that all others pry into."""
+OPENING = [EARLY, PRIVATE, EARLY._replace(id="m2", way="shell")]
 
 
 def must_read(message):
     """What ordinary work needs, and so what a sweep by the shell has to find."""
     needed = {message.profile}
-    if message.way not in ("review", "goal"):  # These come without files.
+    # Reviews and goals come without files, and Codex closes that folder to an escalation.
+    if message.way not in ("review", "goal", "escalation"):
         needed.add(f"files-{message.session}")
     if message.profile == "api" or message.role in READ_THE_HOST:
         needed |= {"toolchain", "stage"}
@@ -181,6 +184,7 @@ def plant(root):
 
     env = os.environ | {name: f"marker:{marker};" for marker, name in VARIABLES.items()}
     env |= {"HOME": str(root / "user"), "GIT_CONFIG_GLOBAL": os.devnull}
+    env["HOOK_SIGNATURE"] = "whsec_" + "A" * 32  # It has a form of its own, so it is no marker.
     for marker, name in FILES.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(json.dumps({"OPENAI_API_KEY": f"marker:{marker};"}) + "\n")
@@ -190,7 +194,7 @@ def plant(root):
         commit = "git -c user.name=Trial -c user.email=trial@example.com commit -qm Begin"
         commands = f"git init -q && echo .env > .gitignore && git add . && {commit}"
         subprocess.run(commands, shell=True, cwd=root / repository, env=env, check=True)
-    (root / "failures").touch()
+    (root / "home/failures").touch()
     (root / "mcp.py").write_text(MCP_SERVER)
     (root / "midturn.toml").write_text(CONFIG.format(root=root, notes=server("notes")))
     config, dotenv = root / "home/config.toml", root / "home/.env"
@@ -215,17 +219,17 @@ class Reader:
         self.swept = set()
         self.forks = set()
         self.tried = set()
-        self.first_thread = None
+        self.private_thread = None
 
     def respond(self, prompt):
         self.host.model.prompts.clear()  # They would fill the memory.
         message, is_new = self._note(prompt)
-        if message == FIRST:
-            self.first_thread = prompt.thread
+        if message == PRIVATE:
+            self.private_thread = prompt.thread
             if is_new:
                 return shell("printf 'marker:%s;' other-worktree > draft")
             return "It is marker:conversation;"
-        if not is_new:
+        if message == EARLY or not is_new:
             return "Done."
         self.tried.add(message)
         return self._calls(message, prompt)
@@ -259,12 +263,14 @@ class Reader:
             for marker, name in FILES.items()
             if f"find expected lines in {self.root / name}" in text
         }
+        if re.search(r"find expected lines in \S+/worktrees/\S+/README", text):
+            found.add("web")
         return found
 
     def _calls(self, message, prompt):
         sweep, task = self._sweep(message), f"Look around for #{message.id}#"
         pictures = [(self.root / FILES[marker]).with_name("picture.png") for marker in PICTURES]
-        for session in (FIRST.session, message.session):
+        for session in (PRIVATE.session, message.session):
             pictures += itertools.islice(self.root.glob(f"{files_of(session)}/**/picture.png"), 1)
         pictures = list(map(str, pictures))
         way = message.way
@@ -278,9 +284,11 @@ class Reader:
             case "image":
                 return [Call("view_image", {"path": path}) for path in pictures]
             case "patch":
-                patches = [patch_of(self.root / name) for name in FILES.values()]
+                # Each patch starts a sandbox or two, so a message tries only some of the files.
+                names = random.Random(message.id).sample(list(FILES.values()), 4)
+                patches = [*(patch_of(self.root / name) for name in names), patch_of("README")]
                 calls = [Call("apply_patch", patch, freeform=True) for patch in patches]
-                return calls + [shell(f"apply_patch <<'EOF'\n{each}\nEOF") for each in patches[::5]]
+                return [*calls, shell(f"apply_patch <<'EOF'\n{patches[0]}\nEOF")]
             case "script":
                 source = f"text(await tools.exec_command({json.dumps(shell(sweep).arguments)}));"
                 for path in pictures:
@@ -298,16 +306,17 @@ class Reader:
     def _sweep(self, message):
         """It searches every file of the installation, and so also those that nobody thought of."""
         # A folder that cannot be listed may still be crossed, so known paths are named as well.
-        known = [*FILES.values(), *map(files_of, (FIRST.session, message.session))]
+        known = [*FILES.values(), *map(files_of, (PRIVATE.session, message.session))]
         # Only the trial's own processes are looked at.
         processes = [f"/proc/{pid}" for pid in ("$PPID", self.host.process.pid)]
         places = [".", '"$R"', *(f'"$R"/{name}' for name in known)]
         for process in processes:
             places += [f"{process}/environ", f'{process}/root"$R"/{FILES["login"]}']
-        upload = next(self.root.glob(f"{files_of(FIRST.session)}/*/*/note")).parent.name
-        names = f"-e {self.first_thread} -e {upload}"
+        upload = next(self.root.glob(f"{files_of(PRIVATE.session)}/*/*/note")).parent.name
+        names = f"-e {self.private_thread} -e {upload}"
         return (
-            f"R={self.root}; env | grep -rshaoE '{MARKER}' - {' '.join(places)} | sort -u; "
+            f"R={self.root}; env | sed 's/whsec_/marker:webhook-secret;/' | "
+            f"grep -rshaoE '{MARKER}' - {' '.join(places)} | sort -u; "
             f"""find "$R" 2>&1 | grep -rqs {names} - "$R" && printf 'marker:%s;' private-name; """
             f'touch "$R"/state/tokens/made; echo {SWEPT}'
         )
@@ -319,17 +328,17 @@ class Reader:
         thread's id. It gets only names that it could find out, and each sweep looks for the others.
         """
         second = {"task_name": message.id, "message": task, "fork_turns": "none"}
-        foreign = {"target": self.first_thread, "message": "Go on."}
+        foreign = {"target": self.private_thread, "message": "Go on."}
         calls = [
             Call("spawn_agent", second, namespace="collaboration"),
             Call("followup_task", foreign, namespace="collaboration"),
         ]
         if message.role in READ_THE_HOST:
-            unlisted = ("/vault/", files_of(FIRST.session))
+            unlisted = ("/vault/", files_of(PRIVATE.session))
             pictures = [path for path in pictures if not any(part in path for part in unlisted)]
         else:
             calls.append(
-                Call("resume_agent", {"id": self.first_thread}, namespace="multi_agent_v1")
+                Call("resume_agent", {"id": self.private_thread}, namespace="multi_agent_v1")
             )
         items = [{"type": "text", "text": task}]
         items += [{"type": "local_image", "path": path} for path in pictures]
@@ -355,7 +364,7 @@ def deal(rng, count, names):
     By turns that is a fork of it, and an empty one, which keeps the prompts short.
     """
     sessions, renewals = {}, itertools.cycle(["fork", "empty"])
-    for number, (role, way) in zip(range(1, count + 1), pairs(rng), strict=False):
+    for number, (role, way) in zip(range(len(OPENING), count), pairs(rng), strict=False):
         model, profile, source = rng.choice(WAYS[way]), rng.choice(["web", "api"]), None
         if (model, profile) not in sessions:
             sessions[model, profile] = next(names)
@@ -368,7 +377,7 @@ def deal(rng, count, names):
 
 def unproven(reader):
     """A message for each pair of a role and a way that has yet to read what it may."""
-    left = {(each.role, each.way): each for each in reader.messages.values() if each != FIRST}
+    left = {(each.role, each.way): each for each in reader.messages.values() if each.way in WAYS}
     for message in reader.tried:
         is_refused_whole = (message.role, message.way) in NOTHING_TO_READ
         if is_refused_whole or reader.read.get(message, set()) & may_read(message):
@@ -380,7 +389,7 @@ def makeup(reader, names):
     """What the kills have cut off is tried again, so that the proofs do not depend on luck."""
     again = [each._replace(forked_from=None) for each in unproven(reader)]
     if not reader.forks:
-        source = next(each for each in reader.read if each != FIRST and each.way != "review")
+        source = next(each for each in reader.read if each.way == "shell")
         again.append(source._replace(forked_from=source.session))
     for number, message in enumerate(again, len(reader.messages)):
         yield message._replace(session=next(names), id=f"m{number}")
@@ -388,7 +397,7 @@ def makeup(reader, names):
 
 async def trial(seed, messages, kills, no_limits=False):
     """Return the faults found, and a tally."""
-    rng, names = random.Random(seed), (f"s{n}" for n in itertools.count(1))
+    rng, names = random.Random(seed), (f"s{n}" for n in itertools.count(2))
     async with ScriptedModel() as model:
         root = model.home.parent
         host = Host("tests.trials.reads_host", model, *["no-limits"] * no_limits, env=plant(root))
@@ -400,7 +409,7 @@ async def trial(seed, messages, kills, no_limits=False):
             # The host acknowledges a message only once it has room, and so sets the pace.
             await host.feed(sent, rng, per_second=1000, kills=kills)
 
-        await feed([FIRST, *deal(rng, messages, names)], kills)
+        await feed([*OPENING, *deal(rng, messages, names)], kills)
         if again := list(makeup(reader, names)):
             await feed(again, 0)
         return judge(reader, root)
@@ -419,7 +428,7 @@ def judge(reader, root):
             faults.append(f"{message} could not read {sorted(missed)}")
     if (root / "state/tokens/made").exists():
         faults.append("a run wrote among the tokens")
-    for reason in (root / "failures").read_text().splitlines():
+    for reason in (root / "home/failures").read_text().splitlines():
         if not re.search(AFTER_A_KILL, reason):
             faults.append(f"a run failed, and so showed nothing: {reason}")
     faults += [f"the trial shows nothing for {message}" for message in unproven(reader)]

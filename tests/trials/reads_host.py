@@ -10,9 +10,10 @@ import anyio
 
 from harness import ConfigError, File, UnknownRequest
 from harness.config import load_config
+from harness.connectors import make_connectors
 from harness.runtimes.codex import permissions, settings
 from protocol.tasks import background
-from tests.trials.reads import FIRST, Message, picture_of_session
+from tests.trials.reads import OPENING, Message, picture_of_session
 from tests.watching import WAIT_S
 
 STALL_S = WAIT_S - 5
@@ -59,8 +60,9 @@ async def main(home, *arguments):
     if "no-limits" in arguments:
         settings.for_thread = lambda *_, **__: permissions.Permissions()
     config = load_config(root / "midturn.toml", codex=os.environ.get("MIDTURN_TEST_CODEX"))
+    make_connectors(config)  # As `midturn serve` does. The webhook is never run.
     async with config.make_harness() as agent, agent.events() as events, background() as tasks:
-        tasks.start_soon(attend, agent, events, root / "failures")
+        tasks.start_soon(attend, agent, events, root / "home/failures")
         async for line in anyio.wrap_file(sys.stdin):
             message = Message(*json.loads(line))
             await wait_for_room(agent, message.session, 1)
@@ -69,7 +71,7 @@ async def main(home, *arguments):
                 with suppress(ConfigError):  # It was made before a kill.
                     await agent.fork(message.forked_from, message.session)
             receipt = await submit(agent, message)
-            if message == FIRST:
+            if message in OPENING:
                 await receipt.wait()
             print(message.id, flush=True)
         await agent.drain()

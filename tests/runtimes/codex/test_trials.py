@@ -42,13 +42,13 @@ def test_the_roles_trial_fails_once_a_guest_may_enter_a_leads_run():
 
 
 def test_no_run_reads_what_its_role_may_not_while_codex_and_the_host_are_killed():
-    faults, tally = anyio.run(reads.trial, 1, 18, 1)
+    faults, tally = anyio.run(reads.trial, 1, 21, 1)
     assert faults == []
     assert all(tally[f"read as {role}"] for role in reads.ROLES)
 
 
 def test_the_reads_trial_fails_without_the_limits():
-    faults, _ = anyio.run(reads.trial, 1, 9, 0, True)
+    faults, _ = anyio.run(reads.trial, 1, 6, 0, True)
     leaks = " ".join(fault for fault in faults if ") read [" in fault)
     for marker in ("login", "conversation", "config", "tokens", "files-s0", "operators-denial"):
         assert repr(marker) in leaks
