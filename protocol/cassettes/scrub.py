@@ -44,9 +44,10 @@ _ASSIGNED = re.compile(
     rf"""[^\s"'$<][^\s"']{{{MIN_SECRET_CHARS - 1},}}"""
 )
 """A secret that a command prints, from a `.env` or a JSON file."""
-# Account details that are no free text, by the start of the method. Each stays valid for its type.
+# Details of the account and the machine, by the start of the method. Each stays valid for its type.
 _BLANKS: dict[str, dict[str, Any]] = {
     "account/": {"planType": "unknown", "credits": None, "individualLimit": None, "usedPercent": 0},
+    "config/read": {"origins": {}, "projects": {}},
     "remoteControl/": {"serverName": SECRET, "environmentId": SECRET},
 }
 _RANDOM_FOLDER = re.compile(r"(?<=/<tmp>)/(pytest-of-[^/\s]+/pytest-\d+|tmp[a-z0-9_]{8}\b)")

@@ -17,6 +17,7 @@ from harness.runtimes.codex.config import config_of_thread
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
 from protocol import CodexError, RequestTimeout
+from protocol.connection import off_record
 from protocol.tasks import Signal, background
 
 _SLOW_AFTER_S = 5
@@ -114,7 +115,8 @@ class _Load:
 
     async def _allow_for_servers(self, scope: anyio.CancelScope, after_s: float) -> None:
         await anyio.sleep(after_s)
-        with suppress(CodexError):  # The load itself then fails, or runs out of time.
+        # If this fails, the load itself fails or runs out of time.
+        with off_record(), suppress(CodexError):
             config = await config_of_thread(self._client, self._params)
             required = {
                 name: server.get("startup_timeout_sec") or _MCP_STARTUP_S
