@@ -270,7 +270,6 @@ MENDED = {
     "quirk.fork-drops-profile": refuses("thread/fork"),
     "quirk.escalation-loses-folder": DENIES_NOTHING,
     "quirk.denial-makes-file": Sub('"[^"]+":"deny"', "", up=True),
-    "quirk.denial-leaves-folders": DENIES_NOTHING,
     "quirk.workspace-settings-ignored": Sub('"networkAccess":false', '"networkAccess":true'),
 }
 

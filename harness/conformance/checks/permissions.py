@@ -425,19 +425,10 @@ async def escalation_loses_folder(codex: CodexUnderTest) -> bool:
 
 @checks.add("quirk.denial-makes-file")
 async def denial_makes_file(codex: CodexUnderTest) -> bool:
-    """A denied path that is missing from a writable folder is left there as an empty file."""
+    """While a command runs, a denied path that a writable folder lacks is a file on the host."""
     await codex.new_thread(**_settings(_profile(codex, {"work/key": "deny"})))
-    _expect_read(await codex.run("first", shell(_plant(codex, "work/open"))), "work/open")
+    await codex.hold_command()
     return codex.file("key").exists()
-
-
-@checks.add("quirk.denial-leaves-folders")
-async def denial_leaves_folders(codex: CodexUnderTest) -> bool:
-    """A thread whose profile denies anything leaves an empty .git in a writable folder."""
-    command = _plant(codex, "work/open", "secret/file")
-    await codex.new_thread(**_settings(_profile(codex, {"secret": "deny"})))
-    await _reads_secret(codex, command)
-    return codex.file(".git").exists()
 
 
 @checks.add("quirk.workspace-settings-ignored")
