@@ -18,7 +18,9 @@ LFS = "lfs"
 _COMMAND = re.compile(r"filter\.(.+)\.(clean|smudge|process)")
 _ENCRYPTING = re.compile(r"crypt|sops|secret|strongbox|vault|\bage", re.IGNORECASE)
 _INTERPRETER = re.compile(r"(ba|da|z)?sh|python[\d.]*|node|perl|ruby")
-_PRIVATE_VARIABLES = "GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_CONFIG_GLOBAL GIT_CONFIG_NOSYSTEM"
+_PRIVATE_VARIABLES = (
+    "GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_CONFIG_GLOBAL GIT_CONFIG_NOSYSTEM GIT_ALLOW_PROTOCOL"
+)
 
 
 def defined_in(settings: Mapping[str, str]) -> set[str]:

@@ -166,9 +166,14 @@ class PrivateGit:
         arguments = "update-index", "--no-untracked-cache", "--replace", "-z", "--index-info"
         await self.run(*arguments, stdin=joined(entries))
 
-    async def changed_in_index(self, commit: str, kinds: str) -> set[bytes]:
+    async def distrust(self, paths: Container[bytes]) -> None:
+        """Drop the cached size and time by which git would pass over these files."""
+        records = split(await self.run("ls-files", "-z", "--stage"))
+        await self.put(record for record in records if record.partition(b"\t")[2] in paths)
+
+    async def changed_in_index(self, commit: str, kinds: str, *options: str) -> set[bytes]:
         """`kinds` is a value for `--diff-filter`."""
-        options = "--cached", "--name-only", "-z", f"--diff-filter={kinds}"
+        options = "--cached", "--name-only", "-z", f"--diff-filter={kinds}", *options
         return set(split(await self.run("diff-index", *options, commit, "--")))
 
     async def filters_of(
@@ -223,6 +228,8 @@ class PrivateGit:
             "GIT_OBJECT_DIRECTORY": str(self._users_git_dir / "objects"),
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
+            # A merge looks into a submodule, whose settings could have it fetch through a program.
+            "GIT_ALLOW_PROTOCOL": "none",
         }
         cwd = cwd or self.folder
         return await self._git.run(

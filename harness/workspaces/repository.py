@@ -291,7 +291,9 @@ class Repository:
             return (await self.run(*arguments, variables={"GIT_DIR": str(entry)})).strip() or None
         # Asked for an empty log, git would give the branch's, which has the moves from elsewhere.
         with suppress(OSError, IndexError):
-            return (entry / "logs/HEAD").read_bytes().splitlines()[-1].split()[1].decode()
+            line = (entry / "logs/HEAD").read_bytes().splitlines()[-1]
+            if not line.endswith(b"\tmidturn"):
+                return line.split()[1].decode()
         return None
 
     def _has_reftable(self) -> bool:

@@ -8,6 +8,7 @@ would have noticed: a file whose ignore rule has gone, a huge file, and a secret
 """
 
 import os
+import re
 import stat
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ STATUS = (
     *("--untracked-files=all", "--ignore-submodules=dirty"),
 )
 _MAX_NESTING = 8
-_MAX_SINGLE_TRIES = 100
+_MAX_FAILURES = 50
 # While a command runs, Codex's sandbox may put empty files here, to mount something over them.
 _MOUNT_POINTS = (b".codex", b".agents", b".aws")
 
@@ -133,17 +134,21 @@ class Staging:
                 self.left_out[path] = LeftOut.WAS_IGNORED
         return {entry for path, entry in hidden.items() if path in self.left_out}
 
-    async def _add_filtered(self, paths: list[bytes]) -> None:
-        """A file that its filter rejects must not keep the others from being saved."""
-        try:
-            await self._private.add(paths)
-        except WorktreeError:
-            for path in paths[:_MAX_SINGLE_TRIES]:
-                try:
-                    await self._private.add([path])
-                except WorktreeError:
-                    self.left_out[path] = LeftOut.NOT_FILTERED
-            self.left_out |= dict.fromkeys(paths[_MAX_SINGLE_TRIES:], LeftOut.NOT_FILTERED)
+    async def _add_convertible(self, paths: list[bytes]) -> None:
+        """A file that its filter or its encoding rejects must not keep the others from a commit."""
+        batches, failures = [paths], 0
+        while batches:
+            batch = batches.pop()
+            try:
+                await self._private.add(batch)
+            except WorktreeError as error:
+                if not re.search("filter|encod|BOM", str(error)):
+                    raise
+                failures += 1
+                if len(batch) == 1 or failures > _MAX_FAILURES:
+                    self.left_out |= dict.fromkeys(batch, LeftOut.NOT_FILTERED)
+                else:
+                    batches += [batch[::2], batch[1::2]]
 
     async def _add(self, paths: list[bytes], large: set[bytes]) -> None:
         private = self._private
@@ -155,8 +160,8 @@ class Staging:
                 self.left_out[path] = LeftOut.TOO_LARGE
         self._state.has_opaque_files |= any(map(is_opaque, set(named.values())))
         paths = [path for path in paths if path not in self.left_out]
-        await private.add([path for path in paths if named.get(path) not in private.filters])
-        await self._add_filtered([path for path in paths if named.get(path) in private.filters])
+        await self._add_convertible([p for p in paths if named.get(p) not in private.filters])
+        await self._add_convertible([p for p in paths if named.get(p) in private.filters])
 
     async def _drop_ignored(self) -> None:
         """Untrack the files that only a checkpoint added, and that are ignored by now."""
@@ -190,8 +195,8 @@ class Staging:
         ]
         if paths:
             private.holds(None)
-            await private.remove(paths)  # Or git would trust what it has cached.
-            await self._add_filtered(paths)
+            await private.distrust(set(paths))
+            await self._add(paths, large=set())
 
 
 async def unprotected(

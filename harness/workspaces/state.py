@@ -45,7 +45,11 @@ class State(Struct):
     runs: list[EndedRun] = []
     undone: dict[str, Period] = {}
     """For the commit of the last undo that was planned, the time of its run."""
+    run_may_write: bool = False
+    """From a run's start until a save finds all quiet. Its subagents may outlast it."""
+    has_had_conflict: bool = False
     has_merge_by_hand: bool = False
+    """Its conflict markers are not labelled as ours are."""
 
     # Work that a crash may have cut short.
     is_being_created: bool = False
@@ -72,6 +76,17 @@ class State(Struct):
     """For each path, the commit that is checked out and the git folder that stores it."""
     has_opaque_files: bool = False
     """Whether any file has a filter that cannot work in a sandbox."""
+
+    def run_ending_in(self, commit: str | None) -> EndedRun | None:
+        return next((run for run in self.runs if run.after == commit), None)
+
+    def for_fork(self) -> "State":
+        return State(
+            base_branch=self.base_branch,
+            runs=self.runs,
+            has_had_conflict=self.has_had_conflict,
+            has_merge_by_hand=self.has_merge_by_hand,
+        )
 
 
 class StateFile:

@@ -12,9 +12,10 @@ import posixpath
 from pathlib import Path
 
 from harness.workspaces.git import WorktreeError, readable, split
+from harness.workspaces.history import Entry
 from harness.workspaces.private_git import SUBMODULE, PrivateGit
 from harness.workspaces.repository import Repository, point_to
-from harness.workspaces.staging import STATUS, has_entries
+from harness.workspaces.staging import STATUS, has_entries, read_status
 from harness.workspaces.state import State
 
 
@@ -37,10 +38,41 @@ class Submodules:
         """Those whose files or commit are not as they were checked out."""
         return [path for path in self._checked_out if await self._has_changed(path)]
 
+    async def ignored(self, inside: bytes = b"") -> list[bytes]:
+        """The ignored files and folders of those whose paths begin like this."""
+        found = []
+        for path, (_, store) in self._checked_out.items():
+            private = self._private_git(path, Path(os.fsdecode(store)))
+            if (path + b"/").startswith(inside) and _is_in_place(private):
+                status = await read_status(private, with_ignored=True)
+                found += [path + b"/" + entry for entry in status.ignored]
+        return found
+
+    async def droppable(self, entries: list[Entry]) -> list[bytes]:
+        """Those that these changes remove, and that hold nothing but their commit's files."""
+        found = []
+        for path in self._dropped(entries):
+            private = self._private_git(path, Path(os.fsdecode(self._checked_out[path][1])))
+            changed = [p for p in await self.changed() if (p + b"/").startswith(path + b"/")]
+            if _is_in_place(private) and not changed and not await self.ignored(path + b"/"):
+                found.append(path)
+        return found
+
+    def forget_dropped(self, entries: list[Entry]) -> list[bytes]:
+        """Returns those that are left on the disk. Their files must not pass for new ones."""
+        dropped = self._dropped(entries)
+        for path in list(self._checked_out):
+            if (path + b"/").startswith(tuple(each + b"/" for each in dropped)):
+                del self._checked_out[path]
+        return [path for path in dropped if has_entries(self._private.files / os.fsdecode(path))]
+
+    def _dropped(self, entries: list[Entry]) -> list[bytes]:
+        return [e.path for e in entries if e.mode != SUBMODULE and e.path in self._checked_out]
+
     async def _has_changed(self, path: bytes) -> bool:
         commit, store = self._checked_out[path]
         private = self._private_git(path, Path(os.fsdecode(store)))
-        if os.path.realpath(private.files) != str(private.files) or not has_entries(private.files):
+        if not _is_in_place(private):
             return False
         if not commit:
             return False  # Its checkout was cut short.
@@ -100,6 +132,10 @@ class Submodules:
     def _private_git(self, path: bytes, store: Path) -> PrivateGit:
         files = self._private.files / os.fsdecode(path)
         return PrivateGit(self._folder / _digest(path), files, store, self._repository.git)
+
+
+def _is_in_place(private: PrivateGit) -> bool:
+    return os.path.realpath(private.files) == str(private.files) and has_entries(private.files)
 
 
 async def _submodules_of(private: PrivateGit, commit: str) -> dict[bytes, str]:

@@ -147,7 +147,7 @@ class WorkingCopy:
             if self.exists() and not state.to_convert:
                 await private.load(files)
                 status = await staging.read_status(private)
-                own = await private.changed_in_index(base, "d")
+                own = await private.changed_in_index(base, "AMT", "--find-renames=100%")
                 tracked = split(await private.run("ls-files", "-z"))
                 state.to_convert = set(tracked).difference(status.written, status.gone, own)
                 state.attributes_changed = True
@@ -166,9 +166,7 @@ class WorkingCopy:
         fields = split(await private.run(*arguments, stdin=joined(paths)))
         values = zip(fields[::3], fields[2::3], strict=True)
         converted = {path for path, value in values if value not in (b"unspecified", b"unset")}
-        records = split(await private.run("ls-files", "-z", "--stage"))
-        # Entered again, they lose the cached size and time by which git would pass over them.
-        await private.put(r for r in records if r.partition(b"\t")[2] in converted)
+        await private.distrust(converted)
         await private.run("checkout-index", "-f", "-u", "-z", "--stdin", stdin=joined(converted))
 
     # From the files to a commit
@@ -241,7 +239,10 @@ class WorkingCopy:
         """The files that a switch would destroy, and that neither commit has."""
         await self.private.load(old)
         await self._repository.fetch_missing(new)
-        present = await run_sync(_files_at, self.path, await self.history.entries(old, new))
+        entries = await self.history.entries(old, new)
+        present = await run_sync(_files_at, self.path, entries)
+        if dropped := {path + b"/" for path in await self.submodules.droppable(entries)}:
+            present = {path for path in present if not staging.entry_covering(path, dropped)}
         repositories = {path for path in present if os.path.basename(path) == b".git"}
         with self.private.scratch(copied=True) as scratch:
             await scratch.add(present - repositories, "--info-only")
@@ -255,6 +256,9 @@ class WorkingCopy:
         state, private = self._state, self.private
         entries = await self.history.entries(old, new)
         state.attributes_changed |= any(e.path.endswith(b".gitattributes") for e in entries)
+        for path in await self.submodules.droppable(entries):
+            await delete_folder(self.path / os.fsdecode(path))
+        state.ignored |= {path + b"/" for path in self.submodules.forget_dropped(entries)}
         await private.load(old)
         staying = state.once_ignored.intersection(e.path for e in entries if e.mode == ABSENT)
         if staying:
@@ -315,11 +319,12 @@ class WorkingCopy:
 
     async def has_a_persons_file(self) -> bool:
         """Whether a person has put an ignored file here. The ignored files must have been noted."""
+        ignored = self._state.ignored.union(await self.submodules.ignored())
 
         def search() -> bool:
             if any(map(self._lstat, self._state.from_people)):
                 return True
-            found = (file for entry in self._state.ignored for file in _walk(self.path, entry))
+            found = (file for entry in ignored for file in _walk(self.path, entry))
             return any(map(self._is_a_persons, found))
 
         return await run_sync(search)

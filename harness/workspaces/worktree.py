@@ -27,8 +27,8 @@ import anyio
 from msgspec import Struct
 
 from harness.workspaces import filters, staging
-from harness.workspaces.git import WorktreeError, as_variables, readable, some_of
-from harness.workspaces.history import UNDO_SUBJECT, FileChange, History, Take
+from harness.workspaces.git import EMAIL, WorktreeError, as_variables, readable, some_of
+from harness.workspaces.history import UNDO_SUBJECT, FileChange, History, Merge, Take
 from harness.workspaces.repository import BaseBranch, Checkout, Repository, point_to
 from harness.workspaces.staging import LeftOut
 from harness.workspaces.state import EndedRun, State, StateFile
@@ -43,6 +43,7 @@ from harness.workspaces.working_copy import (
 SetUp = Callable[[Path], Awaitable[None]]
 
 _BETWEEN_RUNS = "Save changes made between runs"
+_AFTER_RUN = "Save what a run has left unfinished"
 _SUBJECT_CHARS = 72
 _MAX_RUNS = 50
 _MAX_PUBLISHED = 10
@@ -188,19 +189,19 @@ class Worktree:
         async with self._in_order(quiet=quiet, with_files=True) as at:
             await self._save(at, _BETWEEN_RUNS, quiet=quiet, note_ignored=True)
             await self._copy.begin_busy()
+            self._state.run_may_write = True
             return at.files
 
     async def end_run(self, title: str, *, quiet: bool) -> str:
         """Save the run's changes, and return the commit that holds the files as it left them."""
         async with self._in_order(quiet=quiet, with_files=True) as at:
-            period, base = self._copy.end_busy(), at.base
+            state, period, base = self._state, self._copy.end_busy(), at.base
             is_merging = bool(self._merge_heads())
             after = await self._save(at, _subject(title) or "Save a run's changes", quiet=quiet)
             if is_merging or after != at.tip:
                 base = await self._base_of(after, at.target) or base
-            runs = self._state.runs
-            if all(run.after != after for run in runs):
-                self._state.runs = [*runs, EndedRun(after, base, period)][-_MAX_RUNS:]
+            if state.run_ending_in(after) is None:
+                state.runs = [*state.runs, EndedRun(after, base, period)][-_MAX_RUNS:]
             return after
 
     async def last_checkpoint(self) -> str:
@@ -220,9 +221,14 @@ class Worktree:
         """
         if since == until:
             return []
+        async with self._turn:
+            ended = self._stored.load().run_ending_in(until)
+            if ended:
+                start, _ = await self._start_of_run(since, ended.base)
+                return self._whole(await self._history.paths(start, ended.after))
         async with self._in_order(quiet=False) as at:
             until = until or await self._commit_files(at, "-")
-            start, _ = await self._start_of_run(at, since, until)
+            start, _ = await self._start_of_run(since, await self._base_after(until, at))
             return self._whole(await self._history.paths(start, until))
 
     async def commit_of(self, name: str) -> str:
@@ -237,10 +243,10 @@ class Worktree:
             return at.base
 
     async def changes(self, *, quiet: bool) -> Changes:
-        """When `quiet`, the files are saved first, so that the branch holds just what is shown."""
+        """Between runs the files are saved first, so that the branch holds just what is shown."""
         async with self._in_order(quiet=quiet) as at:
-            if quiet:
-                await self._save(at, _BETWEEN_RUNS, quiet=True, recheck_ignored=True)
+            if quiet or self._state.busy_since is None:
+                await self._save(at, _BETWEEN_RUNS, quiet=quiet, recheck_ignored=True)
                 tip = at.tip
             else:
                 tip = await self._unsaved_tip(at)
@@ -254,6 +260,8 @@ class Worktree:
 
     async def conflicts(self) -> tuple[str, ...]:
         """The files in which a conflict has yet to be resolved."""
+        if not StateFile(self._home).load().has_had_conflict:
+            return ()
         async with self._in_order(quiet=False) as at:
             if not await self._unresolved(at.tip, at):
                 return ()
@@ -282,14 +290,12 @@ class Worktree:
             before = await self._save(at, _BETWEEN_RUNS, quiet=True, note_ignored=True)
             if not await repository.contains(at.tip, target):
                 await self._refuse_unresolved(at)
-                merged = target
-                if not await repository.contains(target, at.tip):
-                    if take := await self._find_take(at):
-                        merge = await history.merge_after(take, at.tip, target)
-                    else:
-                        merge = await history.merge(at.tip, target)
-                    tree = await history.with_conflicts_shown(merge, at.tip, target)
-                    merged = await self._private.commit(tree, [at.tip, target], f"Merge {name}")
+                if take := await self._find_take(at):
+                    merge = await history.merge_after(take, at.tip, target)
+                else:
+                    merge = await history.merge(at.tip, target)
+                tree = await self._with_conflicts_shown(merge, at.tip, target)
+                merged = await self._private.commit(tree, [at.tip, target], f"Merge {name}")
                 await self._advance(at, merged)
             files = _texts(await history.paths(before, at.tip))
             return Synced(name, commits, files, _texts(await self._unresolved(at.tip, at)))
@@ -303,7 +309,7 @@ class Worktree:
             before = await self.commit_of(before)
             await self._save(at, _BETWEEN_RUNS, quiet=True, note_ignored=True)
             after = await self.commit_of(after) if after else await self._last_run(before, at.tip)
-            start, mixed = await self._start_of_run(at, before, after)
+            start, mixed = await self._start_of_run(before, await self._base_after(after, at))
             if mixed:
                 raise WorktreeError(
                     f"the run merged {at.target.name} and resolved a conflict in {some_of(mixed)}, "
@@ -318,11 +324,11 @@ class Worktree:
             paths = await self._history.paths(at.tip, merge.tree)
             commit = at.tip
             if paths:
-                subject = _subject(f"{UNDO_SUBJECT}: {title}")
-                commit = await self._private.commit(merge.tree, [at.tip], subject)
+                message = _subject(f"{UNDO_SUBJECT}: {title}") + f"\n\nBack-to: {before}"
+                commit = await self._private.commit(merge.tree, [at.tip], message)
                 await self._refuse_to_overwrite(at.files, commit)
-                periods = [run.period for run in self._state.runs if run.after == after]
-                self._state.undone = {commit: periods[0]} if periods else {}
+                if ended := self._state.run_ending_in(after):
+                    self._state.undone = {commit: ended.period}
             return UndoPlan(commit, at.tip, tuple(self._whole(paths)))
 
     async def restore(self, commit: str, newest: str | None = None) -> str:
@@ -365,32 +371,42 @@ class Worktree:
             for path in paths:
                 del copy.left_out[path]
 
-    async def _start_of_run(
-        self, at: _Position, before: str, after: str
-    ) -> tuple[str, list[bytes]]:
+    async def _start_of_run(self, before: str, base: str | None) -> tuple[str, list[bytes]]:
         """`before`, with what the run merged in from the base branch, and the conflicts of that."""
-        base = next((run.base for run in self._state.runs if run.after == after), None)
-        base = base or await self._base_of(after, at.target)
         if base is None or await self._repository.contains(before, base):
             return before, []
-        if base == after and not any(run.after == after for run in self._state.runs):
-            return before, []  # The base branch has since merged this very run.
         merge = await self._history.merge(before, base)
         return merge.tree, list(merge.conflicts)
 
+    async def _base_after(self, after: str, at: _Position) -> str | None:
+        """The newest commit of the base branch that a run ended with, if that can be told."""
+        if ended := self._state.run_ending_in(after):
+            return ended.base
+        base = await self._base_of(after, at.target)
+        if base == after:
+            return None  # The base branch has since merged this very run.
+        return base
+
     async def _last_run(self, before: str, tip: str) -> str:
-        """The end of a run that has no record of it: all but what people changed last."""
-        arguments = (
-            "--first-parent",
-            "--no-commit-header",
-            "--format=%H %s",
-            tip,
-            f"^{before}",
-            "--",
-        )
-        for line in (await self._repository.run("rev-list", *arguments)).split("\n")[:-1]:
-            commit, _, subject = line.partition(" ")
-            if subject != _BETWEEN_RUNS and not subject.startswith("Merge "):
+        """Find the end of a run that has no record of it, such as one of 0.2.0's.
+
+        That is the newest commit that is no person's, no merge, and not of a run that was undone.
+        """
+        layout = "--format=%H%x00%P%x00%ae%x00%(trailers:key=Back-to,valueonly,separator=)%x00%s"
+        options = "--first-parent", "--no-commit-header", layout
+        listed = await self._repository.run("rev-list", *options, tip, f"^{before}", "--")
+        resume_at = ""
+        for line in listed.split("\n")[:-1]:
+            commit, parents, author, back_to, subject = line.split("\0")
+            if not commit.startswith(resume_at):
+                continue
+            resume_at = back_to or subject.partition(f"{UNDO_SUBJECT}, back to ")[2]
+            if (
+                not resume_at
+                and author == EMAIL
+                and " " not in parents
+                and subject != _BETWEEN_RUNS
+            ):
                 return commit
         return before
 
@@ -532,12 +548,12 @@ class Worktree:
     async def hand_over(self) -> tuple[str, State]:
         """What a fork begins with: the base commit, and the state."""
         async with self._in_order(quiet=False) as at:
-            return at.base, State(base_branch=self._state.base_branch, runs=self._state.runs)
+            return at.base, self._state.for_fork()
 
     async def remove(self) -> None:
-        """Save, and delete all but the branch. Raises, and deletes nothing, if work would be lost.
+        """Save, and delete it. The branch stays unless it is empty.
 
-        Ignored files do not count as work.
+        Raises, and deletes nothing, if work would be lost. Ignored files do not count as work.
         """
         async with self._turn:
             with self._explained():
@@ -551,8 +567,21 @@ class Worktree:
                 await self._set_files_aside()
                 if self._repository.git_dir.exists():
                     self._repository.unlist_worktree(self._name)
-                    await self._repository.delete(await self._repository.refs(own_ref(self._name)))
+                    refs = await self._repository.refs(own_ref(self._name))
+                    await self._repository.delete(refs | await self._branch_if_empty())
                 await delete_folder(self._home)
+
+    async def _branch_if_empty(self) -> dict[str, str]:
+        """Its ref and commit, if the base branch has every commit on it but the merges."""
+        repository = self._repository
+        for tip in (await repository.refs(self._ref)).values():
+            start = (await repository.refs(own_ref(self._name, "base"))).values()
+            target = await self._target(self._state, next(iter(start), None))
+            if target.commit and not await repository.checked_out_in(self._ref):
+                own = "rev-list", "-1", "--no-merges", tip, f"^{target.commit}", "--"
+                if not await repository.run(*own):
+                    return {self._ref: tip}
+        return {}
 
     async def remove_if_idle(self, idle_s: float) -> bool:
         """Delete it with its branch, if it is unused and nothing would be lost."""
@@ -571,6 +600,8 @@ class Worktree:
                 if self._copy.exists() and (
                     await self._unsaved() or await self._copy.has_a_persons_file()
                 ):
+                    return False
+                if await repository.checked_out_in(self._ref) not in ("", str(self.path)):
                     return False
                 await self._set_files_aside()
                 repository.unlist_worktree(self._name)
@@ -611,11 +642,15 @@ class Worktree:
         recheck_ignored: bool = False,
     ) -> str:
         """Returns the commit of the files as they were found. The tip may have more than that."""
+        if message == _BETWEEN_RUNS and self._state.run_may_write:
+            message = _AFTER_RUN
         saved = await self._commit_files(at, message, note_ignored, recheck_ignored)
         tip = await self._with_files(at, saved)
         tip, is_taken = await self._with_take(at, tip)
         if (tip, saved) != (at.tip, at.files):
             await self._move(at, tip, saved)
+        if quiet:
+            self._state.run_may_write = False
         if is_taken is not False:
             self._state.looked_at = at.target.commit
         if is_taken:
@@ -663,11 +698,17 @@ class Worktree:
         if at.tip == at.files:
             return saved
         merge = await self._history.apply(at.files, at.tip, onto=saved)
-        tree = await self._history.with_conflicts_shown(merge, saved, at.tip)
+        tree = await self._with_conflicts_shown(merge, saved, at.tip)
         parents = [at.tip]
         if await self._repository.contains(at.tip, at.files):  # Or else it has been rewritten.
             parents.append(saved)
         return await self._private.commit(tree, parents, "Merge the worktree's changes")
+
+    async def _with_conflicts_shown(self, merge: Merge, ours: str, theirs: str) -> str:
+        if merge.conflicts:
+            self._state.has_had_conflict = True
+            self._stored.store()
+        return await self._history.with_conflicts_shown(merge, ours, theirs)
 
     async def _find_take(self, at: _Position) -> Take | None:
         state, target = self._state, at.target.commit
@@ -692,11 +733,13 @@ class Worktree:
         return await self._private.commit(merge.tree, [tip, take.arrival], subject), True
 
     async def _move(self, at: _Position, tip: str, files: str) -> None:
-        refs = {self._ref: tip, self._files_ref: files}
-        await self._repository.move(refs, expected={self._ref: at.tip})
         is_merged = self._merge_heads()
         if is_merged:
-            self._state.has_merge_by_hand = True
+            self._state.has_merge_by_hand = self._state.has_had_conflict = True
+            self._stored.store()
+        refs = {self._ref: tip, self._files_ref: files}
+        await self._repository.move(refs, expected={self._ref: at.tip})
+        if is_merged:
             for name in ("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE"):
                 (self._repository.entry(self._name) / name).unlink(missing_ok=True)
         if files != at.files:
@@ -767,6 +810,8 @@ class Worktree:
             private.configure(settings)
         is_configured = private.is_configured(settings)
         private.drop_stale_lock()
+        # No command of the agent's has outlived the upgrade from 0.2.0.
+        quiet = quiet or state.base_branch is None
         if self.path.is_symlink():
             self.path.unlink()
         at = await self._position()

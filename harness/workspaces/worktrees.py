@@ -123,10 +123,13 @@ class Worktrees:
         checkout = await self.find(folder)
         home = self._home(session, checkout)
         try:
-            if not (home / "about").exists():
+            if not ((home / "about").exists() and (home / "state").exists()):
                 async with self._turn(home):
                     if not (home / "about").exists():
                         await self._create(session, home, checkout, start)
+                    stored = StateFile(home)
+                    stored.load().session = session.encode(errors="surrogatepass")
+                    stored.store()
             return await self._worktree(home, checkout, setup)
         except OSError as error:
             raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
@@ -150,7 +153,7 @@ class Worktrees:
             await worktree.restore(commit)  # It had a worktree already.
 
     def idle_sessions(self, idle_s: float) -> list[str]:
-        """Those with a worktree unused for that long, but for 0.2.0's. It reads many files."""
+        """Those with a worktree unused for that long. One from 0.2.0 must have been opened."""
         found = set()
         for about in self.root.glob("*/*/about"):
             with suppress(OSError, WorktreeError):
@@ -238,7 +241,6 @@ class Worktrees:
             await repository.move({**refs, branch: start.commit}, expected={branch: ""})
         stored = StateFile(home)
         stored.now = start.state if start else State()
-        stored.now.session = session.encode(errors="surrogatepass")
         if stored.now.base_branch is None:
             stored.now.base_branch = await checkout.branch(self._git)
         stored.store()

@@ -104,6 +104,13 @@ async def test_a_filter_does_not_load_the_agents_files(tmp_path, repo, worktrees
     assert mark.exists()
 
 
+async def test_a_file_that_is_not_in_its_encoding_does_not_block_the_others(repo, worktrees):
+    tree = await worktrees.open("s", repo)
+    await run(tree, "echo '*.ps1 working-tree-encoding=UTF-16' > .gitattributes; echo x > a.ps1")
+    assert await shown(tree) == [".gitattributes"]
+    assert "'a.ps1'" in notices(tree)["worktree_filter_failed"]
+
+
 @pytest.mark.parametrize("drop", ["rm", "truncate -s 0", "ln -sf elsewhere"])
 async def test_a_run_that_drops_the_attribute_stores_no_clear_text(tmp_path, worktrees, drop):
     repo = make_repository(tmp_path / "repo", ENCRYPTED)

@@ -144,6 +144,50 @@ async def test_a_change_in_a_submodule_is_named_and_kept(repo, library, worktree
     assert sh(tree.path, "cat vendor/lib/v") == "mine"
 
 
+@pytest.mark.parametrize("own", [":", "echo mine > vendor/lib/v"])
+async def test_a_submodule_that_main_drops_does_not_become_files(repo, library, worktrees, own):
+    tree = await worktrees.open("s", repo)
+    await run(tree, own)
+    commit(repo, "git rm -q vendor/lib")
+    await tree.sync()
+    assert await shown(tree) == []
+    assert (tree.path / "vendor/lib/v").exists() == (own != ":")
+
+
+async def test_a_submodule_that_main_replaces_with_files(repo, library, worktrees):
+    tree = await worktrees.open("s", repo)
+    await run(tree, ":")
+    commit(repo, "git rm -q vendor/lib; mkdir -p vendor/lib; echo copy > vendor/lib/v")
+    await tree.sync()
+    assert contents(tree.path) == contents(repo)
+
+
+async def test_a_run_does_not_choose_where_submodules_come_from(tmp_path, repo, library, worktrees):
+    """Nor do the settings and hooks of a repository that it puts in one's place count."""
+    trap = tmp_path / "trap"
+    sh(tmp_path, f"printf '#!/bin/sh\\ntouch {tmp_path}/mark' > trap; chmod +x trap")
+    tree = await worktrees.open("s", repo)
+    _, after, _ = await run(
+        tree,
+        f"""git config -f .gitmodules submodule.vendor/lib.url 'ext::{trap}'
+        git config -f .gitmodules submodule.vendor/lib.update '!{trap}'
+        cd vendor/lib; git clone -q --bare {library} own; echo 'gitdir: own' > .git
+        cp {trap} own/hooks/post-checkout; git config core.bare false
+        git config core.fsmonitor {trap}""",
+    )
+    await worktrees.copy(tree, after, "fork", repo)
+    commit(library, "echo 2 > v")
+    commit(repo, "git -C vendor/lib pull -q origin main")
+    for key in ("s", "fork"):
+        each = await worktrees.open(key, repo)
+        await each.sync()
+        assert await shown(each) == [".gitmodules"]
+    assert sh(each.path, "cat vendor/lib/v") == "2"
+    assert not (tmp_path / "mark").exists()
+    sh(tree.path, "git -C vendor/lib status")
+    assert (tmp_path / "mark").exists()
+
+
 async def test_a_submodule_that_git_would_not_fetch_is_named(tmp_path, library, worktrees):
     sh(tmp_path, "git clone -q repo clone")
     tree = await worktrees.open("s", tmp_path / "clone")
@@ -196,6 +240,17 @@ async def test_an_idle_worktree_with_a_persons_file_stays(repo, worktrees, perso
     sh(tree.path, persons_part)
     await run(tree, next_run)
     assert not await worktrees.remove_if_idle("s", 0)
+
+
+async def test_a_session_that_only_asks_leaves_no_branch_at_the_end(repo, worktrees):
+    for key in ("forgotten", "closed"):
+        tree = await worktrees.open(key, repo)
+        await run(tree, ":")
+    commit(repo, "touch later")
+    await tree.sync()
+    await worktrees.remove("forgotten")
+    await worktrees.remove_all()
+    assert traces(repo, worktrees) == []
 
 
 async def test_work_that_was_undone_outlives_an_idle_worktree(repo, worktrees):

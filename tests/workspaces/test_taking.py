@@ -104,6 +104,24 @@ async def test_an_undo_that_is_cut_short_is_finished_and_keeps_an_edit(repo, tre
     assert sh(repo, f"git show {ref}:a.txt") == "person"
 
 
+async def test_an_undo_finds_the_end_of_a_run_that_has_no_record(repo, tree):
+    asking, _, _ = await run(tree, ":")
+    commit(repo, "touch theirs")
+    await tree.sync()
+    first = await tree.begin_run(quiet=True)
+    sh(tree.path, "echo run > a.txt")
+    await tree.end_run("With a subagent", quiet=False)
+    sh(tree.path, "touch subagents")
+    await tree.changes(quiet=True)
+    sh(tree.path, "touch persons")
+    second = await run(tree, "echo second > a.txt")
+    commit(tree.path, "touch committed")
+    await undo(tree, second)
+    await undo(tree, (first, None, "With a subagent"))
+    await undo(tree, (asking, None, "A question"))
+    assert await shown(tree) == ["committed", "persons"]
+
+
 # Ignored files
 
 
