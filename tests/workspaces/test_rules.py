@@ -277,9 +277,10 @@ class Day:
 
     def patched(self, patch):
         (self.folder / "patch").write_bytes(patch)
-        apply = "git apply --cached --allow-empty ../patch"
-        assert succeeds(self.review, f"git reset -q --hard main; {apply}"), "rule 1"
-        return sh(self.review, "git write-tree")
+        own_index = f"export GIT_INDEX_FILE={self.folder}/index"
+        apply = "git read-tree main; git apply --cached --allow-empty ../patch"
+        assert succeeds(self.review, f"{own_index}; {apply}"), "rule 1"
+        return sh(self.review, f"{own_index}; git write-tree")
 
     async def look(self):
         """Returns whether the work can be taken."""
