@@ -78,7 +78,7 @@ def with_own_places(
         return plan.setup
     limits = replace(limits, files=str(uploads.folder_of(session)))
     if worktrees:
-        limits = replace(limits, sealed=(*limits.sealed, str(worktrees.root)))
+        limits = replace(limits, sealed=(*limits.sealed, *map(str, worktrees.sealed())))
     return replace(plan.setup, limits=limits)
 
 

@@ -1,6 +1,7 @@
 """Runs the `git` program: with a deadline, without hooks, and no longer than its caller waits."""
 
 import os
+import re
 import shutil
 import signal
 from collections.abc import Container, Iterable, Mapping
@@ -79,6 +80,11 @@ def split(output: bytes) -> list[bytes]:
 
 def readable(path: bytes) -> str:
     return path.decode(errors="replace")
+
+
+def one_line(text: str) -> str:
+    """Control characters would reach the terminal of whoever reads the log."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
 
 
 def some_of(paths: Iterable[bytes]) -> str:

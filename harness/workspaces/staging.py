@@ -127,8 +127,10 @@ class Staging:
         fields = split(await self._private.run(*arguments, stdin=asked, ok=(0, 1)))
         rules = zip(fields[2::4], fields[3::4], strict=True)
         wanted = {path[2:] for rule, path in rules if rule.startswith(b"!")}
+        included = set(self._state.included)  # A run that may not read them could read a commit.
         for path, entry in hidden.items():
-            if path in wanted or entry.rstrip(b"/") in wanted:
+            is_wanted = path in wanted or entry.rstrip(b"/") in wanted
+            if is_wanted and not entry_covering(path, included):
                 self._state.once_ignored.add(path)
             else:
                 self.left_out[path] = LeftOut.WAS_IGNORED

@@ -24,12 +24,13 @@ from weakref import WeakValueDictionary
 import anyio
 from msgspec import Struct
 
+from harness.workspaces.branch import Branch, own_ref
 from harness.workspaces.git import Git, WorktreeError
 from harness.workspaces.private_git import PrivateGit
 from harness.workspaces.repository import Checkout, Repository, find_checkout
 from harness.workspaces.state import State, StateFile
 from harness.workspaces.working_copy import delete_folder, files_in, last_used, mark_used
-from harness.workspaces.worktree import SetUp, Worktree, own_ref
+from harness.workspaces.worktree import SetUp, Worktree
 
 _SHARE = "all hosts must share one state_dir, at the same path; nothing was changed"
 
@@ -49,14 +50,11 @@ class Worktrees:
         self._git = Git(self.root)
         self._turns: WeakValueDictionary[Path, anyio.Lock] = WeakValueDictionary()
         self._checkouts: dict[Path, Checkout] = {}
-        self.in_temporary_folder = _is_temporary(self.root)
-        """The root, or a repository that has been found."""
 
     async def find(self, folder: Path) -> Checkout:
         """Raises unless it is in a checkout. From then on, `cwd_of` and `has` know it."""
         if folder not in self._checkouts:
             self._checkouts[folder] = await find_checkout(folder, self._git)
-            self.in_temporary_folder |= _is_temporary(self._checkouts[folder].git_dir)
         return self._checkouts[folder]
 
     def sealed(self) -> list[Path]:
@@ -218,7 +216,7 @@ class Worktrees:
         branch = f"midturn/{name}"
         if checkout.git_dir.exists():
             branch = await _branch_of(repository, name)
-        return Worktree(home, name, branch, checkout, repository, self._turn(home), setup)
+        return Worktree(Branch(home, name, branch, checkout, repository, self._turn(home), setup))
 
     async def _create(
         self, session: str, home: Path, checkout: Checkout, start: Start | None
@@ -279,11 +277,6 @@ async def _branch_of(repository: Repository, name: str) -> str:
     for ref in await repository.refs(*_branch_refs(name)):
         return ref.removeprefix("refs/heads/")
     return await repository.branch_prefix() + name
-
-
-def _is_temporary(path: Path) -> bool:
-    folders = "/tmp", os.environ.get("TMPDIR") or "/tmp"
-    return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
 
 
 def _read_about(home: Path) -> tuple[str, Path]:

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from harness import Role
 from harness.errors import ConfigError
+from harness.testing import ScriptedModel
 from tests.workspaces.repos import (
     commit,
     contents,
@@ -18,6 +20,7 @@ from tests.workspaces.repos import (
     take,
     undo,
 )
+from tests.workspaces.test_sessions import obey, team
 
 pytestmark = pytest.mark.anyio
 
@@ -242,3 +245,28 @@ async def test_git_lfs(tmp_path, worktrees):
     shutil.rmtree(clone)
     sh(tmp_path, f"git clone -q -b {published.branch} file://{tmp_path}/remote.git reviewer")
     assert sh(tmp_path, "cat reviewer/new.bin") == "new data"
+
+
+@pytest.mark.git_filters
+async def test_git_works_in_the_sandbox_without_the_keys(tmp_path):
+    make_repository(tmp_path / "library")
+    repo = make_repository(
+        tmp_path / "repo",
+        f"""{CRYPT}; git lfs install --local >/dev/null; git lfs track '*.bin' >/dev/null
+        echo data > x.bin; git -c protocol.file.allow=always submodule -q add ../library library""",
+    )
+    roles = {"member": Role(sandbox="workspace-write")}
+    async with (
+        ScriptedModel(default=obey) as model,
+        team(model, repo, roles=roles, default_role="member") as watch,
+    ):
+        await watch.do(
+            "cat old.key x.bin library/a.txt; echo 2 | tee a.txt old.key > x.bin; git status -s && "
+            "git diff && git log -p >/dev/null && git -C library log --format=%s; "
+            f"cat {repo}/.git/git-crypt/keys/default >/dev/null 2>&1 || echo denied"
+        )
+        output = model.prompts[-1].tool_results[-1]
+        for part in ("secret\ndata\none\n M a.txt\n", "-one\n+2\nfirst\n", "\ndenied"):
+            assert part in output
+        files = (await watch.agent.worktree("s")).files
+        assert [file.path for file in files] == ["a.txt", "old.key", "x.bin"]

@@ -80,7 +80,7 @@ async def test_only_ignored_files_that_the_checkout_names_are_included(
         echo s > .env; echo t > sub/.env; mkdir -p deps/a; touch deps/a/1; ln -s a deps/link""",
     )
     tree = await worktrees.open("s", repo, setup=running("test -e .env"))
-    _, after, _ = await run(tree, "echo other > .worktreeinclude; rm .gitignore")
+    _, after, _ = await run(tree, "echo other > .worktreeinclude; echo '!.env' > .gitignore")
     included = [".env", "deps/a/1", "deps/link", "sub/.env"]
     assert names(tree.path, tree.included_paths()) == included
     assert (tree.path / "deps/link").is_symlink()

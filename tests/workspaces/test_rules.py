@@ -286,6 +286,7 @@ class Day:
         """Returns whether the work can be taken."""
         patch, conflicts = await self.diff()
         self.files_are_due = False
+        assert sh(self.tree.path, "git status --porcelain -uno") == ""
         assert b"theirs" not in patch, "rule 1"
         merged = self.merged(self.tree.branch)
         if merged is None:

@@ -73,7 +73,7 @@ async def test_no_program_is_run(tmp_path, worktrees, monkeypatch, trap):
     mark.unlink(missing_ok=True)
 
     await (await worktrees.open("other", repo)).checkpoint()
-    assert "+changed" in await tree.diff(before)
+    assert b"+changed" in (await tree.changes(quiet=False)).patch
     await tree.checkpoint()
     (tree.path / "a.txt").write_text("again")
     await tree.restore(await tree.restore(before))

@@ -50,7 +50,7 @@ async def test_every_kind_of_change_is_listed_saved_and_undone(tmp_path, worktre
     expected = sorted([*expected.split(), "lf", *odd, "\ufffd"])
 
     assert names(tree.path, await tree.changed_files(before)) == expected
-    patch = await tree.diff(before)
+    patch = (await tree.changes(quiet=False)).patch.decode()
     for part in ("-edited\n+EDITED\n", "rename from old", "new mode 100755", "mode 120000"):
         assert part in patch
     changed = contents(tree.path)
@@ -217,7 +217,7 @@ async def test_a_start_and_a_long_diff(repo, worktrees, monkeypatch):
     await worktrees.copy(tree, await tree.checkpoint(), "copy", repo)
     copy = await worktrees.open("copy", repo)
     monkeypatch.setattr(history, "MAX_DIFF_BYTES", 1000)
-    patch = await copy.diff(await copy.base())
+    patch = (await copy.changes(quiet=True)).patch.decode()
     assert "+line\n" in patch
     assert patch[1000:] == "\n[cut at 1,000 bytes]\n"
     assert contents(copy.path) == contents(tree.path)
