@@ -111,6 +111,7 @@ class Day:
             await getattr(self, step)()
             if self.env:
                 assert read(self.tree.path).get(".env") == self.env, "rule 2"
+        self.judge_branches()
         await self.look()
         self.judge_branches()
 
