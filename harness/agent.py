@@ -435,6 +435,11 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     # Approvals and questions
 
+    def approvers(self, role: str | None) -> list[str]:
+        """Return the names of the roles that may approve the requests of a run of `role`."""
+        roles = self._options.team.roles.by_name
+        return [name for name, each in roles.items() if role in each.approves]
+
     async def approve(
         self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
     ) -> None:

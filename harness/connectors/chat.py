@@ -106,7 +106,16 @@ class ChatConnector:
             indicators = Indicators(
                 name, platform, tables, rooms, indicator_queue, self._progress_s
             )
-            poster = Poster(agent, name, platform, rooms, limiter, indicator_queue, indicators)
+            poster = Poster(
+                agent,
+                name,
+                platform,
+                rooms,
+                limiter,
+                indicator_queue,
+                indicators,
+                lambda: self._access.roles,
+            )
             inbox = ChatInbox(
                 agent,
                 name,

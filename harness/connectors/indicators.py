@@ -4,6 +4,10 @@
 Unlike a post, an indicator is not stored and may be lost. It waits while a post goes to its room,
 keeps a pace, and leaves a rate limit's allowance to posts for a while. One that still waits is
 replaced by its successor.
+
+What would turn false if it were lost is stored until it has been put right: `OpenPosts` keeps the
+progress messages and the requests, and `Marks` the reactions on messages that have no outcome yet.
+After a restart, both are compared with what the harness says.
 """
 
 import logging
@@ -11,26 +15,32 @@ import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from harness import Event, Harness, Post, State, events, wording
-from harness.connectors.composer import Block, compose
+from harness.connectors.composer import Block, Piece, compose, joined, key_of, mentioning
 from harness.connectors.platform import (
     Mark,
     Outgoing,
     Place,
     Platform,
     PlatformError,
+    Press,
     RateLimited,
+    Reaction,
+    Refused,
+    RoomGone,
     Unavailable,
 )
 from harness.connectors.rate_limits import SPARE_S, Method, RateLimiter
 from harness.connectors.rooms import Rooms
-from harness.connectors.tables import Tables
+from harness.connectors.tables import OpenPost, ShownMarks, Tables
 from protocol.tasks import Signal, background
 
 MAX_WAITING = 1000
@@ -45,6 +55,14 @@ _MARKS = {
     State.HANDLED: Mark.DONE,
 }
 _LINE_CHARS = 200
+_ENDING_CHARS = 400
+_REFUSAL = "Nothing changed:"
+"""The response to every command that was refused begins like this."""
+_EMOJI_VARIANTS = dict.fromkeys([0xFE0F, *range(0x1F3FB, 0x1F400)])
+"""The variation selector and the skin tones, as a table for `str.translate` that removes them."""
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 log = logging.getLogger("midturn")
 
@@ -58,6 +76,9 @@ class Indicator:
     call: Callable[[], Awaitable[object]]
     is_notice: bool = False
     """It is text that someone waits for, so it is sent as soon as a rate limit has ended."""
+    is_final: bool = False
+    """Nothing will take its place, so it is tried for as long as the platform may recover."""
+    not_before: float = -math.inf
     tries: int = 0
 
 
@@ -69,16 +90,23 @@ class IndicatorQueue:
         self._gap_s = gap_s
         self._waiting: dict[Hashable, Indicator] = {}
         self._posts_in_flight: Counter[str] = Counter()
-        self._sending: set[str] = set()
+        self._sending: dict[str, Indicator] = {}
         self._next_send_at: dict[str, float] = {}
         self._changed = Signal()
 
     def show(self, key: Hashable, indicator: Indicator) -> None:
         """Queue `indicator`, in place of any that still waits under the same `key`."""
-        self._waiting[key] = indicator
-        if len(self._waiting) > MAX_WAITING:
-            del self._waiting[next(iter(self._waiting))]
+        _remember(self._waiting, key, indicator)
         self._changed.notify()
+
+    async def wait_for_edits(self) -> None:
+        """Wait until the edits that end a progress message or a request have been made."""
+
+        def are_made() -> bool:
+            left = [*self._waiting.values(), *self._sending.values()]
+            return not any(each.is_final and each.method == "edit" for each in left)
+
+        await self._changed.until(are_made)
 
     @contextmanager
     def paused_for_post(self, room: str) -> Iterator[None]:
@@ -99,7 +127,7 @@ class IndicatorQueue:
                 for key, indicator in list(self._waiting.items()):
                     wait_s = self._wait_s(indicator)
                     if wait_s <= 0:
-                        self._sending.add(indicator.room)
+                        self._sending[indicator.room] = indicator
                         tasks.start_soon(self._send, key, self._waiting.pop(key))
                     else:
                         soonest_s = min(soonest_s, wait_s)
@@ -109,7 +137,8 @@ class IndicatorQueue:
     def _wait_s(self, indicator: Indicator) -> float:
         if indicator.room in self._posts_in_flight or indicator.room in self._sending:
             return math.inf
-        pause_s = self._next_send_at.get(indicator.room, -math.inf) - anyio.current_time()
+        due = max(indicator.not_before, self._next_send_at.get(indicator.room, -math.inf))
+        pause_s = due - anyio.current_time()
         if indicator.is_notice:
             return max(pause_s, self._limiter.wait_s(indicator.method, indicator.room))
         return max(pause_s, self._limiter.wait_s(indicator.method, indicator.room, spare_s=SPARE_S))
@@ -120,34 +149,221 @@ class IndicatorQueue:
             pause_s = 0
         try:
             await self._limiter.call(indicator.method, indicator.room, indicator.call)
+        except anyio.get_cancelled_exc_class():
+            if indicator.is_final:
+                self._waiting.setdefault(key, indicator)  # It is for the next connection.
+            raise
         except PlatformError as error:
             log.debug("%s in %r failed: %s", indicator.method, indicator.room, error)
             indicator.tries += 1
             if isinstance(error, Unavailable):
                 pause_s = _PAUSE_S
-            if isinstance(error, RateLimited | Unavailable) and indicator.tries < _TRIES:
+            has_tries_left = indicator.is_final or indicator.tries < _TRIES
+            if isinstance(error, RateLimited | Unavailable) and has_tries_left:
                 self._waiting.setdefault(key, indicator)
         now = anyio.current_time()
         self._next_send_at = {room: end for room, end in self._next_send_at.items() if end > now}
         self._next_send_at[indicator.room] = now + pause_s
-        self._sending.discard(indicator.room)
+        del self._sending[indicator.room]
         self._changed.notify()
+
+
+class _Ending(NamedTuple):
+    text: str
+    by: str | None = None
+    """A user whose id is in `text`, and is shown as their name."""
+
+
+class OpenPosts:
+    """The bot's messages that are true only while their subject, a run or a request, is open."""
+
+    def __init__(
+        self, platform: Platform, tables: Tables, rooms: Rooms, queue: IndicatorQueue
+    ) -> None:
+        self._platform = platform
+        self._table = tables.open_posts
+        self._rooms = rooms
+        self._queue = queue
+        self._posts: dict[str, OpenPost] = {}
+        self._endings: dict[str, _Ending] = {}
+        """By subject. A request can be settled before its post has gone out."""
+        self._sending: Counter[str] = Counter()
+        self._sent = Signal()
+
+    async def load(self) -> list[OpenPost]:
+        """Read the posts that are stored as open, and return those with no ending on its way."""
+        for post in await self._table.values():
+            self._posts.setdefault(post.key, post)
+        return [post for post in self._posts.values() if post.subject not in self._endings]
+
+    async def send(self, post: OpenPost, message: Outgoing) -> str:
+        """Post `message`. `post` is stored first, so that no crash leaves a message unknown."""
+        self._sending[post.place.room] += 1
+        try:
+            await self._store(post)
+            message_id = await self._platform.send(post.place, message)
+            await self._store(replace(post, message_id=message_id))
+            return message_id
+        except (RateLimited, Refused, RoomGone):
+            await self._forget(post)
+            raise
+        finally:
+            self._sending -= Counter([post.place.room])
+            self._sent.notify()
+            if ending := self._endings.get(post.subject):
+                self.close(post.subject, *ending)
+
+    def close(self, subject: str, text: str, by: str | None = None) -> None:
+        """Edit the posts about `subject` to end in `text`, which may name the user `by`."""
+        ending = _Ending(text[:_ENDING_CHARS], by)
+        _remember(self._endings, subject, ending)
+        for post in self._posts.values():
+            if post.subject == subject:
+                room = self._rooms.locate(post.place).room
+                write = partial(self._write_ending, post.key, ending)
+                edit = Indicator("edit", room, write, is_notice=True, is_final=True)
+                self._queue.show(("close", post.key), edit)
+
+    async def press_of(self, reaction: Reaction) -> Press | None:
+        """Return the press that `reaction` stands for, if it is a choice on an open request."""
+        # A reaction can arrive before the product has told us the id of our own message.
+        with anyio.move_on_after(_PAUSE_S):
+            await self._sent.until(lambda: reaction.room not in self._sending)
+        for post in self._posts.values():
+            if (post.place.room, post.message_id) == (reaction.room, reaction.message_id):
+                command = post.choices.get(reaction.emoji.translate(_EMOJI_VARIANTS))
+                if command and post.subject not in self._endings:
+                    return Press(reaction.id, post.place, reaction.sender, command)
+        return None
+
+    async def _write_ending(self, key: str, ending: _Ending) -> None:
+        post = self._posts.get(key)
+        if post is None:
+            return
+        platform, place, message_id = (
+            self._platform,
+            self._rooms.locate(post.place),
+            post.message_id,
+        )
+        text, plain, _ = await self._closed_text(post, place, ending)
+        with suppress(Refused, RoomGone):
+            if message_id is None and platform.deduplicates:
+                # It may have been posted with no answer. If so, this only fetches its id.
+                message_id = await platform.send(place, Outgoing(key, text, plain))
+            if message_id is not None:
+                await platform.edit(place, message_id, Outgoing(key_of(key, plain), text, plain))
+        await self._forget(post)
+
+    async def _closed_text(self, post: OpenPost, place: Place, ending: _Ending) -> Piece:
+        before, users, after = ending.text, [], ""
+        if ending.by and f" by {ending.by}" in ending.text:
+            before, _, after = ending.text.partition(f" by {ending.by}")
+            before, users = f"{before} by ", [ending.by]
+        last_line = await mentioning(self._platform, place.room, users, before, after)
+        if not post.text:
+            return last_line
+        return joined(self._platform, Piece(post.text, post.plain), last_line) or last_line
+
+    async def _store(self, post: OpenPost) -> None:
+        self._posts[post.key] = post
+        await self._table.put(post, post.key)
+
+    async def _forget(self, post: OpenPost) -> None:
+        await self._table.remove(post.key)
+        self._posts.pop(post.key, None)
+
+
+class Marks:
+    """Keeps one reaction on each message, which shows where the message stands."""
+
+    def __init__(
+        self, platform: Platform, tables: Tables, rooms: Rooms, queue: IndicatorQueue
+    ) -> None:
+        self._platform = platform
+        self._tables = tables
+        self._rooms = rooms
+        self._queue = queue
+        self._wanted: dict[tuple[str, str], Mark] = {}
+
+    async def catch_up(self, agent: Harness) -> None:
+        """Correct the reactions whose messages have moved on while no events were followed."""
+        for shown in await self._tables.marks.values():
+            if receipt := await agent.receipt(shown.session, shown.id):
+                await self.show(receipt.snapshot())
+            else:
+                await self._tables.marks.remove(shown.session, shown.id)
+
+    async def show(self, receipt: events.ReceiptChanged) -> None:
+        """Have the reaction on the message of `receipt` follow its state."""
+        key, mark = (receipt.session, receipt.id), _mark_of(receipt)
+        if self._wanted.get(key) is mark:
+            return
+        session = await self._tables.sessions.get(receipt.session)
+        if session is None:
+            return
+        place, message_id = await self._rooms.origin(session.place, receipt.id)
+        # A button's press and a queued review have receipts too, but no message to react to.
+        if not await self._rooms.known_message(place.room, message_id):
+            return
+        _remember(self._wanted, key, mark)
+        is_final = receipt.state.final
+        react = partial(self._react, key, place, message_id, mark, is_final)
+        indicator = Indicator("react", place.room, react, is_final=is_final)
+        if mark is Mark.WAITING:
+            # Most messages wait only for a moment, which is not worth two calls.
+            indicator.not_before = anyio.current_time() + 2 * self._platform.sign_gap_s
+        self._queue.show(("react", key), indicator)
+
+    async def _react(
+        self, key: tuple[str, str], place: Place, message_id: str, mark: Mark, is_final: bool
+    ) -> None:
+        table = self._tables.marks
+        shown = await table.get(*key) or ShownMarks(*key, ())
+        stale = [name for name in shown.marks if name != mark.name]
+        if not is_final:
+            await table.put(ShownMarks(*key, (*stale, mark.name)), *key)
+        with suppress(Refused, RoomGone):
+            for name in stale:
+                await self._platform.react(place, message_id, mark, Mark[name])
+            if not stale:
+                await self._platform.react(place, message_id, mark, None)
+        if is_final and shown.marks:
+            await table.remove(*key)
+        elif stale:
+            await table.put(ShownMarks(*key, (mark.name,)), *key)
+
+
+def _mark_of(receipt: events.ReceiptChanged) -> Mark:
+    if receipt.state is State.HANDLED and (receipt.reply or "").startswith(_REFUSAL):
+        return Mark.UNANSWERED
+    return _MARKS.get(receipt.state, Mark.UNANSWERED)
 
 
 @dataclass
 class _RunProgress:
-    id: str | None
+    id: str
+    session: str
     home: Place
     began: float
+    """Unix time."""
     lines: dict[str, str] = field(default_factory=dict)
     """The latest line about its plan, its commentary and its tools."""
+    requests: dict[str, str] = field(default_factory=dict)
+    """By the id of each open request, what it waits for."""
     left_running: list[str] = field(default_factory=list)
-    ending: str | None = None
-    ended: anyio.Event = field(default_factory=anyio.Event)
+    has_ended: bool = False
+    changed: Signal = field(default_factory=Signal)
+    """It has ended, or has begun or ceased to wait for a person."""
     message_id: str | None = None
     message_place: Place | None = None
     shown: str = ""
     edits: int = 0
+
+    @property
+    def text(self) -> str:
+        if self.requests:
+            return f"{next(iter(self.requests.values()))}…"
+        return "\n".join(["Working…", *map(_one_line, self.lines.values())])
 
 
 class Indicators:
@@ -170,8 +386,8 @@ class Indicators:
         self._progress_s = progress_s
         self._following_since = 0.0
         self._runs: dict[str, _RunProgress] = {}
-        self._marks: dict[tuple[str, str], Mark] = {}
-        self._requests: dict[str, tuple[Place, str, Outgoing]] = {}
+        self._marks = Marks(platform, tables, rooms, indicator_queue)
+        self.open_posts = OpenPosts(platform, tables, rooms, indicator_queue)
 
     def notify(self, home: Place, key: str, text: str) -> None:
         """Say `text` in a conversation, once for each `key`. Unlike a post, a crash loses it."""
@@ -182,20 +398,18 @@ class Indicators:
                 message.key, Indicator("send", place.room, send, is_notice=True)
             )
 
-    def note_buttons(self, request_id: str, place: Place, sent_as: str, message: Outgoing) -> None:
-        """Remember the message that has a request's buttons, to remove them once it is settled."""
-        self._requests[request_id] = place, sent_as, message
-        if len(self._requests) > MAX_WAITING:
-            del self._requests[next(iter(self._requests))]
-
     async def follow(self, agent: Harness, subscribed: anyio.Event) -> None:
         """Show `agent`'s events until it closes. `subscribed` is set once none can be missed."""
         self._runs.clear()
         async with agent.events() as stream, background() as self._tasks:
             self._following_since = time.time()
+            left_open = await self.open_posts.load()
             subscribed.set()
+            for post in left_open:
+                await self._resume_or_close(agent, post)
+            await self._marks.catch_up(agent)
             async for event in stream:
-                if event.seq is not None and event.session.startswith(f"{self._name}:"):
+                if event.seq is not None:
                     await self._show(event)
 
     async def catch_up(self, agent: Harness, post: Post) -> None:
@@ -205,23 +419,35 @@ class Indicators:
         for message_id in post.messages:
             receipt = await agent.receipt(post.session, message_id)
             if receipt and receipt.state.final:
-                await self._show_receipt(post.session, message_id, receipt.state)
+                await self._marks.show(receipt.snapshot())
+
+    async def _resume_or_close(self, agent: Harness, post: OpenPost) -> None:
+        status = await agent.status(post.session)
+        if post.run_began is None:
+            if all(each.request_id != post.subject for each in status.approvals):
+                self.open_posts.close(post.subject, "Closed: the agent no longer waits for it.")
+        elif status.run != post.subject:
+            self.open_posts.close(post.subject, "No longer running.")
+        elif run := await self._begin(post.session, post.subject, post.run_began):
+            run.message_id, run.message_place = post.message_id, post.place
+            run.requests = {each.request_id: waiting_for(each) for each in status.approvals}
 
     async def _show(self, event: Event) -> None:
         run = self._runs.get(event.session)
         match event:
-            case events.ReceiptChanged():
-                await self._show_receipt(event.session, event.id, event.state)
-            case events.ApprovalResolved() if event.request_id in self._requests:
-                self._close_request(event)
-            case events.RunStarted():
-                await self._begin(event)
+            case events.ReceiptChanged() if event.route and event.route.channel == self._name:
+                await self._marks.show(event)
+            case events.ApprovalRequested() if run:
+                run.requests[event.request_id] = waiting_for(event)
+                run.changed.notify()
+            case events.ApprovalResolved():
+                self.open_posts.close(event.request_id, wording.of_resolution(event), event.by)
+                if run and run.requests.pop(event.request_id, None):
+                    run.changed.notify()
+            case events.RunStarted() if event.run:
+                await self._begin(event.session, event.run, event.at or time.time())
             case events.RunEnded() if run:
-                run.ending = f"{wording.RUN_ENDINGS[event.status]} after {_elapsed(run)}."
-                if run.left_running:
-                    run.ending += f" Left running: {_one_line(', '.join(run.left_running))}"
-                run.ended.set()
-                del self._runs[event.session]
+                self._end(run, event)
             case events.PlanUpdated() if run:
                 done = sum(step.status == "completed" for step in event.steps)
                 run.lines["plan"] = f"{done} of {len(event.steps)} steps are done."
@@ -232,52 +458,27 @@ class Indicators:
             case events.ToolEnded(status="left_running") if run:
                 run.left_running.append(event.detail[:_LINE_CHARS] or event.name)
 
-    async def _show_receipt(self, session_key: str, receipt_id: str, state: State) -> None:
+    async def _begin(self, session_key: str, run_id: str, began: float) -> _RunProgress | None:
+        if session_key in self._runs and self._runs[session_key].id == run_id:
+            return self._runs[session_key]
         session = await self._tables.sessions.get(session_key)
         if session is None:
-            return
-        place, message_id = await self._rooms.origin(session.place, receipt_id)
-        # A button's press and a queued review have receipts too, but no message to react to.
-        if not await self._rooms.known_message(place.room, message_id):
-            return
-        mark = _MARKS.get(state, Mark.UNANSWERED)
-        key = place.room, message_id
-
-        async def react() -> None:
-            before = self._marks.get(key)
-            if mark is not before:
-                await self._platform.react(place, message_id, mark, before)
-            self._marks[key] = mark
-            if state.final:
-                del self._marks[key]
-            elif len(self._marks) > MAX_WAITING:
-                del self._marks[next(iter(self._marks))]
-
-        self._indicator_queue.show(("react", key), Indicator("react", place.room, react))
-
-    def _close_request(self, resolved: events.ApprovalResolved) -> None:
-        place, sent_as, message = self._requests.pop(resolved.request_id)
-        place = self._rooms.locate(place)
-        outcome = wording.of_resolution(resolved)
-        [note, *_] = compose(self._platform, resolved.request_id, [Block(outcome)])
-        closed = replace(message, key=note.key, buttons=())
-        text = self._platform.form.join([message.text, note.text])
-        # Bytes are the largest of the units.
-        if len(text.encode()) <= self._platform.limit:
-            closed = Outgoing(note.key, text, f"{message.plain}\n\n{note.plain}")
-        edit = partial(self._platform.edit, place, sent_as, closed)
-        self._indicator_queue.show(note.key, Indicator("edit", place.room, edit))
-
-    async def _begin(self, started: events.RunStarted) -> None:
-        session = await self._tables.sessions.get(started.session)
-        if session is None:
-            return
-        run = self._runs[started.session] = _RunProgress(
-            started.run, session.place, anyio.current_time()
-        )
+            return None
+        run = self._runs[session_key] = _RunProgress(run_id, session_key, session.place, began)
         self._tasks.start_soon(self._keep_progress, run)
         if self._platform.typing_s:
             self._tasks.start_soon(self._keep_typing, run, self._platform.typing_s)
+        return run
+
+    def _end(self, run: _RunProgress, ended: events.RunEnded) -> None:
+        took = duration((ended.at or time.time()) - run.began)
+        ending = f"{wording.RUN_ENDINGS[ended.status]} after {took}."
+        if run.left_running:
+            ending += f" Left running: {_one_line(', '.join(run.left_running))}"
+        self.open_posts.close(run.id, ending)
+        run.has_ended = True
+        run.changed.notify()
+        del self._runs[run.session]
 
     async def _keep_typing(self, run: _RunProgress, every_s: float) -> None:
         def show(active: bool) -> None:
@@ -285,53 +486,65 @@ class Indicators:
             call = partial(self._platform.typing, place, active)
             self._indicator_queue.show(("typing", place), Indicator("typing", place.room, call))
 
-        while not run.ended.is_set():
-            show(True)
-            with anyio.move_on_after(every_s):
-                await run.ended.wait()
+        while not run.has_ended:
+            show(not run.requests)
+            with anyio.move_on_after(math.inf if run.requests else every_s):
+                await run.changed.wait()
         # Typing may show in the whole room, where another thread's run may still go on.
         ids = self._rooms.ids(run.home.room)
         if not any(other.home.room in ids for other in self._runs.values()):
             show(False)
 
     async def _keep_progress(self, run: _RunProgress) -> None:
-        while not run.ended.is_set():
-            with anyio.move_on_after(self._progress_s):
-                await run.ended.wait()
-            if run.ending and not run.shown:
-                return
+        while not run.has_ended:
+            with anyio.move_on_after(self._progress_s) as pause:
+                await run.changed.wait()
             place = self._rooms.current(run.home)
             indicator = Indicator("edit", place.room, partial(self._write_progress, run, place))
-            if not run.shown:
+            if run.message_id is None:
                 indicator.method = "send"
-            self._indicator_queue.show(("progress", run.id), indicator)
+            if pause.cancelled_caught or run.message_id:
+                self._indicator_queue.show(("progress", run.id), indicator)
 
     async def _write_progress(self, run: _RunProgress, place: Place) -> None:
         if run.message_place and self._rooms.locate(run.message_place).room != place.room:
             run.message_id = None  # It was left behind when the room moved.
-        text = run.ending or "\n".join(["Working…", *map(_one_line, run.lines.values())])
-        if run.message_id is None and run.ending:
+        text = run.text
+        if run.has_ended or (run.message_id and text == run.shown):
             return
-        if run.message_id and text == run.shown:
-            return
-        [message, *_] = compose(self._platform, f"{run.id} {run.edits}", [Block(text)])
-        if run.message_id is None:
-            run.shown = text
-            run.message_id = await self._platform.send(place, message)
+        if run.message_id:
+            [edit, *_] = compose(self._platform, f"{run.id} {run.edits} {text}", [Block(text)])
+            await self._platform.edit(place, run.message_id, edit)
+            run.edits += 1
+        elif not run.requests:  # A request's own post says what the run waits for.
+            [message, *_] = compose(self._platform, f"{run.id} {place.room}", [Block(text)])
+            post = OpenPost(message.key, run.session, run.id, place, run_began=run.began)
+            run.message_id = await self.open_posts.send(post, message)
             run.message_place = place
             await self._rooms.note_sent(run.home, place, run.message_id)
-        else:
-            await self._platform.edit(place, run.message_id, message)
         run.shown = text
-        run.edits += 1
+
+
+def waiting_for(request: events.ApprovalRequested) -> str:
+    """Say what `request` waits for, as the start of a sentence."""
+    if request.questions:
+        return "Waiting for an answer"
+    return "Waiting for approval"
+
+
+def _remember(recent: dict[Key, Value], key: Key, value: Value) -> None:
+    recent[key] = value
+    if len(recent) > MAX_WAITING:
+        del recent[next(iter(recent))]
 
 
 def _one_line(text: str) -> str:
     return " ".join(text[:_LINE_CHARS].split())
 
 
-def _elapsed(run: _RunProgress) -> str:
-    minutes, seconds = divmod(round(anyio.current_time() - run.began), 60)
-    if minutes:
-        return f"{minutes} min {seconds} s"
-    return f"{seconds} s"
+def duration(length_s: float) -> str:
+    """Put a length of time as people say it, such as `2 min 5 s`."""
+    minutes, seconds = divmod(max(0, round(length_s)), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours, "h"), (minutes, "min"), (seconds, "s")]
+    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"

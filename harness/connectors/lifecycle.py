@@ -4,6 +4,8 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Protocol
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import anyio
 
@@ -37,6 +39,20 @@ def require_secret(variable: str, what: str) -> str:
     if not (secret.isascii() and secret.isprintable()):
         raise ConfigError(f"{variable} has a character that cannot be part of {what}")
     return secret
+
+
+def proxy_for(url: str) -> str | None:
+    """Return the proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` choose for `url`.
+
+    aiohttp's `trust_env` would do this too, but would also send a login from `.netrc`.
+    """
+    address = urlsplit(url)
+    proxy = getproxies().get(address.scheme)
+    if not proxy or proxy_bypass(address.netloc):
+        return None
+    if "://" not in proxy:
+        return f"http://{proxy}"
+    return proxy
 
 
 @asynccontextmanager

@@ -103,7 +103,19 @@ class Press:
     value: str
 
 
-Incoming: TypeAlias = Message | Edit | Deletion | Press
+@dataclass(frozen=True)
+class Reaction:
+    """`sender` has put `emoji` on the message `message_id` in `room`. It can decide a request."""
+
+    id: str
+    """Of this reaction, and of no message."""
+    room: str
+    message_id: str
+    sender: str
+    emoji: str
+
+
+Incoming: TypeAlias = Message | Edit | Deletion | Press | Reaction
 
 
 class Inbox(Protocol):
@@ -165,12 +177,14 @@ class Outgoing:
     key: str
     """The same each time that it is tried, also after a crash: the idempotency key. Hex digits."""
     text: str
-    """In the platform's `form`. Send it so that it pings nobody, and previews no link."""
+    """In the platform's `form`. It must ping nobody but `mentions`, and preview no link."""
     plain: str
     """The same with no markup and no escapes, for a product that wants a fallback."""
     buttons: tuple[Button, ...] = ()
     about: str | None = None
     """The id of the message whose lack of an answer it explains. Quote that, if you can."""
+    mentions: tuple[str, ...] = ()
+    """The users to notify. `text` has a `Form.mention` of each."""
 
 
 class Mark(Enum):
@@ -238,6 +252,10 @@ class Platform(ABC):
     """Whether any message can be the root of a thread, whose id is then that message's. If so, the
     bot answers a group in threads, and needs no mention in those. Topics are not such threads."""
     has_buttons: bool = False
+    takes_reactions: bool = False
+    """Whether `listen` reports each `Reaction`, so that people can be told to decide by one."""
+    deduplicates: bool = False
+    """Whether `send` with a key that it has had before only returns the first message's id."""
     command_prefix: Literal["/", "!"] = "/"
     """What people are told to type. Both always work."""
     sign_gap_s: float = 1
@@ -284,8 +302,12 @@ class Platform(ABC):
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
         """Put the reaction for `mark` on the message `message_id` in `place`.
 
-        `before` is the mark that this process last put there. Marks may be skipped.
+        Take away the one for `before`, which may be there. Marks may be skipped or repeated.
         """
+
+    async def name_of(self, room: str, user: str) -> str | None:
+        """Return what a mention of `user` in `room` should read, if not their id."""
+        return None
 
     async def typing(self, place: Place, active: bool) -> None:
         """Show in `place` that the bot types while `active`. Needed only with `typing_s`."""

@@ -1,15 +1,19 @@
 """The outgoing half of a bot: sends each post of an outbox, and acknowledges or retries it."""
 
 import logging
+import os
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 
 from harness import File, Harness, Post, events, wording
 from harness.connectors.command_prefixes import respell
-from harness.connectors.composer import Block, Composer
-from harness.connectors.indicators import IndicatorQueue, Indicators
+from harness.connectors.composer import Block, Composer, address, append, mentioning
+from harness.connectors.indicators import IndicatorQueue, Indicators, duration, waiting_for
 from harness.connectors.markdown import render_code, render_markdown
 from harness.connectors.platform import (
     Button,
@@ -23,6 +27,7 @@ from harness.connectors.platform import (
 )
 from harness.connectors.rate_limits import Method, RateLimiter
 from harness.connectors.rooms import Rooms, home_of_session
+from harness.connectors.tables import OpenPost
 from harness.events import ApprovalRequested
 from protocol.backoff import Backoff
 
@@ -35,12 +40,27 @@ _MAX_UPLOADING_BYTES = 256 * 1024**2
 """Thousands of posts can be out to rooms that hang, and an upload holds its file in memory."""
 
 _MAX_OPTION_BUTTONS = 8
+_MAX_MENTIONS = 10
+_LONG_WAIT_S = 60
+"""Whoever has waited this long for an answer has turned to something else, and is mentioned."""
+_LONGEST_STATED_EXPIRY_S = 86_400
 
 log = logging.getLogger("midturn")
 
 
+class _Choice(NamedTuple):
+    """A way to settle a request, which stands for a command that a person could type instead."""
+
+    label: str
+    command: str
+    emoji: str | None = None
+
+
 class Poster:
-    """Consumes the outbox `name`, and sends its posts to `platform`."""
+    """Consumes the outbox `name`, and sends its posts to `platform`.
+
+    `users` returns those who are let in just now, with their roles.
+    """
 
     def __init__(
         self,
@@ -51,6 +71,7 @@ class Poster:
         limiter: RateLimiter,
         indicator_queue: IndicatorQueue,
         indicators: Indicators,
+        users: Callable[[], Mapping[str, str | None]],
     ) -> None:
         self._agent = agent
         self._name = name
@@ -59,6 +80,7 @@ class Poster:
         self._limiter = limiter
         self._indicator_queue = indicator_queue
         self._indicators = indicators
+        self._users = users
         self._composer = Composer(platform)
         self._in_flight = 0
         self._uploading_bytes = 0
@@ -74,6 +96,7 @@ class Poster:
         await anyio.sleep(_IDLE_S)
         while self._in_flight:
             await anyio.sleep(_IDLE_S)
+        await self._indicator_queue.wait_for_edits()
 
     async def _settle(self, post: Post) -> None:
         self._in_flight += 1
@@ -142,34 +165,99 @@ class Poster:
         self._indicators.notify(self._home_of(post), f"refused {post.key}", text)
 
     async def _send(self, post: Post, home: Place) -> None:
-        messages = await self._compose(post, home)
+        open_post = None
+        if isinstance(post.event, ApprovalRequested):
+            messages, open_post = await self._compose_request(post, home, post.event)
+        else:
+            messages = await self._compose(post, home)
         for number, message in enumerate(messages, 1):
             if number <= post.progress:
                 continue
             place = self._rooms.current(home)
             send = partial(self._platform.send, place, message)
+            if open_post and message.key == open_post.key:
+                send = partial(self._indicators.open_posts.send, open_post, message)
             sent_as = await self._limiter.call("send", place.room, send)
             await self._rooms.note_sent(home, place, sent_as)
-            if number < len(messages):
-                if not await post.advance(number):
-                    raise Unavailable("its lease has ended")
-            elif message.buttons and isinstance(post.event, events.ApprovalRequested):
-                self._indicators.note_buttons(post.event.request_id, place, sent_as, message)
+            if number < len(messages) and not await post.advance(number):
+                raise Unavailable("its lease has ended")
 
     async def _compose(self, post: Post, home: Place) -> list[Outgoing]:
-        platform, key, compose = self._platform, post.key, self._composer.compose
-        if isinstance(post.event, events.ApprovalRequested):
-            return await compose(key, *_describe_request(post.event, platform))
-        if post.kind == "reply" and platform.renders_markdown:
-            return await compose(key, [Block(post.text, render_markdown)])
-        if post.kind == "reply":
-            return await compose(key, [Block(post.text)])
-        messages = await compose(key, [Block(respell(post.text, platform.command_prefix))])
+        platform, room = self._platform, self._rooms.current(home).room
+        if post.kind != "reply":
+            block = Block(respell(post.text, platform.command_prefix))
+        elif platform.renders_markdown:
+            block = Block(post.text, partial(render_markdown, folders=await self._folders(post)))
+        else:
+            block = Block(post.text)
+        messages = await self._composer.compose(post.key, [block])
+        if post.kind in ("reply", "unanswered") and (
+            askers := await self._long_waiting(post, home)
+        ):
+            address(platform, post.key, messages, await mentioning(platform, room, askers))
         if post.kind == "unanswered" and post.messages:
             written_in, about = await self._rooms.origin(home, post.messages[-1])
-            if written_in.room == self._rooms.current(home).room:
+            if written_in.room == room:
                 return [replace(message, about=about) for message in messages]
         return messages
+
+    async def _folders(self, post: Post) -> list[str]:
+        """Return the session's working folder, also as the agent may spell it, without symlinks."""
+        if "/" not in post.text:
+            return []
+        folder = (await self._agent.status(post.session)).cwd or os.curdir
+        return [os.path.abspath(folder), os.path.realpath(folder)]
+
+    async def _long_waiting(self, post: Post, home: Place) -> list[str]:
+        """Return who wrote the messages that `post` answers, if that was long ago."""
+        askers: list[str] = []
+        for id_in_session in post.messages:
+            place, message_id = await self._rooms.origin(home, id_in_session)
+            known = await self._rooms.known_message(place.room, message_id)
+            if known and time.time() - known.at >= _LONG_WAIT_S and known.sender not in askers:
+                askers.append(known.sender)
+        return askers[:_MAX_MENTIONS]
+
+    async def _compose_request(
+        self, post: Post, home: Place, request: ApprovalRequested
+    ) -> tuple[list[Outgoing], OpenPost]:
+        """Its last lines say how to settle it, and give way to its outcome later."""
+        platform, place = self._platform, self._rooms.current(home)
+        messages = await self._composer.compose(post.key, _describe_request(request))
+        described = {message.key: message for message in messages}
+        deciders, choices = self._deciders(request), _choices(request)
+        waiting, how = waiting_for(request), _how_to_settle(request, choices, platform)
+        if deciders:
+            waiting += " from "
+        elif self._agent.roles and not request.questions:
+            waiting += ", which nobody in this chat may give"
+        last_lines = await mentioning(platform, place.room, deciders, waiting, how)
+        append(platform, post.key, messages, last_lines)
+        if platform.has_buttons:
+            buttons = tuple(Button(choice.label, choice.command) for choice in choices)
+            messages[-1] = replace(messages[-1], buttons=buttons)
+        key = messages[-1].key
+        stays = described.get(key, Outgoing(key, "", ""))
+        return messages, OpenPost(
+            key,
+            post.session,
+            request.request_id,
+            place,
+            text=stays.text,
+            plain=stays.plain,
+            choices={choice.emoji: choice.command for choice in choices if choice.emoji},
+        )
+
+    def _deciders(self, request: ApprovalRequested) -> list[str]:
+        """Return whom `request` waits for. If that can be the asker, nobody else is disturbed."""
+        agent, users = self._agent, self._users()
+        deciders = [user for user in users if user == request.sender]
+        if agent.roles and request.kind != "question":
+            roles = agent.approvers(request.role)
+            approvers = [user for user in users if (users[user] or agent.default_role) in roles]
+            if request.sender not in approvers:
+                deciders = approvers
+        return deciders[:_MAX_MENTIONS]
 
     async def _upload(self, post: Post, place: Place, attachment: events.Attachment) -> None:
         if self._uploading_bytes >= _MAX_UPLOADING_BYTES:
@@ -186,9 +274,7 @@ class Poster:
             self._uploading_bytes -= attachment.size
 
 
-def _describe_request(
-    request: ApprovalRequested, platform: Platform
-) -> tuple[list[Block], list[Button]]:
+def _describe_request(request: ApprovalRequested) -> list[Block]:
     blocks = [Block(request.summary), Block(request.detail, render_code)]
     for question in request.questions:
         lines = [question.text]
@@ -196,22 +282,27 @@ def _describe_request(
         if question.secret:
             lines.append("This asks for a secret. All who can read this chat will see the answer.")
         blocks.append(Block("\n".join(lines)))
-
-    if request.questions:
-        blocks.append(Block(wording.how_to_answer(request, platform.command_prefix)))
-    else:
-        blocks.append(Block(wording.how_to_decide(request, platform.command_prefix)))
-    if not platform.has_buttons:
-        return blocks, []
-    return blocks, _buttons(request)
+    return blocks
 
 
-def _buttons(request: ApprovalRequested) -> list[Button]:
-    """Each button stands for the command that a person could type instead."""
-    buttons, request_id = [], request.request_id
+def _choices(request: ApprovalRequested) -> list[_Choice]:
+    choices, request_id = [], request.request_id
     if not request.questions:
-        buttons.append(Button("Approve", f"/approve {request_id}"))
+        choices.append(_Choice("Approve", f"/approve {request_id}", "👍"))
     elif len(request.questions) == 1:
         for number, option in enumerate(request.questions[0].options[:_MAX_OPTION_BUTTONS], 1):
-            buttons.append(Button(option[:60].strip() or "…", f"/answer {request_id} #{number}"))
-    return [*buttons, Button("Deny", f"/deny {request_id}")]
+            choices.append(_Choice(option[:60].strip() or "…", f"/answer {request_id} #{number}"))
+    return [*choices, _Choice("Deny", f"/deny {request_id}", "👎")]
+
+
+def _how_to_settle(request: ApprovalRequested, choices: list[_Choice], platform: Platform) -> str:
+    """Return the rest of the sentence that says whom it waits for, and the lines after that."""
+    lines = ["."]
+    if 0 < request.timeout_s <= _LONGEST_STATED_EXPIRY_S:
+        lines = [f". It expires in {duration(request.timeout_s)}."]
+    if request.questions:
+        return "\n".join([*lines, wording.how_to_answer(request, platform.command_prefix)])
+    if platform.takes_reactions:
+        reactions = ", ".join(f"{choice.emoji} to {choice.label.lower()}" for choice in choices)
+        lines.append(f"React with {reactions}.")
+    return "\n".join([*lines, wording.how_to_decide(request, platform.command_prefix)])

@@ -1,6 +1,7 @@
 """What a connector keeps in the harness's notes: cursors, and where messages and rooms went."""
 
 import hashlib
+import time
 from typing import Generic, TypeVar
 
 import msgspec
@@ -31,6 +32,34 @@ class KnownMessage(msgspec.Struct, frozen=True):
     sender: str
     id_in_session: str | None = None
     """`None` stands for the platform's own id."""
+    at: float = msgspec.field(default_factory=time.time)
+    """The Unix time at which it was taken."""
+
+
+class OpenPost(msgspec.Struct, frozen=True):
+    """A message of the bot's that must be edited once its `subject`, a run or a request, ends."""
+
+    key: str
+    session: str
+    subject: str
+    place: Place
+    message_id: str | None = None
+    """`None` until the platform has confirmed the message."""
+    run_began: float | None = None
+    """Unix time. `None` for a request."""
+    text: str = ""
+    plain: str = ""
+    """These two are the part that stays above the ending."""
+    choices: dict[str, str] = {}
+    """The command that each reaction stands for."""
+
+
+class ShownMarks(msgspec.Struct, frozen=True):
+    """The names of the marks that may be on the message `id` of `session`, which is unsettled."""
+
+    session: str
+    id: str
+    marks: tuple[str, ...]
 
 
 class Table(Generic[Value]):
@@ -56,6 +85,10 @@ class Table(Generic[Value]):
         """Store `value` under `key`."""
         await self._notes.put(_digest(key), msgspec.json.encode(value))
 
+    async def remove(self, *key: str) -> None:
+        """Delete the value under `key`, if there is one."""
+        await self._notes.remove(_digest(key))
+
 
 class Tables:
     """The tables of the connector `name`. Their names are part of the stored format."""
@@ -69,6 +102,8 @@ class Tables:
         # The room and the platform's id, for each message that has another id in its session.
         self.origins = Table(agent, f"{book}.origins", tuple[str, str], MAX_ROWS)
         self.told = Table(agent, f"{book}.told", bool, MAX_ROWS)
+        self.open_posts = Table(agent, f"{book}.open_posts", OpenPost, MAX_ROWS)
+        self.marks = Table(agent, f"{book}.marks", ShownMarks, MAX_ROWS)
         # These are read whole, so each value is a pair that begins with its key.
         self.successors = Table(agent, f"{book}.successors", tuple[str, str], None)
         self.predecessors = Table(agent, f"{book}.predecessors", tuple[str, str], None)

@@ -18,7 +18,11 @@ _FENCE_LINE = (
 )
 _BLANK_MARKERS = dict.fromkeys(map(ord, "-*+.)0123456789"), " ")
 
-_BREAKS = ("\n\n", "\n", " ")
+# Chinese and Japanese put no space after a sentence or a clause.
+_SENTENCE_ENDS = tuple(end + quote for end in "。！？" for quote in ("", "」", "』", "”", "）"))  # noqa: RUF001
+_CLAUSE_ENDS = tuple("，、；")  # noqa: RUF001
+_CLOSING_MARKS = tuple("。！？」』”）*")  # noqa: RUF001
+_BREAKS = ("\n\n", "\n", _SENTENCE_ENDS, " ", _CLAUSE_ENDS)
 _SIZES: dict[str, Callable[[str], int]] = {
     "utf-16": lambda text: len(text.encode("utf-16-le", "surrogatepass")) // 2,
     "code-points": len,
@@ -98,8 +102,8 @@ def split_text(
 ) -> list[str]:
     """Cut `text` into pieces of at most `limit` `units`. Bytes are those of UTF-8.
 
-    A cut falls after a paragraph if it can, else after a line, else after a word. A character of
-    several code points, such as a flag, stays whole unless it alone is over the limit. A fenced
+    A cut falls after a paragraph if it can, else after a line, a Chinese or Japanese sentence, or a
+    word. A character of several code points, such as a flag, stays whole if it fits. A fenced
     code block that is cut is closed, and reopened with its language, unless its fences would take
     more than half the limit. Apart from those fences and a reopened block's indentation, the pieces
     join to `text`. Those of white space alone are left out, since no product takes them.
@@ -187,7 +191,7 @@ class _Splitter:
         choices = [(mark, middle) for mark in _BREAKS]
         if self._block_around(cuts[-1]):
             # But a torn line of code would be wrong code.
-            choices.insert(_BREAKS.index(" "), ("\n", start))
+            choices.insert(_BREAKS.index(_SENTENCE_ENDS), ("\n", start))
         for mark, earliest in (*choices, ("", start)):
             for cut in reversed(cuts):
                 if cut < earliest:
@@ -198,12 +202,15 @@ class _Splitter:
         return cuts[-1]
 
     def _renders_well(self, cut: int) -> bool:
-        """Whether the cut makes no empty code block, and no fence of marks within a line."""
+        """Whether the cut makes no empty code block, stray closing mark or fence within a line."""
         block = self._block_around(cut)
         if block and not block.code_start < cut < block.code_end:
             return False
         if self._text[cut - 1] == "\n":
             return True
+        ends_sentence = self._text.endswith(_SENTENCE_ENDS, 0, cut)
+        if ends_sentence and self._text.startswith(_CLOSING_MARKS, cut):
+            return False
         return not self._text[cut : cut + 6].lstrip(" ").startswith(("```", "~~~"))
 
     def _tears_fence(self, cut: int) -> bool:

@@ -117,6 +117,8 @@ class BotApi(anyio.AsyncContextManagerMixin):
         match method:
             case "getChatMemberCount":
                 return 3
+            case "getChatMember":
+                return {"status": "member", "user": _user(int(fields["user_id"]))}
             case "getMe":
                 return BOT
             case "getWebhookInfo":

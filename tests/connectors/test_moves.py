@@ -303,9 +303,11 @@ async def test_a_run_that_goes_on_gets_a_thread_in_the_new_room_by_its_progress(
         await eventually(lambda: paper.inbox.rooms.current(paper.sent[0].place).thread)
         assert "Mode: followup" in await paper.ask("!status", room="new", thread=root.id)
         toy.go.set()
-        await paper.until(lambda: "Re: slow" in paper.texts("new") and paper.edits)
+        await paper.until(lambda: "Re: slow" in paper.texts("new") and len(paper.edits) > 1)
     assert {each.place for each in paper.sent[2:]} == {Place("new", root.id)}
-    assert {(each.place.room, each.id) for each in paper.edits} == {("new", root.id)}
+    edited = {(each.place.room, each.id) for each in paper.edits}
+    assert edited == {("old", paper.sent[0].id), ("new", root.id)}
+    assert all(each.message.text.startswith("Finished") for each in paper.edits)
 
 
 async def test_a_post_waits_while_its_room_cannot_be_looked_up(serving):

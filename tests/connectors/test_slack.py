@@ -276,12 +276,13 @@ async def test_buttons_are_checked_against_roles_and_say_who_decided(api):
         await api.write(BEN, f"{US} go", "C1")
         request = await api.said("rm -r *build*")
         assert request["blocks"][0]["text"]["verbatim"]
+        assert f"Waiting for approval from <@{ANN}>." in request["blocks"][0]["text"]["text"]
         await api.press(EVE, request, "Approve")
         await api.press(BEN, request, "Approve")
         await api.said("the role guest may not approve")
         await api.press(ANN, request, "Approve")
         await api.said("Got approved")
-        await api.said(f"Approved by {ANN}.")
+        await api.said(f"Approved by <@{ANN}>.")
         await api.acknowledged()
     assert request["blocks"] == []
 

@@ -207,12 +207,13 @@ async def test_buttons_are_checked_against_roles_and_say_who_decided(api):
     async with telegram(api, Toy(go=asking()), users=users, roles=ROLES):
         api.write(BEN, "@test_bot go", topic=7)
         request = await api.said("rm -r *build*")
+        assert 'Waiting for approval from <a href="tg://user?id=1">Test</a>.' in request["html"]
         api.press(EVE, request, "Approve")
         api.press(BEN, request, "Approve")
         await api.said("the role guest may not approve")
         api.press(ANN, request, "Approve")
         await api.said("Got approved")
-        await api.said("Approved by 1.")
+        await api.said("Approved by Test.")
         await eventually(lambda: len(api.answered) == 3)
     assert request["reply_markup"] is None
 
@@ -330,7 +331,7 @@ async def test_nested_styles_hold_nothing_up_on_any_path_that_they_can_come_by(a
         api.write(ANN, "go", chat=ANN, reply_to_message=styled, pinned_message=styled)
         api.press(ANN, await api.said("rm -r *build*") | styles, "Approve")
         await api.said("Got approved")
-        await api.said("Approved by 1.")
+        await api.said("Approved by Test.")
     assert "'3' is not among the users" in caplog.text
     assert "tried again" not in caplog.text
 

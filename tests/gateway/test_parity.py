@@ -57,6 +57,7 @@ OPERATIONS = {
 OWNERS = {"": Harness, "outboxes": Outboxes, "post": Post}
 WITHOUT_AN_OPERATION = {
     "store_id": "it is the header Midturn-Store-Id of every event stream",
+    "approvers": "it reads the configuration, for connectors",
     "notes": "a client of the API has storage of its own",
     "duty": "it is a block of the caller's code, which the loss of a lease cancels",
 }

@@ -3,22 +3,34 @@
 import html
 import io
 import re
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import anyio
+from msgspec import Raw, Struct, field
 from nio import Api
 
 from harness import ConfigError, File, StartupError
-from harness.connectors.composer import key_of
 from harness.connectors.lifecycle import require_secret
 from harness.connectors.markdown import Form
 from harness.connectors.matrix import upgrades
-from harness.connectors.matrix.client import NO_TOKEN, BadToken, Client
+from harness.connectors.matrix.client import ENCRYPTED, NO_TOKEN, BadToken, Client
 from harness.connectors.matrix.events import AUTOMATED
 from harness.connectors.matrix.sync import SyncLoop, initial_sync
-from harness.connectors.platform import Inbox, Mark, Outgoing, Place, Platform, Refused, RemoteFile
+from harness.connectors.platform import (
+    Inbox,
+    Mark,
+    Outgoing,
+    Place,
+    Platform,
+    Refused,
+    RemoteFile,
+    RoomGone,
+)
+from harness.connectors.untrusted_json import decode
 from protocol.redaction import keep_from_agents
 
 if TYPE_CHECKING:
@@ -27,6 +39,24 @@ if TYPE_CHECKING:
 _REACTIONS = {Mark.WAITING: "⏳", Mark.SEEN: "👀", Mark.DONE: "✅", Mark.UNANSWERED: "❌"}
 _MEDIA_URL = re.compile(r"mxc://([\w\[][\w.:\[\]-]*)/([\w-]+)", re.A)
 _TYPING_MS = 30_000
+
+
+class _Annotation(Struct):
+    key: str
+
+
+class _ReactionContent(Struct):
+    annotation: _Annotation = field(name="m.relates_to")
+
+
+class _Reaction(Struct):
+    event_id: str
+    sender: str
+    content: _ReactionContent
+
+
+class _Related(Struct):
+    chunk: list[Raw]
 
 
 class MatrixHtml(Form):
@@ -52,6 +82,10 @@ class MatrixHtml(Form):
 
     def link(self, inner: str, url: str) -> str:
         return f'<a href="{html.escape(url)}">{inner}</a>'
+
+    def mention(self, user: str, name: str) -> str:
+        """Clients show this link as a pill, with the user's display name."""
+        return self.link(self.escape(name), f"https://matrix.to/#/{quote(user, safe='@:')}")
 
     def code_block(self, code: str, language: str) -> str:
         if language:
@@ -93,6 +127,8 @@ class Matrix(Platform):
     limit = 14_000
     units = "bytes"
     opens_threads = True
+    takes_reactions = True
+    deduplicates = True
     command_prefix = "!"
     typing_s = 20
     names_predecessor = True
@@ -103,6 +139,7 @@ class Matrix(Platform):
         keep_from_agents(token)
         self._homeserver = homeserver.rstrip("/")
         self._client = Client(self._homeserver, token)
+        self._inbox: Inbox | None = None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[str]:
@@ -118,12 +155,16 @@ class Matrix(Platform):
                 await self._client.close()
 
     async def listen(self, inbox: Inbox) -> None:
+        self._inbox = inbox
         await SyncLoop(self._client, self._own_id, inbox).run(self._initial_batch)
 
     async def send(self, place: Place, message: Outgoing) -> str:
+        if message.plain != ENCRYPTED:
+            await self._require_unencrypted(place.room)
         return await self._post(place, message.key, _content(message), message.about)
 
     async def edit(self, place: Place, message_id: str, message: Outgoing) -> None:
+        await self._require_unencrypted(place.room)
         content = {
             "msgtype": "m.notice",
             "body": f"* {message.plain[:500]}",
@@ -134,6 +175,7 @@ class Matrix(Platform):
         await self._put(place.room, "m.room.message", content, message.key)
 
     async def upload(self, place: Place, key: str, file: File, media_type: str) -> None:
+        await self._require_unencrypted(place.room)
         method, path, *_ = Api.upload(NO_TOKEN, file.name)
         stored = await self._client.call((method, path, io.BytesIO(file.data)), media_type)
         content = {
@@ -160,10 +202,18 @@ class Matrix(Platform):
         return bytes(data)
 
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
-        """The earlier ones stay: to take one away would cost as much allowance as a reply."""
-        relation = {"rel_type": "m.annotation", "event_id": message_id, "key": _REACTIONS[mark]}
-        key = key_of(message_id, mark.name)
-        await self._put(place.room, "m.reaction", {"m.relates_to": relation}, key)
+        """The room itself says which reactions the bot has there, so a crash loses no id."""
+        await self._require_unencrypted(place.room)
+        shown, emoji = await self._own_reactions(place.room, message_id), _REACTIONS[mark]
+        if not shown.pop(emoji, None):
+            relation = {"rel_type": "m.annotation", "event_id": message_id, "key": emoji}
+            await self._put(
+                place.room, "m.reaction", {"m.relates_to": relation}, secrets.token_hex()
+            )
+        for stale in shown.values():
+            await self._client.call(
+                Api.room_redact(NO_TOKEN, place.room, stale, secrets.token_hex())
+            )
 
     async def typing(self, place: Place, active: bool) -> None:
         request = Api.room_typing(NO_TOKEN, place.room, self._own_id, active, _TYPING_MS)
@@ -174,6 +224,23 @@ class Matrix(Platform):
 
     async def predecessor(self, room: str) -> str | None:
         return await upgrades.predecessor(self._client, room, self._own_id)
+
+    async def _require_unencrypted(self, room: str) -> None:
+        """The homeserver is asked each time, since posts can be ahead of the sync."""
+        if await upgrades.read_state(self._client, room, "m.room.encryption", Raw) is None:
+            return
+        if self._inbox:
+            await self._inbox.tell_once(Place(room), "encrypted", ENCRYPTED)
+        raise RoomGone("it is encrypted")
+
+    async def _own_reactions(self, room: str, message_id: str) -> dict[str, str]:
+        """Return the event id of each of the bot's reactions on a message, by its emoji."""
+        event = f"{quote(room, safe='')}/relations/{quote(message_id, safe='')}"
+        path = f"/_matrix/client/v1/rooms/{event}/m.annotation/m.reaction?dir=f&limit=200"
+        related = await self._client.fetch(("GET", path), _Related)
+        reactions = filter(None, (decode(raw, _Reaction) for raw in related.chunk))
+        own = (each for each in reactions if each.sender == self._own_id)
+        return {each.content.annotation.key: each.event_id for each in own}
 
     async def _post(
         self, place: Place, key: str, content: dict[str, Any], about: str | None = None
@@ -201,11 +268,14 @@ class Matrix(Platform):
 
 
 def _content(message: Outgoing) -> dict[str, Any]:
-    """Empty `m.mentions` turn off every ping by the text, that of `@room` in code too."""
+    """With `m.mentions`, even empty, nothing in the text pings, not even `@room` in code."""
+    mentions = {}
+    if message.mentions:
+        mentions = {"user_ids": list(message.mentions)}
     return {
         "msgtype": "m.text",
         "body": message.plain,
         "format": "org.matrix.custom.html",
         "formatted_body": message.text,
-        "m.mentions": {},
+        "m.mentions": mentions,
     }

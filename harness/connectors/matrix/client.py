@@ -12,6 +12,7 @@ from typing import Any
 from aiohttp import ClientError, ClientResponse, ClientSession, TCPConnector
 from nio import AsyncClient
 
+from harness.connectors.lifecycle import proxy_for
 from harness.connectors.platform import (
     PlatformError,
     RateLimited,
@@ -25,6 +26,10 @@ from harness.connectors.untrusted_json import Shape, decode, decode_batch
 NO_TOKEN = ""
 """For nio's `Api`, which would put the token in the URL. It goes in a header."""
 _TIMEOUT_S = 120
+ENCRYPTED = (
+    "This room is encrypted, so I cannot read it and will post nothing more here. "
+    "Please invite me to a room without encryption."
+)
 
 
 class BadToken(Unavailable):
@@ -61,7 +66,9 @@ class Client:
         path = re.sub(r"(?<=[?&])access_token=\w*&?", "", path)
         if self._nio.client_session is None:
             # The outbox bounds the calls. A full pool would let hung rooms hold up all others.
-            self._nio.client_session = ClientSession(connector=TCPConnector(limit=0))
+            self._nio.client_session = ClientSession(
+                connector=TCPConnector(limit=0), proxy=proxy_for(self._nio.homeserver)
+            )
         sending = self._nio.send(method, path, *body, headers=headers, timeout=_TIMEOUT_S)
         try:
             async with await sending as sent:

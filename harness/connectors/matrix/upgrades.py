@@ -51,7 +51,7 @@ class _Member(Struct):
 
 async def successor(client: Client, room: str) -> str | None:
     """Return the room that the tombstone of `room` names."""
-    tombstone = await _read_state(client, room, TOMBSTONE, _Replacement)
+    tombstone = await read_state(client, room, TOMBSTONE, _Replacement)
     if tombstone is None:
         return None
     return tombstone.replacement_room
@@ -60,16 +60,16 @@ async def successor(client: Client, room: str) -> str | None:
 async def predecessor(client: Client, room: str, own_id: str) -> str | None:
     """Return the room that `room` was created to replace. Raises `RoomGone` until we join it."""
     # The state of a world-readable room can be read from outside, where the bot cannot post.
-    own = await _read_state(client, room, "m.room.member", _Member, own_id)
+    own = await read_state(client, room, "m.room.member", _Member, own_id)
     if own is None or own.membership not in ("join", "leave"):
         raise RoomGone("the bot has not joined it")
-    creation = await _read_state(client, room, "m.room.create", _Creation)
+    creation = await read_state(client, room, "m.room.create", _Creation)
     if creation is None:
         return None
     return creation.predecessor.room_id
 
 
-async def _read_state(
+async def read_state(
     client: Client, room: str, kind: str, shape: type[Shape], key: str = ""
 ) -> Shape | None:
     """Returns `None` if the room has no such state, or if its content has another shape."""

@@ -4,8 +4,8 @@ import html
 import json
 import re
 import warnings
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from importlib.resources import files
@@ -17,14 +17,13 @@ from yarl import URL
 
 from harness import ConfigError, File, StartupError
 from harness.connectors.lifecycle import require_secret
-from harness.connectors.markdown import Form
+from harness.connectors.markdown import Form, is_wide
 from harness.connectors.platform import (
     Inbox,
     Mark,
     Outgoing,
     Place,
     Platform,
-    PlatformError,
     Refused,
     RemoteFile,
     RoomGone,
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
     from harness.config.sections import SlackSection
 
 MANIFEST = json.loads(files(__package__).joinpath("manifest.json").read_bytes())
+_MARKS = "*_~`"
 _REACTIONS = {
     Mark.WAITING: "hourglass_flowing_sand",
     Mark.SEEN: "eyes",
@@ -73,9 +73,23 @@ class Mrkdwn(Form):
         return _wrap("`", self.escape(code))
 
     def link(self, inner: str, url: str) -> str:
-        if "<" in inner or "\n" in inner:
+        if any(sign in inner for sign in "<`\n"):
             return super().link(inner, url)
         return f"<{self.escape(url)}|{inner}>"
+
+    def mention(self, user: str, name: str) -> str:
+        return f"<@{self.escape(user)}>"
+
+    def inline(self, items: Sequence[str]) -> str:
+        """Slack sees a mark only beside a space, which Chinese and Japanese do not have."""
+        spaced: list[str] = []
+        for item in filter(None, items):
+            if spaced:
+                left, right = spaced[-1][-1], item[0]
+                if (left in _MARKS and is_wide(right)) or (is_wide(left) and right in _MARKS):
+                    spaced.append(" ")
+            spaced.append(item)
+        return "".join(spaced)
 
     def code_block(self, code: str, language: str) -> str:
         """Nothing escapes a fence within code, so a word joiner breaks it."""
@@ -227,15 +241,10 @@ class Slack(Platform):
 
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
         message: dict[str, Any] = {"channel": place.room, "timestamp": message_id}
-        try:
-            with translate_errors():
-                await self._web.reactions_add(name=_REACTIONS[mark], **message)
-        except Refused as error:
-            if str(error) != "already_reacted":
-                raise
+        with _unless_refused_as("already_reacted"), translate_errors():
+            await self._web.reactions_add(name=_REACTIONS[mark], **message)
         if before:
-            # Removing has a lower limit of its own, which must not hold up adding.
-            with suppress(PlatformError), translate_errors():
+            with _unless_refused_as("no_reaction"), translate_errors():
                 await self._web.reactions_remove(name=_REACTIONS[before], **message)
 
     async def typing(self, place: Place, active: bool) -> None:
@@ -268,6 +277,15 @@ class Slack(Platform):
 
     def may_replace(self, new: str, old: str) -> bool:
         return new.startswith("C") and old == f"G{new[1:]}"
+
+
+@contextmanager
+def _unless_refused_as(code: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if str(error) != code:
+            raise
 
 
 def _content(message: Outgoing) -> dict[str, Any]:

@@ -62,9 +62,12 @@ class TelegramHtml(Form):
         return f"<code>{html.escape(code, quote=False)}</code>"
 
     def link(self, inner: str, url: str) -> str:
-        if url.lower().startswith("mailto:"):
+        if url.lower().startswith("mailto:") or "<code>" in inner:
             return super().link(inner, url)  # Telegram would drop the address.
         return f'<a href="{html.escape(url)}">{inner}</a>'
+
+    def mention(self, user: str, name: str) -> str:
+        return f'<a href="tg://user?id={html.escape(user)}">{self.escape(name)}</a>'
 
     def code_block(self, code: str, language: str) -> str:
         escaped = html.escape(code, quote=False)
@@ -91,6 +94,14 @@ class _Webhook(Struct):
 
 class _Sent(Struct):
     message_id: int
+
+
+class _Named(Struct):
+    first_name: str = ""
+
+
+class _Member(Struct):
+    user: _Named
 
 
 class _StoredFile(Struct):
@@ -190,6 +201,12 @@ class Telegram(Platform):
             chat_id=place.room, message_id=int(message_id), reaction=[reaction]
         )
         await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
+
+    async def name_of(self, room: str, user: str) -> str | None:
+        if not user.isdecimal():
+            return None  # A program can decide a request under any name.
+        method = methods.GetChatMember(chat_id=room, user_id=int(user))
+        return (await self._client.call(method, _Member, Scope.METHOD)).user.first_name
 
     async def typing(self, place: Place, active: bool) -> None:
         """It cannot be turned off, but ends with the next message or after five seconds."""

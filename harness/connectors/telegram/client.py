@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any, Generic
 
+import anyio
 from aiogram import Bot, exceptions
 from aiogram.client.session.aiohttp import AiohttpSession
 from aiogram.client.telegram import TelegramAPIServer
 from aiogram.methods import Response, TelegramMethod
-from aiohttp import ClientError, ClientResponseError
+from aiohttp import ClientError, ClientResponseError, ClientSession, TCPConnector
 from msgspec import Struct
 
+from harness.connectors.lifecycle import proxy_for
 from harness.connectors.platform import RateLimited, Refused, RoomGone, Scope, Unavailable
 from harness.connectors.untrusted_json import Shape, decode_batch
 
@@ -38,6 +40,13 @@ class _Answer(Struct, Generic[Shape]):
 
 
 class _Session(AiohttpSession):
+    async def create_session(self) -> ClientSession:
+        """aiogram's own way to a proxy needs another package, and reads no variable."""
+        if self._session is None or self._session.closed:
+            connector = TCPConnector(**self._connector_init)
+            self._session = ClientSession(connector=connector, proxy=proxy_for(self.api.base))
+        return self._session
+
     def check_response(
         self, bot: Bot, method: TelegramMethod[Any], status_code: int, content: str
     ) -> Response[Any]:
@@ -75,6 +84,8 @@ class Client:
 
     async def download(self, path: str, max_bytes: int) -> bytes:
         """Return the file at `path`. Raises `Refused` past `max_bytes`."""
+        if path.startswith("/"):
+            return await self._read_from_disk(anyio.Path(path), max_bytes)
         data, session = bytearray(), self._bot.session
         url = session.api.file_url(self._bot.token, path)
         with _translate_errors(Scope.METHOD):
@@ -84,6 +95,19 @@ class Client:
                     if len(data) > max_bytes:
                         raise Refused(f"it has more than {max_bytes:,} bytes")
         return bytes(data)
+
+    async def _read_from_disk(self, path: anyio.Path, max_bytes: int) -> bytes:
+        """A server in `--local` mode serves no files, but keeps them in the token's folder."""
+        if self._bot.token not in path.parts or ".." in path.parts:
+            raise Refused("the Bot API server names a file outside the bot's folder")
+        try:
+            async with await path.open("rb") as file:
+                data = await file.read(max_bytes + 1)
+        except OSError as error:
+            raise Refused(f"the Bot API server's folder cannot be read: {error.strerror}") from None
+        if len(data) > max_bytes:
+            raise Refused(f"it has more than {max_bytes:,} bytes")
+        return data
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import pytest
 from harness import Role
 from harness.connectors import ChatConnector
 from harness.connectors.matrix import Matrix
+from harness.connectors.matrix.client import ENCRYPTED
 from harness.connectors.platform import Outgoing, Place
 from harness.testing import Fail, Gate, Say, shell
 from tests.connectors.matrix.synapse import bodies, quoted_by, relation, thread_of
@@ -42,7 +43,7 @@ async def test_long_work_shows_reactions_typing_and_one_edited_message(w):
 
     async def marks(id):
         reactions = map(relation, await w.ann.read(w.dm, w.bot, kind="m.reaction"))
-        return "".join(each["key"] for each in reactions if each["event_id"] == id)
+        return "".join(each["key"] for each in reactions if each.get("event_id") == id)
 
     polls = iter(range(10_000))  # Synapse answers a sync that it has had before from its cache.
     w.model.add(Say("All done", gate=(gate := Gate())))
@@ -55,7 +56,8 @@ async def test_long_work_shows_reactions_typing_and_one_edited_message(w):
         await w.ann.delete(w.dm, second)
         await watch.event("receipt", id=second, state="cancelled")
         gate.release()
-        await until(lambda: ends_with(marks(first), "✅"))
+        await until(lambda: equals(marks(first), "✅"))
+        await until(lambda: equals(marks(second), "❌"))
         posts = await w.ann.read(w.dm, w.bot, 3)
         await until(lambda: is_empty(typists()))
     [edit] = [post for post in posts if relation(post).get("rel_type") == "m.replace"]
@@ -68,6 +70,10 @@ async def test_long_work_shows_reactions_typing_and_one_edited_message(w):
 
 async def ends_with(text, end):
     return (await text).endswith(end)
+
+
+async def equals(text, wanted):
+    return await text == wanted
 
 
 async def is_empty(items):
@@ -91,7 +97,10 @@ async def test_a_reason_quotes_its_message_which_is_marked_also_after_a_restart(
 
     async def is_marked():
         reactions = await w.ann.read(w.dm, w.bot, kind="m.reaction")
-        return (cut_off, "❌") in [(relation(e)["event_id"], relation(e)["key"]) for e in reactions]
+        shown = [
+            each["key"] for each in map(relation, reactions) if each.get("event_id") == cut_off
+        ]
+        return shown == ["❌"]
 
     async with w.serving():
         posts = await w.ann.read(w.dm, w.bot, 2)
@@ -117,6 +126,26 @@ async def test_a_request_is_decided_by_command_as_roles_allow_and_records_who(w)
         assert (await watch.event("approval.resolved")).by == w.ann.id
         await watch.event("receipt", id=root, state="answered")
     assert (w.model.cwd / "made").exists()
+
+
+async def test_a_room_that_turns_encryption_on_is_told_once_and_gets_nothing_more(w):
+    w.model.add([gate := Gate(), "A secret"])
+    async with w.serving() as watch:
+        await w.ann.say(w.dm, "work")
+        await gate.reached()
+        encryption = {"algorithm": "m.megolm.v1.aes-sha2"}
+        await w.ann.call("PUT", f"rooms/{w.dm}/state/m.room.encryption", encryption)
+        gate.release()
+        await w.ann.say(w.dm, "in the clear")
+
+        async def reasons():
+            return [post.reason for post in await watch.agent.outboxes.given_up("matrix")]
+
+        await until(
+            lambda: equals(reasons(), ["the bot cannot post in that room: it is encrypted"] * 2)
+        )
+        await w.ann.read(w.dm, w.bot, 1)
+    assert bodies(await w.ann.read(w.dm, w.bot)) == [ENCRYPTED]
 
 
 async def test_a_long_reply_is_rendered_and_split_and_pings_nobody(w):
