@@ -106,6 +106,8 @@ async def test_waiting_rows_name_their_senders_and_can_be_edited_and_promoted(co
         await field(page, "New text").fill("Mended")
         await click(page, "Save")
         await expect(rows.first).to_contain_text("Mended")
+        for place in (rows.first, page.locator("li.message .sender").nth(1)):
+            await expect(place).to_contain_text("ana · lead · edited by console")
         async with page.expect_response("**/promote"):
             await click(rows.first, "Send now")
         s.hold.release()
