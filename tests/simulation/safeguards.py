@@ -50,7 +50,10 @@ SAFEGUARDS = {
         first_seed=12,
     ),
     "entered-is-not-cancelled": Safeguard(
-        "harness.queue.entry", "if self.in_history:", "if False:", "never read"
+        "harness.queue.entry",
+        "if self.presence in _IN_HISTORY or self.taken_out:",
+        "if False:",
+        "never read",
     ),
     "doubt-after-a-crash": Safeguard(
         "harness.queue.entry",
