@@ -223,7 +223,8 @@ class Harness(anyio.AsyncContextManagerMixin):
                 another `sender` or `role` than the first, it is `rejected` with `id_conflict`.
             images: Each is a `Path`, bytes or a data URL. A `str` is never read as a path.
             mode: The queue mode, for this message alone.
-            commands: Whether text such as `/stop` is a command. If not, it goes to the model.
+            commands: Whether text such as `/stop` or a bare `stop` is a command, and whether
+                text can answer an open question. If not, it goes to the model.
             lane: The lane in which its run waits for a slot, by default `main`.
             priority: `foreground`, `normal` or `background`. The default depends on the lane.
             role: The sender's role. By default it is `default_role`, and inside a tool the run's.
@@ -441,28 +442,52 @@ class Harness(anyio.AsyncContextManagerMixin):
         return [name for name, each in roles.items() if role in each.approves]
 
     async def approve(
-        self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
+        self,
+        session: str,
+        request_id: str,
+        *,
+        by: str | None = None,
+        role: str | None = None,
+        for_session: bool = False,
     ) -> None:
         """Approve the open request `request_id` of `session`, and return once that is stored.
 
         `by` names who decided, for the `approval.resolved` event. Without `role` the call is the
-        host's own, and may settle anything.
+        host's own, and may settle anything. With `for_session`, runs of the request's role are not
+        asked for the same thing again in this session, until `/new`.
 
         Raises:
             UnknownRequest: No such request is open in that session.
             NotAllowed: That role may not approve it.
-            ConfigError: The request asks questions, and so needs `answer`.
+            ConfigError: The request asks questions, and so needs `answer`. Or `for_session` is
+                given, and the request does not offer that.
         """
-        await self._call(SessionCalls.approve, session, request_id, _decider(by, role))
+        check_type("for_session", for_session, bool, "True or False")
+        method = SessionCalls.approve
+        if for_session:
+            method = SessionCalls.approve_for_session
+        await self._call(method, session, request_id, _decider(by, role))
 
     async def deny(
-        self, session: str, request_id: str, *, by: str | None = None, role: str | None = None
+        self,
+        session: str,
+        request_id: str,
+        *,
+        by: str | None = None,
+        role: str | None = None,
+        reason: str = "",
     ) -> None:
         """Deny the open request `request_id` of `session`, and return once that is stored.
 
-        `by` and `role` are as in `approve`. Raises `UnknownRequest` and `NotAllowed`.
+        `by` and `role` are as in `approve`. A `reason` of up to 4,000 characters goes to the model
+        as a steer of theirs. Raises `UnknownRequest` and `NotAllowed`.
         """
-        await self._call(SessionCalls.deny, session, request_id, _decider(by, role))
+        check_type("reason", reason, str, "a str")
+        decider = _decider(by, role)
+        if reason.strip():
+            await self._call(SessionCalls.deny_with_reason, session, request_id, decider, reason)
+        else:
+            await self._call(SessionCalls.deny, session, request_id, decider)
 
     async def answer(
         self,

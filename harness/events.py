@@ -147,6 +147,13 @@ class ApprovalRequested(_Event, tag="approval.requested", kw_only=True):
     timeout_s: float = 0
     role: str | None = None
     """The run's."""
+    covers: tuple[str, ...] = ()
+    """What it would allow, item by item, if it may be approved for the rest of the session."""
+
+    @property
+    def offers_session(self) -> bool:
+        """Whether it may be approved for the rest of the session."""
+        return bool(self.covers) and not self.questions
 
 
 Outcome: TypeAlias = Literal["approved", "denied", "answered", "expired", "withdrawn", "skipped"]
@@ -159,6 +166,10 @@ class ApprovalResolved(_Event, tag="approval.resolved", kw_only=True):
     """Who decided, if a person did and the host has named them."""
     answers: dict[str, list[str]] = {}
     """By the id of each question that is not secret."""
+    for_session: bool = False
+    """The same role is not asked for the same thing again in this session."""
+    reason: str | None = None
+    """Why it was denied, in the words of whoever denied it."""
 
 
 class Notice(_Event, tag="notice", kw_only=True):

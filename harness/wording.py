@@ -172,7 +172,11 @@ def of_request(request: ApprovalRequested) -> str:
 
 def how_to_decide(request: ApprovalRequested, prefix: str = "/") -> str:
     """Say which commands settle an approval. `prefix` is what a command begins with."""
-    return f"Reply {prefix}approve {request.request_id} or {prefix}deny {request.request_id}"
+    id = request.request_id
+    text = f"Reply {prefix}approve {id} or {prefix}deny {id}, with a reason if you like"
+    if request.offers_session:
+        text += f". {prefix}approve {id} session also allows the same from now on"
+    return text
 
 
 def how_to_answer(request: ApprovalRequested, prefix: str) -> str:
@@ -187,6 +191,8 @@ def how_to_answer(request: ApprovalRequested, prefix: str) -> str:
 def of_resolution(resolved: ApprovalResolved) -> str:
     """Say how a request ended, and who decided it."""
     outcome = REQUEST_OUTCOMES[resolved.outcome]
+    if resolved.for_session:
+        outcome += " for this session"
     if resolved.by:
         return f"{outcome} by {resolved.by}."
     return f"{outcome}."

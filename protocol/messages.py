@@ -47,6 +47,7 @@ class ServerInfo(_Wire):
 
 class ChangeKind(_Wire):
     type: str = "update"
+    move_path: str | None = msgspec.field(default=None, name="move_path")
 
 
 class FileChange(_Wire):

@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,27 +23,16 @@ from harness.events import (
     ReceiptChanged,
 )
 from harness.intake.chat_commands import PATCH_TYPE
-from harness.queue.commands import Command, parse_command
+from harness.queue.commands import Command, parse_command, split_request_id
 from protocol.tasks import Signal
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 
 HELP = """\
 Type while the agent works, and your message steers it.
-/stop [all]    end the run and cancel what waits
-/goal [TEXT]   show or set what the agent works toward
-/cancel N      withdraw message #N while it waits
-/status        show what runs and what waits
-/queue [MODE]  show or set the mode
-/steer TEXT    steer now, whatever the mode
-/file PATH     send a file or an image with your next message
-/profile NAME  choose where and how the agent works
-/model NAME    choose the model, and after it the effort
-/diff, /undo   in a worktree: show its changes, take back the last run
-/sync          in a worktree: bring in the base branch
-/publish TITLE in a worktree: make one commit, and hand it on
-/review, /compact, /new, /resume, /approve, /deny
+/file PATH sends a file or an image with your next message. /cancel takes a message's number.
 Ctrl-C stops the run. Ctrl-J adds a line. Ctrl-D leaves."""
+"""What is particular to the terminal. The harness lists the commands."""
 
 _MAX_PATCH_BYTES = 32 * 1024
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
@@ -146,9 +135,9 @@ class Conversation:
         a request that appears in the middle of a sentence cannot take it for its answer."""
         word = text.strip().lower()
         invocation = parse_command(text)
-        if word == "/help":
+        if invocation is None and self.busy and _is_stop(text, asked):
             self.transcript.typed(text)
-            self.transcript.note(HELP)
+            await self.stop()
         elif word.split()[:1] == ["/file"]:
             self._attach(text)
         elif invocation and not invocation.carries_message:
@@ -161,7 +150,9 @@ class Conversation:
         elif word or self._pending_files.paths:
             id = self.transcript.next_id()
             self.transcript.typed(text, id)
-            await self._submit(text, id, **self._pending_files.take())
+            # Here a request is settled only by a line that was begun while it was on show.
+            files = self._pending_files.take()
+            await self._submit(text, id, commands=invocation is not None, **files)
 
     async def stop(self) -> None:
         """Send `/stop`."""
@@ -234,14 +225,18 @@ class Conversation:
         number = re.fullmatch("#?([0-9]{1,9})", argument)
         if command is Command.CANCEL and number:
             text = f"/cancel {self.transcript.full_id(number[1])}"
+        if command is Command.HELP:
+            self.transcript.note(HELP)
         if command not in (Command.APPROVE, Command.DENY):
             await self._submit(text)
-        elif argument:
+        elif split_request_id(argument)[0]:
             await self._submit(text, sender=self._user)
         elif asked is None:
             self.transcript.note("Nothing changed: no request was on show when you began to type.")
         elif asked.question and command is Command.APPROVE:
             self.transcript.note("Nothing changed: this is a question. Answer it, or /deny it.")
+        elif argument:
+            await self._submit(f"/{command} {asked.request_id} {argument}", sender=self._user)
         else:
             await self._decide(asked, command is Command.APPROVE)
 
@@ -254,7 +249,7 @@ class Conversation:
             self._take(receipt.snapshot())  # It was turned away unstored, so no event comes.
 
     async def _decide(self, asked: Asking, approved: bool) -> None:
-        decide = self._agent.deny
+        decide: Callable[..., Awaitable[None]] = self._agent.deny
         if approved:
             decide = self._agent.approve
         with self._settling():
@@ -296,6 +291,11 @@ class Conversation:
     def _too_late(self) -> None:
         if not self.leaving:
             self.transcript.note("Nothing changed: that request is no longer open.")
+
+
+def _is_stop(text: str, asked: Asking | None) -> bool:
+    options = asked.question.options if asked and asked.question else ()
+    return Command.is_stop_word(text) and text.strip() not in options
 
 
 def _user_name() -> str:

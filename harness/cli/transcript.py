@@ -82,6 +82,9 @@ class Transcript:
             what = "this"
             if lines > 10:
                 what = f"all {lines:,} lines above"
+            if request.offers_session:
+                more = "/approve session allows the same from now on. /deny REASON says why not."
+                self._put("request", _BAR, Text(more, "dim"), _BAR)
             self._ask(f"Allow {what}? Enter y or n. Anything else is sent as a message.")
 
     def _detail(self, request: events.ApprovalRequested) -> None:

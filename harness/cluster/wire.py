@@ -96,6 +96,8 @@ CALL_KINDS: dict[Function, CallKind] = {
     SessionCalls.worktree: CallKind.READS,
     SessionCalls.approve: CallKind.DECIDES,
     SessionCalls.deny: CallKind.DECIDES,
+    SessionCalls.approve_for_session: CallKind.DECIDES,
+    SessionCalls.deny_with_reason: CallKind.DECIDES,
     SessionCalls.answer: CallKind.DECIDES,
     submit: CallKind.REPEATABLE,
     give_up: CallKind.REPEATABLE,

@@ -5,17 +5,28 @@ import re
 from harness import Command
 
 _NAMES = "|".join([*Command, "tell", "answer"])
-_TYPED = re.compile(rf"\s*+[!/](?P<name>{_NAMES})(?=[!.]*(?:\s|\Z))", re.I)
 _NAMED = re.compile(rf"(?<!\S)/(?=(?:{_NAMES})\b(?![/-]))")
-_CARRIER = re.compile(r"\s*+[!/](?:steer|tell|new)\s+", re.I)
+_PREFIX = re.compile(
+    r"[\s\u061c\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]*+[!/\uff01\uff0f](?![^\s@]*+@)"
+)
+"""After any direction marks. `/stop@name` is left to the harness, which knows whom it is for."""
+_ANSWER = re.compile(r"answer(?=[!.:]*+(?:\s|\Z))[!.:]*", re.I)
 
 
 def as_command(text: str) -> str | None:
-    """With a slash, and its name in lower case. `None` for other text, such as `!important`."""
-    typed = _TYPED.match(text)
+    """With a slash, and its name plainly spelled. `None` for other text, such as `!important`."""
+    prefix = _PREFIX.match(text)
+    if prefix is None:
+        return None
+    if answer := _ANSWER.match(text, prefix.end()):
+        return f"/answer{text[answer.end() :]}"
+    typed = Command.parse(f"/{text[prefix.end() :]}")
     if typed is None:
         return None
-    return f"/{typed['name'].lower()}{text[typed.end() :]}"
+    return f"/{typed.command} {typed.argument}".rstrip()
+
+
+is_stop_word = Command.is_stop_word
 
 
 def respell(text: str, prefix: str) -> str:
@@ -25,7 +36,7 @@ def respell(text: str, prefix: str) -> str:
 
 def message_within(text: str) -> str:
     """What waits of `/steer TEXT` is the text alone, so that is what an edit changes."""
-    carrier = _CARRIER.match(text)
-    if carrier is None:
-        return text
-    return text[carrier.end() :]
+    typed = Command.parse(as_command(text) or text)
+    if typed and typed.carries_message:
+        return typed.argument
+    return text

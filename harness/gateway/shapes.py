@@ -114,12 +114,17 @@ class Edit(Input):
 
 
 class Decision(Input):
-    """`answers` goes with `answer`, and maps the ids of the request's questions to answers."""
+    """`answers` goes with `answer`, and maps the ids of the request's questions to answers.
+
+    `for_session` goes with `approve`, and `reason` with `deny`.
+    """
 
     decision: Literal["approve", "deny", "answer"]
     answers: dict[str, str | list[str]] | None = None
     by: Key | None = None
     role: Key | None = None
+    for_session: bool = False
+    reason: str = ""
 
 
 class Choices(Input):

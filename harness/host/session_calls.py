@@ -122,6 +122,19 @@ class SessionCalls:
         self._approvals(session, request_id).deny(request_id, decider)
         await self._journal.flush()
 
+    async def approve_for_session(self, session: str, request_id: str, decider: Decider) -> None:
+        self._approvals(session, request_id).approve(request_id, decider, for_session=True)
+        await self._journal.flush()
+
+    async def deny_with_reason(
+        self, session: str, request_id: str, decider: Decider, reason: str
+    ) -> None:
+        found = self.sessions.find(session)
+        if found is None:
+            raise unknown_request(request_id)
+        self.intake.deny_with_reason(found, request_id, decider, reason)
+        await self._journal.flush()
+
     async def answer(
         self,
         session: str,

@@ -8,14 +8,18 @@ is one for an id that someone else has used, since that id's receipt is theirs.
 
 import logging
 import secrets
+from functools import partial
 
 import msgspec
 
 from harness import log
 from harness.errors import ConfigError, NotAllowed, StoreError
+from harness.events import ApprovalRequested
+from harness.intake import plain_words
 from harness.intake.chat_commands import (
     CommandCall,
     Permissions,
+    deny_with_reason,
     run_command,
     start_new_conversation,
     tell_of_kept_files,
@@ -41,6 +45,7 @@ from harness.queue.message import SHUTDOWN, STOPPED, Message, Outcome, Reason
 from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode, with_mode
 from harness.receipts import Receipt, describe
+from harness.sessions.approvals import Decider
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Lifecycle, SessionLock, Sessions
 from harness.sessions.session import Session
@@ -110,14 +115,16 @@ class Intake:
             if message.output_schema:
                 await self._check_schema(message.output_schema)
             message = await check_message(submission, self._team)
-            invocation = _invocation(submission)
+            invocation = _invocation(submission, self._bot_name)
             if invocation and is_for_another_bot(message.text, self._bot_name):
                 return self._settle(message, Outcome(State.HANDLED))
             async with self._sessions.hold(message.session) as session:
                 self._note_channel(session, message)
-                if invocation is None:
-                    return await self._admit_for_model(session, message, submission, None, lock)
-                return await self._admit_command(session, message, submission, invocation, lock)
+                if invocation:
+                    return await self._admit_command(session, message, submission, invocation, lock)
+                if submission.may_be_command and not message.output_schema:
+                    return await self._admit_words(session, message, submission, lock)
+                return await self._admit_for_model(session, message, submission, None, lock)
         except Rejected as error:
             if error.reason.code == "overloaded":
                 return reject_unstored(message, error.reason)
@@ -137,6 +144,49 @@ class Intake:
             if choices != known and not self._closed:
                 session.journal.update(choices=choices)
 
+    async def _admit_words(
+        self, session: Session, message: Message, submission: Submission, lock: SessionLock
+    ) -> Receipt:
+        """Admit text that is no command. To a session that has work, it may still act as one."""
+        is_bare = not submission.has_more_than_text
+        asked = await self._questions_for(session, message)
+        answer = plain_words.find_answer(message.text, asked)
+        if is_bare and answer and not self._closed:
+            id = answer.request.request_id
+            session.approvals.answer(id, answer.answers, Decider(message.sender, message.role))
+            return self._settle(message, Outcome(State.HANDLED), f"Answered {id}.")
+        if is_bare and not session.queue.idle and Command.is_stop_word(message.text):
+            stop = Invocation(Command.STOP, "")
+            return await self._admit_command(session, message, submission, stop, lock)
+        if warning := plain_words.secret_warning(asked):
+            blank = msgspec.structs.replace(storable(message), text="")
+            return self._settle(blank, Outcome(State.HANDLED), warning)
+        if is_bare and (hint := plain_words.approval_hint(message.text, session.approvals)):
+            return self._settle(message, Outcome(State.HANDLED), hint)
+        if asked and (submission.mode is None or submission.mode.steers):
+            return await self._admit_for_model(session, message, submission, Command.STEER, lock)
+        return await self._admit_for_model(session, message, submission, None, lock)
+
+    async def _questions_for(self, session: Session, message: Message) -> list[ApprovalRequested]:
+        """The open requests that the sender may answer. To answer a tool is also to consent."""
+        allowed = []
+        for request in plain_words.questions_for(message, session.approvals):
+            consent = Invocation(Command.APPROVE, request.request_id)
+            if request.kind == "question" or await self._permissions.allow(
+                session, message, consent
+            ):
+                allowed.append(request)
+        return [request for request in allowed if request in session.approvals.requests]
+
+    def deny_with_reason(self, session: Session, request_id: str, by: Decider, reason: str) -> None:
+        """Deny a request for the host, and queue the reason as a steer."""
+        if refusal := self._refusal(session):
+            raise ConfigError(f"the reason cannot be passed on: {refusal.text}")
+        deny_with_reason(session, request_id, by, reason, partial(self._steer, session))
+
+    def _steer(self, session: Session, message: Message) -> Receipt:
+        return self._enqueue(session, _with_new_id(message), Mode.STEER, steer_now=True)
+
     async def _admit_command(
         self,
         session: Session,
@@ -153,6 +203,8 @@ class Intake:
         if not (invocation.carries_message or submission.has_more_than_text):
             return await self._run_command(session, message, invocation, open_requests, lock)
         message = msgspec.structs.replace(message, text=invocation.argument)
+        if invocation.command is Command.PLAN:
+            message = msgspec.structs.replace(message, plan=True)
         command = invocation.command
         receipt = await self._admit_for_model(session, message, submission, command, lock)
         if command is Command.NEW and not receipt.state.final:
@@ -197,7 +249,18 @@ class Intake:
                 start_new_conversation(session, message.role)
             except NotAllowed as error:
                 return self._settle(message, Outcome(State.HANDLED), f"Nothing changed: {error}.")
-        return self._enqueue(session, message, mode, steer_now=command is Command.STEER)
+        if command is not Command.STEER:
+            return self._enqueue(session, message, mode, steer_now=False)
+        # The run would otherwise wait for an answer, with the steer unread behind it.
+        asked = plain_words.questions_for(message, session.approvals)
+        if asked:
+            mode = Mode.STEER
+        receipt = self._enqueue(session, message, mode, steer_now=True)
+        entries = session.queue.entries
+        if any(each.id == message.id for each in (*entries.waiting, *entries.delivered)):
+            for request in asked:
+                session.approvals.skip(request.request_id)
+        return receipt
 
     async def _run_command(
         self,
@@ -226,6 +289,8 @@ class Intake:
             self._settings,
             refusal,
             enqueue,
+            partial(self._steer, session),
+            self._permissions,
         )
         reply = await run_command(invocation.command, call)
         if self._closed:
@@ -290,10 +355,10 @@ def _with_new_id(message: Message) -> Message:
     return msgspec.structs.replace(message, id=secrets.token_hex(8))
 
 
-def _invocation(submission: Submission) -> Invocation | None:
+def _invocation(submission: Submission, bot_name: str | None) -> Invocation | None:
     if not submission.may_be_command:
         return None
-    invocation = parse_command(submission.message.text)
+    invocation = parse_command(submission.message.text, bot_name)
     # The caption of a picture or a file is for the model, unless it says how to deliver that.
     if invocation and submission.has_more_than_text and invocation.command not in WITH_A_MESSAGE:
         return None

@@ -1,18 +1,17 @@
 """Carries out chat commands, and words their replies.
 
 A command acts at once, whatever waits, and never reaches the model. One that raises `ConfigError`
-must have changed nothing. `/steer TEXT` and `/new TEXT` are messages, and never come here.
+must have changed nothing. `/steer`, `/new` and `/plan` with a text are messages instead.
 """
 
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -28,7 +27,7 @@ from harness.conversations import (
 from harness.errors import ConfigError, NotAllowed, UnknownRequest
 from harness.events import Attachment, Notice
 from harness.queue import facts, goals, prompt
-from harness.queue.commands import Command, Invocation, parse_queue_options
+from harness.queue.commands import Command, Invocation, fold, parse_queue_options, split_request_id
 from harness.queue.entry import Entry
 from harness.queue.message import Kind, Message, Reason, routes_of
 from harness.queue.model import RunKind, State
@@ -39,14 +38,14 @@ from harness.queue.work import Goal, GoalState, Origin, Subagent
 from harness.receipts import Receipt
 from harness.runtimes.contract import Abilities, abilities_of
 from harness.runtimes.host_calls import HostCalls
-from harness.runtimes.setup import SANDBOXES
+from harness.runtimes.setup import SANDBOXES, ListsModels, Model
 from harness.sessions.approvals import Decider, unknown_request
 from harness.sessions.publishing import start_publish, start_sync
 from harness.sessions.session import Session
 from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
 from harness.store.records import Choices
-from harness.team import Plan
+from harness.team import MAX_SETTING_CHARS, Plan
 from harness.wording import counted, section
 
 if TYPE_CHECKING:
@@ -56,6 +55,8 @@ _AUTHORIZE_TIMEOUT_S = 10
 
 Authorize: TypeAlias = Callable[[Message, Command], bool | Awaitable[bool]]
 MAX_OBJECTIVE_CHARS = 4000
+MAX_REASON_CHARS = 4000
+_CATALOGUE_S = 5
 _RESET = ("default", "reset")
 _FROM_NEXT_RUN = "It is in force from the next run."
 PATCH_TYPE = "text/x-diff"
@@ -78,6 +79,14 @@ class CommandCall(Struct, frozen=True):
     """Why the session can be given no new work just now."""
     enqueue: Callable[[Message], Receipt]
     """Queues a message as new work, under an id of its own."""
+    steer: Callable[[Message], Receipt]
+    """The same, but it steers at once if it can."""
+    permissions: "Permissions"
+
+    @property
+    def word(self) -> str:
+        """The argument in plain lower case, for comparing it with keywords."""
+        return fold(self.argument[:MAX_SETTING_CHARS])
 
     @property
     def abilities(self) -> Abilities:
@@ -114,6 +123,8 @@ class Permissions:
 
     async def allow(self, session: Session, message: Message, invocation: Invocation) -> bool:
         authorize, command = self._authorize, invocation.command
+        if command is Command.HELP:
+            return True
         roles = session.team.roles
         listed = roles.get(message.role).commands
         if listed is not None and command not in listed:
@@ -140,7 +151,7 @@ class Permissions:
 def _allowed_by_default(session: Session, message: Message, invocation: Invocation) -> bool:
     if invocation.command is not Command.APPROVE:
         return True
-    named = invocation.argument.lower()
+    named = split_request_id(invocation.argument)[0]
     owners = [each.sender for each in session.approvals.requests if named in ("", each.request_id)]
     if not owners:
         return True  # It will be told that there is no such request.
@@ -155,14 +166,17 @@ async def run_command(command: Command, call: CommandCall) -> str:
     try:
         if call.argument and command in _WITHOUT_OPTIONS:
             raise ConfigError(f"/{command} takes no options, but got {call.argument!r:.60}")
-        return await _HANDLERS[command](call)
+        reply = await _HANDLERS[command](call)
     except (ConfigError, NotAllowed, UnknownRequest) as error:
         return f"Nothing changed: {error}."
+    if call.message.context and call.argument and command in (Command.GOAL, Command.REVIEW):
+        reply += "\nOnly your own words were passed to the agent, not what they point at."
+    return reply
 
 
 async def _queue(call: CommandCall) -> str:
     journal = call.session.journal
-    if call.argument.lower() in ("reset", "default"):
+    if call.word in ("reset", "default"):
         journal.update(override={})
     elif call.argument:
         journal.update(override=journal.record.override | parse_queue_options(call.argument))
@@ -207,7 +221,7 @@ async def _status(call: CommandCall) -> str:
 
 async def _stop(call: CommandCall) -> str:
     """Whatever else it says, someone who types this wants the agent stopped."""
-    wants_all = call.argument.lower().rstrip("!.").split()[:1] == ["all"]
+    wants_all = call.word.rstrip("!.\u3002").split()[:1] == ["all"]
     background = wants_all and call.abilities.has_background
     stopping = Stopping(call.session, background=background, role=call.message.role)
     reply = await _describe_stop(call.session, stopping)
@@ -288,7 +302,7 @@ def start_new_conversation(session: Session, role: str | None) -> Stopping | Non
     )
     if has_goal or not session.queue.all_in_reach(role):
         raise NotAllowed("the session has work of a role that yours does not steer")
-    session.journal.update(fresh=True)
+    session.journal.update(fresh=True, grants=())
     clear_goal(session)
     if session.queue.idle and not session.queue.work.commands_to_end(False):
         return None
@@ -315,7 +329,7 @@ async def _compact(call: CommandCall) -> str:
 
 
 def _queue_work(call: CommandCall, kind: Kind, name: str) -> str:
-    receipt = call.enqueue(msgspec.structs.replace(call.message, text=call.argument, kind=kind))
+    receipt = call.enqueue(replace(call.message, text=call.argument, kind=kind, context=()))
     if receipt.reason:
         return f"Not queued: {receipt.reason}."
     return f"{name} queued as {receipt.id}."
@@ -333,28 +347,71 @@ async def _cancel(call: CommandCall) -> str:
 
 
 async def _approve(call: CommandCall) -> str:
-    request_id = _request_id(call)
-    call.session.approvals.approve(request_id, Decider(call.message.sender, call.message.role))
+    named, rest = split_request_id(call.argument)
+    for_session = fold(rest[:MAX_SETTING_CHARS]) == "session"
+    if rest and not named and not for_session:
+        raise unknown_request(rest)
+    if rest and not for_session:
+        raise ConfigError(f"only the word session may follow the id, not {rest!r:.60}")
+    request_id, by = _request_id(call, named), Decider(call.message.sender, call.message.role)
+    call.session.approvals.approve(request_id, by, for_session=for_session)
+    if for_session:
+        return f"Approved {request_id} for the rest of this session."
     return f"Approved {request_id}."
 
 
 async def _deny(call: CommandCall) -> str:
-    request_id = _request_id(call)
-    call.session.approvals.deny(request_id, Decider(call.message.sender, call.message.role))
+    named, reason = split_request_id(call.argument)
+    if reason and not call.open_requests:
+        raise unknown_request(named or reason)
+    request_id, by = _request_id(call, named), Decider(call.message.sender, call.message.role)
+    if not reason:
+        call.session.approvals.deny(request_id, by)
+        return f"Denied {request_id}."
+    receipt = deny_with_reason(call.session, request_id, by, reason, call.steer, call.message)
+    if receipt.reason:
+        return f"Denied {request_id}. Your reason was not passed on: {receipt.reason}."
     return f"Denied {request_id}."
 
 
-def _request_id(call: CommandCall) -> str:
+def deny_with_reason(
+    session: Session,
+    request_id: str,
+    by: Decider,
+    reason: str,
+    steer: Callable[[Message], Receipt],
+    typed: Message | None = None,
+) -> Receipt:
+    """Deny a request, and return the receipt of the steer that tells the model why.
+
+    As a message, the reason is stored, has an outcome, and enters only a run that its role may
+    steer. `typed` is the chat command, if there was one.
+    """
+    if len(reason) > MAX_REASON_CHARS:
+        limit = f"{MAX_REASON_CHARS:,}"
+        raise ConfigError(f"the reason has {len(reason):,} characters, and the limit is {limit}")
+    reason = encodable(reason)
+    request = session.approvals.deny(request_id, by, reason)
+    role, lane = by.role or request.role, session.queue.work.origin.lane
+    message = typed or Message("", "", session.key, by.name, request.route, lane=lane, role=role)
+    return steer(replace(message, text=f"I denied your request: {reason}", context=()))
+
+
+def _request_id(call: CommandCall, named: str) -> str:
     open_ids = call.open_requests
-    if call.argument and not open_ids:
-        raise unknown_request(call.argument)
-    if call.argument:
-        return call.argument.lower()
+    if named and not open_ids:
+        raise unknown_request(named)
+    if named:
+        return named
     if not open_ids:
         raise UnknownRequest("no request is open")
     if len(open_ids) > 1:
         raise ConfigError(f"several requests are open; name one of {', '.join(open_ids)}")
     return open_ids[0]
+
+
+async def _plan(call: CommandCall) -> str:
+    raise ConfigError("/plan needs to be told what to plan")
 
 
 async def _steer(call: CommandCall) -> str:
@@ -367,7 +424,7 @@ async def _steer(call: CommandCall) -> str:
 async def _goal(call: CommandCall) -> str:
     if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
-    word, goal = call.argument.lower(), current_goal(call.session)
+    word, goal = call.word, current_goal(call.session)
     if word and goal and goal.state is not GoalState.COMPLETE:
         call.require_reach(call.session.queue.work.goal_origin.role, "the goal")
     if word not in ("", "pause", "resume", "clear"):
@@ -477,15 +534,48 @@ async def _model(call: CommandCall) -> str:
     words = call.argument.split()
     if len(words) > 2:
         raise ConfigError("/model takes a model, and then perhaps an effort")
-    if len(words) == 1 and words[0].lower() in _RESET:
+    if call.word in _RESET:
         configure(call.session, {"model": None, "effort": None})
     elif words:
+        _check_model(call, await _catalogue(call), words)
         configure(call.session, dict(zip(("model", "effort"), words, strict=False)))
     status = status_of(call.session, call.settings)
     reply = f"Model: {status.model or 'the default'}. Effort: {status.effort or 'the default'}."
     if words:
         return f"{reply} {_FROM_NEXT_RUN}"
-    return reply
+    models = (model for model in await _catalogue(call) if not model.hidden)
+    choices = section("Choices", (f"{m.name}: {', '.join(m.efforts)}" for m in models))
+    return "\n".join([reply, *choices])
+
+
+async def _catalogue(call: CommandCall) -> Sequence[Model]:
+    """The models that the session can have, or none if nobody knows them."""
+    try:
+        plan = call.session.team.plan(call.session.journal.record.choices, call.message.role)
+        if isinstance(plan.runtime, ListsModels):
+            with anyio.move_on_after(_CATALOGUE_S):  # A `/stop` that comes next waits behind this.
+                return await plan.runtime.list_models(plan.setup)
+    except ConfigError as error:
+        log.write(logging.WARNING, f"the models cannot be listed: {error}", call.session.key)
+    return ()
+
+
+def _check_model(call: CommandCall, catalogue: Sequence[Model], words: list[str]) -> None:
+    """A model that the host itself has configured need not be in the catalogue."""
+    if not catalogue:
+        return
+    name, choices = words[0], call.session.journal.record.choices
+    model = next((each for each in catalogue if each.name == name), None)
+    profile = call.session.team.profile(choices.profile)
+    if model is None and name not in (choices.model, profile.model, call.abilities.own_setup.model):
+        known = ", ".join(each.name for each in catalogue if not each.hidden)
+        raise ConfigError(f"there is no model {name!r:.60}; choose {known}")
+    effort = choices.effort or profile.effort
+    if len(words) > 1:
+        effort = words[1]
+    if model and model.efforts and effort and effort not in model.efforts:
+        known = ", ".join(model.efforts)
+        raise ConfigError(f"{name} has no effort {effort!r:.60}; name one of {known} after it")
 
 
 # The worktree
@@ -558,9 +648,71 @@ async def _publish(call: CommandCall) -> str:
     return await job.reply(_JOB_WAIT_S)
 
 
+# /help
+
+_USAGE = {
+    Command.STOP: "/stop [all]: end the run, and cancel what waits",
+    Command.STATUS: "/status: show what runs and what waits",
+    Command.NEW: "/new [TEXT]: start a fresh conversation",
+    Command.PLAN: "/plan TEXT: get a plan, with no file changed",
+    Command.APPROVE: "/approve [ID] [session]: allow a request once, or for this session",
+    Command.DENY: "/deny [ID] [REASON]: refuse a request, and tell the agent why",
+    Command.STEER: "/steer TEXT: steer the run now, whatever the mode",
+    Command.CANCEL: "/cancel ID: withdraw a message that waits",
+    Command.QUEUE: "/queue [MODE]: show or set what a message does to a run",
+    Command.RESUME: "/resume: try a paused queue again",
+    Command.GOAL: "/goal [TEXT]: show or set what the agent works toward",
+    Command.REVIEW: "/review [TEXT]: review the changes",
+    Command.COMPACT: "/compact: shorten the conversation's history",
+    Command.MODEL: "/model [NAME [EFFORT]]: show or choose the model",
+    Command.PROFILE: "/profile [NAME]: show or choose where and how the agent works",
+    Command.DIFF: "/diff: show the session's changes",
+    Command.UNDO: "/undo: take back the last run",
+    Command.SYNC: "/sync: bring in the base branch",
+    Command.PUBLISH: "/publish TITLE: hand the changes on as one commit",
+    Command.HELP: "/help: show this list",
+}
+
+
+async def _help(call: CommandCall) -> str:
+    lines = ["Write to the agent as you would to a colleague. You may also use:"]
+    with anyio.move_on_after(_AUTHORIZE_TIMEOUT_S) as waiting:
+        for command, usage in _USAGE.items():
+            asked = Invocation(command, "")
+            if _is_of_use(call, command) and await call.permissions.allow(
+                call.session, call.message, asked
+            ):
+                lines.append(f"- {usage}")
+    if waiting.cancelled_caught:
+        lines.append("The other commands could not be checked in time.")
+    if call.argument:
+        lines.append("The rest of your message was not passed to the agent.")
+    return "\n".join(lines)
+
+
+def _is_of_use(call: CommandCall, command: Command) -> bool:
+    """Whether the command can do anything in this session, for this role."""
+    team, abilities = call.session.team, call.abilities
+    role = team.roles.get(call.message.role)
+    match command:
+        case Command.GOAL:
+            return abilities.has_goals
+        case Command.PLAN | Command.MODEL:
+            return command in abilities.takes
+        case Command.APPROVE:
+            return not team.roles or bool(role.approves)
+        case Command.PROFILE:
+            return bool(team.profiles) and role.profiles != ()
+        case Command.DIFF | Command.UNDO | Command.SYNC | Command.PUBLISH:
+            return call.session.journal.record.choices.profile in team.worktree_sources
+    return True
+
+
 _HANDLERS: Mapping[Command, Callable[[CommandCall], Awaitable[str]]] = {
     Command.QUEUE: _queue,
     Command.STEER: _steer,
+    Command.PLAN: _plan,
+    Command.HELP: _help,
     Command.STOP: _stop,
     Command.REVIEW: _review,
     Command.COMPACT: _compact,

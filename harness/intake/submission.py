@@ -205,7 +205,7 @@ def check_session_takes(session: Session, message: Message, *, with_files: bool)
         session.team.profile(choices.profile)
     except ConfigError as error:
         raise Rejected("unknown_profile", str(error)) from None
-    if not (with_files or message.output_schema):
+    if not (with_files or message.output_schema or message.plan):
         return
     abilities = session.team.abilities(choices)
     if with_files and not abilities.has_local_files:
@@ -213,6 +213,8 @@ def check_session_takes(session: Session, message: Message, *, with_files: bool)
         raise Rejected("unsupported", text)
     if message.output_schema and "output_schema" not in abilities.takes:
         raise Rejected("unsupported", "this session's runtime takes no output schema")
+    if message.plan and "plan" not in abilities.takes:
+        raise Rejected("unsupported", "this session's runtime has no plan mode")
 
 
 async def save_files(

@@ -63,8 +63,8 @@ def _mode(entry: Entry, chosen: Mode) -> Mode:
         return Mode.FOLLOWUP
     if entry.kind is Kind.RESULT:
         return Mode.STEER
-    if entry.message.output_schema and chosen is not Mode.INTERRUPT:
-        return Mode.FOLLOWUP  # A schema is given to a run as it starts.
+    if entry.message.shapes_run and chosen is not Mode.INTERRUPT:
+        return Mode.FOLLOWUP
     return chosen
 
 
@@ -73,7 +73,7 @@ def _is_barred(state: QueueState, entry: Entry) -> bool:
 
 
 def _can_steer_now(state: QueueState, entry: Entry) -> bool:
-    if state.run is None or entry.runs_alone or entry.message.output_schema:
+    if state.run is None or entry.runs_alone or entry.message.shapes_run:
         return False
     return steering.obstacle(state, entry) is None
 
@@ -93,7 +93,7 @@ def promote(state: QueueState, fact: facts.Promote, now: float) -> None:
         return
     waiting.remove(entry)
     entry.order, entry.opens_via = min(entry.order, first.order - 1), Via.START
-    if state.run and not (entry.runs_alone or entry.message.output_schema):
+    if state.run and not (entry.runs_alone or entry.message.shapes_run):
         entry.fallback = steering.obstacle(state, entry)
         if entry.fallback in (None, Fallback.BEHIND_EARLIER):
             entry.fallback, state.skips_window = None, True
@@ -262,4 +262,5 @@ def make_room(entries: Entries, newcomer: Entry, drop: Drop, reach: Reach) -> No
 
 
 def _removable(entry: Entry) -> bool:
-    return entry.kind is Kind.CHAT and entry.stage is Stage.WAITING
+    # In a summary, a request for a plan would reach a run that can write.
+    return entry.kind is Kind.CHAT and entry.stage is Stage.WAITING and not entry.message.plan

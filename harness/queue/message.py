@@ -98,6 +98,13 @@ class Message(Struct, frozen=True, omit_defaults=True):
     """Oldest first."""
     quotes_left_out: int = 0
     """How many older ones did not fit."""
+    plan: bool = False
+    """It came with `/plan`, so its run is read-only and in plan mode."""
+
+    @property
+    def shapes_run(self) -> bool:
+        """Whether it needs settings that a run can be given only as it starts."""
+        return bool(self.output_schema or self.plan)
 
     @property
     def chars(self) -> int:

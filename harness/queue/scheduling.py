@@ -155,7 +155,10 @@ def _origin(state: QueueState, kind: RunKind) -> Origin:
     if role != message.role or (unwritten and role == state.role):
         # It is not this message's own run, so it belongs to whoever started the one before.
         sender = work.origin.sender
-    return Origin(sender, message.route, message.lane, role)
+    plan = message.plan
+    if state.entries.delivered:
+        plan = work.origin.plan  # It goes on with the work of the run before.
+    return Origin(sender, message.route, message.lane, role, plan)
 
 
 def _open(state: QueueState, kind: RunKind) -> Handover | None:
@@ -187,6 +190,6 @@ def _waits_for_window(state: QueueState, first: Entry) -> bool:
 
 def _joins_continuation(state: QueueState, first: Entry) -> bool:
     """Steers that missed a turn stay together, whether or not they reached its history."""
-    if state.needs_recovery or first.role != state.role or first.message.output_schema:
+    if state.needs_recovery or first.role != state.role or first.message.shapes_run:
         return False
     return first.mode.steers or first.mode is Mode.INTERRUPT

@@ -161,7 +161,7 @@ class QueueState:
         goal = self.work.active_goal
         if goal is None or goal.objective != objective or self.closing or self.work.owed_stop:
             return False
-        if self.work.goal_origin.role != self.role:
+        if self.work.goal_origin.role != self.role or self.work.origin.plan:
             return False  # Its turn would have this run's permissions.
         return not (self.entries.waiting or self.entries.summaries)
 

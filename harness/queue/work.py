@@ -59,6 +59,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     route: Route | None = None
     lane: str = "main"
     role: str | None = None
+    plan: bool = False
+    """The work is read-only, and in plan mode."""
 
     @property
     def routes(self) -> tuple[Route, ...]:

@@ -59,6 +59,8 @@ class Decision(Struct, frozen=True):
     outcome: Outcome
     answers: dict[str, list[str]] = {}
     """By question id, when the outcome is `answered`."""
+    reason: str | None = None
+    """Why it was denied. The harness sends that to the model, as a steer."""
 
 
 class Transcript(Protocol):

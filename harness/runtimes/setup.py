@@ -56,6 +56,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     session_tools: tuple[str, ...] | None = None
     """Those that any role may call here, for a runtime that offers one set to all its runs."""
     limits: Limits | None = None
+    plan: bool = False
+    """The model is to propose a plan, and not to carry it out. The sandbox is then read-only."""
 
 
 class Conversation(Struct, frozen=True):
@@ -117,6 +119,26 @@ class ChecksLimits(Protocol):
 
     async def check_limits(self) -> None:
         """Raise `ConfigError` with the cause, if no run could be kept to its folder here."""
+
+
+class Model(Struct, frozen=True):
+    """An entry of a catalogue of models."""
+
+    name: str
+    efforts: tuple[str, ...] = ()
+    hidden: bool = False
+    """It can be chosen, but is not offered."""
+
+
+@runtime_checkable
+class ListsModels(Protocol):
+    """A runtime that may know which models its provider has, for `/model`."""
+
+    async def list_models(self, setup: Setup) -> Sequence[Model]:
+        """Return all that a run with `setup` can use, or none if that is unknown.
+
+        Raises `ConfigError` with the reason.
+        """
 
 
 def check_permissions(sandbox: object, approval_policy: object) -> None:

@@ -2,25 +2,34 @@
 
 Nothing is approved by default. A decision reaches the runtime only once it is stored, so no command
 runs on an approval of which a crash would leave no record.
+
+An approval for the rest of the session is kept here, and the runtime hears of each use as of a
+single approval. Codex would keep it only while the thread stays loaded, and knows no roles.
 """
 
+import hashlib
+import logging
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import anyio
+import msgspec
 from msgspec import Struct, field
 
-from harness.errors import ConfigError, StoreError, UnknownRequest
+from harness import log
+from harness.errors import ConfigError, NotAllowed, StoreError, UnknownRequest
 from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
 from harness.queue.text import encodable
 from harness.queue.work import Origin
 from harness.runtimes import Decision
 from harness.sessions.journal import SessionJournal
+from harness.store.records import Grant
 from harness.team import Roles
 
 MAX_OPEN = 100
+MAX_GRANTS = 200
 
 
 class _Open(Struct):
@@ -28,6 +37,8 @@ class _Open(Struct):
     run: str | None
     """`None` for a subagent's, which can outlive any run."""
     yields_to_steer: bool
+    digests: list[str]
+    """Of what it covers."""
     decision: Decision | None = None
     settled: anyio.Event = field(default_factory=anyio.Event)
 
@@ -46,6 +57,8 @@ class Approvals:
         self._timeout_s = min(timeout_s, sys.float_info.max)  # JSON has no infinity.
         self._open: dict[str, _Open] = {}
         self._stops = 0
+        self._profile: str | None = None
+        """That of the latest run, which a choice in mid-run does not change."""
 
     def __bool__(self) -> bool:
         return bool(self._open)
@@ -68,9 +81,18 @@ class Approvals:
             request.timeout_s = self._timeout_s
         request.request_id = secrets.token_hex(4)
         request.sender, request.route, request.role = origin.sender, origin.route, origin.role
-        entry = self._open[request.request_id] = _Open(request, run, yields_to_steer)
+        if len(request.covers) > MAX_GRANTS:
+            request.covers = ()
+        entry = _Open(request, run, yields_to_steer, _digests(request, self._profile))
         stops = self._stops
-        self._announce(request)
+        if self._is_granted(entry):
+            what = f"a {request.kind} request was approved earlier for the session"
+            log.write(logging.INFO, what, self._journal.key, run)
+            entry.decision = Decision("approved")
+            entry.settled.set()
+        else:
+            self._open[request.request_id] = entry
+            self._announce(request)
         try:
             with anyio.move_on_after(request.timeout_s):
                 await entry.settled.wait()
@@ -86,14 +108,46 @@ class Approvals:
             return Decision("withdrawn")
         return decision
 
-    def approve(self, request_id: str, by: Decider) -> None:
-        if self._find(request_id, by, "approve").questions:
+    def approve(self, request_id: str, by: Decider, *, for_session: bool = False) -> None:
+        request = self._find(request_id, by, "approve")
+        if request.questions:
             raise ConfigError(f"request {request_id} asks questions: answer it, or deny it")
-        self._settle(request_id, Decision("approved"), by.name)
+        if for_session and not request.offers_session:
+            raise ConfigError(f"request {request_id} can only be approved once")
+        if for_session:
+            new = [Grant(digest, by.role) for digest in self._open[request_id].digests]
+            self._journal.update(grants=(*self._journal.record.grants, *new)[-MAX_GRANTS:])
+        self._settle(request_id, Decision("approved"), by.name, for_session)
 
-    def deny(self, request_id: str, by: Decider) -> None:
-        self._find(request_id, by, "deny")
-        self._settle(request_id, Decision("denied"), by.name)
+    def deny(self, request_id: str, by: Decider, reason: str = "") -> ApprovalRequested:
+        """Return the request. The caller queues the reason as a steer, before it next awaits."""
+        request = self._find(request_id, by, "deny")
+        self._settle(request_id, Decision("denied", reason=reason or None), by.name)
+        return request
+
+    def skip(self, request_id: str) -> None:
+        """Close a question, because a steer has been queued in place of its answer."""
+        if request_id in self._open:
+            self._settle(request_id, Decision("skipped"))
+
+    def may_settle(
+        self, role: str | None, request: ApprovalRequested, how: Literal["approve", "answer"]
+    ) -> bool:
+        try:
+            self._roles.check_may_settle(role, request, how)
+        except (NotAllowed, ConfigError):
+            return False
+        return True
+
+    def _is_granted(self, entry: _Open) -> bool:
+        """A grant lapses when the role that gave it may no longer approve."""
+        granted = {
+            grant.digest
+            for grant in self._journal.record.grants
+            if grant.digest in entry.digests
+            and self.may_settle(grant.by_role, entry.request, "approve")
+        }
+        return entry.request.offers_session and granted.issuperset(entry.digests)
 
     def answer(
         self, request_id: str, answers: Mapping[str, str | Sequence[str]], by: Decider
@@ -110,6 +164,9 @@ class Approvals:
             else:
                 lists[key] = list(map(str, answer))
         self._settle(request_id, Decision("answered", lists), by.name)
+
+    def begin_run(self, profile: str | None) -> None:
+        self._profile = profile
 
     def stop(self) -> None:
         self._stops += 1
@@ -136,11 +193,14 @@ class Approvals:
         for request_id in request_ids:
             self._settle(request_id, Decision(outcome))
 
-    def _settle(self, request_id: str, decision: Decision, by: str | None = None) -> Decision:
+    def _settle(
+        self, request_id: str, decision: Decision, by: str | None = None, for_session: bool = False
+    ) -> Decision:
         entry = self._open.pop(request_id)
         entry.decision = decision
         entry.settled.set()
         resolved = ApprovalResolved(request_id=request_id, outcome=decision.outcome, by=by)
+        resolved.for_session, resolved.reason = for_session, decision.reason
         for question in entry.request.questions:
             if question.id in decision.answers and not question.secret:
                 resolved.answers[question.id] = list(map(encodable, decision.answers[question.id]))
@@ -150,6 +210,11 @@ class Approvals:
     def _announce(self, event: Event) -> None:
         self._journal.update(approvals=tuple(self._open))
         self._journal.emit(event)
+
+
+def _digests(request: ApprovalRequested, profile: str | None) -> list[str]:
+    keys = ([request.role, profile, request.kind, item] for item in request.covers)
+    return [hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:32] for key in keys]
 
 
 def unknown_request(request_id: str) -> UnknownRequest:

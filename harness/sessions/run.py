@@ -447,7 +447,8 @@ class LiveRun:
         if checked is None or self.stopping or self._tasks is None:
             return Decision("withdrawn")
         decision = await self._approvals.ask(checked, self.origin, self.id, yield_to_steer)
-        if decision.outcome == "skipped":
+        if decision.outcome == "skipped" or decision.reason:
+            # The steer goes first, so that the model reads it together with the refusal.
             await self.checkpoint()
         return decision
 

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
+from msgspec.structs import replace
 
 from harness import events
 from harness.errors import ConfigError
@@ -241,6 +242,8 @@ class Session:
             validator=self._services.validator,
             uploads=self._services.uploads,
         )
+        if not under_way or start.kind is RunKind.RECOVER:
+            self.approvals.begin_run(journal.record.choices.profile)
         ticket.on_wanted = self.run.queue_changed.notify
         journal.update(run=self.run.id)
         self._crash_guard.run_started(start.kind)
@@ -254,10 +257,14 @@ class Session:
         role, record = start.origin.role, self.journal.record
         try:
             if under_way:
-                return self.team.plan_work_under_way(record, role)
-            if start.kind is RunKind.TURN and start.opening is None:
-                return self.team.plan_continuation(record, role)
-            return self._plan_new_run(role)
+                plan = self.team.plan_work_under_way(record, role)
+            elif start.kind is RunKind.TURN and start.opening is None:
+                plan = self.team.plan_continuation(record, role)
+            else:
+                plan = self._plan_new_run(role)
+            if start.origin.plan:
+                return _in_plan_mode(plan)
+            return plan
         except ConfigError as error:
             return error
 
@@ -340,6 +347,14 @@ class Session:
 
     def _tick(self, at: float) -> None:
         self.apply(facts.Tick(), not_before=at)
+
+
+def _in_plan_mode(plan: Plan) -> Plan:
+    """Plan mode itself prevents no write. Nor can we tell which of the host's tools only read."""
+    if "plan" not in abilities_of(plan.runtime).takes:
+        raise ConfigError("this session's runtime has no plan mode")
+    setup = replace(plan.setup, plan=True, sandbox="read-only", approval_policy="never", tools=())
+    return plan._replace(setup=setup)
 
 
 def _new_id() -> str:

@@ -84,6 +84,14 @@ class Publication(Struct, frozen=True):
     route: Route | None
 
 
+class Grant(Struct, frozen=True):
+    """One thing that has been approved for the rest of a session."""
+
+    digest: str
+    """Of the thing, and of the role and the profile that it was approved for."""
+    by_role: str | None = None
+
+
 class SessionRecord(Struct, omit_defaults=True):
     """It is stored, so fields are only ever added. A field is replaced, never changed in place."""
 
@@ -95,6 +103,7 @@ class SessionRecord(Struct, omit_defaults=True):
     run: str | None = None
     approvals: tuple[str, ...] = ()
     """With `run`: what is open, so that the next process can announce its end."""
+    grants: tuple[Grant, ...] = ()
     choices: Choices = Choices()
     held_by: str | None = None
     """The profile whose own runtime has the conversation. `None` for the harness's runtime."""

@@ -215,14 +215,20 @@ class SessionActionApi:
         """Approve, deny or answer an open request."""
         if (body.decision == "answer") != (body.answers is not None):
             raise Refusal("invalid", 'give `answers` with the decision "answer", and only with it')
+        if body.for_session and body.decision != "approve":
+            raise Refusal("invalid", 'give `for_session` only with the decision "approve"')
+        if body.reason and body.decision != "deny":
+            raise Refusal("invalid", 'give `reason` only with the decision "deny"')
         role = self._role_checks.role(caller, body.role, _COMMANDS.get(body.decision))
         by = caller.signed(body.by) or caller.name
         if body.answers is not None:
             await self._agent.answer(session, request_id, body.answers, by=by, role=role)
         elif body.decision == "approve":
-            await self._agent.approve(session, request_id, by=by, role=role)
+            await self._agent.approve(
+                session, request_id, by=by, role=role, for_session=body.for_session
+            )
         else:
-            await self._agent.deny(session, request_id, by=by, role=role)
+            await self._agent.deny(session, request_id, by=by, role=role, reason=body.reason)
         return Response(status_code=204)
 
     async def configure(self, request: Request, session: str, body: shapes.Choices) -> Response:

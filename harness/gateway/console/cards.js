@@ -89,7 +89,17 @@ function card(request, session) {
     const answers = Object.fromEntries(given.filter(([, value]) => value));
     decide(session, request, asking ? { decision: "answer", answers } : { decision: "approve" });
   };
-  const deny = button("Deny", () => decide(session, request, { decision: "deny" }), "acts");
+  // It stands outside the form, so that Enter in it can never approve.
+  const reason = /** @type {HTMLInputElement} */ (h("input.acts", {
+    placeholder: "Reason, if you deny",
+    ariaLabel: "Reason for denying",
+    maxLength: 4000,
+  }));
+  reason.setAttribute("form", "no-form");
+  const deny = button("Deny", () =>
+    decide(session, request, { decision: "deny", reason: reason.value }), "acts");
+  const always = !asking && request.covers?.length > 0 && guarded(button("Allow for session", () =>
+    decide(session, request, { decision: "approve", for_session: true }), "acts"));
   return h("form.card", { onsubmit, ariaLabel: asking ? "Question" : "Approval" },
     h("div.card-head", {},
       h("h2", {}, REQUEST_TITLES[kind]),
@@ -99,7 +109,9 @@ function card(request, session) {
     fields.map(({ node }) => node),
     h("div.actions", {},
       h("span.deadline", {}),
+      !asking && reason,
       guarded(deny),
+      always,
       guarded(h("button.primary.acts", {}, asking ? "Answer" : "Approve"))));
 }
 

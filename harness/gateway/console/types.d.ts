@@ -11,6 +11,7 @@ export interface Request {
   summary: string;
   detail: string;
   questions: Question[];
+  covers?: string[];
   sender: string | null;
   role: string | null;
 }

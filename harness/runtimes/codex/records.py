@@ -67,6 +67,8 @@ class Briefing(Struct, frozen=True, tag="codex.briefing"):
     """`None` if it was offered all host tools that there were."""
     has_own_agents_md: bool = False
     """Midturn has given the model an AGENTS.md other than the one that Codex had read."""
+    has_planned: bool = False
+    """The thread has been in plan mode. A fork or an undo may end inside that part of it."""
 
 
 class RolloutPiece(Struct, frozen=True, tag="codex.rollout"):

@@ -3,20 +3,27 @@
 import io
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from harness.events import ApprovalRequested, Question
+from harness.runtimes.codex.agents_md import inject_message
 from harness.runtimes.contract import Decision
 from harness.runtimes.tools import Tool, ToolResult
-from protocol import ServerRequest, refuse
-from protocol.connection import Connection
+from protocol import CodexClient, CodexError, ServerRequest, refuse
+from protocol.connection import Connection, off_record
 from protocol.messages import FileChange, Item
 
 _MAX_KEPT = 256
 """Finished answers, any of which may have been lost on its way."""
+_EXPIRED = (
+    "[midturn request expired] Your request for approval or input expired, because nobody "
+    "responded in time. Whatever the tool's result says, nobody rejected it, and nobody approved "
+    "it. Do not work around it. Say what you were waiting for, so that someone can ask again."
+)
 _WHOLE_FILES = {
     "add": ("+", "the file's whole new content"),
     "delete": ("-", "the file is deleted"),
@@ -99,6 +106,15 @@ def tool_reply(result: ToolResult) -> dict[str, Any]:
     return {"success": not result.failed, "contentItems": content}
 
 
+async def tell_of_expiry(client: CodexClient, request: ServerRequest) -> None:
+    """Codex words every refusal as the user's, so this goes into the history before ours is sent.
+
+    The model reads it with the refusal, in the same call. Cassettes are left without it.
+    """
+    with off_record(), suppress(CodexError):
+        await inject_message(client, request.params["threadId"], "developer", _EXPIRED)
+
+
 async def reply(request: ServerRequest, approval: ApprovalRequested, decision: Decision) -> Any:
     if decision.outcome == "withdrawn":
         # Declining would let the model go on. The interrupt withdraws the request instead.
@@ -124,23 +140,35 @@ def describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approval
             lines = (f"{key}: {json.dumps(value)}" for key, value in extras.items() if value)
             detail = "\n".join(filter(None, (params.get("command"), *lines)))
             return ApprovalRequested(
-                kind="command", summary=summary("Run a command"), detail=detail
+                kind="command",
+                summary=summary("Run a command"),
+                detail=detail,
+                covers=_command(params),
             )
         case "item/fileChange/requestApproval":
             item = open_tools.get(params.get("itemId", ""))
             diffs = ["[The changes cannot be shown: Codex began them while it was disconnected.]"]
+            covers: tuple[str, ...] = ()
             if item:
                 diffs = [_as_diff(change) for change in item.changes]
+                covers = tuple(each for change in item.changes for each in _edits(change))
             if params.get("grantRoot"):
+                covers = ()
                 diffs.append(f"Also allows writing under {params['grantRoot']}")
             detail = "\n".join(diffs)
             return ApprovalRequested(
-                kind="file_change", summary=summary("Edit files"), detail=detail
+                kind="file_change",
+                summary=summary("Edit files"),
+                detail=detail,
+                covers=covers,
             )
         case "item/permissions/requestApproval":
             detail = json.dumps(params.get("permissions"), indent=2)
             return ApprovalRequested(
-                kind="permissions", summary=summary("Grant permissions for this run"), detail=detail
+                kind="permissions",
+                summary=summary("Grant permissions for this run"),
+                detail=detail,
+                covers=(detail,),
             )
         case "item/tool/requestUserInput":
             questions = tuple(map(_question, params.get("questions", ())))
@@ -153,6 +181,23 @@ def describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approval
                 kind="elicitation", summary=text, detail=_subject(params), questions=questions
             )
     return None
+
+
+def _command(params: dict[str, Any]) -> tuple[str, ...]:
+    """The same command in the same place, with the same rights. What is typed into one that is
+    running could mean anything the next time."""
+    if params.get("kind", "command") != "command" or not params.get("command"):
+        return ()
+    keys = ("command", "cwd", "environmentId", "additionalPermissions", "networkApprovalContext")
+    return (json.dumps({key: params[key] for key in keys if params.get(key)}),)
+
+
+def _edits(change: FileChange) -> list[str]:
+    if change.kind and change.kind.move_path:
+        return [f"delete {change.path}", f"write {change.kind.move_path}"]
+    if change.kind and change.kind.type == "delete":
+        return [f"delete {change.path}"]
+    return [f"write {change.path}"]
 
 
 def _as_diff(change: FileChange) -> str:

@@ -262,6 +262,8 @@ class Router:
             owner.observe(state.ToolSkipped(call_id))
         if approval.kind == "command" and decision.outcome == "approved":
             owner.observe(_approved_command(params))
+        if decision.outcome == "expired":
+            await owner.tell_of_expiry(request)
         return await requests.reply(request, approval, decision)
 
     async def _call_tool(
@@ -289,6 +291,8 @@ class Router:
         decision = await owner.own_work_of(subagent.id).ask(approval)
         if approval.kind == "command" and decision.outcome == "approved":
             owner.observe(_approved_command(request.params))
+        if decision.outcome == "expired":
+            await owner.tell_of_expiry(request)
         return await requests.reply(request, approval, decision)
 
     async def must_skip(self, call: HookCall) -> bool:

@@ -12,7 +12,7 @@ from harness.errors import ConfigError, HarnessClosed, StartupError
 from harness.queue.model import Ending
 from harness.runtimes.codex.launch import Arguments, Launcher, PathLike, listed_urls
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import Setup, check_permissions
+from harness.runtimes.setup import Model, Setup, check_permissions
 from harness.runtimes.streaming import Fork, Snapshot, StreamsForks
 from harness.runtimes.tools import Tool
 from protocol.messages import MAX_INPUT_CHARS
@@ -59,7 +59,7 @@ class CodexRuntime(StreamsForks):
     has_goals = True
     can_take_out = True
     has_background = True
-    takes = frozenset({*_SETTINGS, "limits", "output_schema"})
+    takes = frozenset({*_SETTINGS, "limits", "output_schema", "plan"})
 
     def __init__(
         self,
@@ -163,6 +163,10 @@ class CodexRuntime(StreamsForks):
     async def check_limits(self) -> None:
         """Raise `ConfigError` if Codex's sandbox does not work on its machine."""
         await self._opened().check_limits()
+
+    async def list_models(self, setup: Setup) -> Sequence[Model]:
+        """Return Codex's catalogue, or nothing if that is not of the provider in `setup`."""
+        return await self._opened().list_models(setup)
 
     async def let_go(self, session: str) -> None:
         """End what `session` has left running, and stop listening to its thread."""

@@ -22,7 +22,7 @@ from harness.runtimes.codex.server import Server
 from harness.runtimes.codex.supervisor import Unavailable
 from harness.runtimes.codex.threads import find_thread
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import Conversation, Setup
+from harness.runtimes.setup import Conversation, Model, Setup
 from harness.runtimes.streaming import Fork, Snapshot
 from harness.runtimes.tools import Tool
 from protocol import CodexError
@@ -88,6 +88,11 @@ class Servers:
         server = self._servers[0]
         async with server.threads.link("work out a thread's permissions") as link:
             return (await server.settings.for_start(link, setup))[1]
+
+    async def list_models(self, setup: Setup) -> Sequence[Model]:
+        server = self._servers[0]
+        async with server.threads.link("list its models") as link:
+            return await server.settings.list_models(link, setup)
 
     async def let_go(self, session: str) -> None:
         for server in self._servers:

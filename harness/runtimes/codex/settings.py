@@ -40,7 +40,7 @@ from harness.runtimes.codex.records import UNKNOWN, Briefing, Records
 from harness.runtimes.codex.stored_turns import Resumed
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
-from harness.runtimes.setup import SANDBOXES, Limits, Setup
+from harness.runtimes.setup import SANDBOXES, Limits, Model, Setup
 from protocol import CodexClient, InvalidRequest, ProtocolViolation, RpcError
 from protocol.connection import off_record
 from protocol.messages import Thread
@@ -112,6 +112,16 @@ def _without_unset(options: Mapping[str, Any]) -> dict[str, Any]:
 
 class _Profile(msgspec.Struct):
     id: str
+
+
+class _Effort(msgspec.Struct, rename="camel"):
+    reasoning_effort: str
+
+
+class _ListedModel(msgspec.Struct, rename="camel"):
+    model: str
+    hidden: bool = False
+    supported_reasoning_efforts: list[_Effort] = []
 
 
 class InForce(msgspec.Struct, rename="camel"):
@@ -272,6 +282,10 @@ class Settings:
         if checked is None or self.lacks_files(thread):
             return False
         return checked.basis == await self._basis(link, setup)
+
+    def is_live(self, link: Link) -> bool:
+        """Whether a real Codex is there to answer requests that no cassette holds."""
+        return self._machine.is_in_sight(link)
 
     def permissions_of(self, thread: str | None) -> Permissions | None:
         """`None` unless the thread's settings have been checked."""
@@ -550,6 +564,43 @@ class Settings:
         if lacking:
             text = f"Codex cannot add tools to a conversation. To use {lacking}, send /new."
             run.emit(Notice(code="tools_missing", text=text))
+
+    async def update_mode(self, link: Link, records: Records) -> None:
+        """Plan mode sticks to a thread, even over a restart, so every later load names the mode."""
+        run, given = records.run, await records.briefing() or Briefing()
+        if not (run.thread and (run.setup.plan or given.has_planned)):
+            return
+        await records.save_briefing(replace(given, has_planned=True))
+        in_force = (await self._today(link, run.setup)).in_force
+        settings = {"model": in_force.model, "reasoning_effort": in_force.reasoning_effort}
+        mode = {"mode": "default", "settings": settings}
+        if run.setup.plan:
+            mode["mode"] = "plan"
+        params = {"threadId": run.thread, "collaborationMode": mode}
+        await link.client.request("thread/settings/update", params)
+
+    async def list_models(self, link: Link, setup: Setup) -> list[Model]:
+        """Codex lists OpenAI's models whatever the provider, unless it was given a catalogue."""
+        if not self.is_live(link):
+            return []
+        with off_record():
+            config = await config_of_thread(link.client, self.options.given(setup))
+            is_openai = config.get("model_provider") in (None, "openai")
+            if not (
+                config.get("model_catalog_json")
+                or (is_openai and not config.get("openai_base_url"))
+            ):
+                return []
+            listed = await link.client.list_all("model/list", _ListedModel, includeHidden=True)
+        models = [
+            Model(
+                m.model, tuple(e.reasoning_effort for e in m.supported_reasoning_efforts), m.hidden
+            )
+            for m in listed
+        ]
+        if models and config.get("model") and all(m.name != config["model"] for m in models):
+            models.append(Model(config["model"]))
+        return models
 
     async def update_agents_md(self, link: Link, records: Records) -> None:
         async def read_text() -> str | None:

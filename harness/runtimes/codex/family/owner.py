@@ -32,7 +32,7 @@ from harness.runtimes.codex.family.state import Family, Life, Scope, StopIgnored
 from harness.runtimes.codex.family.step import read_goal, step
 from harness.runtimes.codex.family.turn import TurnTracker, begins_turn
 from harness.runtimes.codex.records import Records
-from harness.runtimes.codex.requests import Answers
+from harness.runtimes.codex.requests import Answers, tell_of_expiry
 from harness.runtimes.codex.settings import Settings
 from harness.runtimes.codex.supervisor import Link, Supervisor, Unavailable
 from harness.runtimes.commands import describe, end_commands, ended_notice, now_ticks
@@ -203,6 +203,11 @@ class Owner:
             await self.until(link, condition)
             return
         raise StopIgnored("its work did not come to rest")
+
+    async def tell_of_expiry(self, request: protocol.ServerRequest) -> None:
+        link = self._shared.supervisor.current
+        if link and self._shared.settings.is_live(link):
+            await tell_of_expiry(link.client, request)
 
     # A run
 

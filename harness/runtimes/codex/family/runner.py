@@ -293,6 +293,7 @@ class Runner:
         self._owner.observe(state.ThreadReady(self._run.setup))
         await self._records.bind(thread)
         await self._settings.note_briefing(self._records)
+        await self._settings.update_mode(link, self._records)
         await self._settings.tell_limits(link, thread)
 
     async def _bring_up_to_date(self, link: Link) -> bool:
@@ -322,6 +323,7 @@ class Runner:
         if handover:
             await self._finish_handover(link, replace(handover, background=(run.thread,)))
         await self._settings.update_briefing(link, self._records)
+        await self._settings.update_mode(link, self._records)
         await self._settings.tell_limits(link, self._thread)
         self._owner.observe(state.ThreadReady(run.setup))
         return True
