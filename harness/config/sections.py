@@ -164,9 +164,12 @@ class LoopSection(Section, frozen=True):
 class ChatSection(Section, frozen=True):
     """What the connectors to chat products share."""
 
-    users: dict[str, Text] | Annotated[list[Text], Meta(description="a list of ids")] | None = None
+    users: (
+        dict[str, Text] | Annotated[list[Text | int], Meta(description="a list of ids")] | None
+    ) = None
     rooms: dict[str, Text] | None = None
     groups: Literal["addressed", "all"] | None = None
+    context_from: Literal["users", "everyone"] | None = None
     progress_s: Seconds | None = None
 
 

@@ -35,6 +35,6 @@ def _make_chat(name: str, section: Any) -> ChatConnector:
         module = importlib.import_module(f"harness.connectors.{name}")
     except ModuleNotFoundError as error:
         raise StartupError(str(error)) from error
-    shared = ("users", "rooms", "groups", "progress_s")
+    shared = ("users", "rooms", "groups", "context_from", "progress_s")
     settings = {key: value for key, value in section.given().items() if key in shared}
     return ChatConnector(module.from_config(section), **settings)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Literal
@@ -10,7 +10,8 @@ from typing import Literal
 import anyio
 
 from harness import ConfigError, Harness, StartupError
-from harness.connectors.inbox import Access, ChatInbox
+from harness.connectors.backlog import Backlog
+from harness.connectors.inbox import Access, ChatInbox, Users
 from harness.connectors.indicators import IndicatorQueue, Indicators
 from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import Platform, Unavailable
@@ -31,7 +32,8 @@ class ChatConnector:
 
     `users` maps the platform's user ids to roles, and nobody else is let in. As a list, it lets
     them in with the harness's `default_role`, or with no role if it has none. `rooms` maps rooms'
-    ids to profiles. With `groups="all"`, a message in a group needs no mention. A run shows its
+    ids to profiles. With `groups="all"`, a message in a group needs no mention. With
+    `context_from="everyone"`, a thread's earlier messages go in whoever wrote them. A run shows its
     progress every `progress_s`. `name` tells two bots on one platform apart. Of several hosts, one
     runs it at a time.
     """
@@ -40,9 +42,10 @@ class ChatConnector:
         self,
         platform: Platform,
         *,
-        users: Mapping[str, str] | Sequence[str] = (),
+        users: Users = (),
         rooms: Mapping[str, str] | None = None,
         groups: Literal["addressed", "all"] = "addressed",
+        context_from: Literal["users", "everyone"] = "users",
         progress_s: float = 15,
         name: str | None = None,
     ) -> None:
@@ -51,11 +54,14 @@ class ChatConnector:
             raise ConfigError(f"name must be up to 40 letters, digits, _ or -: {self.name!r:.60}")
         if groups not in ("addressed", "all"):
             raise ConfigError(f"groups must be addressed or all, not {groups!r:.60}")
+        if context_from not in ("users", "everyone"):
+            raise ConfigError(f"context_from must be users or everyone, not {context_from!r:.60}")
         if not (isinstance(progress_s, int | float) and progress_s > 0):
             raise ConfigError(f"progress_s must be a number above 0, not {progress_s!r:.60}")
         self._platform = platform
-        self._access = Access(users, rooms or {})
+        self._access = Access(users, rooms or {}, platform)
         self._groups = groups
+        self._context_from = context_from
         self._progress_s = progress_s
 
     @asynccontextmanager
@@ -116,6 +122,8 @@ class ChatConnector:
                 indicators,
                 lambda: self._access.roles,
             )
+            backlog = Backlog(agent, name, platform)
+            await backlog.load()
             inbox = ChatInbox(
                 agent,
                 name,
@@ -127,6 +135,8 @@ class ChatConnector:
                 limiter,
                 indicator_queue,
                 indicators,
+                backlog,
+                self._context_from,
             )
             subscribed = anyio.Event()
             tasks.start_soon(supervise, name, partial(indicators.follow, agent, subscribed))
@@ -194,7 +204,9 @@ class _Connection:
         try:
             with anyio.CancelScope() as self._listening:
                 await self._inbox.rooms.check_configured()
-                await self._platform.listen(self._inbox)
+                async with background() as tasks:
+                    tasks.start_soon(self._inbox.work_off_backlog)
+                    await self._platform.listen(self._inbox)
                 raise Unavailable("the connection has ended")
         except Exception:
             await self._last_posts()

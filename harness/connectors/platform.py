@@ -47,9 +47,25 @@ class RemoteFile:
     size: int | None = None
 
 
+REPLIED_TO = "replied to"
+FORWARDED = "forwarded"
+
+
+@dataclass(frozen=True)
+class Quoted:
+    """Another message, which a `Message` replies to, quotes or forwards, whoever wrote it."""
+
+    source: str
+    """How it came here, for the model to read, such as `REPLIED_TO` or `FORWARDED`."""
+    text: str
+    sender: str | None = None
+    sender_name: str | None = None
+    files: tuple[RemoteFile, ...] = ()
+
+
 @dataclass(frozen=True)
 class Message:
-    """A new message, written in `place`. One that is `from_bot` is ignored."""
+    """A new message, written in `place`. One that is `from_bot` is never answered."""
 
     id: str
     """Unique in its room, the same each time that it is delivered, and what `react` is given."""
@@ -64,8 +80,23 @@ class Message:
     """It mentions the bot, or replies to it."""
     from_bot: bool = False
     forwarded: bool = False
-    """Someone else's words, so never a command."""
+    """Its text and files are someone else's. If the product says whose, use `quotes` instead."""
     files: tuple[RemoteFile, ...] = ()
+    sender_name: str | None = None
+    """The display name, which the model reads beside the id. It decides nothing."""
+    replies_to: str | None = None
+    """The id of the message that it answers. That message's content goes in `quotes`."""
+    quotes: tuple[Quoted, ...] = ()
+    mentions: tuple[str, ...] = ()
+    """The other people whom it mentions. Unless it is `addressed`, it is then for them."""
+    unread: tuple[str, ...] = ()
+    """What else it has, such as "a sticker". The sender is told that this was not read."""
+    album: str | None = None
+    """The id that the parts of one album share."""
+    joint: str | None = None
+    """If the client may have cut a long text here, what goes between it and the next part."""
+    sent_at: float = 0
+    """In seconds, by the product's clock. It shows which messages were sent together."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +132,8 @@ class Press:
     """Of the message that has the button, as it was given to `send`."""
     sender: str
     value: str
+    message_id: str | None = None
+    """Of the message that has the button."""
 
 
 @dataclass(frozen=True)
@@ -121,13 +154,24 @@ Incoming: TypeAlias = Message | Edit | Deletion | Press | Reaction
 class Inbox(Protocol):
     """What `Platform.listen` is given."""
 
-    async def take(self, incoming: Incoming) -> None:
+    async def take(self, incoming: Incoming, *, missed: bool = False) -> None:
         """Hand over an event, and return once it is stored or ignored.
 
         Only then acknowledge `incoming`, or move a cursor past it. Give it everything, strangers'
         and bots' messages too. Giving something twice is harmless. Await each in its room's order;
-        rooms may go side by side. Let what it raises pass.
+        rooms may go side by side. It waits for no download. Let what it raises pass.
+
+        `missed` is for an event from a room's history, which goes before those that are on `hold`.
         """
+
+    def hold(self, room: str, seconds: float) -> None:
+        """While the history of `room` is read, store its new events and keep them back.
+
+        That ends after `seconds`, or with a call that gives 0. Commands are not kept back.
+        """
+
+    def overhears(self, user: str) -> bool:
+        """Whether the words of `user` are read at all. If not, `take` needs none of their text."""
 
     def lets_in(self, user: str) -> bool:
         """Whether `user` may use the bot. Ask this about what `take` does not see, such as an
@@ -262,6 +306,12 @@ class Platform(ABC):
     """The least time between two reactions or progress edits in one room."""
     typing_s: float | None = None
     """How often `typing` must be renewed. `None` if the product has no such thing."""
+    part_s: float = 2
+    """How long to wait for the next part of an album or of a text that was cut."""
+    comment_s: float = 0
+    """If a forward's comment comes first, as a message of its own: how long to wait after any."""
+    splits_uploads: bool = False
+    """Whether files that are sent together come as several messages with no `album`."""
     moves_keep_messages: bool = False
     """Whether a room whose id changes keeps its messages and threads, under their old ids."""
     names_predecessor: bool = False
@@ -312,6 +362,25 @@ class Platform(ABC):
     async def typing(self, place: Place, active: bool) -> None:
         """Show in `place` that the bot types while `active`. Needed only with `typing_s`."""
         raise NotImplementedError
+
+    def check_user(self, user: str) -> None:
+        """Raise `ConfigError`, with the cause, if `user` cannot be the id of a user."""
+        return
+
+    async def user_name(self, user: str) -> str | None:
+        """Return the display name of `user`, where events lack it. Never wait long, or raise."""
+        return None
+
+    async def describe(self, file: RemoteFile) -> RemoteFile:
+        """Return `file` with the name and the type that its event has left out."""
+        return file
+
+    async def thread(self, place: Place, before: str, count: int) -> list[Message]:
+        """Return the root of the thread `place`, and its last `count` replies before `before`.
+
+        Put the oldest first, and leave the bot's own replies out. Needed with `opens_threads`.
+        """
+        return []
 
     async def successor(self, room: str) -> str | None:
         """Return the id of the room that has replaced `room`, or `None` if none has."""

@@ -179,6 +179,7 @@ class Poster:
                 send = partial(self._indicators.open_posts.send, open_post, message)
             sent_as = await self._limiter.call("send", place.room, send)
             await self._rooms.note_sent(home, place, sent_as)
+            await self._rooms.note_post(post.session, home, place, sent_as)
             if number < len(messages) and not await post.advance(number):
                 raise Unavailable("its lease has ended")
 

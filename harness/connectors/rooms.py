@@ -179,6 +179,25 @@ class Rooms:
             await self._tables.thread_homes.put((thread, home), place.room, message_id)
             self._thread_homes[thread] = home
 
+    async def note_post(self, session: str, home: Place, place: Place, message_id: str) -> None:
+        """Remember whose post `message_id` is, unless a reply would find `session` anyway."""
+        if session == session_key(self._name, home) and await self._tables.sessions.get(session):
+            return
+        await self._tables.posts.put(session, place.room, message_id)
+        await self.note_thread(session, place)
+
+    async def note_thread(self, session: str, place: Place) -> None:
+        """Let the thread `place` go on in `session`, for as long as it has none of its own."""
+        if place.thread and self._platform.opens_threads:
+            await self._tables.posts.put(session, place.room, place.thread)
+
+    async def session_of_post(self, home: Place, message_id: str) -> str | None:
+        """Return the session that was noted for a post, or for a thread's root."""
+        for room in self._sharing_messages(self.ids(home.room)[-1]):
+            if session := await self._tables.posts.get(room, message_id):
+                return session
+        return None
+
     async def known_message(self, room: str, message_id: str) -> KnownMessage | None:
         """Return what is stored of a message in `room`, also from before the room moved."""
         for each in reversed(self._sharing_messages(room)):

@@ -32,6 +32,10 @@ class KnownMessage(msgspec.Struct, frozen=True):
     sender: str
     id_in_session: str | None = None
     """`None` stands for the platform's own id."""
+    in_parts: bool = False
+    """Its text was joined with that of other messages, so an edit cannot replace the whole."""
+    unseen_in: str | None = None
+    """The conversation for which it is kept as context."""
     at: float = msgspec.field(default_factory=time.time)
     """The Unix time at which it was taken."""
 
@@ -101,6 +105,8 @@ class Tables:
         self.messages = Table(agent, f"{book}.messages", KnownMessage, MAX_ROWS)
         # The room and the platform's id, for each message that has another id in its session.
         self.origins = Table(agent, f"{book}.origins", tuple[str, str], MAX_ROWS)
+        # The session of each post that is not from its place's own, such as a program's answer.
+        self.posts = Table(agent, f"{book}.posts", str, MAX_ROWS)
         self.told = Table(agent, f"{book}.told", bool, MAX_ROWS)
         self.open_posts = Table(agent, f"{book}.open_posts", OpenPost, MAX_ROWS)
         self.marks = Table(agent, f"{book}.marks", ShownMarks, MAX_ROWS)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import time
 from contextlib import asynccontextmanager
 from xml.etree import ElementTree
 
@@ -96,6 +97,8 @@ class BotApi(anyio.AsyncContextManagerMixin):
 
     async def _file(self, request):
         data = self.files.get(request.match_info["path"])
+        if callable(data):
+            data = await data()
         return web.Response(body=data, status=200 if data else 404)
 
     async def _call(self, request):
@@ -214,5 +217,5 @@ def _user(id):
 
 def _message(id, chat, topic):
     kind = "private" if chat > 0 else "group" if chat > -(10**12) else "supergroup"
-    message = {"message_id": id, "date": 1, "chat": {"id": chat, "type": kind}}
+    message = {"message_id": id, "date": int(time.time()), "chat": {"id": chat, "type": kind}}
     return message | ({"message_thread_id": topic, "is_topic_message": True} if topic else {})

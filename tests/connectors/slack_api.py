@@ -30,6 +30,7 @@ _SCOPES = {
     "files.completeUploadExternal": "files:write",
     "files.getUploadURLExternal": "files:write",
     "files.info": "files:read",
+    "users.info": "users:read",
     "reactions.add": "reactions:write",
     "reactions.remove": "reactions:write",
 }
@@ -68,7 +69,7 @@ class SlackApi(anyio.AsyncContextManagerMixin):
         if thread:
             root = self._find(room, thread)
             root |= {"thread_ts": thread, "latest_reply": message["ts"]}
-            message |= {"thread_ts": thread, "parent_user_id": root["user"]}
+            message |= {"thread_ts": thread, "parent_user_id": root.get("user")}
         self.rooms.setdefault(room, []).append(message)
         await self.deliver(room, message)
         return message
@@ -107,7 +108,15 @@ class SlackApi(anyio.AsyncContextManagerMixin):
         )
 
     async def deliver(self, room, event):
+        if f"<@{BOT}>" in event.get("text", "") and room[0] != "D" and "subtype" not in event:
+            await self.mention(room, event)
         await self._event(f"message.{KINDS[room[0]]}", event | {"channel": room})
+
+    async def mention(self, room, message):
+        mention = {"type": "app_mention", "channel": room, "event_ts": message["ts"]}
+        await self._event("app_mention", message | mention)
+        if "app_mention" in self.events:
+            self._need("app_mentions:read")
 
     async def said(self, text):
         return await eventually(lambda: next((m for m in self.sent if text in m["text"]), None))
@@ -209,6 +218,9 @@ class SlackApi(anyio.AsyncContextManagerMixin):
                 for letter in letters:
                     self._need(f"{KINDS[letter]}:read")
                 return _page("channels", [{"id": r} for r in self.rooms if r[0] in letters], fields)
+            case "users.info":
+                profile = {"display_name": "", "real_name": fields["user"][1:].title()}
+                return {"user": {"id": fields["user"], "profile": profile}}
             case "conversations.info":
                 return {"channel": {"id": room}}
             case "conversations.history":
@@ -217,7 +229,11 @@ class SlackApi(anyio.AsyncContextManagerMixin):
             case "conversations.replies":
                 root = self._find(room, fields["ts"], "thread_not_found")
                 thread = [m for m in self.rooms[room] if m.get("thread_ts") == root["ts"]]
-                replies = [m for m in thread[1:] if Decimal(m["ts"]) > Decimal(fields["oldest"])]
+                oldest, latest = (
+                    Decimal(fields.get("oldest", 0)),
+                    Decimal(fields.get("latest", "inf")),
+                )
+                replies = [m for m in thread[1:] if oldest < Decimal(m["ts"]) < latest]
                 return _page("messages", [root, *replies], fields)
             case "chat.postMessage":
                 content = _content(fields) | {"bot_id": "B1", "channel": room, "request": fields}
@@ -239,8 +255,9 @@ class SlackApi(anyio.AsyncContextManagerMixin):
                 self.statuses.append((fields["thread_ts"], fields["status"]))
             case "files.info":
                 _require(fields["file"] in self.files, "file_not_found")
+                info = self.files[fields["file"]].get("info", {})
                 url = self.files[fields["file"]].get("url", f"{self.origin}/files/{fields['file']}")
-                return {"file": {"id": fields["file"], "url_private": url}}
+                return {"file": {"id": fields["file"], "url_private": url} | info}
             case "files.getUploadURLExternal":
                 self.files[id := f"F{next(self._ids)}"] = {"name": fields["filename"]}
                 return {"file_id": id, "upload_url": f"{self.origin}/upload/{id}"}

@@ -62,7 +62,8 @@ def toy(monkeypatch):
 
 @pytest.fixture
 def serving(toy, tmp_path):
-    def serving(platform, rooms, users=("1", "UANN", "ann"), **connector):
+    def serving(platform, rooms, users=None, **connector):
+        users = users or [{"telegram": "1", "slack": "UANN"}.get(platform.name, "ann")]
         connector["rooms"] = {str(room): profile for room, profile in rooms.items()}
         return bot(platform, toy, users, connector, profiles=PROFILES, state_dir=tmp_path)
 

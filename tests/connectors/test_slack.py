@@ -120,6 +120,8 @@ async def test_a_channel_is_answered_in_threads_for_mentions_and_in_the_bots_own
         chatter = await api.write(ANN, "chatter", "C1")
         await api.write(BEN, "their thread", "C1", chatter["ts"])
         await api.write(EVE, f"{US} stranger", "C1")
+        await api.said("not among my users")
+        api.sent.clear()
         await api.write(ANN, f"{US} another app, as Ann", "C1", bot_id="B2")
         await api.write(ANN, f"{US} set the topic", "C1", subtype="channel_topic")
         root = await ask(api, f"{US}: a &lt; b", room="C1")
@@ -185,9 +187,9 @@ async def test_what_was_sent_while_down_is_taken_in_order_but_not_what_came_befo
 async def test_a_live_invitation_brings_no_history_with_it(api):
     toy = Toy()
     async with slack(api, toy):
-        api.events.remove("message.channels")
+        api.events -= {"message.channels", "app_mention"}
         await api.write(ANN, f"{US} before the invitation", "C3")
-        api.events.add("message.channels")
+        api.events |= {"message.channels", "app_mention"}
         await api.invite("C3", is_shown=False)
         await ask(api, f"{US} after", room="C3")
     assert toy.given == ["after"]
@@ -238,7 +240,8 @@ async def test_waiting_messages_can_be_edited_and_deleted_and_a_thread_can_be_st
         await api.acknowledged()
         amended.set()
         await api.reacted(edited, "eyes")
-        await api.write(ANN, "!stop", "C1", root["ts"], attachments=[{"is_share": True}])
+        shared = {"is_share": True, "text": "!stop"}
+        await api.write(ANN, "", "C1", root["ts"], attachments=[shared])
         await api.write(ANN, "!stop", "C1", root["ts"])
         await api.reacted(edited, "x")
         assert (await api.said("Stopping"))["thread_ts"] == root["ts"]

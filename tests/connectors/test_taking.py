@@ -44,6 +44,8 @@ async def test_strangers_bots_and_the_bot_itself_are_not_heard():
         await paper.give(Press("p1", Place("dm2"), "eve", "/approve abc"))
         await paper.give(Press("p2", Place("dm2"), "ann", "no button has this"))
         assert await agent.sessions() == []
+        await paper.until(lambda: paper.sent)
+        assert paper.texts()[0].endswith("not among my users. Your id is eve")
         assert await paper.ask("hello") == "Done."
     assert toy.given == ["hello"]
 
@@ -91,7 +93,7 @@ async def test_an_exclamation_mark_spells_a_command_and_nothing_else():
         await paper.until(lambda: Mark.SEEN in paper.marks.get(work.id, ()))
         await paper.write("!STOP!")
         await paper.until(lambda: Mark.UNANSWERED in paper.marks[work.id])
-    assert toy.given == ["!important", "!stop", "work"]
+    assert toy.given == ["!important", "", "work"]  # The forward is only context.
 
 
 async def test_only_its_sender_edits_or_deletes_a_waiting_message():

@@ -39,6 +39,7 @@ def anyio_backend():
 @pytest.fixture
 async def api(monkeypatch):
     monkeypatch.setattr(Telegram, "sign_gap_s", 0.001)
+    monkeypatch.setattr(Telegram, "comment_s", 0.001)
     for module in (poster, lifecycle):
         monkeypatch.setattr(module, "_BACKOFF", Backoff(0.01, 0.01))
     async with BotApi() as api:
@@ -84,9 +85,11 @@ async def test_a_group_is_answered_for_mentions_and_replies_and_topics_are_sessi
     toy = Toy()
     async with telegram(api, toy) as agent:
         api.write(EVE, "@test_bot stranger")
+        await api.said("not among my users")
+        api.sent.clear()
         api.write(ANN, "@test_bot as the channel", sender_chat={"id": -5, "type": "channel"})
         api.write(ANN, "chatter about @test_bot_two and me@test_bot")
-        api.write(ANN, "@test_bot forwarded", via_bot=BOT)
+        api.write(BEN, "@test_bot forwarded", via_bot=BOT)
         api.update(message={"message_id": "of a kind that aiogram does not know"})
         api.write(ANN, "@Test_Bot, first")
         first = await api.said("Done.")
@@ -107,17 +110,11 @@ async def test_an_update_is_confirmed_only_once_it_is_stored(api, tmp_path):
     async with telegram(api, toy, state_dir=tmp_path) as agent:
         await api.reacted(api.write(ANN, "early", chat=ANN), "👌")
         await agent.drain()
-        turned_away = anyio.Event()
-        submit = agent.submit
-
-        async def noting(*arguments, **options):
-            receipt = await submit(*arguments, **options)
-            turned_away.set()
-            return receipt
-
-        agent.submit = noting
+        turned_away, load = anyio.Event(), agent.load
+        agent.load = lambda: turned_away.set() or load()
         api.write(ANN, "while draining", chat=ANN)
         await turned_away.wait()
+    assert len(api.updates) == 1
     last = api.write(ANN, "while down", chat=ANN)
     async with telegram(api, toy, state_dir=tmp_path):
         await api.reacted(last, "👌")
@@ -179,10 +176,11 @@ async def test_an_album_and_a_document_go_in_and_files_come_out(api):
     api.files |= {"red": picture("red"), "blue": picture("blue"), "notes": b"notes"}
     async with telegram(api, Toy(See=play)) as agent:
         album = {"topic": 7, "media_group_id": "1"}
-        api.write(ANN, photo=photo("small", "red"), caption="@test_bot See", **album)
-        await api.reacted(api.write(ANN, photo=photo("blue"), **album), "👌")
+        first = api.write(ANN, photo=photo("small", "red"), caption="@test_bot See", **album)
+        api.write(ANN, photo=photo("blue"), **album)
+        await api.reacted(first, "👌")
         await eventually(lambda: len(api.uploads) == 2)
-        assert len(parts[0].images) == 1
+        assert len(parts[0].images) == 2
 
         api.faults = refusing(Refusal(400, "Bad Request: PHOTO_INVALID_DIMENSIONS"), "sendPhoto")
         api.write(ANN, "See", chat=ANN)

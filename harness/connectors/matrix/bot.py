@@ -19,10 +19,11 @@ from harness.connectors.markdown import Form
 from harness.connectors.matrix import upgrades
 from harness.connectors.matrix.client import ENCRYPTED, NO_TOKEN, BadToken, Client
 from harness.connectors.matrix.events import AUTOMATED
-from harness.connectors.matrix.sync import SyncLoop, initial_sync
+from harness.connectors.matrix.sync import SyncLoop, initial_sync, read_thread
 from harness.connectors.platform import (
     Inbox,
     Mark,
+    Message,
     Outgoing,
     Place,
     Platform,
@@ -131,6 +132,7 @@ class Matrix(Platform):
     deduplicates = True
     command_prefix = "!"
     typing_s = 20
+    splits_uploads = True
     names_predecessor = True
 
     def __init__(self, homeserver: str, token: str) -> None:
@@ -218,6 +220,15 @@ class Matrix(Platform):
     async def typing(self, place: Place, active: bool) -> None:
         request = Api.room_typing(NO_TOKEN, place.room, self._own_id, active, _TYPING_MS)
         await self._client.call(request)
+
+    def check_user(self, user: str) -> None:
+        if not re.fullmatch(r"@[^\s:]+:\S+", user):
+            raise ConfigError(
+                f"a Matrix user's id names the server too, as in @you:example.org: {user!r:.60}"
+            )
+
+    async def thread(self, place: Place, before: str, count: int) -> list[Message]:
+        return await read_thread(self._client, place, before, count, self._own_id)
 
     async def successor(self, room: str) -> str | None:
         return await upgrades.successor(self._client, room)

@@ -5,22 +5,41 @@ import secrets
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 from msgspec import Raw, Struct, field
 from nio import Api, MessageDirection
 
 from harness.connectors.matrix import events
-from harness.connectors.matrix.client import NO_TOKEN, Client
+from harness.connectors.matrix.client import ENCRYPTED, NO_TOKEN, Client
 from harness.connectors.matrix.upgrades import TOMBSTONE, Upgrades
-from harness.connectors.platform import Inbox, Message, Place, PlatformError, Refused, RoomGone
+from harness.connectors.platform import (
+    REPLIED_TO,
+    Inbox,
+    Message,
+    Place,
+    PlatformError,
+    Quoted,
+    Refused,
+    RoomGone,
+)
 from harness.connectors.untrusted_json import decode
 
 TIMELINE_LIMIT = 50
 _WAIT_MS = 30_000
 _NOTHING = {"not_types": ["*"]}
-_TYPES = ["m.room.message", "m.room.redaction", "m.room.encrypted", "m.room.member", TOMBSTONE]
-_ENCRYPTED = "I cannot read encrypted rooms. Please invite me to a room without encryption."
+_WRITTEN = ["m.room.message", *events.UNREADABLE]
+_TYPES = [
+    *_WRITTEN,
+    "m.room.redaction",
+    "m.reaction",
+    "m.room.encrypted",
+    "m.room.encryption",
+    "m.room.member",
+    TOMBSTONE,
+]
+_MAX_ROOMS_KNOWN = 100
 
 log = logging.getLogger("midturn")
 
@@ -57,12 +76,21 @@ class _Page(Struct):
     end: str | None = None
 
 
+class _Related(Struct):
+    chunk: list[Raw]
+    next_batch: str | None = None
+
+
+class _Profile(Struct):
+    display_name: Any = None
+
+
 class _Members(Struct):
-    joined: dict[str, Raw]
+    joined: dict[str, _Profile]
 
-
-class _Sent(Struct):
-    sender: str = ""
+    def name(self, user: str) -> str | None:
+        name = self.joined.get(user, _Profile()).display_name
+        return name if isinstance(name, str) else None
 
 
 def _sync(since: str | None, wait_ms: int, timeline: dict[str, Any]) -> Any:
@@ -85,6 +113,7 @@ class SyncLoop:
         self._own_id = own_id
         self._inbox = inbox
         self._invited: set[str] = set()
+        self._members: dict[str, _Members] = {}
         self._upgrades = Upgrades(client, inbox)
 
     async def run(self, initial: Batch) -> None:
@@ -101,6 +130,10 @@ class SyncLoop:
             await self._enter_rooms(batch.rooms)
             async with anyio.create_task_group() as tasks:
                 for room, update in batch.rooms.join.items():
+                    if update.timeline.limited or any(
+                        map(_may_be_membership, update.timeline.events)
+                    ):
+                        self._members.pop(room, None)
                     room_events = self._events(room, update.timeline, since, batch.next_batch)
                     tasks.start_soon(self._take_room, room, room_events)
             since = batch.next_batch
@@ -169,35 +202,95 @@ class SyncLoop:
             start = page.end
 
     async def _take_room(self, room: str, room_events: AsyncIterator[events.RoomEvent]) -> None:
-        members: _Members | None = None
         try:
             async for event in room_events:
-                if not self._inbox.lets_in(event.sender):
-                    await self._inbox.take(events.from_stranger(room, event, self._own_id))
-                    continue
-                if event.type == "m.room.encrypted":
-                    await self._inbox.tell_once(Place(room), "encrypted", _ENCRYPTED)
-                incoming = events.translate(room, event, self._own_id)
-                if isinstance(incoming, Message):
-                    request = Api.joined_members(NO_TOKEN, room)
-                    members = members or await self._client.fetch(request, _Members)
-                    direct = members.joined.keys() == {self._own_id, event.sender}
-                    addressed = incoming.addressed or await self._replies_to_us(room, event)
-                    incoming = replace(incoming, direct=direct, addressed=addressed)
-                if incoming:
-                    await self._inbox.take(incoming)
+                if event.sender != self._own_id:
+                    await self._take_event(room, event)
         except (Refused, RoomGone) as error:
             log.warning("matrix: cannot read %r: %s", room, error)
 
-    async def _replies_to_us(self, room: str, event: events.RoomEvent) -> bool:
-        target = event.replies_to
-        if not (target and target.startswith("$") and len(target.encode()) <= 255):
-            return False
-        try:
-            earlier = await self._client.fetch(Api.room_get_event(NO_TOKEN, room, target), _Sent)
-        except (Refused, RoomGone):
-            return False
-        return earlier.sender == self._own_id
+    async def _take_event(self, room: str, event: events.RoomEvent) -> None:
+        is_unreadable = event.type == "m.room.encrypted" and self._inbox.lets_in(event.sender)
+        if is_unreadable or event.type == "m.room.encryption":
+            await self._inbox.tell_once(Place(room), "encrypted", ENCRYPTED)
+        if event.type in _WRITTEN and not self._inbox.overhears(event.sender):
+            await self._inbox.take(await self._placed(events.envelope(room, event, self._own_id)))
+            return
+        incoming = events.translate(room, event, self._own_id)
+        if isinstance(incoming, Message):
+            incoming = await self._with_reply(await self._placed(incoming))
+        if incoming:
+            await self._inbox.take(incoming)
+
+    async def _placed(self, message: Message) -> Message:
+        """Add what the room's members tell: whether it is a direct chat, and the sender's name."""
+        members = await self._members_of(message.place.room)
+        direct = members.joined.keys() == {self._own_id, message.sender}
+        return replace(message, direct=direct, sender_name=members.name(message.sender))
+
+    async def _members_of(self, room: str) -> _Members:
+        members = self._members.get(room) or await _read_members(self._client, room)
+        self._members[room] = members
+        if len(self._members) > _MAX_ROOMS_KNOWN:
+            del self._members[next(iter(self._members))]
+        return members
+
+    async def _with_reply(self, message: Message) -> Message:
+        if not message.replies_to:
+            return message
+        room = message.place.room
+        earlier = await _read_event(self._client, room, message.replies_to)
+        if earlier is None:
+            return replace(message, quotes=(Quoted(REPLIED_TO, "[a message that cannot be read]"),))
+        quoted = events.as_quoted(earlier, (await self._members_of(room)).name(earlier.sender))
+        addressed = message.addressed or earlier.sender == self._own_id
+        return replace(message, addressed=addressed, quotes=(quoted,))
+
+
+def _may_be_membership(raw: Raw) -> bool:
+    return b"m.room.member" in bytes(raw)
+
+
+async def _read_members(client: Client, room: str) -> _Members:
+    return await client.fetch(Api.joined_members(NO_TOKEN, room), _Members)
+
+
+async def _read_event(client: Client, room: str, event_id: str) -> events.RoomEvent | None:
+    if not (event_id.startswith("$") and len(event_id.encode()) <= 255):
+        return None
+    try:
+        raw = await client.fetch(Api.room_get_event(NO_TOKEN, room, event_id), Raw)
+    except (Refused, RoomGone):
+        return None
+    return decode(raw, events.RoomEvent)
+
+
+async def read_thread(
+    client: Client, place: Place, before: str, count: int, own_id: str
+) -> list[Message]:
+    """Return the root of a thread, and its last `count` replies before the event `before`."""
+    room, root_id = place.room, place.thread or ""
+    root, members = await _read_event(client, room, root_id), await _read_members(client, room)
+    path = f"/_matrix/client/v1/rooms/{quote(room, '')}/relations/{quote(root_id, '')}/m.thread"
+    replies: list[events.RoomEvent] = []
+    query, is_earlier = "?dir=b&limit=100", False
+    while len(replies) < count:
+        page = await client.fetch(("GET", path + query), _Related)
+        async for raw in _each(page.chunk):
+            event = decode(raw, events.RoomEvent)
+            if event and is_earlier and event.sender != own_id:
+                replies.append(event)
+            elif event and event.event_id == before:
+                is_earlier = True
+        if not page.next_batch:
+            break
+        query = f"?dir=b&limit=100&from={quote(page.next_batch, '')}"
+    thread = []
+    for each in filter(None, [root, *reversed(replies[:count])]):
+        await anyio.lowlevel.checkpoint()
+        if isinstance(message := events.translate(room, each, own_id), Message):
+            thread.append(replace(message, sender_name=members.name(each.sender)))
+    return thread
 
 
 async def _each(items: list[Raw]) -> AsyncIterator[Raw]:

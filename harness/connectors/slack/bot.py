@@ -2,17 +2,18 @@
 
 import html
 import json
+import logging
 import re
 import warnings
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from aiohttp import ClientSession, TCPConnector
+from aiohttp import ClientResponse, ClientSession, TCPConnector
 from yarl import URL
 
 from harness import ConfigError, File, StartupError
@@ -21,9 +22,11 @@ from harness.connectors.markdown import Form, is_wide
 from harness.connectors.platform import (
     Inbox,
     Mark,
+    Message,
     Outgoing,
     Place,
     Platform,
+    PlatformError,
     Refused,
     RemoteFile,
     RoomGone,
@@ -37,6 +40,8 @@ from harness.connectors.slack.client import (
     translate_errors,
     web_client,
 )
+from harness.connectors.slack.events import NAMELESS, remote_file
+from harness.connectors.slack.rooms import read_thread
 from harness.connectors.slack.socket_mode import SocketSession
 from protocol.redaction import keep_from_agents
 
@@ -51,6 +56,19 @@ _REACTIONS = {
     Mark.DONE: "white_check_mark",
     Mark.UNANSWERED: "x",
 }
+_OPTIONAL_SCOPES = {
+    "app_mentions:read": "the mention that invites the bot to a channel gets no answer",
+    "users:read": "the model reads no names",
+}
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 5
+_NAME_WAIT_S = 1
+"""Slack wants an event acknowledged within three seconds."""
+_NAME_RETRY_S = 60
+_NAME_KEPT_S = 3600
+_MAX_NAMES = 10_000
+
+log = logging.getLogger("midturn")
 
 
 class Mrkdwn(Form):
@@ -139,6 +157,7 @@ class Slack(Platform):
             raise ConfigError("Slack's bot token begins with xoxb-, and its app token with xapp-")
         self._token = token
         self._app_token = app_token
+        self._names: dict[str, tuple[str | None, float]] = {}
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[str]:
@@ -164,7 +183,11 @@ class Slack(Platform):
         missing = [
             each for each in MANIFEST["oauth_config"]["scopes"]["bot"] if each not in granted
         ]
-        if missing:
+        for scope, loss in _OPTIONAL_SCOPES.items():
+            if scope in missing:
+                log.warning("slack: the app lacks the scope %s, so %s", scope, loss)
+        self._reads_names = "users:read" in granted
+        if set(missing) - set(_OPTIONAL_SCOPES):
             raise StartupError(f"add the scopes {', '.join(missing)}, and install the app again")
         self._own_id: str = answer["user_id"]
         self._connected_at = int(parsedate_to_datetime(answer.headers["Date"]).timestamp())
@@ -214,30 +237,58 @@ class Slack(Platform):
             )
 
     async def download(self, file: RemoteFile, max_bytes: int) -> bytes:
-        """An event from a channel that is shared with another company has only the file's id."""
-        data, headers = bytearray(), {"Authorization": f"Bearer {self._token}"}
         with translate_errors():
             known = (await self._web.files_info(file=file.ref))["file"]
             url = URL(known.get("url_private_download") or known.get("url_private") or "")
             if not self._is_slacks(url):
                 raise Refused("it is not stored in Slack")
+            headers = {"Authorization": f"Bearer {self._token}"}
             options: dict[str, Any] = {"allow_redirects": False, "proxy": self._web.proxy}
-            async with self._session.get(url, headers=headers, **options) as response:
-                if response.status == 429 or response.status >= 500:
-                    raise Unavailable(f"Slack answered {response.status}")
-                if response.status != 200:
-                    raise Refused(f"Slack answered {response.status}")
-                async for chunk in response.content.iter_any():
-                    data += chunk
-                    if len(data) > max_bytes:
-                        raise Refused(f"it has more than {max_bytes:,} bytes")
-        return bytes(data)
+            for _ in range(_MAX_REDIRECTS):
+                async with self._session.get(url, headers=headers, **options) as response:
+                    # Enterprise Grid keeps its files on another of Slack's hosts.
+                    url = url.join(URL(response.headers.get("Location", "")))
+                    if not (response.status in _REDIRECTS and self._is_slacks(url)):
+                        return await _read_file(response, max_bytes)
+        raise Refused("Slack redirects it too often")
 
     def _is_slacks(self, url: URL) -> bool:
         """Whoever adds an external file chooses its address, and must not be sent the token."""
         api = URL(self._api)
-        is_same_way = (url.scheme, url.port) == (api.scheme, api.port)
-        return is_same_way and url.host in (api.host, f"files.{api.host}")
+        hosts = (api.host, f"files.{api.host}", f"files-origin.{api.host}")
+        return (url.scheme, url.port) == (api.scheme, api.port) and url.host in hosts
+
+    async def describe(self, file: RemoteFile) -> RemoteFile:
+        """An event from a channel that is shared with another company has only the file's id."""
+        if file.name != NAMELESS or file.media_type:
+            return file
+        with translate_errors():
+            return remote_file((await self._web.files_info(file=file.ref))["file"])
+
+    def check_user(self, user: str) -> None:
+        if not re.fullmatch(r"[UW][A-Z0-9]+", user):
+            raise ConfigError(
+                f"a Slack user's id looks like U012AB3CD, not {user!r:.60}: "
+                'use "Copy member ID" in their profile'
+            )
+
+    async def user_name(self, user: str) -> str | None:
+        now = anyio.current_time()
+        name, good_until = self._names.get(user, (None, now))
+        if good_until > now or not (self._reads_names and user.startswith(("U", "W"))):
+            return name
+        good_until = now + _NAME_RETRY_S
+        with suppress(PlatformError), translate_errors(), anyio.move_on_after(_NAME_WAIT_S):
+            profile = (await self._web.users_info(user=user))["user"].get("profile", {})
+            name = profile.get("display_name") or profile.get("real_name")
+            good_until = now + _NAME_KEPT_S
+        self._names[user] = name, good_until
+        if len(self._names) > _MAX_NAMES:
+            del self._names[next(iter(self._names))]
+        return name
+
+    async def thread(self, place: Place, before: str, count: int) -> list[Message]:
+        return await read_thread(self._web, place, before, count, self._own_id)
 
     async def react(self, place: Place, message_id: str, mark: Mark, before: Mark | None) -> None:
         message: dict[str, Any] = {"channel": place.room, "timestamp": message_id}
@@ -286,6 +337,19 @@ def _unless_refused_as(code: str) -> Iterator[None]:
     except Refused as error:
         if str(error) != code:
             raise
+
+
+async def _read_file(response: ClientResponse, max_bytes: int) -> bytes:
+    if response.status == 429 or response.status >= 500:
+        raise Unavailable(f"Slack answered {response.status}")
+    if response.status != 200:
+        raise Refused(f"Slack answered {response.status}")
+    data = bytearray()
+    async for chunk in response.content.iter_any():
+        data += chunk
+        if len(data) > max_bytes:
+            raise Refused(f"it has more than {max_bytes:,} bytes")
+    return bytes(data)
 
 
 def _content(message: Outgoing) -> dict[str, Any]:

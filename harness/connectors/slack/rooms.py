@@ -5,6 +5,7 @@ the room's history, starting at a stored cursor.
 """
 
 import logging
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ import anyio
 import msgspec
 from slack_sdk.web.async_client import AsyncWebClient
 
-from harness.connectors.platform import Inbox, Refused, RoomGone
+from harness.connectors.lifecycle import supervise
+from harness.connectors.platform import Inbox, Message, Place, Refused, RoomGone
 from harness.connectors.slack.client import call_past_rate_limits
 from harness.connectors.slack.events import Event, is_direct, translate
 
@@ -23,6 +25,8 @@ PAGE = 200
 MAX_THREADS = 20
 _DISORDER_S = 60
 _MAX_TAKEN = 100
+_HOLD_S = 30
+"""The longest that a room's new messages wait for those that were missed."""
 
 log = logging.getLogger("midturn")
 
@@ -63,6 +67,22 @@ async def own_rooms(web: AsyncWebClient) -> list[str]:
     kinds = "public_channel,private_channel,im,mpim"
     pages = _pages(web.users_conversations, "channels", types=kinds, exclude_archived=True)
     return [room["id"] async for page in pages for room in page]
+
+
+async def read_thread(
+    web: AsyncWebClient, place: Place, before: str, count: int, own_id: str
+) -> list[Message]:
+    """Return the root of a thread, and its last `count` replies before the message `before`."""
+    root, replies = [], deque[Event](maxlen=count)
+    wanted = {"channel": place.room, "ts": place.thread, "latest": before}
+    async for page in _pages(web.conversations_replies, "messages", **wanted):
+        for event in page:
+            if event["ts"] == place.thread:
+                root = [event]
+            elif Decimal(event["ts"]) < Decimal(before) and event.get("user") != own_id:
+                replies.append(event)
+    messages = [translate(place.room, event, own_id) for event in (*root, *replies)]
+    return [each for each in messages if isinstance(each, Message)]
 
 
 async def _read_roots(web: AsyncWebClient, room: str, cursor: Cursor, own_id: str) -> list[Event]:
@@ -127,40 +147,51 @@ class Room:
     own_id: str
     first_start: Decimal
     """Nothing from before the connector first ran is taken."""
+    tried: anyio.Event = field(default_factory=anyio.Event)
+    """It is set once the first try to catch up has ended, however it did."""
     _lock: anyio.Lock = field(default_factory=anyio.Lock)
     _cursor: Cursor | None = None
-    """`None` until the room has caught up."""
+    """`None` until the room has caught up. The stored one must not move before that."""
+    _meanwhile: Cursor = field(default_factory=lambda: Cursor(Decimal()))
+    """What live events have shown until then: when the bot joined, and where it wrote."""
+
+    def __post_init__(self) -> None:
+        self.inbox.hold(self.id, _HOLD_S)
 
     async def catch_up(self) -> None:
-        """Hand over what was missed, unless that has been done."""
-        async with self._lock:
-            await self._caught_up()
+        """Hand over what was missed. While the history fails, new messages go ahead."""
+
+        async def try_once() -> None:
+            try:
+                await self._take_missed()
+            finally:
+                self.inbox.hold(self.id, 0)
+                self.tried.set()
+
+        await supervise(f"slack: the history of {self.id}", try_once)
 
     async def take(self, event: Event) -> None:
-        """Hand over a live event, after all that was missed."""
+        """Hand over a live event. The inbox keeps it behind what was missed."""
         async with self._lock:
-            cursor = await self._caught_up()
-            await self._submit(cursor, event)
-            if not event.get("hidden"):
-                cursor.add(event["ts"])
-                await self._store(cursor)
+            await self._submit(self._cursor or self._meanwhile, event)
+            if self._cursor and not event.get("hidden"):
+                self._cursor.add(event["ts"])
+                await self._store(self._cursor)
 
     async def join(self, ts: str) -> None:
-        """Note that the bot joined at `ts`, so that nothing earlier is taken."""
+        """Note that the bot joined at `ts`, so that nothing earlier is taken from the history."""
         async with self._lock:
+            self._meanwhile.raise_floor(Decimal(ts))
             cursor = self._cursor or await self._load() or Cursor(self.first_start)
             cursor.raise_floor(Decimal(ts))
             await self._store(cursor)
-            await self._caught_up()
 
-    async def _caught_up(self) -> Cursor:
-        if self._cursor:
-            return self._cursor
+    async def _take_missed(self) -> None:
         stored = await self._load()
         cursor = stored or Cursor(self.first_start)
         try:
             roots = await _read_roots(self.web, self.id, cursor, self.own_id)
-            joined_at = _joined_at(roots, self.own_id)
+            joined_at = max(_joined_at(roots, self.own_id) or Decimal(), self._meanwhile.floor)
             if joined_at:
                 cursor.raise_floor(joined_at)
             elif not (stored or is_direct(self.id)):
@@ -171,19 +202,21 @@ class Room:
             log.warning("slack: the history of %r cannot be read: %s", self.id, error)
             roots, missed = [], []
         for message in missed:
-            await self._submit(cursor, message)
-        cursor.raise_floor(_newest(roots))
-        for message in missed:
-            cursor.add(message["ts"])
-        await self._store(cursor)
-        self._cursor = cursor
-        return cursor
+            await self._submit(cursor, message, missed=True)
+        async with self._lock:
+            cursor.raise_floor(max(_newest(roots), self._meanwhile.floor))
+            for message in missed:
+                cursor.add(message["ts"])
+            for thread in self._meanwhile.threads:
+                cursor.watch(thread)
+            await self._store(cursor)
+            self._cursor = cursor
 
-    async def _submit(self, cursor: Cursor, event: Event) -> None:
+    async def _submit(self, cursor: Cursor, event: Event, *, missed: bool = False) -> None:
         incoming = translate(self.id, event, self.own_id)
         if incoming is None:
             return
-        await self.inbox.take(incoming)
+        await self.inbox.take(incoming, missed=missed)
         # The bot's own posts come back as events, and show which threads it is in.
         if incoming.sender == self.own_id and (thread := event.get("thread_ts")):
             cursor.watch(thread)

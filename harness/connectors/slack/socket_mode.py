@@ -11,6 +11,7 @@ from aiohttp import ClientError, WSMessage
 from slack_sdk.socket_mode.aiohttp import SocketModeClient
 from slack_sdk.web.async_client import AsyncWebClient
 
+from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import Inbox, Unavailable
 from harness.connectors.slack.client import SILENT
 from harness.connectors.slack.events import parse, press_of
@@ -23,6 +24,8 @@ _ROUTINE = ("warning", "refresh_requested")
 _CONNECT_S = 20
 _CHECK_S = 1
 _FINISH_S = 5
+_TURN_S = 5
+"""Histories are read one at a time, but a room that takes longer holds up no other."""
 
 Listener = Callable[[WSMessage], Awaitable[None]]
 
@@ -53,13 +56,14 @@ class SocketSession:
             await send.send(json.loads(message.data))
 
         async with send, receive, self._open(url, on_message) as socket, background() as tasks:
+            self._tasks = tasks
             while True:
                 envelope = {}
                 with anyio.move_on_after(_CHECK_S):
                     envelope = await receive.receive()
                 match envelope.get("type"):
                     case "hello":
-                        tasks.start_soon(self._catch_up)
+                        tasks.start_soon(supervise, "slack", self._catch_up)
                     case "disconnect" if envelope.get("reason") in _ROUTINE:
                         return await self._finish()
                     case "disconnect":
@@ -93,11 +97,13 @@ class SocketSession:
     def _room(self, room: str) -> Room:
         if room not in self._rooms:
             self._rooms[room] = Room(room, self._web, self._inbox, self._own_id, self._first_start)
+            self._tasks.start_soon(self._rooms[room].catch_up)
         return self._rooms[room]
 
     async def _catch_up(self) -> None:
         for room in await own_rooms(self._web):
-            await self._room(room).catch_up()
+            with anyio.move_on_after(_TURN_S):
+                await self._room(room).tried.wait()
 
     async def _settle(self, socket: _Socket, envelope: dict[str, Any]) -> None:
         await self._take(envelope["payload"])
@@ -110,7 +116,8 @@ class SocketSession:
         event, press = payload.get("event", {}), press_of(payload)
         if press:
             await self._inbox.take(press)
-        elif event.get("type") == "message" and (message := parse(event)):
+        elif event.get("type") in ("message", "app_mention") and (message := parse(event)):
+            # A mention comes as both, except the one that has led to the bot's invitation.
             await self._room(event["channel"]).take(message)
         elif event.get("type") == "member_joined_channel" and event["user"] == self._own_id:
             await self._room(event["channel"]).join(event["event_ts"])

@@ -126,6 +126,7 @@ class Telegram(Platform):
     units = "utf-16"
     has_buttons = True
     typing_s = 4.5
+    comment_s = 0.5
 
     def __init__(self, token: str, *, api: str | None = None, markdown: bool = True) -> None:
         keep_from_agents(token)
@@ -213,6 +214,13 @@ class Telegram(Platform):
         if active:
             method = methods.SendChatAction(action="typing", **_address(place))
             await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
+
+    def check_user(self, user: str) -> None:
+        if not re.fullmatch(r"[1-9]\d*", user, re.A):
+            raise ConfigError(
+                f"a Telegram user's id is a number, not {user!r:.60}: a username can change hands. "
+                "The bot tells anyone who writes to it their id"
+            )
 
     async def successor(self, room: str) -> str | None:
         """`getChat` still succeeds for an upgraded group, but asking about its members fails."""

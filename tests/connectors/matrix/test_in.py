@@ -25,20 +25,22 @@ async def test_a_group_is_answered_on_mentions_replies_and_own_threads_of_those_
         await w.ben.say(room, "their thread", thread=chatter)
         await w.ben.say(room, "reply to Ann", reply_to=chatter)
         await w.eve.say(room, "stranger", mention=w.bot)
+        [sign] = await w.ann.read(room, w.bot, 1)
+        assert sign["content"]["body"].endswith(f"Your id is {w.eve.id}")
         await w.bot.say(w.dm, "itself", mention=w.bot)
         await w.ben.say(room, "a bot", mention=w.bot, msgtype="m.notice")
         await w.ben.put(room, "m.room.message", {"msgtype": "m.text", "body": "", "info": 7})
 
         root = await w.ann.say(room, f"{w.bot.id}: mention")
-        [first] = await w.ann.read(room, w.bot, 1)
+        _, first = await w.ann.read(room, w.bot, 2)
         # As another Midturn would post it.
         await w.ben.put(room, "m.room.message", first["content"])
         await w.ben.say(room, "in its thread", thread=root)
-        await w.ann.read(room, w.bot, 2)
-        reply = await w.ben.say(room, "reply", reply_to=first["event_id"])
         await w.ann.read(room, w.bot, 3)
+        reply = await w.ben.say(room, "reply", reply_to=first["event_id"])
+        await w.ann.read(room, w.bot, 4)
         pilled = await w.ann.say(room, "Bot: pill", **pill)
-        posts = await w.ann.read(room, w.bot, 4)
+        _, *posts = await w.ann.read(room, w.bot, 5)
     assert heard(w.model) == ["mention", "in its thread", "reply", "pill"]
     assert bodies(posts) == [f"Re: {text}" for text in heard(w.model)]
     assert [thread_of(post) for post in posts] == [root, root, reply, pilled]
@@ -129,6 +131,7 @@ async def test_a_photo_and_a_file_reach_the_model_and_a_lost_file_is_told(w):
     table = {"url": await w.ann.upload(b"a,b"), "filename": "sums.csv"}
     async with w.serving():
         await w.ann.say(w.dm, "red.png", msgtype="m.image", **photo)
+        await w.ann.read(w.dm, w.bot, 1)
         await w.ann.say(w.dm, "add these", msgtype="m.file", **table)
         await w.ann.read(w.dm, w.bot, 2)
         await w.ann.say(w.dm, "a.txt", msgtype="m.file", url="mxc://test.invalid/none")
@@ -152,7 +155,7 @@ async def test_an_encrypted_room_is_told_once(w):
             await w.ann.say(w.dm, "hello")
             await w.ann.read(w.dm, w.bot, count)
     [told] = bodies(await w.ann.read(room, w.bot))
-    assert told.startswith("I cannot read encrypted rooms")
+    assert told.startswith("This room is encrypted")
 
 
 async def test_events_that_are_slow_to_match_or_oddly_shaped_hold_nobody_up(w):
