@@ -90,7 +90,7 @@ async def mentioning(
     with anyio.move_on_after(_NAMES_S):
         for user in users:
             with suppress(PlatformError):
-                if name := await platform.name_of(room, user):
+                if name := await platform.mention_label(room, user):
                     names[user] = _visible(" ".join(name[:_NAME_CHARS].split()))
     parts = _visible(before), names, _visible(after)
     rendered, plain = render_mentions(platform.form, *parts), render_mentions(PLAIN, *parts)

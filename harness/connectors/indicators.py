@@ -56,7 +56,7 @@ _MARKS = {
 }
 _LINE_CHARS = 200
 _ENDING_CHARS = 400
-_REFUSAL = "Nothing changed:"
+REFUSAL = "Nothing changed:"
 """The response to every command that was refused begins like this."""
 _EMOJI_VARIANTS = dict.fromkeys([0xFE0F, *range(0x1F3FB, 0x1F400)])
 """The variation selector and the skin tones, as a table for `str.translate` that removes them."""
@@ -334,7 +334,7 @@ class Marks:
 
 
 def _mark_of(receipt: events.ReceiptChanged) -> Mark:
-    if receipt.state is State.HANDLED and (receipt.reply or "").startswith(_REFUSAL):
+    if receipt.state is State.HANDLED and (receipt.reply or "").startswith(REFUSAL):
         return Mark.UNANSWERED
     return _MARKS.get(receipt.state, Mark.UNANSWERED)
 

@@ -355,7 +355,7 @@ class Platform(ABC):
         Take away the one for `before`, which may be there. Marks may be skipped or repeated.
         """
 
-    async def name_of(self, room: str, user: str) -> str | None:
+    async def mention_label(self, room: str, user: str) -> str | None:
         """Return what a mention of `user` in `room` should read, if not their id."""
         return None
 

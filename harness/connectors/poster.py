@@ -13,7 +13,7 @@ import anyio
 from harness import File, Harness, Post, events, wording
 from harness.connectors.command_prefixes import respell
 from harness.connectors.composer import Block, Composer, address, append, mentioning
-from harness.connectors.indicators import IndicatorQueue, Indicators, duration, waiting_for
+from harness.connectors.indicators import REFUSAL, IndicatorQueue, Indicators, duration, waiting_for
 from harness.connectors.markdown import render_code, render_markdown
 from harness.connectors.platform import (
     Button,
@@ -165,6 +165,8 @@ class Poster:
         self._indicators.notify(self._home_of(post), f"refused {post.key}", text)
 
     async def _send(self, post: Post, home: Place) -> None:
+        if await self._only_confirms_press(post, home):
+            return
         open_post = None
         if isinstance(post.event, ApprovalRequested):
             messages, open_post = await self._compose_request(post, home, post.event)
@@ -182,6 +184,16 @@ class Poster:
             await self._rooms.note_post(post.session, home, place, sent_as)
             if number < len(messages) and not await post.advance(number):
                 raise Unavailable("its lease has ended")
+
+    async def _only_confirms_press(self, post: Post, home: Place) -> bool:
+        """A request's own post says that a button or a reaction has decided it."""
+        receipt = post.event
+        if not (post.kind == "response" and isinstance(receipt, events.ReceiptChanged)):
+            return False
+        if not receipt.preview.startswith(("/approve ", "/deny ")) or post.text.startswith(REFUSAL):
+            return False
+        place, message_id = await self._rooms.origin(home, receipt.id)
+        return await self._rooms.known_message(place.room, message_id) is None
 
     async def _compose(self, post: Post, home: Place) -> list[Outgoing]:
         platform, room = self._platform, self._rooms.current(home).room
@@ -290,6 +302,10 @@ def _choices(request: ApprovalRequested) -> list[_Choice]:
     choices, request_id = [], request.request_id
     if not request.questions:
         choices.append(_Choice("Approve", f"/approve {request_id}", "👍"))
+        if request.offers_session:
+            choices.append(
+                _Choice("Approve for this session", f"/approve {request_id} session", "🔁")
+            )
     elif len(request.questions) == 1:
         for number, option in enumerate(request.questions[0].options[:_MAX_OPTION_BUTTONS], 1):
             choices.append(_Choice(option[:60].strip() or "…", f"/answer {request_id} #{number}"))

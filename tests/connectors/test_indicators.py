@@ -5,11 +5,11 @@ import pytest
 
 from harness import Role
 from harness.connectors import ChatConnector, chat, indicators, poster
-from harness.connectors.platform import Mark, Reaction, Unavailable
-from harness.events import Question
+from harness.connectors.platform import Mark, Press, Reaction, Unavailable
+from harness.events import ApprovalRequested, Question
 from tests.connectors.paper import Paper, bot, harness
 from tests.connectors.test_taking import ROLES, TEAM, asking
-from tests.sessions.toy import Toy, answer, begin, until_stopped
+from tests.sessions.toy import COMPLETED, Toy, answer, begin, until_stopped
 from tests.watching import eventually
 
 pytestmark = pytest.mark.anyio
@@ -114,6 +114,29 @@ async def test_only_a_choice_on_an_open_request_stands_for_a_press(room):
         await room.write("!deny")
         await room.until(lambda: room.edits)
         assert await command("👍") is None
+
+
+@pytest.mark.parametrize("how", ["button", "reaction"])
+async def test_a_request_is_approved_for_the_session_and_only_its_post_says_so(room, how):
+    async def play(run):
+        begin(run)
+        for _ in range(2):
+            request = ApprovalRequested(kind="command", summary="May I?", covers=("make",))
+            decision = await run.ask(request)
+        run.reply(f"Got {decision.outcome}")
+        return COMPLETED
+
+    async with bot(room, Toy(go=play)):
+        assert "🔁 to approve for this session" in await room.ask("go")
+        [request] = room.sent
+        once, for_session, deny = request.message.buttons
+        assert (once.label, deny.label) == ("Approve", "Deny")
+        if how == "button":
+            await room.give(Press("p", request.place, "ann", for_session.value))
+        else:
+            await room.give(Reaction("r", "dm", request.id, "ann", "🔁"))
+        await room.until(lambda: "Got approved" in room.texts())
+    assert room.shown() == ["May I?\n\nApproved for this session by ann.", "Got approved"]
 
 
 async def test_the_progress_message_says_when_its_run_waits_for_a_person(room):

@@ -203,7 +203,7 @@ class Telegram(Platform):
         )
         await self._client.call(method, Raw, Scope.METHOD_IN_ROOM)
 
-    async def name_of(self, room: str, user: str) -> str | None:
+    async def mention_label(self, room: str, user: str) -> str | None:
         if not user.isdecimal():
             return None  # A program can decide a request under any name.
         method = methods.GetChatMember(chat_id=room, user_id=int(user))
