@@ -50,7 +50,7 @@ async def test_every_kind_of_change_is_listed_saved_and_undone(tmp_path, worktre
     expected = sorted([*expected.split(), "lf", *odd, "\ufffd"])
 
     assert names(tree.path, await tree.changed_files(before)) == expected
-    patch = (await tree.changes(quiet=False)).patch.decode()
+    patch = (await tree.changes(quiet=False)).patch.decode(errors="replace")
     for part in ("-edited\n+EDITED\n", "rename from old", "new mode 100755", "mode 120000"):
         assert part in patch
     changed = contents(tree.path)
