@@ -42,9 +42,8 @@ _SETTINGS = {
     "core.repositoryformatversion": "1",
     "core.quotepath": "false",
     "core.logallrefupdates": "false",
-    # `git status` then lists only the folders that have changed. It needs both.
-    "core.untrackedcache": "true",
-    "status.showuntrackedfiles": "all",
+    # That cache can miss a file: one in a nested repository, or one whose ignore rule has gone.
+    "core.untrackedcache": "false",
 }
 
 
@@ -162,8 +161,7 @@ class PrivateGit:
 
     async def put(self, entries: Iterable[bytes]) -> None:
         """Each entry is `MODE ID<tab>PATH`. A mode of zero removes the path."""
-        # Git's cache would go on saying that a nested repository has no untracked files.
-        arguments = "update-index", "--no-untracked-cache", "--replace", "-z", "--index-info"
+        arguments = "update-index", "--replace", "-z", "--index-info"
         await self.run(*arguments, stdin=joined(entries))
 
     async def distrust(self, paths: Container[bytes]) -> None:

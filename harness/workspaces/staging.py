@@ -55,7 +55,6 @@ class Status:
 
 
 async def read_status(private: PrivateGit, *, with_ignored: bool = False) -> Status:
-    """Listing the ignored files costs more, since git cannot then use its cache of folders."""
     options = ["--ignored=matching"] if with_ignored else []
     output = await private.run(*STATUS, *options, variables=private.requiring("false"))
     if not output:

@@ -144,6 +144,14 @@ async def test_a_file_stays_ignored_when_a_run_rewrites_the_rules(repo, worktree
     assert (await shown(tree), sh(tree.path, "cat .env")) == ([], "secret\nmore")
 
 
+async def test_a_file_is_seen_although_its_folder_looks_unchanged(tree):
+    """To git, a folder that changes twice in one second looks so."""
+    await run(tree, "touch -d @1000000000 sub")
+    await run(tree, ":")
+    ended = await run(tree, "echo new > sub/new; touch -d @1000000000 sub")
+    assert names(tree.path, await tree.changed_files(*ended[:2])) == ["sub/new"]
+
+
 @pytest.mark.parametrize("own", ["echo own > a.txt", "mkdir a.txt; echo own > a.txt/x"])
 async def test_an_undo_does_not_overwrite_a_persons_ignored_file(tree, own):
     ended = await run(tree, "rm a.txt; echo a.txt > .gitignore")
