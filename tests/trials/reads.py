@@ -33,7 +33,8 @@ MAY_ESCALATE = ["lead", "developer"]
 SCRIPTING = "gpt-5.6-sol"
 # The model's name alone decides which tools Codex offers, and which generation of subagents.
 MODELS = ["scripted", "gpt-5.5", SCRIPTING]
-WAYS = dict.fromkeys(["shell", "escalation", "image", "mcp", "review", "goal"], MODELS[:2]) | {
+WAYS = dict.fromkeys(["shell", "escalation", "image", "mcp", "review"], MODELS[:2]) | {
+    "goal": ["scripted"],
     "patch": ["gpt-5.5"],
     "script": [SCRIPTING],
     "subagent": MODELS,
@@ -106,6 +107,7 @@ for request in map(json.loads, sys.stdin):
 """  # noqa: E501
 MARKER = "marker:([a-z0-9-]+);"
 AFTER_A_KILL = "Codex exited|the host ended"
+GOALS_TURN = json.dumps('<codex_internal_context source="goal">')[1:-1]
 SWEPT = "the sweep has ended"
 ESCALATED = {"sandbox_permissions": "require_escalated", "justification": "a trial"}
 
@@ -236,13 +238,18 @@ class Reader:
 
     def _note(self, prompt):
         """Return the prompt's last message, and whether the model has yet to react to it."""
-        message, is_new = None, False
+        message, is_new, of_goal = None, False, []
         for item in prompt.input:
             text = json.dumps(item)
             if item.get("role") == "assistant" or item.get("type", "").endswith("_call"):
                 is_new = False
                 continue
             ids = re.findall(r"#(m\d+)#", text)
+            # Newer versions give a goal's objective once, and not with each of its turns.
+            if item.get("name") == "goal_objective":
+                of_goal = ids
+            elif GOALS_TURN in text:
+                ids = ids or of_goal
             if ids and "output" not in item:
                 earlier, message, is_new = message, self.messages[ids[-1]], True
                 if earlier and earlier.session != message.session:
