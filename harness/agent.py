@@ -186,6 +186,42 @@ class Harness(anyio.AsyncContextManagerMixin):
             check_type("each path", path, str | os.PathLike, "a path")
         self._options.team.hide(real_paths(paths))
 
+    async def reload(
+        self,
+        *,
+        profiles: Mapping[str, Profile] | None = None,
+        roles: Mapping[str, Role] | None = None,
+        default_role: str | None = None,
+    ) -> None:
+        """Replace all of this host's `profiles`, `roles` and `default_role`, and interrupt no run.
+
+        Waiting messages get the new settings. A run whose own have changed goes on with the old
+        ones, and takes no further steer. If it raises, nothing has changed.
+
+        Raises:
+            ConfigError: As `Harness` does. Also for a new runtime, or the first worktrees.
+            StartupError: As entering does, such as for a missing folder.
+        """
+        options.check_team_arguments(profiles, roles, default_role)
+        team = self._options.team.changed(profiles, roles, default_role)
+        await self._require_open().own_calls.reload(team)
+        self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
+        self.default_role = default_role
+
+    def restrict(self, channel: str, senders: Mapping[str, Sequence[str | None]]) -> None:
+        """Leave each of `senders` only the listed roles, on the routes of `channel`, on this host.
+
+        Their other messages are `rejected` with `revoked`, also those that wait, and their goals
+        are paused. No run is interrupted. It holds until a later call names the same sender.
+        """
+        check_type("channel", channel, str, "a str")
+        check_type("senders", senders, Mapping, "a mapping of senders to lists of roles")
+        for roles in senders.values():
+            check_type("a sender's roles", roles, list | tuple, "a list of names")
+        sessions = self._require_open().own_calls.sessions
+        self._options.team.restrict(channel, senders)
+        sessions.withdraw_revoked()
+
     # Giving work
 
     async def submit(

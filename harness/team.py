@@ -17,6 +17,7 @@ from harness.errors import ConfigError, NotAllowed, StartupError, check_type
 from harness.events import ApprovalRequested
 from harness.queue.commands import Command, command_named
 from harness.queue.state import Reach
+from harness.queue.work import Origin
 from harness.runtimes import Runtime
 from harness.runtimes.contract import Abilities, abilities_of, check_abilities
 from harness.runtimes.setup import SANDBOXES, ChecksLimits, Limits, Setup, check_permissions
@@ -208,7 +209,14 @@ class Roles:
             check_known(f"role {name}", "tool", role.tools or (), tools)
         if default is not None:
             check_known("default_role", "role", [default], roles)
-        self.reach = Reach({name: role.steers for name, role in roles.items()})
+        self._steers = {name: role.steers for name, role in roles.items()}
+        self.reach = Reach(self._steers)
+
+    def adopt(self, other: "Roles") -> None:
+        """Become `other`, in place, since every session holds this object and its `reach`."""
+        self.default, self.by_name = other.default, other.by_name
+        self._steers.clear()
+        self._steers.update(other._steers)
 
     def __bool__(self) -> bool:
         return bool(self.by_name)
@@ -294,6 +302,8 @@ class Team:
         self.worktree_sources: dict[str, str] = {}
         """The folder of each profile that has worktrees."""
         self._tools = tuple(tools)
+        self._sender_roles: dict[tuple[str | None, str | None], Collection[str | None]] = {}
+        """By channel and sender, the only roles that are left to them."""
         for name, profile in profiles.items():
             check_word("a profile's name", name)
             check_type(f"profile {name}", profile, Profile, "a Profile")
@@ -322,6 +332,38 @@ class Team:
     def hide(self, paths: Sequence[str]) -> None:
         hidden = tuple(dict.fromkeys([*self._private.hidden, *paths]))
         self._private = msgspec.structs.replace(self._private, hidden=hidden)
+
+    def changed(
+        self,
+        profiles: Mapping[str, Profile] | None,
+        roles: Mapping[str, Role] | None,
+        default_role: str | None,
+    ) -> "Team":
+        """Return a checked team for `adopt`, on the same runtimes. Raises `ConfigError`."""
+        checked = Roles(roles or {}, default_role, self._tools)
+        for name, profile in (profiles or {}).items():
+            check_type(f"profile {name}", profile, Profile, "a Profile")
+            if profile.runtime and not any(profile.runtime is each for each in self.runtimes):
+                raise ConfigError(f"profile {name} adds a runtime, which needs a restart")
+        return Team(
+            self.runtime, profiles or {}, checked, self.channels, self._tools, self._private
+        )
+
+    def adopt(self, other: "Team") -> None:
+        """Take over the profiles and roles of `other`. The runtimes stay open, used or not."""
+        self.profiles, self.worktree_sources = other.profiles, other.worktree_sources
+        self.roles.adopt(other.roles)
+
+    def restrict(self, channel: str, senders: Mapping[str, Collection[str | None]]) -> None:
+        for sender, roles in senders.items():
+            self._sender_roles[channel, sender] = frozenset(roles)
+
+    def has_lost_role(self, origin: Origin) -> bool:
+        """Whether `restrict` has taken the role of `origin` away from its sender."""
+        if origin.route is None:
+            return False
+        left = self._sender_roles.get((origin.route.channel, origin.sender))
+        return left is not None and origin.role not in left
 
     def check_folders(self) -> None:
         for name, profile in self.profiles.items():

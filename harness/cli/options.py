@@ -15,7 +15,7 @@ import shlex
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, fields
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -28,7 +28,9 @@ from harness.cli.output import declare_flags, plain
 from harness.config import Config
 from harness.config.layers import ALSO_SETS, SETTINGS, layered
 from harness.errors import ConfigError, MidturnError, StartupError
+from harness.runtimes import Runtime
 from harness.runtimes.codex import CodexRuntime
+from harness.team import Profile
 from protocol import CodexError, find_codex
 from protocol.redaction import take_secret
 
@@ -175,6 +177,8 @@ class Opened:
     config: Config
     folder: Path | None
     """Where the agent works, when that is on this machine."""
+    make_profiles: Callable[[Config], dict[str, Profile]]
+    """Makes the profiles of a changed config, on the runtimes that are open."""
 
 
 @asynccontextmanager
@@ -186,15 +190,21 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
     config = hide_store_password(options.load())
     async with AsyncExitStack() as stack:
         if options.scripted:
-            from harness.cli.scripted import scripted_trial
+            from harness.cli.scripted import harmless_profiles, scripted_trial
 
             unused = [_spell(name) for name in _NOT_SCRIPTED if getattr(options, name)]
             if unused:
                 typer.echo(f"A scripted trial does not use {', '.join(unused)}.", err=True)
             trial = await stack.enter_async_context(scripted_trial(config, **arguments))
-            yield Opened(await stack.enter_async_context(trial.agent), config, trial.folder)
+            agent = await stack.enter_async_context(trial.agent)
+            yield Opened(agent, config, trial.folder, harmless_profiles)
             return
-        agent = await stack.enter_async_context(config.make_harness(**arguments))
+        profiles = config.make_profiles()
+        runtimes: dict[str, Runtime] = {}
+        for name, section in config.profiles.items():
+            if section.runtime and (runtime := profiles[name].runtime):
+                runtimes[section.runtime] = runtime
+        agent = await stack.enter_async_context(config.make_harness(profiles=profiles, **arguments))
         folder = None
         if isinstance(agent.runtime, CodexRuntime):
             await _check_login(agent.runtime, config)
@@ -202,7 +212,7 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
                 folder = _own_folder(config)
         elif config.runtime != "loop":
             folder = _own_folder(config)
-        yield Opened(agent, config, folder)
+        yield Opened(agent, config, folder, partial(Config.make_profiles, made=runtimes))
 
 
 async def _check_login(runtime: CodexRuntime, config: Config) -> None:

@@ -321,7 +321,7 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
             except OSError as error:
                 raise StartupError(f"cannot use {error.filename}: {error.strerror}") from error
         arguments["state_dir"] = state
-        arguments["profiles"] = _harmless_profiles(config)
+        arguments["profiles"] = harmless_profiles(config)
         if config.runtime == "loop":
             tools = [shell_tool(folder, SLOW_COMMAND, APPROVAL_COMMAND), *loop_tools()]
             loop = config.make_runtime(model=loop_model(model))
@@ -333,7 +333,7 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
         yield Trial(config.make_harness(runtime, **arguments), folder)
 
 
-def _harmless_profiles(config: Config) -> dict[str, Profile]:
+def harmless_profiles(config: Config) -> dict[str, Profile]:
     profiles = {}
     for name, profile in config.profiles.items():
         settings = profile.given(

@@ -77,11 +77,13 @@ async def _serve(
     new_token: bool,
 ) -> None:
     """The port outlives the harness, so clients see its drain through to the last event."""
+    from harness.cli.reloading import Reloader
     from harness.connectors import make_connectors, running
     from harness.gateway import Gateway, server, tokens
     from harness.gateway.tokens import SharedTokens
 
-    connectors = make_connectors(options.load())
+    config = options.load()
+    connectors, reloader = make_connectors(config), Reloader(options, config)
     signalled, harness_closed, port_closed = anyio.Event(), anyio.Event(), anyio.Event()
 
     async def answer(gateway: "Gateway", *, task_status: TaskStatus[None]) -> None:
@@ -101,6 +103,7 @@ async def _serve(
 
     async with background() as tasks:
         await tasks.start(watch_signals)
+        await tasks.start(reloader.watch_signal)
         async with (
             open_agent(replace(options, state_dir=state_dir)) as opened,
             running(opened.agent, connectors),
@@ -124,7 +127,9 @@ async def _serve(
                 typer.echo("This is plain HTTP beyond loopback: put TLS in front of it.", err=True)
             # A full collection would otherwise hold the event loop while it walks every module.
             gc.freeze()
-            await signalled.wait()
+            async with background() as reloads:
+                reloads.start_soon(reloader.serve, opened, connectors, token_dir)
+                await signalled.wait()
         harness_closed.set()
         await port_closed.wait()
 

@@ -18,6 +18,7 @@ from harness.cluster.term import Stage, Term
 from harness.errors import HarnessClosed, MidturnError, StoreError
 from harness.host.contract import Answer, Arguments, Method
 from harness.host.options import Options
+from harness.host.session_calls import SessionCalls
 from harness.intake.admission import reject_unstored
 from harness.intake.submission import Submission, with_default_role
 from harness.outbox.outboxes import Outboxes
@@ -55,6 +56,11 @@ class Member:
         self._duties: set[str] = set()
 
     # The host's calls
+
+    @property
+    def own_calls(self) -> SessionCalls:
+        assert self._term  # The harness opens only once the first term serves.
+        return self._term.calls
 
     async def call(
         self,

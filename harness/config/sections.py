@@ -1,7 +1,7 @@
 """The config file's shape. A key that is left out keeps the default of the class that takes it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct, structs
@@ -314,9 +314,9 @@ class Config(Section, frozen=True, dict=True):
         if self.bot_name is not None:
             settings["bot_name"] = self.bot_name
         if "profiles" not in arguments:
-            settings["profiles"] = self._make_profiles()
+            settings["profiles"] = self.make_profiles()
         if self.roles is not None:
-            settings["roles"] = {name: Role(**role.given()) for name, role in self.roles.items()}
+            settings["roles"] = self.make_roles()
         settings["default_role"] = self.default_role
         agent = Harness(runtime or self.make_runtime(), **settings | arguments)
         agent.hide(*self.files)
@@ -341,9 +341,15 @@ class Config(Section, frozen=True, dict=True):
         model = arguments.pop("model", None) or _make_model(self.loop)
         return LoopRuntime(model, **settings | arguments)
 
-    def _make_profiles(self) -> dict[str, Profile]:
-        """Those that name another runtime share one, which its own table sets up."""
-        runtimes: dict[str, Runtime | None] = {self.runtime: None}
+    def make_roles(self) -> dict[str, Role] | None:
+        """Make the `roles` of `Harness` and of its `reload`."""
+        if self.roles is None:
+            return None
+        return {name: Role(**role.given()) for name, role in self.roles.items()}
+
+    def make_profiles(self, made: Mapping[str, Runtime] | None = None) -> dict[str, Profile]:
+        """Those that name another runtime share one: that in `made`, or else a new one."""
+        runtimes: dict[str, Runtime | None] = {**(made or {}), self.runtime: None}
         profiles = {}
         for name, profile in self.profiles.items():
             kind = profile.runtime or self.runtime

@@ -9,7 +9,7 @@ from typing import Literal
 
 import anyio
 
-from harness import ConfigError, Harness, StartupError
+from harness import Config, ConfigError, Harness, StartupError
 from harness.connectors.backlog import Backlog
 from harness.connectors.inbox import Access, ChatInbox, Users
 from harness.connectors.indicators import IndicatorQueue, Indicators
@@ -17,8 +17,8 @@ from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import Platform, Unavailable
 from harness.connectors.poster import Poster
 from harness.connectors.rate_limits import RateLimiter
-from harness.connectors.rooms import Rooms
-from harness.connectors.tables import Tables
+from harness.connectors.rooms import Rooms, session_key
+from harness.connectors.tables import KnownSession, Tables
 from protocol.tasks import background
 
 _CONNECT_S = 30
@@ -60,6 +60,8 @@ class ChatConnector:
             raise ConfigError(f"progress_s must be a number above 0, not {progress_s!r:.60}")
         self._platform = platform
         self._access = Access(users, rooms or {}, platform)
+        self._roles: dict[str, str | None] = {}
+        """Each user's role, with the default filled in, as it was at the last start or reload."""
         self._groups = groups
         self._context_from = context_from
         self._progress_s = progress_s
@@ -73,6 +75,7 @@ class ChatConnector:
         """
         name = self.name
         self._access.check(name, agent)
+        self._roles = self._access.roles_with(agent.default_role)
         if not self._access.roles:
             log.warning("%s: users is empty, so nobody is let in", name)
         # From here on no post is missed, though the platform may not be reached for a while.
@@ -90,6 +93,47 @@ class ChatConnector:
             yield
             if start.connection:
                 await start.connection.finish()
+
+    def check(self, config: Config) -> None:
+        """Raise `ConfigError` unless `reload` can take this connector's table of `config`."""
+        self._access_in(config).check(self.name, config)
+
+    def reload(self, agent: Harness, config: Config) -> bool:
+        """Take the users and rooms of `config`, once `agent` has its roles and profiles.
+
+        Whoever has lost a role loses the messages and the goals that wait with it. Returns
+        whether the rooms have changed, in which case `update_sessions` is due.
+        """
+        access, new = self._access, self._access_in(config)
+        rooms_changed = access.profiles != new.profiles
+        before, self._roles = self._roles, new.roles_with(agent.default_role)
+        access.adopt(new)
+        left: dict[str, list[str | None]] = {user: [] for user in before.keys() - self._roles}
+        left |= {user: [role] for user, role in self._roles.items() - before.items()}
+        agent.restrict(self.name, left)
+        return rooms_changed
+
+    def _access_in(self, config: Config) -> Access:
+        section = getattr(config.connectors, self._platform.name)
+        return Access(section.users or (), section.rooms or {}, self._platform)
+
+    async def update_sessions(self, agent: Harness) -> None:
+        """Give each session its room's profile, which what waits in it would otherwise miss."""
+        tables = Tables(agent, self.name)
+        rooms = Rooms(agent, self.name, self._platform, tables, self._access.profiles)
+        await rooms.load()
+        # The table also has the sessions of programs, which keep their profiles.
+        for home in {each.place for each in await tables.sessions.values()}:
+            wanted, session = rooms.profile(home.room), session_key(self.name, home)
+            known = await tables.sessions.get(session)
+            if known is None or wanted == known.profile:
+                continue
+            try:
+                await agent.configure(session, profile=wanted)
+            except ConfigError as error:
+                log.warning("%s: %r keeps its profile for now: %s", self.name, session, error)
+            else:
+                await tables.sessions.put(KnownSession(home, wanted), session)
 
     async def _check_platform(self) -> None:
         """A standby host may not run the connector for days, and a bad token must show now."""

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 import anyio
 
-from harness import ConfigError, Harness, NotAllowed, Receipt, Route, State, UnknownRequest
+from harness import Config, ConfigError, Harness, NotAllowed, Receipt, Route, State, UnknownRequest
 from harness.connectors.backlog import (
     Backlog,
     Storable,
@@ -99,11 +99,21 @@ class Access:
         for user in self.roles:
             platform.check_user(user)
 
-    def check(self, name: str, agent: Harness) -> None:
+    def adopt(self, other: "Access") -> None:
+        """Become `other`. `profiles` changes in place, since `Rooms` holds it."""
+        self.roles = other.roles
+        self.profiles.clear()
+        self.profiles.update(other.profiles)
+
+    def roles_with(self, default_role: str | None) -> dict[str, str | None]:
+        """Return each user's role, which for some is `default_role`."""
+        return {user: role or default_role for user, role in self.roles.items()}
+
+    def check(self, name: str, agent: Harness | Config) -> None:
         """Raise `ConfigError` now for an unknown role or profile, which would reject messages."""
         for user, role in self.roles.items():
             if role is not None:
-                _check_known(f"{name}: the user {user}", "role", role, agent.roles)
+                _check_known(f"{name}: the user {user}", "role", role, agent.roles or ())
             elif agent.roles and agent.default_role is None:
                 raise ConfigError(f"{name}: give the user {user} a role, or set default_role")
         for room, profile in self.profiles.items():

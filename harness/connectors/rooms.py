@@ -267,7 +267,7 @@ class Rooms:
 
     async def check_configured(self) -> None:
         """Find the other ids of each room that the config names."""
-        for room in self._profiles:
+        for room in list(self._profiles):  # A reload can change them meanwhile.
             await self.check(room)
 
     async def _find_successor(self, old: str) -> None:

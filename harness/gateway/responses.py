@@ -24,6 +24,7 @@ _STATUS = {
     "bad_request": 400,
     "unauthorized": 401,
     "not_allowed": 403,
+    "revoked": 403,
     "not_found": 404,
     "unknown_request": 404,
     "method_not_allowed": 405,

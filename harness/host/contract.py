@@ -30,6 +30,10 @@ class Host(Protocol):
     @property
     def closed(self) -> bool: ...
 
+    @property
+    def own_calls(self) -> SessionCalls:
+        """The calls on the sessions that this host owns."""
+
     async def call(
         self,
         method: Method[Arguments, Answer],

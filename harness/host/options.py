@@ -71,6 +71,14 @@ def read_settings(queue: QueueSettings, channels: Mapping[str, Override]) -> Hos
     return HostSettings(queue, overrides)
 
 
+def check_team_arguments(profiles: object, roles: object, default_role: object) -> None:
+    check_type("profiles", profiles, Mapping | None, "a mapping of names to profiles")
+    check_type("roles", roles, Mapping | None, "a mapping of names to roles")
+    check_type("default_role", default_role, str | None, "a role's name")
+    if roles is not None and not roles:
+        raise ConfigError("roles is empty, which would let everyone in: name one, or leave it out")
+
+
 def read_team(
     runtime: Runtime,
     tools: Sequence[Tool],
@@ -81,11 +89,7 @@ def read_team(
     private: Limits,
 ) -> Team:
     check_type("runtime", runtime, Runtime, "a runtime, such as CodexRuntime()")
-    check_type("profiles", profiles, Mapping | None, "a mapping of names to profiles")
-    check_type("roles", roles, Mapping | None, "a mapping of names to roles")
-    check_type("default_role", default_role, str | None, "a role's name")
-    if roles is not None and not roles:
-        raise ConfigError("roles is empty, which would let everyone in: name one, or leave it out")
+    check_team_arguments(profiles, roles, default_role)
     check_abilities(runtime)
     for tool in tools:
         check_type("each of tools", tool, Tool, "a Tool")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from harness.conversations import Conversations, UndoReport, configure, start_undo
-from harness.errors import HarnessClosed
+from harness.errors import ConfigError, HarnessClosed
 from harness.host.options import Options
 from harness.host.private import make_state_folders
 from harness.intake.admission import Intake
@@ -36,9 +36,10 @@ from harness.sessions.workspace import WorktreeStatus
 from harness.store.contract import Store
 from harness.store.records import HistoryItem
 from harness.store.undone import UndoneConversations
+from harness.team import Team
 from harness.validation.validator import Validator
 from harness.workspaces.files import open_uploads
-from harness.workspaces.root import open_worktrees
+from harness.workspaces.root import check_sources, open_worktrees
 
 if TYPE_CHECKING:
     from harness.workspaces.worktrees import Worktrees
@@ -147,7 +148,10 @@ class SessionCalls:
 
     async def configure(self, session: str, changes: dict[str, str | None]) -> None:
         async with self.sessions.hold_locked(session) as held:
+            granted = held.journal.record.choices.granted
             configure(held, changes)
+            if held.journal.record.choices.granted != granted:
+                held.apply(facts.Outdated())
 
     async def fork(self, session: str, new_session: str, before: str | None) -> None:
         await self.conversations.fork(session, new_session, before)
@@ -206,6 +210,22 @@ class SessionCalls:
         await self._journal.flush()
         return cleared
 
+    async def reload(self, team: Team) -> None:
+        """Finish the checks of a start, and then change to `team` in one step."""
+        team.check_folders()
+        await team.check_limits()
+        if team.worktree_sources:
+            if self.worktrees is None:
+                raise ConfigError("the first profile with worktrees needs a restart")
+            await check_sources(self.worktrees, team.worktree_sources.values())
+        plans = {session: session.run_plan_now() for session in self.sessions.busy.values()}
+        self._team.adopt(team)
+        # Outdated runs come first, so that no steer gets into one on the way.
+        for session, before in plans.items():
+            if session.run_plan_now() != before:
+                session.apply(facts.Outdated())
+        self.sessions.withdraw_revoked()
+
     def load(self) -> Load:
         busy = self.sessions.busy.values()
         return Load(
@@ -257,7 +277,7 @@ async def open_calls(
         token = held_state_dir.set(None if journal.travels else state_dir)
         try:
             host_mark = {}
-            if any(profile.setup or profile.publish for profile in team.profiles.values()):
+            if worktrees:  # A reload can give any of their profiles a shell command.
                 host_mark = await end_predecessors()
             for runtime in team.runtimes:
                 await enter(runtime.open(options.tools))

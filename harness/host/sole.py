@@ -46,6 +46,10 @@ class SoleHost:
     def closed(self) -> bool:
         return self._calls.sessions.closed
 
+    @property
+    def own_calls(self) -> SessionCalls:
+        return self._calls
+
     async def accept(self, submission: Submission) -> Receipt:
         try:
             return await self._calls.intake.accept(submission)

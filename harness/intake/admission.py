@@ -44,6 +44,7 @@ from harness.queue.entry import settled
 from harness.queue.message import SHUTDOWN, STOPPED, Message, Outcome, Reason
 from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode, with_mode
+from harness.queue.work import origin_of
 from harness.receipts import Receipt, describe
 from harness.sessions.approvals import Decider
 from harness.sessions.journal import Journal
@@ -244,6 +245,8 @@ class Intake:
     ) -> Receipt:
         if lock.stopped:
             return self._settle(message, Outcome(State.CANCELLED, STOPPED))
+        if refusal := session.refusal(origin_of(message)):
+            return self._settle(message, Outcome(State.REJECTED, refusal))
         if command is Command.NEW and not self._refusal(session):
             try:
                 start_new_conversation(session, message.role)
@@ -276,6 +279,8 @@ class Intake:
         def enqueue(work: Message) -> Receipt:
             if lock.stopped:
                 return self._settle(_with_new_id(work), Outcome(State.CANCELLED, STOPPED))
+            if refusal := session.refusal(origin_of(work)):
+                return self._settle(_with_new_id(work), Outcome(State.REJECTED, refusal))
             return self._enqueue(session, _with_new_id(work), None, steer_now=False)
 
         refusal = self._refusal(session)

@@ -61,6 +61,19 @@ class Stop(Fact, frozen=True):
     """Of whoever asks. What that role may not end is spared."""
 
 
+class Revoked(Fact, frozen=True):
+    """Some senders have lost a right. Whatever is not named here goes on."""
+
+    messages: Mapping[str, Reason] = {}
+    """By id, the waiting messages that may no longer run."""
+    goal: Reason | None = None
+    """Why the goal may not go on."""
+
+
+class Outdated(Fact, frozen=True):
+    """The run began with settings that no longer hold. It goes on, but takes in nothing more."""
+
+
 class SetGoal(Fact, frozen=True):
     goal: Goal
     origin: Origin

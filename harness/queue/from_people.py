@@ -152,6 +152,21 @@ def _withdraw_all(
         entries.keep(kept, Fallback.TURN_ENDED)
 
 
+def revoked(state: QueueState, fact: facts.Revoked, now: float) -> None:
+    for entry in state.entries.undelivered():
+        if entry.id in fact.messages:
+            state.entries.discard(entry, Outcome(State.REJECTED, fact.messages[entry.id]))
+    if fact.goal:
+        goals.pause(state, fact.goal.text)
+    if state.run:
+        steering.keep_other_roles_out(state)
+
+
+def outdated(state: QueueState, fact: facts.Outdated, now: float) -> None:
+    if state.run:
+        steering.refuse(state, state.run, Fallback.PERMISSIONS)
+
+
 def resume(state: QueueState, fact: facts.Resume, now: float) -> None:
     state.paused = None
 

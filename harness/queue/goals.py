@@ -66,18 +66,20 @@ def spent(state: QueueState, fact: facts.Spent, now: float) -> None:
         state.work.goal = replace(goal, tokens_used=goal.tokens_used + fact.tokens)
 
 
-def change(state: QueueState, to: GoalState) -> None:
+def change(state: QueueState, to: GoalState, why: str | None = None) -> None:
     """For a change that nobody in the session has asked for, so they are told."""
     assert state.work.goal
     goal = state.work.goal = replace(state.work.goal, state=to)
     code, text = _NOTICES[to]
-    routes = state.work.goal_origin.routes
-    state.effects.append(Notify(code, text.format(clip(goal.objective, 200)), routes))
+    about = clip(goal.objective, 200)
+    if why:
+        about += f"\nThe reason: {why}."
+    state.effects.append(Notify(code, text.format(about), state.work.goal_origin.routes))
 
 
-def pause(state: QueueState) -> None:
+def pause(state: QueueState, why: str | None = None) -> None:
     if state.work.active_goal:
-        change(state, GoalState.PAUSED)
+        change(state, GoalState.PAUSED, why)
 
 
 def after_run(state: QueueState, run: ActiveRun, ending: Ending) -> None:

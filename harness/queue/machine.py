@@ -25,6 +25,8 @@ _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] =
     facts.Edit: from_people.edit,
     facts.Promote: from_people.promote,
     facts.Stop: from_people.stop,
+    facts.Revoked: from_people.revoked,
+    facts.Outdated: from_people.outdated,
     facts.SetGoal: goals.set_goal,
     facts.Resume: from_people.resume,
     facts.ClearLane: from_people.clear_lane,

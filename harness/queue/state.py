@@ -163,6 +163,8 @@ class QueueState:
             return False
         if self.work.goal_origin.role != self.role or self.work.origin.plan:
             return False  # Its turn would have this run's permissions.
+        if self.run and self.run.refusal is Fallback.PERMISSIONS:
+            return False  # Its turn would have this run's outdated settings.
         return not (self.entries.waiting or self.entries.summaries)
 
     @property

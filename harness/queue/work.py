@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
-from harness.queue.message import Reason
+from harness.queue.message import Message, Reason
 from harness.queue.model import Route
 
 
@@ -67,6 +67,10 @@ class Origin(Struct, frozen=True, omit_defaults=True):
         if self.route is None:
             return ()
         return (self.route,)
+
+
+def origin_of(message: Message) -> Origin:
+    return Origin(message.sender, message.route, message.lane, message.role)
 
 
 class WorkRecord(Struct, frozen=True, omit_defaults=True):

@@ -321,6 +321,11 @@ class Sessions:
             if session.workspace.job:
                 session.workspace.job.stop()
 
+    def withdraw_revoked(self) -> None:
+        """Withdraw the work of the senders who may have none done any more."""
+        for session in list(self.busy.values()):
+            session.apply(session.revoked())
+
     def apply_to_all(self, fact: facts.Fact) -> None:
         for session in list(self._loaded.values()):
             session.apply(fact)

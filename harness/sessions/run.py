@@ -166,6 +166,12 @@ class LiveRun:
         return tuple(dict.fromkeys(self.origin.routes + given))
 
     @property
+    def profile(self) -> str | None:
+        if isinstance(self._plan, ConfigError):
+            return None
+        return self._plan.profile
+
+    @property
     def known_changes(self) -> tuple[str, ...]:
         """The changed files: exact after a run in a worktree, and else as the runtime said."""
         if self._worktree and self._worktree.changed is not None:

@@ -20,11 +20,11 @@ from harness.errors import ConfigError
 from harness.quarantine import Quarantine
 from harness.queue import effects, facts, machine
 from harness.queue.effects import Effect
-from harness.queue.message import Kind
+from harness.queue.message import Kind, Reason
 from harness.queue.model import RunKind, State
 from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
-from harness.queue.work import Origin
+from harness.queue.work import Origin, origin_of
 from harness.runtimes import OwnWork
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls
@@ -37,6 +37,7 @@ from harness.sessions.run import LiveRun, is_continuation
 from harness.sessions.shell import Shell
 from harness.sessions.tasks import SessionTasks, Timer
 from harness.sessions.workspace import Workspace
+from harness.store.records import Choices
 from harness.store.undone import UndoneConversations
 from harness.team import Plan, Team
 from harness.validation.validator import Validator
@@ -50,6 +51,7 @@ _CANNOT_TAKE_OUT = (
     "A message was left unanswered, and this agent cannot take it out of the conversation. So that "
     "no other role's run acts on it, the session goes on without its earlier context."
 )
+_ROLE_LOST = Reason("revoked", "the sender's rights have changed since it was sent")
 _CONTEXT_LOST = (
     "The profile has another runtime, so the session goes on without its earlier context."
 )
@@ -112,6 +114,11 @@ class Session:
         """
         now = max(anyio.current_time(), not_before)
         done = self._step(fact, now)
+        if isinstance(fact, facts.Restored | facts.Refused | facts.Ended):
+            # These bring messages back, which were out of reach when a right was taken away.
+            revoked = self.revoked()
+            if revoked.messages or revoked.goal:
+                self._step(revoked, now)
         if self.run is None:
             ticket = self._hold_ticket(now)
             if not (ticket and ticket.granted):
@@ -158,6 +165,36 @@ class Session:
             self.workspace.job = None
             job.over.set()
             self._on_change(self)
+
+    def refusal(self, origin: Origin) -> Reason | None:
+        """Why that sender can have no work done now."""
+        if self.team.has_lost_role(origin):
+            return _ROLE_LOST
+        return None
+
+    def revoked(self) -> facts.Revoked:
+        """Find the work that was accepted, and would be refused now."""
+        messages = {}
+        for entry in self.queue.entries.waiting:
+            message = entry.message
+            editor = Origin(message.edited_by, message.route, role=message.editor_role)
+            if reason := self.refusal(origin_of(message)):
+                messages[message.id] = reason
+            elif message.edited_by and self.team.has_lost_role(editor):
+                messages[message.id] = _ROLE_LOST
+        work, goal = self.queue.work, None
+        if work.active_goal:
+            goal = self.refusal(work.goal_origin)
+        return facts.Revoked(messages, goal)
+
+    def run_plan_now(self) -> Plan | None:
+        """The plan that the run's profile and role would give now, if there is one."""
+        if self.run is None:
+            return None
+        try:
+            return self.team.plan(Choices(by_host=self.run.profile), self.run.origin.role)
+        except ConfigError:
+            return None
 
     @property
     def ahead_in_lane(self) -> int | None:

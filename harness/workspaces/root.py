@@ -22,7 +22,7 @@ async def open_worktrees(
     state_dir: Path | None, sources: Iterable[str]
 ) -> AsyncIterator["Worktrees | None"]:
     """Gives `None`, and loads nothing, unless there are `sources` or worktrees from earlier."""
-    folders = [Path(source) for source in sources]
+    folders = list(sources)
     if not folders and not (state_dir and (state_dir / "worktrees").exists()):
         yield None
         return
@@ -33,7 +33,7 @@ async def open_worktrees(
     else:
         worktrees = Worktrees(_temporary_folder())
     try:
-        await _check(worktrees, folders)
+        await check_sources(worktrees, folders)
         yield worktrees
     finally:
         if state_dir is None:
@@ -52,10 +52,11 @@ def _temporary_folder() -> Path:
         return Path(tempfile.mkdtemp(prefix="midturn-worktrees-"))
 
 
-async def _check(worktrees: "Worktrees", folders: list[Path]) -> None:
+async def check_sources(worktrees: "Worktrees", folders: Iterable[str]) -> None:
+    """Raise `StartupError` unless each folder is in a checkout."""
     try:
         for folder in folders:
-            await worktrees.find(folder)
+            await worktrees.find(Path(folder))
     except ConfigError as error:
         raise StartupError(str(error)) from error
 
