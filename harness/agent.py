@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 import sys
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
@@ -55,7 +56,14 @@ from harness.sessions.workspace import WorktreeStatus
 from harness.store.contract import Store
 from harness.store.notes import Notes
 from harness.store.posts import PostStatus
-from harness.store.records import MAX_HISTORY_PAGE, HistoryItem, Retention, TokenCount
+from harness.store.records import (
+    MAX_HISTORY_PAGE,
+    USAGE_DAYS,
+    HistoryItem,
+    Retention,
+    TokenCount,
+    day_of,
+)
 from harness.team import MessageAction, Profile, Role
 
 _DEFAULT_QUEUE = QueueSettings()
@@ -767,6 +775,16 @@ class Harness(anyio.AsyncContextManagerMixin):
         check_key("session", session)
         store = await self._flushed_store()
         return await store.usage(session)
+
+    async def total_usage(self, *, days: int = 1) -> list[TokenCount]:
+        """Return the tokens of all sessions and hosts, by sender and model.
+
+        `days` counts UTC days, of which today is the first. A limited token is one sender.
+        """
+        if type(days) is not int or not 1 <= days <= USAGE_DAYS:
+            raise ConfigError(f"days must be a whole number from 1 to {USAGE_DAYS}")
+        store = await self._flushed_store()
+        return await store.usage_since(day_of(time.time()) - days + 1)
 
     async def attachment(
         self, session: str, attachment_id: str, *, start: int = 0, size: int | None = None

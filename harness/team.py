@@ -107,6 +107,8 @@ class Role:
             Midturn's own secrets. It is `host` by default only if the role can leave the sandbox.
         profiles: The profiles that it may choose. By default none if it reads only its folder.
         mcp_servers: The MCP servers that its runs get, with the same default.
+        tokens_per_day: The input and output tokens that each of its senders may use in a UTC day,
+            over all sessions and hosts. By default there is no limit.
 
     Raises:
         ConfigError: A value has the wrong type, or is unknown.
@@ -121,9 +123,13 @@ class Role:
     reads: Literal["folder", "host"] | None = None
     profiles: Sequence[str] | None = None
     mcp_servers: Sequence[str] | None = None
+    tokens_per_day: int | None = None
 
     def __post_init__(self) -> None:
         check_permissions(self.sandbox, self.approval_policy)
+        limit = self.tokens_per_day
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ConfigError(f"tokens_per_day must be a whole number from 1, not {limit!r:.60}")
         for field in ("steers", "approves"):
             check_type(field, getattr(self, field), Sequence | set, "a list of names")
         if self.reads not in (None, "folder", "host"):

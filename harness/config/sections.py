@@ -103,6 +103,7 @@ class RoleSection(Section, frozen=True):
     reads: Literal["folder", "host"] | None = None
     profiles: Names | None = None
     mcp_servers: Names | None = None
+    tokens_per_day: Count | None = None
 
 
 class LaneSection(Section, frozen=True):

@@ -472,7 +472,9 @@ class ChatInbox:
         return session
 
     def _role(self, user: str) -> str | None:
-        return self.access.roles.get(user) or self.agent.default_role
+        if user not in self.access.roles:  # A reload came while their event was being read.
+            raise NotAllowed("they are no longer among the users")
+        return self.access.roles[user] or self.agent.default_role
 
     def _calls_us(self, message: Message) -> bool:
         return message.direct or message.addressed or self.groups == "all"

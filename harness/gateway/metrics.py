@@ -13,10 +13,11 @@ from prometheus_client.registry import Collector
 
 from harness.agent import Harness
 from harness.errors import EventsMissed, HarnessClosed, StoreError
-from harness.events import ReceiptChanged
+from harness.events import ReceiptChanged, Usage
 from harness.gateway.streams import Slots
 from harness.queue.model import Fallback, State
 from harness.runtimes.codex import CodexRuntime
+from harness.store.encoding import MOST_TOKENS
 from harness.store.hosts import StoreAway
 from harness.store.posts import MAX_WAITING, Backlog
 
@@ -45,6 +46,9 @@ class Metrics(Collector):
         self._fallbacks = Counter(
             "midturn_fallbacks", "Steers that fell back.", ["reason"], registry=registry
         )
+        self._tokens = Counter(
+            "midturn_tokens", "Tokens of model calls, by kind.", ["kind"], registry=registry
+        )
         self._until_seen = Histogram(
             "midturn_time_until_seen_seconds",
             "From a message's arrival until the model had seen it.",
@@ -57,6 +61,7 @@ class Metrics(Collector):
                 self._outcomes.labels(state)
         for reason in Fallback:
             self._fallbacks.labels(reason)
+        self._count_tokens(Usage())
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -109,6 +114,8 @@ class Metrics(Collector):
                     async for event in events:
                         if isinstance(event, ReceiptChanged):
                             self._count(event)
+                        elif isinstance(event, Usage):
+                            self._count_tokens(event)
                 return
             except EventsMissed as missed:
                 after = missed.resume_after
@@ -123,6 +130,14 @@ class Metrics(Collector):
                 if after is None:
                     raise
                 return
+
+    def _count_tokens(self, usage: Usage) -> None:
+        for kind, tokens in (
+            ("input", usage.input_tokens),
+            ("cached_input", usage.cached_input_tokens),
+            ("output", usage.output_tokens),
+        ):
+            self._tokens.labels(kind).inc(min(max(tokens, 0), MOST_TOKENS))
 
     def _count(self, receipt: ReceiptChanged) -> None:
         key, state = (receipt.session, receipt.id), receipt.state

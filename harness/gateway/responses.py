@@ -36,6 +36,7 @@ _STATUS = {
     "events_missed": 410,
     "too_large": 413,
     "queue_full": 429,
+    "over_budget": 429,
     "too_many_streams": 429,
     "internal": 500,
     "overloaded": 503,
@@ -87,8 +88,8 @@ def as_error(error: Exception) -> Response:
     refusal = _refusal(error)
     status = _STATUS.get(refusal.problem.code, _STATUS_OF_BAD_INPUT)
     headers = {}
-    # A full queue is that message's recorded outcome: the same request would only get it again.
-    if status in (429, 503) and refusal.problem.code != "queue_full":
+    # These two are that message's recorded outcome: the same request would only get it again.
+    if status in (429, 503) and refusal.problem.code not in ("queue_full", "over_budget"):
         headers["retry-after"] = "1"
     return as_json(Error(refusal.problem), status, headers | refusal.headers)
 

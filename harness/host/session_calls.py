@@ -23,6 +23,7 @@ from harness.queue.work import Origin
 from harness.runtimes.commands import end_predecessors, held_state_dir
 from harness.runtimes.host_calls import open_host_calls
 from harness.sessions.approvals import Approvals, Decider, unknown_request
+from harness.sessions.budgets import Budgets
 from harness.sessions.job import Job, Report
 from harness.sessions.journal import Journal, writing
 from harness.sessions.lanes import Lanes
@@ -297,6 +298,7 @@ async def open_calls(
             worktrees=worktrees,
             undone=undone,
             shell=Shell(host_mark),
+            budgets=Budgets(team.roles, journal, store),
             host_calls=host_calls,
             validator=validator,
             approval_timeout_s=options.approval_timeout_s,

@@ -222,6 +222,7 @@ class Intake:
     ) -> Receipt:
         """Admit a message that the model is to read. Raises `Rejected`."""
         check_session_takes(session, message, with_files=bool(submission.files))
+        await session.budgets.refresh(origin_of(message))
         if not submission.files:
             await self._journal.wait_for_room()
             return self._enqueue_unless_stopped(session, message, submission.mode, command, lock)

@@ -219,6 +219,15 @@ async def _status(call: CommandCall) -> str:
     return "\n".join(lines)
 
 
+async def _usage(call: CommandCall) -> str:
+    budgets = call.session.budgets
+    tokens = f"{await budgets.spent_today(call.message.sender):,}"
+    limit = budgets.limit(call.message.role)
+    if limit is not None:
+        tokens += f" of your {limit:,}"
+    return f"You have used {tokens} tokens today, in all sessions. The day ends at 00:00 UTC."
+
+
 async def _stop(call: CommandCall) -> str:
     """Whatever else it says, someone who types this wants the agent stopped."""
     wants_all = call.word.rstrip("!.\u3002").split()[:1] == ["all"]
@@ -463,7 +472,10 @@ def _new_goal(text: str) -> Goal:
 
 def _activate(call: CommandCall, goal: Goal) -> None:
     """The goal's runs belong to whoever set or resumed it, and answer where they wrote."""
-    call.session.apply(facts.SetGoal(goal, call.origin_of_work()))
+    origin = call.origin_of_work()
+    if refusal := call.session.refusal(origin):
+        raise ConfigError(refusal.text)
+    call.session.apply(facts.SetGoal(goal, origin))
 
 
 def _what_goes_on(session: Session) -> str:
@@ -653,6 +665,7 @@ async def _publish(call: CommandCall) -> str:
 _USAGE = {
     Command.STOP: "/stop [all]: end the run, and cancel what waits",
     Command.STATUS: "/status: show what runs and what waits",
+    Command.USAGE: "/usage: show your tokens today",
     Command.NEW: "/new [TEXT]: start a fresh conversation",
     Command.PLAN: "/plan TEXT: get a plan, with no file changed",
     Command.APPROVE: "/approve [ID] [session]: allow a request once, or for this session",
@@ -729,8 +742,10 @@ _HANDLERS: Mapping[Command, Callable[[CommandCall], Awaitable[str]]] = {
     Command.UNDO: _undo,
     Command.SYNC: _sync,
     Command.PUBLISH: _publish,
+    Command.USAGE: _usage,
 }
 _WITHOUT_OPTIONS = (
+    Command.USAGE,
     Command.STATUS,
     Command.RESUME,
     Command.COMPACT,

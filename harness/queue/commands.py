@@ -28,6 +28,7 @@ class Command(StrEnum):
     UNDO = "undo"
     SYNC = "sync"
     PUBLISH = "publish"
+    USAGE = "usage"
     PLAN = "plan"
     HELP = "help"
 

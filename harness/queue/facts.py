@@ -74,6 +74,12 @@ class Outdated(Fact, frozen=True):
     """The run began with settings that no longer hold. It goes on, but takes in nothing more."""
 
 
+class Overspent(Fact, frozen=True):
+    """Whoever pays for the run and the subagents may spend no more, so those must end."""
+
+    reason: Reason
+
+
 class SetGoal(Fact, frozen=True):
     goal: Goal
     origin: Origin
@@ -213,6 +219,8 @@ class Returned(Fact, frozen=True):
     unix_time: float = 0
     """By which the ending's `resume_at` is read."""
     last_commentary: str = ""
+    digest: int | None = None
+    """It is equal for runs that said and did the same."""
 
 
 class Ended(Fact, frozen=True):

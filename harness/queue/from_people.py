@@ -18,7 +18,7 @@ from harness.queue.message import (
 from harness.queue.model import Fallback, State, Via
 from harness.queue.settings import Drop, Mode, longest_wait_ms
 from harness.queue.state import QueueState, Reach
-from harness.queue.transitions import WAITING_STAGES, Move, Stage
+from harness.queue.transitions import WAITING_STAGES, Change, Move, Stage
 from harness.queue.work import Activity
 
 MAX_WAITING_RESULTS = 1000
@@ -165,6 +165,22 @@ def revoked(state: QueueState, fact: facts.Revoked, now: float) -> None:
 def outdated(state: QueueState, fact: facts.Outdated, now: float) -> None:
     if state.run:
         steering.refuse(state, state.run, Fallback.PERMISSIONS)
+
+
+def overspent(state: QueueState, fact: facts.Overspent, now: float) -> None:
+    entries, origin = state.entries, state.work.origin
+    if state.work.owed_stop or (state.run and not state.run.can(Change.STOP)):
+        return
+    for entry in entries.delivered:
+        # Other senders' steers are kept for a run of their own.
+        if entry.message.sender == origin.sender and not entry.withdrawn:
+            entry.withdrawn = fact.reason
+            entries.note([entry])
+    if state.work.activity.subagents and not entries.delivered:
+        state.effects.append(
+            Notify("subagents_stopped", f"Stopping: {fact.reason.text}.", origin.routes)
+        )
+    own_work.stop_run_and_subagents(state, fact.reason)
 
 
 def resume(state: QueueState, fact: facts.Resume, now: float) -> None:

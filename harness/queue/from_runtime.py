@@ -117,7 +117,7 @@ def misbehaved(state: QueueState, fact: facts.Misbehaved, now: float) -> None:
 def returned(state: QueueState, fact: facts.Returned, now: float) -> None:
     run, ending = _run(state), fact.ending
     run.change(Change.RETURN)
-    run.ending = ending
+    run.ending, run.digest = ending, fact.digest
     if ending.resume_at is not None:
         run.blocked_s = ending.resume_at - fact.unix_time
     if ending.status is End.COMPLETED:

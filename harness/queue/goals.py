@@ -5,6 +5,8 @@ clearing a goal needs no runtime, takes effect at once, and is as durable as a m
 
 A goal gets a run only when no message waits, and asks for a slot like any work. The runtime may go
 from one of its turns to the next by itself, but only while nobody else wants the turn or the slot.
+
+No goal runs without end: it is paused when its turns repeat, or have been too many.
 """
 
 from msgspec.structs import replace
@@ -16,6 +18,11 @@ from harness.queue.model import End, Ending, RunKind
 from harness.queue.state import ActiveRun, QueueState
 from harness.queue.text import clip
 from harness.queue.work import Goal, GoalState
+
+MAX_TURNS = 50
+_EQUAL_TURNS = 3
+_RECENT_TURNS = 9
+"""Enough to see a cycle of up to four turns come round for the third time."""
 
 _RESUME = "/goal resume starts it again."
 _NOTICES = {
@@ -32,6 +39,7 @@ def set_goal(state: QueueState, fact: facts.SetGoal, now: float) -> None:
     state.work.goal = fact.goal
     if fact.goal.state is GoalState.ACTIVE:
         state.work.goal_origin = fact.origin
+        state.work.goal_turns, state.work.goal_digests = 0, ()
         state.paused = None
 
 
@@ -83,6 +91,7 @@ def pause(state: QueueState, why: str | None = None) -> None:
 
 
 def after_run(state: QueueState, run: ActiveRun, ending: Ending) -> None:
+    _count_turn(state, run)
     goal = state.work.active_goal
     if goal is None or state.work.activity.turn:
         return
@@ -92,6 +101,21 @@ def after_run(state: QueueState, run: ActiveRun, ending: Ending) -> None:
     elif broke and (run.kind is RunKind.AGENT or ending.status is End.INTERRUPTED):
         # Whatever broke this run would break the next, for ever. Or another client has stopped it.
         change(state, GoalState.PAUSED)
+
+
+def _count_turn(state: QueueState, run: ActiveRun) -> None:
+    work = state.work
+    if run.kind is RunKind.TURN:
+        work.goal_turns, work.goal_digests = 0, ()
+    if run.kind is not RunKind.AGENT or work.active_goal is None:
+        return
+    work.goal_turns += 1
+    if run.digest is not None:
+        work.goal_digests = (*work.goal_digests, run.digest)[-_RECENT_TURNS:]
+    if work.goal_digests.count(run.digest) >= _EQUAL_TURNS:
+        pause(state, f"it has said and done the same {_EQUAL_TURNS} times")
+    elif work.goal_turns >= MAX_TURNS:
+        pause(state, f"it has had {MAX_TURNS} turns with no word from anyone")
 
 
 def resumed(goal: Goal) -> Goal:

@@ -83,7 +83,9 @@ def save(state: QueueState) -> None:
         owed_stop = run.cause
     elif unfinished:
         owed_stop = work.owed_stop
-    record = WorkRecord(work.origin, work.goal, work.goal_origin, unfinished, owed_stop)
+    record = WorkRecord(
+        work.origin, work.goal, work.goal_origin, unfinished, owed_stop, work.goal_turns
+    )
     if record != work.stored:
         work.stored = record
         state.effects.append(SaveWork(record))

@@ -74,6 +74,7 @@ class ActiveRun(Struct):
     ending: Ending | None = None
     blocked_s: float = math.inf
     """How long the limit that ended it will last."""
+    digest: int | None = None
 
     def can(self, change: Change) -> bool:
         return change in RUN_LIFE[self.phase]

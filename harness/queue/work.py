@@ -82,6 +82,7 @@ class WorkRecord(Struct, frozen=True, omit_defaults=True):
     unfinished: bool = False
     """The runtime may go on with it while no host is there."""
     owed_stop: Reason | None = None
+    goal_turns: int = 0
 
     @property
     def busy(self) -> bool:
@@ -95,6 +96,10 @@ class Work:
         """Of the latest run."""
         self.goal = stored.goal
         self.goal_origin = stored.goal_origin
+        self.goal_turns = stored.goal_turns
+        """How many turns the goal has had since anyone last had a say."""
+        self.goal_digests: tuple[int, ...] = ()
+        """Of the latest of those turns."""
         self.activity = Activity()
         self.unfinished = False
         """Some was going on when the runtime was last heard from, and must be looked for."""

@@ -10,7 +10,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Self, TypeAlias
@@ -184,6 +184,7 @@ class Sessions:
             self._tasks,
             own_work=partial(_OwnWork, self, key),
             on_change=self._note_change,
+            on_usage=partial(self.count_usage, key),
         )
         return self._loaded[key]
 
@@ -326,6 +327,28 @@ class Sessions:
         for session in list(self.busy.values()):
             session.apply(session.revoked())
 
+    def count_usage(self, key: str, origin: Origin, usage: events.Usage) -> None:
+        budgets = self._services.budgets
+        budgets.add(usage)
+        if budgets.limit(origin.role) is not None and not self.closed:
+            # A task lets the runtime first pass on the answer that came with this report.
+            self._tasks.start(self._enforce_budget, key, origin)
+
+    async def _enforce_budget(self, key: str, origin: Origin) -> None:
+        budgets = self._services.budgets
+        if budgets.refusal(origin) is None:
+            with suppress(StoreError):  # The journal deals with a store that has failed.
+                await budgets.refresh(origin)
+        if self.closed or budgets.refusal(origin) is None:
+            return
+        self.withdraw_revoked()
+        for session in list(self.busy.values()):
+            # The subagents that spent this may be older than the session's latest run.
+            if session.key == key:
+                session.stop_overspending(origin)
+            else:
+                session.stop_overspending(session.queue.work.origin)
+
     def apply_to_all(self, fact: facts.Fact) -> None:
         for session in list(self._loaded.values()):
             session.apply(fact)
@@ -427,6 +450,7 @@ class _OwnWork:
             session.journal.emit(checked)
             if isinstance(checked, events.Usage):
                 session.apply(spending(checked))
+                self._sessions.count_usage(self._key, self._origin, checked)
 
         self._sessions.when_loaded(self._key, publish)
 

@@ -35,6 +35,7 @@ from harness.runtimes.host_calls import HostCalls, on_left_running
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult, check_arguments, execute
 from harness.sessions.approvals import Approvals
+from harness.sessions.budgets import Budgets
 from harness.sessions.journal import SessionJournal
 from harness.sessions.run_output import RunOutput, spending, storable_copy
 from harness.sessions.workspace import Workspace, WorktreeRun
@@ -107,6 +108,8 @@ class LiveRun:
         host_calls: HostCalls,
         validator: Validator,
         uploads: Uploads,
+        budgets: Budgets,
+        on_usage: Callable[[events.Usage], None],
     ) -> None:
         self.id = start.id
         self.session = journal.key
@@ -145,6 +148,10 @@ class LiveRun:
         self._host_calls = host_calls
         self._validator = validator
         self._uploads = uploads
+        self._budgets = budgets
+        self._on_usage = on_usage
+        self._model_calls = 0
+        self._spared_at_call: int | None = None
         self._checking_arguments = anyio.Lock()
         """One check at a time keeps calls in their order, and leaves workers for other runs."""
         self._stop = anyio.Event()
@@ -178,6 +185,17 @@ class LiveRun:
             return self._worktree.changed
         return tuple(self.output.tools.edited_files)
 
+    def spare_if_finishing(self) -> bool:
+        """Whether a run that is over budget may end by itself, since it has given its answer.
+
+        It gets that chance once. If it calls the model again after all, the answer is no.
+        """
+        if not self.output.is_answering or self._queue.entries.delivered.unseen:
+            return False
+        if self._spared_at_call is None:
+            self._spared_at_call = self._model_calls
+        return self._spared_at_call == self._model_calls
+
     async def changed_files(self) -> tuple[str, ...]:
         if self._worktree:
             exact = await self._worktree.changed_so_far()
@@ -196,7 +214,8 @@ class LiveRun:
                     self._tasks = None  # Now, since a group that is closing takes no steer.
                 self._approvals.end_run(self.id)
                 self.output.close(self._queue.work.activity.background)
-                self._apply(facts.Returned(ending, time.time(), self.output.last_commentary))
+                said, digest = self.output.last_commentary, self.output.digest
+                self._apply(facts.Returned(ending, time.time(), said, digest))
             if self._worktree:
                 await self._worktree.end()
             self._apply(facts.Ended(await self._check_answers(ending)))
@@ -230,6 +249,8 @@ class LiveRun:
                 if missing := await self._refuse_missing_files(self.input):
                     return Ending(End.FAILED, missing)
                 self.input = await self._with_images(self.input)
+            if over := await self._refuse_over_budget():
+                return Ending(End.FAILED, over)
             await self._set_up()
             if self.stopping and self.kind not in _WITH_WORK_UNDER_WAY:
                 return Ending(End.INTERRUPTED)
@@ -295,6 +316,22 @@ class LiveRun:
             else:
                 self._tell(facts.Accepted(delivery.id))
 
+    async def _refuse_over_budget(self) -> str | None:
+        """Its sender may have spent the rest while it waited, or on another host.
+
+        Returns why its input is taken back. A run with no input is stopped instead.
+        """
+        if self.stopping:
+            return None
+        await self._budgets.refresh(self.origin)
+        reason = self._budgets.refusal(self.origin)
+        if reason and self.input:
+            self._tell(facts.Invalid(self.input.id, reason.text, State.REJECTED, reason.code))
+            return reason.text
+        if reason:
+            self._tell(facts.Overspent(reason))
+        return None
+
     async def _refuse_missing_files(self, delivery: Delivery) -> str | None:
         """Takes the delivery back if this host lacks a file that it names, and says why."""
         entries = self._queue.entries.delivered.deliveries.get(delivery.id, ())
@@ -314,6 +351,8 @@ class LiveRun:
     def _count(self, usage: events.Usage) -> None:
         if self._queue.work.active_goal:
             self._tell(spending(usage))
+        self._model_calls += 1
+        self._on_usage(usage)
 
     def _fail(self, text: str) -> None:
         """Fail the run without raising, since the caller may be a task that other runs share."""
@@ -440,6 +479,8 @@ class LiveRun:
         plain = type(text) is str and text.isascii()
         if plain or storable_copy(text, str, self._fail) is not None:
             self.output.release_diff()
+            self.output.add_to_digest(text)
+            self.output.is_answering = True
             self._tell(facts.Replied(text))
             if text and not text.isspace():
                 self.output.last_commentary = ""

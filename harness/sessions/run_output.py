@@ -85,6 +85,10 @@ class RunOutput:
         self.tools = ToolActivity()
         self.retry_reason: str | None = None
         self.last_commentary = ""
+        self.is_answering = False
+        """Whether the model's latest output was an answer, or text that may turn out to be one."""
+        self.digest = 0
+        """Of the run's replies, tool calls and diffs."""
         self._run_id = run_id
         self._origin = origin
         self._session = journal.key
@@ -102,6 +106,9 @@ class RunOutput:
         self.release_diff()
         self._journal = None
 
+    def add_to_digest(self, text: str) -> None:
+        self.digest = hash((self.digest, text))
+
     def release_diff(self) -> None:
         """Whoever reads a reply, or the run's end, has the diff as it stands then."""
         self._emit_diff(self._diffs.release())
@@ -111,6 +118,7 @@ class RunOutput:
             self._journal.emit(event)
 
     def text(self, delta: str) -> None:
+        self.is_answering = True
         if not str.isascii(delta):
             delta = encodable(delta)
         if self._journal is not None:
@@ -127,14 +135,17 @@ class RunOutput:
             return
         match checked:
             case events.DiffUpdated():
+                self.add_to_digest(checked.diff)
                 self._emit_diff(self._diffs.offer(checked))
                 return
             case events.ToolStarted():
+                self.add_to_digest(checked.name + checked.detail)
+                self.is_answering = False
                 self.tools.started(checked)
             case events.ToolEnded():
                 self.tools.ended(checked)
             case events.Commentary():
-                self.last_commentary = checked.text
+                self.last_commentary, self.is_answering = checked.text, False
             case events.Notice():
                 checked.routes = self._routes()
             case events.Usage():

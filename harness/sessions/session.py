@@ -29,6 +29,7 @@ from harness.runtimes import OwnWork
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls
 from harness.sessions.approvals import Approvals
+from harness.sessions.budgets import Budgets
 from harness.sessions.crash_guard import CrashGuard
 from harness.sessions.job import Job, Report
 from harness.sessions.journal import SessionJournal
@@ -70,6 +71,7 @@ class Services:
     undone: UndoneConversations | None
     """Only with several hosts."""
     shell: Shell
+    budgets: Budgets
     host_calls: HostCalls
     validator: Validator
     approval_timeout_s: float
@@ -86,6 +88,7 @@ class Session:
         *,
         own_work: Callable[[Origin], OwnWork],
         on_change: Callable[["Session"], None],
+        on_usage: Callable[[Origin, events.Usage], None],
     ) -> None:
         team, record = services.team, journal.record
         cap = services.settings.resolve(None, record.override).cap
@@ -94,6 +97,7 @@ class Session:
         """Anyone may read it. Only `apply` changes it."""
         self.journal = journal
         self.team = team
+        self.budgets = services.budgets
         self.approvals = Approvals(journal, team.roles, services.approval_timeout_s)
         self.workspace = Workspace(journal, self.queue, team, services.worktrees, services.shell)
         self.undone = services.undone
@@ -104,6 +108,7 @@ class Session:
         self._tasks = tasks
         self._own_work = own_work
         self._on_change = on_change
+        self._on_usage = on_usage
         self._timer = Timer(tasks)
         self._crash_guard = CrashGuard(journal, services.quarantine, Timer(tasks))
 
@@ -170,7 +175,17 @@ class Session:
         """Why that sender can have no work done now."""
         if self.team.has_lost_role(origin):
             return _ROLE_LOST
-        return None
+        return self.budgets.refusal(origin)
+
+    def stop_overspending(self, payer: Origin) -> None:
+        """End the run and the subagents, if `payer` is over budget."""
+        reason, subagents = self.budgets.refusal(payer), self.queue.work.activity.subagents
+        if reason is None or not (self.run or subagents):
+            return
+        if self.run and not subagents and self.run.spare_if_finishing():
+            self.apply(facts.Outdated())  # A steer would cost another call.
+        else:
+            self.apply(facts.Overspent(reason))
 
     def revoked(self) -> facts.Revoked:
         """Find the work that was accepted, and would be refused now."""
@@ -278,6 +293,8 @@ class Session:
             host_calls=self._services.host_calls,
             validator=self._services.validator,
             uploads=self._services.uploads,
+            budgets=self.budgets,
+            on_usage=partial(self._on_usage, start.origin),
         )
         if not under_way or start.kind is RunKind.RECOVER:
             self.approvals.begin_run(journal.record.choices.profile)

@@ -106,6 +106,12 @@ class Store(Protocol):
     async def usage(self, session: str) -> list[TokenCount]:
         """The sums of its `usage` events, which outlast those."""
 
+    async def usage_since(self, day: int, payer: str | None = None) -> list[TokenCount]:
+        """The sums over all sessions from that day on, by `payer_of` their senders.
+
+        No session's end changes them, so that `forget` refills nobody's budget.
+        """
+
     async def session_of(self, thread: str) -> str | None:
         """The session that goes on in that thread. It is rarely asked, and may be slow."""
 

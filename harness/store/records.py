@@ -207,6 +207,23 @@ class TokenCount(Struct, frozen=True):
     output_tokens: int
 
 
+USAGE_DAYS = 400
+"""For how many days each sender's daily totals are kept."""
+
+
+def day_of(unix_time: float) -> int:
+    """The number of the UTC day."""
+    return int(unix_time // 86_400)
+
+
+def payer_of(sender: str | None) -> str:
+    """Whose daily total a sender's tokens join. For `NAME (via TOKEN)`, that is the token's."""
+    _, via, token = (sender or "").rpartition(" (via ")
+    if via and token.endswith(")"):
+        return token.removesuffix(")")
+    return sender or ""
+
+
 class Edit(StrEnum):
     """A transcript that is too large for one commit is written as a draft, which nobody reads."""
 

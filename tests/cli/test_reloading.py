@@ -137,7 +137,7 @@ async def test_a_restricted_sender_loses_what_waits_and_nobody_else_does():
 @pytest.mark.anyio
 async def test_a_bot_takes_new_users_and_rooms_also_for_what_waits():
     def config(users, rooms):
-        tables = {"roles": dict.fromkeys(ROLES, {}), "profiles": dict.fromkeys(profiles, {})}
+        tables = {"roles": {n: {} for n in ROLES}, "profiles": {n: {} for n in profiles}}
         slack = {"users": users, "rooms": rooms}
         return msgspec.convert(tables | {"connectors": {"slack": slack}}, Config)
 

@@ -40,6 +40,7 @@ OPERATIONS = {
     "receipt": ["get_receipt"],
     "history": ["get_history"],
     "usage": ["get_usage"],
+    "total_usage": ["get_total_usage"],
     "attachment": ["get_attachment"],
     "sessions": ["list_sessions"],
     "load": ["get_load"],
@@ -56,6 +57,9 @@ OPERATIONS = {
 }
 OWNERS = {"": Harness, "outboxes": Outboxes, "post": Post}
 WITHOUT_AN_OPERATION = {
+    "reload": "rights come from the config file, which SIGHUP has the server read again",
+    "restrict": "it is part of that reload",
+    "hide": "its paths are those of the program that embeds the harness",
     "store_id": "it is the header Midturn-Store-Id of every event stream",
     "approvers": "it reads the configuration, for connectors",
     "notes": "a client of the API has storage of its own",

@@ -65,7 +65,7 @@ FOR_EVERYONE = {
 }
 FILTERED = {"GET /v1/search", "GET /v1/requests", "GET /v1/sessions", "GET /v1/events"}
 FILTERED |= {"GET /v1/outboxes", "GET /v1/outboxes/{name}/given-up"}
-OF_ALL_SESSIONS = {"GET /metrics", "GET /v1/load"}
+OF_ALL_SESSIONS = {"GET /metrics", "GET /v1/load", "GET /v1/usage"}
 READING = {
     "GET /status",
     "GET /history",

@@ -15,11 +15,11 @@ from harness.gateway.api.sessions import last_key_before, summary
 from harness.gateway.responses import as_json
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import Operation
-from harness.gateway.shapes import Input, Name, SessionSummary
+from harness.gateway.shapes import Input, Name, SessionSummary, TokenCounts
 from harness.intake.limits import check_key
 from harness.sessions.status import Load
 from harness.store.contract import Store
-from harness.store.records import SessionRecord
+from harness.store.records import USAGE_DAYS, SessionRecord
 
 _KEYS_AT_ONCE = 2000
 
@@ -34,6 +34,12 @@ class Search(Limit):
         Literal["any", "asking", "active", "idle"],
         Meta(description="`asking` has an open request. `active` has any work."),
     ] = "any"
+
+
+class Days(Input):
+    days: Annotated[
+        int, Meta(ge=1, le=USAGE_DAYS, description="How many UTC days, with today as the first.")
+    ] = 1
 
 
 class Found(Struct):
@@ -51,7 +57,7 @@ class OpenRequests(Struct):
 
 
 class SearchApi:
-    """Finds sessions and open requests. It asks the store, so every host gives the same answer."""
+    """Finds sessions, open requests and totals. It asks the store, so all hosts agree."""
 
     def __init__(self, agent: Harness) -> None:
         self._agent = agent
@@ -62,7 +68,14 @@ class SearchApi:
             Operation(
                 "GET", "/v1/requests", self.list_requests, {200: OpenRequests}, needs=Need.READ
             ),
+            Operation(
+                "GET", "/v1/usage", self.get_total_usage, {200: TokenCounts}, needs=Need.READ_ALL
+            ),
         ]
+
+    async def get_total_usage(self, request: Request, caller: Rights, query: Days) -> Response:
+        """Count the tokens of all sessions, by sender and model."""
+        return as_json(TokenCounts(await self._agent.total_usage(days=query.days)))
 
     async def search_sessions(self, request: Request, caller: Rights, query: Search) -> Response:
         """Find sessions by key and state, the active ones first."""

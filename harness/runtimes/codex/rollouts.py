@@ -221,6 +221,22 @@ def parents_since(home: Path, oldest: str) -> dict[str, str | None]:
     }
 
 
+def tokens_of_children(home: Path, parent: str, oldest: str) -> list[dict[str, Any]]:
+    """The last total of each thread that `parent` has started since the id `oldest` was made."""
+    totals = {}
+    for thread, its_parent in parents_since(home, oldest).items():
+        if its_parent != parent:
+            continue
+        with files_of(home, thread)[0].open("rb") as file:
+            for line in file:
+                if b'"token_count"' not in line or not line.endswith(b"\n"):
+                    continue
+                match _record(line).get("payload"):
+                    case {"type": "token_count", "info": {"total_token_usage": dict(total)}}:
+                        totals[thread] = total
+    return list(totals.values())
+
+
 def files_of(home: Path, thread: str) -> list[Path]:
     """Newest first."""
     files = [path for owner, path in _all_files(home) if owner == thread]

@@ -66,6 +66,7 @@ class ModelCall:
         self._model_name = model_name
         self._quiet = quiet
         self._streamed: list[str] = []
+        self._usages: list[Usage] = []
         self.seen = False
 
     async def make(self, model: Model, request: ModelRequest) -> AssistantMessage:
@@ -77,6 +78,10 @@ class ModelCall:
             if self._streamed:
                 self._run.emit(ReplySuperseded(text="".join(self._streamed)))
             raise
+        finally:
+            # Only now, or a budget that this call passes would cut off the answer that it paid for.
+            for usage in self._usages:
+                self._run.emit(usage)
         self._note_output()
         return message
 
@@ -95,7 +100,7 @@ class ModelCall:
             self._run.emit(Commentary(text=encodable(text)))
 
     def usage(self, *, input_tokens: int, output_tokens: int, cached_input_tokens: int = 0) -> None:
-        self._run.emit(
+        self._usages.append(
             Usage(
                 input_tokens=input_tokens,
                 cached_input_tokens=cached_input_tokens,

@@ -26,6 +26,8 @@ from harness.store.records import (
     HeldThread,
     HistoryChange,
     MessageChange,
+    day_of,
+    payer_of,
 )
 
 _Row: TypeAlias = dict[str, object]
@@ -119,6 +121,9 @@ def _usage(event: Usage) -> _Row:
         "spender": key_in_json(encode((sender, model)).decode()),
         "sender": in_json(sender),
         "model": in_json(model),
+        "day": day_of(event.at or 0),
+        "payer_and_model": key_in_json(encode((payer_of(sender), model)).decode()),
+        "payer": in_json(payer_of(sender)),
     }
     counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
     for column, count in zip(("input", "cached", "output"), counts, strict=True):

@@ -115,6 +115,10 @@ def _tables(db: sqlite3.Connection) -> dict[str, Iterable[_Row]]:
             input, cached, output""",
             "usage",
         ),
+        "daily_usage": select(
+            "day, spender(payer, model), bytes(payer), bytes(model), input, cached, output",
+            "daily_usage",
+        ),
         "threads": select(
             "bytes(session), key(thread), number, bytes(thread), bytes(held_by)", "threads"
         ),

@@ -219,6 +219,16 @@ class PostgresStore:
             for sender, model, *counts in await self._rows(query, session.encode())
         ]
 
+    async def usage_since(self, day: int, payer: str | None = None) -> list[TokenCount]:
+        query = """SELECT payer, model, sum(input), sum(cached), sum(output)
+            FROM midturn.daily_usage WHERE day >= %s AND payer = coalesce(%s, payer)
+            GROUP BY 1, 2 ORDER BY 1, 2"""
+        wanted = None if payer is None else payer.encode()
+        return [
+            TokenCount(sender.decode() or None, model.decode() or None, *map(int, counts))
+            for sender, model, *counts in await self._rows(query, day, wanted)
+        ]
+
     async def session_of(self, thread: str) -> str | None:
         query = "SELECT session FROM midturn.sessions WHERE thread = %s"
         return text_of(await self._value(query, key(thread)))

@@ -155,6 +155,10 @@ def _to_version_3(db: sqlite3.Connection) -> None:
         CREATE TABLE threads (
             number INTEGER PRIMARY KEY, session TEXT NOT NULL, thread TEXT NOT NULL, held_by TEXT,
             UNIQUE (session, thread));
+        CREATE TABLE daily_usage (
+            day INTEGER, payer TEXT, model TEXT,
+            input INTEGER NOT NULL, cached INTEGER NOT NULL, output INTEGER NOT NULL,
+            PRIMARY KEY (day, payer, model)) WITHOUT ROWID;
         ALTER TABLE post_lines ADD abandoned INTEGER NOT NULL DEFAULT 0;
         CREATE INDEX untried_lines ON post_lines (outbox, ready_at) WHERE held_s IS NULL;
         CREATE TABLE given_up_counts (

@@ -34,6 +34,7 @@ from harness.store.encoding import (
 )
 from harness.store.records import (
     EVENT_PAGE_BYTES,
+    USAGE_DAYS,
     Batch,
     EventPage,
     HeldThread,
@@ -44,7 +45,9 @@ from harness.store.records import (
     SessionRecord,
     TokenCount,
     Unsettled,
+    day_of,
     one_page,
+    payer_of,
 )
 from harness.store.sqlite import outbox, transcripts
 
@@ -66,7 +69,7 @@ _SAVE_SESSION = """
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
 
 _ADD_USAGE = """
-    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+    INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
     SET input = input + excluded.input, cached = cached + excluded.cached,
         output = output + excluded.output"""
 # An empty `failed` is `SAME_AS_BODY`.
@@ -317,9 +320,12 @@ def _copy_history(db: Connection, source: str, to: str, before_run: str | None, 
 def count_tokens(db: Connection, events: list[Event]) -> None:
     for event in events:
         if isinstance(event, Usage):
-            key = event.session, event.sender or "", event.model or ""
             counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
-            db.execute(_ADD_USAGE, (*key, *(min(max(n, 0), MOST_TOKENS) for n in counts)))
+            values = event.model or "", *(min(max(n, 0), MOST_TOKENS) for n in counts)
+            sender, day = event.sender or "", day_of(event.at or 0)
+            db.execute(_ADD_USAGE.format(table="usage"), (event.session, sender, *values))
+            db.execute(_ADD_USAGE.format(table="daily_usage"), (day, payer_of(sender), *values))
+            db.execute("DELETE FROM daily_usage WHERE day <= ?", (day - USAGE_DAYS,))
 
 
 def _prune_history(db: Connection, stored_before: float, up_to_seq: int, limit: int) -> int:
@@ -354,6 +360,15 @@ def usage(db: Connection, session: str) -> list[TokenCount]:
     return [
         TokenCount(sender or None, model or None, *counts)
         for sender, model, *counts in db.execute(query, (session,))
+    ]
+
+
+def usage_since(db: Connection, day: int, payer: str | None) -> list[TokenCount]:
+    query = """SELECT payer, model, sum(input), sum(cached), sum(output) FROM daily_usage
+        WHERE day >= :day AND (:payer IS NULL OR payer = :payer) GROUP BY 1, 2 ORDER BY 1, 2"""
+    return [
+        TokenCount(sender or None, model or None, *counts)
+        for sender, model, *counts in db.execute(query, {"day": day, "payer": payer})
     ]
 
 

@@ -128,6 +128,9 @@ class SqliteStore:
     async def usage(self, session: str) -> list[TokenCount]:
         return await self._reader.call(queries.usage, session)
 
+    async def usage_since(self, day: int, payer: str | None = None) -> list[TokenCount]:
+        return await self._reader.call(queries.usage_since, day, payer)
+
     async def session_of(self, thread: str) -> str | None:
         return await self._reader.call(queries.session_of, thread)
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from harness.events import Notice
+from harness.events import Notice, Usage
 from harness.queue.facts import Doubtful, Missing
 from harness.queue.model import End, Ending, RunKind
 from harness.queue.work import Activity, Goal, GoalState
@@ -68,7 +68,10 @@ class Runner:
         run, folder = self._run, self._shared.folder
         if folder:
             run.watch_files(Path(run.setup.cwd or folder))
+        began = rollouts.new_thread_id()
         ending = await self._owner.run(run, self._records, self._drive)
+        if run.kind is RunKind.REVIEW:
+            await self._count_review(began)
         if ending.reason:
             # The harness stores reasons and shows them in chats, and they can quote Codex's stderr.
             whole = self._shared.redact(ending.reason)
@@ -78,6 +81,25 @@ class Runner:
                 log.warning("run %s of session %r ended: %s", run.id, run.session, whole, extra=ids)
             return with_remedy(replace(ending, reason=reason))
         return ending
+
+    async def _count_review(self, began: str) -> None:
+        """Codex reports no tokens for a review. Only the review's own rollout has them."""
+        run, link = self._run, self._shared.supervisor.current
+        if self._shared.is_remote or not (self._shared.folder and link and run.thread):
+            return
+        home = link.client.server.codex_home
+        if not home:
+            return
+        try:
+            totals = await anyio.to_thread.run_sync(
+                rollouts.tokens_of_children, Path(home), run.thread, began
+            )
+        except (OSError, rollouts.BadRollout) as error:
+            log.warning("the tokens of a review are not counted: %s", error)
+            return
+        for total in totals:
+            kinds = ("input_tokens", "cached_input_tokens", "output_tokens")
+            run.emit(Usage(**{kind: total.get(kind, 0) for kind in kinds}))
 
     @property
     def _turn(self) -> TurnTracker:

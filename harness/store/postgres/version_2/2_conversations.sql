@@ -151,6 +151,18 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Each payer's tokens by UTC day. Unlike `usage`, it outlasts a session that is forgotten.
+CREATE TABLE midturn.daily_usage (
+    day integer,
+    payer_and_model bytea,
+    payer bytea NOT NULL,
+    model bytea NOT NULL,
+    input bigint NOT NULL,
+    cached bigint NOT NULL,
+    output bigint NOT NULL,
+    PRIMARY KEY (day, payer_and_model)
+);
+
 -- Returns the `seq` before the first of its events.
 CREATE OR REPLACE FUNCTION midturn.save(
     forgotten json, events json, usage json, posts json, bounds json, resolved json, history json,
@@ -160,6 +172,7 @@ DECLARE
     base bigint;
     now float8;
     spent midturn.usage;
+    daily midturn.daily_usage;
 BEGIN
     SELECT last_seq INTO base FROM midturn.store FOR UPDATE;
     now := midturn.clock();
@@ -178,6 +191,13 @@ BEGIN
         ON CONFLICT (session, spender) DO UPDATE
         SET input = known.input + excluded.input, cached = known.cached + excluded.cached,
             output = known.output + excluded.output;
+    END LOOP;
+    FOR daily IN SELECT * FROM json_populate_recordset(NULL::midturn.daily_usage, usage) LOOP
+        INSERT INTO midturn.daily_usage AS known VALUES (daily.*)
+        ON CONFLICT (day, payer_and_model) DO UPDATE
+        SET input = known.input + excluded.input, cached = known.cached + excluded.cached,
+            output = known.output + excluded.output;
+        DELETE FROM midturn.daily_usage WHERE day <= daily.day - 400;  -- See USAGE_DAYS.
     END LOOP;
     IF posts IS NOT NULL THEN
         PERFORM midturn.add_posts(
