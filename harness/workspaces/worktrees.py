@@ -59,7 +59,10 @@ class Worktrees:
 
     def sealed(self) -> list[Path]:
         """The folders in which no sandbox may write, but for a session's own files."""
-        return [self.root, *sorted({checkout.git_dir for checkout in self._checkouts.values()})]
+        found = {checkout.git_dir for checkout in self._checkouts.values()}
+        # Every sandbox may write in the temporary folders, and so in a checkout that lies there.
+        found |= {each.top for each in self._checkouts.values() if _is_temporary(each.top)}
+        return [self.root, *sorted(found)]
 
     def cwd_of(self, session: str, folder: Path) -> Path:
         checkout = self._checkouts[folder]
@@ -277,6 +280,11 @@ async def _branch_of(repository: Repository, name: str) -> str:
     for ref in await repository.refs(*_branch_refs(name)):
         return ref.removeprefix("refs/heads/")
     return await repository.branch_prefix() + name
+
+
+def _is_temporary(path: Path) -> bool:
+    folders = "/tmp", os.environ.get("TMPDIR") or "/tmp"
+    return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
 
 
 def _read_about(home: Path) -> tuple[str, Path]:
