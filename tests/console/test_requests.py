@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import anyio
 import pytest
@@ -10,7 +11,7 @@ from harness import Config
 from harness.cli.scripted import scripted_trial
 from harness.events import Question
 from harness.gateway import Gateway
-from harness.testing import Call
+from harness.testing import Call, shell
 from tests.console.browser import (
     audit,
     audit_each_size,
@@ -26,7 +27,7 @@ from tests.console.browser import (
 )
 from tests.gateway.asking import ASK, ask_tool
 from tests.gateway.clients import TOKEN, on_loopback, site
-from tests.watching import HOLD, watch_of
+from tests.watching import HOLD, codex_on, watch_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -247,3 +248,22 @@ async def test_each_card_that_codex_can_bring(desktop):
         assert "Monday" in (await r.event("reply", session="ask for a form")).text
         assert (trial.folder / "approved.txt").exists()
         assert (trial.folder / ".codex" / "notes.txt").exists()
+
+
+async def test_a_reason_is_sent_and_an_approval_can_last(console):
+    runtime = partial(codex_on, approval_policy="untrusted")
+    async with site(*[shell("touch x")] * 3, runtime=runtime) as s, console(s.url) as page:
+        await say(page, "Deploy")
+        reason = page.get_by_label("Reason for denying")
+        await reason.fill("not yet")
+        await reason.press("Enter")
+        await audit_each_size(page)
+        await click(page, "Deny")
+        assert (await s.event("approval.resolved")).reason == "not yet"
+        await s.event("approval.requested", 2)
+        await page.mouse.move(0, 0)
+        await expect(page.locator(".card.gone")).to_have_count(0)
+        await click(page, "Allow for session")
+        await s.event("run.ended")
+        await expect(page.locator(".request").last).to_contain_text("Approved for this session")
+        assert len(s.all("approval.requested")) == 2

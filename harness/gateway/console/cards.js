@@ -89,7 +89,7 @@ function card(request, session) {
     const answers = Object.fromEntries(given.filter(([, value]) => value));
     decide(session, request, asking ? { decision: "answer", answers } : { decision: "approve" });
   };
-  // It stands outside the form, so that Enter in it can never approve.
+  // It belongs to no form, so that Enter in it can never approve.
   const reason = /** @type {HTMLInputElement} */ (h("input.acts", {
     placeholder: "Reason, if you deny",
     ariaLabel: "Reason for denying",
@@ -98,7 +98,7 @@ function card(request, session) {
   reason.setAttribute("form", "no-form");
   const deny = button("Deny", () =>
     decide(session, request, { decision: "deny", reason: reason.value }), "acts");
-  const always = !asking && request.covers?.length > 0 && guarded(button("Allow for session", () =>
+  const always = !asking && request.covers.length > 0 && guarded(button("Allow for session", () =>
     decide(session, request, { decision: "approve", for_session: true }), "acts"));
   return h("form.card", { onsubmit, ariaLabel: asking ? "Question" : "Approval" },
     h("div.card-head", {},
@@ -107,9 +107,9 @@ function card(request, session) {
     kind !== "question" && h("p.words", {}, exact(summary)),
     detail && subject(kind, detail),
     fields.map(({ node }) => node),
+    !asking && reason,
     h("div.actions", {},
       h("span.deadline", {}),
-      !asking && reason,
       guarded(deny),
       always,
       guarded(h("button.primary.acts", {}, asking ? "Answer" : "Approve"))));

@@ -100,9 +100,9 @@ export class Story {
       this.requests.set(request_id, this.add(fields));
       this.#asking.add(request_id);
     },
-    "approval.resolved": ({ request_id, outcome, by, answers, at }) => {
+    "approval.resolved": ({ request_id, outcome, by, answers, for_session, at }) => {
       const request = this.requests.get(request_id);
-      if (request) change(request, { outcome, by, answers });
+      if (request) change(request, { outcome, by, answers, for_session });
       const tool = request?.tool;
       if (tool) change(tool, { waits: false });
       if (tool && !tool.status && outcome !== "withdrawn") this.episodes.startTool({ ...tool, at });

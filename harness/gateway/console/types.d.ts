@@ -11,7 +11,7 @@ export interface Request {
   summary: string;
   detail: string;
   questions: Question[];
-  covers?: string[];
+  covers: string[];
   sender: string | null;
   role: string | null;
 }

@@ -56,8 +56,9 @@ export function countdown(seconds) {
 }
 
 /** @param {Record<string, any>} request */
-export const decision = ({ outcome, by }) =>
-  by ? `${REQUEST_OUTCOMES[outcome]} by ${by}` : REQUEST_OUTCOMES[outcome];
+export const decision = ({ outcome, by, for_session }) =>
+  [REQUEST_OUTCOMES[outcome], for_session && "for this session", by && `by ${by}`]
+    .filter(Boolean).join(" ");
 
 /** @param {Record<string, any>} person */
 export function who({ sender, role, edited_by, editor_role }) {
