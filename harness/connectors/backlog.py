@@ -23,6 +23,7 @@ from harness import Harness
 from harness.connectors.command_prefixes import as_command, is_stop_word, message_within
 from harness.connectors.lifecycle import supervise
 from harness.connectors.platform import FORWARDED, Deletion, Edit, Message, Platform
+from harness.connectors.rooms import Rooms
 from protocol.tasks import Signal, background
 
 Storable: TypeAlias = Message | Edit | Deletion
@@ -116,8 +117,9 @@ class _Entry:
 class Backlog:
     """The waiting events of the connector `name`. Call `load` first."""
 
-    def __init__(self, agent: Harness, name: str, platform: Platform) -> None:
+    def __init__(self, agent: Harness, name: str, platform: Platform, rooms: Rooms) -> None:
         self._name = name
+        self._moves = rooms
         self._platform = platform
         self._notes = agent.notes(f"midturn.connector.{name}.backlog")
         self._rooms: dict[str, list[_Entry]] = {}
@@ -141,6 +143,14 @@ class Backlog:
         """Return what waits in `room`, or is being handled."""
         return [entry.incoming for entry in self._rooms.get(room, ())]
 
+    def concerns(self, room: str, message_id: str) -> bool:
+        """Whether that message waits, or a change of it."""
+        return any(
+            message_id == (each.id if isinstance(each, Message) else each.message_id)
+            for other in self._moves.ids(room)
+            for each in self.waiting(other)
+        )
+
     def hold(self, room: str, seconds: float) -> None:
         """For that long, keep what comes in `room` behind the messages that were missed."""
         self._held_until[room] = anyio.current_time() + seconds
@@ -148,9 +158,16 @@ class Backlog:
 
     def has_queue(self, room: str, *, missed: bool) -> bool:
         """Whether an event in `room` would have to wait for others."""
+        if self._under_other_ids(room):
+            return True
         if missed:
             return any(not entry.is_held for entry in self._rooms.get(room, ()))
         return room in self._rooms or self._is_held(room)
+
+    def _under_other_ids(self, room: str) -> list[_Entry]:
+        """Return the first entry under each other id that `room` has had."""
+        others = (self._rooms.get(each) for each in self._moves.ids(room) if each != room)
+        return [entries[0] for entries in others if entries]
 
     def _is_held(self, room: str) -> bool:
         return self._held_until.get(room, -math.inf) > anyio.current_time()
@@ -218,7 +235,11 @@ class Backlog:
 
     async def _work_off(self, room: str, handle: Handler) -> None:
         while entries := self._rooms.get(room):
+            await self._moves.check(room)
             due, due_at = self._first_send(entries)
+            # What came before the room's id changed goes first.
+            if any(each.keys < entries[0].keys for each in self._under_other_ids(room)):
+                due_at = math.inf
             if due_at > anyio.current_time():
                 with anyio.CancelScope(deadline=due_at):
                     await self._changed.wait()

@@ -166,7 +166,7 @@ class ChatConnector:
                 indicators,
                 lambda: self._access.roles,
             )
-            backlog = Backlog(agent, name, platform)
+            backlog = Backlog(agent, name, platform, rooms)
             await backlog.load()
             inbox = ChatInbox(
                 agent,

@@ -223,7 +223,11 @@ class ChatInbox:
     async def _must_wait(self, incoming: Storable, *, missed: bool) -> bool:
         has_queue = self.backlog.has_queue(room_of(incoming), missed=missed)
         if not isinstance(incoming, Message):
-            return has_queue
+            # A change of a message that was submitted must reach it before it runs.
+            room, target = incoming.room, incoming.message_id
+            if not has_queue or self.backlog.concerns(room, target):
+                return has_queue
+            return await self.rooms.known_message(room, target) is None
         place = self._place_of(incoming)
         if is_control(incoming):
             # A stop overtakes the room's other conversations, but not what it is meant to stop.

@@ -203,6 +203,24 @@ async def test_a_download_holds_up_no_other_room_and_no_stop_in_another_thread()
         assert (await receipt.wait()).state is State.INTERRUPTED
 
 
+async def test_what_waits_in_a_room_goes_before_what_comes_under_its_new_id():
+    fetched = anyio.Event()
+
+    class Slow(Paper):
+        async def download(self, file, max_bytes):
+            await fetched.wait()
+            return picture()
+
+    async with bot(paper := Slow(), toy := Reader()):
+        await paper.write("first", files=photo("red"))
+        await paper.inbox.move_room("dm", "dm2")
+        await paper.write("second", room="dm2")
+        await anyio.wait_all_tasks_blocked()
+        fetched.set()
+        await paper.until(lambda: len(paper.sent) == 2)
+    assert toy.given == ["first", "second"]
+
+
 async def test_a_secret_is_not_stored_to_wait_nor_taken_as_an_answer_or_a_quote():
     paper, toy = Paper(), Reader(deploy=asking(Question("k", "The key?", secret=True)))
     async with bot(paper, toy) as agent:
@@ -216,6 +234,16 @@ async def test_a_secret_is_not_stored_to_wait_nor_taken_as_an_answer_or_a_quote(
         await paper.write("!stop")
         await paper.write("oops", replies_to=secret.id, quotes=(Quoted(REPLIED_TO, "hunter2"),))
         assert has(await toy.read(2), "oops", "hunter2") == ["oops"]
+
+
+async def test_a_deletion_is_not_held_back_from_a_message_that_was_submitted():
+    paper = Paper()
+    async with bot(paper, Toy(work=until_stopped)) as agent:
+        await paper.write("work")
+        oops = await paper.write("oops")
+        paper.inbox.hold("dm", 60)
+        await paper.give(Deletion("dm", oops.id, "ann"))
+        assert (await agent.receipt("paper:dm:", oops.id)).state is State.CANCELLED
 
 
 async def test_missed_messages_go_before_those_on_hold_and_a_command_is_not_held():
