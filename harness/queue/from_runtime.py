@@ -117,10 +117,11 @@ def misbehaved(state: QueueState, fact: facts.Misbehaved, now: float) -> None:
 def returned(state: QueueState, fact: facts.Returned, now: float) -> None:
     run, ending = _run(state), fact.ending
     run.change(Change.RETURN)
-    run.ending, run.digest = ending, fact.digest
+    run.ending = ending
     if ending.resume_at is not None:
         run.blocked_s = ending.resume_at - fact.unix_time
     if ending.status is End.COMPLETED:
+        run.digest = fact.digest
         _reply_for_silence(state, fact.last_commentary)
     if ending.status is End.INVALID and run.opening and not run.cause:
         invalid(state, facts.Invalid(run.opening, ending.reason), now)

@@ -155,7 +155,7 @@ async def test_a_budget_ends_a_goal_that_is_held_back_at_every_turn():
     def respond(prompt):
         if len(prompt.input) < 5 and prompt.count("Go."):
             return create_goal(token_budget=100)(prompt)
-        return "More."
+        return f"Step {len(prompt.input)}."
 
     async with scripted_harness(codex_on, default=respond, max_concurrent=1) as r:
         await r.say("/goal For ever", "rival")
