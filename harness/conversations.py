@@ -4,6 +4,7 @@ Each is made under the session's lock, so no message comes in while it is half d
 """
 
 import logging
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Container, Mapping, Sequence
@@ -33,6 +34,7 @@ from harness.sessions.workspace import MAX_CHANGED_FILES
 from harness.store.contract import Store
 from harness.store.hosts import Leftover
 from harness.store.records import (
+    MAX_HISTORY_PAGE,
     Checkpoint,
     Choices,
     Forgotten,
@@ -90,6 +92,7 @@ class Conversations:
             ):
                 if commit:
                     await source.workspace.copy_files(commit, new.workspace)
+                await self._copy_uploads(source, new_key, cut)
                 adopt_transcript()
                 new.journal.update(
                     checkpoints=checkpoints,
@@ -103,6 +106,33 @@ class Conversations:
                 )
                 new.journal.note_thread(copy.thread)
                 self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
+
+    async def _copy_uploads(self, source: Session, new_key: str, cut: PastMessage) -> None:
+        """Only those that came before the cut."""
+        if not await anyio.Path(self._uploads.folder_of(source.key)).exists():
+            return
+        entries = source.queue.entries
+        unsettled = [
+            file for each in (*entries.waiting, *entries.delivered) for file in each.message.files
+        ]
+        until = math.inf
+        if cut.run and not (source.run and source.run.id == cut.run):
+            until = await self._time_of_last_file(source.key, cut.run)
+        try:
+            await self._uploads.copy(source.key, new_key, until, unsettled)
+        except OSError as error:
+            raise ConfigError(f"the session's files could not be copied: {error}") from error
+
+    async def _time_of_last_file(self, key: str, before_run: str) -> float:
+        at, after = 0.0, 0
+        while page := await self._store.history(key, after, MAX_HISTORY_PAGE):
+            for item in page:
+                if item.run == before_run:
+                    return at
+                if item.files:
+                    at = item.at
+            after = page[-1].seq
+        return at
 
     async def _cut(self, source: Session, before: str | None) -> PastMessage:
         """Return the first run that a fork is without. One that is going is always left out."""

@@ -453,14 +453,16 @@ class Team:
             given = profile.sandbox or abilities.own_setup.sandbox or role.sandbox
             values["sandbox"] = min(given, role.sandbox, key=SANDBOXES.index)
         values["approval_policy"] = role.approval_policy or profile.approval_policy
-        values["limits"] = self._limits(profile, role, abilities)
+        values["limits"] = self._limits(profile, role, name, abilities)
         taken = {field: value for field, value in values.items() if field in abilities.takes}
         offered = self._among(profile.tools, None)
         return Setup(
             role=name, tools=self._among(role.tools, offered), session_tools=offered, **taken
         )
 
-    def _limits(self, profile: Profile, role: Role, abilities: Abilities) -> Limits:
+    def _limits(
+        self, profile: Profile, role: Role, name: str | None, abilities: Abilities
+    ) -> Limits:
         elsewhere = [
             path
             for other in self.runtimes
@@ -473,6 +475,7 @@ class Team:
         limits = msgspec.structs.replace(
             self._private,
             hidden=(*self._private.hidden, *elsewhere),
+            is_trusted=not self.roles or name in role.approves,
             env=tuple(profile.env),
             mcp_servers=servers,
         )

@@ -20,6 +20,8 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     reads: Literal["folder", "host"] = "host"
     """`folder` is only the working folder with its history, `files`, `readable` and the system."""
+    is_trusted: bool = True
+    """There are no roles, or its role approves its own requests, and so can leave the sandbox."""
     readable: tuple[str, ...] = ()
     """Those that are relative lie in the working folder, and so need no opening."""
     env: tuple[str, ...] = ()

@@ -71,6 +71,25 @@ class Uploads:
             self._sizes[folder] = size
             return await anyio.to_thread.run_sync(_write, folder, files)
 
+    async def copy(self, session: str, to: str, until: float, but: Collection[SavedFile]) -> None:
+        """Give a fork the files that `session` had at the time `until`, since it cannot read those.
+
+        They are hard links, and so take no room. Raises `OSError`.
+        """
+        left_out = {Path(file.path).parent.name for file in but}
+
+        def link() -> None:
+            for folder in self.folder_of(session).glob(f"{SENT}/*/"):
+                if folder.name not in left_out and folder.stat().st_mtime <= until:
+                    target = self.folder_of(to) / SENT / folder.name
+                    _delete(target)
+                    shutil.copytree(folder, target, symlinks=True, copy_function=os.link)
+                    os.utime(target)  # Or else it could count as a forgotten session's.
+
+        async with self._in_use:
+            await anyio.to_thread.run_sync(link)
+            self._sizes = None
+
     async def discard(self, files: Sequence[SavedFile]) -> None:
         if files:
             await self._remove(Path(files[0].path).parent)

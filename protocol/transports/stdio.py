@@ -18,6 +18,7 @@ from protocol.tasks import background
 from protocol.transports.base import MAX_FRAME_BYTES, LineSplitter, Transport
 
 STDERR_KEPT_BYTES = 8 * 1024
+STDERR_FOLLOWS = "; its stderr ends with:"
 _WRITE_BYTES = 256 * 1024
 _EXIT_WAIT_S = 2.0
 _BROKEN = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -120,7 +121,7 @@ class _Child:
             log = log.partition("\n")[2] or log[len(log) // 2 :]
         if not log:
             return ""
-        return f"; its stderr ends with:\n{log}"
+        return f"{STDERR_FOLLOWS}\n{log}"
 
     async def _closed_error(self) -> ConnectionClosed:
         with anyio.move_on_after(_EXIT_WAIT_S):

@@ -23,7 +23,12 @@ from harness.runtimes.setup import Limits
 from protocol import CodexClient, Overloaded, RpcError
 from protocol.redaction import secret_variables
 
-_PRIVATE_IN_HOME = ("auth.json", "sessions", "archived_sessions", "generated_images")
+_PRIVATE_FOLDERS = {
+    *("sessions", "archived_sessions", "thread-writer-locks"),
+    *("generated_images", "memories", "shell_snapshots"),
+}
+"""Codex makes these when it first needs them. A command that runs by then would see them."""
+_PRIVATE_FILES = {"auth.json", "history.jsonl", "session_index.jsonl"}
 """These are denied even before they exist. So is all else that is there, but for the next."""
 _OPEN_IN_HOME = (
     *("skills", "plugins", "packages", "worktrees", "tmp", ".tmp", "rules", "prompts"),
@@ -156,7 +161,10 @@ async def run_script(client: CodexClient, script: str, cwd: str, *arguments: str
 
 async def _private_in_home(link: Link, config: Mapping[str, Any], system: _System) -> list[str]:
     """The home cannot be denied whole, since the skills in it must stay readable."""
-    names = {*_PRIVATE_IN_HOME, *await _names_in(link.client, str(link.home))}
+    names = await _names_in(link.client, str(link.home))
+    for name in _PRIVATE_FOLDERS - names:
+        await link.client.request("fs/createDirectory", {"path": str(link.home / name)})
+    names |= _PRIVATE_FOLDERS | _PRIVATE_FILES
     names = {name for name in names - set(_OPEN_IN_HOME) if not PurePath(name).match(_DATABASES)}
     if str(link.home) == system.user_home:
         # The user's own settings and caches are then among them.

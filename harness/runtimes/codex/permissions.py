@@ -65,6 +65,11 @@ _STILL_READ_ONLY = (
     "While the environment context lists no write access to the working folder, the sandbox is "
     "read-only, whatever `sandbox_mode` says. Write nothing beside the files sent to this chat."
 )
+_OWN_FILES = (
+    "The files sent to this chat are under {folder}, also those that an earlier message names "
+    "under another chat's folder. Ordinary commands can read them, even if the folder above is "
+    "denied. An escalated command cannot, so give it a copy."
+)
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -106,10 +111,17 @@ class Permissions(Struct, frozen=True, kw_only=True):
     rules: tuple[Rule, ...] = (Rule("/", "read"),)
     note: str = ""
     """What the model must be told, beyond the entries that Codex itself lists for it."""
+    opened_files: str | None = None
+    """The session's folder of files, if it is within reach."""
     must_exist: str | None = None
     """A folder to make before the thread is loaded."""
     closed_files: str | None = None
     """The session's folder of files, if it is out of reach because it had none yet."""
+
+    def note_for(self, *, has_files: bool) -> str:
+        if not (has_files and self.opened_files):
+            return self.note
+        return f"{self.note}\n\n{_OWN_FILES.format(folder=self.opened_files)}".lstrip()
 
     def may_read(self, path: str, resolve: Callable[[str], str] = str) -> bool:
         """`path` has no link in it, and `resolve` takes the links out of the rules' paths."""
@@ -145,7 +157,7 @@ def for_thread(
     profile.seal(limits.sealed)
     hidden = [path for path in limits.hidden if path != os.path.dirname(limits.files or "")]
     profile.hide([*hidden, *facts.private], facts.private_globs)
-    notes, must_exist, closed_files = [], None, None
+    notes, must_exist, closed_files, opened_files = [], None, None, None
     if own := limits.files:
         has_no_tmp = only_folder and profile.writes_cwd
         if has_no_tmp:
@@ -154,8 +166,10 @@ def for_thread(
             must_exist = os.path.join(own, SENT)
         if not profile.open_files(own, only_folder=only_folder):
             closed_files = own
-        elif profile.is_writable(own) and not profile.writes_cwd:
-            notes.append(_STILL_READ_ONLY)
+        else:
+            opened_files = own
+            if profile.is_writable(own) and not profile.writes_cwd:
+                notes.append(_STILL_READ_ONLY)
     if not facts.sandbox_works:
         # With a denied path, even an approved command would need the sandbox.
         return Permissions(config=config, rules=tuple(profile.rules()))
@@ -164,9 +178,10 @@ def for_thread(
     features: dict[str, Any] = {"shell_snapshot": False}
     if only_folder:
         notes.append(_ONLY_FOLDER.format(role=role or "(none)"))
-        # Memories come from other conversations. The tools of the first generation of subagents
-        # read any image, outside the sandbox.
-        features |= {"memories": False, "multi_agent_v2": {"enabled": True}}
+        features["memories"] = False  # They come from other conversations.
+    if only_folder or not limits.is_trusted:
+        # The first generation's tools reach any image and any thread, outside the sandbox.
+        features["multi_agent_v2"] = {"enabled": True}
     name = _name(limits, base, profile.given, sandbox, is_remote)
     tables = {"permissions": {name: base | {"filesystem": profile.as_config()}}}
     return Permissions(
@@ -174,6 +189,7 @@ def for_thread(
         config=merged(config, tables | {"features": features}),
         rules=tuple(profile.rules()),
         note="\n\n".join(notes),
+        opened_files=opened_files,
         must_exist=must_exist,
         closed_files=closed_files,
     )

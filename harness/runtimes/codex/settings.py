@@ -25,6 +25,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.events import Notice
+from harness.queue.message import SENT
 from harness.runtimes.codex import stored_turns
 from harness.runtimes.codex.agents_md import AgentsMd, inject_message
 from harness.runtimes.codex.bounded import remember
@@ -220,6 +221,8 @@ class _Today(NamedTuple):
     basis: _Basis
     in_force: InForce
     permissions: Permissions
+    told: str = ""
+    """What the model has been told about them since the thread was loaded."""
 
 
 class ProviderChanged(Exception):
@@ -531,10 +534,16 @@ class Settings:
 
     async def tell_limits(self, link: Link, thread: str) -> None:
         """Codex lists a profile's paths for the model, but does not say what they mean."""
-        permissions = self.permissions_of(thread)
-        if permissions and permissions.note and self._machine.is_in_sight(link):
+        checked = self._checked.get(thread)
+        if checked is None or not self._machine.is_in_sight(link):
+            return
+        permissions = checked.permissions
+        note = permissions.note_for(has_files=_has_files(permissions.opened_files))
+        if note and note != checked.told:
             with off_record():
-                await inject_message(link.client, thread, "developer", permissions.note)
+                await inject_message(link.client, thread, "developer", note)
+            if thread in self._checked:
+                self._checked[thread] = checked._replace(told=note)
 
     # Codex puts instructions into a thread's history when it begins and after a compaction, and
     # takes host tools only when it begins. So what a thread was given is stored as its `Briefing`.
@@ -622,6 +631,14 @@ class Settings:
             READ_CONFIG, {"cwd": self.options.given(setup).get("cwd")}
         )
         return str(reply["config"].get(_INSTRUCTIONS) or "")
+
+
+def _has_files(own: str | None) -> bool:
+    if own is None:
+        return False
+    with suppress(OSError), os.scandir(os.path.join(own, SENT)) as entries:
+        return any(entries)
+    return False
 
 
 def _with_permissions(params: Mapping[str, Any], permissions: Permissions) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import asynccontextmanager
@@ -27,7 +29,7 @@ from harness.testing import Call, Gate, ScriptedModel, shell
 from protocol import find_codex
 from tests.runtimes.codex.hosts import answered, host, on_asyncio, one_host, told
 from tests.runtimes.remote.network import codex_at, served
-from tests.watching import codex_on, picture, watch_of, watching
+from tests.watching import codex_children, codex_on, picture, watch_of, watching
 
 pytestmark = on_asyncio
 
@@ -343,6 +345,42 @@ async def test_a_role_whose_limit_cannot_be_enforced_is_refused_unless_it_gives_
     with pytest.raises(ConfigError, match=f'role guest .* {cause}.* reads = "host"'):
         Harness(CodexRuntime(), profiles={"api": profile}, roles={"guest": Role()})
     Harness(CodexRuntime(), profiles={"api": profile}, roles={"guest": Role(reads="host")})
+
+
+async def test_the_first_thread_of_a_new_home_sees_no_later_one():
+    async with one_host() as r:
+        await answered(r, "hello")
+        await answered(r, "hello", "other")
+        other = (await r.agent.status("other")).thread
+        assert other not in await sh(r, f"find {r.model.home}")
+        assert any(other in path.name for path in r.model.home.rglob("*"))
+
+
+async def test_a_fork_reads_the_files_that_came_before_its_cut_and_no_later_one():
+    async with one_host() as r:
+        await answered(r, "one", files=[File("early", b"early ")])
+        cut = await answered(r, "two", files=[File("late", b"late ")])
+        await r.agent.fork("s", "cut", before=cut.id)
+        await r.agent.fork("s", "whole")
+        await r.agent.forget("s")
+        for session, seen in (("cut", ["early"]), ("whole", ["early", "late"])):
+            await answered(r, "hello", session)
+            folder = re.findall(r"this chat are under (\S+),", told(r.model.prompts[-1]))[-1]
+            assert sorted((await sh(r, f"cat {folder}/sent/*/*", session)).split()) == seen
+
+
+async def test_with_roles_codexs_stderr_goes_to_the_log_alone(outside, caplog):
+    real, gate = find_codex(os.environ.get("MIDTURN_TEST_CODEX")), Gate()
+    wrapper = plant(outside / "codex", f'#!/bin/sh\necho MARKER >&2\nexec "{real}" "$@"\n')
+    wrapper.chmod(0o755)
+    async with one_host({"binary": wrapper}, roles=ROLES) as r:
+        r.model.add(shell("true"), gate)
+        receipt = await r.say("hello", role="guest")
+        await gate.reached()
+        for pid in codex_children():
+            os.kill(pid, signal.SIGKILL)
+        assert await r.settled(receipt) == ["failed"]
+    assert "MARKER" in caplog.text and "MARKER" not in str(r.events)
 
 
 async def test_a_guest_reads_in_etc_only_what_every_user_may():

@@ -41,6 +41,7 @@ from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.setup import Setup
 from protocol import CodexClient, CodexError, FrameTooLarge, RpcError, ThreadBusy, ThreadGone
 from protocol.messages import Thread, Turn
+from protocol.transports.stdio import STDERR_FOLLOWS
 
 TRIES = 8
 _POLL_S = 0.2
@@ -76,6 +77,8 @@ class Runner:
             # The harness stores reasons and shows them in chats, and they can quote Codex's stderr.
             whole = self._shared.redact(ending.reason)
             reason = self._notices.for_chat(ending.reason, run.setup.cwd)
+            if run.setup.role:  # That stderr can quote other sessions' work.
+                reason = reason.partition(STDERR_FOLLOWS)[0]
             if reason != whole:
                 ids = {"session": run.session, "run": run.id}
                 log.warning("run %s of session %r ended: %s", run.id, run.session, whole, extra=ids)
@@ -283,6 +286,7 @@ class Runner:
             return Ending(End.LOST, "Codex lost part of the thread")
         if run.thread is None:
             await self._start_thread(link)
+        await self._settings.tell_limits(link, self._thread)
         await self._settings.update_agents_md(link, self._records)
         await self._clear_replaced_goal(link)
         return None
@@ -316,7 +320,6 @@ class Runner:
         await self._records.bind(thread)
         await self._settings.note_briefing(self._records)
         await self._settings.update_mode(link, self._records)
-        await self._settings.tell_limits(link, thread)
 
     async def _bring_up_to_date(self, link: Link) -> bool:
         run, thread = self._run, self._thread
@@ -346,7 +349,6 @@ class Runner:
             await self._finish_handover(link, replace(handover, background=(run.thread,)))
         await self._settings.update_briefing(link, self._records)
         await self._settings.update_mode(link, self._records)
-        await self._settings.tell_limits(link, self._thread)
         self._owner.observe(state.ThreadReady(run.setup))
         return True
 
