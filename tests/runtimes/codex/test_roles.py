@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -66,7 +67,7 @@ async def test_a_review_a_goal_and_a_subagent_have_their_runs_sandbox():
         await r.say("/goal Write.", role="guest")
         await r.event("notice", code="goal_ended")
         await answered(r, "hello", role="lead")
-        r.model.default = family([spawn("first"), "Delegated."], [shell("touch child"), "Done."])
+        r.model.default = family([spawn("second"), "Delegated."], [shell("touch child"), "Done."])
         await answered(r, "delegate", role="guest")
         await eventually(lambda: any(p.subagent and p.tool_results for p in r.model.prompts))
         assert files(r) == []
@@ -138,7 +139,10 @@ async def test_a_finished_subagent_has_the_sandbox_of_the_run_that_wakes_it(gene
     order = ["lead", "guest", "lead", "guest"]
     childs = [step for n, role in enumerate(order) for step in (shell(f"touch {role}{n}"), "Done.")]
     script = family([spawn(generation), "Spawned.", *steps * 3], childs)
-    async with scripted_harness(GENERATIONS[generation], default=script, roles=ROLES) as r:
+    roles = ROLES
+    if generation == "first":  # Only a role that approves its own requests has that generation.
+        roles = {name: replace(role, approves=[name]) for name, role in ROLES.items()}
+    async with scripted_harness(GENERATIONS[generation], default=script, roles=roles) as r:
         for n, role in enumerate(order, 1):
             await answered(r, "go", role=role)
             await eventually(lambda n=n: sum(bool(p.subagent) for p in r.model.prompts) == 2 * n)
