@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from harness.runtimes.codex import skills
 from harness.runtimes.codex.config import as_tables, merged
 from harness.runtimes.codex.launch import READ_CONFIG
-from harness.runtimes.codex.permissions import Facts
+from harness.runtimes.codex.permissions import PROTECTED, Facts
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.setup import Limits
 from protocol import CodexClient, Overloaded, RpcError
@@ -33,7 +33,7 @@ _PRIVATE_FILES = {"auth.json", "history.jsonl", "session_index.jsonl"}
 _OPEN_IN_HOME = (
     *("skills", "plugins", "packages", "worktrees", "tmp", ".tmp", "rules", "prompts"),
     *("AGENTS.md", "AGENTS.override.md", "installation_id", "version.json", "models_cache.json"),
-    ".sandbox_migration",
+    *(".sandbox_migration", *PROTECTED),  # A running sandbox keeps placeholders of those.
 )
 _DATABASES = "*_[0-9]*.sqlite*"
 """A glob, since their names have versions, and their logs come and go."""

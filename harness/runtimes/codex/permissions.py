@@ -46,7 +46,8 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
 }
 _ACCESS: dict[str, Access] = {"read": "read", "write": "write", "deny": "deny", "none": "deny"}
 _OUR_NAME = re.compile(r"midturn-[a-z-]*[0-9a-f]{12}")
-_PROTECTED = {".git", ".codex", ".agents", ".aws"}
+PROTECTED = {".git", ".codex", ".agents", ".aws"}
+"""Codex keeps these read-only at the top of each writable folder, which an entry would undo."""
 _CORE_VARIABLES = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE", "LC_*"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", MARK),
@@ -384,8 +385,7 @@ class _Profile:
         nearest = max(above, key=lambda rule: len(rule.path), default=None)
         if nearest is None or nearest.access != "write" or nearest.path == folder:
             return False
-        # Codex keeps these read-only in every writable folder, which an entry would undo.
-        return not _PROTECTED & set(PurePath(folder).relative_to(nearest.path).parts)
+        return PurePath(folder).relative_to(nearest.path).parts[0] not in PROTECTED
 
     def _set(self, key: str, access: Access) -> None:
         self._table.setdefault(key, {})["."] = access
