@@ -26,6 +26,7 @@ from harness.runtimes.codex.launch import Arguments, Launcher, check_version
 from harness.runtimes.codex.loading import Loader, unless_stopped
 from harness.runtimes.codex.machine import Machine
 from harness.runtimes.codex.notices import Notices
+from harness.runtimes.codex.permissions import PROTECTED
 from harness.runtimes.codex.records import Records
 from harness.runtimes.codex.requests import tool_spec
 from harness.runtimes.codex.router import Router
@@ -40,6 +41,7 @@ from protocol.redaction import Redactor
 from protocol.tasks import Signal, background
 
 MAX_IDLE_THREADS = 200
+_MAX_PLACEHOLDERS = 1024
 _LOOK_EVERY_S = 5
 _LOOK_WHEN_FULL_S = 0.5
 _RELEASED_AT_ONCE = 32
@@ -96,6 +98,7 @@ class Server:
         self._travel = Travel(self.supervisor, self._unload_now)
         self._releasing: dict[str, Owner] = {}
         self._released = Signal()
+        self._placeholders: set[str] = set()
         self._limiter: descriptors.LoadLimiter | None = None
         if has_few_descriptors:
             self._limiter = descriptors.LoadLimiter(self._unload_oldest, self._has_threads)
@@ -197,6 +200,7 @@ class Server:
         owner = router.by_session.get(run.session)
         if owner is None:
             owner = router.by_session[run.session] = Owner(run.session, run.own_work, self._shared)
+        self._note_placeholders(run)
         try:
             return await Runner(records, owner, self._shared, self._login, self._notices).run()
         except anyio.get_cancelled_exc_class():
@@ -204,6 +208,26 @@ class Server:
                 # The next host may be following this turn already, so we must refuse nothing of it.
                 owner.forget_all()
             raise
+        finally:
+            self._remove_placeholders()
+
+    def _note_placeholders(self, run: Run) -> None:
+        """A sandbox that is killed leaves its mount points behind, as empty folders.
+
+        Codex 0.167 kills the one in which it reads AGENTS.md, at every load of a thread.
+        """
+        if self.is_local and len(self._placeholders) < _MAX_PLACEHOLDERS:
+            paths = (f"{run.setup.cwd or self._launcher.cwd}/{name}" for name in PROTECTED)
+            self._placeholders.update(path for path in paths if not os.path.lexists(path))
+
+    def _remove_placeholders(self) -> None:
+        """To remove one under a running command would lift its protection, so this awaits quiet."""
+        for owner in self.router.by_session.values():
+            if owner.active or owner.family.activity() != Activity():
+                return
+        while self._placeholders:
+            with suppress(OSError):
+                os.rmdir(self._placeholders.pop())
 
     async def _send_file(self, run: Run, arguments: object) -> ToolResult:
         if self._launcher.replay:

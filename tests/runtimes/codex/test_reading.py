@@ -347,6 +347,13 @@ async def test_a_role_whose_limit_cannot_be_enforced_is_refused_unless_it_gives_
     Harness(CodexRuntime(), profiles={"api": profile}, roles={"guest": Role(reads="host")})
 
 
+async def test_loading_a_thread_leaves_nothing_in_its_folder_and_removes_nothing_else():
+    async with one_host() as r:
+        (r.model.cwd / ".agents").mkdir()
+        await answered(r, "hello")
+        assert os.listdir(r.model.cwd) == [".agents"]
+
+
 async def test_the_first_thread_of_a_new_home_sees_no_later_one():
     async with one_host() as r:
         await answered(r, "hello")
