@@ -186,7 +186,7 @@ class Harness(anyio.AsyncContextManagerMixin):
             yield self
 
     def hide(self, *paths: str | os.PathLike[str]) -> None:
-        """Let no sandboxed run read or write these files or folders, from each session's next run.
+        """Let no sandboxed run read or write these `paths`, from each session's next run.
 
         Midturn hides its own and Codex's. This is for the host's, such as its settings file.
         """
