@@ -42,11 +42,11 @@ PUBLIC = {
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
         current_session load_config split_text File NotAllowed Post Profile Role UndoReport
-        PublishReport SyncReport WorktreeStatus""",
+        PublishReport SyncReport WorktreeStatus Quote""",
     "harness.testing": "Call Fail Gate Pause Prompt Say ScriptedModel shell",
     "harness.runtimes": """Activity BackgroundCommand Goal GoalState OwnWork Subagent
         SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run
-        RunKind Runtime SteerRefused Transcript Conversation Setup""",
+        RunKind Runtime SteerRefused Transcript Conversation Setup Unanswered""",
     "harness.runtimes.loop": """AssistantMessage ChatModel LoopRuntime Message Model ModelError
         ModelRequest ModelStream ResponsesModel ToolCall ToolMessage ToolResult ToolUse
         UserMessage""",

@@ -50,12 +50,12 @@ async def test_a_token_file_of_release_0_1_keeps_full_rights_and_is_not_rewritte
     assert path.read_text() == text
 
 
-async def test_a_token_in_a_temporary_folder_is_made_with_a_caution(tmp_path):
+async def test_a_token_in_a_temporary_folder_is_made_like_any_other(tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as kept:
         flags = "--scripted", "--state-dir", kept
         status, made, said = await token(tmp_path, "create", "ben", *flags)
     assert (status, made.startswith("mt_ben.")) == (0, True)
-    assert "tokens is in a temporary folder, which Codex's sandbox can write" in said
+    assert "Its hash is in" in said and "temporary" not in said
 
 
 async def test_tokens_in_the_agents_own_folder_are_neither_made_nor_accepted(tmp_path):

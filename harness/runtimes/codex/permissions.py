@@ -338,7 +338,11 @@ class _Profile:
             if _is_within(self._facts.cwd, [path]) or _is_within(path, self._denied()):
                 continue
             if path in self._facts.missing and self.is_writable(path):
-                continue  # Codex would put an empty file in its place.
+                # Codex would put an empty file in its place. A glob hides it once it exists, and
+                # costs a search of its folder, which Codex's home gets anyway.
+                if path in self._facts.private:
+                    self._set(f"{glob.escape(path[:-1])}[{path[-1]}]", "deny")
+                continue
             self._pin_parents(path)
             if glob.has_magic(path):
                 self._set(glob.escape(path), "deny")

@@ -354,12 +354,37 @@ async def test_loading_a_thread_leaves_nothing_in_its_folder_and_removes_nothing
         assert os.listdir(r.model.cwd) == [".agents"]
 
 
-async def test_the_first_thread_of_a_new_home_sees_no_later_one():
+async def test_a_guest_uses_git_in_its_worktree_and_reads_only_the_included_files_named(outside):
+    repository = plant(outside / "web" / "code", "one\n").parent
+    for name in (".gitignore", ".worktreeinclude"):
+        plant(repository / name, "*.env\n")
+    git(repository, "init")
+    git(repository, "add", ".")
+    git(repository, "commit", "-m", "Begin")
+    plant(repository / "prod.env")
+    plant(repository / "test.env", "harmless\n")
+    profiles = {"web": Profile(cwd=repository, worktree=True, readable=["test.env"])}
+    async with one_host(roles=ROLES, profiles=profiles) as r:
+        for session in ("s", "other"):
+            await r.agent.configure(session, profile="web")
+            assert await sh(r, "echo two >>code; cat prod.env", session, role="lead") == "MARKER"
+        other = (await r.agent.status("other")).cwd
+        look = "git status -s; git diff HEAD~ | tail -1; git log --format=%s | tail -1"
+        theirs = f"cat *.env {repository}/prod.env {other}/code 2>&-"
+        for role in ("guest", "writer"):
+            assert await sh(r, f"{look}; {theirs}", role=role) == "+two\nBegin\nharmless\n"
+            sent = await result(r, Call("send_file", {"path": "prod.env"}), role=role)
+            assert "may not read it" in sent
+
+
+async def test_the_first_thread_of_a_new_home_sees_no_later_one_and_no_later_file():
     async with one_host() as r:
         await answered(r, "hello")
         await answered(r, "hello", "other")
         other = (await r.agent.status("other")).thread
-        assert other not in await sh(r, f"find {r.model.home}")
+        later = plant(r.model.home / "history.jsonl")
+        seen = await sh(r, f"find {r.model.home}; cat {later}")
+        assert other not in seen and "MARKER" not in seen
         assert any(other in path.name for path in r.model.home.rglob("*"))
 
 
