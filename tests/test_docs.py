@@ -89,7 +89,7 @@ def command_lines(text):
     for kind, code in CODE_BLOCK.findall(text):
         if kind == "sh":
             lines += code.splitlines()
-    command = r"(?:^\s*|[&|;] |^exec |exec midturn |time |-- |=\S* |bin/)midturn ([^&|;#]+)"
+    command = r"(?:^\s*|[&|;] |^exec |exec midturn |time |-- |=\S* |bin/)midturn ([^&|;#>]+)"
     return [shlex.split(found) for line in lines for found in re.findall(command, line)]
 
 
