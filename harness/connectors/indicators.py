@@ -6,7 +6,7 @@ keeps a pace, and leaves a rate limit's allowance to posts for a while. One that
 replaced by its successor.
 
 What would turn false if it were lost is stored until it has been put right: `OpenPosts` keeps the
-progress messages and the requests, and `Marks` the reactions on messages that have no outcome yet.
+progress messages and the requests, and `Marks` the messages whose last reaction is still to come.
 After a restart, both are compared with what the harness says.
 """
 
@@ -305,6 +305,9 @@ class Marks:
         # A button's press and a queued review have receipts too, but no message to react to.
         if not await self._rooms.known_message(place.room, message_id):
             return
+        # It is noted before any reaction is made, since a crash can come first.
+        if key not in self._wanted and not await self._tables.marks.get(*key):
+            await self._tables.marks.put(ShownMarks(*key, ()), *key)
         _remember(self._wanted, key, mark)
         is_final = receipt.state.final
         react = partial(self._react, key, place, message_id, mark, is_final)
@@ -327,7 +330,7 @@ class Marks:
                 await self._platform.react(place, message_id, mark, Mark[name])
             if not stale:
                 await self._platform.react(place, message_id, mark, None)
-        if is_final and shown.marks:
+        if is_final:
             await table.remove(*key)
         elif stale:
             await table.put(ShownMarks(*key, (mark.name,)), *key)

@@ -117,6 +117,7 @@ class Poster:
         return home_of_session(self._name, post.session) or Place("")
 
     async def _try(self, post: Post, home: Place) -> None:
+        await self._indicators.catch_up(self._agent, post)
         try:
             await self._deliver(post, home)
         except RateLimited:
@@ -134,7 +135,6 @@ class Poster:
             self._say_not_posted(post, str(error))
         else:
             await post.ack()
-            await self._indicators.catch_up(self._agent, post)
 
     async def _deliver(self, post: Post, home: Place) -> None:
         """A room that is gone may only have moved, with no notice as yet."""
@@ -165,8 +165,6 @@ class Poster:
         self._indicators.notify(self._home_of(post), f"refused {post.key}", text)
 
     async def _send(self, post: Post, home: Place) -> None:
-        if await self._only_confirms_press(post, home):
-            return
         open_post = None
         if isinstance(post.event, ApprovalRequested):
             messages, open_post = await self._compose_request(post, home, post.event)
@@ -185,18 +183,25 @@ class Poster:
             if number < len(messages) and not await post.advance(number):
                 raise Unavailable("its lease has ended")
 
-    async def _only_confirms_press(self, post: Post, home: Place) -> bool:
-        """A request's own post says that a button or a reaction has decided it."""
+    async def _presser(self, post: Post, home: Place) -> str | None:
+        """Return who has pressed a button or reacted, if `post` is the response to that."""
         receipt = post.event
         if not (post.kind == "response" and isinstance(receipt, events.ReceiptChanged)):
-            return False
-        if not receipt.preview.startswith(("/approve ", "/deny ")) or post.text.startswith(REFUSAL):
-            return False
+            return None
+        if receipt.sender not in self._users():
+            return None
+        if not receipt.preview.startswith(("/approve ", "/deny ")):
+            return None
         place, message_id = await self._rooms.origin(home, receipt.id)
-        return await self._rooms.known_message(place.room, message_id) is None
+        if await self._rooms.known_message(place.room, message_id):
+            return None
+        return receipt.sender
 
     async def _compose(self, post: Post, home: Place) -> list[Outgoing]:
         platform, room = self._platform, self._rooms.current(home).room
+        presser = await self._presser(post, home)
+        if presser and not post.text.startswith(REFUSAL):
+            return []  # The request's own post says who has decided it.
         if post.kind != "reply":
             block = Block(respell(post.text, platform.command_prefix))
         elif platform.renders_markdown:
@@ -204,10 +209,13 @@ class Poster:
         else:
             block = Block(post.text)
         messages = await self._composer.compose(post.key, [block])
-        if post.kind in ("reply", "unanswered") and (
-            askers := await self._long_waiting(post, home)
-        ):
-            address(platform, post.key, messages, await mentioning(platform, room, askers))
+        mentioned = []
+        if presser:
+            mentioned = [presser]  # Nothing else shows whose press it was.
+        elif post.kind in ("reply", "unanswered"):
+            mentioned = await self._long_waiting(post, home)
+        if mentioned:
+            address(platform, post.key, messages, await mentioning(platform, room, mentioned))
         if post.kind == "unanswered" and post.messages:
             written_in, about = await self._rooms.origin(home, post.messages[-1])
             if written_in.room == room:
@@ -292,8 +300,6 @@ def _describe_request(request: ApprovalRequested) -> list[Block]:
     for question in request.questions:
         lines = [question.text]
         lines += [f"#{number} {option}" for number, option in enumerate(question.options, 1)]
-        if question.secret:
-            lines.append("This asks for a secret. All who can read this chat will see the answer.")
         blocks.append(Block("\n".join(lines)))
     return blocks
 
@@ -306,7 +312,7 @@ def _choices(request: ApprovalRequested) -> list[_Choice]:
             choices.append(
                 _Choice("Approve for this session", f"/approve {request_id} session", "🔁")
             )
-    elif len(request.questions) == 1:
+    elif len(request.questions) == 1 and not request.questions[0].secret:
         for number, option in enumerate(request.questions[0].options[:_MAX_OPTION_BUTTONS], 1):
             choices.append(_Choice(option[:60].strip() or "…", f"/answer {request_id} #{number}"))
     return [*choices, _Choice("Deny", f"/deny {request_id}", "👎")]
@@ -314,12 +320,23 @@ def _choices(request: ApprovalRequested) -> list[_Choice]:
 
 def _how_to_settle(request: ApprovalRequested, choices: list[_Choice], platform: Platform) -> str:
     """Return the rest of the sentence that says whom it waits for, and the lines after that."""
-    lines = ["."]
+    prefix, request_id, lines = platform.command_prefix, request.request_id, ["."]
     if 0 < request.timeout_s <= _LONGEST_STATED_EXPIRY_S:
         lines = [f". It expires in {duration(request.timeout_s)}."]
-    if request.questions:
-        return "\n".join([*lines, wording.how_to_answer(request, platform.command_prefix)])
-    if platform.takes_reactions:
-        reactions = ", ".join(f"{choice.emoji} to {choice.label.lower()}" for choice in choices)
-        lines.append(f"React with {reactions}.")
-    return "\n".join([*lines, wording.how_to_decide(request, platform.command_prefix)])
+    if any(question.secret for question in request.questions):
+        lines.append(
+            "This asks for a secret, which I do not take from a chat. Do not write it here."
+        )
+        lines.append(f"Answer in Midturn's console, or reply {prefix}deny {request_id}")
+    elif request.questions:
+        lines.append(wording.how_to_answer(request, prefix))
+    elif platform.takes_reactions or platform.has_buttons:
+        if platform.takes_reactions:
+            reactions = ", ".join(f"{choice.emoji} to {choice.label.lower()}" for choice in choices)
+            lines.append(f"React with {reactions}.")
+        lines.append(
+            f"Or reply {prefix}approve {request_id}, or {prefix}deny {request_id} and why."
+        )
+    else:
+        lines.append(wording.how_to_decide(request, prefix))
+    return "\n".join(lines)

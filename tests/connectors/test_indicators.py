@@ -139,6 +139,22 @@ async def test_a_request_is_approved_for_the_session_and_only_its_post_says_so(r
     assert room.shown() == ["May I?\n\nApproved for this session by ann.", "Got approved"]
 
 
+async def test_a_press_that_is_refused_mentions_whose_it_was(room):
+    async with bot(room, Toy(go=asking()), TEAM, roles=ROLES):
+        await room.ask("go", sender="ben")
+        await room.give(Reaction("r", "dm", "b0", "ben", "👍"))
+        await room.until(lambda: len(room.sent) == 2)
+    assert room.texts()[1].startswith("ben\n\nNothing changed")
+    assert room.sent[1].message.mentions == ("ben",)
+
+
+async def test_a_question_for_a_secret_does_not_invite_an_answer(room):
+    async with bot(room, Toy(go=asking(Question("q", "Password?", ("a", "b"), secret=True)))):
+        text = await room.ask("go")
+    assert "Do not write it here" in text and "!answer" not in text
+    assert [button.label for button in room.sent[0].message.buttons] == ["Deny"]
+
+
 async def test_the_progress_message_says_when_its_run_waits_for_a_person(room):
     async def play(run):
         await room.until(lambda: room.sent)
@@ -176,6 +192,22 @@ async def test_what_was_open_at_a_crash_is_closed_at_the_next_start(room, tmp_pa
     progress, request, *_ = room.shown()
     assert progress == "No longer running."
     assert request == "May I?\n\nrm -r *build*\n\nClosed: the agent no longer waits for it."
+
+
+async def test_a_message_that_was_answered_before_any_reaction_gets_one_later(room, tmp_path):
+    tried = anyio.Event()
+
+    async def hang(*arguments):
+        tried.set()
+        await anyio.sleep_forever()
+
+    room.react = hang
+    async with bot(room, state_dir=tmp_path):
+        await room.ask("go")
+        await tried.wait()
+    del room.react
+    async with bot(room, state_dir=tmp_path):
+        await room.until(lambda: room.worn == {"m1": {Mark.DONE}})
 
 
 async def test_a_progress_message_whose_id_never_came_is_closed_too(room, tmp_path, monkeypatch):
