@@ -337,6 +337,8 @@ async def telegram():
 
 
 async def matrix():
+    from aiohttp import web
+
     from harness import Route
     from harness.connectors.matrix import Matrix
     from harness.queue.text import MAX_OUTPUT_CHARS
@@ -352,6 +354,8 @@ async def matrix():
     async def respond(request):
         if "since" in request.query:
             return await feed.poll()
+        if "m.room.encryption" in request.path:
+            return web.json_response({"errcode": "M_NOT_FOUND"}, status=404)
         if b"THE END" in await request.read():
             posted.set()
         return b'{"user_id":"@bot:b","next_batch":"1","joined":{},"event_id":"$2"}'
