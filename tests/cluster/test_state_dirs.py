@@ -196,7 +196,8 @@ async def test_a_waiting_message_whose_file_is_elsewhere_fails_alone_and_can_be_
 
         shutil.copytree(disk, state, dirs_exist_ok=True)
         assert await host.settled(await host.agent.retry("s", "file")) == ["answered"]
-        assert cluster.model.prompts[-1].count(str(next(state.glob("files/*/*/notes.txt")))) == 1
+        [file] = state.glob("files/*/sent/*/notes.txt")
+        assert cluster.model.prompts[-1].count(str(file)) == 1
 
 
 async def test_nor_does_such_a_message_steer(database, tmp_path, runtime):

@@ -123,7 +123,8 @@ async def test_all_that_the_release_read_reads_the_same(name, place, store):
         assert await agent.notes("book").items() == {"Größe": b"\x00\xff"}
         memory = Tables(agent, "telegram")
         assert await memory.cursors.get("updates") == "17"
-        assert await memory.messages.get("room", "1") == KnownMessage("talked", "ana")
+        known = await memory.messages.get("room", "1")
+        assert known == KnownMessage("talked", "ana", at=known.at)  # The release stored no time.
 
         again = await agent.retry("talked", "failed")
         assert await chat.settled(again) == ["answered"]
