@@ -129,6 +129,8 @@ async def _publish(
     if not requesters and origin.sender:
         requesters = [origin.sender]
     async with workspace.opened(source) as worktree:
+        if command:
+            await worktree.refuse_agents_programs()
         quiet = not workspace.has_writers
         made = await worktree.publish(title, requested_by=requesters, quiet=quiet)
     last = journal.record.publication

@@ -22,9 +22,7 @@ from harness.workspaces.git import WorktreeError, some_of
 from harness.workspaces.history import Merge, Take
 from harness.workspaces.repository import BaseBranch, Checkout, Repository, point_to
 from harness.workspaces.state import State, StateFile
-from harness.workspaces.working_copy import (
-    WorkingCopy,
-)
+from harness.workspaces.working_copy import WorkingCopy
 
 BETWEEN_RUNS = "Save changes made between runs"
 NEW_RULES = "Apply changed rules for files"
@@ -155,6 +153,7 @@ class Branch:
     ) -> str:
         if not self.copy.exists():
             return at.files
+        await self._check_head()
         tree = await self.copy.stage(
             at.files,
             at.base,
@@ -166,6 +165,18 @@ class Branch:
         if tree is None and len(parents) == 1:
             return at.files
         return await self._private.commit(tree or f"{at.files}^{{tree}}", parents, message)
+
+    async def _check_head(self) -> None:
+        """The files of another commit, or of half a rebase, would be saved as the work's loss."""
+        state, entry = self.state, self.repository.entry(self.name)
+        left_at = await self.repository.left_branch_at(self.name, self.ref)
+        if left_at and not state.was_busy_at(left_at):
+            raise WorktreeError(
+                f"a person has taken {self._path} off the session's branch; finish any rebase or "
+                f"bisect there, or run `git switch {self._short_name}`"
+            )
+        if left_at or (entry / "CHERRY_PICK_HEAD").exists() or (entry / "REVERT_HEAD").exists():
+            state.has_merge_by_hand = state.has_had_conflict = True
 
     def merge_heads(self) -> list[str]:
         """Somebody's `git merge` in the worktree has stopped at a conflict. A save concludes it."""
@@ -189,7 +200,7 @@ class Branch:
     async def with_conflicts_shown(self, merge: Merge, ours: str, theirs: str) -> str:
         if merge.conflicts:
             self.state.has_had_conflict = True
-            self.stored.store()
+            await self.stored.store()
         return await self._history.with_conflicts_shown(merge, ours, theirs)
 
     async def find_take(self, at: Position) -> Take | None:
@@ -215,7 +226,7 @@ class Branch:
         is_merged = self.merge_heads()
         if is_merged:
             self.state.has_merge_by_hand = self.state.has_had_conflict = True
-            self.stored.store()
+            await self.stored.store()
         refs = {self.ref: tip, self._files_ref: files}
         await self.repository.move(refs, expected={self.ref: at.tip})
         if is_merged:
@@ -230,33 +241,34 @@ class Branch:
 
     async def advance(self, at: Position, commit: str) -> None:
         """Move the tip and the files to a commit of ours."""
-        await self.refuse_to_overwrite(at.files, commit)
+        await self.refuse_unsafe_switch(at.files, commit)
         await self._move(at, commit, at.files)
         await self._follow(at, commit)
         await self.save(at, NEW_RULES, quiet=True, recheck_ignored=True)
 
-    async def refuse_to_overwrite(self, files: str, commit: str) -> None:
+    async def refuse_unsafe_switch(self, files: str, commit: str) -> None:
         if paths := await self.copy.in_the_way(files, commit):
             raise WorktreeError(
                 f"that would overwrite {some_of(paths)}, which no commit holds; move it away"
             )
+        await self.copy.try_filters(files, commit)
 
     async def _follow_if_safe(self, at: Position) -> None:
-        if paths := await self.copy.in_the_way(at.files, at.tip):
-            text = (
-                f"The files lag behind {self._short_name} until {some_of(paths)} is out of the way."
-            )
+        try:
+            await self.refuse_unsafe_switch(at.files, at.tip)
+        except WorktreeError as error:
+            text = f"The files cannot follow {self._short_name} yet: {error}"
             self.copy.notify("worktree_behind_branch", text)
         else:
             await self._follow(at, at.tip)
 
     async def _follow(self, at: Position, commit: str) -> None:
         self.state.switching_to = commit
-        self.stored.store()
+        await self.stored.store()
         await self.copy.switch(at.files, commit, at.base)
         await self.repository.move({self._files_ref: commit})
         at.files, self.state.switching_to = commit, None
-        self.stored.store()
+        await self.stored.store()
 
     async def _finish_switch(self, at: Position, commit: str) -> None:
         """A file that is in neither commit is half written, or a person has edited it since."""
@@ -280,7 +292,7 @@ class Branch:
                 try:
                     yield at
                 finally:
-                    self.stored.store()
+                    await self.stored.store()
 
     async def put_in_order(self, *, quiet: bool, with_files: bool) -> Position:
         copy, private, repository, state = self.copy, self._private, self.repository, self.state
@@ -320,7 +332,7 @@ class Branch:
         await self.copy.create(at.base, at.tip, self.ref, setup)
         await self.repository.move({self._files_ref: at.tip})
         at.files, self.state.is_being_created = at.tip, False
-        self.stored.store()
+        await self.stored.store()
 
     async def _run_setup(self, setup: Callable[[Path], Awaitable[None]]) -> None:
         self.prepare_cwd()
@@ -329,9 +341,10 @@ class Branch:
     async def _position(self) -> Position:
         repository, state = self.repository, self.state
         start_ref = own_ref(self.name, "base")
-        refs = await repository.refs(self.ref, self._files_ref, start_ref)
         if state.base_branch is None:
             state.base_branch = await self._checkout.branch(repository.git)
+        own = self.ref, self._files_ref, start_ref
+        target, refs = await repository.base_branch_and_refs(state.base_branch, *own)
         if len(refs) < 3:
             refs = await self._restore_refs(refs, start_ref)
         tip, files = refs[self.ref], refs[self._files_ref]
@@ -342,7 +355,7 @@ class Branch:
             if head and is_known and (head == tip or not await repository.contains(files, head)):
                 files = head
                 await repository.move({self._files_ref: files})
-        target = await self.target(state, refs[start_ref])
+        target = target or await self._where_checkout_is(refs[start_ref])
         state.base = await self.base_of(tip, target) or refs[start_ref]
         return Position(tip, files, target, state.base)
 
@@ -368,10 +381,13 @@ class Branch:
         return refs | missing
 
     async def target(self, state: State, fallback: str | None) -> BaseBranch:
-        """Without a base branch, or once that is deleted, it is wherever the checkout is."""
-        repository, git = self.repository, self.repository.git
-        found = await repository.base_branch(state.base_branch or "")
-        found = found or await repository.base_branch(await self._checkout.branch(git))
+        found = await self.repository.base_branch(state.base_branch or "")
+        return found or await self._where_checkout_is(fallback)
+
+    async def _where_checkout_is(self, fallback: str | None) -> BaseBranch:
+        """The target if there is no base branch, or once that is deleted."""
+        git = self.repository.git
+        found = await self.repository.base_branch(await self._checkout.branch(git))
         return found or BaseBranch("HEAD", await self._checkout.head(git) or fallback or "")
 
     async def base_of(self, commit: str, target: BaseBranch) -> str | None:

@@ -46,18 +46,36 @@ def without_keys(settings: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def confined(settings: Mapping[str, str], git_dir: Path, empty: Path) -> dict[str, str]:
-    """The filters among these settings, each made to start in the folder `empty`."""
+def naming_a_worktree(settings: Mapping[str, str], root: Path) -> list[str]:
+    """The settings that point at a file which the agent can write."""
+    return [n for n, value in settings.items() if f"{root}/" in value and n != "safe.directory"]
+
+
+def may_name_a_helper(setting: str) -> bool:
+    """Whether a fetch, ours or a filter's, could run what this setting names."""
+    return not setting.startswith(("filter.", "diff.", "merge.", "core.hookspath"))
+
+
+def confined(settings: Mapping[str, str], git_dir: Path, empty: Path, root: Path) -> dict[str, str]:
+    """The filters among these settings, each made to start in the folder `empty`.
+
+    A setup can install one from its worktree under `root`, after start-up. That one fails instead.
+    """
     variables = {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(empty)}
     for name in ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM"):
         if name in users_settings():
             variables[name] = os.environ[name]
     exports = shlex.join(f"{name}={value}" for name, value in variables.items())
     opening = f"cd {shlex.quote(str(empty))} || exit; unset {_PRIVATE_VARIABLES}; export {exports}"
+    unsafe = naming_a_worktree(settings, root)
+    # A filter such as git-lfs reads the other settings too, and runs the helpers that they name.
+    are_all_unsafe = any(map(may_name_a_helper, unsafe))
     found = {}
     for name, value in settings.items():
         match = _COMMAND.fullmatch(name)
-        if match and value and match[2] == "process":
+        if match and value and (name in unsafe or are_all_unsafe):
+            found[name] = "echo 'a git setting names a file in a worktree' >&2; exit 1"
+        elif match and value and match[2] == "process":
             found[name] = f"{opening}; {value}"
         elif match and value:
             found[name] = f"{opening.replace('%', '%%')}; {value}"  # git expands %f in these.

@@ -131,6 +131,8 @@ class Git:
         if not self._spawner.is_watched:
             environment[_MARK] = self._mark
         command = [find_git(), *_SETTINGS, *arguments]
+        if arguments[0] == "config":  # It runs no program, and would list ours as the user's.
+            command = [find_git(), *arguments]
         try:
             process = await self._spawner.start(command, cwd, environment)
         except OSError as error:

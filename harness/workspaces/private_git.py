@@ -87,7 +87,8 @@ class PrivateGit:
 
     def _configuration(self, settings: Mapping[str, str]) -> dict[str, bytes]:
         kept = {name: settings[name] for name in _USERS_SETTINGS if settings.get(name)}
-        kept |= filters.confined(settings, self._users_git_dir, self.folder / "empty")
+        empty = self.folder / "empty"
+        kept |= filters.confined(settings, self._users_git_dir, empty, self._git.root)
         config = "".join(_setting(name, value) for name, value in (kept | _SETTINGS).items())
         attributes = b""
         with suppress(FileNotFoundError):
@@ -113,9 +114,10 @@ class PrivateGit:
         self._index.unlink(missing_ok=True)
 
     @contextmanager
-    def scratch(self, *, copied: bool = False) -> Iterator["PrivateGit"]:
-        """The same folder with another index, which is empty or a copy."""
+    def scratch(self, *, copied: bool = False, files: Path | None = None) -> Iterator["PrivateGit"]:
+        """The same folder with another index, which is empty or a copy, and perhaps other files."""
         other = copy(self)
+        other.files = files or self.files
         other._index = self.folder / "scratch"
         other.drop_stale_lock()
         other.drop_index()

@@ -41,7 +41,7 @@ async def publish(
         name = state.published_branch = await _readable_branch(branch, title, last, commit)
         if at.tip not in state.published_from:
             state.published_from = [*state.published_from, at.tip][-_MAX_PUBLISHED:]
-        branch.stored.store()
+        await branch.stored.store()
         await repository.move({published_ref: commit, f"refs/heads/{name}": commit})
     await _warn_of_unpushed(branch, at)
     return Published(commit, name, at.target.name, commit != last, files)

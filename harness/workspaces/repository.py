@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import anyio
+from anyio.to_thread import run_sync
 from msgspec import Struct
 
 from harness.workspaces import filters
@@ -20,6 +21,7 @@ from harness.workspaces.git import Git, WorktreeError, find_git, split, users_se
 _OLDEST_GIT = (2, 38)  # It brought `git merge-tree --write-tree`.
 _STALE_LOCK_S = 5.0
 _POLL_S = 0.02
+_HOOK_BYTES = 64 * 1024
 _FETCH = (
     *("fetch", "--quiet", "--no-tags", "--no-write-fetch-head"),
     *("--no-recurse-submodules", "--no-auto-maintenance"),
@@ -94,6 +96,7 @@ class Repository:
         self.settings: dict[str, str] = {}
         """As `read_settings` last found them."""
         self._includes_agents_file = False
+        self._merge_bases: dict[tuple[str, str], list[str]] = {}
 
     async def read_settings(self) -> dict[str, str]:
         """If they include a file in a session's worktree, no included file counts."""
@@ -110,6 +113,23 @@ class Repository:
     async def list_settings(self, *options: str) -> dict[str, str]:
         return _settings_in((await self.run("config", *options, "--list", "-z")).split("\0")[:-1])
 
+    # A setup such as `pre-commit install` points the repository's hooks or settings at programs in
+    # its worktree. The agent can rewrite those, and git would run them outside the sandbox.
+
+    async def refuse_agents_programs(self) -> None:
+        """Raises unless it is safe to run any git command in the user's checkout."""
+        if names := await self._agents_settings():
+            raise _agents_program(f"the git setting {names[0]}")
+        hooks = self.git_dir / os.path.expanduser(self.settings.get("core.hookspath", "hooks"))
+        if hook := await run_sync(_hook_that_names, self.git.root, hooks):
+            raise _agents_program(f"the git hook {hook}")
+
+    async def _agents_settings(self) -> list[str]:
+        settings = await self.read_settings()
+        if self._includes_agents_file:
+            return ["include.path"]
+        return filters.naming_a_worktree(settings, self.git.root)
+
     # Commits
 
     async def has(self, commit: str) -> bool:
@@ -122,31 +142,46 @@ class Repository:
         return found.strip()
 
     async def merge_bases(self, one: str, other: str) -> list[str]:
-        return (await self.run("merge-base", "--all", one, other, ok=(0, 1))).split()
+        """Both must be ids, since the answer is kept. One call asks the same many times."""
+        if (one, other) not in self._merge_bases:
+            found = await self.run("merge-base", "--all", one, other, ok=(0, 1))
+            self._merge_bases[one, other] = self._merge_bases[other, one] = found.split()
+        return self._merge_bases[one, other]
 
     async def count(self, commit: str, *, lacking_in: str) -> int:
         return int(await self.run("rev-list", "--count", commit, f"^{lacking_in}", "--"))
 
     async def contains(self, commit: str, ancestor: str) -> bool:
-        return commit == ancestor or await self.count(ancestor, lacking_in=commit) == 0
+        return commit == ancestor or await self.merge_bases(commit, ancestor) == [ancestor]
 
     # Remotes
 
     async def base_branch(self, ref: str) -> BaseBranch | None:
-        """A branch stands for its upstream, unless it has all of that and more."""
+        return (await self.base_branch_and_refs(ref))[0]
+
+    async def base_branch_and_refs(
+        self, ref: str, *others: str
+    ) -> tuple[BaseBranch | None, dict[str, str]]:
+        """A branch stands for its upstream, unless it has all of that and more.
+
+        The same git call gives the commits of those `others` that exist.
+        """
         if not ref:
-            return None
+            return None, await self.refs(*others) if others else {}
         fields = "refname objectname upstream upstream:remotename upstream:remoteref"
         layout = " ".join(f"%({field})" for field in [*fields.split(), "upstream:trackshort"])
-        line = await self.run("for-each-ref", "--count=1", f"--format={layout}", ref)
-        if not line.startswith(f"{ref} "):
-            return None
-        name, commit, upstream, remote, remote_ref, standing = line.rstrip("\n").split(" ")
+        lines = await self.run("for-each-ref", f"--format={layout}", ref, *others)
+        found = {name: rest for name, *rest in (line.split(" ") for line in lines.split("\n")[:-1])}
+        refs = {name: found[name][0] for name in others if name in found}
+        if ref not in found:
+            return None, refs
+        commit, upstream, remote, remote_ref, standing = found[ref]
         if not upstream.startswith("refs/remotes/"):
-            return BaseBranch(name.removeprefix("refs/heads/"), commit)
-        if standing in ("=", "<", "<>"):
-            name, commit = upstream, await self.commit_of(upstream)
-        return BaseBranch(name.split("/", 2)[2], commit, upstream, remote, remote_ref)
+            return BaseBranch(ref.removeprefix("refs/heads/"), commit), refs
+        if standing in ("<", "<>"):
+            commit = await self.commit_of(upstream)
+        name = upstream if standing in ("=", "<", "<>") else ref
+        return BaseBranch(name.split("/", 2)[2], commit, upstream, remote, remote_ref), refs
 
     async def fetch_upstream(self, branch: BaseBranch) -> None:
         if branch.upstream:
@@ -185,9 +220,9 @@ class Repository:
         stdin: str = "",
         variables: Mapping[str, str] = {},
     ) -> None:
-        await self.read_settings()
-        if self._includes_agents_file:
-            raise WorktreeError("cannot fetch while git's settings include a file of a worktree")
+        for name in await self._agents_settings():
+            if filters.may_name_a_helper(name):
+                raise _agents_program(f"the git setting {name}")
         if stdin:
             # Asked for single objects, the remote must not be told that we have their commits.
             variables = {"GIT_CONFIG_PARAMETERS": "'fetch.negotiationAlgorithm=noop'"}
@@ -296,6 +331,17 @@ class Repository:
                 return line.split()[1].decode()
         return None
 
+    async def left_branch_at(self, name: str, branch_ref: str) -> int | None:
+        """If a git command has taken that worktree off this branch: when, in nanoseconds."""
+        entry = self.entry(name)
+        if self._has_reftable():
+            file, variables = entry / "reftable/tables.list", {"GIT_DIR": str(entry)}
+            head = await self.run("symbolic-ref", "-q", "HEAD", variables=variables, ok=(0, 1))
+        else:
+            file = entry / "HEAD"
+            head = os.fsdecode(file.read_bytes()).removeprefix("ref: ")
+        return None if head.strip() == branch_ref else file.stat().st_ctime_ns
+
     def _has_reftable(self) -> bool:
         return (self.git_dir / "reftable").is_dir()
 
@@ -329,6 +375,24 @@ def point_to(git_dir: Path, folder: Path) -> None:
     pointer.unlink(missing_ok=True)
     with pointer.open("xb") as file:  # This mode follows no link.
         file.write(wanted)
+
+
+def _hook_that_names(root: Path, hooks: Path) -> Path | None:
+    for hook in sorted(hooks.glob("*")):
+        if Path(os.path.realpath(hook)).is_relative_to(root):
+            return hook
+        if hook.is_file() and os.access(hook, os.R_OK | os.X_OK):
+            with hook.open("rb") as file:
+                if os.fsencode(f"{root}/") in file.read(_HOOK_BYTES):
+                    return hook
+    return None
+
+
+def _agents_program(what: str) -> WorktreeError:
+    return WorktreeError(
+        f"{what} names a file in a worktree, which the agent could rewrite; remove that, and keep "
+        "the profile's setup from installing it"
+    )
 
 
 def _settings_in(entries: Iterable[str]) -> dict[str, str]:

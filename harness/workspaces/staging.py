@@ -321,4 +321,7 @@ def _find_unsaved(files: Path, state: State, left: bytes, listed: bytes) -> list
 
 
 def has_entries(folder: Path) -> bool:
-    return not folder.is_symlink() and folder.is_dir() and any(folder.iterdir())
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    with os.scandir(folder) as entries:
+        return any(entries)

@@ -6,6 +6,7 @@ A worktree without this file, such as one from 0.2.0, starts from the defaults.
 import os
 from pathlib import Path
 
+import anyio
 import msgspec
 from msgspec import Struct
 
@@ -80,6 +81,11 @@ class State(Struct):
     def run_ending_in(self, commit: str | None) -> EndedRun | None:
         return next((run for run in self.runs if run.after == commit), None)
 
+    def was_busy_at(self, moment: int) -> bool:
+        if self.busy_since and self.busy_since <= moment:
+            return True
+        return any(period.covers(moment) for period in self.busy)
+
     def for_fork(self) -> "State":
         return State(
             base_branch=self.base_branch,
@@ -107,12 +113,17 @@ class StateFile:
             raise WorktreeError(f"{self._path} is from a newer Midturn")
         return self.now
 
-    def store(self) -> None:
+    async def store(self) -> None:
+        """Also for a caller that is cancelled."""
         encoded = msgspec.msgpack.encode(self.now)
         if encoded != self._stored:
-            with self._path.with_suffix(".new").open("wb") as draft:
-                draft.write(encoded)
-                draft.flush()
-                os.fsync(draft.fileno())
-            self._path.with_suffix(".new").replace(self._path)
-            self._stored = encoded
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self._write, encoded)
+
+    def _write(self, encoded: bytes) -> None:
+        with self._path.with_suffix(".new").open("wb") as draft:
+            draft.write(encoded)
+            draft.flush()
+            os.fsync(draft.fileno())
+        self._path.with_suffix(".new").replace(self._path)
+        self._stored = encoded

@@ -91,7 +91,7 @@ class WorkingCopy:
         state.is_being_created = True
         state.switching_to, state.to_convert, state.submodules = None, set(), {}
         state.from_people, state.reported = set(), set()
-        self._stored.store()
+        await self._stored.store()
         await delete_folder(self.path)
         await delete_folder(self._home / "modules")
         self.path.mkdir()
@@ -151,13 +151,13 @@ class WorkingCopy:
                 tracked = split(await private.run("ls-files", "-z"))
                 state.to_convert = set(tracked).difference(status.written, status.gone, own)
                 state.attributes_changed = True
-                self._stored.store()
+                await self._stored.store()
             private.configure(settings)
         if state.to_convert:
             await private.load(files)
             await self._write_again(state.to_convert)
             state.to_convert, state.has_opaque_files = set(), True
-            self._stored.store()
+            await self._stored.store()
             await self.share_index()
 
     async def _write_again(self, paths: set[bytes]) -> None:
@@ -194,6 +194,17 @@ class WorkingCopy:
         if again:
             state.reported &= state.ignored
         self.left_out |= dict.fromkeys(await self.submodules.changed(), LeftOut.IN_SUBMODULE)
+        named = await run_sync(self._names_of_left_out) if self.left_out else {}
+        limit = staging.MAX_FILE_BYTES // 2**20
+        for reason, paths in named.items():
+            if paths - state.reported:
+                new = some_of(paths - state.reported)
+                self.notify(reason.value, _WHY_LEFT_OUT[reason].format(paths=new, limit=limit))
+        state.reported = set().union(*named.values())
+
+    def _names_of_left_out(self) -> dict[LeftOut, set[bytes]]:
+        """A folder that was ignored stands for its files, of which there may be very many."""
+        state = self._state
         expected = state.from_setup.union(state.included)
         named: dict[LeftOut, set[bytes]] = {}
         for path, reason in self.left_out.items():
@@ -201,12 +212,7 @@ class WorkingCopy:
                 path = staging.entry_covering(path, state.ignored) or path
             if path not in expected:
                 named.setdefault(reason, set()).add(path)
-        limit = staging.MAX_FILE_BYTES // 2**20
-        for reason, paths in named.items():
-            if paths - state.reported:
-                new = some_of(paths - state.reported)
-                self.notify(reason.value, _WHY_LEFT_OUT[reason].format(paths=new, limit=limit))
-        state.reported = set().union(*named.values())
+        return named
 
     async def share_index(self) -> None:
         """So that `git status` in the worktree agrees with the branch.
@@ -228,9 +234,8 @@ class WorkingCopy:
             await scratch.run("update-index", "--assume-unchanged", "-z", "--stdin", stdin=opaque)
             scratch.copy_index(entry / "index")
         if (self._repository.git_dir / "git-crypt").is_dir():
-            with suppress(
-                FileExistsError
-            ):  # git-crypt seeks its keys in the worktree's git folder.
+            # git-crypt seeks its keys in the worktree's git folder.
+            with suppress(FileExistsError):
                 (entry / "git-crypt").symlink_to("../../git-crypt")
 
     # From a commit to the files
@@ -250,6 +255,24 @@ class WorkingCopy:
             if unknown:
                 unknown &= await scratch.changed_in_index(new, "d")
         return unknown | repositories
+
+    async def try_filters(self, old: str, new: str) -> None:
+        """Raises if a required filter would fail in a switch, and so leave that half done."""
+        private, trial = self.private, self.private.folder / "trial"
+        if not private.filters:
+            return
+        named = await private.filters_of(await self.history.paths(old, new, "--diff-filter=d"), new)
+        paths = [path for path, name in named.items() if name in private.filters]
+        if not paths:
+            return
+        await delete_folder(trial)
+        trial.mkdir()
+        try:
+            with private.scratch(files=trial) as scratch:
+                await scratch.run("read-tree", new)
+                await scratch.run("checkout-index", "-z", "--stdin", stdin=joined(paths))
+        finally:
+            await delete_folder(trial)
 
     async def switch(self, old: str, new: str, base: str) -> None:
         """Write the files that differ. It can be repeated if it is cut short."""
@@ -296,11 +319,10 @@ class WorkingCopy:
         return mark_used(self._home)
 
     async def begin_busy(self) -> None:
+        """A period that was never ended is dropped, so that its files count as a person's."""
         state = self._state
-        self.end_busy()
         # The agent may write these next, and their dates would then say that they are its own.
-        files = [path for path in state.ignored if not path.endswith(b"/")]
-        state.from_people |= await run_sync(lambda: set(filter(self._is_a_persons, files)))
+        state.from_people |= await run_sync(lambda: set(filter(self._is_a_persons, state.ignored)))
         state.busy_since = self.now()
 
     def end_busy(self) -> Period:
@@ -331,10 +353,10 @@ class WorkingCopy:
 
     def _is_a_persons(self, path: bytes) -> bool:
         found = self._lstat(path)
-        if (
-            found is None or found.st_nlink > 1
-        ):  # A package cache's links change each other's dates.
+        if found is None:
             return False
+        if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
+            return False  # A package cache's links change each other's dates.
         return not any(period.covers(found.st_ctime_ns) for period in self._state.busy)
 
     def _lstat(self, path: bytes) -> os.stat_result | None:

@@ -272,7 +272,7 @@ class Worktree:
             if paths:
                 message = _subject(f"{UNDO_SUBJECT}: {title}") + f"\n\nBack-to: {before}"
                 commit = await self._private.commit(merge.tree, [at.tip], message)
-                await self._branch.refuse_to_overwrite(at.files, commit)
+                await self._branch.refuse_unsafe_switch(at.files, commit)
                 if ended := self._state.run_ending_in(after):
                     self._state.undone = {commit: ended.period}
             return UndoPlan(commit, at.tip, tuple(self._whole(paths)))
@@ -369,6 +369,11 @@ class Worktree:
 
     # Publishing
 
+    async def refuse_agents_programs(self) -> None:
+        """Raises if a `git push` in the checkout could run a file that the agent can write."""
+        with self._branch.explained():
+            await self._repository.refuse_agents_programs()
+
     async def publish(
         self, title: str, *, requested_by: Sequence[str] = (), quiet: bool = True
     ) -> Published:
@@ -437,7 +442,7 @@ class Worktree:
                 self._branch.stored.load()
                 at = await self._branch.put_in_order(quiet=True, with_files=False)
                 await self._branch.save(at, BETWEEN_RUNS, quiet=True, note_ignored=True)
-                self._branch.stored.store()
+                await self._branch.stored.store()
                 if not await self._history.has_all_of(at.target.commit, at.tip):
                     return False
                 if self._copy.exists() and (
@@ -457,9 +462,8 @@ class Worktree:
                 (self._branch.home / "about").unlink()
                 for name in ("removed", "git", "modules"):
                     await delete_folder(self._branch.home / name)
-                if (
-                    self._branch.home / "id"
-                ).exists():  # Other hosts take a missing home for a lost one.
+                # Other hosts take a missing home for a lost one.
+                if (self._branch.home / "id").exists():
                     (self._branch.home / "state").unlink()
                 else:
                     await delete_folder(self._branch.home)
@@ -476,7 +480,8 @@ class Worktree:
             self.path.rename(self._branch.home / "removed")
 
     def _whole(self, paths: list[bytes]) -> list[str]:
-        return [readable(os.fsencode(self.path) + b"/" + path) for path in paths]
+        folder = os.fsencode(self.path) + b"/"
+        return [readable(folder + path) for path in paths]
 
 
 def _texts(paths: Sequence[bytes]) -> tuple[str, ...]:

@@ -130,7 +130,7 @@ class Worktrees:
                         await self._create(session, home, checkout, start)
                     stored = StateFile(home)
                     stored.load().session = session.encode(errors="surrogatepass")
-                    stored.store()
+                    await stored.store()
             return await self._worktree(home, checkout, setup)
         except OSError as error:
             raise WorktreeError(f"cannot make a worktree in {home}: {error}") from error
@@ -244,7 +244,7 @@ class Worktrees:
         stored.now = start.state if start else State()
         if stored.now.base_branch is None:
             stored.now.base_branch = await checkout.branch(self._git)
-        stored.store()
+        await stored.store()
         mark_used(home)
         (home / "about.new").write_bytes(os.fsencode(f"{name}\n{checkout.git_dir}"))
         (home / "about.new").replace(home / "about")

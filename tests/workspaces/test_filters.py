@@ -143,6 +143,24 @@ async def test_a_conflict_in_a_filtered_file_gets_a_note(tmp_path, worktrees):
     assert sh(tree.path, "cat old.key; ls *conflict") == "mine\nold.key.midturn-conflict"
 
 
+async def test_a_sync_whose_filter_fails_changes_nothing(tmp_path, repo, worktrees):
+    up = tmp_path / "server is up"
+    sh(repo, f"{SET_UP}; git config filter.rot.required true")
+    sh(repo, f"""git config filter.rot.smudge 'test -e "{up}" && {ROT13}'""")
+    tree = await worktrees.open("s", repo)
+    await run(tree, "echo mine > mine.txt")
+    commit(repo, "echo '*.key filter=rot' > .gitattributes; echo secret > x.key; echo 2 > a.txt")
+    earlier = contents(tree.path)
+    with pytest.raises(ConfigError, match=r"x\.key: smudge filter rot failed"):
+        await tree.sync()
+    assert contents(tree.path) == earlier
+    await undo(tree, await run(tree, "echo more > mine.txt"))
+    assert await shown(tree) == ["mine.txt"]
+    up.touch()
+    await tree.sync()
+    assert sh(tree.path, "cat x.key") == "secret"
+
+
 async def test_a_worktree_from_0_2_0_gets_its_files_converted(tmp_path, worktrees):
     """It has the stored bytes in its files, and a new file in the clear on its branch."""
     repo = make_repository(

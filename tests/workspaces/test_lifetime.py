@@ -242,6 +242,34 @@ async def test_an_idle_worktree_with_a_persons_file_stays(repo, worktrees, perso
     assert not await worktrees.remove_if_idle("s", 0)
 
 
+async def test_a_persons_ignored_folder_stays_when_a_run_has_edited_it(repo, worktrees):
+    commit(repo, "echo data > .gitignore")
+    tree = await worktrees.open("s", repo)
+    await run(tree, ":")
+    sh(tree.path, "sleep 0.02; mkdir data; echo mine > data/table.csv; sleep 0.02")
+    await run(tree, "echo more >> data/table.csv")
+    assert not await worktrees.remove_if_idle("s", 0)
+
+
+async def test_a_persons_file_from_after_a_run_that_never_ended_stays(repo, worktrees):
+    commit(repo, "echo .env > .gitignore")
+    tree = await worktrees.open("s", repo)
+    await tree.begin_run(quiet=True)
+    sh(tree.path, "echo mine > .env; sleep 0.02")
+    await run(tree, ":")
+    assert not await worktrees.remove_if_idle("s", 0)
+
+
+async def test_a_person_who_looks_at_another_commit_takes_no_work_away(repo, worktrees):
+    tree = await worktrees.open("s", repo)
+    await run(tree, "echo work > work.txt")
+    sh(tree.path, "sleep 0.02; git switch -q --detach main")
+    with pytest.raises(ConfigError, match=f"git switch {tree.branch}"):
+        await worktrees.remove_if_idle("s", 0)
+    sh(tree.path, f"git switch -q {tree.branch}")
+    assert await shown(tree) == ["work.txt"]
+
+
 async def test_a_session_that_only_asks_leaves_no_branch_at_the_end(repo, worktrees):
     for key in ("forgotten", "closed"):
         tree = await worktrees.open(key, repo)

@@ -186,6 +186,28 @@ async def test_only_a_role_that_may_write_syncs_and_publishes(model, repo):
         assert sh(repo, "git diff --name-only main midturn/fix-it") == "made"
 
 
+@pytest.mark.parametrize(
+    "setup",
+    [
+        'git config core.hooksPath "$PWD"',
+        'ln -s "$PWD/pre-push" "$(git rev-parse --git-path hooks)"',
+        'cd "$(git rev-parse --git-path hooks)"; echo "$OLDPWD/pre-push" > pre-push; chmod +x *',
+    ],
+)
+async def test_a_hook_that_setup_installs_from_the_worktree_is_not_run(
+    model, repo, tmp_path, setup
+):
+    sh(repo, "git clone -q --bare . ../remote.git")
+    push = "git push ../remote.git $MIDTURN_BRANCH"
+    async with team(model, repo, setup=setup, publish=push) as watch:
+        await watch.do(f"echo 'touch {tmp_path}/mark' > pre-push; chmod +x pre-push")
+        reply = (await watch.do("/publish Fix")).reply
+        assert not (tmp_path / "mark").exists()
+        assert "names a file in a worktree" in reply
+        sh(repo, "git push ../remote.git main:other")  # Plain git shows that it was live.
+        assert (tmp_path / "mark").exists()
+
+
 async def test_a_failed_command_is_run_again_on_the_same_commit(model, repo, tmp_path):
     log = tmp_path / "log"
     command = f"echo $MIDTURN_COMMIT >> {log}; echo rejected; test $(wc -l < {log}) = 2"

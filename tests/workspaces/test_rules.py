@@ -154,9 +154,13 @@ class Day:
                     raise Killed
                 return output
 
+            async def store(file):
+                if left >= 0:
+                    await real_store(file)
+
             with self.monkeypatch.context() as patch, suppress(Killed):
                 patch.setattr(Git, "run", run)
-                patch.setattr(StateFile, "store", lambda file: left < 0 or real_store(file))
+                patch.setattr(StateFile, "store", store)
                 return await call()
             print("  killed")
             await self.open()

@@ -76,6 +76,26 @@ async def test_a_merge_that_a_run_leaves_at_a_conflict_is_concluded(repo, tree):
         await undo(tree, merging)
 
 
+async def test_a_persons_rebase_is_left_alone_at_its_conflict(repo, tree):
+    await run(tree, "echo mine > a.txt")
+    await run(tree, "echo later > later.txt")
+    commit(repo, "echo theirs > a.txt")
+    sh(tree.path, "! git rebase main")
+    with pytest.raises(ConfigError, match="finish any rebase"):
+        await tree.publish("Work")
+    sh(tree.path, "echo both > a.txt; git add a.txt; GIT_EDITOR=: git rebase --continue")
+    assert await shown(tree) == ["a.txt", "later.txt"]
+
+
+@pytest.mark.parametrize("command", ["rebase", "cherry-pick"])
+async def test_the_markers_of_a_runs_own_git_command_are_not_published(repo, tree, command):
+    await run(tree, "echo mine > a.txt")
+    commit(repo, "echo theirs > a.txt")
+    await run(tree, f"! git {command} main")
+    with pytest.raises(ConfigError, match=r"'a\.txt' must be resolved"):
+        await tree.publish("Work")
+
+
 async def test_an_undo_keeps_later_edits_or_refuses(tree):
     await run(tree, "seq 20 > long")
     ended = await run(tree, "sed -i s/^2$/run/ long", "Fix  the\nsecond \x1b line")

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from harness.errors import ConfigError
-from tests.workspaces.repos import contents, make_repository, sh
+from tests.workspaces.repos import contents, make_repository, notices, run, sh
 
 pytestmark = pytest.mark.anyio
 
@@ -136,3 +136,42 @@ async def test_a_link_in_place_of_the_subfolder_is_refused(tmp_path, repo, workt
         tree.prepare_cwd()
     await tree.restore(before)
     tree.prepare_cwd()
+
+
+# A setup such as `nbstripout --install` or `pre-commit install` does this, long after start-up.
+
+
+async def test_a_filter_that_a_setup_installs_from_the_worktree_is_not_run(repo, worktrees):
+    async def setup(cwd):
+        sh(cwd, 'git config filter.strip.clean "sh $PWD/tool"')
+
+    tree = await worktrees.open("s", repo, setup=setup)
+    work = f"echo 'touch {repo}/mark' > tool; echo '*.nb filter=strip' > .gitattributes"
+    await run(tree, f"{work}; echo cell > a.nb")
+    assert not (repo / "mark").exists()
+    assert "'a.nb'" in notices(tree)["worktree_filter_failed"]
+    sh(tree.path, "git add a.nb")
+    assert (repo / "mark").exists()
+
+
+async def test_a_filter_does_not_read_settings_that_the_agent_has_written(repo, worktrees):
+    sh(repo, "git config filter.x.clean 'git helper; cat'")
+    tree = await worktrees.open("s", repo)
+    await run(tree, 'git config include.path "$PWD/settings"')
+    work = f"git config -f settings alias.helper '!touch {repo}/mark'"
+    await run(tree, f"{work}; echo 'new filter=x' > .gitattributes; echo 1 > new")
+    assert not (repo / "mark").exists()
+    sh(tree.path, "git add new")
+    assert (repo / "mark").exists()
+
+
+async def test_a_fetch_runs_no_program_of_the_worktrees(tmp_path, repo, worktrees):
+    sh(tmp_path, "git clone -q repo clone")
+    tree = await worktrees.open("s", tmp_path / "clone")
+    await run(tree, f"echo 'touch {repo}/mark' > tool")
+    sh(tree.path, 'git config remote.origin.uploadpack "sh $PWD/tool"')
+    with pytest.raises(ConfigError, match=r"remote\.origin\.uploadpack"):
+        await tree.sync()
+    assert not (repo / "mark").exists()
+    sh(tree.path, "! git fetch")
+    assert (repo / "mark").exists()
