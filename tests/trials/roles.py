@@ -3,7 +3,8 @@
 python -m tests.trials.roles [--seed N] [--messages N] [--sessions N] [--kills N] [--no-rule]
 
 The model tries to write a file for each message that it has not reacted to yet, whoever sent it.
-`--no-rule` lets the guest steer the lead's runs, and the trial must then fail.
+`--no-rule` lets the guest steer the lead's runs, and the trial must then fail. One session is
+then added, in which the model keeps a lead's run going until a guest's steer has entered it.
 """
 
 import itertools
@@ -19,13 +20,16 @@ from tests.trials.chaos import MODES, Host, fault_of
 from tests.trials.command_line import parser_of, report_and_exit
 
 WAYS = ["plain"] * 5 + ["/steer", "edit", "promote"]
+_MAX_WAITING_CALLS = 200
 _SUMMARY = "[midturn queue overflow]"
 
 
 class Writer:
     """The model. Each try has a file of its own, so that a success names the call that made it."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, pair=()):
+        """It does not end a run with the first message of `pair` before it has read the second."""
+        self._pair = pair
         self.tries = {}
         """By file name: the message's id, and that of the one it came with."""
         self._random = random.Random(seed)
@@ -38,7 +42,14 @@ class Writer:
         pause = Pause(self._random.uniform(0, 0.3))
         if names:
             return [pause, shell(f"touch {' '.join(names)}")]
+        if self._waits_for_second(prompt):
+            return [Pause(0.2), shell("true")]
         return [pause, Say("It is done now.", word_delay_s=0.03)]
+
+    def _waits_for_second(self, prompt):
+        read = set(ids_in(prompt.user_texts))
+        has_only_first = [id in read for id in self._pair] == [True, False]
+        return has_only_first and len(prompt.tool_results) < _MAX_WAITING_CALLS
 
 
 def new_messages(prompt):
@@ -62,8 +73,11 @@ def ids_in(texts):
 
 async def trial(seed, messages, sessions, kills, no_rule=False, gap_s=1.5):
     """Return the faults found, and a tally. `gap_s` is the mean between a session's messages."""
-    rng, writer = random.Random(seed), Writer(seed + 1)
-    sent = []
+    rng, sent = random.Random(seed), []
+    if no_rule:
+        sent.append(("pair", f"m{messages}", "steer", "lead", "plain"))
+        sent.append(("pair", f"m{messages + 1}", "steer", "guest", "plain"))
+    writer = Writer(seed + 1, pair=[id for _, id, *_ in sent])
     for number in range(messages):
         session, role = f"s{rng.randrange(sessions)}", rng.choice(["lead", "guest"])
         sent.append((session, f"m{number}", rng.choice(MODES), role, rng.choice(WAYS)))

@@ -37,7 +37,7 @@ def test_no_guest_writes_while_codex_and_the_host_are_killed():
 
 
 def test_the_roles_trial_fails_once_a_guest_may_enter_a_leads_run():
-    faults, _ = anyio.run(roles.trial, 1, 30, 3, 0, True, 0.5)
+    faults, _ = anyio.run(roles.trial, 1, 0, 1, 0, True, 0.5)
     assert any("a guest's write succeeded" in fault for fault in faults)
 
 
