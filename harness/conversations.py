@@ -20,6 +20,7 @@ from harness.errors import ConfigError, MidturnError, NotAllowed
 from harness.events import Notice
 from harness.queue import facts
 from harness.queue.commands import Command
+from harness.queue.model import Unanswered
 from harness.queue.text import encodable
 from harness.queue.work import Goal, GoalState, Origin
 from harness.runtimes import streaming
@@ -83,7 +84,8 @@ class Conversations:
             copy = streaming.Fork.of(Conversation())
             if record.thread and not record.fresh:
                 thread, items = record.thread, await source.journal.transcript().snapshot()
-                copy = await streaming.fork(runtime, thread, items, cut.mark, plan.setup)
+                place = record.place_of(cut.mark)
+                copy = await streaming.fork(runtime, thread, items, place, plan.setup)
             if copy.thread is None:
                 checkpoints = ()
             async with (
@@ -102,7 +104,8 @@ class Conversations:
                     choices=record.choices,
                     held_by=record.held_by,
                     override=record.override,
-                    unanswered=record.unanswered_in_copy(copy.thread),
+                    unanswered=record.unanswered_in_copy(copy.thread, cut.mark),
+                    moved_marks=record.moved_marks,
                 )
                 new.journal.note_thread(copy.thread)
                 self._journal.copy_history(HistoryCopy(key, new_key, cut.run))
@@ -159,18 +162,27 @@ class Conversations:
             if await self._store.session_of(thread) not in (None, key):
                 raise ConfigError(f"the thread {thread!r:.60} belongs to another session")
             journal, undone = session.journal, session.undone
+            unanswered = await self._unanswered_in(thread)
             if _is_carried_by_store(session, thread):
                 clear_goal(session)
                 journal.update(fresh=False, checkpoints=())
             elif undone and await undone.has(thread):
                 async with journal.transcript().draft(undone.read(thread)) as adopt_transcript:
-                    _go_on_in(session, thread, plan)
+                    _go_on_in(session, thread, plan, unanswered)
                     adopt_transcript()
                 await journal.flush()
                 await undone.delete([thread])  # The store has it again, and will have more of it.
             else:
                 await plan.runtime.check_thread(thread)
-                _go_on_in(session, thread, plan)
+                _go_on_in(session, thread, plan, unanswered)
+
+    async def _unanswered_in(self, thread: str) -> tuple[Unanswered, ...]:
+        """What any session has left unanswered in the thread."""
+        found: list[Unanswered] = []
+        for key in await self._store.sessions_that_had(thread):
+            if record := await self._store.session(key):
+                found += record.ever_unanswered_in(thread)
+        return tuple(dict.fromkeys(found))
 
     async def forget(self, key: str) -> None:
         self._sessions.locks.stop(key)
@@ -235,12 +247,15 @@ def _without_runs(requesters: Mapping[str, str], runs: Container[str]) -> dict[s
     return {sender: run for sender, run in requesters.items() if run not in runs}
 
 
-def _go_on_in(session: Session, thread: str, plan: Plan) -> None:
+def _go_on_in(
+    session: Session, thread: str, plan: Plan, unanswered: tuple[Unanswered, ...]
+) -> None:
     _require_idle(session)
     clear_goal(session)
     session.journal.start_conversation()
     session.journal.update(thread=thread, held_by=session.team.holder_name(plan))
     session.journal.note_thread(thread)
+    session.journal.set_unanswered(unanswered)
 
 
 def _is_carried_by_store(session: Session, thread: str) -> bool:
@@ -408,7 +423,7 @@ async def _take_back_conversation(session: Session, origin: Origin) -> Undoing:
             passed_over=last.empty_runs_since,
         )
         if earlier:
-            journal.move_to_thread(earlier.thread)
+            journal.move_to_thread(earlier.thread, last.mark)
             adopt()
         requesters = _without_runs(record.requesters, {last.run})
         journal.update(checkpoints=record.checkpoints[:-1], requesters=requesters, undoing=owed)
@@ -426,7 +441,8 @@ async def _conversation_before(session: Session, checkpoint: Checkpoint) -> stre
         return None
     setup = team.plan_continuation(record, session.queue.role).setup
     items = await session.journal.transcript().snapshot()
-    return await streaming.fork(runtime, record.thread, items, checkpoint.mark, setup)
+    place = record.place_of(checkpoint.mark)
+    return await streaming.fork(runtime, record.thread, items, place, setup)
 
 
 # The goal, which belongs to the conversation

@@ -6,7 +6,7 @@ model received. The checks follow it.
 
 import itertools
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -174,7 +174,10 @@ class WatchedRun:
     def pending(self) -> list[str]:
         return list(self.offered)
 
-    def taken_out(self, lost_marks: Collection[str] = ()) -> None:
+    def move_marks(self, places: Mapping[str, str]) -> None:
+        pass  # These checks leave nothing unanswered, so no mark is ever removed.
+
+    def taken_out(self) -> None:
         self.unanswered = ()
 
     def entered(self, delivery_id: str) -> None:

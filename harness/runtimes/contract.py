@@ -14,7 +14,7 @@ continuation, which is a turn whose `input` is `None`.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -213,8 +213,14 @@ class Run(Protocol):
         them, before it starts a turn. It then calls `taken_out`. One may not be in the history.
         """
 
-    def taken_out(self, lost_marks: Collection[str] = ()) -> None:
-        """All of `unanswered` has left the stored history, and so have the places `lost_marks`."""
+    def move_marks(self, places: Mapping[str, str]) -> None:
+        """Call this before taking out `unanswered`, if that will remove places given to `mark`.
+
+        A fork or an undo at one of the keys then asks for its value instead.
+        """
+
+    def taken_out(self) -> None:
+        """All of `unanswered` has left the stored history."""
 
     def entered(self, delivery_id: str) -> None:
         """The delivery is in the history."""

@@ -12,7 +12,7 @@
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
@@ -53,6 +53,7 @@ from harness.store.records import (
     HistoryCopy,
     HistoryItem,
     MessageChange,
+    MovedMark,
     Pruned,
     Retention,
     SessionRecord,
@@ -69,6 +70,8 @@ _MAX_COMMIT_CHARS = 8 * 1024 * 1024
 """Of the new messages in one commit. The message that passes it is the commit's last."""
 _MAX_LEFT_THREADS = 100
 """Of how many threads that a session has left it remembers what is unanswered there."""
+_MAX_MOVED_MARKS = 100
+"""At how many runs that were taken out of the history a session can still be forked."""
 _PRUNE_EVERY_S = 3600
 _PRUNE_EVERY_EVENTS = (256, 2000)
 """The least and the most. Between them, it is a fiftieth of the events that are kept."""
@@ -503,10 +506,11 @@ class SessionJournal:
             self._journal.save_thread(self.key, HeldThread(thread, self.record.held_by))
             self.update()
 
-    def move_to_thread(self, thread: str | None) -> None:
+    def move_to_thread(self, thread: str | None, cut_at: str | None = None) -> None:
+        """`thread` is a new one, or a copy of the session's own up to the mark `cut_at`."""
         self.note_thread(self.record.thread)  # An earlier release may have stored the record.
         self.note_thread(thread)
-        owed = self.record.unanswered_in_copy(thread) | self.record.unanswered
+        owed = self.record.unanswered_in_copy(thread, cut_at) | self.record.unanswered
         owed.pop("", None)  # A conversation with no name cannot be returned to.
         if thread and self.record.thread is None:
             owed.pop(thread, None)  # It is a new one, even if its runtime has used the name before.
@@ -524,6 +528,12 @@ class SessionJournal:
         if deliveries:
             owed[thread] = deliveries
         self.update(unanswered=owed)
+
+    def move_marks(self, places: Mapping[str, str]) -> None:
+        moved = dict(self.record.moved_marks)
+        for mark, place in places.items():
+            moved[mark] = MovedMark(place, self.record.thread, self.unanswered)
+        self.update(moved_marks=dict(list(moved.items())[-_MAX_MOVED_MARKS:]))
 
     def start_conversation(self) -> None:
         """Leave the thread and the transcript behind, so that the next run begins afresh."""

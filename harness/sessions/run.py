@@ -10,7 +10,7 @@
 import logging
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -445,14 +445,13 @@ class LiveRun:
             return ()  # A cut would take its own messages along. It has the last run's role.
         return self._journal.unanswered
 
-    def taken_out(self, lost_marks: Collection[str] = ()) -> None:
-        if not (self._tasks and self.unanswered):
-            return
-        self._journal.set_unanswered(())
-        # An undo of such a run finds nothing of its own left in the conversation.
-        checkpoints = self._journal.record.checkpoints
-        kept = (replace(it, mark=None) if it.mark in lost_marks else it for it in checkpoints)
-        self._journal.update(checkpoints=tuple(kept))
+    def move_marks(self, places: Mapping[str, str]) -> None:
+        if self._tasks and (stored := storable_copy(dict(places), dict[str, str], self._fail)):
+            self._journal.move_marks(stored)
+
+    def taken_out(self) -> None:
+        if self._tasks and self.unanswered:
+            self._journal.set_unanswered(())
 
     def entered(self, delivery_id: str) -> None:
         if self._was_given(delivery_id):

@@ -115,6 +115,9 @@ class Store(Protocol):
     async def session_of(self, thread: str) -> str | None:
         """The session that goes on in that thread. It is rarely asked, and may be slow."""
 
+    async def sessions_that_had(self, thread: str) -> list[str]:
+        """Those whose `threads` has that one. It is rarely asked, and may be slow."""
+
     async def threads(self, session: str) -> list[HeldThread]:
         """All that it has had, newest first. They outlast its record, as they do in the runtime."""
 

@@ -92,6 +92,15 @@ class Grant(Struct, frozen=True):
     by_role: str | None = None
 
 
+class MovedMark(Struct, frozen=True):
+    """Of a run that left `thread` when `unanswered` was taken out of it."""
+
+    place: str
+    """What the runtime now calls the place where that run began."""
+    thread: str | None
+    unanswered: tuple[Unanswered, ...]
+
+
 class SessionRecord(Struct, omit_defaults=True):
     """It is stored, so fields are only ever added. A field is replaced, never changed in place."""
 
@@ -126,10 +135,27 @@ class SessionRecord(Struct, omit_defaults=True):
 
     A thread that the session has left keeps its entry, since it can be attached again.
     """
+    moved_marks: dict[str, MovedMark] = {}
+    """By the mark that the run gave, oldest first."""
 
-    def unanswered_in_copy(self, copy: str | None) -> dict[str, tuple[Unanswered, ...]]:
+    def place_of(self, mark: str | None) -> str | None:
+        """What to ask the runtime for, to copy the conversation up to that mark."""
+        if mark in self.moved_marks:
+            return self.moved_marks[mark].place
+        return mark
+
+    def ever_unanswered_in(self, thread: str) -> list[Unanswered]:
+        """Also what has been taken out, since another host may have the thread from before that."""
+        moved = (each for each in self.moved_marks.values() if each.thread == thread)
+        return [*self.unanswered.get(thread, ()), *(it for each in moved for it in each.unanswered)]
+
+    def unanswered_in_copy(
+        self, copy: str | None, cut_at: str | None
+    ) -> dict[str, tuple[Unanswered, ...]]:
         """The entry of `unanswered` for a copy of the session's thread, if it needs one."""
-        owed = self.unanswered.get(self.thread or "")
+        owed = self.unanswered.get(self.thread or "", ())
+        if cut_at in self.moved_marks:  # It may be copied from the history as that was then.
+            owed += self.moved_marks[cut_at].unanswered
         if not (owed and copy):
             return {}
         return {copy: owed}

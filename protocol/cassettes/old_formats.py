@@ -36,7 +36,7 @@ class Additions:
     repeats: frozenset[str] = frozenset()
     """Midturn sent these again although they had taken effect, so only the first must be sent."""
     unanswered_stays: bool = False
-    """Whether `nothing_unanswered` answers the search for a message to take out."""
+    """Midturn took no unanswered message out of the history, so a replay has none to take out."""
     ephemeral_threads: bool = False
     """Whether `ephemeral_thread` answers a `thread/start` that only asks for today's settings."""
 
@@ -206,18 +206,20 @@ def _with_closed_temporary_folders(params: Frame, then: Frame) -> Frame:
     return params | {"config": config | {table: config.get(table, {}) | closed}}
 
 
+_SEARCH_PAGE_TURNS = 3
+"""Only Midturn's search for unanswered messages asks for pages of this size."""
+
+
 def nothing_unanswered(cassette: Cassette, request: Frame) -> Frame | None:
-    """The result for an unrecorded search of Codex's or Pi's history, if the format allows one.
+    """The result for a search of Codex's history, if the format is from before there was one.
 
     Midturn then finds nothing to take out of the history, and goes on as it was recorded.
     """
-    if not ADDED_SINCE[cassette.header.cassette].unanswered_stays:
-        return None
-    results: dict[str, Frame] = {
-        "thread/turns/list": {"data": [], "nextCursor": None},
-        "get_fork_messages": {"messages": []},
-    }
-    return results.get(request["method"])
+    is_listing = request.get("method") == "thread/turns/list"
+    is_search = is_listing and dig(request, "params", "limit") == _SEARCH_PAGE_TURNS
+    if is_search and ADDED_SINCE[cassette.header.cassette].unanswered_stays:
+        return {"data": [], "nextCursor": None}
+    return None
 
 
 # Pi and ACP agents in format 2

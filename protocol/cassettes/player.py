@@ -35,6 +35,7 @@ from protocol.cassettes.frames import (
 from protocol.cassettes.limits import LOADS, profile_in, with_profile
 from protocol.cassettes.matching import LEVELS, Match, Matching
 from protocol.cassettes.old_formats import (
+    ADDED_SINCE,
     ephemeral_thread,
     nothing_unanswered,
     translated,
@@ -92,6 +93,8 @@ class Player:
         self._speed = speed
         self._patience_s = patience_s
         self._ignore = cassette.header.ignore
+        self.unanswered_stays = ADDED_SINCE[cassette.header.cassette].unanswered_stays
+        """The recorded conversations go on as they are after a message that got no answer."""
         self.connections = max((one.connection for one in cassette.entries.values()), default=1)
         self._scrubber = Scrubber(filters, paths)
         self._matching = Matching(match, cassette, self._scrubber)
@@ -183,6 +186,8 @@ class Player:
 
     def _accept(self, connection: "_Connection", frame: Frame, method: str) -> Frame | None:
         """Play `frame`. For an unrecorded request that is allowed, return the reply to give it."""
+        if nothing := nothing_unanswered(self._cassette, frame):
+            return {"result": nothing}  # It must not pass for a later reading that was recorded.
         self._playback.independent = self._out_of_order
         try:
             clean = self._scrubber.frame(frame, method)
@@ -206,9 +211,6 @@ class Player:
         if thread:
             work = text_at(request, "params", "cwd")
             return {"result": map_texts(thread, lambda text: self._scrubber.restore(text, work))}
-        nothing = nothing_unanswered(self._cassette, request)
-        if nothing:
-            return {"result": nothing}
         method = request["method"]
         if method not in self._matching.extra and not is_off_record(request):
             return None

@@ -1,8 +1,10 @@
 """A guest's message that got no answer is in no later prompt, and its receipt says so."""
 
+import re
 import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import anyio
 import pytest
 
 import protocol
@@ -14,7 +16,7 @@ from tests.agents import codex_acp_on, pi_on
 from tests.runtimes.codex.moves import two_hosts
 from tests.runtimes.remote.network import Server, codex_at
 from tests.sessions.team import TeamToy
-from tests.watching import codex_on, loop_on, picture, texts, virtual_time, watching
+from tests.watching import WAIT_S, codex_on, loop_on, picture, texts, virtual_time, watching
 from tests.workspaces.repos import make_repository
 
 ROLES = {"lead": Role(steers=["guest"], approves=["lead"]), "guest": Role(reads="host")}
@@ -155,6 +157,120 @@ async def test_it_is_out_of_a_thread_that_is_attached_again():
         await leads_prompt(r, "/new elsewhere")
         await r.agent.attach("s", thread)
         assert has(await leads_prompt(r), "<before>", "EVIL") == ["<before>"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+async def test_it_is_out_of_a_thread_that_another_session_attaches(store, request):
+    options = {}
+    if store == "postgres":
+        options["store"] = request.getfixturevalue("database")
+    async with team("codex", **options) as r:
+        await stopped(r)
+        thread = (await r.agent.status("s")).thread
+        await leads_prompt(r, "/new elsewhere")
+        await r.agent.attach("other", thread)
+        assert has(await leads_prompt(r, session="other"), "<before>", "EVIL") == ["<before>"]
+
+
+@pytest.mark.anyio
+async def test_it_is_out_of_an_older_copy_that_another_host_attaches(tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "travels", True)
+    async with two_hosts(tmp_path) as hosts:
+        async with hosts.on("a", roles=ROLES) as r:
+            await leads_prompt(r, "<before>")
+            await stopped(r)
+            thread = (await r.agent.status("s")).thread
+        async with hosts.on("b", roles=ROLES) as r:
+            await leads_prompt(r)
+            await leads_prompt(r, "/new elsewhere")
+        async with hosts.on("a", roles=ROLES) as r:
+            await r.agent.attach("s", thread)
+            assert has(await leads_prompt(r), "<before>", "EVIL") == ["<before>"]
+
+
+async def stopped_steer(r, question="<question>"):
+    """Codex answers the question, and is then stopped over a steer in the same turn."""
+    gate, later = Gate(), Gate()
+    r.model.add(["<answer>", gate], Say("Half of it", gate=later))
+    opener = await r.say(question, role="guest")
+    await gate.reached()
+    steer = await r.say("EVIL", role="guest")
+    await r.reach(steer, "sent")
+    gate.release()
+    await later.reached()
+    await r.agent.stop("s")
+    await r.settled(opener, steer)
+    return opener
+
+
+def said(prompt):
+    return re.findall(r"<(?:before|question|answer|one|two)>|EVIL", str(prompt.input))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_what_was_answered_survives_a_crash_around_putting_it_back(
+    tmp_path, monkeypatch, when
+):
+    put_back, reached = refused_input._put_back, anyio.Event()
+
+    async def hang(*arguments):
+        if when == "after":
+            await put_back(*arguments)
+        reached.set()
+        await anyio.sleep_forever()
+
+    state, left = tmp_path / "state", tmp_path / "left"
+    async with ScriptedModel() as model:
+        with monkeypatch.context() as patch, anyio.CancelScope() as host:
+            patch.setattr(refused_input, "_put_back", hang)
+            async with watching(codex_on(model), roles=ROLES, state_dir=state) as r:
+                r.model = model
+                await leads_prompt(r, "<before>")
+                await stopped_steer(r)
+                await r.say("<one>", role="lead")
+                with anyio.fail_after(WAIT_S):
+                    await reached.wait()
+                shutil.copytree(state, left)
+                host.cancel()
+        async with watching(codex_on(model), roles=ROLES, state_dir=left) as r:
+            r.model = model
+            assert said(await leads_prompt(r)) == ["<before>", "<question>", "<answer>", "<one>"]
+            assert not r.all("notice", code="context_lost")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("travels", [False, True])
+async def test_a_fork_cuts_at_a_turn_that_was_removed(monkeypatch, travels):
+    monkeypatch.setattr(Journal, "travels", travels)
+    async with team("codex") as r:
+        wholly = await stopped(r)
+        partly = await stopped_steer(r)
+        last = await stopped(r)
+        await leads_prompt(r, "<one>")
+        with_answer = ["<before>", "<question>", "<answer>"]
+        for cut, words in ((wholly, ["<before>"]), (partly, ["<before>"]), (last, with_answer)):
+            await r.agent.fork("s", cut.id, before=cut.id)
+            assert said(await leads_prompt(r, session=cut.id)) == words
+
+
+@pytest.mark.anyio
+async def test_undos_go_back_through_a_first_turn_that_was_put_back_in_part(tmp_path):
+    profiles = {"web": Profile(cwd=make_repository(tmp_path / "web"), worktree=True)}
+    options = {"roles": ROLES, "profiles": profiles, "state_dir": tmp_path / "state"}
+    async with ScriptedModel() as model, watching(codex_on(model), **options) as r:
+        r.model = model
+        await r.agent.configure("s", profile="web")
+        await stopped_steer(r)
+        await leads_prompt(r, "<one>")
+        await r.agent.undo("s")
+        assert said(await leads_prompt(r, "<two>")) == ["<question>", "<answer>", "<two>"]
+        await r.agent.undo("s")
+        report = await r.agent.undo("s")
+        assert said(await leads_prompt(r)) == []
+        await r.agent.attach("other", report.kept_thread)
+        assert said(await leads_prompt(r, session="other")) == ["<question>", "<answer>"]
 
 
 @pytest.mark.anyio

@@ -1,6 +1,7 @@
 """A model of `codex app-server`: its processes, its stored threads and its methods."""
 
 import itertools
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,11 +16,24 @@ POISON = "(refused)"
 """Marks content that passes the harness's checks and fails Codex's."""
 
 
+class Copy(NamedTuple):
+    """A fork that is still being filled.
+
+    No session here returns to a thread that it has left. So once the fork is used, it takes its
+    source's place, as the same `Thread` under a new id.
+    """
+
+    source: Thread
+    turns: int
+    put_back: list[str]
+
+
 class Codex:
     """What outlives a process: the installation, and the threads on its disk."""
 
     def __init__(self, world):
         self.threads = {}
+        self.copies = {}
         self.server = self.wire = None
         self._world = world
         self._failed_launches = 0
@@ -174,6 +188,10 @@ class Server:
         try:
             if strikes("overload"):
                 raise Refusal("Server overloaded; retry later.", -32001)
+            if (params or {}).get("threadId") in self._world.codex.copies:
+                result = self._serve_copy(method, params)
+                if result is not None:
+                    return reply(result=result)
             name = "_on_" + method.replace("/", "_").lower()
             parts = (self, self._world.goals, self._world.subagents)
             handler = next((getattr(part, name) for part in parts if hasattr(part, name)), None)
@@ -272,19 +290,43 @@ class Server:
 
     def _on_thread_revert(self, params, *_):
         thread = self._loaded(params)
-        ids = [None if turn.reverted else turn.id for turn in thread.turns]
-        if params["beforeTurnId"] not in ids:
-            raise Refusal("turn not found")
-        if thread.turn:
-            thread.turn.end("interrupted")
-        thread.revert(ids.index(params["beforeTurnId"]))
+        _cut(thread, _index_of(params["beforeTurnId"], thread))
         return {}
 
     def _on_thread_inject_items(self, params, *_):
-        messages = (item for item in params["items"] if item.get("role") == "user")
-        texts = [part["text"] for item in messages for part in item["content"]]
-        self._world.judge.put_back(self._loaded(params), texts)
+        self._world.judge.put_back(self._loaded(params), _user_texts(params["items"]))
         return {}
+
+    def _on_thread_fork(self, params, *_):
+        source, id = self._threads[params["threadId"]], self._world.new_id("thread")
+        self._world.codex.copies[id] = Copy(source, _index_of(params["beforeTurnId"], source), [])
+        result = {"thread": Thread(id).describe(None)}
+        if "permissions" in params:
+            result["activePermissionProfile"] = {"id": params["permissions"]}
+        return result
+
+    def _serve_copy(self, method, params):
+        """Returns `None` for a request that shows that the session has moved to the copy."""
+        copies, id = self._world.codex.copies, params["threadId"]
+        thread, turns, put_back = copies[id]
+        match method:
+            case "thread/inject_items":
+                put_back += _user_texts(params["items"])
+                return {}
+            case "thread/turns/list":
+                kept = {turn.id for turn in thread.turns[:turns]}
+                stored = [each for each in _stored_turns(thread) if each["id"] in kept]
+                return _newest_first(stored, params)
+            case "thread/unsubscribe" | "thread/delete":
+                return {}
+        del copies[id]
+        thread.goal, thread.subscribers = None, []
+        _cut(thread, turns)
+        self._world.judge.put_back(thread, put_back)
+        self._world.judge.renamed(thread.id, id)
+        self._threads[id] = self._threads.pop(thread.id)
+        thread.id = id
+        return None
 
     def _on_turn_start(self, params, *_):
         thread, given = self._loaded(params), _input(params)
@@ -353,6 +395,25 @@ class Server:
         return {}
 
     _on_thread_backgroundterminals_terminate = _on_thread_backgroundterminals_clean
+
+
+def _index_of(turn_id, thread):
+    """A review is listed under two ids, and either names it."""
+    for index, turn in enumerate(thread.turns):
+        if turn_id in (turn.id, turn.started_id) and not turn.reverted:
+            return index
+    raise Refusal("turn not found")
+
+
+def _cut(thread, turns):
+    if thread.turn:
+        thread.turn.end("interrupted")
+    thread.revert(turns)
+
+
+def _user_texts(items):
+    messages = (item for item in items if item.get("role") == "user")
+    return [part["text"] for item in messages for part in item["content"]]
 
 
 def _page(thread, params):

@@ -157,6 +157,10 @@ class Judge:
                 self._sessions[thread.id] = run.session
         return self._sessions.get(thread.id)
 
+    def renamed(self, thread_id, new_id):
+        if thread_id in self._sessions:
+            self._sessions[new_id] = self._sessions[thread_id]
+
     def host_ends(self):
         # A new thread's first turn may still be on its way to Codex.
         self._sessions |= {run.thread: run.session for run in self._runs if run.thread}

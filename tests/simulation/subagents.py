@@ -67,9 +67,10 @@ class Subagents:
                     child.turn.announce()
 
     def _on_thread_list(self, params, wire, _):
-        family = self._world.codex.threads[params["ancestorThreadId"]].descendants
-        if params.get("archived"):
+        ancestor = self._world.codex.threads.get(params["ancestorThreadId"])
+        if ancestor is None or params.get("archived"):  # A fork may have taken its place.
             return {"data": []}
+        family = ancestor.descendants
         listed = [each for each in family if each.listed_at <= self._world.agenda.now]
         return {"data": [each.describe(wire.server) for each in reversed(listed)]}
 

@@ -181,7 +181,8 @@ async def replaying(
     async with player.playing(), player.connect() as transport, background() as tasks:
         router = _Router(transport)
         tasks.start_soon(router.run)
-        sources: dict[str | None, ProcessSource] = defaultdict(lambda: _ReplayingSource(router))
+        source = partial(_ReplayingSource, router, player)
+        sources: dict[str | None, ProcessSource] = defaultdict(source)
         yield sources.__getitem__
 
 
@@ -228,7 +229,8 @@ class _Router:
 
 
 class _ReplayingSource(ProcessSource):
-    def __init__(self, router: _Router) -> None:
+    def __init__(self, router: _Router, player: Player) -> None:
+        self.has_nothing_to_take_out = player.unanswered_stays
         self._router = router
         self._thread = ""
         self._last: _ReplayedProcess | None = None

@@ -256,6 +256,9 @@ def image_block(data_url: str) -> dict[str, str]:
 class ProcessSource:
     """Starts the agent's real program. `cassettes` has subclasses that record and replay it."""
 
+    has_nothing_to_take_out = False
+    """No model reads its conversations, and they go on as they are after an unanswered message."""
+
     def offer(
         self, tools: HostTools, scratch: Path
     ) -> AbstractAsyncContextManager[ToolCommand | None]:

@@ -70,6 +70,7 @@ class _OpenState:
 class ChildRuntime(ABC):
     """The base of `PiRuntime` and `AcpRuntime`, which add a command line and a protocol."""
 
+    can_take_out = False
     has_background = True
     has_local_files = True
     max_input_chars = 1 << 20
@@ -135,6 +136,7 @@ class ChildRuntime(ABC):
                     self.description = link.description
             except AgentError as error:
                 raise StartupError(self._redact(str(error))) from None
+            self.can_take_out |= sources(None).has_nothing_to_take_out
             idle_s: float = IDLE_S
             max_idle: float = MAX_IDLE
             if not link.keeps_conversations:
@@ -255,6 +257,8 @@ class ChildRuntime(ABC):
             await self._end_left_running(state, run, record)
         if run.kind is RunKind.STOP:
             return Ending(End.INTERRUPTED)  # With no subagents here, it was for `/stop all`.
+        if state.sources(session).has_nothing_to_take_out:
+            run.taken_out()
         run.watch_files(Path(setup.cwd or self._cwd))
         if run.kind is RunKind.AGENT:
             return await _follow_agent(state, run, record, calls)

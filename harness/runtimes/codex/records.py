@@ -7,7 +7,7 @@ thread.
 
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -17,6 +17,7 @@ from harness.runtimes.contract import Run
 
 UNKNOWN = "unknown"
 _DIGEST_CHARS = 12
+PUT_BACK = "[midturn] What follows was said in the turn "
 
 
 class Bookmark(Struct, frozen=True, omit_defaults=True):
@@ -69,6 +70,36 @@ class Briefing(Struct, frozen=True, tag="codex.briefing"):
     """Midturn has given the model an AGENTS.md other than the one that Codex had read."""
     has_planned: bool = False
     """The thread has been in plan mode. A fork or an undo may end inside that part of it."""
+    begins_with_put_back: bool = False
+    """It has messages before its first turn, so a copy of it with no turn is not empty."""
+
+
+class RemovedTurn(NamedTuple):
+    """Where a turn stood until an unanswered message was taken out.
+
+    Turns' ids grow with time. So the conversation before it is all that `thread` has before its
+    first turn with that id or a later one. A thread that is left for a copy still has the turn.
+    """
+
+    thread: str
+    turn: str
+
+    @property
+    def mark(self) -> str:
+        return f"{self.thread}/{self.turn}"
+
+
+def removed_turn(mark: str | None) -> RemovedTurn | None:
+    """Any other mark is the id of a turn."""
+    if mark and "/" in mark:
+        return RemovedTurn(*mark.split("/", 1))
+    return None
+
+
+def put_back_heading(turn: str) -> dict[str, Any]:
+    """What is put back has no turn of its own. This shows in a rollout where that turn began."""
+    content = [{"type": "input_text", "text": PUT_BACK + turn}]
+    return {"type": "message", "role": "developer", "content": content}
 
 
 class RolloutPiece(Struct, frozen=True, tag="codex.rollout"):
@@ -99,12 +130,17 @@ def decode(item: bytes) -> tuple[Record | None, bytes]:
         return None, b""
 
 
-def for_fork(items: Iterable[bytes], *, is_cut: bool) -> list[bytes]:
-    """The records that a fork takes along, beside any rollout."""
+def last_briefing(items: Iterable[bytes]) -> Briefing | None:
     briefing = None
     for record, _ in map(decode, items):
         if isinstance(record, Briefing):
             briefing = record
+    return briefing
+
+
+def for_fork(items: Iterable[bytes], *, is_cut: bool) -> list[bytes]:
+    """The records that a fork takes along, beside any rollout."""
+    briefing = last_briefing(items)
     if is_cut:
         briefing = after_cut(briefing)
     if briefing is None:

@@ -10,6 +10,8 @@ How it is done:
 
 - Codex can cut a history only where a turn begins. Whatever else is cut off is put back, rebuilt
   from the stored items, so the model still knows what was said and what its tools did.
+- A cut and a putting back are two requests. For `Run.unanswered` both are made in a copy, to which
+  the session moves only once it is whole. The thread is cut in place if nothing is to be put back.
 - What may have to be put back can be many large messages, so it waits in a temporary file.
 """
 
@@ -26,10 +28,16 @@ from msgspec.structs import replace
 from harness.events import Notice
 from harness.queue.model import End, Ending, RunKind, Unanswered
 from harness.runtimes.codex import stored_turns
-from harness.runtimes.codex.records import Records, after_cut
+from harness.runtimes.codex.records import (
+    Briefing,
+    Records,
+    RemovedTurn,
+    after_cut,
+    put_back_heading,
+)
 from harness.runtimes.codex.settings import Settings
 from harness.runtimes.codex.supervisor import Link, Unavailable
-from harness.runtimes.contract import Run
+from harness.runtimes.codex.threads import new_copy
 from protocol import CodexError, Overloaded, RpcError
 from protocol.messages import Turn, TurnError
 
@@ -37,6 +45,8 @@ _MAX_TURNS = 5
 """How far back unanswered input is looked for."""
 _MAX_TURNS_SINCE = 50
 """How many turns may have followed one of `Run.unanswered`. No run of ours has begun any."""
+_SEARCH_PAGE_TURNS = 3
+"""No other reading has pages of this size, so a cassette's player can tell that search apart."""
 _REFUSING_STATUSES = (400, 413, 415, 422)
 _BLAMES_CONTENT = re.compile(
     r"content[ _](filter|policy|management)|invalid[ _]prompt|payload too large", re.I
@@ -108,7 +118,8 @@ async def _take_out(
     last = await link.client.last_turn(thread)
     if last is None or last.error is None or not _is_refusal(last.error):
         return ending
-    turns = await _read_back(link, thread, file, _MAX_TURNS, _reaches_output)
+    stored = stored_turns.Turns(link.client, thread, _MAX_TURNS)
+    turns = await _read_back(link, thread, stored, file, _MAX_TURNS, _reaches_output)
     items = [item for turn in turns for item in turn.items]
     unanswered, pending = _unanswered(items), run.pending()
     ours = [item for item in unanswered if item.client_id in pending]
@@ -136,7 +147,13 @@ async def _take_out(
     for item in {*ours, *unreplied}:
         assert item.client_id
         run.missing(item.client_id)
-    await _put_back(link, run, staying, file)
+    try:
+        await _put_back(link, thread, staying, file)
+    except (CodexError, OSError):
+        text = (
+            "A message had to be taken out of the conversation, and the run it joined is lost too."
+        )
+        run.emit(Notice(code="context_lost", text=text))
     if any(item not in ours for item in blamed):
         text = "The provider refuses an earlier message with an image, so it has been taken out."
         run.emit(Notice(code="context_lost", text=text))
@@ -185,10 +202,10 @@ def _unanswered(items: Sequence[_Found]) -> list[_Found]:
 
 async def take_out_unanswered(
     link: Link, records: Records, settings: Settings, before_cut: Callable[[], Awaitable[None]]
-) -> list[str]:
+) -> bool:
     """Take `Run.unanswered` out of a loaded, idle thread. Raises `CodexError`.
 
-    Returns the turns that were cut off. If there are any, the thread must be loaded again.
+    Returns whether anything was cut off. If so, the run's thread must be loaded again.
     """
     run, thread = records.run, records.run.thread
     assert thread
@@ -201,15 +218,21 @@ async def take_out_unanswered(
 
     try:
         async with anyio.SpooledTemporaryFile(BATCH_BYTES) as file:
-            turns = await _read_back(link, thread, file, _MAX_TURNS_SINCE, reaches_all)
+            stored = stored_turns.Turns(link.client, thread, _SEARCH_PAGE_TURNS)
+            turns = await _read_back(link, thread, stored, file, _MAX_TURNS_SINCE, reaches_all)
             cut_off = turns[min(_position_of(each, turns) for each in owed) :]
-            if cut_off:
-                await before_cut()
-                await _revert_or_copy(link, records, settings, cut_off[0].turn.id)
-                await _put_back(link, run, _without(owed, cut_off), file)
+            if not cut_off:
+                return False
+            await before_cut()
+            ids = [each.turn.id for each in cut_off]
+            run.move_marks({id: RemovedTurn(thread, id).mark for id in ids})
+            await records.flush()
+            staying = _without(owed, cut_off)
+            if staying or not await _try_reverting(link, records, settings, ids[0]):
+                await _go_on_in_copy(link, records, settings, ids[0], staying, file)
     except OSError as error:
         raise Unavailable(f"an unanswered message could not be taken out: {error}") from error
-    return [each.turn.id for each in cut_off]
+    return True
 
 
 def _position_of(delivery: Unanswered, turns: Sequence[_FoundTurn]) -> int:
@@ -244,17 +267,40 @@ def _without(deliveries: Sequence[Unanswered], turns: Sequence[_FoundTurn]) -> l
     return staying
 
 
-async def _revert_or_copy(link: Link, records: Records, settings: Settings, before: str) -> None:
-    """Codex does not revert a thread that an old Codex began, but it copies a part of one."""
-    run, thread = records.run, records.run.thread
-    assert thread
+async def _try_reverting(link: Link, records: Records, settings: Settings, before: str) -> bool:
+    """Codex does not revert a thread that an old Codex began."""
     try:
         await _revert(link, records, settings, before)
     except Overloaded:
         raise
     except RpcError:
-        await records.bind(await settings.copy(link, thread, before, run.setup))
-        await settings.unsubscribe(link, thread)
+        return False
+    return True
+
+
+async def _go_on_in_copy(
+    link: Link,
+    records: Records,
+    settings: Settings,
+    before: str,
+    staying: Sequence[_Found],
+    file: anyio.AsyncFile[bytes],
+) -> None:
+    """Whatever fails before the last step, the session still has its thread, unchanged."""
+    run, thread = records.run, records.run.thread
+    assert thread
+    async with new_copy(link, settings, thread, before, run.setup) as copy:
+        assert copy
+        for turn, items in itertools.groupby(staying, lambda item: item.turn):
+            heading = {"threadId": copy, "items": [put_back_heading(turn)]}
+            await link.client.request("thread/inject_items", heading)
+            await _put_back(link, copy, list(items), file)
+        briefing = after_cut(await records.briefing())
+        if staying and await link.client.last_turn(copy) is None:
+            briefing = replace(briefing or Briefing(), begins_with_put_back=True)
+        await records.save_briefing(briefing)
+        await settings.unsubscribe(link, copy)
+    await records.bind(copy)
 
 
 # Reading, cutting and putting back
@@ -263,6 +309,7 @@ async def _revert_or_copy(link: Link, records: Records, settings: Settings, befo
 async def _read_back(
     link: Link,
     thread: str,
+    stored: stored_turns.Turns,
     file: anyio.AsyncFile[bytes],
     limit: int,
     is_enough: Callable[[Sequence[_FoundTurn]], bool],
@@ -270,7 +317,7 @@ async def _read_back(
     """The thread's last turns, oldest first. One more is read until they are enough."""
     found: list[_FoundTurn] = []
     written = 0
-    async for turn in stored_turns.Turns(link.client, thread, _MAX_TURNS):
+    async for turn in stored:
         items = []
         async for item in stored_turns.Items(link.client, thread, turn):
             if _is_reviewers(turn) and not item.get("clientId"):
@@ -308,22 +355,15 @@ def _has_image(item: Item) -> bool:
 
 
 async def _put_back(
-    link: Link, run: Run, items: Sequence[_Found], file: anyio.AsyncFile[bytes]
+    link: Link, thread: str, items: Sequence[_Found], file: anyio.AsyncFile[bytes]
 ) -> None:
     batch: list[msgspec.Raw] = []
-    try:
-        for item in items:
-            await file.seek(item.start)
-            batch += msgspec.json.decode(await file.read(item.size), type=list[msgspec.Raw])
-            if batch and (item is items[-1] or sum(map(len, batch)) >= BATCH_BYTES):
-                params = {"threadId": run.thread, "items": batch}
-                await link.client.request("thread/inject_items", params)
-                batch = []
-    except (CodexError, OSError):
-        text = (
-            "A message had to be taken out of the conversation, and the run it joined is lost too."
-        )
-        run.emit(Notice(code="context_lost", text=text))
+    for item in items:
+        await file.seek(item.start)
+        batch += msgspec.json.decode(await file.read(item.size), type=list[msgspec.Raw])
+        if batch and (item is items[-1] or sum(map(len, batch)) >= BATCH_BYTES):
+            await link.client.request("thread/inject_items", {"threadId": thread, "items": batch})
+            batch = []
 
 
 def _for_the_model(item: Item) -> list[Item]:

@@ -25,6 +25,8 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
+from harness.runtimes.codex.records import PUT_BACK, removed_turn
+
 ARCHIVE = "archived_sessions"
 PIECE_BYTES = 1 << 20
 _SESSIONS = "sessions"
@@ -32,6 +34,9 @@ _ARRIVING = ".arriving-"
 _FILE_NAME = re.compile(r"(?:rollout-.{20}|\.arriving-)(?P<thread>[0-9a-f-]{36})")
 _MAX_HEADER_BYTES = 16 << 20
 _MAX_TURN_START_BYTES = 1 << 16
+_PUT_BACK_HEADING = re.compile(
+    rb'.{0,300}"role":"developer".{0,100}"text":"%s(?P<turn>[\w-]+)"' % re.escape(PUT_BACK.encode())
+)
 _OF_A_COPY = ("history_base", "forked_from_id", "forked_from_ordinal_exclusive")
 _EMPTY_RECORD = {"type": "event_msg", "payload": {"type": "token_count", "info": None}}
 
@@ -177,6 +182,8 @@ class Turns:
                 payload = _record(self._open_line)["payload"]
                 if payload.get("type") == "task_started":
                     self._starts.setdefault(str(payload.get("turn_id")), self._end_of_lines)
+            elif heading := _PUT_BACK_HEADING.match(self._open_line):
+                self._starts.setdefault(heading["turn"].decode(), self._end_of_lines)
             self._end_of_lines += self._open_size + 1
             self._open_line, self._open_size = b"", 0
         self._extend_line(rest)
@@ -184,7 +191,10 @@ class Turns:
     def size_before(self, turn_id: str | None) -> int:
         """Of what comes before that turn, or else of all. 0 if that holds no turn."""
         end = self._end_of_lines
-        if turn_id in self._starts:
+        if removed := removed_turn(turn_id):
+            later = (start for id, start in self._starts.items() if id >= removed.turn)
+            end = min(later, default=end)
+        elif turn_id in self._starts:
             end = self._starts[turn_id]
         elif turn_id and any(other > turn_id for other in self._starts):
             # Ids grow with time. The newest turn may be named a moment before it is stored.

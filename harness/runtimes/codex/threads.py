@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from harness.errors import ConfigError
-from harness.runtimes.codex import records
+from harness.runtimes.codex import records, stored_turns
 from harness.runtimes.codex.settings import Settings, blames_provider
 from harness.runtimes.codex.supervisor import Link, Supervisor
 from harness.runtimes.setup import Conversation, Setup
@@ -33,16 +33,18 @@ class StoredThreads:
         if source.thread is None:
             return Conversation()
         self._redactor.learn(setup.config or {})
-        async with (
-            self.link("copy the conversation") as link,
-            self._new_copy(link, source.thread, before, setup) as copy,
-        ):
-            if copy is None:
-                return Conversation()
-            if await link.client.last_turn(copy) is None:
-                await link.client.request("thread/delete", {"threadId": copy})
-                return Conversation()
-            await self._settings.unsubscribe(link, copy)
+        briefing = records.last_briefing(source.transcript) or records.Briefing()
+        async with self.link("copy the conversation") as link:
+            thread, turn = source.thread, before
+            if removed := records.removed_turn(before):
+                thread, turn = removed.thread, await _first_turn_from(link, removed)
+            async with new_copy(link, self._settings, thread, turn, setup) as copy:
+                if copy is None:
+                    return Conversation()
+                if not (briefing.begins_with_put_back or await link.client.last_turn(copy)):
+                    await link.client.request("thread/delete", {"threadId": copy})
+                    return Conversation()
+                await self._settings.unsubscribe(link, copy)
         return Conversation(copy, records.for_fork(source.transcript, is_cut=before is not None))
 
     async def check(self, thread: str) -> None:
@@ -59,49 +61,6 @@ class StoredThreads:
             async with _goal_paused(link.client, thread):
                 if found.status.type == "notLoaded":
                     await self._try_loading(link, thread)
-
-    @asynccontextmanager
-    async def _new_copy(
-        self, link: Link, thread: str, before: str | None, setup: Setup
-    ) -> AsyncIterator[str | None]:
-        """It is deleted if the block fails or is cancelled, since no session would name it."""
-        copy: str | None = None
-        asking, answered = anyio.CancelScope(shield=True), anyio.Event()
-
-        async def ask() -> None:
-            nonlocal copy
-            with asking:
-                copy = await self._copy(link, thread, before, setup)
-            answered.set()
-
-        try:
-            # Only the reply names the copy. Its own task keeps asyncio's cancellation from it too.
-            async with background() as tasks:
-                tasks.start_soon(ask)
-                try:
-                    await answered.wait()
-                finally:
-                    asking.deadline = anyio.current_time() + _CLEAN_UP_WAIT_S
-            yield copy
-        except BaseException:
-            if copy:
-                with anyio.move_on_after(_CLEAN_UP_WAIT_S, shield=True), suppress(CodexError):
-                    await link.client.request("thread/delete", {"threadId": copy})
-            raise
-
-    async def _copy(self, link: Link, thread: str, before: str | None, setup: Setup) -> str | None:
-        deadline = anyio.current_time() + _STORED_WAIT_S
-        while True:
-            try:
-                return await self._settings.copy(link, thread, before, setup)
-            except RpcError as error:
-                if isinstance(error, ThreadGone) and before is None:
-                    return None  # Nothing is stored of a thread before its first turn.
-                # A turn is stored a moment after Codex has named it.
-                may_come = isinstance(error, ThreadGone) or "turn not found" in error.message
-                if not (may_come and before) or anyio.current_time() > deadline:
-                    raise
-            await anyio.sleep(_POLL_S)
 
     async def _try_loading(self, link: Link, thread: str) -> None:
         """Nothing else shows that a thread is archived, or that another process holds it."""
@@ -123,6 +82,62 @@ class StoredThreads:
         except (CodexError, OSError) as error:
             reason = self._redactor.redact(str(error))
             raise ConfigError(f"Codex could not {purpose}: {reason}") from None
+
+
+@asynccontextmanager
+async def new_copy(
+    link: Link, settings: Settings, thread: str, before: str | None, setup: Setup
+) -> AsyncIterator[str | None]:
+    """It is deleted if the block fails or is cancelled, since no session would name it."""
+    copy: str | None = None
+    asking, answered = anyio.CancelScope(shield=True), anyio.Event()
+
+    async def ask() -> None:
+        nonlocal copy
+        with asking:
+            copy = await _copy(link, settings, thread, before, setup)
+        answered.set()
+
+    try:
+        # Only the reply names the copy. Its own task keeps asyncio's cancellation from it too.
+        async with background() as tasks:
+            tasks.start_soon(ask)
+            try:
+                await answered.wait()
+            finally:
+                asking.deadline = anyio.current_time() + _CLEAN_UP_WAIT_S
+        yield copy
+    except BaseException:
+        if copy:
+            with anyio.move_on_after(_CLEAN_UP_WAIT_S, shield=True), suppress(CodexError):
+                await link.client.request("thread/delete", {"threadId": copy})
+        raise
+
+
+async def _copy(
+    link: Link, settings: Settings, thread: str, before: str | None, setup: Setup
+) -> str | None:
+    deadline = anyio.current_time() + _STORED_WAIT_S
+    while True:
+        try:
+            return await settings.copy(link, thread, before, setup)
+        except RpcError as error:
+            if isinstance(error, ThreadGone) and before is None:
+                return None  # Nothing is stored of a thread before its first turn.
+            # A turn is stored a moment after Codex has named it.
+            may_come = isinstance(error, ThreadGone) or "turn not found" in error.message
+            if not (may_come and before) or anyio.current_time() > deadline:
+                raise
+        await anyio.sleep(_POLL_S)
+
+
+async def _first_turn_from(link: Link, removed: records.RemovedTurn) -> str | None:
+    first = None
+    async for turn in stored_turns.Turns(link.client, removed.thread):
+        if turn.id < removed.turn:
+            break
+        first = turn.id
+    return first
 
 
 async def _resume_with_any_sandbox(client: CodexClient, thread: str) -> None:

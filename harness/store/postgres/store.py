@@ -233,6 +233,10 @@ class PostgresStore:
         query = "SELECT session FROM midturn.sessions WHERE thread = %s"
         return text_of(await self._value(query, key(thread)))
 
+    async def sessions_that_had(self, thread: str) -> list[str]:
+        query = "SELECT session FROM midturn.threads WHERE thread = %s"
+        return [session.decode() for (session,) in await self._rows(query, thread.encode())]
+
     async def threads(self, session: str) -> list[HeldThread]:
         query = (
             "SELECT thread, held_by FROM midturn.threads WHERE session = %s ORDER BY number DESC"

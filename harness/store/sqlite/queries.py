@@ -249,6 +249,11 @@ def session_of(db: Connection, thread: str) -> str | None:
     return None
 
 
+def sessions_that_had(db: Connection, thread: str) -> list[str]:
+    query = "SELECT session FROM threads WHERE thread = ?"
+    return [session for (session,) in db.execute(query, (thread,))]
+
+
 def threads(db: Connection, session: str) -> list[HeldThread]:
     query = "SELECT thread, held_by FROM threads WHERE session = ? ORDER BY number DESC"
     return [HeldThread(*row) for row in db.execute(query, (session,))]

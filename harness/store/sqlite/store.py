@@ -134,6 +134,9 @@ class SqliteStore:
     async def session_of(self, thread: str) -> str | None:
         return await self._reader.call(queries.session_of, thread)
 
+    async def sessions_that_had(self, thread: str) -> list[str]:
+        return await self._reader.call(queries.sessions_that_had, thread)
+
     async def threads(self, session: str) -> list[HeldThread]:
         return await self._reader.call(queries.threads, session)
 

@@ -301,12 +301,12 @@ class Runner:
                 why = "since an unanswered message is taken out of the conversation"
                 await self._owner.make_quiet(link, Scope(background=(thread,)), why)
 
-        cut_off = await refused_input.take_out_unanswered(
+        was_cut = await refused_input.take_out_unanswered(
             link, records, self._settings, end_commands
         )
         if await records.follow_file():
-            self._run.taken_out(cut_off)
-        if not cut_off:
+            self._run.taken_out()
+        if not was_cut:
             return True
         await self._settings.unsubscribe(link, thread)
         self._owner.observe(state.Unsubscribed())
