@@ -116,7 +116,7 @@ async def test_a_run_ends_at_the_call_that_passes_the_budget(make_runtime, step,
 
 @pytest.mark.anyio
 async def test_subagents_that_outlive_their_run_spend_its_senders_budget_and_end_with_it():
-    steps = iter([spawn("first"), lambda _: "Started"])
+    steps = iter([spawn("second"), lambda _: "Started"])
 
     def respond(prompt):
         return shell("true") if prompt.subagent else next(steps)(prompt)

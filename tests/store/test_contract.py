@@ -11,12 +11,13 @@ from harness.queue.message import (
     Kind,
     Message,
     Outcome,
+    Quote,
     Reason,
     Result,
     SavedFile,
     with_image_references,
 )
-from harness.queue.model import Fallback, Priority, Via
+from harness.queue.model import Fallback, Priority, Unanswered, Via
 from harness.queue.settings import Mode
 from harness.queue.transitions import Presence, Stage
 from harness.queue.work import Goal, Origin, WorkRecord
@@ -31,11 +32,14 @@ from harness.store.records import (
     Choices,
     Edit,
     Forgotten,
+    Grant,
     HeldThread,
     HistoryChange,
     HistoryItem,
     MessageChange,
     Pruned,
+    Publication,
+    PublishState,
     Retention,
     SessionRecord,
     TranscriptChange,
@@ -213,6 +217,12 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
         files=(SavedFile("a.log", "/files/a.log", 3),),
         output_schema="{}",
         trace=(("traceparent", "00-1-2-01"),),
+        edited_by="ben",
+        editor_role="lead",
+        sender_name="Ana",
+        context=(Quote("Traceback", sender="ben", source="replied to"),),
+        quotes_left_out=2,
+        plan=True,
     )
     entry = Entry(
         message,
@@ -230,6 +240,8 @@ async def test_an_unsettled_message_comes_back_with_every_field(store):
         withdrawn=Reason("stopped", "why"),
         overflow=Overflow(3, ("one", "two")),
         mark="turn",
+        taken_out=True,
+        was_answered=True,
         run="r",
         via=Via.STEER,
         fallback=Fallback.REVIEW,
@@ -258,6 +270,8 @@ async def test_a_sessions_record_is_replaced_whole(store):
     full.checkpoints = (Checkpoint("run", "folder", "commit", "lead", "mark"),)
     full.undoing = Undoing("run", "folder", "commit", "newest", "thread")
     full.worktrees, full.failed_recoveries, full.failed_loads = {"folder": "id"}, 1, 1
+    full.grants, full.unanswered = (Grant("digest", "lead"),), {"thread": (Unanswered("d", "t"),)}
+    full.publication = Publication("commit", PublishState.RUNNING, "m", Route(to="t"))
     assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))

@@ -55,6 +55,9 @@ for path in /etc/codex/*config.toml; do [ -e "$path" ] && echo "deny $path"; don
 common=$(git rev-parse --path-format=absolute --git-common-dir) || exit 0
 echo "top $(git rev-parse --show-toplevel)"; echo "read $common"
 git count-objects -v | sed -n 's|^alternate: \\(/.*/objects\\)$|read \\1|p'
+names="$(git rev-parse --show-toplevel)/.worktreeinclude"
+[ -f "$names" ] && git ls-files -z --others --ignored --directory --exclude-from="$names" |
+    git check-ignore -z --stdin | tr '\\0' '\\n' | sed 's|/$||; s|^|included |'
 for keys in "$common"/git-crypt "$common"/worktrees/*/git-crypt; do
     [ -d "$keys" ] && [ ! -L "$keys" ] && echo "deny $keys"
 done; true
@@ -111,7 +114,7 @@ class Machine:
         in_home = await _private_in_home(link, config, system)
         private, needed = [path for path in in_home if not _holds(path, system.programs)], []
         if limits.reads == "folder":
-            readable, keys = await _surroundings(client, known.cwd, config)
+            readable, keys = await _surroundings(client, known.cwd, config, limits)
             needed = [*system.programs, *readable, *await skills.folders(client, known.cwd)]
             private += keys
         databases = {str(link.home), config.get("sqlite_home") or str(link.home)}
@@ -176,14 +179,20 @@ async def _private_in_home(link: Link, config: Mapping[str, Any], system: _Syste
 
 
 async def _surroundings(
-    client: CodexClient, cwd: str, config: Mapping[str, Any]
+    client: CodexClient, cwd: str, config: Mapping[str, Any], limits: Limits
 ) -> tuple[list[str], list[str]]:
     """What git and Codex read outside `cwd`, and the secrets among that and in /etc."""
-    found: dict[str, list[str]] = {"top": [], "read": [], "deny": []}
+    found: dict[str, list[str]] = {"top": [], "read": [], "deny": [], "included": []}
     for line in await run_script(client, _DESCRIBE_SURROUNDINGS, cwd):
         kind, _, path = line.partition(" ")
         if kind in found and path:
             found[kind].append(path)
+    # `.worktreeinclude` names a project's secrets, also where its sessions share one folder.
+    # A worktree is itself among `readable`, and its own are among `hidden`.
+    opened = [PurePath(cwd, each) for each in limits.readable]
+    for path in (PurePath(cwd, each) for each in found["included"]):
+        if not any(map(path.is_relative_to, opened)):
+            found["deny"].append(str(path))
     names = {*_INSTRUCTIONS, *(config.get("project_doc_fallback_filenames") or ()), ".git"}
     for folder in PurePath(cwd).parents:
         if any(folder.is_relative_to(top) for top in found["top"]):

@@ -377,6 +377,20 @@ async def test_a_guest_uses_git_in_its_worktree_and_reads_only_the_included_file
             assert "may not read it" in sent
 
 
+async def test_in_a_shared_folder_too_a_guest_cannot_read_what_worktreeinclude_names():
+    profiles = {"api": Profile(readable=["test.env"])}
+    async with one_host(roles=ROLES, profiles=profiles) as r:
+        for name in (".gitignore", ".worktreeinclude"):
+            plant(r.model.cwd / name, "*.env\n")
+        git(r.model.cwd, "init")
+        plant(r.model.cwd / "deep" / "ö [1].env")
+        plant(r.model.cwd / "prod.env")
+        plant(r.model.cwd / "test.env", "harmless")
+        await r.agent.configure("s", profile="api")
+        assert await sh(r, "cat *.env deep/* 2>&-", role="guest") == "harmless"
+        assert await sh(r, "cat *.env deep/*", role="lead") == "MARKERharmlessMARKER"
+
+
 async def test_the_first_thread_of_a_new_home_sees_no_later_one_and_no_later_file():
     async with one_host() as r:
         await answered(r, "hello")
