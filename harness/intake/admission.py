@@ -353,10 +353,10 @@ class Intake:
 def _has_same_author(first: Receipt, message: Message) -> bool:
     """Whether a message that repeats an id can be a retry of the first one."""
     again = storable(message)
-    # Only the host can name no sender, and it then claims no other author than the first.
-    is_same_sender = again.sender in (None, first.sender)
+    if again.sender is None and again.role is None:
+        return True  # Only the host can name neither, and it then claims no other author.
     # A message from before the harness had roles has none, and its retry has one.
-    return is_same_sender and first.role in (None, again.role)
+    return first.sender == again.sender and first.role in (None, again.role)
 
 
 def _with_new_id(message: Message) -> Message:

@@ -109,7 +109,8 @@ class Store(Protocol):
     async def usage_since(self, day: int, payer: str | None = None) -> list[TokenCount]:
         """The sums over all sessions from that day on, by `payer_of` their senders.
 
-        No session's end changes them, so that `forget` refills nobody's budget.
+        No session's end changes them, so that `forget` refills nobody's budget. They have names
+        only if `payer` is left out, and as far as `named_totals` finds them.
         """
 
     async def session_of(self, thread: str) -> str | None:

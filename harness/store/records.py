@@ -1,5 +1,6 @@
 """What the store keeps, and the batch of changes that is its only kind of write."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from enum import StrEnum, auto
 from typing import Any, Literal, TypeVar
@@ -248,6 +249,26 @@ def payer_of(sender: str | None) -> str:
     if via and token.endswith(")"):
         return token.removesuffix(")")
     return sender or ""
+
+
+def alias_of(name: str) -> str:
+    """Daily totals outlast `forget`, so they hold this in place of a payer's or a model's name."""
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
+
+
+def named_totals(
+    totals: Iterable[tuple[str, str, int, int, int]], spenders: Iterable[tuple[str, str]]
+) -> list[TokenCount]:
+    """Give aliases the names of the `spenders`, which are the senders and models of sessions."""
+    names = {alias_of(""): ""}
+    for sender, model in spenders:
+        names |= {alias_of(name): name for name in (payer_of(sender), model)}
+
+    def name_of(alias: str) -> str | None:
+        return names.get(alias, f"forgotten-{alias[:8]}") or None
+
+    counts = [TokenCount(name_of(row[0]), name_of(row[1]), *row[2:]) for row in totals]
+    return sorted(counts, key=lambda count: (count.sender or "", count.model or ""))
 
 
 class Edit(StrEnum):

@@ -120,7 +120,7 @@ class Machine:
         databases = {str(link.home), config.get("sqlite_home") or str(link.home)}
         may_lack = [*private, *limits.hidden, *limits.sealed]
         if limits.files:
-            may_lack += [limits.files, os.path.dirname(limits.files)]
+            may_lack.append(os.path.dirname(limits.files))
         return replace(
             facts,
             user_home=system.user_home,
@@ -190,9 +190,9 @@ async def _surroundings(
     # `.worktreeinclude` names a project's secrets, also where its sessions share one folder.
     # A worktree is itself among `readable`, and its own are among `hidden`.
     opened = [PurePath(cwd, each) for each in limits.readable]
-    for path in (PurePath(cwd, each) for each in found["included"]):
-        if not any(map(path.is_relative_to, opened)):
-            found["deny"].append(str(path))
+    for secret in (PurePath(cwd, each) for each in found["included"]):
+        if not any(map(secret.is_relative_to, opened)):
+            found["deny"].append(str(secret))
     names = {*_INSTRUCTIONS, *(config.get("project_doc_fallback_filenames") or ()), ".git"}
     for folder in PurePath(cwd).parents:
         if any(folder.is_relative_to(top) for top in found["top"]):

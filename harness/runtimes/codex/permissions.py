@@ -112,17 +112,14 @@ class Permissions(Struct, frozen=True, kw_only=True):
     rules: tuple[Rule, ...] = (Rule("/", "read"),)
     note: str = ""
     """What the model must be told, beyond the entries that Codex itself lists for it."""
-    opened_files: str | None = None
-    """The session's folder of files, if it is within reach."""
+    own_files: str | None = None
     must_exist: str | None = None
     """A folder to make before the thread is loaded."""
-    closed_files: str | None = None
-    """The session's folder of files, if it is out of reach because it had none yet."""
 
     def note_for(self, *, has_files: bool) -> str:
-        if not (has_files and self.opened_files):
+        if not (has_files and self.own_files):
             return self.note
-        return f"{self.note}\n\n{_OWN_FILES.format(folder=self.opened_files)}".lstrip()
+        return f"{self.note}\n\n{_OWN_FILES.format(folder=self.own_files)}".lstrip()
 
     def may_read(self, path: str, resolve: Callable[[str], str] = str) -> bool:
         """`path` has no link in it, and `resolve` takes the links out of the rules' paths."""
@@ -158,19 +155,17 @@ def for_thread(
     profile.seal(limits.sealed)
     hidden = [path for path in limits.hidden if path != os.path.dirname(limits.files or "")]
     profile.hide([*hidden, *facts.private], facts.private_globs)
-    notes, must_exist, closed_files, opened_files = [], None, None, None
+    notes, must_exist = [], None
     if own := limits.files:
         has_no_tmp = only_folder and profile.writes_cwd
         if has_no_tmp:
             config = merged(config, {"shell_environment_policy": {"set": {"TMPDIR": own}}})
         if has_no_tmp or profile.is_writable(own):
             must_exist = os.path.join(own, SENT)
-        if not profile.open_files(own, only_folder=only_folder):
-            closed_files = own
-        else:
-            opened_files = own
-            if profile.is_writable(own) and not profile.writes_cwd:
-                notes.append(_STILL_READ_ONLY)
+        profile.open_files(own, only_folder=only_folder)
+        if profile.is_writable(own) and not profile.writes_cwd:
+            # With any `write` entry, Codex tells the model that the sandbox is `workspace-write`.
+            notes.append(_STILL_READ_ONLY)
     if not facts.sandbox_works:
         # With a denied path, even an approved command would need the sandbox.
         return Permissions(config=config, rules=tuple(profile.rules()))
@@ -190,9 +185,8 @@ def for_thread(
         config=merged(config, tables | {"features": features}),
         rules=tuple(profile.rules()),
         note="\n\n".join(notes),
-        opened_files=opened_files,
+        own_files=limits.files,
         must_exist=must_exist,
-        closed_files=closed_files,
     )
 
 
@@ -352,24 +346,19 @@ class _Profile:
         for pattern in globs:
             self._set(pattern, "deny")
 
-    def open_files(self, own: str, *, only_folder: bool) -> bool:
-        """Deny other sessions' files, which lie beside `own`. Return whether `own` is in reach."""
+    def open_files(self, own: str, *, only_folder: bool) -> None:
+        """Open the session's folder of files, and no other session's, which lie beside it."""
         everyones = os.path.dirname(own)
+        if _is_within(everyones, self._denied()):
+            return  # The operator has denied it.
         is_allowed = _is_within(everyones, self._paths("read") + self._paths("write"))
         can_escalate = self._facts.approval_policy != "never"
-        if _is_within(everyones, self._denied()):
-            return True  # The operator has denied it, which no reload would change.
         if only_folder and not (is_allowed or can_escalate or self.writes_cwd):
             self._set(own, "read")
-            return True
+            return
         self.hide([everyones], ())
-        if own in self._facts.missing and not self.writes_cwd:
-            # With any `write` entry Codex calls the sandbox `workspace-write`, so a read-only
-            # thread gets this one only once it has use for it.
-            return False
         self._set(own, "write")
         self._set(os.path.join(own, SENT), "read")
-        return True
 
     def seal(self, folders: Iterable[str]) -> None:
         for folder in folders:

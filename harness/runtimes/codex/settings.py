@@ -282,9 +282,7 @@ class Settings:
     async def hold_for(self, link: Link, thread: str, setup: Setup) -> bool:
         """Whether the thread was loaded under this setup, and under today's configuration."""
         checked = self._checked.get(thread)
-        if checked is None or self.lacks_files(thread):
-            return False
-        return checked.basis == await self._basis(link, setup)
+        return checked is not None and checked.basis == await self._basis(link, setup)
 
     def is_live(self, link: Link) -> bool:
         """Whether a real Codex is there to answer requests that no cassette holds."""
@@ -294,12 +292,6 @@ class Settings:
         """`None` unless the thread's settings have been checked."""
         checked = self._checked.get(thread or "")
         return checked and checked.permissions
-
-    def lacks_files(self, thread: str | None) -> bool:
-        """Whether the session has been sent files that the thread must be loaded again to read."""
-        permissions = self.permissions_of(thread)
-        closed = permissions and permissions.closed_files
-        return bool(closed and os.path.isdir(closed))
 
     async def resume(self, link: Link, run: Run, *, with_turn: bool) -> Resumed:
         """Codex takes the settings only if the thread is idle, and nobody is subscribed to it."""
@@ -538,7 +530,7 @@ class Settings:
         if checked is None or not self._machine.is_in_sight(link):
             return
         permissions = checked.permissions
-        note = permissions.note_for(has_files=_has_files(permissions.opened_files))
+        note = permissions.note_for(has_files=_has_files(permissions.own_files))
         if note and note != checked.told:
             with off_record():
                 await inject_message(link.client, thread, "developer", note)

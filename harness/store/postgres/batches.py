@@ -26,6 +26,7 @@ from harness.store.records import (
     HeldThread,
     HistoryChange,
     MessageChange,
+    alias_of,
     day_of,
     payer_of,
 )
@@ -116,14 +117,16 @@ def _event(event: Event, place: int) -> _Row:
 
 def _usage(event: Usage) -> _Row:
     sender, model = event.sender or "", event.model or ""
+    payer = alias_of(payer_of(sender))
     row: _Row = {
         "session": in_json(event.session),
         "spender": key_in_json(encode((sender, model)).decode()),
         "sender": in_json(sender),
         "model": in_json(model),
         "day": day_of(event.at or 0),
-        "payer_and_model": key_in_json(encode((payer_of(sender), model)).decode()),
-        "payer": in_json(payer_of(sender)),
+        "payer_and_model": key_in_json(encode((payer, alias_of(model))).decode()),
+        "payer": in_json(payer),
+        "model_alias": in_json(alias_of(model)),
     }
     counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
     for column, count in zip(("input", "cached", "output"), counts, strict=True):

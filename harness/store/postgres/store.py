@@ -52,6 +52,8 @@ from harness.store.records import (
     TokenCount,
     TranscriptPage,
     Unsettled,
+    alias_of,
+    named_totals,
 )
 
 _PRUNED_AT_ONCE = 5000
@@ -220,14 +222,20 @@ class PostgresStore:
         ]
 
     async def usage_since(self, day: int, payer: str | None = None) -> list[TokenCount]:
-        query = """SELECT payer, model, sum(input), sum(cached), sum(output)
+        query = """SELECT payer, model_alias, sum(input), sum(cached), sum(output)
             FROM midturn.daily_usage WHERE day >= %s AND payer = coalesce(%s, payer)
-            GROUP BY 1, 2 ORDER BY 1, 2"""
-        wanted = None if payer is None else payer.encode()
-        return [
-            TokenCount(sender.decode() or None, model.decode() or None, *map(int, counts))
-            for sender, model, *counts in await self._rows(query, day, wanted)
+            GROUP BY 1, 2"""
+        wanted, spenders = None, []
+        if payer is None:
+            rows = await self._rows("SELECT DISTINCT sender, model FROM midturn.usage")
+            spenders = [(sender.decode(), model.decode()) for sender, model in rows]
+        else:  # A budget needs no names.
+            wanted = alias_of(payer).encode()
+        totals = [
+            (row[0].decode(), row[1].decode(), int(row[2]), int(row[3]), int(row[4]))
+            for row in await self._rows(query, day, wanted)
         ]
+        return named_totals(totals, spenders)
 
     async def session_of(self, thread: str) -> str | None:
         query = "SELECT session FROM midturn.sessions WHERE thread = %s"

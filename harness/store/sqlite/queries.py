@@ -45,7 +45,9 @@ from harness.store.records import (
     SessionRecord,
     TokenCount,
     Unsettled,
+    alias_of,
     day_of,
+    named_totals,
     one_page,
     payer_of,
 )
@@ -326,10 +328,11 @@ def count_tokens(db: Connection, events: list[Event]) -> None:
     for event in events:
         if isinstance(event, Usage):
             counts = event.input_tokens, event.cached_input_tokens, event.output_tokens
-            values = event.model or "", *(min(max(n, 0), MOST_TOKENS) for n in counts)
-            sender, day = event.sender or "", day_of(event.at or 0)
-            db.execute(_ADD_USAGE.format(table="usage"), (event.session, sender, *values))
-            db.execute(_ADD_USAGE.format(table="daily_usage"), (day, payer_of(sender), *values))
+            values = [min(max(n, 0), MOST_TOKENS) for n in counts]
+            sender, model, day = event.sender or "", event.model or "", day_of(event.at or 0)
+            aliases = alias_of(payer_of(sender)), alias_of(model)
+            db.execute(_ADD_USAGE.format(table="usage"), (event.session, sender, model, *values))
+            db.execute(_ADD_USAGE.format(table="daily_usage"), (day, *aliases, *values))
             db.execute("DELETE FROM daily_usage WHERE day <= ?", (day - USAGE_DAYS,))
 
 
@@ -370,11 +373,11 @@ def usage(db: Connection, session: str) -> list[TokenCount]:
 
 def usage_since(db: Connection, day: int, payer: str | None) -> list[TokenCount]:
     query = """SELECT payer, model, sum(input), sum(cached), sum(output) FROM daily_usage
-        WHERE day >= :day AND (:payer IS NULL OR payer = :payer) GROUP BY 1, 2 ORDER BY 1, 2"""
-    return [
-        TokenCount(sender or None, model or None, *counts)
-        for sender, model, *counts in db.execute(query, {"day": day, "payer": payer})
-    ]
+        WHERE day >= :day AND (:payer IS NULL OR payer = :payer) GROUP BY 1, 2"""
+    if payer is not None:  # A budget needs no names.
+        return named_totals(db.execute(query, {"day": day, "payer": alias_of(payer)}), ())
+    spenders = db.execute("SELECT DISTINCT sender, model FROM usage")
+    return named_totals(db.execute(query, {"day": day, "payer": None}), spenders)
 
 
 # Pruning

@@ -227,20 +227,12 @@ async def test_git_instructions_and_skills_work_for_a_guest_behind_a_wrapper(out
             assert (repository / "web" / "code").read_text() == "three\n"
 
 
-async def test_a_read_only_thread_stays_so_and_gets_a_first_file_in_a_run_of_its_own():
-    gate = Gate()
+async def test_a_read_only_run_changes_neither_its_folder_nor_its_files_and_is_told_so():
     async with one_host({"sandbox": "read-only"}) as r:
-        r.model.add([gate, "Thinking."])
-        first = await r.say("begin")
-        await gate.reached()
-        assert "`sandbox_mode` is `read-only`" in told(r.model.prompts[0])
-        second = await r.say("and this", files=[File("log", b"the log")])
-        await r.event("receipt", id=second.id, fallback="permissions")
-        gate.release()
-        assert await r.settled(first, second) == ["answered"] * 2
+        await answered(r, "look", files=[File("log", b"the log")])
         path = sent_path(r)
         assert await sh(r, f"exec 2>&-; touch new; rm {path}; cat {path}") == "the log"
-        assert "whatever `sandbox_mode` says" in told(r.model.prompts[-1])
+        assert "whatever `sandbox_mode` says" in told(r.model.prompts[0])
         assert not (r.model.cwd / "new").exists()
 
 

@@ -324,8 +324,6 @@ class Owner:
         active, turn = self.active, self.family.turn
         if active is None or turn is None:
             raise SteerRefused(Fallback.TURN_ENDED)
-        if self._shared.settings.lacks_files(active.run.thread):
-            raise SteerRefused(Fallback.PERMISSIONS)
         self.observe(state.SteerQueued(delivery))
         inputs = _input(delivery)
         if skills.may_name_one(delivery):

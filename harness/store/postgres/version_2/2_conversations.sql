@@ -155,8 +155,8 @@ END $$;
 CREATE TABLE midturn.daily_usage (
     day integer,
     payer_and_model bytea,
-    payer bytea NOT NULL,
-    model bytea NOT NULL,
+    payer bytea NOT NULL,  -- Both are aliases, so that no name outlasts its sessions.
+    model_alias bytea NOT NULL,
     input bigint NOT NULL,
     cached bigint NOT NULL,
     output bigint NOT NULL,
