@@ -98,7 +98,7 @@ class Branch:
 
     async def taking(self, tip: str, at: Position) -> tuple[str, str, list[bytes]]:
         """The target before and after a merge of `tip`. If that conflicts: the work on its base."""
-        merge = await self._history.merge(at.target.commit, tip)
+        merge = await self._history.merge(at.target.commit, tip, in_checkout=True)
         await self.repository.fetch_missing(at.target.commit, tip)
         if merge.conflicts:
             return at.base, tip, list(merge.conflicts)

@@ -2,7 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Collection, Sequence
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -119,15 +121,27 @@ class History:
 
     # Merging
 
-    async def merge(self, ours: str, theirs: str) -> Merge:
-        """As `git merge` would, with the `merge` attributes of the worktree."""
+    async def merge(self, ours: str, theirs: str, *, in_checkout: bool = False) -> Merge:
+        """As `git merge` would in the worktree, or in a checkout of `ours`.
+
+        The place decides whose `merge` attributes apply.
+        """
         bases = await self._repository.merge_bases(ours, theirs)
         if bases == [theirs]:
             return Merge(await self._private.tree_of(ours))
         if bases == [ours]:
             return Merge(await self._private.tree_of(theirs))
         await self._repository.fetch_missing(ours, theirs, *bases)
-        return await self._merge(ours, theirs, as_users_git=True)
+        private = self._private
+        if not in_checkout:
+            cwd = private.files if private.files.is_dir() else None
+            return await self._merge(ours, theirs, cwd=cwd)
+        with tempfile.TemporaryDirectory(dir=private.folder) as folder:
+            with private.scratch(files=Path(folder)) as scratch:
+                await scratch.run("read-tree", ours)
+                rules = await scratch.run("ls-files", "-z", "--", ":(top,glob)**/.gitattributes")
+                await scratch.run("checkout-index", "-z", "--stdin", stdin=rules)
+            return await self._merge(ours, theirs, cwd=Path(folder))
 
     async def apply(self, since: str, until: str, *, onto: str) -> Merge:
         """Make in `onto` the change that leads from one commit to another commit or tree."""
@@ -138,17 +152,15 @@ class History:
         # `git merge-tree` can be told the base only from 2.40 on, so give both sides that parent.
         ours = await private.commit(f"{onto}^{{tree}}", [since], "ours")
         theirs = await private.commit(f"{until}^{{tree}}", [since], "theirs")
-        return await self._merge(ours, theirs, as_users_git=False)
+        return await self._merge(ours, theirs, settings={"merge.directoryRenames": "false"})
 
-    async def _merge(self, ours: str, theirs: str, *, as_users_git: bool) -> Merge:
+    async def _merge(
+        self, ours: str, theirs: str, *, cwd: Path | None = None, settings: Mapping[str, str] = {}
+    ) -> Merge:
+        """git reads the attributes from the files in `cwd`."""
         private = self._private
         private.write(f"refs/heads/{_OURS}", ours.encode())
         private.write(f"refs/heads/{_THEIRS}", theirs.encode())
-        cwd, settings = None, {}
-        if not as_users_git:
-            settings = {"merge.directoryRenames": "false"}
-        elif private.files.is_dir():
-            cwd = private.files
         arguments = "merge-tree", "--write-tree", "-z", "--name-only", "--allow-unrelated-histories"
         output = await private.run(
             *arguments, _OURS, _THEIRS, cwd=cwd, variables=as_variables(settings), ok=(0, 1)

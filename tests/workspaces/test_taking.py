@@ -96,6 +96,16 @@ async def test_the_markers_of_a_runs_own_git_command_are_not_published(repo, tre
         await tree.publish("Work")
 
 
+@pytest.mark.parametrize("side", ["session", "main"])
+async def test_the_diff_merges_by_the_base_branchs_attributes(repo, tree, side):
+    union = "echo 'b.txt merge=union' > sub/.gitattributes"
+    await run(tree, f"echo mine >> sub/b.txt; {union if side == 'session' else ':'}")
+    commit(repo, f"echo theirs >> sub/b.txt; {union if side == 'main' else ':'}")
+    conflicts = (await tree.changes(quiet=True)).conflicts
+    sh(repo, f"git merge -q --squash {tree.branch} || :")
+    assert list(conflicts) == sh(repo, "git diff --name-only --diff-filter=U").split()
+
+
 async def test_an_undo_keeps_later_edits_or_refuses(tree):
     await run(tree, "seq 20 > long")
     ended = await run(tree, "sed -i s/^2$/run/ long", "Fix  the\nsecond \x1b line")
