@@ -118,11 +118,13 @@ class Server:
 
     def _compact_for_another_client(self):
         if threads := self._open_to_others():
-            thread = self._weather.pick(*threads)
-            self._world.note("codex", f"another client compacts {thread.id}")
-            if thread.turn:
-                thread.turn.end("interrupted")
-            Turn(self._world, thread, "compact", None, "other")
+            self.start_their_compaction(self._weather.pick(*threads))
+
+    def start_their_compaction(self, thread):
+        self._world.note("codex", f"another client compacts {thread.id}")
+        if thread.turn:
+            thread.turn.end("interrupted")
+        return Turn(self._world, thread, "compact", None, "other")
 
     # What every client hears, subscribed or not
 

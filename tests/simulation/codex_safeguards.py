@@ -21,8 +21,7 @@ CODEX_SAFEGUARDS = {
         "link.suspect.set()\n            await anyio.sleep_forever()",
         "await self._steer(delivery)",
         "duplicate",
-        "remote,disconnect,lost_reply",
-        first_seed=36,
+        scenario=("test_a_steer_whose_reply_was_lost_enters_once",),
     ),
     "only-output-counts": Safeguard(
         f"{_CODEX}.family.items", "if is_output(item):", "if True:", "seen"
@@ -35,7 +34,10 @@ CODEX_SAFEGUARDS = {
         " or (bookmark and unread is None):",
         ":",
         "one reply",
-        "remote,goals,disconnect,host_crash",
+        scenario=(
+            "test_each_answer_that_a_goal_gave_unheard_becomes_a_reply",
+            "cut",
+        ),
     ),
     "count-what-was-given": Safeguard(
         f"{_CODEX}.family.items",
@@ -43,15 +45,21 @@ CODEX_SAFEGUARDS = {
         "return self.is_unread",
         "one reply",
         "remote,goals,disconnect,host_crash",
+        first_seed=6,
     ),
     "interrupt-the-turn": Safeguard(
-        f"{_CODEX}.family.owner", "await client.interrupt_turn(thread, turn_id)", "pass", "stopped"
+        f"{_CODEX}.family.owner",
+        "await client.interrupt_turn(thread, turn_id)",
+        "pass",
+        "stopped",
+        first_seed=2,
     ),
     "end-the-commands": Safeguard(
         f"{_CODEX}.family.step",
         "ends_turn = scope.other_turn or (",
         "ends_turn = scope.other_turn and (",
         "stopped",
+        first_seed=1,
     ),
     "end-a-late-command": Safeguard(
         f"{_CODEX}.family.step",
@@ -59,6 +67,7 @@ CODEX_SAFEGUARDS = {
         "return True",
         "stopped",
         "remote",
+        first_seed=1,
     ),
     "end-the-orphans": Safeguard(
         f"{_CODEX}.family.owner",
@@ -75,8 +84,7 @@ CODEX_SAFEGUARDS = {
         "TurnState.STARTING and self.kind in (RunKind.COMPACT, RunKind.AGENT)",
         "TurnState.STARTING and self.kind is not RunKind.REVIEW",
         "one run",
-        "outsider,stall",
-        first_seed=113,
+        scenario=("test_their_compaction_is_not_taken_for_a_turn_whose_start_is_on_its_way",),
     ),
     "doubt-a-turn-found-running": Safeguard(
         f"{_CODEX}.family.turn",

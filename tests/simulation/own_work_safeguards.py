@@ -11,6 +11,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "after stop",
         "subagents",
+        first_seed=1,
     ),
     "end-their-commands": Safeguard(
         f"{_CODEX}.family.step",
@@ -18,6 +19,7 @@ OWN_WORK_SAFEGUARDS = {
         "return False",
         "after stop",
         "subagents",
+        first_seed=3,
     ),
     "stop-without-a-run": Safeguard(
         "harness.queue.own_work",
@@ -33,7 +35,7 @@ OWN_WORK_SAFEGUARDS = {
         "if False:",
         "unseen",
         "subagents,outsider",
-        first_seed=9,
+        first_seed=10,
     ),
     "find-the-subagents-again": Safeguard(
         f"{_CODEX}.family.runner",
@@ -50,8 +52,9 @@ OWN_WORK_SAFEGUARDS = {
         "work.stored.unfinished, work.stored.owed_stop",
         "work.stored.unfinished, None",
         "after stop",
-        "subagents,remote,host_crash",
-        first_seed=192,
+        scenario=(
+            "test_a_stop_ends_a_subagent_although_its_host_died_before_the_interrupt_arrived",
+        ),
     ),
     "stop-all-ends-all": Safeguard(
         "harness.queue.from_people",
@@ -59,7 +62,7 @@ OWN_WORK_SAFEGUARDS = {
         "pass",
         "after stop",
         "subagents",
-        first_seed=25,
+        first_seed=33,
     ),
     "a-stop-pauses-the-goal": Safeguard(
         "harness.queue.from_people",
@@ -73,8 +76,7 @@ OWN_WORK_SAFEGUARDS = {
         "if work.owed_stop and work.owed_stop != SHUTDOWN:",
         "if False:",
         "after stop",
-        "goals,stall",
-        first_seed=39,
+        scenario=("test_a_goal_that_the_model_sets_while_a_stop_is_on_its_way_is_paused",),
     ),
     "wait-for-the-next-turn": Safeguard(
         f"{_CODEX}.family.step",
@@ -92,6 +94,7 @@ OWN_WORK_SAFEGUARDS = {
         "await active.run.wait_stopping()",
         "fair",
         "goals",
+        first_seed=2,
     ),
     "a-goal-gives-up-its-slot": Safeguard(
         "harness.sessions.lanes",
@@ -106,8 +109,7 @@ OWN_WORK_SAFEGUARDS = {
         "Slot(work.goal_origin.lane, Priority.NORMAL)",
         "Slot(work.goal_origin.lane, Priority.NORMAL, at_once=True)",
         "lanes",
-        "goals",
-        first_seed=41,
+        scenario=("test_a_new_goal_waits_for_a_slot",),
     ),
     "a-recovery-waits-for-a-slot": Safeguard(
         "harness.queue.own_work",
@@ -153,6 +155,7 @@ OWN_WORK_SAFEGUARDS = {
         "    if member is family.root:\n        turn = family.turn\n",
         "subagent",
         "subagents",
+        first_seed=2,
     ),
     "repeat-an-unanswered-pause": Safeguard(
         f"{_CODEX}.family.step",

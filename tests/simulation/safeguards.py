@@ -24,7 +24,7 @@ SAFEGUARDS = {
         "if entry.stage is Stage.SEEN:",
         "if entry.stage in (Stage.SEEN, Stage.ENTERED):",
         "answered",
-        first_seed=9,
+        first_seed=17,
     ),
     "continue-without-a-copy": Safeguard(
         "harness.queue.entries",
@@ -39,6 +39,7 @@ SAFEGUARDS = {
         "if True:",
         "role",
         "roles",
+        first_seed=2,
     ),
     "requeue-a-lost-steer": Safeguard(
         "harness.queue.verdicts",
@@ -47,7 +48,7 @@ SAFEGUARDS = {
         "else VERDICTS[_standing(entry, opening)][close]",
         "cause",
         "stall",
-        first_seed=12,
+        first_seed=18,
     ),
     "entered-is-not-cancelled": Safeguard(
         "harness.queue.entry",
@@ -115,7 +116,7 @@ SAFEGUARDS = {
         "if callers[0] is not self:",
         "if False:",
         "order",
-        first_seed=19,
+        first_seed=30,
     ),
     "store-before-starting": Safeguard(
         "harness.sessions.run",
@@ -123,6 +124,7 @@ SAFEGUARDS = {
         "if self.input:",
         "duplicate",
         "host_crash",
+        first_seed=2,
     ),
     "store-before-steering": Safeguard(
         "harness.sessions.run",
@@ -130,7 +132,7 @@ SAFEGUARDS = {
         "if await self._refuse_missing_files(del",
         "duplicate",
         "host_crash",
-        first_seed=34,
+        first_seed=38,
     ),
     "recover-after-a-restart": Safeguard(
         "harness.queue.from_people",
@@ -157,8 +159,7 @@ SAFEGUARDS = {
         "if first.stage is Stage.SUSPECT or first.runs_alone:",
         "if first.runs_alone:",
         "stuck",
-        "junk",
-        first_seed=11,
+        scenario=("test_a_refused_message_is_tried_without_the_overflow_summary",),
     ),
     "bar-another-roles-steer": Safeguard(
         "harness.queue.steering",

@@ -11,6 +11,7 @@ last checks.
 
 import functools
 from random import Random
+from unittest.mock import patch
 
 import msgspec
 
@@ -210,6 +211,11 @@ class Scene(World):
         if overloaded:
             error = {"code": -32001, "message": "Server overloaded; retry later."}
             wire.write({"id": msgspec.json.decode(frame)["id"], "error": error})
+
+    def lose_reply_to_first_held(self):
+        """It takes effect."""
+        with patch.object(self.weather, "strikes", lambda hazard: hazard == "lost_reply"):
+            super().reaches_codex(*self._held.pop(0))
 
     def release(self):
         held, self._held, self._holds = self._held, [], None

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import Mode
+from tests.simulation.codex import POISON
 from tests.simulation.goals import Goal
 from tests.simulation.scenario import BrokenPromise, play
 from tests.simulation.watch import Mandate
@@ -16,6 +17,7 @@ REMOTE = "remote,disconnect,host_crash,goals,subagents,neighbour"
 LOCAL = "host_crash,codex_crash,goals,subagents"
 SETTLE_S = 10
 """Long enough for a harness to learn all that Codex will tell it, at the slowest latency."""
+REQUEST_TIMEOUT_S = 30
 
 absences = pytest.mark.parametrize("absence", ["cut", "kill_host"])
 
@@ -78,7 +80,48 @@ def test_the_command_of_a_turn_that_was_interrupted_unheard_is_ended(seed, absen
     play(script, seed, REMOTE)
 
 
+def test_their_compaction_is_not_taken_for_a_turn_whose_start_is_on_its_way(seed):
+    async def script(scene):
+        thread = await scene.used_thread()
+        scene.hold_from("turn/start")
+        scene.say()
+        await scene.until_held()
+        theirs = thread.server.start_their_compaction(thread)
+        await scene.until(lambda: theirs.status == "completed")
+        await scene.sleep(SETTLE_S)
+        scene.release()
+
+    play(script, seed, "outsider,stall")
+
+
+def test_a_steer_whose_reply_was_lost_enters_once(seed):
+    async def script(scene):
+        await scene.begin_turn()
+        scene.hold_from("turn/steer")
+        scene.say(mode=Mode.STEER)
+        await scene.until_held()
+        scene.lose_reply_to_first_held()
+        scene.release()
+        await scene.sleep(REQUEST_TIMEOUT_S + SETTLE_S)
+
+    play(script, seed, "remote,lost_reply")
+
+
 # Modes
+
+
+def test_a_refused_message_is_tried_without_the_overflow_summary(seed):
+    async def script(scene):
+        await scene.begin_turn()
+        scene.say("/queue followup cap:1 drop:summarize")
+        await scene.sleep(2)
+        overflowed = scene.say()
+        await scene.until(lambda: overflowed.receipt)
+        refused = scene.say("<{}> " + "x" * 200 + POISON)
+        refused.bad = True
+        await scene.until(lambda: refused.receipt)
+
+    play(script, seed, "junk")
 
 
 def test_a_backlog_steer_that_came_while_codex_was_down_still_gets_its_run(seed):
@@ -99,6 +142,17 @@ def test_a_backlog_steer_that_came_while_codex_was_down_still_gets_its_run(seed)
 
 
 # Lanes
+
+
+def test_a_new_goal_waits_for_a_slot(seed):
+    async def script(scene):
+        busy = await scene.begin_turn(session="busy")
+        scene.say("/goal reach {}")
+        await scene.sleep(SETTLE_S)
+        await scene.answer(busy)
+        await scene.next_turn()
+
+    play(script, seed, "goals", slots=1)
 
 
 def test_a_goal_does_not_start_in_the_slot_that_their_turn_got(seed):
@@ -150,6 +204,23 @@ def test_a_stop_does_not_wait_for_a_slot_to_reach_a_turn_that_outlived_its_host(
         await scene.come_back()
         await scene.stop("second")
         await scene.stop("first")
+
+    play(script, seed, REMOTE)
+
+
+def test_a_stop_ends_a_subagent_although_its_host_died_before_the_interrupt_arrived(seed):
+    async def script(scene):
+        parent = await scene.begin_turn()
+        await scene.spawn(parent)
+        await scene.answer(parent)
+        await scene.until(lambda: not scene.run_of())
+        scene.hold_from("turn/interrupt")
+        scene.say("/stop")
+        await scene.until_held()
+        await scene.sleep(2)
+        scene.kill_host()
+        await scene.come_back()
+        await scene.sleep(3 * SETTLE_S)
 
     play(script, seed, REMOTE)
 
@@ -359,6 +430,35 @@ def test_a_stop_waits_for_the_recovery_of_a_goals_turn_that_slipped_past_its_pau
         scene.cut()
         await scene.come_back()
         await scene.until(has_stopped)
+
+    play(script, seed, REMOTE)
+
+
+def test_a_goal_that_the_model_sets_while_a_stop_is_on_its_way_is_paused(seed):
+    async def script(scene):
+        turn = await scene.begin_turn()
+        scene.hold_from("turn/interrupt")
+        has_stopped = scene.ask_to_stop()
+        await scene.until_held()
+        scene.goals.model_sets_one(turn)
+        await scene.sleep(1)
+        scene.release()
+        await scene.until(has_stopped)
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, "goals,stall")
+
+
+@absences
+def test_each_answer_that_a_goal_gave_unheard_becomes_a_reply(seed, absence):
+    async def script(scene):
+        thread = (await scene.begin_turn("/goal reach {}")).thread
+        await scene.sleep(2)
+        getattr(scene, absence)()
+        for _ in range(3):
+            await scene.answer(await scene.until(lambda: thread.turn))
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
 
     play(script, seed, REMOTE)
 
