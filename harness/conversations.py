@@ -367,23 +367,32 @@ async def _undo(session: Session, origin: Origin) -> tuple[UndoReport, str]:
     report = UndoReport(
         owed.run, tuple(changed), workspace.kept_ref, owed.thread, owed.request, owed.passed_over
     )
-    paths = [os.path.relpath(path, worktree.path) for path in changed]
+    exists = await anyio.to_thread.run_sync(lambda: [os.path.lexists(path) for path in changed])
+    paths = dict(zip((os.path.relpath(p, worktree.path) for p in changed), exists, strict=True))
     return report, _describe_undo(report, paths, journal.record.checkpoints)
 
 
-def _describe_undo(report: UndoReport, paths: Sequence[str], left: Sequence[Checkpoint]) -> str:
+def _describe_undo(
+    report: UndoReport, paths: Mapping[str, bool], left: Sequence[Checkpoint]
+) -> str:
+    """`paths` says of each changed file whether it exists now."""
     lines = [f"Took back {_name_run(report.request)}."]
     if report.passed_over:
         lines.append(f"Passed over {counted(report.passed_over, 'later run')} that did nothing.")
-    lines += section("Files put back", paths)
+    lines += section("Files put back", (path for path in paths if paths[path]))
+    lines += section("New files deleted", (path for path in paths if not paths[path]))
     if not paths:
         lines.append("It had changed no file, so the agent has only forgotten it.")
     if left and not paths:
         lines.append(f"Another /undo takes back {_name_run(left[-1].request)}.")
     if paths:
-        lines.append(f"The files as they were are kept as {report.kept_ref}.")
+        lines.append(
+            f"If that was a mistake, an operator can restore the files from {report.kept_ref}."
+        )
     if report.kept_thread:
-        lines.append(f"The conversation as it was is thread {report.kept_thread}.")
+        lines.append(
+            f"To get the conversation back, an operator can attach thread {report.kept_thread}."
+        )
     return "\n".join(lines)
 
 

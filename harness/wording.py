@@ -149,8 +149,8 @@ def of_unanswered(receipt: ReceiptChanged) -> str:
 
 
 def of_attachment(attachment: Attachment) -> str:
-    """Name a file that the agent made."""
-    return f"The agent made a file: {attachment.name} ({attachment.size:,} bytes)."
+    """Name a file for the chat, which is the agent's or a command's."""
+    return f"File: {attachment.name} ({attachment.size:,} bytes)."
 
 
 def of_request(request: ApprovalRequested) -> str:

@@ -12,6 +12,7 @@ from harness.cli.options import served_state_dir
 from harness.config import Config, load_config
 from harness.conformance.diagnosis import (
     Finding,
+    check_folders,
     check_roles,
     check_state,
     check_store,
@@ -42,6 +43,7 @@ def command(
         typer.echo(f"midturn doctor: {printable(str(error))}", err=True)
         raise typer.Exit(2) from None
     findings = anyio.run(_examine, settings, home)
+    findings += anyio.run(check_folders, settings, served_state_dir(settings))
     if settings.store:
         findings.append(check_store(settings.store, served_state_dir(settings)))
     for topic, level, text, remedy, table in findings:

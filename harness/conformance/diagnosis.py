@@ -1,6 +1,7 @@
 """Is this machine ready to run Midturn? Nothing here calls a real model."""
 
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Callable, Sequence
@@ -16,12 +17,16 @@ from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.codex.launch import OLDEST_SUPPORTED, version_numbers
 from harness.store.sqlite import FILE_NAME, check_directory
 from harness.workspaces.files import is_missing
+from harness.workspaces.git import Git
+from harness.workspaces.repository import Repository, find_checkout
 from harness.workspaces.worktrees import Worktrees
 from protocol import CodexClient, CodexError, RpcError, connect, find_codex, stdio
 from protocol.strict import generate_schema
 
 NEWEST_CHECKED = "0.177.4"
 
+# A token often stands in the place of the user's name.
+_URL_WITH_SECRET = re.compile(r"://[^/@:]*:[^/]+@|https?://[\w-]{32,}@")
 _INSTALL = "pip install --upgrade openai-codex-cli-bin, or give --codex PATH"
 _SANDBOX = (
     "On Linux, install bubblewrap and allow unprivileged user namespaces. In a container that is "
@@ -103,6 +108,42 @@ def check_roles(settings: Config) -> list[Finding]:
     except ConfigError as error:
         return [Finding("config", "problem", str(error), "Change that setting.")]
     return []
+
+
+async def check_folders(settings: Config, state_dir: Path) -> list[Finding]:
+    """Find a password in a repository's git config, and a `readable` path that does not exist."""
+    if settings.codex.url:
+        return []  # The folders are on the server's machine.
+    findings = []
+    default = settings.codex.cwd or "."
+    folders = [default]
+    for name, profile in settings.profiles.items():
+        folders.append(profile.cwd or default)
+        for path in profile.readable or ():
+            if not os.path.exists(Path(folders[-1]).expanduser() / os.path.expanduser(path)):
+                text = f"{path}, in readable of the profile {name}, does not exist"
+                findings.append(Finding("readable", "problem", text, "Correct or remove it."))
+    for folder in dict.fromkeys(folders):
+        findings += await _check_remotes(Path(folder).expanduser(), Git(state_dir / "worktrees"))
+    return list(dict.fromkeys(findings))
+
+
+async def _check_remotes(folder: Path, git: Git) -> list[Finding]:
+    try:
+        git_dir = (await find_checkout(folder, git)).git_dir
+        settings = await Repository(git_dir, git).list_settings("--local")
+    except ConfigError:
+        return []  # It need not be a repository.
+    findings = []
+    for name, value in settings.items():
+        if _URL_WITH_SECRET.search(name):  # As in url.ADDRESS.insteadOf.
+            name = f"a [{name.partition('.')[0]}] section"
+        elif not _URL_WITH_SECRET.search(value):
+            continue
+        text = f"{name} in {git_dir / 'config'} holds a password, which every role can read"
+        remedy = "Take it out of the URL, replace it, and use a git credential helper."
+        findings.append(Finding("remotes", "problem", text, remedy))
+    return findings
 
 
 async def _ask_server(path: Path, home: str | Path | None) -> list[Finding]:

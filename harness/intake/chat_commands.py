@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -44,7 +45,7 @@ from harness.sessions.publishing import start_publish, start_sync
 from harness.sessions.session import Session
 from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
-from harness.store.records import Choices
+from harness.store.records import Choices, PublishState
 from harness.team import MAX_SETTING_CHARS, Plan
 from harness.wording import counted, section
 
@@ -488,28 +489,38 @@ def _what_goes_on(session: Session) -> str:
 
 
 async def _profile(call: CommandCall) -> str:
+    if call.argument:
+        chosen = _with_profile(call, call.argument)
+        set_choices(call.session, chosen)
+        return f"Profile: {chosen.profile or 'none'}. {_FROM_NEXT_RUN}"
+    allowed = []
+    for name in call.session.team.profiles:
+        with suppress(ConfigError, NotAllowed):
+            _with_profile(call, name)
+            allowed.append(name)
+    current = call.session.journal.record.choices.profile or "none"
+    return f"Profile: {current}. You may choose: {', '.join(allowed) or 'none'}."
+
+
+def _with_profile(call: CommandCall, name: str) -> Choices:
     """A chat may choose no profile that gives its sender more than the one that the host chose."""
     team, choices = call.session.team, call.session.journal.record.choices
-    if not call.argument:
-        known = ", ".join(team.profiles) or "none"
-        return f"Profile: {choices.profile or 'none'}. Known: {known}."
-    chosen = replace(choices, by_chat=call.argument)
-    if call.argument not in team.profiles and call.argument.lower() in _RESET:
+    chosen = replace(choices, by_chat=name)
+    if name not in team.profiles and name.lower() in _RESET:
         chosen = replace(choices, by_chat=None)
     role = call.message.role
     allowed = team.roles.get(role).profiles
     if allowed:
         allowed = (*allowed, choices.granted or "")  # Who may leave the host's choice may return.
     if allowed is not None and (chosen.profile or "") not in (choices.profile or "", *allowed):
-        raise NotAllowed(f"the role {role} may not choose the profile {call.argument!a:.60}")
+        raise NotAllowed(f"the role {role} may not choose the profile {name!a:.60}")
     granted = team.plan(Choices(by_host=choices.granted), role)
     wider = _what_is_wider(team.plan(chosen, role), granted)
     if wider:
         raise ConfigError(
             f"the profile {chosen.profile} would widen your {wider}, which only the host can do"
         )
-    set_choices(call.session, chosen)
-    return f"Profile: {chosen.profile or 'none'}. {_FROM_NEXT_RUN}"
+    return chosen
 
 
 def _what_is_wider(new: Plan, old: Plan) -> str | None:
@@ -610,7 +621,17 @@ async def _describe_worktree(session: Session) -> list[str]:
     if found.behind:
         behind = f"{counted(found.behind, 'commit')} behind {found.base}"
         line = f"Branch: {found.branch}, {behind}. /sync brings it up to date."
-    return [line, *section("Conflicts to resolve", found.conflicts)]
+    return [line, *section("Conflicts to resolve", found.conflicts), *_unpublished(session)]
+
+
+def _unpublished(session: Session) -> list[str]:
+    record = session.journal.record
+    last = record.publication
+    if last and last.state is PublishState.FAILED:
+        return [f"Not published: the command failed for {last.commit[:10]}. /publish tries again."]
+    if last and record.requesters:
+        return ["Not published: the changes since the last /publish."]
+    return []
 
 
 async def _diff(call: CommandCall) -> str:

@@ -32,7 +32,8 @@ class SyncReport(Struct, frozen=True):
 
     Attributes:
         base: The branch that it came from, such as `origin/main`.
-        commits: How many commits it brought in. With 0, the worktree was up to date.
+        commits: How many commits it brought in, with those that reviewers have put on the published
+            branch. With 0, the worktree was up to date.
         conflicts: The files that it has left with a conflict, by their paths in the repository.
     """
 
@@ -69,13 +70,18 @@ def start_sync(session: Session, origin: Origin) -> Job[SyncReport]:
 async def _sync(session: Session, source: str) -> tuple[SyncReport, str]:
     async with session.workspace.opened(source) as worktree:
         synced = await worktree.sync()
-    report = SyncReport(synced.base, synced.commits, synced.conflicts)
+    sources = {synced.base: synced.commits}
+    if synced.review:
+        sources = {synced.review.base: synced.review.commits} | sources
+    report = SyncReport(synced.base, sum(sources.values()), synced.conflicts)
     if not report.commits:
         return report, f"The worktree is up to date with {report.base}."
-    lines = [f"Brought in {counted(report.commits, 'commit')} from {report.base}."]
+    lines = [f"Brought in {counted(n, 'commit')} from {name}." for name, n in sources.items() if n]
     if report.conflicts:
         lines += section("Conflicts", report.conflicts)
         lines.append("Ask the agent to resolve them. Until then, nothing can be published.")
+    if report.conflicts and not synced.commits:
+        lines.append(f"Another /sync then brings in {report.base}.")
     return report, "\n".join(lines)
 
 

@@ -123,6 +123,8 @@ class Branch:
         tip = await self._with_files(at, saved)
         take = await self.find_take(at)
         merged = await self._with_take(at, take, tip) if take else tip
+        if take and merged:
+            await self.end_review()
         if (merged or tip, saved) != (at.tip, at.files):
             await self._move(at, merged or tip, saved)
         elif is_index_stale and self.copy.exists():
@@ -210,6 +212,11 @@ class Branch:
         return await self._history.find_take(
             at.tip, target, looked_at=state.looked_at, published=state.published_from
         )
+
+    async def end_review(self) -> None:
+        """The next publish begins a new branch."""
+        self.state.published_branch = None
+        await self.stored.store()
 
     async def _with_take(self, at: Position, take: Take, tip: str) -> str | None:
         """Merge in the commit that took the work, or the next take would conflict with it.

@@ -23,6 +23,77 @@ class Published(Struct, frozen=True):
     files: tuple[FileChange, ...]
 
 
+class Review(Struct, frozen=True):
+    """The published branch as the remote has it, perhaps with reviewers' commits."""
+
+    name: str
+    commit: str
+    last: str
+    """The last commit that was published. Its push may have failed."""
+
+
+async def fetch_review(branch: Branch, at: Position) -> None:
+    """A branch that the remote had, and has deleted, is not used again."""
+    repository, ref = branch.repository, _tracking_ref(branch, at)
+    remote = repository.push_remote(at.target)
+    if ref and remote:
+        was_there = ref in await repository.refs(ref)
+        # With a pattern, a missing branch is no error.
+        refspec = f"+refs/heads/{branch.state.published_branch}*:{ref}*"
+        await repository.fetch(remote, refspec, options=["--prune"])
+        if was_there and ref not in await repository.refs(ref):
+            await branch.end_review()
+
+
+async def open_review(branch: Branch, at: Position) -> Review | None:
+    """As last fetched. This ends a review whose branch has been merged or rewritten."""
+    repository, ref = branch.repository, _tracking_ref(branch, at)
+    last = await _last_published(branch)
+    if last is None:
+        return None
+    commit = (await repository.refs(ref)).get(ref) if ref else None
+    is_over = await _is_taken(branch, at, last)
+    if commit and commit != last and not is_over:
+        shared = await repository.merge_bases(last, commit)
+        is_ours = not all([await repository.contains(at.target.commit, c) for c in shared])
+        is_over = not is_ours or await _is_taken(branch, at, commit)
+    if is_over:
+        await branch.end_review()
+    elif ref and commit:
+        return Review(ref.removeprefix("refs/remotes/"), commit, last)
+    return None
+
+
+async def reviewers_commits(branch: Branch, at: Position, review: Review) -> int:
+    """How many the session has yet to bring in."""
+    known = f"^{at.tip}", f"^{review.last}"
+    return int(await branch.repository.run("rev-list", "--count", review.commit, *known, "--"))
+
+
+def _tracking_ref(branch: Branch, at: Position) -> str | None:
+    remote, name = branch.repository.push_remote(at.target), branch.state.published_branch
+    return f"refs/remotes/{remote}/{name}" if remote and name else None
+
+
+async def _last_published(branch: Branch) -> str | None:
+    ref = own_ref(branch.name, "published")
+    found = await branch.repository.refs(ref)
+    if branch.state.published_branch is None:
+        await branch.repository.delete(found)
+        return None
+    return found.get(ref)
+
+
+async def _is_taken(branch: Branch, at: Position, commit: str) -> bool:
+    """A commit that changes nothing, as after an undo, only looks as if it had been squashed."""
+    history, base = branch.copy.history, await branch.base_of(commit, at.target)
+    if base is None or base == commit:
+        return base == commit
+    return await history.has_all_of(at.target.commit, commit) and bool(
+        await history.paths(base, commit)
+    )
+
+
 async def publish(
     branch: Branch, at: Position, title: str, requested_by: Sequence[str]
 ) -> Published:
@@ -33,10 +104,14 @@ async def publish(
     since, until, _ = await branch.taking(at.tip, at)
     files = await history.counts(since, until)
     await _refuse_clear_text(branch, at, await history.paths(since, until, "--diff-filter=d"))
-    last = (await repository.refs(published_ref)).get(published_ref)
+    review = await open_review(branch, at)
+    if review and await reviewers_commits(branch, at, review):
+        raise WorktreeError(f"{review.name} has commits that this session lacks; sync first")
+    last = await _last_published(branch)
     if not files and (last is None or await history.has_all_of(at.target.commit, last)):
         raise WorktreeError(f"there is no change that {at.target.name} lacks")
-    commit = await _commit_to_publish(branch, at, last, _message(title, requested_by))
+    earlier = [commit for commit in (last, review and review.commit) if commit]
+    commit = await _commit_to_publish(branch, at, earlier, _message(title, requested_by))
     async with repository.git.repository_turn:
         name = state.published_branch = await _readable_branch(branch, title, last, commit)
         if at.tip not in state.published_from:
@@ -47,16 +122,19 @@ async def publish(
     return Published(commit, name, at.target.name, commit != last, files)
 
 
-async def _commit_to_publish(branch: Branch, at: Position, last: str | None, message: str) -> str:
+async def _commit_to_publish(branch: Branch, at: Position, earlier: list[str], message: str) -> str:
+    """It follows the `earlier` commits, so that a push fast-forwards."""
     repository, target = branch.repository, at.target.commit
     bases = await repository.merge_bases(at.tip, target)
-    parents = [last] if last else []
-    for base in bases or [at.base]:
-        if last is None or not await repository.contains(last, base):
-            parents.append(base)
+    parents: list[str] = []
+    for parent in [*earlier, *(bases or [at.base])]:
+        if not any([await repository.contains(other, parent) for other in parents]):
+            parents = [other for other in parents if not await repository.contains(parent, other)]
+            parents.append(parent)
     tree = await branch.copy.private.tree_of(at.tip)
-    if last and parents == [last] and tree == await branch.copy.private.tree_of(last):
-        commit = last
+    is_next = len(parents) == 1 and parents[0] in earlier
+    if is_next and tree == await branch.copy.private.tree_of(parents[0]):
+        commit = parents[0]
     else:
         commit = await branch.copy.private.commit(tree, parents, message, _users_identity(branch))
     if await repository.merge_bases(commit, target) != bases:

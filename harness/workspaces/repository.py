@@ -193,6 +193,11 @@ class Repository:
                     raise
                 await self.fetch(branch.remote, refspec)  # Another fetch has moved it meanwhile.
 
+    def push_remote(self, base: BaseBranch) -> str | None:
+        """Where a `publish` command is taken to push."""
+        names = self.settings.get("remote.pushdefault"), base.remote, "origin"
+        return next((name for name in names if f"remote.{name}.url" in self.settings), None)
+
     async def fetch_missing(self, *commits: str) -> None:
         """Get what a partial clone lacks of these commits' files. The private git has no remote."""
         remote = self._promisor()

@@ -7,10 +7,12 @@ Nobody looks at what is staged here before it is committed. So this also leaves 
 would have noticed: a file whose ignore rule has gone, a huge file, and a secret in the clear.
 """
 
+import filecmp
 import os
 import re
 import stat
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -30,6 +32,7 @@ STATUS = (
 )
 _MAX_NESTING = 8
 _MAX_FAILURES = 50
+_KIND_AND_EXECUTABLE = 0o170000 | stat.S_IXUSR
 # While a command runs, Codex's sandbox may put empty files here, to mount something over them.
 _MOUNT_POINTS = (b".codex", b".agents", b".aws")
 
@@ -65,8 +68,20 @@ async def read_status(private: PrivateGit, *, with_ignored: bool = False) -> Sta
 class Staging:
     """One pass over the files. With nothing changed, it costs one `git status`."""
 
-    def __init__(self, private: PrivateGit, state: State, parent: str, base: str, target: str):
-        """The index holds `parent`, which sits on the commit `base` of the branch at `target`."""
+    def __init__(
+        self,
+        private: PrivateGit,
+        state: State,
+        originals: Path,
+        parent: str,
+        base: str,
+        target: str,
+    ):
+        """The index holds `parent`, which sits on the commit `base` of the branch at `target`.
+
+        `originals` has a copy of each of `state.from_setup`.
+        """
+        self._originals = originals
         self.left_out: dict[bytes, LeftOut] = {}
         self._private = private
         self._state = state
@@ -119,6 +134,10 @@ class Staging:
         if not untracked or not self._state.ignored:
             return set()
         hidden = await anyio.to_thread.run_sync(_covered, untracked, self._state.ignored)
+        made = {path for path in self._state.from_setup if hidden.get(path) == path}
+        same = await anyio.to_thread.run_sync(unchanged, made, self._private.files, self._originals)
+        for path in made - same:
+            del hidden[path]
         if not hidden:
             return set()
         asked = joined(b"./" + path.rstrip(b"/") for path in {*hidden, *hidden.values()})
@@ -235,6 +254,23 @@ def entry_covering(path: bytes, entries: Container[bytes]) -> bytes | None:
     return next((name for name in names if name in entries), None)
 
 
+def unchanged(paths: Iterable[bytes], files: Path, originals: Path) -> set[bytes]:
+    """The files and links that equal their originals. Equal sizes and dates spare the reading."""
+    found = set()
+    for path in paths:
+        file, original = files / os.fsdecode(path), originals / os.fsdecode(path)
+        with suppress(OSError):
+            if (file.lstat().st_mode ^ original.lstat().st_mode) & _KIND_AND_EXECUTABLE:
+                continue
+            if original.is_symlink():
+                is_same = os.readlink(file) == os.readlink(original)
+            else:
+                is_same = filecmp.cmp(file, original)
+            if is_same:
+                found.add(path)
+    return found
+
+
 def _covered(paths: set[bytes], entries: set[bytes]) -> dict[bytes, bytes]:
     return {path: entry for path in paths if (entry := entry_covering(path, entries))}
 
@@ -306,6 +342,7 @@ def _find_unsaved(files: Path, state: State, left: bytes, listed: bytes) -> list
         path
         for path in split(left)
         if not (_is_mount_point(files, path) or entry_covering(path, state.ignored))
+        and path + b".git" not in state.from_setup
     ]
     folders = {b""}
     for record in split(listed):

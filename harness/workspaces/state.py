@@ -42,6 +42,7 @@ class State(Struct):
     looked_at: str | None = None
     """Up to this commit, the base branch has been searched for the session's work."""
     published_branch: str | None = None
+    """The next publish adds to it. `None` before the first, and once its review is over."""
     published_from: list[str] = []
     runs: list[EndedRun] = []
     undone: dict[str, Period] = {}
@@ -66,6 +67,7 @@ class State(Struct):
     """What a `!` rule has since taken in. No undo deletes it."""
     included: list[bytes] = []
     from_setup: set[bytes] = set()
+    """The new files of the setup that no rule ignores. Each stays out while it is unchanged."""
     from_people: set[bytes] = set()
     reported: set[bytes] = set()
     """What a notice has named as left out."""

@@ -59,6 +59,7 @@ class WorkingCopy:
         self.left_out: dict[bytes, LeftOut] = {}
         """As of the last `stage`."""
         self._home = home
+        self._originals = home / "setup"
         self._name = name
         self._checkout = checkout
         self._repository = repository
@@ -94,6 +95,7 @@ class WorkingCopy:
         await self._stored.store()
         await delete_folder(self.path)
         await delete_folder(self._home / "modules")
+        await delete_folder(self._originals)
         self.path.mkdir()
         began = self.now()
         await repository.fetch_missing(base, commit)
@@ -105,14 +107,30 @@ class WorkingCopy:
         if setup:
             await repository.set_head(self._name, base)  # Its git commands see only the base, too.
             await setup()
-            untracked = "ls-files", "-z", "--others", "--exclude-standard", "--directory"
-            state.from_setup = set(split(await private.run(*untracked, "--no-empty-directory")))
+            await self._keep_originals()
         await repository.set_head(self._name, branch_ref)
         state.ignored = state.from_setup | set(state.included)
         if commit != base:
             await private.check_out(commit, since=base)
             await self._after_checkout(base, commit)
         self._note_busy(Period(began, self.now()))
+
+    async def _keep_originals(self) -> None:
+        """Copy the setup's new files, to tell a change from them and to undo one."""
+        listed = await self.private.run("ls-files", "-z", "--others", "--exclude-standard")
+        included = set(self._state.included)
+
+        def keep() -> set[bytes]:
+            found = (path for entry in split(listed) for path in _walk(self.path, entry))
+            made = {path for path in found if not staging.entry_covering(path, included)}
+            _copy([p for p in made if os.path.basename(p) != b".git"], self.path, self._originals)
+            return made
+
+        self._state.from_setup = await run_sync(keep)
+
+    def _as_setup_left(self, paths: Iterable[bytes]) -> set[bytes]:
+        made = self._state.from_setup.intersection(paths)
+        return staging.unchanged(made, self.path, self._originals)
 
     async def _after_checkout(self, base: str, commit: str) -> None:
         point_to(self._repository.entry(self._name), self.path)
@@ -133,6 +151,7 @@ class WorkingCopy:
         named = joined(b"./" + path for path in split(await checkout.run(git, *arguments)))
         ignored = await checkout.run(git, "check-ignore", "-z", "--stdin", stdin=named)
         paths = [path[2:] for path in split(ignored)]
+        # The worktrees may lie in the checkout.
         self._state.included = await run_sync(_copy, paths, checkout.top, self.path, git.root)
 
     # Following the user's settings
@@ -177,7 +196,7 @@ class WorkingCopy:
         """Return the tree of the files, or `None` if it is that of `parent`."""
         private = self.private
         await private.load(parent)
-        staged = Staging(private, self._state, parent, base, target)
+        staged = Staging(private, self._state, self._originals, parent, base, target)
         await staged.run(note_ignored=note_ignored, recheck_ignored=recheck_ignored)
         self.left_out = staged.left_out
         if private.held() == parent:
@@ -210,7 +229,7 @@ class WorkingCopy:
         for path, reason in self.left_out.items():
             if reason is LeftOut.WAS_IGNORED:
                 path = staging.entry_covering(path, state.ignored) or path
-            if path not in expected:
+            if reason is not LeftOut.WAS_IGNORED or path not in expected:
                 named.setdefault(reason, set()).add(path)
         return named
 
@@ -254,7 +273,7 @@ class WorkingCopy:
             unknown = await scratch.changed_in_index(old, "d")
             if unknown:
                 unknown &= await scratch.changed_in_index(new, "d")
-        return unknown | repositories
+        return (unknown - await run_sync(self._as_setup_left, unknown)) | repositories
 
     async def try_filters(self, old: str, new: str) -> None:
         """Raises if a required filter would fail in a switch, and so leave that half done."""
@@ -283,13 +302,18 @@ class WorkingCopy:
             await delete_folder(self.path / os.fsdecode(path))
         state.ignored |= {path + b"/" for path in self.submodules.forget_dropped(entries)}
         await private.load(old)
-        staying = state.once_ignored.intersection(e.path for e in entries if e.mode == ABSENT)
+        leaving = {entry.path for entry in entries if entry.mode == ABSENT}
+        staying = state.once_ignored & leaving
         if staying:
             private.holds(None)
             await private.remove(staying)
             state.ignored |= staying
         await run_sync(_open_way_to, self.path, [entry.path for entry in entries])
         await private.check_out(new, since=old)
+        # Before the session changed it, such a file was in no commit, but it was there.
+        from_setup = state.from_setup & leaving
+        state.ignored |= from_setup
+        await run_sync(_copy, from_setup, self._originals, self.path)
         await self._after_checkout(base, new)
 
     async def commit_with(self, parent: str, paths: Collection[bytes], message: str) -> str:
@@ -352,6 +376,8 @@ class WorkingCopy:
         return await run_sync(search)
 
     def _is_a_persons(self, path: bytes) -> bool:
+        if self._as_setup_left([path]):  # An undo may have put it back.
+            return False
         found = self._lstat(path)
         if found is None:
             return False
@@ -381,14 +407,17 @@ def last_used(home: Path) -> float:
     return (home / "git").stat().st_mtime if (home / "git").exists() else home.stat().st_mtime
 
 
-def _copy(paths: list[bytes], source: Path, target: Path, root: Path) -> list[bytes]:
+def _copy(paths: Iterable[bytes], source: Path, target: Path, *skipped: Path) -> list[bytes]:
     """Returns what was copied. Many files are named by the new folders that hold them."""
     copied = []
     outermost: set[bytes] = set()
     for path in paths:
         original, copy = source / os.fsdecode(path), target / os.fsdecode(path)
         is_blocked = os.path.lexists(copy) or os.path.realpath(copy.parent) != str(copy.parent)
-        if is_blocked or original.is_relative_to(root):  # The worktrees may lie in the checkout.
+        is_blocked = is_blocked or any(
+            (target / os.fsdecode(f)).is_file() for f in folders_above(path)
+        )
+        if is_blocked or any(map(original.is_relative_to, skipped)):
             continue
         if not staging.entry_covering(path, outermost):
             new = (f + b"/" for f in folders_above(path) if not (target / os.fsdecode(f)).exists())

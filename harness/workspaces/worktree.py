@@ -7,18 +7,18 @@ session's branch into the base branch, which is what taking the work does. An un
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
 from msgspec import Struct
 
-from harness.workspaces import filters, staging
+from harness.workspaces import filters, publishing, staging
 from harness.workspaces.branch import BETWEEN_RUNS, NEW_RULES, Branch, Position, own_ref
 from harness.workspaces.git import EMAIL, WorktreeError, as_variables, one_line, readable, some_of
 from harness.workspaces.history import UNDO_SUBJECT, FileChange
-from harness.workspaces.publishing import Published, publish
+from harness.workspaces.publishing import Published
 from harness.workspaces.staging import LeftOut
 from harness.workspaces.state import EndedRun, State, StateFile
 from harness.workspaces.working_copy import (
@@ -57,6 +57,8 @@ class Synced(Struct, frozen=True):
     commits: int
     files: tuple[str, ...]
     conflicts: tuple[str, ...]
+    review: Behind | None = None
+    """What came from the published branch. After a conflict with that, the base has to wait."""
 
 
 class UndoPlan(Struct, frozen=True):
@@ -224,7 +226,10 @@ class Worktree:
         return Behind(target.name, commits)
 
     async def sync(self) -> Synced:
-        """Merge the base branch in. A conflict is committed as it shows in the files."""
+        """Merge in reviewers' commits, and then the base branch.
+
+        A conflict is committed as it shows in the files.
+        """
         repository, history = self._repository, self._history
         await repository.fetch_upstream(
             await self._branch.target(StateFile(self._branch.home).load(), None)
@@ -234,9 +239,13 @@ class Worktree:
             name, target = at.target.name, at.target.commit
             commits = await repository.count(target, lacking_in=at.tip)
             before = await self._branch.save(at, BETWEEN_RUNS, quiet=True, note_ignored=True)
-            if not await repository.contains(at.tip, target):
+            review = await self._merge_review(at)
+            if review and await self._branch.unresolved(at.tip, at):
+                commits = 0
+            elif not await repository.contains(at.tip, target):
                 await self._branch.refuse_unresolved(at)
                 if take := await self._branch.find_take(at):
+                    await self._branch.end_review()
                     merge = await history.merge_after(take, at.tip, target)
                 else:
                     merge = await history.merge(at.tip, target)
@@ -244,7 +253,23 @@ class Worktree:
                 merged = await self._private.commit(tree, [at.tip, target], f"Merge {name}")
                 await self._branch.advance(at, merged)
             files = _texts(await history.paths(before, at.tip))
-            return Synced(name, commits, files, _texts(await self._branch.unresolved(at.tip, at)))
+            conflicts = _texts(await self._branch.unresolved(at.tip, at))
+            return Synced(name, commits, files, conflicts, review)
+
+    async def _merge_review(self, at: Position) -> Behind | None:
+        await publishing.fetch_review(self._branch, at)
+        review = await publishing.open_review(self._branch, at)
+        commits = await publishing.reviewers_commits(self._branch, at, review) if review else 0
+        if not (review and commits):
+            return None
+        await self._branch.refuse_unresolved(at)
+        # The files stem from what was published, although the session's commits do not.
+        ours = await self._private.commit(f"{at.tip}^{{tree}}", [at.tip, review.last], "-")
+        merge = await self._history.merge(ours, review.commit)
+        tree = await self._branch.with_conflicts_shown(merge, at.tip, review.commit)
+        merged = await self._private.commit(tree, [at.tip, review.commit], f"Merge {review.name}")
+        await self._branch.advance(at, merged)
+        return Behind(review.name, commits)
 
     # Undo
 
@@ -262,6 +287,11 @@ class Worktree:
                     "so its own changes cannot be told from the merge"
                 )
             merge = await self._history.apply(after, start, onto=at.tip)
+            if synced := await self._merged_since(after, at.tip, merge.conflicts):
+                raise WorktreeError(
+                    f"a sync or a merge after the run changed {some_of(synced)} in the same place, "
+                    "and taking the run back would lose that; ask the agent to change it instead"
+                )
             if merge.conflicts:
                 raise WorktreeError(
                     f"{some_of(merge.conflicts)} changed again after the run, in the same place, "
@@ -306,6 +336,15 @@ class Worktree:
             await self._take_back_uncovered(commit, kept, left_out)
             await self._copy.report_left_out(again=True)
             return kept
+
+    async def _merged_since(self, commit: str, tip: str, paths: Collection[bytes]) -> set[bytes]:
+        """Those of the paths that the branch's latest merges have changed."""
+        found: set[bytes] = set()
+        if paths:
+            arguments = "rev-list", "--first-parent", "--merges", "-20", tip, f"^{commit}", "--"
+            for merge in (await self._repository.run(*arguments)).split():
+                found.update(await self._history.paths(f"{merge}^", merge))
+        return found.intersection(paths)
 
     async def _take_back_uncovered(self, commit: str, kept: str, known: set[bytes]) -> None:
         """Delete the files that the undone run both wrote and ignored. `kept` gets them."""
@@ -383,10 +422,14 @@ class Worktree:
         """
         if not title.strip():
             raise WorktreeError("a commit needs a title")
+        if StateFile(self._branch.home).load().published_branch:
+            await self.behind(fetch=True)  # The last publish may have been merged since.
         async with self._branch.in_order(quiet=quiet) as at:
             mark_used(self._branch.home)
             await self._branch.save(at, BETWEEN_RUNS, quiet=quiet, recheck_ignored=True)
-            return await publish(self._branch, at, title, requested_by)
+            with anyio.move_on_after(_QUICK_FETCH_S), suppress(WorktreeError):
+                await publishing.fetch_review(self._branch, at)
+            return await publishing.publish(self._branch, at, title, requested_by)
 
     # Forks and removal
 
@@ -460,7 +503,7 @@ class Worktree:
                 refs = {ref: commit for ref, commit in refs.items() if ref not in kept}
                 await repository.delete({**refs, self._branch.ref: at.tip})
                 (self._branch.home / "about").unlink()
-                for name in ("removed", "git", "modules"):
+                for name in ("removed", "git", "modules", "setup"):
                     await delete_folder(self._branch.home / name)
                 # Other hosts take a missing home for a lost one.
                 if (self._branch.home / "id").exists():

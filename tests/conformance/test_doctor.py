@@ -12,6 +12,7 @@ from harness.store.sqlite import FILE_NAME, open_store
 from harness.store.sqlite.directory import locked
 from harness.testing import ScriptedModel
 from tests.conformance.cli import filtered, invoke, script
+from tests.workspaces.repos import make_repository, sh
 
 
 @pytest.fixture
@@ -60,6 +61,23 @@ def test_it_checks_what_the_config_file_and_the_environment_name(tmp_path, monke
     config.write_text("[codex]\nbinry = 1")
     result = invoke(command, "--config", config)
     assert result.exit_code == 2 and "binry" in result.stderr
+
+
+def test_it_finds_a_password_in_a_remote_and_a_missing_readable_path(tmp_path):
+    repo = make_repository(tmp_path / "web")
+    sh(
+        repo,
+        """git remote add backup https://bot:SECRET@example.invalid/web.git
+        git remote add plain ssh://git@example.invalid:22/web.git
+        git config url.https://bot:SECRET@example.invalid/.insteadOf short:""",
+    )
+    config = tmp_path / "midturn.toml"
+    config.write_text(f'[profiles.web]\ncwd = "{repo}"\nreadable = ["a.txt", "{tmp_path}/gone"]')
+    arguments = "--config", config, "--codex", tmp_path / "none", "--state-dir", tmp_path / "state"
+    printed = invoke(command, *arguments).stdout
+    remotes = re.findall(rf"problem +remotes +(.*) in {repo}", printed)
+    assert remotes == ["remote.backup.url", "a [url] section"] and "SECRET" not in printed
+    assert re.findall(r"problem +readable +(.*?),", printed) == [f"{tmp_path}/gone"]
 
 
 def test_a_program_that_is_not_codex_is_quoted_without_its_escape_codes(doctor, tmp_path):

@@ -78,11 +78,13 @@ async def test_chat_chooses_no_profile_wider_than_the_hosts(wider, what):
     given = {"sandbox": "workspace-write", "approval_policy": "never", "tools": []}
     profiles = {"given": Profile(**given), "wider": Profile(**given | wider)}
     profiles["narrow"] = Profile(**given | {"sandbox": "read-only"})
-    options = {"roles": {"r": Role()}, "default_role": "r", "tools": [Tool("t", "", {}, None)]}
+    roles = {"r": Role(profiles=list(profiles))}
+    options = {"roles": roles, "default_role": "r", "tools": [Tool("t", "", {}, None)]}
     async with watching(TeamToy(), profiles=profiles, **options) as chat:
         await chat.agent.configure("s", profile="given")
         assert f"would widen your {what}" in (await chat.say("/profile wider")).reply
         assert (await chat.agent.status("s")).profile == "given"
+        assert (await chat.say("/profile")).reply.endswith("You may choose: given, narrow.")
         for name in ("narrow", "given"):
             await chat.say(f"/profile {name}")
             assert (await chat.agent.status("s")).profile == name

@@ -57,6 +57,25 @@ async def test_the_setup_sees_only_the_base_commits_files(tmp_path, repo, worktr
     assert seen.read_text() == "one\na.txt\nsub\n" * 3
 
 
+async def test_only_what_the_setup_made_and_nobody_changed_stays_out(repo, worktrees):
+    made = "echo v1 > lock; mkdir gen; echo g > gen/old; ln -s old gen/link; git init -q dep"
+    tree = await worktrees.open("s", repo, setup=running(f"{made}; touch dep/x"))
+    await run(tree, "echo g > gen/old")
+    assert await shown(tree) == []
+    ended = await run(tree, "echo v2 > lock; echo mine > gen/new; ln -sf new gen/link")
+    assert await shown(tree) == ["gen/link", "gen/new", "lock"]
+    assert sh(repo, f"git show {(await tree.publish('Work')).commit}:lock") == "v2"
+    await undo(tree, ended)
+    assert sh(tree.path, "cat lock gen/link; ls gen") == "v1\ng\nlink\nold"
+    await run(tree, "true")
+    assert (await shown(tree), notices(tree)) == ([], {})
+
+    commit(repo, "echo theirs > lock")
+    await tree.sync()
+    assert (tree.path / "lock").read_text() == "theirs\n"
+    assert await tree.remove_if_idle(0)
+
+
 async def test_a_setup_that_is_cut_short_starts_again_on_clean_files(repo, worktrees):
     async def stopped(cwd):
         sh(cwd, "rm a.txt; touch half")

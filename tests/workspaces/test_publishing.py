@@ -8,7 +8,7 @@ import sys
 import anyio
 import pytest
 
-from harness import ConfigError, NotAllowed, Profile, Role, WorktreeStatus
+from harness import ConfigError, NotAllowed, Profile, Role, WorktreeStatus, wording
 from harness.host import sweeping
 from harness.intake import chat_commands
 from harness.sessions import workspace
@@ -170,6 +170,23 @@ async def test_a_publish_credits_who_asked_and_keeps_its_title_out_of_the_shell(
         assert sh(repo, f"git log -1 --format='%P %b' {branch}") == f"{commit} Requested-by: di"
         notice = await watch.event("notice", code="publish_done")
         assert second.output in notice.text and notice.routes == (WEB,)
+
+
+async def test_the_replies_say_what_is_not_published_and_what_was_deleted(model, repo, tmp_path):
+    async with team(model, repo, publish=f"test -e {tmp_path}/online") as watch:
+        await watch.do("touch first")
+        await watch.do("/publish Work")
+        assert "Not published: the command failed" in (await watch.do("/status")).reply
+        (tmp_path / "online").touch()
+        await watch.do("/publish Work")
+        assert "Not published" not in (await watch.do("/status")).reply
+        await watch.do("touch new; echo 2 > a.txt", sender="ann")
+        assert "Not published: the changes since" in (await watch.do("/status")).reply
+        await watch.do("/diff")
+        assert wording.of_attachment(await watch.event("attachment")).startswith("File: changes")
+        said = (await watch.do("/undo")).reply.splitlines()
+        assert said[1:5] == ["Files put back (1):", "- a.txt", "New files deleted (1):", "- new"]
+        assert "can restore the files from refs/" in said[5] and "can attach thread" in said[6]
 
 
 async def test_only_a_role_that_may_write_syncs_and_publishes(model, repo):

@@ -98,7 +98,7 @@ class Day:
         sh(self.repo, f"git worktree add -q --detach {self.review}")
         self.runs = []
         self.env = None
-        self.published = None
+        self.published = self.published_branch = None
         self.files_are_due = False
         """Something has happened that the next call may bring into the files."""
 
@@ -255,10 +255,11 @@ class Day:
         except ConfigError as error:
             assert conflicts or not patch or "sync first" in str(error), error
             return
-        if self.published:
+        if published.branch == self.published_branch:
             assert succeeds(
                 self.repo, f"git merge-base --is-ancestor {self.published} {published.branch}"
             )
+        self.published_branch = published.branch
         self.published = published.commit
         assert not succeeds(self.repo, f"git grep '^<<<<<<<' {published.commit}")
         if is_clean:

@@ -376,8 +376,78 @@ async def test_published_commits_follow_each_other(repo, clone, worktrees):
     sh(repo, f"git merge -q --squash {third.branch}; git commit -qm squashed")
     assert (await tree.sync()).conflicts == ()
     fourth = await tree.publish("Fourth")
-    assert parents(fourth) == [third.commit, sh(repo, "git rev-parse main")]
+    assert (parents(fourth), fourth.branch) == ([sh(repo, "git rev-parse main")], "midturn/fourth")
     assert fourth.files == (FileChange("a.txt", 1, 1),)
+
+
+async def pushed(clone, tree, title):
+    published = await tree.publish(title)
+    sh(clone, f"git push -q origin {published.commit}:refs/heads/{published.branch}")
+    return published
+
+
+@pytest.mark.parametrize("how", ["sync", "sync after a rejected push", "pull"])
+async def test_a_reviewers_commit_is_brought_in_and_followed(repo, clone, worktrees, how):
+    tree = await worktrees.open("s", clone)
+    await run(tree, "seq 20 > long")
+    first = await pushed(clone, tree, "A")
+    ended = await run(tree, "sed -i s/^2$/agent/ long")
+    if "rejected" in how:
+        await tree.publish("Lost the race")
+    commit_from_elsewhere(repo, first.branch, "sed -i s/^19$/reviewer/ long")
+    commit(repo, "touch theirs")
+    with pytest.raises(ConfigError, match="origin/midturn/a has commits that this session lacks"):
+        await tree.publish("B")
+    if how == "pull":
+        sh(tree.path, f"git pull -q --no-rebase --no-edit -Xtheirs origin {first.branch}")
+        ended = await run(tree, "sed -i s/^2$/agent/ long")
+    else:
+        synced = await tree.sync()
+        assert (synced.review, synced.commits) == (Behind("origin/midturn/a", 1), 1)
+    assert (await pushed(clone, tree, "B")).branch == first.branch
+    patch = (await tree.changes(quiet=True)).patch.decode()
+    assert "+agent" in patch and "+reviewer" in patch
+    assert sh(repo, f"git diff --binary main...{first.branch}") == patch.strip()
+    assert (await tree.sync()).review is None
+    await undo(tree, ended)
+    assert sh(tree.path, "sed -n '2p; 19p' long") == "2\nreviewer"
+
+
+async def test_a_conflict_with_a_reviewer_is_left_in_the_files(repo, clone, worktrees):
+    tree = await worktrees.open("s", clone)
+    await run(tree, "echo 1 > a.txt")
+    first = await pushed(clone, tree, "A")
+    ended = await run(tree, "echo 2 > a.txt")
+    commit_from_elsewhere(repo, first.branch, "echo reviewer > a.txt")
+    assert (await tree.sync()).conflicts == ("a.txt",)
+    with pytest.raises(ConfigError, match=r"a sync or a merge after the run changed 'a\.txt'"):
+        await undo(tree, ended)
+    with pytest.raises(ConfigError, match="must be resolved"):
+        await tree.publish("B")
+    await run(tree, "echo both > a.txt")
+    await pushed(clone, tree, "B")
+    assert sh(repo, f"git show {first.branch}:a.txt") == "both"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "git merge -q --squash midturn/a; git commit -qm squashed; git branch -D midturn/a",
+        "git merge -q --no-ff --no-edit midturn/a",
+        "git branch -D midturn/a",
+        "git branch -f midturn/a $(git commit-tree -p main -m other main^{tree})",
+    ],
+)
+async def test_a_branch_whose_review_is_over_is_not_used_again(repo, clone, worktrees, ending):
+    tree = await worktrees.open("s", clone)
+    await run(tree, "echo 1 > a.txt")
+    await pushed(clone, tree, "A")
+    sh(repo, ending)
+    await run(tree, "touch next")
+    assert (await pushed(clone, tree, "Unrelated")).branch == "midturn/unrelated"
+    assert sh(repo, "git log --format=%s main..midturn/unrelated") == "Unrelated"
+    patch = (await tree.changes(quiet=True)).patch.decode()
+    assert sh(repo, "git diff --binary main...midturn/unrelated") == patch.strip()
 
 
 async def test_a_published_branch_that_a_person_has_moved_is_left_alone(repo, tree):
