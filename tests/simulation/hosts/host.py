@@ -27,7 +27,14 @@ def patches(world):
         if life and life.is_frozen:
             life.held.append(runner.runq.pop())
 
+    async def on_a_thread(function, *arguments, **_):
+        """Virtual time would run on, without end, while a real thread worked."""
+        with trio.CancelScope(shield=True):
+            await world.agenda.sleep(world.weather.lag())
+        return function(*arguments)
+
     replacements = {
+        "anyio.to_thread.run_sync": on_a_thread,
         "trio._core._run.Runner.reschedule": hold_if_frozen,
         "secrets.token_hex": lambda _: world.new_id("id"),
         "harness.store.postgres.open_store": lambda _: _life.get().link.open_store(),
