@@ -145,7 +145,7 @@ class Life:
             await trio.sleep_forever()
         session = world.judge.model_reads(SimpleNamespace(user_texts=texts))
         stream.text("Well")
-        await self._work(session, world.weather.pick(0, 0.1, 0.5, 2))
+        await self._work(session, world.model_call_s())
         if world.weather.chance(0.2):
             return AssistantMessage(calls=(ToolCall("", "work", f'{{"session": "{session}"}}'),))
         return AssistantMessage(world.new_id("answer"))

@@ -16,7 +16,6 @@ HOST_SAFEGUARDS = {
         "return self._renewed_at + self.lease_s * _WORKING_SHARE",
         "return self._renewed_at + self.lease_s * 3",
         "one run",
-        "cut_off",
     ),
     "take-up-an-orphan": Safeguard(
         "harness.cluster.ownership", "if claim.has_work}", "if False}", "stuck", "kill"

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.hosts.safeguards import HOST_SAFEGUARDS
-from tests.simulation.hosts.world import HAZARDS, simulate
+from tests.simulation.hosts.world import HAZARDS, CutOffAtWork, World, simulate
 from tests.simulation.safeguards import removed
 
 pytestmark = pytest.mark.postgres
 SEARCHED_SEEDS = 40
+SCRIPTS = {"stop-before-the-lease-ends": CutOffAtWork}
 
 
 def test_the_promise_holds_through_every_hazard(postgres_server):
@@ -24,12 +25,19 @@ def test_the_promise_holds_through_every_hazard(postgres_server):
     assert wanted <= set(counts)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_host_that_is_cut_off_stops_work_before_another_takes_over(postgres_server, seed):
+    result = simulate(postgres_server.url(), seed, [], make_world=CutOffAtWork)
+    assert not result.check, result.failure
+
+
 @pytest.mark.parametrize("name", HOST_SAFEGUARDS)
 def test_the_promise_breaks_without(postgres_server, name):
     safeguard, url = HOST_SAFEGUARDS[name], postgres_server.url()
     seeds = range(safeguard.first_seed, safeguard.first_seed + SEARCHED_SEEDS)
+    only, world = safeguard.only.split(","), SCRIPTS.get(name, World)
     with removed(name):
-        results = (simulate(url, seed, safeguard.only.split(","), name) for seed in seeds)
+        results = (simulate(url, seed, only, name, world) for seed in seeds)
         assert any(result.check == safeguard.check for result in results)
     rows = (Path(__file__).parents[3] / "docs/reference/simulation.md").read_text().splitlines()
     assert any(f"| `{name}` |" in row and f"| {safeguard.check} |" in row for row in rows)

@@ -65,6 +65,9 @@ class World(Stage):
         for life in self.lives:
             life.kill()
 
+    def model_call_s(self):
+        return self.weather.pick(0, 0.1, 0.5, 2)
+
     async def _keep_running(self, place):
         while True:
             self.lives[place] = life = Life(self)
@@ -83,6 +86,9 @@ class World(Stage):
         async with trio.open_nursery() as people:
             for session in sessions:
                 people.start_soon(self._chat, session, MESSAGES_A_SEED // len(sessions))
+        await self._come_to_rest(sessions)
+
+    async def _come_to_rest(self, sessions):
         self.weather.clear()
         await self._all_settled()
         # One more each, whose prompt must hold the whole conversation.
@@ -151,9 +157,26 @@ class World(Stage):
         return life, None if life.dead else answers[-1]
 
 
-def simulate(server_url, seed, only=None, without=None):
+class CutOffAtWork(World):
+    """A script for what few seeds meet: a model call outlasts the lease of a host that is cut off,
+    and another host has a message for that session."""
+
+    def model_call_s(self):
+        return 3 * LEASE_S
+
+    async def _use(self):
+        await self.agenda.sleep(1)
+        await self._send("s", Mode.FOLLOWUP)
+        while not (working := [life for life in self.lives if life.working["s"]]):
+            await self.agenda.sleep(0.1)
+        working[0].cut_until = self.agenda.now + 3 * LEASE_S
+        await self._send("s", Mode.FOLLOWUP)
+        await self._come_to_rest(["s"])
+
+
+def simulate(server_url, seed, only=None, without=None, make_world=World):
     with fresh_database(server_url, SQL_EDITS.get(without, ())) as (url, connection):
-        world = World(seed, only, url, connection)
+        world = make_world(seed, only, url, connection)
         world.run(seed, patches(world))
         if found := trespasses(url):
             world.check, world.failure = "one owner", found[0]
