@@ -74,7 +74,7 @@ def test_additions_and_changes_to_what_midturn_ignores_are_no_drift(target):
         d["TurnInterruptParams"]["properties"]["turnId"]["type"] = ["string", "null"]
         d["ThreadItem"]["oneOf"].append({"type": "object", "properties": {"type": {"enum": ["x"]}}})
         d["Thread"]["properties"].pop("cliVersion")
-        drop(d["ClientRequest"], "model/list", "method")
+        drop(d["ClientRequest"], "feedback/upload", "method")
 
     assert drift_after(change, target) == set()
 
@@ -117,7 +117,7 @@ def test_json_schemas_own_keyword_marks_a_deprecation_too(target):
 
 def test_a_deprecation_of_what_midturn_does_not_use_is_not_reported(target):
     def change(d):
-        deprecate(variant(d["ClientRequest"], "model/list", "method"))
+        deprecate(variant(d["ClientRequest"], "feedback/upload", "method"))
         deprecate(variant(d["ReviewTarget"], "commit"))
         deprecate(d["Thread"]["properties"]["cliVersion"])
 

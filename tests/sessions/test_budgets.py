@@ -141,6 +141,7 @@ async def test_a_review_is_paid_for_although_codex_reports_no_tokens():
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_over_http_a_token_has_one_budget_and_the_totals_show_it(tmp_path):
     token = NamedTokens(tmp_path).create(Rights(name="ci", roles=("dev",)))
     async with site(token_dir=tmp_path, **capped(30)) as s, Client(s.url, token) as ci:

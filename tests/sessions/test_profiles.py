@@ -1,5 +1,6 @@
 """Which settings each run is given. tests/runtimes/ shows that they reach the model."""
 
+import msgspec
 import pytest
 
 from harness import ConfigError, Harness, Profile, Role, Route, StartupError, Tool
@@ -13,7 +14,13 @@ PROFILES = {"web": Profile(model="big", instructions="Use pnpm."), "docs": Profi
 
 async def setup_of_next_run(chat, toy, **options):
     assert await chat.settled(await chat.say("Hi", **options)) == ["answered"]
-    return toy.runs[-1].setup
+    return without_limits(toy.runs[-1].setup)
+
+
+def without_limits(setup):
+    """Every run has them, with paths that differ from test to test."""
+    assert setup.limits.reads == "host"
+    return msgspec.structs.replace(setup, limits=None)
 
 
 @virtual_time
@@ -30,7 +37,7 @@ async def test_a_change_is_in_force_from_the_next_run_and_keeps_the_conversation
         assert await setup_of_next_run(chat, toy) == Setup(model="other", effort="low")
         await chat.say("/model default")
         await chat.agent.configure("s", profile=None)
-        assert await setup_of_next_run(chat, toy) == toy.runs[0].setup == Setup()
+        assert await setup_of_next_run(chat, toy) == without_limits(toy.runs[0].setup) == Setup()
     assert {run.thread for run in toy.runs[1:]} == {"thread of s"}
 
 

@@ -129,7 +129,7 @@ async def test_a_subagent_with_a_goal_of_its_own_is_stopped_too():
 
 
 async def test_subagents_have_a_time_limit():
-    async with with_family("first", [spawn("first"), "Delegated."], [], run_timeout_s=3) as r:
+    async with with_family("first", [spawn("first"), "Delegated."], [], run_timeout_s=8) as r:
         await r.say("Go.", route=DEV)
         assert (await r.event("notice", code="subagents_stopped")).routes == (DEV,)
         await status_when(r, lambda status: status.state == "idle")

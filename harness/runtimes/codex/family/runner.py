@@ -319,7 +319,8 @@ class Runner:
         self._owner.observe(state.ThreadReady(self._run.setup))
         await self._records.bind(thread)
         await self._settings.note_briefing(self._records)
-        await self._settings.update_mode(link, self._records)
+        if self._run.setup.plan:
+            await self._settings.update_mode(link, self._records)
 
     async def _bring_up_to_date(self, link: Link) -> bool:
         run, thread = self._run, self._thread
