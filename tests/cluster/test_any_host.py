@@ -46,6 +46,7 @@ async def busy_pair(cluster, **options):
 
 def test_every_call_on_a_session_can_pass_between_hosts():
     methods = inspect.getmembers(SessionCalls, inspect.iscoroutinefunction)
+    methods = [(name, each) for name, each in methods if not name.startswith("_")]
     on_a_session = {each for _, each in methods if "session" in inspect.signature(each).parameters}
     assert on_a_session and on_a_session <= set(wire.CALL_KINDS)
     for function in wire.CALL_KINDS.keys() - {SessionCalls.status}:
