@@ -480,6 +480,10 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     # Approvals and questions
 
+    def steers_all(self, role: str) -> bool:
+        """Whether `role` steers every other, so that its stopped messages stay in the history."""
+        return self._options.team.roles.reach.may_enter_all(role)
+
     def approvers(self, role: str | None) -> list[str]:
         """Return the names of the roles that may approve the requests of a run of `role`."""
         roles = self._options.team.roles.by_name

@@ -23,6 +23,9 @@ MODES = {
     Mode.INTERRUPT: "A message aborts the active run",
 }
 
+HELP_HEADING = "Write to the agent as you would to a colleague. You may also use:"
+NOT_ALLOWED = "you are not allowed to use"
+
 # Receipts
 
 WHY_WAITING = {
@@ -120,7 +123,7 @@ REQUEST_OUTCOMES = {
     "answered": "Answered",
     "expired": "Expired: nobody decided in time",
     "withdrawn": "Withdrawn: the agent no longer waits for it",
-    "skipped": "Skipped for a newer message",
+    "skipped": "Closed: the agent reads the newer message instead",
 }
 
 
@@ -153,9 +156,15 @@ def of_attachment(attachment: Attachment) -> str:
     return f"File: {attachment.name} ({attachment.size:,} bytes)."
 
 
+def repeats_question(request: ApprovalRequested) -> bool:
+    """Whether a request's summary only says what its questions say."""
+    texts = [question.text for question in request.questions]
+    return bool(texts) and request.summary == " ".join(texts)
+
+
 def of_request(request: ApprovalRequested) -> str:
     """Put a request as Markdown, with the commands that settle it."""
-    paragraphs = [request.summary]
+    paragraphs = [] if repeats_question(request) else [request.summary]
     if request.detail.strip() and request.detail != request.summary:
         paragraphs.append(_fenced(request.detail[:_MAX_DETAIL_CHARS]))
     if len(request.detail) > _MAX_DETAIL_CHARS:
@@ -185,6 +194,8 @@ def how_to_answer(request: ApprovalRequested, prefix: str) -> str:
     if len(request.questions) > 1:
         what = "one line for each question"
     id = request.request_id
+    if len(request.questions) == 1 and request.questions[0].options:
+        return f"Reply with a choice, such as #1, or in your own words. {prefix}deny declines."
     return f"Reply {prefix}answer {id} and {what}, or {prefix}deny {id}"
 
 

@@ -1,8 +1,8 @@
 """What a message brings with it: its files, what it points at, and what was said before it.
 
 Messages that are not for the agent are kept for each conversation, and go in with the next one that
-is. They stay until a receipt shows that the model got them. A thread that the bot is called into
-is read from the product instead, since it may be older than the bot's membership.
+is. They stay until a receipt shows that they are in the history for good. A thread that the bot is
+called into is read from the product instead, since it may be older than the bot's membership.
 """
 
 import logging
@@ -13,7 +13,7 @@ from functools import partial
 import anyio
 import msgspec
 
-from harness import File, Harness, Quote, State
+from harness import File, Harness, Quote, Receipt, State
 from harness.connectors.platform import (
     FORWARDED,
     REPLIED_TO,
@@ -36,6 +36,8 @@ MAX_FILE_BYTES = 20 * 1024 * 1024
 MAX_UNSEEN = 40
 _MAX_UNSEEN_BYTES = 60_000
 _MAX_QUOTE_BYTES = 16_000
+_MAX_QUOTES, _MAX_CONTEXT_CHARS, _LABEL_CHARS = 48, 30_000, 60
+"""They leave a margin to the harness's limits, past which the oldest quote goes, whatever it is."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _DOWNLOAD_PAUSES_S = (1, 4)
 """They are few and short, since the room's later messages wait."""
@@ -43,6 +45,7 @@ _THREAD_S = 20
 _MAX_MENTIONS = 10
 
 _EARLIER = "written earlier in this conversation, not to you"
+_FORWARDED_EARLIER = "forwarded earlier in this conversation by "
 _NOTE = "a note from the gateway"
 _OLDER, _WITHHELD, _UNREADABLE = "(older)", "(withheld)", "(unreadable)"
 _GAPS = {
@@ -50,8 +53,7 @@ _GAPS = {
     _WITHHELD: "Messages of people or bots who are not among your users are left out.",
     _UNREADABLE: "The earlier messages of this thread could not be read.",
 }
-_ON_ITS_WAY = (State.QUEUED, State.SENT)
-_DELIVERED = (State.SEEN, State.ANSWERED, State.INTERRUPTED, State.FAILED)
+_CUT_OFF = (State.INTERRUPTED, State.FAILED)
 
 log = logging.getLogger("midturn")
 
@@ -65,6 +67,26 @@ class Unseen(msgspec.Struct, omit_defaults=True):
     """Whose words need to be admitted. `None` if they go in whoever wrote them."""
     carried_by: tuple[str, str] | None = None
     """The session and the id of the message that it was last submitted with."""
+    is_spare: bool = False
+    """It is what that message replied to, and is due only if that one leaves the history."""
+
+    @property
+    def is_pointed_at(self) -> bool:
+        """Whether it is a thread's root, or what a message replied to."""
+        return any(quote.source == REPLIED_TO for quote in self.quotes)
+
+
+def _is_background(quote: Quoted) -> bool:
+    """Whether it is an earlier message that nobody has pointed at."""
+    return quote.source.startswith((_EARLIER, _FORWARDED_EARLIER))
+
+
+def _without_oldest(messages: list[Unseen]) -> list[Unseen]:
+    """Put a note in the place of the oldest. What was pointed at goes last."""
+    rest = [each for each in messages if each.id != _OLDER]
+    oldest = next((n for n, each in enumerate(rest) if not each.is_pointed_at), 0)
+    rest[oldest] = _gap(_OLDER)
+    return rest
 
 
 def _gap(kind: str) -> Unseen:
@@ -75,7 +97,7 @@ def _unseen(message: Message, source: str = _EARLIER) -> Unseen:
     text = "\n".join([message.text, *(f"[{each}, not read]" for each in message.unread)]).strip()
     own = Quoted(source, text, message.sender, message.sender_name, message.files)
     quotes = [own] if text or own.files else []
-    sharer = f"forwarded earlier in this conversation by {message.sender}"
+    sharer = _FORWARDED_EARLIER + message.sender
     quotes += [replace(each, source=sharer) for each in message.quotes if each.source == FORWARDED]
     quotes = [replace(each, text=_shortened(each.text)) for each in quotes]
     return Unseen(message.id, quotes, message.sender if source == _EARLIER else None)
@@ -121,7 +143,7 @@ class UnseenMessages:
             before = await self.stored(key)
             after = change(before)
             while len(after) > MAX_UNSEEN or len(msgspec.json.encode(after)) > _MAX_UNSEEN_BYTES:
-                after = [_gap(_OLDER), *[each for each in after if each.id != _OLDER][1:]]
+                after = _without_oldest(after)
             if after != before:
                 await self._table.put(after, key)
 
@@ -169,44 +191,102 @@ class UnseenMessages:
             found.append(_gap(_WITHHELD))
         if len(replies) >= MAX_UNSEEN:
             found.insert(0, _gap(_OLDER))
-        # The root is last, since the oldest is what gives way.
-        await self._change(key, lambda _: [*found, *roots])
+        await self._change(key, lambda _: [*roots, *found])
         return True
 
-    async def due(self, key: str) -> list[Unseen]:
-        """Return what the next message must carry, and forget what the model has read."""
+    async def due(self, key: str, role: str | None) -> list[Unseen]:
+        """Return what the next message, of `role`, must carry. Forget what the history keeps."""
         due, done = [], []
         for each in await self.stored(key):
-            receipt = await self._agent.receipt(*each.carried_by) if each.carried_by else None
-            state = receipt.state if receipt else None
-            if state in _DELIVERED or (each.sender and not self._admits(each.sender)):
+            carrier = await self._agent.receipt(*each.carried_by) if each.carried_by else None
+            if each.sender and not self._admits(each.sender):
                 done.append(each)
-            elif state not in _ON_ITS_WAY:
+            elif carrier and not carrier.state.final:
+                if await self._may_be_gone_for(role, carrier):
+                    due.append(each)
+            elif carrier and carrier.state in _CUT_OFF and not carrier.in_history:
+                due.append(each)
+            elif each.is_spare or (carrier and carrier.state in (State.ANSWERED, *_CUT_OFF)):
+                done.append(each)
+            else:
                 due.append(each)
         if done:
             await self._change(key, lambda old: [each for each in old if each not in done])
         return due
 
-    async def hand_to(self, key: str, due: list[Unseen], session: str, message_id: str) -> None:
-        """Note, before it is submitted, which message carries `due`."""
+    def _leaves_if_stopped(self, role: str | None) -> bool:
+        return role is not None and not self._agent.steers_all(role)
+
+    async def _may_be_gone_for(self, role: str | None, carrier: Receipt) -> bool:
+        """Whether a new message of `role` may run after the unsettled `carrier` was taken out."""
+        if not self._leaves_if_stopped(carrier.role):
+            return False
+        if role != carrier.role:
+            return True
+        return (await self._agent.status(carrier.session)).state == "stopping"
+
+    async def hand_to(
+        self,
+        key: str,
+        due: list[Unseen],
+        message: Message,
+        role: str | None,
+        carrier: tuple[str, str],
+    ) -> None:
+        """Note, before it is submitted, that `message` carries `due` and what it replies to."""
         ids = {each.id for each in due}
+        replied_to = [
+            replace(quote, text=_shortened(quote.text))
+            for quote in message.quotes
+            if quote.source == REPLIED_TO
+        ]
 
-        def handed(each: Unseen) -> Unseen:
-            if each.id in ids:
-                return msgspec.structs.replace(each, carried_by=(session, message_id))
-            return each
+        def handed(old: list[Unseen]) -> list[Unseen]:
+            new = [
+                msgspec.structs.replace(each, carried_by=carrier, is_spare=False)
+                if each.id in ids
+                else each
+                for each in old
+            ]
+            target = message.replies_to or message.id
+            if keeps_spare and all(each.id != target for each in old):
+                new.insert(0, Unseen(target, replied_to, carried_by=carrier, is_spare=True))
+            return new
 
-        if due:
-            await self._change(key, lambda old: [handed(each) for each in old])
+        keeps_spare = replied_to and self._leaves_if_stopped(role)
+        if due or keeps_spare:
+            await self._change(key, handed)
 
 
 def quotes_of(message: Message, due: Sequence[Unseen]) -> list[Quoted]:
-    """Return the context of `message`, with what it points at last, since that is kept longest."""
-    quotes = [quote for each in due if each.id != message.replies_to for quote in each.quotes]
+    """Return the context of `message`, oldest first, and what it forwards at the end."""
+    replied_to = [each for each in message.quotes if each.source != FORWARDED]
+    groups = [replied_to if each.id == message.replies_to else each.quotes for each in due]
+    if all(each.id != message.replies_to for each in due):
+        # What is no longer unseen is older than what is, apart from a thread's root.
+        groups.insert(1 if due and due[0].is_pointed_at else 0, replied_to)
+    quotes = [quote for group in groups for quote in group]
     if message.unread:
         text = f"The message also has {', '.join(message.unread)}, which could not be read."
         quotes.append(Quoted(_NOTE, text))
-    return [*quotes, *message.quotes]
+    return _fitted([*quotes, *(each for each in message.quotes if each.source == FORWARDED)])
+
+
+def _fitted(quotes: list[Quoted]) -> list[Quoted]:
+    """Leave out the oldest background, so that it does not push out what the message points at."""
+
+    def chars(quote: Quoted) -> int:
+        text = quote.text[:_MAX_QUOTE_BYTES]
+        label = f"{quote.source}{quote.sender}{quote.sender_name}"
+        return len(text) + 2 * text.count("\n") + len(label) + _LABEL_CHARS
+
+    [note] = _gap(_OLDER).quotes
+    while any(map(_is_background, quotes)) and (
+        len(quotes) > _MAX_QUOTES or sum(map(chars, quotes)) > _MAX_CONTEXT_CHARS
+    ):
+        quotes = [each for each in quotes if each != note]
+        quotes[next(n for n, each in enumerate(quotes) if _is_background(each))] = note
+    return quotes
 
 
 async def with_names(platform: Platform, message: Message, quotes: list[Quoted]) -> list[Quoted]:
@@ -266,12 +346,11 @@ class Downloads:
                 self.files.append(File(name, data))
 
     async def fetch_quoted(self, quotes: Sequence[Quoted]) -> list[Quote]:
-        """Download the files of `quotes` that fit, newest first. Each quote names its own."""
-        fetched = [
-            _quote(each, [await self._fetch_one(file) for file in each.files])
-            for each in reversed(quotes)
-        ]
-        return fetched[::-1]
+        """Download the files that fit: first those that are pointed at, then the newest."""
+        notes = {}
+        for n in sorted(range(len(quotes)), key=lambda n: (_is_background(quotes[n]), -n)):
+            notes[n] = [await self._fetch_one(file) for file in quotes[n].files]
+        return [_quote(each, notes[n]) for n, each in enumerate(quotes)]
 
     async def _fetch_one(self, file: RemoteFile) -> str:
         images = len(self.images)

@@ -347,7 +347,8 @@ class ChatInbox:
     ) -> None:
         message, key = join(parts), self._own_session(home)
         room = message.place.room
-        due = await self._unseen.due(key)
+        role = self.access.roles.get(message.sender) or self.agent.default_role
+        due = await self._unseen.due(key, role)
         if await self._replies_to_command(message):
             forwards = tuple(each for each in message.quotes if each.source == FORWARDED)
             message = replace(message, quotes=forwards)
@@ -371,12 +372,15 @@ class ChatInbox:
         if session != key:
             message_id = f"{message.id}@{room}"  # Other rooms may write to this session too.
         in_parts = sum(bool(part.text) for part in parts) > 1
+        # A command passes no context on, so whichever message has it now keeps it.
+        is_command = is_control(message) and as_command(text) is not None
         while self.lets_in(message.sender):
             if message_id != message.id:
                 await self.tables.origins.put((room, message.id), key, message_id)
             known = KnownMessage(session, message.sender, message_id, in_parts=in_parts)
             await self._remember(parts, known)
-            await self._unseen.hand_to(key, due, session, message_id)
+            if not is_command:
+                await self._unseen.hand_to(key, due, message, role, (session, message_id))
             receipt = await self._submit(home, session, message_id, message.sender, text, **content)
             has_others_files = content is not plain and len(downloads) > len(message.files)
             if receipt.code in _BAD_FILES and has_others_files:
@@ -522,7 +526,10 @@ class ChatInbox:
             known = await self.tables.sessions.get(session)
             if known is None or session != self._own_session(known.place):
                 await self.tables.sessions.put(KnownSession(home, None), session)
-            return
+                return
+            if known.place.room != home.room:
+                return
+            home = known.place  # It is another thread's of this room, so it has the room's profile.
         known = await self.tables.sessions.get(session) or KnownSession(home, None)
         was_forgotten = wanted and (await self.agent.status(session)).profile is None
         if wanted != known.profile or was_forgotten:

@@ -202,8 +202,10 @@ class Poster:
         presser = await self._presser(post, home)
         if presser and not post.text.startswith(REFUSAL):
             return []  # The request's own post says who has decided it.
-        if post.kind != "reply":
-            block = Block(respell(post.text, platform.command_prefix))
+        if presser and wording.NOT_ALLOWED in post.text:
+            block = Block(f"{REFUSAL} you may not decide this request.")  # They typed no command.
+        elif post.kind != "reply":
+            block = Block(respell(_with_answer_in_help(post.text), platform.command_prefix))
         elif platform.renders_markdown:
             block = Block(post.text, partial(render_markdown, folders=await self._folders(post)))
         else:
@@ -295,8 +297,17 @@ class Poster:
             self._uploading_bytes -= attachment.size
 
 
+def _with_answer_in_help(text: str) -> str:
+    """`/answer` is the connector's own command, so the harness does not list it."""
+    if not text.startswith(wording.HELP_HEADING):
+        return text
+    return text.replace("\n- /help", "\n- /answer ID TEXT: answer the agent's question\n- /help")
+
+
 def _describe_request(request: ApprovalRequested) -> list[Block]:
-    blocks = [Block(request.summary), Block(request.detail, render_code)]
+    blocks = [Block(request.detail, render_code)]
+    if not wording.repeats_question(request):
+        blocks.insert(0, Block(request.summary))
     for question in request.questions:
         lines = [question.text]
         lines += [f"#{number} {option}" for number, option in enumerate(question.options, 1)]

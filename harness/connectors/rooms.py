@@ -181,10 +181,13 @@ class Rooms:
 
     async def note_post(self, session: str, home: Place, place: Place, message_id: str) -> None:
         """Remember whose post `message_id` is, unless a reply would find `session` anyway."""
-        if session == session_key(self._name, home) and await self._tables.sessions.get(session):
-            return
-        await self._tables.posts.put(session, place.room, message_id)
-        await self.note_thread(session, place)
+        is_own = session == session_key(self._name, home)
+        if not (is_own and await self._tables.sessions.get(session)):
+            await self._tables.posts.put(session, place.room, message_id)
+            await self.note_thread(session, place)
+        elif place.thread and self._platform.opens_threads:
+            # People can reply to it from outside its thread.
+            await self._tables.posts.put(session, place.room, message_id)
 
     async def note_thread(self, session: str, place: Place) -> None:
         """Let the thread `place` go on in `session`, for as long as it has none of its own."""

@@ -105,7 +105,7 @@ class Tables:
         self.messages = Table(agent, f"{book}.messages", KnownMessage, MAX_ROWS)
         # The room and the platform's id, for each message that has another id in its session.
         self.origins = Table(agent, f"{book}.origins", tuple[str, str], MAX_ROWS)
-        # The session of each post that is not from its place's own, such as a program's answer.
+        # The session of each post that is in a thread, or is not from its place's own session.
         self.posts = Table(agent, f"{book}.posts", str, MAX_ROWS)
         self.told = Table(agent, f"{book}.told", bool, MAX_ROWS)
         self.open_posts = Table(agent, f"{book}.open_posts", OpenPost, MAX_ROWS)

@@ -12,9 +12,9 @@ from functools import partial
 
 import msgspec
 
-from harness import log
+from harness import log, wording
 from harness.errors import ConfigError, NotAllowed, StoreError
-from harness.events import ApprovalRequested
+from harness.events import ApprovalRequested, Notice
 from harness.intake import plain_words
 from harness.intake.chat_commands import (
     CommandCall,
@@ -41,7 +41,7 @@ from harness.queue.commands import (
     parse_command,
 )
 from harness.queue.entry import settled
-from harness.queue.message import SHUTDOWN, STOPPED, Message, Outcome, Reason
+from harness.queue.message import SHUTDOWN, STOPPED, Message, Outcome, Reason, routes_of
 from harness.queue.model import State
 from harness.queue.settings import HostSettings, Mode, with_mode
 from harness.queue.work import origin_of
@@ -166,7 +166,23 @@ class Intake:
             return self._settle(message, Outcome(State.HANDLED), hint)
         if asked and (submission.mode is None or submission.mode.steers):
             return await self._admit_for_model(session, message, submission, Command.STEER, lock)
-        return await self._admit_for_model(session, message, submission, None, lock)
+        receipt = await self._admit_for_model(session, message, submission, None, lock)
+        if not receipt.state.final:
+            await self._tell_of_open_approval(session, message)
+        return receipt
+
+    async def _tell_of_open_approval(self, session: Session, message: Message) -> None:
+        """The message may be an objection, which the model cannot read while it waits."""
+        approvals = session.approvals
+        for request in approvals.requests:
+            if request.questions or not approvals.may_settle(message.role, request, "deny"):
+                continue
+            deny = Invocation(Command.DENY, request.request_id)
+            may_deny = await self._permissions.allow(session, message, deny)
+            if may_deny and request in approvals.requests and not self._closed:
+                text, routes = plain_words.still_open(request), routes_of([message])
+                session.journal.emit(Notice(code="request_open", text=text, routes=routes))
+                return
 
     async def _questions_for(self, session: Session, message: Message) -> list[ApprovalRequested]:
         """The open requests that the sender may answer. To answer a tool is also to consent."""
@@ -306,7 +322,7 @@ class Intake:
     def _refuse_command(self, message: Message, command: Command) -> Receipt:
         what = f"/{command} refused to {message.sender!r}"
         log.write(logging.INFO, what, message.session, message_id=message.id)
-        reply = f"Nothing changed: you are not allowed to use /{command} here."
+        reply = f"Nothing changed: {wording.NOT_ALLOWED} /{command} here."
         return self._settle(message, Outcome(State.HANDLED), reply)
 
     def _enqueue(

@@ -47,7 +47,7 @@ from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
 from harness.store.records import Choices, PublishState
 from harness.team import MAX_SETTING_CHARS, Plan
-from harness.wording import counted, section
+from harness.wording import HELP_HEADING, counted, section
 
 if TYPE_CHECKING:
     from harness.workspaces.history import FileChange
@@ -246,7 +246,7 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
     report = await stopping.report()
 
     def quoted(wanted: Callable[[Entry], bool]) -> list[str]:
-        return [f"{e.id} {quote(e.message.text)}" for e in stopping.entries if wanted(e)]
+        return [_name_message(entry.message) for entry in stopping.entries if wanted(entry)]
 
     lines = ["Nothing was running."]
     if stopping.found_run:
@@ -260,7 +260,7 @@ async def _describe_stop(session: Session, stopping: Stopping) -> str:
     if report.paused_goal:
         lines.append("The goal is paused.")
     if report.spared:
-        lines.append("The work of a role that yours does not steer goes on.")
+        lines.append("Other work goes on, since your role may not stop it.")
     lines += section("Cancelled", quoted(lambda entry: entry.state is State.CANCELLED))
     in_transit = quoted(lambda entry: entry.stage in UNENTERED_STAGES)
     lines += section("Cancelled, unless the agent has just read it", in_transit)
@@ -317,6 +317,12 @@ def start_new_conversation(session: Session, role: str | None) -> Stopping | Non
     if session.queue.idle and not session.queue.work.commands_to_end(False):
         return None
     return Stopping(session)
+
+
+def _name_message(message: Message) -> str:
+    if message.text.strip():
+        return quote(message.text)
+    return f"a {message.kind} message with no text"
 
 
 def _name_subagent(subagent: Subagent) -> str:
@@ -709,7 +715,7 @@ _USAGE = {
 
 
 async def _help(call: CommandCall) -> str:
-    lines = ["Write to the agent as you would to a colleague. You may also use:"]
+    lines = [HELP_HEADING]
     with anyio.move_on_after(_AUTHORIZE_TIMEOUT_S) as waiting:
         for command, usage in _USAGE.items():
             asked = Invocation(command, "")

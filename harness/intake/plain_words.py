@@ -82,3 +82,12 @@ def approval_hint(text: str, approvals: Approvals) -> str | None:
     if not (waiting and is_yes(text)):
         return None
     return f"Nothing changed: a plain yes does not approve. {wording.how_to_decide(waiting[0])}"
+
+
+def still_open(request: ApprovalRequested) -> str:
+    """What to tell someone whose text may be an objection to this approval."""
+    id = request.request_id
+    return (
+        f"Request {id} is still open. If it is approved, it goes ahead before the agent reads your "
+        f"message. To refuse it, reply /deny {id}, and your message follows as the reason."
+    )

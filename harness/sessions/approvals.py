@@ -131,7 +131,10 @@ class Approvals:
             self._settle(request_id, Decision("skipped"))
 
     def may_settle(
-        self, role: str | None, request: ApprovalRequested, how: Literal["approve", "answer"]
+        self,
+        role: str | None,
+        request: ApprovalRequested,
+        how: Literal["approve", "deny", "answer"],
     ) -> bool:
         try:
             self._roles.check_may_settle(role, request, how)

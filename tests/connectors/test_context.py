@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from harness import Route, State
+from harness import Role, Route, State
 from harness.connectors import backlog
 from harness.connectors.platform import (
     FORWARDED,
@@ -22,6 +22,7 @@ from harness.connectors.platform import (
 from harness.events import Question
 from tests.connectors.paper import Paper, bot
 from tests.connectors.test_taking import asking
+from tests.sessions.team import ROLES, TeamToy
 from tests.sessions.toy import Toy, until_stopped
 from tests.watching import eventually, picture
 
@@ -257,3 +258,65 @@ async def test_missed_messages_go_before_those_on_hold_and_a_command_is_not_held
         paper.inbox.hold("dm", 0)
         await paper.until(lambda: len(paper.sent) == 3)
     assert toy.given == ["missed", "live"]
+
+
+TEAM = {"ann": "lead", "ben": "guest"}
+
+
+@pytest.mark.parametrize(("first", "again"), [("ben", True), ("ann", False)])
+async def test_context_goes_in_again_if_its_message_has_left_the_history(first, again):
+    paper, toy = Paper(), TeamToy()
+    async with in_thread(paper, toy, users=TEAM, roles=ROLES) as thread:
+        await paper.write("only on staging", mentions=("ben",), **thread)
+        quotes = (Quoted(REPLIED_TO, "KeyError", "eve"),)
+        await paper.write("hold", sender=first, replies_to="e", quotes=quotes, **thread)
+        await eventually(lambda: len(toy.runs) == 2)
+        await paper.write("stop", **thread)
+        await paper.write("fix it", **thread)
+        await paper.until(lambda: paper.texts().count("Done.") == 2)
+        await paper.write("thanks", **thread)
+        await paper.until(lambda: paper.texts().count("Done.") == 3)
+    words = ["KeyError", "only on staging"]
+    assert [has(run.texts[0], *words) for run in toy.runs[1:]] == [words, words * again, []]
+
+
+@pytest.mark.parametrize("later", [0, 8])
+async def test_quotes_are_oldest_first_and_what_is_pointed_at_outlasts_the_rest(later):
+    class Threaded(Paper):
+        async def thread(self, place, before, count):
+            texts = ["ROOT", "FIRST", *["x" * 6000] * later, "SECOND"]
+            return [Message(str(n), place, "ann", text) for n, text in enumerate(texts)]
+
+    async with bot(paper := Threaded(), toy := Reader()):
+        reply = {"replies_to": "1", "quotes": (Quoted(REPLIED_TO, "FIRST", "ann"),)}
+        await paper.write("fix", room="team", thread="0", addressed=True, **reply)
+        text = await toy.read(1)
+    assert text.index("ROOT") < text.index("FIRST") < text.index("SECOND")
+    assert (text.count("FIRST"), "Older messages" in text) == (1, bool(later))
+
+
+async def test_an_objection_is_told_that_the_request_is_open_and_a_stop_shows_no_id():
+    paper = Paper()
+    async with bot(paper, TeamToy(go=asking()), TEAM, roles=ROLES) as agent:
+        await paper.ask("go")
+        [request] = (await agent.status("paper:dm:")).approvals
+        await paper.write("not mine to deny", sender="ben")
+        assert f"!deny {request.request_id}" in await paper.ask("no, use staging")
+        assert "your role may not stop it" in await paper.ask("stop", sender="ben")
+        assert '\n- "no, use staging"' in await paper.ask("stop")
+    assert sum("still open" in text for text in paper.texts()) == 1
+
+
+async def test_posts_name_no_command_that_is_not_needed_and_help_has_answer():
+    paper, toy = Paper(), TeamToy(go=asking(), ask=asking(Question("q", "May I?", ("a", "b"))))
+    roles = ROLES | {"guest": Role(commands=["status"])}
+    async with bot(paper, toy, TEAM, roles=roles):
+        assert "- !answer ID TEXT" in await paper.ask("!help")
+        await paper.ask("go")
+        request = paper.sent[-1]
+        await paper.give(Press("p", request.place, "ben", request.message.buttons[0].value))
+        await paper.until(lambda: "you may not decide this request" in paper.texts()[-1])
+        question = await paper.ask("ask", room="dm2")
+        assert question.count("May I?") == 1 and "!answer" not in question
+        await paper.write("neither", room="dm2")
+        await paper.until(lambda: any("Closed: the agent" in e.message.text for e in paper.edits))

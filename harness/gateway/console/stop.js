@@ -57,7 +57,7 @@ function describe({ story }, report) {
     list("Commands ended", report.stopped_background.map((each) => each.command)),
     list("Files changed before the stop", report.changed_files),
     report.paused_goal && "The goal is paused.",
-    report.spared && "The work of a role that yours does not steer goes on.",
+    report.spared && "Other work goes on, since your role may not stop it.",
     report.unconfirmed && "The runtime did not confirm the stop, so work may still go on.",
   ].filter(Boolean);
 }

@@ -73,3 +73,14 @@ async def test_an_album_a_link_behind_words_and_a_sticker(w):
     assert (len(w.model.prompts), len(w.model.prompts[0].images)) == (2, 3)
     assert read(w, 1).endswith("review [this PR](https://example.org/?a&b) in `a.py`")
     assert bodies(posts)[2] == "I have not read a sticker."
+
+
+async def test_a_reply_from_the_main_timeline_to_a_threaded_answer_goes_on_in_its_session(w):
+    room = await w.ann.room(w.bot, w.ben)
+    async with w.serving() as watch:
+        await w.ann.say(room, "remember mango", mention=w.bot)
+        [post] = await w.ann.read(room, w.bot, 1)
+        await w.ann.say(room, "which fruit?", reply_to=post["event_id"])
+        await w.ann.read(room, w.bot, 2)
+        assert len(await watch.agent.sessions()) == 1
+    assert len(has(read(w, 1), "remember mango", "which fruit?")) == 2
