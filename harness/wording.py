@@ -23,9 +23,6 @@ MODES = {
     Mode.INTERRUPT: "A message aborts the active run",
 }
 
-HELP_HEADING = "Write to the agent as you would to a colleague. You may also use:"
-NOT_ALLOWED = "you are not allowed to use"
-
 # Receipts
 
 WHY_WAITING = {
@@ -149,6 +146,11 @@ def of_unanswered(receipt: ReceiptChanged) -> str:
     """Say why a message gets no reply. Its state must be one of `UNANSWERED`."""
     reason = receipt.reason or "no reason was given"
     return f"{UNANSWERED[receipt.state]}: {reason.rstrip().removesuffix('.')}."
+
+
+def of_refused_command(command: str) -> str:
+    """Say that the sender may not use `command`, which is named with its slash."""
+    return f"Nothing changed: you are not allowed to use {command} here."
 
 
 def of_attachment(attachment: Attachment) -> str:

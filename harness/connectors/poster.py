@@ -202,7 +202,7 @@ class Poster:
         presser = await self._presser(post, home)
         if presser and not post.text.startswith(REFUSAL):
             return []  # The request's own post says who has decided it.
-        if presser and wording.NOT_ALLOWED in post.text:
+        if presser and post.text in map(wording.of_refused_command, ("/approve", "/deny")):
             block = Block(f"{REFUSAL} you may not decide this request.")  # They typed no command.
         elif post.kind != "reply":
             block = Block(respell(_with_answer_in_help(post.text), platform.command_prefix))
@@ -299,9 +299,7 @@ class Poster:
 
 def _with_answer_in_help(text: str) -> str:
     """`/answer` is the connector's own command, so the harness does not list it."""
-    if not text.startswith(wording.HELP_HEADING):
-        return text
-    return text.replace("\n- /help", "\n- /answer ID TEXT: answer the agent's question\n- /help")
+    return text.replace("\n- /help:", "\n- /answer ID TEXT: answer the agent's question\n- /help:")
 
 
 def _describe_request(request: ApprovalRequested) -> list[Block]:

@@ -322,7 +322,7 @@ class Intake:
     def _refuse_command(self, message: Message, command: Command) -> Receipt:
         what = f"/{command} refused to {message.sender!r}"
         log.write(logging.INFO, what, message.session, message_id=message.id)
-        reply = f"Nothing changed: {wording.NOT_ALLOWED} /{command} here."
+        reply = wording.of_refused_command(f"/{command}")
         return self._settle(message, Outcome(State.HANDLED), reply)
 
     def _enqueue(

@@ -47,7 +47,7 @@ from harness.sessions.status import status_of
 from harness.sessions.stopping import Stopping
 from harness.store.records import Choices, PublishState
 from harness.team import MAX_SETTING_CHARS, Plan
-from harness.wording import HELP_HEADING, counted, section
+from harness.wording import counted, section
 
 if TYPE_CHECKING:
     from harness.workspaces.history import FileChange
@@ -715,7 +715,7 @@ _USAGE = {
 
 
 async def _help(call: CommandCall) -> str:
-    lines = [HELP_HEADING]
+    lines = ["Write to the agent as you would to a colleague. You may also use:"]
     with anyio.move_on_after(_AUTHORIZE_TIMEOUT_S) as waiting:
         for command, usage in _USAGE.items():
             asked = Invocation(command, "")

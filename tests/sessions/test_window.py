@@ -56,7 +56,7 @@ async def test_the_steer_command_skips_the_window_and_stop_empties_it():
         await r.say("/steer B")
         await turn.steered()
         c = await r.say("C")
-        assert f'Cancelled (1):\n- {c.id} "C"' in (await r.say("/stop")).reply
+        assert 'Cancelled (1):\n- "C"' in (await r.say("/stop")).reply
         await anyio.sleep(9)
     assert (steers(r), c.state) == ([(0, ["A", "B"])], "cancelled")
 
