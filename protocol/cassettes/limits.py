@@ -99,6 +99,8 @@ def _is_added(path: tuple[str, ...], value: object) -> bool:
             return True
         case ("features", name):
             return name in _FEATURES
+        case ("project_doc_max_bytes",):
+            return value == 0
         case ("mcp_servers", _, "enabled"):
             return value is False
     return False

@@ -249,6 +249,8 @@ class Settings:
         self._usage = usage
         self._machine = machine
         self._is_remote = is_remote
+        self._has_other_doc_names = False
+        """Some configuration has named files that Codex reads in place of AGENTS.md."""
         self._checked: dict[str, _Today] = {}
         """The threads whose settings have been checked, and against what. A remote server outlives
         its connections, so this does too."""
@@ -427,6 +429,10 @@ class Settings:
         can_stop: bool = False,
     ) -> Any:
         files = await self.agents_md.look(link.client, params.get("cwd"))
+        has_none = files and not any(files.values()) and not self._has_other_doc_names
+        if has_none and is_ours(params.get("permissions")):
+            # Under a profile, Codex starts a sandbox for each place in which it looks for one.
+            params = params | {"config": params["config"] | {"project_doc_max_bytes": 0}}
         reply = await self.loader.request(link, method, params, run, can_stop=can_stop)
         await self.agents_md.loaded(link.client, read_in_force(method, reply)[0], reply, files)
         return reply
@@ -488,6 +494,7 @@ class Settings:
             )
             with off_record():
                 facts = await self._machine.facts(link, given, limits, facts)
+        self._has_other_doc_names |= bool(facts.config.get("project_doc_fallback_filenames"))
         permissions = for_thread(
             limits, facts, role=setup.role, sandbox=given.get("sandbox"), is_remote=self._is_remote
         )

@@ -383,6 +383,13 @@ async def test_in_a_shared_folder_too_a_guest_cannot_read_what_worktreeinclude_n
         assert await sh(r, "cat *.env deep/*", role="lead") == "MARKERharmlessMARKER"
 
 
+async def test_codexs_own_agents_md_holds_in_a_project_that_has_none():
+    async with one_host(roles=ROLES) as r:
+        plant(r.model.home / "AGENTS.md", "The operator's rule.")
+        await answered(r, "hello", role="guest")
+        assert "The operator's rule." in json.dumps(r.model.prompts[0].body)
+
+
 async def test_the_first_thread_of_a_new_home_sees_no_later_one_and_no_later_file():
     async with one_host() as r:
         await answered(r, "hello")
