@@ -107,7 +107,8 @@ async def test_a_teams_day(w, synapse, tmp_path, monkeypatch):
         await watch.event("run.ended", 2)
         await say(w.ann, "!sync", "Brought in 1 commit from origin/main.")
         undone = bodies(await say(w.ben, "!undo", 'Took back the run for "Clean up".'))[-1]
-        assert "- junk\n- t.sh\n" in undone and "NEWS" not in undone
+        assert "put back (1):\n- t.sh\nNew files deleted (1):\n- junk\n" in undone
+        assert "NEWS" not in undone
 
         reviewed = await review()
         published = bodies(await say(w.ann, "!publish Greet the team", "Published"))[-1]
