@@ -47,7 +47,7 @@ def command(
     try:
         checks = select(CHECKS, only or ())
         if list_checks:
-            typer.echo("\n".join(f"{check.id:26}{check.title}" for check in checks))
+            typer.echo("\n".join(f"{check.id:25} {check.title}" for check in checks))
             return
         if json and json == junit:
             raise ConfigError("give --json and --junit different files")

@@ -28,7 +28,7 @@ def private_limits(state_dir: Path | None, store: str | None) -> Limits:
 
 
 def make_state_folders(state_dir: Path) -> None:
-    """In a folder that it can write, a sandbox hides only what exists already."""
+    """A sandbox hides only what exists already."""
     try:
         for folder in (state_dir, *(state_dir / name for name in _STATE_FOLDERS)):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -8,8 +8,8 @@ the area `permissions` measure:
   So what is private is denied also where no entry allows it.
 - Inside a denied folder only a `write` entry works. A `read` inside that makes it read-only again.
 - A denied folder that holds the working folder would make an escalation run somewhere else.
-- A denied path is a mount. It moves with a parent that is renamed, and in a writable folder it
-  must exist.
+- A denied path is a mount. It moves with a parent that is renamed. It must exist wherever a
+  command can write, which for an escalation is everywhere.
 """
 
 import fnmatch
@@ -331,9 +331,9 @@ class _Profile:
         for path in paths:
             if _is_within(self._facts.cwd, [path]) or _is_within(path, self._denied()):
                 continue
-            if path in self._facts.missing and self.is_writable(path):
-                # Codex would put an empty file in its place. A glob hides it once it exists, and
-                # costs a search of its folder, which Codex's home gets anyway.
+            if path in self._facts.missing:
+                # Codex would put an empty file in its place, or fail. A glob hides it once it
+                # exists, and costs a search of its folder, which Codex's home gets anyway.
                 if path in self._facts.private:
                     self._set(f"{glob.escape(path[:-1])}[{path[-1]}]", "deny")
                 continue

@@ -140,10 +140,12 @@ async def test_an_approved_escalation_runs_in_the_working_folder_and_reads_no_se
     async with ScriptedModel() as model:
         login = plant(model.home / "auth.json", '{"OPENAI_API_KEY": "MARKER"}')
         async with host(model, roles=ROLES) as r:
+            r.agent.hide(outside / "missing" / "one", outside / "missing" / "two")
             for role in ("lead", "writer"):
                 look = f"cat {login} {r.agent.state_dir}/state.sqlite3 2>&-; pwd"
                 seen = await escalated(r, f"touch {outside}/{role}; {look}", role=role)
                 assert seen == f"{model.cwd}\n" and (outside / role).exists()
+            assert await escalated(r, f"ls {outside}", role="lead") == "lead\nwriter\n"
 
 
 async def test_a_secret_in_a_writable_folder_can_be_neither_changed_nor_moved_out(tmp_path):

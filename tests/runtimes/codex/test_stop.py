@@ -32,7 +32,7 @@ async def test_stop_ends_the_command_and_says_what_was_cancelled_finished_and_ch
     cancelled, _, rest = reply.partition("Being ended (1):")
     stopped, _, rest = rest.partition("Already finished (2):")
     finished, _, changed = rest.partition("Files changed")
-    assert waiting.id in cancelled and buffered.id in cancelled and "sleep 100" in stopped
+    assert '"waiting"' in cancelled and '"buffered"' in cancelled and "sleep 100" in stopped
     assert all(
         name in part for name in ("edited.txt", "written.txt") for part in (finished, changed)
     )
