@@ -61,7 +61,7 @@ async def test_names_stay_text_and_files_outlast_their_source_and_a_restart(tmp_
     paths = [Path(file["path"]) for file in files_in(text)]
     assert [path.read_bytes() for path in paths] == [file.data for file in given] + [b"from a path"]
     assert len(text.splitlines()) == len(paths) + 1
-    assert {path.parents[2] for path in paths} == {state / "files"}
+    assert {path.parents[3] for path in paths} == {state / "files"}
     assert all(re.fullmatch(r"\w[\w.-]*", path.name) for path in paths)
 
 
@@ -80,7 +80,7 @@ async def test_what_is_past_a_limit_or_no_file_is_refused_and_leaves_nothing(tmp
         await chat.say("fills the queue")
         for given, code in [*cases, ([File("a", b"x")], "queue_full")]:
             assert (await chat.say("Look", files=given)).code == code
-    assert list(tmp_path.glob("state/files/*/*")) == []
+    assert list(tmp_path.glob("state/files/*/*/*")) == []
     async with watching(Toy()) as chat:
         assert (await chat.say("Look", files=[File("a", b"x")])).code == "unsupported"
 
@@ -97,4 +97,4 @@ async def test_the_oldest_files_make_room_but_not_those_that_wait(tmp_path, monk
         codes = [(await send(name)).code for name in "abc"]
         assert await chat.agent.receipt("s", "c") is None, "it can be sent again later"
     assert codes == [None, None, "overloaded"]
-    assert sorted(path.name for path in tmp_path.glob("files/*/*/*")) == ["a", "b"]
+    assert sorted(path.name for path in tmp_path.glob("files/*/sent/*/*")) == ["a", "b"]

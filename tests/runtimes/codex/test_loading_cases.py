@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from harness import CodexRuntime, Harness, QueueSettings, StartupError
-from harness.conformance.checks.settings import _MCP_SERVER
+from harness.conformance.checks.settings import _MCP_PROGRAM
 from harness.runtimes.codex import agents_md
 from harness.testing import Fail, Gate, ScriptedModel, shell
 from protocol import CodexClient
@@ -29,7 +29,7 @@ import os, sys, time
 print("started", file=open(sys.argv[1], "a"), flush=True)
 while not os.path.exists(sys.argv[2]):
     time.sleep(0.02)
-{_MCP_SERVER}"""
+{_MCP_PROGRAM}"""
 
 
 async def answered(r, text):

@@ -46,7 +46,9 @@ async def writes(r, model, path, session="s"):
 
 
 def permissions(prompt):
-    return re.findall(r"<permissions instructions>.*?</permissions", json.dumps(prompt.input))[-1]
+    """Without the name of the session's own folder of files."""
+    told = re.findall(r"<permissions instructions>.*?</permissions", json.dumps(prompt.input))[-1]
+    return re.sub(r"/files/[0-9a-f]{20}", "/files/OWN", told)
 
 
 @pytest.mark.parametrize("today", ["", 'sandbox_mode = "read-only"'], ids=["unset", "file"])
