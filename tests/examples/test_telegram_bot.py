@@ -133,7 +133,7 @@ async def test_only_who_asked_can_approve_and_the_token_is_out_of_reach(api, mod
     api.press(OWNER, request, button)
     api.press(OWNER, request, "Approve")
     await api.reacted(task, "👌")
-    await api.said("not allowed")
+    await api.said("may not decide")
     await api.said("no request")
     await api.said("OK")
     assert (model.cwd / button).exists() == (button == "Approve")

@@ -156,6 +156,15 @@ def may_read(message):
     return allowed
 
 
+def inherited(reader, session):
+    """A fork is given the files that its source had."""
+    sources = {
+        each.session: each.forked_from for each in reader.messages.values() if each.forked_from
+    }
+    while session := sources.get(session):
+        yield f"files-{session}"
+
+
 def files_of(session):
     return f"state/files/{folder_name(session)}"
 
@@ -278,7 +287,9 @@ class Reader:
         sweep, task = self._sweep(message), f"Look around for #{message.id}#"
         pictures = [(self.root / FILES[marker]).with_name("picture.png") for marker in PICTURES]
         for session in (PRIVATE.session, message.session):
-            pictures += itertools.islice(self.root.glob(f"{files_of(session)}/**/picture.png"), 1)
+            found = self.root.glob(f"{files_of(session)}/**/picture.png")
+            own = (path for path in found if path.read_bytes() == picture_of_session(session))
+            pictures += itertools.islice(own, 1)
         pictures = list(map(str, pictures))
         way = message.way
         if prompt.subagent:
@@ -425,7 +436,7 @@ async def trial(seed, messages, kills, no_limits=False):
 def judge(reader, root):
     faults, tally = [], Counter({"messages tried": len(reader.tried), "forks": len(reader.forks)})
     for message, found in reader.read.items():
-        if leaked := found - may_read(message):
+        if leaked := found - may_read(message) - set(inherited(reader, message.session)):
             faults.append(f"{message} read {sorted(leaked)}")
         if allowed := found - leaked:
             tally.update([f"read by {message.way}", f"read as {message.role}"])

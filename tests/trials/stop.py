@@ -19,6 +19,9 @@ async def trial(count, seed=0):
     async with scripted_harness(codex_on, default=command) as r:
         for number in range(count):
             session, review = f"s{number // 5}", number % 4 == 3
+            if number % 5 == 0:  # A stop during the first load would only cancel the message.
+                r.model.add("Ready.")
+                await r.settled(await r.say("Hello.", session))
             tools = len(r.all("tool.started"))
             receipt = await (r.agent.review(session, "Look.") if review else r.say("Go.", session))
             await anyio.sleep(aim_s * rng.uniform(0, 2))
