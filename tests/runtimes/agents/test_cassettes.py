@@ -241,7 +241,7 @@ async def test_a_sessions_order_holds_from_one_process_to_the_next(tmp_path):
     async def talk(runtime, order=(0, 1, 2, 3), instructions="Use pnpm."):
         options = {
             "profiles": {"web": Profile(model="other", instructions=instructions)},
-            "roles": {"lead": Role(), "guest": Role(tools=[])},
+            "roles": {"lead": Role(reads="host"), "guest": Role(tools=[], reads="host")},
         }
         async with watching(runtime, **options) as r:
             await r.agent.configure("s", profile="web")

@@ -169,7 +169,7 @@ async def test_a_role_is_offered_its_own_tools_alone_and_keeps_the_history(anyio
 
     options = {
         "tools": [Tool("deploy", "Deploys.", {"type": "object", "required": ["to"]}, deploy)],
-        "roles": {"lead": Role(), "guest": Role(tools=["hold"])},
+        "roles": {"lead": Role(reads="host"), "guest": Role(tools=["hold"], reads="host")},
     }
     async with scripted_harness(pi_on, lambda p: p.call("deploy", {"to": "prod"}), **options) as r:
         await r.settled(await r.say("<lead>", role="lead"))
