@@ -139,7 +139,7 @@ async def test_answers_keep_their_drafts_and_focus_and_show_unless_secret(consol
     async with site(Call("ask"), tools=[tool]) as s, console(s.url) as page:
         await say(page, "Log in")
         await field(page, "Who?").fill("Half a na")
-        await s.say("Later", mode="followup")
+        await s.say("Later", mode="followup", commands=False)  # Or it could be the secret.
         await expect(page.locator("#queue")).to_contain_text("Later")
         await expect(field(page, "Who?")).to_be_focused()
         await page.reload()
