@@ -131,7 +131,7 @@ async def test_a_copy_that_cannot_be_deleted_is_left_for_a_new_thread(tmp_path):
     async with two_hosts(tmp_path) as hosts:
         await hosts.say("a", "one")
         thread = hosts.thread
-        await hosts.runtimes["a"].request("thread/fork", {"threadId": thread})
+        await hosts.runtimes["a"].request("thread/fork", {"threadId": thread, **READ_ONLY})
         await hosts.say("b", "two")
         assert await hosts.say("a", "three") == ["one", "two", "three"]
         assert hosts.thread != thread
@@ -148,7 +148,7 @@ async def test_a_new_thread_whose_arrival_was_cut_short_is_forgotten_too(tmp_pat
 
     async with two_hosts(tmp_path) as hosts:
         await hosts.say("a", "one")
-        await hosts.runtimes["a"].request("thread/fork", {"threadId": hosts.thread})
+        await hosts.runtimes["a"].request("thread/fork", {"threadId": hosts.thread, **READ_ONLY})
         await hosts.say("b", "SECRET")
         monkeypatch.setattr(rollouts, "write", write_and_lose_codex)
         assert await hosts.say("a", "three") == ["one", "SECRET", "three"]
@@ -335,6 +335,8 @@ async def test_what_cannot_be_read_fails_the_run_and_is_kept(tmp_path, change, c
 # A conversation that is many times as large as a piece
 
 PIECE = 2000
+READ_ONLY = {"sandbox": "read-only"}
+"""Another client must name a sandbox, since it lacks the profile that a thread was given."""
 LONG = " ".join(map(str, range(3000)))
 
 
