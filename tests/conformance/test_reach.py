@@ -102,6 +102,7 @@ def test_a_codex_that_ignores_denials_is_a_problem(root):
     assert found.text.endswith("can read: login, history, state, config, uploads")
 
 
+@pytest.mark.agents
 def test_a_role_that_another_agent_cannot_limit_is_a_problem(root):
     stand_in = Path(__file__).parents[1] / "runtimes/agents/stand_in.py"
     agent = f'acp.command = ["{sys.executable}", "{stand_in}"]'
