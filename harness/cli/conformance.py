@@ -1,12 +1,15 @@
 """`midturn conformance`: is this Codex safe to use?"""
 
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import anyio
+import msgspec
 import typer
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -16,10 +19,13 @@ from harness.conformance.checks import CHECKS
 from harness.conformance.report import printable
 from harness.conformance.suite import select
 from harness.errors import ConfigError
+from harness.runtimes.codex.launch import OLDEST_SUPPORTED
 from protocol import CodexError
 
 _STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.KNOWN: "yellow"}
 _STDOUT = Path("-")
+_ABSENT_FROM_BUNDLED = {"quirk.login-uncoded"}
+"""The Codex that Midturn is tested with meets every requirement, and has every other quirk."""
 
 
 def command(
@@ -33,6 +39,11 @@ def command(
     baseline: Annotated[
         Path | None, typer.Option(help="A file of ids that are known to fail, one a line.")
     ] = None,
+    compare: Annotated[
+        Path | None,
+        typer.Option(help="An earlier --json report to compare with. Default: the bundled Codex."),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Print every check's result.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write JSON here; - is stdout.")] = None,
     junit: Annotated[Path | None, typer.Option(help="Write JUnit XML here; - is stdout.")] = None,
     cassettes: Annotated[
@@ -54,17 +65,23 @@ def command(
         for path in (json, junit):
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
-        done: list[Result] = []
-
-        def progress(result: Result) -> None:
-            done.append(result)
-            typer.echo(f"[{len(done):2}/{len(checks)}] {result.status:8} {result.id}", err=True)
-
-        options = {"only": only or (), "baseline": _read_baseline(baseline)}
+        earlier = _bundled()
+        if compare:
+            earlier = _read_report(compare)
+        known = _read_baseline(baseline)
         binary = load_config(codex=codex).codex.binary
-        run = partial(check_codex, binary, cassettes=cassettes, on_result=progress, **options)
-        report = anyio.run(run)
-        _show(report, Console(stderr=_STDOUT in (json, junit), highlight=False))
+        run = partial(check_codex, binary, only=only or (), baseline=known, cassettes=cassettes)
+        with _progress_bar() as progress:
+            task = progress.add_task("Checking", total=len(checks))
+            report = anyio.run(partial(run, on_result=lambda _: progress.advance(task)))
+        console = Console(stderr=_STDOUT in (json, junit), highlight=False)
+        if everything:
+            console.print(_table(report))
+            console.line()
+        for paragraph in _news(report, earlier, known):
+            console.print(paragraph, soft_wrap=True)
+            console.line()
+        console.print(Text(report.summary()), soft_wrap=True)
         for path, text in (json, report.to_json()), (junit, report.to_junit()):
             if path == _STDOUT:
                 typer.echo(text, nl=False)
@@ -88,25 +105,72 @@ def _read_baseline(path: Path | None) -> list[str]:
     return [id for id in ids if id]
 
 
-def _show(report: Report, console: Console) -> None:
+def _read_report(path: Path) -> Report:
+    try:
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Report)
+    except (UnicodeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{path} is not a report that --json wrote: {error}") from None
+
+
+def _bundled() -> Report:
+    results = []
+    for check in CHECKS:
+        status = Status.PASSED
+        if check.id in _ABSENT_FROM_BUNDLED:
+            status = Status.ABSENT
+        elif check.id.startswith("quirk."):
+            status = Status.PRESENT
+        results.append(Result(check.id, check.title, status))
+    return Report(f"the bundled Codex {OLDEST_SUPPORTED}", tuple(results), 0)
+
+
+def _progress_bar() -> Progress:
+    """It shows only on a terminal, and leaves nothing behind."""
+    console = Console(stderr=True)
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _status(result: Result) -> Text:
+    return Text(result.status, _STYLES.get(result.status, "cyan"))
+
+
+def _table(report: Report) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("Check", no_wrap=True)
     table.add_column("Result", no_wrap=True)
     table.add_column("What")
-    troubles = []
     for result in report.results:
-        failed = result.status in (Status.FAILED, Status.KNOWN)
         what = result.title
-        if result.detail and not failed:
+        if result.detail and result.status is not Status.FAILED:
             what += f" ({result.detail})"
-        status = Text(result.status, _STYLES.get(result.status, "cyan"))
-        table.add_row(result.id, status, Text(what))
-        if failed:
-            trouble = Text.assemble("\n", status, f" {result.id}: {result.detail}")
+        table.add_row(result.id, _status(result), Text(what))
+    return table
+
+
+def _news(report: Report, earlier: Report, baseline: Collection[str]) -> list[Text]:
+    """The paragraphs that a reader must see: what changed, what failed and what is deprecated."""
+    news = [_differences(report, earlier)]
+    for result in report.results:
+        if result.status is Status.FAILED:
+            failure = Text.assemble(_status(result), f" {result.id}: {result.detail}")
             if result.cassette:
-                trouble.append(f"\n  cassette: {result.cassette}")
-            troubles.append(trouble)
-    console.print(table)
-    deprecations = [Text(f"\ndeprecated: {line}", "yellow") for line in report.deprecations]
-    for text in [*troubles, *deprecations, Text(f"\n{report.summary()}")]:
-        console.print(text, soft_wrap=True)
+                failure.append(f"\n  cassette: {result.cassette}")
+            news.append(failure)
+        elif result.id in baseline and result.status is not Status.KNOWN:
+            news.append(Text(f"{result.id} {result.detail}", "yellow"))
+    return news + [Text(f"deprecated: {line}", "yellow") for line in report.deprecations]
+
+
+def _differences(report: Report, earlier: Report) -> Text:
+    subject, differences = printable(earlier.subject), report.differences(earlier)
+    text = Text(f"No differences from {subject}.")
+    if differences:
+        text = Text(f"Differences from {subject}:")
+    for old, new in differences:
+        text += Text.assemble(f"\n  {new.id}: ", _status(new), f", was {old.status}. {new.title}")
+    compared = {result.id for result in earlier.results}
+    added = sum(result.id not in compared for result in report.results)
+    if added:
+        text.append(f"\n  That report lacks {added} of these {len(report.results)} checks.")
+    return text

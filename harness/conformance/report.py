@@ -18,6 +18,8 @@ class Status(StrEnum):
     """A quirk that is not there."""
     NOT_SEEN = "not-seen"
     """A quirk that is a race did not show in this run. That does not prove it absent."""
+    UNSUPPORTED = "unsupported"
+    """The client declares that it cannot do this. The result's detail is its reason."""
 
 
 class Result(Struct, frozen=True):
@@ -33,7 +35,9 @@ class Result(Struct, frozen=True):
 
     @property
     def unsupported(self) -> bool:
-        """Whether a stored report excused this requirement because its Codex was too old."""
+        """Whether a client declared so, or a stored report excused a Codex that was too old."""
+        if self.status is Status.UNSUPPORTED:
+            return True
         return self.status is Status.ABSENT and not self.id.startswith("quirk.")
 
 
@@ -56,6 +60,15 @@ class Report(Struct, frozen=True):
     @property
     def ok(self) -> bool:
         return not self.failures
+
+    def differences(self, earlier: "Report") -> list[tuple[Result, Result]]:
+        """Each result that has changed, after its earlier one. Only shared checks are compared.
+
+        A known failure is no news, and neither is a race that showed in only one of the runs.
+        """
+        before = {result.id: result for result in earlier.results}
+        pairs = ((before[result.id], result) for result in self.results if result.id in before)
+        return [(old, new) for old, new in pairs if _differs(old.status, new.status)]
 
     def summary(self) -> str:
         """One line of counts."""
@@ -91,7 +104,7 @@ class Report(Struct, frozen=True):
             time=f"{self.duration_s:.3f}",
         )
         for result in self.results:
-            area, seconds = result.id.partition(".")[0], f"{result.duration_s:.3f}"
+            area, seconds = result.id.rpartition(".")[0], f"{result.duration_s:.3f}"
             case = ElementTree.SubElement(
                 suite, "testcase", classname=area, name=result.id, time=seconds
             )
@@ -114,6 +127,12 @@ _COUNTED = {
     Status.ABSENT: "quirks absent",
     Status.NOT_SEEN: "races not seen",
 }
+
+
+def _differs(old: Status, new: Status) -> bool:
+    if new is Status.KNOWN or (old, new) == (Status.KNOWN, Status.FAILED):
+        return False
+    return old is not new and {old, new} != {Status.PRESENT, Status.NOT_SEEN}
 
 
 def _skipped(result: Result) -> bool:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -33,12 +34,14 @@ def test_the_real_codex_meets_every_requirement(tmp_path):
     assert [r["id"] for r in report["results"]] == [check.id for check in CHECKS]
     for each in report["results"]:
         assert (each["status"] == "passed") != each["id"].startswith("quirk.")
-    assert f"[{len(CHECKS)}/{len(CHECKS)}]" in result.stderr
     assert list(tmp_path.iterdir()) == []
     if "MIDTURN_TEST_CODEX" not in os.environ:
         assert [line for r in report["results"] for line in r["deprecations"]] == []
         absent = [r["id"] for r in report["results"] if r["status"] == "absent"]
         assert absent == ["quirk.login-uncoded"]
+        verdict, _, summary = result.stderr.splitlines()
+        assert verdict == f"No differences from the bundled {report['subject']}."
+        assert summary.startswith(f"{report['subject']}: ")
 
 
 def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, tmp_path):
@@ -52,6 +55,41 @@ def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, 
     suite = ElementTree.parse(tmp_path / "out/r.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
     assert suite.find("testcase[@name='turn.echo']/failure").get("message") == failed["detail"]
+
+
+def test_only_what_changed_is_printed_unless_all_is_asked_for(broken):
+    result = invoke(command, *broken, "--json", "r.json")
+    assert result.stdout.startswith("Differences from the bundled Codex 0.167.0:\n")
+    assert "\n  turn.echo: failed, was passed. " in result.stdout
+    assert "turn.stream" not in result.output
+
+    again = invoke(command, *broken, "--compare", "r.json", "--json", "r.json", "--all")
+    assert "\nNo differences from Codex " in again.stdout
+    assert "failed turn.echo: the echoes" in again.stdout
+    assert re.search(r"^turn.stream +passed", again.stdout, re.MULTILINE)
+
+    only = "--only=turn.echo", "--only=turn.stream", "--only=cli.flags"
+    mended = invoke(command, *only, "--compare", "r.json").stdout
+    assert "\n  turn.echo: passed, was failed. " in mended
+    assert "That report lacks 1 of these 3 checks." in mended
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        ("present", "absent", True),
+        ("absent", "not-seen", True),
+        ("not-seen", "failed", True),
+        ("known", "passed", True),
+        ("present", "not-seen", False),
+        ("not-seen", "present", False),
+        ("passed", "known", False),
+        ("known", "failed", False),
+    ],
+)
+def test_luck_in_a_race_and_a_known_failure_are_no_differences(old, new, differs):
+    earlier, later = (Report("Codex", (Result("a.b", "", Status(s)),), 0) for s in (old, new))
+    assert bool(later.differences(earlier)) == differs
 
 
 def test_deprecations_of_all_three_kinds_are_reported_and_fail_nothing(target, tmp_path):
@@ -88,6 +126,15 @@ def test_a_report_that_release_0_2_0_stored_still_opens():
     assert len(ElementTree.fromstring(report.to_junit()).findall(".//skipped")) == 1
 
 
+def test_what_a_client_cannot_do_is_counted_apart_and_skipped():
+    report = Report(
+        "It", (Result("client.crash.resume", "", Status.UNSUPPORTED, "No restart."),), 0
+    )
+    assert (report.ok, report.summary()) == (True, "It: 1 not supported in 0 s")
+    skipped = ".//testcase[@classname='client.crash']/skipped"
+    assert ElementTree.fromstring(report.to_junit()).find(skipped).get("message") == "No restart."
+
+
 def test_a_baseline_excuses_its_failures_and_points_out_those_that_are_gone(broken, tmp_path):
     text = "\ufeff# known\r\n\r\n turn.echo  # reported\r\nturn.stream"
     (tmp_path / "known").write_bytes(text.encode())
@@ -96,6 +143,8 @@ def test_a_baseline_excuses_its_failures_and_points_out_those_that_are_gone(brok
     known, mended = ElementTree.fromstring(result.stdout).iter("testcase")
     assert known.find("skipped") is not None
     assert "take it out of the baseline" in mended.find("system-out").text
+    assert "turn.stream no longer fails: take it out of the baseline" in result.stderr
+    assert "turn.echo" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -108,6 +157,7 @@ def test_a_baseline_excuses_its_failures_and_points_out_those_that_are_gone(brok
         (["--baseline", "nothing"], "No such file"),
         (["--baseline", "typo"], "the baseline names 'turn.eco'"),
         (["--baseline", "utf16"], "not UTF-8"),
+        (["--compare", "typo"], "typo is not a report that --json wrote"),
         (["--json", "-", "--junit", "-"], "different files"),
         (["--json", "typo/report.json"], "typo"),
     ],
