@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
 
 import anyio
+from anyio.lowlevel import EventLoopToken, current_token
 from msgspec import UNSET, UnsetType
 
 from harness import log, traces
@@ -35,9 +36,10 @@ from harness.intake.submission import (
     with_context,
 )
 from harness.outbox.consumer import Consumer, consume
+from harness.outbox.message_stream import open_stream
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
 from harness.queue.message import Kind, Quote
-from harness.queue.model import Priority, Route
+from harness.queue.model import Priority, Route, State
 from harness.queue.settings import (
     Mode,
     Override,
@@ -66,6 +68,7 @@ from harness.store.records import (
 )
 from harness.team import MessageAction, Profile, Role
 
+FORKED = "the harness was opened before this process was forked: open one in each worker instead"
 _DEFAULT_QUEUE = QueueSettings()
 
 
@@ -77,7 +80,8 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     A `session` is any text of up to 512 characters that names one conversation. It comes to exist
     with its first message. Besides what its own docstring names, every method can raise
-    `ConfigError` for a wrong argument, `HarnessClosed` outside the block, and `StoreError`.
+    `ConfigError` for a wrong argument, `StoreError`, and `HarnessClosed` outside the block or from
+    another event loop or process.
 
     Args:
         runtime: What carries out the runs, such as `CodexRuntime()`.
@@ -178,10 +182,13 @@ class Harness(anyio.AsyncContextManagerMixin):
         self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
         self.default_role = default_role
         self._host: Host | None = None
+        self._opened_in: tuple[int, EventLoopToken] | None = None
+        """The id of the process, and the event loop."""
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         self._options.team.check_folders()
+        self._opened_in = os.getpid(), current_token()
         async with _open_host(self._options) as self._host:
             yield self
 
@@ -758,7 +765,10 @@ class Harness(anyio.AsyncContextManagerMixin):
         """
         check_key("session", session)
         check_key("message_id", message_id)
-        return await self._require_open().receipt(session, message_id)
+        receipt = await self._require_open().receipt(session, message_id)
+        if receipt:
+            receipt._issuer = self
+        return receipt
 
     async def history(self, session: str, *, after: int = 0, limit: int = 100) -> list[HistoryItem]:
         """Return a page of the whole messages and replies of `session`, oldest first.
@@ -844,7 +854,24 @@ class Harness(anyio.AsyncContextManagerMixin):
 
     async def _accept(self, submission: Submission) -> Receipt:
         submission.message = traces.in_current_trace(submission.message)
-        return await self._require_opened().accept(submission)
+        host = self._require_opened()
+        before = host.subscribers.published
+        receipt = await host.accept(submission)
+        receipt._issuer, latest = self, receipt.snapshot()
+        # Any other may be a duplicate's, and then a stream has to search for the arrival.
+        if receipt._after is None and latest.state is State.QUEUED and (latest.seq or 0) > before:
+            receipt._after = before
+        return receipt
+
+    @asynccontextmanager
+    async def _stream(
+        self, receipt: Receipt, after: int | None
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        host = self._require_opened()
+        if receipt.snapshot().seq:  # An outcome that was not stored needs no store.
+            await self._require_open().hear_others()
+        async with open_stream(receipt, after, host.store, host.subscribers) as events:
+            yield events
 
     async def _call(
         self,
@@ -865,7 +892,25 @@ class Harness(anyio.AsyncContextManagerMixin):
         """Return the host, which may have closed since."""
         if self._host is None:
             raise HarnessClosed("the harness is not open: use `async with Harness(...) as agent`")
+        if not self._host.closed:
+            self._require_own_loop()
         return self._host
+
+    def _require_own_loop(self) -> None:
+        """From anywhere else, a call would wake none of the harness's tasks, and wait for ever."""
+        assert self._opened_in
+        pid, loop = self._opened_in
+        if os.getpid() != pid:
+            raise HarnessClosed(FORKED)
+        try:
+            is_own = current_token().native_token is loop.native_token
+        except anyio.NoEventLoopError:
+            return  # A thread with no loop can only read, as with `load`.
+        if not is_own:
+            raise HarnessClosed(
+                "the harness is open in another event loop: call it from the loop that entered "
+                "its block, or use BlockingHarness, which any thread may call"
+            )
 
     def _require_open(self) -> Host:
         host = self._require_opened()

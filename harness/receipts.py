@@ -1,12 +1,14 @@
 """A caller's view of one message."""
 
-from typing import Any, Self
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, Self
 
 import anyio
 import msgspec
 
 from harness.errors import MidturnError
-from harness.events import ReceiptChanged
+from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
 from harness.queue.message import Message
 from harness.queue.model import Fallback, State, Via
@@ -14,16 +16,29 @@ from harness.queue.model import Fallback, State, Via
 PREVIEW_CHARS = 1000
 
 
+class Issuer(Protocol):
+    """The harness that has handed a receipt to its caller."""
+
+    def _require_own_loop(self) -> None: ...
+
+    def _stream(
+        self, receipt: "Receipt", after: int | None
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]: ...
+
+
 class Receipt:
     """Follows a message to its outcome. It never shows a state that a crash could take back."""
 
-    __slots__ = ("__weakref__", "_error", "_latest", "_settled")
+    __slots__ = ("__weakref__", "_after", "_error", "_issuer", "_latest", "_settled")
 
     def __init__(self, latest: ReceiptChanged) -> None:
         """Only the harness makes receipts. `latest` is the message's newest `receipt` event."""
         self._latest = latest
         self._settled: anyio.Event | None = None
         self._error: MidturnError | None = None
+        self._issuer: Issuer | None = None
+        self._after: int | None = None
+        """A `seq` from just before the message's arrival, if one is known."""
 
     @property
     def id(self) -> str:
@@ -116,11 +131,26 @@ class Receipt:
         `StoreError` if the store fails first.
         """
         if not (self.state.final or self._error):
+            if self._issuer:
+                self._issuer._require_own_loop()
             self._settled = self._settled or anyio.Event()
             await self._settled.wait()
         if self._error:
             raise self._error
         return self
+
+    def stream(self) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Follow the message: `async with` gives an iterator of the events that concern it.
+
+        They are its receipts, the session's notices, and the deltas, tools and requests of each run
+        that has it. They begin at its arrival, however late the call, and the last is the `receipt`
+        event with its outcome. Leaving early stops nothing.
+
+        Raises what `wait` does, and `EventsMissed` if the reader falls too far behind or the events
+        are no longer kept.
+        """
+        assert self._issuer  # Every receipt that a caller gets has one.
+        return self._issuer._stream(self, self._after)
 
     def __repr__(self) -> str:
         detail = self.reason or self.fallback or self.via

@@ -7,22 +7,26 @@
 - `EventsMissed` means that this subscriber did miss something, whatever became of other sessions.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import anyio
 
 from harness.errors import EventsMissed, MidturnError
-from harness.events import Event, ReasoningDelta, TextDelta
+from harness.events import Event, Notice, ReasoningDelta, RunStarted, TextDelta
 from harness.store.contract import Store
 from protocol.tasks import Signal
 
 MAX_BUFFERED_EVENTS = 10_000
 MAX_BUFFERED_DELTA_CHARS = 32 * 1024 * 1024
-_PAGE_EVENTS = 200
+MAX_RECENT_DELTA_BYTES = 4 * 1024 * 1024
+PAGE_EVENTS = 200
+_ENTRY_BYTES = 400
+"""About what Python needs to keep a run or a series of its deltas, beyond the text."""
 
 DeltaKind: TypeAlias = type[TextDelta] | type[ReasoningDelta]
 _Deltas: TypeAlias = tuple[DeltaKind, str, str, list[str]]
@@ -41,7 +45,7 @@ class Subscription:
     def __init__(self, store: Store, session: str | None, live_after: int) -> None:
         self._store = store
         self._session = session
-        self._after = self._live_after = live_after
+        self._after = self.live_after = live_after
         self._page: deque[Event] = deque()
         self._buffer: deque[Event | _Deltas] = deque()
         self._merging: dict[str, _Deltas] = {}
@@ -55,8 +59,8 @@ class Subscription:
         return self
 
     async def __anext__(self) -> Event:
-        if self._after < self._live_after:
-            stored = await self._next_stored()
+        if self._after < self.live_after:
+            stored = await self.next_stored()
             if stored:
                 return stored
         while not self._buffer:
@@ -74,23 +78,26 @@ class Subscription:
         self._chars -= len(text)
         return kind(session=session, run=run, text=text)
 
-    async def _rewind(self, after: int) -> None:
+    async def rewind(self, after: int) -> None:
         """`after=0` is the oldest event that is kept."""
         pruned_seq = (await self._store.events(self._session, 0, 0, 0)).pruned_seq
         self._after = after or pruned_seq
         self._require_kept(pruned_seq)
 
-    async def _next_stored(self) -> Event | None:
+    async def next_stored(self) -> Event | None:
+        """Return the next event from before the subscription, or `None` if there is no more."""
+        if self._after >= self.live_after:
+            return None
         if not self._page:
             await anyio.lowlevel.checkpoint()
             if self._flow is _Flow.ENDED:
                 raise self._ending()
-            place = self._after, self._live_after
-            page = await self._store.events(self._session, *place, _PAGE_EVENTS)
+            place = self._after, self.live_after
+            page = await self._store.events(self._session, *place, PAGE_EVENTS)
             self._require_kept(page.pruned_seq)
             self._page.extend(page.events)
         if not self._page:
-            self._after = self._live_after
+            self._after = self.live_after
             return None
         event = self._page.popleft()
         self._after = event.seq or self._after
@@ -137,10 +144,80 @@ class Subscription:
         self._changed.notify()
 
 
+class KeptDelta(NamedTuple):
+    """Deltas of one kind that followed the event `after`. `data` is shared, and may grow."""
+
+    kind: DeltaKind
+    session: str
+    run: str
+    after: int
+    data: bytearray
+    size: int = 0
+
+    def event(self) -> Event:
+        text = self.data[: self.size].decode()
+        return self.kind(session=self.session, run=self.run, text=text)
+
+
+@dataclass(slots=True)
+class _RecentRun:
+    session: str
+    last_seq: int
+    deltas: list[KeptDelta] = field(default_factory=list)
+    size: int = _ENTRY_BYTES
+
+
+class RecentDeltas:
+    """The deltas of the latest runs, for a stream that begins late. A run has all or none."""
+
+    def __init__(self) -> None:
+        self._runs: OrderedDict[str, _RecentRun] = OrderedDict()
+        self._size = 0
+
+    def of(self, session: str, after: int) -> list[KeptDelta] | None:
+        """Return those of its runs that may have gone on past `after`. `None` if none is kept."""
+        runs = [run for run in self._runs.values() if run.session == session]
+        if not runs:
+            return None
+        runs = [run for run in runs if run.last_seq > after or run is runs[-1]]
+        deltas = (delta for run in runs for delta in run.deltas)
+        return [delta._replace(size=len(delta.data)) for delta in deltas]
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, RunStarted) and event.run:
+            self._runs[event.run] = _RecentRun(event.session, event.seq or 0)
+            self._grow(_ENTRY_BYTES)
+        elif isinstance(event, Notice) and event.code == "forgotten":
+            for id in [id for id, run in self._runs.items() if run.session == event.session]:
+                self._size -= self._runs.pop(id).size
+        elif run := self._runs.get(event.run or ""):
+            run.last_seq = event.seq or 0
+
+    def add(self, kind: DeltaKind, run_id: str, text: str) -> None:
+        run = self._runs.get(run_id)
+        if run is None:
+            return
+        data, deltas = text.encode(), run.deltas
+        size = len(data)
+        if deltas and deltas[-1].after == run.last_seq and deltas[-1].kind is kind:
+            deltas[-1].data.extend(data)
+        else:
+            deltas.append(KeptDelta(kind, run.session, run_id, run.last_seq, bytearray(data)))
+            size += _ENTRY_BYTES
+        run.size += size
+        self._grow(size)
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        while self._runs and self._size > MAX_RECENT_DELTA_BYTES:
+            self._size -= self._runs.popitem(last=False)[1].size
+
+
 class Subscribers:
     def __init__(self, store: Store, last_seq: int) -> None:
+        self.recent_deltas = RecentDeltas()
         self._store = store
-        self._published = last_seq
+        self.published = last_seq
         self._to_all: list[Subscription] = []
         self._by_session: dict[str, list[Subscription]] = {}
 
@@ -150,16 +227,16 @@ class Subscribers:
     ) -> AsyncIterator[Subscription]:
         """`store_id` names the store in which `after` was counted, if the subscriber knows it."""
         foreign = store_id is not None and store_id != self._store.id
-        if after and (foreign or after > self._published):
+        if after and (foreign or after > self.published):
             raise EventsMissed(f"event {after} is not one of this store's", 0)
-        subscription = Subscription(self._store, session, self._published)
+        subscription = Subscription(self._store, session, self.published)
         group = self._to_all
         if session is not None:
             group = self._by_session.setdefault(session, [])
         group.append(subscription)
         try:
             if after is not None:
-                await subscription._rewind(after)
+                await subscription.rewind(after)
             yield subscription
         finally:
             subscription._end(None)
@@ -168,13 +245,15 @@ class Subscribers:
                 del self._by_session[session]
 
     def publish(self, event: Event) -> None:
-        self._published = event.seq or self._published
+        self.published = event.seq or self.published
+        self.recent_deltas.note(event)
         for subscription in self._to_all:
             subscription._add(event)
         for subscription in self._by_session.get(event.session, ()):
             subscription._add(event)
 
     def publish_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
+        self.recent_deltas.add(kind, run, text)
         for subscription in self._to_all:
             subscription._add_delta(kind, session, run, text)
         for subscription in self._by_session.get(session, ()):
@@ -182,6 +261,7 @@ class Subscribers:
 
     def cut_off(self) -> None:
         """Events have been pruned before they could be published."""
+        self.recent_deltas = RecentDeltas()
         for group in (self._to_all, *self._by_session.values()):
             for subscription in group:
                 if subscription._flow is _OPEN:
