@@ -11,6 +11,9 @@ from typing import Any
 class AgentError(Exception):
     """An agent could not be started, reached or understood, or it refused a request."""
 
+    needs_traceback = True
+    """False if the message says everything, so that Midturn's own frames would only bury it."""
+
 
 CodexError = AgentError
 """The name for `AgentError` in code that talks only to Codex."""

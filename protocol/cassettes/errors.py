@@ -9,3 +9,5 @@ class CassetteError(AgentError):
 
 class ReplayMismatch(CassetteError):
     """The client did not do what the cassette recorded: it sent another frame, or left some out."""
+
+    needs_traceback = False

@@ -3,10 +3,11 @@
 import math
 import os
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import anyio
 import msgspec
@@ -107,6 +108,7 @@ class Player:
         """By thread, the name under which the client last gave it one of Midturn's profiles."""
         self._failure: ReplayMismatch | None = None
         self._blocks: list[anyio.CancelScope] = []
+        self._open_blocks = 0
         self._busy_until_s = -math.inf
         self._out_of_order = False
         """The client has shown that it handles its sessions in another order than recorded."""
@@ -118,16 +120,24 @@ class Player:
         It raises the mismatch in place of whatever error that caused. Of nested blocks, only the
         outermost minds unplayed frames, since a later client may yet play them.
         """
-        scope = anyio.CancelScope()
-        self._blocks.append(scope)
-        try:
-            with scope:
+        with self.checking(), anyio.CancelScope() as scope:
+            self._blocks.append(scope)
+            try:
                 yield
+            finally:
+                self._blocks.remove(scope)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """As `playing`, but it cancels nothing, and so needs no event loop."""
+        self._open_blocks += 1
+        try:
+            yield
         except Exception:
             self._check()
             raise
         finally:
-            self._blocks.remove(scope)
+            self._open_blocks -= 1
         self.finish()
 
     @asynccontextmanager
@@ -150,7 +160,7 @@ class Player:
     def finish(self) -> None:
         """Raise `ReplayMismatch` if there was one, or if frames are left unplayed."""
         self._check()
-        if self._blocks:
+        if self._open_blocks:
             return
         left = self._playback.unplayed()
         if self._speed:
@@ -170,9 +180,17 @@ class Player:
         self._connections[self._opened].hung_up = True
         self._wake()
 
+    def recorded_result(self, request_id: int | str) -> Any:
+        """The recorded client's answer to an open request of the server, or `None`."""
+        request = self._connections[self._opened].asked.get(request_id)
+        if request and request.reply:
+            return request.reply.frame.get("result")
+        return None
+
     def _check(self) -> None:
         if self._failure:
-            raise self._failure from None  # What it cancelled or broke would only hide it.
+            # What it cancelled or broke, and where else it was raised, would only hide it.
+            raise self._failure.with_traceback(None) from None
 
     def _fail(self, mismatch: ReplayMismatch) -> None:
         self._failure = self._failure or mismatch
@@ -314,7 +332,8 @@ class _Connection:
         self._turns: set[str | None] = set()
         """The threads on which the client waits for the end of a turn."""
         self._ended: set[str | None] = set()
-        self._asked: dict[int | str, str] = {}
+        self.asked: dict[int | str, Step] = {}
+        """The server's open requests, by the ids that the client was given."""
         self._last_sent: dict[str | None, str] = {}
         self.repeatable_replies: list[tuple[Frame, Frame]] = []
         """Recorded requests, with their replies, of methods that may also come unrecorded."""
@@ -326,10 +345,9 @@ class _Connection:
         sent = decode(frame)
         if sent is None or self._about_to_close():
             return
-        if "method" in sent:
-            method = sent["method"]
-        else:
-            method = self._asked.pop(sent["id"], "")
+        method = sent.get("method", "")
+        if "method" not in sent and sent["id"] in self.asked:
+            method = self.asked.pop(sent["id"]).method
         thread = thread_of(sent)
         if sent.get("method") in self._player._ignore:
             self._answer(sent, _refusal(f"{method} was left out of the cassette"))
@@ -405,8 +423,8 @@ class _Connection:
                 break
             self.inbox.popleft()
             match frame:
-                case {"method": str(method), "id": request_id}:
-                    self._asked[request_id] = method
+                case {"method": _, "id": request_id} if step:
+                    self.asked[request_id] = step
                 case {"id": request_id}:
                     request = self._requests.pop(request_id, {})
                     frame = self._player._with_live_profile(request, frame)

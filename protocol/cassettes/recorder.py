@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
@@ -58,6 +58,8 @@ class Recorder:
         self._started_s = 0.0
         self._codex: str | None = None
         self._has_header = False
+        self._tap: Tap | None = None
+        self._noted_requests = 0
         self._held: deque[tuple[Entry, _Stream | None]] = deque()
         self._streams: dict[tuple[int, str | None, str, str], _Stream] = {}
 
@@ -73,10 +75,28 @@ class Recorder:
         """
         async with opener as transport:
             with self.tape() as tape:
-                tap = Tap(transport, tape)
+                tap = self._tap = Tap(transport, tape)
                 # A replay has no process, so no recorded request may depend on there being one.
                 tap.pid = None
-                yield tap
+                try:
+                    yield tap
+                finally:
+                    tap.closed = True
+
+    def note_request(self, method: str, params: Frame) -> Callable[[Frame], None]:
+        """Record what the server has asked by another way, as a request on its latest connection.
+
+        Returns the function that records the result.
+        """
+        self._noted_requests += 1
+        tap, id = self._tap, f"{method}-{self._noted_requests}"
+
+        def note(side: Side, frame: Frame) -> None:
+            if tap:
+                tap.note(side, [msgspec.json.encode({"id": id} | frame)])
+
+        note("server", {"method": method, "params": params})
+        return lambda result: note("client", {"result": result})
 
     @contextmanager
     def tape(self) -> Iterator["Tape"]:
@@ -243,19 +263,21 @@ class Tap(TransportWrapper):
     def __init__(self, inner: Transport, listener: FrameListener) -> None:
         super().__init__(inner)
         self._listener = listener
-        self._closed = False
+        self.closed = False
+
+    def note(self, side: Side, lines: Sequence[bytes]) -> None:
+        if not self.closed:
+            self._listener.note_lines(side, lines)
 
     async def send(self, frame: bytes) -> None:
-        if not self._closed:
-            self._listener.note_lines("client", [frame])
+        self.note("client", [frame])
         with self._noting_closure():
             await self._inner.send(frame)
 
     async def receive(self) -> Sequence[bytes]:
         with self._noting_closure():
             lines = await self._inner.receive()
-        if not self._closed:
-            self._listener.note_lines("server", lines)
+        self.note("server", lines)
         return lines
 
     @contextmanager
@@ -263,7 +285,7 @@ class Tap(TransportWrapper):
         try:
             yield
         except ConnectionClosed as error:
-            if not self._closed:
-                self._closed = True
+            if not self.closed:
+                self.closed = True
                 self._listener.note_closure(error)
             raise

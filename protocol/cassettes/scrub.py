@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from protocol.cassettes.frames import Frame, text_at
+from protocol.cassettes.frames import Frame, dig, text_at
 from protocol.cassettes.limits import without_limits
 
 Filter: TypeAlias = re.Pattern[str] | Callable[[Frame], Frame]
@@ -95,7 +95,7 @@ class Scrubber:
 
     def frame(self, frame: Frame, method: str) -> Frame:
         """A scrubbed copy. For a reply, `method` is that of its request."""
-        frame = without_limits(frame, method)
+        frame = _without_guard_hook(without_limits(frame, method))
         self._learn_folders(frame)
         blanks = next((v for start, v in _BLANKS.items() if method.startswith(start)), {})
         clean = dict(frame)
@@ -174,6 +174,14 @@ class Scrubber:
             self._names[spelling] = name
         choices = map(_folder_pattern, sorted(self._names, key=len, reverse=True))
         self._any_folder = re.compile(rf"(?:{'|'.join(choices)})(?![\w-]|\.\w)")
+
+
+def _without_guard_hook(frame: Frame) -> Frame:
+    """The tool guard's hook names this machine's bash, so a cassette says only that it is there."""
+    config = dig(frame, "params", "config")
+    if "MIDTURN_HOOK_PORT" not in str(dig(config, "hooks")):
+        return frame
+    return frame | {"params": frame["params"] | {"config": config | {"hooks": "midturn-guard"}}}
 
 
 def _folder_pattern(folder: str) -> str:

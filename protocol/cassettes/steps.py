@@ -5,7 +5,7 @@ A subagent's frames count as those of the thread that it descends from.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from protocol.cassettes.format import Cassette, Entry
 from protocol.cassettes.frames import REPEATED, Frame, dig, is_request, text_at, thread_of
@@ -21,6 +21,7 @@ class Step:
     """For a client frame, the time since the one before; for the rest, since any entry."""
     request: "Step | None" = None
     """What this frame answers."""
+    reply: "Step | None" = field(default=None, repr=False)
     since: int = 0
     """The line of the last client frame before it in its thread, or 0."""
     subagent: int = 0
@@ -123,5 +124,7 @@ def steps_of(cassette: Cassette) -> list[Step]:
             asked[entry.connection, step.from_client, step.frame["id"]] = step
         elif "id" in step.frame:
             step.request = asked.get((entry.connection, not step.from_client, step.frame["id"]))
+        if step.request:
+            step.request.reply = step
         steps.append(step)
     return steps

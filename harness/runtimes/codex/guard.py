@@ -6,6 +6,9 @@ is written to the user's configuration. Any answer but `go`, or none, blocks the
 
 The hook finds the port and its secret in Codex's environment. So the secret is in no frame and on
 no command line, and cannot reach a cassette or a log by way of them.
+
+A cassette holds each of the hook's questions as a request from Codex, with its answer. A replay
+runs no hook, and gets that request instead.
 """
 
 import hashlib
@@ -15,7 +18,7 @@ import shlex
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 import msgspec
@@ -26,11 +29,18 @@ from harness.errors import StartupError
 from harness.runtimes.codex.config import read_config
 from harness.runtimes.contract import SKIPPED
 from protocol import CodexClient, ProtocolViolation
+from protocol.connection import off_record
 from protocol.tasks import background
 
+if TYPE_CHECKING:
+    from protocol.cassettes import Recorder
+
 UNREACHABLE = "Blocked: the tool guard could not reach Midturn."
+QUESTION = "midturn/guard"
+"""The method under which a cassette holds the hook's question."""
 
 _ANSWER_WAIT_S = 30
+_REPLAY_POLL_S = 0.005
 _MAX_QUESTION_BYTES = 16 * 1024 * 1024
 _PORT = "MIDTURN_HOOK_PORT"
 _SECRET = "MIDTURN_HOOK_SECRET"
@@ -52,6 +62,9 @@ class HookCall(msgspec.Struct):
     tool_name: str = ""
     tool_use_id: str = ""
     tool_input: Any = None
+
+
+MustSkip: TypeAlias = Callable[[HookCall], Awaitable[bool]]
 
 
 class Guard:
@@ -76,7 +89,8 @@ class Guard:
 
     async def is_installed(self, client: CodexClient, thread: str) -> bool:
         """Codex skips a hook that it does not trust without a word, so every load is checked."""
-        listed = await client.request("hooks/list", {"threadId": thread})
+        with off_record():
+            listed = await client.request("hooks/list", {"threadId": thread})
         return any(
             hook.get("command") == self.command
             and hook.get("enabled")
@@ -84,6 +98,39 @@ class Guard:
             for entry in listed["data"]
             for hook in entry["hooks"]
         )
+
+
+class ReplayedGuard(Guard):
+    """It configures threads as a real one does, but there is no Codex to run its hook."""
+
+    def __init__(self) -> None:
+        super().__init__(_SCRIPT)
+
+    async def is_installed(self, client: CodexClient, thread: str) -> bool:
+        return True
+
+
+def recorded(must_skip: MustSkip, recorder: "Recorder") -> MustSkip:
+    """Return `must_skip`, with its questions and answers written to the cassette."""
+
+    async def ask(call: HookCall) -> bool:
+        params = {"threadId": call.session_id, "call": msgspec.to_builtins(call)}
+        note_answer = recorder.note_request(QUESTION, params)
+        skip = await must_skip(call)
+        note_answer({"skip": skip})
+        return skip
+
+    return ask
+
+
+async def as_recorded(was_skipped: bool, must_skip: Callable[[], Awaitable[bool]]) -> bool:
+    """Decide in a replay, where a tool comes at once and so may overtake the test's next message.
+
+    A tool that was skipped waits for that message. If none comes, the player reports the miss.
+    """
+    while was_skipped and not await must_skip():
+        await anyio.sleep(_REPLAY_POLL_S)
+    return was_skipped
 
 
 def _hash_of(handler: dict[str, Any]) -> str:
@@ -94,7 +141,8 @@ def _hash_of(handler: dict[str, Any]) -> str:
 
 async def refuse_if_hooks_are_off(client: CodexClient) -> None:
     """To turn them on for the guard would also run the hooks that the user has turned off."""
-    features = (await read_config(client)).get("features") or {}
+    with off_record():
+        features = (await read_config(client)).get("features") or {}
     if features.get("hooks") is False:
         raise ProtocolViolation(
             "the tool guard cannot be installed: this Codex has hooks turned off"
@@ -102,7 +150,7 @@ async def refuse_if_hooks_are_off(client: CodexClient) -> None:
 
 
 @asynccontextmanager
-async def open_guard(must_skip: Callable[[HookCall], Awaitable[bool]]) -> AsyncIterator[Guard]:
+async def open_guard(must_skip: MustSkip) -> AsyncIterator[Guard]:
     bash = shutil.which("bash", path="/bin:/usr/bin:/usr/local/bin:/run/current-system/sw/bin")
     if bash is None:
         raise StartupError("the tool guard cannot be installed: it needs bash")

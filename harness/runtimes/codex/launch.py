@@ -45,8 +45,8 @@ class Launcher:
     record: "PathLike | Recorder | None"
     replay: "PathLike | Player | None"
     strict: bool = False
-    _recorder: "Recorder | None" = None
-    _player: "Player | None" = None
+    recorder: "Recorder | None" = None
+    player: "Player | None" = None
 
     def __post_init__(self) -> None:
         if self.record and self.replay:
@@ -73,18 +73,18 @@ class Launcher:
         named = {"work": self.cwd, "codex_home": self.home}
         paths = {name: Path(path) for name, path in named.items() if path}
         if isinstance(self.record, Recorder):
-            self._recorder = self.record
-            self._recorder.leave_out(PROBE)
+            self.recorder = self.record
+            self.recorder.leave_out(PROBE)
         elif self.record:
-            self._recorder = Recorder(self.record, paths=paths, ignore=[PROBE])
-        if self._recorder and self.url:
+            self.recorder = Recorder(self.record, paths=paths, ignore=[PROBE])
+        if self.recorder and self.url:
             # These only notice changes on the server's machine, and a replay has none.
             for method in (READ_CONFIG, WATCH_FILE, UNWATCH_FILE, FILE_METADATA):
-                self._recorder.leave_out(method)
+                self.recorder.leave_out(method)
         if isinstance(self.replay, Player):
-            self._player = self.replay
+            self.player = self.replay
         elif self.replay:
-            self._player = Player(self.replay, paths=paths)
+            self.player = Player(self.replay, paths=paths)
 
     async def args(self, config: Mapping[str, Any]) -> list[str]:
         """Codex has deprecated `--config`, so it goes only to a version that needs it."""
@@ -95,16 +95,16 @@ class Launcher:
         return []
 
     def connection(self, args: Sequence[str], env: Mapping[str, str]) -> Opener:
-        if self._player:
-            return self._player.connect()
+        if self.player:
+            return self.player.connect()
         if self.url:
             from protocol.transports.websocket import websocket
 
             opener = websocket(self.url, token=self.token)
         else:
             opener = stdio(self.binary, home=self.home, args=args, env=env)
-        if self._recorder:
-            opener = self._recorder.wrap(opener)
+        if self.recorder:
+            opener = self.recorder.wrap(opener)
         if self.strict:
             opener = validated(opener, self.binary)
         return opener
@@ -113,12 +113,12 @@ class Launcher:
         """A replay that has gone wrong, or a frame that strict mode refuses, would only recur."""
         if self.strict:
             return isinstance(failure, ProtocolViolation)
-        return self._player is not None and not isinstance(failure, ConnectionClosed)
+        return self.player is not None and not isinstance(failure, ConnectionClosed)
 
     def playing(self) -> AbstractAsyncContextManager[None]:
         """A replay that goes wrong cancels this block, and raises from it."""
-        if self._player:
-            return self._player.playing()
+        if self.player:
+            return self.player.playing()
         return nullcontext()
 
 

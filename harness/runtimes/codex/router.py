@@ -12,7 +12,8 @@ import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import msgspec
@@ -23,7 +24,7 @@ from harness.runtimes.codex import requests, stored_turns
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.owner import ActiveRun, Owner, unless_refused
-from harness.runtimes.codex.guard import HookCall
+from harness.runtimes.codex.guard import QUESTION, HookCall, as_recorded
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.supervisor import Link
 from harness.runtimes.contract import SKIPPED, Run
@@ -38,11 +39,15 @@ from protocol import (
     refuse,
 )
 
+if TYPE_CHECKING:
+    from protocol.cassettes import Player
+
 _RUN_WAIT_S = 300
 """For the run of a turn that has just begun. It is stored first, and the store may be locked."""
 _GUARD_WAIT_S = 10
 _MAX_STRANGERS = 4096
 _MAX_HELD_FRAMES = 10_000
+_SKIPPED_TOOL = ToolResult(SKIPPED, failed=True)
 
 log = logging.getLogger("midturn.codex")
 
@@ -68,6 +73,8 @@ class Router:
         self.by_thread: dict[str, Owner] = {}
         self.by_session: dict[str, Owner] = {}
         """Those that have a run or a loaded thread."""
+        self.player: Player | None = None
+        """In a replay, it knows which tools the guard skipped."""
         self._tools = {tool.name: tool for tool in tools}
         self._notices = notices
         self._observer = observer
@@ -219,6 +226,8 @@ class Router:
     # Requests
 
     async def answer(self, request: ServerRequest) -> Any:
+        if self.player and request.method == QUESTION:
+            return await self._answer_replayed_hook(request, self.player)
         thread = request.params.get("threadId")
         if not (self._notices.is_handled(request) and isinstance(thread, str)):
             return await refuse(request)
@@ -247,7 +256,7 @@ class Router:
         params, turn = request.params, owner.family.turn
         assert turn
         if request.method == "item/tool/call" and params.get("tool") in self._tools:
-            return requests.tool_reply(await self._call_tool(params, owner, active))
+            return requests.tool_reply(await self._call_tool(request, owner, active))
         if request.method == "item/tool/call" and params.get("tool") == sent_files.NAME:
             await active.records.catch_up()
             return requests.tool_reply(await self._send_file(active.run, params.get("arguments")))
@@ -267,19 +276,33 @@ class Router:
         return await requests.reply(request, approval, decision)
 
     async def _call_tool(
-        self, params: dict[str, Any], owner: Owner, active: ActiveRun
+        self, request: ServerRequest, owner: Owner, active: ActiveRun
     ) -> ToolResult:
+        params = request.params
         run, tool = active.run, self._tools[params["tool"]]
         complaint = await run.check_arguments(tool, params.get("arguments"))
         if complaint:
             return ToolResult(complaint, failed=True)
         await active.records.catch_up()
-        if self._has_guard and await run.checkpoint():
+        if self._has_guard and await self._yields_to_steer(request, run):
             owner.observe(state.ToolSkipped(params.get("callId", "")))
-            return ToolResult(SKIPPED, failed=True)
+            return _SKIPPED_TOOL
         if run.stopping:
             await anyio.sleep_forever()
         return await run.invoke(tool, params["arguments"])
+
+    async def _yields_to_steer(self, request: ServerRequest, run: Run) -> bool:
+        if self.player is None:
+            return await run.checkpoint()
+        was_skipped = self.player.recorded_result(request.id) == requests.tool_reply(_SKIPPED_TOOL)
+        return await as_recorded(was_skipped, run.checkpoint)
+
+    async def _answer_replayed_hook(self, request: ServerRequest, player: "Player") -> Any:
+        answer = player.recorded_result(request.id)
+        if answer is None:  # The recorded connection ended first.
+            await anyio.sleep_forever()
+        call = msgspec.convert(request.params["call"], HookCall)
+        return {"skip": await as_recorded(answer["skip"], partial(self.must_skip, call))}
 
     async def _answer_subagent(
         self, request: ServerRequest, owner: Owner, subagent: state.Member

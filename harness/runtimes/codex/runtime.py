@@ -91,8 +91,6 @@ class CodexRuntime(StreamsForks):
             raise ConfigError(f"background_s must be a number above 0, not {background_s!r}")
         if inspect.iscoroutinefunction(on_notification):
             raise ConfigError("on_notification must be a plain function: it is never awaited")
-        if guard and replay:
-            raise ConfigError("guard cannot be replayed: its hook talks outside the protocol")
         if guard and any("hooks" in key.split(".")[:2] for key in config or ()):
             raise ConfigError(
                 "with guard, set hooks in Codex's own files: config would replace ours"

@@ -21,7 +21,13 @@ from harness.runtimes.codex.config import LocalConfig, Login, RemoteConfig, Unwa
 from harness.runtimes.codex.family import state
 from harness.runtimes.codex.family.owner import Owner, Shared
 from harness.runtimes.codex.family.runner import Runner
-from harness.runtimes.codex.guard import open_guard, refuse_if_hooks_are_off
+from harness.runtimes.codex.guard import (
+    MustSkip,
+    ReplayedGuard,
+    open_guard,
+    recorded,
+    refuse_if_hooks_are_off,
+)
 from harness.runtimes.codex.launch import Arguments, Launcher, check_version
 from harness.runtimes.codex.loading import Loader, unless_stopped
 from harness.runtimes.codex.machine import Machine
@@ -130,9 +136,14 @@ class Server:
         launcher.prepare()
         async with launcher.playing(), AsyncExitStack() as stack:
             stack.callback(self._end_detached_commands)
-            if given.guard:
-                guard = await stack.enter_async_context(open_guard(self.router.must_skip))
-                self.settings.options.guard = guard
+            self.router.player = launcher.player
+            if given.guard and launcher.player:
+                self.settings.options.guard = ReplayedGuard()
+            elif given.guard:
+                must_skip: MustSkip = self.router.must_skip
+                if launcher.recorder:
+                    must_skip = recorded(must_skip, launcher.recorder)
+                self.settings.options.guard = await stack.enter_async_context(open_guard(must_skip))
             tasks = await stack.enter_async_context(background())
             try:
                 failure = await tasks.start(self.supervisor.run, must_start)

@@ -169,7 +169,7 @@ async def _delete_unrecorded(given: Arguments, deletions: list[Sequence[str]]) -
     """Once the recording has ended, delete what no request on a cassette could."""
     if not deletions:
         return
-    launcher = dataclasses.replace(given.launchers[0], record=None, _recorder=None)
+    launcher = dataclasses.replace(given.launchers[0], record=None, recorder=None)
     unrecorded = dataclasses.replace(given, launchers=[launcher], guard=False, on_notification=None)
     try:
         with anyio.fail_after(_CLOSING_WAIT_S, shield=True):

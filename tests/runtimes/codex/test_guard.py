@@ -9,16 +9,18 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from harness import CodexRuntime, Harness, QueueSettings, StartupError
+from harness import CodexRuntime, Harness, QueueSettings, StartupError, Tool
 from harness.runtimes import SKIPPED
 from harness.runtimes.codex.guard import UNREACHABLE, open_guard
-from harness.testing import Gate, ScriptedModel, shell
-from tests.watching import HOLD, codex_on, scripted_harness, texts, watching
+from harness.testing import Call, Gate, ScriptedModel, shell
+from protocol.cassettes import Player, ReplayMismatch
+from tests.watching import HOLD, WAIT_S, codex_on, scripted_harness, texts, watching
 
 pytestmark = pytest.mark.anyio
 
 guarded = functools.partial(codex_on, guard=True)
 LONG_WINDOW = QueueSettings(debounce_ms=600_000)
+NOTE = Tool("note", "Takes a note.", {"type": "object"}, lambda _: "Noted.")
 
 
 async def test_it_is_off_by_default_and_lets_tools_run_when_no_steer_waits():
@@ -145,3 +147,47 @@ async def test_the_secret_is_in_no_frame_log_or_prompt(tmp_path, caplog, monkeyp
     assert "MIDTURN_HOOK_PORT" in printed
     heard = str([frame.params for frame in frames])
     assert secrets[0] not in f"{printed} {heard} {cassette.read_text()} {caplog.text}"
+
+
+async def dont(runtime, gate=None, say_it=True):
+    """One tool runs. The message comes late, so that a replay's next tool would overtake it."""
+    async with watching(runtime, queue=LONG_WINDOW, tools=[NOTE]) as r:
+        receipts = [await r.say("start")]
+        await r.event("tool.ended")
+        await (gate.reached() if gate else anyio.sleep(0.2))
+        if say_it:
+            receipts.append(await r.say("don't"))
+        if gate:
+            gate.release()
+        await r.settled(*receipts)
+    return [(tool.name, tool.status) for tool in r.all("tool.ended")], receipts[-1].reply
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "hook_sees_it"),
+    [(shell("touch made"), "shell", True), (Call("note"), "note", False)],
+)
+async def test_a_replay_skips_the_tools_that_were_skipped(
+    tool, name, hook_sees_it, tmp_path, monkeypatch
+):
+    async def go(router, call):
+        return False
+
+    if not hook_sees_it:  # So it is when a message comes between the hook and a host tool's call.
+        monkeypatch.setattr("harness.runtimes.codex.router.Router.must_skip", go)
+    gate, path = Gate(), tmp_path / "c.jsonl"
+    async with ScriptedModel(shell("true"), [gate, tool], "I won't.") as model:
+        seen = await dont(guarded(model, record=path), gate)
+    assert seen == ([("shell", "completed"), (name, "skipped")], "I won't.")
+    assert "/dev/tcp" not in path.read_text()
+
+    def replay(patience_s=WAIT_S, guard=True):
+        player = Player(path, patience_s=patience_s)
+        options = {"sandbox": "workspace-write", "approval_policy": "never", "guard": guard}
+        return CodexRuntime(replay=player, binary="/no/codex", cwd="/no/folder", **options)
+
+    assert await dont(replay()) == seen
+    with pytest.raises(ReplayMismatch, match="midturn-guard"):
+        await dont(replay(guard=False))
+    with pytest.raises(ReplayMismatch, match="was not sent"):
+        await dont(replay(patience_s=0.3), say_it=False)
