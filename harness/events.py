@@ -131,6 +131,10 @@ class Question(Struct, frozen=True):
     text: str
     options: tuple[str, ...] = ()
     secret: bool = False
+    options_only: bool = False
+    """Whether an answer must be one of the options, as in every form's field that has some."""
+    required: bool = False
+    """Whether it must be answered when the others are."""
 
 
 class ApprovalRequested(_Event, tag="approval.requested", kw_only=True):

@@ -197,7 +197,8 @@ def how_to_answer(request: ApprovalRequested, prefix: str) -> str:
         what = "one line for each question"
     id = request.request_id
     if len(request.questions) == 1 and request.questions[0].options:
-        return f"Reply with a choice, such as #1, or in your own words. {prefix}deny declines."
+        other = "" if request.questions[0].options_only else ", or in your own words"
+        return f"Reply with a choice, such as #1{other}. {prefix}deny declines."
     return f"Reply {prefix}answer {id} and {what}, or {prefix}deny {id}"
 
 

@@ -24,6 +24,7 @@ from harness.events import (
 )
 from harness.intake.chat_commands import PATCH_TYPE
 from harness.queue.commands import Command, parse_command, split_request_id
+from harness.sessions.approvals import checked_answer
 from protocol.tasks import Signal
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
@@ -268,7 +269,11 @@ class Conversation:
             self._too_late()
             return
         current = self._open[asked.request_id]
-        answers = current.answers | {question.id: answer}
+        try:
+            answers = current.answers | {question.id: checked_answer(question, answer)}
+        except ConfigError as error:
+            self.transcript.note(f"Nothing changed: {error}.")
+            return
         following = _OpenRequest(current.request, answers).asking.question
         if following:
             current.answers = answers

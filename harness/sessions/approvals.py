@@ -17,11 +17,12 @@ from typing import Literal, NamedTuple
 import anyio
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from harness import log
 from harness.errors import ConfigError, NotAllowed, StoreError, UnknownRequest
-from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome
-from harness.queue.text import encodable
+from harness.events import ApprovalRequested, ApprovalResolved, Event, Outcome, Question
+from harness.queue.text import clip, encodable
 from harness.queue.work import Origin
 from harness.runtimes import Decision
 from harness.sessions.journal import SessionJournal
@@ -83,6 +84,9 @@ class Approvals:
         request.sender, request.route, request.role = origin.sender, origin.route, origin.role
         if len(request.covers) > MAX_GRANTS:
             request.covers = ()
+        if request.kind == "elicitation":
+            fields = (replace(each, options_only=bool(each.options)) for each in request.questions)
+            request.questions = tuple(fields)
         entry = _Open(request, run, yields_to_steer, _digests(request, self._profile))
         stops = self._stops
         if self._is_granted(entry):
@@ -155,17 +159,22 @@ class Approvals:
     def answer(
         self, request_id: str, answers: Mapping[str, str | Sequence[str]], by: Decider
     ) -> None:
-        asked = [question.id for question in self._find(request_id, by, "answer").questions]
+        request = self._find(request_id, by, "answer")
+        asked = {question.id: question for question in request.questions}
         if not asked:
             raise ConfigError(f"request {request_id} asks no question: approve it, or deny it")
         lists = {}
         for key, answer in answers.items():
             if key not in asked:
                 raise ConfigError(f"no question {key!r:.60} was asked; choose {', '.join(asked)}")
-            if isinstance(answer, str):
-                lists[key] = [answer]
-            else:
-                lists[key] = list(map(str, answer))
+            texts = [answer] if isinstance(answer, str) else answer
+            if texts:
+                lists[key] = [checked_answer(asked[key], str(text)) for text in texts]
+        for question in request.questions:
+            if question.required and question.id not in lists:
+                raise ConfigError(f"{question.text!r:.60} needs an answer")
+        if request.kind == "question" and not lists:
+            raise ConfigError(f"no answer was given: answer request {request_id}, or deny it")
         self._settle(request_id, Decision("answered", lists), by.name)
 
     def begin_run(self, profile: str | None) -> None:
@@ -213,6 +222,25 @@ class Approvals:
     def _announce(self, event: Event) -> None:
         self._journal.update(approvals=tuple(self._open))
         self._journal.emit(event)
+
+
+def checked_answer(question: Question, text: str) -> str:
+    """Return the answer as the runtime is to get it, or raise `ConfigError`.
+
+    The error never quotes the answer, which may be a secret.
+    """
+    if text in question.options:
+        return text
+    if not text.strip():
+        raise ConfigError(f"the answer to {question.text!r:.60} is blank")
+    if not question.options_only:
+        return text
+    word = text.strip().casefold()
+    matches = [option for option in question.options if option.casefold() == word]
+    if len(matches) != 1:
+        choices = clip(", ".join(question.options), 500)
+        raise ConfigError(f"the answer to {question.text!r:.60} must be one of: {choices}")
+    return matches[0]
 
 
 def _digests(request: ApprovalRequested, profile: str | None) -> list[str]:

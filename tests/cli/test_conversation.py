@@ -96,6 +96,21 @@ async def test_a_question_takes_an_option_its_number_or_other_words(typed, meant
     assert decisions["form"].answers == {"size": [meant], "pin": ["4711"]}
 
 
+async def test_a_forms_field_is_asked_again_after_an_answer_outside_its_options():
+    request = ApprovalRequested(kind="elicitation", summary="form", questions=FORM)
+    async with asking(request) as (r, decisions), chatting(r.agent) as chat:
+        await chat.type("go")
+        await chat.shows("│ 3. many")
+        await chat.type("some")
+        await chat.shows(
+            "· Nothing changed: the answer to 'Which size?' must be one of: 2, 1, many"
+        )
+        await chat.type("many")
+        await chat.type("4711")
+        await chat.shows("✓ #1 answered")
+    assert decisions["form"].answers == {"size": ["many"], "pin": ["4711"]}
+
+
 async def test_a_secret_answer_is_never_drawn_nor_recalled(capfd):
     drawn = []
 

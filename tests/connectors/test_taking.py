@@ -216,6 +216,19 @@ async def test_questions_are_answered_by_a_button_or_by_lines_and_without_roles_
         await paper.until(lambda: "Got answered [['red'], ['very large']]" in paper.texts())
 
 
+async def test_an_answer_outside_the_only_options_is_refused():
+    day = Question("d", "Day?", ("Monday", "Thursday"), options_only=True)
+    paper = Paper()
+    async with bot(paper, Toy(one=asking(day))) as agent:
+        await paper.ask("one")
+        [request] = (await agent.status("paper:dm:")).approvals
+        assert "own words" not in paper.texts()[-1]
+        command = f"!answer {request.request_id}"
+        assert "must be one of: Monday, Thursday" in await paper.ask(f"{command} Someday")
+        await paper.write(f"{command} thursday")
+        await paper.until(lambda: "Got answered [['Thursday']]" in paper.texts())
+
+
 async def test_a_message_that_a_draining_harness_turns_away_is_not_passed(tmp_path):
     paper = Paper()
     async with bot(paper, state_dir=tmp_path) as agent:

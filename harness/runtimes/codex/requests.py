@@ -175,7 +175,9 @@ def describe(request: ServerRequest, open_tools: Mapping[str, Item]) -> Approval
             text = " ".join(question.text for question in questions)
             return ApprovalRequested(kind="question", summary=text, questions=questions)
         case "mcpServer/elicitation/request":
-            questions = tuple(_field(name, spec) for name, spec in _form(params).items())
+            required = (params.get("requestedSchema") or {}).get("required") or ()
+            fields = _form(params).items()
+            questions = tuple(_field(name, spec, name in required) for name, spec in fields)
             text = f"{params.get('serverName')}: {params.get('message') or params.get('title')}"
             return ApprovalRequested(
                 kind="elicitation", summary=text, detail=_subject(params), questions=questions
@@ -226,14 +228,14 @@ def _form(params: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return dict((params.get("requestedSchema") or {}).get("properties") or {})
 
 
-def _field(name: str, spec: dict[str, Any]) -> Question:
+def _field(name: str, spec: dict[str, Any], required: bool) -> Question:
     choices = spec.get("items", spec)
     titled = choices.get("oneOf") or choices.get("anyOf") or ()
     options = choices.get("enum") or [option.get("const") for option in titled]
     if spec.get("type") == "boolean":
         options = ["true", "false"]
     text = spec.get("description") or spec.get("title") or name
-    return Question(name, text, tuple(map(str, options)))
+    return Question(name, text, tuple(map(str, options)), required=required)
 
 
 def _grant(approval: ApprovalRequested, params: dict[str, Any], decision: Decision) -> Any:

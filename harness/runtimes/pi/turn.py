@@ -247,15 +247,16 @@ async def relay_dialog(kind: str, dialog: dict[str, Any], calls: RunCalls) -> di
             kind="permissions", summary=title, detail=detail, timeout_s=timeout_s
         )
         return {"confirmed": (await calls.ask(request)).outcome == "approved"}
-    question = Question("answer", title, tuple(map(str, dialog.get("options") or ())))
+    options = tuple(map(str, dialog.get("options") or ()))
+    # An extension that guards a tool may take any answer but "No" for a yes.
+    question = Question("answer", title, options, options_only=bool(options))
     decision = await calls.ask(
         ApprovalRequested(
             kind="question", summary=title, questions=(question,), timeout_s=timeout_s
         )
     )
     answers = decision.answers.get(question.id)
-    # An extension that guards a tool may take any answer but "No" for a yes.
-    if not answers or (question.options and answers[0] not in question.options):
+    if not answers:
         return {"cancelled": True}
     return {"value": answers[0]}
 

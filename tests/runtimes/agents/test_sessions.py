@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from harness import Profile, Role, Tool, UnknownRequest
+from harness import ConfigError, Profile, Role, Tool, UnknownRequest
 from harness.testing import Call, Fail, Gate, Say
 from tests.agents import MAKERS, codex_acp_on, hold, opencode_on, pi_on, run_command
 from tests.watching import eventually, picture, processes, scripted_harness
@@ -213,6 +213,21 @@ async def test_a_dialog_of_one_of_pis_extensions_is_a_request():
             await (r.agent.approve if approved else r.agent.deny)("s", request.request_id)
             await r.settled(receipt)
             assert (r.model.cwd / "made").exists() == approved
+
+
+async def test_a_choice_in_a_dialog_of_pis_takes_only_its_options():
+    guard = """export default (pi) => pi.on("tool_call", async (event, context) => {
+        if ((await context.ui.select("Run it?", ["Yes", "No"])) === "No") return { block: true };
+    });"""
+    async with scripted_harness(pi_with_extension(guard)) as r:
+        r.model.add(run_command("touch made"), Say("Done."))
+        receipt = await r.say("Make it.")
+        request = await r.event("approval.requested")
+        with pytest.raises(ConfigError, match="must be one of: Yes, No"):
+            await r.agent.answer("s", request.request_id, {"answer": "Never"})
+        await r.agent.answer("s", request.request_id, {"answer": "no"})
+        await r.settled(receipt)
+        assert not (r.model.cwd / "made").exists()
 
 
 def pi_with_extension(source):

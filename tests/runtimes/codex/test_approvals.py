@@ -152,6 +152,48 @@ async def test_a_question_takes_an_answer_and_nothing_else():
         assert (await answer())["result"] == {"answers": {"colour": {"answers": ["Red"]}}}
 
 
+@pytest.mark.parametrize(
+    ("answers", "why"),
+    [
+        ({"day": "Someday"}, "must be one of: Monday, Thursday"),
+        ({"day": "Monday", "teams": ["Web", "Sales"]}, "must be one of: Web, API"),
+        ({"day": "Monday", "sure": "maybe"}, "must be one of: true, false"),
+        ({"day": "Monday", "note": " \t"}, "'note' is blank"),
+        ({"day": []}, "'day' needs an answer"),
+        ({}, "'day' needs an answer"),
+    ],
+)
+@virtual_time
+async def test_a_form_stays_open_after_an_answer_that_it_does_not_take(answers, why):
+    fields = {
+        "day": {"type": "string", "enum": ["Monday", "Thursday"]},
+        "teams": {"type": "array", "items": {"enum": ["Web", "API"]}},
+        "sure": {"type": "boolean"},
+        "note": {"type": "string"},
+    }
+    form = {"properties": fields, "required": ["day"]}
+    async with puppeted() as r:
+        request, answer = await asked(
+            r, "mcpServer/elicitation/request", serverName="db", message="?", requestedSchema=form
+        )
+        with pytest.raises(ConfigError, match=why):
+            await r.agent.answer("s", request.request_id, answers)
+        await r.agent.answer("s", request.request_id, {"day": "monday "})
+        assert (await answer())["result"] == {"action": "accept", "content": {"day": "Monday"}}
+
+
+@virtual_time
+async def test_a_question_takes_other_words_than_its_options_but_not_none():
+    questions = [{"id": "colour", "question": "Which?", "options": [{"label": "Red"}]}]
+    async with puppeted() as r:
+        request, answer = await asked(r, "item/tool/requestUserInput", questions=questions)
+        for blank in ({}, {"colour": ""}, {"colour": "   "}, {"colour": []}, {"colour": ["\n"]}):
+            with pytest.raises(ConfigError, match=r"is blank|no answer was given"):
+                await r.agent.answer("s", request.request_id, blank)
+        await r.agent.answer("s", request.request_id, {"colour": "Teal"})
+        assert (await answer())["result"] == {"answers": {"colour": {"answers": ["Teal"]}}}
+
+
 @virtual_time
 async def test_an_elicitations_answers_take_the_types_of_its_form():
     types = {"name": "string", "count": "integer", "sure": "boolean"}
