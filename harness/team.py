@@ -249,6 +249,19 @@ class Roles:
         command = Command.CANCEL if action == "cancel" else Command.STEER
         return (listed is None or command in listed) and self.reach.may_end(name, owner)
 
+    def may_settle(
+        self, name: str, owner: str | None, kind: str, how: Literal["approve", "deny", "answer"]
+    ) -> bool:
+        """Whether the role may do that to a request of this kind, in a run of the role `owner`."""
+        approves = owner in self.get(name).approves
+        steers = self.reach.may_enter(name, owner)
+        if how == "approve":
+            return approves
+        if how == "deny":
+            return approves or steers  # It could stop the run anyway.
+        # An answer is text that enters the run. To anything but a question, it also consents.
+        return steers and (approves or kind == "question")
+
     def check_may_settle(
         self,
         name: str | None,
@@ -256,18 +269,7 @@ class Roles:
         how: Literal["approve", "deny", "answer"],
     ) -> None:
         """Raise `NotAllowed` unless the role may. The host has none, and may settle anything."""
-        if name is None:
-            return
-        approves = request.role in self.get(name).approves
-        steers = self.reach.may_enter(name, request.role)
-        if how == "approve":
-            allowed = approves
-        elif how == "deny":
-            allowed = approves or steers  # It could stop the run anyway.
-        else:
-            # An answer is text that enters the run. To anything but a question, it also consents.
-            allowed = steers and (approves or request.kind == "question")
-        if not allowed:
+        if name is not None and not self.may_settle(name, request.role, request.kind, how):
             raise NotAllowed(f"the role {name} may not {how} a request of the role {request.role}")
 
 

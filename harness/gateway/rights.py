@@ -1,16 +1,22 @@
 """What a token may do, what an operation needs, and the checks that hold a token to its roles."""
 
 from enum import Enum, auto
+from functools import partial
+from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
 from harness.agent import Harness
-from harness.errors import NotAllowed
+from harness.errors import ConfigError, NotAllowed
 from harness.queue.commands import Command
 from harness.queue.model import Route
+from harness.queue.work import GoalState
 from harness.receipts import Receipt
+from harness.sessions.publishing import only_reads
 from harness.store.records import SessionRecord
 from harness.team import MessageAction, with_channel
+
+_GOAL_IS_OVER = (GoalState.COMPLETE, GoalState.CLEARED)
 
 
 class Need(Enum):
@@ -65,6 +71,19 @@ class Rights(Struct, frozen=True, kw_only=True):
         if not person:
             return self.name
         return f"{person} (via {self.name})"
+
+
+Action: TypeAlias = Literal[
+    "approve", "deny", "answer", "answer_form", "stop", "edit", "retry", "cancel", "promote"
+]
+
+
+class Allowed(Struct):
+    """What a role may do in one session now. A host's `authorize` can still refuse a command."""
+
+    commands: list[Command]
+    actions: dict[str, list[Action]]
+    """What it may do to the requests, runs and messages of each role. `""` stands for no role."""
 
 
 class RoleChecks:
@@ -130,10 +149,54 @@ class RoleChecks:
                 "which only the host can do"
             )
 
+    async def allowed(self, caller: Rights, session: str, asked: str | None) -> Allowed:
+        """Tell what the checks would say, so that a page can offer nothing that must fail."""
+        role, roles = self.role(caller, asked), self._team.roles
+        record = await (await self._agent._flushed_store()).session(session) or SessionRecord()
+        # With no role, a call is the host's own, but a chat command gets the default role.
+        speaker = role or roles.default
+        commands = []
+        if speaker or not roles:
+            commands = [each for each in Command if self._may_use_in(record, speaker, each)]
+        owners = (None, *roles.by_name)
+        return Allowed(commands, {owner or "": self._actions(role, owner) for owner in owners})
+
+    def _may_use_in(self, record: SessionRecord, role: str | None, command: Command) -> bool:
+        may_end = self._team.roles.reach.may_end
+        if not self._may_use(role, command):
+            return command is Command.HELP
+        goal = record.work.goal
+        if command is Command.GOAL and goal and goal.state not in _GOAL_IS_OVER:
+            return may_end(role, record.work.goal_origin.role)
+        if command is Command.UNDO and record.checkpoints:
+            return may_end(role, record.checkpoints[-1].role)
+        if command in (Command.SYNC, Command.PUBLISH) and role:
+            try:
+                return not only_reads(self._team.plan(record.choices, role))
+            except ConfigError:
+                return False
+        return True
+
+    def _actions(self, role: str | None, owner: str | None) -> list[Action]:
+        if role is None:
+            return list(get_args(Action))
+        roles = self._team.roles
+        may_use, may_settle = partial(self._may_use, role), partial(roles.may_settle, role, owner)
+        verdicts: dict[Action, bool] = {
+            "approve": may_use(Command.APPROVE) and may_settle("command", "approve"),
+            "deny": may_use(Command.DENY) and may_settle("command", "deny"),
+            "answer": may_settle("question", "answer"),
+            "answer_form": may_settle("elicitation", "answer"),
+            "stop": may_use(Command.STOP) and roles.reach.may_end(role, owner),
+        }
+        for action in get_args(MessageAction):
+            verdicts[action] = roles.may_change(role, owner, action)
+        return [action for action, is_allowed in verdicts.items() if is_allowed]
+
     def _roles_with(self, caller: Rights, command: Command) -> list[str]:
         known = [role for role in caller.roles if role in self._team.roles.by_name]
         return [role for role in known if self._may_use(role, command)]
 
-    def _may_use(self, role: str, command: Command | None) -> bool:
+    def _may_use(self, role: str | None, command: Command | None) -> bool:
         listed = self._team.roles.get(role).commands
         return command is None or listed is None or command in listed

@@ -216,6 +216,10 @@ class HistoryPage(Input):
     limit: Annotated[int, Meta(ge=1, le=MAX_HISTORY_PAGE)] = 100
 
 
+class AsRole(Input):
+    role: Key | None = None
+
+
 class Part(Input):
     start: Annotated[int, Meta(ge=0, le=sys.maxsize, description="Bytes to skip.")] = 0
     size: Annotated[int, Meta(ge=1, le=sys.maxsize, description="Bytes at most.")] | None = None

@@ -21,6 +21,7 @@ from harness.sessions.journal import SessionJournal
 from harness.sessions.session import Session
 from harness.sessions.shell import CommandFailed
 from harness.store.records import Publication, PublishState
+from harness.team import Plan
 from harness.wording import counted, section
 
 PUBLISH_LIMIT_S = 600
@@ -183,10 +184,13 @@ def report_cut_off_publish(journal: SessionJournal) -> None:
     journal.update(publication=replace(last, state=PublishState.FAILED))
 
 
+def only_reads(plan: Plan) -> bool:
+    return (plan.setup.sandbox or abilities_of(plan.runtime).own_setup.sandbox) == "read-only"
+
+
 def _require_may_write(session: Session, role: str | None, command: Command) -> None:
     """The host has no role, and may do anything."""
     if role is None:
         return
-    plan = session.team.plan(session.journal.record.choices, role)
-    if (plan.setup.sandbox or abilities_of(plan.runtime).own_setup.sandbox) == "read-only":
+    if only_reads(session.team.plan(session.journal.record.choices, role)):
         raise NotAllowed(f"the role {role} may only read here, so it may not {command}")

@@ -68,6 +68,7 @@ FILTERED |= {"GET /v1/outboxes", "GET /v1/outboxes/{name}/given-up"}
 OF_ALL_SESSIONS = {"GET /metrics", "GET /v1/load", "GET /v1/usage"}
 READING = {
     "GET /status",
+    "GET /allowed",
     "GET /history",
     "GET /usage",
     "GET /diff",
@@ -111,6 +112,23 @@ ON_OWN_OUTBOXES = {"DELETE /v1/outboxes/{name}"} | {
 async def test_each_limit_leaves_just_these_routes(limited, rights, session, expected):
     async with limited(rights=rights, roles=ROLES) as s:
         assert await allowed_routes(s, session) == FOR_EVERYONE | FILTERED | expected
+
+
+async def test_a_token_is_told_what_its_role_may_do_and_not_what_another_may(limited):
+    async with limited(rights={"roles": ("guest",)}, roles=ROLES) as s:
+        guest = (await s.bot.get(at("s", "allowed"))).json()
+        assert set(guest["commands"]) == {"stop", "cancel", "steer", "approve", "help"}
+        assert guest["actions"]["lead"] == []
+        assert set(guest["actions"]["guest"]) == {
+            *("answer", "stop"),
+            *("edit", "retry", "cancel", "promote"),
+        }
+        assert refusal(await s.bot.get(at("s", "allowed?role=lead"))) == REFUSED
+        lead = (await s.http.get(at("s", "allowed?role=lead"))).json()
+        assert {"approve", "deny", "answer_form"} < set(lead["actions"]["guest"])
+        host = (await s.http.get(at("s", "allowed"))).json()
+        assert host["commands"] == [] and "approve" in host["actions"]["lead"]
+        assert refusal(await s.http.get(at("s", "allowed?role=nobody"))) == (422, "invalid")
 
 
 async def test_a_prefix_hides_other_sessions_in_lists_events_and_forks(limited):

@@ -13,7 +13,7 @@ from harness.agent import Harness
 from harness.conversations import UndoReport
 from harness.gateway import shapes
 from harness.gateway.responses import PRIVACY_HEADERS, Refusal, as_json
-from harness.gateway.rights import Need, Rights, RoleChecks
+from harness.gateway.rights import Allowed, Need, Rights, RoleChecks
 from harness.gateway.routing import SESSION, Operation, parse
 from harness.gateway.streams import EVENT_STREAM, EventStreams, Slots
 from harness.intake.limits import MAX_NAME_CHARS
@@ -43,6 +43,7 @@ class SessionReadApi:
         attachment = f"{SESSION}/attachments/{{attachment_id}}"
         return [
             get(f"{SESSION}/status", self.get_status, {200: shapes.SessionStatus}),
+            get(f"{SESSION}/allowed", self.get_allowed, {200: Allowed}),
             get(f"{SESSION}/history", self.get_history, {200: shapes.History}),
             get(f"{SESSION}/usage", self.get_usage, {200: shapes.TokenCounts}),
             get(f"{SESSION}/diff", self.get_diff, {200: shapes.Diff}),
@@ -56,6 +57,12 @@ class SessionReadApi:
     async def get_status(self, request: Request, session: str) -> Response:
         """Read a session's state, settings, queue and open requests. An unknown one is idle."""
         return as_json(await self._agent.status(session))
+
+    async def get_allowed(
+        self, request: Request, caller: Rights, session: str, query: shapes.AsRole
+    ) -> Response:
+        """Read what a role may do in the session now. A read-only token may do none of it."""
+        return as_json(await self._role_checks.allowed(caller, session, query.role))
 
     async def get_history(
         self, request: Request, session: str, query: shapes.HistoryPage
