@@ -5,10 +5,16 @@ with. So a variable there, its mark, says whose it is.
 """
 
 import os
+import signal
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import anyio
+
+_KILL_WAIT_S = 5
+_POLL_S = 0.01
 
 
 class Process(NamedTuple):
@@ -38,3 +44,13 @@ def marked(marks: Collection[str]) -> Iterator[Process]:
                 variables=variables,
                 arguments=(folder / "cmdline").read_bytes().rstrip(b"\0").split(b"\0"),
             )
+
+
+async def kill_marked(mark: str) -> None:
+    """Kill the processes that have `mark`, and wait until they are gone, even if cancelled."""
+    with anyio.move_on_after(_KILL_WAIT_S, shield=True):
+        while left := await anyio.to_thread.run_sync(lambda: list(marked([mark]))):
+            for process in left:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(process.pid, signal.SIGKILL)
+            await anyio.sleep(_POLL_S)

@@ -8,8 +8,9 @@ from typing import Annotated
 import anyio
 import typer
 
-from harness.cli.stdio_bridge import Scrub, StdioBridge, reporting
+from harness.cli.stdio_bridge import Scrub, reporting
 from protocol import stdio
+from protocol.bridge import StdioBridge
 from protocol.cassettes import Recorder
 from protocol.transports.base import Opener
 

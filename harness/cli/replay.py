@@ -10,7 +10,8 @@ import typer
 from rich.console import Console
 
 from harness.cli import timeline
-from harness.cli.stdio_bridge import Scrub, StdioBridge, reporting
+from harness.cli.stdio_bridge import Scrub, reporting
+from protocol.bridge import StdioBridge
 from protocol.cassettes import CassetteError, Player
 from protocol.cassettes.format import load
 from protocol.cassettes.matching import Match

@@ -156,6 +156,8 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         self.is_aside: Callable[[Prompt], bool] = lambda _: False
         """Picks the calls that an agent makes for itself, as for a title. They are refused, are
         not recorded, and take nothing from the script."""
+        self._is_hidden: Callable[[Prompt], bool] = lambda _: False
+        """Picks the calls that a fault undoes. They are like asides, but get an empty answer."""
         self._script = deque(script)
         self._ids = itertools.count(1)
 
@@ -198,6 +200,8 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
     def _next(self, prompt: Prompt) -> Sequence[Step]:
         if self.is_aside(prompt):
             return [Fail(400, "the scripted model answers no aside")]
+        if self._is_hidden(prompt):
+            return []
         self.prompts.append(prompt)
         self._prompted.notify()
         response = self.default

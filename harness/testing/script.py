@@ -2,7 +2,10 @@
 
 import json
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -23,24 +26,44 @@ _INJECTED = (
 
 
 class Gate:
-    """Holds a response where it stands in the script, until the test releases it."""
+    """Holds a response where it stands in the script, until any thread releases it."""
 
     def __init__(self) -> None:
-        self._reached = anyio.Event()
-        self._released = anyio.Event()
+        self._reached: Future[None] = Future()
+        self._released: Future[None] = Future()
 
     async def reached(self) -> None:
         """Wait until a response is held here. Raises `TimeoutError` after a minute."""
         with anyio.fail_after(WAIT_S):
-            await self._reached.wait()
+            await _wait_for(self._reached)
+
+    def wait(self) -> None:
+        """As `reached`, for a test that is not async."""
+        self._reached.result(WAIT_S)
 
     def release(self) -> None:
         """Let the held response go on, and any that reaches the gate later."""
-        self._released.set()
+        with suppress(InvalidStateError):
+            self._released.set_result(None)
 
     async def _hold(self) -> None:
-        self._reached.set()
-        await self._released.wait()
+        with suppress(InvalidStateError):
+            self._reached.set_result(None)
+        await _wait_for(self._released)
+
+
+async def _wait_for(future: Future[None]) -> None:
+    done, loop, thread = anyio.Event(), anyio.lowlevel.current_token(), threading.get_ident()
+
+    def wake(_: object) -> None:
+        if threading.get_ident() == thread:
+            done.set()
+        else:
+            with suppress(anyio.RunFinishedError):
+                loop.try_run_sync_soon(done.set)
+
+    future.add_done_callback(wake)
+    await done.wait()
 
 
 @dataclass(frozen=True)
