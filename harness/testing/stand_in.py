@@ -8,7 +8,6 @@ the script and the faults outlast each child, as a client that restarts Codex ne
 import os
 import shlex
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 import anyio
-from anyio.abc import SocketAttribute, SocketStream, UNIXSocketStream
+from anyio.abc import SocketStream, UNIXSocketStream
 
 from harness.testing import launcher
 from harness.testing.faults import Fault, Faults
@@ -59,18 +58,14 @@ class _Codex:
         except _BROKEN as error:
             raise ConnectionClosed("Codex exited") from error
 
-    def end_input(self) -> None:
-        with suppress(OSError):
-            self._stream.extra(SocketAttribute.raw_socket).shutdown(socket.SHUT_WR)
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Transport]:
         """End of input lets Codex end its commands itself. Killing is for one that hangs."""
         try:
             yield self
         finally:
-            self.end_input()
             with anyio.move_on_after(_EXIT_WAIT_S, shield=True) as wait, suppress(*_BROKEN):
+                await self._stream.send_eof()
                 async for _ in self._stream:
                     pass
             if wait.cancelled_caught:
@@ -178,6 +173,6 @@ class StandIn(anyio.AsyncContextManagerMixin):
         self.pids.append(codex.pid)
         try:
             async with opener as transport:
-                await StdioBridge(stdin, stdout).run(Tap(transport, self._log), codex.end_input)
+                await StdioBridge(stdin, stdout).run(Tap(transport, self._log))
         finally:
             self.pids.remove(codex.pid)
