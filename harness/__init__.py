@@ -26,7 +26,7 @@ from harness.runtimes.codex import CodexRuntime
 from harness.runtimes.tools import Tool
 from harness.sessions.lanes import Lane
 from harness.sessions.publishing import PublishReport, SyncReport
-from harness.sessions.run import current_session
+from harness.sessions.run import current_caller, current_session
 from harness.sessions.status import Status
 from harness.sessions.stopping import StopReport
 from harness.sessions.workspace import WorktreeStatus
@@ -36,6 +36,7 @@ from harness.workspaces.files import File
 # A program that needs only `Harness` and `CodexRuntime` loads none of these.
 _LOADED_ON_USE = {
     "AcpRuntime": "harness.runtimes.acp",
+    "BlockingHarness": "harness.blocking",
     "ChatModel": "harness.runtimes.loop",
     "Config": "harness.config",
     "LoopRuntime": "harness.runtimes.loop",
@@ -46,6 +47,7 @@ _LOADED_ON_USE = {
 }
 
 if TYPE_CHECKING:
+    from harness.blocking import BlockingHarness
     from harness.config import Config, load_config
     from harness.markdown.splitting import split_text
     from harness.runtimes.acp import AcpRuntime
@@ -61,6 +63,7 @@ else:
 
 __all__ = [
     "AcpRuntime",
+    "BlockingHarness",
     "ChatModel",
     "CodexRuntime",
     "Command",
@@ -100,6 +103,7 @@ __all__ = [
     "UnknownRequest",
     "Via",
     "WorktreeStatus",
+    "current_caller",
     "current_session",
     "load_config",
     "split_text",

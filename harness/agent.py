@@ -67,6 +67,7 @@ from harness.store.records import (
     day_of,
 )
 from harness.team import MessageAction, Profile, Role
+from protocol.errors import AgentError
 
 FORKED = "the harness was opened before this process was forked: open one in each worker instead"
 _DEFAULT_QUEUE = QueueSettings()
@@ -189,8 +190,13 @@ class Harness(anyio.AsyncContextManagerMixin):
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         self._options.team.check_folders()
         self._opened_in = os.getpid(), current_token()
-        async with _open_host(self._options) as self._host:
-            yield self
+        try:
+            async with _open_host(self._options) as self._host:
+                yield self
+        except AgentError as error:
+            if not error.needs_traceback:
+                error.__traceback__ = None
+            raise
 
     def hide(self, *paths: str | os.PathLike[str]) -> None:
         """Let no sandboxed run read or write these `paths`, from each session's next run.

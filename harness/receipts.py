@@ -26,7 +26,102 @@ class Issuer(Protocol):
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]: ...
 
 
-class Receipt:
+class ReceiptFields:
+    """What a receipt shows, in async and in blocking code."""
+
+    __slots__ = ()
+
+    def snapshot(self) -> ReceiptChanged:
+        raise NotImplementedError
+
+    @property
+    def id(self) -> str:
+        """The message's id, which is unique in its session."""
+        return self.snapshot().id
+
+    @property
+    def session(self) -> str:
+        """The key of the message's session."""
+        return self.snapshot().session
+
+    @property
+    def state(self) -> State:
+        """Where the message stands. `state.final` says whether that is its outcome."""
+        return self.snapshot().state
+
+    @property
+    def via(self) -> Via | None:
+        """How the message was handed to the runtime, once it has been."""
+        return self.snapshot().via
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """Why it did not steer, when it was meant to."""
+        return self.snapshot().fallback
+
+    @property
+    def reason(self) -> str | None:
+        """Why it was not answered, in words."""
+        return self.snapshot().reason
+
+    @property
+    def code(self) -> str | None:
+        """The reason for programs: `queue_full`, `too_large`, `stopped` and so on."""
+        return self.snapshot().code
+
+    @property
+    def reply(self) -> str | None:
+        """The answer that followed the message, or the response to a command."""
+        return self.snapshot().reply
+
+    @property
+    def output(self) -> Any:
+        """The validated answer to a message with an `output_schema`."""
+        return self.snapshot().output
+
+    @property
+    def sender(self) -> str | None:
+        """The name that the message was submitted with."""
+        return self.snapshot().sender
+
+    @property
+    def role(self) -> str | None:
+        """The message's role, if the harness has roles."""
+        return self.snapshot().role
+
+    @property
+    def edited_by(self) -> str | None:
+        """Who last changed the message's text, if the host has named them."""
+        return self.snapshot().edited_by
+
+    @property
+    def editor_role(self) -> str | None:
+        """The role in which they did so. The message keeps its own."""
+        return self.snapshot().editor_role
+
+    @property
+    def run(self) -> str | None:
+        """The run that has it, or that gave it its outcome."""
+        return self.snapshot().run
+
+    @property
+    def in_history(self) -> bool:
+        """Whether later runs will read it."""
+        return self.snapshot().in_history
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether it was sent again after a crash: the only way that it can stand there twice."""
+        return self.snapshot().redelivered
+
+    def __repr__(self) -> str:
+        detail = self.reason or self.fallback or self.via
+        if detail:
+            return f"<Receipt {self.id} {self.state} ({detail})>"
+        return f"<Receipt {self.id} {self.state}>"
+
+
+class Receipt(ReceiptFields):
     """Follows a message to its outcome. It never shows a state that a crash could take back."""
 
     __slots__ = ("__weakref__", "_after", "_error", "_issuer", "_latest", "_settled")
@@ -39,86 +134,6 @@ class Receipt:
         self._issuer: Issuer | None = None
         self._after: int | None = None
         """A `seq` from just before the message's arrival, if one is known."""
-
-    @property
-    def id(self) -> str:
-        """The message's id, which is unique in its session."""
-        return self._latest.id
-
-    @property
-    def session(self) -> str:
-        """The key of the message's session."""
-        return self._latest.session
-
-    @property
-    def state(self) -> State:
-        """Where the message stands. `state.final` says whether that is its outcome."""
-        return self._latest.state
-
-    @property
-    def via(self) -> Via | None:
-        """How the message was handed to the runtime, once it has been."""
-        return self._latest.via
-
-    @property
-    def fallback(self) -> Fallback | None:
-        """Why it did not steer, when it was meant to."""
-        return self._latest.fallback
-
-    @property
-    def reason(self) -> str | None:
-        """Why it was not answered, in words."""
-        return self._latest.reason
-
-    @property
-    def code(self) -> str | None:
-        """The reason for programs: `queue_full`, `too_large`, `stopped` and so on."""
-        return self._latest.code
-
-    @property
-    def reply(self) -> str | None:
-        """The answer that followed the message, or the response to a command."""
-        return self._latest.reply
-
-    @property
-    def output(self) -> Any:
-        """The validated answer to a message with an `output_schema`."""
-        return self._latest.output
-
-    @property
-    def sender(self) -> str | None:
-        """The name that the message was submitted with."""
-        return self._latest.sender
-
-    @property
-    def role(self) -> str | None:
-        """The message's role, if the harness has roles."""
-        return self._latest.role
-
-    @property
-    def edited_by(self) -> str | None:
-        """Who last changed the message's text, if the host has named them."""
-        return self._latest.edited_by
-
-    @property
-    def editor_role(self) -> str | None:
-        """The role in which they did so. The message keeps its own."""
-        return self._latest.editor_role
-
-    @property
-    def run(self) -> str | None:
-        """The run that has it, or that gave it its outcome."""
-        return self._latest.run
-
-    @property
-    def in_history(self) -> bool:
-        """Whether later runs will read it."""
-        return self._latest.in_history
-
-    @property
-    def redelivered(self) -> bool:
-        """Whether it was sent again after a crash: the only way that it can stand there twice."""
-        return self._latest.redelivered
 
     def snapshot(self) -> ReceiptChanged:
         """Return the receipt as it stands, in the form of its latest event."""
@@ -151,12 +166,6 @@ class Receipt:
         """
         assert self._issuer  # Every receipt that a caller gets has one.
         return self._issuer._stream(self, self._after)
-
-    def __repr__(self) -> str:
-        detail = self.reason or self.fallback or self.via
-        if detail:
-            return f"<Receipt {self.id} {self.state} ({detail})>"
-        return f"<Receipt {self.id} {self.state}>"
 
     def _update(self, latest: ReceiptChanged, error: MidturnError | None = None) -> None:
         self._latest, self._error = latest, error

@@ -42,7 +42,7 @@ PUBLIC = {
         HarnessClosed Lane LoopRuntime MidturnError Mode Priority QueueSettings Receipt
         ResponsesModel Route StartupError State Status StopReport StoreError Tool UnknownRequest Via
         current_session load_config split_text File NotAllowed Post Profile Role UndoReport
-        PublishReport SyncReport WorktreeStatus Quote""",
+        PublishReport SyncReport WorktreeStatus Quote BlockingHarness current_caller""",
     "harness.testing": "Call Fail Gate Pause Prompt Say ScriptedModel shell",
     "harness.runtimes": """Activity BackgroundCommand Goal GoalState OwnWork Subagent
         SKIPPED Decision Delivery End Ending Fallback InvalidDelivery Part Run

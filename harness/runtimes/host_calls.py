@@ -10,6 +10,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import anyio
@@ -18,6 +19,7 @@ from anyio.abc import TaskGroup
 from protocol.tasks import background, foreign_code
 
 GRACE_S = 2
+MAX_THREADS = 256
 
 on_left_running: ContextVar[Callable[[str], None] | None] = ContextVar("left_running", default=None)
 """Set by the run that calls, which a runtime's hooks cannot name. It is given the call's name."""
@@ -50,6 +52,22 @@ class _Call:
 class HostCalls:
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
+        self._threads = anyio.CapacityLimiter(MAX_THREADS)
+        """Not anyio's own, which slow tools would take from the store and from a web framework."""
+
+    async def call_off_loop(self, name: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        """As `call`, but a function that is not async runs in a worker thread."""
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            return await self.call(name, partial(function, argument))
+
+        async def in_thread() -> Any:
+            # In a list, since trio refuses a bare coroutine, such as a lambda may return.
+            boxed = await anyio.to_thread.run_sync(
+                lambda: [function(argument)], limiter=self._threads
+            )
+            return boxed[0]
+
+        return await self.call(name, in_thread)
 
     async def call(self, name: str, function: Callable[[], Any]) -> Any:
         """Return what `function` returns, awaited, or raise what it raises as an `Exception`."""

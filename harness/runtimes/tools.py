@@ -1,7 +1,8 @@
 """A tool of the host's, which works on every runtime."""
 
+import json
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -27,14 +28,15 @@ class Tool:
     """A function of the host's that the model can call.
 
     The model knows it by `name` and `description`. `parameters` is a JSON Schema for the arguments
-    that `run` gets. What `run` returns is the result, and what it raises is shown to the model as
-    a failure. A call is cancelled after `timeout_s`.
+    that `run` gets. `run` is async, or else runs in a worker thread. The model gets what it
+    returns, as JSON unless that is a `str`, and what it raises as a failure. A call is cancelled
+    after `timeout_s`.
     """
 
     name: str
     description: str
     parameters: Mapping[str, Any]
-    run: Callable[[dict[str, Any]], Awaitable[str]]
+    run: Callable[[dict[str, Any]], object]
     _: KW_ONLY
     timeout_s: float = 600
 
@@ -73,8 +75,24 @@ async def execute(tool: Tool, arguments: dict[str, Any], host_calls: HostCalls) 
     with anyio.move_on_after(tool.timeout_s):
         try:
             name = f"the tool {tool.name}"
-            result = await host_calls.call(name, lambda: tool.run(arguments))
-            return ToolResult(encodable(str(result)))
+            result = await host_calls.call_off_loop(name, tool.run, arguments)
+            return ToolResult(encodable(_as_text(result)))
         except Exception as error:
             return ToolResult(encodable(f"{type(error).__name__}: {error}"), failed=True)
     return ToolResult(f"{tool.name} timed out after {tool.timeout_s:g} s.", failed=True)
+
+
+def _as_text(result: object) -> str:
+    if isinstance(result, str):
+        return result
+    # Unlike msgspec's encoder, this one takes a lone surrogate, such as a file's name may hold.
+    return json.dumps(msgspec.to_builtins(result, enc_hook=_as_builtin), ensure_ascii=False)
+
+
+def _as_builtin(value: object) -> object:
+    """For what msgspec does not know. By now the tool has acted, so its result must not fail."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):  # A Pydantic model.
+        return value.model_dump()
+    return str(value)

@@ -63,6 +63,26 @@ def current_session() -> str | None:
     return run.session
 
 
+class Caller(msgspec.Struct, frozen=True):
+    """Whose run calls a tool: the sender of the message that started it, whoever steers it."""
+
+    session: str
+    sender: str | None
+    role: str | None
+    route: Route | None
+
+
+def current_caller() -> Caller | None:
+    """Inside a tool or a hook, return the run's `session`, `sender`, `role` and `route`.
+
+    Elsewhere, `None`.
+    """
+    run = current_run.get()
+    if run is None:
+        return None
+    return Caller(run.session, run.origin.sender, run.origin.role, run.origin.route)
+
+
 def _output_schema(queue: QueueState) -> dict[str, Any] | None:
     for entry in queue.entries.delivered:
         if entry.message.output_schema:

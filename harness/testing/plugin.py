@@ -1,8 +1,8 @@
 """Pytest fixtures for testing a gateway: `scripted_codex` and `codex_cassette`.
 
 Pytest loads this into every run in the environment. So it imports Midturn only when a test asks for
-a fixture, and changes nothing unasked. The fixtures are plain functions that return async context
-managers, which makes them work under any async test runner.
+a fixture, and changes nothing unasked. The fixtures are plain functions that return context
+managers of both kinds, which makes them work in plain tests and under any async test runner.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import re
 import shlex
 import shutil
 import zlib
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,12 +112,51 @@ class Codex:
         return connect(opener, **options)
 
 
-@asynccontextmanager
-async def _scripted(*script: Any, **options: Any) -> AsyncIterator[Codex]:
+class _Block:
+    """Gives a `Codex`, to `async with` or to a plain `with`. It plays `player`, or else `model`."""
+
+    def __init__(
+        self, make: Callable[[], Codex], model: ScriptedModel, player: Player | None = None
+    ) -> None:
+        self._make = make
+        self._model = model
+        self._player = player
+
+    async def __aenter__(self) -> Codex:
+        self._async: AbstractAsyncContextManager[object] = self._model
+        if self._player:
+            self._async = self._player.playing()
+        await self._async.__aenter__()
+        return self._make()
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._async.__aexit__(*error)
+
+    def __enter__(self) -> Codex:
+        from anyio.from_thread import start_blocking_portal
+
+        with ExitStack() as stack:
+            if self._player:
+                stack.enter_context(self._player.checking())
+            else:
+                portal = stack.enter_context(start_blocking_portal())
+                serving = portal.wrap_async_context_manager(self._model)
+                serving.__enter__()
+                # The test's own failure has no place in the model's event loop.
+                stack.callback(serving.__exit__, None, None, None)
+            codex = self._make()
+            self._stack = stack.pop_all()
+        return codex
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+
+def _scripted(*script: Any, **options: Any) -> _Block:
     from harness.testing import ScriptedModel
 
-    async with ScriptedModel(*script, **options) as model:
-        yield Codex(model, model.cwd)
+    model = ScriptedModel(*script, **options)
+    return _Block(lambda: Codex(model, model.cwd), model)
 
 
 class _Cassette:
@@ -132,8 +171,7 @@ class _Cassette:
         self._used = False
         self._options = options
 
-    @asynccontextmanager
-    async def open(self, *script: Any, **options: Any) -> AsyncIterator[Codex]:
+    def open(self, *script: Any, **options: Any) -> _Block:
         from harness.testing import ScriptedModel
         from protocol.cassettes import CassetteError, Player, Recorder
 
@@ -147,31 +185,34 @@ class _Cassette:
             raise CassetteError("a test has one cassette: open all its harnesses in one block")
         self._used = True
         if self._recording:
-            async with ScriptedModel(*script, **options) as model:
+            model = ScriptedModel(*script, **options)
+
+            def recording() -> Codex:
                 filters = self._options.get("filters", ())
                 recorder = Recorder(self.draft, filters=filters, paths={"work": model.cwd})
-                yield Codex(model, model.cwd, recorder=recorder)
-            return
+                return Codex(model, model.cwd, recorder=recorder)
+
+            return _Block(recording, model)
         if not self.path.exists():
             raise CassetteError(f"no cassette at {self.path}: run pytest --midturn-record=once")
         cwd = self._folder / "work"
         cwd.mkdir(exist_ok=True)
         player = Player(self.path, paths={"work": cwd}, **self._options)
-        async with player.playing():
-            yield Codex(Unasked(*script, **options), cwd, player=player)
+        unasked = Unasked(*script, **options)
+        return _Block(lambda: Codex(unasked, cwd, player=player), unasked, player)
 
 
 @pytest.fixture
-def scripted_codex() -> Callable[..., AbstractAsyncContextManager[Codex]]:
-    """`async with scripted_codex(*script) as codex`: the real Codex, on a scripted model."""
+def scripted_codex() -> Callable[..., _Block]:
+    """`[async] with scripted_codex(*script) as codex`: the real Codex, on a scripted model."""
     return _scripted
 
 
 @pytest.fixture
 def codex_cassette(
     _midturn_cassette: _Cassette,
-) -> Callable[..., AbstractAsyncContextManager[Codex]]:
-    """`async with codex_cassette(*script) as codex`: the cassette that is named after the test.
+) -> Callable[..., _Block]:
+    """`[async] with codex_cassette(*script) as codex`: the cassette named after the test.
 
     While recording, it is `scripted_codex`.
     """
