@@ -25,12 +25,15 @@ from msgspec.structs import astuple, replace
 from harness import traces
 from harness.errors import ConfigError, HarnessClosed, MidturnError, StoreError
 from harness.events import (
+    ApprovalRequested,
     Attachment,
+    DeliveryMade,
     Event,
     Notice,
     OutsideMessage,
     ReceiptChanged,
     Reply,
+    RunEnded,
     RunStarted,
 )
 from harness.log import log_event, log_receipt
@@ -39,12 +42,14 @@ from harness.outbox.subscriptions import DeltaKind, Subscribers
 from harness.queue.entry import Entry
 from harness.queue.message import Kind, Message, images_are_in_memory, with_image_references
 from harness.queue.model import RunKind, State, Unanswered
-from harness.receipts import Receipt, describe
+from harness.queue.text import clip
+from harness.receipts import PREVIEW_CHARS, Receipt, describe
 from harness.runtimes.streaming import Items, Page, PagedTranscript, Snapshot
 from harness.store.contract import Store
 from harness.store.records import (
     TRANSCRIPT_PAGE_BYTES,
     TRANSCRIPT_PAGE_ITEMS,
+    Activity,
     Batch,
     Edit,
     Forgotten,
@@ -72,12 +77,15 @@ _MAX_LEFT_THREADS = 100
 """Of how many threads that a session has left it remembers what is unanswered there."""
 _MAX_MOVED_MARKS = 100
 """At how many runs that were taken out of the history a session can still be forked."""
+_TITLE_CHARS = 100
 _PRUNE_EVERY_S = 3600
 _PRUNE_EVERY_EVENTS = (256, 2000)
 """The least and the most. Between them, it is a fiftieth of the events that are kept."""
 
 log = logging.getLogger("midturn")
 _NOT_CONVERSATION = (State.HANDLED, State.REJECTED)
+_ACTIVITY = frozenset({Reply, ApprovalRequested, RunEnded, OutsideMessage, Notice})
+"""With a message that arrives, these move a session to the top of a list."""
 
 
 class _OpenReceipt(Struct):
@@ -229,6 +237,8 @@ class Journal:
         receipt, changed = self.receipts.describe(entry)
         if receipt and changed:
             self.emit(receipt)
+            if is_new and receipt.state is not State.REJECTED:
+                self._activity(receipt.session).at = receipt.at
         if entry.outcome or self._store.durable:
             if is_new and not entry.outcome:
                 self._open.message_chars += entry.message.chars
@@ -246,11 +256,37 @@ class Journal:
         event.at = time.time()
         self._open.batch.events.append(event)
         self._open.to_publish.append(event)
-        if type(event) is Reply and self._retention.history_s:
-            self._open.batch.history.append(_reply_in_history(event))
-        elif type(event) is OutsideMessage and self._retention.history_s:
-            self._open.batch.history.append(_outside_message_in_history(event))
+        if type(event) in _ACTIVITY:
+            self._activity(event.session).at = event.at
+        if self._retention.history_s:
+            self._keep_texts(event)
         self._work_added.notify()
+
+    def _keep_texts(self, event: Event) -> None:
+        if type(event) is Reply:
+            self._open.batch.history.append(_reply_in_history(event))
+        elif type(event) is OutsideMessage:
+            self._open.batch.history.append(_outside_message_in_history(event))
+            self._offer_title(event.session, event.text)
+        elif type(event) is DeliveryMade:
+            # Not on arrival, since a message that waits may still be edited or cancelled.
+            for message_id in event.messages:
+                found = self.receipts.message_and_arrival((event.session, message_id))
+                if found and found[0].kind is Kind.CHAT:
+                    self._offer_title(event.session, found[0].text)
+
+    def _activity(self, session: str) -> Activity:
+        return self._open.batch.activity.setdefault(session, Activity())
+
+    def _offer_title(self, session: str, text: str) -> None:
+        activity = self._activity(session)
+        if activity.title is None:
+            activity.title = clip(" ".join(text[:PREVIEW_CHARS].split()), _TITLE_CHARS) or None
+
+    def drop_title(self, session: str) -> None:
+        """Let the session's next message name it. Save the session's record with this."""
+        activity = self._activity(session)
+        activity.drops_title, activity.title = True, None
 
     def delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         """Deltas are not stored, but they must not pass an event that is still being written."""
@@ -261,7 +297,7 @@ class Journal:
 
     def mark_undo(self, session: str, run: str, text: str, by: str | None) -> None:
         """Add the mark of an undo to the history. Its place there is that of its notice."""
-        notice = Notice(session=session, code="undone", text=text)
+        notice = Notice(session=session, run=run, code="undone", text=text)
         self.emit(notice)
         if self._retention.history_s:
             item = HistoryItem(kind="undo", text=text, run=run, sender=by)
@@ -282,6 +318,7 @@ class Journal:
 
     def copy_history(self, copy: HistoryCopy) -> None:
         self._open.batch.history_copies.append(copy)
+        self._activity(copy.to).at = time.time()
 
     def save_thread(self, session: str, thread: HeldThread) -> None:
         """Note that the session has had this thread. Save the session's record with it."""
@@ -539,6 +576,7 @@ class SessionJournal:
         """Leave the thread and the transcript behind, so that the next run begins afresh."""
         self.move_to_thread(None)
         self.update(fresh=False, checkpoints=())
+        self._journal.drop_title(self.key)
         self.transcript().replace([])
 
     def ensure_stored(self) -> None:
@@ -691,6 +729,7 @@ def message_in_history(entry: Entry, arrival: ReceiptChanged) -> HistoryChange |
         images=len(message.images),
         edited_by=message.edited_by,
         editor_role=message.editor_role,
+        context=message.context,
     )
     change = HistoryChange(item, arrival, entry.mark)
     if entry.state is State.FAILED:

@@ -11,6 +11,7 @@ file:
 Every method raises `StoreError`.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from harness.events import ReceiptChanged
@@ -22,6 +23,7 @@ from harness.store.records import (
     Forgotten,
     HeldThread,
     HistoryItem,
+    Listing,
     PastMessage,
     Pruned,
     Retention,
@@ -75,6 +77,14 @@ class Store(Protocol):
 
     async def sessions(self, after: str, limit: int) -> list[str]:
         """The keys that have a record, in the order of their code points."""
+
+    async def recent_sessions(
+        self, prefix: str, after: Listing | None, limit: int
+    ) -> list[Listing]:
+        """Those that have a record and the prefix, by falling `active_at` and then falling key."""
+
+    async def listings(self, sessions: Sequence[str]) -> list[Listing]:
+        """Of those of these sessions that have a record, in any order."""
 
     async def sessions_with_work(self) -> list[str]:
         """Those with an unsettled message, or whose record is `busy`."""

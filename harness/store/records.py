@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from harness.events import ApprovalResolved, Event, ReceiptChanged
 from harness.queue.entry import Entry
-from harness.queue.message import Message
+from harness.queue.message import Message, Quote
 from harness.queue.model import Route, State, Unanswered
 from harness.queue.work import WorkRecord
 from harness.store.posts import NewPost
@@ -195,6 +195,7 @@ class HistoryItem(Struct, frozen=True, kw_only=True):
     images: int = 0
     edited_by: str | None = None
     editor_role: str | None = None
+    context: tuple[Quote, ...] = ()
     """From `id` to here: a message's."""
     answers: tuple[str, ...] = ()
     """The ids of the messages that a reply answers."""
@@ -319,6 +320,27 @@ class Forgotten(Struct, frozen=True):
     """Unix time."""
 
 
+class Activity(Struct):
+    """What a batch changes of a session's `Listing`. A session with no record keeps none of it."""
+
+    at: float | None = None
+    """The Unix time of its newest message, reply, request, notice or end of a run."""
+    drops_title: bool = False
+    """Its conversation has been left, so the title that is stored goes."""
+    title: str | None = None
+    """It is stored only if the session then has none."""
+
+
+class Listing(Struct, frozen=True):
+    """A session as a list shows it."""
+
+    session: str
+    title: str | None = None
+    """The start of the first message of its conversation."""
+    active_at: float = 0
+    """Unix time, or 0 if nothing has been said in it."""
+
+
 class Batch(Struct):
     """Changes that are committed together, or not at all."""
 
@@ -338,6 +360,8 @@ class Batch(Struct):
     """Both are made from `events`, for the outboxes."""
     threads: list[tuple[str, HeldThread]] = []
     """With their sessions: threads that `forget` will have to delete. Each comes with a record."""
+    activity: dict[str, Activity] = {}
+    """By session. Each comes with an event or a record."""
 
     def __bool__(self) -> bool:
         return bool(self.messages or self.sessions or self.events or self.transcripts)

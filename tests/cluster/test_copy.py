@@ -59,6 +59,7 @@ async def contents(store):
     found = [await store.last_seq(), await store.events(None, 0, 10**9, 10**4)]
     found += [sorted(await store.sessions_with_work()), await store.notes.items("book")]
     found += [await store.posts.backlogs(), await store.posts.given_up("chat", 0, 99)]
+    found.append(await store.recent_sessions("", None, 1000))
     for key in await store.sessions("", 1000):
         record, page = await store.session(key), await store.events(key, 0, 10**9, 10**4)
         found += [key, record, page, await transcript_of(store, key), await store.usage(key)]

@@ -183,6 +183,14 @@ async def test_codexs_transcript_items_become_records_and_no_others_change(place
     assert list(of_another.items.values()) == OTHER_ITEMS
 
 
+async def test_a_session_is_listed_by_the_history_that_the_release_kept(name, place, store):
+    history = read_by_release(name)["sessions"]["talked"]["history"]
+    opening = postgres.open_store(store) if store else sqlite.open_store(place / "state")
+    async with opening as opened:
+        [listing] = await opened.listings(["talked"])
+    assert (listing.title, listing.active_at) == (history[0]["text"], history[-1]["at"])
+
+
 @pytest.mark.parametrize("name", ["closed"])
 async def test_forget_wipes_a_migrated_item_and_its_old_form(place):
     def copies():

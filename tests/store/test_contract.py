@@ -27,6 +27,7 @@ from harness.store.records import (
     SWEPT_BYTES,
     TRANSCRIPT_PAGE_BYTES,
     TRANSCRIPT_PAGE_ITEMS,
+    Activity,
     Batch,
     Checkpoint,
     Choices,
@@ -36,6 +37,7 @@ from harness.store.records import (
     HeldThread,
     HistoryChange,
     HistoryItem,
+    Listing,
     MessageChange,
     Pruned,
     Publication,
@@ -518,3 +520,32 @@ async def test_a_page_of_history_ends_with_the_item_that_fills_it(store):
     await store.commit(Batch(events=events, history=[HistoryChange(item, e) for e in events]))
     pages = [await store.history("s", after, 100) for after in (0, 2)]
     assert [[item.seq for item in page] for page in pages] == [[1, 2], [3]]
+
+
+@pytest.mark.anyio
+async def test_a_title_stays_until_it_is_dropped_and_needs_a_record(store):
+    async def listed_after(activity):
+        await store.commit(Batch(events=notices("a"), activity={"a": activity}))
+        return await store.listings(["a", "unknown"])
+
+    assert await listed_after(Activity(1.5, title="Unstored")) == []
+    await store.commit(Batch(sessions={"a": SessionRecord()}, activity={"a": Activity(2.5)}))
+    assert await listed_after(Activity(title="é\0")) == [Listing("a", "é\0", 2.5)]
+    await store.commit(Batch(sessions={"a": SessionRecord(thread="t")}))
+    assert await listed_after(Activity(3.5, title="Later")) == [Listing("a", "é\0", 3.5)]
+    assert await listed_after(Activity(None, True, "New")) == [Listing("a", "New", 3.5)]
+    assert await listed_after(Activity(drops_title=True)) == [Listing("a", None, 3.5)]
+    assert await store.listings([]) == []
+
+
+@pytest.mark.anyio
+async def test_recent_sessions_come_in_pages_and_keep_to_a_prefix(store):
+    times = {key: 1_800_000_000.123456 + n % 3 for n, key in enumerate(ODD_KEYS)}
+    activity = {key: Activity(at) for key, at in times.items()}
+    await store.commit(Batch(sessions=dict.fromkeys(times, SessionRecord()), activity=activity))
+    for prefix in ("", "a", "a\0", "%", "🙂", "b"):
+        found, after = [], None
+        while page := await store.recent_sessions(prefix, after, 2):
+            found, after = found + page, page[-1]
+        own = sorted((at, key) for key, at in times.items() if key.startswith(prefix))
+        assert found == [Listing(key, None, at) for at, key in reversed(own)]

@@ -5,6 +5,7 @@ No HTML is made or passed on. An image becomes a link, so nothing is loaded unle
 
 from collections.abc import Sequence
 from typing import Annotated
+from urllib.parse import unquote
 
 import anyio
 from markdown_it import MarkdownIt
@@ -36,6 +37,8 @@ class Element(Struct, omit_defaults=True):
     tag: str
     children: list["Element | str"]
     href: str | None = None
+    path: str | None = None
+    """Where a link leads that is not to the web. It is to be shown, and not followed."""
     start: int | None = None
     """The first number of a list."""
     language: str | None = None
@@ -98,7 +101,7 @@ def _link(address: object, children: list[Element | str]) -> Element:
     """A path would lead to this server, where the file is not."""
     if str(address).lower().startswith(_LINKS):
         return Element("a", children, href=str(address))
-    return Element("span", children)
+    return Element("span", children, path=unquote(str(address)) or None)
 
 
 class Texts(Input):

@@ -4,14 +4,16 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Literal
 
+import anyio
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
 from harness.agent import Harness
 from harness.events import ApprovalRequested
 from harness.gateway import shapes
-from harness.gateway.api.sessions import last_key_before, summary
+from harness.gateway.api.sessions import summary
 from harness.gateway.responses import as_json
 from harness.gateway.rights import Need, Rights
 from harness.gateway.routing import Operation
@@ -19,9 +21,9 @@ from harness.gateway.shapes import Input, Name, SessionSummary, TokenCounts
 from harness.intake.limits import check_key
 from harness.sessions.status import Load
 from harness.store.contract import Store
-from harness.store.records import USAGE_DAYS, SessionRecord
+from harness.store.records import USAGE_DAYS, Listing, SessionRecord
 
-_KEYS_AT_ONCE = 2000
+_LISTINGS_AT_ONCE = 2000
 
 
 class Limit(Input):
@@ -29,7 +31,7 @@ class Limit(Input):
 
 
 class Search(Limit):
-    text: Annotated[Name, Meta(description="Words that the key must hold, in any case.")] = ""
+    text: Annotated[Name, Meta(description="Words for the title or key to hold, in any case.")] = ""
     state: Annotated[
         Literal["any", "asking", "active", "idle"],
         Meta(description="`asking` has an open request. `active` has any work."),
@@ -42,10 +44,17 @@ class Days(Input):
     ] = 1
 
 
-class Found(Struct):
-    """Those that ask come first, then those that run, those that wait, and the idle."""
+class FoundSession(SessionSummary):
+    """`title` is the start of its conversation's first message. `active_at` is a Unix time."""
 
-    sessions: list[SessionSummary]
+    title: str | None
+    active_at: float | None
+
+
+class Found(Struct):
+    """Those that ask, run, wait and are idle, in that order, and the most recent of each first."""
+
+    sessions: list[FoundSession]
     more: bool
 
 
@@ -78,29 +87,33 @@ class SearchApi:
         return as_json(TokenCounts(await self._agent.total_usage(days=query.days)))
 
     async def search_sessions(self, request: Request, caller: Rights, query: Search) -> Response:
-        """Find sessions by key and state, the active ones first."""
+        """Find sessions by title, key and state: the active ones, and then the most recent."""
         store = await self._agent._flushed_store()
         words = query.text.casefold().split()
-        active = await _active(store, caller, words)
-        keys = []
-        if query.state == "asking":
-            keys = [key for key, record in active.items() if record.approvals]
-        elif query.state != "idle":
-            keys = list(active)
-        found = [summary(await self._agent.status(key)) for key in keys[: query.limit + 1]]
+        active = await _active(store, caller)
+        listings = await store.listings(list(active))
+        listings.sort(key=lambda each: (_rank(active[each.session]), -each.active_at))
+        found = []
+        for listing in listings:
+            if query.state == "idle" or len(found) > query.limit:
+                break
+            is_wanted = query.state != "asking" or active[listing.session].approvals
+            if is_wanted and _matches(listing, words):
+                found.append(_row(summary(await self._agent.status(listing.session)), listing))
         if query.state in ("any", "idle"):
-            async with aclosing(_all_keys(store, caller)) as known:
-                async for key in known:
+            first_page = query.limit + 1 + len(active)
+            async with aclosing(_recent(store, caller, first_page)) as recent:
+                async for listing in recent:
+                    if listing.session not in active and _matches(listing, words):
+                        found.append(_row(SessionSummary(listing.session, "idle", 0, 0), listing))
                     if len(found) > query.limit:
                         break
-                    if key not in active and _matches(key, words):
-                        found.append(SessionSummary(key, "idle", 0, 0))
         return as_json(Found(found[: query.limit], len(found) > query.limit))
 
     async def list_requests(self, request: Request, caller: Rights, query: Limit) -> Response:
         """List the open approvals and questions of all sessions."""
-        active = await _active(await self._agent._flushed_store(), caller, [])
-        asking = [key for key, record in active.items() if record.approvals]
+        active = await _active(await self._agent._flushed_store(), caller)
+        asking = sorted(key for key, record in active.items() if record.approvals)
         found: list[ApprovalRequested] = []
         for key in asking[: query.limit + 1]:
             found += (await self._agent.status(key)).approvals
@@ -108,28 +121,37 @@ class SearchApi:
         return as_json(OpenRequests(found[: query.limit], len(found) > query.limit))
 
 
-def _matches(key: str, words: list[str]) -> bool:
-    return all(word in key.casefold() for word in words)
+def _matches(listing: Listing, words: list[str]) -> bool:
+    text = f"{listing.session} {listing.title or ''}".casefold()
+    return all(word in text for word in words)
 
 
-async def _active(store: Store, caller: Rights, words: list[str]) -> dict[str, SessionRecord]:
-    """The sessions that have work, the most pressing first."""
-    records = {}
-    for key in await store.sessions_with_work():
-        if caller.sees(key) and _matches(key, words):
-            records[key] = await store.session(key) or SessionRecord()
-    order = sorted(records, key=lambda key: (not records[key].approvals, not records[key].run, key))
-    return {key: records[key] for key in order}
+def _row(state: SessionSummary, listing: Listing) -> FoundSession:
+    return FoundSession(**asdict(state), title=listing.title, active_at=listing.active_at or None)
 
 
-async def _all_keys(store: Store, caller: Rights) -> AsyncGenerator[str, None]:
-    keys = await store.sessions(last_key_before(caller.prefix), _KEYS_AT_ONCE)
-    while keys:
-        for key in keys:
-            if not caller.sees(key):
-                return
-            yield key
-        keys = await store.sessions(keys[-1], _KEYS_AT_ONCE)
+async def _active(store: Store, caller: Rights) -> dict[str, SessionRecord]:
+    """The caller's sessions that have work."""
+    keys = filter(caller.sees, await store.sessions_with_work())
+    return {key: await store.session(key) or SessionRecord() for key in keys}
+
+
+def _rank(record: SessionRecord) -> tuple[bool, bool]:
+    """Those that ask sort first, and then those that run."""
+    return not record.approvals, not record.run
+
+
+async def _recent(store: Store, caller: Rights, first_page: int) -> AsyncGenerator[Listing, None]:
+    """The caller's sessions, the most recent first. Without words to find, one page is enough."""
+    after, size = None, first_page
+    while True:
+        page = await store.recent_sessions(caller.prefix, after, size)
+        for listing in page:
+            yield listing
+        if len(page) < size:
+            return
+        after, size = page[-1], _LISTINGS_AT_ONCE
+        await anyio.lowlevel.checkpoint()  # A store in memory would never yield.
 
 
 class LoadApi:

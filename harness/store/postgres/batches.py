@@ -61,7 +61,7 @@ def arguments(batch: Batch) -> list[str | None]:
             as_json([_history(change, places) for change in batch.history]),
             as_json(_copies(batch)),
             as_json([_message(*key, change, places) for key, change in batch.messages.items()]),
-            as_json(_sessions(batch)),
+            as_json(_sessions(batch) + _activity(batch)),
             as_json(_attachments(batch)),
             as_json(_transcripts(batch)),
         ]
@@ -217,6 +217,19 @@ def _sessions(batch: Batch) -> list[_Row]:
             "threads": threads.get(session),
         }
         for session, record in batch.sessions.items()
+    ]
+
+
+def _activity(batch: Batch) -> list[_Row]:
+    """These share an argument with the sessions' records, and are the rows that have none."""
+    return [
+        {
+            "session": in_json(session),
+            "at": activity.at,
+            "drops_title": activity.drops_title,
+            "title": in_json(activity.title),
+        }
+        for session, activity in batch.activity.items()
     ]
 
 

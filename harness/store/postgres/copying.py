@@ -97,7 +97,9 @@ def _tables(db: sqlite3.Connection) -> dict[str, Iterable[_Row]]:
         progress"""
     return {
         "sessions": select(
-            "bytes(session), record, thread_of(record), busy, touched, pruned_seq", "sessions"
+            """bytes(session), record, thread_of(record), busy, touched, pruned_seq,
+            bytes(title), active_at""",
+            "sessions",
         ),
         "messages": select(
             "bytes(session), key(id), receipt, seq_of(receipt), progress, settled_at", "messages"

@@ -4,8 +4,9 @@ An event's `seq` is given by the commit that stores it, so it stands in a column
 """
 
 import logging
+import math
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
@@ -45,6 +46,7 @@ from harness.store.records import (
     Forgotten,
     HeldThread,
     HistoryItem,
+    Listing,
     PastMessage,
     Pruned,
     Retention,
@@ -67,6 +69,9 @@ _BEHIND = """
 _SAVE = """SELECT midturn.fill_bodies(
     midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s), %b, %b, %b)"""
 _PRUNE = "SELECT * FROM midturn.prune(%s, %s, %s, %s, %s, %s)"
+_LISTINGS = "SELECT session, title, active_at FROM midturn.sessions WHERE record IS NOT NULL"
+_RECENT_SESSIONS = f"""{_LISTINGS} AND (active_at, session) < (%s, %s)
+    AND session >= %s AND session < %s ORDER BY active_at DESC, session DESC LIMIT %s"""
 _UNSETTLED = """
     SELECT b.id, progress, CASE WHEN octet_length(body) <= %s THEN body END,
         receipt, receipt_seq, seq, at FROM midturn.bodies AS b,
@@ -154,6 +159,19 @@ class PostgresStore:
             ORDER BY 1 LIMIT %s"""
         rows = await self._rows(query, after.encode(errors="surrogatepass"), _count(limit))
         return [session.decode() for (session,) in rows]
+
+    async def recent_sessions(
+        self, prefix: str, after: Listing | None, limit: int
+    ) -> list[Listing]:
+        after = after or Listing("", active_at=math.inf)
+        keys = prefix.encode(), prefix.encode() + b"\xff"  # No UTF-8 has that byte.
+        values = float(after.active_at), after.session.encode(), *keys, _count(limit)
+        return [_listing(*row) for row in await self._rows(_RECENT_SESSIONS, *values)]
+
+    async def listings(self, sessions: Sequence[str]) -> list[Listing]:
+        keys = [session.encode() for session in sessions]
+        rows = await self._rows(f"{_LISTINGS} AND session = ANY (%s)", keys)
+        return [_listing(*row) for row in rows]
 
     async def sessions_with_work(self) -> list[str]:
         query = """SELECT session FROM midturn.bodies
@@ -266,6 +284,10 @@ class PostgresStore:
         [pruned_seq] = [seq for seq, data in rows if data is None]
         found = sorted(row for row in rows if row[1] is not None)
         return EventPage([_numbered(decode_event(data), seq) for seq, data in found], pruned_seq)
+
+
+def _listing(session: bytes, title: bytes | None, active_at: float) -> Listing:
+    return Listing(session.decode(), text_of(title), active_at)
 
 
 def _numbered(event: _Event, seq: int | None) -> _Event:

@@ -163,10 +163,27 @@ def _to_version_3(db: sqlite3.Connection) -> None:
         CREATE INDEX untried_lines ON post_lines (outbox, ready_at) WHERE held_s IS NULL;
         CREATE TABLE given_up_counts (
             outbox TEXT, reason TEXT, count INTEGER NOT NULL,
-            PRIMARY KEY (outbox, reason)) WITHOUT ROWID
+            PRIMARY KEY (outbox, reason)) WITHOUT ROWID;
+        ALTER TABLE sessions ADD title TEXT;
+        ALTER TABLE sessions ADD active_at REAL NOT NULL DEFAULT 0;
+        CREATE INDEX recent_sessions ON sessions (active_at, session) WHERE record NOT NULL
         """,
     )
     _type_codex_records(db)
+    _list_sessions_by_history(db)
+
+
+def _list_sessions_by_history(db: sqlite3.Connection) -> None:
+    """Each session gets its title from its oldest message, and its time from its newest item."""
+    oldest = "SELECT item FROM history WHERE session = ? AND id NOT NULL ORDER BY seq LIMIT 1"
+    newest = "SELECT item FROM history WHERE session = ? ORDER BY seq DESC LIMIT 1"
+    for key in db.execute("SELECT session FROM sessions WHERE record NOT NULL").fetchall():
+        for (item,) in db.execute(oldest, key).fetchall():
+            title = " ".join(json.loads(item)["text"][:1000].split())[:100] or None
+            db.execute("UPDATE sessions SET title = ? WHERE session = ?", (title, *key))
+        for (item,) in db.execute(newest, key).fetchall():
+            at = json.loads(item)["at"]
+            db.execute("UPDATE sessions SET active_at = ? WHERE session = ?", (at, *key))
 
 
 def _type_codex_records(db: sqlite3.Connection) -> None:

@@ -10,6 +10,7 @@ in the order of their ages, while `seq` keeps the order in which people saw them
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
@@ -39,6 +40,7 @@ from harness.store.records import (
     EventPage,
     HeldThread,
     HistoryItem,
+    Listing,
     PastMessage,
     Pruned,
     Retention,
@@ -68,6 +70,16 @@ _SAVE_SESSION = """
     INSERT INTO sessions (session, record, touched, busy) VALUES (?, ?, ?, ?)
     ON CONFLICT (session) DO UPDATE
     SET record = excluded.record, touched = excluded.touched, busy = excluded.busy"""
+_SAVE_ACTIVITY = """
+    UPDATE sessions SET active_at = coalesce(?, active_at),
+        title = coalesce(CASE WHEN NOT ? THEN title END, ?)
+    WHERE session = ? AND record NOT NULL"""
+# The index has the keys, so another prefix's session costs no look at its row.
+_RECENT_SESSIONS = """
+    SELECT session, title, active_at FROM sessions INDEXED BY recent_sessions
+    WHERE (active_at, session) < (:active_at, :session) AND record NOT NULL
+        AND substr(CAST(session AS BLOB), 1, length(:prefix)) = :prefix
+    ORDER BY active_at DESC, session DESC LIMIT :limit"""
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
 
 _ADD_USAGE = """
@@ -140,6 +152,8 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         if batch.sessions:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
+        for key, each in batch.activity.items():
+            db.execute(_SAVE_ACTIVITY, (each.at, each.drops_title, each.title, key))
         for owner, held in batch.threads:
             query = "INSERT OR IGNORE INTO threads VALUES (NULL, ?, ?, ?)"
             db.execute(query, (owner, held.thread, held.held_by))
@@ -242,6 +256,20 @@ def session(db: Connection, session: str) -> SessionRecord | None:
 def sessions(db: Connection, after: str, limit: int) -> list[str]:
     query = "SELECT session FROM sessions WHERE session > ? AND record NOT NULL ORDER BY 1 LIMIT ?"
     return [session for (session,) in db.execute(query, (after, limit))]
+
+
+def recent_sessions(
+    db: Connection, prefix: str, after: Listing | None, limit: int
+) -> list[Listing]:
+    after = after or Listing("", active_at=math.inf)
+    values = {"active_at": after.active_at, "session": after.session, "limit": limit}
+    rows = db.execute(_RECENT_SESSIONS, {**values, "prefix": prefix.encode()})
+    return [Listing(*row) for row in rows]
+
+
+def listings(db: Connection, sessions: Sequence[str]) -> list[Listing]:
+    query = "SELECT session, title, active_at FROM sessions WHERE session = ? AND record NOT NULL"
+    return [Listing(*row) for session in sessions for row in db.execute(query, (session,))]
 
 
 def session_of(db: Connection, thread: str) -> str | None:

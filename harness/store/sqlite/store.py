@@ -7,7 +7,7 @@ where it stood. It never reads the time of day, so no setting of that can make a
 import logging
 import os
 import sqlite3
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -23,6 +23,7 @@ from harness.store.records import (
     Forgotten,
     HeldThread,
     HistoryItem,
+    Listing,
     PastMessage,
     Pruned,
     Retention,
@@ -98,6 +99,14 @@ class SqliteStore:
 
     async def sessions(self, after: str, limit: int) -> list[str]:
         return await self._reader.call(queries.sessions, after, limit)
+
+    async def recent_sessions(
+        self, prefix: str, after: Listing | None, limit: int
+    ) -> list[Listing]:
+        return await self._reader.call(queries.recent_sessions, prefix, after, limit)
+
+    async def listings(self, sessions: Sequence[str]) -> list[Listing]:
+        return await self._reader.call(queries.listings, sessions)
 
     async def sessions_with_work(self) -> list[str]:
         return await self._reader.call(queries.sessions_with_work)

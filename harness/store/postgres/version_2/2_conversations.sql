@@ -163,6 +163,23 @@ CREATE TABLE midturn.daily_usage (
     PRIMARY KEY (day, payer_and_model)
 );
 
+-- What a list shows of a session. See `Listing` and `Activity` in harness/store/records.py.
+ALTER TABLE midturn.sessions ADD title bytea, ADD active_at float8 NOT NULL DEFAULT 0;
+
+CREATE FUNCTION midturn.save_activity(sessions json) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    activity record;
+BEGIN
+    FOR activity IN SELECT * FROM json_to_recordset(sessions)
+        AS each (session bytea, at float8, drops_title boolean, title bytea)
+        WHERE drops_title IS NOT NULL
+    LOOP
+        UPDATE midturn.sessions SET active_at = coalesce(activity.at, active_at),
+            title = coalesce(CASE WHEN NOT activity.drops_title THEN title END, activity.title)
+        WHERE session = activity.session AND record IS NOT NULL;
+    END LOOP;
+END $$;
+
 -- Returns the `seq` before the first of its events.
 CREATE OR REPLACE FUNCTION midturn.save(
     forgotten json, events json, usage json, posts json, bounds json, resolved json, history json,
@@ -221,10 +238,11 @@ BEGIN
     END IF;
     IF sessions IS NOT NULL THEN
         INSERT INTO midturn.sessions SELECT session, record, thread, busy, now
-        FROM json_populate_recordset(NULL::midturn.sessions, sessions)
+        FROM json_populate_recordset(NULL::midturn.sessions, sessions) WHERE record IS NOT NULL
         ON CONFLICT (session) DO UPDATE
         SET record = excluded.record, thread = excluded.thread, busy = excluded.busy, touched = now;
         PERFORM midturn.save_threads(sessions);
+        PERFORM midturn.save_activity(sessions);
     END IF;
     IF attachments IS NOT NULL THEN
         INSERT INTO midturn.attachments (session, id, stored_at, data)
