@@ -1,18 +1,20 @@
 """The chat: answers, tools, failures and a long past."""
 
+import time
 from functools import partial
 from pathlib import Path
 
 import anyio
 import pytest
 
-from harness import Tool
-from harness.events import Commentary, OutsideMessage, ToolEnded, ToolStarted
+from harness import Profile, Quote, Tool
+from harness.events import Commentary, OutsideMessage, TextDelta, ToolEnded, ToolStarted
 from harness.sessions.run import current_run
 from harness.testing import Call, Fail, Gate, Say, shell
 from tests.console.browser import audit, audit_each_size, button, click, expect, middle, say, visit
 from tests.gateway.clients import served, site
-from tests.watching import HOLD, WAIT_S, codex_on, patch, picture
+from tests.watching import HOLD, WAIT_S, codex_on, loop_on, patch, picture
+from tests.workspaces.repos import make_repository
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -42,6 +44,10 @@ SHIFT_AT_THE_TOP = """async () => {
     const shift = Math.abs(Math.trunc(read.getBoundingClientRect().top - before));
     return { turned: read !== entries.firstChild, shift };
 }"""
+
+
+WITHOUT_DETAIL = """all => all.map((li) =>
+    `${li.className}: ${li.querySelector(".bubble, .prose, .words").textContent}`)"""
 
 
 def tool_that(act):
@@ -192,7 +198,7 @@ async def test_on_codex_an_edit_shows_its_diff_and_a_steer_cuts_an_answer_off(de
         await expect(page.locator(".draft")).to_have_text("Wrong")
         note = await say(page, "Turn around")
         await expect(page.locator(".reply .prose")).to_have_text("Right way")
-        await expect(page.locator(".superseded .words")).to_have_text("Wrong")
+        await expect(page.locator(".superseded .prose")).to_have_text("Wrong")
         await expect(note).to_contain_text("Arrived while the model wrote")
         assert s.model.prompts[-1].user_texts == ["Go", "Turn around"]
         await page.locator(".changes summary").click()
@@ -233,3 +239,139 @@ async def test_history_shows_where_there_are_no_events(console):
             await say(page, "After it")
             await expect(page.locator(".reply .prose")).to_have_text(["Then", "Now"])
             await expect(page.locator(".bubble")).to_have_text(["Before the fork", "After it"])
+
+
+async def order_before_and_after_a_reload(page):
+    await expect(page.locator("#state")).to_have_text("Idle")
+    entries = page.locator("#entries > li")
+    before = await entries.evaluate_all(WITHOUT_DETAIL)
+    await page.reload()
+    await expect(entries).to_have_count(len(before))
+    assert await entries.evaluate_all(WITHOUT_DETAIL) == before
+    return before
+
+
+@pytest.mark.parametrize("runtime", [loop_on, codex_on])
+@pytest.mark.parametrize("mode", ["steer", "followup", "interrupt"])
+async def test_a_message_sent_while_an_answer_streams_keeps_its_place(desktop, runtime, mode):
+    gate = Gate()
+    script = Say("First answer", gate=gate), "Second answer"
+    async with site(*script, runtime=runtime) as s, desktop(s.url) as page:
+        await say(page, "A")
+        await expect(page.locator(".draft")).to_have_text("First")
+        await s.say("B", mode=mode)
+        of_a = ["superseded: First", "ending: ■ The run was interrupted"]
+        if mode != "interrupt":
+            await expect(page.locator("#entries > li")).to_have_class(
+                ["message", "draft", "message"]
+            )
+            gate.release()
+            of_a = ["reply: First answer"]
+        await expect(page.locator(".reply .prose").last).to_have_text("Second answer")
+        order = await order_before_and_after_a_reload(page)
+        expected = ["message: A", *of_a, "message: B", "reply: Second answer"]
+        assert [line[: len(start)] for line, start in zip(order, expected, strict=True)] == expected
+        named = ["Answer to “B”"] if mode == "followup" else []
+        await expect(page.locator(".answers")).to_have_text(named)
+
+
+async def test_answers_below_several_messages_name_their_own_also_in_a_fork(desktop):
+    async with site(HOLD, "One", "Two", "Three") as s, desktop(s.url) as page:
+        await say(page, "A")
+        await s.hold.reached()
+        waiting = [await s.say(text, mode="followup") for text in "BC"]
+        s.hold.release()
+        await s.settled(*waiting)
+        await s.event("run.ended", 3)
+        await expect(page.locator(".answers")).to_have_text([f"Answer to “{m}”" for m in "ABC"])
+        await audit_each_size(page)
+        await s.agent.fork("s", "copy")
+        await visit(page, "copy")
+        await expect(page.locator(".answers")).to_have_text(["Answer to “A”", "Answer to “B”"])
+
+
+async def test_markdown_is_drawn_while_an_answer_streams_and_after_a_stop(console):
+    async with site(Say("**Bold**\n\n-\t`item` more", gate=Gate())) as s, console(s.url) as page:
+        await expect(page.locator("#state")).to_have_text("Idle")
+        await say(page, "Go")
+        await expect(page.locator(".draft strong")).to_have_text("Bold")
+        await audit(page)
+        await click(page, "Stop")
+        await expect(page.locator(".superseded strong")).to_have_text("Bold")
+        await page.reload()
+        await expect(page.locator(".superseded strong")).to_have_text("Bold")
+
+
+async def test_a_draft_shows_what_has_not_been_parsed_yet_on_its_last_line(desktop):
+    more = anyio.Event()
+
+    async def write(run):
+        run.emit(TextDelta(text="- **One** "))
+        await more.wait()
+        run.emit(TextDelta(text="two"))
+        await anyio.sleep_forever()
+
+    async with site(Call("act"), tools=[tool_that(write)]) as s, desktop(s.url) as page:
+        await expect(page.locator("#state")).to_have_text("Idle")
+        await say(page, "Go")
+        await expect(page.locator(".draft strong")).to_have_text("One")
+        await page.route("**/v1/markdown", lambda route: route.abort())
+        more.set()
+        await expect(page.locator(".draft li")).to_have_text("One two")
+
+
+async def test_a_link_to_a_file_shows_its_path(desktop):
+    text = "[dates.py](/app/src/dates.py:12), [a b.md](<a b.md>) and ![plot](out/plot.png)"
+    async with site(text) as s, desktop(s.url) as page:
+        await say(page, "Where?")
+        shown = "dates.py (/app/src/dates.py:12), a b.md and Image: plot (out/plot.png)"
+        await expect(page.locator(".reply .prose")).to_have_text(shown)
+        await expect(page.locator(".reply a")).to_have_count(0)
+
+
+async def test_todays_times_get_their_date_when_the_day_is_over(desktop, monkeypatch):
+    noon = 1_592_222_400
+    monkeypatch.setattr(time, "time", lambda: float(noon))
+    async with site("Hi") as s, desktop(s.url, locale="en-US", timezone_id="UTC") as page:
+        await say(page, "Hello")
+        for days, day in ((0, ""), (1, "Yesterday "), (2, "Jun 15 "), (300, "Jun 15, 2020 ")):
+            await page.clock.set_fixed_time(noon + days * 86_400)
+            await page.evaluate("dispatchEvent(new Event('resize'))")
+            await expect(page.locator("#entries time")).to_have_text([f"{day}12:00:00"] * 2)
+
+
+async def test_a_message_shows_its_quotes_and_a_command_its_sender(console):
+    quotes = [Quote("Is it <b>down</b>?", sender="cy"), Quote("502 " * 200, sender_name="Ben")]
+    async with site() as s, console(s.url) as page:
+        await s.say("Why?", context=quotes)
+        await s.say("/status", sender="ana")
+        await expect(page.locator(".command .sender")).to_have_text("ana")
+        await expect(page.locator(".quotes summary")).to_contain_text("Quote · Ben: 502")
+        await audit(page)
+        await page.locator(".quotes summary").click()
+        await expect(page.locator(".quotes blockquote").first).to_have_text(
+            "Quote · cyIs it <b>down</b>?"
+        )
+
+
+async def test_an_undone_run_is_marked_once_and_for_good(desktop, tmp_path):
+    profiles = {"web": Profile(cwd=make_repository(tmp_path / "repo"), worktree=True)}
+    script = "Kept", shell("echo hi > made"), "Made"
+    async with site(*script, runtime=codex_on, profiles=profiles) as s, desktop(s.url) as page:
+        await s.agent.configure("s", profile="web")
+        for count, text in enumerate(("Keep this", "Make it"), 1):
+            await s.say(text)
+            await s.event("run.ended", count)
+        await s.say("/undo")
+        for _ in ("live", "reloaded"):
+            undone = ["message undone", "tool undone", "reply undone"]
+            await expect(page.locator("#entries > .undone")).to_have_class(undone)
+            await expect(page.locator(".message").last).to_contain_text("Undone")
+            await expect(page.locator("#entries")).to_contain_text("New files deleted")
+            assert (await page.locator("#entries").inner_text()).count("Took back") == 1
+            await page.reload()
+        await audit_each_size(page)
+        await expect(page.locator(".bar.run")).to_have_text("✓ Run 1, undone")
+        await s.agent.fork("s", "copy")
+        await visit(page, "copy")
+        await expect(page.locator("#entries > .undone")).to_have_count(2)

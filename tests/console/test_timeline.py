@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 
+from harness import Role
 from tests.console.browser import audit, audit_each_size, button, click, enter, expect, say, turn_to
 from tests.gateway.asking import ASK, ask_tool
 from tests.gateway.clients import served, site
@@ -102,7 +103,20 @@ async def test_a_killed_servers_outage_is_not_work_and_its_run_has_failed(deskto
                 await click(page, "Earlier activity")
             await expect(page.locator(".bar.run").first).to_have_text("✕ Run 1")
             await expect(page.locator("#troubles")).to_contain_text("the host ended during the run")
+            await expect(page.locator(".bar.outage")).to_have_text("No news")
             [outage] = await boxes(page.locator(".bar.outage"))
             for work in await boxes(page.locator(".bar:is(.model, .work, .asking)")):
                 assert work["right"] <= outage["left"] + 3 or work["left"] >= outage["right"] - 3
             await audit_each_size(page, "Timeline")
+
+
+async def test_a_steer_that_fell_back_says_why(desktop):
+    team = {"roles": {"lead": Role(), "guest": Role()}}
+    async with site(HOLD, **team) as s, desktop(s.url) as page:
+        await s.say("Work", role="lead")
+        await s.hold.reached()
+        await s.say("Me too", role="guest")
+        why = "Could not steer: the run has another role"
+        await expect(page.locator("#troubles")).to_have_text(f"↷ “Me too” · {why}")
+        await page.locator(".of-message").last.get_by_role("button").click()
+        await expect(page.locator("#detail")).to_contain_text(why)

@@ -2,7 +2,7 @@
 
 import { actor } from "./app.js";
 import { $, button, h, reconcile, words } from "./dom.js";
-import { enclosures, entryView, isFragment } from "./entries.js";
+import { enclosures, entryVersion, entryView } from "./entries.js";
 import { confirmSend, sendAgain, sendsOf, withdraw } from "./sends.js";
 import { guarded } from "./steady.js";
 
@@ -71,7 +71,7 @@ export function showChat(session) {
   $("newest").hidden = pinned && !page.later;
   $("newest").onclick = () => showNewest(session);
   reconcile($("entries"), entries, (entry) => entry.key, (entry) => entryView(entry, session),
-    (entry) => `${entry.version} ${entry.request?.version} ${isFragment(entry, session)}`);
+    (entry) => entryVersion(entry, session));
   reconcile($("sends"), sends, (each) => each.id, (each) => sendView(each, session),
     (each) => each.state + each.why);
   if (pinned) toTheEnd();

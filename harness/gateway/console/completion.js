@@ -9,6 +9,10 @@ import { change, item } from "./items.js";
 const MAX_TEXTS = 100;
 const MAX_MARKDOWN_CHARS = 200_000;
 const RETRY_MS = 2000;
+/** A draft is parsed whole each time, so the longer it is, the less often. */
+const DRAFT_PAUSE_MS = 150;
+const DRAFT_CHARS_PER_MS = 25;
+const MARKDOWN = ["reply", "commentary", "superseded", "draft"];
 
 export class Completion {
   #session;
@@ -23,7 +27,7 @@ export class Completion {
   /** @param {{entries: Item[], earlier: boolean}} page What is drawn. */
   async fill({ entries, earlier }) {
     if (this.#busy) return;
-    const texts = entries.filter((entry) => isMarkdown(entry) && entry.tree === undefined);
+    const texts = entries.filter(needsParsing);
     const cut = entries.filter((entry) => entry.kind === "message" && entry.whole === undefined);
     const needsPast = !earlier && !this.#hasPast;
     if (!texts.length && !cut.length && !needsPast) return;
@@ -54,8 +58,8 @@ export class Completion {
       const found = items.find((each) => each.id === message.id);
       const onLaterPage = n > 0 && items.at(-1)?.seq < message.seq;
       if (found) {
-        const { text, files, images } = found;
-        change(message, { text, files, images, whole: true });
+        const { text, files, images, context } = found;
+        change(message, { text, files, images, context, whole: true });
       } else if (!onLaterPage) change(message, { whole: false });
     });
   }
@@ -70,27 +74,32 @@ export class Completion {
       page = await this.#history(page.at(-1).seq, 200);
     }
     this.#hasPast = true;
-    story.addPast(past.map((each) => {
-      return item({ ...each, answers: each.answers.length, steps: [], whole: true, past: true });
-    }));
+    story.addPast(past.map((each) => item({ ...each, steps: [], whole: true, past: true })));
   }
 }
 
 /** @param {Item} entry */
-const isMarkdown = ({ kind }) => kind === "reply" || kind === "commentary";
+function needsParsing({ kind, text, parsed, parsedAt = -Infinity }) {
+  if (!MARKDOWN.includes(kind) || text === parsed) return false;
+  const pause = DRAFT_PAUSE_MS + text.length / DRAFT_CHARS_PER_MS;
+  return kind !== "draft" || performance.now() - parsedAt > pause;
+}
 
 /** @param {Item[]} entries As many as fit into one request get their `tree`, the newest first. */
 async function parse(entries) {
   const batch = [];
   let room = MAX_MARKDOWN_CHARS;
   for (const entry of entries.slice(-MAX_TEXTS).reverse()) {
-    if (entry.text.length > MAX_MARKDOWN_CHARS) change(entry, { tree: null });
+    if (entry.text.length > MAX_MARKDOWN_CHARS) change(entry, { tree: null, parsed: entry.text });
     else if (entry.text.length <= room) {
       room -= entry.text.length;
       batch.push(entry);
     }
   }
+  if (!batch.length) return;
   const texts = batch.map((entry) => entry.text);
   const { trees } = await app.api.call("POST", "v1/markdown", { texts });
-  for (const [n, entry] of batch.entries()) change(entry, { tree: trees[n] });
+  for (const [n, entry] of batch.entries()) {
+    change(entry, { tree: trees[n], parsed: texts[n], parsedAt: performance.now() });
+  }
 }

@@ -52,6 +52,12 @@ export class Episodes {
     this.#close(call, at, "asked");
   }
 
+  /** @param {string} id */
+  markUndone(id) {
+    const run = this.all.flatMap((episode) => episode.runs).find((each) => each.id === id);
+    if (run) change(run, { undone: true });
+  }
+
   /** @param {boolean} unsettled Whether any message is. */
   apply(event, unsettled) {
     if (!event.at) return;
@@ -62,9 +68,9 @@ export class Episodes {
   }
 
   #handlers = {
-    "run.started": ({ kind, at }) => {
+    "run.started": ({ run, kind, at }) => {
       const episode = this.#enter(at);
-      this.#run = keep(episode.runs, item({ from: at, kind, number: ++episode.runCount }));
+      this.#run = keep(episode.runs, item({ id: run, from: at, kind, number: ++episode.runCount }));
     },
     "run.ended": ({ status, reason, at }) => {
       for (const id of this.#waits.keys()) this.#close(id, at, "cancelled");
@@ -90,7 +96,7 @@ export class Episodes {
     for (const span of [...episode.runs, ...episode.model, ...episode.tools, ...episode.requests]) {
       if ((span.to ?? at) > from) change(span, { to: from });
     }
-    keep(episode.outages, item({ from, to: at, label: "Down" }));
+    keep(episode.outages, item({ from, to: at, label: "No news" }));
   }
 
   #close(id, at, status) {

@@ -5,7 +5,7 @@ import { $, exact, h } from "./dom.js";
 import { settled } from "./items.js";
 import { TOOL_STATUSES } from "./wording.js";
 import {
-  capital, clock, duration, readable, textOf, toneOf, untilSeen, viaOf, who,
+  capital, duration, moment, readable, textOf, toneOf, untilSeen, viaOf, who, whyNoSteer,
 } from "./words.js";
 
 /** @import { Episode, Item } from "./types" */
@@ -54,7 +54,8 @@ function messageRow(episode, message) {
     h(`span.via.${way ? via : ""}`, {}, way ?? capital(state)),
   ];
   const title = [who(message), textOf(message).slice(0, 200)].filter(Boolean).join(": ");
-  const lines = steps.map((step) => `${clock(step.at)} ${capital(step.state)}`);
+  const lines = steps.map((step) => `${moment(step.at)} ${capital(step.state)}`);
+  if (message.fallback) lines.push(whyNoSteer(message));
   if (reason) lines.push(capital(readable(reason)));
   const arrival = shapes.find((node) => node.matches(".arrived"));
   return row(`of-message.${via ?? ""}`, label, shapes, () => {
@@ -64,24 +65,29 @@ function messageRow(episode, message) {
 }
 
 /** @param {Item} run */
-const runName = ({ kind, number }) => RUNS[kind] ?? `Run ${number}`;
+function runName({ kind, number, undone }) {
+  const name = RUNS[kind] ?? `Run ${number}`;
+  return undone ? `${name}, undone` : name;
+}
 
 /** @type {(span: Item, text: string) => string} */
 function describe({ from, to, status, reason }, text) {
   const took = to === undefined ? "still going" : duration(to - from);
   const parts = [text, TOOL_STATUSES[status] ?? status, took, reason && readable(reason)];
-  return `${clock(from)} ${parts.filter(Boolean).join(" · ")}`;
+  return `${moment(from)} ${parts.filter(Boolean).join(" · ")}`;
 }
 
 /** @param {Episode} episode What did not end well, in words. */
 export function troubles({ runs, outages, messages }) {
   const ended = runs.filter((run) => run.status && run.status !== "completed");
   const own = (message) => message.reason && !ended.some((run) => run.reason === message.reason);
+  const quoted = (message) => `“${textOf(message).slice(0, 40)}”`;
   return [
     ...ended.map((run) => `${SIGNS[run.status]} ${describe(run, runName(run))}`),
     ...outages.map((span) => `⋯ ${describe(span, OUTAGE)}`),
     ...messages.filter((message) => toneOf(message) === "bad" && own(message)).map((message) =>
-      `✕ “${textOf(message).slice(0, 40)}” · ${message.state} · ${readable(message.reason)}`),
+      `✕ ${quoted(message)} · ${message.state} · ${readable(message.reason)}`),
+    ...messages.filter(whyNoSteer).map((message) => `↷ ${quoted(message)} · ${whyNoSteer(message)}`),
   ];
 }
 

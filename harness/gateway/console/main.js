@@ -16,6 +16,7 @@ import { Session } from "./session.js";
 import { firstSession, refreshRequests, refreshSessions, showSidebar } from "./sidebar.js";
 import { canStop, stop } from "./stop.js";
 import { showTimeline } from "./timeline.js";
+import { forgetReadMarks } from "./unread.js";
 import { capital, count, stateOf } from "./words.js";
 
 const FIRST_SESSION = "console";
@@ -128,6 +129,7 @@ $("stop").onclick = ({ detail }) => session && detail < 2 && stop(session);
 $("dismiss").onclick = () => complain("");
 $("beside").onclick = () => turnTo("details");
 $("lock").onclick = () => {
+  forgetReadMarks();
   forgetAll();
   location.reload();
 };

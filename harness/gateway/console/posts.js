@@ -3,7 +3,7 @@
 import { app, attempt } from "./app.js";
 import { show } from "./dialog.js";
 import { $, button, h, setText, words } from "./dom.js";
-import { capital, clock, count } from "./words.js";
+import { capital, count, moment } from "./words.js";
 
 /** @type {{name: string, given_up: number}[]} */
 let failing = [];
@@ -28,7 +28,7 @@ function postView({ outbox, key, session, text, reason, at }) {
     } else outcome.textContent = post?.reason ?? $("error").textContent;
   }, "small.manages");
   return h("li.post", {},
-    h("bdi.quiet", {}, `${session} · ${outbox} · ${clock(at)}`), words(text), outcome, resend);
+    h("bdi.quiet", {}, `${session} · ${outbox} · ${moment(at)}`), words(text), outcome, resend);
 }
 
 $("posts").onclick = async () => {

@@ -1,7 +1,7 @@
 // Markdown, code and diffs as nodes.
 
 import { complain } from "./app.js";
-import { button, h } from "./dom.js";
+import { button, exact, h } from "./dom.js";
 
 /** @import { Tree } from "./types" */
 
@@ -47,14 +47,43 @@ export function codeBlock(text, language) {
   return h("div.code", {}, h("div.bar-of-code", {}, h("span", {}, language), copyButton(text)), body);
 }
 
+/**
+ * The file is on the agent's machine, so its path is shown, and leads nowhere.
+ * @type {(label: (HTMLElement | string)[], path: string) => HTMLElement}
+ */
+function fileLink(label, path) {
+  const [named, shown] = [h("span", {}, label), h("code", {}, exact(path))];
+  return named.textContent === path ? shown : h("span", {}, named, " (", shown, ")");
+}
+
 /** @type {(tree: Tree | string) => HTMLElement | string} */
-export function markdown(tree) {
+function markdown(tree) {
   if (typeof tree === "string") return tree;
-  const { tag, href, start, language, align } = tree;
+  const { tag, href, path, start, language, align } = tree;
   if (tag === "pre") return codeBlock(tree.children.join(""), language);
   const children = tree.children.map(markdown);
   if (tag === "a") return h("a", { href, title: href, target: "_blank", rel: "noreferrer" }, children);
+  if (path) return fileLink(children, path);
   if (tag === "table") return h("div.table", { tabIndex: 0 }, h("table", {}, children));
   if (/^h\d$/.test(tag)) return h(`h3.${tag}`, {}, children);
   return h(`${PLAIN.has(tag) ? tag : "span"}.${align ?? ""}`, { start }, children);
+}
+
+/** @type {WeakMap<Tree, {node: HTMLElement, tail: HTMLElement}>} */
+const drawn = new WeakMap();
+
+/**
+ * A text that streams is ahead of its tree. The `rest` goes on its last line, as plain text.
+ * @type {(tree: Tree, rest: string) => HTMLElement}
+ */
+export function prose(tree, rest) {
+  let parts = drawn.get(tree);
+  if (!parts) {
+    parts = { node: h("div.prose", { dir: "auto" }, markdown(tree)), tail: h("span.tail", {}) };
+    const lastLine = [...parts.node.querySelectorAll("p, li, h3, td, pre")].at(-1);
+    (lastLine ?? parts.node).append(parts.tail);
+    drawn.set(tree, parts);
+  }
+  parts.tail.textContent = rest;
+  return parts.node;
 }

@@ -1,11 +1,12 @@
-// All sessions: the open requests of every one, a search, and a way to start a new one.
+// All sessions: their titles and news, the open requests of every one, and a search.
 
 import { addressOf, app, identity, redraw, turnTo } from "./app.js";
 import { ask, choiceField, textField } from "./dialog.js";
 import { $, control, exact, h, isOnShow, reconcile, setText } from "./dom.js";
 import { remember } from "./memory.js";
 import { SteadyList } from "./steady.js";
-import { capital, stateOf, who } from "./words.js";
+import { beginReading, isUnread, markRead } from "./unread.js";
+import { capital, stateOf, timeOrDay, who } from "./words.js";
 
 /** @import { Session } from "./session.js" */
 /** @import { Request, Summary } from "./types" */
@@ -21,6 +22,8 @@ let found = { sessions: [], more: false };
 let foundFor = "";
 /** @type {{requests: Request[], more: boolean}} */
 let open = { requests: [], more: false };
+/** @type {Summary | undefined} The row of the session on show, which a search may hide. */
+let own;
 let limit = PAGE;
 let searches = 0;
 let typing = 0;
@@ -34,6 +37,7 @@ export async function refreshSessions() {
   if (number !== searches) return;
   found = answer;
   foundFor = JSON.stringify(query);
+  beginReading(Math.max(0, ...found.sessions.map((each) => each.active_at ?? 0)));
   redraw();
 }
 
@@ -48,37 +52,65 @@ export async function refreshRequests(current) {
 
 const openCount = () => `${open.requests.length}${open.more ? "+" : ""}`;
 
+/** @param {string} key */
+const rowOf = (key) => [...found.sessions, own].find((each) => each?.session === key);
+
 /** @param {Session} session */
 function showTitle({ key }) {
-  document.title = `${open.requests.length ? `(${openCount()}) ` : ""}${key} · Midturn`;
+  own = rowOf(key);
+  setText($("topic"), own?.title ?? "");
+  const asking = open.requests.length ? `(${openCount()}) ` : "";
+  document.title = `${asking}${own?.title ?? key} · Midturn`;
 }
+
+/** @param {string} session A space at an edge is made visible. */
+const keyView = (session) => h("bdi.key", {}, exact(session).replace(/^ | $/g, "␣"));
 
 function link(session, current, ...children) {
   const properties = { href: addressOf(session), ariaCurrent: current, onclick: () => turnTo("chat") };
-  // Keys wrap, since they often differ only at the end. A space at an edge is made visible.
-  const key = exact(session).replace(/^ | $/g, "␣");
-  return h("li", {}, h("a", properties, h("bdi.key", {}, key), children));
+  return h("li", {}, h("a", properties, children));
+}
+
+function rowView({ key, title, when, state, current, unread }) {
+  return link(key, current,
+    h("span.line", {},
+      unread && h("i.unread", { role: "img", ariaLabel: "Unread" }),
+      title ? h("bdi.name", {}, title) : keyView(key),
+      h("span.quiet", {}, when)),
+    h("span.line.quiet", {},
+      title && h("span.tight", { title: key }, keyView(key)),
+      state !== "idle" && h("span", {}, capital(state))));
+}
+
+/** @param {Session} session */
+function noteReading({ key, link, story }) {
+  if (link !== "live" || document.hidden || !isOnShow("chat")) return;
+  markRead(key, Math.max(story.latestAt, own?.active_at ?? 0));
 }
 
 /** @param {Session} session */
 export function showSidebar(session) {
   showTitle(session);
+  noteReading(session);
   const { requests } = open;
   $("inbox").hidden = !requests.length;
   $("needs").hidden = requests.every((each) => each.session === session.key && isOnShow("chat"));
   setText($("needs"), `${openCount()} to decide`);
   reconcile($("inbox-list"), requests, (each) => each.request_id, (each) =>
-    link(each.session, false, h("bdi.summary", {}, exact(each.summary))));
+    link(each.session, false,
+      h("bdi.name", {}, rowOf(each.session)?.title), h("span.tight", {}, keyView(each.session)),
+      h("bdi.summary", {}, exact(each.summary))),
+  (each) => rowOf(each.session)?.title);
 
   const rows = list.rows(foundFor, found.sessions).map(({ item: each }) => {
     const current = each.session === session.key;
     let state = stateOf(each.state, each.approvals);
     if (current) state = stateOf(session.status.state, session.status.approvals.length);
-    return { key: each.session, current, state };
+    const { session: key, title, active_at: at } = each;
+    return { key, title, when: at && timeOrDay(at), state, current, unread: isUnread(key, at ?? 0) };
   });
-  reconcile($("session-list"), rows, (row) => row.key, ({ key, current, state }) =>
-    link(key, current, state !== "idle" && h("span.quiet", {}, capital(state))),
-  (row) => row.state + row.current);
+  reconcile($("session-list"), rows, (row) => row.key, rowView, JSON.stringify);
+  $("views").classList.toggle("has-unread", rows.some((row) => row.unread && !row.current));
   const narrowed = control("search").value || control("filter").value !== "any";
   setText($("none-found"), narrowed ? "No session found" : "Your first message starts one.");
   $("none-found").hidden = rows.length > 0;

@@ -1,4 +1,8 @@
 // Folds one session's events into the entries of its chat. It touches neither the page nor a clock.
+//
+// Deltas are not stored, so they never decide the order, which a reload would then change. A text
+// of the model's stands where its writing began: after the run's last step, and so above whatever
+// people have sent since.
 
 import { Episodes } from "./episodes.js";
 import { change, item, settled } from "./items.js";
@@ -6,6 +10,13 @@ import { change, item, settled } from "./items.js";
 /** @import { Item } from "./types" */
 
 const HOLE = " … ";
+const STEPS = [
+  "run.started", "run.ended", "tool.started", "tool.ended", "approval.resolved",
+  "commentary", "reply", "reply.superseded",
+];
+
+/** A message is seen when the model begins to write with it in view. */
+const isStep = ({ type, state }) => STEPS.includes(type) || (type === "receipt" && state === "seen");
 
 export class Story {
   /** @type {Item[]} */
@@ -15,7 +26,10 @@ export class Story {
   messages = new Map();
   /** @type {Map<string, Item>} */
   requests = new Map();
+  /** @type {Set<string>} The ids of the runs that were taken back. */
+  undone = new Set();
   firstSeq = Infinity;
+  latestAt = 0;
   /** @type {Item | undefined} */
   draft;
   /** @type {{id: string, kind: string} | undefined} */
@@ -24,6 +38,8 @@ export class Story {
   #plan;
   /** @type {Item | undefined} */
   #changes;
+  /** @type {Item | undefined} The first thing that people have sent since the run's last step. */
+  #sentSinceStep;
   /** @type {Map<string, Item>} */
   #tools = new Map();
   #unsettled = new Set();
@@ -36,7 +52,9 @@ export class Story {
       // On a slow connection the history can come before the events that tell the same.
       this.entries = this.entries.filter((entry) => !entry.past || entry.seq < event.seq);
     }
+    this.latestAt = Math.max(this.latestAt, event.at ?? 0);
     this.#handlers[event.type]?.(event);
+    if (isStep(event)) this.#sentSinceStep = undefined;
     this.episodes.apply(event, this.#unsettled.size > 0);
   }
 
@@ -51,6 +69,7 @@ export class Story {
   add(fields) {
     const entry = item({ run: this.#run?.id, ...fields });
     this.entries.push(entry);
+    if (entry.kind === "message" || entry.kind === "command") this.#sentSinceStep ??= entry;
     return entry;
   }
 
@@ -58,6 +77,11 @@ export class Story {
   addPast(past) {
     const older = past.filter((each) => each.seq < this.firstSeq && !this.messages.has(each.id));
     this.entries = [...older, ...this.entries];
+    const byId = new Map(older.map((each) => [each.id, each]));
+    for (const entry of older) {
+      if (entry.kind === "undo") this.undone.add(entry.run);
+      if (entry.kind === "reply") this.#nameMessages(entry, byId);
+    }
   }
 
   #handlers = {
@@ -75,13 +99,16 @@ export class Story {
     },
     "run.ended": (event) => this.#endRun(event),
     "text.delta": ({ text }) => {
-      this.draft ??= this.add({ kind: "draft", text: "", firstHeard: !this.#heardText });
+      this.draft ??= this.#placeText(item({ kind: "draft", text: "", firstHeard: !this.#heardText }));
       this.#heardText = true;
       change(this.draft, { text: this.draft.text + text });
     },
     commentary: ({ text }) => this.#say({ kind: "commentary", text }),
     "reply.superseded": ({ text }) => this.#say({ kind: "superseded", text }),
-    reply: ({ text, messages }) => this.#say({ kind: "reply", text, answers: messages.length }),
+    reply: ({ text, messages, at }) => {
+      const answers = messages.map(({ id }) => id);
+      this.#nameMessages(this.#say({ kind: "reply", text, answers, at }), this.messages);
+    },
     "tool.started": ({ call, name, detail, at }) => {
       this.#tools.set(call, this.add({ kind: "tool", call, name, detail, at }));
     },
@@ -117,14 +144,27 @@ export class Story {
     attachment: ({ id, name, media_type, size }) => {
       this.add({ kind: "attachment", id, name, media_type, size });
     },
-    notice: ({ code, text }) => {
-      // It marks the history. A command's reply or another notice tells the same at greater length.
-      if (code === "undone") return;
+    notice: ({ code, text, run, at }) => {
+      if (code === "undone") return this.#undo(run, text, at);
+      this.#dropUndoToldBy(text);
       const last = this.entries.at(-1);
       if (last?.kind === "ending" && text.includes(last.reason)) change(last, { told: true });
       this.add({ kind: "notice", text });
     },
   };
+
+  #undo(run, text, at) {
+    this.add({ kind: "undo", text, at });
+    if (!run) return; // 0.2.0 did not name it.
+    this.undone.add(run);
+    this.episodes.markUndone(run);
+  }
+
+  /** @param {string | null} report An undo's whole report begins with the same line. */
+  #dropUndoToldBy(report) {
+    const last = this.entries.at(-1);
+    if (last?.kind === "undo" && report?.startsWith(last.text)) this.entries.pop();
+  }
 
   /** A request does not name its call. It is the one that it quotes, or that has just begun. */
   #toolThatAsks(detail) {
@@ -134,8 +174,11 @@ export class Story {
     return quoted ?? open.find((tool) => tool === newest);
   }
 
-  #receipt({ id, seq, state, via, fallback, code, reason, reply, preview, sender, role, at, ...edit }) {
-    if (state === "handled") return this.add({ kind: "command", id, text: preview, reply });
+  #receipt({ id, seq, state, via, fallback, code, reason, reply, preview, sender, role, at, ...rest }) {
+    if (state === "handled") {
+      this.#dropUndoToldBy(reply);
+      return this.add({ kind: "command", id, at, sender, role, text: preview, reply });
+    }
     // That is how a send is withdrawn, which shows as an item of its own.
     if (code === "empty" && id.startsWith("console-")) return;
     let message = this.messages.get(id);
@@ -148,7 +191,8 @@ export class Story {
     // A receipt that is `queued` again may tell of an edit.
     if (state === "queued" || !message.state) change(message, { text: preview, whole: undefined });
     if (message.state !== state) message.steps.push({ state, at });
-    const { edited_by, editor_role } = edit;
+    const { edited_by, editor_role, work } = rest;
+    if (work) change(message, { work });
     change(message, { state, via, fallback, reason, edited_by, editor_role });
     if (settled(message)) this.#unsettled.delete(id);
     else this.#unsettled.add(id);
@@ -183,7 +227,29 @@ export class Story {
   }
 
   #say(fields) {
-    change(this.draft ?? this.add({ kind: "draft" }), fields);
+    const entry = this.#placeText(this.draft ?? item({}));
     this.draft = undefined;
+    return change(entry, fields);
+  }
+
+  /** @param {Item} entry */
+  #placeText(entry) {
+    const { entries } = this;
+    if (entry === this.draft) entries.splice(entries.lastIndexOf(entry), 1);
+    const below = this.#sentSinceStep;
+    entries.splice(below ? entries.lastIndexOf(below) : entries.length, 0, entry);
+    return change(entry, { run: this.#run?.id });
+  }
+
+  /**
+   * A reply names its messages if they have waited for it, or if another one stands in between.
+   * @type {(reply: Item, byId: Map<string, Item>) => void}
+   */
+  #nameMessages(reply, byId) {
+    const messages = reply.answers.flatMap((id) => byId.get(id) ?? []);
+    let above = this.entries.lastIndexOf(reply);
+    while (above > 0 && this.entries[above].kind !== "message") above--;
+    const hasWaited = messages.some(({ via }) => via === "followup" || via === "collect");
+    if (hasWaited || !messages.includes(this.entries[above])) change(reply, { named: messages });
   }
 }

@@ -3,7 +3,7 @@
 import { app, redraw } from "./app.js";
 import { $, control, h, reconcile, setText } from "./dom.js";
 import { rowsOf, shape, troubles } from "./lanes.js";
-import { clock, count, duration, viaOf } from "./words.js";
+import { clock, count, date, duration, viaOf } from "./words.js";
 
 /** @import { Episode } from "./types" */
 
@@ -20,7 +20,7 @@ let drawn;
 function headline({ messages, runCount, from }) {
   const steered = messages.filter((message) => viaOf(message) === "Steered").length;
   const text = `${count(messages.length, "message")}, ${count(runCount, "run")}`;
-  return `${steered ? `${text}, ${steered} steered` : text} · ${clock(from, true)}`;
+  return `${steered ? `${text}, ${steered} steered` : text} · ${date(from)}`;
 }
 
 /** @type {(episode: Episode, span: number, width: number) => void} */

@@ -45,7 +45,13 @@ export interface Status {
   owner?: string | null;
 }
 
-export interface Summary { session: string; state: string; approvals: number }
+export interface Summary {
+  session: string;
+  state: string;
+  approvals: number;
+  title: string | null;
+  active_at: number | null;
+}
 
 export interface Access {
   token: { name: string | null; roles: string[]; prefix: string; read_only: boolean };
@@ -58,6 +64,7 @@ export interface Tree {
   tag: string;
   children: (Tree | string)[];
   href?: string;
+  path?: string;
   start?: number;
   language?: string;
   align?: string;

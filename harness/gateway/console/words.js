@@ -5,6 +5,7 @@ import { DURING_RUN, FALLBACKS, REQUEST_OUTCOMES, VIA_LABELS } from "./wording.j
 
 const PREVIEW_CHARS = 1000;
 
+const WORK = { review: "Review", compact: "Compaction" };
 const DURING = {
   tool: "while a tool ran",
   request: "while a request was open",
@@ -43,9 +44,31 @@ export function size(bytes) {
 
 const TIME = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const MINUTE = new Intl.DateTimeFormat(undefined, { timeStyle: "short", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 
-/** @type {(at: number, dateOnly?: boolean) => string} */
-export const clock = (at, dateOnly) => (dateOnly ? DATE : TIME).format(at * 1000);
+/** @param {number} at */
+export const clock = (at) => TIME.format(at * 1000);
+
+/** @param {number} at */
+export const date = (at) => DATE.format(at * 1000);
+
+export const today = () => new Date().toDateString();
+
+/** @param {number} at Its day in few words, or nothing if that is today. */
+function otherDay(at) {
+  const [then, day] = [new Date(at * 1000), new Date()];
+  if (then.toDateString() === day.toDateString()) return "";
+  const format = then.getFullYear() === day.getFullYear() ? DAY : DATE;
+  day.setDate(day.getDate() - 1);
+  return then.toDateString() === day.toDateString() ? "Yesterday" : format.format(then);
+}
+
+/** @param {number} at */
+export const moment = (at) => `${otherDay(at)} ${clock(at)}`.trim();
+
+/** @param {number} at */
+export const timeOrDay = (at) => otherDay(at) || MINUTE.format(at * 1000);
 
 /** @param {number} seconds Until a request expires. */
 export function countdown(seconds) {
@@ -87,9 +110,12 @@ export const isCut = ({ text, whole }) => !whole && [...text].length >= PREVIEW_
 /** @param {Record<string, any>} message */
 export function textOf(message) {
   const { text, work } = message;
-  if (!text) return { review: "Review", compact: "Compaction" }[work] ?? "(no text)";
-  return isCut(message) ? `${text}…` : text;
+  const shown = isCut(message) ? `${text}…` : text;
+  return [WORK[work], shown].filter(Boolean).join(": ") || "(no text)";
 }
+
+/** @param {Record<string, any>} message */
+export const whyNoSteer = ({ fallback }) => fallback && `Could not steer: ${FALLBACKS[fallback]}`;
 
 /** A message has steered only once the model has seen it. */
 export function viaOf(message) {
@@ -110,11 +136,11 @@ export function toneOf(message) {
 
 /** What is worth saying about a message's way, beyond its state. */
 export function explain(message) {
-  const { during, fallback, reason, told } = message;
+  const { during, reason, told } = message;
   const seen = untilSeen(message);
   return [
     during && `Arrived ${DURING[during]}`,
-    fallback && `Could not steer: ${FALLBACKS[fallback]}`,
+    whyNoSteer(message),
     during && seen !== undefined && `Seen after ${duration(seen)}`,
     reason && !(told && reason.includes(told)) && capital(readable(reason)),
   ].filter(Boolean).join(" · ");
