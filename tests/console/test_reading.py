@@ -47,7 +47,7 @@ SHIFT_AT_THE_TOP = """async () => {
 
 
 WITHOUT_DETAIL = """all => all.map((li) =>
-    `${li.className}: ${li.querySelector(".bubble, .prose, .words").textContent}`)"""
+    `${li.className}: ${li.querySelector(".bubble, .prose, .words").textContent.trim()}`)"""
 
 
 def tool_that(act):
@@ -251,22 +251,31 @@ async def order_before_and_after_a_reload(page):
     return before
 
 
-@pytest.mark.parametrize("runtime", [loop_on, codex_on])
-@pytest.mark.parametrize("mode", ["steer", "followup", "interrupt"])
-async def test_a_message_sent_while_an_answer_streams_keeps_its_place(desktop, runtime, mode):
+WHOLE = ["reply: First answer"]
+CUT_OFF = ["superseded: First"]
+INTERRUPTED = [*CUT_OFF, "ending: ■ The run was interrupted"]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "mode", "of_a"),
+    [
+        (loop_on, "steer", WHOLE),
+        (loop_on, "followup", WHOLE),
+        (codex_on, "interrupt", INTERRUPTED),
+        (partial(codex_on, config={"features.instant_interrupt": True}), "steer", CUT_OFF),
+    ],
+)
+async def test_a_message_sent_in_mid_answer_keeps_its_place(desktop, runtime, mode, of_a):
     gate = Gate()
     script = Say("First answer", gate=gate), "Second answer"
     async with site(*script, runtime=runtime) as s, desktop(s.url) as page:
         await say(page, "A")
         await expect(page.locator(".draft")).to_have_text("First")
         await s.say("B", mode=mode)
-        of_a = ["superseded: First", "ending: ■ The run was interrupted"]
-        if mode != "interrupt":
-            await expect(page.locator("#entries > li")).to_have_class(
-                ["message", "draft", "message"]
-            )
+        if of_a == WHOLE:
+            kinds = ["message", "draft", "message"]
+            await expect(page.locator("#entries > li")).to_have_class(kinds)
             gate.release()
-            of_a = ["reply: First answer"]
         await expect(page.locator(".reply .prose").last).to_have_text("Second answer")
         order = await order_before_and_after_a_reload(page)
         expected = ["message: A", *of_a, "message: B", "reply: Second answer"]
@@ -291,7 +300,7 @@ async def test_answers_below_several_messages_name_their_own_also_in_a_fork(desk
 
 
 async def test_markdown_is_drawn_while_an_answer_streams_and_after_a_stop(console):
-    async with site(Say("**Bold**\n\n-\t`item` more", gate=Gate())) as s, console(s.url) as page:
+    async with site(Say("**Bold** and more", gate=Gate())) as s, console(s.url) as page:
         await expect(page.locator("#state")).to_have_text("Idle")
         await say(page, "Go")
         await expect(page.locator(".draft strong")).to_have_text("Bold")

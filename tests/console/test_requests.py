@@ -100,14 +100,14 @@ async def test_another_sessions_request_shows_in_the_title_the_list_and_then_in_
         await expect(page).to_have_title("(1) s · Midturn")
         await set_hidden(page, False)
         await turn_to(page, "Sessions")
-        await expect(page.locator("#inbox-list a")).to_have_text("otherRun a command")
+        await expect(page.locator("#inbox-list a")).to_have_text("TalkotherRun a command")
         await audit(page)
         await click(page, "1 to decide")
         await expect(page.locator(".reply")).to_be_visible()
         await page.locator("#scroller").evaluate("node => { node.scrollTop = 300 }")
         await expect(page.locator(".card")).to_be_in_viewport(ratio=1)
         await click(page, "Approve")
-        await expect(page).to_have_title("other · Midturn")
+        await expect(page).to_have_title("Talk · Midturn")
 
 
 async def test_a_late_decision_is_told_who_was_first(console):

@@ -51,7 +51,7 @@ async def test_active_sessions_come_first_and_a_new_one_only_on_purpose(console)
         async with console(s.url) as page:
             await turn_to(page, "Sessions")
             rows = page.locator("#session-list a")
-            await expect(rows).to_contain_text(["z asksNeeds you", "y runsRunning", "/00000"])
+            await expect(rows).to_contain_text(["z asksNeeds you", "y runsRunning", TOPIC])
             key = rows.nth(2).locator(".key")
             assert await key.evaluate("node => node.scrollWidth <= node.clientWidth")
             await audit(page)
@@ -206,7 +206,7 @@ async def test_another_hosts_session_names_its_host_and_takes_a_decision(
         async with served(tmp_path, *flags) as owner, served(tmp_path, *flags) as other:
             receipt = await owner.http.say("ask for approval")
             async with desktop(other.url) as page:
-                await expect(page).to_have_title("(1) s · Midturn")
+                await expect(page).to_have_title("(1) ask for approval · Midturn")
                 await turn_to(page, "Details")
                 host = await owner.printed(r"Host: +(\S+)\n")
                 await expect(field(page, "Setup")).to_contain_text(f"Host{host}")
