@@ -36,8 +36,8 @@ async def test_sessions_show_by_title_and_last_activity_and_are_found_by_title(
         async with console(s.url, locale="en-US", timezone_id="UTC") as page:
             await turn_to(page, "Sessions")
             rows = page.locator("#session-list a")
-            newest = re.compile(r"Write the docs\d\d:\d\d.*thread 2")
-            await expect(rows).to_contain_text([newest, "<b>login</b>", "packageJun 15, 2020"])
+            newest = re.compile(r"Write the docs.*thread 2\d\d:\d\d$")
+            await expect(rows).to_contain_text([newest, "<b>login</b>", "thread 1Jun 15, 2020"])
             await expect(unread_titles(page)).to_have_count(0)
             await audit(page)
             await enter(page, "Search sessions", "RENAME")

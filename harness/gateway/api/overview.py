@@ -93,7 +93,7 @@ class SearchApi:
         active = await _active(store, caller)
         listings = await store.listings(list(active))
         listings.sort(key=lambda each: (_rank(active[each.session]), -each.active_at))
-        found = []
+        found: list[FoundSession] = []
         for listing in listings:
             if query.state == "idle" or len(found) > query.limit:
                 break

@@ -75,11 +75,10 @@ function rowView({ key, title, when, state, current, unread }) {
   return link(key, current,
     h("span.line", {},
       unread && h("i.unread", { role: "img", ariaLabel: "Unread" }),
-      title ? h("bdi.name", {}, title) : keyView(key),
-      h("span.quiet", {}, when)),
+      title ? h("bdi.name", { title }, title) : keyView(key)),
     h("span.line.quiet", {},
       title && h("span.tight", { title: key }, keyView(key)),
-      state !== "idle" && h("span", {}, capital(state))));
+      h("span", {}, state === "idle" ? when : capital(state))));
 }
 
 /** @param {Session} session */

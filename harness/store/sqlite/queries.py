@@ -152,8 +152,8 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
         if batch.sessions:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
-        for key, each in batch.activity.items():
-            db.execute(_SAVE_ACTIVITY, (each.at, each.drops_title, each.title, key))
+        for owner, each in batch.activity.items():
+            db.execute(_SAVE_ACTIVITY, (each.at, each.drops_title, each.title, owner))
         for owner, held in batch.threads:
             query = "INSERT OR IGNORE INTO threads VALUES (NULL, ?, ?, ?)"
             db.execute(query, (owner, held.thread, held.held_by))
