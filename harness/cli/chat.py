@@ -13,7 +13,7 @@ from rich.text import Text
 from harness.cli.conversation import Conversation
 from harness.cli.display import Page, safe
 from harness.cli.options import Opened, Options, open_agent, reporting, with_options
-from harness.cli.scripted import APPROVAL_PHRASE, QUESTION_PHRASE
+from harness.cli.scripted_trial import APPROVAL_PHRASE, QUESTION_PHRASE
 from harness.cli.terminal import Piped, Terminal
 from harness.cli.transcript import Transcript
 from harness.config import Config

@@ -27,7 +27,7 @@ from harness import events, wording
 from harness.agent import Harness
 from harness.cli.display import Page, count, one_line, safe, state_style, tool_label
 from harness.cli.options import reporting
-from harness.cli.scripted import loop_model, shell_tool, unlabelled
+from harness.cli.scripted_trial import loop_model, shell_tool, unlabelled
 from harness.config import Config
 from harness.config.type_checks import check_value
 from harness.errors import ConfigError, MidturnError

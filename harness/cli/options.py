@@ -190,7 +190,7 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
     config = hide_store_password(options.load())
     async with AsyncExitStack() as stack:
         if options.scripted:
-            from harness.cli.scripted import harmless_profiles, scripted_trial
+            from harness.cli.scripted_trial import harmless_profiles, scripted_trial
 
             unused = [_spell(name) for name in _NOT_SCRIPTED if getattr(options, name)]
             if unused:

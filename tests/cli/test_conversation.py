@@ -10,7 +10,7 @@ from prompt_toolkit.input import create_pipe_input
 from harness import Config, Tool
 from harness.cli.conversation import Conversation
 from harness.cli.display import Page
-from harness.cli.scripted import APPROVAL_PHRASE, QUESTION_PHRASE, scripted_trial
+from harness.cli.scripted_trial import APPROVAL_PHRASE, QUESTION_PHRASE, scripted_trial
 from harness.cli.terminal import Terminal
 from harness.cli.transcript import Transcript
 from harness.events import ApprovalRequested, Question

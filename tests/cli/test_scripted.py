@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from harness import Config
-from harness.cli.scripted import scripted_trial
+from harness.cli.scripted_trial import scripted_trial
 from tests.watching import watch_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("runtime", ["codex", "loop"])]

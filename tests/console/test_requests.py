@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from harness import Config
-from harness.cli.scripted import scripted_trial
+from harness.cli.scripted_trial import scripted_trial
 from harness.events import Question
 from harness.gateway import Gateway
 from harness.testing import Call, shell

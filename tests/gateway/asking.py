@@ -1,7 +1,7 @@
 """A tool that opens a request on the loop."""
 
 from harness import Tool
-from harness.cli.scripted import ask
+from harness.cli.scripted_trial import ask
 from harness.testing import Call
 
 ASK = Call("ask")
