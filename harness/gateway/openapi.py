@@ -11,7 +11,7 @@ import msgspec
 from harness.events import Event
 from harness.gateway.rights import Need
 from harness.gateway.routing import Operation
-from harness.gateway.shapes import Error, Key, Resume, Seq
+from harness.gateway.shapes import Error, Key, Resume, Seq, Wait
 from harness.gateway.streams import EVENT_STREAM
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -54,6 +54,8 @@ class _Document:
             "responses": {str(status): self._answer(status, answers[status]) for status in answers},
             "security": security,
         }
+        if op.query is Wait:
+            described["responses"]["200"]["content"][EVENT_STREAM] = {}
         if op.body:
             described["requestBody"] = {
                 "required": any(field.required for field in msgspec.structs.fields(op.body)),

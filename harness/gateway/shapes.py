@@ -158,6 +158,9 @@ class Wait(Input):
     wait_s: Annotated[
         float, Meta(ge=0, le=MAX_WAIT_S, description="Wait up to this long for the outcome.")
     ] = 0
+    stream: Annotated[
+        bool, Meta(description="Answer with the message's events instead, up to its outcome.")
+    ] = False
 
 
 class Stop(Struct):

@@ -6,9 +6,10 @@ oldest frame is dropped, and its readers' streams end.
 """
 
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import anyio
 import msgspec
@@ -37,6 +38,8 @@ _BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029
 EVENT_STREAM = "text/event-stream"
 PING_S = 15
 SEND_TIMEOUT_S = 60
+
+_Subscribe: TypeAlias = Callable[[], AbstractAsyncContextManager[AsyncIterator[Event]]]
 
 
 class _Held(NamedTuple):
@@ -171,13 +174,26 @@ class EventStreams:
 
     def open(self, caller: Rights, session: str | None, resume: Resume) -> ASGIApp:
         """Subscribes before the headers go out, so whoever has them misses nothing that follows."""
+        subscribe = partial(
+            self._agent.events, session, after=resume.after, store_id=resume.store_id
+        )
+        return self._serving(caller, subscribe)
 
+    def of_message(self, caller: Rights, find: Callable[[], Awaitable[Receipt]]) -> ASGIApp:
+        """`find` is called once there is a slot, so a refused request leaves no message behind."""
+
+        @asynccontextmanager
+        async def subscribe() -> AsyncIterator[AsyncIterator[Event]]:
+            async with (await find()).stream() as events:
+                yield events
+
+        return self._serving(caller, subscribe)
+
+    def _serving(self, caller: Rights, subscribe: _Subscribe) -> ASGIApp:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             reader = Reader(self._frames, send)
             with self._slots.hold(), suppress(TimeoutError), reader.scope:
-                async with self._agent.events(
-                    session, after=resume.after, store_id=resume.store_id
-                ) as events:
+                async with subscribe() as events:
                     await EventSourceResponse(
                         self._visible(events, caller),
                         headers={"Midturn-Store-Id": self._agent.store_id},
@@ -192,7 +208,7 @@ class EventStreams:
         store_id = self._agent.store_id
         yield _Ping().encode()
         # Ending is the remedy: the client resumes from the store, or is told why it cannot.
-        with suppress(EventsMissed, StoreError):
+        with suppress(EventsMissed, HarnessClosed, StoreError):
             async for event in events:
                 if caller.sees(event.session):
                     frame = self._frames.of(event, store_id)

@@ -8,17 +8,18 @@ from harness.gateway.api.overview import LoadApi, SearchApi
 from harness.gateway.api.sessions import SessionActionApi, SessionReadApi
 from harness.gateway.rights import RoleChecks
 from harness.gateway.routing import Operation
-from harness.gateway.streams import Slots
+from harness.gateway.streams import EventStreams, Slots
 
 
 def operations(agent: Harness, slots: Slots) -> list[Operation]:
     """List every operation on `agent`. `slots` limits those that stay open."""
     role_checks = RoleChecks(agent)
+    streams = EventStreams(agent, slots)
     return [
-        *SubmitApi(agent, slots, role_checks).operations(),
-        *MessageApi(agent, slots, role_checks).operations(),
+        *SubmitApi(agent, slots, streams, role_checks).operations(),
+        *MessageApi(agent, slots, streams, role_checks).operations(),
         *SessionActionApi(agent, role_checks).operations(),
-        *SessionReadApi(agent, slots, role_checks).operations(),
+        *SessionReadApi(agent, streams, role_checks).operations(),
         *OutboxApi(agent, slots).operations(),
         *SearchApi(agent).operations(),
         *ConsoleApi(agent).operations(),

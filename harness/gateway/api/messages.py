@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from harness import traces
 from harness.agent import Harness
@@ -16,7 +17,7 @@ from harness.gateway import shapes
 from harness.gateway.responses import Refusal, as_json
 from harness.gateway.rights import Need, Rights, RoleChecks
 from harness.gateway.routing import MESSAGE, SESSION, Operation
-from harness.gateway.streams import Slots, wait_for
+from harness.gateway.streams import EventStreams, Slots, wait_for
 from harness.queue.commands import Command
 from harness.queue.message import Quote
 from harness.queue.model import State
@@ -31,9 +32,12 @@ _MAX_SCHEMA_BYTES = 10 * MAX_SCHEMA_CHARS
 class SubmitApi:
     """Gives a session work. Each operation answers with a new receipt."""
 
-    def __init__(self, agent: Harness, slots: Slots, role_checks: RoleChecks) -> None:
+    def __init__(
+        self, agent: Harness, slots: Slots, streams: EventStreams, role_checks: RoleChecks
+    ) -> None:
         self._agent = agent
         self._slots = slots
+        self._streams = streams
         self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
@@ -59,7 +63,7 @@ class SubmitApi:
         session: str,
         query: shapes.Wait,
         body: shapes.NewMessage,
-    ) -> Response:
+    ) -> ASGIApp:
         """Send a message. It starts a run, steers the one that is going, or waits its turn."""
         body.role = self._role_checks.role(caller, body.role)
         body.sender = caller.signed(body.sender)
@@ -71,7 +75,9 @@ class SubmitApi:
             "files": [File(file.name, file.data) for file in body.files or ()],
             "output_schema": _read_schema(body.output_schema),
         }
-        return await self._submit(request, query, partial(self._agent.submit, session, **fields))
+        return await self._submit(
+            request, caller, query, partial(self._agent.submit, session, **fields)
+        )
 
     async def review(
         self,
@@ -80,13 +86,13 @@ class SubmitApi:
         session: str,
         query: shapes.Wait,
         body: shapes.NewReview,
-    ) -> Response:
+    ) -> ASGIApp:
         """Queue a review as a run of its own."""
         body.role = self._role_checks.role(caller, body.role, Command.REVIEW)
         body.sender = caller.signed(body.sender)
         await self._role_checks.require_same_profile(caller, session, body.route)
         accept = partial(self._agent.review, session, **asdict(body))
-        return await self._submit(request, query, accept)
+        return await self._submit(request, caller, query, accept)
 
     async def compact(
         self,
@@ -95,12 +101,12 @@ class SubmitApi:
         session: str,
         query: shapes.Wait,
         body: shapes.NewCompaction,
-    ) -> Response:
+    ) -> ASGIApp:
         """Queue a compaction as a run of its own."""
         body.role = self._role_checks.role(caller, body.role, Command.COMPACT)
         body.sender = caller.signed(body.sender)
         accept = partial(self._agent.compact, session, **asdict(body))
-        return await self._submit(request, query, accept)
+        return await self._submit(request, caller, query, accept)
 
     async def report_result(
         self,
@@ -109,13 +115,13 @@ class SubmitApi:
         session: str,
         query: shapes.Wait,
         body: shapes.NewResult,
-    ) -> Response:
+    ) -> ASGIApp:
         """Hand a finished subagent's result to this session, as data."""
         body.role = self._role_checks.role(caller, body.role)
         body.sender = caller.signed(body.sender)
         await self._role_checks.require_same_profile(caller, session, body.route)
         accept = partial(self._agent.report, session, **asdict(body))
-        return await self._submit(request, query, accept)
+        return await self._submit(request, caller, query, accept)
 
     async def retry_message(
         self,
@@ -125,22 +131,33 @@ class SubmitApi:
         message_id: str,
         query: shapes.Wait,
         body: shapes.Actor,
-    ) -> Response:
+    ) -> ASGIApp:
         """Send a failed message again. Asking twice gives the same new receipt."""
         receipt = await find_receipt(self._agent, session, message_id)
         role = self._role_checks.role_to_change(caller, body.role, receipt, "retry")
         retry = partial(
             self._agent.retry, session, message_id, by=caller.signed(body.by), role=role
         )
-        return await self._submit(request, query, retry)
+        return await self._submit(request, caller, query, retry)
 
     async def _submit(
-        self, request: Request, query: shapes.Wait, accept: Callable[[], Awaitable[Receipt]]
-    ) -> Response:
+        self,
+        request: Request,
+        caller: Rights,
+        query: shapes.Wait,
+        accept: Callable[[], Awaitable[Receipt]],
+    ) -> ASGIApp:
         async def accept_in_trace() -> Receipt:
             with traces.continuing(request.headers.getlist):
                 return await accept()
 
+        async def accept_unless_rejected() -> Receipt:
+            receipt = await accept_in_trace()
+            _refuse_if_rejected(receipt.snapshot())
+            return receipt
+
+        if query.stream:
+            return self._streams.of_message(caller, accept_unless_rejected)
         if query.wait_s:
             # The slot comes first: a request that is refused must not leave its message behind.
             with self._slots.hold():
@@ -149,11 +166,15 @@ class SubmitApi:
         else:
             receipt = await accept_in_trace()
         now = receipt.snapshot()
-        if now.state is State.REJECTED:
-            raise Refusal(now.code or "invalid", now.reason or "", receipt=now)
+        _refuse_if_rejected(now)
         if query.wait_s and now.state.final:
             return as_json(now)
         return as_json(now, 202)
+
+
+def _refuse_if_rejected(receipt: ReceiptChanged) -> None:
+    if receipt.state is State.REJECTED:
+        raise Refusal(receipt.code or "invalid", receipt.reason or "", receipt=receipt)
 
 
 def _read_schema(raw: msgspec.Raw) -> object:
@@ -169,9 +190,12 @@ def _read_schema(raw: msgspec.Raw) -> object:
 class MessageApi:
     """Reads and changes a message that has been accepted."""
 
-    def __init__(self, agent: Harness, slots: Slots, role_checks: RoleChecks) -> None:
+    def __init__(
+        self, agent: Harness, slots: Slots, streams: EventStreams, role_checks: RoleChecks
+    ) -> None:
         self._agent = agent
         self._slots = slots
+        self._streams = streams
         self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
@@ -184,9 +208,12 @@ class MessageApi:
         ]
 
     async def get_receipt(
-        self, request: Request, session: str, message_id: str, query: shapes.Wait
-    ) -> Response:
+        self, request: Request, caller: Rights, session: str, message_id: str, query: shapes.Wait
+    ) -> ASGIApp:
         """Read a message's receipt."""
+        if query.stream:
+            find = partial(find_receipt, self._agent, session, message_id)
+            return self._streams.of_message(caller, find)
         receipt = await find_receipt(self._agent, session, message_id)
         if query.wait_s and not receipt.state.final:
             with self._slots.hold():

@@ -15,7 +15,7 @@ from harness.gateway import shapes
 from harness.gateway.responses import PRIVACY_HEADERS, Refusal, as_json
 from harness.gateway.rights import Allowed, Need, Rights, RoleChecks
 from harness.gateway.routing import SESSION, Operation, parse
-from harness.gateway.streams import EVENT_STREAM, EventStreams, Slots
+from harness.gateway.streams import EVENT_STREAM, EventStreams
 from harness.intake.limits import MAX_NAME_CHARS
 from harness.queue.commands import Command
 from harness.sessions.publishing import PublishReport, SyncReport
@@ -33,9 +33,9 @@ _COMMANDS = {"approve": Command.APPROVE, "deny": Command.DENY}
 class SessionReadApi:
     """Shows sessions, and changes nothing."""
 
-    def __init__(self, agent: Harness, slots: Slots, role_checks: RoleChecks) -> None:
+    def __init__(self, agent: Harness, streams: EventStreams, role_checks: RoleChecks) -> None:
         self._agent = agent
-        self._streams = EventStreams(agent, slots)
+        self._streams = streams
         self._role_checks = role_checks
 
     def operations(self) -> list[Operation]:
