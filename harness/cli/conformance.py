@@ -1,9 +1,9 @@
-"""`midturn conformance`: is this Codex safe to use?"""
+"""`midturn conformance`: is this Codex, or this client of Codex, safe to use?"""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import msgspec
@@ -14,10 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.config import load_config
-from harness.conformance import Report, Result, Status, check_codex
+from harness.conformance import Report, Result, Status, check_client, check_codex
 from harness.conformance.checks import CHECKS
+from harness.conformance.client.checks import CHECKS as CLIENT_CHECKS
 from harness.conformance.report import printable
-from harness.conformance.suite import select
+from harness.conformance.suite import Check, select
 from harness.errors import ConfigError
 from harness.runtimes.codex.launch import OLDEST_SUPPORTED
 from protocol import CodexError
@@ -31,6 +32,13 @@ _ABSENT_FROM_BUNDLED = {"quirk.login-uncoded"}
 def command(
     codex: Annotated[
         str | None, typer.Option(metavar="PATH", help="The binary. Default: the one Midturn uses.")
+    ] = None,
+    client: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_COMMAND",
+            help="Check this client of Codex: midturn, openai-codex, or a driver's command.",
+        ),
     ] = None,
     only: Annotated[
         list[str] | None,
@@ -51,26 +59,35 @@ def command(
     ] = Path("conformance-failures"),
     list_checks: Annotated[bool, typer.Option("--list", help="List the checks; run none.")] = False,
 ) -> None:
-    """Check a Codex binary against a scripted model. Needs no account.
+    """Check a Codex binary, or a client of Codex, against a scripted model. Needs no account.
 
     Exits 0 for a pass, 1 for a failed check, and 2 if the checks could not run.
     """
     try:
-        checks = select(CHECKS, only or ())
+        suite: Sequence[Check[Any]] = CHECKS
+        if client is not None:
+            suite = CLIENT_CHECKS
+        checks = select(suite, only or ())
         if list_checks:
-            typer.echo("\n".join(f"{check.id:25} {check.title}" for check in checks))
+            width = max(len(check.id) for check in checks)
+            typer.echo("\n".join(f"{check.id:{width}}  {check.title}" for check in checks))
             return
         if json and json == junit:
             raise ConfigError("give --json and --junit different files")
         for path in (json, junit):
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
-        earlier = _bundled()
+        earlier = None
         if compare:
             earlier = _read_report(compare)
+        elif client is None:
+            earlier = _bundled()
         known = _read_baseline(baseline)
         binary = load_config(codex=codex).codex.binary
-        run = partial(check_codex, binary, only=only or (), baseline=known, cassettes=cassettes)
+        run = partial(check_codex, binary)
+        if client is not None:
+            run = partial(check_client, client, binary=binary)
+        run = partial(run, only=only or (), baseline=known, cassettes=cassettes)
         with _progress_bar() as progress:
             task = progress.add_task("Checking", total=len(checks))
             report = anyio.run(partial(run, on_result=lambda _: progress.advance(task)))
@@ -148,17 +165,26 @@ def _table(report: Report) -> Table:
     return table
 
 
-def _news(report: Report, earlier: Report, baseline: Collection[str]) -> list[Text]:
+def _news(report: Report, earlier: Report | None, baseline: Collection[str]) -> list[Text]:
     """The paragraphs that a reader must see: what changed, what failed and what is deprecated."""
-    news = [_differences(report, earlier)]
+    news = []
+    if earlier:
+        news.append(_differences(report, earlier))
     for result in report.results:
         if result.status is Status.FAILED:
             failure = Text.assemble(_status(result), f" {result.id}: {result.detail}")
             if result.cassette:
                 failure.append(f"\n  cassette: {result.cassette}")
             news.append(failure)
-        elif result.id in baseline and result.status is not Status.KNOWN:
+        elif result.id in baseline and result.status not in (Status.KNOWN, Status.UNSUPPORTED):
             news.append(Text(f"{result.id} {result.detail}", "yellow"))
+    unsupported = [
+        Text.assemble(_status(result), f" {result.id}: {result.detail}")
+        for result in report.results
+        if result.status is Status.UNSUPPORTED
+    ]
+    if unsupported:
+        news.append(Text("\n").join(unsupported))
     return news + [Text(f"deprecated: {line}", "yellow") for line in report.deprecations]
 
 

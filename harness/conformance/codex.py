@@ -1,18 +1,23 @@
 """Run the protocol checks on a Codex binary."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Collection
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from harness.conformance.checks import CHECKS
-from harness.conformance.report import Report, Result, Status, printable
-from harness.conformance.suite import MAX_DETAIL_CHARS, Check, Progress, judge, run_suite, select
+from harness.conformance.report import Report, Result, printable
+from harness.conformance.suite import (
+    MAX_DETAIL_CHARS,
+    Check,
+    Progress,
+    judge,
+    keeping_cassette,
+    run_suite,
+    select,
+    validate_baseline,
+)
 from harness.conformance.under_test import CodexUnderTest, Layer, Target, open_codex
-from harness.errors import ConfigError
 from harness.testing import ScriptedModel
 from protocol import connect, find_codex, stdio
 from protocol.cassettes import Recorder
@@ -34,9 +39,7 @@ async def check_codex(
     start, and `ConfigError` for an id that does not exist.
     """
     checks = select(CHECKS, only)
-    unknown = sorted(set(baseline) - {check.id for check in CHECKS})
-    if unknown:
-        raise ConfigError(f"the baseline names {unknown[0]!r}, which is no check's id")
+    validate_baseline(baseline, CHECKS)
     path = find_codex(binary)
     target = Target(path, await generate_schema(path))
     async with ScriptedModel() as model, connect(stdio(path, home=model.home)) as client:
@@ -57,18 +60,13 @@ async def run_check(
     layer: Layer = lambda opener: opener,
 ) -> Result:
     """`layer` stands in front of the binary, and counts as part of it."""
-    if cassettes is None:
-        return await _judge(check, target, layer)
-    with tempfile.TemporaryDirectory(prefix="midturn-") as folder:
-        recorder = Recorder(Path(folder, f"{check.id}.jsonl"))
-        result = await _judge(check, target, lambda opener: recorder.wrap(layer(opener)))
-        if result.status is not Status.FAILED or not recorder.path.exists():
-            return result
-        try:
-            Path(cassettes).mkdir(parents=True, exist_ok=True)
-            return replace(result, cassette=str(shutil.copy(recorder.path, cassettes)))
-        except OSError as error:
-            return replace(result, detail=f"{result.detail} (no cassette was kept: {error})")
+
+    async def run(recorder: Recorder | None) -> Result:
+        if recorder is None:
+            return await _judge(check, target, layer)
+        return await _judge(check, target, lambda opener: recorder.wrap(layer(opener)))
+
+    return await keeping_cassette(check, cassettes, run)
 
 
 async def _judge(check: Check[CodexUnderTest], target: Target, layer: Layer) -> Result:

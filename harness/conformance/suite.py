@@ -1,11 +1,15 @@
-"""What the two suites share: checks with ids, ways to judge and to wait, and the runner."""
+"""What the suites share: checks with ids, ways to judge and to wait, and the runner."""
 
 import inspect
+import os
 import reprlib
+import shutil
+import tempfile
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import anyio
@@ -13,6 +17,7 @@ from msgspec.structs import replace
 
 from harness.conformance.report import Report, Result, Status, printable
 from harness.errors import ConfigError
+from protocol.cassettes import Recorder
 
 Peer = TypeVar("Peer")
 T = TypeVar("T")
@@ -30,6 +35,10 @@ _brief.maxlist = 12
 
 class Failed(Exception):
     """The peer did not do what the check requires."""
+
+
+class Unsupported(Exception):
+    """The peer has turned off what the check is about."""
 
 
 class Race(NamedTuple):
@@ -103,9 +112,15 @@ def select(checks: Sequence[Check[Peer]], only: Collection[str]) -> list[Check[P
 
     for pattern in only:
         if not any(matches(check, pattern) for check in checks):
-            areas = ", ".join(dict.fromkeys(check.id.partition(".")[0] for check in checks))
+            areas = ", ".join(dict.fromkeys(check.id.rpartition(".")[0] for check in checks))
             raise ConfigError(f"no check matches {pattern!r}; the areas are {areas}")
     return [check for check in checks if not only or any(matches(check, p) for p in only)]
+
+
+def validate_baseline(baseline: Collection[str], checks: Sequence[Check[Peer]]) -> None:
+    unknown = sorted(set(baseline) - {check.id for check in checks})
+    if unknown:
+        raise ConfigError(f"the baseline names {unknown[0]!r}, which is no check's id")
 
 
 async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> Result:
@@ -114,6 +129,8 @@ async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> 
     try:
         async with peer as opened:
             verdict = await check.body(opened)
+    except Unsupported as reason:
+        status, detail = Status.UNSUPPORTED, str(reason)
     except Exception as error:
         status, detail = Status.FAILED, printable(_describe(error))[:MAX_DETAIL_CHARS]
     else:
@@ -121,6 +138,26 @@ async def judge(check: Check[Peer], peer: AbstractAsyncContextManager[Peer]) -> 
         if isinstance(verdict, Race):
             detail = f"a race: {verdict.hits} of {verdict.tries}"
     return Result(check.id, check.title, status, detail, round(anyio.current_time() - began, 3))
+
+
+async def keeping_cassette(
+    check: Check[Peer],
+    cassettes: str | os.PathLike[str] | None,
+    run: Callable[[Recorder | None], Awaitable[Result]],
+) -> Result:
+    """Have `run` record the check, and keep that in the folder `cassettes` if the check fails."""
+    if cassettes is None:
+        return await run(None)
+    with tempfile.TemporaryDirectory(prefix="midturn-") as folder:
+        recorder = Recorder(Path(folder, f"{check.id}.jsonl"))
+        result = await run(recorder)
+        if result.status is not Status.FAILED or not recorder.path.exists():
+            return result
+        try:
+            Path(cassettes).mkdir(parents=True, exist_ok=True)
+            return replace(result, cassette=str(shutil.copy(recorder.path, cassettes)))
+        except OSError as error:
+            return replace(result, detail=f"{result.detail} (no cassette was kept: {error})")
 
 
 def _status(verdict: bool | Race | None) -> Status:
@@ -160,7 +197,7 @@ async def run_suite(
             result = await run(check)
             if check.id in baseline and result.status is Status.FAILED:
                 result = replace(result, status=Status.KNOWN)
-            elif check.id in baseline:
+            elif check.id in baseline and result.status is not Status.UNSUPPORTED:
                 result = replace(result, detail="no longer fails: take it out of the baseline")
             results[check.id] = result
             on_result(result)

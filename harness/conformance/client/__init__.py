@@ -1,0 +1,1 @@
+"""Judge a client of Codex, through a driver. docs/reference/clients.md is the specification."""

@@ -1,0 +1,1 @@
+"""The drivers that `--client` knows by name. Each is a program of its own."""
