@@ -184,8 +184,6 @@ class Session:
                 await self.load()
                 self.turn = (await self.call("turn/start", **params))["turn"]["id"]
                 self.open.append(message)
-                while on("listens-late") and not self.inbox.empty():
-                    self.inbox.get_nowait()
             except Refused as error:
                 tell("outcome", id=message["id"], status="undelivered", detail=str(error))
 

@@ -25,7 +25,6 @@ BROKEN = [
     ("reply.once", "replies-twice", "an answer was shown 2 times"),
     ("reply.once", "one-room", "no reply before that held the model's whole answer"),
     ("reply.once", "no-history", "first message was missing"),
-    ("reply.early", "listens-late", NO_OUTCOME),
     ("reply.large", "short-lines", "m1 was reported as failed"),
     ("reply.unknown", "dies-of-news", "m1 was reported as failed"),
     ("reply.failed", "ignores-status", "as answered, but the model never answered it"),

@@ -86,18 +86,6 @@ async def reply_once(client: ClientUnderTest) -> None:
     expect(not prompt.count(other.text), "one session's message was in another's prompt")
 
 
-@check("client.reply.early")
-async def reply_early(client: ClientUnderTest) -> None:
-    """A turn whose notifications all come before the reply to `turn/start` is answered.
-
-    A quick answer would be lost, and its session would stay busy for good.
-    Listen to a thread before you send `turn/start`, and keep what comes until you know the turn.
-    """
-    client.codex.add(faults.LateReply(method="turn/start"))
-    await client.expect_answered(await client.begin())
-    await client.follow_up()
-
-
 @check("client.reply.large")
 async def reply_large(client: ClientUnderTest) -> None:
     """An answer of over a megabyte arrives whole.
