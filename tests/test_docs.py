@@ -50,7 +50,8 @@ PUBLIC = {
     "harness.runtimes.loop": """AssistantMessage ChatModel LoopRuntime Message Model ModelError
         ModelRequest ModelStream ResponsesModel ToolCall ToolMessage ToolResult ToolUse
         UserMessage""",
-    "harness.conformance": "Report Result Status check_codex check_runtime load_schema",
+    "harness.conformance": """Report Result Status check_client check_codex check_runtime
+        load_schema""",
     "harness.connectors": "ChatConnector make_connectors running",
     "harness.gateway": "Gateway",
     "protocol": """BinaryNotFound CodexClient CodexError ConnectionClosed FrameTooLarge ImageInput

@@ -104,8 +104,9 @@ async def reply_unknown(client: ClientUnderTest) -> None:
     An upgrade of Codex would leave every user without answers.
     Ignore the notifications that you do not know.
     """
-    client.codex.add(faults.UnknownNotification())
     await client.expect_answered(await client.begin())
+    client.codex.add(faults.UnknownNotification())
+    await client.follow_up()
 
 
 @check("client.reply.failed")
@@ -173,7 +174,7 @@ async def steer_unseen(client: ClientUnderTest) -> None:
     """
     gate = Gate()
     await client.begin(lambda prompt: [client.answer(prompt), gate])
-    await client.perhaps(lambda: client.frames("item/agentMessage/delta"))
+    await client.perhaps(lambda: client.has_item("agentMessage", "completed"))
     note = await client.steer(faults.UnseenSteer())
     gate.release()
     await client.expect_not_lost(note)
@@ -217,7 +218,7 @@ async def stop_command(client: ClientUnderTest) -> None:
     outlives `turn/interrupt`.
     """
     await client.begin_command()
-    await client.perhaps(lambda: "commandExecution" in str(client.frames("item/started")))
+    await client.perhaps(lambda: client.has_item("commandExecution", "started"))
     await client.stop()
     await client.settle()
     client.finish_command()
@@ -300,7 +301,7 @@ async def approval_unasked(client: ClientUnderTest) -> None:
     ran = client.file("approved").exists
     await client.begin(ASKING_COMMAND)
     await client.until(
-        lambda: client.lines(Approval) or client.lines(Outcome), "an `approval` or an outcome"
+        lambda: [*client.lines(Approval), *client.lines(Outcome)], "an `approval` or an outcome"
     )
     await client.settle(ran)
     expect(not ran(), "the command ran, and nobody had approved it")

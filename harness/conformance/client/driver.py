@@ -3,21 +3,19 @@
 import json
 import os
 import shlex
-import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-import anyio
 import msgspec
 from msgspec import Struct
 
 from harness.conformance.suite import Failed
 from harness.errors import ConfigError
 from protocol import ConnectionClosed, Transport
-from protocol.processes import marked
+from protocol.processes import kill_marked
 from protocol.tasks import background
 from protocol.transports.stdio import child_process
 
@@ -154,13 +152,5 @@ async def open_driver(command: Sequence[str], codex: Path, home: Path) -> AsyncI
             tasks.start_soon(driver.read)
             yield driver
     finally:
-        with anyio.move_on_after(10, shield=True):
-            await _kill_all(f"CODEX_HOME={home}")
-
-
-async def _kill_all(mark: str) -> None:
-    """A process can leave its group, but it keeps its environment."""
-    while pids := await anyio.to_thread.run_sync(lambda: [each.pid for each in marked([mark])]):
-        for pid in pids:
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        # A process can leave the driver's group, but it keeps its environment.
+        await kill_marked(f"CODEX_HOME={home}")

@@ -54,7 +54,7 @@ async def introduce(target: Target) -> tuple[str, dict[str, str]]:
             [ready] = client.lines(Ready)
     except Stalled as error:
         raise ConfigError(str(error)) from None
-    reasons = {}
+    reasons: dict[str, str] = {}
     for pattern, reason in ready.unsupported.items():
         try:
             reasons |= {check.id: printable(reason[:500]) for check in select(CHECKS, [pattern])}

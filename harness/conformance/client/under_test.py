@@ -189,6 +189,9 @@ class ClientUnderTest:
         """For timing only. No verdict depends on how a client speaks to Codex."""
         return [frame for _, frame in self.codex.frames if frame.get("method") == method]
 
+    def has_item(self, type: str, stage: str) -> bool:
+        return any(each["params"]["item"]["type"] == type for each in self.frames(f"item/{stage}"))
+
     def lines(self, kind: type[T]) -> list[T]:
         return [line for line in self.driver.lines if isinstance(line, kind)]
 
