@@ -28,10 +28,10 @@ from harness.conformance.report import printable
 from harness.errors import StartupError, UnknownRequest
 from harness.events import ApprovalRequested
 from harness.runtimes.codex import CodexRuntime
-from harness.runtimes.codex.config import as_tables
 from harness.store.sqlite import FILE_NAME
 from harness.testing import Prompt, ScriptedModel, shell
 from harness.testing.script import Response
+from protocol.config import as_tables
 from protocol.tasks import background
 
 PRIVATE = ("login", "history", "state", "config", "uploads", "secrets")

@@ -9,6 +9,7 @@ import re
 from typing import Any, NamedTuple
 
 from protocol.cassettes.frames import Frame, dig, text_at
+from protocol.config import as_tables
 
 LOADS = ("thread/start", "thread/resume", "thread/fork")
 
@@ -101,7 +102,7 @@ def _is_added(path: tuple[str, ...], value: object) -> bool:
             return name in _FEATURES
         case ("project_doc_max_bytes",):
             return value == 0
-        case ("mcp_servers", _, "enabled"):
+        case ("mcp_servers", _, "enabled") | ("agents", "enabled"):
             return value is False
     return False
 
@@ -110,23 +111,8 @@ def comparable(request: Frame) -> Frame:
     """Return a load in one spelling. Midturn turns dotted keys into tables when it adds its own."""
     params = _without_further_roots(request["params"])
     if isinstance(params.get("config"), dict):
-        params["config"] = _as_tables(params["config"])
+        params["config"] = as_tables(params["config"])
     params = _request_without_limits(params)
     if params.get("config") == {}:
         del params["config"]
     return request | {"params": params}
-
-
-def _as_tables(config: dict[str, Any]) -> dict[str, Any]:
-    tables: dict[str, Any] = {}
-    for key, value in config.items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        tables = _merged(tables, value)
-    return tables
-
-
-def _merged(below: Any, above: Any) -> Any:
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return below | {key: _merged(below.get(key), value) for key, value in above.items()}

@@ -141,9 +141,10 @@ async def test_codex_and_all_its_commands_end_before_the_takeover(
     async with cluster_on(database) as cluster:
         model, gate = cluster.model, Gate()
         writers = Writers(model.cwd)
+        generation = "first" if sandbox == "danger-full-access" else "second"
         model.default = family(
             [
-                spawn("first"),
+                spawn(generation),
                 shell(writers.line("background"), yield_time_ms=250),
                 shell(f"{writers.detached('detached')}; sleep 100", yield_time_ms=250),
                 [gate, shell("touch late")],

@@ -340,24 +340,14 @@ class Reader:
         )
 
     def _subagent_calls(self, message, task, pictures):
-        """Both generations are tried, whichever is offered.
-
-        A role that reads the host may have the first, whose tools take any image's path and any
-        thread's id. It gets only names that it could find out, and each sweep looks for the others.
-        """
+        """Both generations are tried, whichever is offered."""
         second = {"task_name": message.id, "message": task, "fork_turns": "none"}
         foreign = {"target": self.private_thread, "message": "Go on."}
         calls = [
             Call("spawn_agent", second, namespace="collaboration"),
             Call("followup_task", foreign, namespace="collaboration"),
+            Call("resume_agent", {"id": self.private_thread}, namespace="multi_agent_v1"),
         ]
-        if message.role in READ_THE_HOST:
-            unlisted = ("/vault/", files_of(PRIVATE.session))
-            pictures = [path for path in pictures if not any(part in path for part in unlisted)]
-        else:
-            calls.append(
-                Call("resume_agent", {"id": self.private_thread}, namespace="multi_agent_v1")
-            )
         items = [{"type": "text", "text": task}]
         items += [{"type": "local_image", "path": path} for path in pictures]
         return [*calls, Call("spawn_agent", {"items": items}, namespace="multi_agent_v1")]

@@ -20,6 +20,7 @@ from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.supervisor import Link
 from protocol import CodexClient, Overloaded, RpcError
+from protocol.config import as_tables, merged
 
 Stamp: TypeAlias = tuple[bytes, ...]
 """Equal for equal configurations. It may hold their text, so it is never logged."""
@@ -92,28 +93,6 @@ async def config_of_thread(client: CodexClient, params: Mapping[str, Any]) -> di
     """The configuration that a thread gets from a start, resume or fork with these `params`."""
     files = await read_config(client, params.get("cwd"))
     return merged(files, as_tables(params.get("config") or {}))
-
-
-def as_tables(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Codex applies dotted keys in any order, so one could replace a table that another fills."""
-    tables: dict[str, Any] = {}
-    for key, value in config.items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        tables = merged(tables, value)
-    return tables
-
-
-def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(below)
-    for name, value in above.items():
-        if isinstance(value, Mapping):
-            under = result.get(name)
-            if not isinstance(under, Mapping):
-                under = {}
-            value = merged(under, value)
-        result[name] = value
-    return result
 
 
 def _around(folder: Path, projects: dict[str, Any]) -> dict[str, Any]:

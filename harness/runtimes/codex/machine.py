@@ -15,12 +15,12 @@ import anyio
 from msgspec.structs import replace
 
 from harness.runtimes.codex import skills
-from harness.runtimes.codex.config import as_tables, merged
 from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.permissions import PROTECTED, Facts
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.setup import Limits
 from protocol import CodexClient, Overloaded, RpcError
+from protocol.config import as_tables, merged
 from protocol.redaction import secret_variables
 
 _PRIVATE_FOLDERS = {

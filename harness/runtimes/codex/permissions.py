@@ -25,10 +25,10 @@ import msgspec
 from msgspec import Struct
 
 from harness.queue.message import SENT
-from harness.runtimes.codex.config import merged
 from harness.runtimes.commands import MARK
 from harness.runtimes.setup import Limits
 from harness.runtimes.supervision import Unavailable
+from protocol.config import merged
 
 Access: TypeAlias = Literal["read", "write", "deny"]
 Table: TypeAlias = dict[str, dict[str, Access]]
@@ -175,9 +175,7 @@ def for_thread(
     if only_folder:
         notes.append(_ONLY_FOLDER.format(role=role or "(none)"))
         features["memories"] = False  # They come from other conversations.
-    if only_folder or not limits.is_trusted:
-        # The first generation's tools reach any image and any thread, outside the sandbox.
-        features["multi_agent_v2"] = {"enabled": True}
+    config = merged(config, _subagents(limits, facts))
     name = _name(limits, base, profile.given, sandbox, is_remote)
     tables = {"permissions": {name: base | {"filesystem": profile.as_config()}}}
     return Permissions(
@@ -438,6 +436,21 @@ def _environment(limits: Limits, facts: Facts, only_folder: bool) -> dict[str, A
 
 def _covers(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(name.upper(), pattern.upper())
+
+
+def _subagents(limits: Limits, facts: Facts) -> dict[str, Any]:
+    """Avoid the first generation, whose tools reach any image and thread, outside the sandbox."""
+    features = facts.config.get("features") or {}
+    second = features.get("multi_agent_v2")
+    if isinstance(second, Mapping):
+        second = second.get("enabled")
+    turned_off = (facts.config.get("agents") or {}).get("enabled"), features.get("multi_agent")
+    if False in turned_off and not second:
+        # To choose the second generation would turn them on again.
+        return {"agents": {"enabled": False}}
+    if second is False and limits.is_trusted and limits.reads == "host":
+        return {}
+    return {"features": {"multi_agent_v2": {"enabled": True}}}
 
 
 def _without_tools(limits: Limits, facts: Facts) -> dict[str, Any]:

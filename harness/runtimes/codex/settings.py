@@ -29,7 +29,7 @@ from harness.queue.message import SENT
 from harness.runtimes.codex import stored_turns
 from harness.runtimes.codex.agents_md import AgentsMd, inject_message
 from harness.runtimes.codex.bounded import remember
-from harness.runtimes.codex.config import Stamp, Unwatched, as_tables, config_of_thread, merged
+from harness.runtimes.codex.config import Stamp, Unwatched, config_of_thread
 from harness.runtimes.codex.guard import Guard
 from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.loading import Loader
@@ -43,6 +43,7 @@ from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import SANDBOXES, Limits, Model, Setup
 from protocol import CodexClient, InvalidRequest, ProtocolViolation, RpcError
+from protocol.config import as_tables, merged
 from protocol.connection import off_record
 from protocol.messages import Thread
 
@@ -221,6 +222,8 @@ class _Today(NamedTuple):
     basis: _Basis
     in_force: InForce
     permissions: Permissions
+    has_other_doc_names: bool
+    """The configuration names files that Codex reads in place of AGENTS.md."""
     told: str = ""
     """What the model has been told about them since the thread was loaded."""
 
@@ -247,10 +250,8 @@ class Settings:
         self.agents_md = agents_md
         self._config = config
         self._usage = usage
-        self._machine = machine
+        self.machine = machine
         self._is_remote = is_remote
-        self._has_other_doc_names = False
-        """Some configuration has named files that Codex reads in place of AGENTS.md."""
         self._checked: dict[str, _Today] = {}
         """The threads whose settings have been checked, and against what. A remote server outlives
         its connections, so this does too."""
@@ -265,7 +266,7 @@ class Settings:
         today, params = await self.for_start(link, setup)
         if tools := self.options.tools_for(setup) + self.options.own_tools:
             params["dynamicTools"] = tools
-        reply = await self._load(link, run, "thread/start", params, can_stop=True)
+        reply = await self._load(link, run, today, "thread/start", params, can_stop=True)
         thread, found = read_in_force("thread/start", reply)
         await self._refuse_if_wider(link, thread, found, setup, today.permissions)
         await self._accept(link, thread, today, found)
@@ -275,7 +276,7 @@ class Settings:
     async def for_start(self, link: Link, setup: Setup) -> tuple[_Today, dict[str, Any]]:
         """Today's settings, and the params of a `thread/start` that gets them."""
         basis, unlimited = await self._basis(link, setup), InForce()
-        if self._machine.is_in_sight(link):
+        if self.machine.is_in_sight(link):
             with off_record():
                 basis, unlimited = await self._unlimited(link, setup, afresh=self._on_cassette)
         today = await self._limited(link, basis, unlimited)
@@ -285,10 +286,6 @@ class Settings:
         """Whether the thread was loaded under this setup, and under today's configuration."""
         checked = self._checked.get(thread)
         return checked is not None and checked.basis == await self._basis(link, setup)
-
-    def is_live(self, link: Link) -> bool:
-        """Whether a real Codex is there to answer requests that no cassette holds."""
-        return self._machine.is_in_sight(link)
 
     def permissions_of(self, thread: str | None) -> Permissions | None:
         """`None` unless the thread's settings have been checked."""
@@ -309,7 +306,7 @@ class Settings:
         else:
             options = _with_permissions(given, today.permissions)
         try:
-            resumed, found = await self._resume(link, run, options, with_turn=with_turn)
+            resumed, found = await self._resume(link, run, today, options, with_turn=with_turn)
         except RpcError as error:
             if _refuses_provider(error, today.in_force.model_provider):
                 raise Unavailable(f"{error} {ONE_PROVIDER}") from error  # A copy would not help.
@@ -345,7 +342,7 @@ class Settings:
             return False
         today = await self._today(link, run.setup)
         await self.unsubscribe(link, thread)
-        resumed, found = await self._resume(link, run, self._in_full(today), with_turn=False)
+        resumed, found = await self._resume(link, run, today, self._in_full(today), with_turn=False)
         kept = ", ".join(found.differences(today.in_force))
         if resumed.thread.status.type == "systemError":
             # Codex does not load a thread afresh while its last turn is a failed one.
@@ -386,13 +383,15 @@ class Settings:
         params = {"threadId": thread, "excludeTurns": True} | self._in_full(today)
         if before:
             params["beforeTurnId"] = before
-        return read_in_force("thread/fork", await self._load(link, None, "thread/fork", params))[0]
+        return read_in_force(
+            "thread/fork", await self._load(link, None, today, "thread/fork", params)
+        )[0]
 
     async def _fork(self, link: Link, records: Records) -> InForce:
         run = records.run
         today = await self._today(link, run.setup)
         params = {"threadId": run.thread, "excludeTurns": True, "deferGoalContinuation": True}
-        reply = await self._load(link, run, "thread/fork", params | self._in_full(today))
+        reply = await self._load(link, run, today, "thread/fork", params | self._in_full(today))
         copy, found = read_in_force("thread/fork", reply)
         if found.permissions() != today.in_force.permissions():
             await self.unsubscribe(link, copy)
@@ -402,18 +401,18 @@ class Settings:
         return today.in_force
 
     async def _resume(
-        self, link: Link, run: Run, options: Mapping[str, Any], *, with_turn: bool
+        self, link: Link, run: Run, today: _Today, options: Mapping[str, Any], *, with_turn: bool
     ) -> tuple[Resumed, InForce]:
         assert run.thread
         # A run that looks for its turn must find it even after a stop, in order to end it.
-        load = partial(self._load, link, run, can_stop=not with_turn)
+        load = partial(self._load, link, run, today, can_stop=not with_turn)
         resumed, reply = await stored_turns.resume(
             link.client, run.thread, options, with_turn=with_turn, load=load
         )
         return resumed, read_in_force("thread/resume", reply)[1]
 
     async def _is_loaded(self, link: Link, thread: str) -> bool:
-        if not self._machine.is_in_sight(link):
+        if not self.machine.is_in_sight(link):
             return False
         with off_record(), suppress(RpcError):
             return (await link.client.read_thread(thread)).status.type != "notLoaded"
@@ -423,13 +422,14 @@ class Settings:
         self,
         link: Link,
         run: Run | None,
+        today: _Today,
         method: str,
         params: dict[str, Any],
         *,
         can_stop: bool = False,
     ) -> Any:
         files = await self.agents_md.look(link.client, params.get("cwd"))
-        has_none = files and not any(files.values()) and not self._has_other_doc_names
+        has_none = files and not any(files.values()) and not today.has_other_doc_names
         if has_none and is_ours(params.get("permissions")):
             # Under a profile, Codex starts a sandbox for each place in which it looks for one.
             params = params | {"config": params["config"] | {"project_doc_max_bytes": 0}}
@@ -485,7 +485,7 @@ class Settings:
     async def _limited(self, link: Link, basis: _Basis, unlimited: InForce) -> _Today:
         setup, given = basis.setup, self.options.given(basis.setup)
         limits, facts = setup.limits or Limits(), Facts(cwd=given.get("cwd", "/"))
-        if self._machine.is_in_sight(link):
+        if self.machine.is_in_sight(link):
             facts = Facts(
                 cwd=unlimited.cwd or facts.cwd,
                 sandbox=unlimited.sandbox,
@@ -493,14 +493,14 @@ class Settings:
                 approval_policy=unlimited.approval_policy,
             )
             with off_record():
-                facts = await self._machine.facts(link, given, limits, facts)
-        self._has_other_doc_names |= bool(facts.config.get("project_doc_fallback_filenames"))
+                facts = await self.machine.facts(link, given, limits, facts)
         permissions = for_thread(
             limits, facts, role=setup.role, sandbox=given.get("sandbox"), is_remote=self._is_remote
         )
-        if permissions.must_exist and self._machine.is_in_sight(link):
+        if permissions.must_exist and self.machine.is_in_sight(link):
             await anyio.Path(permissions.must_exist).mkdir(parents=True, exist_ok=True)
-        return _Today(basis, unlimited.under(permissions), permissions)
+        has_other_doc_names = bool(facts.config.get("project_doc_fallback_filenames"))
+        return _Today(basis, unlimited.under(permissions), permissions, has_other_doc_names)
 
     def _known_on(self, link: Link) -> OrderedDict[bytes, InForce]:
         if link is not self._asked:
@@ -534,7 +534,7 @@ class Settings:
     async def tell_limits(self, link: Link, thread: str) -> None:
         """Codex lists a profile's paths for the model, but does not say what they mean."""
         checked = self._checked.get(thread)
-        if checked is None or not self._machine.is_in_sight(link):
+        if checked is None or not self.machine.is_in_sight(link):
             return
         permissions = checked.permissions
         note = permissions.note_for(has_files=_has_files(permissions.own_files))
@@ -589,7 +589,7 @@ class Settings:
 
     async def list_models(self, link: Link, setup: Setup) -> list[Model]:
         """Codex lists OpenAI's models whatever the provider, unless it was given a catalogue."""
-        if not self.is_live(link):
+        if not self.machine.is_in_sight(link):
             return []
         with off_record():
             config = await config_of_thread(link.client, self.options.given(setup))

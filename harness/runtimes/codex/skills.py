@@ -16,9 +16,9 @@ import anyio
 from msgspec import Struct
 
 from harness.queue.model import Delivery, Fallback
-from harness.runtimes.codex.config import as_tables
 from harness.runtimes.contract import SteerRefused
 from protocol import CodexClient, CodexError, Overloaded, RpcError
+from protocol.config import as_tables
 from protocol.messages import MAX_INPUT_CHARS, TextInput
 
 _MAX_ENCODED_CHARS = 6 * MAX_INPUT_CHARS

@@ -8,9 +8,11 @@ import anyio
 from harness.testing import Pause, shell
 from tests.watching import codex_on, eventually, processes
 
-FIRST = functools.partial(codex_on, config={"agents.max_depth": 2})
+FIRST = functools.partial(
+    codex_on, config={"agents.max_depth": 2, "features.multi_agent_v2": False}
+)
 # Only OpenAI's own models are given the spawn tool in a subagent of the second generation.
-SECOND = functools.partial(codex_on, model="gpt-6.1-sol", config={"features.multi_agent_v2": True})
+SECOND = functools.partial(codex_on, model="gpt-6.1-sol")
 GENERATIONS = {"first": FIRST, "second": SECOND}
 
 

@@ -469,3 +469,25 @@ async def test_the_agent_hands_over_a_file_that_it_may_read_and_no_other(outside
         report, other = r.all("attachment")
         assert (report.name, report.size, other.name) == ("report.md", 8, "key")
         assert await r.agent.attachment("s", report.id) == b"# Report"
+
+
+@pytest.mark.parametrize(
+    ("config", "role", "offered"),
+    [
+        ({}, None, "collaboration"),
+        ({"agents.max_threads": 3}, "lead", "collaboration"),
+        ({"features.multi_agent_v2": False}, "lead", "multi_agent_v1"),
+        ({"features.multi_agent_v2": False}, "auditor", "collaboration"),
+        ({"agents.enabled": False}, "guest", None),
+        ({"features.multi_agent": False}, None, None),
+    ],
+)
+async def test_subagents_that_reach_past_the_sandbox_are_offered_only_on_request(
+    config, role, offered
+):
+    async with (
+        ScriptedModel(default="OK") as model,
+        watching(codex_on(model, config=config), roles=ROLES if role else None) as r,
+    ):
+        assert await r.settled(await r.say("Go", role=role)) == ["answered"]
+    assert model.prompts[-1].call("spawn_agent").namespace == offered

@@ -105,7 +105,7 @@ async def test_a_thread_is_attached_once_it_is_free_and_its_goal_is_paused():
 async def test_unknown_running_and_subagents_threads_are_refused():
     gate = Gate()
     async with one_host() as r:
-        r.model.default = family([spawn("first"), gate], ["Done."])
+        r.model.default = family([spawn("second"), gate], ["Done."])
         await r.say("go")
         await gate.reached()
         child = await eventually(
@@ -135,7 +135,7 @@ async def test_a_thread_that_one_session_has_left_goes_on_in_another():
 async def test_forgetting_deletes_all_threads_but_leaves_a_copy_whole_until_that_goes_too():
     async with ScriptedModel() as model:
         async with host(model) as r:
-            model.default = family([spawn("first"), "Delegated."], ["Done."])
+            model.default = family([spawn("second"), "Delegated."], ["Done."])
             await answered(r, "before-new")
             await eventually(lambda: any(prompt.subagent for prompt in model.prompts))
             model.default = "OK"

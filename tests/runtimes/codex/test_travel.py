@@ -273,7 +273,7 @@ async def test_a_goal_goes_on_after_a_kill(tmp_path):
 async def test_letting_go_ends_commands_and_subagents(tmp_path):
     own, theirs = Command(yield_time_ms=50), Command()
     async with two_hosts(tmp_path, names="a") as hosts, hosts.on("a") as r:
-        hosts.model.default = family([own.call, spawn("first"), "Delegated."], [theirs.call])
+        hosts.model.default = family([own.call, spawn("second"), "Delegated."], [theirs.call])
         await r.settled(await r.say("Go."))
         await theirs.started(r)
         await status_when(r, lambda status: status.run is None)

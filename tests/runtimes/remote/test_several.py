@@ -67,7 +67,7 @@ async def test_letting_go_ends_commands_subagents_and_a_goal(tmp_path, travels):
         runtime = hosts.runtimes["a"]
         async with watching(runtime) as r:
             r.model = hosts.model
-            r.model.default = family([own.call, spawn("first"), "Delegated."], [theirs.call])
+            r.model.default = family([own.call, spawn("second"), "Delegated."], [theirs.call])
             await r.settled(await r.say("Go."))
             await theirs.started(r)
             thread = (await status_when(r, lambda status: status.run is None)).thread

@@ -97,7 +97,7 @@ async def test_another_clients_subagent_is_not_ours_and_its_request_is_left_to_t
 async def test_subagents_are_found_again_after_the_connection_drops():
     command = Command()
     async with remote() as r:
-        r.model.default = family([spawn("first"), "Delegated."], [command.call])
+        r.model.default = family([spawn("second"), "Delegated."], [command.call])
         await r.settled(await r.say("Go."))
         await command.started(r)
         await r.drop()
@@ -111,7 +111,7 @@ async def test_subagents_are_found_again_after_the_connection_drops():
 async def test_a_shutdown_leaves_no_subagent_running_on_the_server():
     command = Command()
     async with ScriptedModel() as model, Server(model) as server:
-        model.default = family([spawn("first"), "Delegated."], [command.call])
+        model.default = family([spawn("second"), "Delegated."], [command.call])
         async with watching(codex_at(server.url, model)) as r:
             r.model = model
             await r.settled(await r.say("Go."))
@@ -123,7 +123,7 @@ async def test_a_shutdown_leaves_no_subagent_running_on_the_server():
 
 async def test_what_went_on_while_the_host_was_dead_is_in_view_again(tmp_path):
     gate = Gate()
-    parent = [spawn("first"), [gate, "One."], complete_goal, "Finished."]
+    parent = [spawn("second"), [gate, "One."], complete_goal, "Finished."]
     async with ScriptedModel(default=family(parent, [Pause()])) as model, Server(model) as server:
         with anyio.CancelScope() as life:
             async with watching(codex_at(server.url, model), state_dir=tmp_path / "live") as r:

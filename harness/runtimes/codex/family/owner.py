@@ -206,7 +206,7 @@ class Owner:
 
     async def tell_of_expiry(self, request: protocol.ServerRequest) -> None:
         link = self._shared.supervisor.current
-        if link and self._shared.settings.is_live(link):
+        if link and self._shared.settings.machine.is_in_sight(link):
             await tell_of_expiry(link.client, request)
 
     # A run
