@@ -8,8 +8,8 @@ from typing import Annotated
 import anyio
 import typer
 
-from harness.cli.stdio_bridge import Scrub, reporting
-from protocol import stdio
+from harness.cli.stdio_bridge import Bookmark, Scrub, State, reporting
+from protocol import ConnectionClosed, stdio
 from protocol.bridge import StdioBridge
 from protocol.cassettes import Recorder
 from protocol.transports.base import Opener
@@ -25,6 +25,7 @@ def command(
     ] = None,
     home: Annotated[Path | None, typer.Option(help="Its CODEX_HOME. Default: your own.")] = None,
     scrub: Scrub = None,
+    state: State = None,
     ignore: Annotated[
         list[str] | None,
         typer.Option(metavar="METHOD", help="Leave out these requests, such as polls. Repeatable."),
@@ -43,10 +44,18 @@ def command(
     with reporting("record"):
         # The client must get every frame as Codex sent it, however large.
         child = stdio(codex, home=home, args=args, max_frame_bytes=sys.maxsize)
-        anyio.run(_record, recorder.wrap(child))
+        anyio.run(_record, recorder, child, Bookmark("record", cassette, state))
 
 
-async def _record(opener: Opener) -> None:
+async def _record(recorder: Recorder, child: Opener, bookmark: Bookmark) -> None:
+    """After a crash of Codex, the client's next process adds to the same cassette."""
+    if bookmark.take() is not None and recorder.path.exists():
+        recorder.resume()
     bridge = StdioBridge()
-    async with bridge.open(), opener as codex:
-        await bridge.run(codex)
+    try:
+        async with bridge.open(), recorder.wrap(child) as codex:
+            await bridge.run(codex)
+    except ConnectionClosed:
+        if recorder.has_met_codex:
+            bookmark.leave()
+        raise

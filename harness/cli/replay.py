@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Annotated
 
 import anyio
+import msgspec
 import typer
 from rich.console import Console
 
 from harness.cli import timeline
-from harness.cli.stdio_bridge import Scrub, reporting
+from harness.cli.stdio_bridge import Bookmark, Scrub, State, reporting
+from protocol import ConnectionClosed
 from protocol.bridge import StdioBridge
-from protocol.cassettes import CassetteError, Player
+from protocol.cassettes import Player
 from protocol.cassettes.format import load
 from protocol.cassettes.matching import Match
+from protocol.cassettes.player import Progress
 
 
 def _positive(value: float | None) -> float | None:
@@ -36,6 +39,7 @@ def command(
         float, typer.Option(callback=_positive, help="Seconds by which the client may be late.")
     ] = 5,
     scrub: Scrub = None,
+    state: State = None,
     match: Annotated[
         Match, typer.Option(help="How closely the client's frames must match.")
     ] = "prompt",
@@ -60,22 +64,30 @@ def command(
                 match=match,
                 record_with=command,
             )
-            anyio.run(_play, player)
+            anyio.run(_play, player, Bookmark("replay", cassette, state))
         else:
             _draw(cassette, speed, everything)
 
 
-async def _play(player: Player) -> None:
-    if player.connections > 1:
-        raise CassetteError(
-            f"{player.path} holds {player.connections} connections, and a process is only one; "
-            "play it with CodexRuntime(replay=...)"
-        )
+async def _play(player: Player, bookmark: Bookmark) -> None:
+    """A process plays one connection, and the client's next process plays the next."""
+
+    def leave_bookmark() -> None:
+        if player.progress.connections < player.connections:
+            bookmark.leave(msgspec.json.encode(player.progress))
+
+    if player.connections > 1 and (progress := bookmark.take()):
+        player.resume(msgspec.json.decode(progress, type=Progress))
     bridge = StdioBridge()
     async with bridge.open():
-        async with player.connect() as line:
-            await bridge.run(line, player.hang_up)
-        player.finish()
+        try:
+            async with player.connect() as line:
+                await bridge.run(line, player.hang_up)
+        except ConnectionClosed:
+            leave_bookmark()
+            raise
+        player.finish(so_far=True)
+        leave_bookmark()
 
 
 def _sleep_until(due_s: float) -> None:

@@ -369,9 +369,10 @@ class Playback:
                     return self._errors.differs(step, found, _advice(tried, sent))
         return None
 
-    def unplayed(self) -> list[Step]:
-        """The steps that are left, apart from requests that the client need not send."""
+    def unplayed(self, last_connection: int) -> list[Step]:
+        """The steps that are left up to there, apart from requests that need not be sent."""
         left = [step for replay in self._replays.values() for step in replay.pending.values()]
+        left = [step for step in left if step.entry.connection <= last_connection]
         owed = [step for step in left if not self._is_optional(step)]
         if owed != left and not any(step.from_client for step in owed):
             return []  # It left before those were skipped.

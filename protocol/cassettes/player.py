@@ -60,6 +60,14 @@ class _Released:
     step: Step | None = None
 
 
+class Progress(msgspec.Struct):
+    """How far a replay has come. A player in another process can go on from here."""
+
+    connections: int = 0
+    sent: list[tuple[int, str, Frame]] = []
+    """The client's frames, each after its connection's number and its method."""
+
+
 class Player:
     """Stands in for the Codex that the cassette at `path` recorded. Raises `CassetteError`.
 
@@ -103,7 +111,7 @@ class Player:
         self._errors = MismatchErrors(str(self.path), record_with)
         self._playback = Playback(cassette, self._scrubber, self._matching, self._errors)
         self._connections: dict[int, _Connection] = defaultdict(lambda: _Connection(self))
-        self._opened = 0
+        self.progress = Progress()
         self._profiles: dict[str, str] = {}
         """By thread, the name under which the client last gave it one of Midturn's profiles."""
         self._failure: ReplayMismatch | None = None
@@ -143,12 +151,12 @@ class Player:
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Transport]:
         """The next recorded connection. Its `send` and `receive` raise `ReplayMismatch`."""
-        if self._opened >= self.connections:
+        if self.progress.connections >= self.connections:
             self._fail(self._errors.connects_again(self.connections))
         self._check()
-        self._opened += 1
-        connection = self._connections[self._opened]
-        connection.number = self._opened
+        self.progress.connections += 1
+        connection = self._connections[self.progress.connections]
+        connection.number = self.progress.connections
         self._advance()
         try:
             yield connection
@@ -157,12 +165,36 @@ class Player:
             self._playback.end(connection.number)
             self._advance()
 
-    def finish(self) -> None:
-        """Raise `ReplayMismatch` if there was one, or if frames are left unplayed."""
+    def resume(self, progress: Progress) -> None:
+        """Play again what an earlier player was sent, so that the client's ids are known here."""
+        for number in range(1, progress.connections + 1):
+            connection = self._connections[number]
+            connection.number = number
+            for sent_on, method, frame in progress.sent:
+                if sent_on == number:
+                    self._accept(connection, frame, method)
+            self._playback.independent = True
+            while self._playback.skippable():
+                self._playback.skip()
+                self._advance()
+            self._advance()
+            self._playback.end(number)
+            connection.inbox.clear()
+        self.progress.connections = progress.connections
+        self._busy_until_s = -math.inf
+
+    def finish(self, *, so_far: bool = False) -> None:
+        """Raise `ReplayMismatch` if there was one, or if frames are left unplayed.
+
+        With `so_far`, the connections that have yet to be opened do not count.
+        """
         self._check()
         if self._open_blocks:
             return
-        left = self._playback.unplayed()
+        last = self.connections
+        if so_far:
+            last = self.progress.connections
+        left = self._playback.unplayed(last)
         if self._speed:
             # A client may leave before a frame that it does not wait for, such as a status.
             late = (
@@ -177,12 +209,12 @@ class Player:
 
     def hang_up(self) -> None:
         """The client will send no more. Its connection closes once it has had what is due."""
-        self._connections[self._opened].hung_up = True
+        self._connections[self.progress.connections].hung_up = True
         self._wake()
 
     def recorded_result(self, request_id: int | str) -> Any:
         """The recorded client's answer to an open request of the server, or `None`."""
-        request = self._connections[self._opened].asked.get(request_id)
+        request = self._connections[self.progress.connections].asked.get(request_id)
         if request and request.reply:
             return request.reply.frame.get("result")
         return None
@@ -206,6 +238,7 @@ class Player:
         """Play `frame`. For an unrecorded request that is allowed, return the reply to give it."""
         if nothing := nothing_unanswered(self._cassette, frame):
             return {"result": nothing}  # It must not pass for a later reading that was recorded.
+        self.progress.sent.append((connection.number, method, frame))
         self._playback.independent = self._out_of_order
         try:
             clean = self._scrubber.frame(frame, method)

@@ -12,7 +12,7 @@ import anyio
 import msgspec
 
 from protocol.cassettes.errors import CassetteError
-from protocol.cassettes.format import VERSION, Entry, Header
+from protocol.cassettes.format import VERSION, Entry, Header, load
 from protocol.cassettes.frames import (
     Frame,
     decode,
@@ -66,6 +66,20 @@ class Recorder:
     def leave_out(self, method: str) -> None:
         """Add the client method `method` to `ignore`. Call this before the first connection."""
         self._ignore.add(method)
+
+    def resume(self) -> None:
+        """Add connections to the cassette that an earlier recorder wrote, and do not replace it."""
+        self.path = self.path.absolute()
+        cassette = load(self.path)
+        self._codex, self._has_header = cassette.header.codex, True
+        for entry in cassette.entries.values():
+            self._connections = max(self._connections, entry.connection)
+            self._started_s = anyio.current_time() - entry.at_ms / 1000
+
+    @property
+    def has_met_codex(self) -> bool:
+        """Whether a server has said which version it is."""
+        return self._codex not in (None, "unknown")
 
     @asynccontextmanager
     async def wrap(self, opener: Opener) -> AsyncIterator[Transport]:

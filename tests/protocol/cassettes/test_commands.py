@@ -1,6 +1,7 @@
 """`midturn record` and `midturn replay` as processes, with the official SDK and with pipes."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -9,9 +10,11 @@ import sys
 
 import anyio
 import pytest
-from openai_codex import Codex, CodexConfig, CodexError
+from openai_codex import Codex, CodexConfig, CodexError, TransportClosedError
 
 from harness.testing import Gate, Say, ScriptedModel
+from protocol import find_codex
+from tests.conformance.cli import script
 from tests.protocol.cassettes.small_cassettes import (
     BURST,
     ROOT,
@@ -147,6 +150,54 @@ def test_a_recorded_crash_ends_the_stand_in(tmp_path):
         assert process.stderr.read() == "midturn replay: Codex died\n"
 
 
+def test_a_crash_in_mid_turn_is_recorded_and_replayed_over_two_processes(tmp_path):
+    def survive(config, cwd, crash=lambda: None):
+        with Codex(config) as codex:
+            thread = codex.thread_start(cwd=str(cwd))
+            events = thread.turn("One.").stream()
+            next(event for event in events if event.method == "item/agentMessage/delta")
+            crash()
+            with pytest.raises(TransportClosedError):
+                list(events)
+        with Codex(config) as codex:
+            return codex.thread_resume(thread.id).run("Two.").final_response
+
+    def kill_codex():
+        os.kill(int(pid.read_text()), signal.SIGKILL)
+
+    async def record():
+        async with ScriptedModel(Say("Half of it.", gate=Gate()), "Done.") as model:
+            config = as_binary(tmp_path, "record", path, "--codex", real, "--home", model.home)
+            return await anyio.to_thread.run_sync(survive, config, model.cwd, kill_codex)
+
+    path, pid = tmp_path / "c.jsonl", tmp_path / "pid"
+    real = script(tmp_path / "real", f"echo $$ > '{pid}'; exec '{find_codex()}' \"$@\"")
+    assert anyio.run(record) == "Done."
+    assert {line.get("connection", 1) for line in lines_of(path)} == {1, 2}
+    config = as_binary(tmp_path, "replay", path, "--stdio", "--patience", 60)
+    assert survive(config, tmp_path) == "Done."
+
+
+def test_each_start_plays_the_next_connection_with_the_clients_own_ids(tmp_path):
+    def turn(message):
+        return ask(1, "turn/start", clientUserMessageId=message)
+
+    listing = ask(1, "thread/resume")
+    entries = [(0, "client", turn("old")), (0, "server", ok(1)), (0, "closed", "Codex died")]
+    entries += [(0, "client", listing, 2), (0, "server", ok(1, clientId="old"), 2)]
+    args = "replay", write(tmp_path / "c", *entries), "--stdio", "--state", tmp_path / "state"
+    assert midturn(*args, frames=[turn("new")]).stderr == ""
+    assert (tmp_path / "state").stat().st_mode & 0o777 == 0o600
+    second = midturn(*args, frames=[listing])
+    assert (second.returncode, json.loads(second.stdout)) == (0, ok(1, clientId="new"))
+
+    # The cassette has ended, so the next start begins it again. So does one that comes too late.
+    assert midturn(*args, frames=[turn("new")]).stderr == ""
+    os.utime(tmp_path / "state", (0, 0))
+    assert midturn(*args, frames=[listing]).returncode == 1
+    assert not (tmp_path / "state").exists()
+
+
 def test_record_passes_on_the_replies_that_are_due_when_its_input_ends(tmp_path):
     async def record():
         async with ScriptedModel() as model:
@@ -170,7 +221,7 @@ def test_record_says_why_codex_went_away(tmp_path):
         ("record kept --codex ./nothing", "no Codex executable at './nothing'"),
         ("record kept --scrub (", "no regular expression"),
         ("replay kept", "kept, line 1: this is not the header"),
-        ("replay two --stdio", "holds 2 connections"),
+        ("replay two --stdio --state kept", "kept holds something else"),
         ("replay two --speed 0", "must be at least"),
     ],
 )

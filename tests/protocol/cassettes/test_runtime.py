@@ -8,7 +8,7 @@ import signal
 import anyio
 import pytest
 
-from harness import CodexRuntime, Tool, current_session
+from harness import CodexRuntime, Harness, Tool, current_session
 from harness.testing import Call, ScriptedModel, shell
 from protocol.cassettes import CassetteError, Player, Recorder, ReplayMismatch
 from tests.protocol.cassettes.small_cassettes import BURST, ROOT, frames_of, lines_of
