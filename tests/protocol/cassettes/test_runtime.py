@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import traceback
 
 import anyio
 import pytest
@@ -144,6 +145,15 @@ async def test_a_mismatch_ends_the_harness_block_whatever_it_waits_for():
             with anyio.fail_after(WAIT_S) as deadline:
                 await anyio.sleep_forever()
     assert not deadline.cancel_called
+
+
+@pytest.mark.anyio
+async def test_a_mismatch_is_not_buried_under_our_traceback():
+    with pytest.raises(ReplayMismatch) as caught:
+        async with Harness(replaying(BURST)) as agent:
+            await (await agent.submit("s", "Something else.")).wait()
+    printed = "".join(traceback.format_exception(caught.value))
+    assert printed.count('  File "') <= 4
 
 
 @virtual_time
