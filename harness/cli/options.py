@@ -190,14 +190,14 @@ async def open_agent(options: Options, **arguments: Any) -> AsyncIterator[Opened
     config = hide_store_password(options.load())
     async with AsyncExitStack() as stack:
         if options.scripted:
-            from harness.cli.scripted_trial import harmless_profiles, scripted_trial
+            from harness.cli.scripted_trial import scripted_trial
 
             unused = [_spell(name) for name in _NOT_SCRIPTED if getattr(options, name)]
             if unused:
                 typer.echo(f"A scripted trial does not use {', '.join(unused)}.", err=True)
             trial = await stack.enter_async_context(scripted_trial(config, **arguments))
             agent = await stack.enter_async_context(trial.agent)
-            yield Opened(agent, config, trial.folder, harmless_profiles)
+            yield Opened(agent, config, trial.folder, trial.make_profiles)
             return
         profiles = config.make_profiles()
         runtimes: dict[str, Runtime] = {}

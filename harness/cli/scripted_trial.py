@@ -8,11 +8,14 @@ user typed.
 import json
 import os
 import re
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, CalledProcessError
 from typing import Any, TypeAlias
@@ -34,6 +37,7 @@ from harness.sessions.run import current_run
 from harness.team import Profile
 from harness.testing import Call, Fail, Pause, Prompt, Say, ScriptedModel, shell
 from harness.testing.script import Response
+from harness.workspaces.git import EMAIL
 
 APPROVAL_PHRASE = "ask for approval"
 QUESTION_PHRASE = "ask me a question"
@@ -42,6 +46,7 @@ APPROVAL_COMMAND = "echo approved | tee approved.txt"
 
 CODEX_CONFIG = {
     "features.default_mode_request_user_input": True,
+    "features.multi_agent_v2": True,
     "features.request_permissions_tool": True,
     "suppress_unstable_features_warning": True,
     "mcp_servers.calendar": {
@@ -55,9 +60,15 @@ _WHY = "Write approved.txt in the trial's own folder"
 _NETWORK = {"network": {"enabled": True}}
 # Codex asks before an edit in this folder, which its sandbox protects.
 _EDITED = ".codex/notes.txt"
-_PATCH = (
-    f"apply_patch <<'EOF'\n*** Begin Patch\n*** Add File: {_EDITED}\n+A note\n*** End Patch\nEOF"
-)
+_ADD_FILE = "apply_patch <<'EOF'\n*** Begin Patch\n*** Add File: {}\n+A note\n*** End Patch\nEOF"
+_SUBAGENT = {"message": "Run the slow tests", "task_name": "tests", "fork_turns": "none"}
+_SUBAGENT_COMMAND = "sleep 20; echo 40 slow tests passed"
+_ON_CODEX: dict[str, Callable[[Prompt], Response]] = {
+    "change a file": lambda _: shell(_ADD_FILE.format("notes.txt")),
+    "start a server": lambda _: shell("echo Listening; sleep 600", yield_time_ms=250),
+    "use a subagent": lambda prompt: prompt.call("spawn_agent", _SUBAGENT),
+}
+_WORKTREE_PROFILE = "worktree"
 
 _COLOUR = Question("colour", "Which colour should the button be?", ("Green", "Blue"))
 _SIZE = Question("size", "How large should it be?", ("Small", "Large"))
@@ -120,10 +131,12 @@ def scene(prompt: Prompt, texts: list[str]) -> Response | None:
         return prompt.call("request_permissions", {"permissions": _NETWORK, "reason": "To try it"})
     if "ask for a form" in asked:
         return prompt.call(scripted_mcp_server.TOOL)
-    if "ask to edit" in asked and any(t.get("name") == "edit" for t in prompt.body["tools"]):
-        return Call("edit")
+    on_loop = any(tool.get("name") == "edit" for tool in prompt.body["tools"])
     if "ask to edit" in asked:
-        return shell(_PATCH)
+        return Call("edit") if on_loop else shell(_ADD_FILE.format(_EDITED))
+    for phrase, act in _ON_CODEX.items():
+        if phrase in asked:
+            return f"I can {phrase} only on Codex." if on_loop else act(prompt)
     # A message that failed stays in the prompt, and must not fail the next one too.
     newest = "".join(texts[-1:]).lower()
     for phrase, ending in _ENDINGS.items():
@@ -192,6 +205,10 @@ def respond(prompt: Prompt) -> Response:
     """The next step follows from the prompt alone, so any number of sessions can share it."""
     if not prompt.body.get("tools"):
         return [Pause(3), _SUMMARY]
+    if prompt.subagent and not prompt.tool_results:
+        return shell(_SUBAGENT_COMMAND, yield_time_ms=30_000)
+    if prompt.subagent:
+        return "The slow tests have passed."
     unanswered = _since_last(prompt.input, _is_answer)
     fresh = _since_last(unanswered, lambda item: "output" in item)
     special = scene(prompt, _texts(fresh))
@@ -295,10 +312,11 @@ class _HomedCodex(CodexRuntime):
 
 @dataclass(frozen=True)
 class Trial:
-    """A harness, not yet open, and the only folder in which it works."""
+    """A harness, not yet open, and the folder in which its sessions work without a worktree."""
 
     agent: Harness
     folder: Path
+    make_profiles: Callable[[Config], dict[str, Profile]]
 
 
 @asynccontextmanager
@@ -310,7 +328,7 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
         return respond(prompt)
 
     async with ScriptedModel(default=forgetfully) as model:
-        state, home, folder = None, model.home, model.cwd
+        state, home, folder, repository = None, model.home, model.cwd, None
         if config.state_dir:
             base = Path(config.state_dir).expanduser().resolve()
             state = base / f"scripted-{config.runtime}"
@@ -320,26 +338,51 @@ async def scripted_trial(config: Config, **arguments: Any) -> AsyncIterator[Tria
                     path.mkdir(mode=0o700, parents=True, exist_ok=True)
             except OSError as error:
                 raise StartupError(f"cannot use {error.filename}: {error.strerror}") from error
+        if state and config.runtime != "loop" and shutil.which("git"):
+            repository = state / "repository"
+            await _make_repository(repository)
+        profiles = partial(_harmless_profiles, repository)
         arguments["state_dir"] = state
-        arguments["profiles"] = harmless_profiles(config)
+        arguments["profiles"] = profiles(config)
         if config.runtime == "loop":
             tools = [shell_tool(folder, SLOW_COMMAND, APPROVAL_COMMAND), *loop_tools()]
             loop = config.make_runtime(model=loop_model(model))
-            yield Trial(config.make_harness(loop, tools=tools, **arguments), folder)
+            yield Trial(config.make_harness(loop, tools=tools, **arguments), folder, profiles)
             return
         settings = {"sandbox": "workspace-write", "approval_policy": "on-request"}
         settings |= config.codex.given("home", "url", "cwd", "model", "config")
         runtime = _HomedCodex(model.home, home, cwd=folder, config=CODEX_CONFIG, **settings)
-        yield Trial(config.make_harness(runtime, **arguments), folder)
+        yield Trial(config.make_harness(runtime, **arguments), folder, profiles)
 
 
-def harmless_profiles(config: Config) -> dict[str, Profile]:
+async def _make_repository(path: Path) -> None:
+    """Make a repository with one commit. It appears whole, since hosts may start together."""
+    if await anyio.Path(path).exists():
+        return
+    env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
+    git = "git", "-c", "user.name=Midturn", "-c", f"user.email={EMAIL}"
+    with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+        try:
+            for command in ("init --initial-branch=main", "commit --allow-empty --message=Start"):
+                await anyio.run_process([*git, *command.split()], cwd=draft, env=env)
+        except CalledProcessError as error:
+            raise StartupError(f"cannot make {path}: {error.stderr.decode().strip()}") from error
+        with suppress(OSError):  # Another host was first.
+            os.rename(draft, path)
+
+
+def _harmless_profiles(repository: Path | None, config: Config) -> dict[str, Profile]:
+    """The config's profiles, kept to the trial's folders, and one with which to try worktrees."""
     profiles = {}
+    if repository:
+        profiles[_WORKTREE_PROFILE] = Profile(cwd=repository, worktree=True)
     for name, profile in config.profiles.items():
         settings = profile.given(
             "runtime", "cwd", "config", "worktree", "setup", "publish", "tools"
         )
         if profile.runtime not in (None, config.runtime):
             settings = {"instructions": profile.instructions}
+        if repository and profile.worktree:
+            settings |= {"cwd": repository, "worktree": True}
         profiles[name] = Profile(**settings)
     return profiles

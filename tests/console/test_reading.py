@@ -11,7 +11,17 @@ from harness import Profile, Quote, Tool
 from harness.events import Commentary, OutsideMessage, TextDelta, ToolEnded, ToolStarted
 from harness.sessions.run import current_run
 from harness.testing import Call, Fail, Gate, Say, shell
-from tests.console.browser import audit, audit_each_size, button, click, expect, middle, say, visit
+from tests.console.browser import (
+    audit,
+    audit_each_size,
+    button,
+    click,
+    enter,
+    expect,
+    middle,
+    say,
+    visit,
+)
 from tests.gateway.clients import served, site
 from tests.watching import HOLD, WAIT_S, codex_on, loop_on, patch, picture
 from tests.workspaces.repos import make_repository
@@ -384,3 +394,19 @@ async def test_an_undone_run_is_marked_once_and_for_good(desktop, tmp_path):
         await s.agent.fork("s", "copy")
         await visit(page, "copy")
         await expect(page.locator("#entries > .undone")).to_have_count(2)
+
+
+async def test_the_scripted_model_gives_a_diff_an_undo_and_work_beside_the_run(desktop, tmp_path):
+    async with served(tmp_path, "--scripted") as server, desktop(server.url) as page:
+        await enter(page, "Message", "/profile worktree")
+        await expect(page.locator(".command")).to_contain_text("Profile: worktree")
+        await say(page, "change a file")
+        await expect(page.locator(".changes .added")).to_have_text("+A note")
+        await expect(page.locator(".reply")).to_be_visible()
+        await expect(page.locator("#state")).to_have_text("Idle")
+        await enter(page, "Message", "/undo")
+        await expect(page.locator(".reply")).to_contain_text("Undone")
+        await say(page, "start a server")
+        await expect(page.locator("#beside")).to_have_text("1 background command")
+        await say(page, "use a subagent")
+        await expect(page.locator("#beside")).to_have_text("1 subagent, 1 background command")
