@@ -40,6 +40,8 @@ class ReceiptChanged(_Event, tag="receipt", kw_only=True):
     edited_by: str | None = None
     editor_role: str | None = None
     """These two say who last changed its text, if the host has named them."""
+    work: Literal["review", "compact"] | None = None
+    """What `/review` or `/compact` has queued. Its text is that command's argument."""
 
 
 class DeliveryMade(_Event, tag="delivery", kw_only=True):

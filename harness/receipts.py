@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import anyio
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from harness.errors import MidturnError
 from harness.events import Event, ReceiptChanged
 from harness.queue.entry import Entry
-from harness.queue.message import Message
+from harness.queue.message import Kind, Message
 from harness.queue.model import Fallback, State, Via
 
 PREVIEW_CHARS = 1000
@@ -191,6 +191,7 @@ def describe(entry: Entry) -> ReceiptChanged:
         run=entry.run,
         edited_by=message.edited_by,
         editor_role=message.editor_role,
+        work=work_of(message),
     )
     if entry.outcome:
         receipt.reply = entry.reply
@@ -203,3 +204,12 @@ def describe(entry: Entry) -> ReceiptChanged:
 
 def preview(message: Message) -> str:
     return message.text[:PREVIEW_CHARS]
+
+
+def work_of(message: Message) -> Literal["review", "compact"] | None:
+    """Name a message that is no chat, but asks for a review or a compaction."""
+    if message.kind is Kind.REVIEW:
+        return "review"
+    if message.kind is Kind.COMPACT:
+        return "compact"
+    return None

@@ -43,7 +43,7 @@ from harness.queue.entry import Entry
 from harness.queue.message import Kind, Message, images_are_in_memory, with_image_references
 from harness.queue.model import RunKind, State, Unanswered
 from harness.queue.text import clip
-from harness.receipts import PREVIEW_CHARS, Receipt, describe
+from harness.receipts import PREVIEW_CHARS, Receipt, describe, work_of
 from harness.runtimes.streaming import Items, Page, PagedTranscript, Snapshot
 from harness.store.contract import Store
 from harness.store.records import (
@@ -729,6 +729,7 @@ def message_in_history(entry: Entry, arrival: ReceiptChanged) -> HistoryChange |
         images=len(message.images),
         edited_by=message.edited_by,
         editor_role=message.editor_role,
+        work=work_of(message),
         context=message.context,
     )
     change = HistoryChange(item, arrival, entry.mark)

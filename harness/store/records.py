@@ -195,6 +195,7 @@ class HistoryItem(Struct, frozen=True, kw_only=True):
     images: int = 0
     edited_by: str | None = None
     editor_role: str | None = None
+    work: Literal["review", "compact"] | None = None
     context: tuple[Quote, ...] = ()
     """From `id` to here: a message's."""
     answers: tuple[str, ...] = ()

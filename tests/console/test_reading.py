@@ -410,3 +410,17 @@ async def test_the_scripted_model_gives_a_diff_an_undo_and_work_beside_the_run(d
         await expect(page.locator("#beside")).to_have_text("1 background command")
         await say(page, "use a subagent")
         await expect(page.locator("#beside")).to_have_text("1 subagent, 1 background command")
+
+
+async def test_a_review_and_a_compaction_are_named_while_they_wait_and_once_cancelled(desktop):
+    async with site(Gate(), runtime=codex_on) as s, desktop(s.url) as page:
+        await say(page, "Work")
+        await s.say("/review the dates")
+        await s.say("/compact")
+        names = ["Work", "Review: the dates", "Compaction"]
+        await expect(page.locator(".message .bubble")).to_have_text(names)
+        await s.agent.stop("s")
+        await page.reload()
+        await expect(page.locator(".message .bubble")).to_have_text(names)
+        await expect(page.locator(".of-message bdi")).to_have_text(names)
+        assert [item.work for item in await s.agent.history("s")] == [None, "review", "compact"]
