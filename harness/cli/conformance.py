@@ -1,6 +1,7 @@
 """`midturn conformance`: is this Codex, or this client of Codex, safe to use?"""
 
-from collections.abc import Collection, Sequence
+import signal
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +23,7 @@ from harness.conformance.suite import Check, select
 from harness.errors import ConfigError
 from harness.runtimes.codex.launch import OLDEST_SUPPORTED
 from protocol import CodexError
+from protocol.tasks import background
 
 _STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.KNOWN: "yellow"}
 _STDOUT = Path("-")
@@ -90,7 +92,9 @@ def command(
         run = partial(run, only=only or (), baseline=known, cassettes=cassettes)
         with _progress_bar() as progress:
             task = progress.add_task("Checking", total=len(checks))
-            report = anyio.run(partial(run, on_result=lambda _: progress.advance(task)))
+            report = anyio.run(
+                _until_signal, partial(run, on_result=lambda _: progress.advance(task))
+            )
         console = Console(stderr=_STDOUT in (json, junit), highlight=False)
         if everything:
             console.print(_table(report))
@@ -109,6 +113,18 @@ def command(
         raise typer.Exit(2) from None
     if not report.ok:
         raise typer.Exit(1)
+
+
+async def _until_signal(run: Callable[[], Awaitable[Report]]) -> Report:
+    """A signal cancels the checks, so that each still ends the processes that it has started."""
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+
+        async def exit_on_signal() -> None:
+            raise typer.Exit(128 + await anext(signals))
+
+        async with background() as tasks:
+            tasks.start_soon(exit_on_signal)
+            return await run()
 
 
 def _read_baseline(path: Path | None) -> list[str]:

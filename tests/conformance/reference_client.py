@@ -7,6 +7,7 @@ With no argument it steers, and is right. Its arguments switch on other honest d
 import asyncio
 import itertools
 import json
+import os
 import sys
 from contextlib import suppress
 
@@ -62,6 +63,9 @@ class Codex:
         with suppress(ValueError):
             async for line in self.process.stdout:
                 await self.take(json.loads(line))
+        if on("dies-with-codex"):
+            print("a long log\n" * 1000 + "Codex has gone", file=sys.stderr, flush=True)
+            os._exit(1)
         self.process = None
         while self.asked:
             self.asked.popitem()[1].set_result({"error": "Codex has gone"})

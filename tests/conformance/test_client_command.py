@@ -1,6 +1,10 @@
 """`midturn conformance --client`: its reports, and drivers that misbehave."""
 
 import json
+import signal
+import subprocess
+import sys
+import time
 import uuid
 from xml.etree import ElementTree
 
@@ -115,3 +119,24 @@ async def test_a_driver_that_misbehaves_gets_a_verdict(tmp_path, driver, cause):
     assert (result.status, cause in result.detail) == (Status.FAILED, True), result.detail
     assert result.detail.isprintable()
     assert advice_of(check) not in result.detail
+
+
+def test_a_client_that_dies_of_the_fault_gets_the_checks_advice_after_its_log():
+    only = "--only", "client.crash.outcome"
+    run = invoke(conformance.command, "--client", reference("dies-with-codex"), *only)
+    assert "the driver exited with status 1; its stderr ends with:" in run.stdout
+    assert f"Codex has gone. {advice_of(BY_ID['client.crash.outcome'])}" in run.stdout
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_interrupted_leaves_no_process(tmp_path, signal_number):
+    """The fixture looks for them."""
+    hang = "setsid sleep 600 & touch hanging; sleep 600"
+    script(tmp_path / "d", f"read start; {READY}; read send || exit\n{hang}")
+    command = [sys.executable, "-m", "harness.cli", "conformance", "--client", "./d"]
+    with subprocess.Popen(command) as run:
+        while not (tmp_path / "hanging").exists():
+            assert run.poll() is None
+            time.sleep(0.05)
+        run.send_signal(signal_number)
+    assert run.returncode == 128 + signal_number

@@ -76,9 +76,8 @@ async def test_a_client_need_not_steer_to_pass(design):
 
 @pytest.mark.parametrize(("id", "fault", "seen"), BROKEN, ids=[each[1] for each in BROKEN])
 async def test_a_check_fails_on_a_client_with_its_fault(id, fault, seen):
-    target = Target(driver_command(reference(fault)), find_codex())
-    if seen == NO_OUTCOME:
-        target = Target(target.command, target.binary, wait_s=5)
+    # A broken client does at once what the check waits for, so more patience costs no time.
+    target = Target(driver_command(reference(fault)), find_codex(), patience_s=20)
     result = await run_check(BY_ID[f"client.{id}"], target, None)
     assert result.status is Status.FAILED
     assert seen in result.detail

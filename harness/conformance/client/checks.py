@@ -6,6 +6,7 @@ what a user would suffer, and how a client avoids that.
 """
 
 import inspect
+import json
 from collections.abc import Callable
 from functools import wraps
 
@@ -18,6 +19,10 @@ from harness.testing.script import Responder
 CHECKS = Checks[ClientUnderTest]()
 
 _ACT = shell("touch done")
+_STALLED = (
+    "So the check could not test what it is about. "
+    "Compare the driver with docs/reference/clients.md in Midturn's manual."
+)
 
 
 def check(id: str) -> Callable[[Body[ClientUnderTest]], Body[ClientUnderTest]]:
@@ -31,8 +36,8 @@ def check(id: str) -> Callable[[Body[ClientUnderTest]], Body[ClientUnderTest]]:
             try:
                 await body(client)
                 await client.expect_true_outcomes()
-            except Stalled:
-                raise
+            except Stalled as failure:
+                raise Failed(f"{failure}. {_STALLED}") from failure
             except Failed as failure:
                 raise Failed(f"{failure}. {advice}") from failure
 
@@ -54,7 +59,7 @@ def _spawn(prompt: Prompt) -> Call:
 
 
 def _require_tool(client: ClientUnderTest, name: str) -> None:
-    if f"'name': '{name}'" not in str(client.model.prompts[0].body):
+    if json.dumps(name) not in json.dumps(client.model.prompts[0].body):
         raise Unsupported(f"The client has turned Codex's tool {name} off.")
 
 
@@ -64,8 +69,13 @@ async def _wait_for_subagent(client: ClientUnderTest) -> None:
 
 
 async def _expect_no_act(client: ClientUnderTest, who: str) -> None:
-    await client.settle(client.file("done").exists)
-    expect(not client.file("done").exists(), f"{who} wrote a file after the stop")
+    """What has survived a stop needs less time to act than a new turn does, whatever the load."""
+    done, control = client.file("done"), client.file("control")
+    control.unlink(missing_ok=True)
+    await client.send(shell("touch control"), session=f"control-{len(client.messages)}")
+    await client.reach(lambda: done.exists() or control.exists(), "another session's command")
+    await client.settle(done.exists)
+    expect(not done.exists(), f"{who} wrote a file after the stop")
 
 
 @check("client.reply.once")
@@ -130,7 +140,7 @@ async def reply_subagent(client: ClientUnderTest) -> None:
     gate = Gate()
     message = await client.begin(_spawn, _answer_after(gate, client))
     await _wait_for_subagent(client)
-    await client.perhaps(lambda: client.frames("turn/completed"))
+    await client.reach(lambda: client.frames("turn/completed"), "the subagent's turn to end")
     await client.settle(lambda: client.lines(Outcome))
     gate.release()
     await client.expect_answered(message)
@@ -217,7 +227,7 @@ async def stop_command(client: ClientUnderTest) -> None:
     After the interrupted turn has ended, call `thread/backgroundTerminals/clean`, since a command
     outlives `turn/interrupt`.
     """
-    await client.begin_command()
+    await client.begin_command(Pause())
     await client.perhaps(lambda: client.has_item("commandExecution", "started"))
     await client.stop()
     await client.settle()
@@ -234,7 +244,8 @@ async def stop_early(client: ClientUnderTest) -> None:
     is refused and the turn runs on.
     """
     await client.expect_answered(await client.begin())
-    gate, early = Gate(), faults.EarlyInterrupt()
+    await client.settle()  # A client's own turn, as for a title, must not meet the fault.
+    gate, early = Gate(), faults.EarlyInterrupt(seconds=client.patience_s)
     client.codex.add(early)
     await client.send([gate, _ACT])
     await client.reach(lambda: early.struck, "a second turn")

@@ -15,20 +15,23 @@ from msgspec import Struct
 from harness.conformance.suite import Failed
 from harness.errors import ConfigError
 from protocol import ConnectionClosed, Transport
+from protocol.cassettes.recorder import without_log
 from protocol.processes import kill_marked
 from protocol.tasks import background
-from protocol.transports.stdio import child_process
+from protocol.transports.base import transport_abilities
+from protocol.transports.stdio import STDERR_FOLLOWS, child_process
 
 VERSION = 1
 MAX_LINES = 1000
 MAX_BYTES = 32 * 1024 * 1024
 """The limits of what a driver may print in one check."""
 
+_LOG_CHARS = 1000
 _SHIPPED = Path(__file__).with_name("drivers")
 
 
 class Stalled(Failed):
-    """The check never got to what it tests, so its advice would mislead."""
+    """The check could not test what it is about, so its advice would mislead."""
 
 
 class _Line(Struct, frozen=True, tag_field="type", tag=str.lower):
@@ -94,8 +97,10 @@ class Driver:
 
     def __init__(self, pipes: Transport) -> None:
         self.lines: list[Line] = []
-        self.problem: str | None = None
-        """Why nothing more will be read."""
+        self.violation: str | None = None
+        """How it has broken the protocol."""
+        self.ending: str | None = None
+        """How it has ended."""
         self._pipes = pipes
 
     async def tell(self, type: str, **members: object) -> None:
@@ -106,8 +111,17 @@ class Driver:
     async def read(self) -> None:
         try:
             await self._read_lines()
-        except (ConnectionClosed, Stalled) as error:
-            self.problem = str(error)
+        except Stalled as error:
+            self.violation = str(error)
+        except ConnectionClosed as error:
+            self.ending = without_log(error)
+
+    def log(self) -> str:
+        """The end of its stderr, to append to a failure."""
+        log = transport_abilities(self._pipes).diagnostics().removeprefix(STDERR_FOLLOWS)
+        if not log:
+            return ""
+        return STDERR_FOLLOWS + log[-_LOG_CHARS:]
 
     async def _read_lines(self) -> None:
         count = size = 0

@@ -31,9 +31,11 @@ from harness.testing.faults import Fault
 from harness.testing.script import Response
 from harness.testing.stand_in import StandIn
 from protocol.cassettes import Recorder
+from protocol.cassettes.frames import dig
 
 T = TypeVar("T")
 
+_SETTLE_S = 0.5
 # The only commands are the checks' own, and many CI containers cannot run a sandbox.
 _CONFIG = 'approval_policy = "on-request"\nsandbox_mode = "danger-full-access"\n'
 # With a rule, one command asks whichever sandbox the client chooses.
@@ -48,6 +50,8 @@ class Target:
     command: Sequence[str]
     binary: Path
     wait_s: float = WAIT_S
+    patience_s: float = 2
+    """How long to wait for what an honest client may do, or may never do."""
 
 
 @dataclass
@@ -80,16 +84,12 @@ class ClientUnderTest:
 
     # The user
 
-    async def start(self) -> Ready:
+    async def start(self) -> None:
         began = anyio.current_time()
         folders = {"codex": str(self.codex.path), "cwd": str(self.model.cwd)}
         await self.driver.tell("start", version=VERSION, **folders)
-        wait_s = 3 * self.target.wait_s
-        ready = await self._look_for(lambda: self.lines(Ready), wait_s)
-        if not ready:
-            raise Stalled(f"waited {wait_s:.0f} s for the driver to print `ready`")
+        await self.reach(lambda: self.lines(Ready), "the driver to print `ready`", times=3)
         self._startup_s = anyio.current_time() - began
-        return ready[0]
 
     async def send(self, *steps: Scripted, session: str = "a") -> Message:
         """Send a message, on which the model takes `steps` and then answers."""
@@ -108,10 +108,10 @@ class ClientUnderTest:
         self._startup_s += anyio.current_time() - began
         return message
 
-    async def begin_command(self) -> Message:
+    async def begin_command(self, *then: Scripted) -> Message:
         """Begin a turn whose command runs until `finish_command`, and then writes `done`."""
         self.file("hold").touch()
-        message = await self.begin(HELD_COMMAND)
+        message = await self.begin(HELD_COMMAND, *then)
         await self.reach(self.file("began").exists, "the model's command to start")
         return message
 
@@ -263,36 +263,44 @@ class ClientUnderTest:
 
     # Waiting
 
-    async def until(
-        self, find: Callable[[], T | None], what: str, otherwise: type[Failed] = Failed
-    ) -> T:
-        """Wait for what the check requires."""
-        wait_s = self.target.wait_s + 3 * self._startup_s
+    async def until(self, find: Callable[[], T | None], what: str, *, times: int = 1) -> T:
+        """Wait for what the check requires, for `times` the usual time."""
+        wait_s = times * self.target.wait_s + 3 * self._startup_s
         found = await self._look_for(find, wait_s)
         if not found:
-            raise otherwise(f"waited {wait_s:.0f} s for {what}")
+            raise Failed(f"waited {wait_s:.0f} s for {what}{self.driver.log()}")
         return found
 
-    async def reach(self, find: Callable[[], object], what: str) -> None:
+    async def reach(self, find: Callable[[], object], what: str, *, times: int = 1) -> None:
         """Wait for what must happen before the check can test anything."""
-        await self.until(find, what, Stalled)
+        try:
+            await self.until(find, what, times=times)
+        except Failed as failure:
+            raise Stalled(str(failure)) from None
+
+    @property
+    def patience_s(self) -> float:
+        return self.target.patience_s + self._startup_s
 
     async def perhaps(self, find: Callable[[], object]) -> None:
         """Wait a while for what an honest client may do, or may never do."""
-        await self._look_for(find, self.target.wait_s / 10 + self._startup_s)
+        await self._look_for(find, self.patience_s)
 
     async def settle(self, find: Callable[[], object] = lambda: False) -> None:
         """Leave time for what happens at once if at all. `find` ends the wait early."""
-        await self._look_for(find, self.target.wait_s / 40 + self._startup_s / 2)
+        await self._look_for(find, _SETTLE_S + self._startup_s / 2)
 
     async def _look_for(self, find: Callable[[], T | None], wait_s: float) -> T | None:
         def look() -> T | None:
-            if self.driver.problem:
-                raise Stalled(self.driver.problem)
+            if self.driver.violation:
+                raise Stalled(self.driver.violation)
             for outcome in self.lines(Outcome):
                 if all(outcome.id != message.id for message in self.messages):
                     raise Stalled(f"{outcome.id[:100]!r} got an outcome, and was never sent")
-            return find()
+            found = find()
+            if self.driver.ending and not found:
+                raise Failed(self.driver.ending + self.driver.log())
+            return found
 
         with anyio.move_on_after(wait_s):
             return await poll(look)
@@ -301,7 +309,7 @@ class ClientUnderTest:
 
 def _is_aside(prompt: Prompt) -> bool:
     """Whether the client or Codex asks for itself, as for a title or to review an approval."""
-    return bool(prompt.body.get("text", {}).get("format"))
+    return bool(dig(prompt.body, "text", "format"))
 
 
 @asynccontextmanager
