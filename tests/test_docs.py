@@ -20,7 +20,7 @@ from protocol.client import CLIENT_INFO
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("examples/*.md"), *ROOT.glob("docs/**/*.md")])
 CODE_BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.S)
-CHECKED = {"python", "toml", "json5", "json", "sh"}
+CHECKED = {"python", "toml", "json5", "json", "jsonc", "sh"}  # tests/scripted checks jsonc.
 NOT_CODE = {"text", "mermaid"}
 
 

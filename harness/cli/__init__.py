@@ -16,6 +16,7 @@ COMMANDS = (
     "token",
     "store",
     "login",
+    "scripted",
     "record",
     "replay",
     "conformance",

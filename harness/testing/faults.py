@@ -11,7 +11,7 @@ import signal
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from enum import Enum, auto
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import anyio
 import msgspec
@@ -319,6 +319,19 @@ class Crash(Fault, tag="crash"):
             self._state = _State.OVER
             self._link.crash_after(message, self)
         return [message]
+
+
+AnyFault: TypeAlias = (
+    UnseenSteer
+    | LateSteer
+    | RefusedSteer
+    | EarlyInterrupt
+    | NoReply
+    | Overloaded
+    | HugeFrame
+    | UnknownNotification
+    | Crash
+)
 
 
 class Faults:

@@ -5,8 +5,9 @@ import json
 import re
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +29,8 @@ from harness.testing.script import (
 )
 from protocol.tasks import Signal, background
 
-# With this, Codex connects to the model's port and to nothing else.
+# With this, Codex connects to the model's port and to nothing else. The user's home folder is
+# untrusted, or a thread that works there would take `~/.codex` for a project's settings.
 _CONFIG = """\
 model = "scripted"
 model_provider = "local"
@@ -41,6 +43,8 @@ plugins = false
 apps = false
 remote_plugin = false
 shell_snapshot = false
+[projects.{users_home}]
+trust_level = "untrusted"
 [model_providers.local]
 name = "local"
 base_url = "{base_url}"
@@ -65,31 +69,46 @@ SHLVL=1
 NO_PROXY="127.0.0.1,${NO_PROXY},${no_proxy}"
 no_proxy="${NO_PROXY}"
 """
-_HUNG_UP = (anyio.BrokenResourceError, anyio.EndOfStream, h11.RemoteProtocolError, OSError)
+_HUNG_UP = (anyio.BrokenResourceError, anyio.EndOfStream, h11.ProtocolError, OSError)
 
 
-class _Exchange:
-    """One HTTP request, and its answer as an error or a stream of events."""
+class Exchange:
+    """One HTTP request, and its answer as JSON or a stream of events."""
 
     def __init__(self, stream: SocketStream) -> None:
         self._stream = stream
         self._http = h11.Connection(h11.SERVER)
+        self.method = self.target = ""
+        self.body = bytearray()
         self.streaming = False
         self._items_sent = 0
 
-    async def read(self) -> tuple[bytes, bytes]:
-        target, body = b"", bytearray()
+    @classmethod
+    async def serve(cls, answer: Callable[[Self], Awaitable[None]], stream: SocketStream) -> None:
+        """Read a request and call `answer`, which is cancelled if the client hangs up."""
+        exchange = cls(stream)
+        with suppress(*_HUNG_UP):
+            async with stream, background() as tasks:
+                await exchange._read()
+                tasks.start_soon(exchange._cancel_on_hang_up, tasks.cancel_scope)
+                await answer(exchange)
+
+    async def _read(self) -> None:
         while True:
             event = self._http.next_event()
             if isinstance(event, h11.EndOfMessage):
                 break
             if isinstance(event, h11.Request):
-                target = event.target
+                self.method, self.target = event.method.decode(), event.target.decode()
             elif isinstance(event, h11.Data):
-                body += event.data
+                self.body += event.data
             else:
                 self._http.receive_data(await self._stream.receive(1 << 20))
-        return target, bytes(body)
+
+    async def reply(self, status: int, value: object) -> None:
+        await self._head(status, "application/json")
+        await self._send(h11.Data(json.dumps(value).encode()))
+        await self.end()
 
     async def fail(self, failure: Fail) -> None:
         error: dict[str, Any] = {
@@ -101,10 +120,9 @@ class _Exchange:
             error["resets_at"] = failure.resets_at
         if self.streaming:
             await self.event("response.failed", response={"status": "failed", "error": error})
+            await self.end()
         else:
-            await self._head(failure.status, "application/json")
-            await self._send(h11.Data(json.dumps({"error": error}).encode()))
-        await self.end()
+            await self.reply(failure.status, {"error": error})
 
     async def event(self, kind: str, **fields: Any) -> None:
         if not self.streaming:
@@ -121,7 +139,7 @@ class _Exchange:
     async def end(self) -> None:
         await self._send(h11.EndOfMessage())
 
-    async def cancel_on_hang_up(self, scope: anyio.CancelScope) -> None:
+    async def _cancel_on_hang_up(self, scope: anyio.CancelScope) -> None:
         with suppress(*_HUNG_UP):
             await self._stream.receive()
         scope.cancel()
@@ -181,21 +199,18 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
                 self.home, self.cwd = (Path(folder).resolve() / name for name in ("home", "work"))
                 self.home.mkdir()
                 self.cwd.mkdir()
-                (self.home / "config.toml").write_text(_CONFIG.format(base_url=self.base_url))
+                users_home = json.dumps(str(Path.home().resolve()), ensure_ascii=False)
+                config = _CONFIG.format(base_url=self.base_url, users_home=users_home)
+                (self.home / "config.toml").write_text(config, encoding="utf-8")
                 (self.home / ".env").write_text(_DOTENV)
-                tasks.start_soon(listener.serve, self._serve)
+                tasks.start_soon(listener.serve, partial(Exchange.serve, self._answer))
                 yield self
 
-    async def _serve(self, stream: SocketStream) -> None:
-        exchange = _Exchange(stream)
-        with suppress(*_HUNG_UP):
-            async with stream, background() as tasks:
-                target, body = await exchange.read()
-                tasks.start_soon(exchange.cancel_on_hang_up, tasks.cancel_scope)
-                if target.endswith(b"/responses"):
-                    await self._respond(exchange, self._next(Prompt(json.loads(body))))
-                else:
-                    await exchange.fail(Fail(404, "the scripted model serves /v1/responses only"))
+    async def _answer(self, exchange: Exchange) -> None:
+        if exchange.target.endswith("/responses"):
+            await self._respond(exchange, self._next(Prompt(json.loads(exchange.body))))
+        else:
+            await exchange.fail(Fail(404, "the scripted model serves /v1/responses only"))
 
     def _next(self, prompt: Prompt) -> Sequence[Step]:
         if self.is_aside(prompt):
@@ -213,7 +228,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
             return [response]
         return response
 
-    async def _respond(self, exchange: _Exchange, steps: Sequence[Step]) -> None:
+    async def _respond(self, exchange: Exchange, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
                 case Gate():
@@ -234,7 +249,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         await exchange.event("response.completed", response=response)
         await exchange.end()
 
-    async def _call(self, exchange: _Exchange, call: Call) -> None:
+    async def _call(self, exchange: Exchange, call: Call) -> None:
         text = call.arguments
         if not isinstance(text, str):
             text = json.dumps(text)
@@ -248,7 +263,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
         item |= {"id": f"fc_{item['call_id']}", "status": "completed"}
         await exchange.event("response.output_item.done", item=item)
 
-    async def _say(self, exchange: _Exchange, say: Say) -> None:
+    async def _say(self, exchange: Exchange, say: Say) -> None:
         item = {"type": "message", "role": "assistant", "id": f"msg_{next(self._ids)}"}
         if say.phase:
             item["phase"] = say.phase

@@ -148,7 +148,7 @@ class StandIn(anyio.AsyncContextManagerMixin):
                     await anyio.create_unix_listener(address) as listener,
                     background() as tasks,
                 ):
-                    tasks.start_soon(listener.serve, self._serve)
+                    tasks.start_soon(listener.serve, self._serve, tasks)
                     yield self
             finally:
                 # A Codex that was killed has had no chance to end its commands.

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.testing import ScriptedModel, shell
+from protocol import connect, stdio
 from tests.cli.terminals import midturn
 from tests.watching import codex_on, watching
 
@@ -25,6 +26,7 @@ def users_home(tmp_path, monkeypatch):
     files = dict.fromkeys(START_UP_FILES, f"echo {MARK}; touch '{home}/was-read'\n")
     files |= dict.fromkeys(GIT_FILES, f"[user]\nname = {MARK}\n")
     files[".agents/skills/mine/SKILL.md"] = f"---\nname: mine\ndescription: {MARK}\n---\nText.\n"
+    files[".codex/config.toml"] = f'developer_instructions = "{MARK}-settings"\n'
     for name, text in files.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
@@ -60,6 +62,15 @@ async def test_no_command_prompt_or_recording_holds_anything_of_it(users_home, t
     assert [output.split()[-1] for output in outputs] == ["plain", "login", "git"]
     assert outputs[0] == "plain\n"
     assert MARK not in json.dumps(model.prompts[-1].body) + cassette.read_text()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_thread_that_works_in_it_does_not_take_its_codex_settings(users_home):
+    async with ScriptedModel() as model, connect(stdio(home=model.home)) as client:
+        thread = await client.start_thread(cwd=str(users_home), sandbox="workspace-write")
+        await client.start_turn(thread.id, "Go")
+        assert f"{MARK}-settings" not in json.dumps((await model.prompt(0)).body)
 
 
 @pytest.mark.parametrize("runtime", ["codex", "loop"])

@@ -1,12 +1,11 @@
 """What a provider does beyond the steps of a script: headers, hosted tools and drawing."""
 
 import base64
-import json
 
 import h11
 
 from harness.testing import ScriptedModel
-from harness.testing.model import _Exchange
+from harness.testing.model import Exchange
 
 
 def configure(model, old, new):
@@ -20,7 +19,7 @@ def send_headers(monkeypatch, headers):
         fields = {"content-type": content_type, "connection": "close", **headers}
         await exchange._send(h11.Response(status_code=status, headers=list(fields.items())))
 
-    monkeypatch.setattr(_Exchange, "_head", head)
+    monkeypatch.setattr(Exchange, "_head", head)
 
 
 def host_tools(monkeypatch):
@@ -39,11 +38,9 @@ def draw(monkeypatch, model, image):
 
     async def answer(exchange, _):
         body = {"created": 1, "data": [{"b64_json": base64.b64encode(image).decode()}]}
-        await exchange._head(200, "application/json")
-        await exchange._send(h11.Data(json.dumps(body).encode()))
-        await exchange.end()
+        await exchange.reply(200, body)
 
-    monkeypatch.setattr(_Exchange, "fail", answer)
+    monkeypatch.setattr(Exchange, "fail", answer)
     # Codex offers its image tool only to a provider that looks like OpenAI's.
     header = 'http_headers = {"x-openai-actor-authorization" = "scripted"}'
     configure(model, 'name = "local"', f'name = "local"\n{header}')
