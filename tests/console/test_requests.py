@@ -26,8 +26,8 @@ from tests.console.browser import (
     visit,
 )
 from tests.gateway.asking import ASK, ask_tool
-from tests.gateway.clients import TOKEN, on_loopback, site
-from tests.watching import HOLD, codex_on, watch_of
+from tests.gateway.clients import TOKEN, at, on_loopback, refusal, site
+from tests.watching import HOLD, codex_on, eventually, watch_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
@@ -124,6 +124,60 @@ async def test_a_late_decision_is_told_who_was_first(console):
         await click(page, "Approve")
         await expect(page.locator(".late")).to_contain_text("too late. Denied by ben.")
         await expect(page.locator("#toast")).to_be_hidden()
+
+
+async def test_a_decision_shows_as_on_its_way_and_goes_once(console):
+    slow = []
+    async with site(ASK, tools=[ask_tool()]) as s, console(s.url) as page:
+        await page.route("**/approvals/*", lambda route: slow.append(route))
+        await say(page, "Deploy")
+        await click(page, "Approve")
+        await page.mouse.click(*await middle(button(page, "Approve")))
+        await expect(page.locator(".deadline")).to_have_text("Approving…")
+        await expect(button(page, "Deny")).to_be_disabled()
+        await (await eventually(lambda: slow))[0].continue_()
+        await expect(page.locator(".reply")).to_be_visible()
+        assert (len(slow), await page.locator(".late").count()) == (1, 0)
+
+
+async def test_a_decision_whose_answer_was_lost_is_not_late_for_itself(desktop):
+    async def lose_the_answer(route):
+        await page.route("**/status", lambda route: route.abort())
+        await route.fetch()
+        await route.abort()
+
+    async with site(ASK, tools=[ask_tool()]) as s:
+        await s.say("Deploy")
+        await s.event("approval.requested")
+        async with desktop(s.url) as page:
+            await expect(button(page, "Approve")).to_be_visible()
+            await page.route("**/events?*", lambda route: route.abort())
+            await page.reload()
+            await page.route("**/approvals/*", lose_the_answer, times=1)
+            await click(page, "Approve")
+            await expect(page.locator("#toast")).to_contain_text("cannot be reached")
+            await click(page, "Approve")
+            await expect(page.locator(".card:not(.gone)")).to_have_count(0)
+            await expect(page.locator(".late")).to_have_count(0)
+
+
+async def test_a_form_offers_only_its_choices_and_the_server_refuses_a_blank(desktop):
+    questions = Question("day", "Day", ("Monday", "Thursday")), Question("note", "Note")
+    tool = ask_tool(kind="elicitation", questions=questions, detail="")
+    async with site(ASK, tools=[tool]) as s, desktop(s.url) as page:
+        await say(page, "Book it")
+        await expect(page.locator(".card input:visible")).to_have_count(1)
+        await click(field(page, "Day").first, "Monday")
+        await field(page, "Note").fill("   ")
+        await click(page, "Answer")
+        await expect(page.locator("#toast")).to_contain_text("The answer to 'Note' is blank")
+        await audit_each_size(page)
+        path = at("s", f"approvals/{(await s.event('approval.requested')).request_id}")
+        other = await s.http.post(path, json={"decision": "answer", "answers": {"day": "Someday"}})
+        assert refusal(other) == (422, "invalid")
+        await field(page, "Note").fill("")
+        await click(page, "Answer")
+        assert (await s.event("approval.resolved")).answers == {"day": ["Monday"]}
 
 
 async def test_an_expired_request_says_so(console):

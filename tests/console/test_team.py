@@ -6,7 +6,7 @@ import pytest
 from harness import Profile, Role, Route
 from harness.gateway.rights import Rights
 from harness.gateway.tokens import NamedTokens
-from harness.testing import Gate, shell
+from harness.testing import Fail, Gate, shell
 from tests.console.browser import (
     audit,
     audit_each_size,
@@ -15,6 +15,7 @@ from tests.console.browser import (
     enter,
     expect,
     field,
+    middle,
     say,
     turn_to,
 )
@@ -127,6 +128,74 @@ async def test_a_name_a_role_and_a_profile_are_chosen_and_tokens_are_counted(con
         await audit(page)
 
 
+TEAM = {
+    "lead": Role(steers=["guest"], approves=["lead", "guest"]),
+    "guest": Role(commands=["status", "stop", "usage"]),
+}
+
+
+async def test_a_role_is_chosen_before_the_first_message(console):
+    async with site(roles=TEAM) as s, console(s.url) as page:
+        await expect(field(page, "Choose a role to write as")).to_be_visible()
+        await expect(field(page, "Message")).to_be_hidden()
+        await audit(page)
+        await click(page, "guest")
+        await page.keyboard.type("Hi there\n")
+        assert (await s.event("receipt", state="answered")).role == "guest"
+        await expect(button(page, "Mode: steer")).to_be_disabled()
+        await turn_to(page, "Sessions")
+        await click(page, "You: guest")
+        await field(page, "Role").select_option("lead")
+        await click(page, "Save")
+        await turn_to(page, "Chat")
+        await expect(button(page, "Mode: steer")).to_be_enabled()
+
+
+async def test_a_guest_is_offered_only_what_its_role_may_do(desktop, tmp_path):
+    tokens = NamedTokens(tmp_path / "tokens")
+    token = tokens.create(Rights(name="visitor", roles=("guest",)))
+    script = ["Hm", Fail(400, "No luck", "other")], ASK
+    async with site(*script, tools=[ask_tool()], roles=TEAM, token_dir=tokens.folder) as s:
+        await s.settled(await s.say("Fail", role="lead"))
+        await s.say("Deploy", role="lead")
+        request = await s.event("approval.requested")
+        await s.say("Later", role="lead", mode="followup")
+        async with desktop(s.url, token=token) as page:
+            offered = page.locator(":is(header, #chat) button:visible:enabled")
+            await expect(page.locator(".card")).to_contain_text("Your role may not approve this.")
+            await expect(page.locator("#queue")).to_contain_text("Later")
+            await expect(page.locator(".state.bad")).to_have_text("Failed")
+            await say(page, "Me too")
+            await expect(offered).to_have_text(["Stop", "Edit", "Attach", "Send"])
+            await audit_each_size(page)
+            await click(page, "Stop")
+            await expect(page.locator("li.stop")).to_contain_text("Cancelled: “Me too”")
+            await expect(offered).to_have_text(["Attach", "Send"])
+            assert (await s.agent.status("s")).approvals == (request,)
+
+
+async def test_what_a_role_may_do_to_a_goal_and_a_worktree_decides_its_buttons(desktop, tmp_path):
+    repo, gate = make_repository(tmp_path / "repo"), Gate()
+    roles = TEAM | {"reader": Role(sandbox="read-only")}
+    team = {"profiles": {"web": Profile(cwd=repo, worktree=True)}, "roles": roles}
+    async with site("Done", [gate, "A step"], runtime=codex_on, **team) as s:
+        await s.agent.configure("s", profile="web")
+        await s.settled(await s.say("Work", role="lead"))
+        await s.say("/goal Tidy up", role="lead")
+        await gate.reached()
+        async with desktop(s.url) as page:
+            await turn_to(page, "Details")
+            changes = ["Show the diff", "Undo the last run", "Sync", "Publish…"]
+            expected = {"lead": ["Pause", "Clear", *changes], "reader": changes[:1], "guest": []}
+            for role, labels in expected.items():
+                await page.locator("#you").click()
+                await field(page, "Role").select_option(role)
+                async with page.expect_response(f"**/allowed?role={role}"):
+                    await click(page, "Save")
+                offered = page.locator("#details button:visible")
+                await expect(offered).to_have_text(["Change", *labels])
+
+
 async def test_a_post_that_did_not_go_out_is_listed_and_sent_again(console):
     async with site("Lost words") as s, s.agent.outbox("shop") as posts, console(s.url) as page:
         await s.say("Hi", route=Route(to="a"))
@@ -170,12 +239,12 @@ async def test_a_worktree_is_reviewed_synced_published_and_undone(desktop, tmp_p
 
 async def test_subagents_and_background_commands_are_listed_and_stopped(desktop):
     server, helper = Command(yield_time_ms=250), Command()
-    model = family([server.call, spawn("first"), "Delegated."], [helper.call])
+    model = family([server.call, spawn("second"), "Delegated."], [helper.call])
     async with site(default=model, runtime=codex_on) as s, desktop(s.url) as page:
         await say(page, "Go")
         await helper.started(s)
         await click(page, "1 subagent, 1 background command")
-        await expect(field(page, "Subagents")).to_contain_text("Look into it")
+        await expect(field(page, "Subagents")).to_contain_text("helper")
         await audit_each_size(page, "Details")
         await click(page, "Stop them and the run")
         await helper.ended()
@@ -196,6 +265,24 @@ async def test_a_goal_is_shown_paused_and_cleared(desktop):
         await expect(button(goal, "Resume")).to_be_visible()
         await click(goal, "Clear")
         await expect(goal).to_contain_text("None")
+
+
+async def test_pause_takes_a_click_during_which_the_goals_turn_changes(desktop):
+    gates = Gate(), Gate()
+    script = [[gate, f"Step {n}"] for n, gate in enumerate(gates)]
+    async with site(*script, runtime=codex_on) as s, desktop(s.url) as page:
+        await enter(page, "Message", "/goal Tidy up")
+        await gates[0].reached()
+        await turn_to(page, "Details")
+        goal = field(page, "Goal")
+        await expect(button(goal, "Pause")).to_be_enabled()
+        await page.mouse.move(*await middle(button(goal, "Pause")))
+        await page.mouse.down()
+        before = await goal.text_content()
+        gates[0].release()
+        await expect(goal).not_to_have_text(before)
+        await page.mouse.up()
+        await expect(goal).to_contain_text("Paused")
 
 
 async def test_another_hosts_session_names_its_host_and_takes_a_decision(

@@ -3,6 +3,10 @@
 const RETRY_MS = 1000;
 const ANSWER_MS = 60_000;
 const SILENCE_MS = 45_000; // The server pings every 15 s.
+const TRY_AGAIN = ["shutdown", "overloaded", "store_failed", "timeout", "internal", "unauthorized"];
+
+/** Whether a failed call may have got through, or may get through later. */
+export const isUnsure = ({ code }) => typeof code !== "string" || TRY_AGAIN.includes(code);
 
 /** @type {(session: string, rest: string) => string} */
 export const at = (session, rest) => `v1/sessions/${encodeURIComponent(session)}/${rest}`;
@@ -18,6 +22,8 @@ export class Api {
   #token;
   #onRefused;
   #skew = 0;
+  /** @type {Error | undefined} Once the token is refused, retries wait for another. */
+  #refusal;
 
   constructor(token, onRefused) {
     this.#token = token;
@@ -94,6 +100,7 @@ export class Api {
   }
 
   async #fetch(path, options) {
+    if (this.#refusal) throw this.#refusal;
     const headers = { authorization: `Bearer ${this.#token}`, "content-type": "application/json" };
     const answer = await fetch(path, { ...options, headers }).catch(() => {
       throw new Error("the server cannot be reached");
@@ -102,11 +109,15 @@ export class Api {
     const skew = (Date.parse(answer.headers.get("date") ?? "") - Date.now()) / 1000;
     this.#skew = Math.abs(skew) > 3 ? skew : 0;
     if (answer.ok) return answer;
-    if (answer.status === 401) this.#onRefused();
     const { error } = await answer.json().catch(() => ({}));
     const message = error?.message ?? `the server answered ${answer.status}`;
     // A proxy's own refusal has no code. Only its 5xx leaves open whether the request got through.
     const code = error?.code ?? (answer.status < 500 ? "refused" : undefined);
-    throw Object.assign(new Error(message), { code });
+    const failure = Object.assign(new Error(message), { code });
+    if (answer.status === 401) {
+      this.#refusal = failure;
+      this.#onRefused();
+    }
+    throw failure;
   }
 }

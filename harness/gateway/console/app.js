@@ -34,7 +34,14 @@ export function identity() {
   const { sender, role } = recall("identity") ?? {};
   if (roles.includes(role)) return { sender, role };
   if (token.roles.includes(default_role ?? "")) return { sender, role: default_role ?? undefined };
-  return { sender, role: token.roles[0] };
+  if (token.roles.length === 1 || token.read_only) return { sender, role: token.roles[0] };
+  return { sender };
+}
+
+/** Whether a message would be rejected for having no role. */
+export function lacksRole() {
+  const { roles, token, default_role } = app.access;
+  return roles.length > 0 && !identity().role && (token.roles.length > 0 || !default_role);
 }
 
 /** Who decides a request or changes a message, as the API names them. */

@@ -43,7 +43,7 @@ function asDataUrl(file) {
 
 /**
  * @param {File} file
- * @returns {Promise<{name: string, image?: string, data: string}>}
+ * @returns {Promise<import("./types").Chosen>}
  */
 export async function readChosen(file) {
   if (file.size > MAX_BYTES) throw new Error(`The file ${file.name} is over ${size(MAX_BYTES)}`);

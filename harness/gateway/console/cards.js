@@ -1,12 +1,13 @@
 // The session's open requests. They hang from the top of the chat, and the waiting messages stand
 // on its bottom, so that a change in one never moves the other's buttons.
 
-import { at } from "./api.js";
-import { actor, app, complain } from "./app.js";
+import { at, isUnsure } from "./api.js";
+import { actor, app, complain, redraw } from "./app.js";
 import { $, button, exact, h, reconcile, setText } from "./dom.js";
 import { recall, remember } from "./memory.js";
 import { permissionLines } from "./permissions.js";
 import { diff } from "./rich.js";
+import { may, offeredIf } from "./rights.js";
 import { SteadyList, guarded } from "./steady.js";
 import { REQUEST_TITLES } from "./wording.js";
 import { countdown, decision, who } from "./words.js";
@@ -20,12 +21,18 @@ const list = new SteadyList($("requests"), (request) => request.request_id);
 const secrets = new Map();
 /** @type {Set<string>} Requests that the server has told us are no longer open. */
 const closed = new Set();
+/** @type {Map<string, string>} By request, the decision that is on its way. */
+const deciding = new Map();
+/** @type {Set<string>} Requests whose decision got no answer, and so may have been taken. */
+const unsure = new Set();
+
+const ON_ITS_WAY = { approve: "Approving…", deny: "Denying…", answer: "Answering…" };
 
 const draftKey = (request, question) => `answer ${request.request_id} ${question.id}`;
 
 /** @type {(request: Request, question: Question) => {node: HTMLElement, input: HTMLInputElement}} */
 function field(request, question) {
-  const { text, options, secret } = question;
+  const { text, options, secret, options_only } = question;
   const key = draftKey(request, question);
   const markChosen = () => {
     for (const [n, choice] of choices.entries()) choice.ariaPressed = `${options[n] === input.value}`;
@@ -37,33 +44,43 @@ function field(request, question) {
   };
   const input = /** @type {HTMLInputElement} */ (h("input.acts", {
     type: secret ? "password" : "text",
-    // A form does not say here which of its fields are optional. Its tool is the judge.
-    required: request.kind === "question",
+    hidden: options_only,
+    required: !options_only && (question.required || request.kind === "question"),
     autocomplete: "off",
     placeholder: options.length ? "Choose, or type an answer" : undefined,
     value: secrets.get(key) ?? recall(key) ?? "",
     oninput: keep,
   }));
   const choices = options.map((option) => button(exact(option), () => {
-    input.value = option;
+    // With no text field to empty, a second click takes the choice back.
+    input.value = options_only && input.value === option ? "" : option;
     keep();
   }, "small.acts"));
   markChosen();
-  const node = h("div.question", {}, h("label", {}, exact(text), input), choices);
+  const group = options_only ? { role: "group", ariaLabel: text } : {};
+  const node = h("div.question", group, h("label", {}, exact(text), input), choices);
   return { node, input };
 }
 
-/** @type {(session: Session, request: Request, body: object) => Promise<void>} */
+/** @type {(session: Session, request: Request, body: Record<string, any>) => Promise<void>} */
 async function decide(session, request, body) {
-  const path = at(session.key, `approvals/${encodeURIComponent(request.request_id)}`);
+  const id = request.request_id;
+  if (deciding.has(id) || closed.has(id)) return;
+  const path = at(session.key, `approvals/${encodeURIComponent(id)}`);
+  deciding.set(id, body.decision);
   complain("");
+  redraw();
   try {
-    await app.api.call("POST", path, { ...body, ...actor() });
+    await session.inTurn(() => app.api.call("POST", path, { ...body, ...actor() }));
   } catch (error) {
+    if (isUnsure(error)) unsure.add(id);
     if (error.code !== "unknown_request") return complain(error.message);
-    session.story.add({ kind: "late", request: session.story.requests.get(request.request_id) });
+    if (!unsure.has(id)) session.story.add({ kind: "late", request: session.story.requests.get(id) });
+  } finally {
+    deciding.delete(id);
+    redraw();
   }
-  closed.add(request.request_id);
+  closed.add(id);
   for (const question of request.questions) {
     secrets.delete(draftKey(request, question));
     remember(draftKey(request, question), null);
@@ -76,6 +93,12 @@ function subject(kind, detail) {
   if (kind === "file_change") return diff(exact(detail));
   if (kind === "permissions") return h("pre", {}, exact(permissionLines(detail)));
   return h("pre", {}, exact(detail));
+}
+
+/** @type {(request: Request) => import("./types").Action} */
+function acceptance({ kind, questions }) {
+  if (!questions.length) return "approve";
+  return kind === "question" ? "answer" : "answer_form";
 }
 
 /** @type {(request: Request, session: Session) => HTMLElement} */
@@ -100,6 +123,14 @@ function card(request, session) {
     decide(session, request, { decision: "deny", reason: reason.value }), "acts");
   const always = !asking && request.covers.length > 0 && guarded(button("Allow for session", () =>
     decide(session, request, { decision: "approve", for_session: true }), "acts"));
+  const mayDeny = () => may("deny", request.role);
+  const mayAccept = () => may(acceptance(request), request.role);
+  const refusal = `Your role may not ${asking ? "answer" : "approve"} this.`;
+  for (const { node } of fields) {
+    for (const control of node.querySelectorAll("input:not([hidden]), button")) {
+      offeredIf(mayAccept, /** @type {HTMLElement} */ (control));
+    }
+  }
   return h("form.card", { onsubmit, ariaLabel: asking ? "Question" : "Approval" },
     h("div.card-head", {},
       h("h2", {}, REQUEST_TITLES[kind]),
@@ -107,12 +138,13 @@ function card(request, session) {
     kind !== "question" && h("p.words", {}, exact(summary)),
     detail && subject(kind, detail),
     fields.map(({ node }) => node),
-    !asking && reason,
+    !asking && offeredIf(mayDeny, reason),
+    offeredIf(() => !mayAccept(), h("p.quiet", {}, refusal)),
     h("div.actions", {},
       h("span.deadline", {}),
-      guarded(deny),
-      always,
-      guarded(h("button.primary.acts", {}, asking ? "Answer" : "Approve"))));
+      offeredIf(mayDeny, guarded(deny)),
+      always && offeredIf(mayAccept, always),
+      offeredIf(mayAccept, guarded(h("button.primary.acts", {}, asking ? "Answer" : "Approve")))));
 }
 
 /** @param {Session} session */
@@ -130,11 +162,15 @@ export function showCards(session) {
   rows.forEach(({ item, gone }, n) => {
     const node = $("requests").children[n];
     const entry = story.requests.get(item.request_id);
+    const own = deciding.get(item.request_id);
     let text = countdown(item.at + item.timeout_s - app.api.now());
     if (gone) text = entry?.outcome ? decision(entry) : "No longer open";
+    else if (own) text = ON_ITS_WAY[own];
     else if (open.length > 1) text += ` · ${open.indexOf(item) + 1} of ${open.length}`;
     setText(node.getElementsByClassName("deadline")[0], text);
     node.classList.toggle("gone", gone);
-    for (const each of node.querySelectorAll("button, input")) each.toggleAttribute("disabled", gone);
+    for (const each of node.querySelectorAll("button, input")) {
+      each.toggleAttribute("disabled", gone || Boolean(own));
+    }
   });
 }

@@ -1,23 +1,13 @@
-// The conversation: a page of entries, and then what has yet to reach the server.
+// The conversation: a page of entries, which follows the newest or turns as its reader scrolls.
 
-import { actor } from "./app.js";
-import { $, button, h, reconcile, words } from "./dom.js";
-import { enclosures, entryVersion, entryView } from "./entries.js";
-import { confirmSend, sendAgain, sendsOf, withdraw } from "./sends.js";
-import { guarded } from "./steady.js";
+import { $, reconcile } from "./dom.js";
+import { entryVersion, entryView } from "./entries.js";
+import { sendsOf } from "./sends.js";
 
 /** @import { Session } from "./session.js" */
-/** @import { Send } from "./types" */
 
 const NEAR_THE_END_PX = 60;
 const TURN_AHEAD_PX = 400;
-const SEND_STATES = {
-  waiting: "Waits for the message before it",
-  sending: "Sending…",
-  unsure: "Not confirmed, trying again",
-  withdrawing: "Withdrawing…",
-  unsent: "Not sent",
-};
 
 const scroller = $("scroller");
 let pinned = true;
@@ -34,24 +24,6 @@ export function showNewest(session) {
   session.showNewest();
   pinned = true;
   showChat(session);
-}
-
-/** @type {(item: Send, session: Session) => HTMLElement} */
-function sendView(item, session) {
-  const { body, state, why } = item;
-  const cancel = () => session.act("DELETE", `messages/${item.id}`, actor());
-  const actions = [];
-  if (state === "unsent") {
-    actions.push(button("Send again", () => sendAgain(item), "small"));
-    actions.push(button("Discard", () => confirmSend(item.id), "small"));
-  } else if (state !== "withdrawing") {
-    actions.push(button("Withdraw", () => withdraw(item, cancel), "small"));
-  }
-  return h(`li.send.${state}`, {},
-    h("div.bubble", {},
-      words(body.text), enclosures(body.files.map((file) => file.name), body.images.length)),
-    h("p.quiet", {}, [SEND_STATES[state], why].filter(Boolean).join(": ")),
-    h("div.under", {}, actions.map(guarded)));
 }
 
 /** @param {Session} session */
@@ -72,8 +44,6 @@ export function showChat(session) {
   $("newest").onclick = () => showNewest(session);
   reconcile($("entries"), entries, (entry) => entry.key, (entry) => entryView(entry, session),
     (entry) => entryVersion(entry, session));
-  reconcile($("sends"), sends, (each) => each.id, (each) => sendView(each, session),
-    (each) => each.state + each.why);
   if (pinned) toTheEnd();
   if (live) session.completion.fill(page);
 }

@@ -1,71 +1,114 @@
 // Where a message is typed: its draft, its files, and the session's mode.
 
-import { complain, identity, redraw } from "./app.js";
+import { complain, lacksRole, redraw } from "./app.js";
 import { readChosen } from "./attachments.js";
 import { showNewest } from "./chat.js";
 import { closeDialog, show } from "./dialog.js";
 import { $, button, control, h, reconcile, setText } from "./dom.js";
 import { MODE_SWITCH } from "./entries.js";
-import { recall, remember } from "./memory.js";
-import { newId, send } from "./sends.js";
+import { recall, remember, takeLoss } from "./memory.js";
+import { maySend } from "./rights.js";
+import { isOnItsWay, send, sendCommand, sendsOf } from "./sends.js";
 import { MODES } from "./wording.js";
+import { capital } from "./words.js";
 
 /** @import { Session } from "./session.js" */
+/** @import { Chosen, Content } from "./types" */
+
+/** Events are pruned, and then only a connector's key tells that its session has a chat. */
+const CONNECTOR_KEY = /^(slack|telegram|matrix):/;
 
 const box = control("text");
-/** @type {Map<string, {name: string, image?: string, data: string}[]>} By session. */
-const chosenFiles = new Map();
 /** @type {Session} */
 let session;
+/** Resolves once every file that was attached has been read. */
+let reading = Promise.resolve();
 
-const chosen = () => chosenFiles.get(session.key) ?? [];
+/** @type {(key: string) => Chosen[]} */
+const filesOf = (key) => recall(`files ${key}`) ?? [];
+
+/** @type {(key: string, files: Chosen[]) => void} */
+function setFiles(key, files) {
+  remember(`files ${key}`, files.length ? files : null);
+  redraw();
+}
+
+/** @param {string} text */
+function setDraft(text) {
+  box.value = text;
+  remember(`draft ${session.key}`, text);
+}
 
 /** @param {Session} opened */
 export function composeFor(opened) {
   session = opened;
   box.value = recall(`draft ${session.key}`) ?? "";
+  if (takeLoss(`draft ${session.key}`)) complain("The browser has lost this session’s draft");
+  if (takeLoss(`files ${session.key}`)) complain("The browser has lost this draft’s files");
+}
+
+export const focusComposer = () => (lacksRole() ? $("role-choice") : box).focus();
+
+/** @param {Content} content It goes before what has been typed since. */
+export function addToDraft({ text, files }) {
+  setDraft([text, box.value].filter(Boolean).join("\n\n"));
+  setFiles(session.key, [...files, ...filesOf(session.key)]);
+  focusComposer();
 }
 
 export function showComposer() {
-  const { state, settings } = session.status;
-  box.placeholder = state === "idle" ? "Give the agent a task" : "Keep typing: no need to wait";
-  setText($("mode"), `Mode: ${settings?.mode ?? "…"}`);
-  setText($("mode-hint"), MODES[settings?.mode ?? ""] ?? "");
-  reconcile($("chosen"), chosen(), (file) => file, (file) => {
+  const { key, status } = session;
+  box.placeholder = status.state === "idle" ? "Give the agent a task" : "Keep typing: no need to wait";
+  showMode();
+  showRoomNote();
+  reconcile($("chosen"), filesOf(key), (file) => file, (file) => {
     const remove = button(`${file.name} ✕`, () => {
-      chosenFiles.set(session.key, chosen().filter((each) => each !== file));
-      redraw();
+      setFiles(key, filesOf(key).filter((each) => each !== file));
+      focusComposer();
     }, "small");
     remove.ariaLabel = `Remove ${file.name}`;
     return remove;
   });
 }
 
-function sendTyped() {
-  if (!box.value.trim() && !chosen().length) return;
-  send(session.key, {
-    text: box.value,
-    images: chosen().flatMap((file) => file.image ?? []),
-    files: chosen().filter((file) => !file.image),
-  });
-  box.value = "";
-  remember(`draft ${session.key}`, null);
-  chosenFiles.delete(session.key);
+/** A choice that is on its way is the one that the next message will meet. */
+function showMode() {
+  const choice = sendsOf(session.key)
+    .findLast((each) => each.id.startsWith(MODE_SWITCH) && isOnItsWay(each));
+  const mode = choice?.text.split(" ")[1] ?? session.status.settings?.mode ?? "";
+  setText($("mode"), `Mode: ${mode}${choice || !mode ? "…" : ""}`);
+  setText($("mode-hint"), MODES[mode] ?? "");
+  control("mode").disabled = !maySend("queue");
+}
+
+/** A message from here has no route. Its answer reaches the chat only if it steers the chat's run. */
+function showRoomNote() {
+  const { key, route, status } = session;
+  const channel = route?.channel ?? CONNECTOR_KEY.exec(key)?.[1];
+  const room = channel ? `${capital(channel)} chat` : "chat";
+  $("room-note").hidden = !route && !channel;
+  const answer = status.state === "idle" ? " Nor will its answer." : "";
+  setText($("room-note"), `What you type here will not appear in this session’s ${room}.${answer}`);
+}
+
+async function sendTyped() {
+  const { key } = session;
+  await reading;
+  if (key !== session.key || (!box.value.trim() && !filesOf(key).length)) return;
+  send(key, { text: box.value, files: filesOf(key) });
+  setDraft("");
+  setFiles(key, []);
   showNewest(session);
 }
 
-/** @param {File[]} files */
-async function attach(files) {
+/** @param {Iterable<File>} files */
+function attach(files) {
   const { key } = session;
   for (const file of files) {
-    try {
-      const read = await readChosen(file);
-      chosenFiles.set(key, [...(chosenFiles.get(key) ?? []), read]);
-    } catch (error) {
-      complain(error.message);
-    }
+    reading = reading.then(() => readChosen(file)).then(
+      (read) => setFiles(key, [...filesOf(key), read]),
+      (error) => complain(error.message));
   }
-  redraw();
 }
 
 /** The arrow keys only move. A mode is applied when its button is pressed. */
@@ -73,8 +116,8 @@ function pickMode() {
   const choices = Object.entries(MODES).map(([mode, hint]) => {
     const onclick = () => {
       closeDialog();
-      const message_id = MODE_SWITCH + newId();
-      session.act("POST", "messages", { text: `/queue ${mode}`, message_id, ...identity() });
+      sendCommand(session.key, `/queue ${mode}`, MODE_SWITCH);
+      focusComposer();
     };
     const current = mode === session.status.settings?.mode;
     return h("button.choice", { onclick, autofocus: current, ariaCurrent: String(current) },
@@ -99,10 +142,11 @@ box.onkeydown = (event) => {
   event.preventDefault();
   sendTyped();
 };
-box.onpaste = ({ clipboardData }) => attach([...(clipboardData?.files ?? [])]);
+box.onpaste = ({ clipboardData }) => attach(clipboardData?.files ?? []);
 $("mode").onclick = pickMode;
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
-  attach([...(control("files").files ?? [])]);
+  attach(control("files").files ?? []);
   control("files").value = "";
+  focusComposer();
 };

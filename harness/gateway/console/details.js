@@ -1,10 +1,11 @@
 // A session beside its chat: its setup, the agent's own work, its changes and its tokens.
 
 import { at } from "./api.js";
-import { app, identity, redraw, turnTo } from "./app.js";
+import { app, attempt, identity, redraw, turnTo } from "./app.js";
 import { ask, choiceField, show, textField } from "./dialog.js";
-import { $, button, exact, h, reconcile, words } from "./dom.js";
+import { $, button, buttonRow, exact, h, reconcile, words } from "./dom.js";
 import { codeBlock } from "./rich.js";
+import { may, mayCall, maySend, offeredIf } from "./rights.js";
 import { sendCommand } from "./sends.js";
 import { guarded } from "./steady.js";
 import { stop } from "./stop.js";
@@ -35,13 +36,16 @@ export async function refreshDetails(session) {
 
 /** @param {Session} session */
 async function refreshWorktree(session) {
-  if (!session.status.worktree) return;
+  if (!session.status.worktree || !mayCall("diff")) return;
   const entries = session.status.state === "idle" ? session.story.entries.length : NaN;
   worktreeReads.set(session, { at: Date.now(), entries });
   const read = app.api.call("GET", at(session.key, "worktree"));
   worktrees.set(session, await read.catch((error) => ({ error: error.message })));
   redraw();
 }
+
+/** @type {(command: string, node: HTMLElement) => HTMLElement} */
+const ifMaySend = (command, node) => offeredIf(() => maySend(command), node);
 
 const quiet = (text) => h("p.quiet", {}, text);
 
@@ -63,7 +67,7 @@ function configure(session) {
 
 /** @param {Session} session */
 async function showDiff(session) {
-  const answer = await session.act("GET", "diff");
+  const answer = await attempt("GET", at(session.key, "diff"));
   if (!answer) return;
   show("Changes", [answer.patch ? codeBlock(answer.patch, "diff") : words("Nothing has changed.")]);
 }
@@ -71,8 +75,10 @@ async function showDiff(session) {
 /** @param {Session} session */
 function undo(session) {
   const warning = words("Its changes to the files go, and the agent forgets it.");
-  ask("Undo the last run?", [warning], "Undo", () => {
-    return session.act("POST", "undo", { role: identity().role });
+  ask("Undo the last run?", [warning], "Undo", async () => {
+    const report = await session.act("POST", "undo", { role: identity().role });
+    if (report) turnTo("chat");
+    return report;
   });
 }
 
@@ -102,26 +108,29 @@ function facts(byName) {
 }
 
 function setup(session, settings) {
-  return [facts(settings), button("Change", () => configure(session), "small.manages")];
+  return [facts(settings), buttonRow([button("Change", () => configure(session), "small.manages")])];
 }
 
 function goal(session, current) {
-  if (!current) return [quiet("None. Send /goal and a text to set one.")];
-  const command = (label, word) =>
-    guarded(button(label, () => sendCommand(session.key, `/goal ${word}`), "small.acts"));
+  if (!current) return [quiet("None"), ifMaySend("goal", quiet("Send /goal and a text to set one."))];
+  const command = (label, word) => ifMaySend("goal",
+    guarded(button(label, () => sendCommand(session.key, `/goal ${word}`), "small.acts")));
   return [
     words(current.objective),
     quiet(`${capital(current.state.replace("_", " "))} · ${current.tokens_used} tokens`),
-    h("div.under", {},
-      current.state === "active" ? command("Pause", "pause") : command("Resume", "resume"),
-      command("Clear", "clear")),
+    buttonRow([
+      current.state === "active" && command("Pause", "pause"),
+      current.state !== "active" && current.state !== "complete" && command("Resume", "resume"),
+      command("Clear", "clear"),
+    ]),
   ];
 }
 
-function running(names, label, end) {
+function running(session, names, label, background) {
   if (!names.length) return [quiet("None")];
   const rows = names.map((name) => h("li", {}, h("code", {}, exact(name))));
-  return [h("ul", {}, rows), guarded(button(label, end, "small.danger.acts"))];
+  const end = guarded(button(label, () => stop(session, background), "small.danger.acts"));
+  return [h("ul", {}, rows), buttonRow([offeredIf(() => may("stop", session.status.role), end)])];
 }
 
 function tokens(_, counts) {
@@ -153,16 +162,20 @@ function changedFiles(files) {
 }
 
 function changes(session, worktree) {
-  if (!worktree) return [quiet("Diff, sync, undo and publish need a profile that gives each session a worktree.")];
+  if (!worktree) {
+    return [quiet("Diff, sync, undo and publish need a profile that gives each session a worktree.")];
+  }
   return [
     worktree.error && quiet(capital(worktree.error)),
     worktree.branch && branchFacts(worktree),
     worktree.files && changedFiles(worktree.files),
-    h("div.under", {},
-      button("Show the diff", () => showDiff(session), "small"),
-      button("Undo the last run", () => undo(session), "small.acts"),
-      guarded(button("Sync", () => startJob(session, "/sync"), "small.acts")),
-      button("Publish…", () => publish(session), "small.acts")),
+    offeredIf(() => !mayCall("diff"), quiet("Your role may not see them.")),
+    buttonRow([
+      offeredIf(() => mayCall("diff"), button("Show the diff", () => showDiff(session), "small")),
+      offeredIf(() => mayCall("undo"), button("Undo the last run", () => undo(session), "small.acts")),
+      ifMaySend("sync", guarded(button("Sync", () => startJob(session, "/sync"), "small.acts"))),
+      ifMaySend("publish", button("Publish…", () => publish(session), "small.acts")),
+    ]),
   ];
 }
 
@@ -174,12 +187,13 @@ export function showDetails(session) {
     Model: status.model ?? "Default",
     Effort: status.effort,
     Folder: status.cwd,
-    "Role of the run": status.role,
+    // A row that came and went with each of a goal's turns would move the buttons below it.
+    "Role of the run": app.access.roles.length > 0 && (status.role ?? "None"),
     Host: status.owner,
     Paused: status.paused,
   };
-  const subagents = (_, names) => running(names, "Stop them and the run", () => stop(session));
-  const commands = (_, names) => running(names, "Stop everything", () => stop(session, true));
+  const subagents = (_, names) => running(session, names, "Stop them and the run", false);
+  const commands = (_, names) => running(session, names, "Stop everything", true);
   const sections = [
     { title: "Setup", view: setup, data: settings },
     { title: "Goal", view: goal, data: status.goal },

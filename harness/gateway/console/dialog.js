@@ -44,12 +44,13 @@ export function textField(label, value) {
 
 /**
  * @param {string} label
- * @param {string[]} names An empty one stands for the default.
+ * @param {string[]} names
  * @param {string | null} [chosen]
+ * @param {string} [unset] What the empty name stands for.
  * @returns {[HTMLElement, HTMLSelectElement]}
  */
-export function choiceField(label, names, chosen) {
-  const options = names.map((name) => new Option(name || "Default", name, false, name === chosen));
+export function choiceField(label, names, chosen, unset = "Default") {
+  const options = names.map((name) => new Option(name || unset, name, false, name === chosen));
   const select = /** @type {HTMLSelectElement} */ (h("select", { ariaLabel: label }, options));
   return [h("label", {}, label, select), select];
 }

@@ -27,9 +27,30 @@ export function h(name, properties, ...children) {
   return node;
 }
 
-/** @type {(label: string, onclick: (event: any) => unknown, classes?: string) => HTMLElement} */
-export const button = (label, onclick, classes = "") =>
-  h(`button.${classes}`, { type: "button", onclick }, label);
+/**
+ * While the promise that `act` gives is open, the button shows as busy and takes no further click.
+ * @type {(label: string, act: (event: any) => unknown, classes?: string) => HTMLElement}
+ */
+export function button(label, act, classes = "") {
+  const onclick = async (event) => {
+    if (node.ariaBusy) return;
+    node.ariaBusy = "true";
+    try {
+      await act(event);
+    } finally {
+      node.ariaBusy = null;
+    }
+  };
+  const node = h(`button.${classes}`, { type: "button", onclick }, label);
+  return node;
+}
+
+/**
+ * An item's last child. When the item changes and these buttons do not, `reconcile` leaves them in
+ * the page, since a new button would miss a click that had begun, and restart its guard.
+ * @param {unknown[]} buttons
+ */
+export const buttonRow = (buttons) => h("div.under.buttons", {}, buttons);
 
 /** @param {string} text */
 export const words = (text) => h("p.words", { dir: "auto" }, text);
@@ -62,8 +83,7 @@ export function reconcile(parent, items, keyOf, build, versionOf = () => 0) {
     const [key, version] = [keyOf(item), versionOf(item)];
     const old = before.get(key);
     if (old && old.version === version) after.set(key, old);
-    else after.set(key, { node: build(item), version });
-    if (old && old.version !== version) replace(old.node, after.get(key).node);
+    else after.set(key, { node: old ? update(old.node, build(item)) : build(item), version });
   }
   for (const [key, { node }] of before) if (!after.has(key)) node.remove();
   let next = parent.firstChild;
@@ -72,6 +92,21 @@ export function reconcile(parent, items, keyOf, build, versionOf = () => 0) {
     else parent.insertBefore(node, next);
   }
   shown.set(parent, after);
+}
+
+/** @type {(old: HTMLElement, fresh: HTMLElement) => HTMLElement} Gives the one that is on show. */
+function update(old, fresh) {
+  const [row, freshRow] = [old, fresh].map((node) => node.querySelector(":scope > .buttons"));
+  const labels = (node) => [...node.children].map((each) => [each.textContent, each.disabled]).join();
+  if (!row || !freshRow || labels(row) !== labels(freshRow)) {
+    replace(old, fresh);
+    return fresh;
+  }
+  freshRow.remove();
+  while (row.previousSibling) row.previousSibling.remove();
+  row.before(...fresh.childNodes);
+  old.className = fresh.className;
+  return old;
 }
 
 /** @type {(old: HTMLElement, fresh: HTMLElement) => void} */

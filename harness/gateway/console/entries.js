@@ -5,6 +5,7 @@ import { attachment } from "./attachments.js";
 import { button, exact, h, words } from "./dom.js";
 import { permissionLines } from "./permissions.js";
 import { codeBlock, copyButton, prose } from "./rich.js";
+import { may, offeredIf } from "./rights.js";
 import { guarded } from "./steady.js";
 import { TOOL_STATUSES } from "./wording.js";
 import {
@@ -16,7 +17,7 @@ import {
 /** @import { Item } from "./types" */
 
 /** Marks the `/queue` commands that the mode picker sends. */
-export const MODE_SWITCH = "mode-";
+export const MODE_SWITCH = "console-mode-";
 
 const MAX_NAMED = 3;
 /** What people did while a run was going is no part of it. */
@@ -108,7 +109,8 @@ const views = {
           ? h("span.via", {}, "From another client")
           : h(`span.state.${toneOf(message)}`, {}, capital(message.state))),
       note(explain(message)),
-      message.state === "failed" && guarded(button("Retry", retry, "small.acts")),
+      message.state === "failed" &&
+        offeredIf(() => may("retry", message.role), guarded(button("Retry", retry, "small.acts"))),
     ];
   },
   draft: (draft, session) => [

@@ -4,24 +4,27 @@ import { Api, pause } from "./api.js";
 import { addressOf, app, complain, redraw, turnTo } from "./app.js";
 import { showCards } from "./cards.js";
 import { showChat, toTheEnd } from "./chat.js";
-import { composeFor, showComposer } from "./composer.js";
+import { composeFor, focusComposer, showComposer } from "./composer.js";
 import { refreshDetails, showDetails } from "./details.js";
-import { closeDialog } from "./dialog.js";
+import { ask, closeDialog, textField } from "./dialog.js";
 import { $, control, isOnShow, setText } from "./dom.js";
-import { forgetAll, recall, remember } from "./memory.js";
+import { forgetAll, onMemoryFailure, recall, remember } from "./memory.js";
 import { refreshPosts } from "./posts.js";
 import { showQueue } from "./queue.js";
+import { refreshRights, showRights } from "./rights.js";
 import { resumeSends } from "./sends.js";
 import { Session } from "./session.js";
 import { firstSession, refreshRequests, refreshSessions, showSidebar } from "./sidebar.js";
-import { canStop, stop } from "./stop.js";
+import { canStop, resumeStops, showStops, stop } from "./stop.js";
 import { showTimeline } from "./timeline.js";
 import { forgetReadMarks } from "./unread.js";
+import { showSends } from "./unsent.js";
 import { capital, count, stateOf } from "./words.js";
 
 const FIRST_SESSION = "console";
 const POLL_MS = 2000;
 const FRAME_MS = 200;
+const NO_ROOM = "The browser cannot keep what you have not sent, so a reload would lose it.";
 const WRONG_TOKEN = "That is not this server’s token.";
 
 const tabs = [...$("views").querySelectorAll("button")];
@@ -47,9 +50,12 @@ function showHeader(shown) {
 
 app.draw = () => {
   if (!session) return;
+  showRights();
   showHeader(session);
+  showStops(session);
   showCards(session);
   showQueue(session);
+  showSends(session);
   showComposer();
   showSidebar(session);
   if (session.link === "loading") return;
@@ -68,6 +74,7 @@ function openSession() {
   complain("");
   closeDialog();
   composeFor(session);
+  refreshRights(key);
   toTheEnd();
   app.draw();
 }
@@ -92,6 +99,7 @@ async function unlock(token) {
   } catch (error) {
     return lock(error.code === "unauthorized" ? WRONG_TOKEN : capital(error.message));
   }
+  resumeStops();
   const { read_only, roles } = app.access.token;
   document.body.classList.toggle("reading", read_only);
   document.body.classList.toggle("in-roles", roles.length > 0);
@@ -102,7 +110,26 @@ async function unlock(token) {
   openSession();
   resumeSends();
   poll();
-  $("text").focus();
+  focusComposer();
+}
+
+/** The session opens at once, and not at the next `hashchange`, so that no key press goes astray. */
+function startSession() {
+  const [label, input] = textField("Session key", app.access.token.prefix);
+  Object.assign(input, { required: true, pattern: "(?!\\s*\\.{0,2}\\s*$).*" });
+  ask("New session", [label], "Start", () => {
+    history.pushState(null, "", addressOf(input.value.trim()));
+    turnTo("chat");
+    openSession();
+    focusComposer();
+    return true;
+  });
+}
+
+/** The server can reload its roles. */
+async function refreshAccess() {
+  app.access = await app.api.call("GET", "v1/access");
+  if (session) await refreshRights(session.key);
 }
 
 /** For what no event of this session announces. The state in the header reports a failure. */
@@ -110,6 +137,7 @@ async function poll() {
   if (!session) return;
   const calls = [refreshRequests(() => session)];
   if (!document.hidden) calls.push(refreshSessions(), refreshPosts(), session.refresh());
+  if (!document.hidden) calls.push(refreshAccess());
   if (!document.hidden && isOnShow("details")) calls.push(refreshDetails(session));
   await Promise.allSettled(calls);
 }
@@ -126,11 +154,12 @@ $("gate").onsubmit = (event) => {
   unlock(control("token").value.trim());
 };
 $("stop").onclick = ({ detail }) => session && detail < 2 && stop(session);
+$("new").onclick = startSession;
 $("dismiss").onclick = () => complain("");
 $("beside").onclick = () => turnTo("details");
-$("lock").onclick = () => {
+$("lock").onclick = async () => {
   forgetReadMarks();
-  forgetAll();
+  await forgetAll();
   location.reload();
 };
 for (const tab of tabs) {
@@ -141,6 +170,7 @@ for (const tab of tabs) {
 }
 addEventListener("hashchange", () => session && openSession());
 addEventListener("resize", redraw);
+onMemoryFailure(() => complain(NO_ROOM));
 
 keepPolling();
 setInterval(() => session && session.status.state !== "idle" && redraw(), FRAME_MS);

@@ -2,7 +2,8 @@
 
 import { actor } from "./app.js";
 import { ask } from "./dialog.js";
-import { $, button, h, reconcile, setText } from "./dom.js";
+import { $, button, buttonRow, h, reconcile, setText } from "./dom.js";
+import { may, maySend, offeredIf } from "./rights.js";
 import { sendCommand } from "./sends.js";
 import { SteadyList, guarded } from "./steady.js";
 import { WHY_WAITING } from "./wording.js";
@@ -30,16 +31,23 @@ function edit(session, { id, preview }, path) {
 function row(message, gone, session) {
   const path = `messages/${encodeURIComponent(message.id)}`;
   const why = gone ? "No longer waits" : `Waits ${WHY_WAITING[message.why] ?? ""}`;
+  // The row is out of date until the next status comes, and a second click would be refused.
+  const once = (method, route) => async ({ target }) => {
+    if (await session.act(method, route, actor())) target.disabled = true;
+  };
+  const offer = (action, label, act) =>
+    offeredIf(() => may(action, message.role), button(label, act, "small.acts"));
   const actions = [
-    button("Edit", () => edit(session, message, path), "small.acts"),
-    button("Send now", () => session.act("POST", `${path}/promote`, actor()), "small.acts"),
-    button("Cancel", () => session.act("DELETE", path, actor()), "small.acts"),
+    offer("edit", "Edit", () => edit(session, message, path)),
+    offer("promote", "Send now", once("POST", `${path}/promote`)),
+    offer("cancel", "Cancel", once("DELETE", path)),
   ];
+  const work = session.story.messages.get(message.id)?.work;
   for (const action of actions) action.toggleAttribute("disabled", gone);
   return h(`li.${gone ? "gone" : ""}`, {},
-    h("bdi.text", {}, textOf({ text: message.preview })),
+    h("bdi.text", {}, textOf({ text: message.preview, work })),
     h("span.quiet", {}, who(message) && [h("bdi", {}, who(message)), " · "], why),
-    h("div.under", {}, actions.map(guarded)));
+    buttonRow(actions.map(guarded)));
 }
 
 /** @param {Session} session */
@@ -49,7 +57,7 @@ export function showQueue(session) {
   $("waiting").hidden = !rows.length;
   const pause = paused ? ` · ${capital(readable(paused))}` : "";
   setText($("waiting-count"), `${count(waiting.length, "message")} waiting${pause}`);
-  $("resume").hidden = !paused;
+  $("resume").hidden = !paused || !maySend("resume");
   $("resume").onclick = () => sendCommand(session.key, "/resume");
   reconcile($("queue"), rows, ({ item }) => `${session.number} ${item.id}`,
     ({ item, gone }) => row(item, gone, session), (each) => JSON.stringify(each));

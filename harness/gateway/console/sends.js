@@ -1,88 +1,137 @@
 // Messages on their way to the server. A session's leave in order, each under an id of its own,
-// so that a second try can never double one.
+// so that a second try can never double one. None overtakes what was done before it.
 
-import { at, pause } from "./api.js";
-import { app, identity, redraw } from "./app.js";
-import { recall, remember } from "./memory.js";
+import { at, isUnsure, pause } from "./api.js";
+import { actor, app, attempt, identity, redraw } from "./app.js";
+import { recall, remember, takeLoss } from "./memory.js";
 
 /** @import { Content, Send } from "./types" */
 
 const RETRY_MS = 2000;
-const TRY_AGAIN = ["shutdown", "overloaded", "store_failed", "timeout", "internal"];
+const WITHDRAWN = "you withdrew it";
 
 /** @type {Send[]} */
-let sends = recall("sends") ?? [];
+let sends = (recall("sends") ?? []).map(restore);
 /** @type {Map<string, AbortController>} By session. */
 const leaving = new Map();
-
-export const newId = () => `console-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
+/** @type {Set<{session: string}>} One for each action that the server has yet to answer. */
+const holds = new Set();
+/** @type {Map<Send, Promise<boolean>>} */
+const withdrawals = new Map();
 
 /** @param {string} session */
 export const sendsOf = (session) => sends.filter((each) => each.session === session);
 
-/** @type {(session: string, content: Content) => void} */
-export function send(session, content) {
-  sends.push({ id: newId(), session, body: { ...content, ...identity() }, state: "waiting" });
+/** @type {(session: string, content: Content, idPrefix?: string) => void} */
+export function send(session, { text, files }, idPrefix = "console-") {
+  const id = idPrefix + crypto.getRandomValues(new BigUint64Array(1))[0].toString(16);
+  // They can be large, so they are written once, and not with each change of state.
+  remember(`text of ${id}`, text);
+  remember(`files of ${id}`, files.length ? files : null);
+  sends.push({ id, session, text, files, ...identity(), state: "waiting" });
   save();
   deliver(session);
 }
 
-/** @type {(session: string, text: string) => void} */
-export const sendCommand = (session, text) => send(session, { text, images: [], files: [] });
+/**
+ * A second click on a command's button sends nothing while the first is on its way.
+ * @type {(session: string, text: string, idPrefix?: string) => void}
+ */
+export function sendCommand(session, text, idPrefix) {
+  const last = sendsOf(session).at(-1);
+  if (last?.text !== text || !isOnItsWay(last)) send(session, { text, files: [] }, idPrefix);
+}
+
+/** @param {Send} item */
+export const isOnItsWay = ({ state }) => state !== "unsent" && state !== "withdrawing";
 
 /** @param {Send} unsent Its id has an outcome, so the new try gets another. */
 export function sendAgain(unsent) {
-  confirmSend(unsent.id);
-  send(unsent.session, unsent.body);
+  discard(unsent);
+  send(unsent.session, unsent);
+}
+
+/** @param {Send} item */
+export function discard(item) {
+  sends = sends.filter((each) => each !== item);
+  save();
+  remember(`text of ${item.id}`, null);
+  remember(`files of ${item.id}`, null);
 }
 
 /** @param {string} id The server has it, and from now on its receipt shows it. */
 export function confirmSend(id) {
   const known = sends.find((each) => each.id === id);
   if (!known || known.state === "withdrawing") return;
-  sends = sends.filter((each) => each !== known);
   if (known.state === "sending") leaving.get(known.session)?.abort();
-  save();
+  discard(known);
+}
+
+/**
+ * The session's messages wait until `action` is over.
+ * @template T
+ * @param {string} session
+ * @param {Promise<T>} action
+ */
+export async function holdSends(session, action) {
+  const hold = { session };
+  holds.add(hold);
+  try {
+    return await action;
+  } finally {
+    holds.delete(hold);
+    deliver(session);
+  }
 }
 
 /** Go on with what a reload cut short. */
 export function resumeSends() {
   for (const each of sends) {
-    if (each.state === "withdrawing") withdraw(each, () => {});
-    else deliver(each.session);
+    if (each.state !== "withdrawing") deliver(each.session);
+    else if (!withdrawals.has(each)) withdrawOrCancel(each);
   }
 }
 
+/** @param {Send} item */
+export async function withdrawOrCancel(item) {
+  if (await withdraw(item)) await attempt("DELETE", at(item.session, `messages/${item.id}`), actor());
+}
+
 /**
- * A request that hangs may still arrive. An empty message under its id makes it a duplicate.
+ * Gives whether that came too late, because the server already had the message.
  * @param {Send} item
- * @param {() => unknown} onTooLate Called if it got there first.
  */
-export async function withdraw(item, onTooLate) {
-  if (item.state === "unsent") return;
-  if (item.state === "waiting") return update(item, "unsent", "you withdrew it");
+export async function withdraw(item) {
+  if (item.state === "waiting") update(item, "unsent", WITHDRAWN);
+  if (item.state === "unsent") return false;
+  const withdrawal = withdrawals.get(item) ?? claimId(item);
+  withdrawals.set(item, withdrawal);
+  return withdrawal.finally(() => withdrawals.delete(item));
+}
+
+/** @param {Send} item A request that hangs may still arrive. This makes it a duplicate. */
+async function claimId(item) {
+  if (item.state !== "withdrawing") leaving.get(item.session)?.abort();
   update(item, "withdrawing");
-  leaving.get(item.session)?.abort();
-  const empty = { message_id: item.id, sender: item.body.sender, role: item.body.role };
-  let failure = await post(item.session, empty);
+  const empty = { ...item, text: "", files: [] };
+  let failure = await post(empty);
   while (failure && isUnsure(failure)) {
     await pause(RETRY_MS);
-    failure = await post(item.session, empty);
+    failure = await post(empty);
   }
-  update(item, "unsent", "you withdrew it");
-  if (failure) return;
-  confirmSend(item.id);
-  onTooLate();
+  if (failure) update(item, "unsent", WITHDRAWN);
+  else discard(item);
+  return !failure;
 }
 
 /** @param {string} session */
 async function deliver(session) {
-  const next = sendsOf(session).find(({ state }) => state !== "unsent" && state !== "withdrawing");
-  if (!next || leaving.has(session)) return;
+  const next = sendsOf(session).find(isOnItsWay);
+  if (!next || leaving.has(session) || [...holds].some((each) => each.session === session)) return;
   const hangUp = new AbortController();
   leaving.set(session, hangUp);
   if (next.state === "waiting") update(next, "sending");
-  const failure = await post(session, { ...next.body, message_id: next.id }, hangUp.signal);
+  const failure = await post(next, hangUp.signal);
   if (!hangUp.signal.aborted) await settle(next, failure);
   leaving.delete(session);
   deliver(session);
@@ -96,11 +145,18 @@ async function settle(item, failure) {
   await pause(RETRY_MS);
 }
 
-const isUnsure = ({ code }) => typeof code !== "string" || TRY_AGAIN.includes(code);
-
-/** @type {(session: string, body: object, signal?: AbortSignal) => Promise<any>} The failure. */
-const post = (session, body, signal) =>
-  app.api.call("POST", at(session, "messages"), body, signal).then(() => null, (error) => error);
+/** @type {(item: Send, signal?: AbortSignal) => Promise<any>} Gives the failure. */
+function post({ id, session, text, files, sender, role }, signal) {
+  const body = {
+    message_id: id,
+    text,
+    images: files.flatMap((file) => file.image ?? []),
+    files: files.filter((file) => !file.image),
+    sender,
+    role,
+  };
+  return app.api.call("POST", at(session, "messages"), body, signal).then(() => null, (error) => error);
+}
 
 /** @type {(item: Send, state: Send["state"], why?: string) => void} */
 function update(item, state, why) {
@@ -109,6 +165,14 @@ function update(item, state, why) {
 }
 
 function save() {
-  remember("sends", sends.length ? sends : null);
+  remember("sends", sends.length ? sends.map(({ text, files, ...rest }) => rest) : null);
   redraw();
+}
+
+/** @type {(saved: Send) => Send} A message that has lost a part must not go as if it were whole. */
+function restore(saved) {
+  const keys = [`text of ${saved.id}`, `files of ${saved.id}`];
+  const item = { ...saved, text: recall(keys[0]) ?? "", files: recall(keys[1]) ?? [] };
+  if (!keys.filter(takeLoss).length) return item;
+  return { ...item, state: "unsent", why: "the browser has lost its files or its text" };
 }

@@ -3,7 +3,8 @@
 import { at } from "./api.js";
 import { app, attempt, complain, redraw } from "./app.js";
 import { Completion } from "./completion.js";
-import { confirmSend } from "./sends.js";
+import { confirmSend, holdSends } from "./sends.js";
+import { afterStop } from "./stop.js";
 import { Story } from "./story.js";
 
 const PAGE = 50;
@@ -25,6 +26,8 @@ export class Session {
   joinedRun;
   /** @type {import("./types").Episode | undefined} The one on show, unless that is the newest. */
   episode;
+  /** @type {{channel?: string} | undefined} That of the latest message from a chat product. */
+  route;
   completion = new Completion(this);
   #count = PAGE;
   /** @type {import("./types").Item | undefined} The last that is drawn, unless it is the newest. */
@@ -33,6 +36,7 @@ export class Session {
   #lull = 0;
   #stale = false;
   #refreshing = false;
+  #wasBroken = false;
 
   /** @param {string} key */
   constructor(key) {
@@ -40,7 +44,7 @@ export class Session {
     app.api.follow(key, this.#leave.signal, {
       onEvent: (event) => this.#hear(event),
       onOpen: () => {
-        complain("");
+        if (this.#wasBroken) complain("");
         this.link = "loading";
         this.joinedRun = undefined;
         this.#awaitLull();
@@ -54,9 +58,18 @@ export class Session {
     this.#leave.abort();
   }
 
+  /**
+   * Make a call that changes the session: after a stop that is on its way, and before any message
+   * that is typed later.
+   * @type {(call: () => Promise<any>) => Promise<any>}
+   */
+  inTurn(call) {
+    return holdSends(this.key, afterStop(this.key).then(call));
+  }
+
   /** @type {(method: string, path: string, body?: object) => Promise<any>} */
   async act(method, path, body) {
-    const answer = await attempt(method, at(this.key, path), body);
+    const answer = await this.inTurn(() => attempt(method, at(this.key, path), body));
     this.refresh();
     return answer;
   }
@@ -107,6 +120,7 @@ export class Session {
   #hear(event) {
     this.story.apply(event);
     if (event.type === "receipt" && event.state !== "rejected") confirmSend(event.id);
+    if (event.type === "receipt" && (event.route?.channel || event.route?.to)) this.route = event.route;
     const isOld = event.at && event.at < app.api.now() - FRESH_S;
     if (this.link === "loading" && isOld) return this.#awaitLull();
     if (event.seq) this.refresh();
@@ -125,6 +139,7 @@ export class Session {
   #break(error) {
     clearTimeout(this.#lull);
     this.link = "connecting";
+    this.#wasBroken = true;
     this.story.markBreak();
     if (error?.code === "events_missed") {
       this.story = new Story();

@@ -1,12 +1,10 @@
 // All sessions: their titles and news, the open requests of every one, and a search.
 
-import { addressOf, app, identity, redraw, turnTo } from "./app.js";
-import { ask, choiceField, textField } from "./dialog.js";
+import { addressOf, app, redraw, turnTo } from "./app.js";
 import { $, control, exact, h, isOnShow, reconcile, setText } from "./dom.js";
-import { remember } from "./memory.js";
 import { SteadyList } from "./steady.js";
 import { beginReading, isUnread, markRead } from "./unread.js";
-import { capital, stateOf, timeOrDay, who } from "./words.js";
+import { capital, stateOf, timeOrDay } from "./words.js";
 
 /** @import { Session } from "./session.js" */
 /** @import { Request, Summary } from "./types" */
@@ -114,7 +112,6 @@ export function showSidebar(session) {
   setText($("none-found"), narrowed ? "No session found" : "Your first message starts one.");
   $("none-found").hidden = rows.length > 0;
   $("more").hidden = !found.more || limit >= MAX_LISTED;
-  setText($("you"), `You: ${who(identity()) || "unnamed"}`);
 }
 
 /** @param {string} session */
@@ -149,24 +146,4 @@ $("needs").onclick = () => {
   if (open.requests.length === 1) return go(open.requests[0].session);
   turnTo("sessions");
   $("inbox-list").querySelector("a")?.focus();
-};
-$("new").onclick = () => {
-  const [label, input] = textField("Session key", app.access.token.prefix);
-  Object.assign(input, { required: true, pattern: "(?!\\s*\\.{0,2}\\s*$).*" });
-  ask("New session", [label], "Start", () => {
-    go(input.value.trim());
-    return true;
-  });
-};
-$("you").onclick = () => {
-  const { roles, token } = app.access;
-  const [name, sender] = textField("Your name", identity().sender);
-  const names = token.roles.length ? roles : ["", ...roles];
-  const [choice, role] = choiceField("Role", names, identity().role);
-  const note = h("p.quiet", {}, "Your messages and decisions are recorded under it.");
-  ask("Who you are", [name, note, roles.length > 0 && choice], "Save", () => {
-    remember("identity", { sender: sender.value.trim() || undefined, role: role.value });
-    redraw();
-    return true;
-  });
 };

@@ -1,6 +1,13 @@
 // The shapes that the modules share. /openapi.json describes those that come from the server.
 
-export interface Question { id: string; text: string; options: string[]; secret: boolean }
+export interface Question {
+  id: string;
+  text: string;
+  options: string[];
+  secret: boolean;
+  options_only: boolean;
+  required: boolean;
+}
 
 export interface Request {
   session: string;
@@ -60,6 +67,11 @@ export interface Access {
   profiles: string[];
 }
 
+export type Action =
+  | "approve" | "deny" | "answer" | "answer_form" | "stop" | "edit" | "retry" | "cancel" | "promote";
+
+export interface Allowed { commands: string[]; actions: Record<string, Action[]> }
+
 export interface Tree {
   tag: string;
   children: (Tree | string)[];
@@ -87,12 +99,24 @@ export interface Episode {
   outages: Item[];
 }
 
-export interface Content { text: string; images: string[]; files: { name: string; data: string }[] }
+/** An attached file. An image is a data URL, and any other file's `data` is base64. */
+export interface Chosen { name: string; image?: string; data: string }
 
-export interface Send {
+export interface Content { text: string; files: Chosen[] }
+
+export interface Stop {
+  session: string;
+  background: boolean;
+  role?: string;
+  state: "sending" | "unsure" | "refused";
+  why?: string;
+}
+
+export interface Send extends Content {
   id: string;
   session: string;
-  body: Content & { sender?: string; role?: string };
+  sender?: string;
+  role?: string;
   state: "waiting" | "sending" | "unsure" | "withdrawing" | "unsent";
   why?: string;
 }
