@@ -24,7 +24,7 @@ from tests.watching import WAIT_S, codex_on
 pytestmark = pytest.mark.anyio
 
 ROOM, ANA = "!team:example.org", "@ana:example.org"
-CONFIG, NIGHTLY, CRONTAB, ALERTS = (
+CONFIG, NIGHTLY, CRONTAB, ALERTS, *_ = (
     code for _, code in CODE_BLOCK.findall((ROOT / "docs/recipes.md").read_text())
 )
 

@@ -74,17 +74,18 @@ class Screen:
                 self.raw += os.read(self.fd, 65536)
 
 
+def in_terminal(*args):
+    return on_terminal([*MIDTURN, *map(str, args)], env=environment())
+
+
 @asynccontextmanager
-async def in_terminal(*args):
+async def on_terminal(command, **options):
     ours, theirs = pty.openpty()
     try:
         termios.tcsetwinsize(theirs, (40, 100))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        command = [*MIDTURN, *map(str, args)]
         # In a session of its own, it cannot ask for a secret on the terminal that runs the tests.
-        process = await anyio.open_process(
-            command, env=environment(), start_new_session=True, **streams
-        )
+        process = await anyio.open_process(command, start_new_session=True, **streams, **options)
         async with process, background() as tasks:
             screen = Screen(process, ours)
             tasks.start_soon(screen.read)
