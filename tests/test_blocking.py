@@ -22,6 +22,7 @@ from harness import (
     Tool,
 )
 from harness.blocking import BlockingReceipt
+from harness.testing import Gate, shell
 from tests.outbox.test_message_stream import WHOLE, saying, story
 from tests.sessions.toy import Toy, answer, until_stopped
 from tests.watching import WAIT_S
@@ -179,6 +180,18 @@ def test_a_plain_tool_may_call_it_in_its_runs_role_and_an_async_one_is_told_why_
         agent.submit("s", "use", role="guest").wait()
     assert results[0] == "guest"
     assert "would freeze the harness's own event loop" in results[1]
+
+
+def test_a_plain_test_steers_the_real_codex_at_a_gate(scripted_codex):
+    gate = Gate()
+    with scripted_codex([gate, shell("ls")]) as codex, blocking(codex.runtime()) as agent:
+        agent.submit("chat", "Tidy up")
+        gate.wait()
+        note = agent.submit("chat", "Keep the logs")
+        next(event for event in note.stream() if getattr(event, "state", None) == "sent")
+        gate.release()
+        assert note.wait(WAIT_S).via == "steer"
+    assert codex.model.prompts[-1].user_texts == ["Tidy up", "Keep the logs"]
 
 
 @pytest.mark.anyio

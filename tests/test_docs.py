@@ -34,6 +34,8 @@ def blocks(language):
 
 
 SAMPLES = blocks("python")
+# These need a login or each other, so tests/examples/test_embed_guide.py runs them.
+EMBED_GUIDE = [SAMPLES.pop(f"docs/embed-{number}") for number in range(1, 6)]
 TESTS = [name for name, code in SAMPLES.items() if "def test_" in code]
 PROGRAMS = [name for name in SAMPLES if name not in TESTS]
 PUBLIC = {
@@ -122,7 +124,7 @@ def run_python(folder, *arguments):
 
 def test_the_checks_below_have_something_to_check(app):
     readme = ROOT / "README.md"
-    assert promised_lines(SAMPLES["docs/embed-1"]) == ["answered Here is the plan."]
+    assert promised_lines(SAMPLES["docs/embed-6"]) == ["answered Here is the plan."]
     assert TESTS
     assert ("docs/reference/guarantees.md", "trials") in local_links(readme)
     assert ROOT / "docs/reference/cli.md" in PAGES
