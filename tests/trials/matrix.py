@@ -3,7 +3,7 @@
 They also reply to each other, talk aside and send albums. After that, one approval expires, one is
 given by a reaction and one meets a kill; a newcomer is let in by a reload; and a room is upgraded.
 Then the rooms and the model's prompts are read back. The mode is `followup`, so each message is
-owed a post of its own. It needs MIDTURN_TEST_SYNAPSE, as docs/reference/connectors.md says.
+owed a post of its own. It needs MIDTURN_TEST_SYNAPSE, as CONTRIBUTING.md says.
 
 python -m tests.trials.matrix [--seed N] [--messages N] [--rooms N] [--kills N] [--transcript FILE]
 """

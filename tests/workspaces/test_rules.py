@@ -6,6 +6,8 @@
 
 The judges are plain git and the test's own record of who wrote what. A *cell* is a small file, or
 one section of a long file. Every write gives a cell a value that none has had.
+
+`RULES_SEEDS=0:100` runs more seeds.
 """
 
 import itertools

@@ -22,7 +22,7 @@ _NO_LIMIT = {"per_second": 10_000, "burst_count": 10_000}
 class Synapse:
     def __init__(self, folder):
         binary = os.environ.get("MIDTURN_TEST_SYNAPSE")
-        assert binary, "set MIDTURN_TEST_SYNAPSE, as docs/reference/connectors.md says"
+        assert binary, "set MIDTURN_TEST_SYNAPSE, as CONTRIBUTING.md says"
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self._folder = f"http://127.0.0.1:{port}", Path(folder)
