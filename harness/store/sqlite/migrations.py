@@ -166,7 +166,7 @@ def _to_version_3(db: sqlite3.Connection) -> None:
             PRIMARY KEY (outbox, reason)) WITHOUT ROWID;
         ALTER TABLE sessions ADD title TEXT;
         ALTER TABLE sessions ADD active_at REAL NOT NULL DEFAULT 0;
-        CREATE INDEX recent_sessions ON sessions (active_at, session) WHERE record NOT NULL
+        CREATE INDEX recent_sessions ON sessions (active_at, session)
         """,
     )
     _type_codex_records(db)

@@ -74,12 +74,15 @@ _SAVE_ACTIVITY = """
     UPDATE sessions SET active_at = coalesce(?, active_at),
         title = coalesce(CASE WHEN NOT ? THEN title END, ?)
     WHERE session = ? AND record NOT NULL"""
-# The index has the keys, so another prefix's session costs no look at its row.
+# The scan reads the index alone, so it passes over other prefixes without a look at their rows.
 _RECENT_SESSIONS = """
-    SELECT session, title, active_at FROM sessions INDEXED BY recent_sessions
-    WHERE (active_at, session) < (:active_at, :session) AND record NOT NULL
-        AND substr(CAST(session AS BLOB), 1, length(:prefix)) = :prefix
-    ORDER BY active_at DESC, session DESC LIMIT :limit"""
+    SELECT session, title, active_at FROM (
+        SELECT session FROM sessions AS recent INDEXED BY recent_sessions
+        WHERE (active_at, session) < (:active_at, :session)
+            AND substr(CAST(session AS BLOB), 1, length(:prefix)) = :prefix
+            AND (SELECT record NOT NULL FROM sessions WHERE session = recent.session)
+        ORDER BY active_at DESC, session DESC LIMIT :limit)
+    JOIN sessions USING (session) ORDER BY active_at DESC, session DESC"""
 _decode_item = msgspec.json.Decoder(HistoryItem).decode
 
 _ADD_USAGE = """
