@@ -11,7 +11,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
 
 import anyio
-from anyio.lowlevel import EventLoopToken, current_token
 from msgspec import UNSET, UnsetType
 
 from harness import log, traces
@@ -38,6 +37,7 @@ from harness.intake.submission import (
 from harness.outbox.consumer import Consumer, consume
 from harness.outbox.message_stream import open_stream
 from harness.outbox.outboxes import LEASE_S, MAX_AGE_S, Outboxes, Wanted
+from harness.own_loop import OwnLoop
 from harness.queue.message import Kind, Quote
 from harness.queue.model import Priority, Route, State
 from harness.queue.settings import (
@@ -69,7 +69,6 @@ from harness.store.records import (
 from harness.team import MessageAction, Profile, Role
 from protocol.errors import AgentError
 
-FORKED = "the harness was opened before this process was forked: open one in each worker instead"
 _DEFAULT_QUEUE = QueueSettings()
 
 
@@ -183,13 +182,11 @@ class Harness(anyio.AsyncContextManagerMixin):
         self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
         self.default_role = default_role
         self._host: Host | None = None
-        self._opened_in: tuple[int, EventLoopToken] | None = None
-        """The id of the process, and the event loop."""
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         self._options.team.check_folders()
-        self._opened_in = os.getpid(), current_token()
+        self._own_loop = OwnLoop()
         try:
             async with _open_host(self._options) as self._host:
                 yield self
@@ -705,7 +702,7 @@ class Harness(anyio.AsyncContextManagerMixin):
 
         With `keep`, only the values that the last `keep` writes have written stay.
         """
-        return Notes(self._require_open().store.notes, name, keep)
+        return Notes(self._require_open().store.notes, name, keep, self._own_loop)
 
     def duty(self, name: str) -> AbstractAsyncContextManager[object]:
         """Return a lock called `name`, for `async with`, that one task of all hosts can hold.
@@ -899,24 +896,8 @@ class Harness(anyio.AsyncContextManagerMixin):
         if self._host is None:
             raise HarnessClosed("the harness is not open: use `async with Harness(...) as agent`")
         if not self._host.closed:
-            self._require_own_loop()
+            self._own_loop.require()
         return self._host
-
-    def _require_own_loop(self) -> None:
-        """From anywhere else, a call would wake none of the harness's tasks, and wait for ever."""
-        assert self._opened_in
-        pid, loop = self._opened_in
-        if os.getpid() != pid:
-            raise HarnessClosed(FORKED)
-        try:
-            is_own = current_token().native_token is loop.native_token
-        except anyio.NoEventLoopError:
-            return  # A thread with no loop can only read, as with `load`.
-        if not is_own:
-            raise HarnessClosed(
-                "the harness is open in another event loop: call it from the loop that entered "
-                "its block, or use BlockingHarness, which any thread may call"
-            )
 
     def _require_open(self) -> Host:
         host = self._require_opened()

@@ -13,9 +13,10 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar,
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from harness.agent import FORKED, Harness
+from harness.agent import Harness
 from harness.errors import ConfigError, HarnessClosed, check_type
 from harness.events import Event, ReceiptChanged
+from harness.own_loop import FORKED
 from harness.receipts import Receipt, ReceiptFields
 from protocol.tasks import Signal
 

@@ -9,6 +9,7 @@ import msgspec
 
 from harness.errors import MidturnError
 from harness.events import Event, ReceiptChanged
+from harness.own_loop import OwnLoop
 from harness.queue.entry import Entry
 from harness.queue.message import Kind, Message
 from harness.queue.model import Fallback, State, Via
@@ -19,7 +20,7 @@ PREVIEW_CHARS = 1000
 class Issuer(Protocol):
     """The harness that has handed a receipt to its caller."""
 
-    def _require_own_loop(self) -> None: ...
+    _own_loop: OwnLoop
 
     def _stream(
         self, receipt: "Receipt", after: int | None
@@ -147,7 +148,7 @@ class Receipt(ReceiptFields):
         """
         if not (self.state.final or self._error):
             if self._issuer:
-                self._issuer._require_own_loop()
+                self._issuer._own_loop.require()
             self._settled = self._settled or anyio.Event()
             await self._settled.wait()
         if self._error:

@@ -196,10 +196,17 @@ def test_a_plain_test_steers_the_real_codex_at_a_gate(scripted_codex):
 
 @pytest.mark.anyio
 async def test_a_call_from_another_event_loop_raises_and_takes_no_message():
-    async with Harness(toy(), drain_s=0) as agent:
+    async with (
+        Harness(toy(), drain_s=0) as agent,
+        agent.outbox("chat") as posts,
+        agent.events("quiet") as events,
+    ):
         receipt = await agent.submit("s", "long")
+        await agent.submit("s", "/status", route=Route(to="#dev"))
         calls = [receipt.wait, receipt.stream().__aenter__, agent.events().__aenter__]
         calls += [lambda: agent.submit("t", "hi"), lambda: agent.stop("s"), agent.drain]
+        calls += [(await anext(posts)).ack, posts.__anext__, events.__anext__]
+        calls += [agent.notes("book").items]
         for call in calls:
             with pytest.raises(HarnessClosed, match="another event loop"):
                 await anyio.to_thread.run_sync(anyio.run, call)

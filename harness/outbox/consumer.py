@@ -159,7 +159,9 @@ class Consumer:
                 some = replace(self._wanted, limit=room)
                 taken = await self.outboxes.take(some, until, retries=room_for_retries > 0)
             except HarnessClosed:
-                return []
+                if self.outboxes.closed:
+                    return []
+                raise
             if taken is None:
                 # The consumer may be a bot or a webhook, whose silence nothing else would explain.
                 log.warning("outbox %s was removed, so its consumer stops", self._wanted.name)

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from harness.errors import ConfigError, HarnessClosed, StoreError, check_type
 from harness.outbox.dispatch import Dispatch
+from harness.own_loop import OwnLoop
 from harness.queue.text import clip, encodable
 from harness.store.posts import (
     MAX_OUTBOXES,
@@ -70,7 +71,12 @@ class Outboxes:
         self._store = store
         self._dispatch = dispatch
         self._flush = flush
+        self._own_loop = OwnLoop()
         self.quarantine = dispatch.quarantine
+
+    @property
+    def closed(self) -> bool:
+        return self._dispatch.closed
 
     async def backlogs(self) -> list[Backlog]:
         """Return how much waits in each outbox.
@@ -222,12 +228,14 @@ class Outboxes:
         return done
 
     async def _catch_up(self) -> None:
+        self._require_open()
         await self._flush()
         self._require_open()
 
     def _require_open(self) -> None:
         if self._dispatch.closed:
             raise self._dispatch.failure or HarnessClosed("the harness has closed")
+        self._own_loop.require()
 
 
 def check_name(name: object) -> None:

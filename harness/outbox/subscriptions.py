@@ -18,6 +18,7 @@ import anyio
 
 from harness.errors import EventsMissed, MidturnError
 from harness.events import Event, Notice, ReasoningDelta, RunStarted, TextDelta
+from harness.own_loop import OwnLoop
 from harness.store.contract import Store
 from protocol.tasks import Signal
 
@@ -54,6 +55,7 @@ class Subscription:
         self._flow = _OPEN
         self._error: MidturnError | None = None
         self._changed = Signal()
+        self._own_loop = OwnLoop()
 
     def __aiter__(self) -> Self:
         return self
@@ -66,6 +68,7 @@ class Subscription:
         while not self._buffer:
             if self._flow is not _OPEN:
                 raise self._ending()
+            self._own_loop.require()
             await self._changed.wait()
         item = self._buffer.popleft()
         if not isinstance(item, tuple):

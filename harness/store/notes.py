@@ -4,6 +4,7 @@ import re
 from typing import Protocol
 
 from harness.errors import ConfigError, check_type
+from harness.own_loop import OwnLoop
 
 MAX_KEY_BYTES = 1000
 MAX_VALUE_BYTES = 64 * 1024
@@ -33,14 +34,22 @@ class Notes:
     Each change is stored when its call returns, and each call can raise `StoreError`.
     """
 
-    def __init__(self, store: NoteStore, name: str, keep: int | None = None) -> None:
+    def __init__(
+        self, store: NoteStore, name: str, keep: int | None = None, own_loop: OwnLoop | None = None
+    ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII)):
             raise ConfigError(f"name must be up to 100 letters, digits, _, . or -: {name!a:.60}")
         if not (keep is None or (isinstance(keep, int) and 0 < keep < 2**62)):
             raise ConfigError(f"keep must be a whole number above 0, or None: {keep!r:.60}")
-        self._store = store
+        self._books = store
         self._name = name
         self._keep = keep
+        self._own_loop = own_loop or OwnLoop()
+
+    @property
+    def _store(self) -> NoteStore:
+        self._own_loop.require()
+        return self._books
 
     async def get(self, key: str) -> bytes | None:
         """Return the value of `key`, or `None` if it has none."""
