@@ -310,6 +310,7 @@ async def test_a_reason_is_sent_and_an_approval_can_last(console):
         await say(page, "Deploy")
         reason = page.get_by_label("Reason for denying")
         await reason.fill("not yet")
+        await page.reload()
         await reason.press("Enter")
         await audit_each_size(page)
         await click(page, "Deny")

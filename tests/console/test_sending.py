@@ -260,6 +260,18 @@ async def test_a_stop_waits_for_a_new_token_and_can_be_given_up(desktop):
         await expect(task).to_contain_text("Interrupted")
 
 
+async def test_a_session_that_cannot_be_read_can_be_stopped(desktop):
+    async with site(HOLD) as s, desktop(s.url) as page:
+        work = await s.say("Work", "other")
+        await s.hold.reached()
+        await page.route("**/v1/sessions/other/*", lambda route: route.abort())
+        await visit(page, "other")
+        await click(page, "Stop")
+        await expect(page.locator("#stops")).to_contain_text("is not confirmed")
+        await page.unroute_all(behavior="ignoreErrors")
+        assert await s.settled(work) == ["interrupted"]
+
+
 async def test_unsent_messages_and_drafts_keep_their_files_over_a_reload(desktop):
     async with site(queue=FOLLOWUP) as s, desktop(s.url, session="other") as page:
         await page.route("**/messages", lambda route: route.abort())

@@ -29,6 +29,7 @@ const unsure = new Set();
 const ON_ITS_WAY = { approve: "Approving…", deny: "Denying…", answer: "Answering…" };
 
 const draftKey = (request, question) => `answer ${request.request_id} ${question.id}`;
+const reasonKey = (request) => `reason ${request.request_id}`;
 
 /** @type {(request: Request, question: Question) => {node: HTMLElement, input: HTMLInputElement}} */
 function field(request, question) {
@@ -81,6 +82,7 @@ async function decide(session, request, body) {
     redraw();
   }
   closed.add(id);
+  remember(reasonKey(request), null);
   for (const question of request.questions) {
     secrets.delete(draftKey(request, question));
     remember(draftKey(request, question), null);
@@ -117,6 +119,8 @@ function card(request, session) {
     placeholder: "Reason, if you deny",
     ariaLabel: "Reason for denying",
     maxLength: 4000,
+    value: recall(reasonKey(request)) ?? "",
+    oninput: () => remember(reasonKey(request), reason.value),
   }));
   reason.setAttribute("form", "no-form");
   const deny = button("Deny", () =>

@@ -22,6 +22,7 @@ export class Session {
   status = { state: "idle", approvals: [], waiting: [], subagents: [], background: [] };
   /** @type {"connecting" | "loading" | "live"} */
   link = "connecting";
+  wasBroken = false;
   /** @type {string | null | undefined} The run that was going when the stream opened. */
   joinedRun;
   /** @type {import("./types").Episode | undefined} The one on show, unless that is the newest. */
@@ -36,7 +37,6 @@ export class Session {
   #lull = 0;
   #stale = false;
   #refreshing = false;
-  #wasBroken = false;
 
   /** @param {string} key */
   constructor(key) {
@@ -44,7 +44,7 @@ export class Session {
     app.api.follow(key, this.#leave.signal, {
       onEvent: (event) => this.#hear(event),
       onOpen: () => {
-        if (this.#wasBroken) complain("");
+        if (this.wasBroken) complain("");
         this.link = "loading";
         this.joinedRun = undefined;
         this.#awaitLull();
@@ -139,7 +139,7 @@ export class Session {
   #break(error) {
     clearTimeout(this.#lull);
     this.link = "connecting";
-    this.#wasBroken = true;
+    this.wasBroken = true;
     this.story.markBreak();
     if (error?.code === "events_missed") {
       this.story = new Story();

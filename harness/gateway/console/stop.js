@@ -26,8 +26,9 @@ const underWay = new Map();
 const reports = new Map();
 
 /** @param {Session} session Whether it has work that this role may end, and no stop is on its way. */
-export function canStop({ key, status }) {
+export function canStop({ key, status, link, wasBroken }) {
   if (underWay.has(key) || !mayCall("stop")) return false;
+  if (link === "connecting" && wasBroken) return true; // Its status may be out of date.
   if (sendsOf(key).some((each) => each.state !== "unsent")) return true;
   if (status.goal?.state === "active" && mayCall("goal")) return true;
   if (status.waiting.some(({ role }) => may("stop", role))) return true;
