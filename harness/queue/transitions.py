@@ -1,7 +1,7 @@
 """The life of a message and the life of a run, as tables.
 
 A stage or a phase changes only through `follow`, which raises for a step that its table lacks.
-So the tables are the whole truth, and docs/reference/architecture.md draws its diagrams from them.
+So the tables are the whole truth.
 
 A runtime may report facts late or twice: the echo of a steer can come before the reply that accepts
 it. That is no fault, so whoever passes such a fact on asks the table first whether it still

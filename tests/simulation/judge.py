@@ -1,5 +1,45 @@
 """The promise, as checks. The judge hears what users did, what the harness said, and what really
-happened inside Codex. It never looks inside the harness."""
+happened inside Codex. It never looks inside the harness.
+
+A failure names one of these, of which `watch.py` has those on work that Codex starts:
+
+- one run: a session has one run at a time, and no turn of ours overlaps another or outlives it.
+- lanes: a run passes the limit only to follow, find or stop work, and then starts no turn.
+- one outcome: a receipt never changes after its outcome.
+- events: `seq` has no gap and no repeat, across crashes too.
+- role: no text enters a turn of a role that its own may not steer, or stays there unanswered.
+- order: within a route and a role only a steer overtakes, and never another steer.
+- mode: only steering modes steer, batches follow mode and route, and a backlog gets its run.
+- cap: no more messages wait than the cap.
+- duplicate: a message enters once, or twice in `steer-backlog`. A further copy must be marked, and
+  follow a copy that Codex did not list, or a subagent result's expired lease.
+- seen: the model produced output with the message in view.
+- answered: a turn completed, and gave this very reply with the message in view.
+- never read: a cancelled, dropped, summarized or rejected message is in no history, ever.
+- in_history: it is true, unless the receipt admits doubt about a copy that Codex did not list.
+- cause: every outcome but `answered` has one. With only stalls and overload, nothing fails.
+- stopped: a stopped or crashed run's commands and host tools are dead when it returns.
+- after stop: no work from before a stop goes on, on any thread or after any restart.
+- unseen: no turn goes on while the harness is idle.
+- one reply: no answer becomes a reply twice, and none is lost to a remote Codex's absence.
+- fair: without hazards, a goal does not go on while a message waits for its session or its slot.
+- subagent: no subagent's text is a reply.
+- approval: no command that asked runs unapproved.
+- flood: Codex never has 100 requests unread.
+- stuck: every message gets an outcome, and the harness comes to rest.
+- exception: nothing raises, and the harness logs no error.
+
+What is excused:
+
+- "after stop" judges `agent.stop` and `/stop`, not interrupt mode or a time limit. It holds another
+  client's turn against a stop only from when a run has that turn.
+- A run that ends `unverified`, or a stop that is `unconfirmed`, has admitted that it could not
+  reach Codex. Earlier work is not held against a stop, and its answers need not become replies.
+- Codex's reply to a compaction names no turn. So no other client starts one during a compaction of
+  ours, and if one is first heard of then, that compaction's outcome is not checked.
+- Another client's turn that begins and ends while a run gets the thread ready gives no reply.
+- A goal that the model set in another client's turn may go on in a thread that the session left.
+"""
 
 import math
 import re

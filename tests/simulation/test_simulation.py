@@ -75,9 +75,3 @@ def test_a_mutation_that_no_longer_applies_says_so():
         mutated("harness.sessions.lanes", "no such text", "pass"),
     ):
         pass
-
-
-def test_the_manual_lists_every_safeguard_with_its_check():
-    rows = (Path(__file__).parents[2] / "docs/reference/simulation.md").read_text().splitlines()
-    for name, safeguard in SAFEGUARDS.items():
-        assert any(f"| `{name}` |" in row and f"| {safeguard.check} |" in row for row in rows), name

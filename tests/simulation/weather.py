@@ -1,5 +1,27 @@
 """What can go wrong in one seed, and how often. Each seed gets only some of the hazards, since
-one that is always on hides the faults that need a quiet stretch."""
+one that is always on hides the faults that need a quiet stretch.
+
+Hazards, which stop with the last message:
+
+- stall: one direction of the connection stands still for up to 3 s.
+- overload: a request is turned away with -32001.
+- lost_request, lost_reply: a request gets no reply. It had no effect, or it had.
+- model_error, usage_limit, model_hangs: a model call fails, meets a limit, or never answers.
+- codex_crash, crash_in_echo: Codex dies between any two steps, or while it records a message.
+- failed_launch: Codex does not start, up to six times in a row.
+- silence, disconnect: the connection carries nothing more, or is cut.
+- outsider, neighbour: another client compacts one of the threads, or starts a turn on it.
+- host_crash, restart: the host is killed, also during a commit, or shuts down in good order.
+- late_request: an old connection's request arrives once a new connection is open.
+
+Traits:
+
+- remote: Codex outlives its connections.
+- guard, goals, subagents: the tool guard is on; there are goals; the model spawns subagents.
+- roles: each message is a lead's, a member's or a guest's. Each steers the ones after it.
+- junk: many messages are oversized or refused.
+- crowd: 140 sessions begin at the same instant.
+"""
 
 from copy import copy
 

@@ -1,4 +1,13 @@
-"""One seed, from an empty disk to rest."""
+"""One seed, from an empty disk to rest.
+
+Time is trio's, on a clock that jumps when every task waits. The disk is the real store on an
+in-memory database, which outlives a killed host, and no write to it fails or tears. There is one
+lane. The search of `/proc`, the scan for changed files and the guard's socket are replaced.
+
+No work is set aside, however many hosts die while they resume it: no work has caused these crashes,
+and the judge checks every recovery. A fork takes its source's place once a session uses it, so
+nothing can happen in the source afterwards.
+"""
 
 from collections import Counter
 from contextlib import closing

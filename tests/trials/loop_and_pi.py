@@ -2,6 +2,16 @@
 
 A script is the responses of one turn, the messages that arrive during its model calls and its
 tools, and how it ends. What is compared is each prompt that the model received.
+
+The loop differs from Pi on purpose:
+
+- By default it runs a message's calls in turn, since a host's tools need not be safe side by side.
+- By default it skips calls that have not started when a steer waits, so that "don't deploy" comes
+  before the deploy. The trial turns both of these defaults off.
+- It adds a `<turn_aborted>` note after a stop, or the model would take the request as still open.
+- If the model fails while a steer waits, the run fails and the steer is a followup, so that the
+  sender learns of the failure. Pi goes on with the steer.
+- Its wording of a failed or stopped call says whether the call may have had an effect.
 """
 
 import json

@@ -1,7 +1,6 @@
 """A quick slice of the simulation of several hosts, and the proof that its checks can fail."""
 
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -39,5 +38,3 @@ def test_the_promise_breaks_without(postgres_server, name):
     with removed(name):
         results = (simulate(url, seed, only, name, world) for seed in seeds)
         assert any(result.check == safeguard.check for result in results)
-    rows = (Path(__file__).parents[3] / "docs/reference/simulation.md").read_text().splitlines()
-    assert any(f"| `{name}` |" in row and f"| {safeguard.check} |" in row for row in rows)

@@ -1,4 +1,12 @@
-"""One seed of several hosts on one database, from an empty schema to rest."""
+"""One seed of several hosts on one database, from an empty schema to rest.
+
+Two or three real hosts run the loop on the real PostgreSQL, so the fence under test is the SQL that
+ships. Senders go round robin, and try the next host under the same id after 3 s. A seed fixes the
+setup, but its course can differ between runs.
+
+A freeze lasts 0.3 to 3 leases. A restart of the database loses what was not synced. `lost_answer`
+is a statement that takes effect unheard, and `lost_hint` a lost `NOTIFY`.
+"""
 
 import itertools
 from collections import Counter

@@ -125,7 +125,13 @@ class GoalChange(Enum):
 
 
 class Scope(Struct, frozen=True):
-    """What must be quiet. The turn of a run that is stopped, with its commands, always must."""
+    """What must be quiet. The turn of a run that is stopped, with its commands, always must.
+
+    A stop adds the subagents, and `/stop all` the background commands too, as does a change of
+    role. New settings and the release of an idle thread end only the background commands. A turn
+    that is found running at a load is ended alone. A move to another host ends everything but
+    another client's turn.
+    """
 
     subagents: bool = False
     """Their turns, goals and commands."""
