@@ -19,7 +19,7 @@ _DEPRECATED = re.compile(
 
 
 def load_schema(name: str) -> dict[str, Any]:
-    """One of Midturn's JSON Schemas: `protocol`, `events`, `cassette` or `config`."""
+    """One of Midturn's JSON Schemas: `protocol`, `events`, `cassette`, `config` or `script`."""
     here = Path(__file__).parent
     # The wheel holds the folder in this package; a checkout has it at the top.
     folder = here / "schemas"

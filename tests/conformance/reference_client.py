@@ -62,7 +62,8 @@ class Codex:
     async def read(self):
         with suppress(ValueError):
             async for line in self.process.stdout:
-                await self.take(json.loads(line))
+                text = line.decode()
+                await self.take(json.loads(text.splitlines()[0] if on("splits-lines") else text))
         if on("dies-with-codex"):
             print("a long log\n" * 1000 + "Codex has gone", file=sys.stderr, flush=True)
             os._exit(1)

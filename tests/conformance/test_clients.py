@@ -26,6 +26,7 @@ BROKEN = [
     ("reply.once", "one-room", "no reply before that held the model's whole answer"),
     ("reply.once", "no-history", "first message was missing"),
     ("reply.large", "short-lines", "m1 was reported as failed"),
+    ("reply.large", "splits-lines", "m1 was reported as failed"),
     ("reply.unknown", "dies-of-news", "m2 was reported as"),
     ("reply.failed", "ignores-status", "as answered, but the model never answered it"),
     ("reply.subagent", "ignores-thread-ids", "no reply before that held the model's whole answer"),

@@ -98,12 +98,14 @@ async def reply_once(client: ClientUnderTest) -> None:
 
 @check("client.reply.large")
 async def reply_large(client: ClientUnderTest) -> None:
-    """An answer of over a megabyte arrives whole.
+    """An answer of over a megabyte, with unusual characters, arrives whole.
 
     A long answer, diff or prompt would be garbled, or would end every chat on the connection.
-    Read lines of any length, and decode UTF-8 only once a line is complete.
+    Read lines of any length, end them only at a line feed (Node's `readline` also does at U+2028),
+    and decode UTF-8 only once a line is complete.
     """
-    message = await client.begin(lambda prompt: client.answer(prompt, filler="語" * 400_000))
+    filler = "語" * 400_000 + "\N{LINE SEPARATOR}語"
+    message = await client.begin(lambda prompt: client.answer(prompt, filler))
     await client.expect_answered(message)
 
 
