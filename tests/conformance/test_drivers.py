@@ -27,7 +27,8 @@ def codex_acp():
 
 def published():
     """The manual's table: by each client's name, the result of each check."""
-    rows = re.findall(r"^\| (?:Check|`client\.[a-z.-]+`) \|.*", PAGE.read_text(), re.MULTILINE)
+    first_section = PAGE.read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\| [^-].*", first_section, re.MULTILINE)
     cells = [[cell.strip(" `*") for cell in row.split("|")[1:-1]] for row in rows]
     ids, *columns = zip(*cells, strict=True)
     return {column[0]: dict(zip(ids[1:], column[1:], strict=True)) for column in columns}
