@@ -560,7 +560,7 @@ class Harness(anyio.AsyncContextManagerMixin):
 
         `answers` maps the ids of its questions to a text or a list of texts. `by` and `role` are as
         in `approve`. Raises `UnknownRequest`, `NotAllowed`, and `ConfigError` for a question that
-        was not asked.
+        was not asked, a blank answer, or one that a form does not take. The request stays open.
         """
         await self._call(
             SessionCalls.answer, session, request_id, dict(answers), _decider(by, role)

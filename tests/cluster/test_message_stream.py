@@ -2,9 +2,11 @@
 
 import pytest
 
+from harness import BlockingHarness, Harness
 from harness.testing import Gate, Say
-from tests.cluster.hosts import cluster_on
-from tests.outbox.test_message_stream import rest_of, story, streamed, text_of
+from tests.cluster.hosts import cluster_on, wire_to
+from tests.outbox.test_message_stream import rest_of, saying, story, streamed, text_of
+from tests.sessions.toy import Toy, until_stopped
 from tests.watching import HOLD
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
@@ -45,3 +47,30 @@ async def test_a_stream_follows_its_message_to_another_owner(database):
             await owner.close()
             assert text_of(await rest_of(events)) == "From the second host."
         assert receipt.state == "answered"
+
+
+async def test_a_stream_follows_its_message_into_the_recovery_when_its_host_is_cut_off(database):
+    script = Say("Cut off here.", gate=Gate())
+    async with cluster_on(database, script) as cluster, wire_to(database) as wire:
+        owner, other = await cluster.start(store=wire.url, lease_s=2), await cluster.start()
+        await owner.say("start", message_id="m")
+        await other.event("text.delta")
+        receipt = await other.agent.receipt("s", "m")
+        async with receipt.stream() as events:
+            wire.cut()
+            seen = await rest_of(events)
+        wire.mend()
+        await cluster.close()
+    assert [event.kind for event in seen if event.type == "run.started"][:2] == ["turn", "recover"]
+    assert "reply.superseded Cut " in story(seen)
+    assert seen[-1] == receipt.snapshot() and receipt.state.final
+
+
+def test_two_blocking_workers_share_a_session(database):
+    def worker():
+        runtime = Toy(long=until_stopped, hi=saying("From", " either.", pause_s=0))
+        return BlockingHarness(Harness(runtime, store=database, drain_s=0))
+
+    with worker() as one, worker() as two:
+        one.submit("s", "long")
+        assert text_of(two.submit("s", "hi", mode="interrupt").stream()) == "From either."

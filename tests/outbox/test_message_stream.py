@@ -8,8 +8,9 @@ from harness.events import ApprovalRequested, ToolStarted
 from harness.outbox import subscriptions
 from harness.runtimes import End, Ending, SteerRefused
 from harness.testing import Gate, Say, shell
+from tests.runtimes.codex.test_supervision import kill
 from tests.sessions.toy import COMPLETED, Toy, begin, until_stopped
-from tests.watching import WAIT_S, codex_on, scripted_harness, virtual_time, watching
+from tests.watching import WAIT_S, busy, codex_on, scripted_harness, virtual_time, watching
 
 
 async def rest_of(events):
@@ -241,3 +242,17 @@ async def test_a_stream_has_the_tools_and_requests_of_codex():
         assert (r.model.cwd / "made").exists()
     assert {"tool.started", "approval.resolved", "tool.ended"} < set(story(seen))
     assert story(seen)[-3:] == ["text.delta It is made.", "reply It is made.", "answered"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_steer_is_followed_to_the_codex_that_replaces_a_killed_one():
+    async with busy(codex_on, "After the crash.") as r:
+        steer = await r.say("steer")
+        async with steer.stream() as events:
+            await r.reach(steer, "sent")
+            await kill(r)
+            told = story(await rest_of(events))
+    assert (steer.redelivered, steer.fallback) == (True, "runtime_lost")
+    assert told.count("delivery") == 2
+    assert told[-3:] == ["text.delta After the crash.", "reply After the crash.", "answered"]
