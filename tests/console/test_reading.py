@@ -419,6 +419,7 @@ async def test_a_review_and_a_compaction_are_named_while_they_wait_and_once_canc
         await s.say("/compact")
         names = ["Work", "Review: the dates", "Compaction"]
         await expect(page.locator(".message .bubble")).to_have_text(names)
+        await expect(page.locator("#queue .text")).to_have_text(names[1:])
         await s.agent.stop("s")
         await page.reload()
         await expect(page.locator(".message .bubble")).to_have_text(names)

@@ -191,6 +191,15 @@ async def test_a_session_is_listed_by_the_history_that_the_release_kept(name, pl
     assert (listing.title, listing.active_at) == (history[0]["text"], history[-1]["at"])
 
 
+@pytest.mark.parametrize("name", [pytest.param("postgres", marks=pytest.mark.postgres)])
+async def test_a_text_that_postgresql_cannot_hold_does_not_stop_the_migration(store):
+    item = msgspec.json.encode({"at": 1.5, "kind": "message", "text": " Größe\0\n🙂"})
+    run(store, "UPDATE midturn.history SET item = %s", item)
+    async with postgres.open_store(store) as opened:
+        [listing] = await opened.listings(["talked"])
+    assert (listing.title, listing.active_at) == ("Größe 🙂", 1.5)
+
+
 @pytest.mark.parametrize("name", ["closed"])
 async def test_forget_wipes_a_migrated_item_and_its_old_form(place):
     def copies():

@@ -124,8 +124,8 @@ const views = {
     formatted(reply),
     h("div.under", {},
       copyButton(reply.text, "Copy answer"),
-      h("p.quiet", {}, time(reply.at)),
-      reply.answers.length > 1 && note(`One answer to ${reply.answers.length} messages`),
+      h("p.quiet", {},
+        time(reply.at), reply.answers.length > 1 && ` · One answer to ${reply.answers.length} messages`),
       undoneMark(reply, session)),
   ],
   tool: (tool) => [

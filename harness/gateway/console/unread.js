@@ -49,7 +49,14 @@ export function markRead(session, at) {
   save();
 }
 
-export const forgetReadMarks = () => localStorage.removeItem(KEY);
+export function forgetReadMarks() {
+  floor = Infinity; // Nothing is unread now, so nothing is saved before the page has gone.
+  try {
+    localStorage.removeItem(KEY);
+  } catch {
+    // As in `load`.
+  }
+}
 
 // Another tab has read something.
 addEventListener("storage", ({ key }) => key === KEY && load());
