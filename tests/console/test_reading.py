@@ -261,6 +261,7 @@ async def order_before_and_after_a_reload(page):
     return before
 
 
+STEERS_CUT_OFF = {"features.instant_interrupt": True, "suppress_unstable_features_warning": True}
 WHOLE = ["reply: First answer"]
 CUT_OFF = ["superseded: First"]
 INTERRUPTED = [*CUT_OFF, "ending: ■ The run was interrupted"]
@@ -272,7 +273,7 @@ INTERRUPTED = [*CUT_OFF, "ending: ■ The run was interrupted"]
         (loop_on, "steer", WHOLE),
         (loop_on, "followup", WHOLE),
         (codex_on, "interrupt", INTERRUPTED),
-        (partial(codex_on, config={"features.instant_interrupt": True}), "steer", CUT_OFF),
+        (partial(codex_on, config=STEERS_CUT_OFF), "steer", CUT_OFF),
     ],
 )
 async def test_a_message_sent_in_mid_answer_keeps_its_place(desktop, runtime, mode, of_a):
