@@ -36,6 +36,7 @@ def blocks(language):
 SAMPLES = blocks("python")
 # These need a login or each other, so tests/examples/test_embed_guide.py runs them.
 EMBED_GUIDE = [SAMPLES.pop(f"docs/embed-{number}") for number in range(1, 6)]
+README_PROGRAM = SAMPLES.pop("README-1")
 TESTS = [name for name, code in SAMPLES.items() if "def test_" in code]
 PROGRAMS = [name for name in SAMPLES if name not in TESTS]
 PUBLIC = {
@@ -226,3 +227,7 @@ def test_importing_the_library_loads_nothing_that_only_some_programs_need():
     assert "harness" in loaded
     assert all(map(importlib.util.find_spec, heavy.split())), "a misspelt name is never loaded"
     assert set(loaded).isdisjoint(heavy.split())
+
+
+def test_the_readmes_program_is_the_one_that_the_embedding_guide_runs():
+    assert README_PROGRAM == EMBED_GUIDE[0]
