@@ -230,4 +230,4 @@ def test_importing_the_library_loads_nothing_that_only_some_programs_need():
 
 
 def test_the_readmes_program_is_the_one_that_the_embedding_guide_runs():
-    assert README_PROGRAM == EMBED_GUIDE[0]
+    assert EMBED_GUIDE[0] == README_PROGRAM
