@@ -40,9 +40,8 @@ def main() -> None:
         except OSError as error:
             sys.exit(f"midturn scripted: this stand-in for Codex has ended: {error.strerror}")
     env = {key: value for key, value in os.environ.items() if not key.startswith(_ACCOUNT_PREFIXES)}
-    signal.signal(
-        signal.SIGPIPE, signal.SIG_DFL
-    )  # Python ignores it, and Codex would inherit that.
+    # Python ignores SIGPIPE, and Codex would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve(binary, [binary, *args], env | {"CODEX_HOME": home, MARK: address})
 
 

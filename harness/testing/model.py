@@ -1,5 +1,6 @@
 """A Responses endpoint on loopback that follows a script."""
 
+import glob
 import itertools
 import json
 import re
@@ -45,6 +46,7 @@ remote_plugin = false
 shell_snapshot = false
 [projects.{users_home}]
 trust_level = "untrusted"
+{users_skills}\
 [model_providers.local]
 name = "local"
 base_url = "{base_url}"
@@ -70,6 +72,25 @@ NO_PROXY="127.0.0.1,${NO_PROXY},${no_proxy}"
 no_proxy="${NO_PROXY}"
 """
 _HUNG_UP = (anyio.BrokenResourceError, anyio.EndOfStream, h11.ProtocolError, OSError)
+_SKILL_DEPTH = 6
+
+
+def _config(base_url: str) -> str:
+    """A thread that works in the user's home finds the skills there even if it is untrusted, so
+    each is turned off by its path."""
+    home = Path.home().resolve()
+    users_skills = ""
+    for folder in ".codex/skills", ".agents/skills":
+        # Links are followed, as Codex does. The bound on the depth ends a loop of them.
+        for depth in range(_SKILL_DEPTH + 1):
+            for name in glob.glob(f"{folder}/{'*/' * depth}SKILL.md", root_dir=home):
+                path = _toml((home / name).resolve())
+                users_skills += f"[[skills.config]]\npath = {path}\nenabled = false\n"
+    return _CONFIG.format(base_url=base_url, users_home=_toml(home), users_skills=users_skills)
+
+
+def _toml(path: Path) -> str:
+    return json.dumps(str(path), ensure_ascii=False)
 
 
 class Exchange:
@@ -199,8 +220,7 @@ class ScriptedModel(anyio.AsyncContextManagerMixin):
                 self.home, self.cwd = (Path(folder).resolve() / name for name in ("home", "work"))
                 self.home.mkdir()
                 self.cwd.mkdir()
-                users_home = json.dumps(str(Path.home().resolve()), ensure_ascii=False)
-                config = _CONFIG.format(base_url=self.base_url, users_home=users_home)
+                config = await anyio.to_thread.run_sync(_config, self.base_url)
                 (self.home / "config.toml").write_text(config, encoding="utf-8")
                 (self.home / ".env").write_text(_DOTENV)
                 tasks.start_soon(listener.serve, partial(Exchange.serve, self._answer))

@@ -25,11 +25,14 @@ def users_home(tmp_path, monkeypatch):
     home = tmp_path / "user"
     files = dict.fromkeys(START_UP_FILES, f"echo {MARK}; touch '{home}/was-read'\n")
     files |= dict.fromkeys(GIT_FILES, f"[user]\nname = {MARK}\n")
-    files[".agents/skills/mine/SKILL.md"] = f"---\nname: mine\ndescription: {MARK}\n---\nText.\n"
+    for skill in ".agents/skills/mine", ".codex/skills/team/ours", "dotfiles/linked":
+        header = f"name: {Path(skill).name}\ndescription: {MARK}"
+        files[f"{skill}/SKILL.md"] = f"---\n{header}\n---\n{MARK}\n"
     files[".codex/config.toml"] = f'developer_instructions = "{MARK}-settings"\n'
     for name, text in files.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
+    (home / ".codex/skills/linked").symlink_to(home / "dotfiles/linked")
     places = {"HOME": "", "ZDOTDIR": "", "XDG_CONFIG_HOME": ".config", "CODEX_SQLITE_HOME": "db"}
     places |= {"ENV": "named-by-env", "BASH_ENV": "named-by-env", "GIT_CONFIG_GLOBAL": ".gitconfig"}
     for variable, place in places.items():
@@ -66,11 +69,11 @@ async def test_no_command_prompt_or_recording_holds_anything_of_it(users_home, t
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_thread_that_works_in_it_does_not_take_its_codex_settings(users_home):
+async def test_a_thread_that_works_in_it_takes_neither_its_settings_nor_its_skills(users_home):
     async with ScriptedModel() as model, connect(stdio(home=model.home)) as client:
         thread = await client.start_thread(cwd=str(users_home), sandbox="workspace-write")
-        await client.start_turn(thread.id, "Go")
-        assert f"{MARK}-settings" not in json.dumps((await model.prompt(0)).body)
+        await client.start_turn(thread.id, "Use $mine, $ours and $linked")
+        assert MARK not in json.dumps((await model.prompt(0)).body)
 
 
 @pytest.mark.parametrize("runtime", ["codex", "loop"])
