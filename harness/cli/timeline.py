@@ -120,16 +120,17 @@ def _remarks(steps: list[Step]) -> dict[Step, str]:
     for step in steps:
         doubted, kind = doubts[_thread(step)], _item(step, "type")
         if step.method == "turn/steer" and not step.request:
-            message = text_at(step.frame, "params", "clientUserMessageId")
+            message = _steer_key(step)
             if message:
                 doubted["steer", message] = step, "accepted, then discarded"
-        elif step.request and "error" in step.frame:
-            doubted.pop(("steer", text_at(step.request.frame, "params", "clientUserMessageId")), 0)
+        elif step.method == "turn/steer" and step.request and "error" in step.frame:
+            doubted.pop(("steer", _steer_key(step.request)), None)
         elif step.method == _DELTA:
             doubted.setdefault(("item", text_at(step.frame, "params", "itemId")), (step, "cut off"))
         elif step.method == "item/completed":
             doubted.pop(("item", _item(step, "id")), None)
-            if doubted.pop(("steer", _item(step, "clientId")), None):
+            echoed = _item(step, "clientId") or _texts(dig(step.frame, "params", "item", "content"))
+            if doubted.pop(("steer", echoed), None):
                 doubted[step] = step, "unseen: no output follows in this turn"
         elif step.method == "item/started" and kind not in _NOT_OUTPUT:
             for echo in [key for key in doubted if isinstance(key, Step)]:
@@ -137,6 +138,18 @@ def _remarks(steps: list[Step]) -> dict[Step, str]:
         elif step.method == "turn/completed":
             remarks |= doubts.pop(_thread(step)).values()
     return remarks
+
+
+def _steer_key(step: Step) -> str:
+    """What a steer's echo is known by: the client's id for it, or its text if it has none."""
+    params = step.frame.get("params")
+    return text_at(params, "clientUserMessageId") or _texts(dig(params, "input"))
+
+
+def _texts(parts: Any) -> str:
+    if not isinstance(parts, list):
+        return ""
+    return "".join(text_at(part, "text") or "" for part in parts)
 
 
 def _describe(step: Step) -> str:

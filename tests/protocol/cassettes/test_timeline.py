@@ -44,3 +44,13 @@ def test_threads_get_lanes_and_text_stays_text(tmp_path):
         "                connection 2",
         "    7    1.500         → initialize",
     ]
+
+
+@pytest.mark.parametrize("name", ["steer-discarded", "steer-unseen", "burst", "refused-review"])
+def test_steers_without_a_client_id_get_the_same_remarks(name, tmp_path):
+    [original] = [path for path in FIXTURES if path.stem == name]
+    bare = tmp_path / "bare.jsonl"
+    ids = r'"(clientUserMessageId|clientId)":"[^"]*"'
+    text = re.sub(ids, r'"\1":null', original.read_text())
+    bare.write_text(text)
+    assert drawn(bare) == drawn(original)
