@@ -27,8 +27,8 @@ from protocol.tasks import background
 
 _STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.KNOWN: "yellow"}
 _STDOUT = Path("-")
-_ABSENT_FROM_BUNDLED = {"quirk.login-uncoded"}
-"""The Codex that Midturn is tested with meets every requirement, and has every other quirk."""
+_ABSENT_FROM_OLDEST = {"quirk.login-uncoded"}
+"""The oldest supported Codex meets every requirement, and has every other quirk."""
 
 
 def command(
@@ -39,19 +39,21 @@ def command(
         str | None,
         typer.Option(
             metavar="NAME_OR_COMMAND",
-            help="Check this client of Codex: midturn, openai-codex, or a driver's command.",
+            help="Check this client: midturn, openai-codex, 'acp COMMAND', or a driver's command.",
         ),
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="An id, an area such as steer, or a glob. Repeatable."),
+        typer.Option(
+            metavar="ID", help="An id, a glob, or an area: steer, client.steer. Repeatable."
+        ),
     ] = None,
     baseline: Annotated[
         Path | None, typer.Option(help="A file of ids that are known to fail, one a line.")
     ] = None,
     compare: Annotated[
         Path | None,
-        typer.Option(help="An earlier --json report to compare with. Default: the bundled Codex."),
+        typer.Option(help=f"An earlier --json report. Default: Codex {OLDEST_SUPPORTED}'s."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Print every check's result.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write JSON here; - is stdout.")] = None,
@@ -83,7 +85,7 @@ def command(
         if compare:
             earlier = _read_report(compare)
         elif client is None:
-            earlier = _bundled()
+            earlier = _oldest_report()
         known = _read_baseline(baseline)
         binary = load_config(codex=codex).codex.binary
         run = partial(check_codex, binary)
@@ -145,16 +147,16 @@ def _read_report(path: Path) -> Report:
         raise ConfigError(f"{path} is not a report that --json wrote: {error}") from None
 
 
-def _bundled() -> Report:
+def _oldest_report() -> Report:
     results = []
     for check in CHECKS:
         status = Status.PASSED
-        if check.id in _ABSENT_FROM_BUNDLED:
+        if check.id in _ABSENT_FROM_OLDEST:
             status = Status.ABSENT
         elif check.id.startswith("quirk."):
             status = Status.PRESENT
         results.append(Result(check.id, check.title, status))
-    return Report(f"the bundled Codex {OLDEST_SUPPORTED}", tuple(results), 0)
+    return Report(f"Codex {OLDEST_SUPPORTED}", tuple(results), 0)
 
 
 def _progress_bar() -> Progress:

@@ -41,7 +41,7 @@ def test_a_failure_has_advice_and_a_cassette_and_the_unsupported_stand_apart(tmp
     assert advice_of(BY_ID["client.steer.once"]) in run.stdout
     assert "unsupported client.crash.resume: It does not restart Codex." in run.stdout
     assert "reference 1: 1 passed, 1 failed, 2 not supported in" in run.stdout
-    assert "bundled" not in run.stdout
+    assert "ifferences from" not in run.stdout
 
     report = msgspec.json.decode((tmp_path / "r.json").read_text(), type=Report)
     assert [each.status for each in report.results] == ["passed", "failed", *["unsupported"] * 2]
@@ -80,6 +80,15 @@ def test_a_driver_that_cannot_start_ends_the_run_with_the_cause(tmp_path, client
     run = invoke(conformance.command, "--client", client)
     assert (run.exit_code, run.stdout) == (2, "")
     assert cause in run.stderr
+
+
+def test_neither_a_long_line_nor_codexs_warning_hides_a_drivers_error(tmp_path):
+    log = "echo SyntaxError; printf '%03000d\\n' 0; codex --version >/dev/null"
+    warning = "echo 'WARNING: proceeding, even though we could not create PATH aliases'"
+    script(tmp_path / "d", f"({log}; {warning}) >&2; exit 1")
+    run = invoke(conformance.command, "--client", "./d")
+    assert "its stderr ends with: SyntaxError 000" in run.stderr
+    assert "WARNING" not in run.stderr
 
 
 @pytest.mark.anyio

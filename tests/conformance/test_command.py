@@ -40,7 +40,7 @@ def test_the_real_codex_meets_every_requirement(tmp_path):
         absent = [r["id"] for r in report["results"] if r["status"] == "absent"]
         assert absent == ["quirk.login-uncoded"]
         verdict, _, summary = result.stderr.splitlines()
-        assert verdict == f"No differences from the bundled {report['subject']}."
+        assert verdict == f"No differences from {report['subject']}."
         assert summary.startswith(f"{report['subject']}: ")
 
 
@@ -59,7 +59,7 @@ def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, 
 
 def test_only_what_changed_is_printed_unless_all_is_asked_for(broken):
     result = invoke(command, *broken, "--json", "r.json")
-    assert result.stdout.startswith("Differences from the bundled Codex 0.167.0:\n")
+    assert result.stdout.startswith("Differences from Codex 0.167.0:\n")
     assert "\n  turn.echo: failed, was passed. " in result.stdout
     assert "turn.stream" not in result.output
 

@@ -226,8 +226,8 @@ async def stop_command(client: ClientUnderTest) -> None:
     """After a stop, the command that was running writes nothing.
 
     A deployment or a deletion would go on after the user had stopped it.
-    After the interrupted turn has ended, call `thread/backgroundTerminals/clean`, since a command
-    outlives `turn/interrupt`.
+    After the interrupted turn has ended, call `thread/backgroundTerminals/clean` (which needs the
+    capability `experimentalApi` in `initialize`), since a command outlives `turn/interrupt`.
     """
     await client.begin_command(Pause())
     await client.perhaps(lambda: client.has_item("commandExecution", "started"))

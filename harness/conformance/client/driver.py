@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from harness.conformance.suite import Failed
 from harness.errors import ConfigError
+from harness.queue.text import clip
 from protocol import ConnectionClosed, Transport
 from protocol.cassettes.recorder import without_log
 from protocol.processes import kill_marked
@@ -27,6 +28,9 @@ MAX_BYTES = 32 * 1024 * 1024
 """The limits of what a driver may print in one check."""
 
 _LOG_CHARS = 1000
+_LOG_LINE_CHARS = 250
+_HARMLESS_WARNING = "could not create PATH aliases"
+"""Codex says this about any home in a temporary folder, and many clients pass its stderr on."""
 _SHIPPED = Path(__file__).with_name("drivers")
 
 
@@ -119,9 +123,12 @@ class Driver:
     def log(self) -> str:
         """The end of its stderr, to append to a failure."""
         log = transport_abilities(self._pipes).diagnostics().removeprefix(STDERR_FOLLOWS)
+        # Node prints the whole input that it failed on, which would crowd out the error.
+        lines = [clip(line, _LOG_LINE_CHARS) for line in log.split("\n")]
+        log = "\n".join(line for line in lines if _HARMLESS_WARNING not in line).strip()
         if not log:
             return ""
-        return STDERR_FOLLOWS + log[-_LOG_CHARS:]
+        return f"{STDERR_FOLLOWS} {log[-_LOG_CHARS:]}"
 
     async def _read_lines(self) -> None:
         count = size = 0

@@ -130,7 +130,8 @@ class ClientUnderTest:
         def codex_has_replied() -> bool:
             frames = self.codex.frames
             ids = [f.get("id") for side, f in frames if side == "client" and message.text in str(f)]
-            return any(f.get("id") in ids and "method" not in f for _, f in frames)
+            replies = [f for side, f in frames if side == "server" and "method" not in f]
+            return any(reply.get("id") in ids for reply in replies)
 
         await self.perhaps(
             lambda: (fault and fault.struck) or codex_has_replied() or self._outcomes(message)
