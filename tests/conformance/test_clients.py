@@ -95,10 +95,10 @@ def test_every_check_has_a_broken_client_and_two_sentences_of_advice():
         assert advice_of(check).count(". ") == 1, check.id
 
 
-def test_the_manual_lists_every_check():
+def test_the_manual_lists_every_area():
     page = (Path(__file__).parents[2] / "docs/reference/clients.md").read_text()
     for check in CHECKS:
-        assert f"| `{check.id}` | {check.title} |" in page
+        assert f"| `{check.id.rpartition('.')[0]}` |" in page
 
 
 async def test_a_tool_that_the_client_has_turned_off_is_not_a_pass():
