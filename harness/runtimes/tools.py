@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -83,16 +83,22 @@ async def execute(tool: Tool, arguments: dict[str, Any], host_calls: HostCalls) 
 
 
 def _as_text(result: object) -> str:
+    """By now the tool has acted, and a failure would make the model call it again."""
     if isinstance(result, str):
         return result
-    # Unlike msgspec's encoder, this one takes a lone surrogate, such as a file's name may hold.
-    return json.dumps(msgspec.to_builtins(result, enc_hook=_as_builtin), ensure_ascii=False)
+    try:
+        # Unlike msgspec's encoder, this one takes a lone surrogate, such as a file's name may hold.
+        return json.dumps(msgspec.to_builtins(result, enc_hook=_as_builtin), ensure_ascii=False)
+    except (TypeError, RecursionError):  # JSON has no form for a tuple as a key, or for a cycle.
+        return str(result)
 
 
-def _as_builtin(value: object) -> object:
-    """For what msgspec does not know. By now the tool has acted, so its result must not fail."""
-    if isinstance(value, Mapping):
+def _as_builtin(value: Any) -> object:
+    """Convert a value whose type msgspec does not know."""
+    if hasattr(value, "keys"):  # A mapping, or a row of sqlite3's.
         return dict(value)
     if hasattr(value, "model_dump"):  # A Pydantic model.
         return value.model_dump()
+    if isinstance(value, Collection) and not isinstance(value, str):
+        return list(value)
     return str(value)

@@ -1,7 +1,9 @@
 """What a host's tool may be and return, and what it knows of its caller."""
 
 import json
+import sqlite3
 import threading
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
@@ -60,10 +62,27 @@ class Order(pydantic.BaseModel):
         ({1: Row(date(2026, 1, 2))}, '{"1": {"day": "2026-01-02"}}'),
         (MappingProxyType({"at": Path("/a")}), '{"at": "/a"}'),
         (Order(paid=False), '{"paid": false}'),
+        ({"a": {"id": 7}}.values(), '[{"id": 7}]'),
+        ({(1, 2): "no JSON"}, "{(1, 2): 'no JSON'}"),
     ],
 )
 async def test_a_result_is_text_or_json(result, text):
     assert await result_of(lambda _: result) == (text, False)
+
+
+async def test_the_rows_of_a_query_keep_their_columns():
+    def query(_):
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.row_factory = sqlite3.Row
+            return database.execute("SELECT 7 AS id").fetchall()
+
+    assert await result_of(query) == ('[{"id": 7}]', False)
+
+
+async def test_a_result_that_holds_itself_is_no_failure():
+    cycle = {}
+    cycle["parent"] = cycle
+    assert await result_of(lambda _: cycle) == ("{'parent': {...}}", False)
 
 
 async def test_a_result_with_a_lone_surrogate_is_not_lost():
