@@ -41,6 +41,7 @@ class _Portal:
         self._pid = os.getpid()
         self._loop_thread: threading.Thread | None = None
         self._closing = False
+        """Tells the tasks that still hold a block for some thread to leave it."""
         self._changed = Signal()
 
     @contextmanager
@@ -65,6 +66,8 @@ class _Portal:
         return self._portal is not None and (os.getpid() != self._pid or sys.is_finalizing())
 
     def call(self, function: Callable[[], Any]) -> Any:
+        """Call `function` in the loop, await its result if need be, and block until that ends."""
+
         async def call() -> Any:
             result = function()
             return await result if inspect.isawaitable(result) else result
@@ -81,7 +84,11 @@ class _Portal:
 
     @contextmanager
     def entered(self, open: Callable[[], AbstractAsyncContextManager[_T]]) -> Iterator[_T]:
-        """One task holds the async block, until this one ends or the portal closes."""
+        """Make an `async with` block into a plain one.
+
+        A task holds the async block until the plain one ends. Unlike with anyio's own wrapper, it
+        also leaves when the portal closes, so that an abandoned stream cannot hold up the close.
+        """
         value: Future[_T] = Future()
         ending: _Ending | None = None
 
@@ -155,7 +162,7 @@ class _Proxy:
 
 
 class BlockingStream(Generic[_T]):
-    """`with` subscribes, and gives an iterator. A `for` over the stream itself does both."""
+    """`with` subscribes, and gives an iterator. Each `for` over the stream itself does both."""
 
     def __init__(
         self,
@@ -164,19 +171,29 @@ class BlockingStream(Generic[_T]):
         wrap: Callable[[Any], _T] = lambda item: item,
     ) -> None:
         self._portal = portal
-        self._block = portal.entered(open)
+        self._open = open
         self._wrap = wrap
+        self._stack = ExitStack()
 
     def __enter__(self) -> Iterator[_T]:
-        take = partial(anext, self._block.__enter__(), None)
-        return map(self._wrap, iter(partial(self._portal.call, take), None))
+        return self._stack.enter_context(self._subscribed())
 
     def __exit__(self, *error: Any) -> None:
-        self._block.__exit__(*error)
+        self._stack.__exit__(*error)
 
     def __iter__(self) -> Iterator[_T]:
-        with self as items:
+        with self._subscribed() as items:
             yield from items
+
+    @contextmanager
+    def _subscribed(self) -> Iterator[Iterator[_T]]:
+        with self._portal.entered(self._open) as items:
+
+            def next_item() -> Any:
+                return self._portal.call(lambda: anext(items, None))
+
+            # Unlike a generator, this iterator can be shared between threads.
+            yield map(self._wrap, iter(next_item, None))
 
 
 class BlockingReceipt(ReceiptFields):
@@ -256,6 +273,7 @@ class BlockingHarness:
         check_type("harness", harness, Harness, "a Harness")
         self._harness = harness
         self._portal = _Portal()
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

@@ -105,6 +105,27 @@ def test_posts_notes_and_duties_block_too():
         assert order[0::3] == order[2::3] and len(order) == 24
 
 
+def test_a_stream_can_be_read_again():
+    with blocking() as agent:
+        stream = agent.submit("s", "hi").stream()
+        with stream as events:
+            assert story(events) == story(stream) == story(stream) == WHOLE
+
+
+def test_leaving_an_outbox_ends_another_threads_read_which_takes_no_later_post():
+    with ThreadPoolExecutor(1) as pool, blocking() as agent:
+        with agent.outbox("chat") as posts:
+            agent.submit("s", "/status", route=Route(to="#dev"))
+            assert next(posts).ack()
+            reading = pool.submit(list, posts)
+            with pytest.raises(TimeoutError):
+                reading.result(0.1)
+        assert reading.result(WAIT_S) == []
+        agent.submit("s", "hi", route=Route(to="#dev")).wait()
+        assert list(posts) == []
+        assert next(iter(agent.outbox("chat"))).text == "Één two"
+
+
 def test_a_wait_can_time_out_and_an_abandoned_stream_is_let_go():
     with blocking() as agent:
         receipt = agent.submit("s", "long")
@@ -154,8 +175,10 @@ def test_a_start_that_fails_raises_and_leaves_no_thread():
         def open(self, tools):
             raise StartupError("no binary")
 
-    with pytest.raises(StartupError, match="no binary"), blocking(Broken()):
+    agent = blocking(Broken())
+    with pytest.raises(StartupError, match="no binary"), agent:
         pass
+    agent.__exit__(None, None, None)  # As a server's exit hook does, however the start went.
     assert "midturn" not in [thread.name for thread in threading.enumerate()]
     with pytest.raises(HarnessClosed, match="not open"):
         blocking().submit("s", "hi")

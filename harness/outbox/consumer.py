@@ -124,14 +124,23 @@ class Consumer:
         self._retries = _Leases()
         """The part of `_out` that has come before."""
         self._dropped = Signal()
+        self._reads: set[anyio.CancelScope] = set()
+        self._closed = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Post:
         """One is taken at a time, so that no lease runs while its post lies in a buffer."""
-        for post in await self._take(1):
-            return post
+        if self._closed:
+            raise StopAsyncIteration
+        with anyio.CancelScope() as read:
+            self._reads.add(read)
+            try:
+                for post in await self._take(1):
+                    return post
+            finally:
+                self._reads.remove(read)
         raise StopAsyncIteration
 
     async def carry(self, send: Send, on_set_aside: OnSetAside | None) -> None:
@@ -197,7 +206,11 @@ class Consumer:
         self._retries.ends.pop(hold, None)
         self._dropped.notify()
 
-    async def put_all_back(self) -> None:
+    async def close(self) -> None:
+        """End the reads of other tasks or threads, and put back each post that is out."""
+        self._closed = True
+        for read in self._reads:
+            read.cancel()
         # Where this fails, the next start ends the leases.
         with suppress(HarnessClosed, StoreError):
             for hold in list(self._out.ends):
@@ -301,4 +314,4 @@ async def consume(outboxes: Outboxes, wanted: Wanted) -> AsyncIterator[Consumer]
     try:
         yield consumer
     finally:
-        await consumer.put_all_back()
+        await consumer.close()

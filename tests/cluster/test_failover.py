@@ -1,16 +1,18 @@
 """A host is cut off or loses its lease, or the database goes away."""
 
+import threading
+
 import anyio
 import pytest
 
-from harness import EventsMissed, Harness, StoreError
+from harness import BlockingHarness, EventsMissed, Harness, StoreError
 from harness.cluster.term import Stage, Term
 from harness.store.hosts import LeaseLost
 from harness.store.postgres.store import PostgresStore
 from protocol.tasks import background
 from tests.cluster.hosts import cluster_on, wire_to
 from tests.postgres import run
-from tests.watching import HOLD, eventually, loop_on, texts
+from tests.watching import HOLD, WAIT_S, eventually, loop_on, texts
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
 SHORT = {"lease_s": 4}
@@ -190,6 +192,29 @@ async def test_a_duty_is_on_one_host_at_a_time_and_moves_when_that_is_cut_off(da
         await eventually(lambda: len(history) == 2)
         assert history == [[lost.name], [other.name]]
         wire.mend()
+
+
+async def test_a_blocking_duty_whose_lease_is_lost_runs_to_its_end_and_then_raises(database):
+    holds, has_moved, steps = threading.Event(), threading.Event(), []
+
+    def work(harness):
+        with BlockingHarness(harness) as agent:
+            with pytest.raises(StoreError, match="lease"), agent.duty("bot"):
+                holds.set()
+                steps.append(has_moved.wait(WAIT_S))
+            steps.append("raised")
+
+    async with wire_to(database) as wire, cluster_on(database) as cluster, background() as tasks:
+        other = await cluster.start()
+        lost = Harness(loop_on(cluster.model), store=wire.url, **SHORT)
+        tasks.start_soon(anyio.to_thread.run_sync, work, lost)
+        await eventually(holds.is_set)
+        wire.cut()
+        async with other.agent.duty("bot"):
+            wire.mend()
+            has_moved.set()
+            await eventually(lambda: len(steps) == 2)
+    assert steps == [True, "raised"]
 
 
 async def test_a_host_that_missed_pruned_events_says_so_and_its_waits_still_end(database):
