@@ -87,6 +87,7 @@ def test_gunicorns_hooks_open_and_close_the_harness(tmp_path, scripted_codex):
         hooks.post_worker_init(worker)
         try:
             answer = worker.wsgi.test_client().post("/chats/1", json={"text": "Hi"}).text
+            assert worker.wsgi.test_client().post("/chats/1/approve/gone").status_code == 404
         finally:
             hooks.worker_exit(None, worker)
     assert json.loads(answer.splitlines()[-1])["reply"] == "Hello."
@@ -119,7 +120,8 @@ async def test_the_fastapi_app_streams_with_a_tool_and_an_approval(tmp_path, scr
             async for line in answer.aiter_lines():
                 event = json.loads(line)
                 if event["type"] == "approval.requested":
-                    await client.post(f"/chats/42/approve/{event['request_id']}")
+                    path = f"/chats/42/approve/{event['request_id']}"
+                    clicks = [(await client.post(path)).status_code for _ in range(2)]
         assert (codex.cwd / "refund").exists()
-    assert event["reply"] == "Refunded."
+    assert (event["reply"], clicks) == ("Refunded.", [204, 404])
     assert json.loads(codex.model.prompts[1].tool_results[0]) == [{"id": 7, "customer": "ana"}]
