@@ -16,12 +16,14 @@ from benchmarks import (
     scale,
     serving,
     stalls,
+    turns,
     worktrees,
 )
 
 MEASURES = {
     measure.__name__: measure
     for measure in (
+        turns.turn,
         deltas.flood,
         deltas.paced,
         latency.steer,
