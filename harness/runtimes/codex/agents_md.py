@@ -200,7 +200,8 @@ class AgentsMd:
             return
         # The sources add those with a name that the configuration has chosen.
         paths = [*_candidates(reply.get("cwd")), *_sources(client, reply)[1]]
-        if stamps := await self._files.stamps(client, paths) | before:
+        further = [path for path in paths if path not in before]
+        if stamps := await self._files.stamps(client, further) | before:
             remember(self._read, thread, stamps, _MAX_THREADS)
 
     def started(self, thread: str) -> None:

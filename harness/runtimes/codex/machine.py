@@ -7,7 +7,8 @@ on a cassette, since it is about one machine and may hold its secrets.
 import glob
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -111,7 +112,7 @@ class Machine:
                 raise  # One that has worked may fail for a moment, which must lift no limit.
             log.warning("no path is hidden from an approved command, since %s", error)
             facts, system = replace(facts, sandbox_works=False), _System("", "", ())
-        in_home = await _private_in_home(link, config, system)
+        in_home, exists = await _private_in_home(link, config, system)
         private, needed = [path for path in in_home if not _holds(path, system.programs)], []
         if limits.reads == "folder":
             readable, keys = await _surroundings(client, known.cwd, config, limits)
@@ -128,7 +129,7 @@ class Machine:
             private=tuple(private),
             private_globs=tuple(f"{glob.escape(each)}/{_DATABASES}" for each in sorted(databases)),
             needed=tuple(needed),
-            missing=await _missing(client, may_lack),
+            missing=await _missing(client, may_lack, exists),
         )
 
     async def _system(self, link: Link) -> _System:
@@ -162,20 +163,33 @@ async def run_script(client: CodexClient, script: str, cwd: str, *arguments: str
     return str(done["stdout"]).removesuffix("\n").split("\n")
 
 
-async def _private_in_home(link: Link, config: Mapping[str, Any], system: _System) -> list[str]:
-    """The home cannot be denied whole, since the skills in it must stay readable."""
-    names = await _names_in(link.client, str(link.home))
-    for name in _PRIVATE_FOLDERS - names:
-        await link.client.request("fs/createDirectory", {"path": str(link.home / name)})
-    names |= _PRIVATE_FOLDERS | _PRIVATE_FILES
-    names = {name for name in names - set(_OPEN_IN_HOME) if not PurePath(name).match(_DATABASES)}
-    if str(link.home) == system.user_home:
+async def _private_in_home(
+    link: Link, config: Mapping[str, Any], system: _System
+) -> tuple[list[str], dict[str, bool]]:
+    """The paths to deny, and whether each exists, as far as the home's listing shows that.
+
+    The home cannot be denied whole, since the skills in it must stay readable.
+    """
+    home = str(link.home)
+    entries = await _entries_in(link.client, home)
+    for name in _PRIVATE_FOLDERS - entries.keys():
+        await link.client.request("fs/createDirectory", {"path": os.path.join(home, name)})
+    names = {*entries, *_PRIVATE_FOLDERS, *_PRIVATE_FILES}.difference(_OPEN_IN_HOME)
+    names = {name for name in names if not fnmatchcase(name, _DATABASES)}
+    if home == system.user_home:
         # The user's own settings and caches are then among them.
         names = {name for name in names if name[0] != "." or name in (".env", ".credentials.json")}
-    private = [str(link.home / name) for name in sorted(names)]
+    private, exists = [], {}
+    for name in sorted(names):
+        path, entry = os.path.join(home, name), entries.get(name)
+        private.append(path)
+        if entry is None and name in _PRIVATE_FILES:
+            exists[path] = False
+        elif entry and (entry["isFile"] or entry["isDirectory"]):  # Else it may be a broken link.
+            exists[path] = True
     if config.get("log_dir"):
         private.append(config["log_dir"])
-    return private
+    return private, exists
 
 
 async def _surroundings(
@@ -196,7 +210,7 @@ async def _surroundings(
     names = {*_INSTRUCTIONS, *(config.get("project_doc_fallback_filenames") or ()), ".git"}
     for folder in PurePath(cwd).parents:
         if any(folder.is_relative_to(top) for top in found["top"]):
-            for name in sorted(names & await _names_in(client, str(folder))):
+            for name in sorted(names.intersection(await _entries_in(client, str(folder)))):
                 # A link could be pointed at anything by whoever may write in that folder.
                 metadata = await client.request("fs/getMetadata", {"path": str(folder / name)})
                 if not metadata["isSymlink"]:
@@ -204,9 +218,12 @@ async def _surroundings(
     return found["read"], found["deny"]
 
 
-async def _missing(client: CodexClient, paths: Iterable[str]) -> frozenset[str]:
-    missing = set()
-    for path in set(paths):
+async def _missing(
+    client: CodexClient, paths: Collection[str], exists: Mapping[str, bool]
+) -> frozenset[str]:
+    """Codex is asked only about the paths that `exists` does not have."""
+    missing = {path for path in paths if exists.get(path) is False}
+    for path in set(paths).difference(exists):
         try:
             await client.request("fs/getMetadata", {"path": path})
         except Overloaded:
@@ -216,10 +233,11 @@ async def _missing(client: CodexClient, paths: Iterable[str]) -> frozenset[str]:
     return frozenset(missing)
 
 
-async def _names_in(client: CodexClient, folder: str) -> set[str]:
+async def _entries_in(client: CodexClient, folder: str) -> dict[str, Any]:
     listed = await client.request("fs/readDirectory", {"path": folder})
-    return {entry["fileName"] for entry in listed["entries"]}
+    return {entry["fileName"]: entry for entry in listed["entries"]}
 
 
 def _holds(folder: str, paths: Iterable[str]) -> bool:
-    return any(PurePath(path).is_relative_to(folder) for path in paths)
+    start = folder.rstrip("/") + "/"
+    return any(f"{path}/".startswith(start) for path in paths)

@@ -17,7 +17,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -273,11 +273,13 @@ class _Profile:
         self._facts = facts
         self._options = {key: value for key, value in filesystem.items() if isinstance(value, int)}
         self._table: Table = {}
+        self._rules: dict[str, list[Rule]] = {}
+        """The same entries with their paths spelled out. Only `_put` changes either."""
         for key, value in filesystem.items():
             if isinstance(value, str):
                 value = {".": value}
             if key not in self._options:
-                self._table[key] = {sub: _ACCESS[access] for sub, access in value.items()}
+                self._put(key, {sub: _ACCESS[access] for sub, access in value.items()})
 
     def as_config(self) -> dict[str, Any]:
         config: dict[str, Any] = dict(self._options)
@@ -288,11 +290,8 @@ class _Profile:
                 config[key] = entries
         return config
 
-    def rules(self) -> Iterator[Rule]:
-        for key, entries in self._table.items():
-            if place := self._place(key):
-                for subpath, access in entries.items():
-                    yield Rule(os.path.normpath(os.path.join(place, subpath)), access)
+    def rules(self) -> list[Rule]:
+        return [rule for rules in self._rules.values() for rule in rules]
 
     @property
     def writes_cwd(self) -> bool:
@@ -310,22 +309,25 @@ class _Profile:
             self._set(key, access)
 
     def forbid_writes(self) -> None:
-        for entries in self._table.values():
-            entries.update({sub: "read" for sub, access in entries.items() if access == "write"})
+        for key, entries in self._table.items():
+            written = [sub for sub, access in entries.items() if access == "write"]
+            self._put(key, entries | dict.fromkeys(written, "read"))
 
     def keep_to_folder(self, readable: Iterable[str]) -> None:
         """Make it an allow-list. The temporary folders go too, since all sessions share them."""
         for key in (_ROOT, _SLASH_TMP, _TMPDIR):
-            self._table.pop(key, None)
+            self._put(key, {})
         for key, entries in self._table.items():
-            place = self._place(key)
+            place, kept = self._place(key), dict(entries)
             for subpath in [sub for sub, access in entries.items() if access == "read"]:
                 if not (place and self.is_writable(os.path.join(place, subpath))):
-                    del entries[subpath]
+                    del kept[subpath]
+            self._put(key, kept)
         for key in (":minimal", _WORKSPACE, *readable):
             self.allow(key, "read")
 
     def hide(self, paths: Iterable[str], globs: Iterable[str]) -> None:
+        pinned = set()
         for path in paths:
             if _is_within(self._facts.cwd, [path]) or _is_within(path, self._denied()):
                 continue
@@ -335,7 +337,9 @@ class _Profile:
                 if path in self._facts.private:
                     self._set(f"{glob.escape(path[:-1])}[{path[-1]}]", "deny")
                 continue
-            self._pin_parents(path)
+            if (folder := PurePath(path).parent) not in pinned:
+                pinned.add(folder)
+                self._pin_parents(path)
             if glob.has_magic(path):
                 self._set(glob.escape(path), "deny")
                 self._set(f"{glob.escape(path)}/**/*", "deny")
@@ -379,7 +383,15 @@ class _Profile:
         return PurePath(folder).relative_to(nearest.path).parts[0] not in PROTECTED
 
     def _set(self, key: str, access: Access) -> None:
-        self._table.setdefault(key, {})["."] = access
+        self._put(key, self._table.get(key, {}) | {".": access})
+
+    def _put(self, key: str, entries: dict[str, Access]) -> None:
+        self._table[key] = entries
+        if place := self._place(key):
+            self._rules[key] = [
+                Rule(os.path.normpath(os.path.join(place, subpath)), access)
+                for subpath, access in entries.items()
+            ]
 
     def _paths(self, access: Access) -> list[str]:
         return [rule.path for rule in self.rules() if rule.access == access]
@@ -400,7 +412,7 @@ class _Profile:
 
 
 def _is_within(path: str, folders: Collection[str]) -> bool:
-    return any(f"{path}/".startswith(folder.rstrip("/") + "/") for folder in folders)
+    return f"{path}/".startswith(tuple([folder.rstrip("/") + "/" for folder in folders]))
 
 
 def _matches(path: str, pattern: str) -> bool:
