@@ -172,12 +172,13 @@ async def connect(
     on_notification: NotificationHandler = lambda _: None,
     on_request: RequestHandler = refuse,
     timeout_s: float = 30,
+    opt_out: Sequence[str] = (),
 ) -> AsyncIterator[CodexClient]:
     """Open `transport` (by default a child Codex), shake hands, and yield a client.
 
     `on_notification` runs on the reading task and must not block. `on_request` answers the
     server's requests, each on a task of its own; by default all are refused. `timeout_s` is the
-    deadline of each request.
+    deadline of each request. Codex does not send the notifications that `opt_out` names.
     """
     async with (
         transport or stdio() as opened,
@@ -187,8 +188,11 @@ async def connect(
     ):
         client = CodexClient(connection)
         # Host tools, and ending the commands of an interrupted turn, are experimental methods.
+        capabilities: dict[str, Any] = {"experimentalApi": True}
+        if opt_out:
+            capabilities["optOutNotificationMethods"] = list(opt_out)
         client.server = await client._call(
-            "initialize", ServerInfo, clientInfo=CLIENT_INFO, capabilities={"experimentalApi": True}
+            "initialize", ServerInfo, clientInfo=CLIENT_INFO, capabilities=capabilities
         )
         await connection.notify("initialized")
         yield client

@@ -14,7 +14,7 @@ from protocol.cassettes.steps import Step
 ABSENT: Any = object()
 _VALUE_CHARS = 160
 # Upgrading the client must not spoil its cassettes.
-_NEVER_COMPARED = {"params.clientInfo.version"}
+_NEVER_COMPARED = {"params.clientInfo.version", "params.capabilities.optOutNotificationMethods"}
 
 
 @dataclass(frozen=True)

@@ -221,3 +221,6 @@ NOTIFICATIONS: dict[str, Use | Ignored] = {
         "thread/realtime/transcript/done",
     ),
 }
+
+IGNORED_NOTIFICATIONS = [name for name, use in NOTIFICATIONS.items() if isinstance(use, Ignored)]
+"""Codex is asked not to send these, unless somebody else wants every frame."""

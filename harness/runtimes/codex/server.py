@@ -31,6 +31,7 @@ from harness.runtimes.codex.guard import (
 from harness.runtimes.codex.launch import Arguments, Launcher, check_version
 from harness.runtimes.codex.loading import Loader, unless_stopped
 from harness.runtimes.codex.machine import Machine
+from harness.runtimes.codex.names import IGNORED_NOTIFICATIONS
 from harness.runtimes.codex.notices import Notices
 from harness.runtimes.codex.permissions import PROTECTED
 from harness.runtimes.codex.records import Records
@@ -159,11 +160,15 @@ class Server:
         env = {commands.MARK: self._mark}
         if guard:
             env |= guard.env
+        opt_out = IGNORED_NOTIFICATIONS
+        if given.on_notification or launcher.strict or launcher.record or launcher.replay:
+            opt_out = []  # A cassette needs every frame too, since its replay may have an observer.
         async with protocol.connect(
             launcher.connection(await launcher.args(given.config), env),
             on_notification=self._hear,
             on_request=self.router.answer,
             timeout_s=given.request_timeout_s,
+            opt_out=opt_out,
         ) as client:
             if not launcher.replay:
                 check_version(client.server.version)

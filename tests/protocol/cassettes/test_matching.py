@@ -32,6 +32,10 @@ def hello(name):
     return {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": name}}}
 
 
+def capable(**more):
+    return ask(1, "initialize", capabilities={"experimentalApi": True, **more})
+
+
 def result(text, success=True):
     return ok(7, success=success, contentItems=[{"type": "inputText", "text": text}])
 
@@ -51,6 +55,7 @@ def with_image(url):
 # The recorded frame, the one that is sent, and the first level that lets it pass.
 CHANGES = {
     "request id": (start(), start() | {"id": "x"}, "exact"),
+    "opt-outs": (capable(), capable(optOutNotificationMethods=["thread/started"]), "exact"),
     "order of tools": (start(), start(dynamicTools=TOOLS[::-1]), "prompt"),
     "client's name": (hello("old"), hello("new"), "prompt"),
     "no folder": (start(), start(cwd=None), "prompt"),

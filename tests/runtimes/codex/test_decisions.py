@@ -1,5 +1,6 @@
 """Nothing that the Codex under test can send goes by without a decision on it."""
 
+import json
 import logging
 
 import anyio
@@ -8,8 +9,10 @@ import pytest
 from harness.conformance.drift import shapes
 from harness.runtimes.codex import names as decisions
 from harness.runtimes.codex import notices
+from protocol.connection import Connection
 from protocol.strict import generate_schema
 from tests.puppet import puppeted
+from tests.runtimes.codex.hosts import answered, one_host
 from tests.watching import virtual_time
 
 TABLES = {
@@ -89,3 +92,23 @@ async def test_what_has_no_decision_is_logged_once_and_the_turn_goes_on(caplog):
     logged = ["thread/weather", "hologram", "item/favour", "thread/name/updated"]
     assert [caplog.text.count(name) for name in logged] == [1, 1, 1, 0]
     assert r.all("notice") == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("listener", [None, "on_notification", "record"])
+async def test_codex_sends_what_is_ignored_only_if_somebody_wants_every_frame(
+    listener, anyio_backend, monkeypatch, tmp_path
+):
+    methods, take = set(), Connection._take
+
+    def note(connection, line):
+        methods.add(json.loads(line).get("method"))
+        take(connection, line)
+
+    monkeypatch.setattr(Connection, "_take", note)
+    options = {"on_notification": lambda _: None, "record": tmp_path / "turn.jsonl"}
+    async with one_host({name: options[name] for name in options if name == listener}) as r:
+        await answered(r, "hello")
+    assert "turn/completed" in methods
+    assert ("thread/started" in methods) == bool(listener)
