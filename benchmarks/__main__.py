@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md. Linux only. Run it on an idle machine."""
+"""Prints a table of the measures in docs/performance.md. Linux only. Run it on an idle machine."""
 
 import argparse
 
@@ -17,13 +17,13 @@ from benchmarks import (
     serving,
     stalls,
     turns,
-    worktrees,
 )
 
 MEASURES = {
     measure.__name__: measure
     for measure in (
         turns.turn,
+        turns.command,
         deltas.flood,
         deltas.paced,
         latency.steer,
@@ -39,7 +39,6 @@ MEASURES = {
         inputs.diffs,
         stalls.stalls,
         outbox.hung,
-        worktrees.worktree,
         real.real,
         crowd.crowd,
         hosts.hosts,

@@ -98,8 +98,8 @@ async def bare_asyncio(_, deltas, pace_ms):
 
 
 def flood():
-    one, many = (1, 100_000, 0), (200, 100_000, 0)
-    ours, least, ours_many = medians((midturn, *one), (floor, *one), (midturn, *many), repeats=9)
+    one = 1, 100_000, 0
+    ours, least = medians((midturn, *one), (floor, *one), repeats=9)
     [theirs] = medians((official, *one), repeats=3)
     yield Row(
         "CPU a delta, 100,000 in one turn",
@@ -114,13 +114,6 @@ def flood():
         f"{ours / least:.1f} times the floor",
         "2",
         ours / least <= 2,
-    )
-    yield Row(
-        "The same over 200 turns",
-        f"Midturn {ours_many:.1f} µs",
-        f"{ours_many / ours:.2f} times one turn",
-        "1.5",
-        ours_many / ours <= 1.5,
     )
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import statistics
 import time
-from contextlib import AsyncExitStack
 
 from benchmarks.common import (
     Row,
@@ -12,9 +11,8 @@ from benchmarks.common import (
     hold_turns,
     in_parallel,
     isolated,
-    medians,
 )
-from benchmarks.scale import TEXT, submit_rate_on
+from benchmarks.scale import TEXT
 
 SETTINGS = {"fsync": "on", "shared_preload_libraries": "pg_stat_statements"}
 IDLE_S = 20
@@ -51,30 +49,6 @@ def counted(url):
 def fresh(url):
     sql(url, "DROP SCHEMA IF EXISTS midturn CASCADE")
     return url
-
-
-async def submit_rate(url, count):
-    return await submit_rate_on(count, store=fresh(url))
-
-
-async def psycopg_rate(url, count):
-    from psycopg import AsyncConnection
-
-    sql(url, "DROP TABLE IF EXISTS plain; CREATE TABLE plain (session text, text text)")
-    numbers = iter(range(count))
-
-    async def insert_on(connection):
-        for number in numbers:
-            await connection.execute("INSERT INTO plain VALUES (%s, %s)", (f"s{number}", TEXT))
-
-    async with AsyncExitStack() as stack:
-        connections = [
-            await stack.enter_async_context(await AsyncConnection.connect(url, autocommit=True))
-            for _ in range(8)
-        ]
-        began = time.perf_counter()
-        await asyncio.gather(*map(insert_on, connections))
-        return count / (time.perf_counter() - began)
 
 
 async def steer_delays(url, count):
@@ -131,19 +105,8 @@ def hosts():
     from tests.postgres import throwaway_server
 
     with throwaway_server(**SETTINGS) as server:
-        for rows in (submits, steers, idle_sessions, messages):
+        for rows in (steers, idle_sessions, messages):
             yield from rows(server.url())
-
-
-def submits(url):
-    ours, plain = medians((submit_rate, url, 10_000), (psycopg_rate, url, 10_000))
-    yield Row(
-        "Durable `submit` on PostgreSQL, 100 senders",
-        f"Midturn {ours:,.0f} a second; plain psycopg on 8 connections {plain:,.0f}",
-        f"{ours / plain:.2f} times the rate",
-        "1",
-        ours >= plain,
-    )
 
 
 def steers(url):

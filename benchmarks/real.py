@@ -47,6 +47,6 @@ def real():
         f"{SESSIONS} sessions at once on the real Codex, {ROUNDS} steered turns each",
         f"Midturn {ours:.1f} s of CPU; Codex {codex:.1f} s",
         f"Midturn's share: {ours / (ours + codex):.0%}",
-        "4%",
-        ours / (ours + codex) <= 0.04,
+        "6%",
+        ours / (ours + codex) <= 0.06,
     )

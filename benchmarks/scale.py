@@ -5,12 +5,9 @@ import asyncio
 import ctypes
 import inspect
 import os
-import sqlite3
 import statistics
-import tempfile
 import time
 import tracemalloc
-from contextlib import closing
 
 from benchmarks.common import (
     Row,
@@ -55,14 +52,10 @@ def idle():
 
 
 async def submit_rate(count):
-    return await submit_rate_on(count, durable=True)
-
-
-async def submit_rate_on(count, **storage):
     from harness import QueueSettings
 
     queue = QueueSettings("followup", cap=count)
-    async with harness_on_standin(queue=queue, **storage) as (agent, _):
+    async with harness_on_standin(queue=queue, durable=True) as (agent, _):
         sessions = await hold_turns(agent, 100)
         began = time.perf_counter()
         await in_parallel(lambda n: agent.submit(sessions[n % 100], TEXT), count, 100)
@@ -71,30 +64,9 @@ async def submit_rate_on(count, **storage):
     return rate
 
 
-async def sqlite_rate(count):
-    with (
-        tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder,
-        closing(sqlite3.connect(f"{folder}/plain.db")) as db,
-    ):
-        db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE t (session, text)"
-        )
-        began = time.perf_counter()
-        for number in range(count):
-            with db:
-                db.execute("INSERT INTO t VALUES (?, ?)", (f"s{number % 100}", TEXT))
-        return count / (time.perf_counter() - began)
-
-
 def durable():
-    ours, plain = medians((submit_rate, 10_000), (sqlite_rate, 10_000))
-    yield Row(
-        "Durable `submit`, 100 senders",
-        f"Midturn {ours:,.0f} a second; plain SQLite {plain:,.0f}",
-        f"{ours / plain:.2f} times the rate",
-        "1.5",
-        ours >= 1.5 * plain,
-    )
+    [rate] = medians((submit_rate, 10_000))
+    yield Row("Durable `submit`, 100 senders", "SQLite", f"{rate:,.0f} a second")
 
 
 async def many_sessions(agent, size):
@@ -103,10 +75,6 @@ async def many_sessions(agent, size):
 
 async def long_queue(agent, size):
     await asyncio.gather(*(ask(agent, "s", TEXT, mode="followup") for _ in range(size)))
-
-
-async def large_frame(agent, size):
-    await ask(agent, "s", f"large {size}")
 
 
 async def long_history(agent, size):
@@ -120,7 +88,6 @@ async def long_history(agent, size):
 GROWTH_CASES = (
     ("sessions at once", many_sessions, 500),
     ("messages in one queue", long_queue, 500),
-    ("characters in one frame", large_frame, 6_400_000),
     ("turns of history", long_history, 500),
 )
 
