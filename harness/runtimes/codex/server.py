@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -232,9 +233,18 @@ class Server:
 
         Codex 0.167 kills the one in which it reads AGENTS.md, at every load of a thread.
         """
-        if self.is_local and len(self._placeholders) < _MAX_PLACEHOLDERS:
-            paths = (f"{run.setup.cwd or self._launcher.cwd}/{name}" for name in PROTECTED)
-            self._placeholders.update(path for path in paths if not os.path.lexists(path))
+        if not self.is_local or len(self._placeholders) >= _MAX_PLACEHOLDERS:
+            return
+        cwd = os.path.realpath(run.setup.cwd or str(self._launcher.cwd))
+        folders = {cwd}
+        # Each folder on the way to a hidden or sealed path is mounted too. Those outside the
+        # working folder, as in /tmp, are left alone, since other programs' sandboxes share them.
+        if limits := run.setup.limits:
+            for path in (*limits.hidden, *limits.sealed):
+                if path.startswith(f"{cwd}/"):
+                    folders.update(str(up) for up in Path(path).parents if up.is_relative_to(cwd))
+        paths = (f"{folder}/{name}" for folder in folders for name in PROTECTED)
+        self._placeholders.update(path for path in paths if not os.path.lexists(path))
 
     def _remove_placeholders(self) -> None:
         """To remove one under a running command would lift its protection, so this awaits quiet."""

@@ -1,15 +1,16 @@
 """Stop means stop, on the real binary."""
 
 import functools
+import os
 import uuid
 from contextlib import asynccontextmanager
 
 import pytest
 
 from harness import QueueSettings
-from harness.testing import shell
+from harness.testing import ScriptedModel, shell
 from tests.runtimes.codex.agents import Command
-from tests.watching import codex_on, eventually, patch, processes, scripted_harness, texts
+from tests.watching import codex_on, eventually, patch, processes, scripted_harness, texts, watching
 
 pytestmark = pytest.mark.anyio
 
@@ -124,3 +125,14 @@ async def test_stop_ends_a_command_that_detached_itself():
         await eventually((r.model.cwd / "up").exists)
         await r.agent.stop("s")
         await eventually(lambda: not processes(lambda _, line: marker in line))
+
+
+async def test_a_stop_leaves_no_mount_point_beside_a_state_directory_in_the_working_folder():
+    async with ScriptedModel(shell("touch begun; sleep 60")) as model:
+        data = model.cwd / "data"
+        runtime = codex_on(model, sandbox="workspace-write")
+        async with watching(runtime, state_dir=data / "state") as r:
+            await r.say("work")
+            await eventually((model.cwd / "begun").exists)
+            await r.agent.stop("s")
+        assert os.listdir(data) == ["state"]
