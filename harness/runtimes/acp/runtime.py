@@ -36,7 +36,7 @@ class AcpRuntime(ChildRuntime):
     take a cassette, as on Codex.
     """
 
-    takes = frozenset({"cwd"})
+    takes = frozenset({"cwd", "output_schema"})
     provider_name = "acp"
 
     def __init__(

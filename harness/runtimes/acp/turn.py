@@ -29,7 +29,7 @@ from harness.runtimes.acp.tools import ToolCall
 from harness.runtimes.child.agent_requests import RunCalls
 from harness.runtimes.child.deliveries import label_of
 from harness.runtimes.child.link import CONTINUE, Turn, decode, failure, image_block
-from harness.runtimes.contract import REVIEW, InvalidDelivery, Run, SteerRefused
+from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
 from harness.runtimes.facts import Attached, Replies
 from protocol.connection import Connection
 from protocol.errors import InvalidRequest, ProtocolViolation, RpcError
@@ -397,10 +397,8 @@ class AcpTurn(Turn[Update]):
             return [_text("/compact")]
         if run.input is None:
             return [_text(CONTINUE)]
-        blocks = _blocks(run.input)
-        if run.kind is RunKind.REVIEW:
-            blocks.insert(1, _text(REVIEW))
-        return blocks
+        label, *parts = _blocks(run.input)
+        return [label, *map(_text, self.preface), *parts]
 
     def _account_for_prompt(self, ending: Ending) -> None:
         if self.run.kind is RunKind.COMPACT:

@@ -25,7 +25,7 @@ from harness.runtimes.child.agent_requests import HostTools, RunCalls, ToolComma
 from harness.runtimes.child.background import Background
 from harness.runtimes.child.deliveries import HistoryEntry
 from harness.runtimes.commands import now_ticks
-from harness.runtimes.contract import Run, SteerRefused
+from harness.runtimes.contract import REVIEW, Run, SteerRefused
 from harness.runtimes.facts import Fact, tell
 from harness.runtimes.setup import Setup
 from protocol.errors import AgentError, ProtocolViolation
@@ -41,6 +41,10 @@ REQUEST_TIMEOUT_S = 60
 _MAX_WAITING_EVENTS = 10_000
 CONTINUE = "[midturn continue] Answer what is still unanswered above."
 """Neither Pi nor ACP has a request that calls the model on the history as it stands."""
+_ANSWER_IN_SCHEMA = (
+    "[midturn output schema] Your final answer to the next message, and to no later one, must be "
+    "only JSON, with no code fence or other text, that fits this JSON Schema:"
+)
 
 # Agents pass a provider's error on as text alone.
 _BLOCKED = re.compile(
@@ -110,6 +114,15 @@ class Turn(ABC, Generic[E]):
 
     @abstractmethod
     async def _send_steer(self, delivery: Delivery) -> None: ...
+
+    @property
+    def preface(self) -> list[str]:
+        """What the model is told before the run's input, since no request has a field for it."""
+        if self.run.kind is RunKind.REVIEW:
+            return [REVIEW]
+        if self.run.output_schema is not None:
+            return [f"{_ANSWER_IN_SCHEMA} {msgspec.json.encode(self.run.output_schema).decode()}"]
+        return []
 
     @property
     def all_seen(self) -> bool:

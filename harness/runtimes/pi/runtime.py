@@ -37,7 +37,7 @@ class PiRuntime(ChildRuntime):
     Pi's own settings. `record` and `replay` take a cassette, as on Codex.
     """
 
-    takes = frozenset({"cwd", "model", "effort", "instructions"})
+    takes = frozenset({"cwd", "model", "effort", "instructions", "output_schema"})
     can_take_out = True
 
     def __init__(

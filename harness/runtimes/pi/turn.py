@@ -19,7 +19,7 @@ from harness.queue.model import Delivery, End, Ending, Fallback, RunKind
 from harness.runtimes.child.agent_requests import RunCalls
 from harness.runtimes.child.deliveries import deliveries_in, label_of
 from harness.runtimes.child.link import CONTINUE, Turn, decode, failure, image_block
-from harness.runtimes.contract import REVIEW, InvalidDelivery, Run, SteerRefused
+from harness.runtimes.contract import InvalidDelivery, Run, SteerRefused
 from harness.runtimes.facts import Replies
 from harness.runtimes.pi import messages
 from harness.runtimes.pi.messages import Event, Message
@@ -225,9 +225,7 @@ class PiTurn(Turn[Event]):
     def _opening(self) -> dict[str, Any]:
         if self.run.input is None:
             return {"message": CONTINUE}
-        if self.run.kind is RunKind.REVIEW:
-            return self._message(self.run.input, REVIEW)
-        return self._message(self.run.input)
+        return self._message(self.run.input, *self.preface)
 
     def _message(self, delivery: Delivery, *preface: str) -> dict[str, Any]:
         """Pi takes one text, so the parts are joined."""

@@ -47,6 +47,15 @@ async def test_all_six_modes(agent_name):
 
 
 @pytest.mark.parametrize("make", [pi_on, codex_acp_on])
+async def test_the_model_is_told_of_an_output_schema(make):
+    async with scripted_harness(make, '{"stars": 3}') as r:
+        asked = await r.say("Count them.", output_schema={"required": ["stars"]})
+        await r.settled(asked)
+    assert asked.output == {"stars": 3}
+    assert r.model.prompts[-1].count('JSON Schema: {"required":["stars"]}') == 1
+
+
+@pytest.mark.parametrize("make", [pi_on, codex_acp_on])
 async def test_a_steer_is_seen_only_by_the_output_that_follows_its_entry(make):
     gate = Gate()
     async with scripted_harness(make, hold, [gate, "Both done."]) as r:
