@@ -69,6 +69,7 @@ class Gateway(anyio.AsyncContextManagerMixin):
         slots = Slots(max_streams)
         self._agent = agent
         self._token = token
+        self._token_is_shared = False
         self._named_tokens: TokenSource | None = None
         if token_dir is not None:
             folder = Path(token_dir).expanduser().resolve()
@@ -96,11 +97,21 @@ class Gateway(anyio.AsyncContextManagerMixin):
             if self._agent.load().host and not isinstance(self._named_tokens, NamedTokens):
                 self._named_tokens = SharedTokens(self._agent.notes)
                 tasks.start_soon(self._named_tokens.keep_current)
+                self._token_is_shared = await self._named_tokens.stored_own() == self._token
+                if self._token_is_shared:
+                    tasks.start_soon(self._follow_own_token, self._named_tokens)
             self._open = True
             try:
                 yield self
             finally:
                 self._open = False
+
+    async def _follow_own_token(self, tokens: SharedTokens) -> None:
+        """Another host may replace it, with `--new-token`."""
+        while True:
+            await anyio.sleep(IDLE_CHECK_S)
+            with suppress(StoreError):
+                self._token = await tokens.stored_own() or self._token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -116,7 +127,7 @@ class Gateway(anyio.AsyncContextManagerMixin):
                 await as_error(refusal)(scope, receive, send)
                 return
         caller = self._rights_of(authorization)
-        if caller and caller.name:
+        if caller and (caller.name or self._token_is_shared):
             revocable = Revocable(
                 lambda: self._rights_of(authorization) == caller, scope, receive, send
             )

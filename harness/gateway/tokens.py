@@ -305,6 +305,13 @@ class SharedTokens(TokenSource):
         except ValueError as error:
             raise StoreError("the stored token is damaged; replace it with --new-token") from error
 
+    async def stored_own(self) -> TokenHash | None:
+        """Return the servers' own token as it is stored now, unless it is missing or damaged."""
+        stored = await self._own.get("")
+        with suppress(ValueError):
+            return _decode_own(stored or b"", "the stored token")
+        return None
+
     async def refresh(self) -> None:
         """One read serves all who asked before it began."""
         self._asked += 1

@@ -50,6 +50,20 @@ async def test_tokens_hold_on_every_host_until_they_are_revoked(tmp_path, databa
                 assert (events.status_code, (await token("revoke", "reader"))[0]) == (200, 0)
                 await events.aread()
             assert refusal(await http.get(at("s", "status")))[0] == 401
+
+        async with (
+            Client(second.url, own) as old,
+            old.stream("GET", at("s", "events")) as events,
+            served(tmp_path, *flags, "--new-token", token=None) as third,
+            Client(second.url, await third.printed(r"Token: +(mt_\S+)")) as new,
+        ):
+            with anyio.fail_after(WAIT_S):
+                await events.aread()
+            assert (events.status_code, (await old.get(at("s", "status"))).status_code) == (
+                200,
+                401,
+            )
+            assert (await new.get(at("s", "status"))).status_code == 200
     assert not (tmp_path / "state").exists()
 
 
