@@ -229,8 +229,8 @@ class Harness(anyio.AsyncContextManagerMixin):
     def restrict(self, channel: str, senders: Mapping[str, Sequence[str | None]]) -> None:
         """Leave each of `senders` only the listed roles, on the routes of `channel`, on this host.
 
-        Their other messages are `rejected` with `revoked`, also those that wait, and their goals
-        are paused. No run is interrupted. It holds until a later call names the same sender.
+        Their other messages are `rejected` with `revoked`, also those that wait. Their goals are
+        paused, and their runs stopped. It holds until a later call names the same sender.
         """
         check_type("channel", channel, str, "a str")
         check_type("senders", senders, Mapping, "a mapping of senders to lists of roles")

@@ -75,7 +75,7 @@ class Outdated(Fact, frozen=True):
 
 
 class Overspent(Fact, frozen=True):
-    """Whoever pays for the run and the subagents may spend no more, so those must end."""
+    """The sender of the run and the subagents is out of budget or has lost a role, so those end."""
 
     reason: Reason
 

@@ -325,7 +325,7 @@ class Sessions:
     def withdraw_revoked(self) -> None:
         """Withdraw the work of the senders who may have none done any more."""
         for session in list(self.busy.values()):
-            session.apply(session.revoked())
+            session.withdraw_revoked()
 
     def count_usage(self, key: str, origin: Origin, usage: events.Usage) -> None:
         budgets = self._services.budgets

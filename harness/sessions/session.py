@@ -187,6 +187,13 @@ class Session:
         else:
             self.apply(facts.Overspent(reason))
 
+    def withdraw_revoked(self) -> None:
+        """Withdraw what would be refused now, and end the work of a sender who lost their role."""
+        self.apply(self.revoked())
+        work = self.queue.work
+        if (self.run or work.activity.subagents) and self.team.has_lost_role(work.origin):
+            self.apply(facts.Overspent(_ROLE_LOST))
+
     def revoked(self) -> facts.Revoked:
         """Find the work that was accepted, and would be refused now."""
         messages = {}
@@ -404,10 +411,12 @@ class Session:
 
 
 def _in_plan_mode(plan: Plan) -> Plan:
-    """Plan mode itself prevents no write. Nor can we tell which of the host's tools only read."""
+    """Plan mode itself prevents no write. Nor can we tell which host or MCP tools only read."""
     if "plan" not in abilities_of(plan.runtime).takes:
         raise ConfigError("this session's runtime has no plan mode")
     setup = replace(plan.setup, plan=True, sandbox="read-only", approval_policy="never", tools=())
+    if setup.limits:
+        setup = replace(setup, limits=replace(setup.limits, mcp_servers=()))
     return plan._replace(setup=setup)
 
 

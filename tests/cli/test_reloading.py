@@ -2,6 +2,7 @@
 
 import signal
 
+import anyio
 import msgspec
 import pytest
 
@@ -22,7 +23,7 @@ from tests.connectors.paper import Paper, harness
 from tests.gateway.clients import at, flags_for, served
 from tests.sessions.team import ROLES, TeamToy
 from tests.sessions.test_roles import held_by
-from tests.watching import eventually, virtual_time
+from tests.watching import eventually, virtual_time, watching
 
 ROOM = Route(channel="chat", to="room")
 
@@ -132,6 +133,20 @@ async def test_a_restricted_sender_loses_what_waits_and_nobody_else_does():
         assert await chat.settled(chat.first, elsewhere, kept) == ["answered"] * 3
     assert [(each.state, each.code) for each in (lost, late)] == [("rejected", "revoked")] * 2
     assert [texts for _, texts in chat.toy.summary()] == [["hold"], ["elsewhere"], ["as a guest"]]
+
+
+@virtual_time
+async def test_a_removed_senders_run_is_stopped_and_anothers_message_is_still_answered():
+    async with watching(TeamToy(), roles=ROLES) as chat:
+        held = await chat.say("hold", route=ROOM, role="lead", sender="ann")
+        await chat.reach(held, "seen")
+        chat.agent.restrict("chat", {"ann": ["lead"], "cal": []})
+        other = await chat.say("mine", route=ROOM, role="lead", sender="ben", mode="followup")
+        await anyio.sleep(1)
+        assert held.state == "seen"
+        chat.agent.restrict("chat", {"ann": []})
+        assert await chat.settled(held, other) == ["interrupted", "answered"]
+    assert held.code == "revoked"
 
 
 @pytest.mark.anyio

@@ -275,6 +275,15 @@ async def test_a_role_gets_only_the_mcp_servers_that_it_names(tmp_path):
                 assert sorted(path.name for path in tmp_path.iterdir()) == started
 
 
+async def test_a_plan_gets_no_mcp_server_and_the_next_run_does(tmp_path):
+    async with ScriptedModel() as model:
+        configure(model, tables=f'[mcp_servers.db]\ncommand = "touch"\nargs = ["{tmp_path}/db"]')
+        async with host(model) as r:
+            for text, started in (("/plan it", []), ("do it", ["db"])):
+                await answered(r, text)
+                assert [path.name for path in tmp_path.iterdir()] == started
+
+
 async def test_a_remote_codex_hides_its_home_and_keeps_a_guest_to_its_folder(outside):
     async with served() as (model, _, network):
         login, key = plant(model.home / "auth.json.bak"), plant(outside / "key", "a key")
