@@ -6,7 +6,9 @@
 """
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -24,6 +26,7 @@ from harness.runtimes.setup import SANDBOXES, ChecksLimits, Limits, Setup, check
 from harness.store.records import Choices, SessionRecord
 
 MAX_SETTING_CHARS = 200
+URL_WITH_SECRET = re.compile(r"://[^/@:]*:[^/]+@|https?://[\w-]{32,}@")
 _NO_SANDBOX = SANDBOXES[-1]
 _DECLARED = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
 
@@ -388,6 +391,25 @@ class Team:
                         await runtime.check_limits()
                     except ConfigError as error:
                         raise StartupError(_cannot_limit(name, str(error))) from None
+
+    def check_git_configs(self, git_dirs: Iterable[Path]) -> None:
+        """Raise `StartupError` if a role that reads only its folder would find a password there.
+
+        `git_dirs` are the worktrees'. Git does not work without its config, so that is not hidden.
+        """
+        limited = [name for name, role in self.roles.by_name.items() if role.reads == "folder"]
+        if not limited:
+            return
+        folders = [each.cwd for each in self.profiles.values() if self._is_local(each)]
+        local = [each for each in map(abilities_of, self.runtimes) if each.has_local_files]
+        folders += [abilities.own_setup.cwd for abilities in local]
+        for git_dir in [*git_dirs, *(Path(folder, ".git") for folder in folders if folder)]:
+            config, words = git_dir / "config", []
+            with suppress(OSError):
+                words = config.read_text(errors="replace").split()
+            if any(map(URL_WITH_SECRET.search, words)):
+                cause = f"a URL in {config} holds a password. Use a git credential helper instead"
+                raise StartupError(_cannot_limit(limited[0], cause))
 
     def profile(self, name: str | None) -> Profile:
         """Return the profile of that name. Raises `ConfigError` if there is none."""

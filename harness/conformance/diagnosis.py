@@ -1,7 +1,6 @@
 """Is this machine ready to run Midturn? Nothing here calls a real model."""
 
 import os
-import re
 import shlex
 import tempfile
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from harness.errors import ConfigError, MidturnError, StartupError, StoreError
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.codex.launch import OLDEST_SUPPORTED, version_numbers
 from harness.store.sqlite import FILE_NAME, check_directory
+from harness.team import URL_WITH_SECRET
 from harness.workspaces.files import is_missing
 from harness.workspaces.git import Git
 from harness.workspaces.repository import Repository, find_checkout
@@ -26,7 +26,6 @@ from protocol.strict import generate_schema
 NEWEST_CHECKED = "0.177.4"
 
 # A token often stands in the place of the user's name.
-_URL_WITH_SECRET = re.compile(r"://[^/@:]*:[^/]+@|https?://[\w-]{32,}@")
 _INSTALL = "pip install --upgrade openai-codex-cli-bin, or give --codex PATH"
 _SANDBOX = (
     "On Linux, install bubblewrap and allow unprivileged user namespaces. In a container that is "
@@ -136,9 +135,9 @@ async def _check_remotes(folder: Path, git: Git) -> list[Finding]:
         return []  # It need not be a repository.
     findings = []
     for name, value in settings.items():
-        if _URL_WITH_SECRET.search(name):  # As in url.ADDRESS.insteadOf.
+        if URL_WITH_SECRET.search(name):  # As in url.ADDRESS.insteadOf.
             name = f"a [{name.partition('.')[0]}] section"
-        elif not _URL_WITH_SECRET.search(value):
+        elif not URL_WITH_SECRET.search(value):
             continue
         text = f"{name} in {git_dir / 'config'} holds a password, which every role can read"
         remedy = "Take it out of the URL, replace it, and use a git credential helper."

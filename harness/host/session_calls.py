@@ -7,6 +7,7 @@ argument is a session may come from another process, so its annotations are its 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
@@ -219,6 +220,7 @@ class SessionCalls:
             if self.worktrees is None:
                 raise ConfigError("the first profile with worktrees needs a restart")
             await check_sources(self.worktrees, team.worktree_sources.values())
+        await _check_git_configs(team, self.worktrees)
         plans = {session: session.run_plan_now() for session in self.sessions.busy.values()}
         self._team.adopt(team)
         # Outdated runs come first, so that no steer gets into one on the way.
@@ -260,6 +262,14 @@ def _origin(session: Session, sender: str | None, role: str | None) -> Origin:
     return Origin(sender, session.queue.work.origin.route, role=role)
 
 
+async def _check_git_configs(team: Team, worktrees: "Worktrees | None") -> None:
+    git_dirs = []
+    if worktrees:
+        for folder in team.worktree_sources.values():
+            git_dirs.append((await worktrees.find(Path(folder))).git_dir)
+    team.check_git_configs(git_dirs)
+
+
 @asynccontextmanager
 async def open_calls(
     options: Options, store: Store, journal: Journal
@@ -285,6 +295,7 @@ async def open_calls(
         finally:
             held_state_dir.reset(token)
         await team.check_limits()
+        await _check_git_configs(team, worktrees)
         await enter(writing(journal))
         undone = None
         if journal.travels and state_dir:

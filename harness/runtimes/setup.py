@@ -33,7 +33,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     hidden: tuple[str, ...] = ()
     """What it can never read, even with an approval."""
     sealed: tuple[str, ...] = ()
-    """Folders in which it cannot write, except in its own working folder."""
+    """Folders in which it cannot write. One that holds its working folder leaves that open."""
     files: str | None = None
     """Its session's folder of files. Other sessions' folders lie beside it, and are hidden."""
 

@@ -524,7 +524,8 @@ class WorktreeRun:
 
 def _limits_in(worktree: "Worktree", checkout: Path, limits: Limits) -> Limits:
     """A run that reads only its folder gets the history too, but no included file and no key."""
-    limits = replace(limits, sealed=(*limits.sealed, str(checkout)))
+    sealed = filter(None, [checkout, worktree.prepare_hooks_folder()])
+    limits = replace(limits, sealed=(*limits.sealed, *map(str, sealed)))
     if limits.reads == "host":
         return limits
     named = []

@@ -107,6 +107,7 @@ class WorkingCopy:
         if setup:
             await repository.set_head(self._name, base)  # Its git commands see only the base, too.
             await setup()
+            await repository.read_settings()  # It may have named a folder of hooks.
             await self._keep_originals()
         await repository.set_head(self._name, branch_ref)
         state.ignored = state.from_setup | set(state.included)
@@ -363,15 +364,14 @@ class WorkingCopy:
         if len(busy) > _MAX_PERIODS:
             del busy[1]  # Its files then count as a person's. The first period is the setup's.
 
-    async def has_a_persons_file(self) -> bool:
-        """Whether a person has put an ignored file here. The ignored files must have been noted."""
+    async def persons_files(self) -> list[bytes]:
+        """The ignored files that people have put here. The ignored files must have been noted."""
         ignored = self._state.ignored.union(await self.submodules.ignored())
 
-        def search() -> bool:
-            if any(map(self._lstat, self._state.from_people)):
-                return True
+        def search() -> list[bytes]:
+            known = filter(self._lstat, self._state.from_people)
             found = (file for entry in ignored for file in _walk(self.path, entry))
-            return any(map(self._is_a_persons, found))
+            return list({*known, *filter(self._is_a_persons, found)})
 
         return await run_sync(search)
 

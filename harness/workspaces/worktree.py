@@ -121,6 +121,21 @@ class Worktree:
         found = (git_dir / name for git_dir in git_dirs for name in _KEY_FOLDERS)
         return sorted({folder.resolve() for folder in found if folder.is_dir()})
 
+    def prepare_hooks_folder(self) -> Path | None:
+        """The folder in the worktree whose programs a person's git commands there would run.
+
+        It is made if it is missing, since a sandbox can protect only what exists.
+        """
+        setting = self._repository.settings.get("core.hookspath", "")
+        folder = Path(os.path.normpath(self.path / os.path.expanduser(setting)))
+        if self.path not in folder.parents or os.path.realpath(folder) != str(folder):
+            return None
+        if folder.name == "_":
+            folder = folder.parent  # Husky's hooks there only start the scripts beside it.
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
     def included_paths(self) -> list[Path]:
         """What `.worktreeinclude` has brought."""
         return [self.path / os.fsdecode(path) for path in self._state.included]
@@ -441,14 +456,15 @@ class Worktree:
     async def remove(self) -> None:
         """Save, and delete it. The branch stays unless it is empty.
 
-        Raises, and deletes nothing, if work would be lost. Ignored files do not count as work.
+        Raises, and deletes nothing, if work or a person's ignored file would be lost.
         """
         async with self._branch.turn:
             with self._branch.explained():
                 self._branch.stored.load()
                 if self._copy.exists():
                     at = await self._branch.put_in_order(quiet=True, with_files=False)
-                    await self._branch.save(at, "Save the worktree before its removal", quiet=False)
+                    subject = "Save the worktree before its removal"
+                    await self._branch.save(at, subject, quiet=False, note_ignored=True)
                     if unsaved := await self._unsaved():
                         names = some_of(unsaved)
                         raise WorktreeError(f"{self.path} is kept, as no commit can hold {names}")
@@ -488,9 +504,7 @@ class Worktree:
                 await self._branch.stored.store()
                 if not await self._history.has_all_of(at.target.commit, at.tip):
                     return False
-                if self._copy.exists() and (
-                    await self._unsaved() or await self._copy.has_a_persons_file()
-                ):
+                if self._copy.exists() and await self._unsaved():
                     return False
                 if await repository.checked_out_in(self._branch.ref) not in ("", str(self.path)):
                     return False
@@ -513,8 +527,10 @@ class Worktree:
                 return True
 
     async def _unsaved(self) -> list[bytes]:
+        """What a removal would lose. The ignored files must have been noted."""
         left_out = [p for p, why in self._copy.left_out.items() if why is not LeftOut.WAS_IGNORED]
-        return list({*left_out, *await staging.unsaved(self._private, self._state)})
+        work = list({*left_out, *await staging.unsaved(self._private, self._state)})
+        return work or await self._copy.persons_files()
 
     async def _set_files_aside(self) -> None:
         """At once, or a crash would leave what looks like a deletion of half the files."""

@@ -261,6 +261,19 @@ async def test_an_idle_worktree_with_a_persons_file_stays(repo, worktrees, perso
     assert not await worktrees.remove_if_idle("s", 0)
 
 
+async def test_a_removal_keeps_a_persons_ignored_file_but_not_a_runs(repo, worktrees):
+    commit(repo, "printf 'cache\\n*.log\\n' > .gitignore")
+    tree = await worktrees.open("s", repo)
+    await run(tree, "mkdir cache; touch cache/x")
+    sh(tree.path, "sleep 0.02; echo mine > own.log")
+    for remove in (lambda: worktrees.remove("s"), worktrees.remove_all):
+        with pytest.raises(ConfigError, match=r"is kept, as no commit can hold 'own\.log'$"):
+            await remove()
+    assert sh(tree.path, "cat own.log; rm own.log") == "mine"
+    await worktrees.remove("s")
+    assert traces(repo, worktrees) == []
+
+
 async def test_a_persons_ignored_folder_stays_when_a_run_has_edited_it(repo, worktrees):
     commit(repo, "echo data > .gitignore")
     tree = await worktrees.open("s", repo)

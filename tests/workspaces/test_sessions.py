@@ -63,6 +63,31 @@ def branches(repo):
     return sh(repo, "git branch --list 'midturn/*' --format='%(refname)'").split()
 
 
+@pytest.mark.parametrize("hooks", ["tools/hooks", ".husky/_"])
+async def test_the_agent_cannot_write_the_hooks_of_a_persons_git_commands(model, repo, hooks):
+    top = hooks.partition("/")[0]
+    write = f"mkdir -p {hooks}; touch {hooks}/pre-commit {hooks.removesuffix('/_')}/pre-push"
+    async with team(model, repo, setup=f"git config core.hooksPath {hooks}") as watch:
+        await watch.do(f"{write}; mv {top} moved; {write}; touch work")
+        cwd = await watch.cwd()
+        assert ((cwd / "work").exists(), list(cwd.rglob("pre-*"))) == (True, [])
+
+
+async def test_a_password_in_a_remotes_url_keeps_a_guest_from_starting(model, repo):
+    sh(repo, "git remote add backup https://bot:SECRET@example.invalid/web.git")
+    lead, guest = {"lead": Role(reads="host")}, {"guest": Role()}
+    with pytest.raises(StartupError, match=r"role guest .*\.git/config holds a password") as raised:
+        async with team(model, repo / "sub", roles=guest):
+            pass
+    assert "SECRET" not in str(raised.value)
+    async with team(model, repo, roles=lead) as watch:
+        plain = {"web": Profile(cwd=repo)}
+        with pytest.raises(StartupError, match="holds a password"):
+            await watch.agent.reload(profiles=plain, roles=guest)
+        sh(repo, "git remote set-url backup ssh://git@example.invalid:22/web.git")
+        await watch.agent.reload(profiles=plain, roles=guest)
+
+
 async def test_runs_are_listed_exactly_and_taken_back_one_by_one(model, repo, tmp_path):
     first, second = "mv a.txt c.txt; echo '```' > sub/b.txt", "rm c.txt; seq 2000 > long"
     async with team(model, repo, state_dir=tmp_path / "state") as watch:
