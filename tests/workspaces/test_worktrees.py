@@ -101,6 +101,9 @@ async def test_a_dirty_checkout_is_neither_copied_nor_touched(repo, worktrees, m
         await tree.restore(before)
         (tree.cwd / "b.txt").write_text("mine")
         (tree.cwd / "private").write_text("ignored")
+        with pytest.raises(ConfigError, match="no commit can hold 'sub/private'"):
+            await worktrees.remove("s")
+        (tree.cwd / "private").unlink()
         await worktrees.remove("s")
     assert (contents(repo), sh(repo, look)) == state
     assert sh(repo, f"git diff --name-only main {tree.branch}") == "sub/b.txt"
