@@ -24,7 +24,7 @@ from harness.queue.message import Kind, Reason
 from harness.queue.model import RunKind, State
 from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
-from harness.queue.work import Origin, origin_of
+from harness.queue.work import GoalState, Origin, origin_of
 from harness.runtimes import OwnWork
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls
@@ -323,11 +323,19 @@ class Session:
                 plan = self.team.plan_continuation(record, role)
             else:
                 plan = self._plan_new_run(role)
+            if self._has_goal_out_of_reach(role):
+                plan = _without_goal_tools(plan)
             if start.origin.plan:
                 return _in_plan_mode(plan)
             return plan
         except ConfigError as error:
             return error
+
+    def _has_goal_out_of_reach(self, role: str | None) -> bool:
+        work = self.queue.work
+        if work.goal is None or work.goal.state in (GoalState.COMPLETE, GoalState.CLEARED):
+            return False
+        return not self.queue.reach.may_end(role, work.goal_origin.role)
 
     def _plan_new_run(self, role: str | None) -> Plan:
         """Also brings the session's record into line with the plan. Raises `ConfigError`."""
@@ -408,6 +416,14 @@ class Session:
 
     def _tick(self, at: float) -> None:
         self.apply(facts.Tick(), not_before=at)
+
+
+def _without_goal_tools(plan: Plan) -> Plan:
+    """With them, Codex's model could complete or replace a goal that the run's role may not."""
+    if "config" not in abilities_of(plan.runtime).takes:
+        return plan
+    config = {**(plan.setup.config or {}), "features.goals": False}
+    return plan._replace(setup=replace(plan.setup, config=config))
 
 
 def _in_plan_mode(plan: Plan) -> Plan:

@@ -233,7 +233,7 @@ async def test_a_guests_goal_is_still_a_guests_after_a_leads_run(restart):
 
 async def test_a_goal_that_replaces_the_leads_in_a_guests_run_is_the_guests():
     gate = Gate()
-    steps = [complete_goal, create_goal("Count the stars")]
+    steps = [create_goal("Count the stars")]
     writer = goal_writer("Count the stars", 2)
 
     def respond(prompt):
@@ -242,14 +242,28 @@ async def test_a_goal_that_replaces_the_leads_in_a_guests_run_is_the_guests():
         return writer(prompt)
 
     async with one_host(roles=ROLES) as r:
-        r.model.add([gate, "Step."])
+        r.model.add([gate, shell("true")])
         r.model.default = respond
-        await r.say("/goal Tidy up.", role="lead")
-        await gate.reached()
         await r.say("A guest asks.", role="guest")
+        await gate.reached()
+        await r.say("/goal Tidy up.", role="lead")
         gate.release()
         await eventually(lambda: files(r) or len(refusals(r)) == 2)
         assert files(r) == []
+
+
+async def test_a_guests_run_cannot_complete_the_leads_goal():
+    gate = Gate()
+    async with one_host(roles=ROLES) as r:
+        r.model.add([gate, "Step."], "To the guest.", complete_goal, "Finished.")
+        await r.say("/goal Tidy up.", role="lead")
+        await gate.reached()
+        asked = await r.say("A guest asks.", role="guest")
+        gate.release()
+        await r.event("notice", code="goal_ended")
+    assert asked.reply == "To the guest."
+    offered = ["update_goal" in str(prompt.body["tools"]) for prompt in r.model.prompts[:3]]
+    assert offered == [True, False, True]
 
 
 async def test_a_guest_cannot_call_the_host_tools_that_its_thread_offers_to_the_lead():
