@@ -337,7 +337,7 @@ class Listing(Struct, frozen=True):
 
     session: str
     title: str | None = None
-    """The start of the first message of its conversation."""
+    """The start of its conversation's first message. It is pruned at the history's age."""
     active_at: float = 0
     """Unix time, or 0 if nothing has been said in it."""
 

@@ -538,6 +538,27 @@ async def test_a_title_stays_until_it_is_dropped_and_needs_a_record(store):
     assert await store.listings([]) == []
 
 
+@in_store_time
+async def test_a_title_is_kept_no_longer_than_the_history(open_it):
+    async def titles_after_pruning(history_s):
+        await store.prune(msgspec.structs.replace(FOREVER, history_s=history_s))
+        return {each.session: each.title for each in await store.listings(list(records))}
+
+    records = dict.fromkeys(["busy", "renamed"], SessionRecord())
+    async with open_it() as store:
+        first = dict.fromkeys(records, Activity(title="First"))
+        await store.commit(Batch(sessions=records, activity=first))
+        await pass_time(store, 2 * DAY_S)
+        later = {"busy": Activity(title="Later"), "renamed": Activity(None, True, "New")}
+        await store.commit(Batch(sessions=records, activity=later))
+        assert await titles_after_pruning(3 * DAY_S) == {"busy": "First", "renamed": "New"}
+        await pass_time(store, 2 * DAY_S)
+        assert await titles_after_pruning(3 * DAY_S) == {"busy": None, "renamed": "New"}
+        await store.commit(Batch(activity={"busy": Activity(title="Next")}))
+        assert await titles_after_pruning(3 * DAY_S) == {"busy": "Next", "renamed": "New"}
+        assert await titles_after_pruning(0) == {"busy": None, "renamed": None}
+
+
 @pytest.mark.anyio
 async def test_recent_sessions_come_in_pages_and_keep_to_a_prefix(store):
     times = {key: 1_800_000_000.123456 + n % 3 for n, key in enumerate(ODD_KEYS)}

@@ -98,7 +98,7 @@ def _tables(db: sqlite3.Connection) -> dict[str, Iterable[_Row]]:
     return {
         "sessions": select(
             """bytes(session), record, thread_of(record), busy, touched, pruned_seq,
-            bytes(title), active_at""",
+            bytes(title), active_at, titled_at""",
             "sessions",
         ),
         "messages": select(

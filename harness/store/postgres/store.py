@@ -69,6 +69,7 @@ _BEHIND = """
 _SAVE = """SELECT midturn.fill_bodies(
     midturn.save(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s), %b, %b, %b)"""
 _PRUNE = "SELECT * FROM midturn.prune(%s, %s, %s, %s, %s, %s)"
+_PRUNE_TITLES = "SELECT midturn.prune_titles(%s, %s::integer)"
 _LISTINGS = "SELECT session, title, active_at FROM midturn.sessions WHERE record IS NOT NULL"
 _RECENT_SESSIONS = f"""{_LISTINGS} AND (active_at, session) < (%s, %s)
     AND session >= %s AND session < %s ORDER BY active_at DESC, session DESC LIMIT %s"""
@@ -131,6 +132,7 @@ class PostgresStore:
         ages = float(retention.receipts_s), float(retention.sessions_s)
         sizes = retention.attachment_bytes, float(retention.history_s), _PRUNED_AT_ONCE
         [counts] = await self._rows(_PRUNE, retention.events, *ages, *sizes)
+        await self._rows(_PRUNE_TITLES, float(retention.history_s), _PRUNED_AT_ONCE)
         return Pruned(*counts)
 
     async def sweep(self) -> bool:

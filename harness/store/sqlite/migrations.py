@@ -166,6 +166,8 @@ def _to_version_3(db: sqlite3.Connection) -> None:
             PRIMARY KEY (outbox, reason)) WITHOUT ROWID;
         ALTER TABLE sessions ADD title TEXT;
         ALTER TABLE sessions ADD active_at REAL NOT NULL DEFAULT 0;
+        ALTER TABLE sessions ADD titled_at INTEGER;
+        CREATE INDEX titles_by_age ON sessions (titled_at) WHERE title NOT NULL;
         CREATE INDEX recent_sessions ON sessions (active_at, session)
         """,
     )
@@ -175,12 +177,14 @@ def _to_version_3(db: sqlite3.Connection) -> None:
 
 def _list_sessions_by_history(db: sqlite3.Connection) -> None:
     """Each session gets its title from its oldest message, and its time from its newest item."""
-    oldest = "SELECT item FROM history WHERE session = ? AND id NOT NULL ORDER BY seq LIMIT 1"
+    oldest = """SELECT item, stored_at FROM history WHERE session = ? AND id NOT NULL
+        ORDER BY seq LIMIT 1"""
     newest = "SELECT item FROM history WHERE session = ? ORDER BY seq DESC LIMIT 1"
     for key in db.execute("SELECT session FROM sessions WHERE record NOT NULL").fetchall():
-        for (item,) in db.execute(oldest, key).fetchall():
+        for item, stored_at in db.execute(oldest, key).fetchall():
             title = " ".join(json.loads(item)["text"][:1000].split())[:100] or None
-            db.execute("UPDATE sessions SET title = ? WHERE session = ?", (title, *key))
+            query = "UPDATE sessions SET title = ?, titled_at = ? WHERE session = ?"
+            db.execute(query, (title, stored_at, *key))
         for (item,) in db.execute(newest, key).fetchall():
             at = json.loads(item)["at"]
             db.execute("UPDATE sessions SET active_at = ? WHERE session = ?", (at, *key))

@@ -71,9 +71,10 @@ _SAVE_SESSION = """
     ON CONFLICT (session) DO UPDATE
     SET record = excluded.record, touched = excluded.touched, busy = excluded.busy"""
 _SAVE_ACTIVITY = """
-    UPDATE sessions SET active_at = coalesce(?, active_at),
-        title = coalesce(CASE WHEN NOT ? THEN title END, ?)
-    WHERE session = ? AND record NOT NULL"""
+    UPDATE sessions SET active_at = coalesce(:at, active_at),
+        title = coalesce(CASE WHEN NOT :drops_title THEN title END, :title),
+        titled_at = CASE WHEN :drops_title OR title IS NULL THEN :now ELSE titled_at END
+    WHERE session = :session AND record NOT NULL"""
 # The scan reads the index alone, so it passes over other prefixes without a look at their rows.
 _RECENT_SESSIONS = """
     SELECT session, title, active_at FROM (
@@ -109,6 +110,9 @@ _NOTE_PRUNED_EVENTS = """
 _STALE_SESSIONS = """
     SELECT session, pruned_seq FROM sessions AS s WHERE touched < ? AND NOT busy
     AND NOT EXISTS (SELECT 1 FROM bodies WHERE session = s.session) LIMIT ?"""
+_PRUNE_TITLES = """
+    UPDATE sessions SET title = NULL WHERE session IN (
+        SELECT session FROM sessions WHERE title NOT NULL AND titled_at < ? LIMIT ?)"""
 _PRUNE_ATTACHMENTS = """
     DELETE FROM attachments WHERE rowid IN (
         SELECT rowid FROM (
@@ -156,7 +160,8 @@ def commit(db: Connection, batch: Batch, now: int) -> None:
             rows = [(key, encode(rec), now, rec.busy) for key, rec in batch.sessions.items()]
             db.executemany(_SAVE_SESSION, rows)
         for owner, each in batch.activity.items():
-            db.execute(_SAVE_ACTIVITY, (each.at, each.drops_title, each.title, owner))
+            activity = msgspec.structs.asdict(each)
+            db.execute(_SAVE_ACTIVITY, {**activity, "session": owner, "now": now})
         for owner, held in batch.threads:
             query = "INSERT OR IGNORE INTO threads VALUES (NULL, ?, ?, ?)"
             db.execute(query, (owner, held.thread, held.held_by))
@@ -435,6 +440,7 @@ def prune(db: Connection, retention: Retention, now: int, durable: bool) -> Prun
         if not durable:
             with_events = up_to  # Memory needs a tighter bound than age.
         items = _prune_history(db, stored_before, with_events, _PRUNED_AT_ONCE)
+        db.execute(_PRUNE_TITLES, (stored_before, _PRUNED_AT_ONCE))
 
         limits = now - retention.sessions_s - 1, _PRUNED_AT_ONCE
         stale = db.execute(_STALE_SESSIONS, limits).fetchall()

@@ -164,9 +164,11 @@ CREATE TABLE midturn.daily_usage (
 );
 
 -- What a list shows of a session. See `Listing` and `Activity` in harness/store/records.py.
-ALTER TABLE midturn.sessions ADD title bytea, ADD active_at float8 NOT NULL DEFAULT 0;
+ALTER TABLE midturn.sessions ADD title bytea, ADD active_at float8 NOT NULL DEFAULT 0,
+    ADD titled_at float8;
 
-CREATE FUNCTION midturn.save_activity(sessions json) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION midturn.save_activity(sessions json, now float8) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     activity record;
 BEGIN
@@ -175,9 +177,21 @@ BEGIN
         WHERE drops_title IS NOT NULL
     LOOP
         UPDATE midturn.sessions SET active_at = coalesce(activity.at, active_at),
-            title = coalesce(CASE WHEN NOT activity.drops_title THEN title END, activity.title)
+            title = coalesce(CASE WHEN NOT activity.drops_title THEN title END, activity.title),
+            titled_at = CASE WHEN activity.drops_title OR title IS NULL THEN now ELSE titled_at END
         WHERE session = activity.session AND record IS NOT NULL;
     END LOOP;
+END $$;
+
+-- A title quotes a message, so it is kept no longer than the history.
+CREATE FUNCTION midturn.prune_titles(history_s float8, most integer) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    stored_before float8 := midturn.clock() - history_s;
+BEGIN
+    UPDATE midturn.sessions SET title = NULL WHERE session = ANY (ARRAY (
+        SELECT session FROM midturn.sessions WHERE title IS NOT NULL AND titled_at <= stored_before
+        ORDER BY titled_at LIMIT most FOR UPDATE SKIP LOCKED));
 END $$;
 
 -- Returns the `seq` before the first of its events.
@@ -242,7 +256,7 @@ BEGIN
         ON CONFLICT (session) DO UPDATE
         SET record = excluded.record, thread = excluded.thread, busy = excluded.busy, touched = now;
         PERFORM midturn.save_threads(sessions);
-        PERFORM midturn.save_activity(sessions);
+        PERFORM midturn.save_activity(sessions, now);
     END IF;
     IF attachments IS NOT NULL THEN
         INSERT INTO midturn.attachments (session, id, stored_at, data)

@@ -8,11 +8,11 @@ EXCEPTION WHEN data_exception THEN
 END $$;
 
 UPDATE midturn.sessions AS known SET
-    title = (
-        SELECT convert_to(nullif(left(btrim(regexp_replace(
+    (titled_at, title) = (
+        SELECT stored_at, convert_to(nullif(left(btrim(regexp_replace(
             left(midturn.field_of(item, 'text'), 1000), '[[:space:]]+', ' ', 'g')), 100), ''), 'UTF8')
         FROM (
-            SELECT item FROM midturn.history WHERE session = known.session AND id IS NOT NULL
+            SELECT * FROM midturn.history WHERE session = known.session AND id IS NOT NULL
             ORDER BY seq LIMIT 1) AS oldest),
     active_at = coalesce((
         SELECT midturn.field_of(item, 'at')::float8 FROM (
@@ -22,3 +22,4 @@ WHERE record IS NOT NULL;
 
 DROP FUNCTION midturn.field_of;
 CREATE INDEX ON midturn.sessions (active_at, session) WHERE record IS NOT NULL;
+CREATE INDEX ON midturn.sessions (titled_at) WHERE title IS NOT NULL;
