@@ -137,6 +137,10 @@ class Question(Struct, frozen=True):
     """Whether an answer must be one of the options, as in every form's field that has some."""
     required: bool = False
     """Whether it must be answered when the others are."""
+    type: Literal["string", "boolean", "integer", "number", "array"] = "string"
+    """What a form's field holds. Only an array takes several answers."""
+    minimum: float | None = None
+    maximum: float | None = None
 
 
 class ApprovalRequested(_Event, tag="approval.requested", kw_only=True):

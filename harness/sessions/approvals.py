@@ -167,9 +167,13 @@ class Approvals:
         for key, answer in answers.items():
             if key not in asked:
                 raise ConfigError(f"no question {key!r:.60} was asked; choose {', '.join(asked)}")
-            texts = [answer] if isinstance(answer, str) else answer
+            question = asked[key]
+            texts = [answer] if isinstance(answer, str | int | float) else list(answer or ())
+            is_strict = request.kind == "elicitation" or question.options_only
+            if len(texts) > 1 and is_strict and question.type != "array":
+                raise ConfigError(f"{question.text!r:.60} takes only one answer")
             if texts:
-                lists[key] = [checked_answer(asked[key], str(text)) for text in texts]
+                lists[key] = [checked_answer(question, str(text)) for text in texts]
         for question in request.questions:
             if question.required and question.id not in lists:
                 raise ConfigError(f"{question.text!r:.60} needs an answer")
@@ -229,10 +233,14 @@ def checked_answer(question: Question, text: str) -> str:
 
     The error never quotes the answer, which may be a secret.
     """
-    if text in question.options:
+    is_number = question.type in ("integer", "number")
+    if text in question.options and not is_number:
         return text
     if not text.strip():
         raise ConfigError(f"the answer to {question.text!r:.60} is blank")
+    if is_number:
+        text = text.strip()
+        _check_number(question, text)
     if not question.options_only:
         return text
     word = text.strip().casefold()
@@ -241,6 +249,20 @@ def checked_answer(question: Question, text: str) -> str:
         choices = clip(", ".join(question.options), 500)
         raise ConfigError(f"the answer to {question.text!r:.60} must be one of: {choices}")
     return matches[0]
+
+
+def _check_number(question: Question, text: str) -> None:
+    must_be = f"the answer to {question.text!r:.60} must be"
+    is_whole = question.type == "integer"
+    try:
+        number = msgspec.json.decode(encodable(text), type=int if is_whole else float)
+    except msgspec.DecodeError:
+        what = "a whole number, such as 12" if is_whole else "a number, such as 1.5"
+        raise ConfigError(f"{must_be} {what}") from None
+    if question.minimum is not None and number < question.minimum:
+        raise ConfigError(f"{must_be} at least {question.minimum}")
+    if question.maximum is not None and number > question.maximum:
+        raise ConfigError(f"{must_be} at most {question.maximum}")
 
 
 def _digests(request: ApprovalRequested, profile: str | None) -> list[str]:

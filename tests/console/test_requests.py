@@ -180,6 +180,19 @@ async def test_a_form_offers_only_its_choices_and_the_server_refuses_a_blank(des
         assert (await s.event("approval.resolved")).answers == {"day": ["Monday"]}
 
 
+async def test_a_forms_list_takes_several_choices_and_keeps_them_over_a_reload(desktop):
+    teams = Question("teams", "Teams", ("Web", "API", "Docs"), type="array")
+    tool = ask_tool(kind="elicitation", questions=(teams,), detail="")
+    async with site(ASK, tools=[tool]) as s, desktop(s.url) as page:
+        await say(page, "Book it")
+        for choice in ("Web", "API", "Docs", "API"):
+            await click(page, choice)
+        await page.reload()
+        await expect(page.locator(".card [aria-pressed=true]")).to_have_text(["Web", "Docs"])
+        await click(page, "Answer")
+        assert (await s.event("approval.resolved")).answers == {"teams": ["Web", "Docs"]}
+
+
 async def test_an_expired_request_says_so(console):
     async with site(ASK, tools=[ask_tool()], approval_timeout_s=0.1) as s, console(s.url) as page:
         await say(page, "Deploy")

@@ -31,12 +31,19 @@ const ON_ITS_WAY = { approve: "Approving…", deny: "Denying…", answer: "Answe
 const draftKey = (request, question) => `answer ${request.request_id} ${question.id}`;
 const reasonKey = (request) => `reason ${request.request_id}`;
 
-/** @type {(request: Request, question: Question) => {node: HTMLElement, input: HTMLInputElement}} */
+/** @type {(request: Request, question: Question) => {node: HTMLElement, answers: () => string[]}} */
 function field(request, question) {
   const { text, options, secret, options_only } = question;
   const key = draftKey(request, question);
+  // The input of such a field is hidden, and holds the choices as JSON.
+  const takesSeveral = options_only && question.type === "array";
+  const answers = () => {
+    if (!input.value) return [];
+    return takesSeveral ? JSON.parse(input.value) : [input.value];
+  };
   const markChosen = () => {
-    for (const [n, choice] of choices.entries()) choice.ariaPressed = `${options[n] === input.value}`;
+    const chosen = answers();
+    for (const [n, choice] of choices.entries()) choice.ariaPressed = `${chosen.includes(options[n])}`;
   };
   const keep = () => {
     if (secret) secrets.set(key, input.value);
@@ -54,13 +61,18 @@ function field(request, question) {
   }));
   const choices = options.map((option) => button(exact(option), () => {
     // With no text field to empty, a second click takes the choice back.
-    input.value = options_only && input.value === option ? "" : option;
+    const before = answers();
+    const takesBack = options_only && before.includes(option);
+    if (takesSeveral) {
+      const after = takesBack ? before.filter((each) => each !== option) : [...before, option];
+      input.value = JSON.stringify(after);
+    } else input.value = takesBack ? "" : option;
     keep();
   }, "small.acts"));
   markChosen();
   const group = options_only ? { role: "group", ariaLabel: text } : {};
   const node = h("div.question", group, h("label", {}, exact(text), input), choices);
-  return { node, input };
+  return { node, answers };
 }
 
 /** @type {(session: Session, request: Request, body: Record<string, any>) => Promise<void>} */
@@ -110,8 +122,7 @@ function card(request, session) {
   const asking = questions.length > 0;
   const onsubmit = (event) => {
     event.preventDefault();
-    const given = questions.map(({ id }, n) => [id, fields[n].input.value]);
-    const answers = Object.fromEntries(given.filter(([, value]) => value));
+    const answers = Object.fromEntries(questions.map(({ id }, n) => [id, fields[n].answers()]));
     decide(session, request, asking ? { decision: "answer", answers } : { decision: "approve" });
   };
   // It belongs to no form, so that Enter in it can never approve.

@@ -7,6 +7,7 @@ export interface Question {
   secret: boolean;
   options_only: boolean;
   required: boolean;
+  type: "string" | "boolean" | "integer" | "number" | "array";
 }
 
 export interface Request {

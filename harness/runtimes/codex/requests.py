@@ -24,6 +24,8 @@ _EXPIRED = (
     "responded in time. Whatever the tool's result says, nobody rejected it, and nobody approved "
     "it. Do not work around it. Say what you were waiting for, so that someone can ask again."
 )
+_JSON_TYPES = ("boolean", "integer", "number")
+"""The types of a form's fields whose answers are written as in JSON."""
 _WHOLE_FILES = {
     "add": ("+", "the file's whole new content"),
     "delete": ("-", "the file is deleted"),
@@ -235,7 +237,15 @@ def _field(name: str, spec: dict[str, Any], required: bool) -> Question:
     if spec.get("type") == "boolean":
         options = ["true", "false"]
     text = spec.get("description") or spec.get("title") or name
-    return Question(name, text, tuple(map(str, options)), required=required)
+    return Question(
+        name,
+        text,
+        tuple(map(str, options)),
+        required=required,
+        type=spec["type"] if spec.get("type") in (*_JSON_TYPES, "array") else "string",
+        minimum=spec.get("minimum"),
+        maximum=spec.get("maximum"),
+    )
 
 
 def _grant(approval: ApprovalRequested, params: dict[str, Any], decision: Decision) -> Any:
@@ -253,12 +263,9 @@ def _grant(approval: ApprovalRequested, params: dict[str, Any], decision: Decisi
 
 
 def _typed(spec: dict[str, Any], values: list[str]) -> Any:
-    """Answers are text, and a form wants each in its field's type. It is the judge of a bad one."""
+    """Answers are text, and a form wants each in its field's type. The session has checked them."""
     if spec.get("type") == "array":
         return values
-    if spec.get("type") in ("boolean", "integer", "number"):
-        try:
-            return json.loads(values[0].lower())
-        except ValueError:
-            pass
+    if spec.get("type") in _JSON_TYPES:
+        return json.loads(values[0])
     return values[0]

@@ -159,6 +159,15 @@ async def test_a_question_takes_an_answer_and_nothing_else():
         ({"day": "Monday", "teams": ["Web", "Sales"]}, "must be one of: Web, API"),
         ({"day": "Monday", "sure": "maybe"}, "must be one of: true, false"),
         ({"day": "Monday", "note": " \t"}, "'note' is blank"),
+        ({"day": ["Monday", "Thursday"]}, "'day' takes only one answer"),
+        ({"day": "Monday", "sure": ["true", "false"]}, "'sure' takes only one answer"),
+        ({"day": "Monday", "note": ["a", "b"]}, "'note' takes only one answer"),
+        ({"day": "Monday", "seats": "1.5"}, "'seats' must be a whole number"),
+        ({"day": "Monday", "seats": "true"}, "'seats' must be a whole number"),
+        ({"day": "Monday", "seats": 0}, "'seats' must be at least 1"),
+        ({"day": "Monday", "seats": "10"}, "'seats' must be at most 9"),
+        ({"day": "Monday", "price": "NaN"}, "'price' must be a number"),
+        ({"day": "Monday", "price": "1e999"}, "'price' must be a number"),
         ({"day": []}, "'day' needs an answer"),
         ({}, "'day' needs an answer"),
     ],
@@ -170,6 +179,8 @@ async def test_a_form_stays_open_after_an_answer_that_it_does_not_take(answers, 
         "teams": {"type": "array", "items": {"enum": ["Web", "API"]}},
         "sure": {"type": "boolean"},
         "note": {"type": "string"},
+        "seats": {"type": "integer", "minimum": 1, "maximum": 9},
+        "price": {"type": "number"},
     }
     form = {"properties": fields, "required": ["day"]}
     async with puppeted() as r:
@@ -197,11 +208,15 @@ async def test_a_question_takes_other_words_than_its_options_but_not_none():
 @virtual_time
 async def test_an_elicitations_answers_take_the_types_of_its_form():
     types = {"name": "string", "count": "integer", "sure": "boolean"}
+    types |= {"price": "number", "loud": "boolean", "tags": "array"}
     form = {"properties": {name: {"type": type} for name, type in types.items()}}
     async with puppeted() as r:
         request, answer = await asked(
             r, "mcpServer/elicitation/request", serverName="db", message="?", requestedSchema=form
         )
-        await r.agent.answer("s", request.request_id, {"name": "7", "count": "7", "sure": "True"})
+        given = {"name": "7", "count": "7", "sure": "True"}
+        given |= {"price": " -1.5", "loud": False, "tags": ["a", "b"]}
+        await r.agent.answer("s", request.request_id, given)
         content = {"name": "7", "count": 7, "sure": True}
+        content |= {"price": -1.5, "loud": False, "tags": ["a", "b"]}
         assert (await answer())["result"] == {"action": "accept", "content": content}
