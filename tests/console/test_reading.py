@@ -211,9 +211,22 @@ async def test_on_codex_an_edit_shows_its_diff_and_a_steer_cuts_an_answer_off(de
         await expect(page.locator(".superseded .prose")).to_have_text("Wrong")
         await expect(note).to_contain_text("Arrived while the model wrote")
         assert s.model.prompts[-1].user_texts == ["Go", "Turn around"]
+        await expect(page.locator(".tool summary code")).to_have_text("edit notes.txt")
         await page.locator(".changes summary").click()
         await expect(page.locator(".changes .added")).to_have_text("+a line")
         await audit_each_size(page)
+
+
+async def test_a_followup_that_fails_before_it_writes_ends_below_the_run_before_it(desktop):
+    gate = Gate()
+    async with site([gate, "Done"], Fail(400)) as s, desktop(s.url) as page:
+        await s.say("/queue followup")
+        await say(page, "First")
+        await say(page, "Second")
+        await expect(page.locator("#queue .text")).to_have_text("Second")
+        gate.release()
+        await expect(page.locator(".ending")).to_contain_text("The run failed")
+        assert await page.locator(".reply ~ .ending").count() == 1
 
 
 async def test_of_10_000_events_a_few_are_drawn_and_scrolling_brings_the_rest_with_no_jump(desktop):
@@ -421,6 +434,7 @@ async def test_a_review_and_a_compaction_are_named_while_they_wait_and_once_canc
         names = ["Work", "Review: the dates", "Compaction"]
         await expect(page.locator(".message .bubble")).to_have_text(names)
         await expect(page.locator("#queue .text")).to_have_text(names[1:])
+        await expect(button(page.locator("#queue"), "Edit")).to_have_count(1)
         await s.agent.stop("s")
         await page.reload()
         await expect(page.locator(".message .bubble")).to_have_text(names)

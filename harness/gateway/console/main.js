@@ -116,6 +116,7 @@ async function unlock(token) {
 /** The session opens at once, and not at the next `hashchange`, so that no key press goes astray. */
 function startSession() {
   const [label, input] = textField("Session key", app.access.token.prefix);
+  // The key goes into a URL's path, where a blank, `.` or `..` would lead elsewhere.
   Object.assign(input, { required: true, pattern: "(?!\\s*\\.{0,2}\\s*$).*" });
   ask("New session", [label], "Start", () => {
     history.pushState(null, "", addressOf(input.value.trim()));
@@ -136,9 +137,10 @@ async function refreshAccess() {
 async function poll() {
   if (!session) return;
   const calls = [refreshRequests(() => session)];
-  if (!document.hidden) calls.push(refreshSessions(), refreshPosts(), session.refresh());
-  if (!document.hidden) calls.push(refreshAccess());
-  if (!document.hidden && isOnShow("details")) calls.push(refreshDetails(session));
+  if (!document.hidden) {
+    calls.push(refreshSessions(), refreshPosts(), session.refresh(), refreshAccess());
+    if (isOnShow("details")) calls.push(refreshDetails(session));
+  }
   await Promise.allSettled(calls);
 }
 

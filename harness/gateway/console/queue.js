@@ -27,6 +27,9 @@ function edit(session, { id, preview }, path) {
     session.act("PATCH", path, { text: /** @type {HTMLTextAreaElement} */ (box).value, by, role }));
 }
 
+/** @type {(session: Session, message: Waiting) => string | undefined} Only its receipt tells. */
+const workOf = ({ story }, { id }) => story.messages.get(id)?.work;
+
 /** @type {(message: Waiting, gone: boolean, session: Session) => HTMLElement} */
 function row(message, gone, session) {
   const path = `messages/${encodeURIComponent(message.id)}`;
@@ -38,11 +41,12 @@ function row(message, gone, session) {
   const offer = (action, label, act) =>
     offeredIf(() => may(action, message.role), button(label, act, "small.acts"));
   const actions = [
-    offer("edit", "Edit", () => edit(session, message, path)),
     offer("promote", "Send now", once("POST", `${path}/promote`)),
     offer("cancel", "Cancel", once("DELETE", path)),
   ];
-  const work = session.story.messages.get(message.id)?.work;
+  const work = workOf(session, message);
+  // A compaction has no text to edit.
+  if (work !== "compact") actions.unshift(offer("edit", "Edit", () => edit(session, message, path)));
   for (const action of actions) action.toggleAttribute("disabled", gone);
   return h(`li.${gone ? "gone" : ""}`, {},
     h("bdi.text", {}, textOf({ text: message.preview, work })),
@@ -60,5 +64,6 @@ export function showQueue(session) {
   $("resume").hidden = !paused || !maySend("resume");
   $("resume").onclick = () => sendCommand(session.key, "/resume");
   reconcile($("queue"), rows, ({ item }) => `${session.number} ${item.id}`,
-    ({ item, gone }) => row(item, gone, session), (each) => JSON.stringify(each));
+    ({ item, gone }) => row(item, gone, session),
+    (each) => JSON.stringify([each, workOf(session, each.item)]));
 }

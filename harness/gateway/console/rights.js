@@ -12,9 +12,10 @@ import { who } from "./words.js";
 /** @type {Allowed} */
 const NOTHING = { commands: [], actions: {} };
 
-/** It stands for another session until that one's has been read, and while the server is away. */
+/** The last answer holds until the next one comes, also after a change of session. */
 let allowed = NOTHING;
-let session = "";
+let sessionKey = "";
+/** Counts the requests, so that a late answer cannot replace a newer one. */
 let readings = 0;
 /** @type {Map<HTMLElement, () => boolean>} */
 const offers = new Map();
@@ -43,7 +44,7 @@ export function offeredIf(isAllowed, node) {
 
 /** @param {string} key A failure changes nothing, and the state in the header reports it. */
 export async function refreshRights(key) {
-  session = key;
+  sessionKey = key;
   const number = ++readings;
   const { role } = identity();
   if (!app.access.roles.length || (app.access.token.roles.length && !role)) return;
@@ -57,7 +58,7 @@ export async function refreshRights(key) {
 function actAs(sender, role) {
   if (role !== (identity().role ?? "")) allowed = NOTHING;
   remember("identity", { sender, role });
-  refreshRights(session);
+  refreshRights(sessionKey);
   app.draw();
 }
 

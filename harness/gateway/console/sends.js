@@ -171,8 +171,10 @@ function save() {
 
 /** @type {(saved: Send) => Send} A message that has lost a part must not go as if it were whole. */
 function restore(saved) {
-  const keys = [`text of ${saved.id}`, `files of ${saved.id}`];
-  const item = { ...saved, text: recall(keys[0]) ?? "", files: recall(keys[1]) ?? [] };
-  if (!keys.filter(takeLoss).length) return item;
+  const { id } = saved;
+  const item = { ...saved, text: recall(`text of ${id}`) ?? "", files: recall(`files of ${id}`) ?? [] };
+  const hasLostText = takeLoss(`text of ${id}`);
+  const hasLostFiles = takeLoss(`files of ${id}`);
+  if (!hasLostText && !hasLostFiles) return item;
   return { ...item, state: "unsent", why: "the browser has lost its files or its text" };
 }

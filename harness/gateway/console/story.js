@@ -32,7 +32,7 @@ export class Story {
   latestAt = 0;
   /** @type {Item | undefined} */
   draft;
-  /** @type {{id: string, kind: string} | undefined} */
+  /** @type {{id: string, kind: string, after?: Item} | undefined} `after` was last when it began. */
   #run;
   /** @type {Item | undefined} */
   #plan;
@@ -95,7 +95,7 @@ export class Story {
       this.add({ kind: "message", id, seq, at, text, state: "handled", steps: [], whole: true });
     },
     "run.started": ({ kind, run }) => {
-      this.#run = { id: run, kind };
+      this.#run = { id: run, kind, after: this.entries.at(-1) };
     },
     "run.ended": (event) => this.#endRun(event),
     "text.delta": ({ text }) => {
@@ -222,7 +222,9 @@ export class Story {
     const own = this.entries.filter((entry) => entry.run === run);
     for (const entry of own) if (entry.kind === "message") change(entry, { told: reason });
     const told = own.some((entry) => entry.kind === "notice" && entry.text.includes(reason));
-    const place = this.entries.lastIndexOf(own[own.length - 1]) + 1 || this.entries.length;
+    // A message that has waited stands above what the runs before its own have said.
+    const above = own.length ? [own.at(-1), this.#run?.after] : this.entries.slice(-1);
+    const place = this.entries.findLastIndex((entry) => above.includes(entry)) + 1;
     this.entries.splice(place, 0, item({ kind: "ending", status, reason, told }));
   }
 

@@ -29,9 +29,15 @@ export function duration(seconds) {
 /** For tight places only: an approval shows its command whole. */
 export const withoutShell = (command) => command.replace(/^\S*sh -l?c (['"]?)(.*)\1$/s, "$2");
 
-/** @type {(name: string, detail: string) => string} A command or a path speaks for itself. */
+/** @param {string} path A tight place cuts off a label's end, which would be the file's name. */
+const fileName = (path) => path.slice(path.lastIndexOf("/") + 1);
+
+/** @type {(name: string, detail: string) => string} A command speaks for itself. */
 export function toolLabel(name, detail) {
   if (!detail || detail === "{}") return name;
+  if (name === "edit" && detail.startsWith("/")) {
+    return `edit ${detail.split(", /").map(fileName).join(", ")}`;
+  }
   return detail.startsWith("{") ? `${name} ${detail}` : withoutShell(detail);
 }
 
@@ -57,11 +63,12 @@ export const today = () => new Date().toDateString();
 
 /** @param {number} at Its day in few words, or nothing if that is today. */
 function otherDay(at) {
-  const [then, day] = [new Date(at * 1000), new Date()];
-  if (then.toDateString() === day.toDateString()) return "";
-  const format = then.getFullYear() === day.getFullYear() ? DAY : DATE;
-  day.setDate(day.getDate() - 1);
-  return then.toDateString() === day.toDateString() ? "Yesterday" : format.format(then);
+  const then = new Date(at * 1000);
+  const now = new Date();
+  const yesterday = new Date(now.getFullYear(), now.getMonth(), now.getDate() - 1);
+  if (then.toDateString() === now.toDateString()) return "";
+  if (then.toDateString() === yesterday.toDateString()) return "Yesterday";
+  return (then.getFullYear() === now.getFullYear() ? DAY : DATE).format(then);
 }
 
 /** @param {number} at */
