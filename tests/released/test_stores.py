@@ -13,6 +13,7 @@ from harness.cluster import wire
 from harness.connectors.tables import KnownMessage, Tables
 from harness.runtimes.codex import records
 from harness.store import postgres, sqlite
+from harness.store.records import Retention
 from harness.testing import ScriptedModel
 from tests.gateway.clients import Client, served
 from tests.postgres import run
@@ -188,7 +189,10 @@ async def test_a_session_is_listed_by_the_history_that_the_release_kept(name, pl
     opening = postgres.open_store(store) if store else sqlite.open_store(place / "state")
     async with opening as opened:
         [listing] = await opened.listings(["talked"])
+        await opened.prune(Retention(10**9, 10**9, 10**9, history_s=0))
+        [pruned] = await opened.listings(["talked"])
     assert (listing.title, listing.active_at) == (history[0]["text"], history[-1]["at"])
+    assert pruned.title is None
 
 
 @pytest.mark.parametrize("name", [pytest.param("postgres", marks=pytest.mark.postgres)])
