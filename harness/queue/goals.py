@@ -49,6 +49,8 @@ def goal_changed(state: QueueState, fact: facts.GoalChanged, now: float) -> None
     if reported.state is GoalState.ACTIVE:
         if work.active_goal and work.active_goal.objective == reported.objective:
             return
+        if state.has_goal_out_of_reach(work.origin.role):
+            return  # This run began before that goal was set, and so still has the tools.
         work.goal, work.goal_origin = reported, work.origin
         if work.owed_stop and work.owed_stop != SHUTDOWN:
             # The model made it in the moment before the stop reached it.

@@ -11,7 +11,7 @@ from harness.queue.entry import Entry
 from harness.queue.message import Kind, Reason
 from harness.queue.model import Ending, Fallback, RunKind, Via
 from harness.queue.transitions import RUN_LIFE, UNENTERED_STAGES, Change, Phase, Presence, follow
-from harness.queue.work import Work, WorkRecord
+from harness.queue.work import GoalState, Work, WorkRecord
 
 _NO_WORK = WorkRecord()
 
@@ -156,6 +156,13 @@ class QueueState:
         handover = self.entries.hand_over(candidates, via, self.role)
         self.run.claim(self.entries.delivered.deliveries[handover.delivery.id])
         return handover
+
+    def has_goal_out_of_reach(self, role: str | None) -> bool:
+        """Whether there is an unfinished goal that `role` may not end."""
+        goal = self.work.goal
+        if goal is None or goal.state in (GoalState.COMPLETE, GoalState.CLEARED):
+            return False
+        return not self.reach.may_end(role, self.work.goal_origin.role)
 
     def goal_may_go_on(self, objective: str) -> bool:
         """Whether the runtime may start a further turn for it, when the run's own has ended."""

@@ -24,7 +24,7 @@ from harness.queue.message import Kind, Reason
 from harness.queue.model import RunKind, State
 from harness.queue.settings import HostSettings
 from harness.queue.state import QueueState
-from harness.queue.work import GoalState, Origin, origin_of
+from harness.queue.work import Origin, origin_of
 from harness.runtimes import OwnWork
 from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import HostCalls
@@ -323,19 +323,13 @@ class Session:
                 plan = self.team.plan_continuation(record, role)
             else:
                 plan = self._plan_new_run(role)
-            if self._has_goal_out_of_reach(role):
+            if self.queue.has_goal_out_of_reach(role):
                 plan = _without_goal_tools(plan)
             if start.origin.plan:
                 return _in_plan_mode(plan)
             return plan
         except ConfigError as error:
             return error
-
-    def _has_goal_out_of_reach(self, role: str | None) -> bool:
-        work = self.queue.work
-        if work.goal is None or work.goal.state in (GoalState.COMPLETE, GoalState.CLEARED):
-            return False
-        return not self.queue.reach.may_end(role, work.goal_origin.role)
 
     def _plan_new_run(self, role: str | None) -> Plan:
         """Also brings the session's record into line with the plan. Raises `ConfigError`."""

@@ -231,25 +231,19 @@ async def test_a_guests_goal_is_still_a_guests_after_a_leads_run(restart):
             assert (files(r), len(refusals(r))) == ([], 3)
 
 
-async def test_a_goal_that_replaces_the_leads_in_a_guests_run_is_the_guests():
+async def test_a_guests_run_cannot_replace_a_goal_that_the_lead_sets_meanwhile():
     gate = Gate()
-    steps = [create_goal("Count the stars")]
-    writer = goal_writer("Count the stars", 2)
-
-    def respond(prompt):
-        if steps and prompt.count("A guest asks."):
-            return steps.pop(0)(prompt)
-        return writer(prompt)
-
     async with one_host(roles=ROLES) as r:
-        r.model.add([gate, shell("true")])
-        r.model.default = respond
+        r.model.add([gate, shell("true")], create_goal("Count the stars"), "To the guest.")
+        r.model.default = goal_writer("Tidy up.", 1)
         await r.say("A guest asks.", role="guest")
         await gate.reached()
         await r.say("/goal Tidy up.", role="lead")
         gate.release()
-        await eventually(lambda: files(r) or len(refusals(r)) == 2)
-        assert files(r) == []
+        ended = await r.event("notice", code="goal_ended")
+        assert (ended.text, files(r)) == ("The goal is complete: Tidy up.", ["goal0"])
+    assert "Count the stars" in r.model.prompts[2].tool_results[-1]
+    assert not notices(r, "goal_started")
 
 
 async def test_a_guests_run_cannot_complete_the_leads_goal():
