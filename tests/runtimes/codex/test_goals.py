@@ -153,7 +153,7 @@ async def test_a_goal_lets_whoever_waits_go_first_and_then_goes_on(session):
 
 async def test_a_budget_ends_a_goal_that_is_held_back_at_every_turn():
     def respond(prompt):
-        if len(prompt.input) < 5 and prompt.count("Go."):
+        if prompt.count("Go.") and not prompt.tool_results:
             return create_goal(token_budget=100)(prompt)
         return f"Step {len(prompt.input)}."
 
