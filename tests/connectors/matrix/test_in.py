@@ -44,7 +44,8 @@ async def test_a_group_is_answered_on_mentions_replies_and_own_threads_of_those_
     assert heard(w.model) == ["mention", "in its thread", "reply", "pill"]
     assert bodies(posts) == [f"Re: {text}" for text in heard(w.model)]
     assert [thread_of(post) for post in posts] == [root, root, reply, pilled]
-    assert [len(texts(prompt)) for prompt in w.model.prompts] == [1, 2, 1, 1]
+    # The reply is outside the thread, but goes on in the session whose post it answers.
+    assert [len(texts(prompt)) for prompt in w.model.prompts] == [1, 2, 3, 1]
 
 
 async def test_it_joins_for_those_let_in_alone_and_takes_no_history(w):
