@@ -74,7 +74,7 @@ class Outdated(Fact, frozen=True):
     """The run began with settings that no longer hold. It goes on, but takes in nothing more."""
 
 
-class Overspent(Fact, frozen=True):
+class SenderBarred(Fact, frozen=True):
     """The sender of the run and the subagents is out of budget or has lost a role, so those end."""
 
     reason: Reason

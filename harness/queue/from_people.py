@@ -167,7 +167,7 @@ def outdated(state: QueueState, fact: facts.Outdated, now: float) -> None:
         steering.refuse(state, state.run, Fallback.PERMISSIONS)
 
 
-def overspent(state: QueueState, fact: facts.Overspent, now: float) -> None:
+def sender_barred(state: QueueState, fact: facts.SenderBarred, now: float) -> None:
     entries, origin = state.entries, state.work.origin
     if state.work.owed_stop or (state.run and not state.run.can(Change.STOP)):
         return

@@ -27,7 +27,7 @@ _HANDLERS: Mapping[type[facts.Fact], Callable[[QueueState, Any, float], None]] =
     facts.Stop: from_people.stop,
     facts.Revoked: from_people.revoked,
     facts.Outdated: from_people.outdated,
-    facts.Overspent: from_people.overspent,
+    facts.SenderBarred: from_people.sender_barred,
     facts.SetGoal: goals.set_goal,
     facts.Resume: from_people.resume,
     facts.ClearLane: from_people.clear_lane,

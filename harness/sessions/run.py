@@ -349,7 +349,7 @@ class LiveRun:
             self._tell(facts.Invalid(self.input.id, reason.text, State.REJECTED, reason.code))
             return reason.text
         if reason:
-            self._tell(facts.Overspent(reason))
+            self._tell(facts.SenderBarred(reason))
         return None
 
     async def _refuse_missing_files(self, delivery: Delivery) -> str | None:

@@ -185,14 +185,14 @@ class Session:
         if self.run and not subagents and self.run.spare_if_finishing():
             self.apply(facts.Outdated())  # A steer would cost another call.
         else:
-            self.apply(facts.Overspent(reason))
+            self.apply(facts.SenderBarred(reason))
 
     def withdraw_revoked(self) -> None:
         """Withdraw what would be refused now, and end the work of a sender who lost their role."""
         self.apply(self.revoked())
         work = self.queue.work
         if (self.run or work.activity.subagents) and self.team.has_lost_role(work.origin):
-            self.apply(facts.Overspent(_ROLE_LOST))
+            self.apply(facts.SenderBarred(_ROLE_LOST))
 
     def revoked(self) -> facts.Revoked:
         """Find the work that was accepted, and would be refused now."""
