@@ -10,13 +10,11 @@ from harness.agent import Harness
 from harness.errors import ConfigError, NotAllowed
 from harness.queue.commands import Command
 from harness.queue.model import Route
-from harness.queue.work import GoalState
+from harness.queue.work import GOAL_IS_OVER
 from harness.receipts import Receipt
 from harness.sessions.publishing import only_reads
 from harness.store.records import SessionRecord
 from harness.team import MessageAction, with_channel
-
-_GOAL_IS_OVER = (GoalState.COMPLETE, GoalState.CLEARED)
 
 
 class Need(Enum):
@@ -166,7 +164,7 @@ class RoleChecks:
         if not self._may_use(role, command):
             return command is Command.HELP
         goal = record.work.goal
-        if command is Command.GOAL and goal and goal.state not in _GOAL_IS_OVER:
+        if command is Command.GOAL and goal and goal.state not in GOAL_IS_OVER:
             return may_end(role, record.work.goal_origin.role)
         if command is Command.UNDO and record.checkpoints:
             return may_end(role, record.checkpoints[-1].role)

@@ -11,7 +11,7 @@ from harness.queue.entry import Entry
 from harness.queue.message import Kind, Reason
 from harness.queue.model import Ending, Fallback, RunKind, Via
 from harness.queue.transitions import RUN_LIFE, UNENTERED_STAGES, Change, Phase, Presence, follow
-from harness.queue.work import GoalState, Work, WorkRecord
+from harness.queue.work import GOAL_IS_OVER, Work, WorkRecord
 
 _NO_WORK = WorkRecord()
 
@@ -160,7 +160,7 @@ class QueueState:
     def has_goal_out_of_reach(self, role: str | None) -> bool:
         """Whether there is an unfinished goal that `role` may not end."""
         goal = self.work.goal
-        if goal is None or goal.state in (GoalState.COMPLETE, GoalState.CLEARED):
+        if goal is None or goal.state in GOAL_IS_OVER:
             return False
         return not self.reach.may_end(role, self.work.goal_origin.role)
 

@@ -20,6 +20,10 @@ class GoalState(StrEnum):
     """The runtime has yet to hear of that. No status shows such a goal."""
 
 
+GOAL_IS_OVER = (GoalState.COMPLETE, GoalState.CLEARED)
+"""Such a goal no longer belongs to a role, so anyone may replace it."""
+
+
 class Goal(Struct, frozen=True):
     """Something that the agent works toward, turn after turn, with no further message."""
 
