@@ -17,7 +17,7 @@ Input: TypeAlias = str | Sequence[TextInput | ImageInput]
 
 _MAX_PAGES = 1000
 
-CLIENT_INFO = {"name": "midturn", "title": "Midturn", "version": "0.2.0"}
+CLIENT_INFO = {"name": "midturn", "title": "Midturn", "version": "0.3.0"}
 
 
 class _ThreadReply(msgspec.Struct):
