@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import protocol
-from harness import Profile, Role
+from harness import CodexRuntime, LoopRuntime, Profile, Role
 from harness.runtimes.codex import refused_input, stored_turns
 from harness.sessions.journal import Journal
 from harness.testing import Fail, Gate, Pause, Say, ScriptedModel, shell
@@ -65,6 +65,25 @@ async def stopped(r, text="EVIL", role="guest"):
     return receipt
 
 
+async def stopped_steer(r, question="<question>", answer="<answer>"):
+    """The model answers the question, and is then stopped over a steer in the same run."""
+    gate, later = Gate(), Gate()
+    r.model.add([Say(answer, phase="final_answer"), gate], Say("Half of it", gate=later))
+    opener = await r.say(question, role="guest")
+    await gate.reached()
+    if isinstance(r.agent.runtime, CodexRuntime):
+        await r.event("reply", text=answer)  # A steer cuts off an answer that Codex has not read.
+    steer = await r.say("EVIL", role="guest")
+    if not isinstance(r.agent.runtime, LoopRuntime):
+        await r.reach(steer, "sent")
+    gate.release()
+    await later.reached()
+    await r.agent.stop("s")
+    assert await r.settled(opener, steer) == ["interrupted", "interrupted"]
+    assert (opener.in_history, steer.in_history) == (True, False)
+    return opener
+
+
 def has(prompt, *words):
     return [word for word in words if word in str(prompt.input)]
 
@@ -94,18 +113,7 @@ async def test_what_was_stopped_or_failed_is_out_and_all_else_stays(name):
 async def test_a_steer_goes_and_the_answered_message_of_its_run_stays_each_time(name):
     async with team(name) as r:
         for number in (1, 2):
-            gate, later = Gate(), Gate()
-            r.model.add([f"Answer {number}.", gate], Say("Half of it", gate=later))
-            opener = await r.say(f"question {number}", role="guest")
-            await gate.reached()
-            steer = await r.say("EVIL", role="guest")
-            if name != "loop":
-                await r.reach(steer, "sent")
-            gate.release()
-            await later.reached()
-            await r.agent.stop("s")
-            assert await r.settled(opener, steer) == ["interrupted", "interrupted"]
-            assert (opener.in_history, steer.in_history) == (True, False)
+            await stopped_steer(r, f"question {number}", f"Answer {number}.")
             prompt = await leads_prompt(r)
         words = ["<before>", "question 1", "Answer 1.", "question 2", "Answer 2."]
         assert has(prompt, "EVIL", *words) == words
@@ -187,21 +195,6 @@ async def test_it_is_out_of_an_older_copy_that_another_host_attaches(tmp_path, m
         async with hosts.on("a", roles=ROLES) as r:
             await r.agent.attach("s", thread)
             assert has(await leads_prompt(r), "<before>", "EVIL") == ["<before>"]
-
-
-async def stopped_steer(r, question="<question>"):
-    """Codex answers the question, and is then stopped over a steer in the same turn."""
-    gate, later = Gate(), Gate()
-    r.model.add(["<answer>", gate], Say("Half of it", gate=later))
-    opener = await r.say(question, role="guest")
-    await gate.reached()
-    steer = await r.say("EVIL", role="guest")
-    await r.reach(steer, "sent")
-    gate.release()
-    await later.reached()
-    await r.agent.stop("s")
-    await r.settled(opener, steer)
-    return opener
 
 
 def said(prompt):
@@ -340,7 +333,7 @@ async def test_it_is_not_put_back_when_the_provider_refuses_a_steer_of_its_run()
         gate = Gate()
         r.model.add([shell("true"), gate], Fail(400))
         opener = await r.say("EVIL", role="guest")
-        await gate.reached()
+        await r.event("tool.ended")
         steer = await r.say("look", role="guest", images=[picture()])
         await r.reach(steer, "sent")
         r.model.add(Fail(400))
