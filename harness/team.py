@@ -22,11 +22,18 @@ from harness.queue.state import Reach
 from harness.queue.work import Origin
 from harness.runtimes import Runtime
 from harness.runtimes.contract import Abilities, abilities_of, check_abilities
-from harness.runtimes.setup import SANDBOXES, ChecksLimits, Limits, Setup, check_permissions
+from harness.runtimes.setup import (
+    GIT_PASSWORD,
+    SANDBOXES,
+    ChecksLimits,
+    Limits,
+    Setup,
+    check_permissions,
+)
 from harness.store.records import Choices, SessionRecord
 
 MAX_SETTING_CHARS = 200
-URL_WITH_SECRET = re.compile(r"://[^/@:]*:[^/]+@|https?://[\w-]{32,}@")
+PASSWORD_IN_GIT_CONFIG = re.compile(GIT_PASSWORD, re.IGNORECASE)
 _NO_SANDBOX = SANDBOXES[-1]
 _DECLARED = ("cwd", "model", "effort", "sandbox", "approval_policy", "instructions", "config")
 
@@ -49,8 +56,8 @@ class Profile:
         setup: A shell command that readies a new worktree, outside the sandbox.
         publish: A shell command that hands a published commit on, such as `git push`. It runs in
             `cwd`, outside the sandbox, with `MIDTURN_COMMIT`, `MIDTURN_BRANCH` and `MIDTURN_TITLE`.
-        readable: Further paths for a role that reads only its folder. A relative one names a file
-            that `.worktreeinclude` brings.
+        readable: Further paths for a role that reads only its folder. A relative one opens a file
+            that is hidden as a secret, such as `.env`.
         env: The names of further environment variables for such a role.
 
     Raises:
@@ -404,11 +411,11 @@ class Team:
         local = [each for each in map(abilities_of, self.runtimes) if each.has_local_files]
         folders += [abilities.own_setup.cwd for abilities in local]
         for git_dir in [*git_dirs, *(Path(folder, ".git") for folder in folders if folder)]:
-            config, words = git_dir / "config", []
+            config, lines = git_dir / "config", []
             with suppress(OSError):
-                words = config.read_text(errors="replace").split()
-            if any(map(URL_WITH_SECRET.search, words)):
-                cause = f"a URL in {config} holds a password. Use a git credential helper instead"
+                lines = config.read_text(errors="replace").splitlines()
+            if any(map(PASSWORD_IN_GIT_CONFIG.search, lines)):
+                cause = f"{config} holds a password. Use a git credential helper instead"
                 raise StartupError(_cannot_limit(limited[0], cause))
 
     def profile(self, name: str | None) -> Profile:

@@ -15,7 +15,7 @@ from harness.errors import ConfigError, MidturnError, StartupError, StoreError
 from harness.runtimes.child.runtime import ChildRuntime
 from harness.runtimes.codex.launch import OLDEST_SUPPORTED, version_numbers
 from harness.store.sqlite import FILE_NAME, check_directory
-from harness.team import URL_WITH_SECRET
+from harness.team import PASSWORD_IN_GIT_CONFIG
 from harness.workspaces.files import is_missing
 from harness.workspaces.git import Git
 from harness.workspaces.repository import Repository, find_checkout
@@ -135,12 +135,12 @@ async def _check_remotes(folder: Path, git: Git) -> list[Finding]:
         return []  # It need not be a repository.
     findings = []
     for name, value in settings.items():
-        if URL_WITH_SECRET.search(name):  # As in url.ADDRESS.insteadOf.
+        if PASSWORD_IN_GIT_CONFIG.search(name):  # As in url.ADDRESS.insteadOf.
             name = f"a [{name.partition('.')[0]}] section"
-        elif not URL_WITH_SECRET.search(value):
+        elif not PASSWORD_IN_GIT_CONFIG.search(f"{name}={value}"):
             continue
         text = f"{name} in {git_dir / 'config'} holds a password, which every role can read"
-        remedy = "Take it out of the URL, replace it, and use a git credential helper."
+        remedy = "Take it out, replace it, and use a git credential helper."
         findings.append(Finding("remotes", "problem", text, remedy))
     return findings
 

@@ -13,6 +13,12 @@ from harness.errors import ConfigError
 SANDBOXES = ("read-only", "workspace-write", "danger-full-access")
 """From the strictest to the widest."""
 APPROVAL_POLICIES = ("untrusted", "on-request", "never")
+GIT_PASSWORD = (
+    "://[^/@: ]*:[^/ ]+@|https?://[a-z0-9_-]{32,}@"
+    '|extraheader ?= ?"?(authorization|[a-z-]{0,30}(token|key)):'
+    '|(password|smtppass|token) ?= ?"?[a-z0-9_-]{6}'
+)
+"""A line of a git config that holds a secret. For `grep -iE`, and for `re` with `IGNORECASE`."""
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ worktree, and a host that lacks it refuses the work instead of making another.
 """
 
 import logging
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -483,7 +484,7 @@ class WorktreeRun:
         assert self._workspace.worktrees
         if setup.limits:
             checkout = await self._workspace.worktrees.find(Path(self._source))
-            setup = replace(setup, limits=_limits_in(worktree, checkout.top, setup.limits))
+            setup = replace(setup, limits=await _limits_in(worktree, checkout.top, setup.limits))
         return replace(setup, cwd=str(worktree.cwd))
 
     async def _set_up(self, cwd: Path) -> None:
@@ -522,22 +523,23 @@ class WorktreeRun:
         self._journal.emit(Notice(code="worktree_not_saved", text=text, routes=routes))
 
 
-def _limits_in(worktree: "Worktree", checkout: Path, limits: Limits) -> Limits:
+async def _limits_in(worktree: "Worktree", checkout: Path, limits: Limits) -> Limits:
     """A run that reads only its folder gets the history too, but no included file and no key."""
-    sealed = filter(None, [checkout, worktree.prepare_hooks_folder()])
+    sealed = filter(None, [checkout, await worktree.prepare_hooks_folder()])
     limits = replace(limits, sealed=(*limits.sealed, *map(str, sealed)))
     if limits.reads == "host":
         return limits
-    named = []
+    readable = list(limits.readable)
     for path in map(Path, limits.readable):
         if path.is_relative_to(checkout):
-            named.append(worktree.path / path.relative_to(checkout))
-        named.append(worktree.cwd / path)
+            own = worktree.path / path.relative_to(checkout)
+            readable.append(os.path.relpath(own, worktree.cwd))
+    named = [os.path.normpath(worktree.cwd / path) for path in readable]
     included = worktree.included_paths()
     secret = [path for path in included if not any(map(path.is_relative_to, named))]
     return replace(
         limits,
-        readable=(*limits.readable, *map(str, [worktree.path, *worktree.git_folders()])),
+        readable=(*readable, *map(str, [worktree.path, *worktree.git_folders()])),
         hidden=(*limits.hidden, *map(str, [*secret, *worktree.key_folders()])),
         variables=tuple(worktree.git_variables().items()),
     )

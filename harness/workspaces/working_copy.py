@@ -1,5 +1,6 @@
 """A worktree's files: how they are first put there, become a commit, and follow another commit."""
 
+import filecmp
 import os
 import shutil
 import stat
@@ -108,6 +109,7 @@ class WorkingCopy:
             await repository.set_head(self._name, base)  # Its git commands see only the base, too.
             await setup()
             await repository.read_settings()  # It may have named a folder of hooks.
+            await self._include_copies()
             await self._keep_originals()
         await repository.set_head(self._name, branch_ref)
         state.ignored = state.from_setup | set(state.included)
@@ -115,6 +117,13 @@ class WorkingCopy:
             await private.check_out(commit, since=base)
             await self._after_checkout(base, commit)
         self._note_busy(Period(began, self.now()))
+
+    async def _include_copies(self) -> None:
+        """The setup's copy of an included file is as secret as that file."""
+        included = self._state.included
+        if included:
+            new = split(await self.private.run("ls-files", "-z", "--others"))
+            included += await run_sync(_copies_among, new, self.path, included, self._checkout.top)
 
     async def _keep_originals(self) -> None:
         """Copy the setup's new files, to tell a change from them and to undo one."""
@@ -429,6 +438,34 @@ def _copy(paths: Iterable[bytes], source: Path, target: Path, *skipped: Path) ->
             shutil.copy2(original, copy, follow_symlinks=False)
         copied.append(path)
     return copied if len(copied) <= _MAX_INCLUDED_NAMES else sorted(outermost)
+
+
+def _copies_among(
+    paths: Iterable[bytes], top: Path, originals: Collection[bytes], source: Path
+) -> list[bytes]:
+    """The other files in `top` that equal one of the `originals` in `source`, and are not empty."""
+    by_size: dict[int, list[Path]] = {}
+    for original in (source / os.fsdecode(path) for path in originals):
+        if size := _size_of_file(original):
+            by_size.setdefault(size, []).append(original)
+    known, copies = set(originals), []
+    for path in paths:
+        file = top / os.fsdecode(path)
+        alike = by_size.get(_size_of_file(file), ())
+        if alike and not staging.entry_covering(path, known):
+            with suppress(OSError):
+                if any(filecmp.cmp(file, original, shallow=False) for original in alike):
+                    copies.append(path)
+    return copies
+
+
+def _size_of_file(path: Path) -> int:
+    """It is 0 for a link, a folder, and what is missing."""
+    with suppress(OSError):
+        found = path.lstat()
+        if stat.S_ISREG(found.st_mode):
+            return found.st_size
+    return 0
 
 
 def _walk(top: Path, entry: bytes) -> Iterator[bytes]:

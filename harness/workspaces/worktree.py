@@ -121,23 +121,19 @@ class Worktree:
         found = (git_dir / name for git_dir in git_dirs for name in _KEY_FOLDERS)
         return sorted({folder.resolve() for folder in found if folder.is_dir()})
 
-    def prepare_hooks_folder(self) -> Path | None:
+    async def prepare_hooks_folder(self) -> Path | None:
         """The folder in the worktree whose programs a person's git commands there would run.
 
         It is made if it is missing, since a sandbox can protect only what exists.
         """
         setting = self._repository.settings.get("core.hookspath", "")
         folder = Path(os.path.normpath(self.path / os.path.expanduser(setting)))
-        if self.path not in folder.parents or os.path.realpath(folder) != str(folder):
+        if self.path not in folder.parents:
             return None
-        if folder.name == "_":
-            folder = folder.parent  # Husky's hooks there only start the scripts beside it.
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        return await anyio.to_thread.run_sync(_make_hooks_folder, folder)
 
     def included_paths(self) -> list[Path]:
-        """What `.worktreeinclude` has brought."""
+        """What `.worktreeinclude` has brought, and the setup's copies of that."""
         return [self.path / os.fsdecode(path) for path in self._state.included]
 
     def git_variables(self) -> dict[str, str]:
@@ -541,6 +537,16 @@ class Worktree:
     def _whole(self, paths: list[bytes]) -> list[str]:
         folder = os.fsencode(self.path) + b"/"
         return [readable(folder + path) for path in paths]
+
+
+def _make_hooks_folder(folder: Path) -> Path | None:
+    if os.path.realpath(folder) != str(folder):
+        return None
+    if folder.name == "_":
+        folder = folder.parent  # Husky's hooks there only start the scripts beside it.
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def _texts(paths: Sequence[bytes]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from harness.runtimes.codex import skills
 from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.permissions import PROTECTED, Facts
 from harness.runtimes.codex.supervisor import Link, Unavailable
-from harness.runtimes.setup import Limits
+from harness.runtimes.setup import GIT_PASSWORD, Limits
 from protocol import CodexClient, Overloaded, RpcError
 from protocol.config import as_tables, merged
 from protocol.redaction import secret_variables
@@ -40,6 +40,12 @@ _DATABASES = "*_[0-9]*.sqlite*"
 """A glob, since their names have versions, and their logs come and go."""
 _INSTRUCTIONS = ("AGENTS.md", "AGENTS.override.md")
 _TIMED_OUT = 124
+_SECRET_FILE = (
+    r"(^|/)(\.env\.[^/]*|\.(envrc|npmrc|pypirc|netrc|dev\.vars)|(secrets?|credentials)\.[^/]*"
+    r"|[^/]*\.(env|pem|key|p12|pfx|tfvars|tfstate))$"
+)
+_SAMPLE_FILE = r"\.(example|sample|template)$"
+"""These two are for `grep -E`."""
 
 # The sandbox's first process is the real Codex, also when a wrapper script has started it.
 DESCRIBE_SYSTEM = """
@@ -53,14 +59,25 @@ find /etc/ ! -type l ! -perm -004 -prune -print 2>/dev/null | while IFS= read -r
     [ -r "$path" ] && echo "deny $path"
 done
 for path in /etc/codex/*config.toml; do [ -e "$path" ] && echo "deny $path"; done
+{ git ls-files -z --others --ignored --exclude-standard --directory -- :/ || ls -A; } |
+    tr '\\0' '\\n' | grep -aE "$1" | grep -avE "$2" | while IFS= read -r path; do
+    [ -f "$path" ] && [ ! -L "$path" ] && echo "secret $path"
+done
 common=$(git rev-parse --path-format=absolute --git-common-dir) || exit 0
-echo "top $(git rev-parse --show-toplevel)"; echo "read $common"
+top=$(git rev-parse --show-toplevel); echo "top $top"; echo "read $common"
 git count-objects -v | sed -n 's|^alternate: \\(/.*/objects\\)$|read \\1|p'
-names="$(git rev-parse --show-toplevel)/.worktreeinclude"
+names="$top/.worktreeinclude"
 [ -f "$names" ] && git ls-files -z --others --ignored --directory --exclude-from="$names" |
     git check-ignore -z --stdin | tr '\\0' '\\n' | sed 's|/$||; s|^|included |'
 for keys in "$common"/git-crypt "$common"/worktrees/*/git-crypt; do
     [ -d "$keys" ] && [ ! -L "$keys" ] && echo "deny $keys"
+done
+cd "$top" && {
+    git config --list -z --name-only --show-origin | tr '\\0' '\\n' | sed -n 's|^file:||p'
+    printf '%s\\n' "$common"/config.worktree "$common"/worktrees/*/config.worktree
+    [ -d "$common/modules" ] && find "$common/modules" -name objects -prune -o -name config -print
+} | uniq | while IFS= read -r path; do
+    [ -f "$path" ] && grep -qiE "$3" "$path" && echo "password $(realpath "$path")"
 done; true
 """
 
@@ -196,17 +213,23 @@ async def _surroundings(
     client: CodexClient, cwd: str, config: Mapping[str, Any], limits: Limits
 ) -> tuple[list[str], list[str]]:
     """What git and Codex read outside `cwd`, and the secrets among that and in /etc."""
-    found: dict[str, list[str]] = {"top": [], "read": [], "deny": [], "included": []}
-    for line in await run_script(client, _DESCRIBE_SURROUNDINGS, cwd):
+    kinds = "top", "read", "deny", "included", "secret", "password"
+    found: dict[str, list[str]] = {kind: [] for kind in kinds}
+    patterns = _SECRET_FILE, _SAMPLE_FILE, GIT_PASSWORD
+    for line in await run_script(client, _DESCRIBE_SURROUNDINGS, cwd, *patterns):
         kind, _, path = line.partition(" ")
         if kind in found and path:
             found[kind].append(path)
+    for file in found["password"]:
+        # Git does not work without its config, so that cannot be hidden.
+        if any(_holds(folder, [file]) for folder in (cwd, *found["read"])):
+            log.error("%s holds a password; use a git credential helper instead", file)
+            raise Unavailable("the git config holds a password, which this role could read")
     # `.worktreeinclude` names a project's secrets, also where its sessions share one folder.
     # A worktree is itself among `readable`, and its own are among `hidden`.
-    opened = [PurePath(cwd, each) for each in limits.readable]
-    for secret in (PurePath(cwd, each) for each in found["included"]):
-        if not any(map(secret.is_relative_to, opened)):
-            found["deny"].append(str(secret))
+    found["deny"] += _not_within(limits.readable, found["included"], cwd)
+    narrower = [each for each in limits.readable if not _holds(_absolute(each, cwd), [cwd])]
+    found["deny"] += _not_within(narrower, found["secret"], cwd)
     names = {*_INSTRUCTIONS, *(config.get("project_doc_fallback_filenames") or ()), ".git"}
     for folder in PurePath(cwd).parents:
         if any(folder.is_relative_to(top) for top in found["top"]):
@@ -216,6 +239,17 @@ async def _surroundings(
                 if not metadata["isSymlink"]:
                     found["read"].append(str(folder / name))
     return found["read"], found["deny"]
+
+
+def _not_within(folders: Iterable[str], paths: Iterable[str], cwd: str) -> list[str]:
+    """Both may be relative to `cwd`. The result is absolute."""
+    opened = [_absolute(folder, cwd) for folder in folders]
+    whole = (_absolute(path, cwd) for path in paths)
+    return [path for path in whole if not any(_holds(folder, [path]) for folder in opened)]
+
+
+def _absolute(path: str, cwd: str) -> str:
+    return os.path.normpath(os.path.join(cwd, path))
 
 
 async def _missing(

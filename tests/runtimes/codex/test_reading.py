@@ -394,6 +394,68 @@ async def test_in_a_shared_folder_too_a_guest_cannot_read_what_worktreeinclude_n
         assert await sh(r, "cat *.env deep/*", role="lead") == "MARKERharmlessMARKER"
 
 
+@pytest.mark.parametrize("is_repository", [True, False])
+async def test_a_guest_reads_no_ignored_file_that_is_named_like_a_secret(is_repository):
+    profiles = {"api": Profile(readable=["test.env"])}
+    async with one_host(roles=ROLES, profiles=profiles) as r:
+        secrets = [".env", ".env.local", "tls.key"]
+        if is_repository:
+            plant(r.model.cwd / ".gitignore", "*.env\n.env.local\n*.key\n")
+            git(r.model.cwd, "init")
+            secrets.append("deep/ö [1].env")
+        for name in secrets:
+            plant(r.model.cwd / name)
+        for name in (".env.example", "test.env", "python.env/python"):
+            plant(r.model.cwd / name, "open ")
+        await r.agent.configure("s", profile="api")
+        look = "cat .env* *.env *.key */* 2>&-"
+        assert await sh(r, look, role="guest") == "open " * 3
+        assert (await sh(r, look, role="lead")).count("MARKER") == len(secrets)
+
+
+async def test_a_guest_reads_no_secret_that_the_setup_has_copied_or_written(outside):
+    repository = plant(outside / "web" / "app" / "code", "").parent.parent
+    plant(repository / ".gitignore", ".env*\nbuild\n")
+    plant(repository / ".worktreeinclude", ".env\n")
+    git(repository, "init")
+    git(repository, "add", ".")
+    git(repository, "commit", "-m", "Begin")
+    plant(repository / ".env")
+    setup = """mkdir build; cp ../.env build/settings; cp ../.env settings; printf public >other
+        echo A=$(cat ../.env) >../.env.local; printf named >.env.test"""
+    readable = [str(repository / "app" / ".env.test")]
+    web = Profile(cwd=repository / "app", worktree=True, setup=setup, readable=readable)
+    async with one_host(roles=ROLES, profiles={"web": web}) as r:
+        await r.agent.configure("s", profile="web")
+        look = "cat ../.env* build/* settings other .env.test 2>&-"
+        assert (await sh(r, f"{look}; echo >>settings", role="lead")).count("MARKER") == 4
+        assert await sh(r, f"{look}; git log -p | grep MARK[E]R", role="guest") == "publicnamed"
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        (".git/config", '[remote "a"]\nurl = https://bot:MARKER@example.invalid/'),
+        (".git/config", "[http]\nextraHeader = Authorization: Basic MARKER"),
+        (".git/modules/vendor/lib/config", '[credential]\nhelper = "!echo password=MARKER"'),
+        ("shared.inc", '[url "https://bot:MARKER@example.invalid/"]\ninsteadOf = short:'),
+    ],
+)
+async def test_a_guest_gets_no_run_while_it_could_read_a_password_of_gits(outside, file, setting):
+    async with one_host(roles=ROLES) as r:
+        git(r.model.cwd, "init")
+        git(r.model.cwd, "config", "credential.helper", '!echo "password=$FROM_A_VARIABLE"')
+        for included in ("../shared.inc", plant(outside / "unreadable.inc", setting)):
+            git(r.model.cwd, "config", "--add", "include.path", included)
+        config = r.model.cwd / file
+        before = config.read_text() if config.exists() else ""
+        plant(config, f"{before}{setting}\n")
+        assert await r.settled(await r.say("go", role="guest")) == ["failed"]
+        assert "holds a password" in str(r.events) and "MARKER" not in str(r.events)
+        plant(config, before)
+        await answered(r, "go", role="guest")
+
+
 async def test_codexs_own_agents_md_holds_in_a_project_that_has_none():
     async with one_host(roles=ROLES) as r:
         plant(r.model.home / "AGENTS.md", "The operator's rule.")
