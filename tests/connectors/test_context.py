@@ -159,6 +159,8 @@ async def test_an_album_is_one_message_through_a_crash_between_its_parts(tmp_pat
         last = await paper.write("", files=photo("blue"), **album)
         await paper.write("chatter", room="team")
         await paper.until(lambda: paper.sent)
+        await eventually(lambda: not paper.inbox.backlog.waiting("team"))
+        paper.part_s = 0  # A part that comes again would wait for further parts first.
         await paper.give(last)
         await eventually(lambda: not paper.inbox.backlog.waiting("team"))
         assert await agent.notes("midturn.connector.paper.backlog").items() == {}
