@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from types import MappingProxyType
 from typing import Any, Self
 
 import anyio
@@ -179,7 +180,7 @@ class Harness(anyio.AsyncContextManagerMixin):
             drain_s=drain_s,
         )
         self.state_dir = self._options.state_dir
-        self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
+        self.profiles, self.roles = tuple(profiles or ()), MappingProxyType(dict(roles or {}))
         self.default_role = default_role
         self._host: Host | None = None
 
@@ -223,7 +224,7 @@ class Harness(anyio.AsyncContextManagerMixin):
         options.check_team_arguments(profiles, roles, default_role)
         team = self._options.team.changed(profiles, roles, default_role)
         await self._require_open().own_calls.reload(team)
-        self.profiles, self.roles = tuple(profiles or ()), tuple(roles or ())
+        self.profiles, self.roles = tuple(profiles or ()), MappingProxyType(dict(roles or {}))
         self.default_role = default_role
 
     def restrict(self, channel: str, senders: Mapping[str, Sequence[str | None]]) -> None:
@@ -489,15 +490,6 @@ class Harness(anyio.AsyncContextManagerMixin):
         await self._require_opened().drain(timeout_s)
 
     # Approvals and questions
-
-    def steers_all(self, role: str) -> bool:
-        """Whether `role` steers every other, so that its stopped messages stay in the history."""
-        return self._options.team.roles.reach.may_enter_all(role)
-
-    def approvers(self, role: str | None) -> list[str]:
-        """Return the names of the roles that may approve the requests of a run of `role`."""
-        roles = self._options.team.roles.by_name
-        return [name for name, each in roles.items() if role in each.approves]
 
     async def approve(
         self,

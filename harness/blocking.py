@@ -328,11 +328,9 @@ class BlockingHarness:
     usage = _awaited(Harness.usage)
     worktree = _awaited(Harness.worktree)
 
-    approvers = _in_loop(Harness.approvers)
     hide = _in_loop(Harness.hide)
     load = _in_loop(Harness.load)
     restrict = _in_loop(Harness.restrict)
-    steers_all = _in_loop(Harness.steers_all)
 
     def receipt(self, session: str, message_id: str) -> BlockingReceipt | None:
         """Find the receipt of the message `message_id` of `session`, if it is still kept."""

@@ -52,7 +52,7 @@ def test_it_has_every_call_of_the_harness_with_the_same_arguments():
         assert not inspect.iscoroutinefunction(method)
     assert public(BlockingReceipt) == public(Receipt)
     with blocking(roles={"dev": Role(reads="host")}) as agent:
-        assert agent.store_id and agent.roles == ("dev",)
+        assert agent.store_id and list(agent.roles) == ["dev"]
 
 
 def test_each_call_that_gives_a_receipt_gives_a_blocking_one():

@@ -215,7 +215,12 @@ class UnseenMessages:
         return due
 
     def _leaves_if_stopped(self, role: str | None) -> bool:
-        return role is not None and not self._agent.steers_all(role)
+        """A stopped message stays in the history only if its role steers every other."""
+        if role is None:
+            return False
+        roles = self._agent.roles
+        steered = roles[role].steers if role in roles else ()
+        return bool(roles.keys() - {role, *steered})
 
     async def _may_be_gone_for(self, role: str | None, carrier: Receipt) -> bool:
         """Whether a new message of `role` may run after the unsettled `carrier` was taken out."""

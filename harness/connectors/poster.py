@@ -276,7 +276,7 @@ class Poster:
         agent, users = self._agent, self._users()
         deciders = [user for user in users if user == request.sender]
         if agent.roles and request.kind != "question":
-            roles = agent.approvers(request.role)
+            roles = [name for name, role in agent.roles.items() if request.role in role.approves]
             approvers = [user for user in users if (users[user] or agent.default_role) in roles]
             if request.sender not in approvers:
                 deciders = approvers

@@ -113,7 +113,7 @@ async def test_a_refused_reload_changes_nothing(tmp_path):
         ]:
             with pytest.raises(error):
                 await chat.agent.reload(**{"roles": {"other": Role()}} | arguments)
-        assert chat.agent.roles == tuple(ROLES)
+        assert list(chat.agent.roles) == list(ROLES)
         await chat.reach(await chat.say("go on", role="lead"), "seen")
         chat.toy.released = True
 

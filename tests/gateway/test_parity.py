@@ -61,8 +61,6 @@ WITHOUT_AN_OPERATION = {
     "restrict": "it is part of that reload",
     "hide": "its paths are those of the program that embeds the harness",
     "store_id": "it is the header Midturn-Store-Id of every event stream",
-    "steers_all": "it reads the configuration, for connectors",
-    "approvers": "it reads the configuration, for connectors",
     "notes": "a client of the API has storage of its own",
     "duty": "it is a block of the caller's code, which the loss of a lease cancels",
 }

@@ -142,7 +142,8 @@ class ConsoleApi:
         profiles = agent.profiles
         if caller.roles or caller.read_only:
             profiles = ()
-        return as_json(Access(caller, caller.roles or agent.roles, agent.default_role, profiles))
+        roles = caller.roles or tuple(agent.roles)
+        return as_json(Access(caller, roles, agent.default_role, profiles))
 
     async def parse_markdown(self, request: Request, body: Texts) -> Response:
         """Turn Markdown into trees of elements. Raw HTML stays text, and an image is a link."""
