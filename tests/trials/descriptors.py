@@ -27,6 +27,7 @@ async def trial(sessions, at_once):
         await (await r.say("Again.", "s0")).wait()
         asked = {text for prompt in r.model.prompts for text in texts(prompt)}
         print(dict(states), f"in {len(asked) - 1} prompts; then", texts(r.model.prompts[-1]))
+        return states["answered"] == len(asked) - 1 == sessions
 
 
 if __name__ == "__main__":
@@ -34,4 +35,4 @@ if __name__ == "__main__":
     given = parser.parse_args()
     hard = given.hard or resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (given.soft, hard))
-    anyio.run(trial, given.sessions, given.at_once)
+    sys.exit(not anyio.run(trial, given.sessions, given.at_once))
