@@ -38,6 +38,9 @@ def command(
         str | None, typer.Option(metavar="TEXT", help="Only the sessions that begin with this.")
     ] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="It may only read.")] = False,
+    any_role: Annotated[
+        bool, typer.Option("--any-role", help="With --prefix: it may choose any role and profile.")
+    ] = False,
 ) -> None:
     """Create, list or revoke tokens for the HTTP API. Give the flags that `serve` gets."""
     with reporting("token"):
@@ -54,7 +57,15 @@ def command(
             raise ConfigError("--role, --prefix and --read-only are for create")
         if bool(name) == (action is Action.LIST):
             raise ConfigError("give create NAME, list, or revoke NAME")
+        has_only_prefix = bool(prefix) and not (role or read_only)
+        if any_role and not has_only_prefix:
+            raise ConfigError("--any-role goes with --prefix, and not with --role or --read-only")
         config = options.load()
+        if config.roles and has_only_prefix and not any_role:
+            raise ConfigError(
+                "a prefix alone would let the token choose any role, and read what that can; "
+                "add --role NAME, --read-only or --any-role"
+            )
         if config.roles:
             check_known("--role", "role", rights.roles, config.roles)
         if config.store:

@@ -38,6 +38,15 @@ async def test_a_token_is_made_listed_and_revoked_while_the_server_runs(tmp_path
         assert (await server.http.get("/v1/load")).status_code == 200
 
 
+async def test_a_token_with_a_prefix_gets_every_role_only_if_that_is_asked_for(tmp_path):
+    (tmp_path / "team.toml").write_text("runtime = 'loop'\n[roles.lead]\n[roles.guest]")
+    create = "create", "shop", "--prefix=shop:", "--scripted", "--config", "team.toml"
+    status, made, said = await token(tmp_path, *create)
+    assert (status, made) == (2, "") and "--any-role" in said
+    status, made, _ = await token(tmp_path, *create, "--any-role")
+    assert status == 0 and made.startswith("mt_shop.")
+
+
 async def test_a_token_file_of_release_0_1_keeps_full_rights_and_is_not_rewritten(tmp_path):
     released = "mt_" + "x" * 43
     sha256 = hashlib.sha256(released.encode()).hexdigest()
