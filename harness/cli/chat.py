@@ -41,6 +41,9 @@ def command(
     role: Annotated[
         str | None, typer.Option(metavar="NAME", help="A role of the config file, to chat in.")
     ] = None,
+    allow_files: Annotated[
+        bool, typer.Option("--allow-files", help="Let piped input attach files with /file.")
+    ] = False,
 ) -> None:
     """Chat with the agent, and keep typing while it works. Ctrl-C stops the run; Ctrl-D leaves.
 
@@ -51,7 +54,9 @@ def command(
         config = options.load()
         if profile is not None:
             check_known("--profile", "profile", [profile], config.profiles)
-        status = anyio.run(_Chat(options, session, profile, _choose_role(config, role)).run)
+        may_attach = allow_files or sys.stdin.isatty()
+        chat = _Chat(options, session, profile, _choose_role(config, role), may_attach)
+        status = anyio.run(chat.run)
     raise typer.Exit(status)
 
 
@@ -66,8 +71,14 @@ def _choose_role(config: Config, asked: str | None) -> str | None:
 
 class _Chat:
     def __init__(
-        self, options: Options, session: str, profile: str | None, role: str | None
+        self,
+        options: Options,
+        session: str,
+        profile: str | None,
+        role: str | None,
+        may_attach: bool,
     ) -> None:
+        self._may_attach = may_attach
         self._options = options
         self._profile = profile
         self._role = role
@@ -109,7 +120,9 @@ class _Chat:
             if interactive:
                 screen = Terminal(page)
             transcript = Transcript(page, screen.write)
-            conversation = Conversation(opened.agent, session, transcript, self._role)
+            conversation = Conversation(
+                opened.agent, session, transcript, self._role, may_attach=self._may_attach
+            )
             tasks.start_soon(conversation.follow, events, since, screen.redraw)
             self._conversation = conversation
             try:

@@ -91,7 +91,13 @@ class Conversation:
     """
 
     def __init__(
-        self, agent: Harness, session: str, transcript: Transcript, role: str | None = None
+        self,
+        agent: Harness,
+        session: str,
+        transcript: Transcript,
+        role: str | None = None,
+        *,
+        may_attach: bool = True,
     ) -> None:
         self.transcript = transcript
         self.leaving = False
@@ -99,6 +105,7 @@ class Conversation:
         self._agent = agent
         self._session = session
         self._role = role
+        self._may_attach = may_attach
         self._user = _user_name()
         self._pending_files = PendingFiles()
         self._open: dict[str, _OpenRequest] = {}
@@ -211,6 +218,9 @@ class Conversation:
             self.transcript.note("No file goes with your next message. /file PATH adds one.")
             return
         try:
+            if not self._may_attach:
+                # The file would be read outside the sandbox, whoever wrote the line.
+                raise ConfigError("piped input attaches files only with --allow-files")
             self._pending_files.add(path)
         except ConfigError as error:
             self.all_answered = False

@@ -121,7 +121,7 @@ async def test_a_profile_a_role_and_a_file_reach_the_run(tmp_path):
             "[profiles.web]\ncwd = '.'\ninstructions = 'Use pnpm.'\n"
             "[roles.guest]\nsandbox = 'read-only'\napproval_policy = 'never'\n"
         )
-        flags = "--config", config, "--profile", "web"
+        flags = "--config", config, "--profile", "web", "--allow-files"
         lines = f"/file '{log}'\nWhy?\n".encode()
         status, out, _ = await piped(model, lines, *flags, "--role", "guest")
         refused, _, said = await piped(model, lines, *flags)
@@ -133,11 +133,19 @@ async def test_a_profile_a_role_and_a_file_reach_the_run(tmp_path):
     assert refused == 2 and "give --role: guest" in said
 
 
+async def test_piped_text_attaches_no_file_unless_that_is_allowed(tmp_path):
+    (tmp_path / "private.txt").write_text("x")
+    async with ScriptedModel("OK") as model:
+        status, out, _ = await piped(model, f"/file {tmp_path}/private.txt\nShow it\n".encode())
+    assert [prompt.user_texts[-1] for prompt in model.prompts] == ["Show it"]
+    assert status == 1 and "--allow-files" in out
+
+
 async def test_a_missing_file_is_named_and_a_file_needs_no_text(tmp_path):
     (tmp_path / "a.log").write_text("x")
     lines = f"/file {tmp_path}/gone\n/file {tmp_path}/a.log\n".encode()
     async with ScriptedModel("Read.") as model:
-        status, out, _ = await piped(model, lines)
+        status, out, _ = await piped(model, lines, "--allow-files")
     assert status == 1 and "there is no file" in out
     [prompt] = model.prompts
     assert '"name":"a.log"' in prompt.user_texts[-1]
