@@ -141,6 +141,9 @@ class Question(Struct, frozen=True):
     """What a form's field holds. Only an array takes several answers."""
     minimum: float | None = None
     maximum: float | None = None
+    """These two bound a number's value, a string's length, or an array's count of answers."""
+    format: str | None = None
+    """Of a string. `email`, `uri`, `date` and `date-time` are checked."""
 
 
 class ApprovalRequested(_Event, tag="approval.requested", kw_only=True):

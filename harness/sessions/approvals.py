@@ -12,11 +12,12 @@ import logging
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from datetime import date, datetime
+from typing import Annotated, Any, Literal, NamedTuple
 
 import anyio
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from harness import log
@@ -28,9 +29,23 @@ from harness.runtimes import Decision
 from harness.sessions.journal import SessionJournal
 from harness.store.records import Grant
 from harness.team import Roles
+from harness.wording import counted
 
 MAX_OPEN = 100
 MAX_GRANTS = 200
+
+_FORMATS: dict[str, tuple[Any, str]] = {
+    "email": (Annotated[str, Meta(pattern=r"^[^@\s]+@[^@\s]+\Z")], "an email address"),
+    "uri": (
+        Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9+.-]*:\S+\Z")],
+        "a URL, such as https://example.com",
+    ),
+    "date": (date, "a date, such as 2027-01-31"),
+    "date-time": (
+        Annotated[datetime, Meta(tz=True)],
+        "a date and a time, such as 2027-01-31T09:00:00Z",
+    ),
+}
 
 
 class _Open(Struct):
@@ -172,6 +187,8 @@ class Approvals:
             is_strict = request.kind == "elicitation" or question.options_only
             if len(texts) > 1 and is_strict and question.type != "array":
                 raise ConfigError(f"{question.text!r:.60} takes only one answer")
+            if texts and question.type == "array":
+                _check_bounds(question, len(texts), "choice")
             if texts:
                 lists[key] = [checked_answer(question, str(text)) for text in texts]
         for question in request.questions:
@@ -241,6 +258,9 @@ def checked_answer(question: Question, text: str) -> str:
     if is_number:
         text = text.strip()
         _check_number(question, text)
+    elif question.type == "string":
+        _check_bounds(question, len(text), "character")
+        _check_format(question, text)
     if not question.options_only:
         return text
     word = text.strip().casefold()
@@ -259,10 +279,28 @@ def _check_number(question: Question, text: str) -> None:
     except msgspec.DecodeError:
         what = "a whole number, such as 12" if is_whole else "a number, such as 1.5"
         raise ConfigError(f"{must_be} {what}") from None
-    if question.minimum is not None and number < question.minimum:
-        raise ConfigError(f"{must_be} at least {question.minimum}")
-    if question.maximum is not None and number > question.maximum:
-        raise ConfigError(f"{must_be} at most {question.maximum}")
+    _check_bounds(question, number)
+
+
+def _check_bounds(question: Question, value: float, unit: str | None = None) -> None:
+    """With a `unit`, the value is a count of those."""
+    if question.minimum is not None and value < question.minimum:
+        side, bound = "least", question.minimum
+    elif question.maximum is not None and value > question.maximum:
+        side, bound = "most", question.maximum
+    else:
+        return
+    rule = f"have at {side} {counted(int(bound), unit)}" if unit else f"be at {side} {bound}"
+    raise ConfigError(f"the answer to {question.text!r:.60} must {rule}")
+
+
+def _check_format(question: Question, text: str) -> None:
+    if question.format in _FORMATS:
+        shape, what = _FORMATS[question.format]
+        try:
+            msgspec.convert(encodable(text), shape)
+        except msgspec.ValidationError:
+            raise ConfigError(f"the answer to {question.text!r:.60} must be {what}") from None
 
 
 def _digests(request: ApprovalRequested, profile: str | None) -> list[str]:

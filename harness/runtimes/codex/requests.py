@@ -26,6 +26,7 @@ _EXPIRED = (
 )
 _JSON_TYPES = ("boolean", "integer", "number")
 """The types of a form's fields whose answers are written as in JSON."""
+_BOUNDS = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItems")}
 _WHOLE_FILES = {
     "add": ("+", "the file's whole new content"),
     "delete": ("-", "the file is deleted"),
@@ -237,14 +238,16 @@ def _field(name: str, spec: dict[str, Any], required: bool) -> Question:
     if spec.get("type") == "boolean":
         options = ["true", "false"]
     text = spec.get("description") or spec.get("title") or name
+    lowest, highest = _BOUNDS.get(str(spec.get("type")), ("minimum", "maximum"))
     return Question(
         name,
         text,
         tuple(map(str, options)),
         required=required,
         type=spec["type"] if spec.get("type") in (*_JSON_TYPES, "array") else "string",
-        minimum=spec.get("minimum"),
-        maximum=spec.get("maximum"),
+        minimum=spec.get(lowest),
+        maximum=spec.get(highest),
+        format=spec.get("format"),
     )
 
 

@@ -168,6 +168,14 @@ async def test_a_question_takes_an_answer_and_nothing_else():
         ({"day": "Monday", "seats": "10"}, "'seats' must be at most 9"),
         ({"day": "Monday", "price": "NaN"}, "'price' must be a number"),
         ({"day": "Monday", "price": "1e999"}, "'price' must be a number"),
+        ({"day": "Monday", "code": "é"}, "'code' must have at least 2 characters"),
+        ({"day": "Monday", "code": "abcd"}, "'code' must have at most 3 characters"),
+        ({"day": "Monday", "pair": "a"}, "'pair' must have at least 2 choices"),
+        ({"day": "Monday", "pair": ["a", "b", "c"]}, "'pair' must have at most 2 choices"),
+        ({"day": "Monday", "email": "ana at example.com"}, "must be an email address"),
+        ({"day": "Monday", "uri": "example.com"}, "must be a URL"),
+        ({"day": "Monday", "date": "2027-02-30"}, "must be a date"),
+        ({"day": "Monday", "date-time": "2027-02-03T10:00:00"}, "must be a date and a time"),
         ({"day": []}, "'day' needs an answer"),
         ({}, "'day' needs an answer"),
     ],
@@ -181,7 +189,17 @@ async def test_a_form_stays_open_after_an_answer_that_it_does_not_take(answers, 
         "note": {"type": "string"},
         "seats": {"type": "integer", "minimum": 1, "maximum": 9},
         "price": {"type": "number"},
+        "code": {"type": "string", "minLength": 2, "maxLength": 3},
+        "pair": {"type": "array", "items": {"enum": ["a", "b", "c"]}, "minItems": 2, "maxItems": 2},
     }
+    valid = {
+        "email": "ana@example.com",
+        "uri": "https://example.com/a",
+        "date": "2027-02-03",
+        "date-time": "2027-02-03T10:00:00Z",
+    }
+    fields |= {name: {"type": "string", "format": name} for name in valid}
+    valid |= {"code": "ééé", "pair": ["a", "c"]}
     form = {"properties": fields, "required": ["day"]}
     async with puppeted() as r:
         request, answer = await asked(
@@ -189,8 +207,9 @@ async def test_a_form_stays_open_after_an_answer_that_it_does_not_take(answers, 
         )
         with pytest.raises(ConfigError, match=why):
             await r.agent.answer("s", request.request_id, answers)
-        await r.agent.answer("s", request.request_id, {"day": "monday "})
-        assert (await answer())["result"] == {"action": "accept", "content": {"day": "Monday"}}
+        await r.agent.answer("s", request.request_id, {"day": "monday "} | valid)
+        content = {"day": "Monday"} | valid
+        assert (await answer())["result"] == {"action": "accept", "content": content}
 
 
 @virtual_time
