@@ -21,8 +21,9 @@ from harness.events import Notice
 from harness.queue import facts
 from harness.queue.commands import Command
 from harness.queue.model import Unanswered
+from harness.queue.state import Reach
 from harness.queue.text import encodable
-from harness.queue.work import Goal, GoalState, Origin
+from harness.queue.work import GOAL_IS_OVER, Goal, GoalState, Origin, Work, WorkRecord
 from harness.runtimes import streaming
 from harness.runtimes.contract import Runtime, abilities_of
 from harness.runtimes.setup import Conversation, DeletesThreads, Forks, KeepsThreads
@@ -402,16 +403,24 @@ def _name_run(request: str) -> str:
     return f'the run for "{request}"'
 
 
+def check_may_undo(reach: Reach, role: str | None, record: SessionRecord) -> None:
+    if record.checkpoints:
+        check_reach(reach, role, record.checkpoints[-1].role, "the last run")
+
+
+def check_reach(reach: Reach, role: str | None, owner: str | None, what: str) -> None:
+    """Raise `NotAllowed` unless `role` may end what belongs to `owner`."""
+    if not reach.may_end(role, owner):
+        raise NotAllowed(f"{what} belongs to the role {owner}, which yours does not steer")
+
+
 async def _take_back_conversation(session: Session, origin: Origin) -> Undoing:
     journal = session.journal
     record = journal.record
     if record.fresh or not record.checkpoints:
         raise ConfigError("this conversation has no run left to take back")
+    check_may_undo(session.queue.reach, origin.role, record)
     last = record.checkpoints[-1]
-    if not session.queue.reach.may_end(origin.role, last.role):
-        raise NotAllowed(
-            f"the last run belongs to the role {last.role}, which yours does not steer"
-        )
     async with session.workspace.opened(last.source) as worktree:
         plan = await worktree.plan_undo(last.commit, last.after, last.request)
     earlier = await _conversation_before(session, last)
@@ -455,6 +464,11 @@ async def _conversation_before(session: Session, checkpoint: Checkpoint) -> stre
 
 
 # The goal, which belongs to the conversation
+
+
+def check_may_change_goal(reach: Reach, role: str | None, work: Work | WorkRecord) -> None:
+    if work.goal and work.goal.state not in GOAL_IS_OVER:
+        check_reach(reach, role, work.goal_origin.role, "the goal")
 
 
 def clear_goal(session: Session) -> None:

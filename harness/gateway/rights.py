@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias, get_args
 from msgspec import Struct
 
 from harness.agent import Harness
+from harness.conversations import check_may_change_goal, check_may_undo
 from harness.errors import ConfigError, NotAllowed
 from harness.queue.commands import Command
 from harness.queue.model import Route
-from harness.queue.work import GOAL_IS_OVER
 from harness.receipts import Receipt
 from harness.sessions.publishing import only_reads
 from harness.store.records import SessionRecord
@@ -160,19 +160,17 @@ class RoleChecks:
         return Allowed(commands, {owner or "": self._actions(role, owner) for owner in owners})
 
     def _may_use_in(self, record: SessionRecord, role: str | None, command: Command) -> bool:
-        may_end = self._team.roles.reach.may_end
         if not self._may_use(role, command):
             return command is Command.HELP
-        goal = record.work.goal
-        if command is Command.GOAL and goal and goal.state not in GOAL_IS_OVER:
-            return may_end(role, record.work.goal_origin.role)
-        if command is Command.UNDO and record.checkpoints:
-            return may_end(role, record.checkpoints[-1].role)
-        if command in (Command.SYNC, Command.PUBLISH) and role:
-            try:
+        try:
+            if command is Command.GOAL:
+                check_may_change_goal(self._team.roles.reach, role, record.work)
+            elif command is Command.UNDO:
+                check_may_undo(self._team.roles.reach, role, record)
+            elif command in (Command.SYNC, Command.PUBLISH) and role:
                 return not only_reads(self._team.plan(record.choices, role))
-            except ConfigError:
-                return False
+        except (NotAllowed, ConfigError):
+            return False
         return True
 
     def _actions(self, role: str | None, owner: str | None) -> list[Action]:

@@ -18,6 +18,8 @@ from msgspec.structs import replace
 
 from harness import log
 from harness.conversations import (
+    check_may_change_goal,
+    check_reach,
     clear_goal,
     configure,
     current_goal,
@@ -92,11 +94,6 @@ class CommandCall(Struct, frozen=True):
     @property
     def abilities(self) -> Abilities:
         return self.session.team.abilities(self.session.journal.record.choices)
-
-    def require_reach(self, owner: str | None, what: str) -> None:
-        """Raises `NotAllowed` unless the sender's role may end what belongs to `owner`."""
-        if not self.session.queue.reach.may_end(self.message.role, owner):
-            raise NotAllowed(f"{what} belongs to the role {owner}, which yours does not steer")
 
     def origin_of_work(self) -> Origin:
         """For work that the command starts. Raises `ConfigError` if the session can take none."""
@@ -357,7 +354,7 @@ async def _cancel(call: CommandCall) -> str:
     entry = call.session.queue.entries.waiting.get(call.argument)
     if entry is None:
         raise ConfigError(f"no message {call.argument!r:.60} is waiting")
-    call.require_reach(entry.role, "that message")
+    check_reach(call.session.queue.reach, call.message.role, entry.role, "that message")
     call.session.apply(facts.Cancel(call.argument, call.message.sender))
     return f"Cancelled {call.argument}."
 
@@ -441,8 +438,8 @@ async def _goal(call: CommandCall) -> str:
     if not call.abilities.has_goals:
         raise ConfigError("this runtime has no goals")
     word, goal = call.word, current_goal(call.session)
-    if word and goal and goal.state is not GoalState.COMPLETE:
-        call.require_reach(call.session.queue.work.goal_origin.role, "the goal")
+    if word:
+        check_may_change_goal(call.session.queue.reach, call.message.role, call.session.queue.work)
     if word not in ("", "pause", "resume", "clear"):
         _activate(call, _new_goal(call.argument))
         return "The goal is set. The agent works toward it until it is done; /stop pauses it."
