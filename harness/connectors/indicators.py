@@ -10,6 +10,7 @@ progress messages and the requests, and `Marks` the messages whose last reaction
 After a restart, both are compared with what the harness says.
 """
 
+import dataclasses
 import logging
 import math
 import time
@@ -198,6 +199,8 @@ class OpenPosts:
 
     async def send(self, post: OpenPost, message: Outgoing) -> str:
         """Post `message`. `post` is stored first, so that no crash leaves a message unknown."""
+        if post.key in self._posts:
+            message = dataclasses.replace(message, is_retry=True)
         self._sending[post.place.room] += 1
         try:
             await self._store(post)
@@ -249,7 +252,7 @@ class OpenPosts:
         with suppress(Refused, RoomGone):
             if message_id is None and platform.deduplicates:
                 # It may have been posted with no answer. If so, this only fetches its id.
-                message_id = await platform.send(place, Outgoing(key, text, plain))
+                message_id = await platform.send(place, Outgoing(key, text, plain, is_retry=True))
             if message_id is not None:
                 await platform.edit(place, message_id, Outgoing(key_of(key, plain), text, plain))
         await self._forget(post)

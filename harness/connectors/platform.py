@@ -229,6 +229,8 @@ class Outgoing:
     """The id of the message whose lack of an answer it explains. Quote that, if you can."""
     mentions: tuple[str, ...] = ()
     """The users to notify. `text` has a `Form.mention` of each."""
+    is_retry: bool = False
+    """An earlier try may have posted it. For a product with no idempotency key, to look first."""
 
 
 class Mark(Enum):

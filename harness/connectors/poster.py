@@ -170,9 +170,12 @@ class Poster:
             messages, open_post = await self._compose_request(post, home, post.event)
         else:
             messages = await self._compose(post, home)
+        first_unsent = post.progress + 1
         for number, message in enumerate(messages, 1):
-            if number <= post.progress:
+            if number < first_unsent:
                 continue
+            if post.tries and number == first_unsent:
+                message = replace(message, is_retry=True)
             place = self._rooms.current(home)
             send = partial(self._platform.send, place, message)
             if open_post and message.key == open_post.key:

@@ -55,6 +55,8 @@ class SlackApi(anyio.AsyncContextManagerMixin):
         self.used = set()
         """The scopes that calls have needed, and the events that were acknowledged."""
         self.faults = lambda method, room: None
+        self.loses_answer = lambda message: False
+        """Whether a post that has been made is answered with an error."""
         self.rooms = {"C1": [], "C2": [], "D1": []}
         self.sent, self.uploads, self.statuses = [], [], []
         self.reactions, self.files, self.unacknowledged = {}, {}, {}
@@ -239,6 +241,8 @@ class SlackApi(anyio.AsyncContextManagerMixin):
                 content = _content(fields) | {"bot_id": "B1", "channel": room, "request": fields}
                 sent = await self.write(BOT, room=room, thread=fields.get("thread_ts"), **content)
                 self.sent.append(sent)
+                if self.loses_answer(sent):
+                    raise Refusal("", 503)
                 return {"ts": sent["ts"], "channel": room}
             case "chat.update":
                 await self.change(room, self._find(room, fields["ts"]), **_content(fields))
@@ -279,6 +283,8 @@ def _page(key, items, fields):
     start = int(fields.get("cursor", 0))
     end = start + int(fields["limit"])
     cursor = str(end) if items[end:] else ""
+    if fields.get("include_all_metadata") not in ("1", "true"):
+        items = [{k: v for k, v in item.items() if k != "metadata"} for item in items]
     return {key: items[start:end], "response_metadata": {"next_cursor": cursor}}
 
 
@@ -289,4 +295,4 @@ def _content(fields):
         _require(len(block.get("text", {}).get("text", "")) <= 3000, "invalid_blocks")
         ids = [button["action_id"] for button in block.get("elements", ())]
         _require(len(ids) == len(set(ids)), "invalid_blocks")
-    return {key: fields[key] for key in ("text", "blocks") if key in fields}
+    return {key: fields[key] for key in ("text", "blocks", "metadata") if key in fields}

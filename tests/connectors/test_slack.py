@@ -377,6 +377,36 @@ async def test_a_kicked_bot_gives_up_that_rooms_posts_and_an_outage_gives_up_non
     assert post.reason == "the bot cannot post in that room: not_in_channel"
 
 
+@pytest.mark.parametrize("room", ["D1", "C1"])
+async def test_a_post_whose_answer_is_lost_is_not_doubled_and_its_request_is_closed(api, room):
+    api.loses_answer = lambda message: True
+    async with slack(api, Toy(go=asking())) as agent:
+        await api.write(ANN, f"{US} go", room)
+        request = await api.said("rm -r *build*")
+        await api.press(ANN, request, "Approve")
+        await api.said(f"Approved by <@{ANN}>.")
+        await api.said("Got approved")
+        while (await agent.outboxes.backlogs())[0].waiting:
+            await anyio.sleep(0.01)
+    assert len(api.sent) == 2 and request["blocks"] == []
+
+
+async def test_a_post_that_went_out_before_a_restart_is_not_sent_again(api, tmp_path):
+    def go_down(message):
+        api.faults = refusing(lambda: Refusal("", 503))
+        return True
+
+    api.loses_answer = go_down
+    async with slack(api, state_dir=tmp_path):
+        await api.write(ANN, "one")
+        await api.said("Done.")
+    api.faults, api.loses_answer = lambda *call: None, lambda message: False
+    async with slack(api, Toy(two=saying("Second.")), state_dir=tmp_path):
+        await api.write(ANN, "two")
+        await api.said("Second.")
+    assert [message["text"] for message in api.sent] == ["Done.", "Second."]
+
+
 async def test_a_message_of_an_unknown_shape_blocks_neither_the_history_nor_the_socket(api):
     odd = {"files": [{"mode": "hidden_by_limit"}], "attachments": "none"}
     async with harness(toy := Toy()) as agent:

@@ -41,7 +41,7 @@ from harness.connectors.slack.client import (
     web_client,
 )
 from harness.connectors.slack.events import NAMELESS, remote_file
-from harness.connectors.slack.rooms import read_thread
+from harness.connectors.slack.rooms import find_post, metadata_of, read_thread
 from harness.connectors.slack.socket_mode import SocketSession
 from protocol.redaction import keep_from_agents
 
@@ -143,6 +143,7 @@ class Slack(Platform):
     limit = 3000  # Of the section that a message with buttons needs.
     opens_threads = True
     has_buttons = True
+    deduplicates = True
     command_prefix = "!"
     typing_s = 30
     moves_keep_messages = True
@@ -214,10 +215,16 @@ class Slack(Platform):
             url = await self._socket_url()
 
     async def send(self, place: Place, message: Outgoing) -> str:
+        """Slack has no idempotency key. So the message carries ours, and a retry looks for it."""
+        if message.is_retry and (
+            ts := await find_post(self._web, place, message.key, self._own_id)
+        ):
+            return ts
         with translate_errors(Scope.METHOD_IN_ROOM):
             sent = await self._web.chat_postMessage(
                 channel=place.room,
                 thread_ts=place.thread,
+                metadata=metadata_of(message.key),
                 unfurl_links=False,
                 unfurl_media=False,
                 **_content(message),

@@ -94,6 +94,7 @@ class Posted(TypedDict, total=False):
     blocks: list[_Block] | None
     username: str | None
     bot_profile: _BotProfile | None
+    metadata: Any
 
 
 class Event(Posted, total=False):

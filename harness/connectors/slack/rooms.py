@@ -7,7 +7,7 @@ the room's history, starting at a stored cursor.
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -83,6 +83,29 @@ async def read_thread(
                 replies.append(event)
     messages = [translate(place.room, event, own_id) for event in (*root, *replies)]
     return [each for each in messages if isinstance(each, Message)]
+
+
+def metadata_of(key: str) -> dict[str, Any]:
+    """What marks the post with that key. It needs no scope, and its type no registration."""
+    return {"event_type": "midturn_post", "event_payload": {"key": key}}
+
+
+async def find_post(web: AsyncWebClient, place: Place, key: str, own_id: str) -> str | None:
+    """Return the id of the bot's post with that key, in a thread or on a room's newest page."""
+    wanted = {"channel": place.room, "include_all_metadata": True}
+    if place.thread:
+        pages = _pages(web.conversations_replies, "messages", ts=place.thread, **wanted)
+    else:
+        pages = _pages(web.conversations_history, "messages", **wanted)
+    with suppress(Refused):  # A history that cannot be read must not cost the post.
+        async with aclosing(pages):
+            async for page in pages:
+                for event in page:
+                    if event.get("user") == own_id and event.get("metadata") == metadata_of(key):
+                        return str(event["ts"])
+                if not place.thread:
+                    break
+    return None
 
 
 async def _read_roots(web: AsyncWebClient, room: str, cursor: Cursor, own_id: str) -> list[Event]:
