@@ -271,7 +271,9 @@ class ChatInbox:
         place = self._place_of(message)
         if (message.direct or message.addressed) and not message.from_bot:
             log.info("%s: %r is not among the users, and is ignored", self.name, message.sender)
-            await self.tell_once(place, f"stranger {message.sender}", _STRANGER + message.sender)
+            if self.platform.answers_strangers:
+                text = _STRANGER + message.sender
+                await self.tell_once(place, f"stranger {message.sender}", text)
         if message.direct or self.overhears(message.sender):
             return
         if self.platform.opens_threads and message.place.thread is None:

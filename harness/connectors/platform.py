@@ -298,6 +298,8 @@ class Platform(ABC):
     """Whether any message can be the root of a thread, whose id is then that message's. If so, the
     bot answers a group in threads, and needs no mention in those. Topics are not such threads."""
     has_buttons: bool = False
+    answers_strangers: bool = False
+    """Whether an unlisted person who addresses the bot is told their id, or is only logged."""
     takes_reactions: bool = False
     """Whether `listen` reports each `Reaction`, so that people can be told to decide by one."""
     deduplicates: bool = False

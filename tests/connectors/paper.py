@@ -24,6 +24,7 @@ class Paper(Platform):
     name = "paper"
     opens_threads = True
     has_buttons = True
+    answers_strangers = True
     command_prefix = "!"
     sign_gap_s = 0.001
     typing_s = 60

@@ -50,6 +50,15 @@ async def test_strangers_bots_and_the_bot_itself_are_not_heard():
     assert toy.given == ["hello"]
 
 
+async def test_a_product_that_does_not_answer_strangers_sends_them_nothing():
+    paper = Paper()
+    paper.answers_strangers = False
+    async with bot(paper):
+        await paper.write("stranger", sender="eve")
+        await paper.ask("hello")
+    assert paper.texts() == ["Done."]
+
+
 async def test_a_group_is_answered_when_addressed_and_in_own_threads_also_after_a_restart(tmp_path):
     paper, toy = Paper(), Toy()
     async with bot(paper, toy, state_dir=tmp_path):

@@ -123,6 +123,7 @@ class Matrix(Platform):
     """A bot on the `homeserver` at that URL, logged in with the access token `token`."""
 
     name = "matrix"
+    answers_strangers = True
     form = MatrixHtml()
     # An event may have 65,536 bytes. It holds the text twice, and JSON's escapes can double that.
     limit = 14_000

@@ -139,6 +139,7 @@ class Slack(Platform):
     """
 
     name = "slack"
+    answers_strangers = True
     form = Mrkdwn()
     limit = 3000  # Of the section that a message with buttons needs.
     opens_threads = True

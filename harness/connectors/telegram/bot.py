@@ -121,6 +121,7 @@ class Telegram(Platform):
     """
 
     name = "telegram"
+    answers_strangers = True
     form = TelegramHtml()
     limit = 4096
     units = "utf-16"
