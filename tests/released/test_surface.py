@@ -6,12 +6,13 @@ import pytest
 
 from tests.released import surface
 
+RELEASES = sorted(file.parent.name for file in Path(__file__).parent.glob("*/surface.txt"))
 # Changes that users gain from. Each has an upgrade step in CHANGELOG.md.
 ANNOUNCED = {"harness.Harness.outbox(): *limit = 100 is gone or changed"}
 SIGNATURE = ["a", "b = 1", "*c = 2", "*d = 3"]
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", RELEASES)
 def test_nothing_that_was_released_is_lost_renamed_reordered_or_given_another_default(release):
     released = surface.from_text((Path(__file__).parent / release / "surface.txt").read_text())
     assert {"harness.Harness()", "midturn serve ()", "GET /healthz"} <= released.keys()
