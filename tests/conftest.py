@@ -12,11 +12,20 @@ settings.load_profile("seeded")
 
 # Variables by which the user's settings would reach a test, by how their names start.
 USERS_OWN = ("MIDTURN_", "CODEX_", "OPENAI_", "XDG_", "GIT_", "BASH_", "ZDOTDIR", "TTY_", "PG")
-USERS_OWN += ("OTEL_",)
+USERS_OWN += ("OTEL_", "SSL_CERT_")
 USERS_OWN_EXACTLY = {"ENV", "SHELLOPTS", "CDPATH", "FORCE_COLOR", "NO_COLOR", "COLUMNS", "LINES"}
+# With this one, each of the hundreds of programs that tests start would compile Midturn anew.
+USERS_OWN_EXACTLY |= {"PYTHONDONTWRITEBYTECODE"}
 
 
-@pytest.fixture(params=["asyncio", "trio"])
+def pytest_configure(config):
+    """Whoever names a file or a folder gets its slow tests too."""
+    is_default = config.option.markexpr in config.getini("addopts")
+    if is_default and config.args_source is pytest.Config.ArgsSource.ARGS:
+        config.option.markexpr = config.option.markexpr.removeprefix("not slow and ")
+
+
+@pytest.fixture(params=["asyncio", pytest.param("trio", marks=pytest.mark.slow)])
 def anyio_backend(request):
     return request.param
 
@@ -55,6 +64,8 @@ def empty_home(tmp_path_factory):
             patch.delenv(variable)
         patch.setenv("PYTHONUSERBASE", site.getuserbase())  # Midturn may be installed there.
         patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
+        # No test needs the system's certificates, which take each HTTP client 40 ms to load.
+        patch.setenv("SSL_CERT_DIR", str(tmp_path_factory.mktemp("certificates")))
         yield
 
 

@@ -140,6 +140,7 @@ def test_no_example_is_in_a_language_that_nothing_checks():
     assert found <= CHECKED | NOT_CODE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_runs_and_prints_what_its_comments_say(name, tmp_path):
     (tmp_path / "my-repo").mkdir()
@@ -151,6 +152,7 @@ def test_a_program_runs_and_prints_what_its_comments_say(name, tmp_path):
         assert line in printed, output  # Whole lines, and in their order.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TESTS)
 def test_a_test_passes_and_fails_as_the_manual_shows(name, tmp_path):
     test, code = tmp_path / "test_bot.py", SAMPLES[name]

@@ -24,6 +24,8 @@ from harness.runtimes.acp import tools
 from harness.runtimes.commands import Process, describe
 from tests.fuzzing import PARSERS, Pump, random_pump, steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_random_text_crashes_no_parser_and_its_steps_follow_its_length(name):

@@ -21,6 +21,7 @@ def wrapper(tmp_path, body):
     return path
 
 
+@pytest.mark.slow
 def test_without_a_terminal_the_demo_prints_its_story_as_the_readme_shows(tmp_path):
     settings = {"MIDTURN_MODE": "interrupt", "MIDTURN_CONFIG": "none.toml", "HOME": str(tmp_path)}
     status, out, err = midturn("demo", "--codex", find_codex(), **settings)
@@ -31,6 +32,7 @@ def test_without_a_terminal_the_demo_prints_its_story_as_the_readme_shows(tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_on_the_loop_it_is_drawn_live_and_shows_an_unstarted_tool_being_skipped():
     async with in_terminal("demo", "--runtime", "loop") as screen:
@@ -43,6 +45,7 @@ async def test_on_the_loop_it_is_drawn_live_and_shows_an_unstarted_tool_being_sk
     assert "ok     The stop ended the deploy" in screen.text
 
 
+@pytest.mark.slow
 def test_it_fails_when_a_message_is_acknowledged_but_never_reaches_the_model(tmp_path):
     edit = "while IFS= read -r line; do printf '%s\\n' \"$line\" | sed 's/Staging is down/x/'; done"
     status, out, err = midturn(

@@ -14,6 +14,8 @@ from harness.cli.output import JsonFormatter, TextFormatter
 from harness.testing import Fail, Gate, ScriptedModel
 from tests.cli.terminals import config_for, environment, in_terminal, midturn
 
+pytestmark = pytest.mark.slow
+
 FORGERY = "a\n2030-01-01T00:00:00.000+00:00 ERROR b\r\x1b[2J\x9b\x7f\x85\u2028\u202e\ud800"
 # The real `main`, with the body of one command replaced by records of every level.
 LOGGING_COMMAND = """

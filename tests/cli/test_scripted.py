@@ -9,7 +9,11 @@ from harness.cli.scripted_trial import scripted_trial
 from tests.runtimes.codex.agents import status_when
 from tests.watching import watch_of
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("runtime", ["codex", "loop"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("runtime", ["codex", "loop"]),
+    pytest.mark.slow,
+]
 
 REQUESTS = {
     "ask for approval": ("command", {}),

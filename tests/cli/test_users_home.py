@@ -14,6 +14,8 @@ from protocol import connect, stdio
 from tests.cli.terminals import midturn
 from tests.watching import codex_on, watching
 
+pytestmark = pytest.mark.slow
+
 MARK = "from-the-users-home"
 START_UP_FILES = [".bashrc", ".bash_profile", ".profile", ".zshenv", ".zprofile", "named-by-env"]
 GIT_FILES = [".gitconfig", ".config/git/config"]
@@ -89,7 +91,7 @@ def test_a_scripted_chat_that_keeps_its_own_codex_home_reads_none_of_it(
 def test_this_suite_runs_in_a_home_of_its_own(users_home):
     """The suite is run again from inside that home, on the one test below."""
     test = f"{__file__}::test_the_home_is_empty_and_no_variable_leads_elsewhere"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test]
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", test]
     environment = os.environ | {"MIDTURN_MODE": "collect"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -39,7 +39,7 @@ from tests.watching import (
 )
 from tests.workspaces.repos import make_repository, sh
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 

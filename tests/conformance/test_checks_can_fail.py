@@ -29,6 +29,8 @@ from tests.conformance.broken import (
 )
 from tests.conformance.cli import filtered
 
+pytestmark = pytest.mark.slow
+
 STEER = '"turn/steer"'
 CLEAN = "backgroundTerminals/clean"
 NO_CLIENT_ID = Sub(r'"clientId":"[^"]+"', '"clientId":null')

@@ -21,6 +21,8 @@ from protocol.processes import marked
 from tests.conformance.cli import invoke, script
 from tests.conformance.test_clients import BY_ID, advice_of, reference
 
+pytestmark = pytest.mark.slow
+
 READY = """echo '{"type": "ready", "version": 1, "name": "sh"}'"""
 
 

@@ -14,7 +14,7 @@ from harness.conformance.client.run import run_check
 from harness.conformance.client.under_test import Target
 from protocol import find_codex
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 BY_ID = {check.id: check for check in CHECKS}
 REFERENCE = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reference_client.py"))]

@@ -26,6 +26,7 @@ def broken(target, tmp_path):
     return "--codex", codex, "--only", "turn.echo", "--only", "turn.str*"
 
 
+@pytest.mark.slow
 def test_the_real_codex_meets_every_requirement(tmp_path):
     result = invoke(command, "--json", "-")
     report = json.loads(result.stdout)
@@ -57,6 +58,7 @@ def test_a_failure_exits_1_with_its_cause_its_cassette_and_both_reports(broken, 
     assert suite.find("testcase[@name='turn.echo']/failure").get("message") == failed["detail"]
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_printed_unless_all_is_asked_for(broken):
     result = invoke(command, *broken, "--json", "r.json")
     assert result.stdout.startswith("Differences from Codex 0.167.0:\n")

@@ -39,6 +39,7 @@ def judged(client, *only):
     return report.subject, {result.id: result.status.value for result in report.results}, report
 
 
+@pytest.mark.slow
 def test_the_sdk_gets_its_published_results_on_a_check_of_each_kind():
     """`.ci/run` runs all the checks on it."""
     some = "steer.once", "steer.late", "stop.early", "approval", "crash"

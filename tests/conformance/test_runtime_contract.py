@@ -29,6 +29,7 @@ async def test_the_loop_keeps_the_contract():
     assert len(report.results) == len(checks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_codex_keeps_the_contract():
     report = await check_runtime(codex)

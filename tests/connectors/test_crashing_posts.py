@@ -14,6 +14,8 @@ from tests.connectors.test_webhook import SECRET
 from tests.sessions.toy import Toy
 from tests.watching import virtual_time
 
+pytestmark = pytest.mark.slow
+
 HOST = """
 import os, signal, sys, anyio, httpx
 from harness import Harness, QueueSettings

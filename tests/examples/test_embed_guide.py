@@ -17,6 +17,8 @@ from tests.protocol.cassettes.test_plugin import run_pytest
 from tests.test_docs import EMBED_GUIDE
 from tests.watching import WAIT_S, loop_on
 
+pytestmark = pytest.mark.slow
+
 SHORTEST, FASTAPI, FLASK, FLASK_TEST, GUNICORN = EMBED_GUIDE
 
 SDK = """\

@@ -18,7 +18,7 @@ from protocol import find_codex
 from tests.connectors.bot_api import TOKEN, BotApi, Refusal, flood
 from tests.watching import WAIT_S, eventually, texts
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 BOT = Path(__file__).parents[2] / "examples" / "telegram_bot.py"
 OWNER, FRIEND, STRANGER = 1, 2, 3

@@ -10,6 +10,7 @@ from tests.watching import HOLD, codex_on
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_schemathesis_finds_no_fault(tmp_path):
     # A stream never ends, and a drain ends the rest. A message can fit the schema and be empty.
     (tmp_path / "schemathesis.toml").write_text(

@@ -14,7 +14,7 @@ from harness.testing import Gate, Say, ScriptedModel, shell
 from tests.gateway.clients import SERVE, TOKEN, Client, at, environment, flags_for, refusal, served
 from tests.watching import codex_children, eventually, processes
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 def escalated(command):

@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 
 import anyio
+import pytest
 
 from harness import Harness, QueueSettings, Route
 from tests.sessions.toy import Toy, taking
+
+pytestmark = pytest.mark.slow
 
 CHATS, MESSAGES, PARTS = "ab", 4, 3
 KILLED_AT_STEP = (3, 4, 11)

@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter, defaultdict
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -18,6 +19,8 @@ from harness.queue.effects import Hand, Interrupt, Record, StartRun, Steer, Take
 from harness.queue.message import Kind, Message
 from harness.queue.model import End, Ending, RunKind
 from harness.queue.state import QueueState, Reach
+
+pytestmark = pytest.mark.slow
 
 ROUTES = [None, Route(thread="1"), Route(thread="2")]
 STEERS = {"lead": ["guest"]}

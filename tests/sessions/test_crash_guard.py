@@ -17,6 +17,8 @@ from harness.store.sqlite import open_store
 from tests.sessions.toy import Toy, answer, begin
 from tests.watching import virtual_time, watching
 
+pytestmark = pytest.mark.slow
+
 BYSTANDERS = [f"bystander-{n}=hello" for n in range(3)]
 
 

@@ -59,6 +59,7 @@ async def test_a_large_diff_that_changes_and_does_not_grow_still_comes_now_and_t
     assert max(b - a for a, b in pairwise(numbers)) == 10
 
 
+@pytest.mark.slow
 async def test_the_last_diff_on_codex_has_every_edit():
     edits = [shell(patch(f"{number}.txt", f"{number:x>20000}")) for number in range(10)]
     async with scripted_harness(codex_on, *edits) as w:

@@ -19,6 +19,8 @@ from tests.sessions.team import TeamToy
 from tests.watching import WAIT_S, codex_on, loop_on, picture, texts, virtual_time, watching
 from tests.workspaces.repos import make_repository
 
+pytestmark = pytest.mark.slow
+
 ROLES = {"lead": Role(steers=["guest"], approves=["lead"]), "guest": Role(reads="host")}
 PI = pytest.param("pi", marks=pytest.mark.agents)
 MAKERS = {"codex": codex_on, "loop": loop_on, "pi": pi_on, "acp": codex_acp_on}

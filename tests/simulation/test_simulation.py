@@ -16,6 +16,8 @@ from tests.simulation.scenario import BrokenPromise
 from tests.simulation.weather import HAZARDS
 from tests.simulation.world import simulate
 
+pytestmark = pytest.mark.slow
+
 SEARCHED_SEEDS = 300
 """A change to the product shifts every schedule, so a safeguard's first seed is only a hint."""
 

@@ -86,6 +86,7 @@ def is_killed_opening(folder, step):
         os._exit(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["new", "closed", "killed"])
 def test_killed_at_any_step_it_leaves_a_directory_that_opens_whole(name, tmp_path):
     undisturbed = copy_of(name, tmp_path / "undisturbed")

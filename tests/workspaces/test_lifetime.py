@@ -20,7 +20,7 @@ from tests.workspaces.repos import (
     undo,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SUBMODULE = "git -c protocol.file.allow=always submodule -q"
 

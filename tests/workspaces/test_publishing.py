@@ -17,7 +17,7 @@ from tests.watching import eventually, processes, texts
 from tests.workspaces.repos import sh
 from tests.workspaces.test_sessions import WEB, branches, obey, team
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

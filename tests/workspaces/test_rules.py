@@ -26,7 +26,7 @@ from harness.workspaces.state import StateFile
 from harness.workspaces.worktrees import Worktrees
 from tests.workspaces.repos import IDENTITY, commit, commit_from_elsewhere, make_repository, sh
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SEEDS = range(*map(int, os.environ.get("RULES_SEEDS", "0:6").split(":")))
 STEPS = 20

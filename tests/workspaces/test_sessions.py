@@ -129,6 +129,7 @@ async def test_runs_are_listed_exactly_and_taken_back_one_by_one(model, repo, tm
         assert contents(cwd) == after_second
 
 
+@pytest.mark.slow
 async def test_twenty_sessions_edit_one_file_at_once(repo):
     gates = {f"echo {number} >> a.txt": Gate() for number in range(20)}
 
@@ -160,6 +161,7 @@ async def test_twenty_sessions_edit_one_file_at_once(repo):
         assert shown == f"a.txt\none\n{number}"
 
 
+@pytest.mark.slow
 async def test_a_sandbox_reaches_only_its_own_worktree(model, repo, tmp_path):
     """All of these lie in /tmp, which a sandbox is usually allowed to write in."""
     async with team(model, repo, state_dir=tmp_path / "state") as watch:
@@ -212,6 +214,7 @@ async def test_an_undo_is_refused_beside_a_running_command_and_after_new(repo):
         assert "no run left" in (await watch.do("/undo")).reply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("next_use", ["/undo", "cat a.txt"])
 async def test_an_undo_that_is_cut_short_is_finished(model, repo, tmp_path, monkeypatch, next_use):
     async def half_done(worktree, *_):
@@ -235,6 +238,7 @@ async def test_an_undo_that_is_cut_short_is_finished(model, repo, tmp_path, monk
         assert "echo second > a.txt" not in texts(model.prompts[-1])
 
 
+@pytest.mark.slow
 async def test_forks_get_their_own_files_and_forgetting_keeps_the_work(model, repo, tmp_path):
     async with team(model, repo / "sub", state_dir=tmp_path / "state") as watch:
         agent = watch.agent

@@ -23,7 +23,7 @@ from tests.workspaces.repos import (
     undo,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

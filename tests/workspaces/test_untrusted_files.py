@@ -11,7 +11,7 @@ import pytest
 from harness.errors import ConfigError
 from tests.workspaces.repos import contents, make_repository, notices, run, sh
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 HOOKS = """mkdir -p {0}
 for hook in pre-commit post-commit post-checkout post-index-change reference-transaction

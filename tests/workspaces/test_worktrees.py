@@ -136,6 +136,7 @@ async def test_what_cannot_have_a_worktree_is_named(tmp_path, repo, worktrees, m
     assert not worktrees.root.exists()
 
 
+@pytest.mark.slow
 async def test_twenty_sessions_with_awkward_keys_at_once(repo, worktrees):
     keys = ["a/b", "a-b", "A/B", "a", "..", "../..", ".", "x.lock", "-f", "@{1}", "é\n", "HEAD"]
     keys += ["k" * 511 + str(digit) for digit in range(8)]

@@ -29,7 +29,7 @@ MIDTURN = (sys.executable, "-m", "harness.cli")
 HELLO = {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "t", "version": "1"}}}
 
 # The SDK leaves the pipes of its child to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::ResourceWarning"), pytest.mark.slow]
 
 
 def midturn(*args, frames=(), **options):

@@ -13,6 +13,8 @@ from protocol import find_codex
 from protocol.cassettes import Player, ReplayMismatch
 from tests.released.test_permissions import STORIES, story
 
+pytestmark = pytest.mark.slow
+
 # What Codex's own files give a thread that names no sandbox.
 OPERATORS = {
     "named": 'sandbox_workspace_write.writable_roots = ["/srv/cache"]',

@@ -12,6 +12,8 @@ from harness import Harness
 from protocol.cassettes import CassetteError
 from tests.protocol.cassettes.small_cassettes import ROOT
 
+pytestmark = pytest.mark.slow
+
 TEST = """
 import pytest
 from harness import Harness

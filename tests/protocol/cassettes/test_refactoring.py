@@ -13,7 +13,7 @@ from protocol.cassettes import Player, ReplayMismatch
 from protocol.cassettes.matching import LEVELS
 from tests.watching import WAIT_S, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 NOTES = "Staging only!", "And skip the docs."
 

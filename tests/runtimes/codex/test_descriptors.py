@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("hard", [0, 192], ids=["raised", "unloaded"])
 def test_more_sessions_than_fit_under_the_limit_are_all_answered(hard):

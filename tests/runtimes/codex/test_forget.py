@@ -14,7 +14,7 @@ from tests.runtimes.remote.network import TOKEN, Server
 from tests.searching import files_with
 from tests.watching import codex_on, eventually, picture, texts, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

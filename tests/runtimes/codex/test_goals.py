@@ -238,6 +238,7 @@ async def test_an_active_goal_that_nobody_knew_of_is_paused_with_a_notice(tmp_pa
     assert "Left behind" in r.all("notice", code="goal_paused")[0].text
 
 
+@pytest.mark.slow
 async def test_where_there_are_no_goals_the_chat_is_told():
     async with scripted_harness(loop_on) as r:
         assert (await r.say("/goal X")).reply == "Nothing changed: this runtime has no goals."

@@ -17,7 +17,11 @@ from protocol.transports import websocket
 from tests.runtimes.remote.network import remote
 from tests.watching import HOLD, busy, codex_children, codex_on, patch, scripted_harness, texts
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 LIMIT_BYTES = 100_000
 

@@ -19,7 +19,11 @@ from tests.runtimes.codex.provider import configure
 from tests.runtimes.remote.network import remote
 from tests.watching import codex_on, eventually, scripted_harness, texts, watching
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 # It ends with its folder at the latest.
 SERVE = shell("touch serving; while [ -e serving ]; do sleep 0.1; done", yield_time_ms=250)

@@ -31,7 +31,7 @@ from tests.runtimes.codex.hosts import answered, host, on_asyncio, one_host, tol
 from tests.runtimes.remote.network import codex_at, served
 from tests.watching import codex_children, codex_on, picture, watch_of, watching
 
-pytestmark = on_asyncio
+pytestmark = [*on_asyncio, pytest.mark.slow]
 
 ROLES = {
     "lead": Role(sandbox="workspace-write", approval_policy="on-request", approves=["lead"]),

@@ -38,6 +38,7 @@ def begins_goals_turn(prompt):
     return "<codex_internal_context" in str(prompt.input[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ROLES)
 async def test_roles_alternate_on_one_thread_also_after_failed_turns_and_a_restart(first):
     order = sorted(ROLES, key=lambda role: role != first)

@@ -128,6 +128,7 @@ async def test_a_subagent_with_a_goal_of_its_own_is_stopped_too():
     assert child["thread"]["status"]["type"] == "idle"
 
 
+@pytest.mark.slow
 async def test_subagents_have_a_time_limit():
     async with with_family("first", [spawn("first"), "Delegated."], [], run_timeout_s=8) as r:
         await r.say("Go.", route=DEV)
@@ -170,6 +171,7 @@ async def test_a_command_that_ends_by_itself_leaves_the_list():
     assert r.all("notice") == []
 
 
+@pytest.mark.slow
 async def test_it_keeps_its_thread_past_the_idle_time_and_then_ends_with_a_notice():
     server, runtime = Command(yield_time_ms=250), functools.partial(codex_on, idle_s=0.05)
     async with scripted_harness(

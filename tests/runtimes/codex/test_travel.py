@@ -21,7 +21,7 @@ from tests.searching import files_with
 from tests.watching import codex_children, codex_on, eventually, picture, texts, watching
 from tests.workspaces.repos import make_repository
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

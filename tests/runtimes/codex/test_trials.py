@@ -1,8 +1,11 @@
 """Short forms of the trials on the real binary. Their timing is random; their verdicts are not."""
 
 import anyio
+import pytest
 
 from tests.trials import chaos, guard, own_work, race, reads, roles, stop
+
+pytestmark = pytest.mark.slow
 
 
 def test_steers_aimed_at_the_end_of_a_turn_are_each_read_once():

@@ -19,7 +19,7 @@ from tests.runtimes.remote.network import TOKEN, remote
 from tests.runtimes.remote.test_unheard_replies import ABSENCES
 from tests.watching import codex_on, picture, scripted_harness, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 chat = test_unheard_replies.chat
 
 

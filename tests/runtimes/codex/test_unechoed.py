@@ -12,7 +12,7 @@ from harness.testing import Pause, ScriptedModel
 from tests.runtimes.remote.network import Server, codex_at
 from tests.watching import codex_on, scripted_harness, texts, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 WHOLE_ECHO = ("item/started", "item/completed")
 ITS_END = ("item/completed",)

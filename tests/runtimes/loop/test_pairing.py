@@ -1,6 +1,7 @@
 """Whenever steers and aborts land, each tool call gets one result, in order, before any user."""
 
 import anyio
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
@@ -8,6 +9,8 @@ from trio.testing import MockClock
 from harness import Harness, LoopRuntime, QueueSettings, Tool
 from harness.runtimes.loop import AssistantMessage, ModelError, ToolCall, ToolMessage, UserMessage
 from tests.watching import checks_in_process
+
+pytestmark = pytest.mark.slow
 
 ticks = st.integers(0, 3)
 calls = st.lists(

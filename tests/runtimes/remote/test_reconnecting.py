@@ -11,7 +11,7 @@ from harness.testing import Fail, Gate, Say, shell
 from tests.runtimes.remote.network import codex_at, remote, served
 from tests.watching import HOLD, eventually, patch, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 def replies(r):

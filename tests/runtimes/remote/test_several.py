@@ -18,7 +18,7 @@ from tests.runtimes.codex.moves import another_home, two_hosts
 from tests.runtimes.remote.network import TOKEN, Network, Server, codex_at
 from tests.watching import eventually, texts, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 ESCALATE = shell("touch made", sandbox_permissions="require_escalated", justification="Why")
 

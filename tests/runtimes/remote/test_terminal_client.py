@@ -13,7 +13,11 @@ from tests.cli.terminals import on_terminal
 from tests.runtimes.remote.network import TOKEN, remote
 from tests.watching import codex_on, watching
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 RECIPES = Path(__file__).parents[3] / "docs" / "recipes.md"
 REMOTE, LOCAL = re.findall(r"^codex (resume .*)", RECIPES.read_text(), re.M)
