@@ -6,7 +6,7 @@ import sys
 import anyio
 import pytest
 
-from harness import Route, StoreError
+from harness import CodexRuntime, Route, StoreError
 from harness.events import Attachment
 from harness.gateway import tokens
 from harness.gateway.rights import Rights
@@ -18,9 +18,10 @@ from harness.testing import Fail, ScriptedModel
 from tests.gateway.clients import Client, environment, served
 from tests.postgres import run
 from tests.released.test_state import STATE, WAITING
+from tests.runtimes.codex.moves import another_home
 from tests.store.test_contract import ODD_KEYS, whole_batch
 from tests.store.transcripts import transcript_of
-from tests.watching import HOLD, loop_on, scripted_harness, texts, watching
+from tests.watching import HOLD, codex_on, loop_on, scripted_harness, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.postgres]
 LONG_ID = "é" * 200
@@ -144,3 +145,30 @@ async def test_the_command_takes_the_tokens_along(tmp_path, database):
         for token, status in ((own, 200), (reader, 200), ("wrong", 401)):
             async with Client(server.url, token) as http:
                 assert (await http.get("/v1/sessions")).status_code == status
+
+
+async def test_a_host_with_another_codex_home_goes_on_in_the_copied_conversations(
+    tmp_path, database
+):
+    state = tmp_path / "state"
+    async with ScriptedModel(default="OK") as model:
+        async with watching(codex_on(model), state_dir=state) as r:
+            await r.settled(await r.say("one"))
+            await r.agent.fork("s", "fork")
+            await r.settled(await r.say("two", "fork"))
+        config = tmp_path / "midturn.toml"
+        config.write_text(f"[codex]\nhome = '{model.home}'")
+        command = [sys.executable, "-m", "harness.cli", "store", "copy", state, database]
+        done = await anyio.run_process(command, env=environment(tmp_path))
+        assert b"Codex conversations: 0" in done.stdout and b"--codex-home" in done.stderr
+        run(database, "DROP SCHEMA midturn CASCADE")
+        done = await anyio.run_process([*command, "--config", config], env=environment(tmp_path))
+        assert b"Codex conversations: 2" in done.stdout and not done.stderr
+        for home, session, earlier in (
+            (another_home(model, tmp_path / "other"), "fork", ["one", "two"]),
+            (model.home, "s", ["one"]),
+        ):
+            runtime = CodexRuntime(home=home, cwd=model.cwd)
+            async with watching(runtime, store=database, state_dir=state) as r:
+                assert await r.settled(await r.say("next", session)) == ["answered"]
+                assert texts(model.prompts[-1]) == [*earlier, "next"]

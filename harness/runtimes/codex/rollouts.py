@@ -253,6 +253,23 @@ def files_of(home: Path, thread: str) -> list[Path]:
     return sorted((path for path in files if path.suffix == ".jsonl"), key=_id_of, reverse=True)
 
 
+def newest_files(home: Path) -> dict[str, Path]:
+    """The file that each thread goes on in."""
+    files = [(thread, path) for thread, path in _all_files(home) if path.suffix == ".jsonl"]
+    return dict(sorted(files, key=lambda file: _id_of(file[1])))
+
+
+def forks_made(home: Path, sources: Collection[str], since: float, until: float) -> list[str]:
+    """The forks of those threads whose ids were made between two Unix times."""
+    first, last = (f"{int(moment * 1000):012x}" for moment in (since, until))
+    return [
+        thread
+        for thread, path in newest_files(home).items()
+        if first <= thread.replace("-", "")[:12] <= last
+        and _about(path).get("forked_from_id") in sources
+    ]
+
+
 def sources_of(home: Path, thread: str) -> set[str]:
     """The other threads whose files its own point into."""
     bases = {_base_of(path).get("thread_id") for path in files_of(home, thread)}

@@ -13,7 +13,7 @@
 import logging
 import tempfile
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -334,6 +334,37 @@ async def _look_up(link: Link, thread: str) -> Thread | None:
         return await find_thread(link, thread)
     except RpcError:
         return None  # The copy here is damaged, which is one more reason to replace it.
+
+
+# For a store that no conversation has travelled through yet
+
+
+class HomeRollouts:
+    """The conversations in some Codex homes, as a transcript holds them. It blocks."""
+
+    def __init__(self, homes: Iterable[Path]) -> None:
+        self.found = 0
+        self.missing = 0
+        """Threads with an id like Codex's. They may be a remote Codex's, or another agent's."""
+        self._files = {
+            thread: (home, path)
+            for home in homes
+            for thread, path in rollouts.newest_files(home).items()
+        }
+
+    def items_of(self, thread: str) -> Iterator[bytes]:
+        """Raises `ConfigError`."""
+        if thread not in self._files:
+            if rollouts.is_thread_id(thread):
+                self.missing += 1
+            return
+        home, path = self._files[thread]
+        try:
+            for piece in rollouts.Whole(home, path).pieces():
+                yield records.encode(RolloutPiece(), piece)
+        except (OSError, BadRollout) as error:
+            raise ConfigError(f"cannot copy {path}: {error}; mend it, or move it away") from None
+        self.found += 1
 
 
 # Reading a transcript

@@ -4,7 +4,7 @@ The store's id, its clock and every `seq` stay, so cursors hold and nothing ages
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -34,8 +34,16 @@ _IS_USED = """SELECT last_seq > 0 OR EXISTS (SELECT FROM midturn.sessions)
     OR EXISTS (SELECT FROM midturn.hosts WHERE expires_at > midturn.clock()) FROM midturn.store"""
 
 
-def copy_state(folder: Path, url: str, more_notes: Iterable[Note] = ()) -> dict[str, int]:
-    """It blocks. Returns the number of rows by table, and raises `StoreError`."""
+def copy_state(
+    folder: Path,
+    url: str,
+    more_notes: Iterable[Note] = (),
+    items_of_thread: Callable[[str], Iterable[bytes]] | None = None,
+) -> dict[str, int]:
+    """It blocks. Returns the number of rows by table, and raises `StoreError`.
+
+    `items_of_thread` gives what a runtime has kept in its own files, to add to the transcript.
+    """
     address = Address(url)
     try:
         with snapshot(folder) as source, connect(address) as target, target.own_transaction():
@@ -47,9 +55,20 @@ def copy_state(folder: Path, url: str, more_notes: Iterable[Note] = ()) -> dict[
                     "the database holds a store already, and nothing was copied; use another, "
                     "or stop its hosts and drop the schema midturn"
                 )
+            if items_of_thread:
+                _extend_transcripts(source, items_of_thread)
             return _copy(source, target, more_notes)
     except psycopg.Error as error:
         raise StoreError(f"cannot copy to the database: {address.explain(error)}") from None
+
+
+def _extend_transcripts(
+    db: sqlite3.Connection, items_of_thread: Callable[[str], Iterable[bytes]]
+) -> None:
+    for session, record in db.execute("SELECT session, record FROM sessions"):
+        if thread := record and decode_record(record).thread:
+            rows = ((session, item) for item in items_of_thread(thread))
+            db.executemany("INSERT INTO transcripts VALUES (NULL, ?, ?)", rows)
 
 
 def _copy(source: sqlite3.Connection, target: Connection, notes: Iterable[Note]) -> dict[str, int]:
