@@ -26,7 +26,7 @@ from harness.queue.text import encodable
 from harness.queue.work import GOAL_IS_OVER, Goal, GoalState, Origin, Work, WorkRecord
 from harness.runtimes import streaming
 from harness.runtimes.contract import Runtime, abilities_of
-from harness.runtimes.setup import Conversation, DeletesThreads, Forks, KeepsThreads
+from harness.runtimes.setup import Conversation, DeletesThreads, FindsForks, Forks, KeepsThreads
 from harness.sessions.job import Job, Unfinished
 from harness.sessions.journal import Journal
 from harness.sessions.registry import Sessions
@@ -35,6 +35,7 @@ from harness.sessions.stopping import Stopping
 from harness.sessions.workspace import MAX_CHANGED_FILES
 from harness.store.contract import Store
 from harness.store.hosts import Leftover
+from harness.store.notes import Notes
 from harness.store.records import (
     MAX_HISTORY_PAGE,
     Checkpoint,
@@ -53,6 +54,56 @@ from harness.workspaces.files import Uploads, folder_name
 _CLEAN_UP_WAIT_S = 5
 
 
+class ForkNotes:
+    """Lets `forget` find a copy whose fork was cut short before any session had stored its name.
+
+    A note says when a fork of a session began. It stays unless that fork has been committed.
+    """
+
+    def __init__(self, store: Store, journal: Journal) -> None:
+        self._store = store
+        self._journal = journal
+        self._notes = Notes(store.notes, "midturn.forks")
+        self._under_way: set[str] = set()
+
+    @asynccontextmanager
+    async def noted(self, key: str) -> AsyncIterator[None]:
+        """The block makes the copy, and gives it to a session."""
+        note = f"{folder_name(key)} {time.time()}"
+        self._under_way.add(note)
+        try:
+            await self._notes.put(note, b"")
+            yield
+            await self._journal.flush()
+            await self._notes.remove(note)
+        finally:
+            self._under_way.discard(note)
+
+    async def lost_copies(
+        self, key: str, team: Team, threads: Sequence[HeldThread]
+    ) -> list[HeldThread]:
+        """The copies of the session's `threads` that no session has had, or is about to get."""
+        made: set[HeldThread] = set()
+        awaited: set[HeldThread] = set()
+        for note, moment in (await self._of(key)).items():
+            found = awaited if note in self._under_way else made
+            for holder in {held.held_by for held in threads}:
+                runtime = team.holder(SessionRecord(held_by=holder))
+                if isinstance(runtime, FindsForks):
+                    names = await runtime.forks_begun_at([held.thread for held in threads], moment)
+                    found.update(HeldThread(name, holder) for name in names)
+        return [it for it in made - awaited if not await self._store.sessions_that_had(it.thread)]
+
+    async def forget(self, key: str) -> None:
+        for note in await self._of(key):
+            await self._notes.remove(note)
+
+    async def _of(self, key: str) -> dict[str, float]:
+        start = f"{folder_name(key)} "
+        notes = [note for note in await self._notes.items() if note.startswith(start)]
+        return {note: float(note.removeprefix(start)) for note in notes}
+
+
 class Conversations:
     def __init__(
         self,
@@ -66,9 +117,14 @@ class Conversations:
         self._store = store
         self._uploads = uploads
         self._attaching = anyio.Lock()
+        self._fork_notes = ForkNotes(store, journal)
 
     async def fork(self, key: str, new_key: str, before: str | None) -> None:
-        async with self._sessions.hold_locked(new_key) as new, self._sessions.hold(key) as source:
+        async with (
+            self._sessions.hold_locked(new_key) as new,
+            self._sessions.hold(key) as source,
+            AsyncExitStack() as stack,
+        ):
             record = source.journal.record
             if not source.journal.is_stored:
                 raise ConfigError(f"there is no session {key!r:.60}")
@@ -86,6 +142,8 @@ class Conversations:
             if record.thread and not record.fresh:
                 thread, items = record.thread, await source.journal.transcript().snapshot()
                 place = record.place_of(cut.mark)
+                if isinstance(runtime, FindsForks):
+                    await stack.enter_async_context(self._fork_notes.noted(key))
                 copy = await streaming.fork(runtime, thread, items, place, plan.setup)
             if copy.thread is None:
                 checkpoints = ()
@@ -193,12 +251,14 @@ class Conversations:
             await Stopping(session, background=has_background and bool(record.thread)).wait()
             _require_idle(session)
             team, threads = session.team, await self._threads_of(session)
+            threads = (*await self._fork_notes.lost_copies(key, team, threads), *threads)
             # Hosts may share a Codex home, where only the one that has a thread loaded can delete
             # it. So all of them are told of local threads. Nothing will name the others afterwards.
             travels = session.journal.travels
             on_hosts = tuple(held for held in threads if travels and _is_local(team, held))
             at_once = [held for held in threads if not (travels and _is_local(team, held))]
             await _delete_threads(team, at_once)
+            await self._fork_notes.forget(key)
             await self._uploads.forget(key)
             if session.undone:
                 await session.undone.delete(held.thread for held in threads)

@@ -110,6 +110,14 @@ class KeepsThreads(DeletesThreads, Protocol):
 
 
 @runtime_checkable
+class FindsForks(Protocol):
+    """A runtime that names a copy only once it has made it, so that a crash can lose the name."""
+
+    async def forks_begun_at(self, threads: Sequence[str], moment: float) -> Sequence[str]:
+        """Return the copies of `threads` that were made just after the Unix time `moment`."""
+
+
+@runtime_checkable
 class LetsGo(Protocol):
     """A runtime that holds on to a session between its runs."""
 

@@ -37,7 +37,7 @@ FORGOTTEN = "Forgotten by Midturn, and kept for its copies"
 _MAX_ASKED_FOR = 100
 """Of more threads than this, a look at the home tells sooner than Codex which ones it has."""
 _MAX_REWRITTEN_BYTES = 512 * 1024 * 1024
-"""Every turn waits while a database is rewritten, so a larger one is left for the next start."""
+"""Every turn waits while a database is rewritten, so a larger one is left until Codex is idle."""
 _LOCK_WAIT_S = 2
 _NOTES = "midturn-deleting"
 _DATABASES = "databases"
@@ -54,6 +54,8 @@ class Deletion:
         self._has_files = is_local and not on_cassette
         self._on_cassette = on_cassette
         self._has_deleted = False
+        self.has_left_text = False
+        """A database could not be wiped."""
 
     async def delete(self, threads: Sequence[str]) -> None:
         """One that fails keeps no other from being deleted. Raises `CodexError` and `OSError`."""
@@ -88,6 +90,8 @@ class Deletion:
             databases = await self._database_folder()
             if await run_sync(_wipe_databases, databases, max_rewritten_bytes):
                 await run_sync(_drop_note, folder / _DATABASES)
+            else:
+                self.has_left_text = True
 
     async def _descendants(self, threads: Collection[str]) -> list[str]:
         """Subagents and reviews, youngest first. Ids grow with time."""
@@ -223,7 +227,7 @@ def _wipe_databases(folder: Path, max_rewritten_bytes: float) -> bool:
                     continue
         except sqlite3.Error as error:
             why = str(error)
-        log.warning("deleted text may remain in %s until the next start: %s", path, why)
+        log.warning("deleted text may remain in %s until Codex is idle: %s", path, why)
         are_wiped = False
     return are_wiped
 

@@ -185,6 +185,10 @@ class CodexRuntime(StreamsForks):
         """Delete `threads` with their subagents and reviews, but for what a fork reads of one."""
         await self._opened().delete_threads(threads)
 
+    async def forks_begun_at(self, threads: Sequence[str], moment: float) -> Sequence[str]:
+        """Return the copies of `threads` that were made just after the Unix time `moment`."""
+        return await self._opened().forks_begun_at(threads, moment)
+
     @asynccontextmanager
     async def open(self, tools: Sequence[Tool]) -> AsyncIterator[None]:
         """Start or reach Codex for the length of the block, and offer it the host's `tools`."""

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import anyio
+from anyio.to_thread import run_sync
 
 from harness.errors import ConfigError, StartupError
 from harness.queue.model import End, Ending, RunKind
-from harness.runtimes.codex import travel
+from harness.runtimes.codex import rollouts, travel
 from harness.runtimes.codex.deleting import Deletion, is_unfinished
 from harness.runtimes.codex.launch import Arguments
 from harness.runtimes.codex.loading import unless_stopped
 from harness.runtimes.codex.server import Server
-from harness.runtimes.codex.supervisor import Unavailable
+from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.codex.threads import find_thread
 from harness.runtimes.contract import Run
 from harness.runtimes.setup import Conversation, Model, Setup
@@ -29,6 +30,8 @@ from protocol import CodexError
 from protocol.connection import off_record
 
 _CLOSING_WAIT_S = 30
+_LONGEST_FORK_S = 120
+_WIPE_PAUSES_S = (10, 60, 600, 3600)
 _OTHERS_WAIT_S = 1
 """Servers may share a home. Then all have the thread, and the one that has it loaded counts."""
 
@@ -44,6 +47,9 @@ class Servers:
         self._on_cassette = on_cassette
         self._deleting = anyio.Lock()
         """Two sessions that are forgotten at once may share a source."""
+        self._is_wipe_planned = False
+        self._wiped: anyio.Event | None = None
+        """While Codex's databases are being rewritten, a new run waits for it."""
 
     @property
     def restarts(self) -> int:
@@ -57,6 +63,8 @@ class Servers:
         return await link.client.request(method, params)
 
     async def run(self, run: Run) -> Ending:
+        if self._wiped and run.kind not in (RunKind.RECOVER, RunKind.AGENT, RunKind.STOP):
+            await unless_stopped(run, self._wiped.wait)
         servers = self._servers
         if len(servers) == 1:
             return await servers[0].run(run)
@@ -101,7 +109,7 @@ class Servers:
     async def stream_fork(
         self, thread: str | None, source: Snapshot, before: str | None, setup: Setup
     ) -> Fork:
-        if await travel.has_rollout(source):
+        if self._servers[0].is_local and await travel.has_rollout(source):
             return await travel.fork(source, before)
         notes = Conversation(thread, [note async for note in source])
         return Fork.of(await (await self._holder(thread)).threads.fork(notes, before, setup))
@@ -120,8 +128,16 @@ class Servers:
         if self._on_cassette:
             self.deleted_on_cassette.append(threads)
 
+    async def forks_begun_at(self, threads: Sequence[str], moment: float) -> list[str]:
+        """Only a local Codex's files show them, and no cassette may depend on those."""
+        if self._on_cassette or not self._servers[0].is_local:
+            return []
+        async with self._servers[0].threads.link("look for copies") as link:
+            until = moment + _LONGEST_FORK_S
+            return await run_sync(rollouts.forks_made, link.home, set(threads), moment, until)
+
     async def finish_deletions(self) -> None:
-        """Before any run, so that no turn waits for a large database to be rewritten."""
+        """While there is no run, so that no turn waits for a large database to be rewritten."""
         server = self._servers[0]
         link = server.supervisor.current
         home = link and link.client.server.codex_home
@@ -140,6 +156,27 @@ class Servers:
             await deletion.delete(threads)
             for thread in threads:
                 server.forget_thread(thread)
+            if deletion.has_left_text and link.tasks and not self._is_wipe_planned:
+                self._is_wipe_planned = True
+                link.tasks.start_soon(self._wipe_when_idle, link)
+
+    async def _wipe_when_idle(self, link: Link) -> None:
+        """For a database that was locked, or too large to be rewritten beside a run."""
+        try:
+            for pause_s in _WIPE_PAUSES_S:
+                await anyio.sleep(pause_s)
+                await link.wait_unused()
+                self._wiped = anyio.Event()
+                try:
+                    async with self._deleting:
+                        await self.finish_deletions()
+                finally:
+                    self._wiped.set()
+                    self._wiped = None
+                if not is_unfinished(link.home):
+                    return
+        finally:
+            self._is_wipe_planned = False
 
     async def _holder(self, thread: str | None) -> Server:
         try:

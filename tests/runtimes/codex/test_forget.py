@@ -1,12 +1,16 @@
 """After `forget`, no file in the state directory or in Codex's home holds what was said."""
 
 import asyncio
+import signal
+import sqlite3
+import sys
+from contextlib import closing
 
 import anyio
 import pytest
 
 from harness import CodexRuntime, ConfigError
-from harness.runtimes.codex import deleting, rollouts
+from harness.runtimes.codex import deleting, rollouts, servers
 from harness.testing import Fail, Gate, ScriptedModel, shell
 from protocol import CodexClient
 from tests.runtimes.codex.agents import GENERATIONS, family, spawn, status_when
@@ -15,6 +19,30 @@ from tests.searching import files_with
 from tests.watching import codex_on, eventually, picture, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+
+KILLED_WHILE_FORKING = """
+import os, signal, sys, anyio
+from harness import CodexRuntime, Harness
+from protocol import CodexClient
+
+home, cwd, state_dir = sys.argv[1:]
+request, asked = CodexClient.request, set()
+
+async def die_at_the_reply(client, method, *arguments, **options):
+    reply = await request(client, method, *arguments, **options)
+    asked.add(method)
+    if method == "thread/unsubscribe" and "thread/fork" in asked:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return reply
+
+async def main():
+    runtime = CodexRuntime(binary=os.environ.get("MIDTURN_TEST_CODEX"), home=home, cwd=cwd)
+    async with Harness(runtime, state_dir=state_dir) as agent:
+        await agent.fork("s", "copy")
+
+CodexClient.request = die_at_the_reply
+anyio.run(main)
+"""
 
 
 @pytest.fixture
@@ -238,3 +266,51 @@ async def test_what_a_recording_leaves_is_deleted_when_it_ends_and_the_cassette_
             assert await heard(r, model, "copy") == ["one"]
         async with watching(codex_on(model, replay=cassette)) as r:
             await talk(r)
+
+
+async def test_the_copy_of_a_fork_that_a_kill_cut_short_goes_with_its_source(tmp_path):
+    async with ScriptedModel(default="OK") as model:
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            await say(r, "KEPT")
+            await r.agent.fork("s", "earlier")
+            cut = await say(r, "ALSO")
+            await say(r, "SECRET")
+        command = [sys.executable, "-c", KILLED_WHILE_FORKING, model.home, model.cwd, tmp_path]
+        assert (await anyio.run_process(command, check=False)).returncode == -signal.SIGKILL
+        async with watching(codex_on(model), state_dir=tmp_path) as r:
+            assert len(list(model.home.rglob("rollout-*"))) == 3
+            await r.agent.fork("s", "later", before=cut.id)
+            await r.say("/new", "later")
+            await say(r, "afresh", "later")
+            await r.agent.forget("s")
+            assert files_with("SECRET", tmp_path, model.home) == []
+            assert await heard(r, model, "earlier") == ["KEPT"]
+            forks = files_with("forked_from_id", model.home / "sessions")
+            assert len(forks) == 2
+
+
+@pytest.mark.parametrize("why", ["large", "locked"])
+async def test_a_database_that_could_not_be_wiped_is_once_no_run_is_going(monkeypatch, caplog, why):
+    monkeypatch.setattr(servers, "_WIPE_PAUSES_S", [0] * 100)
+    monkeypatch.setattr(deleting, "_LOCK_WAIT_S", 0.1)
+    gate = Gate()
+    async with (
+        ScriptedModel("OK", [gate, "OK"], default="OK") as model,
+        watching(codex_on(model)) as r,
+    ):
+        await say(r, "SECRET")
+        running = await r.say("KEPT", "other")
+        await gate.reached()
+        with closing(sqlite3.connect(next(model.home.glob("state_*.sqlite")))) as reader:
+            if why == "large":
+                monkeypatch.setattr(deleting, "_MAX_REWRITTEN_BYTES", 0)
+            else:
+                reader.executescript("BEGIN; SELECT count(*) FROM sqlite_master")
+            await r.agent.forget("s")
+        assert "deleted text may remain in" in caplog.text
+        assert deleting.is_unfinished(model.home)
+        gate.release()
+        assert await r.settled(running) == ["answered"]
+        await eventually(lambda: not deleting.is_unfinished(model.home))
+        assert files_with("SECRET", model.home) == []
+        assert await heard(r, model, "other") == ["KEPT"]
