@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import shutil
-import tarfile
+import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,8 +38,9 @@ def unpacked(name):
         fcntl.flock(lock, fcntl.LOCK_EX)  # Tests in other processes need the same place.
         shutil.rmtree(PLACE, ignore_errors=True)
         PLACE.mkdir(mode=0o700)
-        with tarfile.open(RELEASE / "state" / f"{name}.tar.gz") as archive:
-            archive.extractall(PLACE, filter="tar")
+        # Newer Pythons warn unless `tarfile` is given a filter, and Debian 12's takes none.
+        archive = RELEASE / "state" / f"{name}.tar.gz"
+        subprocess.run(["tar", "--no-same-owner", "-xzf", archive, "-C", PLACE], check=True)
         with mock.patch("time.time", lambda: real_time() - age_s + 60):
             yield PLACE
     finally:
