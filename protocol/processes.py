@@ -6,7 +6,7 @@ with. So a variable there, its mark, says whose it is.
 
 import os
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ import anyio
 
 _KILL_WAIT_S = 5
 _POLL_S = 0.01
+_SWEEPS = 5
 
 
 class Process(NamedTuple):
@@ -46,11 +47,23 @@ def marked(marks: Collection[str]) -> Iterator[Process]:
             )
 
 
+def kill_all(find: Callable[[], list[Process]]) -> bool:
+    """Kill what `find` returns, in rounds, since a process can fork until it is killed.
+
+    Returns whether all have gone. One that is killed can take a moment to exit.
+    """
+    for _ in range(_SWEEPS):
+        targets = find()
+        if not targets:
+            return True
+        for process in targets:
+            with suppress(OSError):
+                os.kill(process.pid, signal.SIGKILL)
+    return False
+
+
 async def kill_marked(mark: str) -> None:
     """Kill the processes that have `mark`, and wait until they are gone, even if cancelled."""
     with anyio.move_on_after(_KILL_WAIT_S, shield=True):
-        while left := await anyio.to_thread.run_sync(lambda: list(marked([mark]))):
-            for process in left:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(process.pid, signal.SIGKILL)
+        while not await anyio.to_thread.run_sync(kill_all, lambda: list(marked([mark]))):
             await anyio.sleep(_POLL_S)

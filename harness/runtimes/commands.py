@@ -7,11 +7,9 @@ environment that it was started with, so a variable there says whose it is.
 import logging
 import os
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from anyio.to_thread import run_sync
 from harness.events import Notice
 from harness.queue.text import clip
 from harness.queue.work import BackgroundCommand
-from protocol.processes import Process, marked
+from protocol.processes import Process, kill_all, kill_marked, marked
 
 MARK = "MIDTURN_AGENT_MARK"
 """Set for an agent that works for one session alone, and so inherited by all that it starts."""
@@ -32,7 +30,6 @@ MAX_COMMAND_CHARS = 1000
 
 _LISTED = 10
 _HOST_MARK = "MIDTURN_HOST_MARK"
-_SWEEPS = 5
 
 log = logging.getLogger("midturn.agent")
 
@@ -58,7 +55,7 @@ async def end_predecessors() -> dict[str, str]:
     # If one of those commands has started this host, the host would kill itself.
     if os.environ.get(_HOST_MARK) != mark and await run_sync(lambda: any(marked([variable]))):
         log.warning("ending what the agents of the last host have left running")
-        await run_sync(kill_all, lambda: list(marked([variable])))
+        await kill_marked(variable)
     return {_HOST_MARK: mark}
 
 
@@ -88,17 +85,6 @@ def end_commands(
         return [each for each in processes if command_of(each) not in older]
 
     kill_all(targets)
-
-
-def kill_all(find: Callable[[], list[Process]]) -> None:
-    """Kill what `find` returns, in rounds, since a process can fork until it is killed."""
-    for _ in range(_SWEEPS):
-        targets = find()
-        if not targets:
-            return
-        for process in targets:
-            with suppress(OSError):
-                os.kill(process.pid, signal.SIGKILL)
 
 
 # How a session is told of the commands that its runs have left behind

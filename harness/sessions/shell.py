@@ -16,8 +16,7 @@ from anyio.abc import ByteReceiveStream, Process
 from anyio.to_thread import run_sync
 
 from harness.errors import ConfigError
-from harness.runtimes.commands import kill_all
-from protocol.processes import marked
+from protocol.processes import kill_marked, marked
 from protocol.redaction import Redactor
 from protocol.tasks import background
 from protocol.transports.stdio import current_spawner, inherited_environment
@@ -93,7 +92,7 @@ class Shell:
                 await anyio.sleep(_POLL_S)
                 found = await run_sync(lambda: any(marked([mark])))
         self._spawner.kill_group(process)
-        await run_sync(kill_all, lambda: list(marked([mark])))
+        await kill_marked(mark)
         with anyio.move_on_after(_EXIT_WAIT_S):
             await _keep_end(process.stdout, output)
         with anyio.move_on_after(_EXIT_WAIT_S):

@@ -12,10 +12,9 @@ import anyio
 from anyio.to_thread import run_sync
 
 from harness.queue.work import Activity, BackgroundCommand
-from harness.runtimes import commands
 from harness.runtimes.commands import MARK, describe, ended_notice
 from harness.runtimes.contract import OwnWork
-from protocol.processes import Process, marked
+from protocol.processes import Process, kill_all, marked
 from protocol.tasks import Signal
 
 _LOOK_EVERY_S = 2
@@ -74,7 +73,7 @@ class Background:
     async def end(self, why: str | None = None) -> None:
         """Kill the commands. With `why`, the session gets a notice that gives this reason."""
         async with self._looking:
-            await run_sync(commands.kill_all, self._processes)
+            await run_sync(kill_all, self._processes)
             self._tell_ended(why)
 
     def close(self) -> None:
