@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 import uuid
 from contextlib import asynccontextmanager
 
@@ -37,6 +38,25 @@ async def test_stop_ends_the_command_and_says_what_was_cancelled_finished_and_ch
     assert all(
         name in part for name in ("edited.txt", "written.txt") for part in (finished, changed)
     )
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_in_a_repository_a_stop_also_reports_deletions_and_hidden_folders():
+    command = Command()
+    work = "rm -r src; echo y > .github/ci/old.yml; echo y > .github/ci/new.yml; echo y > .cache/a"
+    async with scripted_harness(codex_on, shell(work), command.call) as r:
+        cwd = r.model.cwd
+        for name in ("src/deep/a.py", ".github/ci/old.yml", "docs/earlier.md", ".cache/a"):
+            (cwd / name).parent.mkdir(parents=True)
+            (cwd / name).write_text("x")
+        for words in ("init -q", "add src .github docs"):
+            subprocess.run(["git", *words.split()], cwd=cwd, check=True)
+        (cwd / "docs/earlier.md").unlink()
+        await r.say("start")
+        await command.started(r)
+        report = await r.agent.stop("s")
+    changed = {os.path.relpath(path, cwd) for path in report.changed_files}
+    assert changed == {"src/deep/a.py", ".github/ci/old.yml", ".github/ci/new.yml", command.marker}
 
 
 @pytest.mark.parametrize("how", ["interrupt mode", "review", "leaving"])
