@@ -21,6 +21,7 @@ from harness.runtimes.codex.launch import READ_CONFIG
 from harness.runtimes.codex.supervisor import Link
 from protocol import CodexClient, Overloaded, RpcError
 from protocol.config import as_tables, merged
+from protocol.connection import off_record
 
 Stamp: TypeAlias = tuple[bytes, ...]
 """Equal for equal configurations. It may hold their text, so it is never logged."""
@@ -175,13 +176,14 @@ class Login:
     """Has a running Codex take up a new login. By itself it reads `auth.json` only when it starts.
 
     An API key can be handed to it, but that fails every model call in flight. So under other runs,
-    as for any other change, it takes a restart, which waits for them. Tokens that Codex has renewed
-    itself count as a change too, because the file does not say who wrote it.
+    as for any other change, it takes a restart, which waits for them. The file does not say who
+    wrote it, so Codex is asked whether it has renewed the tokens itself.
     """
 
-    def __init__(self, *, local: bool, recorded: bool) -> None:
+    def __init__(self, *, local: bool, recorded: bool, strict: bool) -> None:
         self._local = local
         self._recorded = recorded
+        self._strict = strict
         self.in_use: StoredLogin | None = None
         self._handing_over = anyio.Lock(fast_acquire=True)
 
@@ -196,6 +198,9 @@ class Login:
             stored = self._read(link.client)
             if stored is None or stored == self.in_use or not link.usable:
                 return
+            if await self._has_token(link.client, stored):
+                self.in_use = stored
+                return
             alone = link.runs == 1
             # A cassette must never hold the key.
             if alone and stored.key and stored.tokens is None and not self._recorded:
@@ -206,6 +211,15 @@ class Login:
                     log.info("Codex has taken up a new API key")
                     return
             link.outdated.set()
+
+    async def _has_token(self, client: CodexClient, stored: StoredLogin) -> bool:
+        """Only a request that is in no schema tells. A Codex that lacks it is restarted."""
+        if self._strict or not (stored.tokens and stored.tokens.access_token):
+            return False
+        with off_record(), suppress(RpcError):
+            status = await client.request("getAuthStatus", {"includeToken": True})
+            return bool(status.get("authToken") == stored.tokens.access_token)
+        return False
 
     def is_renewed(self, client: CodexClient, earlier: StoredLogin | None) -> bool:
         """Whether somebody has logged in since `earlier` was in use."""

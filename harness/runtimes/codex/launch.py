@@ -33,6 +33,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _PROVIDER_PER_THREAD_SINCE = (0, 177, 3)
 _VERSION_WAIT_S = 10
 _PUBLIC_PROVIDER_KEYS = ("name", "base_url", "wire_api", "env_key", "requires_openai_auth")
+_URL_SECRETS = re.compile(r"(?<=://)[^/?#]*@|[?#].*", re.DOTALL)
+"""The user with its password, and the query."""
 
 
 @dataclass
@@ -166,7 +168,8 @@ async def _version_of(binary: PathLike | None) -> tuple[int, ...]:
 def provider_args(config: Mapping[str, Any]) -> list[str]:
     """Codex 0.167 runs a thread only on the provider that it was started with.
 
-    Anyone on the machine can read a command line, so headers and tokens go with the thread alone.
+    Anyone on the machine can read a command line, so headers, tokens and the secret parts of a URL
+    go with the thread alone.
     """
     provider = config.get("model_provider")
     if not provider:
@@ -176,6 +179,8 @@ def provider_args(config: Mapping[str, Any]) -> list[str]:
     settings = {"model_provider": provider}
     for key in _PUBLIC_PROVIDER_KEYS:
         value = config.get(f"{table}.{key}", given.get(key))
+        if key == "base_url" and isinstance(value, str):
+            value = _URL_SECRETS.sub("", value)
         if value is not None:
             settings[f"{table}.{key}"] = value
     return [f"--config={key}={json.dumps(value)}" for key, value in settings.items()]

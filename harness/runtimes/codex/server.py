@@ -101,7 +101,9 @@ class Server:
             is_remote=is_remote,
         )
         self.threads = StoredThreads(self.supervisor, self.settings, self._redactor)
-        self._login = Login(local=launcher.local, recorded=bool(launcher.record))
+        self._login = Login(
+            local=launcher.local, recorded=bool(launcher.record), strict=launcher.strict
+        )
         self._mark = uuid.uuid4().hex
         self._travel = Travel(self.supervisor, self._unload_now)
         self._releasing: dict[str, Owner] = {}

@@ -1,6 +1,8 @@
 """A new login holds with no restart of the host, judged by the key that the provider receives."""
 
+import base64
 import logging
+from pathlib import Path
 
 import pytest
 from prometheus_client import generate_latest
@@ -9,8 +11,8 @@ from harness import QueueSettings
 from harness.gateway.metrics import Metrics
 from harness.gateway.streams import Slots
 from harness.testing import Fail, Gate
-from tests.runtimes.codex.logins import model_with_login, store_account, store_key
-from tests.watching import codex_on, eventually, texts, watching
+from tests.runtimes.codex.logins import model_with_login, store_account, store_key, tokens
+from tests.watching import codex_children, codex_on, eventually, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -64,6 +66,26 @@ async def test_a_pause_names_the_remedy_and_a_new_login_mends_it(model, store, r
     assert (set(model.keys[:-1]), model.keys[-1]) == ({OLD}, NEW)
     assert texts(model.prompts[-1]) == ["one", "two"]
     assert NEW not in caplog.text + repr(r.events)
+
+
+async def test_a_token_that_codex_has_renewed_itself_restarts_nothing(model):
+    store_account(model, "same", OLD)
+    model.issuer.answers["/renew"] = 200, tokens("same", NEW)
+    async with host(model) as r:
+        model.revoked.add(OLD)
+        for text in ("one", "two"):
+            assert await r.settled(await r.say(text)) == ["answered"]
+        assert NEW in (model.home / "auth.json").read_text()
+        assert (model.keys[-2:], r.agent.runtime.restarts) == ([NEW, NEW], 0)
+
+
+async def test_a_password_in_a_providers_url_is_used_and_is_on_no_command_line(model):
+    provider = {"name": "x", "base_url": model.base_url.replace("//", "//someone:hush-1@")}
+    async with host(model, config={"model_provider": "x", "model_providers.x": provider}) as r:
+        assert await r.settled(await r.say("one")) == ["answered"]
+        (pid,) = codex_children()
+        assert "hush-1" not in Path(f"/proc/{pid}/cmdline").read_text()
+    assert model.keys == [f"Basic {base64.b64encode(b'someone:hush-1').decode()}"]
 
 
 async def test_a_new_key_waits_for_other_runs_whose_model_calls_it_would_fail(model, caplog):
