@@ -6,6 +6,9 @@
 - The harness names it in `Run.unanswered`, since a run of another role could act on it. What the
   model had begun to do for it goes too.
 
+An image that the model has answered, or that a tool made, fails every later turn too once the
+provider refuses it, as after a change of model. The session then moves to a copy without images.
+
 How it is done:
 
 - Codex can cut a history only where a turn begins. Whatever else is cut off is put back, rebuilt
@@ -38,6 +41,7 @@ from harness.runtimes.codex.records import (
 from harness.runtimes.codex.settings import Settings
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.codex.threads import new_copy
+from harness.runtimes.contract import Run
 from protocol import CodexError, Overloaded, RpcError
 from protocol.messages import Turn, TurnError
 
@@ -45,12 +49,16 @@ _MAX_TURNS = 5
 """How far back unanswered input is looked for."""
 _MAX_TURNS_SINCE = 50
 """How many turns may have followed one of `Run.unanswered`. No run of ours has begun any."""
+_MAX_TURNS_WITH_IMAGES = 1000
 _SEARCH_PAGE_TURNS = 3
 """No other reading has pages of this size, so a cassette's player can tell that search apart."""
 _REFUSING_STATUSES = (400, 413, 415, 422)
 _BLAMES_CONTENT = re.compile(
     r"content[ _](filter|policy|management)|invalid[ _]prompt|payload too large", re.I
 )
+_BLAMES_IMAGE = re.compile(r"\b(images?|image_url|input_image)\b", re.I)
+_TOOLS_WITH_IMAGES = ("imageView", "imageGeneration")
+_IMAGE_LEFT_OUT = "[An image was left out here, since the provider refuses it.]"
 _INPUT = ("userMessage", "hookPrompt")
 _TOOL_RESULTS = ("aggregatedOutput", "exitCode", "contentItems", "result", "error", "status")
 _MAX_RESULT_CHARS = 10_000
@@ -83,6 +91,10 @@ class _FoundTurn(NamedTuple):
     @property
     def has_delivery(self) -> bool:
         return any(item.is_delivery for item in self.items)
+
+    @property
+    def has_image(self) -> bool:
+        return any(item.has_image for item in self.items)
 
     @property
     def may_hide_input(self) -> bool:
@@ -126,16 +138,12 @@ async def _take_out(
     blamed = [item for item in unanswered if item.has_image]
     if not blamed and _BLAMES_CONTENT.search(ending.reason):
         blamed = ours
+    if not blamed and _BLAMES_IMAGE.search(ending.reason):
+        return await _leave_images_out(link, records, settings, ending, file)
     if not blamed:
         return ending
 
-    if run.setup.role:
-        # What is put back can never be found again, and the run fails with these unanswered.
-        unreplied = [
-            it for it in items if it.client_id in pending and not run.answered(it.client_id)
-        ]
-    else:
-        unreplied = []
+    unreplied = _unreplied(run, items)
     leaving = [*blamed, *ours, *unreplied]
     first_turn = next(item.turn for item in items if item in leaving)
     cut_off = itertools.dropwhile(lambda item: item.turn != first_turn, items)
@@ -164,6 +172,46 @@ async def _take_out(
     if run.input and run.input.id in [item.client_id for item in ours]:
         return Ending(End.LOST, reason)  # It is blameless and unread, so it gets another run.
     return Ending(End.FAILED, reason)
+
+
+async def _leave_images_out(
+    link: Link, records: Records, settings: Settings, ending: Ending, file: anyio.AsyncFile[bytes]
+) -> Ending:
+    run, thread = records.run, records.run.thread
+    assert thread
+    stored, limit = stored_turns.Turns(link.client, thread), _MAX_TURNS_WITH_IMAGES
+    turns = await _read_back(link, thread, stored, file, limit, _is_compacted, with_images=False)
+    turns = list(itertools.dropwhile(lambda turn: not turn.has_image, turns))
+    if not turns:
+        return ending
+    items, pending = [item for turn in turns for item in turn.items], run.pending()
+    unread = [item for item in _unanswered(items) if item.client_id in pending]
+    leaving = {item.client_id for item in (*unread, *_unreplied(run, items)) if item.client_id}
+    staying = [item for item in items if item.client_id not in leaving]
+    run.move_marks({each.turn.id: RemovedTurn(thread, each.turn.id).mark for each in turns})
+    await _go_on_in_copy(link, records, settings, turns[0].turn.id, staying, file)
+    for delivery_id in sorted(leaving):
+        run.missing(delivery_id)
+    text = "The provider refuses an earlier image, so the conversation goes on without its images."
+    run.emit(Notice(code="context_lost", text=text))
+    if run.input and run.input.id in [item.client_id for item in unread]:
+        return Ending(End.LOST, f"the provider refused an earlier image: {ending.reason}")
+    return ending
+
+
+def _is_compacted(turns: Sequence[_FoundTurn]) -> bool:
+    return any(item.type == "contextCompaction" for item in turns[0].items)
+
+
+def _unreplied(run: Run, items: Sequence[_Found]) -> list[_Found]:
+    """Where there are roles, the run's messages without a reply must not be put back.
+
+    What is put back can never be found again, and the run fails with these unanswered.
+    """
+    if not run.setup.role:
+        return []
+    pending = run.pending()
+    return [it for it in items if it.client_id in pending and not run.answered(it.client_id)]
 
 
 def _with_advice(ending: Ending) -> Ending:
@@ -313,16 +361,18 @@ async def _read_back(
     file: anyio.AsyncFile[bytes],
     limit: int,
     is_enough: Callable[[Sequence[_FoundTurn]], bool],
+    *,
+    with_images: bool = True,
 ) -> list[_FoundTurn]:
     """The thread's last turns, oldest first. One more is read until they are enough."""
     found: list[_FoundTurn] = []
-    written = 0
+    written = await file.tell()
     async for turn in stored:
         items = []
         async for item in stored_turns.Items(link.client, thread, turn):
             if _is_reviewers(turn) and not item.get("clientId"):
                 continue
-            size = await file.write(msgspec.json.encode(_for_the_model(item)))
+            size = await file.write(msgspec.json.encode(_for_the_model(item, with_images)))
             kind, client_id = item["type"], item.get("clientId")
             is_delivery, has_image = stored_turns.is_delivery(item), _has_image(item)
             items.append(_Found(turn.id, kind, client_id, is_delivery, has_image, written, size))
@@ -349,9 +399,15 @@ async def _revert(link: Link, records: Records, settings: Settings, before: str)
 
 
 def _has_image(item: Item) -> bool:
-    if item["type"] != "userMessage":
-        return False
-    return any(part["type"] in ("image", "localImage") for part in item.get("content", ()))
+    match item:
+        case (
+            {"type": "userMessage", "content": list(parts)}
+            | {"contentItems": list(parts)}
+            | {"result": {"content": list(parts)}}
+        ):
+            kinds = [part.get("type") for part in parts if isinstance(part, dict)]
+            return any(kind in ("image", "localImage", "inputImage") for kind in kinds)
+    return item["type"] in _TOOLS_WITH_IMAGES
 
 
 async def _put_back(
@@ -366,10 +422,12 @@ async def _put_back(
             batch = []
 
 
-def _for_the_model(item: Item) -> list[Item]:
+def _for_the_model(item: Item, with_images: bool) -> list[Item]:
     match item["type"]:
         case "userMessage":
             parts = [part for part in item.get("content", ()) if "text" in part or "url" in part]
+            if not with_images:
+                parts = [{"text": part.get("text", _IMAGE_LEFT_OUT)} for part in parts]
             return [{"type": "message", "role": "user", "content": [*map(_content, parts)]}]
         case "agentMessage" | "plan":
             content = [{"type": "output_text", "text": item["text"]}]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import QueueSettings
-from harness.testing import Fail
+from harness.testing import Call, Fail
 from tests.puppet import puppeted
 from tests.watching import HOLD, busy, codex_on, picture, scripted_harness, texts, virtual_time
 
@@ -72,6 +72,33 @@ async def test_a_photo_left_by_a_run_that_failed_otherwise_does_not_fail_the_nex
         assert await r.settled(await r.say("text")) == ["answered"]
     assert texts(r.model.prompts[-1]) == ["one", "text"]
     assert len(r.all("notice", code="context_lost")) == 1
+
+
+@on_codex
+async def test_an_answered_photo_that_the_model_no_longer_takes_is_left_out():
+    async with scripted_harness(codex_on, "Hello.", "A square.", "Red.", default=no_images) as r:
+        await r.settled(await r.say("one"))
+        await r.settled(await r.say("photo", **PHOTO))
+        await r.settled(await r.say("colour"))
+        assert await r.settled(await r.say("text")) == ["answered"]
+        assert await r.settled(await r.say("more")) == ["answered"]
+    last = r.model.prompts[-1]
+    said = json.dumps(last.input)
+    assert [said.count(f'"{text}"') for text in ("photo", "A square.", "colour", "Red.")] == [1] * 4
+    assert (texts(last)[0], texts(last)[-3:]) == ("one", ["colour", "text", "more"])
+    assert len(r.all("notice", code="context_lost")) == 1
+
+
+@on_codex
+async def test_a_refused_image_of_a_tools_fails_only_its_own_run():
+    async with scripted_harness(codex_on, default=no_images) as r:
+        chart = r.model.cwd / "chart.png"
+        chart.write_bytes(picture())
+        r.model.add(Call("view_image", {"path": str(chart)}))
+        look = await r.say("look")
+        assert await r.settled(look) == ["failed"]
+        assert await r.settled(await r.say("text")) == ["answered"]
+    assert (look.in_history, texts(r.model.prompts[-1])) == (True, ["look", "text"])
 
 
 @on_codex
