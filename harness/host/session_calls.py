@@ -22,6 +22,7 @@ from harness.intake.submission import check_edit
 from harness.queue import facts
 from harness.queue.work import Origin
 from harness.runtimes.commands import end_predecessors, held_state_dir
+from harness.runtimes.contract import abilities_of
 from harness.runtimes.host_calls import open_host_calls
 from harness.sessions.approvals import Approvals, Decider, unknown_request
 from harness.sessions.budgets import Budgets
@@ -93,7 +94,8 @@ class SessionCalls:
 
     async def stop(self, session: str, background: bool, role: str | None) -> StopReport:
         self.sessions.locks.stop(session, partial(self._team.roles.reach.may_end, role))
-        if self.sessions.find(session) is None and not background:
+        starts_turns = any(abilities_of(each).starts_turns for each in self._team.runtimes)
+        if self.sessions.find(session) is None and not (background or starts_turns):
             await self._journal.flush()
             return StopReport(was_running=False)
         async with self.sessions.hold(session) as held:

@@ -136,6 +136,8 @@ class SlotGranted(Fact, frozen=True):
 
 class ActivityChanged(Fact, frozen=True):
     activity: Activity
+    after_stop: bool = False
+    """A stop still holds for the turns that the agent begins by itself."""
 
 
 class LostSight(Fact, frozen=True):

@@ -10,7 +10,7 @@ import math
 
 from harness.queue import facts, goals, steering
 from harness.queue.effects import Notify, SaveWork, ShowActivity
-from harness.queue.message import SHUTDOWN, Reason
+from harness.queue.message import SHUTDOWN, STOPPED, Reason
 from harness.queue.model import RunKind
 from harness.queue.state import QueueState
 from harness.queue.work import WorkRecord
@@ -20,6 +20,8 @@ def activity_changed(state: QueueState, fact: facts.ActivityChanged, now: float)
     work = state.work
     before, after = work.activity, fact.activity
     work.activity = after
+    if after.turn and fact.after_stop:
+        work.owed_stop = work.owed_stop or STOPPED
     if (before.subagents, before.background) != (after.subagents, after.background):
         state.effects.append(ShowActivity(after))
     if state.run is None and work.limit_at == math.inf:

@@ -425,7 +425,7 @@ class _OwnWork:
                 run.found_subagents |= {each.id: each for each in checked.subagents}
             if run and run.ends_background:
                 run.found_background |= {each.id: each for each in checked.background}
-            session.apply(facts.ActivityChanged(checked))
+            session.apply(facts.ActivityChanged(checked, session.journal.record.stopped))
 
         self._sessions.when_loaded(self._key, note)
 

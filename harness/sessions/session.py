@@ -171,6 +171,13 @@ class Session:
             job.over.set()
             self._on_change(self)
 
+    def note_stop(self) -> None:
+        """It is stored, since an idle session leaves memory while its agent's process lives on."""
+        record = self.journal.record
+        runtime = self.team.holder(record)
+        if record.thread and runtime and abilities_of(runtime).starts_turns:
+            self.journal.update(stopped=True)
+
     def refusal(self, origin: Origin) -> Reason | None:
         """Why that sender can have no work done now."""
         if self.team.has_lost_role(origin):
@@ -268,6 +275,7 @@ class Session:
             case effects.Interrupt():
                 assert self.run
                 self.run.interrupt()
+                self.note_stop()
             case effects.ShowActivity(activity):
                 self.journal.emit(
                     events.ActivityChanged(
@@ -284,6 +292,8 @@ class Session:
         assert ticket
         # Work that is going already is in the old conversation.
         under_way = start.kind is RunKind.RECOVER or ticket.slot.at_once
+        if journal.record.stopped and not under_way:
+            journal.update(stopped=False)
         if journal.record.fresh and not under_way:
             journal.start_conversation()
         self.run = LiveRun(

@@ -77,6 +77,7 @@ class Stopping:
         self._found = StopReport(was_running=False)
         if ends_run:
             self._found = _what_runs(session, background)
+            session.note_stop()
         self._found = replace(self._found, spared=not queue.all_in_reach(role))
         if work.active_goal and reach.may_end(role, work.goal_origin.role):
             self._found = replace(self._found, paused_goal=work.active_goal.objective)

@@ -138,6 +138,8 @@ class SessionRecord(Struct, omit_defaults=True):
     """
     moved_marks: dict[str, MovedMark] = {}
     """By the mark that the run gave, oldest first."""
+    stopped: bool = False
+    """Its runtime `starts_turns`, and it has had no new work since a stop."""
 
     def place_of(self, mark: str | None) -> str | None:
         """What to ask the runtime for, to copy the conversation up to that mark."""

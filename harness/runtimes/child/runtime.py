@@ -73,6 +73,7 @@ class ChildRuntime(ABC):
     can_take_out = False
     has_background = True
     has_local_files = True
+    starts_turns = True
     max_input_chars = 1 << 20
     description = ""
     """The agent's name and version, and what it can do. Known once the runtime is open."""

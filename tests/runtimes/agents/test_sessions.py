@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from harness import ConfigError, Profile, Role, Tool, UnknownRequest
-from harness.testing import Call, Fail, Gate, Say
+from harness.testing import Call, Fail, Gate, Pause, Say
 from tests.agents import MAKERS, codex_acp_on, hold, opencode_on, pi_on, run_command
 from tests.watching import eventually, picture, processes, scripted_harness
 
@@ -265,15 +265,26 @@ async def test_a_dialog_of_pis_expires_before_pi_stops_waiting_for_it():
         assert not (r.model.cwd / "made").exists()
 
 
+WATCHER = """import { existsSync, rmSync } from "node:fs";
+export default (pi) => { setInterval(() => {
+    if (!existsSync("go")) return;
+    rmSync("go");
+    const message = { customType: "build", content: "The build ended.", display: true };
+    pi.sendMessage(message, { triggerTurn: true });
+}, 10).unref(); };"""
+
+
+async def test_a_turn_that_one_of_pis_extensions_begins_after_a_stop_is_stopped():
+    async with scripted_harness(pi_with_extension(WATCHER), default=Pause()) as r:
+        await r.say("Build it.")
+        await r.model.prompt(0)
+        await r.agent.stop("s")
+        (r.model.cwd / "go").touch()
+        assert (await r.event("run.ended", 2)).status == "interrupted"
+
+
 async def test_a_turn_that_one_of_pis_extensions_begins_is_a_reply_to_no_message():
-    watcher = """import { existsSync, rmSync } from "node:fs";
-    export default (pi) => { setInterval(() => {
-        if (!existsSync("go")) return;
-        rmSync("go");
-        const message = { customType: "build", content: "The build ended.", display: true };
-        pi.sendMessage(message, { triggerTurn: true });
-    }, 10).unref(); };"""
-    async with scripted_harness(pi_with_extension(watcher)) as r:
+    async with scripted_harness(pi_with_extension(WATCHER)) as r:
         r.model.add(Say("Building."), run_command("echo checked"), Say("It passed."), Say("Bye."))
         await r.settled(await r.say("Build it."))
         (r.model.cwd / "go").touch()

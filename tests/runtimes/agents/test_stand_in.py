@@ -153,6 +153,19 @@ async def test_a_turn_that_the_agent_begins_can_be_stopped(tmp_path):
         assert (await outcome(r, "hello")).reply == "OK"
 
 
+async def test_a_turn_that_the_agent_begins_after_a_stop_is_stopped_until_there_is_new_work(
+    tmp_path,
+):
+    async with watching(stand_in(GO=str(tmp_path / "go"))) as r:
+        await outcome(r, "later-run")
+        await r.agent.stop("s")
+        (tmp_path / "go").touch()
+        assert (await r.event("run.ended", 2)).status == "interrupted"
+        await outcome(r, "later")
+        (tmp_path / "go").touch()
+        await r.event("reply", text="The build has passed.")
+
+
 async def test_a_call_that_the_agent_never_closes_does_not_hold_its_turn(tmp_path, monkeypatch):
     monkeypatch.setattr("harness.runtimes.acp.turn.OPEN_TOOL_SILENCE_S", 1)
     async with watching(stand_in(GO=str(tmp_path / "go"))) as r:
