@@ -30,6 +30,7 @@ from harness.conformance.suite import (
 )
 from harness.conformance.under_test import PIXEL
 from harness.events import ApprovalRequested, Commentary, Event, ToolEnded, ToolStarted
+from harness.queue.model import Route
 from harness.runtimes import (
     Activity,
     Decision,
@@ -151,6 +152,12 @@ class WatchedRun:
 
     async def wait_stopping(self) -> None:
         await poll(lambda: self.stopping)
+
+    def routes(self) -> tuple[Route, ...]:
+        return ()
+
+    async def left_threads(self) -> list[str]:
+        return []
 
     async def bind(self, thread: str | None) -> None:
         self.transcript.thread = thread

@@ -23,7 +23,7 @@ from msgspec import Struct
 
 from harness.errors import ConfigError
 from harness.events import ApprovalRequested, Event, Notice, Outcome, Usage
-from harness.queue.model import Delivery, Ending, Fallback, RunKind, Unanswered
+from harness.queue.model import Delivery, Ending, Fallback, Route, RunKind, Unanswered
 from harness.queue.work import Activity, Goal
 from harness.runtimes.setup import Setup
 from harness.runtimes.tools import Tool, ToolResult
@@ -174,6 +174,12 @@ class Run(Protocol):
     async def wait_goal_held(self, objective: str) -> None:
         """Return once the goal with this `objective` must start no further turn by itself."""
 
+    def routes(self) -> tuple[Route, ...]:
+        """The routes of the message that led to the run, and of those given to it."""
+
+    async def left_threads(self) -> list[str]:
+        """The conversations that the session had before this one, and no other session has now."""
+
     async def bind(self, thread: str | None) -> None:
         """Store `thread` as the conversation's name for later runs. `None` forgets the name."""
 
@@ -258,8 +264,9 @@ class Run(Protocol):
         The harness fills in `session`, `run`, `seq` and `at`, and ends any tool that the run
         leaves open as `cancelled`, or as `left_running` if `own_work.report` lists a command whose
         id is the call's. A `reply` event is for an answer to no message, in a run that has
-        messages: it goes to the route of the one that led to the run. A `message.outside` event is
-        for what someone wrote in another client of the agent, and goes into the history.
+        messages: unless it names `routes`, it goes to that of the one that led to the run. A
+        `message.outside` event is for what someone wrote in another client of the agent, and goes
+        into the history.
         """
 
     def retrying(self, reason: str | None) -> None:
@@ -311,6 +318,8 @@ class Abilities(Struct, frozen=True):
     """It pursues a goal over several turns, so sessions have `/goal`."""
     has_background: bool = False
     """Its commands or subagents can outlive a run, so sessions have `/stop all`."""
+    starts_turns: bool = False
+    """Its agent begins turns that no person asked for. After a stop, they begin as stopped."""
     can_take_out: bool = False
     """It removes `Run.unanswered`. Otherwise the session gets a new conversation instead."""
     has_local_files: bool = False

@@ -73,6 +73,8 @@ Key: TypeAlias = tuple[str, str]
 _CLOSE_WAIT_S = 30
 _MAX_COMMIT_CHARS = 8 * 1024 * 1024
 """Of the new messages in one commit. The message that passes it is the commit's last."""
+_MAX_SEARCHED_THREADS = 16
+"""How many of a session's newest threads `/stop all` looks at. Each costs a slow query."""
 _MAX_LEFT_THREADS = 100
 """Of how many threads that a session has left it remembers what is unanswered there."""
 _MAX_MOVED_MARKS = 100
@@ -385,6 +387,12 @@ class Journal:
     async def images(self, session: str, message_id: str) -> tuple[str, ...]:
         return await self._store.images(session, message_id)
 
+    async def left_threads(self, session: str) -> list[str]:
+        """The newest of the threads that the session has had, and that no session goes on in."""
+        await self.flush()
+        threads = (await self._store.threads(session))[:_MAX_SEARCHED_THREADS]
+        return [it.thread for it in threads if await self._store.session_of(it.thread) is None]
+
     async def transcript(self, session: str, after: int) -> TranscriptPage:
         """Read one page of a transcript. Flush before the first."""
         return await self._store.transcript(session, after)
@@ -608,6 +616,9 @@ class SessionJournal:
 
     async def images(self, message_id: str) -> tuple[str, ...]:
         return await self._journal.images(self.key, message_id)
+
+    async def left_threads(self) -> list[str]:
+        return await self._journal.left_threads(self.key)
 
     def transcript(self) -> "StoredTranscript":
         if self._transcript is None:

@@ -414,6 +414,9 @@ class LiveRun:
         while self._queue.goal_may_go_on(objective) and not self._lane_is_wanted():
             await self.queue_changed.wait()
 
+    async def left_threads(self) -> list[str]:
+        return await self._journal.left_threads()
+
     async def bind(self, thread: str | None) -> None:
         if self._tasks is None:
             return

@@ -151,7 +151,7 @@ class RunOutput:
             case events.Usage():
                 checked.sender = self._origin.sender
             case events.Reply():
-                checked.messages, checked.routes = (), self._origin.routes
+                checked.messages, checked.routes = (), checked.routes or self._origin.routes
         self._journal.emit(checked)
         if isinstance(checked, events.Usage):
             self._on_usage(checked)

@@ -13,10 +13,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness.queue.model import Route
 from harness.runtimes.contract import Run
 
 UNKNOWN = "unknown"
 _DIGEST_CHARS = 12
+_MAX_CALLS = 256
 PUT_BACK = "[midturn] What follows was said in the turn "
 
 
@@ -48,7 +50,7 @@ def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_DIGEST_CHARS]
 
 
-class ThreadBookmark(Struct, frozen=True, tag="codex.bookmark"):
+class ThreadBookmark(Struct, frozen=True, omit_defaults=True, tag="codex.bookmark"):
     """It is stored only while a remote turn could reply with no client connected.
 
     An older one would make the next recovery publish all that other clients have done since.
@@ -57,6 +59,10 @@ class ThreadBookmark(Struct, frozen=True, tag="codex.bookmark"):
     thread: str
     """A fork copies the transcript, and must not take the bookmark for its own."""
     bookmark: Bookmark
+    routes: tuple[Route, ...] = ()
+    """Those of the run that stored it. A later run publishes the missed replies there."""
+    calls: tuple[str, ...] = ()
+    """The latest calls of host tools that have begun. Codex asks the next host for an open one."""
 
 
 class Briefing(Struct, frozen=True, tag="codex.briefing"):
@@ -166,6 +172,8 @@ class Records:
         self._is_loaded = False
         self._briefing: Briefing | None = None
         self._bookmark: Bookmark | None = None
+        self._calls: tuple[str, ...] = ()
+        self.bookmark_routes: tuple[Route, ...] = ()
 
     async def briefing(self) -> Briefing | None:
         await self._load()
@@ -186,8 +194,21 @@ class Records:
         """It does not wait, so it is in one commit with the replies that it counts."""
         assert self._is_loaded
         if bookmark is not self._bookmark and self.run.thread:
-            self._bookmark = bookmark
+            self._bookmark, self.bookmark_routes = bookmark, self.run.routes()
             self._write()
+
+    def begin_call(self, call: str) -> bool:
+        """Note a call of a host tool, and return false if it has begun before.
+
+        `Run.invoke` commits the note before the tool starts. A turn with no bookmark needs none,
+        since it ends with its host.
+        """
+        if call in self._calls:
+            return False
+        if self._bookmark:
+            self._calls = (*self._calls, call)[-_MAX_CALLS:]
+            self._write()
+        return True
 
     async def bind(self, thread: str | None) -> None:
         """Move the session to this thread: a new one, or a copy of the one that it has."""
@@ -221,13 +242,15 @@ class Records:
             if isinstance(record, Briefing):
                 self._briefing = record
             elif isinstance(record, ThreadBookmark) and record.thread == self.run.thread:
-                self._bookmark = record.bookmark
+                self._bookmark, self.bookmark_routes = record.bookmark, record.routes
+                self._calls = record.calls
         self._is_loaded = True
 
     def _write(self) -> None:
         records: list[Record] = []
-        if self._bookmark and self.run.thread:
-            records.append(ThreadBookmark(self.run.thread, self._bookmark))
+        if self._bookmark and (thread := self.run.thread):
+            routes = self.bookmark_routes
+            records.append(ThreadBookmark(thread, self._bookmark, routes, self._calls))
         if self._briefing:
             records.append(self._briefing)
         self.run.transcript.replace([encode(record) for record in records])

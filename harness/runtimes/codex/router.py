@@ -48,6 +48,11 @@ _GUARD_WAIT_S = 10
 _MAX_STRANGERS = 4096
 _MAX_HELD_FRAMES = 10_000
 _SKIPPED_TOOL = ToolResult(SKIPPED, failed=True)
+_CUT_OFF_TOOL = ToolResult(
+    "The host was interrupted during this call, and its result is lost. "
+    "It may have had some effect, so check before you call it again.",
+    failed=True,
+)
 
 log = logging.getLogger("midturn.codex")
 
@@ -289,6 +294,9 @@ class Router:
             return _SKIPPED_TOOL
         if run.stopping:
             await anyio.sleep_forever()
+        # Codex repeats an open request under its old id. A provider may use a call's id twice.
+        if not active.records.begin_call(f"{params.get('turnId')}/{request.id}"):
+            return _CUT_OFF_TOOL
         return await run.invoke(tool, params["arguments"])
 
     async def _yields_to_steer(self, request: ServerRequest, run: Run) -> bool:

@@ -141,3 +141,23 @@ async def test_what_went_on_while_the_host_was_dead_is_in_view_again(tmp_path):
             assert (await r.event("reply", text="Finished.")).routes == (DEV,)
             await r.agent.stop("s")
             await server.wait_for(status.subagents[0].id, "idle")
+
+
+async def test_stop_all_reaches_a_command_from_before_a_new_conversation_and_a_restart(tmp_path):
+    command = Command(yield_time_ms=250)
+    async with (
+        ScriptedModel(command.call) as model,
+        Server(model) as server,
+        another_client(server) as other,
+    ):
+        async with watching(codex_at(server.url, model), state_dir=tmp_path) as r:
+            await r.settled(await r.say("Start a server."))
+            # Codex would otherwise unload the thread a minute after the host has gone.
+            await other.resume_thread((await r.agent.status("s")).thread)
+            await r.say("/new")
+            await r.settled(await r.say("Afresh."))
+        async with watching(codex_at(server.url, model), state_dir=tmp_path) as r:
+            assert command.alive()
+            report = await r.agent.stop("s", background=True)
+            assert [command.marker in each.command for each in report.stopped_background] == [True]
+            await command.ended()

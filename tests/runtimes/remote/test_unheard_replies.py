@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from harness import Profile, Route
+from harness import Profile, Route, Tool
 from harness.testing import Gate, Pause, Say, shell
 from tests.runtimes.codex.agents import complete_goal, create_goal, status_when
 from tests.runtimes.remote.network import codex_at, remote, served
-from tests.watching import eventually, watching
+from tests.watching import HOLD, eventually, watching
 
 pytestmark = pytest.mark.anyio
 
@@ -222,6 +222,55 @@ async def test_a_goal_that_was_given_up_on_gives_its_replies_when_it_is_resumed(
         await r.say("/goal resume")
         await r.event("reply", text="Done.")
     assert [reply.text for reply in r.all("reply")] == ["One.", "Two.", "Done."]
+
+
+@PHASES
+async def test_a_turn_that_was_given_up_on_gives_its_reply_once_and_where_it_was_asked(phase):
+    gate, elsewhere = Gate(), Route(channel="slack", to="#other")
+    script = [Say("First.", phase), Say("Second.", phase, gate)], "To C.", "To D."
+    async with remote(*script, reconnect_s=0) as r:
+        a = await r.say("A", route=DEV)
+        await r.event("reply")
+        r.network.refuses = True
+        await r.drop()
+        r.network.mend()
+        assert await r.settled(a) == ["failed"]
+        gate.release()
+        await r.on_server("idle")
+        assert await r.settled(await r.say("B", route=elsewhere)) == ["failed"]
+        r.network.refuses = False
+        await r.settled(await r.say("C", route=elsewhere))
+        await r.event("run.ended", 3)
+        await r.drop()
+        r.network.mend()
+        await r.settled(await r.say("D", route=elsewhere))
+    assert [(reply.text, len(reply.messages), *reply.routes) for reply in r.all("reply")] == [
+        ("First.", 1, DEV),
+        ("Second.", 0, DEV),
+        ("To C.", 1, elsewhere),
+        ("To D.", 1, elsewhere),
+    ]
+
+
+async def test_a_host_tool_that_a_killed_host_had_begun_is_not_called_again(chat):
+    calls = []
+
+    async def deploy(arguments):
+        calls.append(arguments)
+        if len(calls) == 1:
+            await anyio.sleep_forever()
+        return "deployed"
+
+    tools = [Tool("hold", "Deploys.", {"type": "object"}, deploy)]
+    async with chat(HOLD, HOLD, "Done.", tools=tools) as c:
+        await c.r.say("A")
+        await eventually(lambda: calls)
+        async with c.without("host"):
+            pass
+        assert await c.replies() == ["Done."]
+    first, second = c.model.prompts[-1].tool_results
+    assert ("may have had some effect" in first, "deployed" in second) == (True, True)
+    assert len(calls) == 2  # The second is the model's own choice.
 
 
 @pytest.mark.parametrize("instructions", [None, "Be brief."])

@@ -56,6 +56,8 @@ log = logging.getLogger("midturn.codex")
 class Directory(Protocol):
     """Knows which owner has each thread of a server. The router implements it."""
 
+    by_thread: dict[str, "Owner"]
+
     def update(self, owner: "Owner", gained: Iterable[str], lost: Iterable[str]) -> None: ...
 
     async def look_up_loaded(self, client: CodexClient) -> None:
@@ -283,17 +285,29 @@ class Owner:
                 link = await self._shared.supervisor.link(even_if_leaving=True)
             except Unavailable as error:
                 return Ending(End.ABANDONED, str(error))
-            scope = Scope(subagents=subagents)
-            if run.ends_background:
-                if run.thread and run.thread not in self.family.members:
-                    self.observe(state.UseThread(run.thread))
-                scope = Scope(subagents=True, background=self.family.roots)
             try:
+                scope = Scope(subagents=subagents)
+                if run.ends_background:
+                    await self._find_all_roots(link, run)
+                    scope = Scope(subagents=True, background=self.family.roots)
                 await self.make_quiet(link, scope)
                 return ending
             except (CodexError, StopIgnored) as error:
                 reason = await self.give_up_connection(link, error)
         return Ending(End.ABANDONED, f"Codex would not stop all of the work: {reason}")
+
+    async def _find_all_roots(self, link: Link, run: Run) -> None:
+        """A remote Codex keeps a session's threads, and their commands, over a host's restart."""
+        if run.thread and run.thread not in self.family.members:
+            self.observe(state.UseThread(run.thread))
+        if not (self._shared.is_remote and run.kind is RunKind.STOP):
+            return
+        for thread in await run.left_threads():
+            if thread in self._shared.directory.by_thread:
+                continue
+            # An active one is running another client's turn, whose commands are not ours to end.
+            if await _status(link.client.read_thread(thread)) not in ("notLoaded", "active"):
+                self.observe(state.LeftThreadFound(thread))
 
     async def make_quiet(self, link: Link, scope: Scope, why: str | None = None) -> None:
         """The one way to end work. With `why`, the session is told what has ended.

@@ -20,14 +20,14 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from harness.events import Notice, Usage
-from harness.queue.facts import Doubtful, Missing
+from harness.events import Notice, Reply, Usage
+from harness.queue.facts import Doubtful, Missing, Replied
 from harness.queue.model import End, Ending, RunKind
 from harness.queue.work import Activity, Goal, GoalState
 from harness.runtimes.codex import refused_input, rollouts, stored_turns
 from harness.runtimes.codex.config import Login, is_refused_login, with_remedy
 from harness.runtimes.codex.family import state
-from harness.runtimes.codex.family.items import Deliveries
+from harness.runtimes.codex.family.items import Deliveries, ItemReader
 from harness.runtimes.codex.family.owner import Owner, Shared, goal_in, unless_refused
 from harness.runtimes.codex.family.state import Scope, StopIgnored
 from harness.runtimes.codex.family.step import turn_is_over
@@ -366,6 +366,8 @@ class Runner:
         if resumed.busy:
             # A remote server may still run a turn that we gave up on. New input would steer it.
             await self._owner.make_quiet(link, Scope(other_turn=True))
+        if self._shared.is_remote:
+            await self._publish_missed_replies(link)
         if await self._settings.enforce(link, self._records):
             await self._use_copy(link)
         await self._owner.take_snapshot(
@@ -487,16 +489,36 @@ class Runner:
         else:
             self._owner.observe(state.KeepBookmark(stored))
 
+    async def _publish_missed_replies(self, link: Link) -> None:
+        """A run that gave up on the server has left its bookmark, and its turn may have gone on."""
+        records, reader = self._records, ItemReader(RunKind.AGENT, None, ())
+        reader.bookmark = await records.bookmark()
+        if reader.bookmark is None:
+            return
+        found = await stored_turns.read_back(
+            link.client, self._thread, (), bookmark=reader.bookmark
+        )
+        reader.replay(self._without_unclaimed(found), Deliveries(()), None, failed=False)
+        for fact in reader.take_facts():
+            if isinstance(fact, Replied):
+                fact = Reply(text=fact.text, routes=records.bookmark_routes)
+            self._owner.report(fact)
+        records.save_bookmark(None)
+
+    def _without_unclaimed(self, history: History) -> History:
+        """An unclaimed turn has been heard whole, and gets a run of its own."""
+        unheard = [each for each in history.items if not self._family.unclaimed.has(each.turn.id)]
+        return History(unheard, history.unread)
+
     async def _read_up_to_goal(self, link: Link) -> None:
         """A goal's turns carry no id of ours, so only the turn before them says where they begin.
 
-        A bookmark is still there if a run gave up on the server, or lost it just as it ended.
+        A bookmark is still there if the last run ended while its goal was active.
         """
         newest = await stored_turns.newest_turn(link.client, self._thread)
         bookmark = self._turn.items.bookmark
         found = await stored_turns.read_back(link.client, self._thread, (), bookmark=bookmark)
-        unheard = [each for each in found.items if not self._family.unclaimed.has(each.turn.id)]
-        self._owner.observe(state.EarlierTurnsFound(History(unheard, found.unread), newest))
+        self._owner.observe(state.EarlierTurnsFound(self._without_unclaimed(found), newest))
         await self._records.flush()
 
     async def _recover(self, reason: str, had_context: bool) -> Ending:

@@ -428,6 +428,12 @@ class SubagentFound(Struct, frozen=True):
     """Codex subscribes a connection to each subagent that is born while it is open."""
 
 
+class LeftThreadFound(Struct, frozen=True):
+    """A thread that the session had before `/new` is still loaded."""
+
+    thread: str
+
+
 class ThreadSnapshot(Struct, frozen=True):
     status: str | None
     """`active`, `notLoaded` or another of Codex's words, or `None` if it was not asked."""
@@ -581,6 +587,7 @@ Observation: TypeAlias = (
     | Answered
     | Failed
     | SubagentFound
+    | LeftThreadFound
     | Snapshot
     | Subscribed
     | Unsubscribed

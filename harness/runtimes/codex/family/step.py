@@ -358,6 +358,8 @@ def _observe(family: Family, observation: Observation, now: float) -> None:
             _forget(family, observation.thread)
         case state.SubagentFound():
             _adopt(family, observation)
+        case state.LeftThreadFound(thread):
+            family.members.setdefault(thread, Member(thread, thread))
         case state.CommandApproved():
             _note_approval(family, observation, now)
         case state.DetachedFound():
@@ -709,7 +711,8 @@ def _note_listed_commands(
         family.reports.append(state.WorkEnded(why, gone))
     # During a run, an unknown command may belong to a stopped turn, so it is not `BACKGROUND`.
     unknown = CommandState.LISTED
-    if snapshot.is_between_runs and not member.is_subagent:
+    ends_all_between_turns = stop and family.turn is None and member.id in stop.scope.background
+    if (snapshot.is_between_runs or ends_all_between_turns) and not member.is_subagent:
         unknown = CommandState.BACKGROUND
     running = listed.keys() - member.ended_commands
     for id in sorted(running):
