@@ -153,6 +153,7 @@ async def test_a_turn_that_the_agent_begins_can_be_stopped(tmp_path):
         assert (await outcome(r, "hello")).reply == "OK"
 
 
+@pytest.mark.slow
 async def test_a_turn_that_the_agent_begins_after_a_stop_is_stopped_until_there_is_new_work(
     tmp_path,
 ):

@@ -225,6 +225,7 @@ async def test_a_goal_that_was_given_up_on_gives_its_replies_when_it_is_resumed(
 
 
 @PHASES
+@pytest.mark.slow
 async def test_a_turn_that_was_given_up_on_gives_its_reply_once_and_where_it_was_asked(phase):
     gate, elsewhere = Gate(), Route(channel="slack", to="#other")
     script = [Say("First.", phase), Say("Second.", phase, gate)], "To C.", "To D."
