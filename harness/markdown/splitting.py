@@ -11,9 +11,9 @@ from msgspec import Struct
 from harness.errors import ConfigError
 
 # A fence may follow a list's marker on the same line. Backticks with more backticks after them are
-# code within a line, and no fence.
+# code within a line, and no fence. Debian 12's Python misreads `{0,1000}+` here, hence `(?>`.
 _FENCE_LINE = (
-    r"(?P<lead>[ \t]*+(?:(?:[-*+]|[0-9]{1,9}[.)])[ \t]++){0,1000}+)"
+    r"(?P<lead>[ \t]*+(?>(?:(?:[-*+]|[0-9]{1,9}[.)])[ \t]++){0,1000}))"
     r"(?P<marks>`{3,}+(?!.*`)|~{3,}+)(?P<info>.*)"
 )
 _BLANK_MARKERS = dict.fromkeys(map(ord, "-*+.)0123456789"), " ")

@@ -92,6 +92,7 @@ def test_a_character_over_the_limit_is_cut_and_not_lost():
             40,
             ["10. Run\n    ```sh\n    make all\n    ```", "```sh\nmake install\n```"],
         ),
+        ("-```\nabcdefg\nhijklmn", 16, ["-```\nabcdefg", "hijklmn"]),
         ("```\nabcdefghijkl\n```", 16, ["```\nabcdefgh\n```", "```\nijkl\n```"]),
         ("```\na\nb c d e f g\n```", 20, ["```\na\n```", "```\nb c d e f g\n```"]),
         ("```\na = 1\nb = 2\nc = 3", 16, ["```\na = 1\n```", "```\nb = 2\nc = 3"]),
