@@ -21,7 +21,7 @@ from tests.gateway.clients import TOKEN, environment, on_loopback
 from tests.test_docs import CODE_BLOCK, ROOT
 from tests.watching import WAIT_S, codex_on
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 ROOM, ANA = "!team:example.org", "@ana:example.org"
 CONFIG, NIGHTLY, CRONTAB, ALERTS, *_ = (

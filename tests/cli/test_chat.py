@@ -14,7 +14,7 @@ from tests.cli.terminals import MIDTURN, config_for, environment, in_terminal, m
 from tests.watching import WAIT_S, codex_children
 from tests.workspaces.repos import make_repository
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 CTRL_C, CTRL_D = "\x03", "\x04"
 RETITLE = "\x1b]0;title\x07"

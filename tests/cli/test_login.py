@@ -11,7 +11,11 @@ from tests.conformance.cli import invoke
 from tests.runtimes.codex.logins import CODE_ENTERED, model_with_login
 from tests.watching import script
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 KEY = "made-up-key"
 QUOTES_THE_KEY = f"""read line; echo "{KEY} is not allowed here" >&2; exit 1"""

@@ -14,7 +14,7 @@ from harness.gateway.tokens import NamedTokens
 from harness.testing import ScriptedModel
 from tests.gateway.clients import SERVE, Client, at, environment, flags_for, refusal, served
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def token(folder, *args):

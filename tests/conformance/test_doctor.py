@@ -14,6 +14,8 @@ from harness.testing import ScriptedModel
 from tests.conformance.cli import filtered, invoke, script
 from tests.workspaces.repos import make_repository, sh
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def home(tmp_path):

@@ -19,7 +19,7 @@ from tests.connectors.slack_api import SlackApi
 from tests.sessions.toy import COMPLETED, Toy, begin
 from tests.watching import eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 ANN, EVE = 1, 3
 PROFILES = {"docs": Profile(sandbox="read-only"), "web": Profile(sandbox="workspace-write")}

@@ -245,6 +245,7 @@ async def test_the_last_reply_goes_out_before_the_end(monkeypatch):
     assert [call["text"] for call in receiver.calls] == ["Done."]
 
 
+@pytest.mark.slow
 async def test_serve_sends_a_post_again_that_a_kill_cut_off(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_SECRET", f"{NEW_SECRET} {SECRET}")
     receiver = Receiver(s=[HANG])

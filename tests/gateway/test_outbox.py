@@ -142,6 +142,7 @@ async def test_a_token_that_has_used_up_its_names_leaves_the_others_theirs(tmp_p
         await fetch(s.http, "webhook:new")
 
 
+@pytest.mark.slow
 async def test_after_a_kill_a_split_reply_goes_on_and_a_dead_request_is_not_posted(tmp_path):
     async with ScriptedModel("Long.", escalated("touch x")) as model:
         flags = *flags_for(model, tmp_path), "--state-dir", tmp_path / "state"

@@ -146,6 +146,7 @@ async def test_a_plain_yes_gets_a_hint():
         assert toy.decisions == []
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_the_model_reads_why_it_was_denied_or_that_nobody_decided():
     script = [shell("touch x"), "OK"] * 3

@@ -53,6 +53,7 @@ async def test_a_subscriber_hears_its_own_session_only_and_resumes_where_it_stop
     assert [event.id for event in (first, *rest)] == [ids[0], *ids[2:]]
 
 
+@pytest.mark.slow
 @virtual_time
 async def test_a_subscriber_past_the_bound_is_told_where_to_resume_and_misses_nothing():
     async with puppeted(), Harness(CodexRuntime()) as agent:

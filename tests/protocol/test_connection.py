@@ -128,6 +128,7 @@ NASTY = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(frames | st.sampled_from(NASTY), max_size=4))
 @virtual_time

@@ -81,6 +81,7 @@ def test_a_bad_option_is_named(text, named):
         parse_queue_options(text)
 
 
+@pytest.mark.slow
 @fuzz
 @given(noise)
 def test_any_text_is_a_command_only_if_it_starts_with_one(text):
@@ -90,6 +91,7 @@ def test_any_text_is_a_command_only_if_it_starts_with_one(text):
         assert text.rstrip().endswith(found.argument)
 
 
+@pytest.mark.slow
 @fuzz
 @given(noise)
 def test_any_options_are_refused_or_make_valid_settings(text):

@@ -20,7 +20,7 @@ from tests.postgres import run
 from tests.released.stored import kept, read_by_release, restore_dump, unpacked
 from tests.watching import loop_on, texts, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 ANSWER = '{"ok": true}'
 WAITING = ["steer", "file", "image", "schema", "edited"]

@@ -24,7 +24,7 @@ from tests.cli.terminals import MIDTURN, midturn
 from tests.watching import eventually
 
 # The SDK leaves the pipes of its child to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::ResourceWarning"), pytest.mark.slow]
 
 HELLO = {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "t", "version": "1"}}}
 HELLO_LINE = json.dumps(HELLO).encode() + b"\n"

@@ -19,7 +19,7 @@ from protocol.processes import marked
 from protocol.strict import FrameChecker, generate_schema
 from protocol.tasks import background
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

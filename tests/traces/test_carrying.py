@@ -94,6 +94,7 @@ async def test_a_message_that_waits_through_a_restart_has_one_span(collector, tm
     assert message.parent == collector.named("webhook")[0].id
 
 
+@pytest.mark.slow
 async def test_midturn_serve_carries_it_through_a_kill(tmp_path, monkeypatch):
     gate, launcher = Gate(), Path(sys.executable).with_name("opentelemetry-instrument")
     monkeypatch.setattr(clients, "SERVE", [str(launcher), "--", *clients.SERVE])

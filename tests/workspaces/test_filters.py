@@ -22,7 +22,7 @@ from tests.workspaces.repos import (
 )
 from tests.workspaces.test_sessions import obey, team
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 ROT13 = "tr A-Za-z N-ZA-Mn-za-m"
 SET_UP = f"git config filter.rot.clean '{ROT13}'; git config filter.rot.smudge '{ROT13}'"

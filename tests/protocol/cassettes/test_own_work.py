@@ -13,7 +13,7 @@ from tests.runtimes.codex.agents import GENERATIONS, complete_goal, create_goal,
 from tests.runtimes.codex.test_results import MCP_SERVER
 from tests.watching import WAIT_S, codex_on, texts, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

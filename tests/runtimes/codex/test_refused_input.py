@@ -9,6 +9,8 @@ from harness.testing import Call, Fail
 from tests.puppet import puppeted
 from tests.watching import HOLD, busy, codex_on, picture, scripted_harness, texts, virtual_time
 
+pytestmark = pytest.mark.slow
+
 PHOTO = {"images": [picture()]}
 
 

@@ -124,6 +124,7 @@ async def test_a_terminal_that_the_lead_left_open_is_ended_for_a_guest(last):
     assert "another role" in notice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generation", GENERATIONS)
 async def test_a_finished_subagent_has_the_sandbox_of_the_run_that_wakes_it(generation):
     def child():

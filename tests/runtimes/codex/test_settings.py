@@ -10,7 +10,11 @@ from harness import CodexRuntime
 from harness.testing import Fail, ScriptedModel, shell
 from tests.watching import codex_children, texts, watching
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 FULL = {"sandbox": "danger-full-access", "approval_policy": "never"}
 

@@ -43,6 +43,7 @@ async def test_after_a_kill_a_buffered_steer_is_delivered_again_in_the_same_sand
     assert "Read-only file system" in r.model.prompts[-1].tool_results[-1]
 
 
+@pytest.mark.slow
 async def test_a_frozen_server_fails_its_probe_and_is_replaced():
     async with scripted_harness(functools.partial(codex_on, probe_s=0.1)) as r:
         await r.settled(await r.say("A"))

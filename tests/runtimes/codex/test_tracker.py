@@ -318,6 +318,7 @@ def answers_of(facts):
     return [fact.text for fact in facts if isinstance(fact, Replied)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("successor", ["the same host", "another host"])
 def test_a_gap_at_any_place_changes_no_answer(successor):
     kinds = [
