@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Container, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -60,9 +60,9 @@ class ForkNotes:
     A note says when a fork of a session began. It stays unless that fork has been committed.
     """
 
-    def __init__(self, store: Store, journal: Journal) -> None:
+    def __init__(self, store: Store, flush: Callable[[], Awaitable[object]]) -> None:
         self._store = store
-        self._journal = journal
+        self._flush = flush
         self._notes = Notes(store.notes, "midturn.forks")
         self._under_way: set[str] = set()
 
@@ -74,7 +74,7 @@ class ForkNotes:
         try:
             await self._notes.put(note, b"")
             yield
-            await self._journal.flush()
+            await self._flush()
             await self._notes.remove(note)
         finally:
             self._under_way.discard(note)
@@ -117,7 +117,7 @@ class Conversations:
         self._store = store
         self._uploads = uploads
         self._attaching = anyio.Lock()
-        self._fork_notes = ForkNotes(store, journal)
+        self._fork_notes = ForkNotes(store, journal.flush)
 
     async def fork(self, key: str, new_key: str, before: str | None) -> None:
         async with (
@@ -486,7 +486,6 @@ async def _take_back_conversation(session: Session, origin: Origin) -> Undoing:
     earlier = await _conversation_before(session, last)
     async with AsyncExitStack() as stack:
         if earlier:
-            journal.note_thread(earlier.thread)
             if session.undone and record.thread:
                 await session.undone.keep(record.thread, await journal.transcript().snapshot())
             adopt = await stack.enter_async_context(journal.transcript().draft(earlier.items))
@@ -520,7 +519,13 @@ async def _conversation_before(session: Session, checkpoint: Checkpoint) -> stre
     setup = team.plan_continuation(record, session.queue.role).setup
     items = await session.journal.transcript().snapshot()
     place = record.place_of(checkpoint.mark)
-    return await streaming.fork(runtime, record.thread, items, place, setup)
+    async with AsyncExitStack() as stack:
+        if isinstance(runtime, FindsForks):
+            notes = ForkNotes(session.journal.store, session.journal.flush)
+            await stack.enter_async_context(notes.noted(session.key))
+        earlier = await streaming.fork(runtime, record.thread, items, place, setup)
+        session.journal.note_thread(earlier.thread)
+    return earlier
 
 
 # The goal, which belongs to the conversation

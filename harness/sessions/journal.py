@@ -532,6 +532,7 @@ class SessionJournal:
         self.record = stored or SessionRecord()
         """Change it through `update`."""
         self.travels = journal.travels
+        self.store = journal._store
         self.delta = journal.delta
         self.flush = journal.catch_up
         self.record_entry = journal.record

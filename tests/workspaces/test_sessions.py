@@ -17,9 +17,11 @@ from harness import (
     Route,
     StartupError,
 )
+from harness.runtimes import streaming
 from harness.testing import Gate, ScriptedModel, shell
 from harness.workspaces.git import WorktreeError
 from harness.workspaces.worktree import Worktree
+from tests.searching import files_with
 from tests.watching import codex_on, loop_on, texts, watching
 from tests.workspaces.repos import contents, names, sh
 
@@ -236,6 +238,25 @@ async def test_an_undo_that_is_cut_short_is_finished(model, repo, tmp_path, monk
         await watch.do("true")
         assert "echo first > a.txt" in texts(model.prompts[-1])
         assert "echo second > a.txt" not in texts(model.prompts[-1])
+
+
+@pytest.mark.slow
+async def test_forget_finds_the_copy_of_an_undo_that_never_learnt_its_name(
+    model, repo, monkeypatch
+):
+    fork = streaming.fork
+
+    async def lose_the_reply(*arguments):
+        await fork(*arguments)
+        raise ConfigError("no reply")
+
+    async with team(model, repo) as watch:
+        await watch.do("echo SECRET")
+        await watch.do("echo second > a.txt")
+        monkeypatch.setattr(streaming, "fork", lose_the_reply)
+        assert "no reply" in (await watch.do("/undo")).reply
+        await watch.agent.forget("s")
+        assert files_with("SECRET", model.home) == []
 
 
 @pytest.mark.slow
