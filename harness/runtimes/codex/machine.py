@@ -54,13 +54,16 @@ echo "$HOME"; echo "$TMPDIR"
 true
 """
 # The system's folders include /etc, where only this user may have been meant to read a file.
+# A dotfile such as .env need not be ignored to be a secret, since a run could edit `.gitignore`.
 _DESCRIBE_SURROUNDINGS = """
 find /etc/ ! -type l ! -perm -004 -prune -print 2>/dev/null | while IFS= read -r path; do
     [ -r "$path" ] && echo "deny $path"
 done
 for path in /etc/codex/*config.toml; do [ -e "$path" ] && echo "deny $path"; done
-{ git ls-files -z --others --ignored --exclude-standard --directory -- :/ || ls -A; } |
-    tr '\\0' '\\n' | grep -aE "$1" | grep -avE "$2" | while IFS= read -r path; do
+{
+    git ls-files -z --others --ignored --exclude-standard --directory -- :/ || ls -A
+    git ls-files -z --others --directory -- :/ | tr '\\0' '\\n' | grep -aE '(^|/)[.][^/]*$'
+} | tr '\\0' '\\n' | grep -aE "$1" | grep -avE "$2" | while IFS= read -r path; do
     [ -f "$path" ] && [ ! -L "$path" ] && echo "secret $path"
 done
 common=$(git rev-parse --path-format=absolute --git-common-dir) || exit 0

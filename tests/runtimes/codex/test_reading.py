@@ -413,6 +413,17 @@ async def test_a_guest_reads_no_ignored_file_that_is_named_like_a_secret(is_repo
         assert (await sh(r, look, role="lead")).count("MARKER") == len(secrets)
 
 
+async def test_an_untracked_dotenv_stays_hidden_when_git_no_longer_ignores_it():
+    async with one_host(roles=ROLES) as r:
+        git(r.model.cwd, "init")
+        plant(r.model.cwd / "api" / ".env.test", "tracked ")
+        git(r.model.cwd, "add", ".")
+        plant(r.model.cwd / "secrets.py", "new")
+        for name in (".env", "api/.env"):
+            plant(r.model.cwd / name)
+        assert await sh(r, "cat .env api/.env* secrets.py 2>&-", role="guest") == "tracked new"
+
+
 async def test_a_guest_reads_no_secret_that_the_setup_has_copied_or_written(outside):
     repository = plant(outside / "web" / "app" / "code", "").parent.parent
     plant(repository / ".gitignore", ".env*\nbuild\n")
