@@ -96,7 +96,7 @@ def _is_added(path: tuple[str, ...], value: object) -> bool:
     match path:
         case ("permissions", name):
             return profile_called(name) is not None
-        case ("shell_environment_policy", "set" | "include_only"):
+        case ("shell_environment_policy", "set" | "include_only") | ("project_root_markers",):
             return True
         case ("features", name):
             return name in _FEATURES

@@ -11,6 +11,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
@@ -28,13 +29,16 @@ from harness.runtimes.codex.permissions import Permissions
 from harness.runtimes.codex.records import Briefing, Records
 from harness.runtimes.codex.supervisor import Unavailable
 from harness.runtimes.sent_files import read_without_links
-from protocol import CodexClient, FrameTooLarge, Notification, RpcError, messages
+from protocol import CodexClient, FrameTooLarge, Notification, Overloaded, RpcError, messages
 from protocol.connection import off_record
 
 Stamps: TypeAlias = dict[str, object]
 """By path, a value that changes when that file does. It is `None` for a file that is missing."""
 
 _NAMES = ("AGENTS.override.md", "AGENTS.md")
+_OTHER_NAMES, _ROOT_MARKERS = "project_doc_fallback_filenames", "project_root_markers"
+SEARCH_SETTINGS = (_OTHER_NAMES, _ROOT_MARKERS)
+"""The keys of Codex's configuration that `AgentsMd.search_under_profile` goes by."""
 _REPLACED = "These AGENTS.md instructions replace all previously provided AGENTS.md instructions."
 _WITHDRAWN = "The previously provided AGENTS.md instructions no longer apply."
 _PENDING = "AGENTS.md has changed. That holds from the first run that finds nothing running."
@@ -60,6 +64,9 @@ class Files:
     def changed(self, path: str) -> None:
         pass
 
+    async def is_file(self, client: CodexClient, path: str) -> bool:
+        return False
+
     async def read(
         self, client: CodexClient, path: str, max_bytes: int, permissions: Permissions
     ) -> bytes | None:
@@ -73,6 +80,9 @@ class Files:
 class LocalFiles(Files):
     async def stamps(self, client: CodexClient, paths: Iterable[str]) -> Stamps:
         return {path: _stat(path) for path in paths}
+
+    async def is_file(self, client: CodexClient, path: str) -> bool:
+        return os.path.isfile(path)
 
     async def read(
         self, client: CodexClient, path: str, max_bytes: int, permissions: Permissions
@@ -117,6 +127,15 @@ class RemoteFiles(Files):
     def changed(self, path: str) -> None:
         if path in self._watches:
             self._watches[path] = _Watch()
+
+    async def is_file(self, client: CodexClient, path: str) -> bool:
+        try:
+            with off_record():
+                return bool((await client.request(FILE_METADATA, {"path": path}))["isFile"])
+        except Overloaded:
+            raise
+        except RpcError:
+            return False
 
     async def read(
         self, client: CodexClient, path: str, max_bytes: int, permissions: Permissions
@@ -190,6 +209,32 @@ class AgentsMd:
     async def look(self, client: CodexClient, cwd: str | None) -> Stamps:
         """Call this before a load, so that an edit during the load is not missed."""
         return await self._files.stamps(client, _candidates(cwd))
+
+    async def search_under_profile(
+        self, client: CodexClient, cwd: str | None, files: Stamps, config: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Configuration that guides Codex's search for AGENTS.md under a permission profile.
+
+        It then starts a sandbox for each path that it looks at, which is slow. And a sandbox shows
+        an empty `.git` in each writable folder, which Codex would take for the project's root.
+        """
+        if files and not any(files.values()) and not config.get(_OTHER_NAMES):
+            return {"project_doc_max_bytes": 0}
+        if cwd and config.get(_ROOT_MARKERS) in (None, [".git"]):
+            return {_ROOT_MARKERS: await self._root_markers(client, PurePath(cwd))}
+        return {}
+
+    async def _root_markers(self, client: CodexClient, cwd: PurePath) -> list[str]:
+        """Paths that only the repository's root has. With none, Codex looks in `cwd` alone."""
+        for folder in (cwd, *cwd.parents):
+            if await self._files.is_file(client, str(folder / ".git/HEAD")):
+                marker = ".git/HEAD"
+            elif await self._files.is_file(client, str(folder / ".git")):
+                marker = str(cwd.relative_to(folder))  # A worktree has no path of git's but `.git`.
+            else:
+                continue
+            return [] if folder == cwd else [marker]
+        return []
 
     async def loaded(
         self, client: CodexClient, thread: str, reply: Mapping[str, Any], before: Stamps
@@ -287,11 +332,12 @@ async def _read_file(client: CodexClient, path: str, max_bytes: int) -> bytes:
     return base64.b64decode(reply["dataBase64"][: (max_bytes // 3 + 1) * 4])[:max_bytes]
 
 
-def _candidates(cwd: str | None) -> list[str]:
+@lru_cache(maxsize=64)
+def _candidates(cwd: str | None) -> tuple[str, ...]:
     if not cwd:
-        return []
+        return ()
     folder = PurePath(cwd)
-    return [str(each / name) for each in (folder, *folder.parents) for name in _NAMES]
+    return tuple(str(each / name) for each in (folder, *folder.parents) for name in _NAMES)
 
 
 def _sources(client: CodexClient, reply: Mapping[str, Any]) -> tuple[list[str], list[str]]:

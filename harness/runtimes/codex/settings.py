@@ -27,7 +27,7 @@ from msgspec.structs import replace
 from harness.events import Notice
 from harness.queue.message import SENT
 from harness.runtimes.codex import stored_turns
-from harness.runtimes.codex.agents_md import AgentsMd, inject_message
+from harness.runtimes.codex.agents_md import SEARCH_SETTINGS, AgentsMd, inject_message
 from harness.runtimes.codex.bounded import remember
 from harness.runtimes.codex.config import Stamp, Unwatched, config_of_thread
 from harness.runtimes.codex.guard import Guard
@@ -222,8 +222,8 @@ class _Today(NamedTuple):
     basis: _Basis
     in_force: InForce
     permissions: Permissions
-    has_other_doc_names: bool
-    """The configuration names files that Codex reads in place of AGENTS.md."""
+    doc_search: dict[str, Any]
+    """What the configuration says about where Codex looks for AGENTS.md."""
     told: str = ""
     """What the model has been told about them since the thread was loaded."""
 
@@ -429,10 +429,12 @@ class Settings:
         can_stop: bool = False,
     ) -> Any:
         files = await self.agents_md.look(link.client, params.get("cwd"))
-        has_none = files and not any(files.values()) and not today.has_other_doc_names
-        if has_none and is_ours(params.get("permissions")):
-            # Under a profile, Codex starts a sandbox for each place in which it looks for one.
-            params = params | {"config": params["config"] | {"project_doc_max_bytes": 0}}
+        if is_ours(params.get("permissions")):
+            cwd = params.get("cwd") or today.in_force.cwd
+            search = await self.agents_md.search_under_profile(
+                link.client, cwd, files, today.doc_search
+            )
+            params = params | {"config": params["config"] | search}
         reply = await self.loader.request(link, method, params, run, can_stop=can_stop)
         await self.agents_md.loaded(link.client, read_in_force(method, reply)[0], reply, files)
         return reply
@@ -498,9 +500,9 @@ class Settings:
             limits, facts, role=setup.role, sandbox=given.get("sandbox"), is_remote=self._is_remote
         )
         if permissions.must_exist and self.machine.is_in_sight(link):
-            await anyio.Path(permissions.must_exist).mkdir(parents=True, exist_ok=True)
-        has_other_doc_names = bool(facts.config.get("project_doc_fallback_filenames"))
-        return _Today(basis, unlimited.under(permissions), permissions, has_other_doc_names)
+            os.makedirs(permissions.must_exist, exist_ok=True)
+        doc_search = {key: facts.config[key] for key in SEARCH_SETTINGS if key in facts.config}
+        return _Today(basis, unlimited.under(permissions), permissions, doc_search)
 
     def _known_on(self, link: Link) -> OrderedDict[bytes, InForce]:
         if link is not self._asked:
