@@ -17,14 +17,14 @@ from typing import NamedTuple, Self, TypeAlias
 import anyio
 
 from harness.errors import EventsMissed, MidturnError
-from harness.events import Event, Notice, ReasoningDelta, RunStarted, TextDelta
+from harness.events import Event, Notice, ReasoningDelta, RunEnded, RunStarted, TextDelta
 from harness.own_loop import OwnLoop
 from harness.store.contract import Store
-from protocol.tasks import Signal
 
 MAX_BUFFERED_EVENTS = 10_000
 MAX_BUFFERED_DELTA_CHARS = 32 * 1024 * 1024
 MAX_RECENT_DELTA_BYTES = 4 * 1024 * 1024
+MAX_RECENT_ENDED_RUNS = 100
 PAGE_EVENTS = 200
 _ENTRY_BYTES = 400
 """About what Python needs to keep a run or a series of its deltas, beyond the text."""
@@ -54,7 +54,9 @@ class Subscription:
         self._chars = 0
         self._flow = _OPEN
         self._error: MidturnError | None = None
-        self._changed = Signal()
+        # A `Signal` makes a new event for each wait, which would be much of a lone delta's cost.
+        self._wake_ups = anyio.Semaphore(0)
+        self._is_awaited = False
         self._own_loop = OwnLoop()
 
     def __aiter__(self) -> Self:
@@ -69,7 +71,8 @@ class Subscription:
             if self._flow is not _OPEN:
                 raise self._ending()
             self._own_loop.require()
-            await self._changed.wait()
+            self._is_awaited = True
+            await self._wake_ups.acquire()
         item = self._buffer.popleft()
         if not isinstance(item, tuple):
             self._after = item.seq or self._after
@@ -123,7 +126,8 @@ class Subscription:
             self._buffer.append(event)
         else:
             self._flow = _Flow.OVERFLOWED
-        self._changed.notify()
+        if self._is_awaited:
+            self._wake()
 
     def _add_delta(self, kind: DeltaKind, session: str, run: str, text: str) -> None:
         if self._flow is not _OPEN:
@@ -139,12 +143,18 @@ class Subscription:
         else:
             merging = self._merging[session] = kind, session, run, [text]
             self._buffer.append(merging)
-        self._changed.notify()
+        if self._is_awaited:
+            self._wake()
 
     def _end(self, error: MidturnError | None) -> None:
         if self._flow is _OPEN:
             self._flow, self._error = _Flow.ENDED, error
-        self._changed.notify()
+        self._wake()
+
+    def _wake(self) -> None:
+        self._is_awaited = False
+        for _ in range(self._wake_ups.statistics().tasks_waiting):
+            self._wake_ups.release()
 
 
 class KeptDelta(NamedTuple):
@@ -167,7 +177,12 @@ class _RecentRun:
     session: str
     last_seq: int
     deltas: list[KeptDelta] = field(default_factory=list)
-    size: int = _ENTRY_BYTES
+    open_kind: DeltaKind | None = None
+    """That of the last of `deltas`, until an event follows it."""
+    open_data: bytearray = field(default_factory=bytearray)
+
+    def size(self) -> int:
+        return _ENTRY_BYTES + sum(_ENTRY_BYTES + len(delta.data) for delta in self.deltas)
 
 
 class RecentDeltas:
@@ -175,6 +190,7 @@ class RecentDeltas:
 
     def __init__(self) -> None:
         self._runs: OrderedDict[str, _RecentRun] = OrderedDict()
+        self._ended: deque[str] = deque()
         self._size = 0
 
     def of(self, session: str, after: int) -> list[KeptDelta] | None:
@@ -189,31 +205,39 @@ class RecentDeltas:
     def note(self, event: Event) -> None:
         if isinstance(event, RunStarted) and event.run:
             self._runs[event.run] = _RecentRun(event.session, event.seq or 0)
-            self._grow(_ENTRY_BYTES)
+            self._size += _ENTRY_BYTES
+            self._trim()
         elif isinstance(event, Notice) and event.code == "forgotten":
             for id in [id for id, run in self._runs.items() if run.session == event.session]:
-                self._size -= self._runs.pop(id).size
-        elif run := self._runs.get(event.run or ""):
-            run.last_seq = event.seq or 0
+                self._drop(id)
+        elif event.run and (run := self._runs.get(event.run)):
+            run.last_seq, run.open_kind = event.seq or 0, None
+            if isinstance(event, RunEnded):
+                self._ended.append(event.run)
+                if len(self._ended) > MAX_RECENT_ENDED_RUNS:
+                    self._drop(self._ended.popleft())
 
     def add(self, kind: DeltaKind, run_id: str, text: str) -> None:
         run = self._runs.get(run_id)
         if run is None:
             return
-        data, deltas = text.encode(), run.deltas
-        size = len(data)
-        if deltas and deltas[-1].after == run.last_seq and deltas[-1].kind is kind:
-            deltas[-1].data.extend(data)
-        else:
-            deltas.append(KeptDelta(kind, run.session, run_id, run.last_seq, bytearray(data)))
-            size += _ENTRY_BYTES
-        run.size += size
-        self._grow(size)
+        if run.open_kind is not kind:
+            run.open_kind, run.open_data = kind, bytearray()
+            run.deltas.append(KeptDelta(kind, run.session, run_id, run.last_seq, run.open_data))
+            self._size += _ENTRY_BYTES
+        data = text.encode()
+        run.open_data += data
+        self._size += len(data)
+        if self._size > MAX_RECENT_DELTA_BYTES:
+            self._trim()
 
-    def _grow(self, size: int) -> None:
-        self._size += size
+    def _trim(self) -> None:
         while self._runs and self._size > MAX_RECENT_DELTA_BYTES:
-            self._size -= self._runs.popitem(last=False)[1].size
+            self._drop(next(iter(self._runs)))
+
+    def _drop(self, run_id: str) -> None:
+        if run := self._runs.pop(run_id, None):
+            self._size -= run.size()
 
 
 class Subscribers:
@@ -269,7 +293,7 @@ class Subscribers:
             for subscription in group:
                 if subscription._flow is _OPEN:
                     subscription._flow = _Flow.OVERFLOWED
-                    subscription._changed.notify()
+                    subscription._wake()
 
     def close(self, error: MidturnError | None = None) -> None:
         """Subscribers get what is buffered, and then `error` or the end."""

@@ -156,6 +156,18 @@ async def test_a_text_whose_deltas_are_gone_comes_whole_and_never_as_a_tail(monk
 
 
 @virtual_time
+async def test_only_the_latest_ended_runs_keep_their_deltas_and_a_running_one_stays(monkeypatch):
+    monkeypatch.setattr(subscriptions, "MAX_RECENT_ENDED_RUNS", 2)
+    async with Harness(Toy(hi=saying("a", "b"), slow=saying("x", "y", pause_s=10))) as agent:
+        receipts = [await agent.submit("running", "slow")]
+        for session in "abc":
+            receipts.append(await (await agent.submit(session, "hi")).wait())
+        stories = [story(await streamed(receipt)) for receipt in receipts[::-1]][::-1]
+    assert ["reasoning.delta Hm." in each for each in stories] == [True, False, True, True]
+    assert "text.delta ab" in stories[1]
+
+
+@virtual_time
 async def test_a_reader_that_stalls_holds_nobody_up_and_can_begin_again(monkeypatch):
     monkeypatch.setattr(subscriptions, "MAX_BUFFERED_DELTA_CHARS", 5)
     async with Harness(Toy(hi=saying(*"abcdefgh"))) as agent:
