@@ -55,6 +55,19 @@ async def test_a_timer_that_is_put_off_when_it_is_already_due_does_not_ring():
 
 
 @virtual_time
+async def test_a_timer_that_an_earlier_callback_clears_does_not_ring():
+    rung = []
+    async with running() as tasks:
+        first, second, third = (Timer(tasks) for _ in range(3))
+        at = anyio.current_time() + 1
+        first.set(at, lambda _: second.clear())
+        second.set(at, lambda _: rung.append("second"))
+        third.set(at, lambda _: rung.append("third"))
+        await anyio.sleep(2)
+    assert rung == ["third"]
+
+
+@virtual_time
 async def test_timers_that_are_no_longer_set_neither_pile_up_nor_keep_their_sessions():
     class Session:
         def tick(self, at):
