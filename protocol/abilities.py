@@ -20,8 +20,8 @@ _MIN_SIMILARITY = 0.87
 
 def read_abilities(owner: object, kind: type[A]) -> A:
     """Fill the struct `kind` from the attributes of `owner` that are named like its fields."""
-    declared = (name for name in kind.__struct_fields__ if hasattr(owner, name))
-    return kind(**{name: getattr(owner, name) for name in declared})
+    names = kind.__struct_fields__
+    return kind(**{name: getattr(owner, name) for name in names if hasattr(owner, name)})
 
 
 def find_typo(owner: object, kind: type[Struct], methods: Iterable[str] = ()) -> str | None:

@@ -178,7 +178,9 @@ def _is_large(batch: Batch) -> bool:
     for change in batch.messages.values():
         size += change.entry.message.chars
     for event in batch.events:
-        size += sum(len(value) for value in astuple(event) if isinstance(value, str))
+        for value in astuple(event):
+            if isinstance(value, str):
+                size += len(value)
     return size > _LARGE_COMMIT_CHARS
 
 
