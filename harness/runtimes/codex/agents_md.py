@@ -99,6 +99,8 @@ class LocalFiles(Files):
 
 def _stat(path: str) -> object:
     try:
+        if not os.access(path, os.F_OK):  # Most are missing, and an exception is slow.
+            return None
         found = os.stat(path)
     except (OSError, ValueError):
         return None

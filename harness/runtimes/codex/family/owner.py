@@ -99,6 +99,8 @@ class Owner:
         self.own_work = own_work
         """How the harness is told of work outside a run. It is the latest run's."""
         self.changed = Signal()
+        self._waits: dict[anyio.Event, Callable[[], object]] = {}
+        """Each event is set by the step that makes its condition true."""
         self._shared = shared
         self._started_by: dict[str, OwnWork] = {}
         """By member, that of the run which led to it, whose sender decides its requests."""
@@ -124,8 +126,8 @@ class Owner:
         self.observe(event)
 
     def hear_text(self, event: messages.TextDelta) -> None:
-        turn, active = self.family.turn, self.active
-        if turn and active and self._is_root(event.thread_id) and turn.takes_text(event):
+        turn, root, active = self.family.turn, self.family.root, self.active
+        if turn and active and root and root.id == event.thread_id and turn.takes_text(event):
             active.records.text(event.delta)
         else:
             self.observe(event)
@@ -151,6 +153,9 @@ class Owner:
             for request in requests:
                 tasks.start_soon(self._carry_out, link, request)
         self.changed.notify()
+        for woken, condition in self._waits.items():
+            if condition():
+                woken.set()
 
     def _update_directory(self) -> None:
         members, started_by = self.family.members, self._started_by
@@ -190,14 +195,28 @@ class Owner:
                 tell(run, report, self._steer)
 
     async def until(self, link: Link, condition: Callable[[], object]) -> None:
-        """Raises the connection's failure, or `StopIgnored`, if that comes first."""
-        with link.client.connection.on_close(lambda _: self.changed.notify()):
-            while not condition():
-                if link.connection.failure:
-                    raise link.connection.failure
-                if self.family.stop and self.family.stop.failure:
-                    raise self.family.stop.failure
-                await self.changed.wait()
+        """Wait for a condition on the family, without waking at each step on the way.
+
+        Raises the connection's failure, or `StopIgnored`, if that comes first.
+        """
+
+        def failure() -> Exception | None:
+            stop = self.family.stop
+            return link.connection.failure or (stop.failure if stop else None)
+
+        while not condition():
+            if error := failure():
+                raise error
+            await self._wait_once(link, lambda: condition() or failure())
+
+    async def _wait_once(self, link: Link, condition: Callable[[], object]) -> None:
+        woken = anyio.Event()
+        self._waits[woken] = condition
+        try:
+            with link.connection.on_close(lambda _: woken.set()):
+                await woken.wait()
+        finally:
+            del self._waits[woken]
 
     async def until_at_rest(self, link: Link, condition: Callable[[], object]) -> None:
         """As `until`, for something that Codex has been asked to end, and so must not take long."""
