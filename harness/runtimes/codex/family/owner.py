@@ -213,7 +213,7 @@ class Owner:
         woken = anyio.Event()
         self._waits[woken] = condition
         try:
-            with link.connection.on_close(lambda _: woken.set()):
+            with link.client.connection.on_close(lambda _: woken.set()):
                 await woken.wait()
         finally:
             del self._waits[woken]
