@@ -63,6 +63,8 @@ class ThreadBookmark(Struct, frozen=True, omit_defaults=True, tag="codex.bookmar
     """Those of the run that stored it. A later run publishes the missed replies there."""
     calls: tuple[str, ...] = ()
     """The latest calls of host tools that have begun. Codex asks the next host for an open one."""
+    background: tuple[str, ...] = ()
+    """The ids of the commands that earlier runs had left running, which an interrupt spares."""
 
 
 class Briefing(Struct, frozen=True, tag="codex.briefing"):
@@ -174,6 +176,8 @@ class Records:
         self._bookmark: Bookmark | None = None
         self._calls: tuple[str, ...] = ()
         self.bookmark_routes: tuple[Route, ...] = ()
+        self.background: tuple[str, ...] = ()
+        """It is stored with the next bookmark."""
 
     async def briefing(self) -> Briefing | None:
         await self._load()
@@ -243,14 +247,14 @@ class Records:
                 self._briefing = record
             elif isinstance(record, ThreadBookmark) and record.thread == self.run.thread:
                 self._bookmark, self.bookmark_routes = record.bookmark, record.routes
-                self._calls = record.calls
+                self._calls, self.background = record.calls, record.background
         self._is_loaded = True
 
     def _write(self) -> None:
         records: list[Record] = []
         if self._bookmark and (thread := self.run.thread):
-            routes = self.bookmark_routes
-            records.append(ThreadBookmark(thread, self._bookmark, routes, self._calls))
+            routes, calls = self.bookmark_routes, self._calls
+            records.append(ThreadBookmark(thread, self._bookmark, routes, calls, self.background))
         if self._briefing:
             records.append(self._briefing)
         self.run.transcript.replace([encode(record) for record in records])

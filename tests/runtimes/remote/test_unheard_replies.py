@@ -8,8 +8,10 @@ import pytest
 
 from harness import Profile, Route, Tool
 from harness.testing import Gate, Pause, Say, shell
-from tests.runtimes.codex.agents import complete_goal, create_goal, status_when
-from tests.runtimes.remote.network import codex_at, remote, served
+from protocol import connect
+from protocol.transports.websocket import websocket
+from tests.runtimes.codex.agents import Command, complete_goal, create_goal, status_when
+from tests.runtimes.remote.network import TOKEN, codex_at, remote, served
 from tests.watching import HOLD, eventually, watching
 
 pytestmark = pytest.mark.anyio
@@ -272,6 +274,28 @@ async def test_a_host_tool_that_a_killed_host_had_begun_is_not_called_again(chat
     first, second = c.model.prompts[-1].tool_results
     assert ("may have had some effect" in first, "deployed" in second) == (True, True)
     assert len(calls) == 2  # The second is the model's own choice.
+
+
+@pytest.mark.slow
+async def test_an_interrupt_while_the_host_is_dead_spares_an_earlier_runs_command(chat):
+    earlier, stopped = Command(yield_time_ms=250), Command()
+    async with (
+        chat(earlier.call, "It is up.", stopped.call) as c,
+        connect(websocket(c.server.url, token=TOKEN)) as other,
+    ):
+        await c.r.settled(await c.r.say("Start a server."))
+        await c.r.say("Work.")
+        await c.r.event("tool.started", 2)
+        await stopped.started(c)
+        thread = (await c.r.agent.status("s")).thread
+        await other.resume_thread(thread)  # Otherwise the next host's resume would reload it.
+        async with c.without("host"):
+            await other.interrupt_turn(thread, (await other.last_turn(thread)).id)
+            await c.server.wait_for(thread, "idle")
+        await stopped.ended()
+        status = await status_when(c.r, lambda status: status.state == "idle")
+        assert [earlier.marker in each.command for each in status.background] == [True]
+        assert earlier.alive()
 
 
 @pytest.mark.parametrize("instructions", [None, "Be brief."])

@@ -148,6 +148,9 @@ class Runner:
         login = self._login.in_use
         try:
             await self._keep_bookmark()
+            if self._shared.is_remote and self._family.root:
+                left_running = state.background_commands(self._family.root)
+                self._records.background = tuple(command.id for command in left_running)
             if self._shared.is_remote and run.kind is RunKind.AGENT and not self._family.unclaimed:
                 await self._read_up_to_goal(link)
             with self._attached(link):
@@ -584,8 +587,9 @@ class Runner:
         else:
             unnamed = await self._unnamed_turn(link, resumed.newest)
             history = self._without_later_turns(history, resumed.newest)
+        background = self._records.background
         self._owner.observe(
-            state.HistoryRead(history, self._deliveries(), running, unnamed, reason)
+            state.HistoryRead(history, self._deliveries(), running, unnamed, reason, background)
         )
         return await self._follow(link)
 

@@ -485,6 +485,8 @@ class HistoryRead(Struct, frozen=True):
     """The newest turn that has ended, if that may be the run's own without a delivery's id."""
     reason: str
     """Why the turn went unheard. It stands as the ending's, if the turn was cut short."""
+    background: Collection[str] = ()
+    """The ids of the commands that earlier runs had left running when the turn began."""
 
 
 class ToolRequested(Struct, frozen=True):

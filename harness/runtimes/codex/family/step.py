@@ -431,6 +431,10 @@ def _catch_up(family: Family, turn: TurnTracker, read: state.HistoryRead, now: f
     history, running = read.history, read.running
     if family.root and not history.has_interrupted:
         _spare_earlier_commands(family.root, running)
+    if family.root:
+        for id, command in family.root.commands.items():
+            if id in read.background and command.turn_id is None:
+                command.state = CommandState.BACKGROUND
     if running and turn.may_own(running, history, read.deliveries.pending):
         turn.find_running(running, history, read.deliveries)
         if family.unclaimed.has(running.id):
