@@ -5,6 +5,7 @@ import weakref
 from contextlib import asynccontextmanager
 
 import anyio
+import pytest
 import trio
 
 from harness.sessions.tasks import SessionTasks, Timer
@@ -67,6 +68,7 @@ async def test_a_timer_that_an_earlier_callback_clears_does_not_ring():
     assert rung == ["third"]
 
 
+@pytest.mark.slow
 @virtual_time
 async def test_timers_that_are_no_longer_set_neither_pile_up_nor_keep_their_sessions():
     class Session:

@@ -14,7 +14,7 @@ from tests.runtimes.codex.agents import Command, complete_goal, create_goal, sta
 from tests.runtimes.remote.network import TOKEN, codex_at, remote, served
 from tests.watching import HOLD, eventually, watching
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 DEV = Route(channel="slack", to="#dev")
 PHASES = pytest.mark.parametrize("phase", [None, "final_answer"])
