@@ -37,6 +37,8 @@ SAMPLES = blocks("python")
 # These need a login or each other, so tests/examples/test_embed_guide.py runs them.
 EMBED_GUIDE = [SAMPLES.pop(f"docs/embed-{number}") for number in range(1, 6)]
 README_PROGRAM = SAMPLES.pop("README-1")
+for example in ("examples/own_platform.py", "examples/own_runtime.py"):
+    SAMPLES[example] = (ROOT / example).read_text()
 TESTS = [name for name, code in SAMPLES.items() if "def test_" in code]
 PROGRAMS = [name for name in SAMPLES if name not in TESTS]
 PUBLIC = {

@@ -4,6 +4,8 @@ The runs are those of an ordinary harness on a scripted model. Its state directo
 home are temporary stand-ins with markers in them, so it needs no login and cannot disturb a server.
 Of the operator's Codex settings, the stand-in gets only those that shape a sandbox. The model's
 command reads one byte of each place, and prints only the numbers of those that it could read.
+
+Its MCP servers are dummies. A profile with worktrees is tried in its checkout.
 """
 
 import json

@@ -1,6 +1,9 @@
 """Finds the files that changed during a run. Codex reports its own edits, but not a command's.
 
 Nothing is listed before a run, since few runs are stopped. So times are all there is to go by.
+
+The scan sees hidden folders and deletions only where git tracks them. It can also list an
+uncommitted deletion from before the run.
 """
 
 import os

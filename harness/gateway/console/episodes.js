@@ -2,6 +2,9 @@
 //
 // An episode lasts from a message to an idle session until the session is idle again. It holds
 // the messages, and the spans: runs, the model's work, tools, requests and outages.
+//
+// The model counts as working whenever a run waits for neither a tool nor a person. After a crash,
+// all work ends at the last event.
 
 import { change, item } from "./items.js";
 import { Scale } from "./scale.js";

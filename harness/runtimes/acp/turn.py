@@ -6,6 +6,8 @@
   nothing about a steer, which may still be waiting.
 - ACP does not mark an agent's last update. Some agents answer the prompt just before their last
   text, and a turn without a prompt has no answer at all. So a turn ends only after a silence.
+- Text after that silence counts as the agent's own turn. A replay keeps the two apart only with
+  `Player(speed=1)`.
 """
 
 import base64

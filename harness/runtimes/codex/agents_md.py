@@ -4,6 +4,9 @@ Codex reads those files when it loads a thread, and keeps their text until it lo
 would end the thread's commands. So a thread with nothing running is loaded afresh, and any other is
 given the new text as a message, in the form that Codex itself uses. A compaction puts Codex's own
 copy back, and the new text is then given again.
+
+Until the thread is loaded afresh, three things still get the old text: a new subagent, a review,
+and the rest of a turn after a compaction.
 """
 
 import base64

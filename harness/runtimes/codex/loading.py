@@ -3,6 +3,8 @@
 Codex answers only once each required server has started, and says nothing meanwhile. To ask again
 would only start those servers once more. So when a load is slow we look for such servers, tell the
 chat, and give them the time that their configuration allows.
+
+A stop ends that wait, unless the run is recovering a turn or copying its thread.
 """
 
 import math

@@ -3,6 +3,9 @@
 Their text goes in the steer's own request. So no model call falls between the two, and a steer that
 is refused or discarded leaves nothing behind. If we cannot tell what Codex would load, the steer is
 refused, and Codex loads it for the followup.
+
+That is so if the lookup fails, if the skill is too large, or if the runtime's `config` sets
+`skills` or `plugins`.
 """
 
 import base64

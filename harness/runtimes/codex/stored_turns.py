@@ -21,7 +21,11 @@ from protocol import CodexClient, FrameTooLarge, ProtocolViolation, RpcError
 from protocol.messages import Item, Thread, Turn, parse_item
 
 MAX_SNAPSHOT_BYTES = 8 * 1024 * 1024
-"""A running turn is asked for whole only while its stored items are smaller than this."""
+"""A running turn is asked for whole only while its stored items are smaller than this.
+
+In a larger one, a tool that began in a gap is announced only when it ends, and its approval shows
+no diff.
+"""
 MAX_OUTPUT_BYTES = 32 * 1024 * 1024
 """Of the tools' results that one reading keeps. It keeps the newest."""
 

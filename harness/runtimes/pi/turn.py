@@ -237,7 +237,10 @@ class PiTurn(Turn[Event]):
 
 
 async def relay_dialog(kind: str, dialog: dict[str, Any], calls: RunCalls) -> dict[str, Any]:
-    """Put an extension's dialog to the session."""
+    """Put an extension's dialog to the session.
+
+    If the extension aborts its dialog, the request stays open until the run ends.
+    """
     title, timeout_s = str(dialog.get("title", "")), _time_to_answer_s(dialog)
     if kind == "confirm":
         detail = str(dialog.get("message", ""))
