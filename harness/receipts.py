@@ -160,7 +160,8 @@ class Receipt(ReceiptFields):
 
         They are its receipts, the session's notices, and the deltas, tools and requests of each run
         that has it. They begin at its arrival, however late the call, and the last is the `receipt`
-        event with its outcome. Leaving early stops nothing.
+        event with its outcome. Leaving early stops nothing. A steer's stream has text only once the
+        model has read that steer.
 
         Raises what `wait` does, and `EventsMissed` if the reader falls too far behind or the events
         are no longer kept.

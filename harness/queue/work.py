@@ -31,7 +31,7 @@ class Goal(Struct, frozen=True):
     state: GoalState = GoalState.ACTIVE
     token_budget: int | None = None
     tokens_used: int = 0
-    """Uncached input, and output, while it was active."""
+    """Uncached input, and output, while it was active. It includes the subagents'."""
 
 
 class Subagent(Struct, frozen=True):

@@ -108,8 +108,9 @@ class HttpModel(ABC):
         """`name` is the model's name at the API that `base_url` points to.
 
         `api_key` is sent as a bearer token. `options` are further fields for the body of each
-        request, such as `temperature`. A call that fails before it has streamed anything, for a
-        reason that may pass, is tried up to `max_retries` more times.
+        request, such as `temperature`, and a value of `None` leaves a field out. A call that fails
+        before it has streamed anything, for a reason that may pass, is tried up to `max_retries`
+        more times.
         """
         self._key = (api_key or "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
