@@ -19,7 +19,7 @@ from protocol.transports.base import MAX_FRAME_BYTES, LineSplitter, Transport
 
 STDERR_KEPT_BYTES = 8 * 1024
 STDERR_FOLLOWS = "; its stderr ends with:"
-_WRITE_BYTES = 256 * 1024
+_READ_BYTES = _WRITE_BYTES = 256 * 1024
 _EXIT_WAIT_S = 2.0
 _BROKEN = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -101,7 +101,7 @@ class _Child:
     async def receive(self) -> Sequence[bytes]:
         try:
             while True:
-                frames = self._lines.feed(await self._stdout.receive(256 * 1024))
+                frames = self._lines.feed(await self._stdout.receive(_READ_BYTES))
                 if frames:
                     return frames
         except _BROKEN as error:
@@ -186,6 +186,9 @@ async def child_process(
     cannot be run.
     """
     environment = inherited_environment() | dict(env or {})
+    # Each read allocates a buffer of `_READ_BYTES`. glibc maps and unmaps one of that size every
+    # time, which triples the cost of a read, until the process has once freed a larger one.
+    bytes(2 * _READ_BYTES)
     spawner = current_spawner.get()
     try:
         process = await spawner.start(command, cwd, environment)
