@@ -13,6 +13,14 @@ def queue(mode="steer", **settings):
     return QueueSettings(mode, **{"debounce_ms": 20} | settings)
 
 
+async def in_one_window(r, *sends):
+    """The quiet window stays open until the last is sent, however slow the machine is."""
+    await r.say("/queue debounce:60s")
+    receipts = [await send for send in sends[:-1]]
+    await r.say("/queue debounce:20ms")
+    return [*receipts, await sends[-1]]
+
+
 def news(r):
     """For each model call, the messages that no earlier call held."""
     held, calls = 0, []
@@ -28,7 +36,7 @@ def deliveries(r):
 
 async def test_steer_sends_a_burst_as_one_delivery_in_order(runtime):
     async with busy(runtime, "Here is the plan.", queue=queue()) as r:
-        burst = [await r.say(text) for text in "ABC"]
+        burst = await in_one_window(r, *map(r.say, "ABC"))
         await r.handed_over(*burst)
         r.hold.release()
         assert await r.settled(r.first, *burst) == ["answered"] * 4
@@ -246,11 +254,12 @@ async def test_images_travel_with_their_steer_and_a_bad_one_harms_no_neighbour(r
 
 async def test_subagent_results_arrive_as_one_ordered_part_marked_as_data(runtime):
     async with busy(runtime, queue=queue()) as r:
-        results = [
-            await r.agent.report("s", "late", run_id="a", ended_at=2),
-            await r.agent.report("s", "x" * 7000, run_id="c", ended_at=1),
-            await r.agent.report("s", "/stop", run_id="b", ended_at=1, metadata={"task": "scan"}),
-        ]
+        results = await in_one_window(
+            r,
+            r.agent.report("s", "late", run_id="a", ended_at=2),
+            r.agent.report("s", "x" * 7000, run_id="c", ended_at=1),
+            r.agent.report("s", "/stop", run_id="b", ended_at=1, metadata={"task": "scan"}),
+        )
         await r.handed_over(*results)
         r.hold.release()
         assert await r.settled(*results) == ["answered"] * 3

@@ -274,6 +274,7 @@ async def test_a_sessions_record_is_replaced_whole(store):
     full.worktrees, full.failed_recoveries, full.failed_loads = {"folder": "id"}, 1, 1
     full.grants, full.unanswered = (Grant("digest", "lead"),), {"thread": (Unanswered("d", "t"),)}
     full.publication = Publication("commit", PublishState.RUNNING, "m", Route(to="t"))
+    full.stopped = True
     assert fields_at_their_default(full) == []
     for record in (full, SessionRecord()):
         await store.commit(Batch(sessions={"s": record}))
