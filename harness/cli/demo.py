@@ -7,12 +7,12 @@ draws a row for each event as it happens, and then the evidence.
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
 
 import anyio
 import typer
@@ -82,6 +82,12 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
         page.put(Text(), Text.assemble(("Midturn demo", "bold cyan"), f", on {runtime}"))
         page.put(Text(), Text(_SCRIPTED, "dim"))
         timeline = Timeline(page, story)
+
+        async def send(line: Line) -> None:
+            # A command has no receipt until it is done, which can be after what it causes.
+            timeline.said(line)
+            await agent.submit(SESSION, line.text, sender=line.sender, message_id=line.id)
+
         tasks.start_soon(story.follow, stream, timeline.show)
         live = Live(
             console=page, get_renderable=timeline.progress, auto_refresh=False, transient=True
@@ -92,11 +98,11 @@ async def _demo(page: Page, on_loop: bool, binary: str | None) -> None:
             async with background() as spinner:
                 spinner.start_soon(_animate, live)
                 timeline.heading("1. Four messages arrive while a command runs")
-                await story.burst(agent)
+                await story.burst(send)
                 timeline.heading("2. A message arrives during a compaction")
-                await story.fallback(agent)
+                await story.fallback(agent, send)
                 timeline.heading("3. Someone says stop while a command runs")
-                await story.stop(agent)
+                await story.stop(send)
         checks = story.checks()
         timeline.evidence(checks)
     wrong = sum(not check.holds for check in checks)
@@ -133,6 +139,8 @@ class Line(NamedTuple):
     sender: str
     text: str
 
+
+Send: TypeAlias = Callable[[Line], Awaitable[None]]
 
 TASK = Line("#1", "ana", "Run the tests, then deploy")
 BURST = (
@@ -228,13 +236,13 @@ class Story:
             show(event)
             self._changed.notify()
 
-    async def burst(self, agent: Harness) -> None:
+    async def burst(self, send: Send) -> None:
         """Send four messages while a command runs."""
-        await _send(agent, TASK)
+        await send(TASK)
         await self._until("the command to start", lambda: self._count(events.ToolStarted) > 0)
         await anyio.sleep(_BEAT_S)
         for line in BURST:
-            await _send(agent, line)
+            await send(line)
             await anyio.sleep(_TYPING_S)
         if not self.on_loop:  # The loop asks for steers itself, once the tool has ended.
             await self._until("the steer to be sent", lambda: self._left_queue(BURST[-1].id))
@@ -243,23 +251,23 @@ class Story:
         await self._until("the answer", lambda: self._settled(TASK, *BURST))
         await anyio.sleep(_BEAT_S)
 
-    async def fallback(self, agent: Harness) -> None:
+    async def fallback(self, agent: Harness, send: Send) -> None:
         """Send a message during a compaction."""
         await agent.compact(SESSION, message_id=COMPACTION)
         await self._until("the compaction to start", lambda: self._left_queue(COMPACTION))
         await anyio.sleep(_BEAT_S)
-        await _send(agent, LATE)
+        await send(LATE)
         await self._until("the message to fall back", self._fell_back)
         await anyio.sleep(2 * _BEAT_S)
         self._summary.release()
         await self._until("the followup's answer", lambda: self._settled(LATE))
 
-    async def stop(self, agent: Harness) -> None:
+    async def stop(self, send: Send) -> None:
         """Stop a run in the middle of its command."""
         uploaded = self.model.cwd / "uploaded"
         self._deployed_unasked = uploaded.exists()
         started = self._count(events.ToolStarted)
-        await _send(agent, GO)
+        await send(GO)
         await self._until(
             "the deploy to be asked for", lambda: self._count(events.ToolStarted) > started
         )
@@ -269,7 +277,7 @@ class Story:
         if waiting.cancelled_caught:
             raise MidturnError(f"waited {_STEP_WAIT_S} s for the deploy; try `midturn doctor`")
         await anyio.sleep(_BEAT_S)
-        await _send(agent, STOP)
+        await send(STOP)
         await self._until("the stop", lambda: self._settled(GO))
         so_far = uploaded.read_text()
         await anyio.sleep(_BEAT_S)
@@ -351,10 +359,6 @@ class Story:
         raise MidturnError(f"waited {_STEP_WAIT_S} s for {what}; try `midturn doctor`")
 
 
-async def _send(agent: Harness, line: Line) -> None:
-    await agent.submit(SESSION, line.text, sender=line.sender, message_id=line.id)
-
-
 def _texts(prompt: Prompt) -> list[str]:
     return [unlabelled(text) for text in prompt.user_texts]
 
@@ -394,6 +398,9 @@ class Timeline:
         self._spinner.update(text=Text("  ").join(states))
         return Padding(self._spinner, (1, 0, 0, 2))
 
+    def said(self, line: Line) -> None:
+        self._row(line.sender, Text(f'{line.id} "{line.text}"'))
+
     def show(self, event: events.Event) -> None:
         """Draw the row for `event`, if it has one."""
         match event:
@@ -423,8 +430,6 @@ class Timeline:
     def _receipt(self, receipt: events.ReceiptChanged) -> None:
         before = self._known.get(receipt.id)
         self._known[receipt.id] = receipt
-        if before is None:
-            self._row(receipt.sender or "", safe(f'{receipt.id} "{receipt.preview}"'))
         if receipt.fallback and not (before and before.fallback):
             text = f"{receipt.id} keeps its place: {wording.FALLBACKS[receipt.fallback]}"
             self._row("midturn", Text(text, "bold yellow"))
