@@ -12,7 +12,7 @@ from harness.errors import ConfigError
 
 # A fence may follow a list's marker on the same line. Backticks with more backticks after them are
 # code within a line, and no fence. Debian 12's Python misreads `{0,1000}+` here, hence `(?>`.
-_FENCE_LINE = (
+_FENCE_LINE = re.compile(
     r"(?P<lead>[ \t]*+(?>(?:(?:[-*+]|[0-9]{1,9}[.)])[ \t]++){0,1000}))"
     r"(?P<marks>`{3,}+(?!.*`)|~{3,}+)(?P<info>.*)"
 )
@@ -63,9 +63,8 @@ def find_blocks(text: str) -> Iterator[Block]:
 
 def _fence_lines(text: str) -> Iterator[re.Match[str]]:
     """A search holds the GIL, and one for the marks is far quicker than a match at every line."""
-    fence_line = re.compile(_FENCE_LINE)
     for marks in re.finditer("(?:```|~~~).*", text):
-        if line := fence_line.match(text, text.rfind("\n", 0, marks.start()) + 1):
+        if line := _FENCE_LINE.match(text, text.rfind("\n", 0, marks.start()) + 1):
             yield line
 
 

@@ -28,7 +28,7 @@ _MAX_DEPTH = 10
 NAMELESS = "file"
 """The name of a file whose event has only its id."""
 
-_MENTIONED = re.compile(r"<(?:@|!(?=here|channel|everyone|subteam))([^<>|]+)[^<>]*>")
+_MENTIONED = re.compile(r"<(?:@|!(?=here|channel|everyone|subteam))([^<>|]++)[^<>]*>")
 _TAG = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
 
 log = logging.getLogger("midturn")
