@@ -57,7 +57,9 @@ class Writers:
 
     def detached(self, name):
         """Nothing about it says who started it: not its parent, session or environment."""
-        return f"(env -i PATH=/usr/bin:/bin setsid {self.line(name)} <&- >&- 2>&- &)"
+        start = f"(env -i PATH=/usr/bin:/bin setsid {self.line(name)} <&- >&- 2>&- &)"
+        # If the shell ended first, Codex could kill the program before that had left its group.
+        return f"{start}; until [ -e {shlex.quote(str(self._files[-1]))} ]; do sleep 0.05; done"
 
     async def started(self):
         await eventually(lambda: all(file.exists() for file in self._files))

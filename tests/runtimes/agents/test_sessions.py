@@ -99,10 +99,11 @@ async def test_a_stop_ends_the_runs_commands_and_spares_earlier_ones(agent_name)
         return processes(lambda _, line: line.startswith("sh -c") and line.endswith(f"{marker} "))
 
     def detached(marker):
-        return f"setsid sh -c 'sleep 300; :' {marker} >/dev/null 2>&1 </dev/null &"
+        program = f"setsid sh -c 'touch $0; sleep 300; :' {marker} >/dev/null 2>&1 </dev/null"
+        return f"{program} & until [ -e {marker} ]; do sleep 0.05; done"
 
-    script = [run_command(f"{detached(old)} sleep 0.3"), "Left running."]
-    script += [run_command(f"{detached(new)} sleep 300"), hold]
+    script = [run_command(detached(old)), "Left running."]
+    script += [run_command(f"{detached(new)}; sleep 300"), hold]
     async with scripted_harness(MAKERS[agent_name], *script) as r:
         await r.settled(await r.say("Start a server."))
         receipt = await r.say("Start another.")

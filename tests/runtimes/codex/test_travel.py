@@ -288,7 +288,8 @@ async def test_letting_go_ends_commands_and_subagents(tmp_path):
 
 async def test_a_cancelled_host_ends_all_that_codex_started_and_opens_again(tmp_path):
     running, detached = Command(), Command()
-    detach = shell(f"setsid sh -c 'touch {detached.marker}; sleep 100; true' >/dev/null 2>&1 &")
+    program = f"setsid sh -c 'touch {detached.marker}; sleep 100; true' >/dev/null 2>&1"
+    detach = shell(f"{program} & until [ -e {detached.marker} ]; do sleep 0.05; done")
     async with ScriptedModel(detach, running.call) as model:
         runtime = codex_on(model, sandbox="danger-full-access")
         with anyio.CancelScope() as lease:
