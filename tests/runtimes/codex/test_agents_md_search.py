@@ -32,7 +32,7 @@ async def rules_and_skills(r):
     assert await r.settled(await r.say("hello")) == ["answered"]
     prompt = str(r.model.prompts[-1].body)
     rules = [name for name in BOTH if f"The {name} rule." in prompt]
-    assert rules == [name for name in BOTH if f"The {name} way to ship." in prompt]
+    assert rules == [name for name in BOTH if f"/{name}/SKILL.md" in prompt]
     return rules
 
 
