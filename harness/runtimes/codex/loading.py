@@ -18,7 +18,7 @@ from harness.events import Notice
 from harness.runtimes.codex.config import config_of_thread
 from harness.runtimes.codex.supervisor import Link, Unavailable
 from harness.runtimes.contract import Run
-from protocol import CodexError, RequestTimeout
+from protocol import CodexError, RequestTimeout, RpcError
 from protocol.connection import off_record
 from protocol.tasks import Signal, background
 
@@ -27,6 +27,9 @@ _MCP_STARTUP_S = 30
 """For a server whose configuration names no time."""
 _MCP_TRIES = 2
 """Codex 0.177 starts a server once more if it has run out of time."""
+_PATH_VANISHED = "error building bubblewrap command: No such file"
+"""Codex reads AGENTS.md in a sandbox, which fails if a path goes away while it is being set up."""
+_SANDBOX_RETRIES = 4
 
 T = TypeVar("T")
 
@@ -96,7 +99,7 @@ class _Load:
 
     async def carry_out(self, timeout_s: float) -> None:
         try:
-            self.reply = await self._ask(timeout_s)
+            self.reply = await self._ask_with_retries(timeout_s)
             if not self.is_wanted:
                 thread = self.reply.get("thread", {}).get("id")
                 await self._client.request("thread/unsubscribe", {"threadId": thread})
@@ -105,6 +108,15 @@ class _Load:
         finally:
             self.is_over = True
             self._changed.notify()
+
+    async def _ask_with_retries(self, timeout_s: float) -> Any:
+        for _ in range(_SANDBOX_RETRIES):
+            try:
+                return await self._ask(timeout_s)
+            except RpcError as error:
+                if _PATH_VANISHED not in error.message:
+                    raise
+        return await self._ask(timeout_s)
 
     async def _ask(self, timeout_s: float) -> Any:
         with anyio.move_on_after(timeout_s) as scope:

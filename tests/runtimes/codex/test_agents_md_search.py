@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from harness.runtimes.codex.loading import Loader
+from protocol import CodexClient, RpcError
 from tests.runtimes.remote.network import remote
 from tests.watching import codex_on, scripted_harness
 
@@ -76,3 +77,22 @@ async def test_the_operators_own_root_markers_hold():
         init(r.model.cwd)
         (r.model.cwd.parent / "root-is-here").touch()
         assert await rules_and_skills(r) == BOTH
+
+
+@pytest.mark.parametrize(("failures", "state"), [(2, "answered"), (100, "failed")])
+async def test_a_load_is_tried_again_if_a_path_vanished_under_its_sandbox(
+    failures, state, monkeypatch
+):
+    """The real race is too rare to wait for, so this puts in the error that it gave."""
+
+    async def failing(client, method, params=None, **options):
+        if method == "thread/start" and "permissions" in params and errors:
+            raise RpcError(-32603, errors.pop())
+        return await request(client, method, params, **options)
+
+    errors = ["error building bubblewrap command: No such file or directory"] * failures
+    request = CodexClient.request
+    monkeypatch.setattr(CodexClient, "request", failing)
+    async with scripted_harness(codex_on) as r:
+        assert await r.settled(await r.say("hello")) == [state]
+    assert len(errors) == max(failures - 5, 0)
