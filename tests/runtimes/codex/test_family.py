@@ -221,3 +221,16 @@ def test_a_command_is_listed_if_its_id_was_used_before_or_a_stop_came_too_late_f
     story(turn_ends("thread", "t", "completed"), state.RunStopping())
     story(state.RunEnded(Ending(End.COMPLETED)))
     assert story.family.activity().background == (BackgroundCommand("call", "make"),)
+
+
+def test_a_probe_that_finds_a_turn_after_one_that_has_come_and_gone_is_waited_for():
+    story = Story()
+    story.begin_turn()
+    story(goal_is("active"), turn_ends("thread", "t", "completed"))
+    story(turn_starts("thread", "second"), turn_ends("thread", "second", "completed"))
+    assert story(Answered(WatchGoal("Win"))) == [PauseGoal("thread")]
+    [probe] = story(goal_is("paused"))
+    story(Answered(probe, "third"))
+    assert not turn_is_over(story.family)
+    story(turn_starts("thread", "third"))
+    assert turn_is_over(story.family)

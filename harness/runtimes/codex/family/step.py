@@ -605,7 +605,8 @@ def _note_answer(family: Family, request: Request, result: str | Goal | None, no
         case state.ProbeForTurn() if root:
             family.goal_change = GoalChange.NONE
             is_own = turn is not None and result == turn.id
-            if result and not is_own and not family.unclaimed and root.life is not Life.RUNNING:
+            is_new = isinstance(result, str) and not (is_own or family.unclaimed.has(result))
+            if is_new and root.life is not Life.RUNNING:
                 _set_life(family, root, Life.EXPECTED, now + TURN_WAIT_S)
             elif root.life is Life.EXPECTED:
                 _set_life(family, root, Life.IDLE)
