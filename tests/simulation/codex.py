@@ -269,6 +269,9 @@ class Server:
             thread = self._loaded(params)
         return {"thread": thread.describe(self)}
 
+    def _on_config_read(self, params, wire, _):
+        return {"config": {}}
+
     def _on_thread_unsubscribe(self, params, wire, _):
         thread = self._loaded(params)
         thread.subscribers = [each for each in thread.subscribers if each is not wire]

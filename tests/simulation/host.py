@@ -220,6 +220,9 @@ class Host:
     async def _connection(self, *_):
         life = self._life
         await self._world.agenda.sleep(self._weather.pick(0.01, 0.2))
+        # The real transport waits for its Codex to exit, so one host never has two.
+        while "remote" not in self._weather and life.wires and life.wires[-1].server.alive:
+            await self._world.agenda.sleep(0.1)
         if life.dead:
             raise ConnectionClosed("the host is dead")
         wire = self._world.codex.connect()
