@@ -250,8 +250,9 @@ class Server:
 
     def _remove_placeholders(self) -> None:
         """To remove one under a running command would lift its protection, so this awaits quiet."""
+        nothing = Activity()
         for owner in self.router.by_session.values():
-            if owner.active or owner.family.activity() != Activity():
+            if owner.active or owner.family.published != nothing:
                 return
         while self._placeholders:
             with suppress(OSError):

@@ -275,6 +275,7 @@ class Family:
         self.asked: dict[Request, float] = {}
         """No request is made again before its time here, which is infinite while it is open."""
         self.published = Activity()
+        """What `activity` gave at the end of the last step."""
         self.reports: list[Report] = []
         self.requests: list[Request] = []
 
