@@ -244,7 +244,7 @@ class Router:
             return await self._answer_subagent(request, owner, owner.family.members[thread])
         if owner:
             with anyio.move_on_after(_RUN_WAIT_S):
-                await owner.changed.until(lambda: _is_decided(owner, thread, request))
+                await owner.wait_for(lambda: _is_decided(owner, thread, request))
         active = None
         if owner:
             active = _following(owner, thread)
@@ -332,7 +332,7 @@ class Router:
         if owner is None or call.agent_id:
             return False
         with anyio.move_on_after(_GUARD_WAIT_S):
-            await owner.changed.until(lambda: not owner.family.unclaimed.running)
+            await owner.wait_for(lambda: not owner.family.unclaimed.running)
         active = _following(owner, call.session_id)
         if active is None:
             return False

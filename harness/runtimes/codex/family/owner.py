@@ -40,7 +40,7 @@ from harness.runtimes.contract import InvalidDelivery, OwnWork, Run, SteerRefuse
 from harness.runtimes.facts import tell
 from protocol import CodexClient, CodexError, Overloaded, RpcError, messages
 from protocol.processes import Process, marked
-from protocol.tasks import Signal, background
+from protocol.tasks import background
 
 _STOP_TRIES = 3
 _AT_REST_WITHIN_S = 60
@@ -98,7 +98,6 @@ class Owner:
         self.active: ActiveRun | None = None
         self.own_work = own_work
         """How the harness is told of work outside a run. It is the latest run's."""
-        self.changed = Signal()
         self._waits: dict[anyio.Event, Callable[[], object]] = {}
         """Each event is set by the step that makes its condition true."""
         self._shared = shared
@@ -152,7 +151,9 @@ class Owner:
                 tasks = active.tasks
             for request in requests:
                 tasks.start_soon(self._carry_out, link, request)
-        self.changed.notify()
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
         for woken, condition in self._waits.items():
             if condition():
                 woken.set()
@@ -194,11 +195,18 @@ class Owner:
             case _ if run:
                 tell(run, report, self._steer)
 
-    async def until(self, link: Link, condition: Callable[[], object]) -> None:
-        """Wait for a condition on the family, without waking at each step on the way.
+    async def wait_for(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition on the family, without waking at each step on the way."""
+        while not condition():
+            woken = anyio.Event()
+            self._waits[woken] = condition
+            try:
+                await woken.wait()
+            finally:
+                del self._waits[woken]
 
-        Raises the connection's failure, or `StopIgnored`, if that comes first.
-        """
+    async def until(self, link: Link, condition: Callable[[], object]) -> None:
+        """As `wait_for`, but raise the connection's failure or `StopIgnored` if it comes first."""
 
         def failure() -> Exception | None:
             stop = self.family.stop
@@ -207,16 +215,8 @@ class Owner:
         while not condition():
             if error := failure():
                 raise error
-            await self._wait_once(link, lambda: condition() or failure())
-
-    async def _wait_once(self, link: Link, condition: Callable[[], object]) -> None:
-        woken = anyio.Event()
-        self._waits[woken] = condition
-        try:
-            with link.client.connection.on_close(lambda _: woken.set()):
-                await woken.wait()
-        finally:
-            del self._waits[woken]
+            with link.client.connection.on_close(lambda _: self._wake_waiters()):
+                await self.wait_for(lambda: condition() or failure())
 
     async def until_at_rest(self, link: Link, condition: Callable[[], object]) -> None:
         """As `until`, for something that Codex has been asked to end, and so must not take long."""
@@ -383,8 +383,8 @@ class Owner:
 
     async def _until_followed(self, active: ActiveRun, turn: TurnTracker) -> tuple[Link, str]:
         """Wait for a live connection on which the turn's id is known."""
-        while not (active.link and turn.id) or active.link.connection.failure:
-            await self.changed.wait()
+        await self.wait_for(lambda: turn.id and active.link and not active.link.connection.failure)
+        assert active.link and turn.id
         return active.link, turn.id
 
     # Outside a run
