@@ -119,6 +119,10 @@ def _waits_for_subagents(state: QueueState) -> bool:
 def _begin_recovery(state: QueueState, run: ActiveRun) -> None:
     state.needs_recovery = False
     for entry in state.entries.delivered:
+        if entry.runs_alone:
+            # The turn that is found may be another, and a steer's answer would count as this one's.
+            steering.refuse(state, run, Fallback(entry.kind))
+            return
         # The last one counts: a steer can be on its way before the opening message has entered.
         if entry.stage is Stage.SENDING:
             run.unacknowledged = entry.delivery

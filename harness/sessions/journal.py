@@ -74,7 +74,7 @@ _CLOSE_WAIT_S = 30
 _MAX_COMMIT_CHARS = 8 * 1024 * 1024
 """Of the new messages in one commit. The message that passes it is the commit's last."""
 _MAX_SEARCHED_THREADS = 16
-"""How many of a session's newest threads `/stop all` looks at. Each costs a slow query."""
+"""How many of a session's newest threads are searched for work. Each costs a slow query."""
 _MAX_LEFT_THREADS = 100
 """Of how many threads that a session has left it remembers what is unanswered there."""
 _MAX_MOVED_MARKS = 100

@@ -60,6 +60,24 @@ def test_their_answer_is_not_taken_for_a_review_that_ended_unheard(seed, absence
     play(script, seed, REMOTE)
 
 
+@absences
+def test_a_steers_answer_is_not_taken_for_a_review_that_ended_unheard(seed, absence):
+    async def script(scene):
+        thread = await scene.used_thread()
+        letter = scene.say("look closely", kind="review")
+        review = await scene.until(lambda: thread.turn)
+        review.review_streams_s = SETTLE_S
+        await scene.until(lambda: letter.receipt and letter.receipt.state == "seen")
+        getattr(scene, absence)()
+        await scene.until(lambda: not thread.turn)
+        await scene.their_turn(thread)
+        await scene.come_back()
+        scene.say(mode=Mode.STEER)
+        await scene.sleep(SETTLE_S)
+
+    play(script, seed, REMOTE)
+
+
 @pytest.mark.parametrize("their_turn", ["never begins", "has ended", "goes on"])
 @absences
 def test_the_command_of_a_turn_that_was_interrupted_unheard_is_ended(seed, absence, their_turn):
@@ -348,6 +366,38 @@ def test_a_stop_ends_a_subagent_that_was_born_unheard_and_is_listed_late(
             await scene.answer(turn)
             await scene.sleep(SETTLE_S)
         await scene.stop()
+
+    play(script, seed, REMOTE)
+
+
+@pytest.mark.parametrize("left_thread", ["is idle", "has another client's turn"])
+@pytest.mark.parametrize("new_thread", ["has begun", "has not begun"])
+@absences
+def test_a_subagent_of_a_thread_that_was_left_is_found_again(
+    seed, absence, new_thread, left_thread
+):
+    async def script(scene):
+        left = await scene.used_thread()
+        scene.say("/new")
+        await scene.sleep(1)
+        parent = await scene.their_turn(left)
+        child = await scene.spawn(parent)
+        await scene.answer(parent)
+        if new_thread == "has begun":
+            assert await scene.used_thread() is not left
+        else:
+            scene.hold_from("thread/start")
+            scene.say()
+            await scene.until_held()
+        getattr(scene, absence)()
+        if left_thread != "is idle":
+            await scene.their_turn(left)
+        await scene.come_back()
+        await scene.sleep(SETTLE_S)
+        status = await scene.host.agent.status("s")
+        assert [each.id for each in status.subagents] == [child.thread.id]
+        await scene.stop()
+        assert child.status == "interrupted"
 
     play(script, seed, REMOTE)
 

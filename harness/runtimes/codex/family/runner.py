@@ -527,9 +527,12 @@ class Runner:
     async def _recover(self, reason: str, had_context: bool) -> Ending:
         """Find the turn again, and follow it if it is still running."""
         run, tries, has_ignored_stop = self._run, 0, False
+        left_threads = []
+        if self._shared.is_remote and run.kind is RunKind.RECOVER:
+            left_threads = await run.left_threads()
         while tries < TRIES:
             tries += 1
-            if run.thread is None:
+            if run.thread is None and not left_threads:
                 for delivery_id in run.pending():
                     self._owner.report(Missing(delivery_id))
                 return self._give_up(Ending(End.LOST, reason))
@@ -538,6 +541,11 @@ class Runner:
             except Unavailable as error:
                 return self._give_up(Ending(End.ABANDONED, str(error)))
             try:
+                if left_threads:
+                    await self._find_subagents_of(link, left_threads)
+                    left_threads = []
+                if run.thread is None:
+                    continue
                 with self._attached(link):
                     resumed = await self._resume(link, had_context=had_context, with_turn=True)
                     if resumed and resumed.busy and self._must_not_follow(resumed):
@@ -558,6 +566,19 @@ class Runner:
                 has_ignored_stop |= isinstance(error, StopIgnored)
                 reason = await self._owner.give_up_connection(link, error)
         return Ending(End.ABANDONED, f"the thread could not be read in {TRIES} tries: {reason}")
+
+    async def _find_subagents_of(self, link: Link, left_threads: list[str]) -> None:
+        """A subagent stays the session's when the session moves to another thread."""
+        has_found = False
+        for thread in left_threads:
+            options = {"ancestorThreadId": thread, "useStateDbOnly": True}
+            listed = await unless_refused(link.client.list_all("thread/list", Thread, **options))
+            if any(subagent.status.type != "notLoaded" for subagent in listed or ()):
+                has_found = True
+                if thread not in self._shared.directory.by_thread:
+                    self._owner.observe(state.LeftThreadFound(thread))
+        if has_found:
+            await self._owner.take_snapshot(link, after_gap=True)
 
     def _give_up(self, ending: Ending) -> Ending:
         self._owner.observe(state.GiveUp(ending))
