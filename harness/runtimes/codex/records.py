@@ -58,13 +58,17 @@ class ThreadBookmark(Struct, frozen=True, omit_defaults=True, tag="codex.bookmar
 
     thread: str
     """A fork copies the transcript, and must not take the bookmark for its own."""
-    bookmark: Bookmark
+    bookmark: Bookmark | None
     routes: tuple[Route, ...] = ()
     """Those of the run that stored it. A later run publishes the missed replies there."""
     calls: tuple[str, ...] = ()
     """The latest calls of host tools that have begun. Codex asks the next host for an open one."""
     background: tuple[str, ...] = ()
     """The ids of the commands that earlier runs had left running, which an interrupt spares."""
+    goal: str | None = None
+    """The objective that Codex showed last. If it has another after a gap, that is the newer."""
+    unconfirmed: tuple[str, ...] = ()
+    """In place of a bookmark, the deliveries of a run that gave up before Codex named its turn."""
 
 
 class Briefing(Struct, frozen=True, tag="codex.briefing"):
@@ -178,6 +182,8 @@ class Records:
         self.bookmark_routes: tuple[Route, ...] = ()
         self.background: tuple[str, ...] = ()
         """It is stored with the next bookmark."""
+        self._goal: str | None = None
+        self._unconfirmed: tuple[str, ...] = ()
 
     async def briefing(self) -> Briefing | None:
         await self._load()
@@ -186,6 +192,14 @@ class Records:
     async def bookmark(self) -> Bookmark | None:
         await self._load()
         return self._bookmark
+
+    async def last_goal(self) -> str | None:
+        await self._load()
+        return self._goal
+
+    async def unconfirmed(self) -> tuple[str, ...]:
+        await self._load()
+        return self._unconfirmed
 
     async def save_briefing(self, briefing: Briefing | None) -> None:
         await self._load()
@@ -199,7 +213,22 @@ class Records:
         assert self._is_loaded
         if bookmark is not self._bookmark and self.run.thread:
             self._bookmark, self.bookmark_routes = bookmark, self.run.routes()
+            self._unconfirmed = ()
             self._write()
+
+    def forget_bookmark(self) -> None:
+        self._bookmark, self._unconfirmed = None, ()
+        self._write()
+
+    def save_goal(self, objective: str) -> None:
+        if self._bookmark and objective != self._goal:
+            self._goal = objective
+            self._write()
+
+    def save_unconfirmed(self, deliveries: Iterable[str]) -> None:
+        assert self._is_loaded
+        self._unconfirmed, self.bookmark_routes = tuple(deliveries), self.run.routes()
+        self._write()
 
     def begin_call(self, call: str) -> bool:
         """Note a call of a host tool, and return false if it has begun before.
@@ -218,6 +247,7 @@ class Records:
         """Move the session to this thread: a new one, or a copy of the one that it has."""
         if thread is None:
             self._is_loaded, self._briefing, self._bookmark = True, None, None
+            self._goal, self._unconfirmed = None, ()
             self.run.transcript.replace([])
         await self.run.bind(thread)
 
@@ -248,13 +278,23 @@ class Records:
             elif isinstance(record, ThreadBookmark) and record.thread == self.run.thread:
                 self._bookmark, self.bookmark_routes = record.bookmark, record.routes
                 self._calls, self.background = record.calls, record.background
+                self._goal, self._unconfirmed = record.goal, record.unconfirmed
         self._is_loaded = True
 
     def _write(self) -> None:
         records: list[Record] = []
-        if self._bookmark and (thread := self.run.thread):
-            routes, calls = self.bookmark_routes, self._calls
-            records.append(ThreadBookmark(thread, self._bookmark, routes, calls, self.background))
+        if self.run.thread and (self._bookmark or self._unconfirmed):
+            records.append(
+                ThreadBookmark(
+                    self.run.thread,
+                    self._bookmark,
+                    self.bookmark_routes,
+                    self._calls,
+                    self.background,
+                    self._goal,
+                    self._unconfirmed,
+                )
+            )
         if self._briefing:
             records.append(self._briefing)
         self.run.transcript.replace([encode(record) for record in records])

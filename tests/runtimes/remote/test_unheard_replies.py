@@ -255,6 +255,70 @@ async def test_a_turn_that_was_given_up_on_gives_its_reply_once_and_where_it_was
     ]
 
 
+@pytest.mark.parametrize("lost", ["requests", "answers"])
+async def test_a_turn_whose_start_was_never_confirmed_gives_its_reply_once(lost):
+    async with remote(reconnect_s=0) as r:
+        r.model.default = lambda prompt: f"To {prompt.user_texts[-1][-1]}."
+        await r.settled(await r.say("A"))
+        await r.event("run.ended")
+        setattr(r.network, f"drops_{lost}", True)
+        b = await r.say("B", route=DEV)
+        if lost == "answers":
+            await eventually(lambda: b"turn/completed" in r.network.dropped)
+        else:
+            await eventually(lambda: r.network.dropped)
+        r.network.refuses = True
+        await r.drop()
+        r.network.mend()
+        assert await r.settled(b) == ["failed"]
+        r.network.refuses = False
+        await r.settled(await r.say("C"))
+        await r.event("run.ended", 3)
+        await r.drop()
+        r.network.mend()
+        await r.settled(await r.say("D"))
+    told = [reply.text for reply in r.all("reply")]
+    if lost == "answers":
+        assert told == ["To A.", "To B.", "To C.", "To D."]
+        assert r.all("reply")[1].routes == (DEV,)
+    else:
+        assert told == ["To A.", "To C.", "To D."]
+
+
+@ABSENCES
+async def test_a_goal_that_the_model_replaced_meanwhile_is_not_put_back(chat, absence):
+    gate, held = Gate(), Gate()
+    script = "One.", [gate, "Two."], complete_goal, create_goal("Mow the lawn"), [held, "Three."]
+    async with chat(*script) as c:
+        await c.r.say("/goal Paint the shed")
+        await gate.reached()
+        async with c.without(absence):
+            gate.release()
+            await held.reached()
+        paused = await c.r.event("notice", code="goal_paused")
+        held.release()
+        assert await c.replies() == ["One.", "Two.", "Three."]
+        goal = (await c.r.agent.status("s")).goal
+    assert (goal.objective, goal.state) == ("Mow the lawn", "paused")
+    assert "Mow the lawn" in paused.text
+
+
+async def test_a_goal_that_a_person_set_meanwhile_replaces_the_models(chat):
+    gate, held = Gate(), Gate()
+    script = "One.", [gate, "Two."], complete_goal, create_goal("Mow the lawn"), [held, "Three."]
+    async with chat(*script, complete_goal, "Done.") as c:
+        await c.r.say("/goal Paint the shed")
+        await gate.reached()
+        async with c.without("connection"):
+            gate.release()
+            await held.reached()
+            await c.r.settled(await c.r.say("/goal Fix the gate"))
+        await eventually(lambda: b'"status":"paused"' in c.network.answers)
+        held.release()
+        ended = await c.r.event("notice", code="goal_ended")
+    assert "Fix the gate" in ended.text
+
+
 async def test_a_host_tool_that_a_killed_host_had_begun_is_not_called_again(chat):
     calls = []
 

@@ -143,6 +143,8 @@ class Owner:
             self.report(report)
         if active and family.turn and family.turn.items.keeps_bookmark:
             active.records.save_bookmark(family.turn.items.bookmark)
+            if family.shown_goal:
+                active.records.save_goal(family.shown_goal.objective)
         link = self._shared.supervisor.current
         # Without a connection they are dropped. The step asks again when there is a new one.
         if link and link.tasks and not link.connection.failure:

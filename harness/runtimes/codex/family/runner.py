@@ -128,6 +128,8 @@ class Runner:
             ending = await self._begin()
         if ending.status is End.INTERRUPTED:
             await self._doubt_unechoed()
+        if ending.status is End.ABANDONED:
+            self._note_unconfirmed_start()
         if ending.status is End.BLOCKED and self._turn.error:
             return replace(ending, resume_at=self._notices.reset_time(self._turn.error))
         return ending
@@ -436,11 +438,20 @@ class Runner:
         self._owner.observe(state.UseThread(self._thread))
         asking = link.client.request("thread/goal/get", {"threadId": self._thread})
         stored = goal_in(await unless_refused(asking))
+        if wanted and stored and await self._was_replaced_unheard(wanted, stored):
+            self._owner.report(replace(wanted, state=GoalState.CLEARED))
+            wanted = None
         has_begun = False
         if wanted and stored and stored.state is GoalState.COMPLETE:
             has_begun = bool(wanted.tokens_used or await self._records.bookmark())
         self._owner.observe(state.GoalFound(stored, wanted, has_begun))
         await self._owner.until_at_rest(link, lambda: family.root and not family.root.active_goal)
+
+    async def _was_replaced_unheard(self, wanted: Goal, stored: Goal) -> bool:
+        """Whether Codex has had the session's goal, and has been given another since."""
+        if wanted.state is GoalState.CLEARED or stored.objective == wanted.objective:
+            return False
+        return wanted.objective == await self._records.last_goal()
 
     async def _clear_replaced_goal(self, link: Link) -> None:
         """The model would otherwise find the old goal, and could make no new one."""
@@ -492,21 +503,34 @@ class Runner:
         else:
             self._owner.observe(state.KeepBookmark(stored))
 
+    def _note_unconfirmed_start(self) -> None:
+        """The turn may have begun, and only its deliveries can lead the next run to its replies."""
+        if self._has_followed_nothing() and self._run.pending():
+            self._records.save_unconfirmed(self._run.pending())
+
+    def _has_followed_nothing(self) -> bool:
+        """Without a bookmark or a reply, no turn has been followed, so all that is read is due."""
+        items, run = self._turn.items, self._run
+        has_replied = any(map(run.answered, run.pending()))
+        return items.keeps_bookmark and not (items.bookmark or has_replied)
+
     async def _publish_missed_replies(self, link: Link) -> None:
         """A run that gave up on the server has left its bookmark, and its turn may have gone on."""
         records, reader = self._records, ItemReader(RunKind.AGENT, None, ())
-        reader.bookmark = await records.bookmark()
-        if reader.bookmark is None:
+        reader.bookmark, unconfirmed = await records.bookmark(), await records.unconfirmed()
+        if not (reader.bookmark or unconfirmed):
             return
         found = await stored_turns.read_back(
-            link.client, self._thread, (), bookmark=reader.bookmark
+            link.client, self._thread, unconfirmed, bookmark=reader.bookmark
         )
+        if unconfirmed:
+            found = found._replace(unread={turn.id for turn, _ in found.items})
         reader.replay(self._without_unclaimed(found), Deliveries(()), None, failed=False)
         for fact in reader.take_facts():
             if isinstance(fact, Replied):
                 fact = Reply(text=fact.text, routes=records.bookmark_routes)
             self._owner.report(fact)
-        records.save_bookmark(None)
+        records.forget_bookmark()
 
     def _without_unclaimed(self, history: History) -> History:
         """An unclaimed turn has been heard whole, and gets a run of its own."""
@@ -615,12 +639,8 @@ class Runner:
         return await self._follow(link)
 
     async def _read_back(self, link: Link, running: Turn | None) -> History:
-        items, pending = self._turn.items, self._run.pending()
-        bookmark = items.bookmark
-        # Without a bookmark or a reply, no turn has been followed, so all that is read is due.
-        is_all_due = items.keeps_bookmark and not (
-            bookmark or any(map(self._run.answered, pending))
-        )
+        bookmark, pending = self._turn.items.bookmark, self._run.pending()
+        is_all_due = self._has_followed_nothing()
         if is_all_due and running:
             bookmark = Bookmark(running.id)
         if is_all_due and not pending and self._has_found_new_goal():

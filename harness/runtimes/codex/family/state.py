@@ -289,6 +289,13 @@ class Family:
         has_goal = self.root is not None and self.root.active_goal is not None
         return has_goal or bool(self.lost_turn or self.unclaimed)
 
+    @property
+    def shown_goal(self) -> Goal | None:
+        """The session's goal as Codex has it, unless a request to change that is open."""
+        if self.root is None or self.goal_change is GoalChange.ACTIVATING:
+            return None
+        return self.root.goal
+
     def under(self, root: str) -> list[Member]:
         """The root and its subagents."""
         return [each for each in self.members.values() if each.root == root]
