@@ -42,7 +42,8 @@ _INSTRUCTIONS = ("AGENTS.md", "AGENTS.override.md")
 _TIMED_OUT = 124
 _SECRET_FILE = (
     r"(^|/)(\.env\.[^/]*|\.(envrc|npmrc|pypirc|netrc|dev\.vars)|(secrets?|credentials)\.[^/]*"
-    r"|[^/]*\.(env|pem|key|p12|pfx|tfvars|tfstate))$"
+    r"|[^/]*\.(env|pem|key|p12|pfx|tfvars|tfstate)"
+    r"|(\.?(secrets?|credentials)|\.ssh|\.gnupg)/[^/]*)$"
 )
 _SAMPLE_FILE = r"\.(example|sample|template)$"
 """These two are for `grep -E`."""
@@ -61,10 +62,10 @@ find /etc/ ! -type l ! -perm -004 -prune -print 2>/dev/null | while IFS= read -r
 done
 for path in /etc/codex/*config.toml; do [ -e "$path" ] && echo "deny $path"; done
 {
-    git ls-files -z --others --ignored --exclude-standard --directory -- :/ || ls -A
+    git ls-files -z --others --ignored --exclude-standard --directory -- :/ || ls -Ap
     git ls-files -z --others --directory -- :/ | tr '\\0' '\\n' | grep -aE '(^|/)[.][^/]*$'
 } | tr '\\0' '\\n' | grep -aE "$1" | grep -avE "$2" | while IFS= read -r path; do
-    [ -f "$path" ] && [ ! -L "$path" ] && echo "secret $path"
+    [ -e "$path" ] && [ ! -L "${path%/}" ] && echo "secret $path"
 done
 common=$(git rev-parse --path-format=absolute --git-common-dir) || exit 0
 top=$(git rev-parse --show-toplevel); echo "top $top"; echo "read $common"

@@ -154,6 +154,7 @@ def for_thread(
         profile.keep_to_folder([*facts.needed, *outside])
     profile.seal(limits.sealed)
     hidden = [path for path in limits.hidden if path != os.path.dirname(limits.files or "")]
+    has_own_globs = bool(profile.globs())
     profile.hide([*hidden, *facts.private], facts.private_globs)
     notes, must_exist = [], None
     if own := limits.files:
@@ -166,6 +167,8 @@ def for_thread(
         if profile.is_writable(own) and not profile.writes_cwd:
             # With any `write` entry, Codex tells the model that the sandbox is `workspace-write`.
             notes.append(_STILL_READ_ONLY)
+    if not has_own_globs:
+        profile.limit_search()
     if not facts.sandbox_works:
         # With a denied path, even an approved command would need the sandbox.
         return Permissions(config=config, rules=tuple(profile.rules()))
@@ -293,6 +296,9 @@ class _Profile:
     def rules(self) -> list[Rule]:
         return [rule for rules in self._rules.values() for rule in rules]
 
+    def globs(self) -> list[str]:
+        return [rule.path for rule in self.rules() if glob.has_magic(rule.path)]
+
     @property
     def writes_cwd(self) -> bool:
         return self.is_writable(self._facts.cwd)
@@ -367,6 +373,12 @@ class _Profile:
             if folder not in self._facts.missing and self._is_plainly_writable(folder):
                 self._pin_parents(folder)
                 self._set(folder, "read")
+
+    def limit_search(self) -> None:
+        """Codex searches below a glob's folder before each command, and its home keeps growing."""
+        folders = [os.path.dirname(pattern) for pattern in self.globs()]
+        if folders and not any(map(glob.has_magic, folders)):
+            self._options["glob_scan_max_depth"] = 1
 
     def _pin_parents(self, path: str) -> None:
         """A folder with an entry of its own is a mount point, and so cannot be renamed."""

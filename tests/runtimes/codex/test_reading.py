@@ -187,6 +187,20 @@ async def test_what_the_operators_own_profile_denies_stays_denied(role, outside)
         assert (model.cwd / "new").exists() == (cache / "new").exists() == may_write
 
 
+async def test_the_operators_own_glob_still_reaches_into_folders():
+    async with ScriptedModel() as model:
+        plant(model.cwd / "a" / "b" / "prod.vault")
+        plant(model.cwd / "a" / "b" / "code", "the code")
+        tables = """
+            [permissions.ours]
+            extends = ":workspace"
+            filesystem = { ":workspace_roots" = { "**/*.vault" = "deny" } }
+        """
+        configure(model, 'default_permissions = "ours"', tables)
+        async with host(model, {"sandbox": None}) as r:
+            assert await sh(r, "cat a/b/* 2>&-") == "the code"
+
+
 async def test_a_lead_keeps_the_network_and_the_writable_roots_of_codexs_config(outside):
     async with ScriptedModel() as model:
         roots = f'writable_roots = ["{outside}"]'
@@ -398,11 +412,14 @@ async def test_in_a_shared_folder_too_a_guest_cannot_read_what_worktreeinclude_n
 async def test_a_guest_reads_no_ignored_file_that_is_named_like_a_secret(is_repository):
     profiles = {"api": Profile(readable=["test.env"])}
     async with one_host(roles=ROLES, profiles=profiles) as r:
-        secrets = [".env", ".env.local", "tls.key"]
+        secrets = [".env", ".env.local", "tls.key", "secrets/database"]
         if is_repository:
-            plant(r.model.cwd / ".gitignore", "*.env\n.env.local\n*.key\n")
+            ignored = "*.env\n.env.local\n*.key\nsecrets/\ncredentials/*\n!.keep\n"
+            plant(r.model.cwd / ".gitignore", ignored)
+            plant(r.model.cwd / "credentials" / ".keep", "")
             git(r.model.cwd, "init")
-            secrets.append("deep/ö [1].env")
+            git(r.model.cwd, "add", "credentials")
+            secrets += ["deep/ö [1].env", "credentials/cloud"]
         for name in secrets:
             plant(r.model.cwd / name)
         for name in (".env.example", "test.env", "python.env/python"):
