@@ -102,7 +102,9 @@ async def deny(codex: CodexUnderTest) -> None:
     codex.configure("[analytics]", 'sandbox_mode = "danger-full-access"\n[analytics]')
     denied = ["secret", "outside/token", "outside/*.key", "outside/later"]
     command = _plant(codex, *_USUAL_FILES, "outside/token", "outside/a.key")
-    await codex.new_thread(**_settings(_profile(codex, dict.fromkeys(denied, "deny"))))
+    profile = _profile(codex, dict.fromkeys(denied, "deny"))
+    profile["filesystem"]["glob_scan_max_depth"] = 1  # That must reach the glob's own folder.
+    await codex.new_thread(**_settings(profile))
     command += "; " + _plant(codex, "outside/later", "outside/later.key")
     _expect_read(await codex.run("first", shell(command)), "work/open", "outside/file")
 
