@@ -389,6 +389,15 @@ async def test_a_program_runs_as_it_would_without_a_watchdog(tmp_path, monkeypat
                 pass
 
 
+def open_files(*pids):
+    files = set()
+    for pid in pids:
+        for link in list(Path(f"/proc/{pid}/fd").iterdir()):
+            with suppress(FileNotFoundError):
+                files.add((link, link.readlink()))
+    return files
+
+
 async def test_many_starts_at_once_and_cancelled_ones_leak_nothing(tmp_path):
     async def start(wait_s):
         with anyio.move_on_after(wait_s):
@@ -401,17 +410,14 @@ async def test_many_starts_at_once_and_cancelled_ones_leak_nothing(tmp_path):
     async with watched():
         await start(60)
         [watchdog] = watchdogs()
-
-        def descriptors():
-            return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), watchdog)]
-
-        before = descriptors()
+        # Counts would not do: the watchdog may not have closed the first program's channel yet.
+        before = open_files(os.getpid(), watchdog)
         async with anyio.create_task_group() as tasks:
             for number in range(100):
                 tasks.start_soon(start, 60)
                 tasks.start_soon(start, number / 200)
         await eventually(lambda: not processes(lambda parent, _: parent == watchdog))
-        await eventually(lambda: descriptors() == before)
+        await eventually(lambda: open_files(os.getpid(), watchdog) <= before)
     assert len(codes) > 100 and set(codes) == {-signal.SIGTERM}
 
 
