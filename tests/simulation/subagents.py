@@ -9,6 +9,16 @@ _LISTED_AFTER_S = (0, 0.02, 0.05, 0.1, 0.3, 2)
 """The real Codex took up to 0.135 s and 0.09 s on a busy machine. The tails go well beyond."""
 
 
+def _is_named(child, parent):
+    """Whether the parent's latest turn has a finished item about the child, and no open one."""
+    named = []
+    for item in parent.turns[-1].snapshot.values() if parent.turns else ():
+        if item["type"] == "collabAgentToolCall" and item["status"] == "inProgress":
+            return False
+        named += [item.get("agentThreadId"), *item.get("receiverThreadIds", ())]
+    return child.id in named
+
+
 class Subagents:
     def __init__(self, world):
         self._world, self._weather = world, world.weather
@@ -35,7 +45,10 @@ class Subagents:
             child = Thread(self._world.new_id("child"), parent, self._generation)
         if self._generation == 1:
             tool = "spawnAgent" if is_new else "sendInput"
-            item = turn.begin_item("collabAgentToolCall", tool=tool, status="inProgress")
+            known = [] if is_new else [child.id]
+            item = turn.begin_item(
+                "collabAgentToolCall", tool=tool, status="inProgress", receiverThreadIds=known
+            )
             item = item | {"status": "completed", "receiverThreadIds": [child.id], "prompt": "help"}
         else:
             kind = "started" if is_new else "interacted"
@@ -59,9 +72,9 @@ class Subagents:
         return None
 
     def turn_ends(self, turn):
-        """A child's turn is always announced, and the child listed, before its parent's end."""
+        """A child that no item has named is announced and listed before its parent's end."""
         for child in turn.thread.root.descendants:
-            if child.parent is turn.thread:
+            if child.parent is turn.thread and not _is_named(child, turn.thread):
                 child.listed_at = 0
                 if child.turn and child.turn.starter == "parent":
                     child.turn.announce()

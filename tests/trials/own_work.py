@@ -1,9 +1,9 @@
 """Stops goals and subagents at random moments: `python -m tests.trials.own_work [COUNT]`.
 
-Each session's model keeps goals, spawns subagents two deep, and runs commands that write to the
-session's file for as long as they live. After a session's `stop` has returned, the model must get
-no request from it and its file must not grow: not later, not after a restart, and not when its
-thread is loaded again.
+Each session's model keeps goals, spawns subagents two deep, gives them further tasks, and runs
+commands that write to the session's file for as long as they live. After a session's `stop` has
+returned, the model must get no request from it and its file must not grow: not later, not after a
+restart, and not when its thread is loaded again.
 """
 
 import random
@@ -41,6 +41,8 @@ class Trial:
         acts += [create_goal(), shell(writes), shell(f"echo x >> {prompt.thread}")]
         if prompt.subagent:
             acts.append(shell(writes, yield_time_ms=250))
+        elif self.generation == "second" and self._spawned[prompt.thread]:
+            acts.append(prompt.call("followup_task", {"target": "helper", "message": "Go on"}))
         if self._spawned[prompt.thread] < 3 and self._random.random() < 0.4:
             self._spawned[prompt.thread] += 1
             acts = [spawn(self.generation)]

@@ -234,3 +234,68 @@ def test_a_probe_that_finds_a_turn_after_one_that_has_come_and_gone_is_waited_fo
     assert not turn_is_over(story.family)
     story(turn_starts("thread", "third"))
     assert turn_is_over(story.family)
+
+
+def names_child(method, **item):
+    return frame(method, threadId="thread", turnId="t", item={"id": "call", **item})
+
+
+SPAWNS = {
+    "first": names_child(
+        "item/completed", type="collabAgentToolCall", tool="spawnAgent", receiverThreadIds=["child"]
+    ),
+    "second": names_child(
+        "item/started", type="subAgentActivity", kind="started", agentThreadId="child"
+    ),
+}
+WAKES = {
+    "first": names_child(
+        "item/started", type="collabAgentToolCall", tool="sendInput", receiverThreadIds=["child"]
+    ),
+    "second": names_child(
+        "item/started", type="subAgentActivity", kind="interacted", agentThreadId="child"
+    ),
+}
+
+
+def first_turn_of_child():
+    return turn_starts("child", "old"), turn_ends("child", "old", "completed")
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [SPAWNS["first"]],
+        [SPAWNS["second"]],
+        [SPAWNS["first"], *first_turn_of_child(), WAKES["first"]],
+        [SPAWNS["second"], *first_turn_of_child(), WAKES["second"]],
+        [WAKES["second"]],
+        [SPAWNS["second"], turn_starts("child", "old"), WAKES["second"], turn_ends("child", "old")],
+    ],
+    ids=["spawned 1", "spawned 2", "woken 1", "woken 2", "loaded again", "task in its mailbox"],
+)
+def test_a_stop_waits_for_the_turn_of_a_subagent_that_has_been_given_a_task(frames):
+    story = Story()
+    story(*frames, WantQuiet(STOP))
+    story.after(TURN_WAIT_S - 1)
+    story.snapshot(child=ThreadSnapshot("idle", {}))
+    assert not story.family.stop.is_done
+    assert story(turn_starts("child", "c")) == [Interrupt("child", "c")]
+    story(turn_ends("child", "c"), Answered(EndCommands("child", NOTHING)))
+    story.snapshot()
+    assert story.family.stop.is_done
+
+
+def test_a_message_that_starts_no_turn_is_waited_for_only_so_long():
+    story = Story()
+    story(SPAWNS["second"], *first_turn_of_child(), WAKES["second"])
+    assert len(story.family.activity().subagents) == 1
+    story.after(TURN_WAIT_S)
+    assert story.family.activity() == Activity()
+
+
+def test_no_turn_is_expected_of_a_subagent_that_was_faster_than_its_parents_item():
+    story = Story()
+    story.spawn("child")
+    story(*first_turn_of_child(), SPAWNS["first"])
+    assert story.family.activity() == Activity()

@@ -69,6 +69,28 @@ async def test_a_stop_reaches_every_depth_while_the_parent_runs(generation):
         await command.ended()
 
 
+async def test_a_stop_also_ends_the_turn_that_a_subagents_unread_task_starts():
+    at_work, may_follow_up = Gate(), Gate()
+
+    def follow_up(prompt):
+        return [
+            may_follow_up,
+            prompt.call("followup_task", {"target": "helper", "message": "More"}),
+        ]
+
+    parent = [spawn("second"), follow_up, "Delegated."]
+    async with with_family("second", parent, [at_work]) as r:
+        # A recent Codex reads this through a sandbox before it announces each turn.
+        (r.model.cwd / "AGENTS.md").write_text("Be brief.")
+        message = await r.say("Go.")
+        await at_work.reached()
+        may_follow_up.release()
+        await r.settled(message)
+        [child] = (await r.agent.stop("s")).stopped_subagents
+        turns = await r.agent.runtime.request("thread/turns/list", {"threadId": child.id})
+        assert [turn["status"] for turn in turns["data"]] == ["interrupted", "interrupted"]
+
+
 @generations
 async def test_its_tokens_count_and_its_text_is_no_answer(generation):
     gate = Gate()

@@ -16,8 +16,8 @@ can also drop while all of it goes on. So one `Family` holds the whole picture, 
 - **One resync.** Frames keep the family up to date. After any time without them, such as a first
   load, a reconnection or a restart of the host, a `Snapshot` does.
 - **A stop ends at a fixed point**: when a snapshot that was taken after the last known work had
-  ended shows nothing new. Codex lists every subagent by the time that its parent's turn has ended,
-  so such a snapshot misses none.
+  ended shows nothing new. A subagent that has been given a task counts as work from then on,
+  since a snapshot shows it as idle until Codex has prepared its turn.
 
 This module holds the data alone: the state, the observations and the requests.
 """
@@ -50,7 +50,7 @@ _MAX_UNCLAIMED_FRAMES = 100_000
 class Life(Enum):
     IDLE = auto()
     EXPECTED = auto()
-    """Its goal has begun a turn, or is about to, and Codex has not announced that turn yet."""
+    """Its goal, or a task from another thread, brings a turn that Codex has not announced yet."""
     RUNNING = auto()
 
 
@@ -88,6 +88,8 @@ class Member(Struct):
     """Empty if it was found running. Codex takes that to mean whichever turn runs."""
     deadline: float | None = None
     """When an expected turn is given up on, or when an interrupted one must have ended."""
+    may_have_next_task: bool = False
+    """It got a message in mid-turn. An unread task starts a turn, even after an interrupt."""
     goal: Goal | None = None
     """As Codex last showed it."""
     commands: dict[str, Command] = {}

@@ -38,7 +38,7 @@ from protocol import CodexError, NoActiveTurn, Overloaded, RpcError, WrongTurn, 
 ECHO_WAIT_S = 2
 """How long an interrupt waits for the echo of the turn's opening message."""
 TURN_WAIT_S = 5
-"""For a turn that Codex has decided on. It takes some milliseconds to announce one."""
+"""For a turn that Codex has decided on. A busy machine can take a second to announce one."""
 LISTED_WITHIN_S = 2
 """Codex neither lists nor ends a command while its sandbox starts."""
 
@@ -773,8 +773,11 @@ def _hear(family: Family, event: messages.ThreadEvent, now: float) -> None:
             _hear_turn_end(family, member, event.turn, now)
         case messages.ItemStarted():
             _hear_item_start(member, event, now)
+            _hear_spawn(family, member, event, now)
+            _hear_message_to_subagent(family, member, event, now)
         case messages.ItemCompleted():
-            _hear_item_end(family, member, event)
+            _hear_item_end(member, event.item)
+            _hear_spawn(family, member, event, now)
     # Nothing that a subagent says is passed on, so its text never stands as its parent's answer.
     if member is family.root:
         turn = family.turn
@@ -812,10 +815,11 @@ def _hear_status(family: Family, member: Member, status: str) -> None:
 
 
 def _hear_turn_end(family: Family, member: Member, turn: messages.Turn, now: float) -> None:
-    if member.active_goal and turn.status == "completed":
+    if member.may_have_next_task or (member.active_goal and turn.status == "completed"):
         _set_life(family, member, Life.EXPECTED, now + TURN_WAIT_S)
     else:
         _set_life(family, member, Life.IDLE)
+    member.may_have_next_task = False
     member.open_edits.clear()
     for id, command in list(member.commands.items()):
         if command.state is CommandState.AWAITING_APPROVAL and turn.status == "interrupted":
@@ -836,18 +840,50 @@ def _hear_item_start(member: Member, event: messages.ItemStarted, now: float) ->
         member.open_edits[item.id] = item
 
 
-def _hear_item_end(family: Family, member: Member, event: messages.ItemCompleted) -> None:
-    item, model = event.item, event.raw.get("model")
+def _hear_item_end(member: Member, item: messages.Item) -> None:
     member.open_edits.pop(item.id, None)
     if member.commands.pop(item.id, None) or is_command(item):
         member.ended_commands.append(item.id)
+
+
+def _hear_spawn(
+    family: Family, parent: Member, event: messages.ItemStarted | messages.ItemCompleted, now: float
+) -> None:
+    """Codex shows a new subagent as idle until it has prepared its first turn."""
+    item, model = event.item, event.raw.get("model")
     spawned: list[tuple[str, str]] = []
     if item.type == "collabAgentToolCall" and item.tool == "spawnAgent":
         spawned = [(thread, item.prompt or "") for thread in item.receiver_thread_ids]
     elif item.type == "subAgentActivity" and item.kind == "started" and item.agent_thread_id:
         spawned = [(item.agent_thread_id, str(event.raw.get("agentPath") or ""))]
     for thread, task in spawned:
-        _adopt(family, state.SubagentFound(thread, member.id, task, model, is_subscribed=True))
+        _adopt(family, state.SubagentFound(thread, parent.id, task, model, is_subscribed=True))
+        # Its turn may have begun, and even ended, before the item that names it.
+        if family.members[thread].life_changed_at_tick == 0:
+            _set_life(family, family.members[thread], Life.EXPECTED, now + TURN_WAIT_S)
+
+
+def _hear_message_to_subagent(
+    family: Family, sender: Member, event: messages.ItemStarted, now: float
+) -> None:
+    """The item does not say whether the message is a task, so each may bring a turn."""
+    item = event.item
+    receivers: list[str] = []
+    if item.type == "collabAgentToolCall" and item.tool == "sendInput":
+        receivers = item.receiver_thread_ids
+    elif item.type == "subAgentActivity" and item.kind == "interacted" and item.agent_thread_id:
+        receivers = [item.agent_thread_id]
+        # This generation reaches only its own family, and loads a subagent again if need be.
+        path, is_heard = str(event.raw.get("agentPath") or ""), not family.is_remote
+        _adopt(family, state.SubagentFound(item.agent_thread_id, sender.id, path, None, is_heard))
+    for thread in receivers:
+        receiver = family.members.get(thread)
+        if receiver is None or not receiver.is_subagent:
+            continue
+        if receiver.life is Life.IDLE:
+            _set_life(family, receiver, Life.EXPECTED, now + TURN_WAIT_S)
+        else:
+            receiver.may_have_next_task = True
 
 
 def _note_approval(family: Family, approved: state.CommandApproved, now: float) -> None:
