@@ -597,7 +597,7 @@ def _note_answer(family: Family, request: Request, result: str | Goal | None, no
             family.unclaimed.claim(result)
         case state.ActivateGoal() if root and turn and turn.state is TurnState.STARTING:
             family.goal_change = GoalChange.NONE
-            _set_life(family, root, Life.EXPECTED, now + TURN_WAIT_S)
+            _expect_turn(family, root, now)
         case state.WatchGoal():
             family.held_goal = request.objective
         case state.PauseGoal():
@@ -607,7 +607,7 @@ def _note_answer(family: Family, request: Request, result: str | Goal | None, no
             is_own = turn is not None and result == turn.id
             is_new = isinstance(result, str) and not (is_own or family.unclaimed.has(result))
             if is_new and root.life is not Life.RUNNING:
-                _set_life(family, root, Life.EXPECTED, now + TURN_WAIT_S)
+                _expect_turn(family, root, now)
             elif root.life is Life.EXPECTED:
                 _set_life(family, root, Life.IDLE)
         case state.EndCommands() | state.TakeSnapshot() if family.stop:
@@ -794,9 +794,14 @@ def _tell_turn(family: Family, turn: TurnTracker, event: messages.ThreadEvent) -
         family.unclaimed.claim(turn.id)
 
 
-def _set_life(family: Family, member: Member, life: Life, deadline: float | None = None) -> None:
-    member.life, member.life_changed_at_tick, member.deadline = life, family.tick, deadline
+def _set_life(family: Family, member: Member, life: Life) -> None:
+    member.life, member.life_changed_at_tick, member.deadline = life, family.tick, None
     family.asked.pop(state.Interrupt(member.id, ""), None)
+
+
+def _expect_turn(family: Family, member: Member, now: float) -> None:
+    _set_life(family, member, Life.EXPECTED)
+    member.deadline = now + TURN_WAIT_S
 
 
 def _note_turn(family: Family, member: Member, turn_id: str) -> None:
@@ -816,7 +821,7 @@ def _hear_status(family: Family, member: Member, status: str) -> None:
 
 def _hear_turn_end(family: Family, member: Member, turn: messages.Turn, now: float) -> None:
     if member.may_have_next_task or (member.active_goal and turn.status == "completed"):
-        _set_life(family, member, Life.EXPECTED, now + TURN_WAIT_S)
+        _expect_turn(family, member, now)
     else:
         _set_life(family, member, Life.IDLE)
     member.may_have_next_task = False
@@ -860,7 +865,7 @@ def _hear_spawn(
         _adopt(family, state.SubagentFound(thread, parent.id, task, model, is_subscribed=True))
         # Its turn may have begun, and even ended, before the item that names it.
         if family.members[thread].life_changed_at_tick == 0:
-            _set_life(family, family.members[thread], Life.EXPECTED, now + TURN_WAIT_S)
+            _expect_turn(family, family.members[thread], now)
 
 
 def _hear_message_to_subagent(
@@ -881,7 +886,7 @@ def _hear_message_to_subagent(
         if receiver is None or not receiver.is_subagent:
             continue
         if receiver.life is Life.IDLE:
-            _set_life(family, receiver, Life.EXPECTED, now + TURN_WAIT_S)
+            _expect_turn(family, receiver, now)
         else:
             receiver.may_have_next_task = True
 
