@@ -278,9 +278,11 @@ def shell_tool(folder: Path, *commands: str) -> Tool:
 
 async def _run_in_shell(command: str, folder: Path) -> str:
     """A stop ends the whole process group, since the shell's children would outlive it."""
-    async with await anyio.open_process(
-        command, cwd=folder, stdin=DEVNULL, stderr=DEVNULL, start_new_session=True
-    ) as process:
+    with anyio.CancelScope(shield=True):  # asyncio loses a process whose start is cancelled.
+        process = await anyio.open_process(
+            command, cwd=folder, stdin=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+    async with process:
         assert process.stdout
         try:
             output = b"".join([chunk async for chunk in process.stdout])

@@ -58,7 +58,7 @@ class _Watchdog(Spawner):
         self._starting = anyio.Lock()
         """One start at a time, so that a burst of them cannot fill the control socket."""
 
-    async def start(
+    async def _launch(
         self, command: Sequence[str], cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
     ) -> Process:
         order = (

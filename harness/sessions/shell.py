@@ -60,10 +60,8 @@ class Shell:
         environment = {**inherited, **variables, **self._host_mark, _MARK: mark}
         output = bytearray()
         try:
-            # A cancellation in the middle of the start would lose sight of the process.
-            with anyio.CancelScope(shield=True):
-                arguments = ["/bin/sh", "-c", _WRAPPER, command]
-                process = await self._spawner.start(arguments, cwd, environment)
+            arguments = ["/bin/sh", "-c", _WRAPPER, command]
+            process = await self._spawner.start(arguments, cwd, environment)
         except OSError as error:
             raise CommandFailed(f"the {name} command could not be started: {error}") from error
         assert process.stdout and process.stderr

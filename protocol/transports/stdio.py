@@ -61,7 +61,19 @@ class Spawner:
     async def start(
         self, command: Sequence[str], cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
     ) -> Process:
-        """Start `command` in a session of its own, so that Ctrl-C reaches the host alone."""
+        """A start that has begun is not cancelled, so that its caller ends the program properly.
+
+        asyncio would kill the program, but not its children, and would not wait for its end.
+        """
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        with anyio.CancelScope(shield=True):
+            return await self._launch(command, cwd, env)
+        raise AssertionError("nobody cancels this scope")
+
+    async def _launch(
+        self, command: Sequence[str], cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
+    ) -> Process:
+        """It gets a session of its own, so that Ctrl-C reaches the host alone."""
         return await anyio.open_process(command, cwd=cwd, env=env, start_new_session=True)
 
     def kill_group(self, process: Process) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import signal
+import subprocess
 
 import anyio
 import pytest
@@ -263,3 +265,20 @@ async def test_a_git_that_hangs_ends_with_its_caller_or_its_deadline(
     assert not gits()
     (tree.path / ".gitignore").unlink()
     assert await tree.checkpoint() == before
+
+
+async def test_a_git_whose_caller_leaves_as_it_starts_is_asked_to_end(tmp_path, monkeypatch):
+    """A git that is killed instead leaves its lock files, and nobody waits for its end."""
+    started = []
+
+    class CancellingPopen(subprocess.Popen):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            started.append(self)
+            caller.cancel()
+
+    os.mkfifo(tmp_path / "pipe")  # git waits for ever to read it.
+    monkeypatch.setattr(subprocess, "Popen", CancellingPopen)
+    with anyio.CancelScope() as caller:
+        await git.Git(tmp_path).run("hash-object", "pipe", cwd=tmp_path, variables={})
+    assert [process.returncode for process in started] == [-signal.SIGTERM]
