@@ -116,15 +116,17 @@ def _answers(steps: list[Step]) -> dict[Step, str]:
 def _remarks(steps: list[Step]) -> dict[Step, str]:
     """What only the absence of a frame shows, for turns whose end was recorded."""
     remarks: dict[Step, str] = {}
+    # A steer's reply can come after the end of its turn.
+    replies = {step.request: step.frame for step in steps if step.request}
     doubts: dict[str | None, dict[object, tuple[Step, str]]] = defaultdict(dict)
     for step in steps:
         doubted, kind = doubts[_thread(step)], _item(step, "type")
         if step.method == "turn/steer" and not step.request:
             message = _steer_key(step)
-            if message:
+            if message and step not in replies:
+                doubted["steer", message] = step, "no reply, and no echo"
+            elif message and "error" not in replies[step]:
                 doubted["steer", message] = step, "accepted, then discarded"
-        elif step.method == "turn/steer" and step.request and "error" in step.frame:
-            doubted.pop(("steer", _steer_key(step.request)), None)
         elif step.method == _DELTA:
             doubted.setdefault(("item", text_at(step.frame, "params", "itemId")), (step, "cut off"))
         elif step.method == "item/completed":

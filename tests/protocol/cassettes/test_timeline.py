@@ -4,7 +4,7 @@ import pytest
 
 from harness.cli import timeline
 from protocol.cassettes.format import load
-from tests.protocol.cassettes.small_cassettes import FIXTURES, news, say, write
+from tests.protocol.cassettes.small_cassettes import FIXTURES, news, ok, say, write
 
 REMARKS = {
     "answer-cut-off": ["cut off"],
@@ -44,6 +44,26 @@ def test_threads_get_lanes_and_text_stays_text(tmp_path):
         "                connection 2",
         "    7    1.500         → initialize",
     ]
+
+
+@pytest.mark.parametrize("reply_ms", [2, 4], ids=["before the turn's end", "after it"])
+@pytest.mark.parametrize(
+    ("reply", "remark"),
+    [
+        (ok(1), "  (accepted, then discarded)"),
+        ({"id": 1, "error": {"code": -32600, "message": "no active turn to steer"}}, ""),
+        (news("warning"), "  (no reply, and no echo)"),
+    ],
+)
+def test_only_its_reply_says_that_a_steer_was_accepted(tmp_path, reply, remark, reply_ms):
+    entries = [
+        (0, "server", news("turn/started")),
+        (1, "client", say(1, "turn/steer", "wait")),
+        (3, "server", news("turn/completed", turn={"status": "completed"})),
+        (reply_ms, "server", reply),
+    ]
+    path = write(tmp_path / "c", *sorted(entries))
+    assert drawn(path)[1].endswith(f'turn/steer "wait"{remark}')
 
 
 @pytest.mark.parametrize("name", ["steer-discarded", "steer-unseen", "burst", "refused-review"])
