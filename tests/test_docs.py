@@ -35,7 +35,7 @@ def blocks(language):
 
 SAMPLES = blocks("python")
 # These need a login or each other, so tests/examples/test_embed_guide.py runs them.
-EMBED_GUIDE = [SAMPLES.pop(f"docs/embed-{number}") for number in range(1, 6)]
+EMBED_GUIDE = [SAMPLES.pop(f"docs/embed-{number}") for number in range(1, 7)]
 README_PROGRAM = SAMPLES.pop("README-1")
 for example in ("examples/own_platform.py", "examples/own_runtime.py"):
     SAMPLES[example] = (ROOT / example).read_text()
@@ -127,7 +127,7 @@ def run_python(folder, *arguments):
 
 def test_the_checks_below_have_something_to_check(app):
     readme = ROOT / "README.md"
-    assert promised_lines(SAMPLES["docs/embed-6"]) == ["answered Here is the plan."]
+    assert promised_lines(SAMPLES["docs/embed-7"]) == ["answered Here is the plan."]
     assert TESTS
     assert ("docs/reference/guarantees.md", "trials") in local_links(readme)
     assert ROOT / "docs/reference/cli.md" in PAGES

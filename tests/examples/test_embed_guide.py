@@ -19,7 +19,7 @@ from tests.watching import WAIT_S, loop_on
 
 pytestmark = pytest.mark.slow
 
-SHORTEST, FASTAPI, FLASK, FLASK_TEST, GUNICORN = EMBED_GUIDE
+SHORTEST, FASTAPI, FLASK, FLASK_TEST, FASTAPI_TEST, GUNICORN = EMBED_GUIDE
 
 SDK = """\
 from openai_codex import Codex
@@ -28,19 +28,6 @@ with Codex() as codex:
     for event in codex.thread_start().turn("Explain this folder").stream():
         if event.method == "item/agentMessage/delta":
             print(event.payload.delta, end="", flush=True)
-"""
-
-FASTAPI_TEST = """
-import json
-from app import create_app
-from fastapi.testclient import TestClient
-from harness.testing import Call
-
-def test_a_tool(codex_cassette):
-    with codex_cassette(Call("my_orders"), "One order.") as codex:
-        with TestClient(create_app(codex.runtime())) as client:
-            lines = client.post("/chats/42", json={"text": "My orders?"}).text.splitlines()
-    assert json.loads(lines[-1])["reply"] == "One order."
 """
 
 
@@ -70,14 +57,17 @@ def test_a_users_module_of_the_same_name_fails_the_import(name, tmp_path):
     assert f"'{name}".encode() in done.stderr.splitlines()[-1]
 
 
-def test_the_flask_apps_test_records_replays_and_shows_a_miss(tmp_path):
-    (tmp_path / "app.py").write_text(FLASK)
-    (tmp_path / "test_app.py").write_text(FLASK_TEST)
+@pytest.mark.parametrize(
+    ("app", "test"), [(FLASK, FLASK_TEST), (FASTAPI, FASTAPI_TEST)], ids=["flask", "fastapi"]
+)
+def test_an_apps_test_records_replays_and_shows_a_miss(app, test, tmp_path):
+    (tmp_path / "app.py").write_text(app)
+    (tmp_path / "test_app.py").write_text(test)
     assert "1 passed" in run_pytest(tmp_path, "--midturn-record=once").stdout
     (cassette,) = tmp_path.glob("cassettes/test_app/*.jsonl")
     assert "requestApproval" in cassette.read_text() and "customer" in cassette.read_text()
     assert "1 passed" in run_pytest(tmp_path).stdout
-    (tmp_path / "app.py").write_text(FLASK.replace('"id": 7', '"id": 1234'))
+    (tmp_path / "app.py").write_text(app.replace('"id": 7', '"id": 1234'))
     missed = run_pytest(tmp_path)
     assert missed.returncode == 1 and "To record again" in missed.stdout, missed.stdout
 
@@ -95,16 +85,6 @@ def test_gunicorns_hooks_open_and_close_the_harness(tmp_path, scripted_codex):
     assert json.loads(answer.splitlines()[-1])["reply"] == "Hello."
     with pytest.raises(HarnessClosed):
         worker.wsgi.agent.status("1")
-
-
-def test_the_fastapi_app_replays_under_its_test_client(tmp_path):
-    (tmp_path / "app.py").write_text(FASTAPI)
-    (tmp_path / "test_app.py").write_text(FASTAPI_TEST)
-    assert "1 passed" in run_pytest(tmp_path, "--midturn-record=once").stdout
-    assert "1 passed" in run_pytest(tmp_path).stdout
-    (tmp_path / "app.py").write_text(FASTAPI.replace('"id": 7', '"id": 1234'))
-    missed = run_pytest(tmp_path)
-    assert missed.returncode == 1 and "To record again" in missed.stdout, missed.stdout
 
 
 @pytest.mark.anyio
