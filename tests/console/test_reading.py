@@ -42,6 +42,10 @@ It is **this**, see [the docs](https://example.org/docs). ![cat](https://example
 | --- | ---: |
 | dates | 1 |
 """
+SCROLL_BY = """async (pixels) => {
+    document.getElementById("scroller").scrollBy(0, pixels);
+    await new Promise(requestAnimationFrame);
+}"""
 SHIFT_AT_THE_TOP = """async () => {
     const [scroller, entries] = ["scroller", "entries"].map((id) => document.getElementById(id));
     const frame = () => new Promise(requestAnimationFrame);
@@ -242,10 +246,13 @@ async def test_of_10_000_events_a_few_are_drawn_and_scrolling_brings_the_rest_wi
             await expect(entries.last).to_be_in_viewport()
             await expect(entries.first).to_have_text("Step 9951.")
             await page.mouse.move(*await middle(page.locator("#scroller")))
-            for step, wheel_px in (("Step 9500.", -1500), ("Step 9900.", 1500)):
+            await page.mouse.wheel(0, -1500)
+            await expect(page.locator("#newest")).to_be_visible()
+            # The wheel returns before it has scrolled, so its last turn could pass for a jump.
+            for step, pixels in (("Step 9500.", -1500), ("Step 9900.", 1500)):
                 with anyio.fail_after(WAIT_S):
                     while not await page.get_by_text(step).count():
-                        await page.mouse.wheel(0, wheel_px)
+                        await page.evaluate(SCROLL_BY, pixels)
                 await expect(entries).to_have_count(200)
             for _ in range(3):
                 assert await page.evaluate(SHIFT_AT_THE_TOP) == {"turned": True, "shift": 0}
